@@ -1,0 +1,178 @@
+/* The steps of a chain. Include <normfuse/normfuse.h>.
+ *
+ * Each step changes the running value v, in f32, and means what it means in PyTorch. Constructors
+ * only fill in a struct: they keep the pointers they are given, and nf_run reports bad arguments.
+ */
+#ifndef NORMFUSE_STEPS_H
+#define NORMFUSE_STEPS_H
+
+#include <normfuse/tensor.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define NF_MAX_STEPS 64
+
+/* Copy it freely, but make it only with the functions below: the fields' meaning is private. */
+typedef struct nf_step {
+    int32_t kind;
+    uint32_t flags;
+    int32_t integers[12];
+    float scalars[4];
+    const nf_tensor *tensors[8];
+    uint64_t reserved[3];
+} nf_step;
+
+/* Axes -----------------------------------------------------------------------------------------
+ * A set of the value's axes. Negative axes count from the last; no axis may be named twice. */
+
+typedef struct nf_axes {
+    uint64_t code; /* private */
+} nf_axes;
+
+NF_API nf_axes nf_axis(int axis);
+NF_API nf_axes nf_axis_range(int first, int last);       /* both included: (2, -1) is H and W */
+NF_API nf_axes nf_axis_list(int count, const int *axes); /* with none, each value stands alone */
+NF_API nf_axes nf_all_axes(void);
+
+/* Norms ----------------------------------------------------------------------------------------
+ * (v - mean) / sqrt(variance + eps) * weight + bias, with the biased variance. Any weight or bias
+ * may be NULL. eps must be finite and not negative. */
+
+/* Over `axes`. Weight and bias have the sizes of those axes. */
+NF_API nf_step nf_layer_norm(nf_axes axes, const nf_tensor *weight, const nf_tensor *bias,
+                             float eps);
+
+/* v / sqrt(mean(v * v) + eps) * weight, over `axes`. The weight has the sizes of those axes. */
+NF_API nf_step nf_rms_norm(nf_axes axes, const nf_tensor *weight, float eps);
+
+/* Over each sample's `groups` runs of channels in (N, C, ...). Weight and bias are (C). */
+NF_API nf_step nf_group_norm(int groups, const nf_tensor *weight, const nf_tensor *bias, float eps);
+
+/* Over each plane of (N, C, L, ...), which must not be a single value. Weight and bias are (C). */
+NF_API nf_step nf_instance_norm(const nf_tensor *weight, const nf_tensor *bias, float eps);
+
+/* BatchNorm for inference on (N, C, ...), from running statistics. Every tensor is (C). */
+NF_API nf_step nf_batch_norm(const nf_tensor *running_mean, const nf_tensor *running_var,
+                             const nf_tensor *weight, const nf_tensor *bias, float eps);
+
+/* BatchNorm for training, over each channel of (N, C, ...), which must not be a single value.
+ * Unless both are NULL, the running statistics move in place to (1 - momentum) * old + momentum *
+ * new, with the unbiased variance. An empty batch leaves them alone. Every tensor is (C). */
+NF_API nf_step nf_batch_norm_training(const nf_tensor *running_mean, const nf_tensor *running_var,
+                                      const nf_tensor *weight, const nf_tensor *bias,
+                                      float momentum, float eps);
+
+NF_API nf_step nf_l1_normalize(nf_axes axes, float eps); /* v / max(sum(abs(v)), eps) */
+NF_API nf_step nf_l2_normalize(nf_axes axes, float eps); /* v / max(sqrt(sum(v * v)), eps) */
+NF_API nf_step nf_softmax(nf_axes axes);
+NF_API nf_step nf_log_softmax(nf_axes axes);
+
+/* Statistics records ---------------------------------------------------------------------------
+ * A tensor of records is f32 and contiguous, and its last axis of 4 holds an nf_stats. The axes
+ * before it are the groups': those not normalized for LayerNorm and RMSNorm, (N, groups) for
+ * GroupNorm, (N, C) for InstanceNorm, (C) for training BatchNorm. `norm` is one of those five. */
+
+typedef struct nf_stats {
+    float count;    /* values in the group; an empty group's record is all zero */
+    float mean;     /* the mean is mean + mean_low; RMSNorm writes 0 to both */
+    float mean_low; /* what `mean` lost in rounding */
+    float m2;       /* the sum of squared deviations from the mean */
+} nf_stats;
+
+/* The norm, which also writes its records. */
+NF_API nf_step nf_save_stats(nf_step norm, const nf_tensor *records);
+
+/* The norm, by these records instead of the value's own statistics. Training BatchNorm moves its
+ * running statistics by them too, in each channel whose count is at least 2. */
+NF_API nf_step nf_use_stats(nf_step norm, const nf_tensor *records);
+
+/* The norm's records alone. It is the chain's last step, and y is the tensor of records. Running
+ * statistics stay as they are. */
+NF_API nf_step nf_compute_stats(nf_step norm);
+
+/* Merges records along the first axis: x is (parts, ..., 4) and y is (..., 4), the records of all
+ * parts' values together. It is the chain's only step. */
+NF_API nf_step nf_merge_stats(void);
+
+/* Reductions -----------------------------------------------------------------------------------
+ * The axes are dropped, or stay with size 1. Over no values the sum is 0, the mean NaN, the
+ * minimum +inf, and the maximum and logsumexp -inf. */
+
+NF_API nf_step nf_sum(nf_axes axes, bool keep_axes);
+NF_API nf_step nf_mean(nf_axes axes, bool keep_axes);
+NF_API nf_step nf_amax(nf_axes axes, bool keep_axes);
+NF_API nf_step nf_amin(nf_axes axes, bool keep_axes);
+NF_API nf_step nf_logsumexp(nf_axes axes, bool keep_axes);
+
+/* Arithmetic -----------------------------------------------------------------------------------
+ * The value and the operand broadcast against each other by NumPy's rules. */
+
+NF_API nf_step nf_add(const nf_tensor *operand);
+NF_API nf_step nf_sub(const nf_tensor *operand); /* v - operand */
+NF_API nf_step nf_mul(const nf_tensor *operand);
+NF_API nf_step nf_div(const nf_tensor *operand);     /* v / operand */
+NF_API nf_step nf_minimum(const nf_tensor *operand); /* NaN if either is */
+NF_API nf_step nf_maximum(const nf_tensor *operand); /* NaN if either is */
+NF_API nf_step nf_add_scalar(float operand);
+NF_API nf_step nf_sub_scalar(float operand);
+NF_API nf_step nf_mul_scalar(float operand);
+NF_API nf_step nf_div_scalar(float operand);
+NF_API nf_step nf_minimum_scalar(float operand);
+NF_API nf_step nf_maximum_scalar(float operand);
+NF_API nf_step nf_neg(void);
+NF_API nf_step nf_exp(void);
+
+/* v * (offset + weight), as in Gemma's RMSNorm. */
+NF_API nf_step nf_mul_offset(float offset, const nf_tensor *weight);
+
+/* v * (1 + scale) + shift, as in adaLN. Either may be NULL. */
+NF_API nf_step nf_modulate(const nf_tensor *scale, const nf_tensor *shift);
+
+/* Rounds the value to the nearest number of `dtype`, ties to even. */
+NF_API nf_step nf_round(nf_dtype dtype);
+
+/* Writes the value to `target`, which has its shape, and passes on what was stored: the value
+ * rounded to the target's dtype. */
+NF_API nf_step nf_store(const nf_tensor *target);
+
+/* Activations ---------------------------------------------------------------------------------- */
+
+NF_API nf_step nf_relu(void);
+NF_API nf_step nf_leaky_relu(float negative_slope); /* PyTorch's default is 0.01 */
+/* A weight of rank 1 is (1), or (C) along axis 1. Any other broadcasts to the value's shape. */
+NF_API nf_step nf_prelu(const nf_tensor *weight);
+NF_API nf_step nf_clamp(float min, float max); /* infinite for no limit; not NaN */
+NF_API nf_step nf_elu(float alpha);            /* PyTorch's default is 1 */
+NF_API nf_step nf_selu(void);
+NF_API nf_step nf_sigmoid(void);
+NF_API nf_step nf_tanh(void);
+NF_API nf_step nf_gelu(void);      /* by erf */
+NF_API nf_step nf_gelu_tanh(void); /* the tanh approximation */
+NF_API nf_step nf_silu(void);
+NF_API nf_step nf_mish(void);
+NF_API nf_step nf_softplus(float beta, float threshold); /* PyTorch's are 1 and 20; beta not 0 */
+NF_API nf_step nf_softsign(void);
+NF_API nf_step nf_hardsigmoid(void);
+NF_API nf_step nf_hardswish(void);
+
+/* Gates ----------------------------------------------------------------------------------------
+ * These cut the value into halves a and b along `axis`, whose size must be even, and give one
+ * half's shape. A gate of two tensors is the activation followed by nf_mul. */
+
+typedef enum nf_half { NF_FIRST_HALF = 1, NF_SECOND_HALF = 2 } nf_half;
+
+/* activation(the `activated` half) * the other half, for any activation above but PReLU. */
+NF_API nf_step nf_gate(nf_step activation, int axis, nf_half activated);
+
+NF_API nf_step nf_glu(int axis);    /* a * sigmoid(b), as in PyTorch */
+NF_API nf_step nf_swiglu(int axis); /* silu(a) * b, as in Llama's fused gate and up projection */
+NF_API nf_step nf_geglu(int axis);  /* gelu(a) * b */
+NF_API nf_step nf_reglu(int axis);  /* relu(a) * b */
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,36 @@
+project(
+  'normfuse',
+  'c',
+  version: '0.1.0',
+  license: 'MIT',
+  meson_version: '>=1.0.0',
+  default_options: ['c_std=c11', 'buildtype=release', 'warning_level=2'],
+)
+
+cc = meson.get_compiler('c')
+
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  # The same bits on every path need every fused multiply-add to be written out.
+  cc.get_supported_arguments(
+    '-ffp-contract=off',
+    '-fno-math-errno',
+    '-Wshadow',
+    '-Wmissing-prototypes',
+    '-Wvla',
+  ),
+  language: 'c',
+)
+
+public_include = include_directories('include')
+private_include = include_directories('include', 'src')
+m_dep = cc.find_library('m', required: false)
+
+subdir('src')
+subdir('tools')
+subdir('examples')
+subdir('tests')
+
+install_subdir('include/normfuse', install_dir: get_option('includedir'))
+
+summary(backend_summary, section: 'Back ends', bool_yn: true, list_sep: ', ')

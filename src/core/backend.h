@@ -1,0 +1,89 @@
+/* The function table that each back end fills. A function that fails returns nf_fail(...). */
+#ifndef NF_CORE_BACKEND_H
+#define NF_CORE_BACKEND_H
+
+#include "core/message.h"
+#include "core/pass.h"
+
+/* A back end's own device and queue structs begin with these. */
+typedef struct nf_device {
+    nf_device_info info;
+} nf_device;
+
+typedef struct nf_queue {
+    nf_device *device;
+    void *native; /* the CUstream or cl_command_queue */
+} nf_queue;
+
+typedef struct nf_device_request {
+    int index;
+    const char *cpu_isa; /* NULL reads NORMFUSE_CPU_ISA */
+    void *native_queue;  /* unless NULL, open this queue's device instead of `index` */
+} nf_device_request;
+
+typedef struct nf_queue_request {
+    bool wrap; /* use `native`, which may be NULL on CUDA, and leave it alive */
+    void *native;
+    int threads; /* 0 for the device's default */
+} nf_queue_request;
+
+/* Bytes on a device, from `offset` after a pointer or the start of a cl_mem. */
+typedef struct nf_address {
+    void *data;
+    int64_t offset;
+} nf_address;
+
+/* A tensor's memory in terms that can be compared: bytes overlap only within one `space`. */
+typedef struct nf_location {
+    const void *space;
+    uint64_t start; /* where the tensor's `data` lies in the space */
+    uint64_t bytes; /* how many follow it; UINT64_MAX if unknown, and then some may precede it */
+} nf_location;
+
+typedef struct nf_backend_table {
+    nf_backend backend;
+    nf_memory memory;
+
+    /* Devices. These may be called from any thread. With no device, count_devices fails. */
+    nf_status (*count_devices)(int *count);
+    nf_status (*query_device)(int index, nf_device_info *info);
+    nf_status (*open_device)(const nf_device_request *request, nf_device **device);
+    void (*close_device)(nf_device *device);
+
+    /* Memory, aligned to at least 64 bytes. `release` lets queued work finish with it first. */
+    nf_status (*allocate)(nf_device *device, size_t bytes, void **data);
+    void (*release)(nf_device *device, void *data);
+    /* Fails if the device can't use `data`. The message reads on after the tensor's name, as in
+     * "is not CUDA memory". NULL where memory is plain addresses that can't be checked. */
+    nf_status (*locate)(nf_device *device, void *data, nf_location *location);
+
+    /* Queues. `close_queue` waits first; `upload` and `download` block. */
+    nf_status (*open_queue)(nf_device *device, const nf_queue_request *request, nf_queue **queue);
+    void (*close_queue)(nf_queue *queue);
+    nf_status (*wait)(nf_queue *queue);
+    nf_status (*upload)(nf_queue *queue, nf_address to, const void *host, size_t bytes);
+    nf_status (*download)(nf_queue *queue, nf_address from, void *host, size_t bytes);
+    bool (*is_capturing)(nf_queue *queue); /* NULL where there are no graphs */
+
+    /* Passes. `measure_pass` and `describe_pass` never follow a view's `data`, and the scratch
+     * size doesn't depend on it. `load_pass`, NULL where there is nothing to load, does whatever
+     * `run_pass` might allocate, compile or wait for. Scratch is aligned to 16 bytes. */
+    nf_status (*measure_pass)(nf_queue *queue, const nf_pass *pass, size_t *scratch_bytes);
+    nf_status (*load_pass)(nf_queue *queue, const nf_pass *pass);
+    nf_status (*run_pass)(nf_queue *queue, const nf_pass *pass, nf_address scratch);
+    /* Appends one line, without its end, that names the kernels: "resident, avx512". */
+    void (*describe_pass)(nf_queue *queue, const nf_pass *pass, nf_text *text);
+
+    /* For benchmarks: the device's fastest plain copy, and its clock around queued work. */
+    nf_status (*copy)(nf_queue *queue, nf_address to, nf_address from, size_t bytes);
+    nf_status (*start_timer)(nf_queue *queue);
+    nf_status (*stop_timer)(nf_queue *queue, double *seconds); /* waits for the work */
+} nf_backend_table;
+
+/* Each exists only where the build defines NF_HAVE_CPU, NF_HAVE_CUDA or NF_HAVE_OPENCL. */
+extern const nf_backend_table nf_cpu_backend, nf_cuda_backend, nf_opencl_backend;
+
+/* Whether this process was forked from one that had already loaded the library. */
+bool nf_process_is_forked(void);
+
+#endif

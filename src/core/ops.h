@@ -1,0 +1,72 @@
+/* The table of what a pass can compute. Host code, CUDA and OpenCL C all include it. */
+#ifndef NF_CORE_OPS_H
+#define NF_CORE_OPS_H
+
+/* Pointwise operations, as X(ID, name, formula). v is the value, and a and b are the step's
+ * scalars. Each kernel language has one function per row, named after it. */
+#define NF_UNARY_OPS(X)                                                                            \
+    X(RELU, relu, "v < 0 ? 0 : v")                                                                 \
+    X(CLAMP, clamp, "min(max(v, a), b), NaN for NaN")                                              \
+    X(ELU, elu, "v > 0 ? b * v : a * (exp(v) - 1)")                                                \
+    X(SIGMOID, sigmoid, "1 / (1 + exp(-v))")                                                       \
+    X(TANH, tanh, "tanh(v)")                                                                       \
+    X(GELU, gelu, "v * (1 + erf(v / sqrt(2))) / 2")                                                \
+    X(GELU_TANH, gelu_tanh, "v * (1 + tanh(sqrt(2 / pi) * (v + 0.044715 * v^3))) / 2")             \
+    X(SILU, silu, "v / (1 + exp(-v))")                                                             \
+    X(MISH, mish, "v * tanh(log(1 + exp(v)))")                                                     \
+    X(SOFTPLUS, softplus, "a * v > b ? v : log(1 + exp(a * v)) / a")                               \
+    X(SOFTSIGN, softsign, "v / (1 + abs(v))")                                                      \
+    X(HARDSIGMOID, hardsigmoid, "min(max(v + 3, 0), 6) / 6")                                       \
+    X(HARDSWISH, hardswish, "v * min(max(v + 3, 0), 6) / 6")                                       \
+    X(EXP, exp, "exp(v)")                                                                          \
+    X(ROUND_F16, round_f16, "v rounded to f16")                                                    \
+    X(ROUND_BF16, round_bf16, "v rounded to bf16")                                                 \
+    X(FILL, fill, "a")
+
+/* Here t is the element of the step's tensor, or b in a step without one. */
+#define NF_BINARY_OPS(X)                                                                           \
+    X(ADD, add, "v + t")                                                                           \
+    X(SUB, sub, "v - t")                                                                           \
+    X(MUL, mul, "v * t")                                                                           \
+    X(MUL_OFFSET, mul_offset, "v * (a + t)")                                                       \
+    X(DIV, div, "v / t")                                                                           \
+    X(DIV_STD, div_std, "v / sqrt(t + a)")                                                         \
+    X(MINIMUM, minimum, "min(v, t), NaN if either is")                                             \
+    X(MAXIMUM, maximum, "max(v, t), NaN if either is")                                             \
+    X(PRELU, prelu, "v > 0 ? v : t * v")
+
+#define NF_OP_ENUMERATOR(ID, name, formula) NF_OP_##ID,
+enum nf_op {
+    NF_UNARY_OPS(NF_OP_ENUMERATOR) NF_BINARY_OPS(NF_OP_ENUMERATOR)
+    /* Writes v to the step's tensor, and passes on v rounded to that tensor's dtype. */
+    NF_OP_STORE,
+    NF_OP_COUNT,
+    NF_OP_FIRST_BINARY = NF_OP_ADD
+};
+
+/* What a pass computes over each group of n values. */
+enum nf_statistic {
+    NF_STAT_NONE,
+
+    /* These give a value for each value. */
+    NF_STAT_MOMENTS,     /* (v - mean) / sqrt(m2 / n + eps) */
+    NF_STAT_RMS,         /* v / sqrt(m2 / n + mean^2 + eps); its own records have mean 0 */
+    NF_STAT_L1,          /* v / max(sum(abs(v)), eps), NaN if the sum is */
+    NF_STAT_L2,          /* v / max(sqrt(sum(v^2)), eps), NaN if the sum is */
+    NF_STAT_SOFTMAX,     /* all NaN if the group holds NaN or +inf, or is all -inf */
+    NF_STAT_LOG_SOFTMAX, /* likewise */
+
+    /* The reductions give one value for each group, NaN if the group holds one. */
+    NF_STAT_SUM,
+    NF_STAT_MEAN,
+    NF_STAT_MAX,
+    NF_STAT_MIN,
+    NF_STAT_LOGSUMEXP, /* -inf if all are -inf, +inf if one is +inf */
+
+    /* Each "value" of x is a record of four floats, and the group's records are merged. */
+    NF_STAT_MERGE
+};
+
+#define NF_STAT_REDUCES(statistic) ((statistic) >= NF_STAT_SUM && (statistic) <= NF_STAT_LOGSUMEXP)
+
+#endif

@@ -1,0 +1,93 @@
+/* A pass, the only unit of work that a back end sees:
+ *
+ *     load x, pointwise steps, at most one statistic, pointwise steps, store y
+ *
+ * The core has checked everything. No size is 0. A tensor that is written is disjoint from all
+ * others, or is the identical view of one that is read *earlier* in the pass. A back end that goes
+ * over a group twice therefore only rounds at a store the first time, and writes the second time,
+ * or else resumes from what it stored.
+ */
+#ifndef NF_CORE_PASS_H
+#define NF_CORE_PASS_H
+
+#include "core/ops.h"
+
+#include <normfuse/normfuse.h>
+
+/* Sized so that a pass fits OpenCL's smallest limit on kernel arguments, 1024 bytes. */
+enum { NF_PASS_MAX_STEPS = 16, NF_PASS_MAX_OPERANDS = 7 };
+
+/* Every pass has three kept and two reduced axes; unused ones have size 1 and stride 0. A group is
+ * the R0 * R1 values at one (K0, K1, K2). The kept axes in use are the last ones, K2 innermost. A
+ * pass without a statistic uses all five alike, in y's order in memory, R1 innermost. */
+enum nf_pass_axis { NF_K0, NF_K1, NF_K2, NF_R0, NF_R1, NF_PASS_AXES };
+
+/* How x lies in memory. This only says which loop order is fast: in either geometry every tensor
+ * may have any strides. Like R0 and R1, and K2 in columns, it never depends on the batch size. */
+enum nf_geometry {
+    /* R1 is innermost. Rows are [K][R0][R1], mostly with R0 of 1; segments are [R0][K][R1]. */
+    NF_GEOMETRY_ROWS,
+    /* [K0][K1][R0][K2][R1], where K2 * R1 is one run of x. R1 is 1 in plain columns, and in
+     * grouped columns at most NF_MAX_GROUP_WIDTH. */
+    NF_GEOMETRY_COLUMNS
+};
+
+/* A group that is wider than this fills whole cache lines, so it runs well as segments. */
+enum { NF_MAX_GROUP_WIDTH = 64 };
+
+typedef struct nf_view {
+    void *data;     /* a pointer or a cl_mem; NULL in a view that the pass doesn't have */
+    int64_t offset; /* bytes from `data` to element 0 */
+    nf_dtype dtype;
+    int64_t stride[NF_PASS_AXES]; /* in elements; 0 broadcasts; may be negative */
+} nf_view;
+
+enum { NF_NO_OPERAND = -1 };
+
+typedef struct nf_pass_step {
+    enum nf_op op;
+    int operand; /* index into `operands`, or NF_NO_OPERAND; the steps use 0, 1, 2... once each */
+    float a, b;
+} nf_pass_step;
+
+typedef struct nf_pass {
+    enum nf_geometry geometry;
+    int64_t size[NF_PASS_AXES];
+
+    /* Without y the pass ends at its statistic. After a reduction, y and the operands have stride
+     * 0 along R0 and R1. */
+    nf_view x, y;
+    nf_view operands[NF_PASS_MAX_OPERANDS];
+    int operand_count;
+
+    /* A norm's weight and bias are the MUL and ADD that follow the statistic. */
+    nf_pass_step steps[NF_PASS_MAX_STEPS];
+    int step_count;
+    int steps_before; /* those before the statistic; all of them if there is none */
+
+    enum nf_statistic statistic;
+    float eps;
+
+    /* MOMENTS, RMS and MERGE: each group's nf_stats, to write or, if given, to normalize by. The
+     * view points at `count`, its strides are in floats, and it may be aligned to only 4 bytes.
+     * In MERGE, x is such a view too, with the parts along R0, and there are no steps and no y. */
+    nf_view records;
+    bool records_given;
+
+    /* MOMENTS without given records, and MERGE: moved by `momentum` towards the mean and the
+     * unbiased variance of each group whose count is at least 2. K2 is then the only kept axis. */
+    nf_view running_mean, running_var;
+    float momentum;
+} nf_pass;
+
+static inline int64_t nf_pass_groups(const nf_pass *pass)
+{
+    return pass->size[NF_K0] * pass->size[NF_K1] * pass->size[NF_K2];
+}
+
+static inline int64_t nf_pass_group_length(const nf_pass *pass)
+{
+    return pass->size[NF_R0] * pass->size[NF_R1];
+}
+
+#endif
