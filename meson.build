@@ -27,6 +27,7 @@ private_include = include_directories('include', 'src')
 m_dep = cc.find_library('m', required: false)
 
 subdir('src')
+subdir('src/reference')
 subdir('tools')
 subdir('examples')
 subdir('tests')

@@ -1,0 +1,14 @@
+reference_dep = declare_dependency(
+  include_directories: private_include,
+  dependencies: m_dep,
+  link_with: static_library(
+    'reference',
+    'array.c',
+    'compare.c',
+    'dtype.c',
+    'groups.c',
+    'pointwise.c',
+    'step.c',
+    include_directories: private_include,
+  ),
+)

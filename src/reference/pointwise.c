@@ -1,0 +1,211 @@
+/* Steps that treat each value alone: activations, arithmetic, rounding and gates. */
+#include "reference/internal.h"
+
+#define ARITHMETIC_ALLOWANCE 0x1p-23
+
+static double sigmoid(double x)
+{
+    return 1 / (1 + exp(-x));
+}
+
+static double log1p_exp(double x)
+{
+    return x > 0 ? x + log1p(exp(-x)) : log1p(exp(x));
+}
+
+static double clamp(double x, double min, double max)
+{
+    return ref_min(ref_max(x, min), max);
+}
+
+static double activation(ref_op op, double a, double b, double x)
+{
+    switch (op) {
+    case REF_EXP:
+        return exp(x);
+    case REF_RELU:
+        return ref_max(x, 0);
+    case REF_LEAKY_RELU:
+        return x > 0 ? x : a * x;
+    case REF_CLAMP:
+        return clamp(x, a, b);
+    case REF_ELU:
+        return x > 0 ? x : a * expm1(x);
+    case REF_SELU:
+        return 1.0507009873554805 * (x > 0 ? x : 1.6732632423543772 * expm1(x));
+    case REF_SIGMOID:
+        return sigmoid(x);
+    case REF_TANH:
+        return tanh(x);
+    case REF_GELU:
+        return x * erfc(-x / sqrt(2)) / 2;
+    case REF_GELU_TANH:
+        return x * sigmoid(2 * sqrt(2 / M_PI) * (x + 0.044715 * x * x * x));
+    case REF_SILU:
+        return x * sigmoid(x);
+    case REF_MISH:
+        return x * tanh(log1p_exp(x));
+    case REF_SOFTPLUS: /* It jumps at the threshold, so the side is chosen in f32. */
+        return ref_round(a * x, NF_F32) > b ? x : log1p_exp(a * x) / a;
+    case REF_SOFTSIGN:
+        return x / (1 + fabs(x));
+    case REF_HARDSIGMOID:
+        return clamp(x + 3, 0, 6) / 6;
+    case REF_HARDSWISH:
+        return x * clamp(x + 3, 0, 6) / 6;
+    default:
+        return NAN;
+    }
+}
+
+static void activate(ref_op op, double a, double b, ref_array *v, int64_t i)
+{
+    double x = v->value[i], bound = v->bound[i];
+    double r = activation(op, a, b, x);
+    /* Differences in place of a derivative stay right across a kink. */
+    double carried = bound == 0 ? 0
+                                : ref_max(fabs(activation(op, a, b, x - bound) - r),
+                                          fabs(activation(op, a, b, x + bound) - r));
+    ref_set(v, i, r, carried + 1e-5 * fabs(r) + 1e-6 * ref_min(1, fabs(x)));
+}
+
+static void set_arithmetic(ref_array *v, int64_t i, double r, double carried)
+{
+    ref_set(v, i, r, carried + ARITHMETIC_ALLOWANCE * fabs(r));
+}
+
+static void multiply(ref_array *v, int64_t i, double t, double t_bound)
+{
+    double x = v->value[i];
+    set_arithmetic(v, i, x * t, v->bound[i] * (fabs(t) + t_bound) + fabs(x) * t_bound);
+}
+
+static void combine(ref_op op, double offset, ref_array *v, int64_t i, double t)
+{
+    double x = v->value[i], bound = v->bound[i];
+    switch (op) {
+    case REF_ADD:
+        set_arithmetic(v, i, x + t, bound);
+        break;
+    case REF_SUB:
+        set_arithmetic(v, i, x - t, bound);
+        break;
+    case REF_MUL:
+        multiply(v, i, t, 0);
+        break;
+    case REF_DIV:
+        set_arithmetic(v, i, x / t, bound / fabs(t));
+        break;
+    case REF_MINIMUM:
+        ref_set(v, i, ref_min(x, t), x - bound > t ? 0 : bound);
+        break;
+    case REF_MAXIMUM:
+        ref_set(v, i, ref_max(x, t), x + bound < t ? 0 : bound);
+        break;
+    case REF_MUL_OFFSET:
+        multiply(v, i, offset + t, ARITHMETIC_ALLOWANCE * fabs(offset + t));
+        break;
+    default:
+        activate(REF_LEAKY_RELU, t, 0, v, i);
+    }
+}
+
+/* Grows v to the shape that it and `other` broadcast to. */
+static void broadcast(ref_array *v, const ref_shape *other)
+{
+    ref_shape shape = v->shape.rank > other->rank ? v->shape : *other;
+    for (int back = 1; back <= v->shape.rank && back <= other->rank; back++) {
+        int64_t size = v->shape.size[v->shape.rank - back];
+        shape.size[shape.rank - back] = size == 1 ? other->size[other->rank - back] : size;
+    }
+    int64_t count = ref_count(&shape);
+    if (count != ref_count(&v->shape)) {
+        ref_array grown = ref_zeros(shape);
+        ref_cursor from = ref_broadcast_cursor(&v->shape, &shape);
+        for (int64_t i = 0; i < count; i++, ref_advance(&from)) {
+            grown.value[i] = v->value[from.offset];
+            grown.bound[i] = v->bound[from.offset];
+        }
+        ref_free(v);
+        *v = grown;
+    }
+    v->shape = shape;
+}
+
+/* `a` is the operand if there is no array, and otherwise mul_offset's offset. */
+static void apply_binary(ref_op op, double a, const ref_array *operand, ref_array *v)
+{
+    ref_shape shape = operand ? operand->shape : (ref_shape){0};
+    if (op == REF_PRELU && shape.rank == 1) {
+        shape.rank = v->shape.rank > 1 ? v->shape.rank - 1 : v->shape.rank;
+        for (int axis = 1; axis < shape.rank; axis++)
+            shape.size[axis] = 1;
+    }
+    broadcast(v, &shape);
+    ref_cursor at = ref_broadcast_cursor(&shape, &v->shape);
+    for (int64_t i = 0, count = ref_count(&v->shape); i < count; i++, ref_advance(&at))
+        combine(op, a, v, i, ref_value_or(operand, at.offset, a));
+}
+
+/* Rounding is monotonic, so the ends of the bound give all that it can become. That is usually
+ * one number, which is how a missing or a truncating conversion shows. */
+static void apply_round(nf_dtype dtype, ref_array *target, ref_array *v)
+{
+    for (int64_t i = 0, count = ref_count(&v->shape); i < count; i++) {
+        double x = v->value[i], bound = v->bound[i];
+        if (target) {
+            target->value[i] = x;
+            target->bound[i] = bound;
+        }
+        if (dtype == NF_F32)
+            continue;
+        double r = ref_round(x, dtype);
+        double low = ref_round(x - bound, dtype), high = ref_round(x + bound, dtype);
+        ref_set(v, i, r, low == high ? 0 : ref_max(r - low, high - r));
+    }
+}
+
+static void apply_gate(const ref_step *step, ref_array *v)
+{
+    int axis = step->gate_axis < 0 ? step->gate_axis + v->shape.rank : step->gate_axis;
+    ref_shape shape = v->shape;
+    shape.size[axis] /= 2;
+    int64_t run = 1;
+    for (int inner = axis; inner < shape.rank; inner++)
+        run *= shape.size[inner];
+
+    ref_array gated = ref_zeros(shape);
+    for (int64_t i = 0, count = ref_count(&shape); i < count; i++) {
+        int64_t first = i + i / run * run, second = first + run;
+        int64_t active = step->gate == NF_FIRST_HALF ? first : second;
+        int64_t other = first + second - active;
+        gated.value[i] = v->value[active];
+        gated.bound[i] = v->bound[active];
+        activate(step->op, step->a, step->b, &gated, i);
+        multiply(&gated, i, v->value[other], v->bound[other]);
+    }
+    ref_free(v);
+    *v = gated;
+}
+
+void ref_apply_pointwise(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v)
+{
+    if (step->op == REF_MODULATE) {
+        if (arrays[REF_OPERAND])
+            apply_binary(REF_MUL_OFFSET, 1, arrays[REF_OPERAND], v);
+        if (arrays[REF_BIAS])
+            apply_binary(REF_ADD, 0, arrays[REF_BIAS], v);
+    } else if (step->op <= REF_PRELU) {
+        apply_binary(step->op, step->a, arrays[REF_OPERAND], v);
+    } else if (step->op == REF_NEG) {
+        for (int64_t i = 0, count = ref_count(&v->shape); i < count; i++)
+            ref_set(v, i, -v->value[i], v->bound[i]);
+    } else if (step->op == REF_ROUND || step->op == REF_STORE) {
+        apply_round(step->dtype, arrays[REF_OPERAND], v);
+    } else if (step->gate) {
+        apply_gate(step, v);
+    } else {
+        for (int64_t i = 0, count = ref_count(&v->shape); i < count; i++)
+            activate(step->op, step->a, step->b, v, i);
+    }
+}

@@ -1,0 +1,188 @@
+/* The float64 reference that the tests and the benchmark check results against.
+ *
+ * It shares nothing with the library but the public header, and keeps beside each value the bound
+ * that the accuracy promise gives it. To check a chain, call ref_apply for each step on a copy of
+ * x, then ref_compare. Arguments are trusted, and running out of memory ends the program.
+ */
+#ifndef NF_REFERENCE_H
+#define NF_REFERENCE_H
+
+#include <normfuse/normfuse.h>
+
+/* Arrays --------------------------------------------------------------------------------------- */
+
+typedef struct ref_shape {
+    int rank;
+    int64_t size[NF_MAX_RANK];
+} ref_shape;
+
+/* Dense and row-major. A right result lies within bound[i] of value[i]. */
+typedef struct ref_array {
+    ref_shape shape;
+    double *value;
+    double *bound;
+} ref_array;
+
+int64_t ref_count(const ref_shape *shape);
+void *ref_alloc(int64_t count, size_t size); /* zeroed and never NULL; release with free */
+ref_array ref_zeros(ref_shape shape);
+ref_array ref_copy(const ref_array *array);
+void ref_free(ref_array *array); /* a zeroed struct is fine */
+
+/* Visits a strided shape in row-major order, and starts over after the last position. */
+typedef struct ref_cursor {
+    ref_shape shape;
+    int64_t stride[NF_MAX_RANK];
+    int64_t index[NF_MAX_RANK];
+    int64_t offset;
+} ref_cursor;
+
+static inline void ref_advance(ref_cursor *cursor)
+{
+    for (int axis = cursor->shape.rank - 1; axis >= 0; axis--) {
+        cursor->offset += cursor->stride[axis];
+        if (++cursor->index[axis] < cursor->shape.size[axis])
+            return;
+        cursor->offset -= cursor->stride[axis] * cursor->index[axis];
+        cursor->index[axis] = 0;
+    }
+}
+
+/* Dtypes --------------------------------------------------------------------------------------- */
+
+/* To nearest, ties to even, overflowing to infinity. */
+double ref_round(double value, nf_dtype dtype);
+
+/* Element `index` of a host array. Writing rounds. */
+double ref_read(const void *host, nf_dtype dtype, int64_t index);
+void ref_write(void *host, nf_dtype dtype, int64_t index, double value);
+
+/* An array of a host array's values, with bounds of 0. */
+ref_array ref_from_host(const void *host, nf_dtype dtype, ref_shape shape);
+
+/* Seeded data, the same on every platform ------------------------------------------------------ */
+
+uint64_t ref_random(uint64_t *state);
+double ref_uniform(uint64_t *state); /* in [0, 1) */
+double ref_normal(uint64_t *state);  /* bell-shaped in (-3.5, 3.5), with mean 0 and variance 1 */
+
+/* Fills a host array with mean + spread * ref_normal. */
+void ref_fill(void *host, nf_dtype dtype, int64_t count, double mean, double spread,
+              uint64_t *state);
+
+/* Steps ---------------------------------------------------------------------------------------- */
+
+/* As X(ID, name), in families whose order the REF_IS_ macros rely on. */
+#define REF_OPS(X)                                                                                 \
+    X(LAYER_NORM, layer_norm)                                                                      \
+    X(RMS_NORM, rms_norm)                                                                          \
+    X(GROUP_NORM, group_norm)                                                                      \
+    X(INSTANCE_NORM, instance_norm)                                                                \
+    X(BATCH_NORM_TRAINING, batch_norm_training)                                                    \
+    X(BATCH_NORM, batch_norm)                                                                      \
+    X(L1_NORMALIZE, l1_normalize)                                                                  \
+    X(L2_NORMALIZE, l2_normalize)                                                                  \
+    X(SOFTMAX, softmax)                                                                            \
+    X(LOG_SOFTMAX, log_softmax)                                                                    \
+    X(SUM, sum)                                                                                    \
+    X(MEAN, mean)                                                                                  \
+    X(AMAX, amax)                                                                                  \
+    X(AMIN, amin)                                                                                  \
+    X(LOGSUMEXP, logsumexp)                                                                        \
+    X(MERGE_STATS, merge_stats)                                                                    \
+    X(ADD, add)                                                                                    \
+    X(SUB, sub)                                                                                    \
+    X(MUL, mul)                                                                                    \
+    X(DIV, div)                                                                                    \
+    X(MINIMUM, minimum)                                                                            \
+    X(MAXIMUM, maximum)                                                                            \
+    X(MUL_OFFSET, mul_offset)                                                                      \
+    X(MODULATE, modulate)                                                                          \
+    X(PRELU, prelu)                                                                                \
+    X(NEG, neg)                                                                                    \
+    X(ROUND, round)                                                                                \
+    X(STORE, store)                                                                                \
+    X(EXP, exp)                                                                                    \
+    X(RELU, relu)                                                                                  \
+    X(LEAKY_RELU, leaky_relu)                                                                      \
+    X(CLAMP, clamp)                                                                                \
+    X(ELU, elu)                                                                                    \
+    X(SELU, selu)                                                                                  \
+    X(SIGMOID, sigmoid)                                                                            \
+    X(TANH, tanh)                                                                                  \
+    X(GELU, gelu)                                                                                  \
+    X(GELU_TANH, gelu_tanh)                                                                        \
+    X(SILU, silu)                                                                                  \
+    X(MISH, mish)                                                                                  \
+    X(SOFTPLUS, softplus)                                                                          \
+    X(SOFTSIGN, softsign)                                                                          \
+    X(HARDSIGMOID, hardsigmoid)                                                                    \
+    X(HARDSWISH, hardswish)
+
+#define REF_ENUMERATOR(ID, name) REF_##ID,
+typedef enum ref_op { REF_END /* of a chain in a table */, REF_OPS(REF_ENUMERATOR) } ref_op;
+
+#define REF_IS_NORM(op) ((op) >= REF_LAYER_NORM && (op) <= REF_BATCH_NORM)
+#define REF_IS_REDUCTION(op) ((op) >= REF_SUM && (op) <= REF_LOGSUMEXP)
+
+/* Sets of axes are unions of these. Negative axes count from the last. */
+#define REF_AXIS(axis) (1U << ((axis) + NF_MAX_RANK))
+
+typedef enum ref_stats {
+    REF_OWN_STATS,
+    REF_SAVE_STATS,
+    REF_USE_STATS,
+    REF_COMPUTE_STATS
+} ref_stats;
+
+typedef struct ref_step {
+    ref_op op;
+    unsigned axes;
+    bool keep_axes;
+    int groups;
+    float eps, momentum;
+    float a, b;     /* the constructor's other floats in order, or the operand if it's no tensor */
+    nf_dtype dtype; /* to round to, or of a store's target */
+    ref_stats stats;
+    nf_half gate; /* if not 0, the activation is a gate along `gate_axis` */
+    int gate_axis;
+} ref_step;
+
+/* A step's tensors are passed as an array with these indices, NULL where there is none. */
+enum ref_slot {
+    REF_OPERAND, /* also a weight, a modulation's scale or a store's target */
+    REF_BIAS,    /* also a modulation's shift */
+    REF_RUNNING_MEAN,
+    REF_RUNNING_VAR,
+    REF_RECORDS,
+    REF_SLOTS
+};
+
+const char *ref_op_name(ref_op op);
+
+/* The library's step, made by its public constructors. */
+nf_step ref_make_step(const ref_step *step, const nf_tensor *const tensors[REF_SLOTS]);
+
+/* The shape that a norm's tensor must have for a value of shape `value`. */
+ref_shape ref_norm_shape(const ref_step *norm, enum ref_slot slot, const ref_shape *value);
+
+/* Replaces *v by the step's result. Arrays that the step reads count as exact. Those that it writes
+ * have their shape already, and receive what to expect; a store's target may be NULL. */
+void ref_apply(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v);
+
+/* Comparing ------------------------------------------------------------------------------------ */
+
+typedef struct ref_verdict {
+    int64_t wrong; /* how many values miss their bound; the rest describes the first */
+    int64_t index;
+    double got, want, bound;
+} ref_verdict;
+
+/* A value is right if it is the rounding to `dtype` of one within the bound. NaN and infinities
+ * must match in place. A bound that is not finite would prove nothing, so it counts as wrong. */
+ref_verdict ref_compare(const ref_array *want, const void *got, nf_dtype dtype);
+
+/* The same for records, whose two parts of the mean are compared as their sum. */
+ref_verdict ref_compare_records(const ref_array *want, const void *got);
+
+#endif

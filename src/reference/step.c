@@ -1,0 +1,136 @@
+/* Turns the plain description of a step into the library's, or into its float64 result. */
+#include "reference/internal.h"
+
+#define REF_NAME(ID, name) #name,
+
+const char *ref_op_name(ref_op op)
+{
+    static const char *const names[] = {"end", REF_OPS(REF_NAME)};
+    return names[op];
+}
+
+void ref_apply(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v)
+{
+    if (step->op <= REF_MERGE_STATS)
+        ref_apply_to_groups(step, arrays, v);
+    else
+        ref_apply_pointwise(step, arrays, v);
+}
+
+static nf_axes make_axes(unsigned set)
+{
+    int axes[2 * NF_MAX_RANK] = {0}, count = 0;
+    for (int axis = -NF_MAX_RANK; axis < NF_MAX_RANK; axis++)
+        if (set & REF_AXIS(axis))
+            axes[count++] = axis;
+    return nf_axis_list(count, axes);
+}
+
+static nf_step make_norm(const ref_step *step, const nf_tensor *const tensors[REF_SLOTS])
+{
+    const nf_tensor *weight = tensors[REF_OPERAND], *bias = tensors[REF_BIAS];
+    const nf_tensor *mean = tensors[REF_RUNNING_MEAN], *var = tensors[REF_RUNNING_VAR];
+    switch (step->op) {
+    case REF_LAYER_NORM:
+        return nf_layer_norm(make_axes(step->axes), weight, bias, step->eps);
+    case REF_RMS_NORM:
+        return nf_rms_norm(make_axes(step->axes), weight, step->eps);
+    case REF_GROUP_NORM:
+        return nf_group_norm(step->groups, weight, bias, step->eps);
+    case REF_INSTANCE_NORM:
+        return nf_instance_norm(weight, bias, step->eps);
+    case REF_BATCH_NORM:
+        return nf_batch_norm(mean, var, weight, bias, step->eps);
+    default:
+        return nf_batch_norm_training(mean, var, weight, bias, step->momentum, step->eps);
+    }
+}
+
+/* Each row holds the one constructor whose arguments fit, or two for arithmetic. */
+static const struct constructor {
+    nf_step (*plain)(void);
+    nf_step (*scalar)(float);
+    nf_step (*two_scalars)(float, float);
+    nf_step (*tensor)(const nf_tensor *);
+    nf_step (*over_axes)(nf_axes);
+    nf_step (*with_eps)(nf_axes, float);
+    nf_step (*reduction)(nf_axes, bool);
+} constructors[] = {
+    [REF_L1_NORMALIZE] = {.with_eps = nf_l1_normalize},
+    [REF_L2_NORMALIZE] = {.with_eps = nf_l2_normalize},
+    [REF_SOFTMAX] = {.over_axes = nf_softmax},
+    [REF_LOG_SOFTMAX] = {.over_axes = nf_log_softmax},
+    [REF_SUM] = {.reduction = nf_sum},
+    [REF_MEAN] = {.reduction = nf_mean},
+    [REF_AMAX] = {.reduction = nf_amax},
+    [REF_AMIN] = {.reduction = nf_amin},
+    [REF_LOGSUMEXP] = {.reduction = nf_logsumexp},
+    [REF_MERGE_STATS] = {.plain = nf_merge_stats},
+    [REF_ADD] = {.tensor = nf_add, .scalar = nf_add_scalar},
+    [REF_SUB] = {.tensor = nf_sub, .scalar = nf_sub_scalar},
+    [REF_MUL] = {.tensor = nf_mul, .scalar = nf_mul_scalar},
+    [REF_DIV] = {.tensor = nf_div, .scalar = nf_div_scalar},
+    [REF_MINIMUM] = {.tensor = nf_minimum, .scalar = nf_minimum_scalar},
+    [REF_MAXIMUM] = {.tensor = nf_maximum, .scalar = nf_maximum_scalar},
+    [REF_PRELU] = {.tensor = nf_prelu},
+    [REF_NEG] = {.plain = nf_neg},
+    [REF_STORE] = {.tensor = nf_store},
+    [REF_EXP] = {.plain = nf_exp},
+    [REF_RELU] = {.plain = nf_relu},
+    [REF_LEAKY_RELU] = {.scalar = nf_leaky_relu},
+    [REF_CLAMP] = {.two_scalars = nf_clamp},
+    [REF_ELU] = {.scalar = nf_elu},
+    [REF_SELU] = {.plain = nf_selu},
+    [REF_SIGMOID] = {.plain = nf_sigmoid},
+    [REF_TANH] = {.plain = nf_tanh},
+    [REF_GELU] = {.plain = nf_gelu},
+    [REF_GELU_TANH] = {.plain = nf_gelu_tanh},
+    [REF_SILU] = {.plain = nf_silu},
+    [REF_MISH] = {.plain = nf_mish},
+    [REF_SOFTPLUS] = {.two_scalars = nf_softplus},
+    [REF_SOFTSIGN] = {.plain = nf_softsign},
+    [REF_HARDSIGMOID] = {.plain = nf_hardsigmoid},
+    [REF_HARDSWISH] = {.plain = nf_hardswish},
+};
+
+static nf_step make_bare_step(const ref_step *step, const nf_tensor *const tensors[REF_SLOTS])
+{
+    const struct constructor *make = &constructors[step->op];
+    const nf_tensor *operand = tensors[REF_OPERAND];
+    if (REF_IS_NORM(step->op))
+        return make_norm(step, tensors);
+    if (step->op == REF_MUL_OFFSET)
+        return nf_mul_offset(step->a, operand);
+    if (step->op == REF_MODULATE)
+        return nf_modulate(operand, tensors[REF_BIAS]);
+    if (step->op == REF_ROUND)
+        return nf_round(step->dtype);
+    if (make->tensor && (operand || !make->scalar))
+        return make->tensor(operand);
+    if (make->scalar)
+        return make->scalar(step->a);
+    if (make->two_scalars)
+        return make->two_scalars(step->a, step->b);
+    if (make->over_axes)
+        return make->over_axes(make_axes(step->axes));
+    if (make->with_eps)
+        return make->with_eps(make_axes(step->axes), step->eps);
+    if (make->reduction)
+        return make->reduction(make_axes(step->axes), step->keep_axes);
+    return make->plain();
+}
+
+nf_step ref_make_step(const ref_step *step, const nf_tensor *const tensors[REF_SLOTS])
+{
+    nf_step bare = make_bare_step(step, tensors);
+    switch (step->stats) {
+    case REF_SAVE_STATS:
+        return nf_save_stats(bare, tensors[REF_RECORDS]);
+    case REF_USE_STATS:
+        return nf_use_stats(bare, tensors[REF_RECORDS]);
+    case REF_COMPUTE_STATS:
+        return nf_compute_stats(bare);
+    default:
+        return step->gate ? nf_gate(bare, step->gate_axis, step->gate) : bare;
+    }
+}
