@@ -1,0 +1,140 @@
+/* nf_explain: a call's passes in words. */
+#include "core/plan.h"
+
+#include <inttypes.h>
+
+#define OP_NAME(ID, name, formula) [NF_OP_##ID] = #name,
+
+static const char *const op_names[NF_OP_COUNT] = {[NF_OP_STORE] = "store",
+                                                  NF_UNARY_OPS(OP_NAME) NF_BINARY_OPS(OP_NAME)};
+
+static const char *const statistic_names[] = {
+    [NF_STAT_MOMENTS] = "normalize",
+    [NF_STAT_RMS] = "rms_normalize",
+    [NF_STAT_L1] = "l1_normalize",
+    [NF_STAT_L2] = "l2_normalize",
+    [NF_STAT_SOFTMAX] = "softmax",
+    [NF_STAT_LOG_SOFTMAX] = "log_softmax",
+    [NF_STAT_SUM] = "sum",
+    [NF_STAT_MEAN] = "mean",
+    [NF_STAT_MAX] = "amax",
+    [NF_STAT_MIN] = "amin",
+    [NF_STAT_LOGSUMEXP] = "logsumexp",
+    [NF_STAT_MERGE] = "merge",
+};
+
+static const char *geometry_name(const nf_pass *pass)
+{
+    if (pass->statistic == NF_STAT_NONE)
+        return "pointwise";
+    if (pass->geometry == NF_GEOMETRY_COLUMNS)
+        return pass->size[NF_R1] > 1 ? "grouped columns" : "columns";
+
+    const int64_t kept = nf_magnitude(pass->x.stride[NF_K2]);
+    const bool between =
+        nf_magnitude(pass->x.stride[NF_R0]) > kept && kept > nf_magnitude(pass->x.stride[NF_R1]);
+    return between ? "segments" : "rows";
+}
+
+/* "8 x 32", without the axes that are not in use. */
+static void append_sizes(nf_text *text, const nf_pass *pass, int first, int last)
+{
+    bool any = false;
+    for (int axis = first; axis <= last; axis++) {
+        if (pass->size[axis] > 1 || (axis == last && !any)) {
+            nf_text_append(text, "%s%" PRId64, any ? " x " : "", pass->size[axis]);
+            any = true;
+        }
+    }
+}
+
+static void append_geometry(nf_text *text, const nf_launch *launch)
+{
+    const nf_pass *pass = &launch->pass;
+    nf_text_append(text, "%s, ", geometry_name(pass));
+    if (pass->statistic == NF_STAT_NONE) {
+        append_sizes(text, pass, NF_K0, NF_R1);
+    } else {
+        nf_text_append(text, "kept ");
+        append_sizes(text, pass, NF_K0, NF_K2);
+        nf_text_append(text, ", reduced ");
+        append_sizes(text, pass, NF_R0, NF_R1);
+    }
+
+    int64_t launches = 1;
+    for (int i = 0; i < launch->loop_count; i++)
+        launches *= launch->loops[i].size;
+    if (launches > 1)
+        nf_text_append(text, ", repeated %" PRId64 " times", launches);
+}
+
+static void append_steps(nf_text *text, const nf_pass *pass, int first, int end)
+{
+    for (int i = first; i < end; i++) {
+        const nf_pass_step *step = &pass->steps[i];
+        nf_text_append(text, ", %s", op_names[step->op]);
+        if (step->operand != NF_NO_OPERAND)
+            nf_text_append(text, " %s", nf_dtype_name(pass->operands[step->operand].dtype));
+        else if (step->op >= NF_OP_FIRST_BINARY)
+            nf_text_append(text, " %g", step->b);
+    }
+}
+
+static void append_statistic(nf_text *text, const nf_pass *pass)
+{
+    if (pass->y.data || pass->statistic == NF_STAT_MERGE)
+        nf_text_append(text, ", %s", statistic_names[pass->statistic]);
+    if (pass->records.data)
+        nf_text_append(text, pass->records_given ? " by given records" : ", write records");
+    if (pass->running_mean.data)
+        nf_text_append(text, ", move running statistics");
+}
+
+static nf_status explain_launch(nf_plan *plan)
+{
+    const nf_pass *pass = &plan->launch.pass;
+    nf_text *text = plan->text;
+    nf_text_append(text, "pass %d: ", ++plan->pass_count);
+    append_geometry(text, &plan->launch);
+
+    nf_text_append(text, "\n  steps: read %s", nf_dtype_name(pass->x.dtype));
+    append_steps(text, pass, 0, pass->steps_before);
+    if (pass->statistic != NF_STAT_NONE)
+        append_statistic(text, pass);
+    append_steps(text, pass, pass->steps_before, pass->step_count);
+    if (pass->y.data)
+        nf_text_append(text, ", write %s", nf_dtype_name(pass->y.dtype));
+
+    nf_text_append(text, "\n  kernels: ");
+    plan->stream->context->table->describe_pass(plan->stream->queue, pass, text);
+    nf_text_append(text, "\n");
+    return NF_OK;
+}
+
+nf_status nf_explain(nf_stream *stream, const nf_tensor *x, const nf_step *steps, size_t count,
+                     const nf_tensor *y, char *text, size_t capacity, size_t *length)
+{
+    if (!text && capacity > 0)
+        return nf_fail(NF_ERROR_INVALID, "text is NULL, but capacity is %zu", capacity);
+    nf_plan plan;
+    NF_TRY(nf_plan_call(stream, x, steps, count, y, NULL, &plan));
+
+    const nf_device_info *device = &stream->context->device->info;
+    nf_text out = {.capacity = capacity};
+    out.data = text;
+    nf_text_append(&out, "%d pass%s on %s:%d (%s)\n", plan.pass_count,
+                   plan.pass_count == 1 ? "" : "es",
+                   nf_backend_name(stream->context->table->backend), device->index, device->name);
+
+    plan.text = &out;
+    plan.pass_count = 0;
+    NF_TRY(nf_walk_passes(&plan, explain_launch));
+
+    nf_text_append(&out, "scratch: %zu bytes", plan.core_bytes + plan.backend_bytes);
+    if (plan.core_bytes > 0)
+        nf_text_append(&out, ", of which %zu carry values between passes", plan.core_bytes);
+    nf_text_append(&out, "\n");
+    if (length)
+        *length = out.length;
+    return NF_OK;
+}

@@ -1,0 +1,46 @@
+#include "core/options.h"
+
+#include <string.h>
+
+/* No release will come near this, so a larger size is an uninitialized one. */
+enum { MAX_STRUCT_BYTES = 4096 };
+
+static nf_status check_size(const char *name, size_t size)
+{
+    if (size == 0 || size > MAX_STRUCT_BYTES || size % sizeof(size_t) != 0)
+        return nf_fail(NF_ERROR_INVALID, "%s->size is %zu; set it to the struct's sizeof", name,
+                       size);
+    return NF_OK;
+}
+
+nf_status nf_read_options(const void *theirs, void *ours, size_t our_size)
+{
+    memset(ours, 0, our_size);
+    if (!theirs)
+        return NF_OK;
+
+    const size_t size = *(const size_t *)theirs;
+    NF_TRY(check_size("options", size));
+    for (size_t at = our_size; at < size; at++) {
+        if (((const unsigned char *)theirs)[at] != 0)
+            return nf_fail(NF_ERROR_INVALID,
+                           "options->size is %zu and byte %zu is set; normfuse %s knows only the "
+                           "first %zu bytes, so the rest must be zero",
+                           size, at, nf_version(), our_size);
+    }
+    memcpy(ours, theirs, size < our_size ? size : our_size);
+    return NF_OK;
+}
+
+nf_status nf_write_device_info(const nf_device_info *ours, nf_device_info *theirs)
+{
+    if (!theirs)
+        return nf_fail(NF_ERROR_INVALID, "info is NULL");
+    const size_t size = theirs->size;
+    NF_TRY(check_size("info", size));
+
+    memset(theirs, 0, size);
+    memcpy(theirs, ours, size < sizeof *ours ? size : sizeof *ours);
+    theirs->size = size;
+    return NF_OK;
+}

@@ -1,0 +1,24 @@
+/* The parser of NORMFUSE_BACKEND and nf_context_options.backend. */
+#ifndef NF_CORE_PREFERENCE_H
+#define NF_CORE_PREFERENCE_H
+
+#include "core/message.h"
+
+enum { NF_MAX_CANDIDATES = 16 };
+
+typedef struct nf_candidate {
+    nf_backend backend;
+    int index;
+    bool only_gpu;
+} nf_candidate;
+
+/* The devices to try, in order. */
+typedef struct nf_preference {
+    int count;
+    nf_candidate candidates[NF_MAX_CANDIDATES];
+} nf_preference;
+
+/* NULL means "auto". The message of a failure names the entry, but not where the text is from. */
+nf_status nf_parse_preference(const char *text, nf_preference *preference);
+
+#endif

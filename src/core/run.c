@@ -1,0 +1,132 @@
+/* nf_run and its relatives: check, measure, find scratch, load, and only then write. */
+#include "core/options.h"
+#include "core/plan.h"
+
+typedef nf_status pass_action(nf_plan *plan, const nf_pass *pass);
+
+static nf_status at_each_position(nf_plan *plan, pass_action *act)
+{
+    int64_t position[NF_DRAFT_AXES] = {0};
+    do
+        NF_TRY(act(plan, &plan->launch.pass));
+    while (plan->launch.loop_count && nf_launch_advance(&plan->launch, position));
+    return NF_OK;
+}
+
+static nf_status load_pass(nf_plan *plan, const nf_pass *pass)
+{
+    return plan->stream->context->table->load_pass(plan->stream->queue, pass);
+}
+
+static nf_status run_pass(nf_plan *plan, const nf_pass *pass)
+{
+    const nf_address scratch = {plan->scratch.data,
+                                plan->scratch.offset + (int64_t)plan->core_bytes};
+    return plan->stream->context->table->run_pass(plan->stream->queue, pass, scratch);
+}
+
+/* Where a view starts has no effect on scratch, so one position speaks for all. */
+static nf_status measure_launch(nf_plan *plan)
+{
+    size_t bytes = 0;
+    const nf_stream *stream = plan->stream;
+    NF_TRY(stream->context->table->measure_pass(stream->queue, &plan->launch.pass, &bytes));
+    if (bytes > plan->backend_bytes)
+        plan->backend_bytes = bytes;
+    plan->pass_count++;
+    return NF_OK;
+}
+
+static nf_status load_launch(nf_plan *plan)
+{
+    return at_each_position(plan, load_pass);
+}
+
+static nf_status run_launch(nf_plan *plan)
+{
+    return at_each_position(plan, run_pass);
+}
+
+nf_status nf_plan_call(nf_stream *stream, const nf_tensor *x, const nf_step *steps, size_t count,
+                       const nf_tensor *y, const nf_tensor *scratch, nf_plan *plan)
+{
+    NF_TRY(nf_check_stream(stream));
+    NF_TRY(nf_check_chain(x, steps, count, &plan->chain));
+    NF_TRY(nf_check_output(&plan->chain, y));
+    NF_TRY(nf_check_access(stream->context, &plan->chain, scratch));
+
+    static _Alignas(64) char stand_in;
+    plan->stream = stream;
+    plan->scratch = (nf_address){&stand_in, 0};
+    plan->buffer_count = plan->pass_count = 0;
+    plan->core_bytes = plan->backend_bytes = 0;
+    NF_TRY(nf_walk_passes(plan, measure_launch));
+    if (plan->backend_bytes > SIZE_MAX - plan->core_bytes)
+        return nf_fail(NF_ERROR_OUT_OF_MEMORY, "the chain's scratch overflows any memory");
+    return NF_OK;
+}
+
+static nf_status find_scratch(nf_plan *plan, const nf_tensor *given)
+{
+    const size_t bytes = plan->core_bytes + plan->backend_bytes;
+    if (!given)
+        return nf_stream_scratch(plan->stream, bytes, &plan->scratch);
+    if (nf_tensor_bytes(given) < bytes)
+        return nf_fail(NF_ERROR_INVALID, "scratch has %zu bytes; the call needs %zu",
+                       nf_tensor_bytes(given), bytes);
+    plan->scratch = nf_tensor_address(given);
+    return NF_OK;
+}
+
+static nf_status load_all(nf_plan *plan)
+{
+    return plan->stream->context->table->load_pass ? nf_walk_passes(plan, load_launch) : NF_OK;
+}
+
+static nf_status run_chain(nf_stream *stream, const nf_tensor *x, const nf_step *steps,
+                           size_t count, const nf_tensor *y, const nf_tensor *scratch)
+{
+    nf_plan plan;
+    NF_TRY(nf_plan_call(stream, x, steps, count, y, scratch, &plan));
+    NF_TRY(find_scratch(&plan, scratch));
+    if (plan.pass_count == 1 && plan.core_bytes == 0 && plan.launch.loop_count == 0)
+        return run_pass(&plan, &plan.launch.pass);
+
+    /* A kernel that fails to load must do so before an earlier pass has written. */
+    NF_TRY(load_all(&plan));
+    return nf_walk_passes(&plan, run_launch);
+}
+
+nf_status nf_run(nf_stream *stream, const nf_tensor *x, const nf_step *steps, size_t count,
+                 const nf_tensor *y)
+{
+    return run_chain(stream, x, steps, count, y, NULL);
+}
+
+nf_status nf_run_with(nf_stream *stream, const nf_tensor *x, const nf_step *steps, size_t count,
+                      const nf_tensor *y, const nf_run_options *options)
+{
+    nf_run_options settings;
+    NF_TRY(nf_read_options(options, &settings, sizeof settings));
+    return run_chain(stream, x, steps, count, y, settings.scratch);
+}
+
+nf_status nf_scratch_size(nf_stream *stream, const nf_tensor *x, const nf_step *steps, size_t count,
+                          const nf_tensor *y, size_t *bytes)
+{
+    if (!bytes)
+        return nf_fail(NF_ERROR_INVALID, "bytes is NULL");
+    nf_plan plan;
+    NF_TRY(nf_plan_call(stream, x, steps, count, y, NULL, &plan));
+    *bytes = plan.core_bytes + plan.backend_bytes;
+    return NF_OK;
+}
+
+nf_status nf_prepare(nf_stream *stream, const nf_tensor *x, const nf_step *steps, size_t count,
+                     const nf_tensor *y)
+{
+    nf_plan plan;
+    NF_TRY(nf_plan_call(stream, x, steps, count, y, NULL, &plan));
+    NF_TRY(find_scratch(&plan, NULL));
+    return load_all(&plan);
+}

@@ -1,0 +1,376 @@
+/* The constructors of steps. They check nothing: chain.c does, where it can report. */
+#include "core/step_table.h"
+
+#include <string.h>
+
+#define SELU_ALPHA 1.6732632423543772
+#define SELU_SCALE 1.0507009873554805
+
+static nf_step with_scalars(int kind, float a, float b)
+{
+    return (nf_step){.kind = kind, .scalars = {[NF_SCALAR_A] = a, [NF_SCALAR_B] = b}};
+}
+
+static nf_step plain(int kind)
+{
+    return (nf_step){.kind = kind};
+}
+
+static nf_step with_operand(int kind, const nf_tensor *operand)
+{
+    return (nf_step){.kind = kind, .tensors[NF_OPERAND] = operand};
+}
+
+static nf_step affine_norm(int kind, const nf_tensor *weight, const nf_tensor *bias, float eps)
+{
+    return (nf_step){
+        .kind = kind, .scalars[NF_EPS] = eps, .tensors = {[NF_WEIGHT] = weight, [NF_BIAS] = bias}};
+}
+
+static nf_step over_axes(nf_step step, nf_axes axes)
+{
+    memcpy(&step.integers[NF_AXES_CODE], &axes, sizeof axes);
+    return step;
+}
+
+static nf_step with_running(nf_step step, const nf_tensor *mean, const nf_tensor *var)
+{
+    step.tensors[NF_RUNNING_MEAN] = mean;
+    step.tensors[NF_RUNNING_VAR] = var;
+    return step;
+}
+
+static nf_step with_records(nf_step step, uint32_t flag, const nf_tensor *records)
+{
+    step.flags |= step.flags & NF_STATS_FLAGS ? NF_STATS_TWICE : flag;
+    step.tensors[NF_RECORDS] = records;
+    return step;
+}
+
+static nf_step reduction(int kind, nf_axes axes, bool keep_axes)
+{
+    return over_axes((nf_step){.kind = kind, .flags = keep_axes ? NF_KEEP_AXES : 0}, axes);
+}
+
+static nf_step gate(int kind, nf_step activation, int axis, nf_half activated)
+{
+    nf_step step =
+        with_scalars(kind, activation.scalars[NF_SCALAR_A], activation.scalars[NF_SCALAR_B]);
+    step.flags = activation.flags;
+    step.integers[NF_GATE_AXIS] = axis;
+    step.integers[NF_GATE_HALF] = (int32_t)activated;
+    step.integers[NF_GATE_ACTIVATION] = activation.kind;
+    return step;
+}
+
+/* Norms ---------------------------------------------------------------------------------------- */
+
+nf_step nf_layer_norm(nf_axes axes, const nf_tensor *weight, const nf_tensor *bias, float eps)
+{
+    return over_axes(affine_norm(NF_STEP_LAYER_NORM, weight, bias, eps), axes);
+}
+
+nf_step nf_rms_norm(nf_axes axes, const nf_tensor *weight, float eps)
+{
+    return over_axes(affine_norm(NF_STEP_RMS_NORM, weight, NULL, eps), axes);
+}
+
+nf_step nf_group_norm(int groups, const nf_tensor *weight, const nf_tensor *bias, float eps)
+{
+    nf_step step = affine_norm(NF_STEP_GROUP_NORM, weight, bias, eps);
+    step.integers[NF_GROUPS] = groups;
+    return step;
+}
+
+nf_step nf_instance_norm(const nf_tensor *weight, const nf_tensor *bias, float eps)
+{
+    return affine_norm(NF_STEP_INSTANCE_NORM, weight, bias, eps);
+}
+
+nf_step nf_batch_norm(const nf_tensor *running_mean, const nf_tensor *running_var,
+                      const nf_tensor *weight, const nf_tensor *bias, float eps)
+{
+    return with_running(affine_norm(NF_STEP_BATCH_NORM, weight, bias, eps), running_mean,
+                        running_var);
+}
+
+nf_step nf_batch_norm_training(const nf_tensor *running_mean, const nf_tensor *running_var,
+                               const nf_tensor *weight, const nf_tensor *bias, float momentum,
+                               float eps)
+{
+    nf_step step = affine_norm(NF_STEP_BATCH_NORM_TRAINING, weight, bias, eps);
+    step.scalars[NF_MOMENTUM] = momentum;
+    return with_running(step, running_mean, running_var);
+}
+
+nf_step nf_l1_normalize(nf_axes axes, float eps)
+{
+    return over_axes(affine_norm(NF_STEP_L1_NORMALIZE, NULL, NULL, eps), axes);
+}
+
+nf_step nf_l2_normalize(nf_axes axes, float eps)
+{
+    return over_axes(affine_norm(NF_STEP_L2_NORMALIZE, NULL, NULL, eps), axes);
+}
+
+nf_step nf_softmax(nf_axes axes)
+{
+    return over_axes(plain(NF_STEP_SOFTMAX), axes);
+}
+
+nf_step nf_log_softmax(nf_axes axes)
+{
+    return over_axes(plain(NF_STEP_LOG_SOFTMAX), axes);
+}
+
+/* Statistics records --------------------------------------------------------------------------- */
+
+nf_step nf_save_stats(nf_step norm, const nf_tensor *records)
+{
+    return with_records(norm, NF_SAVE_STATS, records);
+}
+
+nf_step nf_use_stats(nf_step norm, const nf_tensor *records)
+{
+    return with_records(norm, NF_USE_STATS, records);
+}
+
+nf_step nf_compute_stats(nf_step norm)
+{
+    return with_records(norm, NF_ONLY_STATS, NULL);
+}
+
+nf_step nf_merge_stats(void)
+{
+    return plain(NF_STEP_MERGE_STATS);
+}
+
+/* Reductions ----------------------------------------------------------------------------------- */
+
+nf_step nf_sum(nf_axes axes, bool keep_axes)
+{
+    return reduction(NF_STEP_SUM, axes, keep_axes);
+}
+
+nf_step nf_mean(nf_axes axes, bool keep_axes)
+{
+    return reduction(NF_STEP_MEAN, axes, keep_axes);
+}
+
+nf_step nf_amax(nf_axes axes, bool keep_axes)
+{
+    return reduction(NF_STEP_AMAX, axes, keep_axes);
+}
+
+nf_step nf_amin(nf_axes axes, bool keep_axes)
+{
+    return reduction(NF_STEP_AMIN, axes, keep_axes);
+}
+
+nf_step nf_logsumexp(nf_axes axes, bool keep_axes)
+{
+    return reduction(NF_STEP_LOGSUMEXP, axes, keep_axes);
+}
+
+/* Arithmetic ----------------------------------------------------------------------------------- */
+
+nf_step nf_add(const nf_tensor *operand)
+{
+    return with_operand(NF_STEP_ADD, operand);
+}
+
+nf_step nf_sub(const nf_tensor *operand)
+{
+    return with_operand(NF_STEP_SUB, operand);
+}
+
+nf_step nf_mul(const nf_tensor *operand)
+{
+    return with_operand(NF_STEP_MUL, operand);
+}
+
+nf_step nf_div(const nf_tensor *operand)
+{
+    return with_operand(NF_STEP_DIV, operand);
+}
+
+nf_step nf_minimum(const nf_tensor *operand)
+{
+    return with_operand(NF_STEP_MINIMUM, operand);
+}
+
+nf_step nf_maximum(const nf_tensor *operand)
+{
+    return with_operand(NF_STEP_MAXIMUM, operand);
+}
+
+nf_step nf_add_scalar(float operand)
+{
+    return with_scalars(NF_STEP_ADD_SCALAR, 0, operand);
+}
+
+nf_step nf_sub_scalar(float operand)
+{
+    return with_scalars(NF_STEP_SUB_SCALAR, 0, operand);
+}
+
+nf_step nf_mul_scalar(float operand)
+{
+    return with_scalars(NF_STEP_MUL_SCALAR, 0, operand);
+}
+
+nf_step nf_div_scalar(float operand)
+{
+    return with_scalars(NF_STEP_DIV_SCALAR, 0, operand);
+}
+
+nf_step nf_minimum_scalar(float operand)
+{
+    return with_scalars(NF_STEP_MINIMUM_SCALAR, 0, operand);
+}
+
+nf_step nf_maximum_scalar(float operand)
+{
+    return with_scalars(NF_STEP_MAXIMUM_SCALAR, 0, operand);
+}
+
+nf_step nf_neg(void)
+{
+    return with_scalars(NF_STEP_NEG, 0, -1);
+}
+
+nf_step nf_exp(void)
+{
+    return plain(NF_STEP_EXP);
+}
+
+nf_step nf_mul_offset(float offset, const nf_tensor *weight)
+{
+    nf_step step = with_operand(NF_STEP_MUL_OFFSET, weight);
+    step.scalars[NF_SCALAR_A] = offset;
+    return step;
+}
+
+nf_step nf_modulate(const nf_tensor *scale, const nf_tensor *shift)
+{
+    return (nf_step){.kind = NF_STEP_MODULATE, .tensors = {[NF_WEIGHT] = scale, [NF_BIAS] = shift}};
+}
+
+nf_step nf_round(nf_dtype dtype)
+{
+    return (nf_step){.kind = NF_STEP_ROUND, .integers[NF_ROUND_DTYPE] = (int32_t)dtype};
+}
+
+nf_step nf_store(const nf_tensor *target)
+{
+    return with_operand(NF_STEP_STORE, target);
+}
+
+/* Activations ---------------------------------------------------------------------------------- */
+
+nf_step nf_relu(void)
+{
+    return plain(NF_STEP_RELU);
+}
+
+nf_step nf_leaky_relu(float negative_slope)
+{
+    return with_scalars(NF_STEP_LEAKY_RELU, 0, negative_slope);
+}
+
+nf_step nf_prelu(const nf_tensor *weight)
+{
+    return with_operand(NF_STEP_PRELU, weight);
+}
+
+nf_step nf_clamp(float min, float max)
+{
+    return with_scalars(NF_STEP_CLAMP, min, max);
+}
+
+nf_step nf_elu(float alpha)
+{
+    return with_scalars(NF_STEP_ELU, alpha, 1);
+}
+
+nf_step nf_selu(void)
+{
+    return with_scalars(NF_STEP_SELU, (float)(SELU_SCALE * SELU_ALPHA), (float)SELU_SCALE);
+}
+
+nf_step nf_sigmoid(void)
+{
+    return plain(NF_STEP_SIGMOID);
+}
+
+nf_step nf_tanh(void)
+{
+    return plain(NF_STEP_TANH);
+}
+
+nf_step nf_gelu(void)
+{
+    return plain(NF_STEP_GELU);
+}
+
+nf_step nf_gelu_tanh(void)
+{
+    return plain(NF_STEP_GELU_TANH);
+}
+
+nf_step nf_silu(void)
+{
+    return plain(NF_STEP_SILU);
+}
+
+nf_step nf_mish(void)
+{
+    return plain(NF_STEP_MISH);
+}
+
+nf_step nf_softplus(float beta, float threshold)
+{
+    return with_scalars(NF_STEP_SOFTPLUS, beta, threshold);
+}
+
+nf_step nf_softsign(void)
+{
+    return plain(NF_STEP_SOFTSIGN);
+}
+
+nf_step nf_hardsigmoid(void)
+{
+    return plain(NF_STEP_HARDSIGMOID);
+}
+
+nf_step nf_hardswish(void)
+{
+    return plain(NF_STEP_HARDSWISH);
+}
+
+/* Gates ---------------------------------------------------------------------------------------- */
+
+nf_step nf_gate(nf_step activation, int axis, nf_half activated)
+{
+    return gate(NF_STEP_GATE, activation, axis, activated);
+}
+
+nf_step nf_glu(int axis)
+{
+    return gate(NF_STEP_GLU, nf_sigmoid(), axis, NF_SECOND_HALF);
+}
+
+nf_step nf_swiglu(int axis)
+{
+    return gate(NF_STEP_SWIGLU, nf_silu(), axis, NF_FIRST_HALF);
+}
+
+nf_step nf_geglu(int axis)
+{
+    return gate(NF_STEP_GEGLU, nf_gelu(), axis, NF_FIRST_HALF);
+}
+
+nf_step nf_reglu(int axis)
+{
+    return gate(NF_STEP_REGLU, nf_relu(), axis, NF_FIRST_HALF);
+}

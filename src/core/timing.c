@@ -1,0 +1,42 @@
+#include "core/timing.h"
+
+#include "core/tensor.h"
+
+static nf_status check_run_of_bytes(const nf_context *context, const nf_tensor *tensor,
+                                    size_t bytes)
+{
+    nf_extent extent;
+    NF_TRY(nf_check_tensor(context, tensor, &extent));
+    bool forwards = true;
+    for (int axis = 0; axis < tensor->rank; axis++)
+        forwards = forwards && tensor->strides[axis] >= 0;
+    if (!forwards || extent.end - extent.first < bytes)
+        return nf_fail(NF_ERROR_INVALID, "does not span %zu bytes from its start", bytes);
+    return NF_OK;
+}
+
+nf_status nf_timing_copy(nf_stream *stream, const nf_tensor *to, const nf_tensor *from,
+                         size_t bytes)
+{
+    NF_TRY(nf_check_stream(stream));
+    NF_TRY(nf_named("to", check_run_of_bytes(stream->context, to, bytes)));
+    NF_TRY(nf_named("from", check_run_of_bytes(stream->context, from, bytes)));
+    if (bytes == 0)
+        return NF_OK;
+    return stream->context->table->copy(stream->queue, nf_tensor_address(to),
+                                        nf_tensor_address(from), bytes);
+}
+
+nf_status nf_timing_start(nf_stream *stream)
+{
+    NF_TRY(nf_check_stream(stream));
+    return stream->context->table->start_timer(stream->queue);
+}
+
+nf_status nf_timing_stop(nf_stream *stream, double *seconds)
+{
+    NF_TRY(nf_check_stream(stream));
+    if (!seconds)
+        return nf_fail(NF_ERROR_INVALID, "seconds is NULL");
+    return stream->context->table->stop_timer(stream->queue, seconds);
+}
