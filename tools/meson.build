@@ -1,0 +1,27 @@
+command_parts = static_library(
+  'command',
+  'check.c',
+  'fill.c',
+  'json.c',
+  'measure.c',
+  'problem.c',
+  'workloads.c',
+  include_directories: private_include,
+)
+command_dep = declare_dependency(
+  include_directories: '.',
+  link_with: command_parts,
+  dependencies: [reference_dep, normfuse_internal_dep],
+)
+
+normfuse_command = executable(
+  'normfuse',
+  'bench.c',
+  'info.c',
+  'list.c',
+  'main.c',
+  dependencies: command_dep,
+  install: true,
+)
+
+subdir('tests')

@@ -1,0 +1,161 @@
+/* normfuse bench: sets up, checks and times each row, and reports it as soon as it is done. */
+#include "check.h"
+#include "command.h"
+#include "measure.h"
+
+#include "core/message.h"
+
+#include <string.h>
+#include <unistd.h>
+
+typedef struct bench {
+    const command_options *options;
+    nf_context *context;
+    stopwatch watch;
+    json_writer json;
+    int done, total;
+} bench;
+
+typedef struct row_result {
+    timing timing;
+    char kernels[2048];
+} row_result;
+
+/* One line on a terminal, rewritten in place; a NULL `stage` erases it. */
+static void show_progress(const bench *b, const workload *row, const char *stage)
+{
+    if (!isatty(STDERR_FILENO))
+        return;
+    fputs("\r\033[K", stderr);
+    if (stage)
+        fprintf(stderr, "[%d/%d] %s: %s", b->done + 1, b->total, row->name, stage);
+}
+
+static nf_status check_and_time(const bench *b, problem *p, row_result *result)
+{
+    nf_stream *stream = b->watch.stream;
+    show_progress(b, p->row, "setting up");
+    NF_TRY(problem_allocate(p, b->context));
+    NF_TRY(nf_explain(stream, &p->tensors[TENSOR_X].view, p->steps, (size_t)p->step_count,
+                      &p->tensors[TENSOR_Y].view, result->kernels, sizeof result->kernels, NULL));
+    if (!b->options->skip_check) {
+        show_progress(b, p->row, "checking");
+        NF_TRY(check_problem(p, stream));
+    }
+    show_progress(b, p->row, "timing");
+    return measure(&b->watch, p, &result->timing);
+}
+
+static void print_time(double seconds)
+{
+    const double value = seconds * (seconds < 1e-3 ? 1e6 : 1e3);
+    printf(" %8.*f %s", value < 10 ? 3 : value < 100 ? 2 : 1, value, seconds < 1e-3 ? "us" : "ms");
+}
+
+static void print_result(const bench *b, const problem *p, const row_result *result, bool ok)
+{
+    const timing *t = &result->timing;
+    printf("%-14s %-5s", p->row->name, dtype_name(p->tensors[TENSOR_X].view.dtype));
+    if (ok) {
+        print_time(t->seconds);
+        printf(" %8.1f", (double)problem_traffic(p) / t->seconds * 1e-9);
+        print_time(t->copy_seconds);
+        printf(" %7.2f  %s\n", t->seconds / t->copy_seconds, p->row->title);
+    } else {
+        printf(" %11s\n", "failed");
+    }
+    for (const char *line = result->kernels; b->options->explain && *line;) {
+        const size_t length = strcspn(line, "\n");
+        printf("    %.*s\n", (int)length, line);
+        line += length + (line[length] != '\0');
+    }
+}
+
+static void write_result(bench *b, const problem *p, const row_result *result, bool ok)
+{
+    json_writer *json = &b->json;
+    const timing *t = &result->timing;
+    json_begin_object(json, NULL);
+    json_string(json, "name", p->row->name);
+    json_string(json, "dtype", dtype_name(p->tensors[TENSOR_X].view.dtype));
+    json_integer(json, "bytes", (int64_t)problem_traffic(p));
+    if (ok) {
+        json_bool(json, "checked", !b->options->skip_check);
+        json_number(json, "ms", t->seconds * 1e3);
+        json_number(json, "gb_per_s", (double)problem_traffic(p) / t->seconds * 1e-9);
+        json_number(json, "copy_ms", t->copy_seconds * 1e3);
+        json_number(json, "ratio_to_copy", t->seconds / t->copy_seconds);
+    } else {
+        json_string(json, "error", nf_last_error());
+    }
+    json_string(json, "kernels", result->kernels);
+    json_end_object(json);
+}
+
+static bool run_row(bench *b, const workload *row)
+{
+    problem p;
+    row_result result = {0};
+    problem_describe(&p, row, b->options->dtype);
+    const bool ok = check_and_time(b, &p, &result) == NF_OK;
+    show_progress(b, row, NULL);
+    if (b->options->json)
+        write_result(b, &p, &result, ok);
+    else
+        print_result(b, &p, &result, ok);
+    fflush(stdout);
+    if (!ok)
+        fprintf(stderr, "normfuse: %s: %s\n", row->name, nf_last_error());
+    problem_release(&p, b->context);
+    b->done++;
+    return ok;
+}
+
+/* A row that fails doesn't stop the others. */
+static bool run_rows(bench *b, unsigned default_table)
+{
+    bool ok = true;
+    b->total = b->options->row_count;
+    for (int i = 0; i < b->options->row_count; i++)
+        ok &= run_row(b, b->options->rows[i]);
+    if (b->options->row_count)
+        return ok;
+
+    for (int i = 0; i < workload_count; i++)
+        b->total += (workloads[i].tables & default_table) != 0;
+    for (int i = 0; i < workload_count; i++)
+        if (workloads[i].tables & default_table)
+            ok &= run_row(b, &workloads[i]);
+    return ok;
+}
+
+int command_bench(const command_options *options)
+{
+    bench b = {.options = options, .json = {.file = stdout}};
+    nf_device_info device;
+    if (open_device(options, &b.context, &device) != NF_OK ||
+        stopwatch_create(&b.watch, b.context, device.is_gpu, options->repeats) != NF_OK) {
+        fprintf(stderr, "normfuse: %s\n", nf_last_error());
+        nf_context_destroy(b.context);
+        return EXIT_FAILURE;
+    }
+
+    if (options->json) {
+        json_begin_object(&b.json, NULL);
+        json_string(&b.json, "version", nf_version());
+        write_device(&b.json, "device", &device);
+        json_integer(&b.json, "repeats", options->repeats);
+        json_begin_array(&b.json, "results");
+    } else {
+        print_device(&device);
+        printf("\n%-14s %-5s %11s %8s %11s %7s\n", "name", "dtype", "time", "GB/s", "copy",
+               "x copy");
+    }
+    const bool ok = run_rows(&b, device.is_gpu ? TABLE_GPU : TABLE_CPU);
+    if (options->json) {
+        json_end_array(&b.json);
+        json_end_object(&b.json);
+    }
+    nf_context_destroy(b.context);
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+}

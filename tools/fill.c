@@ -1,0 +1,51 @@
+/* One block is made on the host, and the device repeats it by doubling. */
+#include "fill.h"
+
+#include "core/message.h"
+#include "core/timing.h"
+#include "reference/reference.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* The block's length is a prime times LANES: copies stay aligned, and rows don't repeat. */
+enum { LANES = 64, BLOCK = 24571 * LANES };
+
+/* Random values alone would give every large group the same statistics, and hide a kernel that
+ * mixes groups up. So the mean differs by lane, for channels-last, and drifts along the block. */
+static void make_block(void *block, nf_dtype dtype, int64_t count, fill_kind kind, uint64_t seed)
+{
+    uint64_t state = ref_random(&seed);
+    double lane_means[LANES];
+    for (int lane = 0; lane < LANES; lane++)
+        lane_means[lane] = 0.5 * ref_normal(&state);
+    for (int64_t i = 0; i < count; i++) {
+        const double drift = (double)i / BLOCK;
+        double value = NAN;
+        if (kind == FILL_ACTIVATIONS)
+            value = lane_means[i % LANES] + (2 * drift - 0.75) + (0.5 + drift) * ref_normal(&state);
+        else if (kind == FILL_POSITIVE)
+            value = 0.25 + 1.5 * ref_uniform(&state);
+        ref_write(block, dtype, i, value);
+    }
+}
+
+nf_status fill_storage(nf_stream *stream, const nf_tensor *storage, fill_kind kind, uint64_t seed)
+{
+    const int64_t total = storage->shape[0], first = total < BLOCK ? total : BLOCK;
+    const size_t element_bytes = nf_dtype_size(storage->dtype);
+    nf_tensor part;
+    NF_TRY(nf_tensor_slice(storage, 0, 0, first, &part));
+    void *block = ref_alloc(first, element_bytes);
+    make_block(block, storage->dtype, first, kind, seed);
+    const nf_status uploaded = nf_upload(stream, &part, block, nf_tensor_bytes(&part));
+    free(block);
+    NF_TRY(uploaded);
+
+    for (int64_t filled = first; filled < total; filled *= 2) {
+        const int64_t count = total - filled < filled ? total - filled : filled;
+        NF_TRY(nf_tensor_slice(storage, 0, filled, count, &part));
+        NF_TRY(nf_timing_copy(stream, &part, storage, (size_t)count * element_bytes));
+    }
+    return NF_OK;
+}

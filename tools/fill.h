@@ -1,0 +1,16 @@
+/* Fills gigabytes of device memory with test data in milliseconds. */
+#ifndef NF_TOOLS_FILL_H
+#define NF_TOOLS_FILL_H
+
+#include <normfuse/normfuse.h>
+
+typedef enum fill_kind {
+    FILL_ACTIVATIONS, /* about normal, with a mean and a spread that differ from group to group */
+    FILL_POSITIVE,    /* uniform between 0.25 and 1.75 */
+    FILL_NAN
+} fill_kind;
+
+/* `storage` has rank 1 and is contiguous. The same seed gives the same values. */
+nf_status fill_storage(nf_stream *stream, const nf_tensor *storage, fill_kind kind, uint64_t seed);
+
+#endif

@@ -1,0 +1,50 @@
+/* A workload as tensors and steps. */
+#ifndef NF_TOOLS_PROBLEM_H
+#define NF_TOOLS_PROBLEM_H
+
+#include "workloads.h"
+
+enum { TENSOR_X, TENSOR_Y, FIRST_OPERAND, MAX_TENSORS = FIRST_OPERAND + MAX_CHAIN * REF_SLOTS };
+
+typedef enum tensor_use { USE_READ = 1, USE_WRITTEN = 2, USE_UPDATED = 3 } tensor_use;
+
+typedef struct problem_tensor {
+    tensor_use use;
+    nf_tensor view;     /* with the rank of x, and size 1 along the axes that it doesn't span */
+    nf_tensor argument; /* the view in the shape that the call takes */
+    nf_tensor storage;  /* the flat allocation under it */
+} problem_tensor;
+
+typedef struct problem_step {
+    ref_step recipe;
+    int first_operand, operand_count; /* in `tensors`, in the order of the reference's slots */
+} problem_step;
+
+/* The steps point into the tensors, so a copy of this struct needs problem_bind. */
+typedef struct problem {
+    const workload *row;
+    int tensor_count, step_count;
+    problem_tensor tensors[MAX_TENSORS]; /* x, y, then the operands in the order of the steps */
+    problem_step chain[MAX_CHAIN];
+    nf_step steps[MAX_CHAIN];
+} problem;
+
+/* Lays the row out, with no memory. A `dtype` of 0 means the row's own. */
+void problem_describe(problem *p, const workload *row, nf_dtype dtype);
+
+/* The least that a run must move: each input read once and each output written once. */
+size_t problem_traffic(const problem *p);
+
+/* A copy of this many bytes has the same traffic. The storage of x and of y each hold it. */
+size_t problem_copy_bytes(const problem *p);
+
+/* Gives the inputs random values and the outputs NaN. Release the problem even after a failure. */
+nf_status problem_allocate(problem *p, nf_context *context);
+void problem_release(problem *p, nf_context *context);
+
+/* Makes the steps from the views as they are now, which may be slices of the row's. */
+void problem_bind(problem *p);
+
+nf_status problem_run(const problem *p, nf_stream *stream);
+
+#endif

@@ -1,0 +1,148 @@
+/* The command's parts that its output alone can't test: the result check and the JSON writer. */
+#include "check.h"
+#include "json.h"
+
+#include <locale.h>
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+static int open_cpu(void **state)
+{
+    const nf_context_options options = {.size = sizeof options, .backend = "cpu"};
+    nf_context *context;
+    const nf_status status = nf_context_create(&options, &context);
+    *state = context;
+    return (int)status;
+}
+
+static int close_cpu(void **state)
+{
+    nf_context_destroy(*state);
+    return 0;
+}
+
+/* The same chain and layout on a few thousand values. */
+static workload shrunk(const workload *row)
+{
+    workload small = *row;
+    for (int axis = 0; axis < row->rank; axis++)
+        small.shape[axis] = axis == 1 && row->steps[0].groups ? 2 * row->steps[0].groups : 7 + axis;
+    return small;
+}
+
+static void every_workload_passes_its_check_in_every_dtype(void **state)
+{
+    for (int i = 0; i < workload_count; i++) {
+        const workload row = shrunk(&workloads[i]);
+        for (nf_dtype dtype = NF_F32; dtype <= NF_BF16; dtype++) {
+            problem p;
+            problem_describe(&p, &row, dtype);
+            if (problem_allocate(&p, *state) != NF_OK ||
+                check_problem(&p, nf_default_stream(*state)) != NF_OK)
+                fail_msg("%s in %s: %s", row.name, dtype_name(dtype), nf_last_error());
+            problem_release(&p, *state);
+        }
+    }
+}
+
+static void expect_wrong(problem *p, nf_context *context, const char *named)
+{
+    assert_int_not_equal(check_problem(p, nf_default_stream(context)), NF_OK);
+    if (!strstr(nf_last_error(), named))
+        fail_msg("'%s' does not name '%s'", nf_last_error(), named);
+    problem_release(p, context);
+}
+
+static void a_wrong_value_in_the_last_row_fails_the_check(void **state)
+{
+    workload row = *workload_find("swiglu");
+    row.shape[0] = 100;
+    problem p;
+    problem_describe(&p, &row, NF_F32);
+    assert_int_equal(problem_allocate(&p, *state), NF_OK);
+
+    /* The library gets an operand that differs from the reference's in its last value. */
+    nf_tensor other = p.tensors[FIRST_OPERAND].view;
+    const size_t bytes = nf_tensor_bytes(&other);
+    float *values = ref_alloc(1, bytes);
+    assert_int_equal(nf_download(nf_default_stream(*state), &other, values, bytes), NF_OK);
+    values[bytes / sizeof *values - 1] *= 1.01f;
+    other.data = values;
+    p.steps[1] = nf_mul(&other);
+    expect_wrong(&p, *state, "y at (99, 4095)");
+    free(values);
+}
+
+static void an_output_left_unwritten_fails_the_check(void **state)
+{
+    const workload row = shrunk(workload_find("add-rms"));
+    problem p;
+    problem_describe(&p, &row, NF_BF16);
+    assert_int_equal(problem_allocate(&p, *state), NF_OK);
+    p.steps[1] = nf_round(NF_BF16);
+    expect_wrong(&p, *state, "the stored value");
+}
+
+static void a_row_too_large_for_the_device_says_what_it_needs(void **state)
+{
+    workload row = *workload_find("cpu-gelu");
+    row.shape[0] = INT64_C(1) << 33;
+    problem p;
+    problem_describe(&p, &row, NF_F32);
+    assert_int_equal(problem_allocate(&p, *state), NF_ERROR_OUT_OF_MEMORY);
+    assert_non_null(strstr(nf_last_error(), "needs 262144.00 GiB"));
+    problem_release(&p, *state);
+}
+
+static void expect_json(const char *text, double number, const char *expected)
+{
+    char written[256] = "";
+    json_writer json = {.file = fmemopen(written, sizeof written, "w")};
+    assert_non_null(json.file);
+    if (text)
+        json_string(&json, NULL, text);
+    else
+        json_number(&json, NULL, number);
+    fclose(json.file);
+    assert_string_equal(written, expected);
+}
+
+static void json_escapes_text_and_replaces_bad_utf8(void **state)
+{
+    (void)state;
+    expect_json("\"\\\n\t", 0, "\"\\\"\\\\\\n\\u0009\"");
+    expect_json("\xc2\xae \xf0\x9f\x9a\x80", 0, "\"\xc2\xae \xf0\x9f\x9a\x80\"");
+    expect_json("\xae \xe2\x84", 0, "\"\\ufffd \\ufffd\\ufffd\"");
+    expect_json("\xc0\xaf", 0, "\"\\ufffd\\ufffd\"");
+    expect_json("\xed\xa0\x80", 0, "\"\\ufffd\\ufffd\\ufffd\"");
+}
+
+static void json_numbers_ignore_a_decimal_comma(void **state)
+{
+    (void)state;
+    if (!setlocale(LC_NUMERIC, "de_DE.UTF-8"))
+        print_message("de_DE.UTF-8 is not installed, so this runs in the C locale\n");
+    expect_json(NULL, -1.5e-7, "-1.5e-07");
+    expect_json(NULL, 1234.5, "1234.5");
+    expect_json(NULL, 3, "3");
+    expect_json(NULL, NAN, "null");
+    setlocale(LC_NUMERIC, "C");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_workload_passes_its_check_in_every_dtype),
+        cmocka_unit_test(a_wrong_value_in_the_last_row_fails_the_check),
+        cmocka_unit_test(an_output_left_unwritten_fails_the_check),
+        cmocka_unit_test(a_row_too_large_for_the_device_says_what_it_needs),
+        cmocka_unit_test(json_escapes_text_and_replaces_bad_utf8),
+        cmocka_unit_test(json_numbers_ignore_a_decimal_comma),
+    };
+    return cmocka_run_group_tests(tests, open_cpu, close_cpu);
+}

@@ -1,0 +1,98 @@
+#include "workloads.h"
+
+#include <string.h>
+
+#define HW (REF_AXIS(2) | REF_AXIS(3))
+#define NHW (REF_AXIS(0) | HW)
+#define CHW (REF_AXIS(1) | HW)
+#define ROW REF_AXIS(1)
+#define MATRIX (REF_AXIS(0) | ROW)
+
+/* clang-format off */
+#define STEP(name, over) {.op = REF_##name, .axes = (over)}
+#define NORM(name, over) {.op = REF_##name, .axes = (over), .eps = 1e-5f, .momentum = 0.1f}
+#define GROUP_NORM(count, over) {.op = REF_GROUP_NORM, .axes = (over), .groups = (count), .eps = 1e-5f}
+#define RELU {.op = REF_RELU}
+#define SILU {.op = REF_SILU}
+#define GELU {.op = REF_GELU}
+
+const workload workloads[] = {
+    {"w1", "LayerNorm over C, H and W", TABLE_GPU | TABLE_CPU,
+     NF_F32, LAYOUT_ROW_MAJOR, 4, {16, 64, 256, 256}, {NORM(LAYER_NORM, CHW)}},
+    {"w2", "training BatchNorm", TABLE_GPU,
+     NF_F32, LAYOUT_ROW_MAJOR, 4, {64, 64, 512, 512}, {NORM(BATCH_NORM_TRAINING, NHW)}},
+    {"w4-tail", "GroupNorm(256), SiLU, multiply, SiLU", TABLE_GPU | TABLE_CPU,
+     NF_F32, LAYOUT_ROW_MAJOR, 2, {1024, 8192},
+     {GROUP_NORM(256, 0), SILU, STEP(MUL, ROW), SILU}},
+    {"ln-768", "LayerNorm", TABLE_GPU,
+     NF_BF16, LAYOUT_ROW_MAJOR, 2, {32768, 768}, {NORM(LAYER_NORM, ROW)}},
+    {"ln-4k", "LayerNorm", TABLE_GPU,
+     NF_BF16, LAYOUT_ROW_MAJOR, 2, {16384, 4096}, {NORM(LAYER_NORM, ROW)}},
+    {"ln-64k", "LayerNorm", TABLE_GPU,
+     NF_BF16, LAYOUT_ROW_MAJOR, 2, {2048, 65536}, {NORM(LAYER_NORM, ROW)}},
+    {"add-rms", "add, store, RMSNorm", TABLE_GPU,
+     NF_BF16, LAYOUT_ROW_MAJOR, 2, {16384, 4096},
+     {STEP(ADD, MATRIX), STEP(STORE, MATRIX), NORM(RMS_NORM, ROW)}},
+    {"swiglu", "SiLU(a) * b", TABLE_GPU,
+     NF_BF16, LAYOUT_ROW_MAJOR, 2, {16384, 4096}, {SILU, STEP(MUL, MATRIX)}},
+    {"softmax", "softmax", TABLE_GPU,
+     NF_BF16, LAYOUT_ROW_MAJOR, 2, {2048, 131072}, {STEP(SOFTMAX, ROW)}},
+    {"gn-unet", "GroupNorm(32), SiLU", TABLE_GPU,
+     NF_BF16, LAYOUT_ROW_MAJOR, 4, {8, 320, 128, 128}, {GROUP_NORM(32, HW), SILU}},
+    {"gn-vae", "GroupNorm(32), SiLU", TABLE_GPU,
+     NF_BF16, LAYOUT_ROW_MAJOR, 4, {1, 128, 1024, 1024}, {GROUP_NORM(32, HW), SILU}},
+    {"gn-unet-nhwc", "GroupNorm(32), SiLU, channels-last", TABLE_GPU,
+     NF_BF16, LAYOUT_CHANNELS_LAST, 4, {8, 320, 128, 128}, {GROUP_NORM(32, HW), SILU}},
+    {"gn-vae-nhwc", "GroupNorm(32), SiLU, channels-last", TABLE_GPU,
+     NF_BF16, LAYOUT_CHANNELS_LAST, 4, {1, 128, 1024, 1024}, {GROUP_NORM(32, HW), SILU}},
+    {"bn-nhwc", "training BatchNorm, ReLU, channels-last", TABLE_GPU,
+     NF_BF16, LAYOUT_CHANNELS_LAST, 4, {256, 256, 56, 56}, {NORM(BATCH_NORM_TRAINING, NHW), RELU}},
+
+    {"cpu-bn", "training BatchNorm", TABLE_CPU,
+     NF_F32, LAYOUT_ROW_MAJOR, 4, {16, 64, 256, 256}, {NORM(BATCH_NORM_TRAINING, NHW)}},
+    {"cpu-ln", "LayerNorm", TABLE_CPU,
+     NF_F32, LAYOUT_ROW_MAJOR, 2, {8192, 4096}, {NORM(LAYER_NORM, ROW)}},
+    {"cpu-ln-cached", "LayerNorm that fits the cache", TABLE_CPU,
+     NF_F32, LAYOUT_ROW_MAJOR, 2, {512, 768}, {NORM(LAYER_NORM, ROW)}},
+    {"cpu-rms", "RMSNorm", TABLE_CPU,
+     NF_F32, LAYOUT_ROW_MAJOR, 2, {8192, 4096}, {NORM(RMS_NORM, ROW)}},
+    {"cpu-token", "add, RMSNorm of one token", TABLE_CPU,
+     NF_F32, LAYOUT_ROW_MAJOR, 2, {1, 4096}, {STEP(ADD, MATRIX), NORM(RMS_NORM, ROW)}},
+    {"cpu-gn", "GroupNorm(32), SiLU", TABLE_CPU,
+     NF_F32, LAYOUT_ROW_MAJOR, 4, {2, 320, 64, 64}, {GROUP_NORM(32, HW), SILU}},
+    {"cpu-softmax", "softmax", TABLE_CPU,
+     NF_F32, LAYOUT_ROW_MAJOR, 2, {8192, 4096}, {STEP(SOFTMAX, ROW)}},
+    {"cpu-gelu", "GELU by erf", TABLE_CPU,
+     NF_F32, LAYOUT_ROW_MAJOR, 2, {8192, 4096}, {GELU}},
+
+    {"qk-norm", "RMSNorm of each head of Q in a QKV buffer", 0,
+     NF_BF16, LAYOUT_QKV_SLICE, 3, {8192, 32, 128}, {NORM(RMS_NORM, REF_AXIS(2))}},
+    {"ln-channels", "LayerNorm over C of NCHW", 0,
+     NF_BF16, LAYOUT_ROW_MAJOR, 4, {64, 192, 56, 56}, {NORM(LAYER_NORM, REF_AXIS(1))}},
+    {"avg-pool", "global average pool", 0,
+     NF_BF16, LAYOUT_ROW_MAJOR, 4, {256, 1024, 14, 14},
+     {{.op = REF_MEAN, .axes = HW, .keep_axes = true}}},
+    {"ln-odd", "LayerNorm, odd row length", 0,
+     NF_BF16, LAYOUT_ROW_MAJOR, 2, {16384, 4099}, {NORM(LAYER_NORM, ROW)}},
+    {"adaln", "LayerNorm, scale and shift per sample", 0,
+     NF_BF16, LAYOUT_ROW_MAJOR, 3, {32, 1024, 1152},
+     {NORM(LAYER_NORM, REF_AXIS(2)), STEP(MODULATE, REF_AXIS(0) | REF_AXIS(2))}},
+    {"bn-eval-nhwc", "inference BatchNorm, ReLU, channels-last", 0,
+     NF_BF16, LAYOUT_CHANNELS_LAST, 4, {64, 256, 56, 56}, {NORM(BATCH_NORM, 0), RELU}},
+};
+/* clang-format on */
+
+const int workload_count = sizeof workloads / sizeof *workloads;
+
+const workload *workload_find(const char *name)
+{
+    for (int i = 0; i < workload_count; i++)
+        if (strcmp(workloads[i].name, name) == 0)
+            return &workloads[i];
+    return NULL;
+}
+
+const char *dtype_name(nf_dtype dtype)
+{
+    return dtype == NF_F32 ? "f32" : dtype == NF_F16 ? "f16" : "bf16";
+}

@@ -1,0 +1,35 @@
+/* The benchmark's rows, as data: the command runs them and bench/ rebuilds them in PyTorch. */
+#ifndef NF_TOOLS_WORKLOADS_H
+#define NF_TOOLS_WORKLOADS_H
+
+#include "reference/reference.h"
+
+enum { MAX_CHAIN = 4 };
+
+typedef enum layout {
+    LAYOUT_ROW_MAJOR,
+    LAYOUT_CHANNELS_LAST,
+    LAYOUT_QKV_SLICE /* x is the first third of each entry of axis 0 */
+} layout;
+
+enum { TABLE_GPU = 1, TABLE_CPU = 2 };
+
+typedef struct workload {
+    const char *name, *title;
+    unsigned tables; /* the default tables that hold it */
+    nf_dtype dtype;
+    layout layout;
+    int rank;
+    int64_t shape[4];
+    /* REF_END ends a shorter chain. A step's `axes` are those of its statistic (GroupNorm's leave
+     * out the channels) or, in a pointwise step, those along which its operands vary. */
+    ref_step steps[MAX_CHAIN];
+} workload;
+
+extern const workload workloads[];
+extern const int workload_count;
+
+const workload *workload_find(const char *name); /* NULL if there is none */
+const char *dtype_name(nf_dtype dtype);
+
+#endif
