@@ -38,7 +38,7 @@ static slicing plan_slices(const problem *p)
     for (int axis = 0; axis < row->rank; axis++)
         elements *= plan.granule[axis] = granule_of(p, axis);
     plan.count = elements > SLICE_ELEMENTS * SLICE_COUNT ? 2 : SLICE_COUNT;
-    for (int axis = row->rank - 1; axis >= 0; axis--) {
+    for (int axis = row->rank; axis-- > 0;) {
         const int64_t room = elements < SLICE_ELEMENTS ? SLICE_ELEMENTS / elements : 1;
         const int64_t granules = row->shape[axis] / plan.granule[axis];
         const int64_t taken = granules < room ? granules : room;
