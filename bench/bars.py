@@ -1,0 +1,50 @@
+"""The speed bars: `first` must hold when an operator lands, and `tuned` once it is tuned."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Bars(NamedTuple):
+    first: float
+    tuned: float
+
+
+# Our time over the time of a CUDA copy of the same traffic. They are meant for an H100.
+CUDA = {
+    "w1": Bars(1.60, 1.25),
+    "w2": Bars(1.55, 1.40),
+    "w4-tail": Bars(1.20, 1.10),
+    "ln-768": Bars(1.12, 1.03),
+    "ln-4k": Bars(1.12, 1.04),
+    "ln-64k": Bars(1.60, 1.15),
+    "add-rms": Bars(1.10, 1.02),
+    "swiglu": Bars(1.08, 1.02),
+    "softmax": Bars(1.60, 1.15),
+    "gn-unet": Bars(1.70, 1.30),
+    "gn-vae": Bars(1.65, 1.40),
+    "gn-unet-nhwc": Bars(1.80, 1.45),
+    "gn-vae-nhwc": Bars(1.70, 1.55),
+    "bn-nhwc": Bars(1.70, 1.55),
+}
+
+# OpenCL on the same GPU, against the same copy.
+OPENCL = {name: Bars(round(1.3 * bars.first, 3), bars.first) for name, bars in CUDA.items()}
+
+# Our time over the best peer's. The tuned bar also counts ONNX Runtime and oneDNN, which are not
+# timed here: a row can be seen to miss it, but not to meet it.
+CPU = Bars(1.00, 1.10)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    ratio: float
+    first_bar: float | None = None
+    first_holds: bool | None = None
+    tuned_bar: float | None = None
+    tuned_holds: bool | None = None
+
+
+def judge(ratio: float, bars: Bars | None) -> Verdict:
+    if bars is None:
+        return Verdict(ratio)
+    return Verdict(ratio, bars.first, ratio <= bars.first, bars.tuned, ratio <= bars.tuned)

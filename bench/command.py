@@ -1,0 +1,82 @@
+"""The `normfuse` command as a source of workloads and timings."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict
+
+
+class View(TypedDict):
+    shape: list[int]
+    strides: list[int]
+
+
+class Step(TypedDict):
+    operation: str
+    axes: list[int]
+    groups: int
+    eps: float
+    momentum: float
+    operands: list[View]
+
+
+class Workload(TypedDict):
+    name: str
+    tables: list[str]
+    dtype: str
+    x: View
+    steps: list[Step]
+
+
+class Device(TypedDict):
+    name: str
+    features: str
+    is_gpu: bool
+    compute_units: int
+
+
+class Result(TypedDict):
+    ms: float
+    copy_ms: float
+    kernels: str
+
+
+class CommandError(Exception):
+    """The command failed; the text is its own message."""
+
+
+@dataclass(frozen=True)
+class Command:
+    path: Path
+    dtype: str | None
+
+    def _run(self, *arguments: str) -> dict[str, Any]:
+        try:
+            done = subprocess.run(
+                [self.path, *arguments, "--json"], capture_output=True, errors="replace"
+            )
+        except OSError as error:
+            raise CommandError(f"cannot run {self.path}: {error.strerror}") from error
+        if done.returncode != 0:
+            raise CommandError(done.stderr.strip() or f"exit status {done.returncode}")
+        document: dict[str, Any] = json.loads(done.stdout)
+        return document
+
+    def _bench(self, *arguments: str) -> dict[str, Any]:
+        return self._run("bench", *arguments, *([f"--dtype={self.dtype}"] if self.dtype else []))
+
+    def device(self, backend: str) -> Device:
+        device: Device = self._run("info", f"--backend={backend}")["device"]
+        return device
+
+    def workloads(self, names: list[str]) -> list[Workload]:
+        workloads: list[Workload] = self._bench("--list", *names)["workloads"]
+        return workloads
+
+    def time(self, name: str, backend: str, repeats: int, threads: int, check: bool) -> Result:
+        options = [f"--backend={backend}", f"--repeats={repeats}", f"--threads={threads}"]
+        result: Result = self._bench(name, *options, *([] if check else ["--no-check"]))["results"][
+            0
+        ]
+        return result

@@ -1,0 +1,103 @@
+"""One row's timings, what they say about the bars, and both as Markdown and JSON."""
+
+import statistics
+from dataclasses import asdict, dataclass, field
+
+import bars
+from command import Workload
+
+PEER_TITLES = {"eager": "PyTorch", "compile": "torch.compile"}
+
+
+@dataclass
+class Row:
+    workload: Workload
+    has_own_dtype: bool  # the GPU bars are set for no other
+    # By contestant: a back end, a back end's copy ("cuda copy") or a peer. One median a round.
+    rounds: dict[str, list[float]] = field(default_factory=dict)
+    gaps: dict[str, str] = field(default_factory=dict)
+    kernels: dict[str, str] = field(default_factory=dict)
+
+    def record(self, contestant: str, ms: float) -> None:
+        self.rounds.setdefault(contestant, []).append(ms)
+
+    def ms(self, contestant: str) -> float | None:
+        if contestant in self.gaps or contestant not in self.rounds:
+            return None
+        return statistics.median(self.rounds[contestant])
+
+    def lead(self, backend: str) -> float | None:
+        """The best peer's time over ours."""
+        ours = self.ms(backend)
+        peers = [ms for peer in PEER_TITLES if (ms := self.ms(peer))]
+        return min(peers) / ours if ours and peers else None
+
+    def verdict(self, backend: str) -> bars.Verdict | None:
+        if backend == "cpu":
+            lead = self.lead(backend)
+            # With a peer missing, the best one is unknown.
+            applies = "cpu" in self.workload["tables"] and all(map(self.ms, PEER_TITLES))
+            return bars.judge(1 / lead, bars.CPU if applies else None) if lead else None
+        ours, copy = self.ms(backend), self.ms("cuda copy")
+        table = bars.CUDA if backend == "cuda" else bars.OPENCL
+        applicable = table.get(self.workload["name"]) if self.has_own_dtype else None
+        return bars.judge(ours / copy, applicable) if ours and copy else None
+
+    def as_json(self, backends: list[str]) -> dict[str, object]:
+        return {
+            "name": self.workload["name"],
+            "dtype": self.workload["dtype"],
+            "ms": {contestant: self.ms(contestant) for contestant in self.rounds},
+            "bars": {b: asdict(verdict) for b in backends if (verdict := self.verdict(b))},
+            "kernels": self.kernels,
+            "gaps": self.gaps,
+        }
+
+
+def _line(cells: list[str]) -> str:
+    return "| " + " | ".join(cells) + " |"
+
+
+def _number(value: float | None, form: str) -> str:
+    return "n/a" if value is None else format(value, form)
+
+
+def _bar(bar: float | None, holds: bool | None) -> str:
+    return "" if bar is None else f"{bar:.2f} {'holds' if holds else '**missed**'}"
+
+
+def header(backends: list[str]) -> str:
+    cells = ["name", "dtype", *PEER_TITLES.values(), "copy"]
+    for backend in backends:
+        yardstick = "best peer" if backend == "cpu" else "copy"
+        cells += [f"normfuse {backend}", f"over {yardstick}", "first", "tuned"]
+    return _line(cells) + "\n" + _line(["---"] * len(cells))
+
+
+def line(row: Row, backends: list[str]) -> str:
+    cells = [row.workload["name"], row.workload["dtype"]]
+    cells += [_number(row.ms(name), "#.4g") for name in [*PEER_TITLES, f"{backends[0]} copy"]]
+    for backend in backends:
+        cells.append(_number(row.ms(backend), "#.4g"))
+        if verdict := row.verdict(backend):
+            cells.append(f"{verdict.ratio:.3f}")
+            cells.append(_bar(verdict.first_bar, verdict.first_holds))
+            cells.append(_bar(verdict.tuned_bar, verdict.tuned_holds))
+        else:
+            cells += ["n/a", "", ""]
+    return _line(cells)
+
+
+def summary(rows: list[Row], backends: list[str]) -> list[str]:
+    lines = []
+    for backend in backends:
+        if leads := [lead for row in rows if (lead := row.lead(backend))]:
+            lines.append(
+                f"- {backend}: {statistics.geometric_mean(leads):.2f} times as fast as the better "
+                f"peer, as a geometric mean over {len(leads)} of {len(rows)} rows."
+            )
+    if "cpu" in backends:
+        lines.append("- The tuned bar is judged here without ONNX Runtime and oneDNN.")
+    for row in rows:
+        lines += [f"- {row.workload['name']}, {who}: {why}" for who, why in row.gaps.items()]
+    return lines
