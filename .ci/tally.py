@@ -1,0 +1,50 @@
+"""Adds up Meson's test logs into one closing line, and fails if anything did or was left out."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+
+def read_log(log: Path) -> list[tuple[str, str]]:
+    """Each test's name and result."""
+    tests = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+    return [(test["name"], test["result"]) for test in tests]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--failed", action="append", default=[], help="a stage that failed")
+    parser.add_argument(
+        "--log",
+        action="append",
+        default=[],
+        nargs=2,
+        metavar=("FILE", "TARGET"),
+        help="a testlog.json, and a word in the names of tests that must have run",
+    )
+    options = parser.parse_args()
+
+    passed = skipped = 0
+    failures = [f"stage {stage}" for stage in options.failed]
+    for log, target in options.log:
+        tests = read_log(Path(log))
+        if not any(target in name for name, _ in tests):
+            failures.append(f"no {target} test ran: {log}")
+        for name, result in tests:
+            may_skip = target not in name or "onnx" in name  # the ONNX cases are optional
+            if result == "OK":
+                passed += 1
+            elif result == "SKIP" and may_skip:
+                skipped += 1
+            else:
+                failures.append(f"{name}: {result}: {log}")
+
+    for failure in failures:
+        print("FAILED", failure)
+    print(f"{passed} passed, {len(failures)} failed, {skipped} skipped")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

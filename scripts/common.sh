@@ -1,0 +1,106 @@
+# shellcheck shell=bash
+# What the scripts share: where things are, installing what is missing, and building.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# Other builds and downloaded tools go beside it, in "$build-NAME".
+build=$(realpath -m "${NORMFUSE_BUILD_DIR:-$root/build}")
+jobs=${NORMFUSE_JOBS:-$(nproc)}
+
+say() {
+    printf '\n==> %s\n' "$*"
+}
+
+die() {
+    printf '%s: %s\n' "${0##*/}" "$*" >&2
+    exit 1
+}
+
+has() {
+    command -v "$1" >/dev/null
+}
+
+is_installed() {
+    dpkg-query -W -f '${db:Status-Status}\n' "$1" 2>/dev/null | grep -qx installed
+}
+
+# Installs those of the Debian packages that are missing. PACKAGE=COMMAND also counts as present
+# when the command is on the PATH.
+need_packages() {
+    local item missing=() as_root=(env)
+    for item; do
+        [[ $item == *=* ]] && has "${item#*=}" && continue
+        is_installed "${item%=*}" || missing+=("${item%=*}")
+    done
+    ((${#missing[@]})) || return 0
+    if ! has apt-get; then
+        say "There is no apt-get, so this assumes your system's equivalents of: ${missing[*]}"
+        return 0
+    fi
+    if ((EUID != 0)); then
+        has sudo || die "there is no sudo; as root, run: apt-get install ${missing[*]}"
+        as_root=(sudo env)
+    fi
+    say "Installing with apt-get: ${missing[*]}"
+    # One broken source of many need not stop the installation.
+    "${as_root[@]}" apt-get -qq update || true
+    "${as_root[@]}" DEBIAN_FRONTEND=noninteractive \
+        apt-get -qq install -y --no-install-recommends "${missing[@]}"
+}
+
+# Installs each NAME==VERSION that is missing in a virtual environment, and puts that on the PATH.
+need_python_tools() {
+    local venv=$build-venv item missing=()
+    for item; do
+        compgen -G "$venv/lib/*/site-packages/${item/==/-}.dist-info" >/dev/null || missing+=("$item")
+    done
+    if ((${#missing[@]})); then
+        python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
+        say "Installing with pip in $venv: ${missing[*]}"
+        [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+        "$venv/bin/pip" install --quiet --disable-pip-version-check "${missing[@]}"
+    fi
+    PATH=$venv/bin:$PATH
+}
+
+# What a build needs, and any further packages.
+need_build_tools() {
+    need_packages gcc=cc libc6-dev meson=meson ninja-build=ninja pkg-config=pkg-config \
+        opencl-c-headers "$@"
+    # Ubuntu 22.04's is older than 1.0.
+    if [[ $(meson --version) == 0.* ]]; then
+        need_python_tools meson==1.0.1
+    fi
+}
+
+# The compiler for C++ checks the header, and PoCL runs OpenCL where there is no GPU.
+need_test_tools() {
+    need_build_tools g++=c++ libcmocka-dev pocl-opencl-icd
+}
+
+# configure DIRECTORY [MESON-OPTION...]
+configure() {
+    local directory=$1 options=("${@:2}")
+    if [[ -n ${NORMFUSE_ONNX_CASES:-} ]]; then
+        [[ -d $NORMFUSE_ONNX_CASES ]] || die "NORMFUSE_ONNX_CASES is no folder: $NORMFUSE_ONNX_CASES"
+        options+=("-Donnx_cases=$(realpath "$NORMFUSE_ONNX_CASES")")
+    fi
+    if [[ -f $directory/build.ninja ]]; then
+        # What was missing the last time may have been installed since.
+        meson configure --clearcache "$directory" >/dev/null
+        options+=(--reconfigure)
+    fi
+    say "Configuring $directory"
+    meson setup "${options[@]}" "$directory" "$root"
+}
+
+# compile DIRECTORY [TARGET...]
+compile() {
+    say "Building in $1"
+    ninja -j "$jobs" -C "$@"
+}
+
+# run_tests DIRECTORY [MESON-TEST-OPTION...]
+run_tests() {
+    say "Testing in $1"
+    meson test --no-rebuild --print-errorlogs --num-processes "$jobs" -C "$@"
+}
