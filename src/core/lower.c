@@ -271,61 +271,6 @@ static bool is_empty(const nf_shape *shape)
     return nf_product(shape->rank, shape->size) == 0;
 }
 
-/* A draft along contiguous records, apart from the chain's: they are its only kept axis. */
-enum { PARTS_AXIS, RECORDS_AXIS };
-
-static void attach_flat(nf_draft *draft, int view, const nf_tensor *tensor, int64_t stride)
-{
-    *nf_draft_add_view(draft, view) = (nf_draft_view){
-        tensor->data, (int64_t)tensor->offset, tensor->dtype, {[RECORDS_AXIS] = stride}};
-}
-
-static nf_status clear_records(nf_plan *plan, const nf_tensor *records)
-{
-    nf_draft draft;
-    nf_draft_clear(&draft);
-    draft.size[RECORDS_AXIS] = nf_elements(records);
-    attach_flat(&draft, NF_VIEW_X, records, 1);
-    attach_flat(&draft, NF_VIEW_Y, records, 1);
-    nf_draft_add_step(&draft, (nf_pass_step){.op = NF_OP_FILL, .a = 0}, NULL);
-    return nf_emit(plan, &draft);
-}
-
-static void begin_merge(nf_draft *draft, const nf_tensor *records, int64_t parts)
-{
-    const int64_t part_floats = nf_elements(records) / parts;
-    nf_draft_clear(draft);
-    draft->statistic = NF_STAT_MERGE;
-    draft->reduced = 1U << PARTS_AXIS;
-    draft->size[PARTS_AXIS] = parts;
-    draft->size[RECORDS_AXIS] = part_floats / NF_RECORD_FLOATS;
-    attach_flat(draft, NF_VIEW_X, records, NF_RECORD_FLOATS);
-    draft->views[NF_VIEW_X].stride[PARTS_AXIS] = part_floats;
-}
-
-static nf_status merge_records(nf_plan *plan)
-{
-    const nf_chain *chain = &plan->chain;
-    if (chain->x->shape[0] == 0)
-        return clear_records(plan, chain->y);
-    nf_draft draft;
-    begin_merge(&draft, chain->x, chain->x->shape[0]);
-    attach_flat(&draft, NF_VIEW_RECORDS, chain->y, NF_RECORD_FLOATS);
-    return nf_emit(plan, &draft);
-}
-
-static nf_status move_running_by_records(nf_plan *plan, const nf_step *step)
-{
-    const nf_tensor *mean = step->tensors[NF_RUNNING_MEAN];
-    const nf_tensor *var = step->tensors[NF_RUNNING_VAR];
-    nf_draft draft;
-    begin_merge(&draft, step->tensors[NF_RECORDS], 1);
-    attach_flat(&draft, NF_VIEW_RUNNING_MEAN, mean, mean->strides[0]);
-    attach_flat(&draft, NF_VIEW_RUNNING_VAR, var, var->strides[0]);
-    draft.momentum = step->scalars[NF_MOMENTUM];
-    return nf_emit(plan, &draft);
-}
-
 static nf_status lower_records(lowering *state, const nf_step *step, unsigned axes)
 {
     const nf_tensor *records =
@@ -333,14 +278,14 @@ static nf_status lower_records(lowering *state, const nf_step *step, unsigned ax
     attach(state, NF_VIEW_RECORDS, records, ~axes);
     state->draft.records_given = step->flags & NF_USE_STATS;
     if (!state->draft.records_given && is_empty(state->shape))
-        return clear_records(state->plan, records);
+        return nf_emit_empty_records(state->plan, records);
     return NF_OK;
 }
 
 static nf_status lower_running(lowering *state, const nf_step *step)
 {
     if (step->flags & NF_USE_STATS)
-        return move_running_by_records(state->plan, step);
+        return nf_emit_running_update(state->plan, step);
     attach(state, NF_VIEW_RUNNING_MEAN, step->tensors[NF_RUNNING_MEAN], 1U << NF_CHANNEL_AXIS);
     attach(state, NF_VIEW_RUNNING_VAR, step->tensors[NF_RUNNING_VAR], 1U << NF_CHANNEL_AXIS);
     state->draft.momentum = step->scalars[NF_MOMENTUM];
@@ -461,7 +406,7 @@ nf_status nf_walk_passes(nf_plan *plan, nf_visitor *visit)
     if (chain->writes_nothing)
         return NF_OK;
     if (last && nf_kind_of(last)->form == NF_FORM_MERGE)
-        return merge_records(plan);
+        return nf_emit_merge(plan);
 
     lowering state;
     state.plan = plan;

@@ -14,6 +14,7 @@ library_sources += files(
   'overlap.c',
   'preference.c',
   'process.c',
+  'records.c',
   'run.c',
   'step_table.c',
   'steps.c',

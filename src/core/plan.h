@@ -46,6 +46,11 @@ nf_status nf_plan_call(nf_stream *stream, const nf_tensor *x, const nf_step *ste
 /* lower.c: visits each pass of the chain in order, and stops at a failure. */
 nf_status nf_walk_passes(nf_plan *plan, nf_visitor *visit);
 
+/* records.c: each visits one pass, apart from the draft that the chain is building. */
+nf_status nf_emit_empty_records(nf_plan *plan, const nf_tensor *records);
+nf_status nf_emit_merge(nf_plan *plan);
+nf_status nf_emit_running_update(nf_plan *plan, const nf_step *step); /* by its given records */
+
 /* emit.c: visits the passes that compute a finished draft; none if it is empty. */
 nf_status nf_emit(nf_plan *plan, const nf_draft *draft);
 
