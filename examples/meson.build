@@ -32,8 +32,12 @@ endif
 
 if not get_option('opencl').disabled() and cc.has_header('CL/cl.h')
   opencl_loader = cc.find_library('OpenCL', required: false)
+  # The headers and the loader often come without the unversioned link.
+  versioned_loader = '-l:libOpenCL.so.1'
   if opencl_loader.found()
     examples += {'opencl_queue': opencl_loader}
+  elif cc.has_link_argument(versioned_loader)
+    examples += {'opencl_queue': declare_dependency(link_args: versioned_loader)}
   endif
 endif
 
