@@ -65,9 +65,8 @@ static unsigned mode_of(const nf_step *step, int slot)
 static void list_accesses(access_list *list, const nf_tensor *scratch)
 {
     const nf_chain *chain = list->chain;
-    const nf_step *last = chain->count ? &chain->steps[chain->count - 1] : NULL;
-    const bool merges = last && nf_kind_of(last)->form == NF_FORM_MERGE;
-    const bool only_stats = last && last->flags & NF_ONLY_STATS; /* it uses none of its tensors */
+    const bool merges = nf_chain_merges(chain);
+    const bool only_stats = nf_chain_computes_stats(chain); /* that step uses no tensor */
 
     add(list, chain->x, -1, SLOT_X, merges ? RECORDS : ELEMENTWISE);
     for (int i = 0; i < chain->count - only_stats; i++) {

@@ -33,6 +33,18 @@ nf_status nf_check_output(nf_chain *chain, const nf_tensor *y);
 /* access.c: checks every tensor's memory, and how they overlap. `scratch` may be NULL. */
 nf_status nf_check_access(const nf_context *context, nf_chain *chain, const nf_tensor *scratch);
 
+/* Whether the chain is nf_merge_stats. */
+static inline bool nf_chain_merges(const nf_chain *chain)
+{
+    return chain->count == 1 && chain->steps[0].kind == NF_STEP_MERGE_STATS;
+}
+
+/* Whether it ends in nf_compute_stats. */
+static inline bool nf_chain_computes_stats(const nf_chain *chain)
+{
+    return chain->count > 0 && chain->steps[chain->count - 1].flags & NF_ONLY_STATS;
+}
+
 static inline bool nf_has_shape(const nf_shape *shape, int rank, const int64_t *sizes)
 {
     bool same = shape->rank == rank;

@@ -90,10 +90,9 @@ static nf_status open_first_usable(nf_context *context, const nf_preference *pre
             return NF_OK;
         }
         /* A bad option is the caller's to mend; the next back end would only hide it. */
-        if (status == NF_ERROR_INVALID || status == NF_ERROR_UNSUPPORTED) {
-            if (candidate->backend == NF_BACKEND_CPU || options->opencl_queue)
-                return status;
-        }
+        if ((status == NF_ERROR_INVALID || status == NF_ERROR_UNSUPPORTED) &&
+            (candidate->backend == NF_BACKEND_CPU || options->opencl_queue))
+            return status;
         if (status == NF_ERROR_OUT_OF_MEMORY && i + 1 == preference->count)
             return status;
 

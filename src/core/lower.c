@@ -47,7 +47,7 @@ static void lay_axes(const lowering *state, const nf_tensor *tensor, int rank, u
                      nf_draft_view *view)
 {
     *view = (nf_draft_view){tensor->data, (int64_t)tensor->offset, tensor->dtype, {0}};
-    for (int axis = state->shape->rank - 1; axis >= 0 && rank > 0; axis--) {
+    for (int axis = state->shape->rank; axis-- > 0 && rank > 0;) {
         if (nf_has_axis(axes, axis) && tensor->shape[--rank] > 1)
             view->stride[state->place[axis]] = tensor->strides[rank];
     }
@@ -401,11 +401,10 @@ static nf_status lower_step(lowering *state, int index)
 nf_status nf_walk_passes(nf_plan *plan, nf_visitor *visit)
 {
     const nf_chain *chain = &plan->chain;
-    const nf_step *last = chain->count ? &chain->steps[chain->count - 1] : NULL;
     plan->visit = visit;
     if (chain->writes_nothing)
         return NF_OK;
-    if (last && nf_kind_of(last)->form == NF_FORM_MERGE)
+    if (nf_chain_merges(chain))
         return nf_emit_merge(plan);
 
     lowering state;
@@ -414,7 +413,7 @@ nf_status nf_walk_passes(nf_plan *plan, nf_visitor *visit)
     attach(&state, NF_VIEW_X, chain->x, ALL_AXES);
     for (int i = 0; i < chain->count; i++)
         NF_TRY(lower_step(&state, i));
-    if (!last || !(last->flags & NF_ONLY_STATS))
+    if (!nf_chain_computes_stats(chain))
         attach(&state, NF_VIEW_Y, chain->y, ALL_AXES);
     NF_TRY(finish(&state));
 

@@ -230,8 +230,10 @@ bool nf_is_row_major(const nf_tensor *tensor)
 static void set_strides_in_order(nf_tensor *tensor, const int *outermost_first)
 {
     int64_t stride = 1;
-    for (int i = tensor->rank - 1; i >= 0; i--) {
+    for (int i = NF_MAX_RANK - 1; i >= 0; i--) {
         const int axis = outermost_first[i];
+        if (axis >= tensor->rank)
+            continue;
         tensor->strides[axis] = stride;
         stride *= tensor->shape[axis] ? tensor->shape[axis] : 1;
     }
