@@ -1,0 +1,60 @@
+cmocka_dep = dependency('cmocka', required: get_option('tests'))
+if not cmocka_dep.found()
+  subdir_done()
+endif
+
+suite = executable(
+  'normfuse-test',
+  'activations.c',
+  'aliasing.c',
+  'cases.c',
+  'checker.c',
+  'cuda.c',
+  'errors.c',
+  'geometries.c',
+  'large.c',
+  'main.c',
+  'numerics.c',
+  'onnx.c',
+  'promises.c',
+  'queries.c',
+  'random.c',
+  'records.c',
+  'selection.c',
+  'streams.c',
+  'tensors.c',
+  'harness/buffer.c',
+  'harness/geometry.c',
+  'harness/onnx_file.c',
+  'harness/suite.c',
+  'harness/trial.c',
+  dependencies: [cmocka_dep, normfuse_internal_dep, reference_dep, dependency('dl')],
+)
+
+onnx_args = get_option('onnx_cases') == '' ? [] : ['--onnx', get_option('onnx_cases')]
+
+# OpenCL comes first because compiling its kernels takes longest. An absent target is a skip.
+foreach target : ['opencl', 'cuda', 'cpu:avx512', 'cpu:avx2', 'cpu:neon', 'cpu:portable']
+  name = target.replace(':', '-')
+  test(name, suite, args: [target, '^onnx/'], timeout: 900, priority: target == 'opencl' ? 1 : 0)
+  test(name + '-onnx', suite, args: [target, 'onnx/', onnx_args], timeout: 300)
+  test(name + '-quick', suite, args: [target, '--quick'], suite: 'quick', timeout: 1800)
+  test(name + '-large', suite, args: [target, '--large'], suite: 'large', timeout: 1800, is_parallel: false)
+endforeach
+
+# PoCL obeys this variable, and so stands in for devices that allow only small work-groups.
+foreach limit : ['64', '224']
+  test(
+    'opencl-groups-of-' + limit,
+    suite,
+    args: ['opencl', '--quick', 'each_kernel_fuses_steps', 'records_merge'],
+    env: {'POCL_MAX_WORK_GROUP_SIZE': limit},
+    timeout: 900,
+  )
+endforeach
+
+if add_languages('cpp', required: false, native: false)
+  test('header-as-c++', executable('header', 'header.cpp', dependencies: normfuse_dep, cpp_args: '-Wpedantic'))
+endif
+
+add_test_setup('default', exclude_suites: ['quick', 'large'], is_default: true)

@@ -13,6 +13,16 @@ int64_t ref_count(const ref_shape *shape)
     return count;
 }
 
+ref_shape ref_broadcast_shape(const ref_shape *a, const ref_shape *b)
+{
+    ref_shape shape = a->rank > b->rank ? *a : *b;
+    for (int back = 1; back <= a->rank && back <= b->rank; back++) {
+        int64_t size = a->size[a->rank - back];
+        shape.size[shape.rank - back] = size == 1 ? b->size[b->rank - back] : size;
+    }
+    return shape;
+}
+
 void *ref_alloc(int64_t count, size_t size)
 {
     void *memory = calloc(count > 0 ? (size_t)count : 1, size);

@@ -57,6 +57,21 @@ ref_shape ref_norm_shape(const ref_step *norm, enum ref_slot slot, const ref_sha
     return norm->op <= REF_RMS_NORM ? parts.members.shape : (ref_shape){1, {value->size[1]}};
 }
 
+ref_shape ref_result_shape(const ref_step *step, const ref_shape *value)
+{
+    if (step->stats == REF_COMPUTE_STATS)
+        return ref_norm_shape(step, REF_RECORDS, value);
+    ref_shape shape = {0};
+    for (int axis = step->op == REF_MERGE_STATS; axis < value->rank; axis++) {
+        bool halved = step->gate && (step->gate_axis + value->rank) % value->rank == axis;
+        if (!REF_IS_REDUCTION(step->op) || !is_reduced(step, axis, value->rank))
+            shape.size[shape.rank++] = value->size[axis] / (halved ? 2 : 1);
+        else if (step->keep_axes)
+            shape.size[shape.rank++] = 1;
+    }
+    return shape;
+}
+
 /* Moments and records -------------------------------------------------------------------------- */
 
 static moments measure(const ref_array *group, bool centred)
@@ -74,7 +89,8 @@ static moments measure(const ref_array *group, bool centred)
     for (int64_t j = 0; j < n; j++) {
         double deviation = group->value[j] - m.mean, bound = group->bound[j];
         m.m2 += deviation * deviation;
-        m.m2_bound += (2 * fabs(deviation) + bound) * bound;
+        if (isfinite(deviation))
+            m.m2_bound += (2 * fabs(deviation) + bound) * bound;
     }
     return m;
 }
@@ -109,11 +125,9 @@ static void move_towards(ref_array *running, int64_t k, double momentum, double 
     ref_set(running, k, old + fresh, momentum * bound + 1e-6 * (fabs(old) + fabs(fresh)));
 }
 
-static void merge_records(ref_array *v)
+static void merge_records(const ref_step *step, ref_array *v)
 {
-    ref_shape shape = {.rank = v->shape.rank - 1};
-    for (int axis = 0; axis < shape.rank; axis++)
-        shape.size[axis] = v->shape.size[axis + 1];
+    ref_shape shape = ref_result_shape(step, &v->shape);
     ref_array merged = ref_zeros(shape);
     for (int64_t k = 0, groups = ref_count(&shape) / 4; k < groups; k++) {
         moments all = {0};
@@ -188,8 +202,9 @@ static void normalize_length(const ref_step *step, ref_array *group)
     } else {
         moments m = measure(group, false);
         length = sqrt(m.m2);
-        bound = isinf(length) ? 0 : length - sqrt(ref_max(m.m2 - m.m2_bound, 0));
-        bound = isinf(length) ? 0 : ref_max(bound, sqrt(m.m2 + m.m2_bound) - length);
+        if (isfinite(length))
+            bound = ref_max(length - sqrt(ref_max(m.m2 - m.m2_bound, 0)),
+                            sqrt(m.m2 + m.m2_bound) - length);
     }
     rescale(group, &(moments){0}, ref_max(length, step->eps), ref_max(length - bound, step->eps),
             ref_max(length + bound, step->eps));
@@ -290,29 +305,16 @@ static void scatter(ref_op op, ref_array *const arrays[REF_SLOTS], const ref_arr
     }
 }
 
-static ref_shape reduced_shape(const ref_step *step, const ref_shape *value)
-{
-    if (step->stats == REF_COMPUTE_STATS)
-        return ref_norm_shape(step, REF_RECORDS, value);
-    ref_shape shape = {0};
-    for (int axis = 0; axis < value->rank; axis++) {
-        bool reduced = is_reduced(step, axis, value->rank);
-        if (!reduced || step->keep_axes)
-            shape.size[shape.rank++] = reduced ? 1 : value->size[axis];
-    }
-    return shape;
-}
-
 void ref_apply_to_groups(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v)
 {
     if (step->op == REF_MERGE_STATS) {
-        merge_records(v);
+        merge_records(step, v);
         return;
     }
     bool reduces = REF_IS_REDUCTION(step->op) || step->stats == REF_COMPUTE_STATS;
     partition parts = partition_of(step, v->shape);
     ref_array group = ref_zeros((ref_shape){1, {ref_count(&parts.members.shape)}});
-    ref_array out = reduces ? ref_zeros(reduced_shape(step, &v->shape)) : *v;
+    ref_array out = reduces ? ref_zeros(ref_result_shape(step, &v->shape)) : *v;
     int64_t groups = ref_count(&parts.groups.shape);
     for (int64_t k = 0; k < groups; k++, ref_advance(&parts.groups)) {
         gather(v, &parts, &group);

@@ -113,11 +113,7 @@ static void combine(ref_op op, double offset, ref_array *v, int64_t i, double t)
 /* Grows v to the shape that it and `other` broadcast to. */
 static void broadcast(ref_array *v, const ref_shape *other)
 {
-    ref_shape shape = v->shape.rank > other->rank ? v->shape : *other;
-    for (int back = 1; back <= v->shape.rank && back <= other->rank; back++) {
-        int64_t size = v->shape.size[v->shape.rank - back];
-        shape.size[shape.rank - back] = size == 1 ? other->size[other->rank - back] : size;
-    }
+    ref_shape shape = ref_broadcast_shape(&v->shape, other);
     int64_t count = ref_count(&shape);
     if (count != ref_count(&v->shape)) {
         ref_array grown = ref_zeros(shape);
@@ -168,8 +164,7 @@ static void apply_round(nf_dtype dtype, ref_array *target, ref_array *v)
 static void apply_gate(const ref_step *step, ref_array *v)
 {
     int axis = step->gate_axis < 0 ? step->gate_axis + v->shape.rank : step->gate_axis;
-    ref_shape shape = v->shape;
-    shape.size[axis] /= 2;
+    ref_shape shape = ref_result_shape(step, &v->shape);
     int64_t run = 1;
     for (int inner = axis; inner < shape.rank; inner++)
         run *= shape.size[inner];

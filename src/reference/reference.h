@@ -24,6 +24,7 @@ typedef struct ref_array {
 } ref_array;
 
 int64_t ref_count(const ref_shape *shape);
+ref_shape ref_broadcast_shape(const ref_shape *a, const ref_shape *b);
 void *ref_alloc(int64_t count, size_t size); /* zeroed and never NULL; release with free */
 ref_array ref_zeros(ref_shape shape);
 ref_array ref_copy(const ref_array *array);
@@ -165,6 +166,9 @@ nf_step ref_make_step(const ref_step *step, const nf_tensor *const tensors[REF_S
 
 /* The shape that a norm's tensor must have for a value of shape `value`. */
 ref_shape ref_norm_shape(const ref_step *norm, enum ref_slot slot, const ref_shape *value);
+
+/* The shape that the step makes of `value`, before any operand broadcasts it. */
+ref_shape ref_result_shape(const ref_step *step, const ref_shape *value);
 
 /* Replaces *v by the step's result. Arrays that the step reads count as exact. Those that it writes
  * have their shape already, and receive what to expect; a store's target may be NULL. */

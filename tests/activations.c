@@ -1,0 +1,182 @@
+/* Activations and conversions, swept over the f32 range and over every f16 and bf16 value. */
+#include "harness/trial.h"
+
+static const struct activation {
+    const char *name;
+    ref_step step;
+} activations[] = {
+    {"exp", {.op = REF_EXP}},
+    {"relu", {.op = REF_RELU}},
+    {"leaky_relu", {.op = REF_LEAKY_RELU, .a = 0.01f}},
+    {"clamp", {.op = REF_CLAMP, .a = -0.5f, .b = 6}},
+    {"clamp_above_only", {.op = REF_CLAMP, .a = -INFINITY, .b = 2}},
+    {"clamp_with_min_above_max", {.op = REF_CLAMP, .a = 2, .b = 1}},
+    {"elu", {.op = REF_ELU, .a = 1.7f}},
+    {"selu", {.op = REF_SELU}},
+    {"sigmoid", {.op = REF_SIGMOID}},
+    {"tanh", {.op = REF_TANH}},
+    {"gelu", {.op = REF_GELU}},
+    {"gelu_tanh", {.op = REF_GELU_TANH}},
+    {"silu", {.op = REF_SILU}},
+    {"mish", {.op = REF_MISH}},
+    {"softplus", {.op = REF_SOFTPLUS, .a = 1, .b = 20}},
+    {"softplus_with_a_low_threshold", {.op = REF_SOFTPLUS, .a = 2.5f, .b = 3}},
+    {"softplus_with_a_negative_beta", {.op = REF_SOFTPLUS, .a = -0.5f, .b = 20}},
+    {"softsign", {.op = REF_SOFTSIGN}},
+    {"hardsigmoid", {.op = REF_HARDSIGMOID}},
+    {"hardswish", {.op = REF_HARDSWISH}},
+};
+
+static double from_bits(uint32_t bits)
+{
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+/* A third each: all exponents, where exp runs out of range, and where the curves bend. The ends
+ * hold the special values, so that they meet both a vector lane and a tail. */
+static void sweep_f32(ref_array *x)
+{
+    static const double special[] = {
+        NAN, INFINITY, -INFINITY, 0, -0.0, 0x1.fffffep127, -0x1.fffffep127, 0x1p-149, 3, -3, 20};
+    int64_t count = ref_count(&x->shape), third = count / 3;
+    for (int64_t i = 0; i < third; i++) {
+        double share = (double)i / (double)third;
+        x->value[i] = from_bits((uint32_t)(share * 0x1p32));
+        x->value[third + i] = 220 * share - 110;
+        x->value[2 * third + i] = 18 * share - 9;
+    }
+    for (size_t i = 0; i < COUNT(special); i++)
+        x->value[i] = x->value[count - 1 - (int64_t)i] = special[i];
+}
+
+static void fill_with_all(ref_array *x, nf_dtype dtype)
+{
+    for (int64_t i = 0; i < ref_count(&x->shape); i++)
+        x->value[i] = ref_read(&(uint16_t){(uint16_t)i}, dtype, 0);
+}
+
+static void all_f16(ref_array *x)
+{
+    fill_with_all(x, NF_F16);
+}
+
+static void all_bf16(ref_array *x)
+{
+    fill_with_all(x, NF_BF16);
+}
+
+static void meets_its_bound_over_the_f32_range(const void *row)
+{
+    const struct activation *activation = row;
+    check_case(&(test_case){.x = {SHAPE(target.quick ? 3003 : 150003), .edit = sweep_f32},
+                            CHAIN({.step = activation->step})});
+}
+
+static void meets_its_bound_on_every_half_value(const void *row)
+{
+    const struct activation *activation = row;
+    test_case c = {
+        .x = {SHAPE(1 << 16), .edit = all_f16}, .dtype = NF_F16, CHAIN({.step = activation->step})};
+    check_case(&c);
+    c.dtype = NF_BF16;
+    c.x.edit = all_bf16;
+    check_case(&c);
+}
+
+static void every_half_value_converts_exactly(void)
+{
+    for (size_t i = 0; i < COUNT(all_dtypes); i++) {
+        tensor_spec y = {.dtype = all_dtypes[i]};
+        check_case(&(test_case){.x = {SHAPE(1 << 16), .edit = all_f16}, .y = y, .dtype = NF_F16});
+        check_case(&(test_case){.x = {SHAPE(1 << 16), .edit = all_bf16}, .y = y, .dtype = NF_BF16});
+    }
+}
+
+/* Each tie between neighbours in `dtype`, and the f32 on either side of it. */
+static void fill_with_ties(ref_array *x, nf_dtype dtype)
+{
+    for (int64_t i = 0; i < ref_count(&x->shape); i++) {
+        uint16_t pair[2] = {(uint16_t)(i / 3), (uint16_t)(i / 3 + 1)};
+        double low = ref_read(pair, dtype, 0), high = ref_read(pair, dtype, 1);
+        if (isinf(high))
+            high = copysign(dtype == NF_F16 ? 0x1p16 : 0x1p128, high);
+        float tie = (float)((low + high) / 2);
+        x->value[i] = i % 3 == 0 ? tie : nextafterf(tie, i % 3 == 1 ? INFINITY : -INFINITY);
+    }
+}
+
+static void f16_ties(ref_array *x)
+{
+    fill_with_ties(x, NF_F16);
+}
+
+static void bf16_ties(ref_array *x)
+{
+    fill_with_ties(x, NF_BF16);
+}
+
+static void rounding_is_to_nearest_even(void)
+{
+    for (nf_dtype dtype = NF_F16; dtype <= NF_BF16; dtype++) {
+        tensor_spec x = {SHAPE(3 << 16), .edit = dtype == NF_F16 ? f16_ties : bf16_ties};
+        check_case(&(test_case){.x = x, .y = {.dtype = dtype}});
+        check_case(&(test_case){.x = x, CHAIN(OP(ROUND, .step.dtype = dtype))});
+        check_case(&(test_case){.x = x, CHAIN(WITH(STORE, FULL, .dtype = dtype))});
+    }
+}
+
+/* Rounding by integer addition turns these into infinities or zeros. */
+static void nan_of_any_payload_converts_to_nan(void)
+{
+    static const uint32_t payloads[] = {0x7f800001, 0xff800001, 0x7fffffff, 0xffffffff, 0x7f808000};
+    uint32_t bits[45];
+    for (size_t i = 0; i < COUNT(bits); i++)
+        bits[i] = payloads[i % COUNT(payloads)];
+    for (int variant = 0; variant < 4; variant++) {
+        nf_dtype dtype = variant % 2 ? NF_F16 : NF_BF16;
+        test_case c = {.x = {SHAPE(COUNT(bits)), .data = NUMBERS(NAN)},
+                       .y = {.dtype = variant < 2 ? dtype : NF_F32},
+                       CHAIN(OP(ROUND, .step.dtype = variant < 2 ? NF_F32 : dtype))};
+        trial *t = trial_open(&c);
+        memcpy((char *)t->x->image + t->x->view.offset, bits, sizeof bits);
+        if (trial_load(t))
+            trial_run(t);
+        trial_close(t);
+    }
+}
+
+static void named_gates_are_their_general_forms(void)
+{
+    const struct {
+        nf_step named;
+        case_step general;
+    } gates[] = {
+        {nf_glu(-1), GATE(SIGMOID, -1, SECOND)},
+        {nf_swiglu(0), GATE(SILU, 0, FIRST)},
+        {nf_geglu(1), GATE(GELU, 1, FIRST)},
+        {nf_reglu(-2), GATE(RELU, -2, FIRST)},
+    };
+    for (size_t i = 0; i < COUNT(gates); i++) {
+        test_case c = {.x = {SHAPE(6, 38)}, CHAIN(gates[i].general)};
+        trial *t = trial_open(&c);
+        t->steps[0] = gates[i].named;
+        trial_run(t);
+        trial_close(t);
+    }
+}
+
+void add_activations_tests(void)
+{
+    for (size_t i = 0; i < COUNT(activations); i++) {
+        add_row_test(activations[i].name, "meets_its_bound_over_the_f32_range",
+                     meets_its_bound_over_the_f32_range, &activations[i], QUICK);
+        add_row_test(activations[i].name, "meets_its_bound_on_every_half_value",
+                     meets_its_bound_on_every_half_value, &activations[i], FULL_RUN);
+    }
+    ADD_TEST(every_half_value_converts_exactly, FULL_RUN);
+    ADD_TEST(rounding_is_to_nearest_even, FULL_RUN);
+    ADD_TEST(nan_of_any_payload_converts_to_nan, QUICK);
+    ADD_TEST(named_gates_are_their_general_forms, QUICK);
+}

@@ -1,0 +1,206 @@
+/* What a program that also uses CUDA itself relies on: graphs, its current context, its memory. */
+#include "harness/geometry.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+/* As X(name, exported suffix, parameters). Handles are plain pointers, and 0 is success. */
+#define DRIVER_FUNCTIONS(X)                                                                        \
+    X(cuDeviceGet, "", (int *device, int index))                                                   \
+    X(cuDevicePrimaryCtxRetain, "", (void **context, int device))                                  \
+    X(cuDevicePrimaryCtxRelease, "_v2", (int device))                                              \
+    X(cuCtxCreate, "_v2", (void **context, unsigned flags, int device))                            \
+    X(cuCtxDestroy, "_v2", (void *context))                                                        \
+    X(cuCtxGetCurrent, "", (void **context))                                                       \
+    X(cuCtxSetCurrent, "", (void *context))                                                        \
+    X(cuStreamCreate, "", (void **stream, unsigned flags))                                         \
+    X(cuStreamDestroy, "_v2", (void *stream))                                                      \
+    X(cuStreamBeginCapture, "_v2", (void *stream, int mode))                                       \
+    X(cuStreamEndCapture, "", (void *stream, void **graph))                                        \
+    X(cuGraphInstantiateWithFlags, "", (void **instance, void *graph, unsigned long long flags))   \
+    X(cuGraphLaunch, "", (void *instance, void *stream))                                           \
+    X(cuGraphExecDestroy, "", (void *instance))                                                    \
+    X(cuGraphDestroy, "", (void *graph))
+
+/* The strictest mode: an allocation or a wait anywhere in the process breaks the capture. */
+enum { CAPTURE_MODE_GLOBAL = 0, STREAM_NON_BLOCKING = 1 };
+
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): these are declarators */
+#define DECLARE(name, suffix, parameters) static int(*name) parameters;
+DRIVER_FUNCTIONS(DECLARE)
+
+#define LOAD(name, suffix, parameters) require((*(void **)&(name) = dlsym(library, #name suffix)));
+
+static int open_driver(void)
+{
+    static void *library;
+    if (!library)
+        library = dlopen("libcuda.so.1", RTLD_NOW);
+    require(library);
+    DRIVER_FUNCTIONS(LOAD)
+    int device;
+    require(cuDeviceGet(&device, target.device.index) == 0);
+    return device;
+}
+
+/* A stream of the test's own in the primary context, which is current until it is closed. */
+typedef struct side_stream {
+    int device;
+    void *native;
+    nf_stream *wrapped;
+} side_stream;
+
+static side_stream open_side_stream(void)
+{
+    side_stream side = {.device = open_driver()};
+    void *primary;
+    require(cuDevicePrimaryCtxRetain(&primary, side.device) == 0 && cuCtxSetCurrent(primary) == 0);
+    require(cuStreamCreate(&side.native, STREAM_NON_BLOCKING) == 0);
+    assert_ok(nf_stream_wrap(target.context, side.native, &side.wrapped));
+    return side;
+}
+
+static void close_side_stream(side_stream side)
+{
+    nf_stream_destroy(side.wrapped);
+    require(cuStreamDestroy(side.native) == 0 && cuCtxSetCurrent(NULL) == 0);
+    require(cuDevicePrimaryCtxRelease(side.device) == 0);
+}
+
+static nf_status capture(side_stream side, const trial *t, void **graph)
+{
+    require(cuStreamBeginCapture(side.native, CAPTURE_MODE_GLOBAL) == 0);
+    nf_status status = nf_run(RUN_ARGUMENTS(t));
+    require(cuStreamEndCapture(side.native, graph) == 0);
+    return status;
+}
+
+static const test_case needs_scratch = {.x = {SHAPE(64, 4096)},
+                                        CHAIN(LAYER_NORM(LAST), OP(AMAX, OVER(LAST)))};
+
+/* x holds NaN during the capture, and the stream's scratch is outgrown before the replay. */
+static void check_replay(const test_case *c)
+{
+    side_stream side = open_side_stream();
+    trial *t = trial_open(c), *larger = trial_plan(&needs_scratch);
+    t->stream = larger->stream = side.wrapped;
+    assert_ok(nf_run(t->stream, &t->x->view, (nf_step[]){nf_add_scalar(NAN)}, 1, &t->x->view));
+    assert_ok(nf_prepare(RUN_ARGUMENTS(t)));
+    void *graph, *instance;
+    assert_ok(capture(side, t, &graph));
+    require(cuGraphInstantiateWithFlags(&instance, graph, 0) == 0);
+    trial_fill(larger);
+    require(trial_load(larger));
+    assert_ok(nf_run(RUN_ARGUMENTS(larger)));
+
+    require(trial_load(t) && trial_run(t));
+    uint64_t direct = trial_digest(t);
+    for (int replay = 0; replay < 2; replay++) {
+        require(trial_load(t) && cuGraphLaunch(instance, side.native) == 0);
+        if (trial_check(t) && trial_digest(t) != direct)
+            trial_report(t, "the replay's bits are not the direct call's");
+    }
+    require(cuGraphExecDestroy(instance) == 0 && cuGraphDestroy(graph) == 0);
+    trial_close(larger);
+    trial_close(t);
+    close_side_stream(side);
+}
+
+static void graph_replays_as_a_direct_call(const void *geometry)
+{
+    lengths both = short_and_long(geometry, NF_F32);
+    for (int i = 0; i < both.count; i++) {
+        draft d;
+        draft_geometry(&d, geometry, both.at[i], NF_F32);
+        check_replay(&d.c);
+    }
+}
+
+static void graph_replays_several_passes(void)
+{
+    test_case c = needs_scratch;
+    c.x.shape.size[0] = 3;
+    check_replay(&c);
+}
+
+static void scratch_does_not_grow_during_a_capture(void)
+{
+    side_stream side = open_side_stream();
+    trial *t = trial_open(&needs_scratch);
+    t->stream = side.wrapped;
+    void *graph;
+    expect_invalid(capture(side, t, &graph), "capture");
+    require(cuGraphDestroy(graph) == 0);
+    trial_check_untouched(t);
+    trial_run(t);
+    trial_close(t);
+    close_side_stream(side);
+}
+
+/* Goes through creation, allocation, transfers, a run and destruction. */
+static void *use_the_library_expecting(void *current)
+{
+    nf_context *context;
+    if (nf_context_create(&target.options, &context) != NF_OK)
+        report_failure("creating a context: %s", nf_last_error());
+    check_case(&needs_scratch);
+    nf_context_destroy(context);
+    void *after;
+    if (cuCtxGetCurrent(&after) != 0 || after != current)
+        report_failure("the current CUDA context has changed");
+    return NULL;
+}
+
+static void callers_current_context_is_left_alone(void)
+{
+    int device = open_driver();
+    void *own;
+    require(cuCtxCreate(&own, 0, device) == 0);
+    use_the_library_expecting(own);
+    require(cuCtxDestroy(own) == 0);
+}
+
+static void thread_needs_no_current_context(void)
+{
+    open_driver();
+    pthread_t thread;
+    require(pthread_create(&thread, NULL, use_the_library_expecting, NULL) == 0);
+    pthread_join(thread, NULL);
+}
+
+static void null_wraps_the_default_stream(void)
+{
+    trial *t = trial_open(&needs_scratch);
+    assert_ok(nf_stream_wrap(target.context, NULL, &t->stream));
+    trial_run(t);
+    nf_stream_destroy(t->stream);
+    trial_close(t);
+}
+
+static void mislabelled_memory_is_refused(void)
+{
+    trial *t = trial_open(&needs_scratch);
+    nf_tensor *x = &t->x->view, intact = *x;
+    x->data = t->x->image;
+    expect_invalid(nf_run(RUN_ARGUMENTS(t)), "is not CUDA");
+    *x = intact;
+    x->device++;
+    expect_invalid(nf_run(RUN_ARGUMENTS(t)), "device");
+    *x = intact;
+    trial_check_untouched(t);
+    trial_run(t);
+    trial_close(t);
+}
+
+void add_cuda_tests(void)
+{
+    if (target.device.backend != NF_BACKEND_CUDA)
+        return;
+    ADD_GEOMETRY_TEST(graph_replays_as_a_direct_call, takes_any_statistic, FULL_RUN);
+    ADD_TEST(graph_replays_several_passes, QUICK);
+    ADD_TEST(scratch_does_not_grow_during_a_capture, FULL_RUN);
+    ADD_TEST(callers_current_context_is_left_alone, FULL_RUN);
+    ADD_TEST(thread_needs_no_current_context, FULL_RUN);
+    ADD_TEST(null_wraps_the_default_stream, FULL_RUN);
+    ADD_TEST(mislabelled_memory_is_refused, FULL_RUN);
+}

@@ -1,0 +1,334 @@
+#include "harness/trial.h"
+
+void draft_begin(draft *d, const test_case *from)
+{
+    d->c = *from;
+    d->c.steps = d->steps;
+    d->step_count = 0;
+    d->steps[0].step.op = REF_END;
+    for (const case_step *step = from->steps; step && step->step.op != REF_END; step++)
+        draft_add(d, *step);
+}
+
+void draft_add(draft *d, case_step step)
+{
+    d->steps[d->step_count++] = step;
+    d->steps[d->step_count].step.op = REF_END;
+}
+
+void draft_prepend(draft *d, case_step step)
+{
+    memmove(d->steps + 1, d->steps, (size_t)++d->step_count * sizeof step);
+    d->steps[0] = step;
+}
+
+/* Planning ------------------------------------------------------------------------------------- */
+
+static void make_records_plausible(ref_array *records)
+{
+    for (int64_t i = 0; i < ref_count(&records->shape); i += 4) {
+        double *record = records->value + i;
+        record[0] = 5 + floor(20 * fabs(record[0]));
+        record[2] *= 0x1p-27 * record[1];
+        record[3] = record[0] * (0.5 + fabs(record[3]));
+    }
+}
+
+static void set_default_data(tensor_spec *spec, double mean, double spread)
+{
+    if (spec->mean == 0 && spec->spread == 0) {
+        spec->mean = mean;
+        spec->spread = spread;
+    }
+}
+
+static buffer *add_buffer(trial *t, tensor_spec spec, const char *label, bool holds_records)
+{
+    for (int i = 0; spec.name && i < t->buffer_count; i++)
+        if (t->buffers[i]->spec.name == spec.name)
+            return t->buffers[i];
+    if (holds_records) {
+        spec.dtype = NF_F32;
+        spec.edit = spec.edit ? spec.edit : make_records_plausible;
+    } else if (!spec.layout.order[0] && spec.shape.rank == t->c->x.shape.rank) {
+        memcpy(spec.layout.order, t->c->x.layout.order, sizeof spec.layout.order);
+    }
+    if (!spec.dtype)
+        spec.dtype = t->c->dtype ? t->c->dtype : NF_F32;
+    set_default_data(&spec, 0.4, 1.3);
+
+    buffer *b = t->buffers[t->buffer_count++] = ref_alloc(1, sizeof *b);
+    snprintf(b->label, sizeof b->label, "%s", label);
+    b->spec = spec;
+    b->holds_records = holds_records;
+    buffer_lay_out(b, !target.no_guards && t->c->fence == NO_FENCE);
+    return b;
+}
+
+/* Like an operand that a user would write, it has no leading axes of size 1. */
+static ref_shape shape_along(unsigned axes, const ref_shape *value)
+{
+    ref_shape shape = {0};
+    for (int axis = 0; axis < value->rank; axis++) {
+        bool varies = axes & (AXIS(axis) | AXIS(axis - value->rank));
+        if (varies || shape.rank > 0)
+            shape.size[shape.rank++] = varies ? value->size[axis] : 1;
+    }
+    return shape;
+}
+
+static buffer *plan_tensor(trial *t, const case_step *from, enum ref_slot slot,
+                           const ref_shape *value)
+{
+    static const char *const slot_names[] = {"operand", "bias", "mean", "var", "records"};
+    const ref_step *step = &from->step;
+    tensor_spec spec = from->tensors[slot];
+    if (spec.shape.rank == 0)
+        spec.shape = REF_IS_NORM(step->op) ? ref_norm_shape(step, slot, value)
+                                           : shape_along(spec.along, value);
+    if (slot == REF_RUNNING_VAR || step->op == REF_DIV)
+        set_default_data(&spec, 1.5, 0.3);
+
+    char label[32];
+    snprintf(label, sizeof label, "%s%d", slot_names[slot], (int)t->count);
+    buffer *b = add_buffer(t, spec, label, slot == REF_RECORDS);
+    bool is_output =
+        step->op == REF_STORE || (slot == REF_RECORDS && step->stats == REF_SAVE_STATS);
+    bool moves = step->op == REF_BATCH_NORM_TRAINING && step->stats != REF_COMPUTE_STATS &&
+                 (slot == REF_RUNNING_MEAN || slot == REF_RUNNING_VAR);
+    b->is_read |= !is_output;
+    b->is_written |= is_output || moves;
+    return b;
+}
+
+static void plan_step(trial *t, const case_step *from, ref_shape *value)
+{
+    const nf_tensor *views[REF_SLOTS] = {0};
+    ref_shape result = ref_result_shape(&from->step, value);
+    for (int slot = 0; slot < REF_SLOTS; slot++) {
+        if (!spec_is_present(&from->tensors[slot]))
+            continue;
+        buffer *b = t->tensors[t->count][slot] = plan_tensor(t, from, slot, value);
+        views[slot] = &b->view;
+        if (from->step.op >= REF_ADD && from->step.op <= REF_MODULATE)
+            result = ref_broadcast_shape(&result, &b->spec.shape);
+    }
+    t->steps[t->count++] = ref_make_step(&from->step, views);
+    *value = result;
+}
+
+trial *trial_plan(const test_case *c)
+{
+    trial *t = ref_alloc(1, sizeof *t);
+    *t = (trial){.c = c, .context = target.context, .stream = target.stream};
+    bool records = c->steps && c->steps[0].step.op == REF_MERGE_STATS;
+    t->x = add_buffer(t, c->x, "x", records);
+    t->x->is_read = true;
+
+    tensor_spec y = c->y;
+    y.shape = c->x.shape;
+    for (const case_step *step = c->steps; step && step->step.op != REF_END; step++) {
+        plan_step(t, step, &y.shape);
+        records |= step->step.stats == REF_COMPUTE_STATS;
+    }
+    t->y = add_buffer(t, y, "y", records);
+    t->y->is_written = true;
+    return t;
+}
+
+void trial_place(trial *t, const nf_tensor *pool)
+{
+    size_t used = 0;
+    for (int i = 0; i < t->buffer_count; i++) {
+        nf_tensor *view = &t->buffers[i]->view;
+        view->data = pool->data;
+        view->memory = pool->memory;
+        view->device = pool->device;
+        view->offset += used;
+        used += (t->buffers[i]->bytes + 255) / 256 * 256;
+    }
+    require(used <= nf_tensor_bytes(pool));
+}
+
+/* Data and the reference ----------------------------------------------------------------------- */
+
+void trial_fill(trial *t)
+{
+    uint64_t state = t->c->seed;
+    for (int i = 0; i < t->buffer_count; i++)
+        buffer_fill(t->buffers[i], i, ref_random(&state));
+}
+
+static void predict_step(trial *t, size_t index, ref_array *v)
+{
+    ref_step step = t->c->steps[index].step;
+    ref_array *arrays[REF_SLOTS] = {0};
+    for (int slot = 0; slot < REF_SLOTS; slot++) {
+        buffer *b = t->tensors[index][slot];
+        if (!b)
+            continue;
+        bool writes = b->is_written && (step.op == REF_STORE || slot > REF_BIAS);
+        if (writes)
+            b->want = b->is_read ? ref_copy(&b->before) : ref_zeros(b->spec.shape);
+        if (step.op == REF_STORE)
+            step.dtype = b->spec.dtype;
+        arrays[slot] = writes ? &b->want : &b->before;
+    }
+    ref_apply(&step, arrays, v);
+    for (int64_t i = 0, count = ref_count(&v->shape); i < count && !isnan(t->peak); i++)
+        if (!(fabs(v->value[i]) <= t->peak))
+            t->peak = fabs(v->value[i]);
+}
+
+void trial_predict(trial *t)
+{
+    ref_array v = ref_copy(&t->x->before);
+    for (size_t i = 0; i < t->count; i++)
+        predict_step(t, i, &v);
+    if (t->c->exact)
+        memset(v.bound, 0, (size_t)ref_count(&v.shape) * sizeof *v.bound);
+    t->y->want = v;
+}
+
+/* Running and checking ------------------------------------------------------------------------- */
+
+void trial_report(const trial *t, const char *fault)
+{
+    enum { MAX_TENSORS_SHOWN = 8 };
+    static const char *const dtypes[] = {"", "f32", "f16", "bf16"};
+    char chain[1024] = "", tensors[1024] = "", kernels[EXPLAIN_TEXT] = "";
+    for (size_t i = 0; i < t->count; i++)
+        append(chain, sizeof chain, " %s%s", t->c->steps[i].step.gate ? "gate:" : "",
+               ref_op_name(t->c->steps[i].step.op));
+    for (int i = 0; i < t->buffer_count; i++) {
+        const buffer *b = t->buffers[i];
+        if (i >= MAX_TENSORS_SHOWN && b != t->y)
+            continue;
+        append(tensors, sizeof tensors, " %s%s %s", b->label,
+               b == t->y && b->label[0] != 'y' ? "=y" : "", dtypes[b->spec.dtype]);
+        append_list(tensors, sizeof tensors, b->view.rank, b->view.shape);
+        append(tensors, sizeof tensors, ":");
+        append_list(tensors, sizeof tensors, b->view.rank, b->view.strides);
+        if (b->spec.layout.shift)
+            append(tensors, sizeof tensors, "+%d", b->spec.layout.shift);
+    }
+    nf_explain(RUN_ARGUMENTS(t), kernels, 600, NULL);
+    for (char *end = strchr(kernels, '\n'); end; end = strchr(end, '\n'))
+        *end = ' ';
+    report_failure("%s\n    %s:%s\n   %s\n    %s", fault, t->c->name ? t->c->name : "chain", chain,
+                   tensors, kernels);
+}
+
+static bool succeeded(const trial *t, nf_status status)
+{
+    if (status != NF_OK) {
+        char fault[FAULT_TEXT];
+        snprintf(fault, sizeof fault, "%s: %s", nf_status_name(status), nf_last_error());
+        trial_report(t, fault);
+    }
+    return status == NF_OK;
+}
+
+bool trial_load(trial *t)
+{
+    for (int i = 0; i < t->buffer_count; i++) {
+        buffer *b = t->buffers[i];
+        if (!b->memory.data && !succeeded(t, buffer_allocate(b, t->context, t->c->fence)))
+            return false;
+        if (!succeeded(t, buffer_upload(b, t->stream)))
+            return false;
+    }
+    return true;
+}
+
+trial *trial_open(const test_case *c)
+{
+    trial *t = trial_plan(c);
+    trial_fill(t);
+    trial_predict(t);
+    trial_load(t);
+    return t;
+}
+
+static bool check_buffers(trial *t, bool ran)
+{
+    char fault[FAULT_TEXT];
+    for (int i = 0; i < t->buffer_count; i++) {
+        if (!buffer_check(t->buffers[i], t->stream, ran && t->buffers[i]->is_written, fault)) {
+            trial_report(t, fault);
+            return false;
+        }
+    }
+    return true;
+}
+
+void trial_check_untouched(trial *t)
+{
+    check_buffers(t, false);
+}
+
+/* What the case itself states, and what the queries say. Returns NULL if all of it holds. */
+static const char *check_claims(const trial *t)
+{
+    const numbers *expect = &t->c->expect;
+    const ref_shape *want = &t->y->want.shape;
+    for (int64_t i = 0; expect->count && i < ref_count(want); i++) {
+        double got = ref_read(t->y->result, t->y->spec.dtype, i);
+        double stated = expect->values[i % expect->count];
+        if (!(got == stated || fabs(got - stated) <= 2e-6 || (isnan(got) && isnan(stated))))
+            return "y is not what the case states";
+    }
+    ref_shape shape = {0};
+    if (nf_output_shape(&t->x->view, t->steps, t->count, &shape.rank, shape.size) != NF_OK ||
+        shape.rank != want->rank ||
+        memcmp(shape.size, want->size, (size_t)want->rank * sizeof(int64_t)) != 0)
+        return "nf_output_shape disagrees with the reference";
+    char text[16];
+    if (t->c->passes && (nf_explain(RUN_ARGUMENTS(t), text, sizeof text, NULL) != NF_OK ||
+                         strtol(text, NULL, 10) != t->c->passes))
+        return "the number of passes is not what the case states";
+    return NULL;
+}
+
+bool trial_check(trial *t)
+{
+    if (!check_buffers(t, true))
+        return false;
+    const char *fault = check_claims(t);
+    if (fault)
+        trial_report(t, fault);
+    return !fault;
+}
+
+bool trial_run(trial *t)
+{
+    return succeeded(t, nf_run(RUN_ARGUMENTS(t))) && trial_check(t);
+}
+
+void trial_close(trial *t)
+{
+    for (int i = 0; i < t->buffer_count; i++) {
+        buffer_free(t->buffers[i], t->context);
+        free(t->buffers[i]);
+    }
+    free(t);
+}
+
+void check_case(const test_case *c)
+{
+    trial *t = trial_open(c);
+    trial_run(t);
+    trial_close(t);
+}
+
+uint64_t trial_digest(const trial *t)
+{
+    uint64_t digest = 0;
+    for (int i = 0; i < t->buffer_count; i++) {
+        const buffer *b = t->buffers[i];
+        int64_t words = (int64_t)nf_tensor_bytes(&b->view) / 2;
+        for (int64_t word = 0; b->result && word < words; word++)
+            digest = (digest ^ ((const uint16_t *)b->result)[word]) * 0x100000001b3U;
+    }
+    return digest;
+}

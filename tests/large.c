@@ -1,0 +1,94 @@
+/* Tensors beyond 2^31 elements, in bf16 and in place, which takes under 5 GB.
+ *
+ * Each is a small case whose x is repeated along an axis of size 1, on the device. Repeating leaves
+ * the statistics as they were, so every repeat must come out as the small case does. */
+#include "harness/trial.h"
+
+/* The last of the 17 blocks lies beyond 2^31, and the statistics are wrong without it. */
+static void raise_the_last_block(ref_array *x)
+{
+    int64_t count = ref_count(&x->shape);
+    for (int64_t i = count - count / 17; i < count; i++)
+        x->value[i] += 5;
+}
+
+static void end_with_a_row_of_ones(ref_array *x)
+{
+    for (int64_t i = 1; i <= 256; i++)
+        x->value[ref_count(&x->shape) - i] = 1;
+}
+
+#define BLOCKS(...) SHAPE(17, __VA_ARGS__), .edit = raise_the_last_block
+
+/* clang-format off */
+static const struct large_case {
+    int axis;
+    int64_t repeats;
+    int row_gap; /* elements after each row */
+    test_case c;
+} large_cases[] = {
+    {0, (1 << 19) + 1, 0, {"rms_norm_of_many_rows", .x = {SHAPE(1, 16, 256), .edit = end_with_a_row_of_ones},
+                           CHAIN(RMS_NORM(LAST))}},
+    {0, 1, 1 << 30, {"rms_norm_of_rows_far_apart", .x = {SHAPE(1, 3, 256), .edit = end_with_a_row_of_ones},
+                     CHAIN(RMS_NORM(LAST))}},
+    {1, 1 << 15, 0, {"layer_norm_of_one_row", .x = {BLOCKS(1, 4099)},
+                     CHAIN(OP(LAYER_NORM, OVER(AXIS(0) | AXIS(1) | AXIS(2)), EPS), SCALAR(MUL, 3))}},
+    {1, 1 << 15, 0, {"mean_of_one_row", .x = {BLOCKS(1, 4099)}, .y = {.dtype = NF_F32},
+                     CHAIN(OP(MEAN, OVER(AXIS(0) | AXIS(1) | AXIS(2)), KEEP))}},
+    {1, 1 << 15, 0, {"pointwise_chain", .x = {BLOCKS(1, 4099)}, CHAIN(SCALAR(SUB, 1), OP(RELU))}},
+    {2, 1 << 15, 0, {"batch_norm", .x = {BLOCKS(3, 1, 1368)}, CHAIN(OP(BATCH_NORM_TRAINING, EPS, AFFINE))}},
+    {2, 1 << 15, 0, {"batch_norm_channels_last", .x = {BLOCKS(64, 1, 65), CHANNELS_LAST},
+                     CHAIN(OP(BATCH_NORM_TRAINING, EPS, AFFINE))}},
+    {2, 1 << 15, 0, {"group_norm_channels_last", .x = {BLOCKS(64, 1, 65), CHANNELS_LAST}, CHAIN(GROUP_NORM(16))}},
+};
+/* clang-format on */
+
+static void allocate_or_skip(buffer *big)
+{
+    if (target.device.memory_bytes < big->bytes / 2 * 3)
+        end_skipped("the device has less than 7 GB of memory");
+    nf_status status = buffer_allocate(big, target.context, NO_FENCE);
+    if (status == NF_ERROR_OUT_OF_MEMORY)
+        end_skipped(nf_last_error());
+    assert_ok(status);
+}
+
+static void check_large(const void *row)
+{
+    const struct large_case *large = row;
+    test_case c = large->c;
+    c.dtype = NF_BF16;
+    buffer big = {.spec = {.shape = c.x.shape, .dtype = c.dtype, .layout = c.x.layout}};
+    big.spec.shape.size[large->axis] = large->repeats;
+    big.spec.layout.gap[c.x.shape.rank - 1] = large->row_gap;
+    buffer_lay_out(&big, false);
+    require(big.bytes / 2 > (size_t)1 << 31);
+    allocate_or_skip(&big);
+
+    trial *t = trial_open(&c);
+    nf_tensor repeated = t->x->view, sample;
+    repeated.shape[large->axis] = large->repeats;
+    repeated.strides[large->axis] = 0;
+    bool reduces = REF_IS_REDUCTION(c.steps[0].step.op);
+    nf_status status = nf_run(t->stream, &repeated, NULL, 0, &big.view);
+    if (status == NF_OK)
+        status =
+            nf_run(t->stream, &big.view, t->steps, t->count, reduces ? &t->y->view : &big.view);
+    for (int64_t i = 0; i <= 8 && status == NF_OK; i++) {
+        assert_ok(
+            nf_tensor_slice(&big.view, large->axis, (large->repeats - 1) * i / 8, 1, &sample));
+        if (!reduces)
+            status = nf_run(t->stream, &sample, NULL, 0, &t->y->view);
+        trial_check(t);
+    }
+    if (status != NF_OK) /* and not an assertion, which would leave the memory taken */
+        report_failure("%s: %s", nf_status_name(status), nf_last_error());
+    trial_close(t);
+    buffer_free(&big, target.context);
+}
+
+void add_large_tests(void)
+{
+    for (size_t i = 0; i < COUNT(large_cases); i++)
+        add_row_test(NULL, large_cases[i].c.name, check_large, &large_cases[i], LARGE);
+}

@@ -1,0 +1,272 @@
+/* The numerical promises beyond accuracy: large means, the same bits, and no stray access. */
+#include "harness/geometry.h"
+
+static bool is_centred(const test_case *geometry)
+{
+    return is_one_norm(geometry) && geometry->steps[0].step.op != REF_RMS_NORM;
+}
+
+static void large_mean_costs_no_accuracy(const void *geometry)
+{
+    lengths each = kernel_lengths(geometry, NF_F32);
+    for (int i = 0; i < each.count; i++) {
+        draft d;
+        draft_geometry(&d, geometry, each.at[i] + i % 2, NF_F32);
+        d.c.x.mean = 100;
+        d.c.x.spread = 0.01;
+        d.steps[0].step.stats = REF_SAVE_STATS;
+        d.steps[0].records.along = EVERY_AXIS;
+        check_case(&d.c);
+    }
+}
+
+static void constant_group_gives_exactly_the_bias(const void *geometry)
+{
+    static const double constants[] = {1.0000123e10, -0.1, 33333.33};
+    lengths each = kernel_lengths(geometry, NF_F32);
+    for (int i = 0; i < each.count; i++) {
+        draft d;
+        draft_geometry(&d, geometry, each.at[i] + 3, NF_F32);
+        d.c.x.data = (numbers){&constants[i % 3], 1};
+        d.c.exact = true;
+        check_case(&d.c);
+    }
+}
+
+static void make_each_channel_constant(ref_array *x)
+{
+    for (int64_t i = 0; i < ref_count(&x->shape); i++)
+        x->value[i] = 1e10 + 12345 * floor((double)i / 100);
+}
+
+static void constant_channels_give_exactly_zero(void)
+{
+    check_case(&(test_case){.x = {SHAPE(1, 5, 10, 10), .edit = make_each_channel_constant},
+                            CHAIN(OP(BATCH_NORM_TRAINING, EPS)),
+                            .exact = true,
+                            .expect = NUMBERS(0)});
+}
+
+static void put_outlier_first(ref_array *x)
+{
+    x->value[0] = 1e9;
+}
+
+static void put_outlier_last(ref_array *x)
+{
+    x->value[ref_count(&x->shape) - 1] = -1e9;
+}
+
+static void outlier_costs_no_accuracy(const void *geometry)
+{
+    lengths both = short_and_long(geometry, NF_F32);
+    for (int i = 0; i < both.count; i++) {
+        draft d;
+        draft_geometry(&d, geometry, both.at[i], NF_F32);
+        d.c.x.edit = put_outlier_first;
+        check_case(&d.c);
+    }
+}
+
+static void outlier_among_four_million_costs_no_accuracy(void)
+{
+    test_case c = {.x = {SHAPE(1 << 22), .edit = put_outlier_first},
+                   CHAIN(OP(LAYER_NORM, OVER(LAST), EPS))};
+    check_case(&c);
+    c.x.edit = put_outlier_last;
+    check_case(&c);
+}
+
+/* Terms of one sign and size are the worst case for a long running sum. */
+static void long_sums_do_not_drift(const void *geometry)
+{
+    draft d;
+    draft_geometry(&d, geometry, length_for(geometry, 1 << 20), NF_F32);
+    draft_statistic(&d, REF_SUM);
+    d.c.x.data = (numbers)NUMBERS(0.1);
+    check_case(&d.c);
+}
+
+/* The same bits -------------------------------------------------------------------------------- */
+
+static void rerun_expecting(trial *t, uint64_t digest, const char *fault)
+{
+    if (trial_load(t) && trial_run(t) && trial_digest(t) != digest)
+        trial_report(t, fault);
+}
+
+static void check_repeatable(const test_case *c)
+{
+    trial *t = trial_open(c);
+    trial_run(t);
+    uint64_t digest = trial_digest(t);
+    if (target.device.backend != NF_BACKEND_CPU)
+        rerun_expecting(t, digest, "the bits change from run to run");
+    for (int threads = 1; target.device.backend == NF_BACKEND_CPU && threads <= 5; threads += 4) {
+        nf_stream_options options = {.size = sizeof options, .cpu_threads = threads};
+        assert_ok(nf_stream_create(target.context, &options, &t->stream));
+        rerun_expecting(t, digest, "the bits change with the thread count");
+        nf_stream_destroy(t->stream);
+    }
+    trial_close(t);
+}
+
+static void bits_are_the_same_on_each_run_and_thread_count(const void *geometry)
+{
+    lengths both = short_and_long(geometry, NF_F32);
+    for (int i = 0; i < both.count; i++) {
+        draft d;
+        draft_geometry(&d, geometry, both.at[i], NF_F32);
+        check_repeatable(&d.c);
+        if (takes_any_statistic(geometry)) {
+            draft_statistic(&d, REF_LOGSUMEXP);
+            check_repeatable(&d.c);
+        }
+    }
+}
+
+static void check_shifts(draft *d, bool one_at_a_time)
+{
+    trial *t = trial_open(&d->c);
+    trial_run(t);
+    uint64_t digest = trial_digest(t);
+    trial_close(t);
+    layout *layouts[] = {&d->c.x.layout, &d->steps[0].operand.layout, &d->steps[0].bias.layout,
+                         &d->c.y.layout};
+    for (size_t i = 0; i < COUNT(layouts); i++) {
+        layouts[i]->shift = 1;
+        if (!one_at_a_time && i + 1 < COUNT(layouts))
+            continue;
+        t = trial_open(&d->c);
+        rerun_expecting(t, digest, "the bits change with the alignment");
+        trial_close(t);
+        layouts[i]->shift = 0;
+    }
+}
+
+static void bits_are_the_same_at_any_alignment(const void *geometry)
+{
+    lengths each = kernel_lengths(geometry, NF_F32);
+    for (int i = 0; i < each.count; i++) {
+        draft d;
+        draft_geometry(&d, geometry, each.at[i], i % 2 ? NF_BF16 : NF_F32);
+        d.c.y.dtype = NF_F32; /* a narrower one would hide most differences */
+        bool is_small = ref_count(&d.c.x.shape) < 20000;
+        if (is_small)
+            draft_add(&d, (case_step)OP(SILU));
+        check_shifts(&d, is_small);
+    }
+}
+
+/* A kernel that is special to the layer needs aligned tensors, so this sets it against the
+ * general one. */
+static void bits_of_a_layer_are_the_same_at_any_alignment(const void *layer)
+{
+    lengths each = kernel_lengths(layer, NF_BF16);
+    for (int i = 0; i < each.count; i++) {
+        draft d;
+        draft_geometry(&d, layer, each.at[i], NF_BF16);
+        check_shifts(&d, false);
+    }
+}
+
+/* Runs the draft's one sample alone, and then as the last of a batch. */
+static void check_in_batch(draft *d, int64_t batch)
+{
+    d->c.x.shape.size[0] = 1;
+    d->c.y.dtype = NF_F32;
+    trial *alone = trial_open(&d->c);
+    trial_run(alone);
+
+    d->c.x.shape.size[0] = batch;
+    d->c.x.data = (numbers)NUMBERS(1, -2, 0.5);
+    trial *t = trial_plan(&d->c);
+    trial_fill(t);
+    require(trial_load(t));
+    d->c.x.data = (numbers){0};
+    nf_tensor x, y;
+    assert_ok(nf_tensor_slice(&t->x->view, 0, batch - 1, 1, &x));
+    assert_ok(nf_tensor_slice(&t->y->view, 0, batch - 1, 1, &y));
+    assert_ok(nf_run(t->stream, &alone->x->view, NULL, 0, &x));
+    assert_ok(nf_run(RUN_ARGUMENTS(t)));
+
+    size_t bytes = nf_tensor_bytes(&y);
+    void *got = ref_alloc((int64_t)bytes, 1);
+    assert_ok(nf_download(t->stream, &y, got, bytes));
+    if (memcmp(got, alone->y->result, bytes) != 0)
+        trial_report(t, "the bits of a sample change with the batch");
+    free(got);
+    trial_close(t);
+    trial_close(alone);
+}
+
+static void bits_are_the_same_in_any_batch(const void *row)
+{
+    const test_case *geometry = row;
+    lengths each = kernel_lengths(geometry, NF_F32);
+    for (int i = 0; i < each.count; i++) {
+        int64_t fitting = length_for(geometry, 1 << 19) * geometry->x.shape.size[0] / each.at[i];
+        int64_t batch = fitting < 3 ? 3 : fitting > 300 ? 300 : fitting;
+        draft d;
+        draft_geometry(&d, geometry, each.at[i] + i % 2, NF_F32);
+        check_in_batch(&d, batch);
+        if (takes_any_statistic(geometry)) {
+            draft_statistic(&d, i % 2 ? REF_SOFTMAX : REF_MEAN);
+            check_in_batch(&d, batch);
+        }
+    }
+}
+
+static void row_of_4096_is_the_same_in_a_batch_of_256(void)
+{
+    draft d;
+    draft_begin(&d, &(test_case){.x = {SHAPE(1, 4096)}, .dtype = NF_BF16, CHAIN(RMS_NORM(LAST))});
+    check_in_batch(&d, 256);
+}
+
+/* Protected pages ------------------------------------------------------------------------------ */
+
+static void cases_stay_between_protected_pages(void)
+{
+    for (size_t i = 0; i < case_count; i++) {
+        if (ref_count(&cases[i].x.shape) > 20000)
+            continue;
+        for (fence where = FENCE_AFTER; where <= FENCE_BEFORE; where++) {
+            test_case c = cases[i];
+            c.dtype = c.dtype ? c.dtype : all_dtypes[(i + where) % 3];
+            c.fence = where;
+            check_case(&c);
+        }
+    }
+}
+
+static void tails_stop_at_a_protected_page(const void *geometry)
+{
+    lengths both = short_and_long(geometry, NF_F32);
+    for (int64_t length = 2; length <= 34; length++) {
+        draft d;
+        draft_geometry(&d, geometry, length < 34 || target.quick ? length : both.at[1] + 1,
+                       all_dtypes[length % 3]);
+        d.c.fence = FENCE_AFTER;
+        check_case(&d.c);
+    }
+}
+
+void add_promises_tests(void)
+{
+    ADD_GEOMETRY_TEST(large_mean_costs_no_accuracy, is_centred, FULL_RUN);
+    ADD_GEOMETRY_TEST(constant_group_gives_exactly_the_bias, is_centred, FULL_RUN);
+    ADD_TEST(constant_channels_give_exactly_zero, QUICK);
+    ADD_GEOMETRY_TEST(outlier_costs_no_accuracy, NULL, FULL_RUN);
+    ADD_TEST(outlier_among_four_million_costs_no_accuracy, FULL_RUN);
+    ADD_GEOMETRY_TEST(long_sums_do_not_drift, takes_any_statistic, FULL_RUN);
+    ADD_GEOMETRY_TEST(bits_are_the_same_on_each_run_and_thread_count, NULL, FULL_RUN);
+    ADD_GEOMETRY_TEST(bits_are_the_same_at_any_alignment, NULL, FULL_RUN);
+    ADD_GEOMETRY_TEST(bits_of_a_layer_are_the_same_at_any_alignment, is_layer, FULL_RUN);
+    ADD_GEOMETRY_TEST(bits_are_the_same_in_any_batch, is_per_sample, FULL_RUN);
+    ADD_TEST(row_of_4096_is_the_same_in_a_batch_of_256, FULL_RUN);
+    if (target.device.backend == NF_BACKEND_CPU) {
+        ADD_TEST(cases_stay_between_protected_pages, QUICK);
+        ADD_GEOMETRY_TEST(tails_stop_at_a_protected_page, NULL, QUICK);
+    }
+}

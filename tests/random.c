@@ -1,0 +1,243 @@
+/* Seeded random chains on random shapes, strides and dtypes. Chain n is the same on every target,
+ * and `--seed n --count 1 random/` runs it alone. */
+#include "harness/trial.h"
+
+#include <inttypes.h>
+
+enum { DEFAULT_COUNT = 400, QUICK_COUNT = 30 };
+
+typedef struct generator {
+    uint64_t state;
+    draft *draft;
+    ref_shape value;
+} generator;
+
+static int below(generator *g, int64_t limit)
+{
+    return (int)(ref_random(&g->state) % (uint64_t)limit);
+}
+
+static bool one_in(generator *g, int odds)
+{
+    return below(g, odds) == 0;
+}
+
+static float between(generator *g, double low, double high)
+{
+    return (float)(low + (high - low) * ref_uniform(&g->state));
+}
+
+static ref_op op_between(generator *g, ref_op first, ref_op last)
+{
+    return first + below(g, last - first + 1);
+}
+
+static ref_shape random_shape(generator *g, int64_t budget)
+{
+    static const int sizes[] = {1, 2, 2, 3, 4, 4, 5, 6, 7, 8, 12, 16, 17, 24, 32, 33, 64, 100, 128};
+    ref_shape shape = {.rank = one_in(g, 8) ? below(g, NF_MAX_RANK + 1) : 2 + below(g, 3)};
+    int first = below(g, NF_MAX_RANK);
+    for (int i = 0; i < shape.rank; i++) {
+        int64_t size = sizes[below(g, shape.rank > 4 ? 6 : COUNT(sizes))];
+        if (size > budget || (i == shape.rank - 1 && one_in(g, 3)))
+            size = 1 + below(g, budget);
+        shape.size[(first + i) % shape.rank] = size;
+        budget /= size;
+    }
+    return shape;
+}
+
+static layout random_layout(generator *g, bool is_written)
+{
+    layout made = {.shift = one_in(g, 4) ? below(g, 8) : 0};
+    if (one_in(g, 4)) {
+        strcpy(made.order, "02345671");
+    } else if (one_in(g, 6)) {
+        for (int i = 0; i < NF_MAX_RANK; i++) {
+            int j = below(g, i + 1);
+            made.order[i] = made.order[j];
+            made.order[j] = (char)('0' + i);
+        }
+    }
+    if (one_in(g, 4)) {
+        for (int axis = 0; axis < 4; axis++) {
+            made.gap[axis] = one_in(g, 3) ? 1 + below(g, 4) : 0;
+            made.reversed |= one_in(g, 6) ? AXIS(axis) : 0;
+            made.repeated |= !is_written && one_in(g, 10) ? AXIS(axis) : 0;
+        }
+        made.spacing = one_in(g, 5) ? 2 : 1;
+    }
+    return made;
+}
+
+static tensor_spec random_tensor(generator *g, unsigned along, bool is_written)
+{
+    tensor_spec spec = {.along = along};
+    if (one_in(g, 3))
+        spec.dtype = all_dtypes[below(g, 3)];
+    if (one_in(g, 2))
+        spec.layout = random_layout(g, is_written);
+    return spec;
+}
+
+static unsigned random_axes(generator *g)
+{
+    int rank = g->value.rank;
+    if (rank > 0 && one_in(g, 3))
+        return LAST;
+    unsigned axes = 0;
+    for (int axis = 0; axis < rank; axis++)
+        if (one_in(g, 2))
+            axes |= AXIS(one_in(g, 2) ? axis : axis - rank);
+    return axes;
+}
+
+/* Where the shape doesn't allow the norm that was drawn, LayerNorm stands in. */
+static ref_op allowed_norm(const generator *g, ref_op op)
+{
+    const ref_shape *shape = &g->value;
+    if (op <= REF_RMS_NORM)
+        return op;
+    if (shape->rank < 2)
+        return REF_LAYER_NORM;
+    int64_t per_channel = ref_count(shape) / shape->size[1];
+    if ((op == REF_INSTANCE_NORM && per_channel == shape->size[0]) ||
+        (op == REF_BATCH_NORM_TRAINING && per_channel == 1))
+        return REF_LAYER_NORM;
+    return op;
+}
+
+static void finish_norm(generator *g, case_step *made)
+{
+    ref_step *step = &made->step;
+    step->op = allowed_norm(g, step->op);
+    step->momentum = between(g, 0, 1);
+    if (step->op == REF_GROUP_NORM) {
+        step->groups = 1 + below(g, g->value.size[1]);
+        while (g->value.size[1] % step->groups)
+            step->groups--;
+    }
+    if (!one_in(g, 4))
+        made->operand = random_tensor(g, EVERY_AXIS, false);
+    if (step->op != REF_RMS_NORM && !one_in(g, 4))
+        made->bias = random_tensor(g, EVERY_AXIS, false);
+    if (step->op == REF_BATCH_NORM || (step->op == REF_BATCH_NORM_TRAINING && one_in(g, 2))) {
+        made->running_mean = random_tensor(g, EVERY_AXIS, true);
+        made->running_var = random_tensor(g, EVERY_AXIS, true);
+    }
+    if (step->op != REF_BATCH_NORM && g->value.rank < NF_MAX_RANK && one_in(g, 4)) {
+        step->stats = one_in(g, 2) ? REF_SAVE_STATS : REF_USE_STATS;
+        made->records.along = EVERY_AXIS;
+        made->records.layout.shift = below(g, 2);
+    }
+}
+
+static case_step random_statistic(generator *g)
+{
+    case_step made = {.step.op = op_between(g, REF_LAYER_NORM, REF_LOGSUMEXP)};
+    made.step.axes = random_axes(g);
+    made.step.keep_axes = one_in(g, 2);
+    made.step.eps = one_in(g, 2) ? 1e-5f : 0.1f;
+    if (REF_IS_NORM(made.step.op))
+        finish_norm(g, &made);
+    return made;
+}
+
+static case_step random_arithmetic(generator *g)
+{
+    case_step made = {.step.op = op_between(g, REF_ADD, REF_STORE)};
+    ref_op op = made.step.op;
+    made.step.a = op == REF_MINIMUM ? between(g, 1, 3) : between(g, -1.5, -0.5);
+    made.step.dtype = all_dtypes[below(g, 3)];
+    if (op == REF_NEG || op == REF_ROUND || (op <= REF_MAXIMUM && one_in(g, 3)))
+        return made;
+    unsigned along = op == REF_STORE || one_in(g, 3) ? EVERY_AXIS : random_axes(g) | NO_AXIS;
+    /* A weight of rank 1 would mean the channels, and not the last axis. */
+    if (op == REF_PRELU)
+        along = g->value.rank >= 2 ? along | AXIS(-2) : NO_AXIS;
+    made.operand = random_tensor(g, along, op == REF_STORE);
+    if (op == REF_MODULATE)
+        made.bias = random_tensor(g, random_axes(g), false);
+    return made;
+}
+
+static case_step random_activation(generator *g)
+{
+    case_step made = {.step.op = op_between(g, REF_EXP, REF_HARDSWISH)};
+    made.step.a = made.step.op == REF_CLAMP ? between(g, -2, 0) : between(g, 0.2, 2);
+    made.step.b = made.step.op == REF_CLAMP ? between(g, 1, 3) : 20;
+    int axis = g->value.rank > 0 ? below(g, g->value.rank) : -1;
+    if (made.step.op != REF_EXP && axis >= 0 && g->value.size[axis] % 2 == 0 && one_in(g, 5)) {
+        made.step.gate = one_in(g, 2) ? NF_FIRST_HALF : NF_SECOND_HALF;
+        made.step.gate_axis = one_in(g, 2) ? axis : axis - g->value.rank;
+    }
+    return made;
+}
+
+static void draw_case(generator *g, int length)
+{
+    test_case c = {.name = g->draft->name, .dtype = all_dtypes[below(g, 3)]};
+    c.seed = ref_random(&g->state);
+    c.x = random_tensor(g, 0, false);
+    c.y = random_tensor(g, 0, true);
+    bool large = length <= 6 && one_in(g, 12);
+    g->value = c.x.shape = random_shape(g, large ? 200000 : 20000 / (length + 2));
+    draft_begin(g->draft, &c);
+    for (int i = 0; i < length; i++) {
+        case_step made = one_in(g, 2 + length / 5) ? random_statistic(g)
+                         : one_in(g, 3)            ? random_activation(g)
+                                                   : random_arithmetic(g);
+        g->value = ref_result_shape(&made.step, &g->value);
+        draft_add(g->draft, made);
+    }
+}
+
+/* A chain that blows up, or whose bounds have grown to the size of its values, proves nothing. */
+static bool is_telling(const trial *t)
+{
+    const ref_array *want = &t->y->want;
+    double size = 0, bound = 0;
+    for (int64_t i = 0; i < ref_count(&want->shape); i++) {
+        size += fabs(want->value[i]);
+        bound += want->bound[i];
+    }
+    return t->peak < 1e4 && bound < 0.01 * size;
+}
+
+static void check_chain(uint64_t seed, int length)
+{
+    draft d;
+    generator g = {.state = seed, .draft = &d};
+    snprintf(d.name, sizeof d.name, "--seed %" PRIu64, seed);
+    if (length == 0)
+        length = 1 + below(&g, one_in(&g, 8) ? NF_MAX_STEPS : 6);
+    for (bool done = false; !done;) {
+        draw_case(&g, length);
+        trial *t = trial_plan(&d.c);
+        trial_fill(t);
+        trial_predict(t);
+        done = is_telling(t);
+        if (done && trial_load(t))
+            trial_run(t);
+        trial_close(t);
+    }
+}
+
+static void chains_meet_their_bounds(void)
+{
+    int64_t count = target.quick ? QUICK_COUNT : DEFAULT_COUNT;
+    for (int64_t i = 0; i < (target.random_count ? target.random_count : count); i++)
+        check_chain(target.seed + (uint64_t)i, 0);
+}
+
+static void longest_chains_meet_their_bounds(void)
+{
+    for (uint64_t i = 0; i < (target.quick ? 1 : 6); i++)
+        check_chain(target.seed + i, NF_MAX_STEPS);
+}
+
+void add_random_tests(void)
+{
+    ADD_TEST(chains_meet_their_bounds, QUICK);
+    ADD_TEST(longest_chains_meet_their_bounds, QUICK);
+}

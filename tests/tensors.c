@@ -1,0 +1,196 @@
+/* Allocation, views and transfers. */
+#include "harness/trial.h"
+
+#define LIST(...) ((const int64_t[]){__VA_ARGS__})
+
+/* A (2, 3, 4) tensor that holds 0 to 23. */
+static nf_tensor counting_tensor(void)
+{
+    float values[24];
+    for (size_t i = 0; i < COUNT(values); i++)
+        values[i] = (float)i;
+    nf_tensor tensor;
+    assert_ok(nf_tensor_alloc(target.context, NF_F32, 3, LIST(2, 3, 4), &tensor));
+    assert_ok(nf_upload(target.stream, &tensor, values, sizeof values));
+    return tensor;
+}
+
+#define assert_holds(tensor, ...)                                                                  \
+    check_holds(tensor, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}))
+
+static void check_holds(const nf_tensor *tensor, const float *want, size_t bytes)
+{
+    float got[24];
+    assert_ok(nf_download(target.stream, tensor, got, bytes));
+    assert_memory_equal(got, want, bytes);
+}
+
+static void views_select_the_right_elements(void)
+{
+    nf_tensor tensor = counting_tensor(), view;
+    assert_ok(nf_tensor_slice(&tensor, -1, 1, 2, &view));
+    assert_holds(&view, 1, 2, 5, 6, 9, 10, 13, 14, 17, 18, 21, 22);
+    assert_ok(nf_tensor_reshape(&view, 2, LIST(-1, 2), &view));
+    assert_ok(nf_tensor_slice(&view, 0, 2, 3, &view));
+    assert_ok(nf_tensor_permute(&view, (int[]){1, 0}, &view));
+    assert_holds(&view, 9, 13, 17, 10, 14, 18);
+    assert_int_equal(view.allocation, 0);
+
+    assert_ok(nf_tensor_per_channel(&view, 4, &view));
+    assert_memory_equal(view.shape, LIST(2, 3, 1, 1), 4 * sizeof(int64_t));
+    assert_holds(&view, 9, 13, 17, 10, 14, 18);
+    assert_ok(nf_tensor_reshape(&tensor, 1, LIST(24), &view));
+    assert_ok(nf_tensor_per_channel(&view, 3, &view));
+    assert_memory_equal(view.shape, LIST(1, 24, 1), 3 * sizeof(int64_t));
+    assert_ok(nf_tensor_free(target.context, &tensor));
+}
+
+static void impossible_views_are_refused(void)
+{
+    nf_tensor tensor = counting_tensor(), permuted, view = {.rank = 7};
+    assert_ok(nf_tensor_permute(&tensor, (int[]){2, 0, 1}, &permuted));
+    expect_invalid(nf_tensor_slice(&tensor, 3, 0, 1, &view), "axis");
+    expect_invalid(nf_tensor_slice(&tensor, 1, 2, 2, &view), "outside");
+    expect_invalid(nf_tensor_slice(&tensor, 1, -1, 1, &view), "outside");
+    expect_invalid(nf_tensor_slice(&tensor, 1, 1, INT64_MAX, &view), "outside");
+    expect_invalid(nf_tensor_reshape(&tensor, 2, LIST(5, -1), &view), "shape");
+    expect_invalid(nf_tensor_reshape(&tensor, 2, LIST(-1, -1), &view), "shape");
+    expect_invalid(nf_tensor_reshape(&permuted, 1, LIST(24), &view), "copy");
+    expect_invalid(nf_tensor_permute(&tensor, (int[]){0, 1, 1}, &view), "twice");
+    expect_invalid(nf_tensor_per_channel(&tensor, 4, &view), "shape");
+    expect_invalid(nf_tensor_slice(NULL, 0, 0, 0, &view), "NULL");
+    assert_memory_equal(&view, &(nf_tensor){.rank = 7}, sizeof view);
+    assert_ok(nf_tensor_free(target.context, &tensor));
+}
+
+static void alloc_like_is_dense_in_the_same_order(void)
+{
+    nf_tensor tensor = counting_tensor(), view, like;
+    assert_ok(nf_tensor_slice(&tensor, 2, 0, 3, &view));
+    assert_ok(nf_tensor_permute(&view, (int[]){0, 2, 1}, &view));
+    assert_ok(nf_tensor_alloc_like(target.context, NF_F16, &view, &like));
+    assert_memory_equal(like.shape, LIST(2, 3, 3), 3 * sizeof(int64_t));
+    assert_memory_equal(like.strides, LIST(9, 1, 3), 3 * sizeof(int64_t));
+    assert_int_equal(nf_tensor_bytes(&like), 36);
+    assert_ok(nf_tensor_free(target.context, &like));
+    assert_ok(nf_tensor_free(target.context, &tensor));
+}
+
+static void only_the_owner_frees_and_only_once(void)
+{
+    nf_tensor tensor = counting_tensor(), view, copy = tensor;
+    assert_ok(nf_tensor_slice(&tensor, 0, 1, 1, &view));
+    assert_ok(nf_tensor_free(target.context, &view));
+    assert_ok(nf_tensor_reshape(&tensor, 1, LIST(24), &tensor));
+    assert_ok(nf_tensor_slice(&tensor, 0, 22, 2, &tensor));
+    assert_holds(&tensor, 22, 23);
+
+    nf_context *other;
+    assert_ok(nf_context_create(&target.options, &other));
+    assert_ok(nf_tensor_alloc(other, NF_F32, 0, NULL, &view)); /* destroy frees it */
+    expect_invalid(nf_tensor_free(other, &tensor), "another context");
+    nf_context_destroy(other);
+
+    assert_ok(nf_tensor_free(target.context, &tensor));
+    assert_memory_equal(&tensor, &(nf_tensor){0}, sizeof tensor);
+    assert_ok(nf_tensor_free(target.context, &tensor));
+    expect_invalid(nf_tensor_free(target.context, &copy), "already freed");
+}
+
+static void import_aliases_on_the_cpu_and_copies_elsewhere(void)
+{
+    float host[] = {-1, 2, -3, 4};
+    nf_tensor tensor;
+    assert_ok(nf_tensor_import(target.stream, host, NF_F32, 2, LIST(2, 2), &tensor));
+    assert_ok(nf_run(target.stream, &tensor, (nf_step[]){nf_neg()}, 1, &tensor));
+    assert_holds(&tensor, 1, -2, 3, -4);
+    assert_ok(nf_tensor_free(target.context, &tensor));
+    require(host[0] == (target.device.backend == NF_BACKEND_CPU ? 1 : -1));
+}
+
+static void wrapped_memory_takes_the_given_strides(void)
+{
+    nf_tensor tensor = counting_tensor(), wrapped;
+    assert_ok(nf_tensor_wrap(tensor.memory, tensor.device, tensor.data, NF_F32, 2, LIST(2, 2),
+                             LIST(1, 5), &wrapped));
+    assert_holds(&wrapped, 0, 5, 1, 6);
+    assert_ok(nf_tensor_free(target.context, &wrapped));
+    assert_ok(nf_tensor_free(target.context, &tensor));
+}
+
+static void check_transfers(const test_case *c)
+{
+    trial *t = trial_open(c);
+    size_t bytes = nf_tensor_bytes(&t->x->view);
+    void *host = ref_alloc((int64_t)bytes, 1);
+    assert_ok(nf_download(t->stream, &t->x->view, host, bytes));
+    assert_ok(nf_upload(t->stream, &t->y->view, host, bytes));
+    if (trial_check(t) && memcmp(host, t->y->result, bytes) != 0)
+        trial_report(t, "the host array is not row-major");
+    free(host);
+    trial_close(t);
+}
+
+static void transfers_follow_strides_and_leave_the_gaps(void)
+{
+    static const tensor_spec views[] = {
+        {ROW_MAJOR, .layout.shift = 1},
+        {CHANNELS_LAST},
+        {ROW_MAJOR, .layout.gap = {0, 1, 2}},
+        {TRANSPOSED, .layout.spacing = 3, .layout.reversed = AXIS(1)},
+        {ROW_MAJOR, .layout.reversed = EVERY_AXIS},
+    };
+    for (size_t i = 0; i < COUNT(views); i++) {
+        test_case c = {
+            .x = views[i], .y = views[(i + 1) % COUNT(views)], .dtype = all_dtypes[i % 3]};
+        c.x.shape = (ref_shape)SIZES(3, 5, 7);
+        check_transfers(&c);
+    }
+    check_transfers(&(test_case){.x = {SHAPE(4, 3), .layout.repeated = AXIS(0)}});
+    check_transfers(&(test_case){.x = {SHAPE(4, 0)}});
+    check_transfers(&(test_case){.dtype = NF_F16});
+}
+
+static void bad_allocations_and_transfers_are_refused(void)
+{
+    nf_context *context = target.context;
+    nf_tensor tensor = counting_tensor(), kept = tensor;
+    float host[25] = {0};
+    const int64_t huge = INT64_C(1) << 32;
+    expect_invalid(nf_upload(target.stream, &tensor, host, sizeof host), "bytes");
+    expect_invalid(nf_download(target.stream, &tensor, host, 4), "bytes");
+    expect_invalid(nf_upload(target.stream, &tensor, NULL, 96), "NULL");
+    expect_invalid(nf_tensor_alloc(NULL, NF_F32, 1, LIST(1), &tensor), "context");
+    expect_invalid(nf_tensor_alloc(context, 0, 1, LIST(1), &tensor), "dtype");
+    expect_invalid(nf_tensor_alloc(context, NF_F32, 1, LIST(-1), &tensor), "negative");
+    expect_invalid(nf_tensor_alloc(context, NF_F32, 1, NULL, &tensor), "NULL");
+    expect_invalid(nf_tensor_alloc(context, NF_F32, 2, LIST(huge, huge), &tensor), "overflow");
+    expect_invalid(nf_tensor_wrap(0, 0, host, NF_F32, 1, LIST(1), NULL, &tensor), "memory");
+    expect_invalid(nf_tensor_import(target.stream, NULL, NF_F32, 1, LIST(1), &tensor), "NULL");
+    assert_memory_equal(&tensor, &kept, sizeof tensor);
+    assert_int_equal(nf_tensor_bytes(&(nf_tensor){0}), 0);
+    assert_int_equal(nf_dtype_size(0), 0);
+    assert_ok(nf_tensor_free(context, &tensor));
+}
+
+/* Not in the quick subset, since sanitizers end the program at such a request. */
+static void allocation_beyond_any_memory_is_an_error(void)
+{
+    nf_tensor tensor;
+    assert_int_equal(nf_tensor_alloc(target.context, NF_F32, 1, LIST(INT64_C(1) << 56), &tensor),
+                     NF_ERROR_OUT_OF_MEMORY);
+    check_case(&cases[0]);
+}
+
+void add_tensors_tests(void)
+{
+    ADD_TEST(views_select_the_right_elements, QUICK);
+    ADD_TEST(impossible_views_are_refused, QUICK);
+    ADD_TEST(alloc_like_is_dense_in_the_same_order, QUICK);
+    ADD_TEST(only_the_owner_frees_and_only_once, QUICK);
+    ADD_TEST(import_aliases_on_the_cpu_and_copies_elsewhere, QUICK);
+    ADD_TEST(wrapped_memory_takes_the_given_strides, QUICK);
+    ADD_TEST(transfers_follow_strides_and_leave_the_gaps, QUICK);
+    ADD_TEST(bad_allocations_and_transfers_are_refused, QUICK);
+    ADD_TEST(allocation_beyond_any_memory_is_an_error, FULL_RUN);
+}
