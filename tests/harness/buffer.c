@@ -151,7 +151,7 @@ static int64_t extract_result(buffer *b, uint16_t *after)
 
 static void append_position(char *text, const buffer *b, int64_t index)
 {
-    int64_t position[NF_MAX_RANK];
+    int64_t position[NF_MAX_RANK] = {0};
     for (int axis = b->spec.shape.rank - 1; axis >= 0; axis--) {
         position[axis] = index % b->spec.shape.size[axis];
         index /= b->spec.shape.size[axis];
