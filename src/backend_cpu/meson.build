@@ -1,0 +1,56 @@
+# The compiler flags of each instruction set. simd/NAME.h holds its primitives.
+cpu_isas = {'portable': []}
+if host_machine.cpu_family() == 'x86_64'
+  avx2_args = ['-mavx2', '-mfma', '-mf16c']
+  cpu_isas += {
+    'avx2': avx2_args,
+    'avx512': avx2_args + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl'],
+  }
+elif host_machine.cpu_family() == 'aarch64' and host_machine.endian() == 'little'
+  cpu_isas += {'neon': []}
+endif
+
+cpu_kernel_sources = files(
+  'kernels/execute.c',
+  'kernels/move.c',
+  'kernels/statistics.c',
+  'kernels/sweep.c',
+  'kernels/table.c',
+)
+
+# Without the first, loops with a condition stay scalar. It changes no result.
+cpu_kernel_args = cc.get_supported_arguments('-fno-trapping-math')
+
+foreach isa, isa_args : cpu_isas
+  library_parts += static_library(
+    'cpu_' + isa,
+    cpu_kernel_sources,
+    c_args: cpu_kernel_args + isa_args + [
+      '-DNF_ISA=' + isa,
+      '-DNF_ISA_HEADER="backend_cpu/simd/@0@.h"'.format(isa),
+    ],
+    include_directories: private_include,
+    gnu_symbol_visibility: 'hidden',
+    pic: true,
+  )
+endforeach
+
+library_sources += files(
+  'backend.c',
+  'bands.c',
+  'chain.c',
+  'host.c',
+  'isa.c',
+  'plan.c',
+  'pointwise.c',
+  'programs.c',
+  'records.c',
+  'threads.c',
+  'units.c',
+)
+library_args += '-DNF_HAVE_CPU'
+
+openmp_dep = dependency('openmp', required: get_option('openmp'))
+library_deps += openmp_dep
+
+backend_summary += {'CPU': cpu_isas.keys(), 'OpenMP': openmp_dep.found()}

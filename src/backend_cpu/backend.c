@@ -1,0 +1,260 @@
+/* The CPU back end's function table. All work is done by the time a call returns. */
+#include "core/backend.h"
+
+#include "backend_cpu/host.h"
+#include "backend_cpu/isa.h"
+#include "backend_cpu/job.h"
+#include "backend_cpu/scalar.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+typedef struct cpu_device {
+    nf_device base;
+    const nf_cpu_isa *isa;
+    int64_t cache_bytes;
+} cpu_device;
+
+typedef struct cpu_queue {
+    nf_queue base;
+    int threads;
+    nf_cpu_workspace *workspaces;
+    struct timespec started;
+} cpu_queue;
+
+static const cpu_device *device_of(const nf_queue *queue)
+{
+    return (const cpu_device *)queue->device;
+}
+
+static char *address_of(nf_address address)
+{
+    return (char *)address.data + address.offset;
+}
+
+/* Devices and memory --------------------------------------------------------------------------- */
+
+static nf_status count_devices(int *count)
+{
+    *count = 1;
+    return NF_OK;
+}
+
+static nf_status inspect(int index, const char *cap, nf_device_info *info, const nf_cpu_isa **isa)
+{
+    if (index != 0)
+        return nf_fail(NF_ERROR_UNAVAILABLE, "there is no cpu:%d; the CPU is device 0", index);
+    NF_TRY(nf_cpu_choose_isa(cap, isa));
+    *info = (nf_device_info){.size = sizeof *info,
+                             .backend = NF_BACKEND_CPU,
+                             .compute_units = nf_cpu_default_threads(),
+                             .memory_bytes = nf_cpu_memory_bytes()};
+    nf_cpu_model_name(info->name, sizeof info->name);
+    snprintf(info->features, sizeof info->features, "%s", (*isa)->name);
+    return NF_OK;
+}
+
+static nf_status query_device(int index, nf_device_info *info)
+{
+    const nf_cpu_isa *isa;
+    return inspect(index, NULL, info, &isa);
+}
+
+static nf_status open_device(const nf_device_request *request, nf_device **device)
+{
+    cpu_device found = {.cache_bytes = nf_cpu_cache_bytes()};
+    NF_TRY(inspect(request->index, request->cpu_isa, &found.base.info, &found.isa));
+    cpu_device *cpu = malloc(sizeof *cpu);
+    if (!cpu)
+        return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no memory for the CPU device");
+    *cpu = found;
+    *device = &cpu->base;
+    return NF_OK;
+}
+
+static void close_device(nf_device *device)
+{
+    free(device);
+}
+
+static nf_status allocate(nf_device *device, size_t bytes, void **data)
+{
+    (void)device;
+    if (posix_memalign(data, NF_CPU_LINE, bytes ? bytes : 1) != 0)
+        return nf_fail(NF_ERROR_OUT_OF_MEMORY, "could not allocate %zu bytes of host memory",
+                       bytes);
+    return NF_OK;
+}
+
+static void release(nf_device *device, void *data)
+{
+    (void)device;
+    free(data);
+}
+
+/* Queues --------------------------------------------------------------------------------------- */
+
+static nf_status open_queue(nf_device *device, const nf_queue_request *request, nf_queue **queue)
+{
+    if (request->wrap)
+        return nf_fail(NF_ERROR_INVALID, "the CPU back end has no native streams to wrap");
+    const int wanted = request->threads > 0 ? request->threads : device->info.compute_units;
+    const int threads = (int)min_i64(wanted, nf_cpu_max_threads());
+    void *workspaces;
+    NF_TRY(allocate(device, threads * sizeof(nf_cpu_workspace), &workspaces));
+    cpu_queue *cpu = malloc(sizeof *cpu);
+    if (!cpu) {
+        free(workspaces);
+        return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no memory for a CPU stream");
+    }
+    *cpu = (cpu_queue){.base.device = device, .threads = threads, .workspaces = workspaces};
+    *queue = &cpu->base;
+    return NF_OK;
+}
+
+static void close_queue(nf_queue *queue)
+{
+    free(((cpu_queue *)queue)->workspaces);
+    free(queue);
+}
+
+static nf_status wait_for_queue(nf_queue *queue)
+{
+    (void)queue;
+    return NF_OK;
+}
+
+/* An imported tensor is the host array itself, so the two sides of a transfer may overlap. */
+static nf_status upload(nf_queue *queue, nf_address to, const void *host, size_t bytes)
+{
+    (void)queue;
+    memmove(address_of(to), host, bytes);
+    return NF_OK;
+}
+
+static nf_status download(nf_queue *queue, nf_address from, void *host, size_t bytes)
+{
+    (void)queue;
+    memmove(host, address_of(from), bytes);
+    return NF_OK;
+}
+
+/* OpenMP's threads don't survive a fork, and a region in the child would wait for them forever. */
+static int threads_of(const nf_queue *queue)
+{
+    return nf_process_is_forked() ? 1 : ((const cpu_queue *)queue)->threads;
+}
+
+static nf_cpu_job job_on(nf_queue *queue)
+{
+    return (nf_cpu_job){.kernels = device_of(queue)->isa->kernels,
+                        .workspaces = ((cpu_queue *)queue)->workspaces};
+}
+
+/* Passes --------------------------------------------------------------------------------------- */
+
+static void plan_pass(const nf_queue *queue, const nf_pass *pass, nf_cpu_plan *plan)
+{
+    nf_cpu_plan_pass(pass, threads_of(queue), device_of(queue)->cache_bytes, plan);
+}
+
+static nf_status measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scratch_bytes)
+{
+    nf_cpu_plan plan;
+    plan_pass(queue, pass, &plan);
+    *scratch_bytes = plan.scratch_bytes;
+    return NF_OK;
+}
+
+static nf_status run_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch)
+{
+    static void (*const methods[])(const nf_cpu_job *) = {[NF_CPU_POINTWISE] = nf_cpu_run_pointwise,
+                                                          [NF_CPU_BANDS] = nf_cpu_run_bands,
+                                                          [NF_CPU_RESIDENT] = nf_cpu_run_resident,
+                                                          [NF_CPU_SPLIT] = nf_cpu_run_split,
+                                                          [NF_CPU_MERGE] = nf_cpu_run_merge};
+    nf_cpu_job job = job_on(queue);
+    job.pass = pass;
+    plan_pass(queue, pass, &job.plan);
+    if (job.plan.scratch_bytes)
+        job.scratch = address_of(scratch);
+    methods[job.plan.method](&job);
+    return NF_OK;
+}
+
+static void describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text)
+{
+    nf_cpu_plan plan;
+    plan_pass(queue, pass, &plan);
+    nf_cpu_describe_plan(pass, &plan, text);
+    nf_text_append(text, ", %s", device_of(queue)->isa->name);
+}
+
+/* Benchmarks ----------------------------------------------------------------------------------- */
+
+typedef struct copy_job {
+    nf_cpu_job base;
+    char *to;
+    const char *from;
+    int64_t bytes;
+} copy_job;
+
+static void copy_lines(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_t begin,
+                       int64_t end)
+{
+    (void)workspace;
+    const copy_job *c = (const copy_job *)job;
+    const int64_t at = begin * NF_CPU_LINE, bytes = min_i64(end * NF_CPU_LINE, c->bytes) - at;
+    if (job->plan.streams)
+        job->kernels->copy(c->to + at, c->from + at, bytes);
+    else
+        memcpy(c->to + at, c->from + at, (size_t)bytes);
+}
+
+static nf_status copy(nf_queue *queue, nf_address to, nf_address from, size_t bytes)
+{
+    copy_job job = {job_on(queue), address_of(to), address_of(from), (int64_t)bytes};
+    job.base.plan.streams = job.bytes > device_of(queue)->cache_bytes / 2;
+    const int threads = nf_cpu_useful_threads(threads_of(queue), job.bytes / element_bytes(NF_F32));
+    nf_cpu_parallel(&job.base, threads, divide_up(job.bytes, NF_CPU_LINE), copy_lines);
+    return NF_OK;
+}
+
+static nf_status start_timer(nf_queue *queue)
+{
+    clock_gettime(CLOCK_MONOTONIC, &((cpu_queue *)queue)->started);
+    return NF_OK;
+}
+
+static nf_status stop_timer(nf_queue *queue, double *seconds)
+{
+    const struct timespec started = ((cpu_queue *)queue)->started;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    *seconds =
+        (double)(now.tv_sec - started.tv_sec) + 1e-9 * (double)(now.tv_nsec - started.tv_nsec);
+    return NF_OK;
+}
+
+const nf_backend_table nf_cpu_backend = {
+    .backend = NF_BACKEND_CPU,
+    .memory = NF_MEMORY_HOST,
+    .count_devices = count_devices,
+    .query_device = query_device,
+    .open_device = open_device,
+    .close_device = close_device,
+    .allocate = allocate,
+    .release = release,
+    .open_queue = open_queue,
+    .close_queue = close_queue,
+    .wait = wait_for_queue,
+    .upload = upload,
+    .download = download,
+    .measure_pass = measure_pass,
+    .run_pass = run_pass,
+    .describe_pass = describe_pass,
+    .copy = copy,
+    .start_timer = start_timer,
+    .stop_timer = stop_timer,
+};

@@ -1,0 +1,302 @@
+#include "backend_cpu/chain.h"
+
+#include "backend_cpu/scalar.h"
+
+enum {
+    /* Below these lengths, a span for each run costs more than going through a stage. */
+    MIN_DENSE_RUN = 128,
+    MIN_BROADCAST_RUN = 256,
+    MIN_UNREPEATED_RUN = 512,
+    /* A shorter span has too few whole lines for streaming to pay. */
+    MIN_STREAMED_BYTES = 8 * NF_CPU_LINE
+};
+
+static const enum nf_pass_axis innermost_first[][NF_PASS_AXES] = {
+    [NF_GEOMETRY_ROWS] = {NF_R1, NF_R0, NF_K2, NF_K1, NF_K0},
+    [NF_GEOMETRY_COLUMNS] = {NF_R1, NF_K2, NF_R0, NF_K1, NF_K0},
+};
+
+static void start_walk(nf_cpu_walk *walk, char *origin, nf_dtype dtype)
+{
+    walk->origin = origin;
+    walk->dtype = dtype;
+    walk->rank = 0;
+    walk->offset = walk->stride[0] = walk->index[0] = 0;
+    walk->size[0] = 1;
+}
+
+static void add_axis(nf_cpu_walk *walk, int64_t size, int64_t stride)
+{
+    const int last = walk->rank - 1;
+    if (last >= 0 && stride == walk->size[last] * walk->stride[last]) {
+        walk->size[last] *= size;
+        return;
+    }
+    walk->size[walk->rank] = size;
+    walk->stride[walk->rank] = stride;
+    walk->index[walk->rank++] = 0;
+}
+
+void nf_cpu_walk_open(nf_cpu_walk *walk, const nf_view *view, const nf_cpu_box *box)
+{
+    int64_t offset = view->offset;
+    start_walk(walk, view->data, view->dtype);
+    for (int i = 0; i < NF_PASS_AXES; i++) {
+        const enum nf_pass_axis axis = innermost_first[box->geometry][i];
+        const int64_t stride = view->stride[axis] * element_bytes(view->dtype);
+        offset += box->start[axis] * stride;
+        if (box->size[axis] > 1)
+            add_axis(walk, box->size[axis], stride);
+    }
+    walk->origin += offset;
+    if (walk->rank == 0)
+        add_axis(walk, 1, element_bytes(view->dtype));
+}
+
+static void open_array(nf_cpu_walk *walk, float *array, enum nf_cpu_array kind,
+                       const nf_cpu_box *box)
+{
+    int64_t stride = sizeof(float);
+    start_walk(walk, (char *)array, NF_F32);
+    for (int i = 0; i < NF_PASS_AXES; i++) {
+        const enum nf_pass_axis axis = innermost_first[box->geometry][i];
+        const bool repeats = kind == NF_CPU_PER_GROUP && axis >= NF_R0;
+        if (box->size[axis] > 1)
+            add_axis(walk, box->size[axis], repeats ? 0 : stride);
+        stride *= repeats ? 1 : box->size[axis];
+    }
+    if (walk->rank == 0)
+        add_axis(walk, 1, sizeof(float));
+}
+
+/* Building ------------------------------------------------------------------------------------- */
+
+static bool has_runs(const nf_cpu_walk *walk, int64_t stride, int64_t length)
+{
+    return walk->stride[0] == stride && (walk->rank == 1 || walk->size[0] >= length);
+}
+
+static bool has_dense_runs(const nf_cpu_walk *walk, int64_t length)
+{
+    return has_runs(walk, element_bytes(walk->dtype), length);
+}
+
+/* If the view repeats a short pattern, as a per-channel weight does, splits its walk into that
+ * pattern and a walk whose runs are the pattern's repetitions. */
+static bool find_pattern(nf_cpu_cursor *cursor)
+{
+    nf_cpu_walk *walk = &cursor->walk;
+    int axis = 1;
+    int64_t period = walk->size[0];
+    while (axis < walk->rank && walk->stride[axis] != 0)
+        period *= walk->size[axis++];
+    if (axis == walk->rank || period > NF_CPU_MAX_PERIOD)
+        return false;
+    const int64_t run = period * walk->size[axis];
+    if (axis + 1 < walk->rank && run < NF_CPU_STAGED_SPAN)
+        return false;
+
+    cursor->period = period;
+    cursor->staged_offset = INT64_MIN;
+    cursor->pattern = *walk;
+    cursor->pattern.rank = axis + 1;
+    walk->rank -= axis;
+    for (int i = 0; i < walk->rank; i++) {
+        walk->size[i] = walk->size[i + axis];
+        walk->stride[i] = walk->stride[i + axis];
+    }
+    walk->size[0] = run;
+    return true;
+}
+
+static enum nf_cpu_access choose_access(nf_cpu_cursor *cursor, bool writes)
+{
+    const nf_cpu_walk *walk = &cursor->walk;
+    if (writes)
+        return has_dense_runs(walk, MIN_DENSE_RUN) ? NF_CPU_DIRECT : NF_CPU_SCATTERED;
+    if (has_runs(walk, 0, MIN_BROADCAST_RUN))
+        return NF_CPU_BROADCAST;
+    if (!has_dense_runs(walk, MIN_UNREPEATED_RUN) && find_pattern(cursor))
+        return NF_CPU_PERIODIC;
+    return has_dense_runs(walk, MIN_DENSE_RUN) ? NF_CPU_DIRECT : NF_CPU_GATHERED;
+}
+
+static nf_cpu_instruction *emit(nf_cpu_chain *chain, int code, float a, float b)
+{
+    nf_cpu_instruction *instruction = &chain->program[chain->instruction_count++];
+    *instruction = (nf_cpu_instruction){.code = code, .a = a, .b = b};
+    instruction[1].code = NF_CPU_CODE(NF_CPU_OP_END, NF_CPU_SCALAR);
+    return instruction;
+}
+
+static nf_cpu_cursor *next_cursor(nf_cpu_chain *chain)
+{
+    return &chain->cursors[chain->cursor_count];
+}
+
+/* Puts the next cursor, whose walk is open, to use. */
+static void bind(nf_cpu_chain *chain, int op, float a, bool local)
+{
+    nf_cpu_cursor *cursor = &chain->cursors[chain->cursor_count++];
+    cursor->local = local;
+    cursor->access = choose_access(cursor, op == NF_OP_STORE || op == NF_CPU_OP_STREAM);
+    int kind = cursor->access == NF_CPU_DIRECT ? (int)cursor->walk.dtype : NF_CPU_SCALAR;
+    if (cursor->access > NF_CPU_BROADCAST) {
+        cursor->stage = chain->stages[chain->stage_count++];
+        kind = NF_F32;
+    }
+    if (cursor->access == NF_CPU_SCATTERED) {
+        chain->scatters = true;
+        op = NF_OP_STORE;
+    }
+    if (op == NF_CPU_OP_STREAM)
+        chain->streams[chain->stream_count++] = cursor;
+    cursor->instruction = emit(chain, NF_CPU_CODE(op, kind), a, 0);
+}
+
+void nf_cpu_chain_open(nf_cpu_chain *chain, const nf_cpu_kernels *kernels, const nf_cpu_box *box)
+{
+    chain->kernels = kernels;
+    chain->box = *box;
+    chain->position = 0;
+    chain->instruction_count = chain->cursor_count = chain->stage_count = chain->stream_count = 0;
+    chain->scatters = false;
+}
+
+void nf_cpu_chain_add(nf_cpu_chain *chain, int op, const nf_view *view, float a, float b)
+{
+    if (!view) {
+        emit(chain, NF_CPU_CODE(op, NF_CPU_SCALAR), a, b);
+        return;
+    }
+    nf_cpu_walk_open(&next_cursor(chain)->walk, view, &chain->box);
+    bind(chain, op, a, false);
+}
+
+void nf_cpu_chain_add_array(nf_cpu_chain *chain, int op, float *array, enum nf_cpu_array kind)
+{
+    open_array(&next_cursor(chain)->walk, array, kind, &chain->box);
+    bind(chain, op, 0, true);
+}
+
+void nf_cpu_chain_add_prefetch(nf_cpu_chain *chain, const nf_view *view, int64_t ahead)
+{
+    nf_cpu_cursor *cursor = next_cursor(chain);
+    nf_cpu_walk_open(&cursor->walk, view, &chain->box);
+    if (ahead == 0 || !has_dense_runs(&cursor->walk, MIN_DENSE_RUN))
+        return;
+    chain->cursor_count++;
+    cursor->local = false;
+    cursor->access = NF_CPU_DIRECT;
+    cursor->instruction = emit(chain, NF_CPU_CODE(NF_CPU_OP_PREFETCH, (int)view->dtype), 0, 0);
+    cursor->instruction->ahead = ahead;
+}
+
+/* Running -------------------------------------------------------------------------------------- */
+
+static float *stage_pattern(const nf_cpu_chain *chain, nf_cpu_cursor *cursor)
+{
+    const nf_cpu_walk *walk = &cursor->walk;
+    if (cursor->staged_offset != walk->offset) {
+        nf_cpu_walk pattern = cursor->pattern;
+        pattern.offset = cursor->staged_offset = walk->offset;
+        /* A span may start anywhere in the period. */
+        chain->kernels->gather(&pattern, cursor->stage,
+                               min_i64(walk->size[0], NF_CPU_STAGED_SPAN + cursor->period));
+    }
+    return cursor->stage + walk->index[0] % cursor->period;
+}
+
+/* Points the cursor's instruction at the next `span` elements. */
+static void feed(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int64_t span)
+{
+    nf_cpu_walk *walk = &cursor->walk;
+    nf_cpu_instruction *instruction = cursor->instruction;
+    if (cursor->access == NF_CPU_DIRECT) {
+        instruction->data = walk->origin + walk->offset;
+    } else if (cursor->access == NF_CPU_BROADCAST) {
+        instruction->b = read_element(walk->origin + walk->offset, walk->dtype);
+    } else if (cursor->access == NF_CPU_PERIODIC) {
+        instruction->data = (char *)stage_pattern(chain, cursor);
+    } else {
+        instruction->data = (char *)cursor->stage;
+        if (cursor->access == NF_CPU_GATHERED)
+            chain->kernels->gather(walk, cursor->stage, span);
+        return;
+    }
+    walk_advance(walk, 0, span);
+}
+
+static int64_t next_span(const nf_cpu_chain *chain, int64_t count)
+{
+    int64_t span = count;
+    for (int i = 0; i < chain->cursor_count; i++) {
+        if (chain->cursors[i].access <= NF_CPU_PERIODIC)
+            span = min_i64(span, walk_left(&chain->cursors[i].walk, 0));
+    }
+    if (chain->stage_count == 0 || span <= NF_CPU_STAGED_SPAN)
+        return span;
+    if (chain->stream_count == 0)
+        return NF_CPU_STAGED_SPAN;
+    /* The cut is free to fall between two of the output's lines. */
+    const nf_cpu_walk *output = &chain->streams[chain->stream_count - 1]->walk;
+    const int64_t past = (int64_t)((uintptr_t)(output->origin + output->offset) % NF_CPU_LINE);
+    return NF_CPU_STAGED_SPAN - past / element_bytes(output->dtype);
+}
+
+/* Streams the whole lines of the last output, and of the others that are aligned like it. Values
+ * don't depend on one another, so where the span is cut changes no bits. */
+static void execute_streaming(const nf_cpu_chain *chain, int64_t span)
+{
+    const nf_cpu_cursor *last = chain->streams[chain->stream_count - 1];
+    const char *data = last->instruction->data;
+    const int64_t size = element_bytes(last->walk.dtype), bytes = span * size;
+    if (bytes < MIN_STREAMED_BYTES) {
+        chain->kernels->execute(chain->program, 0, span, false);
+        return;
+    }
+    const int64_t head = (int64_t)(-(uintptr_t)data % NF_CPU_LINE);
+    const int64_t tail = (bytes - head) % NF_CPU_LINE;
+    for (int i = 0; i < chain->stream_count; i++) {
+        nf_cpu_instruction *store = chain->streams[i]->instruction;
+        const nf_dtype dtype = chain->streams[i]->walk.dtype;
+        const bool alike = element_bytes(dtype) == size &&
+                           ((uintptr_t)store->data - (uintptr_t)data) % NF_CPU_LINE == 0;
+        store->code = NF_CPU_CODE(alike ? NF_CPU_OP_STREAM : NF_OP_STORE, (int)dtype);
+        if (tail) /* or the miss on this line would hold up the stores behind it */
+            __builtin_prefetch(store->data + (span - 1) * element_bytes(dtype), 1);
+    }
+    const int64_t begin = head / size, end = span - tail / size;
+    if (head)
+        chain->kernels->execute(chain->program, 0, begin, false);
+    chain->kernels->execute(chain->program, begin, end, true);
+    if (tail)
+        chain->kernels->execute(chain->program, end, span, false);
+}
+
+void nf_cpu_chain_run(nf_cpu_chain *chain, int64_t position, int64_t count)
+{
+    nf_cpu_cursor *const cursors = chain->cursors, *const end = cursors + chain->cursor_count;
+    for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++) {
+        if (position != chain->position)
+            walk_seek(&cursor->walk, position);
+        if (cursor->local)
+            cursor->walk.offset = 0;
+    }
+    chain->position = position + count;
+
+    while (count > 0) {
+        const int64_t span = next_span(chain, count);
+        for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++)
+            feed(chain, cursor, span);
+        if (chain->stream_count)
+            execute_streaming(chain, span);
+        else
+            chain->kernels->execute(chain->program, 0, span, false);
+        for (nf_cpu_cursor *cursor = cursors; chain->scatters && cursor < end; cursor++) {
+            if (cursor->access == NF_CPU_SCATTERED)
+                chain->kernels->scatter(&cursor->walk, cursor->stage, span);
+        }
+        count -= span;
+    }
+}

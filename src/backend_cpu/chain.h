@@ -1,0 +1,78 @@
+/* A chain binds a program to views. It numbers the values of a box in the order they are visited,
+ * and runs any range of them in *spans*, over which every operand is a dense array or a scalar. */
+#ifndef NF_CPU_CHAIN_H
+#define NF_CPU_CHAIN_H
+
+#include "backend_cpu/kernels.h"
+
+enum {
+    /* The longest span while an operand goes through a stage: several stages must fit in L1. */
+    NF_CPU_STAGED_SPAN = 1024,
+    NF_CPU_MAX_PERIOD = NF_CPU_PANEL_GROUPS, /* of a pattern that is staged once and reused */
+    /* The operands, x, y and three coefficients. */
+    NF_CPU_MAX_STAGES = NF_PASS_MAX_OPERANDS + 5,
+    /* Besides, x and each operand may be prefetched. */
+    NF_CPU_MAX_CURSORS = NF_CPU_MAX_STAGES + NF_PASS_MAX_OPERANDS + 1,
+    /* Besides one for each cursor: the steps, a rounding for each store, exp and the end. */
+    NF_CPU_MAX_INSTRUCTIONS = NF_CPU_MAX_CURSORS + NF_PASS_MAX_STEPS + 2
+};
+
+/* A part of a pass, visited in the order of its geometry. */
+typedef struct nf_cpu_box {
+    enum nf_geometry geometry;
+    int64_t start[NF_PASS_AXES], size[NF_PASS_AXES];
+} nf_cpu_box;
+
+/* Starts a walk at the box's first value, with every axis merged that can be. */
+void nf_cpu_walk_open(nf_cpu_walk *walk, const nf_view *view, const nf_cpu_box *box);
+
+/* How a view gets to or from its instruction. */
+enum nf_cpu_access {
+    NF_CPU_DIRECT,    /* long dense runs, used where they lie */
+    NF_CPU_BROADCAST, /* long runs of one value, which becomes the instruction's scalar */
+    NF_CPU_PERIODIC,  /* a short pattern that repeats: a run is all its repetitions */
+    NF_CPU_GATHERED,  /* anything else that is read, copied to a stage for each span */
+    NF_CPU_SCATTERED  /* anything else that is written */
+};
+
+typedef struct nf_cpu_cursor {
+    enum nf_cpu_access access;
+    bool local; /* a workspace array, which starts afresh at each nf_cpu_chain_run */
+    nf_cpu_instruction *instruction;
+    float *stage;
+    nf_cpu_walk walk;
+
+    nf_cpu_walk pattern; /* PERIODIC: one period, from the walk's offset */
+    int64_t period, staged_offset;
+} nf_cpu_cursor;
+
+typedef struct nf_cpu_chain {
+    const nf_cpu_kernels *kernels;
+    nf_cpu_box box;
+    int64_t position; /* where the cursors stand */
+    int instruction_count, cursor_count, stage_count, stream_count;
+    bool scatters;
+    nf_cpu_cursor *streams[NF_PASS_MAX_OPERANDS + 1];
+    nf_cpu_instruction program[NF_CPU_MAX_INSTRUCTIONS];
+    nf_cpu_cursor cursors[NF_CPU_MAX_CURSORS];
+    _Alignas(NF_CPU_LINE) float stages[NF_CPU_MAX_STAGES]
+                                      [NF_CPU_STAGED_SPAN + NF_CPU_MAX_PERIOD + 5 * NF_CPU_SLACK];
+} nf_cpu_chain;
+
+/* Building: open, then add a LOAD and whatever follows it. */
+void nf_cpu_chain_open(nf_cpu_chain *chain, const nf_cpu_kernels *kernels, const nf_cpu_box *box);
+
+/* Adds an instruction. `view` is NULL where there is no operand, or it is the scalar b. A STREAM
+ * that the view does not suit becomes a STORE. */
+void nf_cpu_chain_add(nf_cpu_chain *chain, int op, const nf_view *view, float a, float b);
+
+/* Adds an instruction on a workspace array, with an element for each group or for each value. */
+enum nf_cpu_array { NF_CPU_PER_GROUP, NF_CPU_PER_VALUE };
+void nf_cpu_chain_add_array(nf_cpu_chain *chain, int op, float *array, enum nf_cpu_array kind);
+
+/* Adds a prefetch of the view `ahead` bytes on, if it has long dense runs. */
+void nf_cpu_chain_add_prefetch(nf_cpu_chain *chain, const nf_view *view, int64_t ahead);
+
+void nf_cpu_chain_run(nf_cpu_chain *chain, int64_t position, int64_t count);
+
+#endif

@@ -1,0 +1,14 @@
+/* How the kernels ask for one specialized copy of a loop. */
+#ifndef NF_CPU_INLINE_H
+#define NF_CPU_INLINE_H
+
+/* Constant arguments of such a function select its code, and its vectors stay in registers. */
+#ifdef __OPTIMIZE__
+#define NF_INLINE static inline __attribute__((always_inline))
+#else
+#define NF_INLINE static inline
+#endif
+
+#define NF_UNROLLED _Pragma("GCC unroll 16")
+
+#endif

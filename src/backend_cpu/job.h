@@ -1,0 +1,83 @@
+/* A pass being run: what its threads share, what each one owns, and the parts that every method
+ * is made of. */
+#ifndef NF_CPU_JOB_H
+#define NF_CPU_JOB_H
+
+#include "backend_cpu/chain.h"
+#include "backend_cpu/plan.h"
+#include "backend_cpu/threads.h"
+
+enum { NF_CPU_TABLE_LENGTH = NF_CPU_PANEL_GROUPS + NF_CPU_SLACK };
+
+/* One thread's memory. It belongs to the queue, and a pass touches only the pages it needs. */
+struct nf_cpu_workspace {
+    nf_cpu_chain before, after; /* the statistic */
+    _Alignas(NF_CPU_LINE) float held[NF_CPU_HELD_VALUES + NF_CPU_SLACK];
+    float coefficients[3][NF_CPU_TABLE_LENGTH];
+    double summaries[4][3][NF_CPU_TABLE_LENGTH];
+};
+
+static inline nf_cpu_summaries nf_cpu_summary_table(nf_cpu_workspace *workspace, int which)
+{
+    double(*table)[NF_CPU_TABLE_LENGTH] = workspace->summaries[which];
+    return (nf_cpu_summaries){table[0], table[1], table[2]};
+}
+
+static inline nf_cpu_coefficients nf_cpu_coefficient_table(nf_cpu_workspace *workspace)
+{
+    float(*table)[NF_CPU_TABLE_LENGTH] = workspace->coefficients;
+    return (nf_cpu_coefficients){table[0], table[1], table[2]};
+}
+
+struct nf_cpu_job {
+    const nf_pass *pass;
+    nf_cpu_plan plan;
+    const nf_cpu_kernels *kernels;
+    nf_cpu_workspace *workspaces; /* one for each thread */
+    void *scratch;
+};
+
+/* The methods. */
+void nf_cpu_run_pointwise(const nf_cpu_job *job);
+void nf_cpu_run_bands(const nf_cpu_job *job);
+void nf_cpu_run_resident(const nf_cpu_job *job);
+void nf_cpu_run_split(const nf_cpu_job *job);
+void nf_cpu_run_merge(const nf_cpu_job *job);
+
+/* Chains --------------------------------------------------------------------------------------- */
+
+nf_cpu_box nf_cpu_whole_box(const nf_pass *pass);
+
+/* Whether the pass writes a value of y for each value of x, and so goes over them twice. */
+static inline bool nf_cpu_normalizes(const nf_pass *pass)
+{
+    return pass->y.data && !NF_STAT_REDUCES(pass->statistic);
+}
+
+/* Opens `before`, from x to `held`. Unless it `writes`, its stores only round. */
+void nf_cpu_open_before(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
+                        bool writes);
+
+/* What `after` starts from. */
+enum nf_cpu_source { NF_CPU_FROM_X, NF_CPU_FROM_HELD, NF_CPU_FROM_EXPONENTIALS };
+
+/* Opens `after`, which applies the workspace's coefficients and ends in y. After a reduction it
+ * ignores the source, and has one value for each group of the box. */
+void nf_cpu_open_after(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
+                       enum nf_cpu_source source);
+
+/* Has the chain prefetch x and the large operands, `count` places further along `axis`. */
+void nf_cpu_prefetch_along(const nf_cpu_job *job, nf_cpu_chain *chain, enum nf_pass_axis axis,
+                           int64_t count);
+
+/* The same, a little further in the order of the chain's box. */
+void nf_cpu_prefetch_onward(const nf_cpu_job *job, nf_cpu_chain *chain);
+
+/* Records -------------------------------------------------------------------------------------- */
+
+/* Turns the summaries of `groups` groups, from number `first` on, into coefficients. It reads
+ * them from the records if those are given, and else writes records and running statistics. */
+void nf_cpu_conclude(const nf_cpu_job *job, const nf_cpu_summaries *summaries, int64_t first,
+                     int64_t groups, const nf_cpu_coefficients *coefficients);
+
+#endif

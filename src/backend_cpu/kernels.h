@@ -1,0 +1,98 @@
+/* The kernels: all the code that is compiled once per instruction set. They know nothing of
+ * passes, geometries or threads. */
+#ifndef NF_CPU_KERNELS_H
+#define NF_CPU_KERNELS_H
+
+#include "backend_cpu/walk.h"
+
+enum {
+    NF_CPU_LINE = 64, /* bytes in a cache line */
+    /* How far ahead of a sequential read to prefetch: what one core reads in a trip to memory. */
+    NF_CPU_PREFETCH_BYTES = 4096,
+    NF_CPU_SLACK = 32, /* floats that a kernel may touch past the end of a workspace array */
+    /* A column of a panel is summed in sequence, which is accurate up to this many values. */
+    NF_CPU_COLUMN_LENGTH = 64,
+    NF_CPU_PANEL_GROUPS = 1024 /* the most in one panel; bounds arrays on the stack */
+};
+
+/* Programs -------------------------------------------------------------------------------------
+ * A program is a LOAD, any operations and an END. It runs on a block of values in registers. */
+
+enum { NF_CPU_OP_LOAD = NF_OP_COUNT, NF_CPU_OP_STREAM, NF_CPU_OP_PREFETCH, NF_CPU_OP_END };
+
+/* An instruction's operand is NF_CPU_SCALAR, which is `b`, or an array of an nf_dtype. */
+enum { NF_CPU_SCALAR = 0, NF_CPU_OPERAND_KINDS = 4 };
+#define NF_CPU_CODE(op, kind) ((op)*NF_CPU_OPERAND_KINDS + (kind))
+
+/* STORE leaves the value as it is. STREAM is a STORE that bypasses the cache. PREFETCH asks for
+ * the lines `ahead` bytes after its operand's. */
+typedef struct nf_cpu_instruction {
+    int code;
+    float a, b;
+    char *data;
+    int64_t ahead;
+} nf_cpu_instruction;
+
+/* Statistics ----------------------------------------------------------------------------------- */
+
+/* Rows of contiguous values. Each row is a group, or with `by_column` each column. */
+typedef struct nf_cpu_panel {
+    const char *data;
+    nf_dtype dtype;
+    int rows, width;
+    int64_t pitch; /* bytes from row to row */
+    bool by_column;
+    int64_t ahead;       /* bytes from each value to one worth prefetching */
+    float *exponentials; /* unless NULL, softmax by rows leaves exp(v - max) here, densely */
+} nf_cpu_panel;
+
+/* What is known of some values of each of several groups:
+ *
+ *     statistic              center     total
+ *     moments                mean       sum of squared deviations
+ *     softmax, logsumexp     maximum    sum of exp(v - maximum)
+ *     the others             0          the sum of v, abs(v) or v^2, or the extreme value
+ */
+typedef struct nf_cpu_summaries {
+    double *count, *center, *total;
+} nf_cpu_summaries;
+
+static inline nf_cpu_summaries nf_cpu_summaries_from(nf_cpu_summaries all, int64_t first)
+{
+    return (nf_cpu_summaries){all.count + first, all.center + first, all.total + first};
+}
+
+/* What is left to do for each group. Moments give (v - shift - low) * scale, RMS v * scale, L1 and
+ * L2 v / scale, softmax exp(v - shift) * scale, log_softmax v - shift - low, and a reduction's
+ * result is `scale`. */
+typedef struct nf_cpu_coefficients {
+    float *shift, *low, *scale;
+} nf_cpu_coefficients;
+
+typedef struct nf_cpu_kernels {
+    /* Runs a program on elements `begin` to `end` of its operands. With `stream`, the range must
+     * be whole cache lines of each STREAM's operand; without, STREAM is STORE. */
+    void (*execute)(const nf_cpu_instruction *program, int64_t begin, int64_t end, bool stream);
+    /* Call before another thread reads what this one streamed. */
+    void (*fence)(void);
+
+    /* Move the walk's next `count` elements to or from a workspace array. */
+    void (*gather)(nf_cpu_walk *walk, float *to, int64_t count);
+    void (*scatter)(nf_cpu_walk *walk, const float *from, int64_t count);
+    void (*copy)(char *to, const char *from, int64_t bytes); /* streams */
+
+    /* A group's result depends only on its own values and their order. */
+    void (*summarize)(enum nf_statistic statistic, const nf_cpu_panel *panel,
+                      const nf_cpu_summaries *summaries);
+    /* Merges summary i * stride of `from` into summary i of `into`. */
+    void (*merge)(enum nf_statistic statistic, const nf_cpu_summaries *into,
+                  const nf_cpu_summaries *from, int64_t stride, int64_t groups);
+    void (*finish)(enum nf_statistic statistic, float eps, const nf_cpu_summaries *summaries,
+                   int64_t groups, const nf_cpu_coefficients *coefficients);
+} nf_cpu_kernels;
+
+/* Each exists only in builds for its architecture. */
+extern const nf_cpu_kernels nf_cpu_kernels_portable, nf_cpu_kernels_avx2, nf_cpu_kernels_avx512,
+    nf_cpu_kernels_neon;
+
+#endif

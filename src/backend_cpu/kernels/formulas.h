@@ -1,0 +1,250 @@
+/* The formula of each pointwise operation in core/ops.h, for every instruction set. */
+#ifndef NF_CPU_KERNELS_FORMULAS_H
+#define NF_CPU_KERNELS_FORMULAS_H
+
+#include "backend_cpu/kernels/vector.h"
+
+#define LOG2_E 1.44269504F
+
+/* Horner's rule, from the highest power down. */
+NF_INLINE vec polynomial(vec v, const float *coefficients, int count)
+{
+    vec sum = vec_splat(coefficients[0]);
+    NF_UNROLLED
+    for (int i = 1; i < count; i++)
+        sum = vec_fma(sum, v, vec_splat(coefficients[i]));
+    return sum;
+}
+
+/* 2^(v * factor) is half_scale * (2 + fraction * slope). */
+typedef struct power {
+    vec half_scale, fraction, slope;
+} power;
+
+/* v * factor must lie within -126.4 and 128.4. At the low end the scale is exactly 0, so there
+ * are no denormals, and at the high end only the final product overflows. */
+NF_INLINE power split_power(vec v, float factor)
+{
+    /* A minimax fit of 2 (2^f - 1) / f for abs(f) <= 1/2, with a relative error of 4.4e-7. */
+    static const float slope[] = {2 * 0.0013333551F, 2 * 0.00966625181F, 2 * 0.0555050021F,
+                                  2 * 0.240223513F, 2 * 0.693147143F};
+    /* Adding this rounds to an integer n, and leaves the exponent of 2^(n - 1) in the low bits. */
+    const vec shifter = vec_splat(0x1.8p23F + 126), scale = vec_splat(factor);
+    const vec shifted = factor == 1 ? v + shifter : vec_fma(v, scale, shifter);
+    const vec minus_n = shifter - shifted;
+    const vec fraction = factor == 1 ? v + minus_n : vec_fma(v, scale, minus_n);
+    return (power){(vec)((vec_bits)shifted << 23), fraction, polynomial(fraction, slope, 5)};
+}
+
+NF_INLINE vec vec_power(vec v, float factor)
+{
+    const power p = split_power(v, factor);
+    return p.half_scale * vec_fma(p.fraction, p.slope, vec_splat(2));
+}
+
+NF_INLINE vec vec_clamp(vec v, float low, float high)
+{
+    return vec_min(vec_splat(high), vec_max(vec_splat(low), v));
+}
+
+/* Arguments beyond these make exp 0 and infinite. */
+#define EXP_LOW (-87.3F)
+#define EXP_HIGH 88.9F
+
+NF_INLINE vec vec_exp(vec v)
+{
+    return vec_power(vec_clamp(v, EXP_LOW, EXP_HIGH), LOG2_E);
+}
+
+NF_INLINE vec vec_exp_of_minus(vec v)
+{
+    return vec_power(vec_clamp(v, -EXP_HIGH, -EXP_LOW), -LOG2_E);
+}
+
+/* 2^(v * factor) - 1, without cancellation near 0. */
+NF_INLINE vec vec_power_minus_one(vec v, float factor)
+{
+    const power p = split_power(v, factor);
+    const vec rest = vec_fma(p.half_scale, vec_splat(2), vec_splat(-1));
+    return vec_fma(p.half_scale, p.fraction * p.slope, rest);
+}
+
+/* log(1 + v) for v from 0 to 1, as the series of 2 atanh(v / (2 + v)). */
+NF_INLINE vec vec_log1p(vec v)
+{
+    static const float series[] = {2.0F / 11, 2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3, 2};
+    const vec s = v / (v + 2.0F);
+    const vec floored = vec_max(vec_splat(0x1p-20F), s); /* or its square might be denormal */
+    return s * polynomial(floored * floored, series, 6);
+}
+
+/* Unary operations ----------------------------------------------------------------------------- */
+
+/* A step's scalars. */
+typedef struct scalars {
+    float a, b;
+} scalars;
+
+#define UNARY(name) NF_INLINE vec op_##name(vec v, __attribute__((unused)) scalars s)
+
+UNARY(relu)
+{
+    return vec_max(vec_splat(0), v);
+}
+
+UNARY(clamp)
+{
+    return vec_clamp(v, s.a, s.b);
+}
+
+UNARY(elu)
+{
+    const vec below = vec_power_minus_one(vec_clamp(v, EXP_LOW, 0), LOG2_E);
+    return vec_if_less(vec_splat(0), v, v * s.b, below * s.a);
+}
+
+UNARY(sigmoid)
+{
+    return 1.0F / (1.0F + vec_exp_of_minus(v));
+}
+
+UNARY(tanh)
+{
+    const vec e = vec_power_minus_one(vec_clamp(v, -10, 10), 2 * LOG2_E);
+    return e / (e + 2.0F);
+}
+
+UNARY(gelu)
+{
+    /* log2 of the normal distribution's tail beyond abs(v): a minimax fit that uses 42% of GELU's
+     * allowance, and keeps falling outside the fitted range. */
+    static const float log_tail[] = {-0.0004789829F, 0.00714555054F, -0.0520515881F,
+                                     -0.459646683F,  -1.15100092F,   -1};
+    const vec tail = vec_power(vec_max(vec_splat(-126), polynomial(vec_abs(v), log_tail, 6)), 1);
+    return v * vec_if_less(v, vec_splat(0), tail, 1.0F - tail);
+}
+
+UNARY(gelu_tanh)
+{
+    /* (1 + tanh(u)) / 2 is the sigmoid of 2u. */
+    const float c = 1.59576912F;
+    const vec twice_u = v * vec_fma(v * v, vec_splat(c * 0.044715F), vec_splat(c));
+    return v / (1.0F + vec_exp_of_minus(twice_u));
+}
+
+UNARY(silu)
+{
+    return v / (1.0F + vec_exp_of_minus(v));
+}
+
+UNARY(mish)
+{
+    /* tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2), and rounds to 1 well below v = 20. */
+    const vec e = vec_power(vec_clamp(v, EXP_LOW, 20), LOG2_E), n = e * (e + 2.0F);
+    return v * (n / (n + 2.0F));
+}
+
+UNARY(softplus)
+{
+    const vec z = v * s.a;
+    const vec smooth = vec_max(vec_splat(0), z) + vec_log1p(vec_exp_of_minus(vec_abs(z)));
+    return vec_if_less(vec_splat(s.b), z, v, smooth / s.a);
+}
+
+UNARY(softsign)
+{
+    return v / (1.0F + vec_abs(v));
+}
+
+UNARY(hardsigmoid)
+{
+    return vec_clamp(v + 3.0F, 0, 6) * (1.0F / 6);
+}
+
+UNARY(hardswish)
+{
+    return v * op_hardsigmoid(v, s);
+}
+
+UNARY(exp)
+{
+    return vec_exp(v);
+}
+
+UNARY(round_f16)
+{
+    return vec_widen_f16(vec_pack_f16(v, v));
+}
+
+UNARY(round_bf16)
+{
+    const vec_bits bits = (vec_bits)v;
+    return vec_if_nan(v, v, (vec)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000));
+}
+
+UNARY(fill)
+{
+    (void)v;
+    return vec_splat(s.a);
+}
+
+/* Binary operations ---------------------------------------------------------------------------- */
+
+NF_INLINE vec vec_minimum(vec a, vec b)
+{
+    return vec_if_nan(a, a, vec_min(a, b));
+}
+
+NF_INLINE vec vec_maximum(vec a, vec b)
+{
+    return vec_if_nan(a, a, vec_max(a, b));
+}
+
+#define BINARY(name) NF_INLINE vec op_##name(vec v, vec t, __attribute__((unused)) scalars s)
+
+BINARY(add)
+{
+    return v + t;
+}
+
+BINARY(sub)
+{
+    return v - t;
+}
+
+BINARY(mul)
+{
+    return v * t;
+}
+
+BINARY(mul_offset)
+{
+    return v * (t + s.a);
+}
+
+BINARY(div)
+{
+    return v / t;
+}
+
+BINARY(div_std)
+{
+    return v * (1.0F / vec_sqrt(t + s.a)); /* so that a scalar t costs one division a block */
+}
+
+BINARY(minimum)
+{
+    return vec_minimum(v, t);
+}
+
+BINARY(maximum)
+{
+    return vec_maximum(v, t);
+}
+
+BINARY(prelu)
+{
+    return vec_if_less(vec_splat(0), v, v, t * v);
+}
+
+#endif

@@ -1,0 +1,110 @@
+/* Moving data: between any view and a dense f32 array, and the plain copy. */
+#include "backend_cpu/kernels/entries.h"
+#include "backend_cpu/kernels/vector.h"
+
+/* `count` runs of `length` elements, `pitch` bytes apart, whose elements are `stride` apart. */
+typedef struct runs {
+    char *data;
+    int64_t count, length, pitch, stride;
+} runs;
+
+/* Takes as many whole runs from the walk as make at most `limit` elements, or a part of one. */
+NF_INLINE runs take_runs(nf_cpu_walk *walk, int64_t limit)
+{
+    runs r = {walk->origin + walk->offset, 1, min_i64(limit, walk_left(walk, 0)), 0,
+              walk->stride[0]};
+    if (r.length < walk->size[0] || walk->rank == 1) {
+        walk_advance(walk, 0, r.length);
+        return r;
+    }
+    r.count = walk_left(walk, 1);
+    if (r.count * r.length > limit)
+        r.count = limit / r.length;
+    r.pitch = walk->stride[1];
+    walk_advance(walk, 1, r.count);
+    return r;
+}
+
+/* A run's last vector may spill into the next run's place, which is written after it. */
+NF_INLINE void gather_runs(runs r, nf_dtype dtype, float *to)
+{
+    if (r.stride == 0) {
+        for (int64_t run = 0; run < r.count; run++, to += r.length) {
+            const vec v = vec_splat(read_element(r.data + run * r.pitch, dtype));
+            for (int64_t i = 0; i < r.length; i += LANES)
+                vec_write(to + i, v);
+        }
+    } else if (r.stride == element_bytes(dtype)) {
+        for (int64_t run = 0; run < r.count; run++, to += r.length) {
+            for (int64_t i = 0; i < r.length; i += LANES)
+                vec_write(to + i, vec_load(r.data + run * r.pitch, dtype, i, (int)(r.length - i)));
+        }
+    } else {
+        for (int64_t run = 0; run < r.count; run++, to += r.length) {
+            for (int64_t i = 0; i < r.length; i++)
+                to[i] = read_element(r.data + run * r.pitch + i * r.stride, dtype);
+        }
+    }
+}
+
+NF_INLINE void scatter_runs(runs r, nf_dtype dtype, const float *from)
+{
+    for (int64_t run = 0; run < r.count; run++, from += r.length) {
+        char *to = r.data + run * r.pitch;
+        if (r.stride == element_bytes(dtype)) {
+            for (int64_t i = 0; i < r.length; i += 2L * LANES) {
+                vec_store_pair(to, dtype, i, vec_read(from + i), vec_read(from + i + LANES),
+                               (int)(r.length - i), false);
+            }
+        } else {
+            for (int64_t i = 0; i < r.length; i++)
+                write_element(to + i * r.stride, dtype, from[i]);
+        }
+    }
+}
+
+void KERNEL(gather)(nf_cpu_walk *walk, float *to, int64_t count)
+{
+    for (int64_t done = 0; done < count;) {
+        const runs r = take_runs(walk, count - done);
+        if (walk->dtype == NF_F32)
+            gather_runs(r, NF_F32, to + done);
+        else if (walk->dtype == NF_F16)
+            gather_runs(r, NF_F16, to + done);
+        else
+            gather_runs(r, NF_BF16, to + done);
+        done += r.count * r.length;
+    }
+}
+
+void KERNEL(scatter)(nf_cpu_walk *walk, const float *from, int64_t count)
+{
+    for (int64_t done = 0; done < count;) {
+        const runs r = take_runs(walk, count - done);
+        if (walk->dtype == NF_F32)
+            scatter_runs(r, NF_F32, from + done);
+        else if (walk->dtype == NF_F16)
+            scatter_runs(r, NF_F16, from + done);
+        else
+            scatter_runs(r, NF_BF16, from + done);
+        done += r.count * r.length;
+    }
+}
+
+void KERNEL(fence)(void)
+{
+    vec_stream_fence();
+}
+
+void KERNEL(copy)(char *to, const char *from, int64_t bytes)
+{
+    int64_t at = min_i64(bytes, (int64_t)(-(uintptr_t)to % NF_CPU_LINE));
+    memcpy(to, from, (size_t)at);
+    for (; at + NF_CPU_LINE <= bytes; at += NF_CPU_LINE) {
+        prefetch(from, at + NF_CPU_PREFETCH_BYTES);
+        NF_UNROLLED
+        for (int i = 0; i < NF_CPU_LINE; i += VECTOR_BYTES)
+            vec_stream(to + at + i, vec_read(from + at + i));
+    }
+    memcpy(to + at, from + at, (size_t)(bytes - at));
+}

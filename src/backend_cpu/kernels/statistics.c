@@ -1,0 +1,260 @@
+/* Each statistic: its summary from sweeps, the merge of two summaries, and its coefficients.
+ * Summaries are doubles, so merging any number of them costs no accuracy. The loops run across
+ * groups and are left for the compiler to vectorize, which changes no bits. */
+#include "backend_cpu/kernels/entries.h"
+#include "backend_cpu/scalar.h"
+
+#include <float.h>
+
+enum {
+    /* Values whose mean is the first guess at a group's. For most data it is close enough. */
+    ROW_SAMPLE = 64,
+    COLUMN_SAMPLE = 8
+};
+
+static int groups_of(const nf_cpu_panel *panel)
+{
+    return panel->by_column ? panel->width : panel->rows;
+}
+
+static int length_of(const nf_cpu_panel *panel)
+{
+    return panel->by_column ? panel->rows : panel->width;
+}
+
+static void guess_means(const nf_cpu_panel *panel, sweep_arrays *a)
+{
+    nf_cpu_panel sample = *panel;
+    sample.ahead = 0;
+    if (sample.by_column)
+        sample.rows = (int)min_i64(sample.rows, COLUMN_SAMPLE);
+    else
+        sample.width = (int)min_i64(sample.width, ROW_SAMPLE);
+    KERNEL(sweep)(SWEEP_SUM, &sample, a);
+    const float share = 1.0F / (float)length_of(&sample);
+    for (int i = 0, groups = groups_of(panel); i < groups; i++)
+        a->center[i] = a->first[i] * share;
+}
+
+/* Moves each center that proved far from its mean onto it, and says whether any did. Far means
+ * that taking the offset out of the squares would cancel more than two bits. */
+static bool correct_means(int groups, float share, sweep_arrays *a)
+{
+    int moved = 0;
+    for (int i = 0; i < groups; i++) {
+        const float offset = a->second[i] * share;
+        const int far = (offset * a->second[i] > 0.75F * a->first[i]) | (a->first[i] > FLT_MAX);
+        a->center[i] += far ? offset : 0;
+        moved |= far;
+    }
+    return moved;
+}
+
+/* One sweep about a guessed mean, and a second if a guess was poor. Groups whose guess stays get
+ * the same bits again, so none depends on its neighbours. */
+static void summarize_moments(const nf_cpu_panel *panel, sweep_arrays *a, double *restrict mean,
+                              double *restrict m2)
+{
+    const int groups = groups_of(panel);
+    const double share = 1.0 / length_of(panel);
+    guess_means(panel, a);
+    KERNEL(sweep)(SWEEP_DEVIATIONS, panel, a);
+    if (correct_means(groups, (float)share, a))
+        KERNEL(sweep)(SWEEP_DEVIATIONS, panel, a);
+    for (int i = 0; i < groups; i++) {
+        const double offset = a->second[i] * share, squares = a->first[i] - offset * a->second[i];
+        mean[i] = a->center[i] + offset;
+        m2[i] = squares < 0 ? 0 : squares;
+    }
+}
+
+/* The maximum is kept finite. Then values of -inf add 0, +inf makes the total infinite and NaN
+ * makes it NaN, and merging needs no special cases. */
+static void summarize_exponentials(const nf_cpu_panel *panel, sweep_arrays *a,
+                                   double *restrict maximum, double *restrict total)
+{
+    const int groups = groups_of(panel);
+    nf_cpu_panel first_look = *panel;
+    first_look.ahead = 0; /* the slower sweep has more time to prefetch in */
+    KERNEL(sweep)(SWEEP_PEAK, &first_look, a);
+    for (int i = 0; i < groups; i++) {
+        const float capped = a->first[i] < FLT_MAX ? a->first[i] : FLT_MAX;
+        a->center[i] = capped > -FLT_MAX ? capped : -FLT_MAX;
+    }
+    KERNEL(sweep)(SWEEP_EXP, panel, a);
+    for (int i = 0; i < groups; i++) {
+        maximum[i] = a->center[i];
+        total[i] = a->first[i];
+    }
+}
+
+static bool is_exponential(enum nf_statistic statistic)
+{
+    return statistic == NF_STAT_SOFTMAX || statistic == NF_STAT_LOG_SOFTMAX ||
+           statistic == NF_STAT_LOGSUMEXP;
+}
+
+static sweep_kind only_sweep_of(enum nf_statistic statistic)
+{
+    switch (statistic) {
+    case NF_STAT_RMS:
+    case NF_STAT_L2:
+        return SWEEP_SQUARES;
+    case NF_STAT_L1:
+        return SWEEP_MAGNITUDES;
+    case NF_STAT_MAX:
+        return SWEEP_MAX;
+    case NF_STAT_MIN:
+        return SWEEP_MIN;
+    default:
+        return SWEEP_SUM;
+    }
+}
+
+void KERNEL(summarize)(enum nf_statistic statistic, const nf_cpu_panel *panel,
+                       const nf_cpu_summaries *summaries)
+{
+    const int groups = groups_of(panel), length = length_of(panel);
+    double *restrict count = summaries->count, *restrict center = summaries->center;
+    double *restrict total = summaries->total;
+    sweep_arrays a;
+    memset(a.center + groups, 0, NF_CPU_SLACK * sizeof(float)); /* for lanes past the last column */
+    for (int i = 0; i < groups; i++)
+        count[i] = length;
+    if (statistic == NF_STAT_MOMENTS) {
+        summarize_moments(panel, &a, center, total);
+    } else if (is_exponential(statistic)) {
+        summarize_exponentials(panel, &a, center, total);
+    } else {
+        KERNEL(sweep)(only_sweep_of(statistic), panel, &a);
+        for (int i = 0; i < groups; i++) {
+            center[i] = 0;
+            total[i] = a.first[i];
+        }
+    }
+}
+
+/* Merging -------------------------------------------------------------------------------------- */
+
+typedef struct summary {
+    double count, center, total;
+} summary;
+
+static inline summary merge_moments(summary a, summary b)
+{
+    const double count = a.count + b.count, gap = b.center - a.center;
+    const double move = gap * (b.count / count);
+    return (summary){count, a.center + move, a.total + b.total + gap * move * a.count};
+}
+
+static inline summary merge_exponentials(summary a, summary b)
+{
+    const summary high = a.center < b.center ? b : a, low = a.center < b.center ? a : b;
+    const double rescaled = low.total * exp(low.center - high.center);
+    return (summary){a.count + b.count, high.center, high.total + rescaled};
+}
+
+static inline summary merge_max(summary a, summary b)
+{
+    return (summary){a.count + b.count, 0, a.total > b.total || isnan(a.total) ? a.total : b.total};
+}
+
+static inline summary merge_min(summary a, summary b)
+{
+    return (summary){a.count + b.count, 0, a.total < b.total || isnan(a.total) ? a.total : b.total};
+}
+
+static inline summary merge_sums(summary a, summary b)
+{
+    return (summary){a.count + b.count, 0, a.total + b.total};
+}
+
+static inline void merge_each(summary (*merge)(summary, summary), double *restrict count,
+                              double *restrict center, double *restrict total,
+                              nf_cpu_summaries from, int64_t stride, int64_t groups)
+{
+    for (int64_t i = 0, j = 0; i < groups; i++, j += stride) {
+        const summary merged = merge((summary){count[i], center[i], total[i]},
+                                     (summary){from.count[j], from.center[j], from.total[j]});
+        count[i] = merged.count;
+        center[i] = merged.center;
+        total[i] = merged.total;
+    }
+}
+
+void KERNEL(merge)(enum nf_statistic statistic, const nf_cpu_summaries *into,
+                   const nf_cpu_summaries *from, int64_t stride, int64_t groups)
+{
+    double *count = into->count, *center = into->center, *total = into->total;
+    if (statistic == NF_STAT_MOMENTS && stride == 1)
+        merge_each(merge_moments, count, center, total, *from, 1, groups);
+    else if (statistic == NF_STAT_MOMENTS)
+        merge_each(merge_moments, count, center, total, *from, stride, groups);
+    else if (is_exponential(statistic))
+        merge_each(merge_exponentials, count, center, total, *from, stride, groups);
+    else if (statistic == NF_STAT_MAX)
+        merge_each(merge_max, count, center, total, *from, stride, groups);
+    else if (statistic == NF_STAT_MIN)
+        merge_each(merge_min, count, center, total, *from, stride, groups);
+    else
+        merge_each(merge_sums, count, center, total, *from, stride, groups);
+}
+
+/* Coefficients --------------------------------------------------------------------------------- */
+
+static void finish_norm(enum nf_statistic statistic, float eps, nf_cpu_summaries s, int64_t groups,
+                        float *restrict shift, float *restrict low, float *restrict scale)
+{
+    if (statistic == NF_STAT_MOMENTS) {
+        for (int64_t i = 0; i < groups; i++) {
+            shift[i] = (float)s.center[i];
+            low[i] = (float)(s.center[i] - shift[i]);
+            scale[i] = 1 / sqrtf((float)(s.total[i] / s.count[i]) + eps);
+        }
+    } else if (statistic == NF_STAT_RMS) {
+        for (int64_t i = 0; i < groups; i++)
+            scale[i] =
+                1 / sqrtf((float)(s.total[i] / s.count[i] + s.center[i] * s.center[i]) + eps);
+    } else {
+        for (int64_t i = 0; i < groups; i++) {
+            const float norm = (float)(statistic == NF_STAT_L1 ? s.total[i] : sqrt(s.total[i]));
+            scale[i] = norm < eps ? eps : norm;
+        }
+    }
+}
+
+static void finish_softmax(bool logarithmic, nf_cpu_summaries s, int64_t groups,
+                           float *restrict shift, float *restrict low, float *restrict scale)
+{
+    for (int64_t i = 0; i < groups; i++) {
+        shift[i] = (float)s.center[i];
+        low[i] = s.total[i] < INFINITY ? (float)s.total[i] : NAN;
+        scale[i] = 1 / low[i];
+    }
+    for (int64_t i = 0; logarithmic && i < groups; i++)
+        low[i] = logf(low[i]);
+}
+
+static void finish_reduction(enum nf_statistic statistic, nf_cpu_summaries s, int64_t groups,
+                             float *restrict result)
+{
+    for (int64_t i = 0; i < groups; i++) {
+        if (statistic == NF_STAT_LOGSUMEXP)
+            result[i] = (float)s.center[i] + logf((float)s.total[i]);
+        else
+            result[i] = (float)(statistic == NF_STAT_MEAN ? s.total[i] / s.count[i] : s.total[i]);
+    }
+}
+
+void KERNEL(finish)(enum nf_statistic statistic, float eps, const nf_cpu_summaries *summaries,
+                    int64_t groups, const nf_cpu_coefficients *coefficients)
+{
+    const nf_cpu_coefficients c = *coefficients;
+    if (NF_STAT_REDUCES(statistic))
+        finish_reduction(statistic, *summaries, groups, c.scale);
+    else if (is_exponential(statistic))
+        finish_softmax(statistic == NF_STAT_LOG_SOFTMAX, *summaries, groups, c.shift, c.low,
+                       c.scale);
+    else
+        finish_norm(statistic, eps, *summaries, groups, c.shift, c.low, c.scale);
+}

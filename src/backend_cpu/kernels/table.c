@@ -1,0 +1,12 @@
+#include "backend_cpu/kernels/entries.h"
+
+const nf_cpu_kernels KERNEL(kernels) = {
+    .execute = KERNEL(execute),
+    .fence = KERNEL(fence),
+    .gather = KERNEL(gather),
+    .scatter = KERNEL(scatter),
+    .copy = KERNEL(copy),
+    .summarize = KERNEL(summarize),
+    .merge = KERNEL(merge),
+    .finish = KERNEL(finish),
+};

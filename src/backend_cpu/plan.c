@@ -1,0 +1,150 @@
+#include "backend_cpu/plan.h"
+
+#include "backend_cpu/scalar.h"
+
+enum {
+    VALUES_PER_THREAD = 16384,    /* a few microseconds, which is what waking a thread costs */
+    CORE_CACHE_BYTES = 512 << 10, /* what the L2 of most cores keeps */
+
+    BAND_VALUES = 4096,    /* in f32, a third to a half of L1 */
+    LONGEST_BAND = 32768,  /* a held row of f32 and its weights still fit in L2 */
+    ROW_PIECE = 16384,     /* so that the last piece, up to twice this, can be held too */
+    WIDEST_VECTOR = 16,    /* floats */
+    NARROWEST_STRIP = 64,  /* columns that fill the accumulators of a sweep */
+    FOLDED_MIN_ROWS = 256, /* fewer don't pay for merging the folded columns */
+
+    /* A piece of columns has enough rows to pay for merging each group's columns, enough values
+     * to pay for its setup, and enough of each group to keep scratch under 1% of x. */
+    PIECE_MIN_ROWS = 512,
+    PIECE_MIN_VALUES = 32768,
+    PIECE_MIN_GROUP_VALUES = 2048
+};
+
+_Static_assert(LONGEST_BAND <= (int)NF_CPU_HELD_VALUES && 2 * ROW_PIECE <= NF_CPU_HELD_VALUES,
+               "rows and their pieces can be held");
+_Static_assert(NARROWEST_STRIP *WIDEST_VECTOR <= NF_CPU_PANEL_GROUPS, "folded rows fit a panel");
+
+static int64_t round_up(int64_t value, int64_t multiple)
+{
+    return divide_up(value, multiple) * multiple;
+}
+
+int nf_cpu_useful_threads(int threads, int64_t values)
+{
+    return (int)max_i64(1, min_i64(threads, values / VALUES_PER_THREAD));
+}
+
+/* In floating point, since broadcast sizes may multiply to anything. */
+static double view_bytes(const nf_pass *pass, const nf_view *view, enum nf_pass_axis first_axis)
+{
+    double bytes = (double)element_bytes(view->dtype);
+    for (int axis = first_axis; axis < NF_PASS_AXES; axis++)
+        bytes *= view->stride[axis] ? (double)pass->size[axis] : 1;
+    return bytes;
+}
+
+/* Of x and the operands, over the axes from `first_axis` on. */
+static double input_bytes(const nf_pass *pass, enum nf_pass_axis first_axis)
+{
+    double bytes = view_bytes(pass, &pass->x, first_axis);
+    for (int i = 0; i < pass->operand_count; i++)
+        bytes += view_bytes(pass, &pass->operands[i], first_axis);
+    return bytes;
+}
+
+static void plan_bands(const nf_pass *pass, nf_cpu_plan *plan)
+{
+    const int64_t band = min_i64(BAND_VALUES / nf_pass_group_length(pass), NF_CPU_PANEL_GROUPS);
+    plan->method = NF_CPU_BANDS;
+    plan->band = band > WIDEST_VECTOR ? band - band % WIDEST_VECTOR : max_i64(band, 1);
+    plan->threads = (int)min_i64(plan->threads, nf_pass_groups(pass));
+}
+
+static void cut_rows(const nf_pass *pass, nf_cpu_plan *plan)
+{
+    plan->length = nf_pass_group_length(pass);
+    plan->piece_length = ROW_PIECE;
+    plan->pieces = plan->length / ROW_PIECE;
+    plan->strip = 1;
+}
+
+static void cut_columns(const nf_pass *pass, nf_cpu_plan *plan)
+{
+    const int64_t groups = pass->size[NF_K2], width = pass->size[NF_R1], columns = groups * width;
+    plan->length = pass->size[NF_R0];
+    plan->fold = columns < NARROWEST_STRIP && plan->length >= FOLDED_MIN_ROWS ? WIDEST_VECTOR : 1;
+    const int64_t rows = max_i64(max_i64(PIECE_MIN_ROWS, PIECE_MIN_VALUES / columns),
+                                 divide_up(PIECE_MIN_GROUP_VALUES, width));
+    plan->piece_length = round_up(rows, NF_CPU_COLUMN_LENGTH * plan->fold);
+    plan->pieces = max_i64(1, plan->length / plan->piece_length);
+
+    /* Wide strips read memory in long runs, so they are narrowed only to give each thread one. */
+    const int64_t widest = NF_CPU_PANEL_GROUPS / width;
+    const int64_t tasks = pass->size[NF_K0] * pass->size[NF_K1] * plan->pieces;
+    int64_t strips = divide_up(groups, widest);
+    if (tasks < plan->threads)
+        strips = round_up(strips, divide_up(plan->threads, tasks));
+    const int64_t strip = round_up(divide_up(groups, strips), divide_up(NARROWEST_STRIP, width));
+    plan->strip = min_i64(groups, min_i64(strip, widest));
+}
+
+/* Both methods merge the same pieces in the same order, so the choice changes no bits. */
+static void plan_units(const nf_pass *pass, int64_t cache_bytes, nf_cpu_plan *plan)
+{
+    if (pass->geometry == NF_GEOMETRY_ROWS)
+        cut_rows(pass, plan);
+    else
+        cut_columns(pass, plan);
+    plan->strips = divide_up(pass->size[NF_K2], plan->strip);
+    plan->units = pass->size[NF_K0] * pass->size[NF_K1] * plan->strips;
+
+    /* Each thread has the unit it is on and the next in cache. A quarter more time is accepted
+     * from an uneven share of units. */
+    const double unit_bytes = input_bytes(pass, NF_R0) * (double)plan->strip;
+    const bool fits = 2 * unit_bytes * plan->threads <= (double)cache_bytes;
+    const bool even = round_up(plan->units, plan->threads) - plan->units <= plan->units / 4;
+    plan->method = plan->pieces == 1 || (fits && even) ? NF_CPU_RESIDENT : NF_CPU_SPLIT;
+    if (plan->method == NF_CPU_SPLIT) {
+        const size_t per_group = 3 * (plan->pieces * sizeof(double) + sizeof(float));
+        plan->scratch_bytes = per_group * nf_pass_groups(pass);
+    }
+    plan->threads = (int)min_i64(plan->threads, plan->units * plan->pieces);
+}
+
+void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_cpu_plan *plan)
+{
+    const int64_t length = nf_pass_group_length(pass);
+    const double bytes = input_bytes(pass, NF_K0) + view_bytes(pass, &pass->y, NF_K0);
+    *plan = (nf_cpu_plan){.fold = 1};
+    plan->threads = nf_cpu_useful_threads(threads, nf_pass_groups(pass) * length);
+    plan->prefetches = bytes > (double)CORE_CACHE_BYTES * plan->threads;
+    plan->streams = bytes > (double)cache_bytes;
+
+    if (pass->statistic == NF_STAT_NONE)
+        plan->method = NF_CPU_POINTWISE;
+    else if (pass->statistic == NF_STAT_MERGE)
+        plan->method = NF_CPU_MERGE;
+    else if (pass->geometry == NF_GEOMETRY_ROWS && length <= LONGEST_BAND)
+        plan_bands(pass, plan);
+    else
+        plan_units(pass, cache_bytes, plan);
+}
+
+void nf_cpu_describe_plan(const nf_pass *pass, const nf_cpu_plan *plan, nf_text *text)
+{
+    static const char *const names[] = {[NF_CPU_POINTWISE] = "pointwise",
+                                        [NF_CPU_BANDS] = "resident",
+                                        [NF_CPU_RESIDENT] = "resident",
+                                        [NF_CPU_SPLIT] = "split",
+                                        [NF_CPU_MERGE] = "merge"};
+    nf_text_append(text, "%s", names[plan->method]);
+    if (plan->method == NF_CPU_BANDS)
+        nf_text_append(text, " in bands of %lld", (long long)plan->band);
+    if (plan->pieces > 1)
+        nf_text_append(text, " in %lld pieces", (long long)plan->pieces);
+    if (plan->units && pass->geometry == NF_GEOMETRY_COLUMNS)
+        nf_text_append(text, ", strips of %lld", (long long)plan->strip);
+    nf_text_append(text, ", %d thread%s", plan->threads, plan->threads == 1 ? "" : "s");
+    if (plan->streams && pass->y.data && !NF_STAT_REDUCES(pass->statistic))
+        nf_text_append(text, ", streaming stores");
+}

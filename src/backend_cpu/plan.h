@@ -1,0 +1,43 @@
+/* How a pass is cut up. What decides the order of additions (method family, piece length, fold)
+ * follows from the shape of one sample alone. The rest may depend on the batch and the threads. */
+#ifndef NF_CPU_PLAN_H
+#define NF_CPU_PLAN_H
+
+#include "backend_cpu/kernels.h"
+#include "core/message.h"
+
+/* Floats that a thread can hold between a statistic and its use: one full panel of columns. */
+enum { NF_CPU_HELD_VALUES = NF_CPU_COLUMN_LENGTH * NF_CPU_PANEL_GROUPS };
+
+enum nf_cpu_method {
+    NF_CPU_POINTWISE,
+    NF_CPU_BANDS,    /* short rows, a few at a time, held in cache with their steps applied */
+    NF_CPU_RESIDENT, /* a thread takes whole units, and reads each again while it is in cache */
+    NF_CPU_SPLIT,    /* threads share the pieces of units, and summaries meet in scratch */
+    NF_CPU_MERGE
+};
+
+typedef struct nf_cpu_plan {
+    enum nf_cpu_method method;
+    int threads;
+    bool prefetches; /* the pass is too large for the caches of its cores */
+    bool streams;    /* and for the shared cache too */
+
+    int64_t band; /* BANDS: groups at a time */
+
+    /* A *unit* is one long row, or a strip of neighbouring groups in columns. It is cut along its
+     * length, the row's or R0, into *pieces*, the last of which takes the remainder. */
+    int64_t units, strip, strips; /* groups in a unit, and units along K2 */
+    int64_t length, piece_length, pieces;
+    int64_t fold; /* narrow columns: rows that are laid side by side to fill the vectors */
+
+    size_t scratch_bytes;
+} nf_cpu_plan;
+
+void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_cpu_plan *plan);
+void nf_cpu_describe_plan(const nf_pass *pass, const nf_cpu_plan *plan, nf_text *text);
+
+/* How many of `threads` a job of this many values keeps busy for longer than they take to start. */
+int nf_cpu_useful_threads(int threads, int64_t values);
+
+#endif

@@ -1,0 +1,26 @@
+/* Passes without a statistic: one chain over all values. */
+#include "backend_cpu/job.h"
+#include "backend_cpu/scalar.h"
+
+/* Threads part at multiples of this many values, so that they seldom share a line of y. */
+enum { GRAIN = 1024 };
+
+static int64_t value_count(const nf_pass *pass)
+{
+    return nf_pass_groups(pass) * nf_pass_group_length(pass);
+}
+
+static void run_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_t begin,
+                      int64_t end)
+{
+    const nf_cpu_box box = nf_cpu_whole_box(job->pass);
+    const int64_t first = begin * GRAIN, last = min_i64(end * GRAIN, value_count(job->pass));
+    nf_cpu_open_after(job, workspace, &box, NF_CPU_FROM_X);
+    nf_cpu_prefetch_onward(job, &workspace->after);
+    nf_cpu_chain_run(&workspace->after, first, last - first);
+}
+
+void nf_cpu_run_pointwise(const nf_cpu_job *job)
+{
+    nf_cpu_parallel(job, job->plan.threads, divide_up(value_count(job->pass), GRAIN), run_share);
+}

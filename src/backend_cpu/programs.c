@@ -1,0 +1,161 @@
+/* From the steps of a pass to chains. Applying a statistic is a few more instructions, so it runs
+ * in one loop with the weight, the bias and whatever follows them. */
+#include "backend_cpu/job.h"
+#include "backend_cpu/scalar.h"
+
+nf_cpu_box nf_cpu_whole_box(const nf_pass *pass)
+{
+    nf_cpu_box box = {.geometry =
+                          pass->statistic == NF_STAT_NONE ? NF_GEOMETRY_ROWS : pass->geometry};
+    memcpy(box.size, pass->size, sizeof box.size);
+    return box;
+}
+
+static bool same_start(const nf_view *a, const nf_view *b)
+{
+    return (const char *)a->data + a->offset == (const char *)b->data + b->offset;
+}
+
+/* Work in place has just read the lines it writes, so there is no read for streaming to save. */
+static bool is_read_too(const nf_pass *pass, const nf_view *output)
+{
+    for (int i = 0; i < pass->operand_count; i++) {
+        if (&pass->operands[i] != output && same_start(&pass->operands[i], output))
+            return true;
+    }
+    return same_start(&pass->x, output);
+}
+
+static void add_store(const nf_cpu_job *job, nf_cpu_chain *chain, const nf_view *output)
+{
+    const bool streams = job->plan.streams && !is_read_too(job->pass, output);
+    nf_cpu_chain_add(chain, streams ? NF_CPU_OP_STREAM : NF_OP_STORE, output, 0, 0);
+}
+
+static void add_steps(const nf_cpu_job *job, nf_cpu_chain *chain, int begin, int end, bool writes)
+{
+    const nf_pass *pass = job->pass;
+    for (const nf_pass_step *step = pass->steps + begin; step < pass->steps + end; step++) {
+        if (step->operand == NF_NO_OPERAND) {
+            nf_cpu_chain_add(chain, step->op, NULL, step->a, step->b);
+            continue;
+        }
+        const nf_view *view = &pass->operands[step->operand];
+        if (step->op != NF_OP_STORE) {
+            nf_cpu_chain_add(chain, step->op, view, step->a, 0);
+            continue;
+        }
+        if (writes)
+            add_store(job, chain, view);
+        if (view->dtype != NF_F32) {
+            nf_cpu_chain_add(chain, view->dtype == NF_F16 ? NF_OP_ROUND_F16 : NF_OP_ROUND_BF16,
+                             NULL, 0, 0);
+        }
+    }
+}
+
+static void add_coefficients(enum nf_statistic statistic, nf_cpu_chain *chain,
+                             nf_cpu_coefficients c, bool has_exponentials)
+{
+    switch (statistic) {
+    case NF_STAT_MOMENTS:
+        nf_cpu_chain_add_array(chain, NF_OP_SUB, c.shift, NF_CPU_PER_GROUP);
+        nf_cpu_chain_add_array(chain, NF_OP_SUB, c.low, NF_CPU_PER_GROUP);
+        nf_cpu_chain_add_array(chain, NF_OP_MUL, c.scale, NF_CPU_PER_GROUP);
+        break;
+    case NF_STAT_RMS:
+        nf_cpu_chain_add_array(chain, NF_OP_MUL, c.scale, NF_CPU_PER_GROUP);
+        break;
+    case NF_STAT_L1:
+    case NF_STAT_L2:
+        nf_cpu_chain_add_array(chain, NF_OP_DIV, c.scale, NF_CPU_PER_GROUP);
+        break;
+    case NF_STAT_SOFTMAX:
+        if (!has_exponentials) {
+            nf_cpu_chain_add_array(chain, NF_OP_SUB, c.shift, NF_CPU_PER_GROUP);
+            nf_cpu_chain_add(chain, NF_OP_EXP, NULL, 0, 0);
+        }
+        nf_cpu_chain_add_array(chain, NF_OP_MUL, c.scale, NF_CPU_PER_GROUP);
+        break;
+    case NF_STAT_LOG_SOFTMAX:
+        nf_cpu_chain_add_array(chain, NF_OP_SUB, c.shift, NF_CPU_PER_GROUP);
+        nf_cpu_chain_add_array(chain, NF_OP_SUB, c.low, NF_CPU_PER_GROUP);
+        break;
+    default:
+        break;
+    }
+}
+
+void nf_cpu_open_before(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
+                        bool writes)
+{
+    nf_cpu_chain *chain = &workspace->before;
+    nf_cpu_chain_open(chain, job->kernels, box);
+    nf_cpu_chain_add(chain, NF_CPU_OP_LOAD, &job->pass->x, 0, 0);
+    add_steps(job, chain, 0, job->pass->steps_before, writes);
+    nf_cpu_chain_add_array(chain, NF_OP_STORE, workspace->held, NF_CPU_PER_VALUE);
+}
+
+void nf_cpu_open_after(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
+                       enum nf_cpu_source source)
+{
+    const nf_pass *pass = job->pass;
+    const nf_cpu_coefficients coefficients = nf_cpu_coefficient_table(workspace);
+    nf_cpu_chain *chain = &workspace->after;
+    nf_cpu_chain_open(chain, job->kernels, box);
+    if (NF_STAT_REDUCES(pass->statistic)) {
+        chain->box.size[NF_R0] = chain->box.size[NF_R1] = 1;
+        nf_cpu_chain_add_array(chain, NF_CPU_OP_LOAD, coefficients.scale, NF_CPU_PER_GROUP);
+    } else if (source == NF_CPU_FROM_X) {
+        nf_cpu_chain_add(chain, NF_CPU_OP_LOAD, &pass->x, 0, 0);
+        add_steps(job, chain, 0, pass->steps_before, true);
+    } else {
+        nf_cpu_chain_add_array(chain, NF_CPU_OP_LOAD, workspace->held, NF_CPU_PER_VALUE);
+    }
+    add_coefficients(pass->statistic, chain, coefficients, source == NF_CPU_FROM_EXPONENTIALS);
+    add_steps(job, chain, pass->steps_before, pass->step_count, true);
+    add_store(job, chain, &pass->y);
+}
+
+static bool is_full_size(const nf_pass *pass, const nf_view *view)
+{
+    for (int axis = 0; axis < NF_PASS_AXES; axis++) {
+        if (pass->size[axis] > 1 && view->stride[axis] == 0)
+            return false;
+    }
+    return true;
+}
+
+static void prefetch_view(const nf_pass *pass, nf_cpu_chain *chain, const nf_view *view,
+                          enum nf_pass_axis axis, int64_t count)
+{
+    if (is_full_size(pass, view)) {
+        const int64_t ahead = view->stride[axis] * count * element_bytes(view->dtype);
+        nf_cpu_chain_add_prefetch(chain, view, ahead);
+    }
+}
+
+void nf_cpu_prefetch_along(const nf_cpu_job *job, nf_cpu_chain *chain, enum nf_pass_axis axis,
+                           int64_t count)
+{
+    const nf_pass *pass = job->pass;
+    if (!job->plan.prefetches)
+        return;
+    prefetch_view(pass, chain, &pass->x, axis, count);
+    const int steps = nf_cpu_normalizes(pass) ? pass->step_count : pass->steps_before;
+    for (const nf_pass_step *step = pass->steps; step < pass->steps + steps; step++) {
+        if (step->operand != NF_NO_OPERAND && step->op != NF_OP_STORE)
+            prefetch_view(pass, chain, &pass->operands[step->operand], axis, count);
+    }
+}
+
+void nf_cpu_prefetch_onward(const nf_cpu_job *job, nf_cpu_chain *chain)
+{
+    const nf_cpu_box *box = &chain->box;
+    const int64_t values = NF_CPU_PREFETCH_BYTES / element_bytes(job->pass->x.dtype);
+    if (box->geometry == NF_GEOMETRY_COLUMNS)
+        nf_cpu_prefetch_along(job, chain, NF_R0,
+                              divide_up(values, box->size[NF_K2] * box->size[NF_R1]));
+    else
+        nf_cpu_prefetch_along(job, chain, NF_R1, values);
+}

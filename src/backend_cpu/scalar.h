@@ -1,0 +1,88 @@
+/* Single elements of any dtype, and small integer helpers. */
+#ifndef NF_CPU_SCALAR_H
+#define NF_CPU_SCALAR_H
+
+#include <normfuse/normfuse.h>
+
+#include <math.h>
+#include <string.h>
+
+static inline int64_t min_i64(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline int64_t max_i64(int64_t a, int64_t b)
+{
+    return a > b ? a : b;
+}
+
+static inline int64_t divide_up(int64_t a, int64_t b)
+{
+    return (a + b - 1) / b;
+}
+
+static inline int64_t element_bytes(nf_dtype dtype)
+{
+    return dtype == NF_F32 ? 4 : 2;
+}
+
+static inline uint32_t float_bits(float value)
+{
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+static inline float bits_float(uint32_t bits)
+{
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline float f16_to_float(uint16_t half)
+{
+    const uint32_t sign = (half & 0x8000U) << 16, magnitude = half & 0x7fffU;
+    if (magnitude < 0x400)
+        return bits_float(sign | float_bits((float)magnitude * 0x1p-24F));
+    const uint32_t exponent_gap = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;
+    return bits_float(sign | ((magnitude << 13) + (exponent_gap << 23)));
+}
+
+static inline uint16_t float_to_f16(float value)
+{
+    const uint32_t sign = float_bits(value) >> 16 & 0x8000, bits = float_bits(fabsf(value));
+    if (isnan(value))
+        return (uint16_t)(sign | 0x7e00);
+    if (fabsf(value) >= 65520.0F)
+        return (uint16_t)(sign | 0x7c00);
+    /* Next to one half, floats are as far apart as denormal halves: the addition rounds. */
+    if (fabsf(value) < 0x1p-14F)
+        return (uint16_t)(sign | (float_bits(fabsf(value) + 0.5F) - float_bits(0.5F)));
+    return (uint16_t)(sign | (bits - ((127U - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13);
+}
+
+static inline uint16_t float_to_bf16(float value)
+{
+    const uint32_t bits = float_bits(value);
+    return (uint16_t)((isnan(value) ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+static inline float read_element(const void *from, nf_dtype dtype)
+{
+    if (dtype == NF_F32)
+        return *(const float *)from;
+    const uint16_t half = *(const uint16_t *)from;
+    return dtype == NF_F16 ? f16_to_float(half) : bits_float((uint32_t)half << 16);
+}
+
+static inline void write_element(void *to, nf_dtype dtype, float value)
+{
+    if (dtype == NF_F32)
+        *(float *)to = value;
+    else
+        *(uint16_t *)to = dtype == NF_F16 ? float_to_f16(value) : float_to_bf16(value);
+}
+
+#endif

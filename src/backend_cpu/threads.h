@@ -1,0 +1,24 @@
+/* Running a job on several threads. */
+#ifndef NF_CPU_THREADS_H
+#define NF_CPU_THREADS_H
+
+#include <stdint.h>
+
+typedef struct nf_cpu_job nf_cpu_job;
+typedef struct nf_cpu_workspace nf_cpu_workspace;
+
+typedef void nf_cpu_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_t begin,
+                          int64_t end);
+
+/* Gives each of at most `threads` threads one range of `tasks`, and waits for them. With one
+ * thread or one task it never enters OpenMP. */
+void nf_cpu_parallel(const nf_cpu_job *job, int threads, int64_t tasks, nf_cpu_share *share);
+
+/* 1 in a build without OpenMP. */
+int nf_cpu_max_threads(void);
+
+/* Told to bind threads, OpenMP narrows the first one's affinity mask to a single place. This is
+ * how many CPUs the mask had before, or 0 if there is no binding. */
+int nf_cpu_bound_cpus(void);
+
+#endif
