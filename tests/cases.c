@@ -159,7 +159,7 @@ const test_case cases[] = {
     {"zero_stride_within_groups", .x = {SHAPE(3, 5, 40), .layout.repeated = AXIS(2)},
      CHAIN(OP(LOG_SOFTMAX, OVER(AXIS(1) | AXIS(2))))},
     {"rank_0", CHAIN(WITH(ADD, FULL), OP(SILU))},
-    {"rank_0_from_a_reduction", .x = {SHAPE(5, 6, 7)}, CHAIN(OP(SUM, OVER(EVERY_AXIS)), OP(SOFTSIGN))},
+    {"rank_0_from_a_reduction", .x = {SHAPE(5, 6, 7)}, CHAIN(OP(SUM, OVER(AXIS(0) | AXIS(1) | LAST)), OP(SOFTSIGN))},
     {"rank_8_pointwise", .x = {SHAPE(2, 3, 2, 3, 2, 3, 2, 3), .layout.order = "30527416"}, .y = {ROW_MAJOR},
      CHAIN(WITH(ADD, FULL, TRANSPOSED), OP(MISH))},
     {"rank_8_over_alternate_axes", .x = {SHAPE(2, 3, 2, 3, 2, 3, 2, 3)},
