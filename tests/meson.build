@@ -57,4 +57,6 @@ if add_languages('cpp', required: false, native: false)
   test('header-as-c++', executable('header', 'header.cpp', dependencies: normfuse_dep, cpp_args: '-Wpedantic'))
 endif
 
+subdir('planning')
+
 add_test_setup('default', exclude_suites: ['quick', 'large'], is_default: true)

@@ -1,0 +1,10 @@
+planning = executable(
+  'planning-test',
+  'aliasing.c',
+  'geometry.c',
+  'recorder.c',
+  'resources.c',
+  dependencies: [cmocka_dep, normfuse_internal_dep],
+)
+test('planning', planning, timeout: 300)
+test('planning-quick', planning, suite: 'quick', timeout: 600)
