@@ -76,7 +76,7 @@ static void check_statistics(const test_case *geometry, const ref_op *ops, size_
         lengths each = kernel_lengths(geometry, dtype);
         for (int i = 0; i < each.count; i++) {
             draft d;
-            draft_geometry(&d, geometry, each.at[i] + (op % 3 == 2), dtype);
+            draft_geometry(&d, geometry, each.at[i] + (int[]){0, 0, 4, 1, 1}[op % 5], dtype);
             draft_statistic(&d, ops[op]);
             d.c.y.dtype = REF_IS_REDUCTION(ops[op]) ? NF_F32 : dtype;
             if ((op / 2 + (size_t)i) % 2)

@@ -6,6 +6,9 @@
 #include <malloc.h>
 #endif
 
+/* The same on every machine, and uneven, so that the CPU splits two or four long groups. */
+enum { CPU_THREADS = 3 };
+
 static const char usage[] =
     "usage: normfuse-test TARGET [OPTION...] [FILTER...]\n"
     "\n"
@@ -65,7 +68,8 @@ static int open_target(const char *name)
     bool is_level = strncmp(name, "cpu:", 4) == 0 && name[4] > '9';
     target.options = (nf_context_options){.size = sizeof target.options,
                                           .backend = is_level ? "cpu" : name,
-                                          .cpu_isa = is_level ? name + 4 : NULL};
+                                          .cpu_isa = is_level ? name + 4 : NULL,
+                                          .cpu_threads = CPU_THREADS};
     target.device.size = sizeof target.device;
     nf_status status = nf_context_create(&target.options, &target.context);
     if (status == NF_OK)

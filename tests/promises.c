@@ -89,24 +89,12 @@ static void long_sums_do_not_drift(const void *geometry)
 
 /* The same bits -------------------------------------------------------------------------------- */
 
-static void rerun_expecting(trial *t, uint64_t digest, const char *fault)
-{
-    if (trial_load(t) && trial_run(t) && trial_digest(t) != digest)
-        trial_report(t, fault);
-}
-
 static void check_repeatable(const test_case *c)
 {
     trial *t = trial_open(c);
-    trial_run(t);
-    uint64_t digest = trial_digest(t);
-    if (target.device.backend != NF_BACKEND_CPU)
-        rerun_expecting(t, digest, "the bits change from run to run");
-    for (int threads = 1; target.device.backend == NF_BACKEND_CPU && threads <= 5; threads += 4) {
-        nf_stream_options options = {.size = sizeof options, .cpu_threads = threads};
-        assert_ok(nf_stream_create(target.context, &options, &t->stream));
-        rerun_expecting(t, digest, "the bits change with the thread count");
-        nf_stream_destroy(t->stream);
+    if (trial_run(t)) {
+        trial_rerun(t, 0, trial_digest(t), "the bits change from run to run");
+        trial_rerun(t, 8, trial_digest(t), "the bits change with the stream or its thread count");
     }
     trial_close(t);
 }
@@ -138,7 +126,7 @@ static void check_shifts(draft *d, bool one_at_a_time)
         if (!one_at_a_time && i + 1 < COUNT(layouts))
             continue;
         t = trial_open(&d->c);
-        rerun_expecting(t, digest, "the bits change with the alignment");
+        trial_rerun(t, 0, digest, "the bits change with the alignment");
         trial_close(t);
         layouts[i]->shift = 0;
     }

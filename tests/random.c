@@ -4,7 +4,7 @@
 
 #include <inttypes.h>
 
-enum { DEFAULT_COUNT = 400, QUICK_COUNT = 30 };
+enum { DEFAULT_COUNT = 800, QUICK_COUNT = 30 };
 
 typedef struct generator {
     uint64_t state;

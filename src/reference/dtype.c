@@ -33,6 +33,8 @@ double ref_round(double value, nf_dtype dtype)
 {
     const struct format *format = &formats[dtype];
     double size = fabs(value);
+    if (dtype == NF_F32 && size <= FLT_MAX)
+        return (float)value;
     if (size < 2 * format->max) {
         /* A sum with `shift` has the format's spacing, so the addition does the rounding. */
         double shift = power_of_two(exponent_in(format, size) - format->fraction_bits + 52);

@@ -314,10 +314,27 @@ void trial_close(trial *t)
     free(t);
 }
 
+void trial_rerun(trial *t, int cpu_threads, uint64_t digest, const char *fault)
+{
+    nf_stream *usual = t->stream;
+    nf_stream_options options = {.size = sizeof options, .cpu_threads = cpu_threads};
+    if (cpu_threads && !succeeded(t, nf_stream_create(t->context, &options, &t->stream)))
+        t->stream = usual;
+    if (trial_load(t) && trial_run(t) && trial_digest(t) != digest)
+        trial_report(t, fault);
+    if (t->stream != usual)
+        nf_stream_destroy(t->stream);
+    t->stream = usual;
+}
+
 void check_case(const test_case *c)
 {
+    /* From here the CPU uses threads, and with them other kernels. */
+    enum { THREADED_ELEMENTS = 1 << 15 };
     trial *t = trial_open(c);
-    trial_run(t);
+    if (trial_run(t) && target.device.backend == NF_BACKEND_CPU &&
+        ref_count(&c->x.shape) >= THREADED_ELEMENTS)
+        trial_rerun(t, 1, trial_digest(t), "the bits change on one thread");
     trial_close(t);
 }
 

@@ -49,4 +49,8 @@ void trial_report(const trial *t, const char *fault);
 /* A hash of the bits of every output, after trial_check. */
 uint64_t trial_digest(const trial *t);
 
+/* Restores the memory and runs, on a new stream unless `cpu_threads` is 0. Reports `fault` if the
+ * digest differs. */
+void trial_rerun(trial *t, int cpu_threads, uint64_t digest, const char *fault);
+
 #endif
