@@ -43,48 +43,60 @@ static const struct large_case {
 };
 /* clang-format on */
 
-static void allocate_or_skip(buffer *big)
+/* All cases share one allocation, since touching new memory takes longer than they do. The
+ * context frees it. */
+static const nf_tensor *memory_or_skip(void)
 {
-    if (target.device.memory_bytes < big->bytes / 2 * 3)
+    static const int64_t elements = (INT64_C(1) << 31) / 11 * 12;
+    static nf_tensor memory;
+    if (target.device.memory_bytes < 3 * (uint64_t)elements)
         end_skipped("the device has less than 7 GB of memory");
-    nf_status status = buffer_allocate(big, target.context, NO_FENCE);
-    if (status == NF_ERROR_OUT_OF_MEMORY)
-        end_skipped(nf_last_error());
-    assert_ok(status);
+    if (!memory.data) {
+        nf_status status = nf_tensor_alloc(target.context, NF_BF16, 1, &elements, &memory);
+        if (status == NF_ERROR_OUT_OF_MEMORY)
+            end_skipped(nf_last_error());
+        assert_ok(status);
+    }
+    return &memory;
+}
+
+static nf_tensor large_view(const struct large_case *large)
+{
+    const tensor_spec *x = &large->c.x;
+    buffer big = {.spec = {.shape = x->shape, .dtype = NF_BF16, .layout = x->layout}};
+    big.spec.shape.size[large->axis] = large->repeats;
+    big.spec.layout.gap[x->shape.rank - 1] = large->row_gap;
+    buffer_lay_out(&big, false);
+    const nf_tensor *memory = memory_or_skip();
+    require(big.bytes / 2 > (size_t)1 << 31 && big.bytes <= nf_tensor_bytes(memory));
+    buffer_place(&big, memory, 0);
+    return big.view;
 }
 
 static void check_large(const void *row)
 {
+    enum { SAMPLES = 9 };
     const struct large_case *large = row;
+    nf_tensor big = large_view(large);
     test_case c = large->c;
     c.dtype = NF_BF16;
-    buffer big = {.spec = {.shape = c.x.shape, .dtype = c.dtype, .layout = c.x.layout}};
-    big.spec.shape.size[large->axis] = large->repeats;
-    big.spec.layout.gap[c.x.shape.rank - 1] = large->row_gap;
-    buffer_lay_out(&big, false);
-    require(big.bytes / 2 > (size_t)1 << 31);
-    allocate_or_skip(&big);
-
     trial *t = trial_open(&c);
     nf_tensor repeated = t->x->view, sample;
     repeated.shape[large->axis] = large->repeats;
     repeated.strides[large->axis] = 0;
+    assert_ok(nf_run(t->stream, &repeated, NULL, 0, &big));
+
     bool reduces = REF_IS_REDUCTION(c.steps[0].step.op);
-    nf_status status = nf_run(t->stream, &repeated, NULL, 0, &big.view);
-    if (status == NF_OK)
-        status =
-            nf_run(t->stream, &big.view, t->steps, t->count, reduces ? &t->y->view : &big.view);
-    for (int64_t i = 0; i <= 8 && status == NF_OK; i++) {
-        assert_ok(
-            nf_tensor_slice(&big.view, large->axis, (large->repeats - 1) * i / 8, 1, &sample));
-        if (!reduces)
-            status = nf_run(t->stream, &sample, NULL, 0, &t->y->view);
+    assert_ok(nf_run(t->stream, &big, t->steps, t->count, reduces ? &t->y->view : &big));
+    if (reduces)
+        trial_check(t);
+    for (int64_t i = 0; i < SAMPLES && !reduces; i++) {
+        int64_t repeat = (large->repeats - 1) * i / (SAMPLES - 1);
+        assert_ok(nf_tensor_slice(&big, large->axis, repeat, 1, &sample));
+        assert_ok(nf_run(t->stream, &sample, NULL, 0, &t->y->view));
         trial_check(t);
     }
-    if (status != NF_OK) /* and not an assertion, which would leave the memory taken */
-        report_failure("%s: %s", nf_status_name(status), nf_last_error());
     trial_close(t);
-    buffer_free(&big, target.context);
 }
 
 void add_large_tests(void)

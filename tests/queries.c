@@ -19,24 +19,30 @@ static void expect_little_scratch(const test_case *c, const nf_tensor *pool)
     trial_close(t);
 }
 
-/* Strided rows of three axes don't fit one pass's geometry, so they need not meet this. */
+/* A group of three strided axes is copied first, which makes it more than one pass. */
 static bool collapses(const test_case *geometry)
 {
     return is_one_norm(geometry) && strcmp(geometry->name, "scattered") != 0;
 }
 
-static void one_pass_needs_little_scratch(const void *geometry)
+static void one_pass_needs_little_scratch(const void *row)
 {
+    const test_case *geometry = row;
     enum { ELEMENTS = 1 << 25 };
     nf_tensor pool;
     assert_ok(nf_tensor_alloc(target.context, NF_BF16, 1, (int64_t[]){7 * ELEMENTS}, &pool));
     int64_t longest = length_for(geometry, ELEMENTS);
     for (int64_t length = longest; length >= 8; length /= 2) {
-        draft d;
-        draft_geometry(&d, geometry, length, NF_BF16);
-        d.c.x.shape.size[d.c.x.shape.size[0] == length] *= longest / length;
-        d.c.x.name = d.c.y.name = 'x';
-        expect_little_scratch(&d.c, &pool);
+        /* Each other axis in turn makes up the size. */
+        for (int axis = 0; axis < geometry->x.shape.rank; axis++) {
+            if (geometry->x.shape.size[axis] == ANY_LENGTH)
+                continue;
+            draft d;
+            draft_geometry(&d, geometry, length, NF_BF16);
+            d.c.x.shape.size[axis] *= longest / length;
+            d.c.x.name = d.c.y.name = 'x';
+            expect_little_scratch(&d.c, &pool);
+        }
     }
     assert_ok(nf_tensor_free(target.context, &pool));
 }

@@ -112,14 +112,20 @@ static nf_status map_between_fences(buffer *b, fence where, const int64_t *words
     return nf_tensor_wrap(NF_MEMORY_HOST, 0, data, NF_BF16, 1, words, NULL, &b->memory);
 }
 
+void buffer_place(buffer *b, const nf_tensor *memory, size_t offset)
+{
+    b->view.data = memory->data;
+    b->view.memory = memory->memory;
+    b->view.device = memory->device;
+    b->view.offset += offset;
+}
+
 nf_status buffer_allocate(buffer *b, nf_context *context, fence where)
 {
     int64_t words = (int64_t)b->bytes / 2;
     nf_status status = where == NO_FENCE ? nf_tensor_alloc(context, NF_BF16, 1, &words, &b->memory)
                                          : map_between_fences(b, where, &words);
-    b->view.data = b->memory.data;
-    b->view.memory = b->memory.memory;
-    b->view.device = b->memory.device;
+    buffer_place(b, &b->memory, 0);
     return status;
 }
 

@@ -27,6 +27,8 @@ void buffer_lay_out(buffer *b, bool guarded);
 /* Makes the image: NaNs that are particular to `id`, and the data if the tensor is read. */
 void buffer_fill(buffer *b, int id, uint64_t seed);
 
+/* The view takes its memory from elsewhere, or the buffer gets its own. */
+void buffer_place(buffer *b, const nf_tensor *memory, size_t offset);
 nf_status buffer_allocate(buffer *b, nf_context *context, fence where);
 nf_status buffer_upload(const buffer *b, nf_stream *stream);
 

@@ -140,11 +140,7 @@ void trial_place(trial *t, const nf_tensor *pool)
 {
     size_t used = 0;
     for (int i = 0; i < t->buffer_count; i++) {
-        nf_tensor *view = &t->buffers[i]->view;
-        view->data = pool->data;
-        view->memory = pool->memory;
-        view->device = pool->device;
-        view->offset += used;
+        buffer_place(t->buffers[i], pool, used);
         used += (t->buffers[i]->bytes + 255) / 256 * 256;
     }
     require(used <= nf_tensor_bytes(pool));
