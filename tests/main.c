@@ -91,6 +91,10 @@ static int open_target(const char *name)
 int main(int argc, char **argv)
 {
     selection chosen = {.tier = FULL_RUN};
+    if (argc == 2 && strcmp(argv[1], "--help") == 0) {
+        fputs(usage, stdout);
+        return EXIT_SUCCESS;
+    }
     if (!parse_options(argc, argv, &chosen)) {
         fputs(usage, stderr);
         return EXIT_USAGE;
