@@ -16,7 +16,7 @@ static void run_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
                       int64_t end)
 {
     const nf_pass *pass = job->pass;
-    const nf_cpu_box box = nf_cpu_whole_box(pass);
+    const nf_cpu_box box = nf_cpu_whole_box(job);
     const nf_cpu_summaries summaries = nf_cpu_summary_table(workspace, 0);
     const nf_cpu_coefficients coefficients = nf_cpu_coefficient_table(workspace);
     const int64_t length = nf_pass_group_length(pass);
@@ -32,7 +32,7 @@ static void run_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
     panel.pitch = length * element_bytes(panel.dtype);
     enum nf_cpu_source source = holds ? NF_CPU_FROM_HELD : NF_CPU_FROM_X;
     if (pass->statistic == NF_STAT_SOFTMAX) {
-        panel.exponentials = workspace->held;
+        panel.exponentials = nf_cpu_exponentials(workspace);
         source = NF_CPU_FROM_EXPONENTIALS;
     }
     if (holds)

@@ -7,6 +7,7 @@ enum {
     MIN_DENSE_RUN = 128,
     MIN_BROADCAST_RUN = 256,
     MIN_UNREPEATED_RUN = 512,
+    WHOLE_BLOCKS = 128, /* values that leave no tail in any instruction set */
     /* A shorter span has too few whole lines for streaming to pay. */
     MIN_STREAMED_BYTES = 8 * NF_CPU_LINE
 };
@@ -121,17 +122,25 @@ static enum nf_cpu_access choose_access(nf_cpu_cursor *cursor, bool writes)
     return has_dense_runs(walk, MIN_DENSE_RUN) ? NF_CPU_DIRECT : NF_CPU_GATHERED;
 }
 
-static nf_cpu_instruction *emit(nf_cpu_chain *chain, int code, float a, float b)
+static nf_cpu_instruction *emit(nf_cpu_chain *chain, int op, int kind, float a, float b)
 {
-    nf_cpu_instruction *instruction = &chain->program[chain->instruction_count++];
-    *instruction = (nf_cpu_instruction){.code = code, .a = a, .b = b};
-    instruction[1].code = NF_CPU_CODE(NF_CPU_OP_END, NF_CPU_SCALAR);
+    nf_cpu_instruction *instruction = &chain->program.instructions[chain->program.length++];
+    *instruction = (nf_cpu_instruction){.op = op, .kind = kind, .a = a, .b = b};
     return instruction;
 }
 
 static nf_cpu_cursor *next_cursor(nf_cpu_chain *chain)
 {
     return &chain->cursors[chain->cursor_count];
+}
+
+/* Spans of whole periods read the same short part of the stage each time, which spares L1. */
+static void fit_spans_to(nf_cpu_chain *chain, int64_t period)
+{
+    int64_t span = period;
+    while (span % WHOLE_BLOCKS != 0 || span < NF_CPU_STAGED_SPAN / 2)
+        span *= 2;
+    chain->longest_span = min_i64(chain->longest_span, span);
 }
 
 /* Puts the next cursor, whose walk is open, to use. */
@@ -144,14 +153,16 @@ static void bind(nf_cpu_chain *chain, int op, float a, bool local)
     if (cursor->access > NF_CPU_BROADCAST) {
         cursor->stage = chain->stages[chain->stage_count++];
         kind = NF_F32;
+        chain->longest_span = min_i64(chain->longest_span, NF_CPU_STAGED_SPAN);
     }
-    if (cursor->access == NF_CPU_SCATTERED) {
-        chain->scatters = true;
+    if (cursor->access == NF_CPU_PERIODIC)
+        fit_spans_to(chain, cursor->period);
+    chain->moves |= cursor->access >= NF_CPU_GATHERED;
+    if (cursor->access == NF_CPU_SCATTERED)
         op = NF_OP_STORE;
-    }
     if (op == NF_CPU_OP_STREAM)
         chain->streams[chain->stream_count++] = cursor;
-    cursor->instruction = emit(chain, NF_CPU_CODE(op, kind), a, 0);
+    cursor->instruction = emit(chain, op, kind, a, 0);
 }
 
 void nf_cpu_chain_open(nf_cpu_chain *chain, const nf_cpu_kernels *kernels, const nf_cpu_box *box)
@@ -159,14 +170,16 @@ void nf_cpu_chain_open(nf_cpu_chain *chain, const nf_cpu_kernels *kernels, const
     chain->kernels = kernels;
     chain->box = *box;
     chain->position = 0;
-    chain->instruction_count = chain->cursor_count = chain->stage_count = chain->stream_count = 0;
-    chain->scatters = false;
+    chain->program.length = chain->program.prefetch_count = 0;
+    chain->cursor_count = chain->stage_count = chain->stream_count = 0;
+    chain->longest_span = INT64_MAX;
+    chain->moves = false;
 }
 
 void nf_cpu_chain_add(nf_cpu_chain *chain, int op, const nf_view *view, float a, float b)
 {
     if (!view) {
-        emit(chain, NF_CPU_CODE(op, NF_CPU_SCALAR), a, b);
+        emit(chain, op, NF_CPU_SCALAR, a, b);
         return;
     }
     nf_cpu_walk_open(&next_cursor(chain)->walk, view, &chain->box);
@@ -188,8 +201,9 @@ void nf_cpu_chain_add_prefetch(nf_cpu_chain *chain, const nf_view *view, int64_t
     chain->cursor_count++;
     cursor->local = false;
     cursor->access = NF_CPU_DIRECT;
-    cursor->instruction = emit(chain, NF_CPU_CODE(NF_CPU_OP_PREFETCH, (int)view->dtype), 0, 0);
-    cursor->instruction->ahead = ahead;
+    nf_cpu_prefetch *prefetch = &chain->program.prefetches[chain->program.prefetch_count++];
+    *prefetch = (nf_cpu_prefetch){{.kind = (int)view->dtype}, ahead};
+    cursor->instruction = &prefetch->array;
 }
 
 /* Running -------------------------------------------------------------------------------------- */
@@ -212,19 +226,16 @@ static void feed(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int64_t span)
 {
     nf_cpu_walk *walk = &cursor->walk;
     nf_cpu_instruction *instruction = cursor->instruction;
-    if (cursor->access == NF_CPU_DIRECT) {
+    if (cursor->access <= NF_CPU_BROADCAST)
         instruction->data = walk->origin + walk->offset;
-    } else if (cursor->access == NF_CPU_BROADCAST) {
-        instruction->b = read_element(walk->origin + walk->offset, walk->dtype);
-    } else if (cursor->access == NF_CPU_PERIODIC) {
+    else if (cursor->access == NF_CPU_PERIODIC)
         instruction->data = (char *)stage_pattern(chain, cursor);
-    } else {
+    else
         instruction->data = (char *)cursor->stage;
-        if (cursor->access == NF_CPU_GATHERED)
-            chain->kernels->gather(walk, cursor->stage, span);
-        return;
-    }
-    walk_advance(walk, 0, span);
+    if (cursor->access == NF_CPU_BROADCAST)
+        instruction->b = read_element(instruction->data, walk->dtype);
+    if (cursor->access == NF_CPU_GATHERED)
+        chain->kernels->gather(walk, cursor->stage, span);
 }
 
 static int64_t next_span(const nf_cpu_chain *chain, int64_t count)
@@ -234,14 +245,58 @@ static int64_t next_span(const nf_cpu_chain *chain, int64_t count)
         if (chain->cursors[i].access <= NF_CPU_PERIODIC)
             span = min_i64(span, walk_left(&chain->cursors[i].walk, 0));
     }
-    if (chain->stage_count == 0 || span <= NF_CPU_STAGED_SPAN)
-        return span;
-    if (chain->stream_count == 0)
-        return NF_CPU_STAGED_SPAN;
+    if (span <= chain->longest_span || chain->stream_count == 0)
+        return min_i64(span, chain->longest_span);
     /* The cut is free to fall between two of the output's lines. */
     const nf_cpu_walk *output = &chain->streams[chain->stream_count - 1]->walk;
     const int64_t past = (int64_t)((uintptr_t)(output->origin + output->offset) % NF_CPU_LINE);
-    return NF_CPU_STAGED_SPAN - past / element_bytes(output->dtype);
+    return chain->longest_span - past / element_bytes(output->dtype);
+}
+
+/* Whether each span is a whole run of the cursor, rather than a part of one. */
+static bool takes_runs(const nf_cpu_cursor *cursor, int64_t span)
+{
+    return span == cursor->walk.size[0] && cursor->walk.rank > 1;
+}
+
+/* A *series* is equal spans between which every operand moves by a fixed step, as it does from
+ * row to row. Sets the steps, and gives how many spans follow in this way within `count` values. */
+static int64_t find_series(nf_cpu_chain *chain, int64_t span, int64_t count)
+{
+    if (chain->moves || count < 2 * span)
+        return 1;
+    for (int i = 0; i < chain->cursor_count; i++) {
+        nf_cpu_cursor *cursor = &chain->cursors[i];
+        const nf_cpu_walk *walk = &cursor->walk;
+        const bool runs = takes_runs(cursor, span);
+        if (cursor->access == NF_CPU_PERIODIC && (runs || span % cursor->period != 0))
+            return 1;
+        count = min_i64(count, runs ? walk_left(walk, 1) * span : walk_left(walk, 0));
+        cursor->step = runs ? walk->stride[1] : span * walk->stride[0];
+    }
+    return count / span;
+}
+
+static void step_in_series(nf_cpu_chain *chain)
+{
+    for (int i = 0; i < chain->cursor_count; i++) {
+        const nf_cpu_cursor *cursor = &chain->cursors[i];
+        cursor->instruction->data += cursor->step;
+        if (cursor->access == NF_CPU_BROADCAST)
+            cursor->instruction->b = read_element(cursor->instruction->data, cursor->walk.dtype);
+    }
+}
+
+static void pass_over(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int64_t span, int64_t spans)
+{
+    if (cursor->access == NF_CPU_SCATTERED)
+        chain->kernels->scatter(&cursor->walk, cursor->stage, span);
+    else if (cursor->access == NF_CPU_GATHERED)
+        return;
+    else if (takes_runs(cursor, span))
+        walk_advance(&cursor->walk, 1, spans);
+    else
+        walk_advance(&cursor->walk, 0, span * spans);
 }
 
 /* Streams the whole lines of the last output, and of the others that are aligned like it. Values
@@ -252,7 +307,7 @@ static void execute_streaming(const nf_cpu_chain *chain, int64_t span)
     const char *data = last->instruction->data;
     const int64_t size = element_bytes(last->walk.dtype), bytes = span * size;
     if (bytes < MIN_STREAMED_BYTES) {
-        chain->kernels->execute(chain->program, 0, span, false);
+        chain->kernels->execute(&chain->program, 0, span, false);
         return;
     }
     const int64_t head = (int64_t)(-(uintptr_t)data % NF_CPU_LINE);
@@ -262,16 +317,16 @@ static void execute_streaming(const nf_cpu_chain *chain, int64_t span)
         const nf_dtype dtype = chain->streams[i]->walk.dtype;
         const bool alike = element_bytes(dtype) == size &&
                            ((uintptr_t)store->data - (uintptr_t)data) % NF_CPU_LINE == 0;
-        store->code = NF_CPU_CODE(alike ? NF_CPU_OP_STREAM : NF_OP_STORE, (int)dtype);
+        store->op = alike ? NF_CPU_OP_STREAM : NF_OP_STORE;
         if (tail) /* or the miss on this line would hold up the stores behind it */
             __builtin_prefetch(store->data + (span - 1) * element_bytes(dtype), 1);
     }
     const int64_t begin = head / size, end = span - tail / size;
     if (head)
-        chain->kernels->execute(chain->program, 0, begin, false);
-    chain->kernels->execute(chain->program, begin, end, true);
+        chain->kernels->execute(&chain->program, 0, begin, false);
+    chain->kernels->execute(&chain->program, begin, end, true);
     if (tail)
-        chain->kernels->execute(chain->program, end, span, false);
+        chain->kernels->execute(&chain->program, end, span, false);
 }
 
 void nf_cpu_chain_run(nf_cpu_chain *chain, int64_t position, int64_t count)
@@ -286,17 +341,19 @@ void nf_cpu_chain_run(nf_cpu_chain *chain, int64_t position, int64_t count)
     chain->position = position + count;
 
     while (count > 0) {
-        const int64_t span = next_span(chain, count);
+        const int64_t span = next_span(chain, count), spans = find_series(chain, span, count);
         for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++)
             feed(chain, cursor, span);
-        if (chain->stream_count)
-            execute_streaming(chain, span);
-        else
-            chain->kernels->execute(chain->program, 0, span, false);
-        for (nf_cpu_cursor *cursor = cursors; chain->scatters && cursor < end; cursor++) {
-            if (cursor->access == NF_CPU_SCATTERED)
-                chain->kernels->scatter(&cursor->walk, cursor->stage, span);
+        for (int64_t i = 0; i < spans; i++) {
+            if (i > 0)
+                step_in_series(chain);
+            if (chain->stream_count)
+                execute_streaming(chain, span);
+            else
+                chain->kernels->execute(&chain->program, 0, span, false);
         }
-        count -= span;
+        for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++)
+            pass_over(chain, cursor, span, spans);
+        count -= span * spans;
     }
 }

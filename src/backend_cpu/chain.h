@@ -11,10 +11,8 @@ enum {
     NF_CPU_MAX_PERIOD = NF_CPU_PANEL_GROUPS, /* of a pattern that is staged once and reused */
     /* The operands, x, y and three coefficients. */
     NF_CPU_MAX_STAGES = NF_PASS_MAX_OPERANDS + 5,
-    /* Besides, x and each operand may be prefetched. */
-    NF_CPU_MAX_CURSORS = NF_CPU_MAX_STAGES + NF_PASS_MAX_OPERANDS + 1,
-    /* Besides one for each cursor: the steps, a rounding for each store, exp and the end. */
-    NF_CPU_MAX_INSTRUCTIONS = NF_CPU_MAX_CURSORS + NF_PASS_MAX_STEPS + 2
+    /* Besides, each tensor may be prefetched. */
+    NF_CPU_MAX_CURSORS = NF_CPU_MAX_STAGES + NF_PASS_MAX_OPERANDS + 2
 };
 
 /* A part of a pass, visited in the order of its geometry. */
@@ -41,6 +39,7 @@ typedef struct nf_cpu_cursor {
     nf_cpu_instruction *instruction;
     float *stage;
     nf_cpu_walk walk;
+    int64_t step; /* bytes from span to span, within a series */
 
     nf_cpu_walk pattern; /* PERIODIC: one period, from the walk's offset */
     int64_t period, staged_offset;
@@ -50,10 +49,11 @@ typedef struct nf_cpu_chain {
     const nf_cpu_kernels *kernels;
     nf_cpu_box box;
     int64_t position; /* where the cursors stand */
-    int instruction_count, cursor_count, stage_count, stream_count;
-    bool scatters;
+    int cursor_count, stage_count, stream_count;
+    int64_t longest_span;
+    bool moves; /* something is gathered or scattered */
     nf_cpu_cursor *streams[NF_PASS_MAX_OPERANDS + 1];
-    nf_cpu_instruction program[NF_CPU_MAX_INSTRUCTIONS];
+    nf_cpu_program program;
     nf_cpu_cursor cursors[NF_CPU_MAX_CURSORS];
     _Alignas(NF_CPU_LINE) float stages[NF_CPU_MAX_STAGES]
                                       [NF_CPU_STAGED_SPAN + NF_CPU_MAX_PERIOD + 5 * NF_CPU_SLACK];

@@ -9,6 +9,13 @@
 #define NF_INLINE static inline
 #endif
 
+/* For loops whose count is a constant once their function is inlined. */
+#if !defined(__OPTIMIZE__)
+#define NF_UNROLLED
+#elif defined(__clang__)
+#define NF_UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define NF_UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 #endif

@@ -29,6 +29,12 @@ static inline nf_cpu_coefficients nf_cpu_coefficient_table(nf_cpu_workspace *wor
     return (nf_cpu_coefficients){table[0], table[1], table[2]};
 }
 
+/* A band fills at most half of `held`, which leaves room for its exponentials. */
+static inline float *nf_cpu_exponentials(nf_cpu_workspace *workspace)
+{
+    return workspace->held + NF_CPU_HELD_VALUES / 2;
+}
+
 struct nf_cpu_job {
     const nf_pass *pass;
     nf_cpu_plan plan;
@@ -46,7 +52,7 @@ void nf_cpu_run_merge(const nf_cpu_job *job);
 
 /* Chains --------------------------------------------------------------------------------------- */
 
-nf_cpu_box nf_cpu_whole_box(const nf_pass *pass);
+nf_cpu_box nf_cpu_whole_box(const nf_cpu_job *job);
 
 /* Whether the pass writes a value of y for each value of x, and so goes over them twice. */
 static inline bool nf_cpu_normalizes(const nf_pass *pass)

@@ -16,22 +16,37 @@ enum {
 };
 
 /* Programs -------------------------------------------------------------------------------------
- * A program is a LOAD, any operations and an END. It runs on a block of values in registers. */
+ * A program runs on a block of values in registers. */
 
-enum { NF_CPU_OP_LOAD = NF_OP_COUNT, NF_CPU_OP_STREAM, NF_CPU_OP_PREFETCH, NF_CPU_OP_END };
+/* Beyond core/ops.h. NORMALIZE is (v - t0) * t1 + t2: it comes three in a row, one for each
+ * operand, all of one kind. STORE leaves the value as it is, and STREAM is a STORE that bypasses
+ * the cache. */
+enum { NF_CPU_OP_LOAD = NF_OP_COUNT, NF_CPU_OP_NORMALIZE, NF_CPU_OP_STREAM };
 
 /* An instruction's operand is NF_CPU_SCALAR, which is `b`, or an array of an nf_dtype. */
-enum { NF_CPU_SCALAR = 0, NF_CPU_OPERAND_KINDS = 4 };
-#define NF_CPU_CODE(op, kind) ((op)*NF_CPU_OPERAND_KINDS + (kind))
+enum { NF_CPU_SCALAR = 0 };
 
-/* STORE leaves the value as it is. STREAM is a STORE that bypasses the cache. PREFETCH asks for
- * the lines `ahead` bytes after its operand's. */
 typedef struct nf_cpu_instruction {
-    int code;
+    int op, kind;
     float a, b;
     char *data;
-    int64_t ahead;
 } nf_cpu_instruction;
+
+/* An array that is not used, but whose lines `ahead` bytes further on are asked for. */
+typedef struct nf_cpu_prefetch {
+    nf_cpu_instruction array;
+    int64_t ahead;
+} nf_cpu_prefetch;
+
+/* Besides the steps: a rounding for each store, three for the statistic, a load and a store. */
+enum { NF_CPU_MAX_INSTRUCTIONS = NF_PASS_MAX_STEPS + NF_PASS_MAX_OPERANDS + 5 };
+
+/* The first instruction is a LOAD, and the last a STORE or STREAM. */
+typedef struct nf_cpu_program {
+    int length, prefetch_count;
+    nf_cpu_instruction instructions[NF_CPU_MAX_INSTRUCTIONS];
+    nf_cpu_prefetch prefetches[NF_PASS_MAX_OPERANDS + 2];
+} nf_cpu_program;
 
 /* Statistics ----------------------------------------------------------------------------------- */
 
@@ -43,7 +58,7 @@ typedef struct nf_cpu_panel {
     int64_t pitch; /* bytes from row to row */
     bool by_column;
     int64_t ahead;       /* bytes from each value to one worth prefetching */
-    float *exponentials; /* unless NULL, softmax by rows leaves exp(v - max) here, densely */
+    float *exponentials; /* unless NULL, softmax by rows writes exp(v - max) here, densely */
 } nf_cpu_panel;
 
 /* What is known of some values of each of several groups:
@@ -62,17 +77,17 @@ static inline nf_cpu_summaries nf_cpu_summaries_from(nf_cpu_summaries all, int64
     return (nf_cpu_summaries){all.count + first, all.center + first, all.total + first};
 }
 
-/* What is left to do for each group. Moments give (v - shift - low) * scale, RMS v * scale, L1 and
- * L2 v / scale, softmax exp(v - shift) * scale, log_softmax v - shift - low, and a reduction's
- * result is `scale`. */
+/* What is left to do for each group. Moments give (v - shift) * scale + offset, RMS v * scale, L1
+ * and L2 v / scale, softmax exp(v - shift) * scale, log_softmax v - shift + offset, and a
+ * reduction's result is `scale`. */
 typedef struct nf_cpu_coefficients {
-    float *shift, *low, *scale;
+    float *shift, *scale, *offset;
 } nf_cpu_coefficients;
 
 typedef struct nf_cpu_kernels {
     /* Runs a program on elements `begin` to `end` of its operands. With `stream`, the range must
      * be whole cache lines of each STREAM's operand; without, STREAM is STORE. */
-    void (*execute)(const nf_cpu_instruction *program, int64_t begin, int64_t end, bool stream);
+    void (*execute)(const nf_cpu_program *program, int64_t begin, int64_t end, bool stream);
     /* Call before another thread reads what this one streamed. */
     void (*fence)(void);
 

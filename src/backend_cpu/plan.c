@@ -13,6 +13,10 @@ enum {
     NARROWEST_STRIP = 64,  /* columns that fill the accumulators of a sweep */
     FOLDED_MIN_ROWS = 256, /* fewer don't pay for merging the folded columns */
 
+    /* Segments go as columns if there are enough to pay for merging those, and two fit a panel. */
+    MANY_SEGMENTS = 32,
+    SHORT_SEGMENT = NF_CPU_PANEL_GROUPS / 2,
+
     /* A piece of columns has enough rows to pay for merging each group's columns, enough values
      * to pay for its setup, and enough of each group to keep scratch under 1% of x. */
     PIECE_MIN_ROWS = 512,
@@ -20,7 +24,7 @@ enum {
     PIECE_MIN_GROUP_VALUES = 2048
 };
 
-_Static_assert(LONGEST_BAND <= (int)NF_CPU_HELD_VALUES && 2 * ROW_PIECE <= NF_CPU_HELD_VALUES,
+_Static_assert(2 * LONGEST_BAND <= NF_CPU_HELD_VALUES && 2 * ROW_PIECE <= NF_CPU_HELD_VALUES,
                "rows and their pieces can be held");
 _Static_assert(NARROWEST_STRIP *WIDEST_VECTOR <= NF_CPU_PANEL_GROUPS, "folded rows fit a panel");
 
@@ -50,6 +54,18 @@ static double input_bytes(const nf_pass *pass, enum nf_pass_axis first_axis)
     for (int i = 0; i < pass->operand_count; i++)
         bytes += view_bytes(pass, &pass->operands[i], first_axis);
     return bytes;
+}
+
+/* Many short segments would each cost a miss in the cache and the TLB. Taken as wide grouped
+ * columns, several neighbours are read together. */
+static enum nf_geometry geometry_of(const nf_pass *pass)
+{
+    if (pass->statistic == NF_STAT_NONE)
+        return NF_GEOMETRY_ROWS;
+    const int64_t width = pass->size[NF_R1];
+    const bool short_segments = pass->size[NF_R0] >= MANY_SEGMENTS && width <= SHORT_SEGMENT &&
+                                pass->x.stride[NF_R1] == 1 && pass->x.stride[NF_R0] >= 2 * width;
+    return short_segments && width >= NARROWEST_STRIP ? NF_GEOMETRY_COLUMNS : pass->geometry;
 }
 
 static void plan_bands(const nf_pass *pass, nf_cpu_plan *plan)
@@ -91,7 +107,7 @@ static void cut_columns(const nf_pass *pass, nf_cpu_plan *plan)
 /* Both methods merge the same pieces in the same order, so the choice changes no bits. */
 static void plan_units(const nf_pass *pass, int64_t cache_bytes, nf_cpu_plan *plan)
 {
-    if (pass->geometry == NF_GEOMETRY_ROWS)
+    if (plan->geometry == NF_GEOMETRY_ROWS)
         cut_rows(pass, plan);
     else
         cut_columns(pass, plan);
@@ -115,7 +131,7 @@ void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_
 {
     const int64_t length = nf_pass_group_length(pass);
     const double bytes = input_bytes(pass, NF_K0) + view_bytes(pass, &pass->y, NF_K0);
-    *plan = (nf_cpu_plan){.fold = 1};
+    *plan = (nf_cpu_plan){.geometry = geometry_of(pass), .fold = 1};
     plan->threads = nf_cpu_useful_threads(threads, nf_pass_groups(pass) * length);
     plan->prefetches = bytes > (double)CORE_CACHE_BYTES * plan->threads;
     plan->streams = bytes > (double)cache_bytes;
@@ -124,7 +140,7 @@ void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_
         plan->method = NF_CPU_POINTWISE;
     else if (pass->statistic == NF_STAT_MERGE)
         plan->method = NF_CPU_MERGE;
-    else if (pass->geometry == NF_GEOMETRY_ROWS && length <= LONGEST_BAND)
+    else if (plan->geometry == NF_GEOMETRY_ROWS && length <= LONGEST_BAND)
         plan_bands(pass, plan);
     else
         plan_units(pass, cache_bytes, plan);
@@ -142,7 +158,7 @@ void nf_cpu_describe_plan(const nf_pass *pass, const nf_cpu_plan *plan, nf_text 
         nf_text_append(text, " in bands of %lld", (long long)plan->band);
     if (plan->pieces > 1)
         nf_text_append(text, " in %lld pieces", (long long)plan->pieces);
-    if (plan->units && pass->geometry == NF_GEOMETRY_COLUMNS)
+    if (plan->units && plan->geometry == NF_GEOMETRY_COLUMNS)
         nf_text_append(text, ", strips of %lld", (long long)plan->strip);
     nf_text_append(text, ", %d thread%s", plan->threads, plan->threads == 1 ? "" : "s");
     if (plan->streams && pass->y.data && !NF_STAT_REDUCES(pass->statistic))

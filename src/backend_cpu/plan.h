@@ -19,6 +19,7 @@ enum nf_cpu_method {
 
 typedef struct nf_cpu_plan {
     enum nf_cpu_method method;
+    enum nf_geometry geometry; /* the order of the loops, which need not be the pass's */
     int threads;
     bool prefetches; /* the pass is too large for the caches of its cores */
     bool streams;    /* and for the shared cache too */

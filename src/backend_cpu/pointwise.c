@@ -13,7 +13,7 @@ static int64_t value_count(const nf_pass *pass)
 static void run_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_t begin,
                       int64_t end)
 {
-    const nf_cpu_box box = nf_cpu_whole_box(job->pass);
+    const nf_cpu_box box = nf_cpu_whole_box(job);
     const int64_t first = begin * GRAIN, last = min_i64(end * GRAIN, value_count(job->pass));
     nf_cpu_open_after(job, workspace, &box, NF_CPU_FROM_X);
     nf_cpu_prefetch_onward(job, &workspace->after);

@@ -3,11 +3,10 @@
 #include "backend_cpu/job.h"
 #include "backend_cpu/scalar.h"
 
-nf_cpu_box nf_cpu_whole_box(const nf_pass *pass)
+nf_cpu_box nf_cpu_whole_box(const nf_cpu_job *job)
 {
-    nf_cpu_box box = {.geometry =
-                          pass->statistic == NF_STAT_NONE ? NF_GEOMETRY_ROWS : pass->geometry};
-    memcpy(box.size, pass->size, sizeof box.size);
+    nf_cpu_box box = {.geometry = job->plan.geometry};
+    memcpy(box.size, job->pass->size, sizeof box.size);
     return box;
 }
 
@@ -59,9 +58,9 @@ static void add_coefficients(enum nf_statistic statistic, nf_cpu_chain *chain,
 {
     switch (statistic) {
     case NF_STAT_MOMENTS:
-        nf_cpu_chain_add_array(chain, NF_OP_SUB, c.shift, NF_CPU_PER_GROUP);
-        nf_cpu_chain_add_array(chain, NF_OP_SUB, c.low, NF_CPU_PER_GROUP);
-        nf_cpu_chain_add_array(chain, NF_OP_MUL, c.scale, NF_CPU_PER_GROUP);
+        nf_cpu_chain_add_array(chain, NF_CPU_OP_NORMALIZE, c.shift, NF_CPU_PER_GROUP);
+        nf_cpu_chain_add_array(chain, NF_CPU_OP_NORMALIZE, c.scale, NF_CPU_PER_GROUP);
+        nf_cpu_chain_add_array(chain, NF_CPU_OP_NORMALIZE, c.offset, NF_CPU_PER_GROUP);
         break;
     case NF_STAT_RMS:
         nf_cpu_chain_add_array(chain, NF_OP_MUL, c.scale, NF_CPU_PER_GROUP);
@@ -79,7 +78,7 @@ static void add_coefficients(enum nf_statistic statistic, nf_cpu_chain *chain,
         break;
     case NF_STAT_LOG_SOFTMAX:
         nf_cpu_chain_add_array(chain, NF_OP_SUB, c.shift, NF_CPU_PER_GROUP);
-        nf_cpu_chain_add_array(chain, NF_OP_SUB, c.low, NF_CPU_PER_GROUP);
+        nf_cpu_chain_add_array(chain, NF_OP_ADD, c.offset, NF_CPU_PER_GROUP);
         break;
     default:
         break;
@@ -110,7 +109,9 @@ void nf_cpu_open_after(const nf_cpu_job *job, nf_cpu_workspace *workspace, const
         nf_cpu_chain_add(chain, NF_CPU_OP_LOAD, &pass->x, 0, 0);
         add_steps(job, chain, 0, pass->steps_before, true);
     } else {
-        nf_cpu_chain_add_array(chain, NF_CPU_OP_LOAD, workspace->held, NF_CPU_PER_VALUE);
+        float *values =
+            source == NF_CPU_FROM_HELD ? workspace->held : nf_cpu_exponentials(workspace);
+        nf_cpu_chain_add_array(chain, NF_CPU_OP_LOAD, values, NF_CPU_PER_VALUE);
     }
     add_coefficients(pass->statistic, chain, coefficients, source == NF_CPU_FROM_EXPONENTIALS);
     add_steps(job, chain, pass->steps_before, pass->step_count, true);

@@ -21,14 +21,14 @@ static unit unit_at(const nf_cpu_job *job, int64_t index)
 {
     const nf_pass *pass = job->pass;
     const int64_t slab = index / job->plan.strips, k2 = index % job->plan.strips * job->plan.strip;
-    unit u = {nf_cpu_whole_box(pass), slab * pass->size[NF_K2] + k2,
+    unit u = {nf_cpu_whole_box(job), slab * pass->size[NF_K2] + k2,
               min_i64(job->plan.strip, pass->size[NF_K2] - k2), 1};
     u.box.start[NF_K0] = slab / pass->size[NF_K1];
     u.box.start[NF_K1] = slab % pass->size[NF_K1];
     u.box.start[NF_K2] = k2;
     u.box.size[NF_K0] = u.box.size[NF_K1] = 1;
     u.box.size[NF_K2] = u.groups;
-    if (pass->geometry == NF_GEOMETRY_COLUMNS)
+    if (job->plan.geometry == NF_GEOMETRY_COLUMNS)
         u.width = u.groups * pass->size[NF_R1];
     return u;
 }
@@ -90,7 +90,7 @@ static void summarize_panel(reader *r, int64_t position, int64_t rows, int64_t w
     const nf_cpu_job *job = r->job;
     const nf_pass *pass = job->pass;
     nf_cpu_panel panel = {.rows = (int)rows, .width = (int)width};
-    panel.by_column = pass->geometry == NF_GEOMETRY_COLUMNS;
+    panel.by_column = job->plan.geometry == NF_GEOMETRY_COLUMNS;
     if (pass->steps_before == 0 && find_in_x(&r->x, position, &panel)) {
         if (job->plan.prefetches)
             panel.ahead = panel.by_column ? rows * panel.pitch : NF_CPU_PREFETCH_BYTES;
@@ -128,7 +128,7 @@ static void summarize_piece(reader *r, range piece, const nf_cpu_summaries *grou
 {
     const nf_cpu_job *job = r->job;
     const int64_t group_width = job->pass->size[NF_R1];
-    if (job->pass->geometry == NF_GEOMETRY_ROWS) {
+    if (job->plan.geometry == NF_GEOMETRY_ROWS) {
         summarize_panel(r, piece.begin, 1, piece.end - piece.begin, groups);
         return;
     }
@@ -257,7 +257,7 @@ static void open_normalizing(const nf_cpu_job *job, nf_cpu_workspace *workspace,
     const nf_cpu_coefficients from = shared_coefficients(job, u);
     const nf_cpu_coefficients to = nf_cpu_coefficient_table(workspace);
     memcpy(to.shift, from.shift, u->groups * sizeof(float));
-    memcpy(to.low, from.low, u->groups * sizeof(float));
+    memcpy(to.offset, from.offset, u->groups * sizeof(float));
     memcpy(to.scale, from.scale, u->groups * sizeof(float));
     nf_cpu_open_after(job, workspace, &u->box, NF_CPU_FROM_X);
 }
@@ -294,7 +294,7 @@ static void normalize_along(const nf_cpu_job *job, nf_cpu_workspace *workspace, 
 
 static bool rows_share_long_operand(const nf_pass *pass)
 {
-    if (pass->geometry != NF_GEOMETRY_ROWS || pass->size[NF_K2] == 1)
+    if (pass->size[NF_K2] == 1)
         return false;
     for (const nf_view *view = pass->operands; view < pass->operands + pass->operand_count;
          view++) {
@@ -314,7 +314,7 @@ void nf_cpu_run_split(const nf_cpu_job *job)
     nf_cpu_parallel(job, nf_cpu_useful_threads(plan->threads, tasks * plan->strip), plan->units,
                     conclude_units);
     if (nf_cpu_normalizes(pass)) {
-        nf_cpu_parallel(job, plan->threads, tasks,
-                        rows_share_long_operand(pass) ? normalize_across : normalize_along);
+        const bool across = plan->geometry == NF_GEOMETRY_ROWS && rows_share_long_operand(pass);
+        nf_cpu_parallel(job, plan->threads, tasks, across ? normalize_across : normalize_along);
     }
 }

@@ -8,7 +8,7 @@
 #define KERNEL_NAME(name, isa) KERNEL_JOIN(name, isa)
 #define KERNEL(name) KERNEL_NAME(name, NF_ISA)
 
-void KERNEL(execute)(const nf_cpu_instruction *program, int64_t begin, int64_t end, bool stream);
+void KERNEL(execute)(const nf_cpu_program *program, int64_t begin, int64_t end, bool stream);
 
 void KERNEL(fence)(void);
 void KERNEL(gather)(nf_cpu_walk *walk, float *to, int64_t count);

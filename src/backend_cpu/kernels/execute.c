@@ -18,74 +18,143 @@ typedef struct block {
 
 #define EACH_VECTOR(j) NF_UNROLLED for (int j = 0; (j) < b.vectors; (j)++)
 
+NF_INLINE char *start_of(const nf_cpu_instruction *in, nf_dtype dtype, block b)
+{
+    return in->data + b.at * element_bytes(dtype);
+}
+
 NF_INLINE vec operand(const nf_cpu_instruction *in, int kind, block b, int j)
 {
     if (kind == NF_CPU_SCALAR)
         return vec_splat(in->b);
-    return vec_load(in->data, (nf_dtype)kind, b.at + (int64_t)j * LANES, b.count - j * LANES);
+    return vec_load(start_of(in, kind, b), kind, j * LANES, b.count - j * LANES);
 }
 
-NF_INLINE void store(char *data, nf_dtype dtype, block b, const vec *v, bool stream)
+NF_INLINE void store_as(const nf_cpu_instruction *in, nf_dtype dtype, block b, const vec *v,
+                        bool stream)
 {
+    char *to = start_of(in, dtype, b);
     NF_UNROLLED
     for (int j = 0; j < b.vectors; j += 2) {
-        vec_store_pair(data, dtype, b.at + (int64_t)j * LANES, v[j], v[j + 1], b.count - j * LANES,
-                       stream);
+        vec_store_pair(to, dtype, j * LANES, v[j], v[j + 1], b.count - j * LANES, stream);
     }
 }
 
-NF_INLINE void prefetch_block(const nf_cpu_instruction *in, nf_dtype dtype, block b)
+/* Makes an instance of the statement for each kind of operand, which it sees as the constant k. */
+#define AS_KIND(kind, statement)                                                                   \
+    {                                                                                              \
+        const int k = kind;                                                                        \
+        statement;                                                                                 \
+    }
+#define FOR_DTYPE(kind, statement)                                                                 \
+    if ((kind) == NF_F32)                                                                          \
+        AS_KIND(NF_F32, statement)                                                                 \
+    else if ((kind) == NF_BF16)                                                                    \
+        AS_KIND(NF_BF16, statement)                                                                \
+    else                                                                                           \
+        AS_KIND(NF_F16, statement)
+#define FOR_KIND(kind, statement)                                                                  \
+    if ((kind) == NF_CPU_SCALAR)                                                                   \
+        AS_KIND(NF_CPU_SCALAR, statement)                                                          \
+    else                                                                                           \
+        FOR_DTYPE(kind, statement)
+
+NF_INLINE void load(const nf_cpu_instruction *in, block b,
+                    vec *v){FOR_KIND(in->kind, EACH_VECTOR(j) v[j] = operand(in, k, b, j))}
+
+NF_INLINE void store(const nf_cpu_instruction *in, block b, const vec *v, bool stream)
+{
+    if (stream && in->op == NF_CPU_OP_STREAM) {
+        FOR_DTYPE(in->kind, store_as(in, k, b, v, true))
+    } else {
+        FOR_DTYPE(in->kind, store_as(in, k, b, v, false))
+    }
+}
+
+NF_INLINE void normalize_as(const nf_cpu_instruction *in, int kind, block b, vec *v)
+{
+    EACH_VECTOR(j)
+    v[j] = vec_fma(v[j] - operand(in, kind, b, j), operand(in + 1, kind, b, j),
+                   operand(in + 2, kind, b, j));
+}
+
+NF_INLINE void normalize(const nf_cpu_instruction *in, block b, vec *v)
+{
+    if (in->kind == NF_CPU_SCALAR)
+        normalize_as(in, NF_CPU_SCALAR, b, v);
+    else
+        normalize_as(in, NF_F32, b, v);
+}
+
+NF_INLINE void prefetch_block(const nf_cpu_prefetch *p, nf_dtype dtype, block b)
 {
     const int64_t size = element_bytes(dtype);
     NF_UNROLLED
     for (int64_t line = 0; line < size * b.vectors * LANES; line += NF_CPU_LINE)
-        prefetch(in->data, in->ahead + b.at * size + line);
+        prefetch(start_of(&p->array, dtype, b), p->ahead + line);
 }
 
-#define CASE(op, kind, statement)                                                                  \
-    case NF_CPU_CODE(op, kind): {                                                                  \
-        const int k = kind;                                                                        \
-        (void)k;                                                                                   \
-        statement;                                                                                 \
-        break;                                                                                     \
+#define RUN_UNARY(ID, name, formula)                                                               \
+    NF_INLINE void run_##name(const nf_cpu_instruction *in, block b, vec *v)                       \
+    {                                                                                              \
+        EACH_VECTOR(j) v[j] = op_##name(v[j], (scalars){in->a, in->b});                            \
     }
+NF_UNARY_OPS(RUN_UNARY)
 
-/* The statement sees the operand's kind as the constant `k`. */
-#define ARRAY_CASES(op, statement)                                                                 \
-    CASE(op, NF_F32, statement) CASE(op, NF_F16, statement) CASE(op, NF_BF16, statement)
-#define OPERAND_CASES(op, statement) CASE(op, NF_CPU_SCALAR, statement) ARRAY_CASES(op, statement)
+#define RUN_BINARY(ID, name, formula)                                                              \
+    NF_INLINE void run_##name(const nf_cpu_instruction *in, block b, vec *v)                       \
+    {                                                                                              \
+        const scalars s = {in->a, in->b};                                                          \
+        FOR_KIND(in->kind, EACH_VECTOR(j) v[j] = op_##name(v[j], operand(in, k, b, j), s))         \
+    }
+NF_BINARY_OPS(RUN_BINARY)
 
-#define UNARY_CASE(ID, name, formula)                                                              \
-    CASE(NF_OP_##ID, NF_CPU_SCALAR, EACH_VECTOR(j) v[j] = op_##name(v[j], (scalars){in->a, in->b}))
-#define BINARY_CASES(ID, name, formula)                                                            \
-    OPERAND_CASES(NF_OP_##ID, EACH_VECTOR(j) v[j] =                                                \
-                                  op_##name(v[j], operand(in, k, b, j), (scalars){in->a, in->b}))
+#define CASE(ID, name, formula)                                                                    \
+    case NF_OP_##ID:                                                                               \
+        run_##name(in, b, v);                                                                      \
+        break;
 
-/* NOLINTNEXTLINE(readability-function-cognitive-complexity, readability-function-size): a table */
-NF_INLINE void run_block(const nf_cpu_instruction *in, block b, bool stream)
+NF_INLINE void dispatch(const nf_cpu_instruction *in, block b, vec *v, bool stream)
 {
-    vec v[BLOCK_VECTORS];
-    switch (in->code) {
-        OPERAND_CASES(NF_CPU_OP_LOAD, EACH_VECTOR(j) v[j] = operand(in, k, b, j))
+    switch (in->op) {
+        NF_UNARY_OPS(CASE)
+        NF_BINARY_OPS(CASE)
     default:
-        __builtin_unreachable();
-    }
-    for (;;) {
-        switch ((++in)->code) {
-            NF_UNARY_OPS(UNARY_CASE)
-            NF_BINARY_OPS(BINARY_CASES)
-            ARRAY_CASES(NF_OP_STORE, store(in->data, k, b, v, false))
-            ARRAY_CASES(NF_CPU_OP_STREAM, store(in->data, k, b, v, stream))
-            ARRAY_CASES(NF_CPU_OP_PREFETCH, prefetch_block(in, k, b))
-        case NF_CPU_CODE(NF_CPU_OP_END, NF_CPU_SCALAR):
-            return;
-        default:
-            __builtin_unreachable();
-        }
+        store(in, b, v, stream);
     }
 }
 
-static __attribute__((noinline)) void run_tail(const nf_cpu_instruction *program, int64_t at,
+NF_INLINE void run_block(const nf_cpu_program *program, block b, bool stream)
+{
+    for (int i = 0; i < program->prefetch_count; i++) {
+        if (program->prefetches[i].array.kind == NF_F32)
+            prefetch_block(&program->prefetches[i], NF_F32, b);
+        else
+            prefetch_block(&program->prefetches[i], NF_BF16, b);
+    }
+    const nf_cpu_instruction *in = program->instructions, *last = in + program->length - 1;
+    vec v[BLOCK_VECTORS];
+    load(in++, b, v);
+    for (;;) {
+        /* An indirect jump takes longer than these steps do, so a norm with its weight and bias
+         * runs straight through without one. */
+        if (in->op == NF_CPU_OP_NORMALIZE) {
+            normalize(in, b, v);
+            in += 3;
+        }
+        while (in->op == NF_OP_MUL)
+            run_mul(in++, b, v);
+        if (in->op == NF_OP_ADD)
+            run_add(in++, b, v);
+        if (in == last)
+            break;
+        if (in->op != NF_CPU_OP_NORMALIZE)
+            dispatch(in++, b, v, stream);
+    }
+    store(last, b, v, stream);
+}
+
+static __attribute__((noinline)) void run_tail(const nf_cpu_program *program, int64_t at,
                                                int64_t end, bool stream)
 {
     enum { LENGTH = TAIL_VECTORS * LANES };
@@ -93,7 +162,7 @@ static __attribute__((noinline)) void run_tail(const nf_cpu_instruction *program
         run_block(program, (block){at, TAIL_VECTORS, (int)min_i64(LENGTH, end - at)}, stream);
 }
 
-void KERNEL(execute)(const nf_cpu_instruction *program, int64_t begin, int64_t end, bool stream)
+void KERNEL(execute)(const nf_cpu_program *program, int64_t begin, int64_t end, bool stream)
 {
     enum { LENGTH = BLOCK_VECTORS * LANES };
     int64_t at = begin;

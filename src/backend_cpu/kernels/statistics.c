@@ -203,13 +203,13 @@ void KERNEL(merge)(enum nf_statistic statistic, const nf_cpu_summaries *into,
 /* Coefficients --------------------------------------------------------------------------------- */
 
 static void finish_norm(enum nf_statistic statistic, float eps, nf_cpu_summaries s, int64_t groups,
-                        float *restrict shift, float *restrict low, float *restrict scale)
+                        float *restrict shift, float *restrict scale, float *restrict offset)
 {
     if (statistic == NF_STAT_MOMENTS) {
         for (int64_t i = 0; i < groups; i++) {
             shift[i] = (float)s.center[i];
-            low[i] = (float)(s.center[i] - shift[i]);
-            scale[i] = 1 / sqrtf((float)(s.total[i] / s.count[i]) + eps);
+            scale[i] = 1 / sqrtf((float)s.total[i] / (float)s.count[i] + eps);
+            offset[i] = (float)(shift[i] - s.center[i]) * scale[i]; /* the mean's low part */
         }
     } else if (statistic == NF_STAT_RMS) {
         for (int64_t i = 0; i < groups; i++)
@@ -224,15 +224,14 @@ static void finish_norm(enum nf_statistic statistic, float eps, nf_cpu_summaries
 }
 
 static void finish_softmax(bool logarithmic, nf_cpu_summaries s, int64_t groups,
-                           float *restrict shift, float *restrict low, float *restrict scale)
+                           float *restrict shift, float *restrict scale, float *restrict offset)
 {
     for (int64_t i = 0; i < groups; i++) {
         shift[i] = (float)s.center[i];
-        low[i] = s.total[i] < INFINITY ? (float)s.total[i] : NAN;
-        scale[i] = 1 / low[i];
+        scale[i] = s.total[i] < INFINITY ? 1 / (float)s.total[i] : NAN;
     }
     for (int64_t i = 0; logarithmic && i < groups; i++)
-        low[i] = logf(low[i]);
+        offset[i] = logf(scale[i]);
 }
 
 static void finish_reduction(enum nf_statistic statistic, nf_cpu_summaries s, int64_t groups,
@@ -253,8 +252,8 @@ void KERNEL(finish)(enum nf_statistic statistic, float eps, const nf_cpu_summari
     if (NF_STAT_REDUCES(statistic))
         finish_reduction(statistic, *summaries, groups, c.scale);
     else if (is_exponential(statistic))
-        finish_softmax(statistic == NF_STAT_LOG_SOFTMAX, *summaries, groups, c.shift, c.low,
-                       c.scale);
+        finish_softmax(statistic == NF_STAT_LOG_SOFTMAX, *summaries, groups, c.shift, c.scale,
+                       c.offset);
     else
-        finish_norm(statistic, eps, *summaries, groups, c.shift, c.low, c.scale);
+        finish_norm(statistic, eps, *summaries, groups, c.shift, c.scale, c.offset);
 }

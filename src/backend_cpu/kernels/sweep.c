@@ -4,9 +4,11 @@
 #include "backend_cpu/kernels/formulas.h"
 
 enum {
-    WAYS = 4,   /* accumulators in flight, to hide the latency of an addition */
+    WAY_BITS = 2,
+    WAYS = 1 << WAY_BITS, /* accumulators in flight, to hide the latency of an addition */
     DEPTH = 32, /* additions in sequence to one accumulator before it joins the row's total */
-    STRIDE = WAYS * LANES
+    STRIDE = WAYS * LANES,
+    SHORT_ROW = 4 * STRIDE /* up to here, the accumulators are better spent on different rows */
 };
 
 typedef struct tally {
@@ -74,6 +76,14 @@ NF_INLINE void prefetch_stride(sweeper s, const char *row, int64_t index)
 
 /* Rows ----------------------------------------------------------------------------------------- */
 
+NF_INLINE tally take_part(sweeper s, tally t, const char *row, int64_t index, int count, vec center,
+                          float *exponentials)
+{
+    const tally taken = take(s, t, row, index, count, center, exponentials);
+    return (tally){vec_first(count, taken.first, t.first),
+                   vec_first(count, taken.second, t.second)};
+}
+
 NF_INLINE tally tally_row(sweeper s, const char *row, int width, vec center, float *exponentials)
 {
     tally total = empty_tally(s.kind);
@@ -96,12 +106,8 @@ NF_INLINE tally tally_row(sweeper s, const char *row, int width, vec center, flo
     }
     for (; at + LANES <= width; at += LANES)
         total = take(s, total, row, at, LANES, center, exponentials);
-    if (at == width)
-        return total;
-    const int count = (int)(width - at);
-    const tally t = take(s, total, row, at, count, center, exponentials);
-    return (tally){vec_first(count, t.first, total.first),
-                   vec_first(count, t.second, total.second)};
+    return at < width ? take_part(s, total, row, at, (int)(width - at), center, exponentials)
+                      : total;
 }
 
 NF_INLINE tally fold_pair(sweep_kind kind, tally a, tally b, int level)
@@ -113,21 +119,25 @@ NF_INLINE tally fold_pair(sweep_kind kind, tally a, tally b, int level)
     return join(kind, even, odd);
 }
 
-/* Leaves the total of the lanes of t[i] in lane i. Rows share the shuffles, which is what makes
- * short ones cheap. */
-NF_INLINE tally fold_rows(sweep_kind kind, tally *t, int count)
+/* Completes the folding of `count` tallies, each of which holds WAYS rows, so that the total of row
+ * i is in lane i. Rows share the shuffles, which is what makes short ones cheap. */
+NF_INLINE tally fold_rest(sweep_kind kind, tally *t, int count)
 {
     NF_UNROLLED
-    for (int level = 0; level < LANE_BITS; level++) {
-        for (int i = 0; i < count; i += 2) {
-            const tally pair = fold_pair(kind, t[i], t[i + 1 < count ? i + 1 : i], level);
-            t[i / 2].first = pair.first;
-            if (kind == SWEEP_DEVIATIONS)
-                t[i / 2].second = pair.second;
+    for (int level = WAY_BITS; level < LANE_BITS; level++) {
+        NF_UNROLLED
+        for (int i = 0; i < LANES >> level; i += 2) {
+            if (i < count)
+                t[i / 2] = fold_pair(kind, t[i], i + 1 < count ? t[i + 1] : t[i], level);
         }
         count = (count + 1) / 2;
     }
     return t[0];
+}
+
+NF_INLINE tally fold_ways(sweep_kind kind, const tally t[WAYS])
+{
+    return fold_pair(kind, fold_pair(kind, t[0], t[1], 0), fold_pair(kind, t[2], t[3], 0), 1);
 }
 
 NF_INLINE vec center_of(sweep_kind kind, const sweep_arrays *arrays, int64_t group, bool by_column)
@@ -144,22 +154,69 @@ NF_INLINE void record(sweep_kind kind, sweep_arrays *arrays, int64_t group, tall
         vec_write(arrays->second + group, t.second);
 }
 
-NF_INLINE void sweep_rows(sweeper s, nf_cpu_panel p, sweep_arrays *arrays)
+NF_INLINE float *exponentials_of(nf_cpu_panel p, int64_t row)
+{
+    return p.exponentials ? p.exponentials + row * p.width : NULL;
+}
+
+/* WAYS rows from `first` on, one after the other. */
+NF_INLINE tally tally_long_rows(sweeper s, nf_cpu_panel p, int64_t first,
+                                const sweep_arrays *arrays)
+{
+    tally t[WAYS] = {0};
+    for (int64_t row = first; row < min_i64(first + WAYS, p.rows); row++) {
+        const tally total =
+            tally_row(s, p.data + row * p.pitch, p.width, center_of(s.kind, arrays, row, false),
+                      exponentials_of(p, row));
+        t[row - first] = total;
+    }
+    return fold_ways(s.kind, t);
+}
+
+/* WAYS rows from `first` on, side by side. The last row stands in for those that are missing. */
+NF_INLINE tally tally_short_rows(sweeper s, nf_cpu_panel p, int64_t first,
+                                 const sweep_arrays *arrays)
+{
+    tally t[WAYS];
+    vec center[WAYS];
+    const char *data[WAYS];
+    float *exponentials[WAYS];
+    NF_UNROLLED
+    for (int way = 0; way < WAYS; way++) {
+        const int64_t row = min_i64(first + way, p.rows - 1);
+        t[way] = empty_tally(s.kind);
+        center[way] = center_of(s.kind, arrays, row, false);
+        data[way] = p.data + row * p.pitch;
+        exponentials[way] = exponentials_of(p, row);
+    }
+    int64_t at = 0;
+    for (; at + LANES <= p.width; at += LANES) {
+        if (s.ahead)
+            prefetch_stride(s, data[0], at * WAYS);
+        NF_UNROLLED
+        for (int way = 0; way < WAYS; way++)
+            t[way] = take(s, t[way], data[way], at, LANES, center[way], exponentials[way]);
+    }
+    const int rest = p.width & (LANES - 1);
+    if (rest) {
+        NF_UNROLLED
+        for (int way = 0; way < WAYS; way++)
+            t[way] = take_part(s, t[way], data[way], at, rest, center[way], exponentials[way]);
+    }
+    return fold_ways(s.kind, t);
+}
+
+NF_INLINE void sweep_rows(sweeper s, nf_cpu_panel p, bool short_rows, sweep_arrays *arrays)
 {
     for (int64_t first = 0; first < p.rows; first += LANES) {
-        const int count = (int)min_i64(LANES, p.rows - first);
-        tally t[LANES];
-        int i = 0;
+        const int count = (int)divide_up(min_i64(LANES, p.rows - first), WAYS);
+        tally t[LANES / WAYS];
+        int64_t i = 0;
         do {
-            const int64_t row = first + i;
-            const tally total =
-                tally_row(s, p.data + row * p.pitch, p.width, center_of(s.kind, arrays, row, false),
-                          p.exponentials ? p.exponentials + row * p.width : NULL);
-            t[i].first = total.first;
-            if (s.kind == SWEEP_DEVIATIONS)
-                t[i].second = total.second;
+            t[i] = short_rows ? tally_short_rows(s, p, first + i * WAYS, arrays)
+                              : tally_long_rows(s, p, first + i * WAYS, arrays);
         } while (++i < count);
-        record(s.kind, arrays, first, fold_rows(s.kind, t, count));
+        record(s.kind, arrays, first, fold_rest(s.kind, t, count));
     }
 }
 
@@ -206,8 +263,10 @@ NF_INLINE void sweep_typed(sweep_kind kind, nf_dtype dtype, const nf_cpu_panel *
     const sweeper s = {kind, dtype, panel->ahead};
     if (panel->by_column)
         sweep_columns(s, *panel, arrays);
+    else if (panel->width <= SHORT_ROW)
+        sweep_rows(s, *panel, true, arrays);
     else
-        sweep_rows(s, *panel, arrays);
+        sweep_rows(s, *panel, false, arrays);
 }
 
 #define SWEEPS(X) X(SUM) X(MAGNITUDES) X(SQUARES) X(DEVIATIONS) X(EXP) X(MAX) X(MIN) X(PEAK)

@@ -110,8 +110,10 @@ NF_INLINE vec vec_widen_f16(vec halves)
 
 NF_INLINE vec vec_widen_bf16(vec halves)
 {
-    const __m128i low = _mm256_castsi256_si128((__m256i)halves);
-    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(low), 16);
+    const __m256i twice = _mm256_broadcastsi128_si256(_mm256_castsi256_si128((__m256i)halves));
+    const __m256i spread = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908,
+                                             -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
+    return (vec)_mm256_shuffle_epi8(twice, spread);
 }
 
 NF_INLINE vec vec_pack_f16(vec a, vec b)

@@ -95,8 +95,9 @@ NF_INLINE vec vec_widen_f16(vec halves)
 
 NF_INLINE vec vec_widen_bf16(vec halves)
 {
-    const __m256i low = _mm512_castsi512_si256((__m512i)halves);
-    return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(low), 16);
+    const __m512i lane = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    return (vec)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, _mm512_slli_epi32(lane, 16),
+                                               (__m512i)halves);
 }
 
 NF_INLINE vec vec_pack_f16(vec a, vec b)
