@@ -3,7 +3,7 @@
 #define NF_CORE_BACKEND_H
 
 #include "core/message.h"
-#include "core/pass.h"
+#include "core/product.h"
 
 /* A back end's own device and queue structs begin with these. */
 typedef struct nf_device {
@@ -18,6 +18,7 @@ typedef struct nf_queue {
 typedef struct nf_device_request {
     int index;
     const char *cpu_isa; /* NULL reads NORMFUSE_CPU_ISA */
+    bool builtin_blas;   /* open no outside library for matrix products */
     void *native_queue;  /* unless NULL, open this queue's device instead of `index` */
 } nf_device_request;
 
@@ -36,8 +37,9 @@ typedef struct nf_address {
 /* A tensor's memory in terms that can be compared: bytes overlap only within one `space`. */
 typedef struct nf_location {
     const void *space;
-    uint64_t start; /* where the tensor's `data` lies in the space */
-    uint64_t bytes; /* how many follow it; UINT64_MAX if unknown, and then some may precede it */
+    uint64_t start;  /* where the tensor's `data` lies in the space */
+    uint64_t bytes;  /* of its allocation from there on; UINT64_MAX if the allocation is unknown */
+    uint64_t before; /* of its allocation up to there */
 } nf_location;
 
 typedef struct nf_backend_table {
@@ -73,6 +75,15 @@ typedef struct nf_backend_table {
     nf_status (*run_pass)(nf_queue *queue, const nf_pass *pass, nf_address scratch);
     /* Appends one line, without its end, that names the kernels: "resident, avx512". */
     void (*describe_pass)(nf_queue *queue, const nf_pass *pass, nf_text *text);
+
+    /* Products, by the same rules as passes. */
+    nf_status (*measure_product)(nf_queue *queue, const nf_product *product, size_t *scratch_bytes);
+    nf_status (*load_product)(nf_queue *queue, const nf_product *product);
+    nf_status (*run_product)(nf_queue *queue, const nf_product *product, nf_address scratch);
+    void (*describe_product)(nf_queue *queue, const nf_product *product, nf_text *text);
+    /* The outside library that products use, such as "cuBLASLt 13.0", or NULL for none. It is
+     * opened at the first product or the first call of this, not with the device. */
+    const char *(*blas_name)(nf_device *device);
 
     /* For benchmarks: the device's fastest plain copy, and its clock around queued work. */
     nf_status (*copy)(nf_queue *queue, nf_address to, nf_address from, size_t bytes);

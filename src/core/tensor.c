@@ -139,7 +139,7 @@ static nf_status locate(const nf_context *context, void *data, nf_located *last)
     if (!data)
         return nf_fail(NF_ERROR_INVALID, "has NULL data, which only an empty tensor may");
     if (!context->table->locate)
-        last->location = (nf_location){NULL, (uintptr_t)data, UINT64_MAX};
+        last->location = (nf_location){.start = (uintptr_t)data, .bytes = UINT64_MAX};
     else if (data != last->data)
         NF_TRY(context->table->locate(context->device, data, &last->location));
     last->data = data;
@@ -150,7 +150,8 @@ static nf_status check_bounds(const nf_tensor *tensor, const nf_location *locati
 {
     const int64_t first = (int64_t)tensor->offset - span.before;
     const uint64_t end = tensor->offset + (uint64_t)span.after;
-    if (location->bytes != UINT64_MAX && (first < 0 || end > location->bytes))
+    if (location->bytes != UINT64_MAX &&
+        (first < -(int64_t)location->before || end > location->bytes))
         return nf_fail(NF_ERROR_INVALID,
                        "covers bytes %" PRId64 " to %" PRIu64 ", outside its buffer of %" PRIu64
                        " bytes",

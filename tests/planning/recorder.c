@@ -25,7 +25,7 @@ static void release(nf_device *device, void *data)
 static nf_status locate(nf_device *device, void *data, nf_location *location)
 {
     (void)device;
-    *location = (nf_location){data, 0, UINT64_MAX};
+    *location = (nf_location){.space = data, .bytes = UINT64_MAX};
     return NF_OK;
 }
 
