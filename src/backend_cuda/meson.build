@@ -1,0 +1,73 @@
+cuda_option = get_option('cuda')
+nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: cuda_option)
+
+# The host code takes the driver's types from the cuda.h beside nvcc, and links nothing of CUDA's.
+cuda_header_args = []
+cuda_architectures = []
+have_cuda = nvcc.found()
+if have_cuda
+  fs = import('fs')
+  toolkit = fs.parent(fs.parent(nvcc.full_path()))
+  foreach folder : ['include', 'targets' / host_machine.cpu_family() + '-linux' / 'include']
+    if toolkit != '/usr' and cuda_header_args == [] and fs.exists(toolkit / folder / 'cuda.h')
+      cuda_header_args = ['-isystem', toolkit / folder]
+    endif
+  endforeach
+  have_cuda = cc.has_header_symbol('cuda.h', 'cuLaunchKernelEx', args: cuda_header_args, required: cuda_option)
+endif
+
+if have_cuda
+  known = run_command(nvcc, '--list-gpu-code', check: true).stdout().split()
+  foreach architecture : get_option('gpu_architectures')
+    if 'sm_' + architecture in known
+      cuda_architectures += architecture
+    else
+      warning('This nvcc does not know sm_' + architecture + ', which is left out')
+    endif
+  endforeach
+  have_cuda = cuda_option.require(
+    cuda_architectures != [],
+    error_message: 'nvcc knows none of gpu_architectures',
+  ).allowed()
+endif
+
+backend_summary += {'CUDA': have_cuda ? [true, 'sm_' + ' sm_'.join(cuda_architectures)] : false}
+if not have_cuda
+  subdir_done()
+endif
+
+# The source differs only at 8.0 and 9.0, so later architectures share one run of the front end.
+nvcc_args = ['-fatbin', '-std=c++17', '-fmad=false', '-Xfatbin=-compress-all']
+codes = {}
+front_end = ''
+foreach architecture : cuda_architectures
+  if front_end == '' or front_end.to_int() < 90
+    front_end = architecture
+  endif
+  codes += {front_end: codes.get(front_end, []) + ['sm_' + architecture]}
+endforeach
+codes += {front_end: codes[front_end] + ['compute_' + front_end]}
+foreach virtual, real : codes
+  nvcc_args += '-gencode=arch=compute_@0@,code=[@1@]'.format(virtual, ','.join(real))
+endforeach
+if get_option('werror')
+  nvcc_args += '-Werror=all-warnings'
+endif
+
+foreach vector : ['8', '4', '1']
+  fatbin = custom_target(
+    input: 'kernels.cu',
+    output: 'kernels_@0@.fatbin'.format(vector),
+    command: [nvcc, nvcc_args, '-DNF_VEC=' + vector, '-I@CURRENT_SOURCE_DIR@/..', '@INPUT@', '-o', '@OUTPUT@'],
+    depend_files: [gpu_interface_files, gpu_kernel_files, '../gpu_common/instances.h', 'target.cuh', 'cluster.cuh'],
+  )
+  library_sources += custom_target(
+    input: fatbin,
+    output: 'kernels_@0@.c'.format(vector),
+    command: [embed, '@OUTPUT@', 'nf_cuda_fatbin_' + vector, '@INPUT@'],
+  )
+endforeach
+
+library_sources += gpu_sources + files('backend.c', 'driver.c', 'kernels.c', 'queue.c')
+library_args += ['-DNF_HAVE_CUDA'] + cuda_header_args
+library_deps += dl_dep

@@ -1,0 +1,18 @@
+have_opencl = cc.has_header(
+  'CL/cl.h',
+  args: '-DCL_TARGET_OPENCL_VERSION=120',
+  required: get_option('opencl'),
+)
+backend_summary += {'OpenCL': have_opencl}
+if not have_opencl
+  subdir_done()
+endif
+
+library_sources += custom_target(
+  input: [gpu_interface_files, 'target.cl', gpu_kernel_files, 'entry.cl'],
+  output: 'source.c',
+  command: [embed, '@OUTPUT@', 'nf_opencl_source', '@INPUT@'],
+)
+library_sources += gpu_sources + files('backend.c', 'driver.c', 'kernels.c', 'queue.c')
+library_args += '-DNF_HAVE_OPENCL'
+library_deps += dl_dep

@@ -1,0 +1,26 @@
+embed = find_program('embed.py')
+
+# A GPU back end that is built adds these to the library; Meson drops the repeats.
+gpu_sources = files(
+  'arguments.c',
+  'kernel_table.c',
+  'library.c',
+  'passes.c',
+  'shape_columns.c',
+  'shape_rows.c',
+)
+dl_dep = cc.find_library('dl', required: false)
+
+# In order: each builds on those before it, and on a back end's target header after the first two.
+gpu_interface_files = files('../core/ops.h', 'launch.h')
+gpu_kernel_files = files(
+  'kernels/memory.h',
+  'kernels/formulas.h',
+  'kernels/steps.h',
+  'kernels/records.h',
+  'kernels/statistics.h',
+  'kernels/merge.h',
+  'kernels/chain.h',
+  'kernels/rows.h',
+  'kernels/columns.h',
+)

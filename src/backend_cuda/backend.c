@@ -1,0 +1,144 @@
+/* The CUDA back end's table, devices and memory. */
+#include "backend_cuda/device.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+static nf_status count_devices(int *count)
+{
+    NF_TRY(nf_cuda_load());
+    NF_TRY(nf_cuda_check(nf_cuda.cuDeviceGetCount(count), "counting devices"));
+    return *count > 0 ? NF_OK : nf_fail(NF_ERROR_UNAVAILABLE, "the driver has no devices");
+}
+
+static nf_status attribute(CUdevice handle, CUdevice_attribute which, int *value)
+{
+    return nf_cuda_check(nf_cuda.cuDeviceGetAttribute(value, which, handle),
+                         "describing the device");
+}
+
+static nf_status query_device(int index, nf_device_info *info)
+{
+    CUdevice handle = 0;
+    int major = 0, minor = 0, multiprocessors = 0;
+    size_t memory = 0;
+    NF_TRY(nf_cuda_load());
+    NF_TRY(nf_cuda_check(nf_cuda.cuDeviceGet(&handle, index), "finding the device"));
+    NF_TRY(attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major));
+    NF_TRY(attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor));
+    NF_TRY(attribute(handle, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &multiprocessors));
+    NF_TRY(nf_cuda_check(nf_cuda.cuDeviceTotalMem_v2(&memory, handle), "describing the device"));
+    *info = (nf_device_info){.size = sizeof *info,
+                             .backend = NF_BACKEND_CUDA,
+                             .index = index,
+                             .is_gpu = 1,
+                             .compute_units = multiprocessors,
+                             .memory_bytes = memory};
+    (void)snprintf(info->features, sizeof info->features, "sm_%d%d", major, minor);
+    return nf_cuda_check(nf_cuda.cuDeviceGetName(info->name, sizeof info->name, handle),
+                         "naming the device");
+}
+
+static void close_device(nf_device *base)
+{
+    nf_cuda_device *device = (nf_cuda_device *)base;
+    if (device->context != NULL) {
+        nf_cuda_close_kernels(device);
+        (void)nf_cuda.cuDevicePrimaryCtxRelease_v2(device->handle);
+    }
+    pthread_mutex_destroy(&device->loading);
+    free(device);
+}
+
+static nf_status start_device(nf_cuda_device *device, int index)
+{
+    CUcontext context = NULL;
+    NF_TRY(query_device(index, &device->gpu.base.info));
+    NF_TRY(nf_cuda_check(nf_cuda.cuDeviceGet(&device->handle, index), "finding the device"));
+    NF_TRY(nf_cuda_check(nf_cuda.cuDevicePrimaryCtxRetain(&context, device->handle),
+                         "opening the device"));
+    device->context = context;
+    return nf_cuda_open_kernels(device);
+}
+
+static nf_status open_device(const nf_device_request *request, nf_device **opened)
+{
+    nf_cuda_device *device = calloc(1, sizeof *device);
+    if (device == NULL)
+        return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for a device");
+    pthread_mutex_init(&device->loading, NULL);
+    const nf_status status = start_device(device, request->index);
+    if (status != NF_OK) {
+        close_device(&device->gpu.base);
+        return status;
+    }
+    *opened = &device->gpu.base;
+    return NF_OK;
+}
+
+static nf_status allocate(nf_device *device, size_t bytes, void **data)
+{
+    bool pushed = false;
+    CUdeviceptr pointer = 0;
+    NF_TRY(nf_cuda_enter(device, &pushed));
+    const CUresult result = nf_cuda.cuMemAlloc_v2(&pointer, bytes);
+    *data = (void *)(uintptr_t)pointer; /* NOLINT(performance-no-int-to-ptr): the driver's type */
+    return nf_cuda_leave(pushed, result, "allocating device memory");
+}
+
+/* cuMemFree itself waits for queued work. */
+static void release(nf_device *device, void *data)
+{
+    bool pushed = false;
+    if (nf_cuda_enter(device, &pushed) == NF_OK)
+        (void)nf_cuda_leave(pushed, nf_cuda.cuMemFree_v2((uintptr_t)data), "freeing device memory");
+}
+
+static nf_status locate(nf_device *device, void *data, nf_location *location)
+{
+    unsigned type = 0, managed = 0;
+    int ordinal = 0;
+    CUdeviceptr start = 0;
+    size_t bytes = 0;
+    CUpointer_attribute names[] = {
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+    void *values[] = {&type, &managed, &ordinal, &start, &bytes};
+    const CUdeviceptr pointer = (uintptr_t)data;
+    const CUresult result =
+        nf_cuda.cuPointerGetAttributes(sizeof names / sizeof *names, names, values, pointer);
+    if (result != CUDA_SUCCESS || (type != CU_MEMORYTYPE_DEVICE && !managed))
+        return nf_fail(NF_ERROR_INVALID, "is not CUDA device memory: %p", data);
+    if (!managed && ordinal != device->info.index)
+        return nf_fail(NF_ERROR_INVALID, "is on CUDA device %d, and the stream on device %d",
+                       ordinal, device->info.index);
+    *location = (nf_location){
+        .start = pointer, .before = pointer - start, .bytes = start + bytes - pointer};
+    return NF_OK;
+}
+
+const nf_backend_table nf_cuda_backend = {
+    .backend = NF_BACKEND_CUDA,
+    .memory = NF_MEMORY_CUDA,
+    .count_devices = count_devices,
+    .query_device = query_device,
+    .open_device = open_device,
+    .close_device = close_device,
+    .allocate = allocate,
+    .release = release,
+    .locate = locate,
+    .open_queue = nf_cuda_open_queue,
+    .close_queue = nf_cuda_close_queue,
+    .wait = nf_cuda_wait,
+    .upload = nf_cuda_upload,
+    .download = nf_cuda_download,
+    .is_capturing = nf_cuda_is_capturing,
+    .measure_pass = nf_gpu_measure_pass,
+    .load_pass = nf_gpu_load_pass,
+    .run_pass = nf_gpu_run_pass,
+    .describe_pass = nf_gpu_describe_pass,
+    .copy = nf_cuda_copy,
+    .start_timer = nf_cuda_start_timer,
+    .stop_timer = nf_cuda_stop_timer,
+};

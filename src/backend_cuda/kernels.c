@@ -1,0 +1,106 @@
+/* Loading the embedded kernels, each at its first use, and launching them. */
+#include "backend_cuda/device.h"
+
+extern const char nf_cuda_fatbin_1[], nf_cuda_fatbin_4[], nf_cuda_fatbin_8[];
+
+enum {
+    WARP = 32,
+    CLUSTER_ARCHITECTURE = 90,
+    PORTABLE_CLUSTER = 8, /* blocks; every GPU with clusters can run this many */
+};
+
+static CUresult load_function(nf_cuda_device *device, nf_kernel kernel)
+{
+    static const char *const fatbins[NF_CUDA_MODULES] = {nf_cuda_fatbin_1, nf_cuda_fatbin_4,
+                                                         nf_cuda_fatbin_8};
+    const int index = nf_kernels[kernel].vector / 4;
+    CUresult result = CUDA_SUCCESS;
+    if (device->modules[index] == NULL)
+        result = nf_cuda.cuModuleLoadData(&device->modules[index], fatbins[index]);
+    if (result == CUDA_SUCCESS)
+        result = nf_cuda.cuModuleGetFunction(&device->functions[kernel], device->modules[index],
+                                             nf_kernels[kernel].symbol);
+    int max_threads = 0;
+    if (result == CUDA_SUCCESS)
+        result = nf_cuda.cuFuncGetAttribute(&max_threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
+                                            device->functions[kernel]);
+    if (result == CUDA_SUCCESS)
+        atomic_store(&device->max_threads[kernel], (unsigned)max_threads);
+    return result;
+}
+
+static nf_status load_kernel(nf_gpu_device *gpu, nf_kernel kernel, nf_u32 *max_threads)
+{
+    nf_cuda_device *device = (nf_cuda_device *)gpu;
+    *max_threads = atomic_load(&device->max_threads[kernel]);
+    if (*max_threads != 0)
+        return NF_OK;
+    bool pushed = false;
+    NF_TRY(nf_cuda_enter(&gpu->base, &pushed));
+    pthread_mutex_lock(&device->loading);
+    const CUresult result =
+        atomic_load(&device->max_threads[kernel]) ? CUDA_SUCCESS : load_function(device, kernel);
+    pthread_mutex_unlock(&device->loading);
+    *max_threads = atomic_load(&device->max_threads[kernel]);
+    return nf_cuda_leave(pushed, result, "loading the kernels");
+}
+
+static nf_status launch_kernel(nf_queue *queue, const nf_gpu_launch *launch)
+{
+    const nf_cuda_device *device = (const nf_cuda_device *)queue->device;
+    CUlaunchAttribute cluster = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                                 .value.clusterDim = {launch->cluster, 1, 1}};
+    const CUlaunchConfig config = {
+        .gridDimX = launch->blocks,
+        .gridDimY = 1,
+        .gridDimZ = 1,
+        .blockDimX = launch->threads,
+        .blockDimY = 1,
+        .blockDimZ = 1,
+        .sharedMemBytes = launch->shared_bytes,
+        .hStream = queue->native,
+        .attrs = &cluster,
+        .numAttrs = launch->cluster != 0,
+    };
+    void *arguments[] = {(void *)&launch->argument};
+    bool pushed = false;
+    NF_TRY(nf_cuda_enter(queue->device, &pushed));
+    const CUresult result =
+        nf_cuda.cuLaunchKernelEx(&config, device->functions[launch->kernel], arguments, NULL);
+    return nf_cuda_leave(pushed, result, "launching a kernel");
+}
+
+/* Loads one small kernel now, so that a GPU or driver that can't run ours fails to open. */
+nf_status nf_cuda_open_kernels(nf_cuda_device *device)
+{
+    static const nf_gpu_driver driver = {load_kernel, launch_kernel};
+    device->gpu.driver = &driver;
+    device->gpu.warp = WARP;
+    device->gpu.has_pointers = true;
+    nf_u32 max_threads = 0;
+    NF_TRY(load_kernel(&device->gpu, NF_KERNEL_merge, &max_threads));
+
+    /* A new GPU may be running code that was compiled for an older one, without clusters. */
+    bool pushed = false;
+    int architecture = 0, has_clusters = 0;
+    NF_TRY(nf_cuda_enter(&device->gpu.base, &pushed));
+    CUresult result = nf_cuda.cuFuncGetAttribute(&architecture, CU_FUNC_ATTRIBUTE_PTX_VERSION,
+                                                 device->functions[NF_KERNEL_merge]);
+    if (result == CUDA_SUCCESS && architecture >= CLUSTER_ARCHITECTURE)
+        result = nf_cuda.cuDeviceGetAttribute(&has_clusters, CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH,
+                                              device->handle);
+    device->gpu.max_cluster = has_clusters ? PORTABLE_CLUSTER : 0;
+    return nf_cuda_leave(pushed, result, "asking about clusters");
+}
+
+void nf_cuda_close_kernels(nf_cuda_device *device)
+{
+    bool pushed = false;
+    if (nf_cuda_enter(&device->gpu.base, &pushed) != NF_OK)
+        return;
+    for (int i = 0; i < NF_CUDA_MODULES; i++) {
+        if (device->modules[i] != NULL)
+            (void)nf_cuda.cuModuleUnload(device->modules[i]);
+    }
+    (void)nf_cuda_leave(pushed, CUDA_SUCCESS, "unloading the kernels");
+}

@@ -1,0 +1,50 @@
+/* The CUDA kernels of one vector length, NF_VEC. Each length is a module of its own. */
+
+/* Each file builds on those before it. */
+/* clang-format off */
+#include "gpu_common/instances.h"
+#include "backend_cuda/target.cuh"
+#include "gpu_common/kernels/memory.h"
+#include "gpu_common/kernels/formulas.h"
+#include "gpu_common/kernels/steps.h"
+#include "gpu_common/kernels/records.h"
+#include "gpu_common/kernels/statistics.h"
+#include "gpu_common/kernels/merge.h"
+#include "backend_cuda/cluster.cuh"
+
+/* OpenCL compiles these once for each instance, with the four constants as macros. */
+template <int NF_MODE, int NF_STATISTIC, nf_u64 NF_BEFORE, nf_u64 NF_AFTER> struct instance {
+#include "gpu_common/kernels/chain.h"
+#include "gpu_common/kernels/rows.h"
+#include "gpu_common/kernels/columns.h"
+    NF_FN void merge(const nf_launch *launch, const nf_buffers *buffers, float *shared)
+    {
+        ::merge(launch, buffers, shared);
+    }
+};
+/* clang-format on */
+
+/* Each body's largest block and the blocks that must fit a multiprocessor, which cap its registers:
+ * the more tiles are in flight, the better memory is kept busy. */
+#define NF_BOUNDS_long_rows 1024, 1
+#define NF_BOUNDS_short_rows 256, 3
+#define NF_BOUNDS_columns 256, 2
+#define NF_BOUNDS_merge 256, 1
+
+#define NF_DEFINE_KERNEL(name, body, vector, mode, statistic, before, after)                       \
+    extern "C" __global__ void __launch_bounds__(NF_BOUNDS_##body)                                 \
+        nf_##name(const __grid_constant__ nf_launch launch)                                        \
+    {                                                                                              \
+        extern __shared__ float4 shared[];                                                         \
+        const nf_buffers buffers;                                                                  \
+        instance<NF_MODE_##mode, NF_STAT_##statistic, before, after>::body(&launch, &buffers,      \
+                                                                           (float *)shared);       \
+    }
+
+#if NF_VEC == 1
+NF_KERNELS_OF_1(NF_DEFINE_KERNEL)
+#elif NF_VEC == 4
+NF_KERNELS_OF_4(NF_DEFINE_KERNEL)
+#else
+NF_KERNELS_OF_8(NF_DEFINE_KERNEL)
+#endif

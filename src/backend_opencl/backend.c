@@ -1,0 +1,172 @@
+/* The OpenCL back end's table, devices and memory. */
+#include "backend_opencl/device.h"
+
+#include <stdlib.h>
+
+static nf_status count_devices(int *count)
+{
+    const cl_device_id *devices = NULL;
+    return nf_opencl_devices(&devices, count);
+}
+
+static nf_status describe_device(cl_device_id id, int index, nf_device_info *info)
+{
+    cl_device_type type = 0;
+    cl_uint units = 0;
+    cl_ulong memory = 0;
+    NF_TRY(nf_opencl_property(id, CL_DEVICE_TYPE, sizeof type, &type));
+    NF_TRY(nf_opencl_property(id, CL_DEVICE_MAX_COMPUTE_UNITS, sizeof units, &units));
+    NF_TRY(nf_opencl_property(id, CL_DEVICE_GLOBAL_MEM_SIZE, sizeof memory, &memory));
+    *info = (nf_device_info){.size = sizeof *info,
+                             .backend = NF_BACKEND_OPENCL,
+                             .index = index,
+                             .is_gpu = (type & CL_DEVICE_TYPE_GPU) != 0,
+                             .compute_units = (int32_t)units,
+                             .memory_bytes = memory};
+    nf_opencl_text(id, CL_DEVICE_NAME, info->name, sizeof info->name);
+    nf_opencl_text(id, CL_DEVICE_VERSION, info->features, sizeof info->features);
+    return NF_OK;
+}
+
+static nf_status device_at(int index, cl_device_id *id)
+{
+    const cl_device_id *devices = NULL;
+    int count = 0;
+    NF_TRY(nf_opencl_devices(&devices, &count));
+    if (index < 0 || index >= count)
+        return nf_fail(NF_ERROR_UNAVAILABLE, "there is no OpenCL device %d, only %d", index, count);
+    *id = devices[index];
+    return NF_OK;
+}
+
+static nf_status query_device(int index, nf_device_info *info)
+{
+    cl_device_id id = NULL;
+    NF_TRY(device_at(index, &id));
+    return describe_device(id, index, info);
+}
+
+static nf_status create_context(nf_opencl_device *device, int index)
+{
+    cl_platform_id platform = NULL;
+    NF_TRY(device_at(index, &device->id));
+    NF_TRY(describe_device(device->id, index, &device->gpu.base.info));
+    NF_TRY(nf_opencl_property(device->id, CL_DEVICE_PLATFORM, sizeof(cl_platform_id), &platform));
+    const cl_context_properties properties[] = {CL_CONTEXT_PLATFORM,
+                                                (cl_context_properties)platform, 0};
+    cl_int result = CL_SUCCESS;
+    device->context = nf_opencl.clCreateContext(properties, 1, &device->id, NULL, NULL, &result);
+    return nf_opencl_check(result, "creating an OpenCL context");
+}
+
+/* A sub-device is in no list, and gets the index -1. */
+static nf_status adopt_context(nf_opencl_device *device, void *queue)
+{
+    const cl_device_id *devices = NULL;
+    cl_context context = NULL;
+    int index = 0;
+    NF_TRY(nf_opencl_devices(&devices, &index));
+    NF_TRY(nf_opencl_queue_owner(queue, &context, &device->id));
+    do
+        index--;
+    while (index >= 0 && devices[index] != device->id);
+    NF_TRY(describe_device(device->id, index, &device->gpu.base.info));
+    NF_TRY(nf_opencl_check(nf_opencl.clRetainContext(context), "retaining the OpenCL context"));
+    device->context = context;
+    return NF_OK;
+}
+
+static void close_device(nf_device *base)
+{
+    nf_opencl_device *device = (nf_opencl_device *)base;
+    for (int i = 0; i < NF_KERNEL_COUNT; i++) {
+        if (device->kernels[i] != NULL)
+            (void)nf_opencl.clReleaseKernel(device->kernels[i]);
+    }
+    if (device->context != NULL)
+        (void)nf_opencl.clReleaseContext(device->context);
+    pthread_mutex_destroy(&device->building);
+    pthread_mutex_destroy(&device->launching);
+    free(device);
+}
+
+static nf_status open_device(const nf_device_request *request, nf_device **opened)
+{
+    nf_opencl_device *device = calloc(1, sizeof *device);
+    if (device == NULL)
+        return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for a device");
+    device->gpu.driver = &nf_opencl_driver;
+    pthread_mutex_init(&device->building, NULL);
+    pthread_mutex_init(&device->launching, NULL);
+    const nf_status status = request->native_queue ? adopt_context(device, request->native_queue)
+                                                   : create_context(device, request->index);
+    if (status != NF_OK) {
+        close_device(&device->gpu.base);
+        return status;
+    }
+    *opened = &device->gpu.base;
+    return NF_OK;
+}
+
+static nf_status allocate(nf_device *device, size_t bytes, void **data)
+{
+    cl_int result = CL_SUCCESS;
+    *data = nf_opencl.clCreateBuffer(((nf_opencl_device *)device)->context, CL_MEM_READ_WRITE,
+                                     bytes, NULL, &result);
+    return nf_opencl_check(result, "allocating a buffer");
+}
+
+/* OpenCL keeps a buffer until the commands that use it are done. */
+static void release(nf_device *device, void *data)
+{
+    (void)device;
+    (void)nf_opencl.clReleaseMemObject(data);
+}
+
+static bool buffer_property(cl_mem buffer, cl_mem_info which, size_t size, void *value)
+{
+    return nf_opencl.clGetMemObjectInfo(buffer, which, size, value, NULL) == CL_SUCCESS;
+}
+
+/* Sub-buffers of one buffer may overlap, so they are placed in their parent. */
+static nf_status locate(nf_device *device, void *data, nf_location *location)
+{
+    cl_mem_object_type type = 0;
+    cl_context context = NULL;
+    cl_mem parent = NULL;
+    size_t start = 0, bytes = 0;
+    if (!buffer_property(data, CL_MEM_TYPE, sizeof type, &type) || type != CL_MEM_OBJECT_BUFFER ||
+        !buffer_property(data, CL_MEM_CONTEXT, sizeof(cl_context), &context) ||
+        !buffer_property(data, CL_MEM_ASSOCIATED_MEMOBJECT, sizeof(cl_mem), &parent) ||
+        !buffer_property(data, CL_MEM_OFFSET, sizeof start, &start) ||
+        !buffer_property(data, CL_MEM_SIZE, sizeof bytes, &bytes))
+        return nf_fail(NF_ERROR_INVALID, "is not an OpenCL buffer: %p", data);
+    if (context != ((nf_opencl_device *)device)->context)
+        return nf_fail(NF_ERROR_INVALID, "is a buffer of another OpenCL context");
+    *location = (nf_location){.space = parent ? parent : data, .start = start, .bytes = bytes};
+    return NF_OK;
+}
+
+const nf_backend_table nf_opencl_backend = {
+    .backend = NF_BACKEND_OPENCL,
+    .memory = NF_MEMORY_OPENCL,
+    .count_devices = count_devices,
+    .query_device = query_device,
+    .open_device = open_device,
+    .close_device = close_device,
+    .allocate = allocate,
+    .release = release,
+    .locate = locate,
+    .open_queue = nf_opencl_open_queue,
+    .close_queue = nf_opencl_close_queue,
+    .wait = nf_opencl_wait,
+    .upload = nf_opencl_upload,
+    .download = nf_opencl_download,
+    .measure_pass = nf_gpu_measure_pass,
+    .load_pass = nf_gpu_load_pass,
+    .run_pass = nf_gpu_run_pass,
+    .describe_pass = nf_gpu_describe_pass,
+    .copy = nf_opencl_copy,
+    .start_timer = nf_opencl_start_timer,
+    .stop_timer = nf_opencl_stop_timer,
+};

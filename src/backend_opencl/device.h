@@ -1,0 +1,40 @@
+/* The OpenCL back end's device, and the parts of its function table. */
+#ifndef NF_BACKEND_OPENCL_DEVICE_H
+#define NF_BACKEND_OPENCL_DEVICE_H
+
+#include "backend_opencl/driver.h"
+#include "gpu_common/gpu.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+typedef struct nf_opencl_device {
+    nf_gpu_device gpu;
+    cl_device_id id;
+    cl_context context;
+
+    pthread_mutex_t building;
+    pthread_mutex_t launching; /* a kernel's arguments are shared from setting them to queuing it */
+    cl_kernel kernels[NF_KERNEL_COUNT];
+    atomic_uint max_threads[NF_KERNEL_COUNT]; /* 0 until the kernel is built */
+} nf_opencl_device;
+
+/* kernels.c */
+extern const nf_gpu_driver nf_opencl_driver;
+
+/* queue.c */
+nf_status nf_opencl_queue_owner(void *native, cl_context *context, cl_device_id *id);
+nf_status nf_opencl_open_queue(nf_device *device, const nf_queue_request *request,
+                               nf_queue **queue);
+void nf_opencl_close_queue(nf_queue *queue);
+nf_status nf_opencl_wait(nf_queue *queue);
+nf_status nf_opencl_upload(nf_queue *queue, nf_address to, const void *host, size_t bytes);
+nf_status nf_opencl_download(nf_queue *queue, nf_address from, void *host, size_t bytes);
+nf_status nf_opencl_copy(nf_queue *queue, nf_address to, nf_address from, size_t bytes);
+nf_status nf_opencl_start_timer(nf_queue *queue);
+nf_status nf_opencl_stop_timer(nf_queue *queue, double *seconds);
+
+/* Where the next command should leave its event: NULL unless the timer runs. */
+cl_event *nf_opencl_next_event(nf_queue *queue);
+
+#endif

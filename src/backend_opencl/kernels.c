@@ -1,0 +1,147 @@
+/* Building each kernel from the embedded source at its first use, and launching it. */
+#include "backend_opencl/device.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+extern const char nf_opencl_source[];
+
+enum {
+    /* One size serves every launch: all GPUs run it well, and PoCL compiles again for each size. */
+    BLOCK_THREADS = 256,
+    /* The local memory that the hungriest kernel, columns of 8, takes for each thread. */
+    LOCAL_BYTES_PER_THREAD = 8 * sizeof(nf_stats),
+    /* The short kernel's widest team. */
+    MIN_THREADS = 16,
+    /* Its native_exp2 and native_recip are the instructions that the CUDA kernels use. */
+    NVIDIA_VENDOR = 0x10de,
+};
+
+static nf_status build_options(const nf_opencl_device *device, const nf_kernel_info *kernel,
+                               char *options, size_t capacity)
+{
+    cl_uint vendor = 0;
+    cl_device_type type = 0;
+    NF_TRY(nf_opencl_property(device->id, CL_DEVICE_VENDOR_ID, sizeof vendor, &vendor));
+    NF_TRY(nf_opencl_property(device->id, CL_DEVICE_TYPE, sizeof type, &type));
+    (void)snprintf(
+        options, capacity,
+        "-cl-std=CL1.2 -w -DNF_NAME=%s -DNF_BODY=%s -DNF_VEC=%d -DNF_MODE=%u -DNF_STATISTIC=%u "
+        "-DNF_BEFORE=%lluUL -DNF_AFTER=%lluUL -DNF_NATIVE=%d -DNF_COMPACT=%d",
+        kernel->symbol, kernel->body_name, kernel->vector, kernel->mode, kernel->statistic,
+        (unsigned long long)kernel->before, (unsigned long long)kernel->after,
+        vendor == NVIDIA_VENDOR, !(type & CL_DEVICE_TYPE_GPU));
+    return NF_OK;
+}
+
+static nf_status fail_with_build_log(const nf_opencl_device *device, cl_program program,
+                                     const char *symbol, cl_int result)
+{
+    size_t size = 0;
+    (void)nf_opencl.clGetProgramBuildInfo(program, device->id, CL_PROGRAM_BUILD_LOG, 0, NULL,
+                                          &size);
+    char *log = calloc(size + 1, 1);
+    if (log != NULL)
+        (void)nf_opencl.clGetProgramBuildInfo(program, device->id, CL_PROGRAM_BUILD_LOG, size, log,
+                                              NULL);
+    nf_log("build log of %s:\n%s", symbol, log ? log : "");
+    nf_set_error("building %s failed with OpenCL error %d: %s", symbol, result, log ? log : "");
+    free(log);
+    return NF_ERROR_DEVICE;
+}
+
+static nf_status build_kernel(nf_opencl_device *device, nf_kernel kernel)
+{
+    const char *source = nf_opencl_source, *symbol = nf_kernels[kernel].symbol;
+    char options[512];
+    NF_TRY(build_options(device, &nf_kernels[kernel], options, sizeof options));
+    nf_log("building the OpenCL kernel %s", symbol);
+    cl_int result = CL_SUCCESS;
+    cl_program program =
+        nf_opencl.clCreateProgramWithSource(device->context, 1, &source, NULL, &result);
+    NF_TRY(nf_opencl_check(result, "creating a program"));
+
+    nf_status status = NF_OK;
+    result = nf_opencl.clBuildProgram(program, 1, &device->id, options, NULL, NULL);
+    if (result == CL_SUCCESS) {
+        device->kernels[kernel] = nf_opencl.clCreateKernel(program, symbol, &result);
+        status = nf_opencl_check(result, "creating a kernel");
+    } else {
+        status = fail_with_build_log(device, program, symbol, result);
+    }
+    (void)nf_opencl.clReleaseProgram(program); /* the kernel keeps it */
+    return status;
+}
+
+static nf_status kernel_property(const nf_opencl_device *device, nf_kernel kernel,
+                                 cl_kernel_work_group_info which, size_t size, void *value)
+{
+    return nf_opencl_check(nf_opencl.clGetKernelWorkGroupInfo(device->kernels[kernel], device->id,
+                                                              which, size, value, NULL),
+                           "describing a kernel");
+}
+
+/* The largest power of two that the kernel, the device and its local memory allow. */
+static nf_status find_block_size(nf_opencl_device *device, nf_kernel kernel)
+{
+    size_t limit = 0, item_limits[16] = {0};
+    cl_ulong local = 0, reserved = 0;
+    NF_TRY(kernel_property(device, kernel, CL_KERNEL_WORK_GROUP_SIZE, sizeof limit, &limit));
+    NF_TRY(kernel_property(device, kernel, CL_KERNEL_LOCAL_MEM_SIZE, sizeof reserved, &reserved));
+    NF_TRY(nf_opencl_property(device->id, CL_DEVICE_MAX_WORK_ITEM_SIZES, sizeof item_limits,
+                              item_limits));
+    NF_TRY(nf_opencl_property(device->id, CL_DEVICE_LOCAL_MEM_SIZE, sizeof local, &local));
+    for (unsigned threads = BLOCK_THREADS; threads >= MIN_THREADS; threads /= 2) {
+        if (threads <= limit && threads <= item_limits[0] &&
+            reserved + (cl_ulong)threads * LOCAL_BYTES_PER_THREAD <= local) {
+            atomic_store(&device->max_threads[kernel], threads);
+            return NF_OK;
+        }
+    }
+    return nf_fail(NF_ERROR_UNSUPPORTED, "the device can't run %s in work-groups of %d",
+                   nf_kernels[kernel].symbol, MIN_THREADS);
+}
+
+static nf_status load_kernel(nf_gpu_device *gpu, nf_kernel kernel, nf_u32 *max_threads)
+{
+    nf_opencl_device *device = (nf_opencl_device *)gpu;
+    nf_status status = NF_OK;
+    if (atomic_load(&device->max_threads[kernel]) == 0) {
+        pthread_mutex_lock(&device->building);
+        if (device->kernels[kernel] == NULL)
+            status = build_kernel(device, kernel);
+        if (status == NF_OK && atomic_load(&device->max_threads[kernel]) == 0)
+            status = find_block_size(device, kernel);
+        pthread_mutex_unlock(&device->building);
+    }
+    *max_threads = atomic_load(&device->max_threads[kernel]);
+    return status;
+}
+
+static cl_int enqueue(nf_queue *queue, cl_kernel kernel, const nf_gpu_launch *launch)
+{
+    cl_int result = CL_SUCCESS;
+    for (cl_uint i = 0; i < NF_BUFFER_COUNT && result == CL_SUCCESS; i++)
+        result = nf_opencl.clSetKernelArg(kernel, i, sizeof(cl_mem), &launch->buffers[i]);
+    if (result == CL_SUCCESS)
+        result = nf_opencl.clSetKernelArg(kernel, NF_BUFFER_COUNT, sizeof launch->argument,
+                                          &launch->argument);
+    if (result == CL_SUCCESS)
+        result = nf_opencl.clSetKernelArg(kernel, NF_BUFFER_COUNT + 1, launch->shared_bytes, NULL);
+    if (result != CL_SUCCESS)
+        return result;
+    const size_t local = launch->threads, global = local * launch->blocks;
+    return nf_opencl.clEnqueueNDRangeKernel(queue->native, kernel, 1, NULL, &global, &local, 0,
+                                            NULL, nf_opencl_next_event(queue));
+}
+
+static nf_status launch_kernel(nf_queue *queue, const nf_gpu_launch *launch)
+{
+    nf_opencl_device *device = (nf_opencl_device *)queue->device;
+    pthread_mutex_lock(&device->launching);
+    const cl_int result = enqueue(queue, device->kernels[launch->kernel], launch);
+    pthread_mutex_unlock(&device->launching);
+    return nf_opencl_check(result, "launching a kernel");
+}
+
+const nf_gpu_driver nf_opencl_driver = {load_kernel, launch_kernel};

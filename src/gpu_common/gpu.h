@@ -1,0 +1,63 @@
+/* What the CUDA and OpenCL back ends share: from a pass to its kernel launches. A back end supplies
+ * an nf_gpu_driver, and puts the four nf_gpu_*_pass functions in its table. */
+#ifndef NF_GPU_COMMON_GPU_H
+#define NF_GPU_COMMON_GPU_H
+
+#include "core/backend.h"
+#include "gpu_common/instances.h"
+
+#define NF_KERNEL_ID(name, ...) NF_KERNEL_##name,
+typedef enum nf_kernel { NF_KERNELS(NF_KERNEL_ID) NF_KERNEL_COUNT } nf_kernel;
+#undef NF_KERNEL_ID
+
+typedef enum nf_body {
+    NF_BODY_merge,
+    NF_BODY_long_rows,
+    NF_BODY_short_rows,
+    NF_BODY_columns
+} nf_body;
+
+typedef struct nf_kernel_info {
+    const char *symbol, *body_name;
+    nf_body body;
+    int vector;
+    nf_u32 mode, statistic;
+    nf_u64 before, after; /* `before` is 0 in a general kernel */
+} nf_kernel_info;
+
+extern const nf_kernel_info nf_kernels[NF_KERNEL_COUNT];
+
+typedef struct nf_gpu_launch {
+    nf_kernel kernel;
+    nf_u32 blocks, threads;
+    nf_u32 cluster; /* blocks in a cluster; 0 for none */
+    nf_u32 shared_bytes;
+    void *buffers[NF_BUFFER_COUNT]; /* what the argument's offsets count from */
+    nf_launch argument;
+} nf_gpu_launch;
+
+typedef struct nf_gpu_device nf_gpu_device;
+
+typedef struct nf_gpu_driver {
+    /* Loads the kernel unless it is loaded, and gives its largest block. Any thread may call it. */
+    nf_status (*load_kernel)(nf_gpu_device *device, nf_kernel kernel, nf_u32 *max_threads);
+    /* Queues a loaded kernel. */
+    nf_status (*launch)(nf_queue *queue, const nf_gpu_launch *launch);
+} nf_gpu_driver;
+
+struct nf_gpu_device {
+    nf_device base;
+    const nf_gpu_driver *driver;
+    /* Threads that reduce without shared memory. With 0, the largest block of each kernel is a
+     * power of two, and no other size is used. */
+    nf_u32 warp;
+    nf_u32 max_cluster; /* blocks; 0 without clusters */
+    bool has_pointers;  /* memory is addresses, which go into the offsets, and not buffers */
+};
+
+nf_status nf_gpu_measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scratch_bytes);
+nf_status nf_gpu_load_pass(nf_queue *queue, const nf_pass *pass);
+nf_status nf_gpu_run_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch);
+void nf_gpu_describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text);
+
+#endif

@@ -1,0 +1,70 @@
+/* Every kernel, as X(name, body, vector, mode, statistic, before, after).
+ *
+ * The general kernels interpret any chain. The others are the same source with the chain compiled
+ * in, for chains whose speed the interpreter limits; they give the same bits. `before` and `after`
+ * are the steps on each side of the statistic. The last store is implied, with x's dtype.
+ */
+#ifndef NF_GPU_COMMON_INSTANCES_H
+#define NF_GPU_COMMON_INSTANCES_H
+
+#include "gpu_common/launch.h"
+
+#define NF_PACK_CODES(a, b, c, d, e, ...)                                                          \
+    ((nf_u64)(a) | (nf_u64)(b) << NF_CODE_BITS | (nf_u64)(c) << 2 * NF_CODE_BITS |                 \
+     (nf_u64)(d) << 3 * NF_CODE_BITS | (nf_u64)(e) << 4 * NF_CODE_BITS)
+#define NF_CHAIN(...) NF_PACK_CODES(__VA_ARGS__, 0, 0, 0, 0, 0)
+#define NF_WITH(op, access, type) NF_CODE(NF_OP_##op, NF_ACCESS_##access, NF_TYPE_##type)
+#define NF_PLAIN(op) NF_CODE(NF_OP_##op, NF_ACCESS_NONE, 0)
+#define NF_READ(type) NF_WITH(LOAD, VECTOR, type)
+#define NF_WEIGHT_BIAS(access, type) NF_WITH(MUL, access, type), NF_WITH(ADD, access, type)
+
+/* clang-format off */
+#define NF_KERNELS_OF_1(X) \
+    X(merge, merge, 1, POINTWISE, NONE, 0, 0) \
+    X(rows_1, long_rows, 1, POINTWISE, NONE, 0, 0) \
+    X(columns_1, columns, 1, POINTWISE, NONE, 0, 0)
+
+#define NF_KERNELS_OF_4(X) \
+    X(rows_4, long_rows, 4, POINTWISE, NONE, 0, 0) \
+    X(short_rows_4, short_rows, 4, POINTWISE, NONE, 0, 0) \
+    X(columns_4, columns, 4, POINTWISE, NONE, 0, 0) \
+    X(moments_f32, long_rows, 4, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(F32)), 0) \
+    X(apply_layer_norm_f32, long_rows, 4, GIVEN, MOMENTS, NF_CHAIN(NF_READ(F32)), \
+      NF_CHAIN(NF_WEIGHT_BIAS(VECTOR, F32))) \
+    X(short_norm_silu_mul_silu_f32, short_rows, 4, RESIDENT, MOMENTS, NF_CHAIN(NF_READ(F32)), \
+      NF_CHAIN(NF_WEIGHT_BIAS(REPEATED, F32), NF_PLAIN(SILU), NF_WITH(MUL, REPEATED, F32), NF_PLAIN(SILU)))
+
+#define NF_KERNELS_OF_8(X) \
+    X(rows_8, long_rows, 8, POINTWISE, NONE, 0, 0) \
+    X(short_rows_8, short_rows, 8, POINTWISE, NONE, 0, 0) \
+    X(columns_8, columns, 8, POINTWISE, NONE, 0, 0) \
+    NF_KERNELS_OF_16_BITS(X, bf16, BF16)
+
+#define NF_KERNELS_OF_16_BITS(X, name, T) \
+    X(layer_norm_##name, long_rows, 8, RESIDENT, MOMENTS, NF_CHAIN(NF_READ(T)), \
+      NF_CHAIN(NF_WEIGHT_BIAS(VECTOR, T))) \
+    X(cluster_layer_norm_##name, long_rows, 8, CLUSTER, MOMENTS, NF_CHAIN(NF_READ(T)), \
+      NF_CHAIN(NF_WEIGHT_BIAS(VECTOR, T))) \
+    X(add_rms_norm_##name, long_rows, 8, RESIDENT, RMS, \
+      NF_CHAIN(NF_READ(T), NF_WITH(ADD, VECTOR, T), NF_WITH(STORE, VECTOR, T)), \
+      NF_CHAIN(NF_WITH(MUL, VECTOR, T))) \
+    X(swiglu_##name, long_rows, 8, POINTWISE, NONE, \
+      NF_CHAIN(NF_READ(T), NF_PLAIN(SILU), NF_WITH(MUL, VECTOR, T)), 0) \
+    X(cluster_softmax_##name, long_rows, 8, CLUSTER, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
+    X(exponentials_##name, long_rows, 8, PARTIAL, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
+    X(apply_softmax_##name, long_rows, 8, GIVEN, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
+    X(moments_##name, long_rows, 8, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(T)), 0) \
+    X(apply_norm_silu_##name, long_rows, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), \
+      NF_CHAIN(NF_WEIGHT_BIAS(UNIFORM, T), NF_PLAIN(SILU))) \
+    X(cluster_norm_silu_##name, long_rows, 8, CLUSTER, MOMENTS, NF_CHAIN(NF_READ(T)), \
+      NF_CHAIN(NF_WEIGHT_BIAS(UNIFORM, T), NF_PLAIN(SILU))) \
+    X(column_moments_##name, columns, 8, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(T)), 0) \
+    X(apply_columns_silu_##name, columns, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), \
+      NF_CHAIN(NF_WEIGHT_BIAS(REPEATED, T), NF_PLAIN(SILU))) \
+    X(apply_columns_relu_##name, columns, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), \
+      NF_CHAIN(NF_WEIGHT_BIAS(REPEATED, T), NF_PLAIN(RELU)))
+/* clang-format on */
+
+#define NF_KERNELS(X) NF_KERNELS_OF_1(X) NF_KERNELS_OF_4(X) NF_KERNELS_OF_8(X)
+
+#endif

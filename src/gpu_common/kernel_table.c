@@ -1,0 +1,72 @@
+/* The list of kernels, and the choice among them. */
+#include "gpu_common/plan.h"
+
+#define NF_KERNEL_INFO(name, body, vector, mode, statistic, before, after)                         \
+    {"nf_" #name,         #body,  NF_BODY_##body, vector, NF_MODE_##mode,                          \
+     NF_STAT_##statistic, before, after},
+
+const nf_kernel_info nf_kernels[NF_KERNEL_COUNT] = {NF_KERNELS(NF_KERNEL_INFO)};
+
+nf_status nf_use_general_kernel(nf_gpu_device *device, nf_body body, int vector,
+                                nf_gpu_launch *launch, int64_t *max_threads)
+{
+    nf_kernel kernel = 0;
+    while (nf_kernels[kernel].body != body || nf_kernels[kernel].vector != vector ||
+           nf_kernels[kernel].before != 0)
+        kernel++;
+    launch->kernel = kernel;
+    nf_u32 limit = 0;
+    NF_TRY(device->driver->load_kernel(device, kernel, &limit));
+    *max_threads = limit;
+    return NF_OK;
+}
+
+/* Whether an instance's codes are these steps. One that loads every vector of a tile also serves a
+ * tensor in which they are all the same. */
+static bool has_steps(nf_u64 codes, const nf_launch_step *steps, nf_u32 count)
+{
+    if (count > NF_PACKED_CODES)
+        return false;
+    for (nf_u32 i = 0; i < count; i++) {
+        const nf_u32 code = steps[i].code, compiled = NF_CODE_AT(codes, i);
+        const nf_u32 access = NF_CODE_ACCESS(code);
+        const nf_u32 wider = access == NF_ACCESS_REPEATED  ? NF_ACCESS_VECTOR
+                             : access == NF_ACCESS_UNIFORM ? NF_ACCESS_SCALAR
+                                                           : access;
+        if (compiled != code && compiled != NF_CODE(NF_CODE_OP(code), wider, NF_CODE_TYPE(code)))
+            return false;
+    }
+    return codes >> count * NF_CODE_BITS == 0;
+}
+
+static bool runs_launch(const nf_kernel_info *instance, const nf_gpu_launch *launch)
+{
+    const nf_kernel_info *general = &nf_kernels[launch->kernel];
+    const nf_launch *argument = &launch->argument;
+    if (instance->body != general->body || instance->vector != general->vector ||
+        instance->mode != argument->mode || instance->statistic != argument->statistic ||
+        !has_steps(instance->before, argument->steps, argument->steps_before))
+        return false;
+    if (argument->mode == NF_MODE_PARTIAL)
+        return true;
+    if (!(argument->flags & NF_FLAG_APPLIES))
+        return false;
+    const nf_u32 last = argument->step_count - 1, type = NF_CODE_TYPE(argument->steps[0].code);
+    return argument->steps[last].code == NF_CODE(NF_OP_STORE, NF_ACCESS_VECTOR, type) &&
+           has_steps(instance->after, argument->steps + argument->steps_before,
+                     last - argument->steps_before);
+}
+
+nf_status nf_use_compiled_kernel(nf_gpu_device *device, nf_gpu_launch *launch)
+{
+    for (nf_kernel kernel = 0; kernel < NF_KERNEL_COUNT; kernel++) {
+        if (nf_kernels[kernel].before == 0 || !runs_launch(&nf_kernels[kernel], launch))
+            continue;
+        nf_u32 max_threads = 0;
+        NF_TRY(device->driver->load_kernel(device, kernel, &max_threads));
+        if (launch->threads <= max_threads)
+            launch->kernel = kernel;
+        break;
+    }
+    return NF_OK;
+}

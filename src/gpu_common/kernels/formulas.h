@@ -1,0 +1,203 @@
+/* The pointwise operations of core/ops.h, one value at a time. */
+
+#define NF_LOG2_E 1.44269504f
+
+/* Below this, exp(v) - 1 cancels too much and a short series is exact enough. */
+#define NF_SERIES_LIMIT 0.125f
+
+NF_FN float fast_exp(float v)
+{
+    return fast_exp2(v * NF_LOG2_E);
+}
+
+NF_FN float op_relu(float v, float a, float b)
+{
+    return max_or_nan(v, 0.0f);
+}
+
+NF_FN float op_clamp(float v, float a, float b)
+{
+    const float raised = v < a ? a : v;
+    return raised > b ? b : raised;
+}
+
+NF_FN float op_elu(float v, float a, float b)
+{
+    const float series =
+        v * fma(v, fma(v, fma(v, fma(v, 1.0f / 120, 1.0f / 24), 1.0f / 6), 0.5f), 1.0f);
+    return v > 0.0f ? b * v : a * (v > -NF_SERIES_LIMIT ? series : fast_exp(v) - 1.0f);
+}
+
+NF_FN float op_sigmoid(float v, float a, float b)
+{
+    return fast_reciprocal(1.0f + fast_exp2(v * -NF_LOG2_E));
+}
+
+NF_FN float op_tanh(float v, float a, float b)
+{
+    const float square = v * v;
+    const float series = v * fma(square, fma(square, 2.0f / 15, -1.0f / 3), 1.0f);
+    const float e = fast_exp2(fabs(v) * (-2.0f * NF_LOG2_E));
+    const float ratio = copysign((1.0f - e) * fast_reciprocal(1.0f + e), v);
+    return fabs(v) < NF_SERIES_LIMIT ? series : ratio;
+}
+
+/* The polynomial is log2 of the normal distribution's tail, fitted to use at most 42% of an
+ * activation's allowance. It keeps falling, so it needs no clamp. */
+NF_FN float op_gelu(float v, float a, float b)
+{
+    const float x = fabs(v);
+    float p = fma(x, -4.789829005e-4f, 7.145550545e-3f);
+    p = fma(x, p, -5.205158810e-2f);
+    p = fma(x, p, -4.596466828e-1f);
+    p = fma(x, p, -1.151000917f);
+    const float tail = fast_exp2(fma(x, p, -1.0f));
+    return v * (v < 0.0f ? tail : 1.0f - tail);
+}
+
+/* (1 + tanh(u)) / 2 is sigmoid(2 u). */
+NF_FN float op_gelu_tanh(float v, float a, float b)
+{
+    const float slope = -2.0f * 0.797884561f * NF_LOG2_E;
+    return v * fast_reciprocal(1.0f + fast_exp2(v * fma(v * v, slope * 0.044715f, slope)));
+}
+
+NF_FN float op_silu(float v, float a, float b)
+{
+    return v * op_sigmoid(v, a, b);
+}
+
+/* tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2), and rounds to 1 long before n overflows. */
+NF_FN float op_mish(float v, float a, float b)
+{
+    const float e = fast_exp(v);
+    const float n = e * (e + 2.0f);
+    return v > 20.0f ? v : v * (n * fast_reciprocal(n + 2.0f));
+}
+
+/* log(1 + e) is 2 atanh(e / (2 + e)), whose series stays accurate for tiny e. */
+NF_FN float op_softplus(float v, float a, float b)
+{
+    const float z = a * v;
+    const float e = fast_exp(-fabs(z));
+    const float s = e * fast_reciprocal(2.0f + e);
+    const float q = s * s;
+    const float p =
+        fma(q, fma(q, fma(q, fma(q, 2.0f / 11, 2.0f / 9), 2.0f / 7), 2.0f / 5), 2.0f / 3);
+    return z > b ? v : fma(s * fma(q, p, 2.0f), fast_reciprocal(a), z > 0.0f ? v : 0.0f);
+}
+
+/* Both sides are quartered to keep the reciprocal of the largest floats a normal number. */
+NF_FN float op_softsign(float v, float a, float b)
+{
+    return 0.25f * v * fast_reciprocal(fma(fabs(v), 0.25f, 0.25f));
+}
+
+NF_FN float op_hardsigmoid(float v, float a, float b)
+{
+    return op_clamp(v + 3.0f, 0.0f, 6.0f) * (1.0f / 6);
+}
+
+NF_FN float op_hardswish(float v, float a, float b)
+{
+    return v * op_hardsigmoid(v, a, b);
+}
+
+NF_FN float op_exp(float v, float a, float b)
+{
+    return fast_exp(v);
+}
+
+NF_FN float op_round_f16(float v, float a, float b)
+{
+    return unpack(NF_TYPE_F16, pack(NF_TYPE_F16, v, 0.0f), 0);
+}
+
+NF_FN float op_round_bf16(float v, float a, float b)
+{
+    return float_of_bits(pack(NF_TYPE_BF16, 0.0f, v));
+}
+
+NF_FN float op_fill(float v, float a, float b)
+{
+    return a;
+}
+
+NF_FN float op_add(float v, float a, float t)
+{
+    return v + t;
+}
+
+NF_FN float op_sub(float v, float a, float t)
+{
+    return v - t;
+}
+
+NF_FN float op_mul(float v, float a, float t)
+{
+    return v * t;
+}
+
+NF_FN float op_mul_offset(float v, float a, float t)
+{
+    return v * (a + t);
+}
+
+NF_FN float op_div(float v, float a, float t)
+{
+    return divide(v, t);
+}
+
+NF_FN float op_div_std(float v, float a, float t)
+{
+    return v * rsqrt(t + a);
+}
+
+NF_FN float op_minimum(float v, float a, float t)
+{
+    return -max_or_nan(-v, -t);
+}
+
+NF_FN float op_maximum(float v, float a, float t)
+{
+    return max_or_nan(v, t);
+}
+
+NF_FN float op_prelu(float v, float a, float t)
+{
+    return v > 0.0f ? v : t * v;
+}
+
+NF_FN float op_load(float v, float a, float t)
+{
+    return t;
+}
+
+/* Applies `op` to `count` values. t holds each one's operand, or the step's b. A store does
+ * nothing here. */
+NF_FN void compute(int op, int count, float *v, float a, const float *t)
+{
+#define NF_CASE(ID, name, formula)                                                                 \
+    case NF_OP_##ID:                                                                               \
+        NF_UNROLL                                                                                  \
+        for (int i = 0; i < count; i++)                                                            \
+            v[i] = op_##name(v[i], a, t[i]);                                                       \
+        break;
+
+    switch (op) {
+        NF_UNARY_OPS(NF_CASE)
+        NF_BINARY_OPS(NF_CASE)
+        NF_CASE(LOAD, load, "t")
+    default:
+        break;
+    }
+#undef NF_CASE
+}
+
+/* What a store to a tensor of this type does to the value that it passes on. */
+NF_FN int rounding_of(int type)
+{
+    return type == NF_TYPE_F16    ? NF_OP_ROUND_F16
+           : type == NF_TYPE_BF16 ? NF_OP_ROUND_BF16
+                                  : NF_OP_STORE;
+}

@@ -1,0 +1,122 @@
+/* Positions, addresses, and loads and stores of each dtype. */
+
+typedef NF_GLOBAL char *nf_pointer;
+
+/* Where a thread's tile starts, and how many of its vectors lie inside the tensor. */
+typedef struct nf_place {
+    nf_u32 at[NF_AT_COUNT];
+    int valid;
+} nf_place;
+
+NF_FN nf_u32 quotient(nf_u32 n, nf_divisor d)
+{
+    return (mul_hi(n, d.magic) + n) >> d.shift;
+}
+
+/* Returns the remainder and leaves the quotient in *n. */
+NF_FN nf_u32 take(nf_u32 *n, nf_divisor d)
+{
+    const nf_u32 whole = *n;
+    *n = quotient(whole, d);
+    return whole - *n * d.value;
+}
+
+/* The start of the group with this index. */
+NF_FN nf_place place_of_group(const nf_launch *launch, nf_u32 group)
+{
+    nf_place place;
+    place.at[NF_AT_K2] = take(&group, launch->k2);
+    place.at[NF_AT_K1] = take(&group, launch->k1);
+    place.at[NF_AT_K0] = group;
+    place.at[NF_AT_R0] = 0;
+    place.at[NF_AT_R1] = 0;
+    place.valid = 1;
+    return place;
+}
+
+NF_FN nf_pointer address_of(const nf_launch *launch, const nf_buffers *buffers, int tensor,
+                            const nf_place *place)
+{
+    nf_i64 offset = launch->tensors[tensor].offset;
+    NF_UNROLL
+    for (int axis = 0; axis < NF_AT_COUNT; axis++)
+        offset += place->at[axis] * launch->tensors[tensor].stride[axis];
+    return buffer_at(buffers, tensor, offset);
+}
+
+/* Two values as one word of a 16-bit type, the first in the low half. */
+NF_FN nf_u32 pack(int type, float low, float high)
+{
+    if (type == NF_TYPE_F16)
+        return pack_f16(low, high);
+#ifdef NF_HAS_PACK_BF16
+    return pack_bf16(low, high);
+#else
+    const nf_u32 l = bits_of_float(low), h = bits_of_float(high), quiet = 0x7fff0000u;
+    return (isnan(low) ? quiet : l + 0x7fffu + (l >> 16 & 1)) >> 16 |
+           ((isnan(high) ? quiet : h + 0x7fffu + (h >> 16 & 1)) & 0xffff0000u);
+#endif
+}
+
+NF_FN float unpack(int type, nf_u32 word, int high)
+{
+    if (type == NF_TYPE_F16)
+        return unpack_f16(word, high);
+    return float_of_bits(high ? word & 0xffff0000u : word << 16);
+}
+
+NF_FN float load_value(int type, nf_pointer from)
+{
+    if (type == NF_TYPE_F32)
+        return *(NF_GLOBAL const float *)from;
+    return unpack(type, *(NF_GLOBAL const unsigned short *)from, 0);
+}
+
+NF_FN void store_value(int type, nf_pointer to, float v)
+{
+    if (type == NF_TYPE_F32)
+        *(NF_GLOBAL float *)to = v;
+    else
+        *(NF_GLOBAL unsigned short *)to = (unsigned short)pack(type, v, v);
+}
+
+/* Reads a vector if it is `inside` the tensor, and gives zeros if not. Only the load itself is
+ * conditional, so that the loads of a tile's vectors are all in flight together. */
+NF_FN void load_vector(int type, nf_pointer from, bool inside, float *t)
+{
+#if NF_VEC == 1
+    nf_u32 word = 0;
+    if (inside)
+        word = type == NF_TYPE_F32 ? *(NF_GLOBAL const nf_u32 *)from
+                                   : *(NF_GLOBAL const unsigned short *)from;
+    t[0] = type == NF_TYPE_F32 ? float_of_bits(word) : unpack(type, word, 0);
+#else
+    nf_u32 words[NF_VEC] = {0};
+    if (inside)
+        load_words(from, type == NF_TYPE_F32 ? NF_VEC : NF_VEC / 2, words);
+    NF_UNROLL
+    for (int i = 0; i < NF_VEC; i++)
+        t[i] = type == NF_TYPE_F32 ? float_of_bits(words[i]) : unpack(type, words[i / 2], i % 2);
+#endif
+}
+
+NF_FN void store_vector(int type, nf_pointer to, bool inside, const float *v)
+{
+#if NF_VEC == 1
+    if (inside)
+        store_value(type, to, v[0]);
+#else
+    nf_u32 words[NF_VEC] = {0};
+    if (type == NF_TYPE_F32) {
+        NF_UNROLL
+        for (int i = 0; i < NF_VEC; i++)
+            words[i] = bits_of_float(v[i]);
+    } else {
+        NF_UNROLL
+        for (int i = 0; i < NF_VEC / 2; i++)
+            words[i] = pack(type, v[2 * i], v[2 * i + 1]);
+    }
+    if (inside)
+        store_words(to, type == NF_TYPE_F32 ? NF_VEC : NF_VEC / 2, words);
+#endif
+}

@@ -1,0 +1,55 @@
+/* Merges each group's records in a fixed order: a few in sequence in each thread of a team, then a
+ * tree. The records are the launch's first tensor, with the parts along R0. */
+
+/* Rounding errors grow with the length of a running sum, so long ones are cut into runs. */
+enum { NF_MERGE_RUN = 32, NF_MERGE_LOADS = 4 };
+
+NF_FN nf_record merge_own_parts(const nf_launch *launch, int family, nf_pointer records,
+                                nf_u32 lane)
+{
+    const nf_i64 stride = launch->tensors[0].stride[NF_AT_R0];
+    const nf_u32 parts = launch->items, width = launch->width;
+    nf_record total = empty_record(family);
+    for (nf_u32 part = lane; part < parts;) {
+        nf_record run = empty_record(family);
+        for (int taken = 0; taken < NF_MERGE_RUN && part < parts; taken += NF_MERGE_LOADS) {
+            nf_record next[NF_MERGE_LOADS];
+            NF_UNROLL
+            for (int i = 0; i < NF_MERGE_LOADS; i++, part += width)
+                next[i] =
+                    part < parts ? load_record(records + part * stride) : empty_record(family);
+            NF_UNROLL
+            for (int i = 0; i < NF_MERGE_LOADS; i++)
+                run = merge_records(family, run, next[i]);
+        }
+        total = merge_records(family, total, run);
+    }
+    return total;
+}
+
+NF_FN void merge(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED float *shared)
+{
+    NF_SHARED nf_record *table = (NF_SHARED nf_record *)shared;
+    const int family = family_of(launch->statistic);
+    const nf_u32 thread = thread_index();
+    nf_u32 group = block_index() * block_size() + thread;
+    const nf_u32 lane = take(&group, launch->lanes);
+    const bool inside = group < launch->groups;
+    const nf_place place = place_of_group(launch, group);
+
+    table[thread] = empty_record(family);
+    if (inside)
+        table[thread] =
+            merge_own_parts(launch, family, address_of(launch, buffers, 0, &place), lane);
+    /* The loop runs at least once, so that no path skips its barrier: see NF_COMPACT. */
+    nf_u32 distance = launch->width;
+    block_barrier();
+    do {
+        distance /= 2;
+        if (lane < distance)
+            table[thread] = merge_records(family, table[thread], table[thread + distance]);
+        block_barrier();
+    } while (distance > 1);
+    if (inside && lane == 0)
+        write_group_outputs(launch, buffers, launch->statistic, &place, table[thread]);
+}

@@ -1,0 +1,211 @@
+/* Statistics as records that merge, and what becomes of a group's final record. */
+
+/* For moments this is the public nf_stats. Sums use `sum`, maxima `center` (a minimum is the
+ * maximum of the negated values), and softmax both: its sum is that of exp(v - center). */
+typedef struct nf_record {
+    float count, center, low, sum;
+} nf_record;
+
+/* A norm gives (v - shift) * scale + offset, and softmax exp(v - shift) * scale. */
+typedef struct nf_affine {
+    float shift, scale, offset;
+} nf_affine;
+
+enum { NF_FAMILY_MOMENTS, NF_FAMILY_SUM, NF_FAMILY_MAX, NF_FAMILY_EXP };
+
+NF_FN int family_of(int statistic)
+{
+    if (statistic == NF_STAT_MOMENTS || statistic == NF_STAT_MERGE)
+        return NF_FAMILY_MOMENTS;
+    if (statistic == NF_STAT_MAX || statistic == NF_STAT_MIN)
+        return NF_FAMILY_MAX;
+    if (statistic == NF_STAT_SOFTMAX || statistic == NF_STAT_LOG_SOFTMAX ||
+        statistic == NF_STAT_LOGSUMEXP)
+        return NF_FAMILY_EXP;
+    return NF_FAMILY_SUM;
+}
+
+NF_FN nf_record empty_record(int family)
+{
+    const nf_record record = {0.0f, family >= NF_FAMILY_MAX ? -INFINITY : 0.0f, 0.0f, 0.0f};
+    return record;
+}
+
+/* Field by field, because a choice between whole structs sends both through memory. */
+NF_FN nf_record pick_record(bool first, nf_record a, nf_record b)
+{
+    const nf_record record = {first ? a.count : b.count, first ? a.center : b.center,
+                              first ? a.low : b.low, first ? a.sum : b.sum};
+    return record;
+}
+
+/* What to subtract before exp. Values that are all -inf must sum to 0, not NaN: the rest of their
+ * group may be finite. */
+NF_FN float exp_shift(float maximum)
+{
+    return maximum == -INFINITY ? 0.0f : maximum;
+}
+
+/* Sets the mean to center + correction, with the rounding error as its low part. */
+NF_FN void set_mean(nf_record *record, float center, float correction)
+{
+    record->center = center + correction;
+    const float moved = record->center - center;
+    record->low = (center - (record->center - moved)) + (correction - moved);
+}
+
+/* The record of `count` values, from the sums of their deviations from a nearby `center`. */
+NF_FN nf_record moments_record(float count, float center, float sum, float squares)
+{
+    const float correction = sum * fast_reciprocal(count);
+    nf_record record;
+    record.count = count;
+    record.sum = max_or_nan(fma(-sum, correction, squares), 0.0f);
+    set_mean(&record, center, correction);
+    return record;
+}
+
+/* Moves the larger part's mean towards the smaller's: the other way round, a lone outlier would
+ * cost the mean its accuracy. */
+NF_FN nf_record merge_moments(nf_record a, nf_record b)
+{
+    const bool swap = b.count > a.count;
+    const nf_record large = pick_record(swap, b, a), small = pick_record(swap, a, b);
+    if (small.count == 0.0f)
+        return large;
+    nf_record merged;
+    merged.count = large.count + small.count;
+    const float share = small.count * fast_reciprocal(merged.count);
+    const float gap = (small.center - large.center) + (small.low - large.low);
+    merged.sum = fma(gap * gap, large.count * share, large.sum + small.sum);
+    set_mean(&merged, large.center, fma(gap, share, large.low));
+    return merged;
+}
+
+NF_FN nf_record merge_records(int family, nf_record a, nf_record b)
+{
+    if (family == NF_FAMILY_MOMENTS)
+        return merge_moments(a, b);
+    nf_record merged = {a.count + b.count, max_or_nan(a.center, b.center), 0.0f, a.sum + b.sum};
+    if (family == NF_FAMILY_EXP) {
+        const float shift = exp_shift(merged.center);
+        merged.sum = fma(a.sum, fast_exp(a.center - shift), b.sum * fast_exp(b.center - shift));
+    }
+    return merged;
+}
+
+NF_FN nf_affine affine_of(int statistic, nf_record record, float eps)
+{
+    nf_affine affine = {0.0f, 1.0f, -0.0f};
+    const float variance = record.sum * fast_reciprocal(record.count);
+    if (statistic == NF_STAT_MOMENTS) {
+        affine.shift = record.center;
+        affine.scale = rsqrt(variance + eps);
+        affine.offset = -record.low * affine.scale;
+    } else if (statistic == NF_STAT_RMS) {
+        affine.scale = rsqrt(fma(record.center, record.center, variance) + eps);
+    } else if (statistic == NF_STAT_LOG_SOFTMAX) {
+        affine.shift = record.center;
+        affine.offset = -log(record.sum);
+    } else if (statistic == NF_STAT_SOFTMAX) {
+        affine.shift = record.center;
+        affine.scale = fast_reciprocal(record.sum);
+    } else {
+        affine.scale =
+            1.0f / max_or_nan(statistic == NF_STAT_L2 ? sqrt(record.sum) : record.sum, eps);
+    }
+    return affine;
+}
+
+NF_FN float reduction_of(int statistic, nf_record record, float length)
+{
+    if (statistic == NF_STAT_SUM || statistic == NF_STAT_MEAN)
+        return statistic == NF_STAT_SUM ? record.sum : divide(record.sum, length);
+    if (statistic == NF_STAT_LOGSUMEXP && !isinf(record.center))
+        return record.center + log(record.sum);
+    return statistic == NF_STAT_MIN ? -record.center : record.center;
+}
+
+/* Records are aligned to only 4 bytes. */
+NF_FN nf_record load_record(nf_pointer from)
+{
+    NF_GLOBAL const float *fields = (NF_GLOBAL const float *)from;
+    const nf_record record = {fields[0], fields[1], fields[2], fields[3]};
+    return record;
+}
+
+NF_FN void store_record(nf_pointer to, nf_record record)
+{
+    NF_GLOBAL float *fields = (NF_GLOBAL float *)to;
+    fields[0] = record.count;
+    fields[1] = record.center;
+    fields[2] = record.low;
+    fields[3] = record.sum;
+}
+
+/* The record of one part of the group at `place`. A whole group is part 0. */
+NF_FN nf_pointer record_address(const nf_launch *launch, const nf_buffers *buffers,
+                                const nf_place *place, nf_u32 part)
+{
+    nf_i64 offset = launch->records_offset + (nf_i64)part * (nf_i64)sizeof(nf_record);
+    NF_UNROLL
+    for (int axis = 0; axis <= NF_AT_K2; axis++)
+        offset += place->at[axis] * launch->records_stride[axis];
+    return buffer_at(buffers, NF_BUFFER_RECORDS, offset);
+}
+
+NF_FN void move_running(const nf_launch *launch, const nf_buffers *buffers, int which,
+                        nf_u32 channel, float target)
+{
+    const int type = launch->running_types >> 2 * which & 3;
+    const nf_pointer at =
+        buffer_at(buffers, NF_BUFFER_RUNNING + which,
+                  launch->running_offset[which] + channel * launch->running_stride[which]);
+    const float kept = (1.0f - launch->momentum) * load_value(type, at);
+    store_value(type, at, fma(launch->momentum, target, kept));
+}
+
+/* The steps after a reduction, the store of y included, on the group's one value. */
+NF_FN void finish_reduction(const nf_launch *launch, const nf_buffers *buffers,
+                            const nf_place *place, float v)
+{
+    int tensor = 0;
+    NF_NO_UNROLL
+    for (nf_u32 index = 0; index < launch->step_count; index++) {
+        const nf_launch_step step = launch->steps[index];
+        const bool has_tensor = NF_CODE_ACCESS(step.code) != NF_ACCESS_NONE;
+        if (index >= launch->steps_before) {
+            const int op = NF_CODE_OP(step.code), type = NF_CODE_TYPE(step.code);
+            float t = step.b;
+            if (has_tensor) {
+                const nf_pointer at = address_of(launch, buffers, tensor, place);
+                if (op == NF_OP_STORE)
+                    store_value(type, at, v);
+                else
+                    t = load_value(type, at);
+            }
+            compute(op == NF_OP_STORE ? rounding_of(type) : op, 1, &v, step.a, &t);
+        }
+        tensor += has_tensor;
+    }
+}
+
+NF_FN bool has_group_outputs(const nf_launch *launch, int statistic)
+{
+    return NF_STAT_REDUCES(statistic) || (launch->flags & (NF_FLAG_SAVES | NF_FLAG_RUNNING));
+}
+
+/* Writes all that a pass gives once for each group. One thread calls it for the group. */
+NF_FN void write_group_outputs(const nf_launch *launch, const nf_buffers *buffers, int statistic,
+                               const nf_place *place, nf_record record)
+{
+    if (launch->flags & NF_FLAG_SAVES)
+        store_record(record_address(launch, buffers, place, 0), record);
+    if ((launch->flags & NF_FLAG_RUNNING) && record.count >= 2.0f) {
+        move_running(launch, buffers, 0, place->at[NF_AT_K2], record.center);
+        move_running(launch, buffers, 1, place->at[NF_AT_K2],
+                     divide(record.sum, record.count - 1.0f));
+    }
+    if (NF_STAT_REDUCES(statistic))
+        finish_reduction(launch, buffers, place, reduction_of(statistic, record, launch->length));
+}

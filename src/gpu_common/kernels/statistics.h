@@ -1,0 +1,260 @@
+/* Statistics of tiles: across a team of threads for rows, and down each thread's own columns. */
+
+NF_FN float pairwise_sum(const float *t, int count)
+{
+    if (count == 1)
+        return t[0];
+    const float four = (t[0] + t[1]) + (t[2] + t[3]);
+    return count == 4 ? four : four + ((t[4] + t[5]) + (t[6] + t[7]));
+}
+
+/* One vector's share of a sum, a sum of magnitudes or a sum of squares. */
+NF_FN float vector_sum(int statistic, const float *v)
+{
+    float sum = 0.0f;
+    if (statistic == NF_STAT_RMS || statistic == NF_STAT_L2) {
+        NF_UNROLL
+        for (int i = 0; i < NF_VEC; i++)
+            sum = fma(v[i], v[i], sum);
+    } else if (statistic == NF_STAT_L1) {
+        NF_UNROLL
+        for (int i = 0; i < NF_VEC; i++)
+            sum += fabs(v[i]);
+    } else {
+        sum = pairwise_sum(v, NF_VEC);
+    }
+    return sum;
+}
+
+/* In what follows a thread works on `rows` rows: 1, or one for each of its vectors. */
+
+NF_FN void thread_maxima(int rows, float sign, const float *v, int valid, float *maxima)
+{
+    NF_UNROLL
+    for (int r = 0; r < rows; r++)
+        maxima[r] = -INFINITY;
+    NF_UNROLL
+    for (int j = 0; j < NF_VECTORS; j++) {
+        float maximum = maxima[j % rows];
+        NF_UNROLL
+        for (int i = 0; i < NF_VEC; i++)
+            maximum = max_or_nan(maximum, sign * v[j * NF_VEC + i]);
+        maxima[j % rows] = j < valid ? maximum : maxima[j % rows];
+    }
+}
+
+/* Sums what the statistic sums: for moments, the deviations from `centers`. */
+NF_FN void thread_sums(int rows, int statistic, const float *centers, const float *v, int valid,
+                       float *sums)
+{
+    NF_UNROLL
+    for (int r = 0; r < rows; r++)
+        sums[r] = 0.0f;
+    NF_UNROLL
+    for (int j = 0; j < NF_VECTORS; j++) {
+        const float *vector = v + j * NF_VEC;
+        float terms[NF_VEC], sum;
+        if (statistic == NF_STAT_MOMENTS) {
+            NF_UNROLL
+            for (int i = 0; i < NF_VEC; i++)
+                terms[i] = vector[i] - centers[j % rows];
+            sum = pairwise_sum(terms, NF_VEC);
+        } else if (family_of(statistic) == NF_FAMILY_EXP) {
+            NF_UNROLL
+            for (int i = 0; i < NF_VEC; i++)
+                terms[i] = fast_exp(vector[i] - exp_shift(centers[j % rows]));
+            sum = pairwise_sum(terms, NF_VEC);
+        } else {
+            sum = vector_sum(statistic, vector);
+        }
+        sums[j % rows] += j < valid ? sum : 0.0f;
+    }
+}
+
+/* Each row's sum of deviations from its center, and after those the sums of their squares. */
+NF_FN void thread_deviations(int rows, const float *centers, const float *v, int valid, float *sums)
+{
+    NF_UNROLL
+    for (int r = 0; r < 2 * rows; r++)
+        sums[r] = 0.0f;
+    NF_UNROLL
+    for (int j = 0; j < NF_VECTORS; j++) {
+        float d[NF_VEC];
+        NF_UNROLL
+        for (int i = 0; i < NF_VEC; i++)
+            d[i] = v[j * NF_VEC + i] - centers[j % rows];
+        sums[j % rows] += j < valid ? pairwise_sum(d, NF_VEC) : 0.0f;
+        sums[rows + j % rows] += j < valid ? vector_sum(NF_STAT_RMS, d) : 0.0f;
+    }
+}
+
+/* The record of the `count` values that the team holds of each row. Every thread gets it.
+ *
+ * There are up to three rounds: a center (the maximum, or the first value), a sum, and for moments
+ * a correction. Their first mean is taken around the first value, so a constant row gives it
+ * exactly; the last round measures from that mean, and its plain sum is the mean's low part. */
+NF_FN void team_records(const nf_team *team, int rows, int statistic, const float *v, int valid,
+                        float count, nf_record *records)
+{
+    const int family = family_of(statistic);
+    const bool moments = family == NF_FAMILY_MOMENTS;
+    float centers[NF_VECTORS] = {0}, sums[2 * NF_VECTORS] = {0};
+
+    if (moments) {
+        NF_UNROLL
+        for (int r = 0; r < rows; r++)
+            centers[r] = v[r * NF_VEC];
+    } else if (family != NF_FAMILY_SUM) {
+        thread_maxima(rows, statistic == NF_STAT_MIN ? -1.0f : 1.0f, v, valid, centers);
+    }
+    if (family != NF_FAMILY_SUM || NF_COMPACT)
+        team_reduce(team, moments ? NF_REDUCE_FIRST : NF_REDUCE_MAX, 0, rows, centers);
+
+    if (family != NF_FAMILY_MAX)
+        thread_sums(rows, statistic, centers, v, valid, sums);
+    if (family != NF_FAMILY_MAX || NF_COMPACT)
+        team_reduce(team, NF_REDUCE_SUM, rows, rows, sums);
+    NF_UNROLL
+    for (int r = 0; r < rows; r++) {
+        const nf_record record = {count, centers[r], 0.0f, sums[r]};
+        records[r] = record;
+    }
+
+    if (moments) {
+        NF_UNROLL
+        for (int r = 0; r < rows; r++)
+            centers[r] = fma(sums[r], fast_reciprocal(count), centers[r]);
+        thread_deviations(rows, centers, v, valid, sums);
+    }
+    if (moments || NF_COMPACT)
+        team_reduce(team, NF_REDUCE_SUM, 2 * rows, 2 * rows, sums);
+    if (moments) {
+        NF_UNROLL
+        for (int r = 0; r < rows; r++)
+            records[r] = moments_record(count, centers[r], sums[r], sums[rows + r]);
+    }
+}
+
+/* Value i of vector j goes by affines[j % rows + i % columns]; one of the two counts is 1. */
+NF_FN void normalize_tile(int statistic, const nf_affine *affines, int rows, int columns, float *v)
+{
+    if (statistic == NF_STAT_SOFTMAX) {
+        NF_UNROLL
+        for (int n = 0; n < NF_TILE; n++) {
+            const nf_affine by = affines[n / NF_VEC % rows + n % columns];
+            v[n] = fast_exp(v[n] - by.shift) * by.scale;
+        }
+    } else if (family_of(statistic) == NF_FAMILY_SUM) {
+        NF_UNROLL
+        for (int n = 0; n < NF_TILE; n++)
+            v[n] *= affines[n / NF_VEC % rows + n % columns].scale;
+    } else {
+        NF_UNROLL
+        for (int n = 0; n < NF_TILE; n++) {
+            const nf_affine by = affines[n / NF_VEC % rows + n % columns];
+            v[n] = fma(v[n] - by.shift, by.scale, by.offset);
+        }
+    }
+}
+
+/* What a thread has seen of its columns. For moments, `sum` and `squares` add up the deviations
+ * from `center`. */
+typedef struct nf_tally {
+    float count;
+    float center[NF_VEC], sum[NF_VEC], squares[NF_VEC];
+} nf_tally;
+
+NF_FN void start_tally(int family, nf_tally *tally)
+{
+    tally->count = 0.0f;
+    NF_UNROLL
+    for (int i = 0; i < NF_VEC; i++) {
+        tally->center[i] = empty_record(family).center;
+        tally->sum[i] = tally->squares[i] = 0.0f;
+    }
+}
+
+/* After every tile the center moves to the mean so far, so the deviations stay small whatever the
+ * first value was. The move is exact: `sum` keeps what the new center lost in rounding. */
+NF_FN void tally_moments(nf_tally *tally, const float *v, int valid)
+{
+    const bool first = tally->count == 0.0f;
+    tally->count += (float)valid;
+    const float share = fast_reciprocal(tally->count);
+    NF_UNROLL
+    for (int i = 0; i < NF_VEC; i++) {
+        const float center = first ? v[i] : tally->center[i];
+        float sum = tally->sum[i], squares = 0.0f;
+        NF_UNROLL
+        for (int j = 0; j < NF_VECTORS; j++) {
+            const float d = j < valid ? v[j * NF_VEC + i] - center : 0.0f;
+            sum += d;
+            squares = fma(d, d, squares);
+        }
+        tally->center[i] = fma(sum, share, center);
+        const float move = tally->center[i] - center;
+        tally->sum[i] = fma(-move, tally->count, sum);
+        tally->squares[i] += fma(-move, sum + tally->sum[i], squares);
+    }
+}
+
+NF_FN void tally_maxima(int statistic, nf_tally *tally, const float *v, int valid)
+{
+    const float sign = statistic == NF_STAT_MIN ? -1.0f : 1.0f;
+    NF_UNROLL
+    for (int i = 0; i < NF_VEC; i++) {
+        float column[NF_VECTORS], maximum = tally->center[i];
+        NF_UNROLL
+        for (int j = 0; j < NF_VECTORS; j++) {
+            column[j] = j < valid ? sign * v[j * NF_VEC + i] : -INFINITY;
+            maximum = max_or_nan(maximum, column[j]);
+        }
+        if (family_of(statistic) == NF_FAMILY_EXP) {
+            const float shift = exp_shift(maximum);
+            float sum = 0.0f;
+            NF_UNROLL
+            for (int j = 0; j < NF_VECTORS; j++)
+                sum += fast_exp(column[j] - shift);
+            tally->sum[i] = fma(tally->sum[i], fast_exp(tally->center[i] - shift), sum);
+        }
+        tally->center[i] = maximum;
+    }
+}
+
+NF_FN void tally_sums(int statistic, nf_tally *tally, const float *v, int valid)
+{
+    const bool squared = statistic == NF_STAT_RMS || statistic == NF_STAT_L2;
+    NF_UNROLL
+    for (int i = 0; i < NF_VEC; i++) {
+        float sum = 0.0f;
+        NF_UNROLL
+        for (int j = 0; j < NF_VECTORS; j++) {
+            const float value = j < valid ? v[j * NF_VEC + i] : 0.0f;
+            sum = fma(statistic == NF_STAT_L1 ? fabs(value) : value, squared ? value : 1.0f, sum);
+        }
+        tally->sum[i] += sum;
+    }
+}
+
+/* Adds a tile, which has at least one valid vector. */
+NF_FN void add_to_tally(int statistic, nf_tally *tally, const float *v, int valid)
+{
+    const int family = family_of(statistic);
+    if (family == NF_FAMILY_MOMENTS) {
+        tally_moments(tally, v, valid);
+        return;
+    }
+    tally->count += (float)valid;
+    if (family == NF_FAMILY_SUM)
+        tally_sums(statistic, tally, v, valid);
+    else
+        tally_maxima(statistic, tally, v, valid);
+}
+
+NF_FN nf_record record_of_tally(int family, const nf_tally *tally, int i)
+{
+    if (family == NF_FAMILY_MOMENTS && tally->count > 0.0f)
+        return moments_record(tally->count, tally->center[i], tally->sum[i], tally->squares[i]);
+    const nf_record record = {tally->count, tally->center[i], 0.0f, tally->sum[i]};
+    return record;
+}

@@ -1,0 +1,127 @@
+/* The argument that every GPU kernel takes. Host code, CUDA and OpenCL C all include it.
+ *
+ * A thread works on a *tile*: a few vectors of adjacent values, held in registers. It starts at one
+ * position on the pass's five axes and takes equal steps along one of them, so in every tensor its
+ * vectors lie at `base + j * delta`. Kernels differ only in which position they give a thread.
+ */
+#ifndef NF_GPU_COMMON_LAUNCH_H
+#define NF_GPU_COMMON_LAUNCH_H
+
+#ifdef __OPENCL_VERSION__
+typedef uint nf_u32;
+typedef long nf_i64;
+typedef ulong nf_u64;
+#else
+#include "core/ops.h"
+
+#include <stdint.h>
+typedef uint32_t nf_u32;
+typedef int64_t nf_i64;
+typedef uint64_t nf_u64;
+#endif
+
+/* A vector is 16 bytes of x (4 or 8 values), or one value where the length doesn't divide. */
+#define NF_VECTORS_PER_TILE(vector) ((vector) == 1 ? 16 : 4)
+
+/* The pass's axes and the dtypes, again, for kernels, which can't include the host's headers. */
+enum { NF_AT_K0, NF_AT_K1, NF_AT_K2, NF_AT_R0, NF_AT_R1, NF_AT_COUNT };
+enum { NF_TYPE_F32 = 1, NF_TYPE_F16, NF_TYPE_BF16 };
+
+/* How a tile's values lie in a tensor. */
+enum nf_access {
+    NF_ACCESS_NONE,     /* the step has no tensor */
+    NF_ACCESS_VECTOR,   /* each vector is contiguous and aligned */
+    NF_ACCESS_REPEATED, /* and they are all the same vector */
+    NF_ACCESS_SCALAR,   /* each vector is one value, broadcast */
+    NF_ACCESS_UNIFORM,  /* and they are all the same value */
+    NF_ACCESS_STRIDED   /* anything else: value by value */
+};
+
+/* On the GPU, reading x and writing y are steps too. A step's code is never 0. */
+enum { NF_OP_LOAD = NF_OP_COUNT, NF_CODE_BITS = 11 };
+#define NF_CODE(op, access, type) (((op) + 1) << 5 | (access) << 2 | (type))
+#define NF_CODE_OP(code) (((code) >> 5) - 1)
+#define NF_CODE_ACCESS(code) ((code) >> 2 & 7)
+#define NF_CODE_TYPE(code) ((code)&3)
+
+/* A compiled instance packs a few codes into a number, the first lowest. */
+enum { NF_PACKED_CODES = 5 };
+#define NF_CODE_AT(codes, i) ((nf_u32)((nf_u64)(codes) >> (i)*NF_CODE_BITS) % (1u << NF_CODE_BITS))
+
+/* Where a kernel gets its statistics. */
+enum nf_mode {
+    NF_MODE_POINTWISE, /* there are none */
+    NF_MODE_RESIDENT,  /* from the whole group, which one block holds */
+    NF_MODE_CLUSTER,   /* from the whole group, which a cluster of blocks holds */
+    NF_MODE_PARTIAL,   /* from one part of the group; it writes the part's record and stops */
+    NF_MODE_GIVEN      /* from the records */
+};
+
+enum {
+    NF_FLAG_APPLIES = 1, /* the pass has a y of x's shape, written by this launch or a later one */
+    NF_FLAG_SAVES = 2,   /* write each group's record */
+    NF_FLAG_RUNNING = 4, /* move the running statistics */
+    NF_FLAG_REVERSE = 8, /* take blocks last to first: the launch before left those in L2 */
+    NF_FLAG_ACROSS = 16  /* take the same part of every group in turn: they share big operands */
+};
+
+enum {
+    NF_LAUNCH_STEPS = 18,  /* the pass's, with the load and the store */
+    NF_LAUNCH_TENSORS = 9, /* one for each step that has a tensor, in the steps' order */
+    NF_BUFFER_RECORDS = NF_LAUNCH_TENSORS,
+    NF_BUFFER_RUNNING, /* the mean, then the variance */
+    NF_BUFFER_COUNT = NF_BUFFER_RUNNING + 2
+};
+
+/* How a team of threads combines a value from each. FIRST takes the first thread's. */
+enum { NF_REDUCE_FIRST, NF_REDUCE_SUM, NF_REDUCE_MAX };
+
+/* Floats of shared memory that the rows kernels use for each thread and row it works on. */
+enum { NF_SHARED_PER_ROW = 4 };
+
+/* Divides numbers below 2^31 with a multiplication. */
+typedef struct nf_divisor {
+    nf_u32 value, magic, shift;
+} nf_divisor;
+
+/* All in bytes. Positions along R1 count vectors. On CUDA `offset` includes the pointer. */
+typedef struct nf_launch_tensor {
+    nf_i64 offset;
+    nf_i64 stride[NF_AT_COUNT];
+    nf_i64 delta; /* from one vector of a tile to the next */
+} nf_launch_tensor;
+
+typedef struct nf_launch_step {
+    nf_u32 code;
+    float a, b;
+} nf_launch_step;
+
+typedef struct nf_launch {
+    nf_u32 mode, statistic, flags;
+    nf_u32 steps_before, step_count;
+    float length; /* values in a group */
+    float eps, momentum;
+
+    nf_divisor k1, k2; /* positions along K1 and K2; in columns, k2 is the groups in a strip */
+    nf_divisor parts;  /* blocks that share a group */
+    nf_u32 groups;     /* rows: kept positions; columns: the size of K2 */
+    nf_u32 width;      /* rows: threads that reduce together; columns: the size of R1 */
+
+    /* Rows: threads of a group, idle ones included; its positions along R1; the groups again.
+     * Columns: threads side by side; vectors in a row; strips of that many threads in a row. */
+    nf_divisor lanes, inner, outer;
+
+    /* Rows: a group has `items` tiles. Each takes steps of `step` along the axis whose bit
+     * `step_axes` has, and has `full` vectors, or one more if it starts before `rest`. Columns: R0
+     * has `items` rows, a block takes `full` of them, and it is `step` threads high. Merge: a group
+     * has `items` records, and `groups`, `width` and `lanes` are as in rows. */
+    nf_u32 items, step_axes, step, full, rest;
+
+    nf_u32 running_types; /* the mean's, plus four times the variance's */
+    nf_launch_step steps[NF_LAUNCH_STEPS];
+    nf_launch_tensor tensors[NF_LAUNCH_TENSORS];
+    nf_i64 records_offset, records_stride[3];
+    nf_i64 running_offset[2], running_stride[2];
+} nf_launch;
+
+#endif

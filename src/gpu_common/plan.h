@@ -1,0 +1,97 @@
+/* Planning a launch: first its shape, from the pass's sizes, and then its steps and tensors.
+ *
+ * The shape fixes the order of every sum. So that a sample gives the same bits anywhere, nothing
+ * that decides that order may depend on K0, K1, alignment or, in rows, K2.
+ */
+#ifndef NF_GPU_COMMON_PLAN_H
+#define NF_GPU_COMMON_PLAN_H
+
+#include "gpu_common/gpu.h"
+
+/* Kernels count threads and positions in 32 bits, and divide them as numbers below this. */
+#define NF_GPU_INDEX_LIMIT ((int64_t)1 << 31)
+
+static inline int64_t nf_ceil_div(int64_t a, int64_t b)
+{
+    return (a + b - 1) / b;
+}
+
+static inline int64_t nf_round_up(int64_t a, int64_t multiple)
+{
+    return nf_ceil_div(a, multiple) * multiple;
+}
+
+static inline int64_t nf_min(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline int64_t nf_max(int64_t a, int64_t b)
+{
+    return a > b ? a : b;
+}
+
+static inline int nf_ceil_log2(int64_t n)
+{
+    return n <= 1 ? 0 : 64 - __builtin_clzll((uint64_t)n - 1);
+}
+
+static inline int64_t nf_ceil_power_of_two(int64_t n)
+{
+    return (int64_t)1 << nf_ceil_log2(n);
+}
+
+/* Granlund and Montgomery's multiplier, less its top bit, which the kernel adds back. */
+static inline nf_divisor nf_divisor_of(int64_t value)
+{
+    const uint64_t excess = (uint64_t)(nf_ceil_power_of_two(value) - value);
+    return (nf_divisor){(nf_u32)value, excess ? (nf_u32)((excess << 32) / (uint64_t)value + 1) : 0,
+                        (nf_u32)nf_ceil_log2(value)};
+}
+
+/* The values in a vector of x, where runs have this length. */
+static inline int nf_vector_length(const nf_pass *pass, int64_t run)
+{
+    return pass->x.dtype != NF_F32 && run % 8 == 0 ? 8 : run % 4 == 0 ? 4 : 1;
+}
+
+/* Whether steps follow the statistic on whole tiles. */
+static inline bool nf_pass_applies(const nf_pass *pass)
+{
+    return pass->y.data != NULL && !NF_STAT_REDUCES(pass->statistic);
+}
+
+/* Shapes ----------------------------------------------------------------------------------------
+ * These take a zeroed launch. They choose its general kernel, grid and mode, and fill in the
+ * geometry in its argument. With `given` the launch normalizes by records. */
+
+nf_status nf_shape_rows(nf_gpu_device *device, const nf_pass *pass, bool given,
+                        nf_gpu_launch *launch);
+
+/* Leaves `blocks` 0 for a pass that must run as rows instead. */
+nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool given,
+                           nf_gpu_launch *launch);
+
+nf_status nf_shape_merge(nf_gpu_device *device, const nf_pass *pass, int64_t parts,
+                         nf_gpu_launch *launch);
+
+/* Kernels and arguments -------------------------------------------------------------------------
+ */
+
+/* Sets the launch's kernel to the general one of this kind, loads it and gives its largest block.
+ */
+nf_status nf_use_general_kernel(nf_gpu_device *device, nf_body body, int vector,
+                                nf_gpu_launch *launch, int64_t *max_threads);
+
+/* Switches a finished launch to the compiled instance of its chain, if there is one. */
+nf_status nf_use_compiled_kernel(nf_gpu_device *device, nf_gpu_launch *launch);
+
+/* How vectors along R1 lie in a view, apart from the steps between them. */
+enum nf_access nf_access_of(const nf_gpu_device *device, const nf_pass *pass, const nf_view *view,
+                            int vector);
+
+/* Fills in the steps and tensors of a shaped launch. It writes or reads `records`, if any. */
+void nf_bind_pass(const nf_gpu_device *device, const nf_pass *pass, const nf_view *records,
+                  nf_gpu_launch *launch);
+
+#endif

@@ -1,0 +1,219 @@
+/* Launch shapes of the rows kernels and the merge, which both give each group a team of threads. */
+#include "gpu_common/plan.h"
+
+enum {
+    /* Up to this many vectors, the long kernel's threads would read a row in scattered pieces. */
+    SHORT_ROW_VECTORS = 16,
+    /* Vectors in a 128-byte line: steps of a multiple keep a warp's accesses in whole lines. */
+    LINE_VECTORS = 8,
+    /* From this many tiles along R1, a warp's accesses are contiguous when it steps along R1. */
+    LONG_RUN_TILES = 32,
+    /* Operands that all groups share stay in L2 by themselves below this many values. */
+    CACHED_OPERAND = 1 << 19,
+    /* Records that each thread of a merge loads at once. */
+    MERGE_LOADS = 4,
+    /* Threads in a block of several teams, and in one that takes a part of a group. Small blocks
+     * leave a multiprocessor others to run while one waits at a barrier. */
+    PACKED_THREADS = 128,
+    PART_THREADS = 256,
+    /* A block above this has a multiprocessor to itself, and memory idles while it computes. */
+    SHARING_THREADS = 512,
+};
+
+/* How a group, or the kept axes, are cut into tiles. */
+typedef struct tiling {
+    int64_t size[NF_PASS_AXES]; /* with R1 in vectors */
+    int axis;                   /* along which tiles step */
+    int64_t step;
+    int64_t team;  /* threads that reduce together */
+    int64_t lanes; /* threads of a group */
+    int64_t threads;
+    enum nf_mode mode;
+} tiling;
+
+static int64_t positions(const tiling *t, int axis)
+{
+    return axis == t->axis ? t->step : t->size[axis];
+}
+
+static int64_t tiles_in_group(const tiling *t)
+{
+    return positions(t, NF_R0) * positions(t, NF_R1);
+}
+
+/* Without a statistic no sum has an order to keep, so misaligned tensors take one value a time. */
+static int vector_for(const nf_gpu_device *device, const nf_pass *pass)
+{
+    const int vector = nf_vector_length(pass, pass->size[NF_R1]);
+    if (pass->statistic != NF_STAT_NONE)
+        return vector;
+    bool strided = nf_access_of(device, pass, &pass->x, vector) == NF_ACCESS_STRIDED ||
+                   nf_access_of(device, pass, &pass->y, vector) == NF_ACCESS_STRIDED;
+    for (int i = 0; i < pass->operand_count; i++)
+        strided |= nf_access_of(device, pass, &pass->operands[i], vector) == NF_ACCESS_STRIDED;
+    return strided ? 1 : vector;
+}
+
+static int64_t packed_threads(const nf_gpu_device *device, int64_t max_threads)
+{
+    return device->warp ? PACKED_THREADS : max_threads;
+}
+
+/* Steps along the outermost kept axis that leaves few vectors idle, since weights seldom vary
+ * along it. */
+static void tile_short_rows(const nf_gpu_device *device, const nf_pass *pass, int64_t vectors,
+                            int64_t max_threads, tiling *t)
+{
+    double best = 0.0;
+    for (int axis = NF_K0; axis <= NF_K2; axis++) {
+        const double filled = (double)t->size[axis] / (double)nf_round_up(t->size[axis], vectors);
+        if (filled > 1.1 * best) {
+            best = filled;
+            t->axis = axis;
+        }
+    }
+    t->step = nf_ceil_div(t->size[t->axis], vectors);
+    t->lanes = t->team = nf_ceil_power_of_two(tiles_in_group(t));
+    t->threads = packed_threads(device, max_threads);
+    t->mode = pass->records_given ? NF_MODE_GIVEN : NF_MODE_RESIDENT;
+}
+
+static void choose_step(int64_t vectors, tiling *t)
+{
+    const int64_t down = nf_ceil_div(t->size[NF_R0], vectors),
+                  along = nf_ceil_div(t->size[NF_R1], vectors);
+    const bool steps_down = along < LONG_RUN_TILES && t->size[NF_R0] > 1 &&
+                            4 * down * t->size[NF_R1] <= 5 * along * t->size[NF_R0];
+    t->axis = steps_down ? NF_R0 : NF_R1;
+    t->step = steps_down ? down : along;
+    if (t->axis == NF_R1 && along >= 2 * LONG_RUN_TILES)
+        t->step = nf_round_up(along, LINE_VECTORS);
+}
+
+/* One block holds the group if it can, else a cluster, else each block takes a part. */
+static void choose_teams(const nf_gpu_device *device, int64_t max_threads, tiling *t)
+{
+    const int64_t tiles = tiles_in_group(t), warp = device->warp;
+    const int64_t max_cluster = device->max_cluster;
+    if (tiles <= (max_cluster ? SHARING_THREADS : max_threads)) {
+        const bool whole_block = warp && tiles > warp;
+        t->mode = NF_MODE_RESIDENT;
+        t->lanes = t->team = whole_block ? nf_round_up(tiles, warp) : nf_ceil_power_of_two(tiles);
+        t->threads = whole_block ? t->team : packed_threads(device, max_threads);
+        if (t->axis == NF_R1 && t->size[NF_R0] == 1)
+            t->step = nf_min(t->team, t->size[NF_R1]);
+        return;
+    }
+    if (tiles <= max_cluster * SHARING_THREADS) {
+        const int64_t blocks = nf_min(nf_ceil_div(tiles, PART_THREADS), max_cluster);
+        t->mode = NF_MODE_CLUSTER;
+        t->threads = nf_round_up(nf_ceil_div(tiles, blocks), warp);
+    } else {
+        t->mode = NF_MODE_PARTIAL;
+        t->threads = nf_min(PART_THREADS, max_threads);
+    }
+    t->team = t->threads;
+    t->lanes = nf_round_up(tiles, t->threads);
+}
+
+static void tile_long_rows(const nf_gpu_device *device, const nf_pass *pass, bool given,
+                           int64_t vectors, int64_t max_threads, tiling *t)
+{
+    choose_step(vectors, t);
+    if (pass->statistic != NF_STAT_NONE && !given) {
+        choose_teams(device, max_threads, t);
+        return;
+    }
+    t->mode = given ? NF_MODE_GIVEN : NF_MODE_POINTWISE;
+    t->team = 1;
+    t->threads = nf_min(PART_THREADS, max_threads);
+    t->lanes = tiles_in_group(t);
+    if (t->lanes > 8 * t->threads)
+        t->lanes = nf_round_up(t->lanes, t->threads);
+}
+
+static bool groups_share_big_operand(const nf_pass *pass)
+{
+    for (int i = 0; i < pass->operand_count; i++) {
+        const int64_t *stride = pass->operands[i].stride;
+        const int64_t values =
+            (stride[NF_R0] ? pass->size[NF_R0] : 1) * (stride[NF_R1] ? pass->size[NF_R1] : 1);
+        if (stride[NF_K2] == 0 && pass->size[NF_K2] > 1 && values >= CACHED_OPERAND)
+            return true;
+    }
+    return false;
+}
+
+/* Lays the teams of all groups end to end over the grid. */
+static nf_status lay_out_teams(const tiling *t, nf_gpu_launch *launch)
+{
+    const int64_t groups = positions(t, NF_K0) * positions(t, NF_K1) * positions(t, NF_K2);
+    if (groups > (NF_GPU_INDEX_LIMIT - t->threads) / t->lanes)
+        return nf_fail(
+            NF_ERROR_UNSUPPORTED,
+            "%lld groups of %lld threads are more than the 2^31 threads that a GPU pass may have",
+            (long long)groups, (long long)t->lanes);
+    nf_launch *argument = &launch->argument;
+    launch->threads = (nf_u32)t->threads;
+    launch->blocks = (nf_u32)nf_ceil_div(groups * t->lanes, t->threads);
+    argument->groups = (nf_u32)groups;
+    argument->k1 = nf_divisor_of(positions(t, NF_K1));
+    argument->k2 = nf_divisor_of(positions(t, NF_K2));
+    argument->width = (nf_u32)t->team;
+    argument->lanes = nf_divisor_of(t->lanes);
+    argument->parts = nf_divisor_of(nf_ceil_div(t->lanes, t->threads));
+    return NF_OK;
+}
+
+nf_status nf_shape_rows(nf_gpu_device *device, const nf_pass *pass, bool given,
+                        nf_gpu_launch *launch)
+{
+    const int vector = vector_for(device, pass);
+    const int64_t vectors = NF_VECTORS_PER_TILE(vector);
+    tiling t = {0};
+    for (int axis = 0; axis < NF_PASS_AXES; axis++)
+        t.size[axis] = axis == NF_R1 ? pass->size[axis] / vector : pass->size[axis];
+
+    const bool is_short = vector > 1 && pass->statistic != NF_STAT_NONE &&
+                          t.size[NF_R0] * t.size[NF_R1] <= SHORT_ROW_VECTORS;
+    int64_t max_threads = 0;
+    NF_TRY(nf_use_general_kernel(device, is_short ? NF_BODY_short_rows : NF_BODY_long_rows, vector,
+                                 launch, &max_threads));
+    if (is_short)
+        tile_short_rows(device, pass, vectors, max_threads, &t);
+    else
+        tile_long_rows(device, pass, given, vectors, max_threads, &t);
+    NF_TRY(lay_out_teams(&t, launch));
+
+    nf_launch *argument = &launch->argument;
+    argument->mode = t.mode;
+    argument->inner = nf_divisor_of(positions(&t, NF_R1));
+    argument->items = (nf_u32)tiles_in_group(&t);
+    argument->step_axes = 1u << t.axis;
+    argument->step = (nf_u32)t.step;
+    argument->full = (nf_u32)(t.size[t.axis] / t.step);
+    argument->rest = (nf_u32)(t.size[t.axis] % t.step);
+    if (t.mode == NF_MODE_CLUSTER) {
+        launch->cluster = argument->parts.value;
+    } else if (t.lanes % t.threads == 0 && groups_share_big_operand(pass)) {
+        argument->flags |= NF_FLAG_ACROSS;
+        argument->outer = nf_divisor_of(argument->groups);
+    }
+    const int64_t line = device->warp ? device->warp : t.threads * (is_short ? vectors : 1);
+    launch->shared_bytes = (nf_u32)(NF_SHARED_PER_ROW * line * (int64_t)sizeof(float));
+    return NF_OK;
+}
+
+nf_status nf_shape_merge(nf_gpu_device *device, const nf_pass *pass, int64_t parts,
+                         nf_gpu_launch *launch)
+{
+    if (parts >= NF_GPU_INDEX_LIMIT)
+        return nf_fail(NF_ERROR_UNSUPPORTED, "a GPU merges fewer than 2^31 parts, not %lld",
+                       (long long)parts);
+    tiling t = {.size = {pass->size[NF_K0], pass->size[NF_K1], pass->size[NF_K2]}, .axis = NF_R0};
+    NF_TRY(nf_use_general_kernel(device, NF_BODY_merge, 1, launch, &t.threads));
+    t.lanes = t.team = nf_min(nf_ceil_power_of_two(nf_ceil_div(parts, MERGE_LOADS)), t.threads);
+    launch->argument.items = (nf_u32)parts;
+    launch->shared_bytes = (nf_u32)(t.threads * (int64_t)sizeof(nf_stats));
+    return lay_out_teams(&t, launch);
+}
