@@ -18,8 +18,12 @@ cpu_kernel_sources = files(
   'kernels/table.c',
 )
 
-# Without the first, loops with a condition stay scalar. It changes no result.
-cpu_kernel_args = cc.get_supported_arguments('-fno-trapping-math')
+cpu_kernel_args = cc.get_supported_arguments(
+  # Or loops with a condition stay scalar. It changes no result.
+  '-fno-trapping-math',
+  # Clang reports as not unrolled a loop that it has already removed.
+  '-Wno-pass-failed',
+)
 
 foreach isa, isa_args : cpu_isas
   library_parts += static_library(

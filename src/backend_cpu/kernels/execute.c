@@ -20,7 +20,10 @@ typedef struct block {
 
 NF_INLINE char *start_of(const nf_cpu_instruction *in, nf_dtype dtype, block b)
 {
-    return in->data + b.at * element_bytes(dtype);
+    char *start = in->data + b.at * element_bytes(dtype);
+    /* Opaque, or GCC computes each vector's offset from `data` ahead of time and spills them. */
+    __asm__("" : "+r"(start));
+    return start;
 }
 
 NF_INLINE vec operand(const nf_cpu_instruction *in, int kind, block b, int j)
