@@ -16,7 +16,7 @@ typedef struct block {
     int vectors, count;
 } block;
 
-#define EACH_VECTOR(j) NF_UNROLLED for (int j = 0; (j) < b.vectors; (j)++)
+#define EACH_VECTOR_J NF_UNROLLED for (int j = 0; j < b.vectors; j++)
 
 NF_INLINE char *start_of(const nf_cpu_instruction *in, nf_dtype dtype, block b)
 {
@@ -63,7 +63,7 @@ NF_INLINE void store_as(const nf_cpu_instruction *in, nf_dtype dtype, block b, c
         FOR_DTYPE(kind, statement)
 
 NF_INLINE void load(const nf_cpu_instruction *in, block b,
-                    vec *v){FOR_KIND(in->kind, EACH_VECTOR(j) v[j] = operand(in, k, b, j))}
+                    vec *v){FOR_KIND(in->kind, EACH_VECTOR_J v[j] = operand(in, k, b, j))}
 
 NF_INLINE void store(const nf_cpu_instruction *in, block b, const vec *v, bool stream)
 {
@@ -76,7 +76,7 @@ NF_INLINE void store(const nf_cpu_instruction *in, block b, const vec *v, bool s
 
 NF_INLINE void normalize_as(const nf_cpu_instruction *in, int kind, block b, vec *v)
 {
-    EACH_VECTOR(j)
+    EACH_VECTOR_J
     v[j] = vec_fma(v[j] - operand(in, kind, b, j), operand(in + 1, kind, b, j),
                    operand(in + 2, kind, b, j));
 }
@@ -100,7 +100,7 @@ NF_INLINE void prefetch_block(const nf_cpu_prefetch *p, nf_dtype dtype, block b)
 #define RUN_UNARY(ID, name, formula)                                                               \
     NF_INLINE void run_##name(const nf_cpu_instruction *in, block b, vec *v)                       \
     {                                                                                              \
-        EACH_VECTOR(j) v[j] = op_##name(v[j], (scalars){in->a, in->b});                            \
+        EACH_VECTOR_J v[j] = op_##name(v[j], (scalars){in->a, in->b});                             \
     }
 NF_UNARY_OPS(RUN_UNARY)
 
@@ -108,7 +108,7 @@ NF_UNARY_OPS(RUN_UNARY)
     NF_INLINE void run_##name(const nf_cpu_instruction *in, block b, vec *v)                       \
     {                                                                                              \
         const scalars s = {in->a, in->b};                                                          \
-        FOR_KIND(in->kind, EACH_VECTOR(j) v[j] = op_##name(v[j], operand(in, k, b, j), s))         \
+        FOR_KIND(in->kind, EACH_VECTOR_J v[j] = op_##name(v[j], operand(in, k, b, j), s))          \
     }
 NF_BINARY_OPS(RUN_BINARY)
 
