@@ -1,6 +1,7 @@
-/* The command's parts that its output alone can't test: the result check and the JSON writer. */
+/* The command's parts that its output alone can't test: checking, flushing, and writing JSON. */
 #include "check.h"
 #include "json.h"
+#include "measure.h"
 
 #include <locale.h>
 #include <math.h>
@@ -99,6 +100,23 @@ static void a_row_too_large_for_the_device_says_what_it_needs(void **state)
     problem_release(&p, *state);
 }
 
+static void timing_as_on_a_gpu_writes_the_whole_flush_buffer(void **state)
+{
+    stopwatch watch;
+    assert_int_equal(stopwatch_create(&watch, *state, true, 1), NF_OK);
+    problem p;
+    problem_describe(&p, workload_find("cpu-token"), NF_F32);
+    assert_int_equal(problem_allocate(&p, *state), NF_OK);
+    timing times;
+    assert_int_equal(measure(&watch, &p, &times), NF_OK);
+    assert_true(times.seconds > 0 && times.copy_seconds > 0);
+
+    const nf_tensor *target = &watch.flush_target;
+    const float *last_row = (float *)target->data + (target->shape[0] - 1) * target->strides[0];
+    assert_memory_equal(last_row, watch.flush_source.data, target->shape[1] * sizeof(float));
+    problem_release(&p, *state);
+}
+
 static void expect_json(const char *text, double number, const char *expected)
 {
     char written[256] = "";
@@ -141,6 +159,7 @@ int main(void)
         cmocka_unit_test(a_wrong_value_in_the_last_row_fails_the_check),
         cmocka_unit_test(an_output_left_unwritten_fails_the_check),
         cmocka_unit_test(a_row_too_large_for_the_device_says_what_it_needs),
+        cmocka_unit_test(timing_as_on_a_gpu_writes_the_whole_flush_buffer),
         cmocka_unit_test(json_escapes_text_and_replaces_bad_utf8),
         cmocka_unit_test(json_numbers_ignore_a_decimal_comma),
     };
