@@ -18,8 +18,8 @@ typedef struct nf_queue {
 typedef struct nf_device_request {
     int index;
     const char *cpu_isa; /* NULL reads NORMFUSE_CPU_ISA */
-    bool builtin_blas;   /* open no outside library for matrix products */
     void *native_queue;  /* unless NULL, open this queue's device instead of `index` */
+    bool builtin_blas;   /* open no outside library for matrix products */
 } nf_device_request;
 
 typedef struct nf_queue_request {

@@ -189,7 +189,7 @@ static nf_status check_groups(const step_check *check)
 static nf_status require_several_values(const step_check *check)
 {
     const nf_shape group = sizes_of(check->value, check->axes);
-    if (nf_product(group.rank, group.size) == 1 &&
+    if (nf_multiply_sizes(group.rank, group.size) == 1 &&
         !(check->step->flags & (NF_USE_STATS | NF_ONLY_STATS)))
         return nf_fail(NF_ERROR_INVALID,
                        "the value has shape %s, a single value per channel; it needs more than one",

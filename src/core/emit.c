@@ -58,7 +58,7 @@ nf_status nf_dense_view(nf_plan *plan, int buffer, const nf_draft *draft,
             elements *= draft->size[axis];
         }
     }
-    if (nf_product(NF_DRAFT_AXES, draft->size) == 0)
+    if (nf_multiply_sizes(NF_DRAFT_AXES, draft->size) == 0)
         elements = 0;
 
     nf_address address;
@@ -153,7 +153,7 @@ static nf_status emit_gathered(nf_plan *plan, const nf_draft *draft)
 
 nf_status nf_emit(nf_plan *plan, const nf_draft *draft)
 {
-    if (nf_product(NF_DRAFT_AXES, draft->size) == 0)
+    if (nf_multiply_sizes(NF_DRAFT_AXES, draft->size) == 0)
         return NF_OK;
     return nf_collapse(draft, &plan->launch) ? plan->visit(plan) : emit_gathered(plan, draft);
 }

@@ -268,7 +268,7 @@ static nf_status add_statistic(lowering *state, const nf_step *step, unsigned ax
 
 static bool is_empty(const nf_shape *shape)
 {
-    return nf_product(shape->rank, shape->size) == 0;
+    return nf_multiply_sizes(shape->rank, shape->size) == 0;
 }
 
 static nf_status lower_records(lowering *state, const nf_step *step, unsigned axes)

@@ -67,7 +67,7 @@ static inline int64_t nf_element_bytes(nf_dtype dtype)
     return dtype == NF_F32 ? 4 : 2;
 }
 
-static inline int64_t nf_product(int count, const int64_t *sizes)
+static inline int64_t nf_multiply_sizes(int count, const int64_t *sizes)
 {
     int64_t product = 1;
     for (int i = 0; i < count; i++)
@@ -77,7 +77,7 @@ static inline int64_t nf_product(int count, const int64_t *sizes)
 
 static inline int64_t nf_elements(const nf_tensor *tensor)
 {
-    return nf_product(tensor->rank, tensor->shape);
+    return nf_multiply_sizes(tensor->rank, tensor->shape);
 }
 
 static inline int64_t nf_magnitude(int64_t stride)
