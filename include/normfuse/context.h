@@ -53,6 +53,9 @@ typedef struct nf_context_options {
     /* The thread count of CPU streams that set none. The default follows OMP_NUM_THREADS, the
      * affinity mask and the container's CPU quota. */
     int64_t cpu_threads;
+    /* "auto" lets matrix products use cuBLASLt, CLBlast or a CBLAS where one is installed;
+     * "builtin" opens none of them. Empty means "auto". NULL reads NORMFUSE_BLAS. */
+    const char *blas;
 } nf_context_options;
 
 /* Opens a device. A back end that was named and is not there is NF_ERROR_UNAVAILABLE, with the
@@ -70,6 +73,11 @@ NF_API nf_status nf_context_device(const nf_context *context, nf_device_info *in
 
 /* Why the context does not use `backend`, or NULL if it does. Lives as long as the context. */
 NF_API const char *nf_context_passed_over(const nf_context *context, nf_backend backend);
+
+/* The outside library that the context's matrix products may use, or "built-in". The library is
+ * opened at the first product or the first call of this. The text lives as long as the context;
+ * it is NULL for a context that is NULL or unusable. */
+NF_API const char *nf_context_blas(nf_context *context);
 
 /* The stream that the context owns; NULL for a NULL context. */
 NF_API nf_stream *nf_default_stream(nf_context *context);

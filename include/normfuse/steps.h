@@ -106,6 +106,32 @@ NF_API nf_step nf_amax(nf_axes axes, bool keep_axes);
 NF_API nf_step nf_amin(nf_axes axes, bool keep_axes);
 NF_API nf_step nf_logsumexp(nf_axes axes, bool keep_axes);
 
+/* Products -------------------------------------------------------------------------------------
+ * The sums are f32 whatever the dtypes. The bias may be NULL. No output of the call may overlap
+ * the weight. Unlike the other steps, a product's bits may depend on the batch's size. */
+
+/* v times the transposed weight, plus the bias: (..., in) gives (..., out). The weight is
+ * (out, in) and the bias (out). */
+NF_API nf_step nf_linear(const nf_tensor *weight, const nf_tensor *bias);
+
+/* Each pair is (height, width). Zero means the default: 1 for stride, dilation and groups. */
+typedef struct nf_conv_options {
+    size_t size;
+    int32_t stride[2], padding[2], output_padding[2], dilation[2];
+    int64_t groups;
+} nf_conv_options;
+
+/* The transposed convolution of (N, in, H, W) or (in, H, W). The weight is (in, out / groups, kh,
+ * kw) and the bias (out). `options` may be NULL, and is read here and not kept.
+ *
+ * If there is no padding and the next step is a sum or mean that takes in H and W, the convolution
+ * is never computed: the result comes from the sum of each input plane. */
+NF_API nf_step nf_conv_transpose2d(const nf_tensor *weight, const nf_tensor *bias,
+                                   const nf_conv_options *options);
+
+/* The product, free to round its f32 factors to 11 significant bits where that is faster. */
+NF_API nf_step nf_allow_tf32(nf_step product);
+
 /* Arithmetic -----------------------------------------------------------------------------------
  * The value and the operand broadcast against each other by NumPy's rules. */
 

@@ -59,6 +59,8 @@ static unsigned mode_of(const nf_step *step, int slot)
         return step->flags & NF_SAVE_STATS ? RECORDS | WRITTEN : RECORDS;
     if (slot >= NF_RUNNING_MEAN && form == NF_FORM_BATCH_NORM)
         return WRITTEN;
+    if (slot == NF_WEIGHT && form == NF_FORM_PRODUCT)
+        return 0;
     return form == NF_FORM_STORE ? ELEMENTWISE | WRITTEN : ELEMENTWISE;
 }
 
@@ -120,6 +122,8 @@ static nf_status allow_in_place(nf_chain *chain, const tensor_use *output, const
             "%s overlaps %s, but step %d (%s) changes the shape, so it can't be in place",
             name_of(chain, output).text, name_of(chain, input).text, change,
             nf_kind_of(&chain->steps[change])->name);
+    if (input->slot == SLOT_X)
+        chain->overwrites_x = true;
     if (input->step > output->step)
         chain->late_stores |= UINT64_C(1) << output->step;
     return NF_OK;
@@ -172,6 +176,7 @@ nf_status nf_check_access(const nf_context *context, nf_chain *chain, const nf_t
 
     nf_located located = {0};
     chain->late_stores = 0;
+    chain->overwrites_x = false;
     chain->writes_nothing = true;
     for (int i = 0; i < list.count; i++) {
         tensor_use *entry = &list.entries[i];

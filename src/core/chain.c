@@ -40,11 +40,13 @@ static nf_status check_struct(const nf_step *step)
     if (step->flags & NF_STATS_TWICE)
         return nf_fail(NF_ERROR_INVALID,
                        "a norm takes only one of nf_save_stats, nf_use_stats and nf_compute_stats");
+    if (step->flags & NF_ALLOW_TF32 && kind->form != NF_FORM_PRODUCT)
+        return nf_fail(NF_ERROR_INVALID, "nf_allow_tf32 takes only linear and conv_transpose2d");
     if (step->reserved[0] | step->reserved[1] | step->reserved[2])
         return nf_fail(NF_ERROR_INVALID, "its reserved fields are set; they must be zero");
 
     const uint32_t stats = step->flags & NF_STATS_FLAGS;
-    bool sound = !(step->flags & ~(uint32_t)(NF_KEEP_AXES | NF_STATS_FLAGS)) &&
+    bool sound = !(step->flags & ~(uint32_t)(NF_KEEP_AXES | NF_STATS_FLAGS | NF_ALLOW_TF32)) &&
                  !(stats & (stats - 1)) &&
                  (!step->tensors[NF_RECORDS] || stats & (NF_SAVE_STATS | NF_USE_STATS));
     for (int slot = 0; sound && slot < NF_STEP_TENSORS; slot++) {
@@ -317,6 +319,9 @@ static nf_status check_by_form(step_check *check)
         return check_reduction(check);
     case NF_FORM_MERGE:
         return check_merge(check);
+    case NF_FORM_PRODUCT:
+        NF_TRY(require_tensor(check, NF_WEIGHT));
+        return nf_check_product(check->step, check->value);
     default:
         return check_norm(check);
     }

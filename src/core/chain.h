@@ -20,6 +20,7 @@ typedef struct nf_chain {
 
     /* From nf_check_access. */
     uint64_t late_stores; /* bit i: step i stores to a tensor that a later step reads */
+    bool overwrites_x;
     bool writes_nothing;
 } nf_chain;
 
@@ -29,6 +30,12 @@ nf_status nf_check_chain(const nf_tensor *x, const nf_step *steps, size_t count,
 
 /* Adds y to a checked chain. */
 nf_status nf_check_output(nf_chain *chain, const nf_tensor *y);
+
+/* product_shapes.c: checks a product's arguments, and changes `value` to the result's shape. */
+nf_status nf_check_product(const nf_step *step, nf_shape *value);
+
+/* A convolution's options, with the defaults filled in. */
+nf_conv_options nf_conv_options_of(const nf_step *step);
 
 /* access.c: checks every tensor's memory, and how they overlap. `scratch` may be NULL. */
 nf_status nf_check_access(const nf_context *context, nf_chain *chain, const nf_tensor *scratch);

@@ -186,6 +186,7 @@ static void place_runs(const nf_draft *draft, const run_list *list, int last, nf
 static void begin_pass(const nf_draft *draft, nf_launch *launch)
 {
     nf_pass *pass = &launch->pass;
+    launch->is_product = false;
     launch->loop_count = 0;
     *pass = (nf_pass){
         .geometry = NF_GEOMETRY_ROWS,
@@ -246,6 +247,45 @@ bool nf_collapse(const nf_draft *draft, nf_launch *launch)
     const bool along_r0 = reduced.count == 1 && (columns || draft->statistic == NF_STAT_MERGE);
     place_runs(draft, &reduced, along_r0 ? NF_R0 : NF_R1, pass);
     return true;
+}
+
+/* The draft's axes before the last as one run, if every view walks them so. */
+static bool merge_rows(const nf_draft *draft, run *rows)
+{
+    nf_axis_order order = {0};
+    for (int axis = 0; axis < NF_LAST_AXIS; axis++) {
+        if (draft->size[axis] > 1)
+            order.axes[order.count++] = axis;
+    }
+    run_list list;
+    merge_axes(draft, &order, ~0U, &list);
+    *rows = list.count ? list.runs[0] : (run){1, NF_SPLIT_AXIS};
+    return list.count <= 1;
+}
+
+int nf_row_axis(const nf_draft *draft)
+{
+    run rows;
+    return merge_rows(draft, &rows) ? rows.axis : NF_NO_AXIS;
+}
+
+void nf_collapse_product(const nf_draft *draft, const nf_product *product, nf_launch *launch)
+{
+    run_list axes = {0};
+    int first = NF_LAST_AXIS - 3;
+    if (product->kind == NF_PRODUCT_LINEAR) {
+        merge_rows(draft, &axes.runs[axes.count++]);
+        first = NF_LAST_AXIS;
+    }
+    for (int axis = first; axis <= NF_LAST_AXIS; axis++)
+        axes.runs[axes.count++] = (run){draft->size[axis], axis};
+    begin_pass(draft, launch);
+    place_runs(draft, &axes, NF_R1, &launch->pass);
+
+    const nf_pass epilogue = launch->pass;
+    launch->is_product = true;
+    launch->product = *product;
+    launch->product.epilogue = epilogue;
 }
 
 bool nf_launch_advance(nf_launch *launch, int64_t *position)

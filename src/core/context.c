@@ -7,6 +7,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static nf_status read_preference(const nf_context_options *options, nf_preference *preference)
 {
@@ -29,6 +30,16 @@ static nf_status read_preference(const nf_context_options *options, nf_preferenc
     return NF_OK;
 }
 
+static nf_status read_blas(const nf_context_options *options, bool *builtin)
+{
+    const char *text = options->blas ? options->blas : getenv("NORMFUSE_BLAS");
+    *builtin = text && strcmp(text, "builtin") == 0;
+    if (text && text[0] && !*builtin && strcmp(text, "auto") != 0)
+        return nf_fail(NF_ERROR_INVALID, "%s is \"%.200s\"; it must be \"auto\" or \"builtin\"",
+                       options->blas ? "options->blas" : "NORMFUSE_BLAS", text);
+    return NF_OK;
+}
+
 static nf_status require_gpu(const nf_candidate *candidate)
 {
     nf_device_info info = {.size = sizeof info};
@@ -47,7 +58,10 @@ static nf_status open_candidate(nf_context *context, const nf_candidate *candida
     if (candidate->only_gpu)
         NF_TRY(require_gpu(candidate));
 
-    const nf_device_request device = {candidate->index, options->cpu_isa, options->opencl_queue};
+    const nf_device_request device = {.index = candidate->index,
+                                      .cpu_isa = options->cpu_isa,
+                                      .builtin_blas = context->builtin_blas,
+                                      .native_queue = options->opencl_queue};
     NF_TRY(context->table->open_device(&device, &context->device));
 
     const nf_queue_request queue = {options->opencl_queue != NULL, options->opencl_queue,
@@ -112,14 +126,17 @@ nf_status nf_context_create(const nf_context_options *options, nf_context **cont
 
     nf_context_options settings;
     nf_preference preference;
+    bool builtin_blas;
     NF_TRY(nf_read_options(options, &settings, sizeof settings));
     NF_TRY(nf_check_cpu_threads(settings.cpu_threads));
     NF_TRY(read_preference(&settings, &preference));
+    NF_TRY(read_blas(&settings, &builtin_blas));
 
     nf_context *made = calloc(1, sizeof *made);
     if (!made)
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for a context");
     made->cpu_threads = (int)settings.cpu_threads;
+    made->builtin_blas = builtin_blas;
     made->generation = nf_process_generation();
 
     const nf_status status = open_first_usable(made, &preference, &settings);
@@ -181,6 +198,15 @@ const char *nf_context_passed_over(const nf_context *context, nf_backend backend
     if (backend == context->table->backend)
         return NULL;
     return context->passed_over[backend - NF_BACKEND_CPU];
+}
+
+const char *nf_context_blas(nf_context *context)
+{
+    if (nf_check_context(context) != NF_OK)
+        return NULL;
+    const char *name =
+        context->table->blas_name ? context->table->blas_name(context->device) : NULL;
+    return name ? name : "built-in";
 }
 
 nf_stream *nf_default_stream(nf_context *context)

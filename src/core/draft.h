@@ -2,11 +2,11 @@
 #ifndef NF_CORE_DRAFT_H
 #define NF_CORE_DRAFT_H
 
-#include "core/pass.h"
+#include "core/product.h"
 
 /* A value's axes take the last of the first NF_MAX_RANK places, so that broadcasting to a higher
  * rank moves none. The place after them is for GroupNorm's channels within a group. */
-enum { NF_SPLIT_AXIS = NF_MAX_RANK, NF_DRAFT_AXES, NF_NO_AXIS = -1 };
+enum { NF_LAST_AXIS = NF_MAX_RANK - 1, NF_SPLIT_AXIS, NF_DRAFT_AXES, NF_NO_AXIS = -1 };
 
 enum {
     NF_VIEW_X,
@@ -45,7 +45,11 @@ typedef struct nf_draft {
 
 /* A pass, to be run once for each position along the kept axes that it had no room for. */
 typedef struct nf_launch {
-    nf_pass pass;
+    bool is_product; /* which runs once */
+    union {
+        nf_pass pass;
+        nf_product product;
+    };
     int loop_count;
     struct nf_loop {
         int64_t size;
@@ -66,6 +70,14 @@ void nf_order_axes(const nf_draft *draft, int outermost, nf_axis_order *order);
 
 /* Fails if more than two reduced axes remain. No size may be 0. */
 bool nf_collapse(const nf_draft *draft, nf_launch *launch);
+
+/* If all views walk the axes before NF_LAST_AXIS as the rows of one matrix, the axis that has the
+ * rows' strides; else NF_NO_AXIS. */
+int nf_row_axis(const nf_draft *draft);
+
+/* Makes a draft without x or a statistic the product's epilogue. A Linear's must have a row axis.
+ */
+void nf_collapse_product(const nf_draft *draft, const nf_product *product, nf_launch *launch);
 
 /* Moves the launch's pass to its next position. After the last it moves it back to the first and
  * returns false. `position` has an entry for each loop, and starts zeroed. */

@@ -46,10 +46,10 @@ nf_status nf_use_buffer(nf_plan *plan, int buffer, int64_t bytes, nf_address *ad
     return NF_OK;
 }
 
-nf_status nf_dense_view(nf_plan *plan, int buffer, const nf_draft *draft,
+nf_status nf_dense_view(nf_plan *plan, int buffer, nf_dtype dtype, const nf_draft *draft,
                         const nf_axis_order *order, unsigned skipped, nf_draft_view *view)
 {
-    *view = (nf_draft_view){.dtype = NF_F32};
+    *view = (nf_draft_view){.dtype = dtype};
     int64_t elements = 1;
     for (int i = order->count - 1; i >= 0; i--) {
         const int axis = order->axes[i];
@@ -62,7 +62,7 @@ nf_status nf_dense_view(nf_plan *plan, int buffer, const nf_draft *draft,
         elements = 0;
 
     nf_address address;
-    NF_TRY(nf_use_buffer(plan, buffer, elements * nf_element_bytes(NF_F32), &address));
+    NF_TRY(nf_use_buffer(plan, buffer, elements * nf_element_bytes(dtype), &address));
     view->data = address.data;
     view->offset = address.offset;
     return NF_OK;
@@ -139,10 +139,11 @@ static nf_status emit_gathered(nf_plan *plan, const nf_draft *draft)
     nf_axis_order order;
     nf_draft_view gathered;
     order_for_gathering(draft, &order);
-    NF_TRY(nf_dense_view(plan, NF_BUFFER_GATHERED, draft, &order, 0, &gathered));
+    NF_TRY(nf_dense_view(plan, NF_BUFFER_GATHERED, NF_F32, draft, &order, 0, &gathered));
     nf_draft_view result = gathered;
     if (NF_STAT_REDUCES(draft->statistic))
-        NF_TRY(nf_dense_view(plan, NF_BUFFER_REDUCED, draft, &order, draft->reduced, &result));
+        NF_TRY(
+            nf_dense_view(plan, NF_BUFFER_REDUCED, NF_F32, draft, &order, draft->reduced, &result));
 
     NF_TRY(visit_steps(plan, draft, false, &draft->views[NF_VIEW_X], &gathered));
     NF_TRY(visit_bare_statistic(plan, draft, &gathered, &result));

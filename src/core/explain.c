@@ -90,11 +90,41 @@ static void append_statistic(nf_text *text, const nf_pass *pass)
         nf_text_append(text, ", move running statistics");
 }
 
-static nf_status explain_launch(nf_plan *plan)
+static void append_product_shape(nf_text *text, const nf_product *product)
+{
+    if (product->kind == NF_PRODUCT_LINEAR) {
+        const nf_linear_shape *shape = &product->linear;
+        nf_text_append(text, "linear, %" PRId64 " x %" PRId64 " to %" PRId64, shape->m, shape->k,
+                       shape->n);
+        return;
+    }
+    const nf_convolution_shape *shape = &product->convolution;
+    const int64_t in[] = {shape->batch, shape->groups * shape->in_channels, shape->in_size[0],
+                          shape->in_size[1]};
+    nf_text_append(text, "conv_transpose2d, %s to %s, kernel %s", nf_sizes_text(4, in).text,
+                   nf_sizes_text(4, &product->epilogue.size[NF_K1]).text,
+                   nf_sizes_text(2, shape->taps).text);
+    if (shape->groups > 1)
+        nf_text_append(text, ", %" PRId64 " groups", shape->groups);
+}
+
+static void explain_product(const nf_plan *plan)
+{
+    const nf_product *product = &plan->launch.product;
+    nf_text *text = plan->text;
+    append_product_shape(text, product);
+    nf_text_append(text, "\n  steps: multiply %s by %s%s", nf_dtype_name(product->x.dtype),
+                   nf_dtype_name(product->weight.dtype),
+                   product->allow_tf32 ? " with TF32 allowed" : "");
+    append_steps(text, &product->epilogue, 0, product->epilogue.step_count);
+    nf_text_append(text, ", write %s\n  kernels: ", nf_dtype_name(product->epilogue.y.dtype));
+    plan->stream->context->table->describe_product(plan->stream->queue, product, text);
+}
+
+static void explain_pass(const nf_plan *plan)
 {
     const nf_pass *pass = &plan->launch.pass;
     nf_text *text = plan->text;
-    nf_text_append(text, "pass %d: ", ++plan->pass_count);
     append_geometry(text, &plan->launch);
 
     nf_text_append(text, "\n  steps: read %s", nf_dtype_name(pass->x.dtype));
@@ -107,7 +137,13 @@ static nf_status explain_launch(nf_plan *plan)
 
     nf_text_append(text, "\n  kernels: ");
     plan->stream->context->table->describe_pass(plan->stream->queue, pass, text);
-    nf_text_append(text, "\n");
+}
+
+static nf_status explain_launch(nf_plan *plan)
+{
+    nf_text_append(plan->text, "pass %d: ", ++plan->pass_count);
+    (plan->launch.is_product ? explain_product : explain_pass)(plan);
+    nf_text_append(plan->text, "\n");
     return NF_OK;
 }
 

@@ -26,7 +26,7 @@ struct nf_plan {
     nf_chain chain;
     nf_launch launch; /* the pass being visited */
     nf_visitor *visit;
-    nf_text *text; /* for nf_explain's visitor */
+    nf_text *text; /* for nf_explain's visitor; otherwise NULL */
 
     /* Scratch is the core's buffers and then the back end's part. Until a run has its scratch,
      * this is a stand-in that must not be followed. */
@@ -57,8 +57,8 @@ nf_status nf_emit(nf_plan *plan, const nf_draft *draft);
 /* Where a buffer lies; it grows to `bytes`. Addresses are final once a walk has seen all sizes. */
 nf_status nf_use_buffer(nf_plan *plan, int buffer, int64_t bytes, nf_address *address);
 
-/* An f32 view of a buffer, dense in `order`, leaving out the axes of the mask `skipped`. */
-nf_status nf_dense_view(nf_plan *plan, int buffer, const nf_draft *draft,
+/* A view of a buffer, dense in `order`, leaving out the axes of the mask `skipped`. */
+nf_status nf_dense_view(nf_plan *plan, int buffer, nf_dtype dtype, const nf_draft *draft,
                         const nf_axis_order *order, unsigned skipped, nf_draft_view *view);
 
 /* Starts a draft with every size 1, no views and no steps. */

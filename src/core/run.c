@@ -2,35 +2,44 @@
 #include "core/options.h"
 #include "core/plan.h"
 
-typedef nf_status pass_action(nf_plan *plan, const nf_pass *pass);
-
-static nf_status at_each_position(nf_plan *plan, pass_action *act)
+static nf_status at_each_position(nf_plan *plan, nf_visitor *act)
 {
     int64_t position[NF_DRAFT_AXES] = {0};
     do
-        NF_TRY(act(plan, &plan->launch.pass));
+        NF_TRY(act(plan));
     while (plan->launch.loop_count && nf_launch_advance(&plan->launch, position));
     return NF_OK;
 }
 
-static nf_status load_pass(nf_plan *plan, const nf_pass *pass)
+static nf_status load_once(nf_plan *plan)
 {
-    return plan->stream->context->table->load_pass(plan->stream->queue, pass);
+    const nf_backend_table *table = plan->stream->context->table;
+    nf_queue *queue = plan->stream->queue;
+    if (plan->launch.is_product)
+        return table->load_product ? table->load_product(queue, &plan->launch.product) : NF_OK;
+    return table->load_pass ? table->load_pass(queue, &plan->launch.pass) : NF_OK;
 }
 
-static nf_status run_pass(nf_plan *plan, const nf_pass *pass)
+static nf_status run_once(nf_plan *plan)
 {
+    const nf_backend_table *table = plan->stream->context->table;
+    nf_queue *queue = plan->stream->queue;
     const nf_address scratch = {plan->scratch.data,
                                 plan->scratch.offset + (int64_t)plan->core_bytes};
-    return plan->stream->context->table->run_pass(plan->stream->queue, pass, scratch);
+    return plan->launch.is_product ? table->run_product(queue, &plan->launch.product, scratch)
+                                   : table->run_pass(queue, &plan->launch.pass, scratch);
 }
 
 /* Where a view starts has no effect on scratch, so one position speaks for all. */
 static nf_status measure_launch(nf_plan *plan)
 {
+    const nf_backend_table *table = plan->stream->context->table;
+    nf_queue *queue = plan->stream->queue;
     size_t bytes = 0;
-    const nf_stream *stream = plan->stream;
-    NF_TRY(stream->context->table->measure_pass(stream->queue, &plan->launch.pass, &bytes));
+    if (plan->launch.is_product && !table->measure_product)
+        return nf_fail(NF_ERROR_UNSUPPORTED, "this back end has no products");
+    NF_TRY(plan->launch.is_product ? table->measure_product(queue, &plan->launch.product, &bytes)
+                                   : table->measure_pass(queue, &plan->launch.pass, &bytes));
     if (bytes > plan->backend_bytes)
         plan->backend_bytes = bytes;
     plan->pass_count++;
@@ -39,12 +48,12 @@ static nf_status measure_launch(nf_plan *plan)
 
 static nf_status load_launch(nf_plan *plan)
 {
-    return at_each_position(plan, load_pass);
+    return at_each_position(plan, load_once);
 }
 
 static nf_status run_launch(nf_plan *plan)
 {
-    return at_each_position(plan, run_pass);
+    return at_each_position(plan, run_once);
 }
 
 nf_status nf_plan_call(nf_stream *stream, const nf_tensor *x, const nf_step *steps, size_t count,
@@ -57,6 +66,7 @@ nf_status nf_plan_call(nf_stream *stream, const nf_tensor *x, const nf_step *ste
 
     static _Alignas(64) char stand_in;
     plan->stream = stream;
+    plan->text = NULL;
     plan->scratch = (nf_address){&stand_in, 0};
     plan->buffer_count = plan->pass_count = 0;
     plan->core_bytes = plan->backend_bytes = 0;
@@ -80,7 +90,8 @@ static nf_status find_scratch(nf_plan *plan, const nf_tensor *given)
 
 static nf_status load_all(nf_plan *plan)
 {
-    return plan->stream->context->table->load_pass ? nf_walk_passes(plan, load_launch) : NF_OK;
+    const nf_backend_table *table = plan->stream->context->table;
+    return table->load_pass || table->load_product ? nf_walk_passes(plan, load_launch) : NF_OK;
 }
 
 static nf_status run_chain(nf_stream *stream, const nf_tensor *x, const nf_step *steps,
@@ -90,7 +101,7 @@ static nf_status run_chain(nf_stream *stream, const nf_tensor *x, const nf_step 
     NF_TRY(nf_plan_call(stream, x, steps, count, y, scratch, &plan));
     NF_TRY(find_scratch(&plan, scratch));
     if (plan.pass_count == 1 && plan.core_bytes == 0 && plan.launch.loop_count == 0)
-        return run_pass(&plan, &plan.launch.pass);
+        return run_once(&plan);
 
     /* A kernel that fails to load must do so before an earlier pass has written. */
     NF_TRY(load_all(&plan));

@@ -7,6 +7,7 @@ static tensor_names operand = {"operand"};
 static tensor_names weight = {"weight"};
 static tensor_names target = {"target"};
 static tensor_names modulation = {"scale", "shift"};
+static tensor_names factors = {"weight", "bias"};
 static tensor_names weighted = {"weight", [NF_RECORDS] = "records"};
 static tensor_names affine = {"weight", "bias", [NF_RECORDS] = "records"};
 static tensor_names frozen = {"weight", "bias", "running_mean", "running_var"};

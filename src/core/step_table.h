@@ -22,7 +22,8 @@ typedef enum nf_form {
     NF_FORM_BATCH_NORM,
     NF_FORM_FROZEN_NORM, /* pointwise, from running statistics */
     NF_FORM_REDUCTION,
-    NF_FORM_MERGE
+    NF_FORM_MERGE,
+    NF_FORM_PRODUCT
 } nf_form;
 
 /* X(ID, name, form, its tensors' names in step_table.c, the nf_op or nf_statistic it lowers to).
@@ -82,7 +83,9 @@ typedef enum nf_form {
     X(GLU, glu, GATE, none, 0)                                                                     \
     X(SWIGLU, swiglu, GATE, none, 0)                                                               \
     X(GEGLU, geglu, GATE, none, 0)                                                                 \
-    X(REGLU, reglu, GATE, none, 0)
+    X(REGLU, reglu, GATE, none, 0)                                                                 \
+    X(LINEAR, linear, PRODUCT, factors, 0)                                                         \
+    X(CONV_TRANSPOSE2D, conv_transpose2d, PRODUCT, factors, 0)
 
 #define NF_STEP_ENUMERATOR(ID, name, form, tensors, lowers_to) NF_STEP_##ID,
 enum { NF_STEP_ZEROED, NF_STEP_KINDS(NF_STEP_ENUMERATOR) NF_STEP_KIND_COUNT };
@@ -108,7 +111,8 @@ enum {
     NF_ROUND_DTYPE = 0,
     NF_GATE_AXIS = 0,
     NF_GATE_HALF = 1,
-    NF_GATE_ACTIVATION = 2 /* a kind, whose scalars the gate has */
+    NF_GATE_ACTIVATION = 2, /* a kind, whose scalars the gate has */
+    NF_CONV_OPTIONS = 0     /* an nf_conv_options, whose size is 0 if the caller's can't be read */
 };
 
 /* nf_step.flags */
@@ -118,7 +122,8 @@ enum {
     NF_USE_STATS = 4,
     NF_ONLY_STATS = 8,
     NF_STATS_TWICE = 16, /* more than one of those three was applied */
-    NF_STATS_FLAGS = NF_SAVE_STATS | NF_USE_STATS | NF_ONLY_STATS | NF_STATS_TWICE
+    NF_STATS_FLAGS = NF_SAVE_STATS | NF_USE_STATS | NF_ONLY_STATS | NF_STATS_TWICE,
+    NF_ALLOW_TF32 = 32
 };
 
 typedef struct nf_step_kind {

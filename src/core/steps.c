@@ -1,4 +1,5 @@
 /* The constructors of steps. They check nothing: chain.c does, where it can report. */
+#include "core/options.h"
 #include "core/step_table.h"
 
 #include <string.h>
@@ -170,6 +171,39 @@ nf_step nf_amin(nf_axes axes, bool keep_axes)
 nf_step nf_logsumexp(nf_axes axes, bool keep_axes)
 {
     return reduction(NF_STEP_LOGSUMEXP, axes, keep_axes);
+}
+
+/* Products ------------------------------------------------------------------------------------- */
+
+nf_step nf_linear(const nf_tensor *weight, const nf_tensor *bias)
+{
+    return (nf_step){.kind = NF_STEP_LINEAR, .tensors = {[NF_WEIGHT] = weight, [NF_BIAS] = bias}};
+}
+
+nf_step nf_conv_transpose2d(const nf_tensor *weight, const nf_tensor *bias,
+                            const nf_conv_options *options)
+{
+    nf_step step = {.kind = NF_STEP_CONV_TRANSPOSE2D,
+                    .tensors = {[NF_WEIGHT] = weight, [NF_BIAS] = bias}};
+    nf_conv_options read;
+    _Static_assert(sizeof read <= sizeof step.integers, "a step holds its options");
+    if (!nf_try_read_options(options, &read, sizeof read))
+        return step;
+
+    read.size = sizeof read;
+    read.groups = read.groups ? read.groups : 1;
+    for (int axis = 0; axis < 2; axis++) {
+        read.stride[axis] = read.stride[axis] ? read.stride[axis] : 1;
+        read.dilation[axis] = read.dilation[axis] ? read.dilation[axis] : 1;
+    }
+    memcpy(&step.integers[NF_CONV_OPTIONS], &read, sizeof read);
+    return step;
+}
+
+nf_step nf_allow_tf32(nf_step product)
+{
+    product.flags |= NF_ALLOW_TF32;
+    return product;
 }
 
 /* Arithmetic ----------------------------------------------------------------------------------- */
