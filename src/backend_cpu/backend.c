@@ -4,6 +4,7 @@
 #include "backend_cpu/host.h"
 #include "backend_cpu/isa.h"
 #include "backend_cpu/job.h"
+#include "backend_cpu/products/job.h"
 #include "backend_cpu/scalar.h"
 
 #include <stdio.h>
@@ -191,6 +192,37 @@ static void describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text)
     nf_text_append(text, ", %s", device_of(queue)->isa->name);
 }
 
+/* Products ------------------------------------------------------------------------------------- */
+
+static nf_cpu_product_job plan_product(nf_queue *queue, const nf_product *product)
+{
+    nf_cpu_product_job job = {.base = job_on(queue)};
+    nf_cpu_plan_product(&job, product, threads_of(queue), device_of(queue)->cache_bytes);
+    return job;
+}
+
+static nf_status measure_product(nf_queue *queue, const nf_product *product, size_t *scratch_bytes)
+{
+    const nf_cpu_product_job job = plan_product(queue, product);
+    *scratch_bytes = nf_cpu_product_scratch(&job);
+    return NF_OK;
+}
+
+static nf_status run_product(nf_queue *queue, const nf_product *product, nf_address scratch)
+{
+    nf_cpu_product_job job = plan_product(queue, product);
+    job.base.scratch = address_of(scratch);
+    nf_cpu_run_product(&job);
+    return NF_OK;
+}
+
+static void describe_product(nf_queue *queue, const nf_product *product, nf_text *text)
+{
+    const nf_cpu_product_job job = plan_product(queue, product);
+    nf_cpu_describe_product(&job, text);
+    nf_text_append(text, ", %s", device_of(queue)->isa->name);
+}
+
 /* Benchmarks ----------------------------------------------------------------------------------- */
 
 typedef struct copy_job {
@@ -254,6 +286,9 @@ const nf_backend_table nf_cpu_backend = {
     .measure_pass = measure_pass,
     .run_pass = run_pass,
     .describe_pass = describe_pass,
+    .measure_product = measure_product,
+    .run_product = run_product,
+    .describe_product = describe_product,
     .copy = copy,
     .start_timer = start_timer,
     .stop_timer = stop_timer,

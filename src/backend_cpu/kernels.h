@@ -84,6 +84,8 @@ typedef struct nf_cpu_coefficients {
     float *shift, *scale, *offset;
 } nf_cpu_coefficients;
 
+typedef struct nf_cpu_product_kernels nf_cpu_product_kernels; /* in products/kernels.h */
+
 typedef struct nf_cpu_kernels {
     /* Runs a program on elements `begin` to `end` of its operands. With `stream`, the range must
      * be whole cache lines of each STREAM's operand; without, STREAM is STORE. */
@@ -104,6 +106,8 @@ typedef struct nf_cpu_kernels {
                   const nf_cpu_summaries *from, int64_t stride, int64_t groups);
     void (*finish)(enum nf_statistic statistic, float eps, const nf_cpu_summaries *summaries,
                    int64_t groups, const nf_cpu_coefficients *coefficients);
+
+    const nf_cpu_product_kernels *products;
 } nf_cpu_kernels;
 
 /* Each exists only in builds for its architecture. */

@@ -16,6 +16,9 @@ cpu_kernel_sources = files(
   'kernels/statistics.c',
   'kernels/sweep.c',
   'kernels/table.c',
+  'products/dot.c',
+  'products/multiply.c',
+  'products/pack.c',
 )
 
 cpu_kernel_args = cc.get_supported_arguments(
@@ -47,6 +50,9 @@ library_sources += files(
   'isa.c',
   'plan.c',
   'pointwise.c',
+  'products/convolution.c',
+  'products/job.c',
+  'products/linear.c',
   'programs.c',
   'records.c',
   'threads.c',

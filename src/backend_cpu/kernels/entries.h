@@ -22,6 +22,8 @@ void KERNEL(merge)(enum nf_statistic statistic, const nf_cpu_summaries *into,
 void KERNEL(finish)(enum nf_statistic statistic, float eps, const nf_cpu_summaries *summaries,
                     int64_t groups, const nf_cpu_coefficients *coefficients);
 
+extern const nf_cpu_product_kernels KERNEL(product_kernels);
+
 /* What a sweep makes of a group's values v, given its center c. */
 typedef enum sweep_kind {
     SWEEP_SUM,        /* sum(v) */

@@ -9,4 +9,5 @@ const nf_cpu_kernels KERNEL(kernels) = {
     .summarize = KERNEL(summarize),
     .merge = KERNEL(merge),
     .finish = KERNEL(finish),
+    .products = &KERNEL(product_kernels),
 };

@@ -1,0 +1,52 @@
+/* The kernels of products, compiled once per instruction set. All but `pack` and `dot` work on
+ * scratch alone, where rows are padded to whole vectors and the padding holds anything. */
+#ifndef NF_CPU_PRODUCTS_KERNELS_H
+#define NF_CPU_PRODUCTS_KERNELS_H
+
+#include "backend_cpu/kernels.h"
+
+/* A sum errs by up to 2^-24 of itself for each addition in sequence, and 1.1e-5 is allowed. So a
+ * register takes NF_CPU_CHAIN terms, and memory NF_CPU_CHAINS of those before they are folded. */
+enum { NF_CPU_CHAIN = 128, NF_CPU_CHAINS = 32 };
+
+typedef struct nf_cpu_matrix {
+    const char *data;
+    nf_dtype dtype;
+    int64_t rows, columns;
+    int64_t row_stride, column_stride; /* in elements */
+} nf_cpu_matrix;
+
+/* Where a row of the left factor starts, and the row of sums that it adds to; in floats. */
+typedef struct nf_cpu_row {
+    int32_t left, sums;
+} nf_cpu_row;
+
+/* The right factor is in *panels* of [depth][panel_columns]. */
+typedef struct nf_cpu_block {
+    const float *left, *right;
+    float *sums;
+    const nf_cpu_row *rows;
+    int64_t row_count, columns, depth;
+    bool overwrites; /* the sums hold nothing yet */
+} nf_cpu_block;
+
+struct nf_cpu_product_kernels {
+    int lanes, panel_columns;
+
+    /* Converts a matrix to rows of f32, `pitch` floats apart. */
+    void (*pack)(const nf_cpu_matrix *from, float *to, int64_t pitch);
+
+    /* sums[row][column] += left[row][i] * right[i][column], for each i below the depth. */
+    void (*multiply)(const nf_cpu_block *block);
+    /* sums[row][column] += left[row][column] * right[column]. */
+    void (*multiply_lanes)(const nf_cpu_block *block);
+    /* As `multiply`, with the right factor where it lies. Its row stride is 1. It counts as one
+     * chain, up to a depth of NF_CPU_CHAIN * NF_CPU_CHAINS. */
+    void (*dot)(const nf_cpu_block *block, const nf_cpu_matrix *right);
+
+    /* Adds `sums` to `totals`, and leaves in `sums` what that addition rounded away. */
+    void (*fold)(float *sums, float *totals, int64_t count);
+    void (*unfold)(float *sums, const float *totals, int64_t count); /* sums += totals */
+};
+
+#endif

@@ -1,0 +1,171 @@
+/* The built-in Linear. For each stretch of the depth, a tile's rows of x are packed once, and then
+ * multiplied by one *strip* of the weight after another. A strip stays in L2. */
+#include "backend_cpu/products/job.h"
+
+enum {
+    DEPTH = 4 * NF_CPU_CHAIN,
+    STRIP_FLOATS = 128 * 1024, /* half of an L2 of 1 MiB */
+    WIDEST_STRIP = 1024,
+    /* Packing takes about 3% of the time of a tile this large. */
+    TILE_ROWS = 1026,
+    TILE_COLUMNS = 1024,
+    FINISHED_ROWS = 48, /* go through the epilogue together, straight after their last terms */
+    FOLD_DEPTH = NF_CPU_CHAIN * NF_CPU_CHAINS,
+    /* Up to here, reading the weight again from cache is faster than transposing it. */
+    FEW_ROWS = 12,
+    SHORTEST_DOT = 64, /* shorter ones spend their time adding up lanes */
+    LINE_FLOATS = NF_CPU_LINE / sizeof(float)
+};
+
+/* Rows a line longer than they need be don't compete for the same sets of the cache. */
+static int64_t left_pitch(const nf_cpu_linear_plan *plan)
+{
+    return pad_to(plan->depth, LINE_FLOATS) + LINE_FLOATS;
+}
+
+/* Depths between folds. A dot product counts as a single chain. */
+static int64_t fold_depth(const nf_cpu_linear_plan *plan)
+{
+    return plan->dots ? FOLD_DEPTH * NF_CPU_CHAINS : FOLD_DEPTH;
+}
+
+/* Cuts the longer side of a tile until the threads have about equal shares. */
+static void cut_tiles(nf_cpu_product_job *job)
+{
+    const nf_linear_shape *shape = &job->product->linear;
+    const int64_t threads = job->base.plan.threads, panel = job->kernels->panel_columns;
+    nf_cpu_linear_plan *plan = &job->linear;
+    int64_t down = divide_up(shape->m, TILE_ROWS), across = divide_up(shape->n, TILE_COLUMNS);
+    for (;;) {
+        plan->rows = divide_up(shape->m, down);
+        plan->columns = pad_to(divide_up(shape->n, across), panel);
+        job->tiles = divide_up(shape->m, plan->rows) * divide_up(shape->n, plan->columns);
+        const bool narrows = plan->columns > panel, shortens = plan->rows > FEW_ROWS;
+        if (pad_to(job->tiles, threads) - job->tiles <= job->tiles / 16 || !(narrows || shortens))
+            return;
+        if (narrows && (plan->columns >= plan->rows || !shortens))
+            across++;
+        else
+            down++;
+    }
+}
+
+void nf_cpu_plan_linear(nf_cpu_product_job *job)
+{
+    const nf_linear_shape *shape = &job->product->linear;
+    const int64_t panel = job->kernels->panel_columns;
+    nf_cpu_linear_plan *plan = &job->linear;
+    plan->dots =
+        shape->m <= FEW_ROWS && shape->k >= SHORTEST_DOT && job->product->weight.stride[1] == 1;
+    plan->depth = min_i64(shape->k, plan->dots ? FOLD_DEPTH : DEPTH);
+    cut_tiles(job);
+    const int64_t widest = min_i64(STRIP_FLOATS / plan->depth / panel * panel, WIDEST_STRIP);
+    plan->strip = plan->dots ? plan->columns : pad_to(even_part(plan->columns, widest), panel);
+
+    job->floats[NF_CPU_LEFT] = plan->rows * left_pitch(plan);
+    job->floats[NF_CPU_RIGHT] = plan->dots ? 0 : plan->depth * plan->strip;
+    job->floats[NF_CPU_ROWS] = plan->rows * (int64_t)(sizeof(nf_cpu_row) / sizeof(float));
+    job->floats[NF_CPU_SUMS] = plan->rows * pad_to(plan->columns, plan->strip);
+    job->floats[NF_CPU_TOTALS] = shape->k > fold_depth(plan) ? job->floats[NF_CPU_SUMS] : 0;
+}
+
+/* A range of each axis of the product. */
+typedef struct part {
+    int64_t row, rows, column, columns, at, depth;
+} part;
+
+static nf_cpu_matrix part_of_x(const nf_factor *x, part p)
+{
+    const char *data = factor_at(x, p.row * x->stride[0] + p.at * x->stride[1]);
+    return (nf_cpu_matrix){data, x->dtype, p.rows, p.depth, x->stride[0], x->stride[1]};
+}
+
+static nf_cpu_matrix part_of_weight(const nf_factor *w, part p)
+{
+    const char *data = factor_at(w, p.column * w->stride[0] + p.at * w->stride[1]);
+    return (nf_cpu_matrix){data, w->dtype, p.depth, p.columns, w->stride[1], w->stride[0]};
+}
+
+static void pack_strip(const nf_cpu_worker *worker, const nf_factor *weight, part strip)
+{
+    const int64_t width = worker->kernels->panel_columns;
+    for (int64_t done = 0; done < strip.columns; done += width) {
+        part panel = strip;
+        panel.column += done;
+        panel.columns = min_i64(width, strip.columns - done);
+        const nf_cpu_matrix from = part_of_weight(weight, panel);
+        worker->kernels->pack(&from, worker->right + done * strip.depth, width);
+    }
+}
+
+/* Adds the terms of `p` to the sums from `at` on, which are [rows][strip]. */
+static void run_strip(const nf_cpu_product_job *job, nf_cpu_worker *worker, part p, int64_t at)
+{
+    const nf_cpu_linear_plan *plan = &job->linear;
+    const nf_cpu_matrix weight = part_of_weight(&job->product->weight, p);
+    if (!plan->dots)
+        pack_strip(worker, &job->product->weight, p);
+    for (int64_t row = 0; row < p.rows; row += FINISHED_ROWS) {
+        const int64_t rows = min_i64(FINISHED_ROWS, p.rows - row);
+        const int64_t first = at + row * plan->strip, count = rows * plan->strip;
+        const nf_cpu_block block = {.left = worker->left,
+                                    .right = worker->right,
+                                    .sums = worker->sums + at,
+                                    .rows = worker->rows + row,
+                                    .row_count = rows,
+                                    .columns = p.columns,
+                                    .depth = p.depth,
+                                    .overwrites = p.at == 0};
+        if (p.at > 0 && p.at % fold_depth(plan) == 0)
+            nf_cpu_fold_sums(worker, first, count, p.at == fold_depth(plan));
+        if (plan->dots)
+            worker->kernels->dot(&block, &weight);
+        else
+            worker->kernels->multiply(&block);
+        if (p.at + p.depth < job->product->linear.k)
+            continue;
+        if (p.at >= fold_depth(plan))
+            worker->kernels->unfold(worker->sums + first, worker->totals + first, count);
+        const nf_cpu_box box = {
+            NF_GEOMETRY_ROWS, {0, 0, 0, p.row + row, p.column}, {1, 1, 1, rows, p.columns}};
+        nf_cpu_finish_box(worker, &box, worker->sums + first,
+                          (const int64_t[]){0, 0, 0, plan->strip, 1});
+    }
+}
+
+static void run_tile(const nf_cpu_product_job *job, nf_cpu_worker *worker, part tile)
+{
+    const nf_cpu_linear_plan *plan = &job->linear;
+    const int64_t k = job->product->linear.k;
+    for (tile.at = 0; tile.at < k; tile.at += tile.depth) {
+        tile.depth = min_i64(plan->depth, k - tile.at);
+        const nf_cpu_matrix x = part_of_x(&job->product->x, tile);
+        worker->kernels->pack(&x, worker->left, left_pitch(plan));
+        for (int64_t done = 0; done < tile.columns; done += plan->strip) {
+            part strip = tile;
+            strip.column += done;
+            strip.columns = min_i64(plan->strip, tile.columns - done);
+            run_strip(job, worker, strip, done * plan->rows);
+        }
+    }
+}
+
+void nf_cpu_run_linear_tiles(const nf_cpu_job *base, nf_cpu_workspace *workspace, int64_t begin,
+                             int64_t end)
+{
+    const nf_cpu_product_job *job = (const nf_cpu_product_job *)base;
+    const nf_linear_shape *shape = &job->product->linear;
+    const nf_cpu_linear_plan *plan = &job->linear;
+    const int64_t across = divide_up(shape->n, plan->columns);
+    nf_cpu_worker worker;
+    nf_cpu_open_worker(&worker, job, workspace);
+    for (int64_t row = 0; row < plan->rows; row++)
+        worker.rows[row] =
+            (nf_cpu_row){(int32_t)(row * left_pitch(plan)), (int32_t)(row * plan->strip)};
+    for (int64_t i = begin; i < end; i++) {
+        part tile = {.row = i / across * plan->rows, .column = i % across * plan->columns};
+        tile.rows = min_i64(plan->rows, shape->m - tile.row);
+        tile.columns = min_i64(plan->columns, shape->n - tile.column);
+        run_tile(job, &worker, tile);
+    }
+}
