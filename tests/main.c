@@ -1,5 +1,5 @@
 /* Reads the command line, opens the target and runs the suite on it. */
-#include "harness/suite.h"
+#include "harness/routes.h"
 
 #include <getopt.h>
 #ifdef __GLIBC__
@@ -107,6 +107,7 @@ int main(int argc, char **argv)
     int status = open_target(argv[optind]);
     if (status == EXIT_SUCCESS)
         status = run_suite(&chosen);
+    close_routes();
     nf_context_destroy(target.context);
     return status;
 }

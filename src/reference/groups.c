@@ -59,6 +59,8 @@ ref_shape ref_norm_shape(const ref_step *norm, enum ref_slot slot, const ref_sha
 
 ref_shape ref_result_shape(const ref_step *step, const ref_shape *value)
 {
+    if (REF_IS_PRODUCT(step->op))
+        return ref_product_result_shape(step, value);
     if (step->stats == REF_COMPUTE_STATS)
         return ref_norm_shape(step, REF_RECORDS, value);
     ref_shape shape = {0};

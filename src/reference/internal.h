@@ -40,5 +40,9 @@ ref_cursor ref_broadcast_cursor(const ref_shape *of, const ref_shape *over);
 
 void ref_apply_pointwise(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v);
 void ref_apply_to_groups(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v);
+void ref_apply_product(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v);
+
+ref_shape ref_product_result_shape(const ref_step *step, const ref_shape *value);
+nf_step ref_make_product(const ref_step *step, const nf_tensor *const tensors[REF_SLOTS]);
 
 #endif

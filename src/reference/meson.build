@@ -8,6 +8,7 @@ reference_dep = declare_dependency(
     'dtype.c',
     'groups.c',
     'pointwise.c',
+    'products.c',
     'step.c',
     include_directories: private_include,
   ),

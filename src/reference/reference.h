@@ -118,13 +118,16 @@ void ref_fill(void *host, nf_dtype dtype, int64_t count, double mean, double spr
     X(SOFTPLUS, softplus)                                                                          \
     X(SOFTSIGN, softsign)                                                                          \
     X(HARDSIGMOID, hardsigmoid)                                                                    \
-    X(HARDSWISH, hardswish)
+    X(HARDSWISH, hardswish)                                                                        \
+    X(LINEAR, linear)                                                                              \
+    X(CONV_TRANSPOSE2D, conv_transpose2d)
 
 #define REF_ENUMERATOR(ID, name) REF_##ID,
 typedef enum ref_op { REF_END /* of a chain in a table */, REF_OPS(REF_ENUMERATOR) } ref_op;
 
 #define REF_IS_NORM(op) ((op) >= REF_LAYER_NORM && (op) <= REF_BATCH_NORM)
 #define REF_IS_REDUCTION(op) ((op) >= REF_SUM && (op) <= REF_LOGSUMEXP)
+#define REF_IS_PRODUCT(op) ((op) >= REF_LINEAR)
 
 /* Sets of axes are unions of these. Negative axes count from the last. */
 #define REF_AXIS(axis) (1U << ((axis) + NF_MAX_RANK))
@@ -147,6 +150,11 @@ typedef struct ref_step {
     ref_stats stats;
     nf_half gate; /* if not 0, the activation is a gate along `gate_axis` */
     int gate_axis;
+
+    /* Products. A stride, dilation or `groups` of 0 means 1. */
+    int64_t outputs; /* features or channels */
+    int taps[2], stride[2], padding[2], output_padding[2], dilation[2];
+    bool tf32;
 } ref_step;
 
 /* A step's tensors are passed as an array with these indices, NULL where there is none. */
@@ -166,6 +174,10 @@ nf_step ref_make_step(const ref_step *step, const nf_tensor *const tensors[REF_S
 
 /* The shape that a norm's tensor must have for a value of shape `value`. */
 ref_shape ref_norm_shape(const ref_step *norm, enum ref_slot slot, const ref_shape *value);
+
+/* Likewise for a product's weight or bias. */
+ref_shape ref_product_operand_shape(const ref_step *step, enum ref_slot slot,
+                                    const ref_shape *value);
 
 /* The shape that the step makes of `value`, before any operand broadcasts it. */
 ref_shape ref_result_shape(const ref_step *step, const ref_shape *value);

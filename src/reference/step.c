@@ -13,6 +13,8 @@ void ref_apply(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_arr
 {
     if (step->op <= REF_MERGE_STATS)
         ref_apply_to_groups(step, arrays, v);
+    else if (REF_IS_PRODUCT(step->op))
+        ref_apply_product(step, arrays, v);
     else
         ref_apply_pointwise(step, arrays, v);
 }
@@ -122,7 +124,7 @@ static nf_step make_bare_step(const ref_step *step, const nf_tensor *const tenso
 
 nf_step ref_make_step(const ref_step *step, const nf_tensor *const tensors[REF_SLOTS])
 {
-    nf_step bare = make_bare_step(step, tensors);
+    nf_step bare = (REF_IS_PRODUCT(step->op) ? ref_make_product : make_bare_step)(step, tensors);
     switch (step->stats) {
     case REF_SAVE_STATS:
         return nf_save_stats(bare, tensors[REF_RECORDS]);

@@ -205,12 +205,19 @@ bool buffer_check(buffer *b, nf_stream *stream, bool written, char *text)
     return text[0] == '\0';
 }
 
-void buffer_free(buffer *b, nf_context *context)
+void buffer_release(buffer *b, nf_context *context)
 {
     if (b->mapping)
         munmap(b->mapping, whole_pages(b) + 2 * page_size());
     else if (b->memory.data && nf_tensor_free(context, &b->memory) != NF_OK)
         report_failure("freeing %s: %s", b->label, nf_last_error());
+    b->mapping = NULL;
+    b->memory = (nf_tensor){0};
+}
+
+void buffer_free(buffer *b, nf_context *context)
+{
+    buffer_release(b, context);
     free(b->image);
     free(b->result);
     ref_free(&b->before);

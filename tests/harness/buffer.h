@@ -37,6 +37,7 @@ nf_status buffer_upload(const buffer *b, nf_stream *stream);
 enum { FAULT_TEXT = 512 };
 bool buffer_check(buffer *b, nf_stream *stream, bool written, char *text);
 
+void buffer_release(buffer *b, nf_context *context); /* only its memory on the target */
 void buffer_free(buffer *b, nf_context *context);
 
 /* Appends to a string of `capacity` bytes. */

@@ -23,7 +23,7 @@ typedef struct numbers {
 
 typedef struct tensor_spec {
     /* A step has the tensor if one of these two is set. It has the value's size on the axes
-     * `along` and broadcasts on the others; a norm's tensors have the shape that it needs. */
+     * `along` and broadcasts on the others; a norm's or a product's have the shape it needs. */
     unsigned along;
     ref_shape shape;
     nf_dtype dtype; /* by default the case's */
@@ -125,6 +125,14 @@ static const nf_dtype all_dtypes[] = {NF_F32, NF_BF16, NF_F16};
 #define BATCH_NORM(...) OP(BATCH_NORM, EPS, AFFINE, RUNNING, __VA_ARGS__)
 #define TRAINING_NORM(...)                                                                         \
     OP(BATCH_NORM_TRAINING, EPS, .step.momentum = 0.1f, AFFINE, RUNNING, __VA_ARGS__)
+#define BARE_LINEAR(count, ...)                                                                    \
+    OP(LINEAR, .step.outputs = (count), .operand.along = EVERY_AXIS, __VA_ARGS__)
+#define BARE_CONV(count, height, width, ...)                                                       \
+    OP(CONV_TRANSPOSE2D, .step.outputs = (count), .step.taps = {height, width},                    \
+       .operand.along = EVERY_AXIS, __VA_ARGS__)
+#define LINEAR(count, ...) BARE_LINEAR(count, .bias.along = EVERY_AXIS, __VA_ARGS__)
+#define CONV(count, height, width, ...)                                                            \
+    BARE_CONV(count, height, width, .bias.along = EVERY_AXIS, __VA_ARGS__)
 #define WITH(ID, ...) OP(ID, .operand = {__VA_ARGS__})
 #define SCALAR(ID, value) OP(ID, .step.a = (value))
 #define GATE(ID, axis, half, ...)                                                                  \

@@ -50,6 +50,8 @@ void add_row_test(const char *name, const char *row_name, void (*run)(const void
     X(activations)                                                                                 \
     X(aliasing)                                                                                    \
     X(records)                                                                                     \
+    X(products_linear)                                                                             \
+    X(products_convolution)                                                                        \
     X(onnx)                                                                                        \
     X(queries)                                                                                     \
     X(tensors)                                                                                     \

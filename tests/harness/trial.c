@@ -83,6 +83,13 @@ static buffer *plan_tensor(trial *t, const case_step *from, enum ref_slot slot,
     static const char *const slot_names[] = {"operand", "bias", "mean", "var", "records"};
     const ref_step *step = &from->step;
     tensor_spec spec = from->tensors[slot];
+    if (spec.shape.rank == 0 && REF_IS_PRODUCT(step->op))
+        spec.shape = ref_product_operand_shape(step, slot, value);
+    if (slot == REF_OPERAND && REF_IS_PRODUCT(step->op)) {
+        /* Such a weight keeps the result about as large as the value. */
+        double terms = 1 + (double)ref_count(&spec.shape) / (double)(step->outputs + 1);
+        set_default_data(&spec, 1 / terms, 1 / sqrt(terms));
+    }
     if (spec.shape.rank == 0)
         spec.shape = REF_IS_NORM(step->op) ? ref_norm_shape(step, slot, value)
                                            : shape_along(spec.along, value);
