@@ -40,13 +40,13 @@ static void run_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
     if (pass->y.data)
         nf_cpu_open_after(job, workspace, &box, source);
 
-    /* Memory stays busy if the next band arrives while this one is written. */
+    /* Memory stays busy if the next band arrives during all the work on this one. */
+    if (in_place && job->plan.prefetches)
+        panel.ahead = max_i64(job->plan.band * panel.pitch, NF_CPU_PREFETCH_BYTES);
     if (nf_cpu_normalizes(pass))
         nf_cpu_prefetch_along(job, &workspace->after, NF_K2, job->plan.band);
     else if (holds)
         nf_cpu_prefetch_onward(job, &workspace->before);
-    else if (job->plan.prefetches)
-        panel.ahead = NF_CPU_PREFETCH_BYTES;
 
     for (int64_t first = begin; first < end; first += panel.rows) {
         panel.rows = (int)min_i64(job->plan.band, end - first);

@@ -8,7 +8,7 @@
 enum {
     NF_CPU_LINE = 64, /* bytes in a cache line */
     /* How far ahead of a sequential read to prefetch: what one core reads in a trip to memory. */
-    NF_CPU_PREFETCH_BYTES = 4096,
+    NF_CPU_PREFETCH_BYTES = 8192,
     NF_CPU_SLACK = 32, /* floats that a kernel may touch past the end of a workspace array */
     /* A column of a panel is summed in sequence, which is accurate up to this many values. */
     NF_CPU_COLUMN_LENGTH = 64,
