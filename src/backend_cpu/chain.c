@@ -115,7 +115,7 @@ static enum nf_cpu_access choose_access(nf_cpu_cursor *cursor, bool writes)
     const nf_cpu_walk *walk = &cursor->walk;
     if (writes)
         return has_dense_runs(walk, MIN_DENSE_RUN) ? NF_CPU_DIRECT : NF_CPU_SCATTERED;
-    if (has_runs(walk, 0, MIN_BROADCAST_RUN))
+    if (has_runs(walk, 0, walk->size[0] % WHOLE_BLOCKS ? MIN_BROADCAST_RUN : WHOLE_BLOCKS))
         return NF_CPU_BROADCAST;
     if (!has_dense_runs(walk, MIN_UNREPEATED_RUN) && find_pattern(cursor))
         return NF_CPU_PERIODIC;

@@ -78,7 +78,7 @@ static inline nf_cpu_summaries nf_cpu_summaries_from(nf_cpu_summaries all, int64
 }
 
 /* What is left to do for each group. Moments give (v - shift) * scale + offset, RMS v * scale, L1
- * and L2 v / scale, softmax exp(v - shift) * scale, log_softmax v - shift + offset, and a
+ * and L2 v / scale, softmax exp(v - shift) * scale, log_softmax v - shift - offset, and a
  * reduction's result is `scale`. */
 typedef struct nf_cpu_coefficients {
     float *shift, *scale, *offset;

@@ -13,6 +13,8 @@ enum {
     NARROWEST_STRIP = 64,  /* columns that fill the accumulators of a sweep */
     FOLDED_MIN_ROWS = 256, /* fewer don't pay for merging the folded columns */
 
+    TINY_UNIT = 192, /* values that take as long to gather and scatter as a unit to set up */
+
     /* Segments go as columns if there are enough to pay for merging those, and two fit a panel. */
     MANY_SEGMENTS = 32,
     SHORT_SEGMENT = NF_CPU_PANEL_GROUPS / 2,
@@ -56,16 +58,20 @@ static double input_bytes(const nf_pass *pass, enum nf_pass_axis first_axis)
     return bytes;
 }
 
-/* Many short segments would each cost a miss in the cache and the TLB. Taken as wide grouped
- * columns, several neighbours are read together. */
 static enum nf_geometry geometry_of(const nf_pass *pass)
 {
+    const int64_t rows = pass->size[NF_R0], width = pass->size[NF_R1];
     if (pass->statistic == NF_STAT_NONE)
         return NF_GEOMETRY_ROWS;
-    const int64_t width = pass->size[NF_R1];
-    const bool short_segments = pass->size[NF_R0] >= MANY_SEGMENTS && width <= SHORT_SEGMENT &&
-                                pass->x.stride[NF_R1] == 1 && pass->x.stride[NF_R0] >= 2 * width;
-    return short_segments && width >= NARROWEST_STRIP ? NF_GEOMETRY_COLUMNS : pass->geometry;
+    /* Gathering a few values is cheaper than setting up a unit for them. */
+    if (pass->geometry == NF_GEOMETRY_COLUMNS)
+        return rows * pass->size[NF_K2] * width <= TINY_UNIT ? NF_GEOMETRY_ROWS
+                                                             : NF_GEOMETRY_COLUMNS;
+    /* Many short segments would each cost a miss in the cache and the TLB. Taken as wide grouped
+     * columns, several neighbours are read together. */
+    const bool apart = pass->x.stride[NF_R1] == 1 && pass->x.stride[NF_R0] >= 2 * width;
+    const bool fit = rows >= MANY_SEGMENTS && width >= NARROWEST_STRIP && width <= SHORT_SEGMENT;
+    return apart && fit ? NF_GEOMETRY_COLUMNS : NF_GEOMETRY_ROWS;
 }
 
 static void plan_bands(const nf_pass *pass, nf_cpu_plan *plan)
@@ -94,8 +100,10 @@ static void cut_columns(const nf_pass *pass, nf_cpu_plan *plan)
     plan->piece_length = round_up(rows, NF_CPU_COLUMN_LENGTH * plan->fold);
     plan->pieces = max_i64(1, plan->length / plan->piece_length);
 
-    /* Wide strips read memory in long runs, so they are narrowed only to give each thread one. */
-    const int64_t widest = NF_CPU_PANEL_GROUPS / width;
+    /* Wide strips read memory in long runs. They are narrowed only to give each thread one, or
+     * where y is transposed and each column keeps a line of it in cache. */
+    const bool transposes = pass->y.stride[NF_R0] == 1 && width == 1;
+    const int64_t widest = transposes ? NARROWEST_STRIP : NF_CPU_PANEL_GROUPS / width;
     const int64_t tasks = pass->size[NF_K0] * pass->size[NF_K1] * plan->pieces;
     int64_t strips = divide_up(groups, widest);
     if (tasks < plan->threads)

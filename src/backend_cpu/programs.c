@@ -78,7 +78,7 @@ static void add_coefficients(enum nf_statistic statistic, nf_cpu_chain *chain,
         break;
     case NF_STAT_LOG_SOFTMAX:
         nf_cpu_chain_add_array(chain, NF_OP_SUB, c.shift, NF_CPU_PER_GROUP);
-        nf_cpu_chain_add_array(chain, NF_OP_ADD, c.offset, NF_CPU_PER_GROUP);
+        nf_cpu_chain_add_array(chain, NF_OP_SUB, c.offset, NF_CPU_PER_GROUP);
         break;
     default:
         break;

@@ -6,7 +6,8 @@
 enum {
     /* Enough independent vectors to hide the latency of a polynomial, and to pay for the jump. */
     BLOCK_VECTORS = 8,
-    /* What is left over goes through the same formulas, in the fewest vectors a store takes. */
+    /* What is left over goes through the same formulas: half a block, and then this many vectors at
+       a time, the fewest that a store takes. */
     TAIL_VECTORS = 2
 };
 
@@ -160,7 +161,11 @@ NF_INLINE void run_block(const nf_cpu_program *program, block b, bool stream)
 static __attribute__((noinline)) void run_tail(const nf_cpu_program *program, int64_t at,
                                                int64_t end, bool stream)
 {
-    enum { LENGTH = TAIL_VECTORS * LANES };
+    enum { HALF = BLOCK_VECTORS / 2 * LANES, LENGTH = TAIL_VECTORS * LANES };
+    if (at + HALF <= end) {
+        run_block(program, (block){at, BLOCK_VECTORS / 2, HALF}, stream);
+        at += HALF;
+    }
     for (; at < end; at += LENGTH)
         run_block(program, (block){at, TAIL_VECTORS, (int)min_i64(LENGTH, end - at)}, stream);
 }

@@ -4,6 +4,8 @@
 
 #include "backend_cpu/kernels/vector.h"
 
+#include <float.h>
+
 #define LOG2_E 1.44269504F
 
 /* Horner's rule, from the highest power down. */
@@ -76,6 +78,17 @@ NF_INLINE vec vec_log1p(vec v)
     const vec s = v / (v + 2.0F);
     const vec floored = vec_max(vec_splat(0x1p-20F), s); /* or its square might be denormal */
     return s * polynomial(floored * floored, series, 6);
+}
+
+/* For v that is 0, normal and positive, infinite or NaN. */
+NF_INLINE vec vec_log(vec v)
+{
+    const vec_bits bits = (vec_bits)v;
+    const vec exponent = (vec)(bits >> 23 | float_bits(0x1p23F)) - (0x1p23F + 127);
+    const vec mantissa = (vec)((bits & 0x7fffff) | float_bits(1));
+    const vec finite = vec_fma(exponent, vec_splat(1 / LOG2_E), vec_log1p(mantissa - 1.0F));
+    return vec_if_less(v, vec_splat(FLT_MIN), vec_splat(-INFINITY),
+                       vec_if_less(v, vec_splat(INFINITY), finite, v));
 }
 
 /* Unary operations ----------------------------------------------------------------------------- */

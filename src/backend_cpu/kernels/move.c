@@ -2,6 +2,8 @@
 #include "backend_cpu/kernels/entries.h"
 #include "backend_cpu/kernels/vector.h"
 
+#include <stdlib.h>
+
 /* `count` runs of `length` elements, `pitch` bytes apart, whose elements are `stride` apart. */
 typedef struct runs {
     char *data;
@@ -25,6 +27,13 @@ NF_INLINE runs take_runs(nf_cpu_walk *walk, int64_t limit)
     return r;
 }
 
+/* In a transposed view the neighbours in memory are in neighbouring runs. Taking them together
+ * uses a line at once, before others that are a power of two away push it out. */
+NF_INLINE bool is_transposed(runs r)
+{
+    return r.count > 1 && llabs(r.pitch) < llabs(r.stride);
+}
+
 /* A run's last vector may spill into the next run's place, which is written after it. */
 NF_INLINE void gather_runs(runs r, nf_dtype dtype, float *to)
 {
@@ -39,6 +48,11 @@ NF_INLINE void gather_runs(runs r, nf_dtype dtype, float *to)
             for (int64_t i = 0; i < r.length; i += LANES)
                 vec_write(to + i, vec_load(r.data + run * r.pitch, dtype, i, (int)(r.length - i)));
         }
+    } else if (is_transposed(r)) {
+        for (int64_t i = 0; i < r.length; i++) {
+            for (int64_t run = 0; run < r.count; run++)
+                to[run * r.length + i] = read_element(r.data + run * r.pitch + i * r.stride, dtype);
+        }
     } else {
         for (int64_t run = 0; run < r.count; run++, to += r.length) {
             for (int64_t i = 0; i < r.length; i++)
@@ -49,16 +63,23 @@ NF_INLINE void gather_runs(runs r, nf_dtype dtype, float *to)
 
 NF_INLINE void scatter_runs(runs r, nf_dtype dtype, const float *from)
 {
-    for (int64_t run = 0; run < r.count; run++, from += r.length) {
-        char *to = r.data + run * r.pitch;
-        if (r.stride == element_bytes(dtype)) {
+    if (r.stride == element_bytes(dtype)) {
+        for (int64_t run = 0; run < r.count; run++, from += r.length) {
             for (int64_t i = 0; i < r.length; i += 2L * LANES) {
-                vec_store_pair(to, dtype, i, vec_read(from + i), vec_read(from + i + LANES),
-                               (int)(r.length - i), false);
+                vec_store_pair(r.data + run * r.pitch, dtype, i, vec_read(from + i),
+                               vec_read(from + i + LANES), (int)(r.length - i), false);
             }
-        } else {
+        }
+    } else if (is_transposed(r)) {
+        for (int64_t i = 0; i < r.length; i++) {
+            for (int64_t run = 0; run < r.count; run++)
+                write_element(r.data + run * r.pitch + i * r.stride, dtype,
+                              from[run * r.length + i]);
+        }
+    } else {
+        for (int64_t run = 0; run < r.count; run++, from += r.length) {
             for (int64_t i = 0; i < r.length; i++)
-                write_element(to + i * r.stride, dtype, from[i]);
+                write_element(r.data + run * r.pitch + i * r.stride, dtype, from[i]);
         }
     }
 }

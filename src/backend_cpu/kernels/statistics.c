@@ -2,9 +2,7 @@
  * Summaries are doubles, so merging any number of them costs no accuracy. The loops run across
  * groups and are left for the compiler to vectorize, which changes no bits. */
 #include "backend_cpu/kernels/entries.h"
-#include "backend_cpu/scalar.h"
-
-#include <float.h>
+#include "backend_cpu/kernels/formulas.h"
 
 enum {
     /* Values whose mean is the first guess at a group's. For most data it is close enough. */
@@ -223,37 +221,45 @@ static void finish_norm(enum nf_statistic statistic, float eps, nf_cpu_summaries
     }
 }
 
-static void finish_softmax(bool logarithmic, nf_cpu_summaries s, int64_t groups,
-                           float *restrict shift, float *restrict scale, float *restrict offset)
+static void take_logarithms(float *values, int64_t count)
 {
+    for (int64_t i = 0; i < count; i += LANES) {
+        const int left = (int)(count - i);
+        vec_put(values + i, vec_log(vec_load(values, NF_F32, i, left)), left * 4, false);
+    }
+}
+
+static void finish_exponentials(enum nf_statistic statistic, nf_cpu_summaries s, int64_t groups,
+                                float *restrict shift, float *restrict scale,
+                                float *restrict offset)
+{
+    /* An infinite value makes logsumexp infinite, but all of a softmax NaN. */
+    const float overflow = statistic == NF_STAT_LOGSUMEXP ? INFINITY : NAN;
     for (int64_t i = 0; i < groups; i++) {
         shift[i] = (float)s.center[i];
-        scale[i] = s.total[i] < INFINITY ? 1 / (float)s.total[i] : NAN;
+        offset[i] = s.total[i] == INFINITY ? overflow : (float)s.total[i];
     }
-    for (int64_t i = 0; logarithmic && i < groups; i++)
-        offset[i] = logf(scale[i]);
+    if (statistic != NF_STAT_SOFTMAX)
+        take_logarithms(offset, groups);
+    for (int64_t i = 0; i < groups; i++)
+        scale[i] = statistic == NF_STAT_SOFTMAX ? 1 / offset[i] : shift[i] + offset[i];
 }
 
 static void finish_reduction(enum nf_statistic statistic, nf_cpu_summaries s, int64_t groups,
                              float *restrict result)
 {
-    for (int64_t i = 0; i < groups; i++) {
-        if (statistic == NF_STAT_LOGSUMEXP)
-            result[i] = (float)s.center[i] + logf((float)s.total[i]);
-        else
-            result[i] = (float)(statistic == NF_STAT_MEAN ? s.total[i] / s.count[i] : s.total[i]);
-    }
+    for (int64_t i = 0; i < groups; i++)
+        result[i] = (float)(statistic == NF_STAT_MEAN ? s.total[i] / s.count[i] : s.total[i]);
 }
 
 void KERNEL(finish)(enum nf_statistic statistic, float eps, const nf_cpu_summaries *summaries,
                     int64_t groups, const nf_cpu_coefficients *coefficients)
 {
     const nf_cpu_coefficients c = *coefficients;
-    if (NF_STAT_REDUCES(statistic))
+    if (is_exponential(statistic))
+        finish_exponentials(statistic, *summaries, groups, c.shift, c.scale, c.offset);
+    else if (NF_STAT_REDUCES(statistic))
         finish_reduction(statistic, *summaries, groups, c.scale);
-    else if (is_exponential(statistic))
-        finish_softmax(statistic == NF_STAT_LOG_SOFTMAX, *summaries, groups, c.shift, c.scale,
-                       c.offset);
     else
         finish_norm(statistic, eps, *summaries, groups, c.shift, c.scale, c.offset);
 }

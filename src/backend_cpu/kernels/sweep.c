@@ -125,8 +125,9 @@ NF_INLINE tally fold_rest(sweep_kind kind, tally *t, int count)
 {
     NF_UNROLLED
     for (int level = WAY_BITS; level < LANE_BITS; level++) {
+        const int most = LANES >> level;
         NF_UNROLLED
-        for (int i = 0; i < LANES >> level; i += 2) {
+        for (int i = 0; i < most; i += 2) {
             if (i < count)
                 t[i / 2] = fold_pair(kind, t[i], i + 1 < count ? t[i + 1] : t[i], level);
         }
