@@ -3,10 +3,10 @@
 #include "backend_cpu/scalar.h"
 
 enum {
-    VALUES_PER_THREAD = 16384,    /* a few microseconds, which is what waking a thread costs */
-    CORE_CACHE_BYTES = 512 << 10, /* what the L2 of most cores keeps */
+    VALUES_PER_THREAD = 16384,  /* a few microseconds, which is what waking a thread costs */
+    CORE_CACHE_BYTES = 2 << 20, /* up to a large L2, prefetching costs more than it saves */
 
-    BAND_VALUES = 4096,    /* in f32, a third to a half of L1 */
+    BAND_VALUES = 6144,    /* in f32, half of L1 or a little more */
     LONGEST_BAND = 32768,  /* a held row of f32 and its weights still fit in L2 */
     ROW_PIECE = 16384,     /* so that the last piece, up to twice this, can be held too */
     WIDEST_VECTOR = 16,    /* floats */
