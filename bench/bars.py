@@ -13,6 +13,7 @@ class Bars(NamedTuple):
 CUDA = {
     "w1": Bars(1.60, 1.25),
     "w2": Bars(1.55, 1.40),
+    "w3": Bars(1.20, 1.05),
     "w4-tail": Bars(1.20, 1.10),
     "ln-768": Bars(1.12, 1.03),
     "ln-4k": Bars(1.12, 1.04),
@@ -30,9 +31,19 @@ CUDA = {
 # OpenCL on the same GPU, against the same copy.
 OPENCL = {name: Bars(round(1.3 * bars.first, 3), bars.first) for name, bars in CUDA.items()}
 
+# A copy is no yardstick for a product, so these are our time over the best peer's.
+CUDA_OVER_PEER = {
+    "w4": Bars(1 / 2, 1 / 2.7),
+    "w5": Bars(1 / 2, 1 / 2.7),
+    "w3-conv": Bars(1.00, 1.00),
+    "linear-bf16": Bars(1.10, 1.10),
+    "w5-tf32": None,
+}
+
 # Our time over the best peer's. The tuned bar also counts ONNX Runtime and oneDNN, which are not
 # timed here: a row can be seen to miss it, but not to meet it.
 CPU = Bars(1.00, 1.10)
+CPU_PRODUCTS = {"w4": Bars(1.10, 1.10), "w5": Bars(1.10, 1.10)}
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,9 @@ class Step(TypedDict):
     groups: int
     eps: float
     momentum: float
+    scalar: float
+    keep_axes: bool
+    tf32: bool
     operands: list[View]
 
 

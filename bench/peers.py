@@ -44,9 +44,14 @@ OPERATIONS: dict[str, Callable[[Step, torch.Tensor, list[torch.Tensor]], torch.T
     "batch_norm_training": _batch_norm,
     "group_norm": lambda step, v, t: F.group_norm(v, step["groups"], t[0], t[1], step["eps"]),
     "softmax": lambda step, v, t: F.softmax(v, step["axes"][0]),
-    "mean": lambda step, v, t: v.mean(step["axes"], keepdim=True),
+    "linear": lambda step, v, t: F.linear(v, t[0], t[1]),
+    "conv_transpose2d": lambda step, v, t: F.conv_transpose2d(v, t[0], t[1]),
+    "mean": lambda step, v, t: v.mean(step["axes"], step["keep_axes"]),
+    "sum": lambda step, v, t: v.sum(step["axes"], step["keep_axes"]),
+    "logsumexp": lambda step, v, t: v.logsumexp(step["axes"], step["keep_axes"]),
     "add": lambda step, v, t: v + t[0],
-    "mul": lambda step, v, t: v * t[0],
+    "sub": lambda step, v, t: v - step["scalar"],
+    "mul": lambda step, v, t: v * (t[0] if t else step["scalar"]),
     "modulate": lambda step, v, t: torch.addcmul(t[1], v, 1 + t[0]),
     "relu": lambda step, v, t: F.relu(v),
     "silu": lambda step, v, t: F.silu(v),
@@ -71,6 +76,12 @@ class Model:
             else []
             for step in self.steps
         ]
+        if self.steps[0]["operation"] in ("linear", "conv_transpose2d"):
+            self.operands[0][0].normal_(std=1 / 32)  # as in tools/fill.c
+
+        # Products stay in full f32, but on w3, where ours is never computed, peers may use TF32.
+        tf32 = self.steps[0]["tf32"] or workload["name"] == "w3"
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
 
     def forward(self, v: torch.Tensor) -> list[torch.Tensor]:
         stored = []
@@ -138,6 +149,7 @@ def configure(threads: int) -> str:
     """Sets PyTorch up for inference and gives its version."""
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
     return str(torch.__version__)
 
 

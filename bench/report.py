@@ -32,16 +32,25 @@ class Row:
         peers = [ms for peer in PEER_TITLES if (ms := self.ms(peer))]
         return min(peers) / ours if ours and peers else None
 
-    def verdict(self, backend: str) -> bars.Verdict | None:
+    def is_judged_by_peers(self, backend: str) -> bool:
+        return backend == "cpu" or self.workload["name"] in bars.CUDA_OVER_PEER
+
+    def _bars(self, backend: str) -> bars.Bars | None:
+        name = self.workload["name"]
+        if self.is_judged_by_peers(backend) and not all(map(self.ms, PEER_TITLES)):
+            return None  # with a peer missing, the best one is unknown
         if backend == "cpu":
+            in_table = "cpu" in self.workload["tables"]
+            return bars.CPU_PRODUCTS.get(name, bars.CPU) if in_table else None
+        table = {**bars.CUDA, **bars.CUDA_OVER_PEER} if backend == "cuda" else bars.OPENCL
+        return table.get(name) if self.has_own_dtype else None
+
+    def verdict(self, backend: str) -> bars.Verdict | None:
+        if self.is_judged_by_peers(backend):
             lead = self.lead(backend)
-            # With a peer missing, the best one is unknown.
-            applies = "cpu" in self.workload["tables"] and all(map(self.ms, PEER_TITLES))
-            return bars.judge(1 / lead, bars.CPU if applies else None) if lead else None
+            return bars.judge(1 / lead, self._bars(backend)) if lead else None
         ours, copy = self.ms(backend), self.ms("cuda copy")
-        table = bars.CUDA if backend == "cuda" else bars.OPENCL
-        applicable = table.get(self.workload["name"]) if self.has_own_dtype else None
-        return bars.judge(ours / copy, applicable) if ours and copy else None
+        return bars.judge(ours / copy, self._bars(backend)) if ours and copy else None
 
     def as_json(self, backends: list[str]) -> dict[str, object]:
         return {
@@ -80,7 +89,8 @@ def line(row: Row, backends: list[str]) -> str:
     for backend in backends:
         cells.append(_number(row.ms(backend), "#.4g"))
         if verdict := row.verdict(backend):
-            cells.append(f"{verdict.ratio:.3f}")
+            by_peer = backend != "cpu" and row.is_judged_by_peers(backend)
+            cells.append(f"{verdict.ratio:.3f}{' of best peer' if by_peer else ''}")
             cells.append(_bar(verdict.first_bar, verdict.first_holds))
             cells.append(_bar(verdict.tuned_bar, verdict.tuned_holds))
         else:

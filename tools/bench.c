@@ -37,7 +37,8 @@ static nf_status check_and_time(const bench *b, problem *p, row_result *result)
     show_progress(b, p->row, "setting up");
     NF_TRY(problem_allocate(p, b->context));
     NF_TRY(nf_explain(stream, &p->tensors[TENSOR_X].view, p->steps, (size_t)p->step_count,
-                      &p->tensors[TENSOR_Y].view, result->kernels, sizeof result->kernels, NULL));
+                      &p->tensors[TENSOR_Y].argument, result->kernels, sizeof result->kernels,
+                      NULL));
     if (!b->options->skip_check) {
         show_progress(b, p->row, "checking");
         NF_TRY(check_problem(p, stream));
@@ -56,7 +57,11 @@ static void print_result(const bench *b, const problem *p, const row_result *res
 {
     const timing *t = &result->timing;
     printf("%-14s %-5s", p->row->name, dtype_name(p->tensors[TENSOR_X].view.dtype));
-    if (ok) {
+    if (ok && problem_flops(p) > 0) {
+        print_time(t->seconds);
+        printf(" %8.3g %-19s  %s\n", problem_flops(p) / t->seconds * 1e-12, "TFLOP/s",
+               p->row->title);
+    } else if (ok) {
         print_time(t->seconds);
         printf(" %8.1f", (double)problem_traffic(p) / t->seconds * 1e-9);
         print_time(t->copy_seconds);
@@ -83,6 +88,8 @@ static void write_result(bench *b, const problem *p, const row_result *result, b
         json_bool(json, "checked", !b->options->skip_check);
         json_number(json, "ms", t->seconds * 1e3);
         json_number(json, "gb_per_s", (double)problem_traffic(p) / t->seconds * 1e-9);
+        if (problem_flops(p) > 0)
+            json_number(json, "tflop_per_s", problem_flops(p) / t->seconds * 1e-12);
         json_number(json, "copy_ms", t->copy_seconds * 1e3);
         json_number(json, "ratio_to_copy", t->seconds / t->copy_seconds);
     } else {

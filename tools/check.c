@@ -3,11 +3,17 @@
 #include "core/message.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* A slice grows to SLICE_ELEMENTS. Where one group is larger, only the first and last are checked.
  */
 enum { SLICE_ELEMENTS = 1 << 17, SLICE_COUNT = 6 };
+
+/* A product's outputs cost the reference thousands of terms each, and a slice needs the rows of x
+ * and of the weight for all of its sides. */
+enum { PRODUCT_SLICE_SIDE = 48, PRODUCT_SLICE_COUNT = 3 };
 
 /* Along an axis a slice holds `length` positions, from a multiple of `granule`. */
 typedef struct slicing {
@@ -17,7 +23,7 @@ typedef struct slicing {
 
 static int64_t granule_of(const problem *p, int axis)
 {
-    const int64_t size = p->row->shape[axis];
+    const int64_t size = p->value.size[axis];
     int64_t granule = 1;
     for (int s = 0; s < p->step_count; s++) {
         const ref_step *step = &p->chain[s].recipe;
@@ -37,10 +43,14 @@ static slicing plan_slices(const problem *p)
     int64_t elements = 1;
     for (int axis = 0; axis < row->rank; axis++)
         elements *= plan.granule[axis] = granule_of(p, axis);
-    plan.count = elements > SLICE_ELEMENTS * SLICE_COUNT ? 2 : SLICE_COUNT;
+    plan.count = has_product(row) ? PRODUCT_SLICE_COUNT : SLICE_COUNT;
+    if (elements > SLICE_ELEMENTS * SLICE_COUNT)
+        plan.count = 2;
     for (int axis = row->rank; axis-- > 0;) {
-        const int64_t room = elements < SLICE_ELEMENTS ? SLICE_ELEMENTS / elements : 1;
-        const int64_t granules = row->shape[axis] / plan.granule[axis];
+        int64_t room = elements < SLICE_ELEMENTS ? SLICE_ELEMENTS / elements : 1;
+        if (has_product(row) && room * plan.granule[axis] > PRODUCT_SLICE_SIDE)
+            room = (PRODUCT_SLICE_SIDE + plan.granule[axis] - 1) / plan.granule[axis];
+        const int64_t granules = p->value.size[axis] / plan.granule[axis];
         const int64_t taken = granules < room ? granules : room;
         plan.length[axis] = taken * plan.granule[axis];
         elements *= taken;
@@ -49,19 +59,46 @@ static slicing plan_slices(const problem *p)
 }
 
 /* The first slice, the last, then random ones. */
-static void place_slice(const workload *row, const slicing *plan, int index, int64_t *start)
+static void place_slice(const ref_shape *value, const slicing *plan, int index, int64_t *start)
 {
     uint64_t state = (uint64_t)index;
-    for (int axis = 0; axis < row->rank; axis++) {
-        const int64_t last = (row->shape[axis] - plan->length[axis]) / plan->granule[axis];
+    for (int axis = 0; axis < value->rank; axis++) {
+        const int64_t last = (value->size[axis] - plan->length[axis]) / plan->granule[axis];
         const int64_t random = (int64_t)(ref_random(&state) % (uint64_t)(last + 1));
         start[axis] = plan->granule[axis] * (index == 0 ? 0 : index == 1 ? last : random);
     }
 }
 
+/* Cuts x and the weight down to what the slice's outputs are made of. */
+static nf_status cut_factors(problem *slice, const slicing *plan, const int64_t *start)
+{
+    ref_step *product = &slice->chain[0].recipe;
+    nf_tensor *x = &slice->tensors[TENSOR_X].view, *weight = &slice->tensors[TENSOR_WEIGHT].view;
+    NF_TRY(nf_tensor_slice(x, 0, start[0], plan->length[0], x));
+    NF_TRY(nf_tensor_slice(weight, product->op == REF_LINEAR ? 0 : 1, start[1], plan->length[1],
+                           weight));
+
+    /* A convolution's window of x gives more outputs than the slice has; padding trims them. */
+    for (int axis = 2; axis < x->rank; axis++) {
+        const int64_t reach = product->taps[axis - 2] - 1, end = start[axis] + plan->length[axis];
+        const int64_t before = start[axis] < reach ? start[axis] : reach;
+        const int64_t first = start[axis] - before;
+        const int64_t length = (end < x->shape[axis] ? end : x->shape[axis]) - first;
+        NF_TRY(nf_tensor_slice(x, axis, first, length, x));
+        product->padding[axis - 2] = (int)before;
+        product->output_padding[axis - 2] = (int)(plan->length[axis] - length - reach + 2 * before);
+    }
+    return NF_OK;
+}
+
 static nf_status cut_slice(problem *slice, const slicing *plan, const int64_t *start)
 {
+    memcpy(slice->value.size, plan->length, sizeof plan->length);
+    if (has_product(slice->row))
+        NF_TRY(cut_factors(slice, plan, start));
     for (int t = 0; t < slice->tensor_count; t++) {
+        if (has_product(slice->row) && (t == TENSOR_X || t == TENSOR_WEIGHT))
+            continue;
         nf_tensor *view = &slice->tensors[t].view;
         for (int axis = 0; axis < view->rank; axis++)
             if (view->shape[axis] > 1)
@@ -89,11 +126,32 @@ static nf_status read_input(nf_stream *stream, const nf_tensor *tensor, ref_arra
     return status;
 }
 
+/* One sample's convolution would take the reference a minute. But each plane can shrink to one
+ * pixel that gives the same mean, within the allowance for a sum of its values. The test suite
+ * holds the library to the real convolution at sizes that allow it. */
+static void shrink_planes(const problem *slice, ref_array *x)
+{
+    const int *taps = slice->chain[0].recipe.taps;
+    const int64_t plane = x->shape.size[2] * x->shape.size[3];
+    const double scale = taps[0] * taps[1] / (double)(slice->value.size[2] * slice->value.size[3]);
+    ref_array pixels = ref_zeros((ref_shape){4, {x->shape.size[0], x->shape.size[1], 1, 1}});
+    for (int64_t pixel = 0; pixel < ref_count(&pixels.shape); pixel++) {
+        for (int64_t i = pixel * plane; i < (pixel + 1) * plane; i++) {
+            pixels.value[pixel] += scale * x->value[i];
+            pixels.bound[pixel] += scale * 1e-6 * fabs(x->value[i]);
+        }
+    }
+    ref_free(x);
+    *x = pixels;
+}
+
 /* Leaves in arrays[t] what each output t should hold after the next run. */
 static nf_status predict(const problem *slice, nf_stream *stream, ref_array *arrays)
 {
     ref_array *value = &arrays[TENSOR_Y];
     NF_TRY(read_input(stream, &slice->tensors[TENSOR_X].argument, value));
+    if (is_pooled(slice->row))
+        shrink_planes(slice, value);
     for (int s = 0; s < slice->step_count; s++) {
         const problem_step *step = &slice->chain[s];
         ref_array *operands[REF_SLOTS] = {0};
@@ -155,7 +213,7 @@ static nf_status check_slice(const problem *p, nf_stream *stream, const slicing 
 {
     problem slice = *p;
     int64_t start[NF_MAX_RANK] = {0};
-    place_slice(p->row, plan, index, start);
+    place_slice(&p->value, plan, index, start);
     NF_TRY(cut_slice(&slice, plan, start));
     NF_TRY(predict(&slice, stream, arrays));
     NF_TRY(problem_run(p, stream));

@@ -26,6 +26,8 @@ static void make_block(void *block, nf_dtype dtype, int64_t count, fill_kind kin
             value = lane_means[i % LANES] + (2 * drift - 0.75) + (0.5 + drift) * ref_normal(&state);
         else if (kind == FILL_POSITIVE)
             value = 0.25 + 1.5 * ref_uniform(&state);
+        else if (kind == FILL_WEIGHTS)
+            value = ref_normal(&state) / 32;
         ref_write(block, dtype, i, value);
     }
 }

@@ -7,6 +7,7 @@
 typedef enum fill_kind {
     FILL_ACTIVATIONS, /* about normal, with a mean and a spread that differ from group to group */
     FILL_POSITIVE,    /* uniform between 0.25 and 1.75 */
+    FILL_WEIGHTS,     /* about normal, and small enough that sums of thousands are near 1 */
     FILL_NAN
 } fill_kind;
 

@@ -96,10 +96,12 @@ int command_info(const command_options *options)
         json_begin_object(&json, NULL);
         json_string(&json, "version", nf_version());
         json_string(&json, "selected", selected ? nf_backend_name(device.backend) : NULL);
-        if (selected)
+        if (selected) {
             write_device(&json, "device", &device);
-        else
+            json_string(&json, "blas", nf_context_blas(context));
+        } else {
             json_string(&json, "error", nf_last_error());
+        }
         json_begin_object(&json, "backends");
         for (int i = 0; i < BACKEND_COUNT; i++)
             write_backend(&json, context, backends[i]);
@@ -112,6 +114,7 @@ int command_info(const command_options *options)
         if (selected) {
             fputs("\nselected: ", stdout);
             print_device(&device);
+            printf("matrix products: %s\n", nf_context_blas(context));
         }
     }
     nf_context_destroy(context);

@@ -39,6 +39,9 @@ static void write_step(json_writer *json, const problem *p, const problem_step *
     json_integer(json, "groups", step->recipe.groups);
     json_number(json, "eps", step->recipe.eps);
     json_number(json, "momentum", step->recipe.momentum);
+    json_number(json, "scalar", step->recipe.a);
+    json_bool(json, "keep_axes", step->recipe.keep_axes);
+    json_bool(json, "tf32", step->recipe.tf32);
     json_begin_array(json, "operands");
     for (int slot = 0; slot < step->operand_count; slot++)
         write_view(json, NULL, &p->tensors[step->first_operand + slot].argument);

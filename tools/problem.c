@@ -4,19 +4,32 @@
 
 #include "core/message.h"
 
+#include <string.h>
+
 /* The most that a back end's copy moves at once, in bytes; ragged ends would slow the yardstick. */
 enum { COPY_GRANULE = 64 };
 
+/* Above this many operations a byte, any device's arithmetic is slower than its memory. */
+enum { FLOPS_PER_BYTE = 30 };
+
 static const int operand_counts[] = {
-    [REF_LAYER_NORM] = 2, [REF_RMS_NORM] = 1, [REF_GROUP_NORM] = 2, [REF_BATCH_NORM_TRAINING] = 4,
-    [REF_BATCH_NORM] = 4, [REF_ADD] = 1,      [REF_MUL] = 1,        [REF_MODULATE] = 2,
+    [REF_LAYER_NORM] = 2,
+    [REF_RMS_NORM] = 1,
+    [REF_GROUP_NORM] = 2,
+    [REF_BATCH_NORM_TRAINING] = 4,
+    [REF_BATCH_NORM] = 4,
+    [REF_ADD] = 1,
+    [REF_MUL] = 1,
+    [REF_MODULATE] = 2,
     [REF_STORE] = 1,
+    [REF_LINEAR] = 2,
+    [REF_CONV_TRANSPOSE2D] = 2,
 };
 
 static unsigned operand_axes(const ref_step *step)
 {
     const bool per_channel = step->op >= REF_GROUP_NORM && step->op <= REF_BATCH_NORM;
-    return per_channel ? REF_AXIS(1) : step->axes;
+    return per_channel || REF_IS_PRODUCT(step->op) ? REF_AXIS(1) : step->axes;
 }
 
 static tensor_use operand_use(const ref_step *step, int slot)
@@ -26,7 +39,8 @@ static tensor_use operand_use(const ref_step *step, int slot)
     return step->op == REF_BATCH_NORM_TRAINING && slot >= REF_RUNNING_MEAN ? USE_UPDATED : USE_READ;
 }
 
-static void add_tensor(problem *p, nf_dtype dtype, unsigned axes, tensor_use use)
+static void add_tensor(problem *p, nf_dtype dtype, const ref_shape *shape, unsigned axes,
+                       tensor_use use)
 {
     const workload *row = p->row;
     nf_tensor view = {.dtype = dtype, .rank = row->rank};
@@ -34,38 +48,47 @@ static void add_tensor(problem *p, nf_dtype dtype, unsigned axes, tensor_use use
     int64_t stride = 1;
     for (int place = row->rank - 1; place >= 0; place--) {
         const int axis = row->layout == LAYOUT_CHANNELS_LAST ? channels_last[place] : place;
-        view.shape[axis] = axes & REF_AXIS(axis) ? row->shape[axis] : 1;
+        view.shape[axis] = axes & REF_AXIS(axis) ? shape->size[axis] : 1;
         view.strides[axis] = stride;
         stride *= view.shape[axis];
     }
     p->tensors[p->tensor_count++] = (problem_tensor){.use = use, .view = view};
 }
 
-static void add_step(problem *p, nf_dtype dtype, const ref_step *recipe)
+static void add_step(problem *p, nf_dtype dtype, const ref_shape *input, const ref_step *recipe)
 {
     problem_step *step = &p->chain[p->step_count++];
     *step = (problem_step){.recipe = *recipe, .first_operand = p->tensor_count};
     step->recipe.dtype = dtype;
-    if (recipe->op < sizeof operand_counts / sizeof *operand_counts)
+    if (recipe->op < sizeof operand_counts / sizeof *operand_counts && operand_axes(recipe))
         step->operand_count = operand_counts[recipe->op];
-    for (int slot = 0; slot < step->operand_count; slot++)
-        add_tensor(p, dtype, operand_axes(recipe), operand_use(recipe, slot));
+    for (int slot = 0; slot < step->operand_count; slot++) {
+        if (REF_IS_PRODUCT(recipe->op) && slot == REF_OPERAND) {
+            const ref_shape weight = ref_product_operand_shape(recipe, REF_OPERAND, input);
+            add_tensor(p, dtype, &weight, ~0u, USE_READ);
+        } else {
+            add_tensor(p, dtype, &p->value, operand_axes(recipe), operand_use(recipe, slot));
+        }
+    }
 }
 
 void problem_describe(problem *p, const workload *row, nf_dtype dtype)
 {
-    *p = (problem){.row = row};
+    ref_shape input = {.rank = row->rank};
+    memcpy(input.size, row->shape, sizeof row->shape);
+    *p = (problem){.row = row,
+                   .value = has_product(row) ? ref_result_shape(&row->steps[0], &input) : input};
     dtype = dtype ? dtype : row->dtype;
     unsigned output_axes = ~0u;
     for (int s = 0; s < MAX_CHAIN; s++)
         if (REF_IS_REDUCTION(row->steps[s].op))
             output_axes &= ~row->steps[s].axes;
-    add_tensor(p, dtype, ~0u, USE_READ);
-    add_tensor(p, dtype, output_axes, USE_WRITTEN);
+    add_tensor(p, dtype, &input, ~0u, USE_READ);
+    add_tensor(p, dtype, &p->value, output_axes, USE_WRITTEN);
     if (row->layout == LAYOUT_QKV_SLICE)
         p->tensors[TENSOR_X].view.strides[0] *= 3;
     for (int s = 0; s < MAX_CHAIN && row->steps[s].op != REF_END; s++)
-        add_step(p, dtype, &row->steps[s]);
+        add_step(p, dtype, &input, &row->steps[s]);
     problem_bind(p);
 }
 
@@ -80,6 +103,19 @@ size_t problem_traffic(const problem *p)
         bytes += elements * nf_dtype_size(view->dtype);
     }
     return bytes;
+}
+
+double problem_flops(const problem *p)
+{
+    const ref_step *product = &p->row->steps[0];
+    if (!has_product(p->row) || is_pooled(p->row))
+        return 0;
+    double flops = 2 * (double)product->outputs;
+    if (product->op == REF_CONV_TRANSPOSE2D)
+        flops *= product->taps[0] * product->taps[1];
+    for (int axis = 0; axis < p->row->rank; axis++)
+        flops *= (double)p->row->shape[axis];
+    return flops > FLOPS_PER_BYTE * (double)problem_traffic(p) ? flops : 0;
 }
 
 size_t problem_copy_bytes(const problem *p)
@@ -121,6 +157,18 @@ static nf_status allocate_storage(problem *p, nf_context *context)
     return NF_OK;
 }
 
+static fill_kind fill_of(const problem *p, int t)
+{
+    const problem_tensor *tensor = &p->tensors[t];
+    if (tensor->use == USE_WRITTEN)
+        return FILL_NAN;
+    if (t == TENSOR_WEIGHT && has_product(p->row))
+        return FILL_WEIGHTS;
+    /* A running variance must be positive, and to the other vectors it makes no difference. */
+    const bool is_vector = t != TENSOR_X && tensor->view.shape[0] < p->row->shape[0];
+    return is_vector ? FILL_POSITIVE : FILL_ACTIVATIONS;
+}
+
 nf_status problem_allocate(problem *p, nf_context *context)
 {
     nf_stream *stream = nf_default_stream(context);
@@ -131,12 +179,7 @@ nf_status problem_allocate(problem *p, nf_context *context)
         tensor->view.offset = tensor->storage.offset;
         tensor->view.memory = tensor->storage.memory;
         tensor->view.device = tensor->storage.device;
-        /* A running variance must be positive, and to the other vectors it makes no difference. */
-        const bool is_vector = t != TENSOR_X && tensor->view.shape[0] < p->row->shape[0];
-        const fill_kind kind = tensor->use == USE_WRITTEN ? FILL_NAN
-                               : is_vector                ? FILL_POSITIVE
-                                                          : FILL_ACTIVATIONS;
-        NF_TRY(fill_storage(stream, &tensor->storage, kind, (uint64_t)t));
+        NF_TRY(fill_storage(stream, &tensor->storage, fill_of(p, t), (uint64_t)t));
     }
     problem_bind(p);
     return NF_OK;
@@ -148,7 +191,7 @@ void problem_release(problem *p, nf_context *context)
         nf_tensor_free(context, &p->tensors[t].storage);
 }
 
-/* A norm's operands have only the axes that they span; any other broadcasts as it is. */
+/* A norm's operands and a bias have only the axes that they span; any other broadcasts as it is. */
 static void drop_other_axes(nf_tensor *tensor, unsigned axes)
 {
     int rank = 0;
@@ -165,14 +208,18 @@ void problem_bind(problem *p)
 {
     for (int t = 0; t < p->tensor_count; t++)
         p->tensors[t].argument = p->tensors[t].view;
-    const int64_t channels = p->tensors[TENSOR_X].view.shape[1];
+    const int64_t channels = has_product(p->row) ? p->row->steps[0].outputs : p->row->shape[1];
     for (int s = 0; s < p->step_count; s++) {
         problem_step *step = &p->chain[s];
-        step->recipe.groups = (int)(p->row->steps[s].groups * channels / p->row->shape[1]);
+        step->recipe.groups = (int)(p->row->steps[s].groups * p->value.size[1] / channels);
+        step->recipe.outputs = p->value.size[1];
+        if (REF_IS_REDUCTION(step->recipe.op) && !step->recipe.keep_axes)
+            drop_other_axes(&p->tensors[TENSOR_Y].argument, ~step->recipe.axes);
         const nf_tensor *operands[REF_SLOTS] = {0};
         for (int slot = 0; slot < step->operand_count; slot++) {
             nf_tensor *argument = &p->tensors[step->first_operand + slot].argument;
-            if (REF_IS_NORM(step->recipe.op))
+            if (REF_IS_NORM(step->recipe.op) ||
+                (REF_IS_PRODUCT(step->recipe.op) && slot == REF_BIAS))
                 drop_other_axes(argument, operand_axes(&step->recipe));
             operands[slot] = argument;
         }
@@ -183,5 +230,5 @@ void problem_bind(problem *p)
 nf_status problem_run(const problem *p, nf_stream *stream)
 {
     return nf_run(stream, &p->tensors[TENSOR_X].view, p->steps, (size_t)p->step_count,
-                  &p->tensors[TENSOR_Y].view);
+                  &p->tensors[TENSOR_Y].argument);
 }

@@ -6,6 +6,8 @@
 
 enum { TENSOR_X, TENSOR_Y, FIRST_OPERAND, MAX_TENSORS = FIRST_OPERAND + MAX_CHAIN * REF_SLOTS };
 
+enum { TENSOR_WEIGHT = FIRST_OPERAND }; /* a product's, which has a shape of its own */
+
 typedef enum tensor_use { USE_READ = 1, USE_WRITTEN = 2, USE_UPDATED = 3 } tensor_use;
 
 typedef struct problem_tensor {
@@ -23,6 +25,7 @@ typedef struct problem_step {
 /* The steps point into the tensors, so a copy of this struct needs problem_bind. */
 typedef struct problem {
     const workload *row;
+    ref_shape value; /* after the product, if there is one, and before any reduction */
     int tensor_count, step_count;
     problem_tensor tensors[MAX_TENSORS]; /* x, y, then the operands in the order of the steps */
     problem_step chain[MAX_CHAIN];
@@ -34,6 +37,9 @@ void problem_describe(problem *p, const workload *row, nf_dtype dtype);
 
 /* The least that a run must move: each input read once and each output written once. */
 size_t problem_traffic(const problem *p);
+
+/* The operations of a product that takes longer to compute than to move; otherwise 0. */
+double problem_flops(const problem *p);
 
 /* A copy of this many bytes has the same traffic. The storage of x and of y each hold it. */
 size_t problem_copy_bytes(const problem *p);

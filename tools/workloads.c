@@ -15,12 +15,26 @@
 #define RELU {.op = REF_RELU}
 #define SILU {.op = REF_SILU}
 #define GELU {.op = REF_GELU}
+#define KEPT(name, over) {.op = REF_##name, .axes = (over), .keep_axes = true}
+#define SCALAR(name, value) {.op = REF_##name, .a = (value)}
+#define LINEAR(count) {.op = REF_LINEAR, .outputs = (count)}
+#define W3_CONVOLUTION {.op = REF_CONV_TRANSPOSE2D, .outputs = 128, .taps = {3, 3}}
+#define W5_TAIL SCALAR(SUB, 2), SCALAR(MUL, 1.5f), RELU
 
 const workload workloads[] = {
     {"w1", "LayerNorm over C, H and W", TABLE_GPU | TABLE_CPU,
      NF_F32, LAYOUT_ROW_MAJOR, 4, {16, 64, 256, 256}, {NORM(LAYER_NORM, CHW)}},
     {"w2", "training BatchNorm", TABLE_GPU,
      NF_F32, LAYOUT_ROW_MAJOR, 4, {64, 64, 512, 512}, {NORM(BATCH_NORM_TRAINING, NHW)}},
+    {"w3", "ConvTranspose2d to 128, mean, add, logsumexp, sum, multiply (by algebra)", TABLE_GPU,
+     NF_F32, LAYOUT_ROW_MAJOR, 4, {16, 64, 512, 512},
+     {W3_CONVOLUTION, KEPT(MEAN, HW), STEP(ADD, REF_AXIS(1)), KEPT(LOGSUMEXP, REF_AXIS(1)),
+      STEP(SUM, HW), SCALAR(MUL, 10)}},
+    {"w4", "Linear to 8192, GroupNorm(256), SiLU, multiply, SiLU", TABLE_GPU | TABLE_CPU,
+     NF_F32, LAYOUT_ROW_MAJOR, 2, {1024, 8192},
+     {LINEAR(8192), GROUP_NORM(256, 0), SILU, STEP(MUL, ROW), SILU}},
+    {"w5", "Linear to 8192, subtract, multiply, ReLU", TABLE_GPU | TABLE_CPU,
+     NF_F32, LAYOUT_ROW_MAJOR, 2, {1024, 8192}, {LINEAR(8192), W5_TAIL}},
     {"w4-tail", "GroupNorm(256), SiLU, multiply, SiLU", TABLE_GPU | TABLE_CPU,
      NF_F32, LAYOUT_ROW_MAJOR, 2, {1024, 8192},
      {GROUP_NORM(256, 0), SILU, STEP(MUL, ROW), SILU}},
@@ -65,13 +79,22 @@ const workload workloads[] = {
     {"cpu-gelu", "GELU by erf", TABLE_CPU,
      NF_F32, LAYOUT_ROW_MAJOR, 2, {8192, 4096}, {GELU}},
 
+    {"w3-conv", "w3's ConvTranspose2d alone", 0,
+     NF_F32, LAYOUT_ROW_MAJOR, 4, {16, 64, 512, 512}, {W3_CONVOLUTION}},
+    {"w5-tf32", "w5 with TF32 allowed", 0,
+     NF_F32, LAYOUT_ROW_MAJOR, 2, {1024, 8192},
+     {{.op = REF_LINEAR, .outputs = 8192, .tf32 = true}, W5_TAIL}},
+    {"linear-bf16", "w5 in bf16", 0,
+     NF_BF16, LAYOUT_ROW_MAJOR, 2, {1024, 8192}, {LINEAR(8192), W5_TAIL}},
+    {"linear-token", "Linear to 4096 of one token", 0,
+     NF_BF16, LAYOUT_ROW_MAJOR, 2, {1, 4096}, {LINEAR(4096)}},
     {"qk-norm", "RMSNorm of each head of Q in a QKV buffer", 0,
      NF_BF16, LAYOUT_QKV_SLICE, 3, {8192, 32, 128}, {NORM(RMS_NORM, REF_AXIS(2))}},
     {"ln-channels", "LayerNorm over C of NCHW", 0,
      NF_BF16, LAYOUT_ROW_MAJOR, 4, {64, 192, 56, 56}, {NORM(LAYER_NORM, REF_AXIS(1))}},
     {"avg-pool", "global average pool", 0,
      NF_BF16, LAYOUT_ROW_MAJOR, 4, {256, 1024, 14, 14},
-     {{.op = REF_MEAN, .axes = HW, .keep_axes = true}}},
+     {KEPT(MEAN, HW)}},
     {"ln-odd", "LayerNorm, odd row length", 0,
      NF_BF16, LAYOUT_ROW_MAJOR, 2, {16384, 4099}, {NORM(LAYER_NORM, ROW)}},
     {"adaln", "LayerNorm, scale and shift per sample", 0,

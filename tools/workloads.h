@@ -4,7 +4,7 @@
 
 #include "reference/reference.h"
 
-enum { MAX_CHAIN = 4 };
+enum { MAX_CHAIN = 6 };
 
 typedef enum layout {
     LAYOUT_ROW_MAJOR,
@@ -22,7 +22,9 @@ typedef struct workload {
     int rank;
     int64_t shape[4];
     /* REF_END ends a shorter chain. A step's `axes` are those of its statistic (GroupNorm's leave
-     * out the channels) or, in a pointwise step, those along which its operands vary. */
+     * out the channels) or, in a pointwise step, those along which its operands vary; with
+     * none, the operand is the scalar `a`. A product may only be the first step, and a convolution
+     * has the default options. */
     ref_step steps[MAX_CHAIN];
 } workload;
 
@@ -31,5 +33,16 @@ extern const int workload_count;
 
 const workload *workload_find(const char *name); /* NULL if there is none */
 const char *dtype_name(nf_dtype dtype);
+
+static inline bool has_product(const workload *row)
+{
+    return REF_IS_PRODUCT(row->steps[0].op);
+}
+
+/* Whether a mean over H and W makes the row's convolution redundant. */
+static inline bool is_pooled(const workload *row)
+{
+    return row->steps[0].op == REF_CONV_TRANSPOSE2D && row->steps[1].op == REF_MEAN;
+}
 
 #endif

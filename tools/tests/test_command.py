@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import unittest
+import unittest.mock
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,11 @@ class CommandTest(unittest.TestCase):
         for name, backend in info["backends"].items():
             self.assertEqual(backend["available"], bool(backend["devices"]))
             self.assertEqual(bool(backend["reason"]), name != "cpu")
+
+    def test_info_names_the_library_for_products(self) -> None:
+        self.assertIn(f"matrix products: {self.document('info')['blas']}\n", self.text("info"))
+        with unittest.mock.patch.dict(os.environ, NORMFUSE_BLAS="builtin"):
+            self.assertEqual(self.document("info")["blas"], "built-in")
 
     def test_the_option_wins_over_the_variable(self) -> None:
         done = run("info", "--json", "--backend", "cpu", backend="nonsense")

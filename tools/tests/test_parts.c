@@ -33,6 +33,8 @@ static workload shrunk(const workload *row)
     workload small = *row;
     for (int axis = 0; axis < row->rank; axis++)
         small.shape[axis] = axis == 1 && row->steps[0].groups ? 2 * row->steps[0].groups : 7 + axis;
+    if (small.steps[0].outputs > 512)
+        small.steps[0].outputs = 512;
     return small;
 }
 
@@ -87,6 +89,26 @@ static void an_output_left_unwritten_fails_the_check(void **state)
     assert_int_equal(problem_allocate(&p, *state), NF_OK);
     p.steps[1] = nf_round(NF_BF16);
     expect_wrong(&p, *state, "the stored value");
+}
+
+/* The rows are large enough that the slices lie apart. A call without the bias must fail. */
+static void products_are_checked_slice_by_slice(void **state)
+{
+    static const char *const names[] = {"w3", "w3-conv", "w4", "w5"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        workload row = shrunk(workload_find(names[i]));
+        row.shape[0] = row.rank == 2 ? 130 : 2;
+        row.shape[1] = row.rank == 2 ? 1000 : 3;
+        row.shape[2] = row.shape[3] = 70;
+        problem p;
+        problem_describe(&p, &row, NF_F32);
+        assert_int_equal(problem_allocate(&p, *state), NF_OK);
+        assert_int_equal(check_problem(&p, nf_default_stream(*state)), NF_OK);
+        const nf_tensor *weight = &p.tensors[TENSOR_WEIGHT].argument;
+        p.steps[0] =
+            row.rank == 2 ? nf_linear(weight, NULL) : nf_conv_transpose2d(weight, NULL, NULL);
+        expect_wrong(&p, *state, "y at (0, ");
+    }
 }
 
 static void a_row_too_large_for_the_device_says_what_it_needs(void **state)
@@ -158,6 +180,7 @@ int main(void)
         cmocka_unit_test(every_workload_passes_its_check_in_every_dtype),
         cmocka_unit_test(a_wrong_value_in_the_last_row_fails_the_check),
         cmocka_unit_test(an_output_left_unwritten_fails_the_check),
+        cmocka_unit_test(products_are_checked_slice_by_slice),
         cmocka_unit_test(a_row_too_large_for_the_device_says_what_it_needs),
         cmocka_unit_test(timing_as_on_a_gpu_writes_the_whole_flush_buffer),
         cmocka_unit_test(json_escapes_text_and_replaces_bad_utf8),
