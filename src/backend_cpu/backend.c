@@ -15,6 +15,7 @@ typedef struct cpu_device {
     nf_device base;
     const nf_cpu_isa *isa;
     int64_t cache_bytes;
+    bool builtin_blas;
 } cpu_device;
 
 typedef struct cpu_queue {
@@ -64,7 +65,7 @@ static nf_status query_device(int index, nf_device_info *info)
 
 static nf_status open_device(const nf_device_request *request, nf_device **device)
 {
-    cpu_device found = {.cache_bytes = nf_cpu_cache_bytes()};
+    cpu_device found = {.cache_bytes = nf_cpu_cache_bytes(), .builtin_blas = request->builtin_blas};
     NF_TRY(inspect(request->index, request->cpu_isa, &found.base.info, &found.isa));
     cpu_device *cpu = malloc(sizeof *cpu);
     if (!cpu)
@@ -194,17 +195,55 @@ static void describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text)
 
 /* Products ------------------------------------------------------------------------------------- */
 
-static nf_cpu_product_job plan_product(nf_queue *queue, const nf_product *product)
+/* A forked process may have inherited the library's locks without its threads. */
+static bool may_use_blas(const cpu_device *device)
 {
-    nf_cpu_product_job job = {.base = job_on(queue)};
+    return !device->builtin_blas && !device->isa->kernels->products->beats_blas &&
+           !nf_process_is_forked();
+}
+
+static const char *blas_name(nf_device *device)
+{
+    return may_use_blas((const cpu_device *)device) ? nf_cpu_blas_name() : NULL;
+}
+
+static bool may_go_to_blas(const nf_queue *queue, const nf_product *product)
+{
+    return may_use_blas(device_of(queue)) && nf_cpu_blas_suits(product);
+}
+
+static nf_cpu_product_job plan_product_with(nf_queue *queue, const nf_product *product,
+                                            enum nf_cpu_blas_use use)
+{
+    nf_cpu_product_job job = {.base = job_on(queue), .blas = use};
     nf_cpu_plan_product(&job, product, threads_of(queue), device_of(queue)->cache_bytes);
     return job;
 }
 
+static nf_cpu_product_job plan_product(nf_queue *queue, const nf_product *product)
+{
+    return plan_product_with(queue, product,
+                             may_go_to_blas(queue, product) ? nf_cpu_blas_use_for(threads_of(queue))
+                                                            : NF_CPU_BLAS_UNUSED);
+}
+
+/* Enough for any route, since the caller may change the library's thread count before the run. */
 static nf_status measure_product(nf_queue *queue, const nf_product *product, size_t *scratch_bytes)
 {
-    const nf_cpu_product_job job = plan_product(queue, product);
-    *scratch_bytes = nf_cpu_product_scratch(&job);
+    const int uses = may_go_to_blas(queue, product) ? NF_CPU_BLAS_USES : 1;
+    *scratch_bytes = 0;
+    for (int use = 0; use < uses; use++) {
+        const nf_cpu_product_job job = plan_product_with(queue, product, use);
+        const size_t bytes = nf_cpu_product_scratch(&job);
+        *scratch_bytes = bytes > *scratch_bytes ? bytes : *scratch_bytes;
+    }
+    return NF_OK;
+}
+
+static nf_status load_product(nf_queue *queue, const nf_product *product)
+{
+    if (may_go_to_blas(queue, product))
+        nf_cpu_blas_name();
     return NF_OK;
 }
 
@@ -287,8 +326,10 @@ const nf_backend_table nf_cpu_backend = {
     .run_pass = run_pass,
     .describe_pass = describe_pass,
     .measure_product = measure_product,
+    .load_product = load_product,
     .run_product = run_product,
     .describe_product = describe_product,
+    .blas_name = blas_name,
     .copy = copy,
     .start_timer = start_timer,
     .stop_timer = stop_timer,

@@ -50,6 +50,7 @@ library_sources += files(
   'isa.c',
   'plan.c',
   'pointwise.c',
+  'products/blas.c',
   'products/convolution.c',
   'products/job.c',
   'products/linear.c',
@@ -61,6 +62,6 @@ library_sources += files(
 library_args += '-DNF_HAVE_CPU'
 
 openmp_dep = dependency('openmp', required: get_option('openmp'))
-library_deps += openmp_dep
+library_deps += [openmp_dep, cc.find_library('dl', required: false)]
 
 backend_summary += {'CPU': cpu_isas.keys(), 'OpenMP': openmp_dep.found()}

@@ -46,7 +46,9 @@ void nf_cpu_plan_product(nf_cpu_product_job *job, const nf_product *product, int
     job->product = product;
     job->kernels = job->base.kernels->products;
     *plan = (nf_cpu_plan){.geometry = NF_GEOMETRY_ROWS};
-    plan->threads = nf_cpu_useful_threads(threads, (int64_t)fmin(work, INT32_MAX));
+    plan->threads = job->blas == NF_CPU_BLAS_ON_ITS_THREADS
+                        ? 1
+                        : nf_cpu_useful_threads(threads, (int64_t)fmin(work, INT32_MAX));
     plan->streams = outputs * (double)element_bytes(epilogue->y.dtype) > (double)cache_bytes;
     if (is_linear(job))
         nf_cpu_plan_linear(job);
@@ -65,13 +67,18 @@ size_t nf_cpu_product_scratch(const nf_cpu_product_job *job)
 void nf_cpu_describe_product(const nf_cpu_product_job *job, nf_text *text)
 {
     const int threads = job->base.plan.threads;
-    if (!is_linear(job))
+    if (job->blas)
+        nf_text_append(text, "%s", nf_cpu_blas_name());
+    else if (is_linear(job))
+        nf_text_append(text, "built-in, %s", job->linear.dots ? "few rows" : "packed");
+    else
         nf_text_append(text, "built-in, vectors of %s",
                        job->convolution.lanes_are_groups ? "groups" : "channels");
+    nf_text_append(text, ", %lld tile%s", (long long)job->tiles, job->tiles == 1 ? "" : "s");
+    if (job->blas == NF_CPU_BLAS_ON_ITS_THREADS)
+        nf_text_append(text, ", its own threads");
     else
-        nf_text_append(text, "built-in, %s", job->linear.dots ? "few rows" : "packed");
-    nf_text_append(text, ", %lld tile%s, %d thread%s", (long long)job->tiles,
-                   job->tiles == 1 ? "" : "s", threads, threads == 1 ? "" : "s");
+        nf_text_append(text, ", %d thread%s", threads, threads == 1 ? "" : "s");
 }
 
 void nf_cpu_run_product(const nf_cpu_product_job *job)

@@ -5,7 +5,7 @@
 #define NF_CPU_PRODUCTS_JOB_H
 
 #include "backend_cpu/job.h"
-#include "backend_cpu/products/kernels.h"
+#include "backend_cpu/products/blas.h"
 #include "backend_cpu/scalar.h"
 #include "core/product.h"
 
@@ -40,6 +40,7 @@ typedef struct nf_cpu_product_job {
     nf_cpu_job base; /* its plan gives the threads, and says how the epilogue stores */
     const nf_product *product;
     const nf_cpu_product_kernels *kernels;
+    enum nf_cpu_blas_use blas;
     nf_cpu_linear_plan linear;
     nf_cpu_convolution_plan convolution;
     int64_t tiles;
@@ -48,7 +49,8 @@ typedef struct nf_cpu_product_job {
 
 /* Planning ------------------------------------------------------------------------------------- */
 
-/* Fills in a job whose base has its kernels and workspaces. Running it then needs only scratch. */
+/* Fills in a job that has its `blas`, and its kernels and workspaces in `base`. Running it then
+ * needs only scratch. */
 void nf_cpu_plan_product(nf_cpu_product_job *job, const nf_product *product, int threads,
                          int64_t cache_bytes);
 size_t nf_cpu_product_scratch(const nf_cpu_product_job *job);

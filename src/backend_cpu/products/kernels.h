@@ -32,6 +32,7 @@ typedef struct nf_cpu_block {
 
 struct nf_cpu_product_kernels {
     int lanes, panel_columns;
+    bool beats_blas; /* measured to be faster than OpenBLAS, so that is not opened */
 
     /* Converts a matrix to rows of f32, `pitch` floats apart. */
     void (*pack)(const nf_cpu_matrix *from, float *to, int64_t pitch);

@@ -1,4 +1,4 @@
-/* The built-in Linear. For each stretch of the depth, a tile's rows of x are packed once, and then
+/* Linear. For each stretch of the depth, a tile's rows of x are packed once, and then
  * multiplied by one *strip* of the weight after another. A strip stays in L2. */
 #include "backend_cpu/products/job.h"
 
@@ -33,14 +33,15 @@ static int64_t fold_depth(const nf_cpu_linear_plan *plan)
 static void cut_tiles(nf_cpu_product_job *job)
 {
     const nf_linear_shape *shape = &job->product->linear;
-    const int64_t threads = job->base.plan.threads, panel = job->kernels->panel_columns;
+    const int64_t threads = job->base.plan.threads;
+    const int64_t unit = max_i64(job->kernels->panel_columns, LINE_FLOATS);
     nf_cpu_linear_plan *plan = &job->linear;
     int64_t down = divide_up(shape->m, TILE_ROWS), across = divide_up(shape->n, TILE_COLUMNS);
     for (;;) {
         plan->rows = divide_up(shape->m, down);
-        plan->columns = pad_to(divide_up(shape->n, across), panel);
+        plan->columns = pad_to(divide_up(shape->n, across), unit);
         job->tiles = divide_up(shape->m, plan->rows) * divide_up(shape->n, plan->columns);
-        const bool narrows = plan->columns > panel, shortens = plan->rows > FEW_ROWS;
+        const bool narrows = plan->columns > unit, shortens = plan->rows > FEW_ROWS;
         if (pad_to(job->tiles, threads) - job->tiles <= job->tiles / 16 || !(narrows || shortens))
             return;
         if (narrows && (plan->columns >= plan->rows || !shortens))
@@ -55,15 +56,18 @@ void nf_cpu_plan_linear(nf_cpu_product_job *job)
     const nf_linear_shape *shape = &job->product->linear;
     const int64_t panel = job->kernels->panel_columns;
     nf_cpu_linear_plan *plan = &job->linear;
-    plan->dots =
-        shape->m <= FEW_ROWS && shape->k >= SHORTEST_DOT && job->product->weight.stride[1] == 1;
+    plan->dots = !job->blas && shape->m <= FEW_ROWS && shape->k >= SHORTEST_DOT &&
+                 job->product->weight.stride[1] == 1;
     plan->depth = min_i64(shape->k, plan->dots ? FOLD_DEPTH : DEPTH);
     cut_tiles(job);
     const int64_t widest = min_i64(STRIP_FLOATS / plan->depth / panel * panel, WIDEST_STRIP);
     plan->strip = plan->dots ? plan->columns : pad_to(even_part(plan->columns, widest), panel);
-
-    job->floats[NF_CPU_LEFT] = plan->rows * left_pitch(plan);
-    job->floats[NF_CPU_RIGHT] = plan->dots ? 0 : plan->depth * plan->strip;
+    if (job->blas) {
+        plan->strip = plan->columns + LINE_FLOATS;
+    } else {
+        job->floats[NF_CPU_LEFT] = plan->rows * left_pitch(plan);
+        job->floats[NF_CPU_RIGHT] = plan->dots ? 0 : plan->depth * plan->strip;
+    }
     job->floats[NF_CPU_ROWS] = plan->rows * (int64_t)(sizeof(nf_cpu_row) / sizeof(float));
     job->floats[NF_CPU_SUMS] = plan->rows * pad_to(plan->columns, plan->strip);
     job->floats[NF_CPU_TOTALS] = shape->k > fold_depth(plan) ? job->floats[NF_CPU_SUMS] : 0;
@@ -98,38 +102,53 @@ static void pack_strip(const nf_cpu_worker *worker, const nf_factor *weight, par
     }
 }
 
-/* Adds the terms of `p` to the sums from `at` on, which are [rows][strip]. */
-static void run_strip(const nf_cpu_product_job *job, nf_cpu_worker *worker, part p, int64_t at)
+/* In these, the sums of `p` are [rows][strip], from `first` on. */
+
+static void fold_if_due(const nf_cpu_product_job *job, const nf_cpu_worker *worker, part p,
+                        int64_t first)
+{
+    const int64_t period = fold_depth(&job->linear);
+    if (p.at > 0 && p.at % period == 0)
+        nf_cpu_fold_sums(worker, first, p.rows * job->linear.strip, p.at == period);
+}
+
+static void finish_if_done(const nf_cpu_product_job *job, nf_cpu_worker *worker, part p,
+                           int64_t first)
+{
+    const int64_t strip = job->linear.strip;
+    if (p.at + p.depth < job->product->linear.k)
+        return;
+    if (p.at >= fold_depth(&job->linear))
+        worker->kernels->unfold(worker->sums + first, worker->totals + first, p.rows * strip);
+    const nf_cpu_box box = {
+        NF_GEOMETRY_ROWS, {0, 0, 0, p.row, p.column}, {1, 1, 1, p.rows, p.columns}};
+    nf_cpu_finish_box(worker, &box, worker->sums + first, (const int64_t[]){0, 0, 0, strip, 1});
+}
+
+static void run_strip(const nf_cpu_product_job *job, nf_cpu_worker *worker, part p, int64_t first)
 {
     const nf_cpu_linear_plan *plan = &job->linear;
     const nf_cpu_matrix weight = part_of_weight(&job->product->weight, p);
     if (!plan->dots)
         pack_strip(worker, &job->product->weight, p);
-    for (int64_t row = 0; row < p.rows; row += FINISHED_ROWS) {
-        const int64_t rows = min_i64(FINISHED_ROWS, p.rows - row);
-        const int64_t first = at + row * plan->strip, count = rows * plan->strip;
+    for (int64_t done = 0; done < p.rows; done += FINISHED_ROWS) {
+        part band = p;
+        band.row += done;
+        band.rows = min_i64(FINISHED_ROWS, p.rows - done);
         const nf_cpu_block block = {.left = worker->left,
                                     .right = worker->right,
-                                    .sums = worker->sums + at,
-                                    .rows = worker->rows + row,
-                                    .row_count = rows,
+                                    .sums = worker->sums + first,
+                                    .rows = worker->rows + done,
+                                    .row_count = band.rows,
                                     .columns = p.columns,
                                     .depth = p.depth,
                                     .overwrites = p.at == 0};
-        if (p.at > 0 && p.at % fold_depth(plan) == 0)
-            nf_cpu_fold_sums(worker, first, count, p.at == fold_depth(plan));
+        fold_if_due(job, worker, band, first + done * plan->strip);
         if (plan->dots)
             worker->kernels->dot(&block, &weight);
         else
             worker->kernels->multiply(&block);
-        if (p.at + p.depth < job->product->linear.k)
-            continue;
-        if (p.at >= fold_depth(plan))
-            worker->kernels->unfold(worker->sums + first, worker->totals + first, count);
-        const nf_cpu_box box = {
-            NF_GEOMETRY_ROWS, {0, 0, 0, p.row + row, p.column}, {1, 1, 1, rows, p.columns}};
-        nf_cpu_finish_box(worker, &box, worker->sums + first,
-                          (const int64_t[]){0, 0, 0, plan->strip, 1});
+        finish_if_done(job, worker, band, first + done * plan->strip);
     }
 }
 
@@ -150,6 +169,21 @@ static void run_tile(const nf_cpu_product_job *job, nf_cpu_worker *worker, part 
     }
 }
 
+/* Given the whole depth, OpenBLAS adds several hundred terms in sequence and misses the bound. */
+static void run_tile_in_blas(const nf_cpu_product_job *job, nf_cpu_worker *worker, part tile)
+{
+    const int64_t k = job->product->linear.k, strip = job->linear.strip;
+    memset(worker->sums, 0, (size_t)(tile.rows * strip) * sizeof(float));
+    for (tile.at = 0; tile.at < k; tile.at += tile.depth) {
+        tile.depth = min_i64(NF_CPU_CHAIN, k - tile.at);
+        const nf_cpu_matrix x = part_of_x(&job->product->x, tile);
+        const nf_cpu_matrix weight = part_of_weight(&job->product->weight, tile);
+        fold_if_due(job, worker, tile, 0);
+        nf_cpu_blas_multiply(&x, &weight, worker->sums, strip);
+        finish_if_done(job, worker, tile, 0);
+    }
+}
+
 void nf_cpu_run_linear_tiles(const nf_cpu_job *base, nf_cpu_workspace *workspace, int64_t begin,
                              int64_t end)
 {
@@ -166,6 +200,6 @@ void nf_cpu_run_linear_tiles(const nf_cpu_job *base, nf_cpu_workspace *workspace
         part tile = {.row = i / across * plan->rows, .column = i % across * plan->columns};
         tile.rows = min_i64(plan->rows, shape->m - tile.row);
         tile.columns = min_i64(plan->columns, shape->n - tile.column);
-        run_tile(job, &worker, tile);
+        (job->blas ? run_tile_in_blas : run_tile)(job, &worker, tile);
     }
 }

@@ -115,6 +115,7 @@ static void unfold(float *sums, const float *totals, int64_t count)
 const nf_cpu_product_kernels KERNEL(product_kernels) = {
     .lanes = LANES,
     .panel_columns = PANEL,
+    .beats_blas = LANES >= 8,
     .pack = KERNEL(pack),
     .multiply = multiply,
     .multiply_lanes = multiply_lanes,
