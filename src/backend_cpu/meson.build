@@ -16,7 +16,7 @@ cpu_kernel_sources = files(
   'kernels/statistics.c',
   'kernels/sweep.c',
   'kernels/table.c',
-  'products/dot.c',
+  'products/few_rows.c',
   'products/multiply.c',
   'products/pack.c',
 )

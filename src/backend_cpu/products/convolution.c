@@ -8,7 +8,9 @@ enum {
     TILE_FLOATS = 64 * 1024,
     TILE_PIXELS = 2048,
     TILE_COLUMNS = 64,
-    TILE_WIDTH = 256,   /* narrower tiles are taller, and read fewer rows twice */
+    /* Narrow tiles are tall, and read fewer rows twice. But planes are best written in whole rows.
+     */
+    CHANNELS_LAST_WIDTH = 64,
     FEWEST_PIXELS = 48, /* that pay for packing the weight */
     DEPTH = 64,
     PACKED_TAPS = 32,
@@ -54,7 +56,9 @@ static void cut_tiles(nf_cpu_product_job *job)
     const int64_t lanes = job->kernels->lanes;
     plan->columns = pad_to(even_part(plan->lanes, TILE_COLUMNS), lanes);
     for (int64_t pixels = min_i64(TILE_FLOATS / plan->columns, TILE_PIXELS);; pixels /= 2) {
-        const int64_t widest = max_i64(min_i64(TILE_WIDTH, pixels), pixels / shape->out_size[0]);
+        const int64_t widest = plan->channels_last ? max_i64(min_i64(CHANNELS_LAST_WIDTH, pixels),
+                                                             pixels / shape->out_size[0])
+                                                   : pixels;
         plan->size[1] = even_part(shape->out_size[1], widest);
         plan->size[0] = even_part(shape->out_size[0], pixels / plan->size[1]);
         plan->images = even_part(shape->batch, pixels / (plan->size[0] * plan->size[1]));
@@ -117,7 +121,7 @@ void nf_cpu_plan_convolution(nf_cpu_product_job *job)
     job->floats[NF_CPU_RIGHT] = plan->taps[0] * plan->taps[1] * tap_pitch(job);
     job->floats[NF_CPU_ROWS] = tile_pixels(plan) * (int64_t)(sizeof(nf_cpu_row) / sizeof(float));
     job->floats[NF_CPU_SUMS] = job->floats[NF_CPU_TOTALS] = tile_pixels(plan) * plan->columns;
-    job->floats[NF_CPU_TURNED] = LINE_FLOATS * (tile_pixels(plan) + LINE_FLOATS);
+    job->floats[NF_CPU_TURNED] = LINE_FLOATS * (tile_pixels(plan) + 2 * LINE_FLOATS);
 }
 
 /* Packing -------------------------------------------------------------------------------------- */
@@ -374,7 +378,7 @@ static void finish_tile(const nf_cpu_product_job *job, nf_cpu_worker *worker, co
         finish_lanes(job, worker, t, t->lanes, worker->sums, 1, columns);
         return;
     }
-    const int64_t pitch = pad_to(pixels, LINE_FLOATS);
+    const int64_t pitch = pad_to(pixels, LINE_FLOATS) + LINE_FLOATS;
     for (int64_t done = 0; done < t->lanes.count; done += LINE_FLOATS) {
         const range lanes = {t->lanes.begin + done, min_i64(LINE_FLOATS, t->lanes.count - done)};
         const nf_cpu_matrix sums = {

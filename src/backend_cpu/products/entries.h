@@ -7,7 +7,7 @@
 #include "backend_cpu/products/kernels.h"
 
 void KERNEL(pack)(const nf_cpu_matrix *from, float *to, int64_t pitch);
-void KERNEL(dot)(const nf_cpu_block *block, const nf_cpu_matrix *right);
+void KERNEL(multiply_unpacked)(const nf_cpu_block *block, const nf_cpu_matrix *right);
 
 #define EACH(i, count) NF_UNROLLED for (int i = 0; i < (count); i++) /* NOLINT(*-parentheses) */
 

@@ -70,7 +70,7 @@ void nf_cpu_describe_product(const nf_cpu_product_job *job, nf_text *text)
     if (job->blas)
         nf_text_append(text, "%s", nf_cpu_blas_name());
     else if (is_linear(job))
-        nf_text_append(text, "built-in, %s", job->linear.dots ? "few rows" : "packed");
+        nf_text_append(text, "built-in, %s", job->linear.few_rows ? "few rows" : "packed");
     else
         nf_text_append(text, "built-in, vectors of %s",
                        job->convolution.lanes_are_groups ? "groups" : "channels");

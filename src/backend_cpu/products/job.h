@@ -21,7 +21,7 @@ enum nf_cpu_buffer {
 };
 
 typedef struct nf_cpu_linear_plan {
-    bool dots;             /* few rows: the weight is read where it lies */
+    bool few_rows;         /* the weight is read where it lies */
     int64_t rows, columns; /* of a tile */
     int64_t strip, depth;  /* of the part of the weight that is packed at a time */
 } nf_cpu_linear_plan;

@@ -1,5 +1,5 @@
-/* The kernels of products, compiled once per instruction set. All but `pack` and `dot` work on
- * scratch alone, where rows are padded to whole vectors and the padding holds anything. */
+/* The kernels of products, compiled once per instruction set. Apart from an nf_cpu_matrix they
+ * work on scratch, where rows are padded to whole vectors and the padding holds anything. */
 #ifndef NF_CPU_PRODUCTS_KERNELS_H
 #define NF_CPU_PRODUCTS_KERNELS_H
 
@@ -8,6 +8,10 @@
 /* A sum errs by up to 2^-24 of itself for each addition in sequence, and 1.1e-5 is allowed. So a
  * register takes NF_CPU_CHAIN terms, and memory NF_CPU_CHAINS of those before they are folded. */
 enum { NF_CPU_CHAIN = 128, NF_CPU_CHAINS = 32 };
+
+/* The deepest block of multiply_unpacked, when the right factor is dense along the depth and when
+ * it is dense along the columns. The sums are folded after each such block. */
+enum { NF_CPU_DOT_DEPTH = 4096, NF_CPU_LINES_DEPTH = 1024 };
 
 typedef struct nf_cpu_matrix {
     const char *data;
@@ -41,9 +45,8 @@ struct nf_cpu_product_kernels {
     void (*multiply)(const nf_cpu_block *block);
     /* sums[row][column] += left[row][column] * right[column]. */
     void (*multiply_lanes)(const nf_cpu_block *block);
-    /* As `multiply`, with the right factor where it lies. Its row stride is 1. It counts as one
-     * chain, up to a depth of NF_CPU_CHAIN * NF_CPU_CHAINS. */
-    void (*dot)(const nf_cpu_block *block, const nf_cpu_matrix *right);
+    /* As `multiply`, with the right factor where it lies. One of its strides is 1. */
+    void (*multiply_unpacked)(const nf_cpu_block *block, const nf_cpu_matrix *right);
 
     /* Adds `sums` to `totals`, and leaves in `sums` what that addition rounded away. */
     void (*fold)(float *sums, float *totals, int64_t count);

@@ -10,7 +10,6 @@ enum {
     TILE_ROWS = 1026,
     TILE_COLUMNS = 1024,
     FINISHED_ROWS = 48, /* go through the epilogue together, straight after their last terms */
-    FOLD_DEPTH = NF_CPU_CHAIN * NF_CPU_CHAINS,
     /* Up to here, reading the weight again from cache is faster than transposing it. */
     FEW_ROWS = 12,
     SHORTEST_DOT = 64, /* shorter ones spend their time adding up lanes */
@@ -23,10 +22,9 @@ static int64_t left_pitch(const nf_cpu_linear_plan *plan)
     return pad_to(plan->depth, LINE_FLOATS) + LINE_FLOATS;
 }
 
-/* Depths between folds. A dot product counts as a single chain. */
 static int64_t fold_depth(const nf_cpu_linear_plan *plan)
 {
-    return plan->dots ? FOLD_DEPTH * NF_CPU_CHAINS : FOLD_DEPTH;
+    return plan->few_rows ? plan->depth : NF_CPU_CHAIN * NF_CPU_CHAINS;
 }
 
 /* Cuts the longer side of a tile until the threads have about equal shares. */
@@ -56,17 +54,19 @@ void nf_cpu_plan_linear(nf_cpu_product_job *job)
     const nf_linear_shape *shape = &job->product->linear;
     const int64_t panel = job->kernels->panel_columns;
     nf_cpu_linear_plan *plan = &job->linear;
-    plan->dots = !job->blas && shape->m <= FEW_ROWS && shape->k >= SHORTEST_DOT &&
-                 job->product->weight.stride[1] == 1;
-    plan->depth = min_i64(shape->k, plan->dots ? FOLD_DEPTH : DEPTH);
+    const int64_t *stride = job->product->weight.stride;
+    const bool dense = stride[1] == 1 ? shape->k >= SHORTEST_DOT : stride[0] == 1;
+    const int64_t unpacked_depth = stride[1] == 1 ? NF_CPU_DOT_DEPTH : NF_CPU_LINES_DEPTH;
+    plan->few_rows = shape->m <= FEW_ROWS && dense;
+    plan->depth = min_i64(shape->k, plan->few_rows ? unpacked_depth : DEPTH);
     cut_tiles(job);
     const int64_t widest = min_i64(STRIP_FLOATS / plan->depth / panel * panel, WIDEST_STRIP);
-    plan->strip = plan->dots ? plan->columns : pad_to(even_part(plan->columns, widest), panel);
+    plan->strip = plan->few_rows ? plan->columns : pad_to(even_part(plan->columns, widest), panel);
     if (job->blas) {
         plan->strip = plan->columns + LINE_FLOATS;
     } else {
         job->floats[NF_CPU_LEFT] = plan->rows * left_pitch(plan);
-        job->floats[NF_CPU_RIGHT] = plan->dots ? 0 : plan->depth * plan->strip;
+        job->floats[NF_CPU_RIGHT] = plan->few_rows ? 0 : plan->depth * plan->strip;
     }
     job->floats[NF_CPU_ROWS] = plan->rows * (int64_t)(sizeof(nf_cpu_row) / sizeof(float));
     job->floats[NF_CPU_SUMS] = plan->rows * pad_to(plan->columns, plan->strip);
@@ -129,7 +129,7 @@ static void run_strip(const nf_cpu_product_job *job, nf_cpu_worker *worker, part
 {
     const nf_cpu_linear_plan *plan = &job->linear;
     const nf_cpu_matrix weight = part_of_weight(&job->product->weight, p);
-    if (!plan->dots)
+    if (!plan->few_rows)
         pack_strip(worker, &job->product->weight, p);
     for (int64_t done = 0; done < p.rows; done += FINISHED_ROWS) {
         part band = p;
@@ -144,8 +144,8 @@ static void run_strip(const nf_cpu_product_job *job, nf_cpu_worker *worker, part
                                     .depth = p.depth,
                                     .overwrites = p.at == 0};
         fold_if_due(job, worker, band, first + done * plan->strip);
-        if (plan->dots)
-            worker->kernels->dot(&block, &weight);
+        if (plan->few_rows)
+            worker->kernels->multiply_unpacked(&block, &weight);
         else
             worker->kernels->multiply(&block);
         finish_if_done(job, worker, band, first + done * plan->strip);

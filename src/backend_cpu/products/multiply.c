@@ -119,7 +119,7 @@ const nf_cpu_product_kernels KERNEL(product_kernels) = {
     .pack = KERNEL(pack),
     .multiply = multiply,
     .multiply_lanes = multiply_lanes,
-    .dot = KERNEL(dot),
+    .multiply_unpacked = KERNEL(multiply_unpacked),
     .fold = fold,
     .unfold = unfold,
 };

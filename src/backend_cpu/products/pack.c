@@ -1,17 +1,16 @@
 /* Converting any matrix to rows of f32. */
 #include "backend_cpu/products/entries.h"
 
-/* Rows of a block are too short and too far apart for the hardware to see them coming. */
-enum { ROWS_AHEAD = 4 };
-
 NF_INLINE void copy_rows(nf_cpu_matrix m, nf_dtype dtype, float *to, int64_t pitch)
 {
     const int64_t size = element_bytes(dtype), stride = m.row_stride * size;
+    /* The rows are too short and too far apart for the hardware to see them coming. */
+    const int64_t ahead = divide_up(NF_CPU_PREFETCH_BYTES, m.columns * size + NF_CPU_LINE) * stride;
     for (int64_t row = 0; row < m.rows; row++, to += pitch) {
         const char *from = m.data + row * stride;
         int64_t i = 0;
         for (; i + LANES <= m.columns; i += LANES) {
-            prefetch(from, ROWS_AHEAD * stride + i * size);
+            prefetch(from, ahead + i * size);
             vec_write(to + i, vec_load(from, dtype, i, LANES));
         }
         if (i < m.columns)

@@ -1,6 +1,8 @@
 /* Products with few rows, whose time is that of reading the weight. It is not packed: vectors run
- * along the depth, and their lanes are added at the end. */
+ * the way it lies in memory. */
 #include "backend_cpu/products/entries.h"
+
+/* Along the depth: dot products ---------------------------------------------------------------- */
 
 enum {
     /* With a vector of each row and one of the weight, these sums fill 16 registers. */
@@ -99,7 +101,7 @@ static void dot_rows(const nf_cpu_block *block, operands *o, nf_dtype dtype, int
     }
 }
 
-void KERNEL(dot)(const nf_cpu_block *block, const nf_cpu_matrix *right)
+static void dot_columns(const nf_cpu_block *block, const nf_cpu_matrix *right)
 {
     const int64_t stride = right->column_stride * element_bytes(right->dtype);
     for (int64_t column = 0; column < block->columns; column += DOT_COLUMNS) {
@@ -110,4 +112,57 @@ void KERNEL(dot)(const nf_cpu_block *block, const nf_cpu_matrix *right)
         for (int64_t row = 0; row < block->row_count; row += DOT_ROWS)
             dot_rows(block, &o, right->dtype, row, column);
     }
+}
+
+/* Along the columns: sums of scaled lines ------------------------------------------------------ */
+
+enum { LINES = NF_CPU_LINES_DEPTH / NF_CPU_CHAIN }; /* so that the sums take one chain */
+
+/* Adds `lines` rows of the right factor from row `at` on, in `count` columns. */
+NF_INLINE void add_vector(const nf_cpu_block *b, const nf_cpu_matrix *right, nf_dtype dtype,
+                          int64_t at, int lines, int64_t column, int count)
+{
+    const int64_t stride = right->row_stride * element_bytes(dtype);
+    vec terms[LINES];
+    EACH (i, lines) {
+        const char *line = right->data + (at + i) * stride;
+        prefetch(line, LINES * stride + column * element_bytes(dtype));
+        terms[i] = vec_load(line, dtype, column, count);
+    }
+    for (const nf_cpu_row *row = b->rows; row < b->rows + b->row_count; row++) {
+        float *sums = b->sums + row->sums + column;
+        vec sum = vec_splat(0);
+        EACH (i, lines)
+            sum = vec_fma(vec_splat(b->left[row->left + at + i]), terms[i], sum);
+        vec_write(sums, b->overwrites && at == 0 ? sum : vec_read(sums) + sum);
+    }
+}
+
+NF_INLINE void add_lines(nf_cpu_block b, nf_cpu_matrix right, nf_dtype dtype)
+{
+    for (int64_t at = 0; at < b.depth;) {
+        const bool whole = at + LINES <= b.depth;
+        for (int64_t column = 0; column < b.columns; column += LANES) {
+            const int count = (int)min_i64(LANES, b.columns - column);
+            if (whole && count == LANES)
+                add_vector(&b, &right, dtype, at, LINES, column, LANES);
+            else if (whole)
+                add_vector(&b, &right, dtype, at, LINES, column, count);
+            else
+                add_vector(&b, &right, dtype, at, 1, column, count);
+        }
+        at += whole ? LINES : 1;
+    }
+}
+
+void KERNEL(multiply_unpacked)(const nf_cpu_block *block, const nf_cpu_matrix *right)
+{
+    if (right->row_stride == 1)
+        dot_columns(block, right);
+    else if (right->dtype == NF_F32)
+        add_lines(*block, *right, NF_F32);
+    else if (right->dtype == NF_F16)
+        add_lines(*block, *right, NF_F16);
+    else
+        add_lines(*block, *right, NF_BF16);
 }
