@@ -45,16 +45,22 @@ static inline nf_tensor make_input(nf_stream *stream, float *host, int rank, con
     return tensor;
 }
 
-/* nf_run, which first prints its plan and insists on a single pass. */
+/* nf_run, which first prints its plan and insists on so many passes. */
+static inline void run_in_passes(nf_stream *stream, const nf_tensor *x, const nf_step *steps,
+                                 size_t count, const nf_tensor *y, int passes)
+{
+    char plan[2048];
+    check(nf_explain(stream, x, steps, count, y, plan, sizeof plan, NULL));
+    fputs(plan, stdout);
+    if (strtol(plan, NULL, 10) != passes)
+        exit(EXIT_FAILURE);
+    check(nf_run(stream, x, steps, count, y));
+}
+
 static inline void run_fused(nf_stream *stream, const nf_tensor *x, const nf_step *steps,
                              size_t count, const nf_tensor *y)
 {
-    char plan[1024];
-    check(nf_explain(stream, x, steps, count, y, plan, sizeof plan, NULL));
-    fputs(plan, stdout);
-    if (strncmp(plan, "1 pass", strlen("1 pass")) != 0)
-        exit(EXIT_FAILURE);
-    check(nf_run(stream, x, steps, count, y));
+    run_in_passes(stream, x, steps, count, y, 1);
 }
 
 static inline void expect(float got, double want)

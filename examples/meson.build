@@ -3,7 +3,15 @@ if meson.is_subproject()
 endif
 
 # Each example, and what it needs beyond the library.
-examples = {'readme': [], 'llama_block': [], 'diffusion_resblock': [], 'dit_adaln': []}
+examples = {
+  'readme': [],
+  'llama_block': [],
+  'diffusion_resblock': [],
+  'dit_adaln': [],
+  'image_norms': [],
+  'pooled_convolution': [],
+  'linear_blocks': [],
+}
 
 # The static runtime lets the program start, and skip, on a machine without a driver.
 example_nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: false)
