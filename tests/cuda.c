@@ -1,5 +1,6 @@
 /* What a program that also uses CUDA itself relies on: graphs, its current context, its memory. */
 #include "harness/geometry.h"
+#include "harness/routes.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -50,13 +51,13 @@ typedef struct side_stream {
     nf_stream *wrapped;
 } side_stream;
 
-static side_stream open_side_stream(void)
+static side_stream open_side_stream(nf_context *context)
 {
     side_stream side = {.device = open_driver()};
     void *primary;
     require(cuDevicePrimaryCtxRetain(&primary, side.device) == 0 && cuCtxSetCurrent(primary) == 0);
     require(cuStreamCreate(&side.native, STREAM_NON_BLOCKING) == 0);
-    assert_ok(nf_stream_wrap(target.context, side.native, &side.wrapped));
+    assert_ok(nf_stream_wrap(context, side.native, &side.wrapped));
     return side;
 }
 
@@ -79,11 +80,15 @@ static const test_case needs_scratch = {.x = {SHAPE(64, 4096)},
                                         CHAIN(LAYER_NORM(LAST), OP(AMAX, OVER(LAST)))};
 
 /* x holds NaN during the capture, and the stream's scratch is outgrown before the replay. */
-static void check_replay(const test_case *c)
+static void check_replay(nf_context *context, const test_case *c)
 {
-    side_stream side = open_side_stream();
-    trial *t = trial_open(c), *larger = trial_plan(&needs_scratch);
+    side_stream side = open_side_stream(context);
+    trial *t = trial_plan(c), *larger = trial_plan(&needs_scratch);
+    t->context = larger->context = context;
     t->stream = larger->stream = side.wrapped;
+    trial_fill(t);
+    trial_predict(t);
+    require(trial_load(t));
     assert_ok(nf_run(t->stream, &t->x->view, (nf_step[]){nf_add_scalar(NAN)}, 1, &t->x->view));
     assert_ok(nf_prepare(RUN_ARGUMENTS(t)));
     void *graph, *instance;
@@ -112,7 +117,7 @@ static void graph_replays_as_a_direct_call(const void *geometry)
     for (int i = 0; i < both.count; i++) {
         draft d;
         draft_geometry(&d, geometry, both.at[i], NF_F32);
-        check_replay(&d.c);
+        check_replay(target.context, &d.c);
     }
 }
 
@@ -120,12 +125,34 @@ static void graph_replays_several_passes(void)
 {
     test_case c = needs_scratch;
     c.x.shape.size[0] = 3;
-    check_replay(&c);
+    check_replay(target.context, &c);
+}
+
+/* In a new context, so that nf_prepare is the first to need the library and the kernels. */
+static void graph_replays_products(void)
+{
+    const test_case products[] = {
+        {.x = {SHAPE(260, 328)}, CHAIN(LINEAR(288), GROUP_NORM(9))},
+        {.x = {SHAPE(260, 328)}, .dtype = NF_BF16, CHAIN(LINEAR(264), OP(GELU))},
+        {.x = {SHAPE(260, 328)}, CHAIN(LINEAR(264, .step.tf32 = true))},
+        {.x = {SHAPE(3, 328)}, CHAIN(LINEAR(51))},
+        {.x = {SHAPE(2, 64, 14, 30)}, CHAIN(CONV(128, 3, 3), OP(RELU))},
+        {.x = {SHAPE(2, 5, 7, 9)}, CHAIN(CONV(11, 3, 3), OP(MEAN, OVER(AXIS(2) | LAST)))},
+    };
+    for (int route = 0; route_context(route); route++) {
+        nf_context_options options = target.options;
+        options.blas = route ? "builtin" : NULL;
+        nf_context *context;
+        assert_ok(nf_context_create(&options, &context));
+        for (size_t i = 0; i < COUNT(products); i++)
+            check_replay(context, &products[i]);
+        nf_context_destroy(context);
+    }
 }
 
 static void scratch_does_not_grow_during_a_capture(void)
 {
-    side_stream side = open_side_stream();
+    side_stream side = open_side_stream(target.context);
     trial *t = trial_open(&needs_scratch);
     t->stream = side.wrapped;
     void *graph;
@@ -198,6 +225,7 @@ void add_cuda_tests(void)
         return;
     ADD_GEOMETRY_TEST(graph_replays_as_a_direct_call, takes_any_statistic, FULL_RUN);
     ADD_TEST(graph_replays_several_passes, QUICK);
+    ADD_TEST(graph_replays_products, FULL_RUN);
     ADD_TEST(scratch_does_not_grow_during_a_capture, FULL_RUN);
     ADD_TEST(callers_current_context_is_left_alone, FULL_RUN);
     ADD_TEST(thread_needs_no_current_context, FULL_RUN);

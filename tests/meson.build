@@ -17,6 +17,7 @@ suite = executable(
   'numerics.c',
   'onnx.c',
   'products_convolution.c',
+  'products_errors.c',
   'products_linear.c',
   'promises.c',
   'queries.c',

@@ -1,6 +1,6 @@
 /* ONNX's conformance cases. Each is also held to the reference, so they vouch for it too. */
 #include "harness/onnx_file.h"
-#include "harness/trial.h"
+#include "harness/routes.h"
 
 /* Completes the chain, which has its first step's op and is otherwise zero. */
 typedef void translator(const onnx_case *from, case_step *step);
@@ -104,7 +104,53 @@ static void hard_sigmoid(const onnx_case *from, case_step *step)
     step[2] = (case_step)OP(CLAMP, .step.b = 1);
 }
 
-/* Every operator but Gemm and ConvTranspose: 112 cases. */
+static void transpose(ref_array *matrix)
+{
+    ref_array stored = ref_copy(matrix);
+    int64_t rows = matrix->shape.size[0], columns = matrix->shape.size[1];
+    for (int64_t i = 0; i < rows * columns; i++)
+        matrix->value[i] = stored.value[i % columns * rows + i / columns];
+    ref_free(&stored);
+}
+
+/* A transposed view of the input, which lies in memory as ONNX has it. */
+static tensor_spec matrix(const onnx_case *from, int slot, bool transposed)
+{
+    tensor_spec spec = input(from, slot);
+    strcpy(spec.layout.order, transposed ? "10" : "01");
+    if (transposed) {
+        spec.shape = (ref_shape)SIZES(spec.shape.size[1], spec.shape.size[0]);
+        spec.edit = transpose;
+    }
+    return spec;
+}
+
+/* alpha * A * B + beta * C */
+static void gemm(const onnx_case *from, case_step *step)
+{
+    float alpha = attribute(from, "alpha", 1), beta = attribute(from, "beta", 1);
+    step->operand = matrix(from, 1, attribute(from, "transB", 0) == 0);
+    step->step.outputs = step->operand.shape.size[0];
+    step[1] = (case_step)SCALAR(MUL, alpha / beta);
+    step[2] = (case_step)OP(ADD, .operand = input(from, 2));
+    step[3] = (case_step)SCALAR(MUL, beta);
+}
+
+static void conv_transpose(const onnx_case *from, case_step *step)
+{
+    step->operand = input(from, 1);
+    step->bias = input(from, 2);
+    step->step.groups = (int)attribute(from, "group", 1);
+    step->step.outputs = step->operand.shape.size[1] * step->step.groups;
+    step->step.taps[0] = (int)step->operand.shape.size[2];
+    step->step.taps[1] = (int)step->operand.shape.size[3];
+    onnx_pair(from, "strides", step->step.stride);
+    onnx_pair(from, "pads", step->step.padding);
+    onnx_pair(from, "output_padding", step->step.output_padding);
+    onnx_pair(from, "dilations", step->step.dilation);
+}
+
+/* 124 cases. */
 static const struct onnx_operator {
     const char *name;
     int case_count;
@@ -113,8 +159,10 @@ static const struct onnx_operator {
 } operators[] = {
     {"BatchNormalization", 3, REF_BATCH_NORM, norm},
     {"Clip", 6, REF_CLAMP, clip},
+    {"ConvTranspose", 4, REF_CONV_TRANSPOSE2D, conv_transpose},
     {"Elu", 2, REF_ELU, activation},
     {"Gelu", 3, REF_GELU, activation},
+    {"Gemm", 8, REF_LINEAR, gemm},
     {"GlobalAveragePool", 2, REF_MEAN, pool},
     {"GroupNormalization", 2, REF_GROUP_NORM, norm},
     {"HardSigmoid", 2, REF_MUL, hard_sigmoid},
@@ -196,12 +244,16 @@ static void check_operator(const void *row)
     }
     int count = 0;
     for (onnx_case from; onnx_read(file, &from); onnx_free(&from), count++) {
-        case_step steps[4] = {{.step.op = kind->op}};
+        case_step steps[5] = {{.step.op = kind->op}};
         kind->translate(&from, steps);
         test_case c = {from.name, .x = input(&from, 0), .steps = steps};
+        if (attribute(&from, "transA", 0) != 0)
+            c.x = matrix(&from, 0, true);
         trial *t = trial_open(&c);
-        if (trial_run(t))
-            check_outputs(t, &from);
+        for (int route = 0; trial_take_route(t, route); route++) {
+            if (trial_load(t) && trial_run(t))
+                check_outputs(t, &from);
+        }
         trial_close(t);
     }
     fclose(file);

@@ -1,15 +1,16 @@
 /* Seeded random chains on random shapes, strides and dtypes. Chain n is the same on every target,
  * and `--seed n --count 1 random/` runs it alone. */
-#include "harness/trial.h"
+#include "harness/routes.h"
 
 #include <inttypes.h>
 
-enum { DEFAULT_COUNT = 800, QUICK_COUNT = 30 };
+enum { DEFAULT_COUNT = 800, QUICK_COUNT = 30, PRODUCT_SHARE = 4 };
 
 typedef struct generator {
     uint64_t state;
     draft *draft;
     ref_shape value;
+    bool with_products;
 } generator;
 
 static int below(generator *g, int64_t limit)
@@ -174,6 +175,51 @@ static case_step random_activation(generator *g)
     return made;
 }
 
+static void make_convolution(generator *g, ref_step *step)
+{
+    const int64_t *image = &g->value.size[g->value.rank - 3];
+    step->op = REF_CONV_TRANSPOSE2D;
+    step->groups = image[0] % 2 == 0 && one_in(g, 2) ? 2 : 1;
+    step->outputs = step->groups * (int64_t)(1 + below(g, image[0] < 6 ? image[0] + 1 : 6));
+    for (int axis = 0; axis < 2; axis++) {
+        step->taps[axis] = 1 + below(g, 3);
+        step->stride[axis] = 1 + one_in(g, 3);
+        step->dilation[axis] = 1 + one_in(g, 4);
+        step->output_padding[axis] = below(g, step->stride[axis]);
+        step->padding[axis] = image[1 + axis] > 2 && one_in(g, 4);
+    }
+}
+
+/* The result is at most a few times as large as the value. */
+static case_step random_product(generator *g)
+{
+    case_step made = {.step.op = REF_LINEAR};
+    int64_t features = g->value.size[g->value.rank - 1];
+    made.step.outputs = 1 + below(g, features < 40 ? 2 * features : 80);
+    if ((g->value.rank == 3 || g->value.rank == 4) && one_in(g, 2))
+        make_convolution(g, &made.step);
+    made.operand = random_tensor(g, EVERY_AXIS, false);
+    if (!one_in(g, 4))
+        made.bias = random_tensor(g, EVERY_AXIS, false);
+    return made;
+}
+
+static case_step random_step(generator *g, int length)
+{
+    const draft *d = g->draft;
+    if (d->step_count > 0 && d->steps[d->step_count - 1].step.op == REF_CONV_TRANSPOSE2D &&
+        one_in(g, 3))
+        return (case_step){.step = {.op = op_between(g, REF_SUM, REF_MEAN),
+                                    .axes = AXIS(-2) | LAST | (one_in(g, 4) ? AXIS(0) : 0),
+                                    .keep_axes = one_in(g, 2)}};
+    if (g->with_products && g->value.rank > 0 && ref_count(&g->value) < 30000 &&
+        one_in(g, 1 + length / 2))
+        return random_product(g);
+    if (one_in(g, 2 + length / 5))
+        return random_statistic(g);
+    return one_in(g, 3) ? random_activation(g) : random_arithmetic(g);
+}
+
 static void draw_case(generator *g, int length)
 {
     test_case c = {.name = g->draft->name, .dtype = all_dtypes[below(g, 3)]};
@@ -184,9 +230,7 @@ static void draw_case(generator *g, int length)
     g->value = c.x.shape = random_shape(g, large ? 200000 : 20000 / (length + 2));
     draft_begin(g->draft, &c);
     for (int i = 0; i < length; i++) {
-        case_step made = one_in(g, 2 + length / 5) ? random_statistic(g)
-                         : one_in(g, 3)            ? random_activation(g)
-                                                   : random_arithmetic(g);
+        case_step made = random_step(g, length);
         g->value = ref_result_shape(&made.step, &g->value);
         draft_add(g->draft, made);
     }
@@ -204,10 +248,10 @@ static bool is_telling(const trial *t)
     return t->peak < 1e4 && bound < 0.01 * size;
 }
 
-static void check_chain(uint64_t seed, int length)
+static void check_chain(uint64_t seed, int length, bool with_products)
 {
     draft d;
-    generator g = {.state = seed, .draft = &d};
+    generator g = {.state = seed, .draft = &d, .with_products = with_products};
     snprintf(d.name, sizeof d.name, "--seed %" PRIu64, seed);
     if (length == 0)
         length = 1 + below(&g, one_in(&g, 8) ? NF_MAX_STEPS : 6);
@@ -217,27 +261,39 @@ static void check_chain(uint64_t seed, int length)
         trial_fill(t);
         trial_predict(t);
         done = is_telling(t);
-        if (done && trial_load(t))
-            trial_run(t);
+        for (int route = 0; done && trial_take_route(t, route); route++) {
+            if (trial_load(t))
+                trial_run(t);
+        }
         trial_close(t);
     }
 }
 
+static void check_chains(int64_t count, bool with_products)
+{
+    for (int64_t i = 0; i < (target.random_count ? target.random_count : count); i++)
+        check_chain(target.seed + (uint64_t)i, 0, with_products);
+}
+
 static void chains_meet_their_bounds(void)
 {
-    int64_t count = target.quick ? QUICK_COUNT : DEFAULT_COUNT;
-    for (int64_t i = 0; i < (target.random_count ? target.random_count : count); i++)
-        check_chain(target.seed + (uint64_t)i, 0);
+    check_chains(target.quick ? QUICK_COUNT : DEFAULT_COUNT, false);
+}
+
+static void chains_with_products_meet_their_bounds(void)
+{
+    check_chains((target.quick ? QUICK_COUNT : DEFAULT_COUNT) / PRODUCT_SHARE, true);
 }
 
 static void longest_chains_meet_their_bounds(void)
 {
     for (uint64_t i = 0; i < (target.quick ? 1 : 6); i++)
-        check_chain(target.seed + i, NF_MAX_STEPS);
+        check_chain(target.seed + i, NF_MAX_STEPS, false);
 }
 
 void add_random_tests(void)
 {
     ADD_TEST(chains_meet_their_bounds, QUICK);
+    ADD_TEST(chains_with_products_meet_their_bounds, QUICK);
     ADD_TEST(longest_chains_meet_their_bounds, QUICK);
 }

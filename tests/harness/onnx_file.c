@@ -52,7 +52,7 @@ bool onnx_read(FILE *file, onnx_case *c)
         if (strcmp(token, "attr") == 0) {
             require(c->attribute_count < ONNX_MAX_ATTRIBUTES);
             require(read_token(file, c->attributes[c->attribute_count].name));
-            require(read_token(file, c->attributes[c->attribute_count++].value));
+            require(fscanf(file, " %95[^\r\n]", c->attributes[c->attribute_count++].value) == 1);
         } else if (strcmp(token, "op") == 0) {
             require(read_token(file, token)); /* the file is named after it */
         } else {
@@ -82,4 +82,15 @@ double onnx_number(const onnx_case *c, const char *attribute, double otherwise)
 {
     const char *text = onnx_text(c, attribute, NULL);
     return text ? to_number(text) : otherwise;
+}
+
+void onnx_pair(const onnx_case *c, const char *attribute, int pair[2])
+{
+    const char *text = onnx_text(c, attribute, NULL);
+    for (int i = 0; text && i < 2; i++) {
+        char *end;
+        pair[i] = (int)strtol(text, &end, 10);
+        require(end != text);
+        text = end;
+    }
 }

@@ -10,7 +10,7 @@ typedef struct onnx_case {
     char name[ONNX_TOKEN];
     int attribute_count;
     struct {
-        char name[ONNX_TOKEN], value[ONNX_TOKEN]; /* the first value only */
+        char name[ONNX_TOKEN], value[ONNX_TOKEN]; /* all values, as one text */
     } attributes[ONNX_MAX_ATTRIBUTES];
     ref_array in[ONNX_MAX_SLOTS], out[ONNX_MAX_SLOTS]; /* `value` is NULL in an absent slot */
 } onnx_case;
@@ -21,5 +21,8 @@ void onnx_free(onnx_case *c);
 
 const char *onnx_text(const onnx_case *c, const char *attribute, const char *otherwise);
 double onnx_number(const onnx_case *c, const char *attribute, double otherwise);
+
+/* Leaves `pair` as it is if the case lacks the attribute. */
+void onnx_pair(const onnx_case *c, const char *attribute, int pair[2]);
 
 #endif

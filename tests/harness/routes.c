@@ -27,9 +27,17 @@ void close_routes(void)
     builtin_context = NULL;
 }
 
+static bool has_product(const trial *t)
+{
+    for (size_t i = 0; i < t->count; i++)
+        if (REF_IS_PRODUCT(t->c->steps[i].step.op))
+            return true;
+    return false;
+}
+
 bool trial_take_route(trial *t, int route)
 {
-    nf_context *context = route_context(route);
+    nf_context *context = route == 0 || has_product(t) ? route_context(route) : NULL;
     if (!context || context == t->context)
         return context != NULL;
     for (int i = 0; i < t->buffer_count; i++)

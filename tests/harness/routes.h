@@ -9,7 +9,8 @@
 nf_context *route_context(int route);
 void close_routes(void);
 
-/* Moves the trial to a route, without loading it. Returns false if there is no such route. */
+/* Moves the trial to a route, without loading it. Returns false if there is no such route;
+ * a chain without a product has only the first. */
 bool trial_take_route(trial *t, int route);
 
 /* Runs the case on each route and checks it, and that it gives the same bits again. */
