@@ -72,9 +72,10 @@ need_build_tools() {
     fi
 }
 
-# The compiler for C++ checks the header, and PoCL runs OpenCL where there is no GPU.
+# The compiler for C++ checks the header, and PoCL runs OpenCL where there is no GPU. With OpenBLAS
+# and CLBlast, products are tested through them as well as through the built-in kernels.
 need_test_tools() {
-    need_build_tools g++=c++ libcmocka-dev pocl-opencl-icd
+    need_build_tools g++=c++ libcmocka-dev pocl-opencl-icd libopenblas0-pthread libclblast1
 }
 
 # configure DIRECTORY [MESON-OPTION...]
