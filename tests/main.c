@@ -104,6 +104,8 @@ int main(int argc, char **argv)
     mallopt(M_MMAP_THRESHOLD, 32 << 20);
     mallopt(M_TRIM_THRESHOLD, 512 << 20);
 #endif
+    /* OpenBLAS is passed over unless it has one thread, or as many as the stream. */
+    setenv("OPENBLAS_NUM_THREADS", "1", 0);
     int status = open_target(argv[optind]);
     if (status == EXIT_SUCCESS)
         status = run_suite(&chosen);

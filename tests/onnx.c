@@ -117,7 +117,7 @@ static void transpose(ref_array *matrix)
 static tensor_spec matrix(const onnx_case *from, int slot, bool transposed)
 {
     tensor_spec spec = input(from, slot);
-    strcpy(spec.layout.order, transposed ? "10" : "01");
+    spec.layout = transposed ? (layout){.order = "10"} : (layout){.order = "01"};
     if (transposed) {
         spec.shape = (ref_shape)SIZES(spec.shape.size[1], spec.shape.size[0]);
         spec.edit = transpose;

@@ -146,7 +146,7 @@ static void draw_convolution(uint64_t *state, bool padded, test_case *c, case_st
         c->x.shape.size[2 + axis] = size;
     }
     c->dtype = all_dtypes[below(state, 3)];
-    strcpy(c->x.layout.order, below(state, 2) ? "0123" : "0231");
+    c->x.layout = below(state, 2) ? (layout){.order = "0123"} : (layout){.order = "0231"};
     if (target.device.backend == NF_BACKEND_CPU)
         c->fence = FENCE_AFTER + below(state, 2);
 }

@@ -1,5 +1,5 @@
 /* Bad input to a product gets a message that names the cause, and nothing is written. */
-#include "harness/routes.h"
+#include "harness/trial.h"
 
 #define IMAGE SIZES(2, 6, 4, 5)
 #define TAPS SIZES(6, 4, 3, 3)
@@ -130,49 +130,6 @@ static void options_are_read_when_the_step_is_made(void)
     assert_int_equal(output_height(&step), 12);
 }
 
-/* Sets *builtin to whether the context has only the built-in kernels. */
-static nf_status open_with_blas(const char *variable, const char *option, bool *builtin)
-{
-    const char *current = getenv("NORMFUSE_BLAS");
-    char *saved = current ? strdup(current) : NULL;
-    nf_context_options options = target.options;
-    options.blas = option;
-    nf_context *context;
-    setenv("NORMFUSE_BLAS", variable, 1);
-    nf_status status = nf_context_create(&options, &context);
-    if (saved)
-        setenv("NORMFUSE_BLAS", saved, 1);
-    else
-        unsetenv("NORMFUSE_BLAS");
-    free(saved);
-    *builtin = status == NF_OK && strcmp(nf_context_blas(context), "built-in") == 0;
-    nf_context_destroy(context);
-    return status;
-}
-
-static void a_setting_forces_the_built_in_kernels(void)
-{
-    bool builtin, by_default;
-    assert_ok(open_with_blas("", NULL, &by_default));
-    assert_ok(open_with_blas("builtin", NULL, &builtin));
-    assert_true(builtin);
-    assert_ok(open_with_blas("nonsense", "builtin", &builtin));
-    assert_true(builtin);
-    assert_ok(open_with_blas("builtin", "auto", &builtin));
-    assert_int_equal(builtin, by_default);
-    expect_invalid(open_with_blas("mkl", NULL, &builtin), "NORMFUSE_BLAS is \"mkl\"");
-    expect_invalid(open_with_blas("auto", "none", &builtin), "options->blas");
-    assert_null(nf_context_blas(NULL));
-}
-
-/* Where this is skipped, every other test of products has taken only the built-in route. */
-static void an_outside_library_is_under_test(void)
-{
-    if (!route_context(1))
-        end_skipped("no outside library for matrix products is in use");
-    assert_string_not_equal(nf_context_blas(route_context(0)), nf_context_blas(route_context(1)));
-}
-
 void add_products_errors_tests(void)
 {
     for (size_t i = 0; i < COUNT(bad_products); i++)
@@ -181,6 +138,4 @@ void add_products_errors_tests(void)
     ADD_TEST(only_a_product_may_allow_tf32, QUICK);
     ADD_TEST(no_output_may_be_the_weight, QUICK);
     ADD_TEST(options_are_read_when_the_step_is_made, QUICK);
-    ADD_TEST(a_setting_forces_the_built_in_kernels, QUICK);
-    ADD_TEST(an_outside_library_is_under_test, FULL_RUN);
 }

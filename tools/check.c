@@ -59,11 +59,11 @@ static slicing plan_slices(const problem *p)
 }
 
 /* The first slice, the last, then random ones. */
-static void place_slice(const ref_shape *value, const slicing *plan, int index, int64_t *start)
+static void place_slice(const problem *p, const slicing *plan, int index, int64_t *start)
 {
     uint64_t state = (uint64_t)index;
-    for (int axis = 0; axis < value->rank; axis++) {
-        const int64_t last = (value->size[axis] - plan->length[axis]) / plan->granule[axis];
+    for (int axis = 0; axis < p->row->rank; axis++) {
+        const int64_t last = (p->value.size[axis] - plan->length[axis]) / plan->granule[axis];
         const int64_t random = (int64_t)(ref_random(&state) % (uint64_t)(last + 1));
         start[axis] = plan->granule[axis] * (index == 0 ? 0 : index == 1 ? last : random);
     }
@@ -213,7 +213,7 @@ static nf_status check_slice(const problem *p, nf_stream *stream, const slicing 
 {
     problem slice = *p;
     int64_t start[NF_MAX_RANK] = {0};
-    place_slice(&p->value, plan, index, start);
+    place_slice(p, plan, index, start);
     NF_TRY(cut_slice(&slice, plan, start));
     NF_TRY(predict(&slice, stream, arrays));
     NF_TRY(problem_run(p, stream));

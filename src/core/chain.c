@@ -321,7 +321,7 @@ static nf_status check_by_form(step_check *check)
         return check_merge(check);
     case NF_FORM_PRODUCT:
         NF_TRY(require_tensor(check, NF_WEIGHT));
-        return nf_check_product(check->step, check->value);
+        return nf_check_product(check->step, check->value, &check->weight_axes);
     default:
         return check_norm(check);
     }

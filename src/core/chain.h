@@ -16,7 +16,8 @@ typedef struct nf_chain {
     /* From nf_check_chain. */
     nf_shape shapes[NF_MAX_STEPS + 1]; /* the value's before each step, and after the last */
     uint8_t axes[NF_MAX_STEPS];        /* those that a step reduces or halves */
-    uint8_t weight_axes[NF_MAX_STEPS]; /* those that a norm's or PReLU's weight runs along */
+    uint8_t
+        weight_axes[NF_MAX_STEPS]; /* those of a norm's or PReLU's weight, or a product's bias */
 
     /* From nf_check_access. */
     uint64_t late_stores; /* bit i: step i stores to a tensor that a later step reads */
@@ -32,7 +33,7 @@ nf_status nf_check_chain(const nf_tensor *x, const nf_step *steps, size_t count,
 nf_status nf_check_output(nf_chain *chain, const nf_tensor *y);
 
 /* product_shapes.c: checks a product's arguments, and changes `value` to the result's shape. */
-nf_status nf_check_product(const nf_step *step, nf_shape *value);
+nf_status nf_check_product(const nf_step *step, nf_shape *value, unsigned *bias_axes);
 
 /* A convolution's options, with the defaults filled in. */
 nf_conv_options nf_conv_options_of(const nf_step *step);

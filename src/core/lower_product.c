@@ -119,6 +119,5 @@ nf_status nf_lower_product(nf_lowering *state, int index)
     } else {
         NF_TRY(begin_product(state, step, result));
     }
-    const int bias_axis = result->rank - (step->kind == NF_STEP_LINEAR ? 1 : 3);
-    return nf_add_operand(state, NF_OP_ADD, 0, step->tensors[NF_BIAS], 1U << bias_axis);
+    return nf_add_operand(state, NF_OP_ADD, 0, step->tensors[NF_BIAS], chain->weight_axes[index]);
 }

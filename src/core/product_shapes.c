@@ -110,14 +110,16 @@ static nf_status check_convolution(const nf_step *step, nf_shape *value)
     return spread(&options, 1, weight->shape[3], &image[2]);
 }
 
-nf_status nf_check_product(const nf_step *step, nf_shape *value)
+nf_status nf_check_product(const nf_step *step, nf_shape *value, unsigned *bias_axes)
 {
     const bool is_linear = step->kind == NF_STEP_LINEAR;
     NF_TRY(is_linear ? check_linear(step->tensors[NF_WEIGHT], value)
                      : check_convolution(step, value));
 
     const nf_tensor *bias = step->tensors[NF_BIAS];
-    const int64_t outputs = value->size[value->rank - (is_linear ? 1 : 3)];
+    const int axis = value->rank - (is_linear ? 1 : 3);
+    const int64_t outputs = value->size[axis];
+    *bias_axes = 1U << axis;
     if (bias && (bias->rank != 1 || bias->shape[0] != outputs))
         return nf_fail(NF_ERROR_INVALID, "bias has shape %s; it must be (%" PRId64 "), the %s",
                        shape_text(bias).text, outputs,
