@@ -1,7 +1,8 @@
 /* Loading the embedded kernels, each at its first use, and launching them. */
 #include "backend_cuda/device.h"
 
-extern const char nf_cuda_fatbin_1[], nf_cuda_fatbin_4[], nf_cuda_fatbin_8[];
+extern const char nf_cuda_fatbin_1[], nf_cuda_fatbin_4[], nf_cuda_fatbin_8[],
+    nf_cuda_fatbin_products[];
 
 enum {
     WARP = 32,
@@ -12,8 +13,9 @@ enum {
 static CUresult load_function(nf_cuda_device *device, nf_kernel kernel)
 {
     static const char *const fatbins[NF_CUDA_MODULES] = {nf_cuda_fatbin_1, nf_cuda_fatbin_4,
-                                                         nf_cuda_fatbin_8};
-    const int index = nf_kernels[kernel].vector / 4;
+                                                         nf_cuda_fatbin_8, nf_cuda_fatbin_products};
+    const int index =
+        nf_is_product_kernel(kernel) ? NF_CUDA_MODULES - 1 : nf_kernels[kernel].vector / 4;
     CUresult result = CUDA_SUCCESS;
     if (device->modules[index] == NULL)
         result = nf_cuda.cuModuleLoadData(&device->modules[index], fatbins[index]);

@@ -54,17 +54,22 @@ if get_option('werror')
   nvcc_args += '-Werror=all-warnings'
 endif
 
+# Each module's source, its flags, and the files that it includes.
+cuda_modules = {'products': ['products.cu', [], gpu_product_files]}
 foreach vector : ['8', '4', '1']
+  cuda_modules += {vector: ['kernels.cu', '-DNF_VEC=' + vector, [gpu_kernel_files, 'cluster.cuh']]}
+endforeach
+foreach name, module : cuda_modules
   fatbin = custom_target(
-    input: 'kernels.cu',
-    output: 'kernels_@0@.fatbin'.format(vector),
-    command: [nvcc, nvcc_args, '-DNF_VEC=' + vector, '-I@CURRENT_SOURCE_DIR@/..', '@INPUT@', '-o', '@OUTPUT@'],
-    depend_files: [gpu_interface_files, gpu_kernel_files, '../gpu_common/instances.h', 'target.cuh', 'cluster.cuh'],
+    input: module[0],
+    output: 'kernels_@0@.fatbin'.format(name),
+    command: [nvcc, nvcc_args, module[1], '-I@CURRENT_SOURCE_DIR@/..', '@INPUT@', '-o', '@OUTPUT@'],
+    depend_files: [gpu_interface_files, '../gpu_common/instances.h', 'target.cuh', module[2]],
   )
   library_sources += custom_target(
     input: fatbin,
-    output: 'kernels_@0@.c'.format(vector),
-    command: [embed, '@OUTPUT@', 'nf_cuda_fatbin_' + vector, '@INPUT@'],
+    output: 'kernels_@0@.c'.format(name),
+    command: [embed, '@OUTPUT@', 'nf_cuda_fatbin_' + name, '@INPUT@'],
   )
 endforeach
 

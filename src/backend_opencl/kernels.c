@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-extern const char nf_opencl_source[];
+extern const char nf_opencl_source[], nf_opencl_product_source[];
 
 enum {
     /* One size serves every launch: all GPUs run it well, and PoCL compiles again for each size. */
@@ -17,9 +17,10 @@ enum {
     NVIDIA_VENDOR = 0x10de,
 };
 
-static nf_status build_options(const nf_opencl_device *device, const nf_kernel_info *kernel,
-                               char *options, size_t capacity)
+static nf_status build_options(const nf_opencl_device *device, nf_kernel id, char *options,
+                               size_t capacity)
 {
+    const nf_kernel_info *kernel = &nf_kernels[id];
     cl_uint vendor = 0;
     cl_device_type type = 0;
     NF_TRY(nf_opencl_property(device->id, CL_DEVICE_VENDOR_ID, sizeof vendor, &vendor));
@@ -27,10 +28,11 @@ static nf_status build_options(const nf_opencl_device *device, const nf_kernel_i
     (void)snprintf(
         options, capacity,
         "-cl-std=CL1.2 -w -DNF_NAME=%s -DNF_BODY=%s -DNF_VEC=%d -DNF_MODE=%u -DNF_STATISTIC=%u "
-        "-DNF_BEFORE=%lluUL -DNF_AFTER=%lluUL -DNF_NATIVE=%d -DNF_COMPACT=%d",
+        "-DNF_BEFORE=%lluUL -DNF_AFTER=%lluUL -DNF_NATIVE=%d -DNF_COMPACT=%d -DNF_LAUNCH=%s",
         kernel->symbol, kernel->body_name, kernel->vector, kernel->mode, kernel->statistic,
         (unsigned long long)kernel->before, (unsigned long long)kernel->after,
-        vendor == NVIDIA_VENDOR, !(type & CL_DEVICE_TYPE_GPU));
+        vendor == NVIDIA_VENDOR, !(type & CL_DEVICE_TYPE_GPU),
+        nf_is_product_kernel(id) ? "nf_product_launch" : "nf_launch");
     return NF_OK;
 }
 
@@ -52,9 +54,10 @@ static nf_status fail_with_build_log(const nf_opencl_device *device, cl_program 
 
 static nf_status build_kernel(nf_opencl_device *device, nf_kernel kernel)
 {
-    const char *source = nf_opencl_source, *symbol = nf_kernels[kernel].symbol;
+    const char *source = nf_is_product_kernel(kernel) ? nf_opencl_product_source : nf_opencl_source;
+    const char *symbol = nf_kernels[kernel].symbol;
     char options[512];
-    NF_TRY(build_options(device, &nf_kernels[kernel], options, sizeof options));
+    NF_TRY(build_options(device, kernel, options, sizeof options));
     nf_log("building the OpenCL kernel %s", symbol);
     cl_int result = CL_SUCCESS;
     cl_program program =
@@ -120,12 +123,13 @@ static nf_status load_kernel(nf_gpu_device *gpu, nf_kernel kernel, nf_u32 *max_t
 
 static cl_int enqueue(nf_queue *queue, cl_kernel kernel, const nf_gpu_launch *launch)
 {
+    const size_t bytes =
+        nf_is_product_kernel(launch->kernel) ? sizeof launch->product : sizeof launch->argument;
     cl_int result = CL_SUCCESS;
     for (cl_uint i = 0; i < NF_BUFFER_COUNT && result == CL_SUCCESS; i++)
         result = nf_opencl.clSetKernelArg(kernel, i, sizeof(cl_mem), &launch->buffers[i]);
     if (result == CL_SUCCESS)
-        result = nf_opencl.clSetKernelArg(kernel, NF_BUFFER_COUNT, sizeof launch->argument,
-                                          &launch->argument);
+        result = nf_opencl.clSetKernelArg(kernel, NF_BUFFER_COUNT, bytes, &launch->argument);
     if (result == CL_SUCCESS)
         result = nf_opencl.clSetKernelArg(kernel, NF_BUFFER_COUNT + 1, launch->shared_bytes, NULL);
     if (result != CL_SUCCESS)

@@ -8,11 +8,13 @@ if not have_opencl
   subdir_done()
 endif
 
-library_sources += custom_target(
-  input: [gpu_interface_files, 'target.cl', gpu_kernel_files, 'entry.cl'],
-  output: 'source.c',
-  command: [embed, '@OUTPUT@', 'nf_opencl_source', '@INPUT@'],
-)
+foreach name, kernel_files : {'source': gpu_kernel_files, 'product_source': gpu_product_files}
+  library_sources += custom_target(
+    input: [gpu_interface_files, 'target.cl', kernel_files, 'entry.cl'],
+    output: name + '.c',
+    command: [embed, '@OUTPUT@', 'nf_opencl_' + name, '@INPUT@'],
+  )
+endforeach
 library_sources += gpu_sources + files('backend.c', 'driver.c', 'kernels.c', 'queue.c')
 library_args += '-DNF_HAVE_OPENCL'
 library_deps += dl_dep

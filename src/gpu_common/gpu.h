@@ -1,10 +1,11 @@
-/* What the CUDA and OpenCL back ends share: from a pass to its kernel launches. A back end supplies
- * an nf_gpu_driver, and puts the four nf_gpu_*_pass functions in its table. */
+/* What the CUDA and OpenCL back ends share: from a pass or a product to its kernel launches. A back
+ * end supplies an nf_gpu_driver, and puts the functions at the end of this file in its table. */
 #ifndef NF_GPU_COMMON_GPU_H
 #define NF_GPU_COMMON_GPU_H
 
 #include "core/backend.h"
 #include "gpu_common/instances.h"
+#include "gpu_common/products/launch.h"
 
 #define NF_KERNEL_ID(name, ...) NF_KERNEL_##name,
 typedef enum nf_kernel { NF_KERNELS(NF_KERNEL_ID) NF_KERNEL_COUNT } nf_kernel;
@@ -14,7 +15,13 @@ typedef enum nf_body {
     NF_BODY_merge,
     NF_BODY_long_rows,
     NF_BODY_short_rows,
-    NF_BODY_columns
+    NF_BODY_columns,
+    /* Products. */
+    NF_BODY_big_tiles,
+    NF_BODY_small_tiles,
+    NF_BODY_one_row,
+    NF_BODY_few_rows,
+    NF_BODY_direct_product
 } nf_body;
 
 typedef struct nf_kernel_info {
@@ -27,13 +34,21 @@ typedef struct nf_kernel_info {
 
 extern const nf_kernel_info nf_kernels[NF_KERNEL_COUNT];
 
+static inline bool nf_is_product_kernel(nf_kernel kernel)
+{
+    return nf_kernels[kernel].body >= NF_BODY_big_tiles;
+}
+
 typedef struct nf_gpu_launch {
     nf_kernel kernel;
     nf_u32 blocks, threads;
     nf_u32 cluster; /* blocks in a cluster; 0 for none */
     nf_u32 shared_bytes;
     void *buffers[NF_BUFFER_COUNT]; /* what the argument's offsets count from */
-    nf_launch argument;
+    union {
+        nf_launch argument;
+        nf_product_launch product; /* the argument of a product kernel */
+    };
 } nf_gpu_launch;
 
 typedef struct nf_gpu_device nf_gpu_device;
@@ -59,5 +74,14 @@ nf_status nf_gpu_measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scra
 nf_status nf_gpu_load_pass(nf_queue *queue, const nf_pass *pass);
 nf_status nf_gpu_run_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch);
 void nf_gpu_describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text);
+
+/* The built-in products, which take any shape, strides and dtypes. */
+nf_status nf_gpu_measure_product(nf_queue *queue, const nf_product *product, size_t *scratch_bytes);
+nf_status nf_gpu_load_product(nf_queue *queue, const nf_product *product);
+nf_status nf_gpu_run_product(nf_queue *queue, const nf_product *product, nf_address scratch);
+void nf_gpu_describe_product(nf_queue *queue, const nf_product *product, nf_text *text);
+
+/* Stands for scratch in a pass that is only loaded or described: aligned, and not NULL. */
+nf_address nf_gpu_planned_scratch(void);
 
 #endif

@@ -63,8 +63,16 @@
       NF_CHAIN(NF_WEIGHT_BIAS(REPEATED, T), NF_PLAIN(SILU))) \
     X(apply_columns_relu_##name, columns, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), \
       NF_CHAIN(NF_WEIGHT_BIAS(REPEATED, T), NF_PLAIN(RELU)))
+
+/* These take an nf_product_launch, and are built from products/. */
+#define NF_PRODUCT_KERNELS(X) \
+    X(product_big_tiles, big_tiles, 4, POINTWISE, NONE, 0, 0) \
+    X(product_small_tiles, small_tiles, 4, POINTWISE, NONE, 0, 0) \
+    X(product_one_row, one_row, 4, POINTWISE, NONE, 0, 0) \
+    X(product_few_rows, few_rows, 4, POINTWISE, NONE, 0, 0) \
+    X(product_direct, direct_product, 4, POINTWISE, NONE, 0, 0)
 /* clang-format on */
 
-#define NF_KERNELS(X) NF_KERNELS_OF_1(X) NF_KERNELS_OF_4(X) NF_KERNELS_OF_8(X)
+#define NF_KERNELS(X) NF_KERNELS_OF_1(X) NF_KERNELS_OF_4(X) NF_KERNELS_OF_8(X) NF_PRODUCT_KERNELS(X)
 
 #endif

@@ -6,6 +6,9 @@ gpu_sources = files(
   'kernel_table.c',
   'library.c',
   'passes.c',
+  'products/arguments.c',
+  'products/products.c',
+  'products/shape.c',
   'shape_columns.c',
   'shape_rows.c',
 )
@@ -23,4 +26,13 @@ gpu_kernel_files = files(
   'kernels/chain.h',
   'kernels/rows.h',
   'kernels/columns.h',
+)
+gpu_product_files = files(
+  'products/launch.h',
+  'kernels/memory.h',
+  'kernels/formulas.h',
+  'products/sums.h',
+  'products/direct.h',
+  'products/tiles.h',
+  'products/few_rows.h',
 )

@@ -1,0 +1,34 @@
+/* The product kernels that CUDA shares with OpenCL, as a module of their own. */
+#define NF_VEC 4
+
+/* Each file builds on those before it. */
+/* clang-format off */
+#include "gpu_common/instances.h"
+#include "gpu_common/products/launch.h"
+#include "backend_cuda/target.cuh"
+#include "gpu_common/kernels/memory.h"
+#include "gpu_common/kernels/formulas.h"
+#include "gpu_common/products/sums.h"
+#include "gpu_common/products/direct.h"
+#include "gpu_common/products/tiles.h"
+#include "gpu_common/products/few_rows.h"
+/* clang-format on */
+
+/* Each body's largest block and the blocks that must fit a multiprocessor. With two big tiles, one
+ * multiplies while the other waits at a barrier or writes its outputs. */
+#define NF_BOUNDS_big_tiles 256, 2
+#define NF_BOUNDS_small_tiles 64, 6
+#define NF_BOUNDS_one_row 256, 3
+#define NF_BOUNDS_few_rows 128, 3
+#define NF_BOUNDS_direct_product 256, 2
+
+#define NF_DEFINE_KERNEL(name, body, ...)                                                          \
+    extern "C" __global__ void __launch_bounds__(NF_BOUNDS_##body)                                 \
+        nf_##name(const __grid_constant__ nf_product_launch launch)                                \
+    {                                                                                              \
+        extern __shared__ float4 shared[];                                                         \
+        const nf_buffers buffers;                                                                  \
+        body(&launch, &buffers, (float *)shared);                                                  \
+    }
+
+NF_PRODUCT_KERNELS(NF_DEFINE_KERNEL)
