@@ -18,6 +18,7 @@ suite = executable(
   'onnx.c',
   'products_convolution.c',
   'products_errors.c',
+  'products_cpu.c',
   'products_linear.c',
   'products_routes.c',
   'promises.c',
@@ -46,6 +47,9 @@ foreach target : ['opencl', 'cuda', 'cpu:avx512', 'cpu:avx2', 'cpu:neon', 'cpu:p
   test(name + '-quick', suite, args: [target, '--quick'], suite: 'quick', timeout: 1800)
   test(name + '-large', suite, args: [target, '--large'], suite: 'large', timeout: 1800, is_parallel: false)
 endforeach
+
+# Products go to OpenBLAS, if it is installed, only when its thread count suits the stream.
+test('cpu-openblas', suite, args: ['cpu:portable', 'products'], env: {'OPENBLAS_NUM_THREADS': '1'}, timeout: 900)
 
 # PoCL obeys this variable, and so stands in for devices that allow only small work-groups.
 foreach limit : ['64', '224']

@@ -4,8 +4,9 @@
 #include "backend_cpu/products/job.h"
 
 enum {
-    /* A tile's sums, its input and the packed weight each take a quarter of an L2 of 1 MiB. */
+    /* A tile's sums take a quarter of an L2 of 1 MiB, and leave room for its input and weight. */
     TILE_FLOATS = 64 * 1024,
+    STAGED_FLOATS = 8 * TILE_FLOATS, /* padding and dilation can make the input far larger */
     TILE_PIXELS = 2048,
     TILE_COLUMNS = 64,
     /* Narrow tiles are tall, and read fewer rows twice. But planes are best written in whole rows.
@@ -14,7 +15,7 @@ enum {
     FEWEST_PIXELS = 48, /* that pay for packing the weight */
     DEPTH = 64,
     PACKED_TAPS = 32,
-    /* Taps are taken together unless dilation makes their input this much larger than one's. */
+    /* Taps that are packed together lie within this many pixels of one another. */
     REACH = 32,
     NARROW_GROUP = 4, /* output channels that leave most of a vector idle */
     LINE_FLOATS = NF_CPU_LINE / sizeof(float)
@@ -48,27 +49,6 @@ static int64_t count_tiles(const nf_convolution_shape *shape, const nf_cpu_convo
            divide_up(shape->out_size[1], plan->size[1]);
 }
 
-/* Takes the largest tiles that give the threads about equal shares. */
-static void cut_tiles(nf_cpu_product_job *job)
-{
-    const nf_convolution_shape *shape = &job->product->convolution;
-    nf_cpu_convolution_plan *plan = &job->convolution;
-    const int64_t lanes = job->kernels->lanes;
-    plan->columns = pad_to(even_part(plan->lanes, TILE_COLUMNS), lanes);
-    for (int64_t pixels = min_i64(TILE_FLOATS / plan->columns, TILE_PIXELS);; pixels /= 2) {
-        const int64_t widest = plan->channels_last ? max_i64(min_i64(CHANNELS_LAST_WIDTH, pixels),
-                                                             pixels / shape->out_size[0])
-                                                   : pixels;
-        plan->size[1] = even_part(shape->out_size[1], widest);
-        plan->size[0] = even_part(shape->out_size[0], pixels / plan->size[1]);
-        plan->images = even_part(shape->batch, pixels / (plan->size[0] * plan->size[1]));
-        job->tiles = count_tiles(shape, plan);
-        const int64_t idle = pad_to(job->tiles, job->base.plan.threads) - job->tiles;
-        if (idle <= job->tiles / 8 || pixels < 2 * FEWEST_PIXELS)
-            return;
-    }
-}
-
 /* The most input pixels along `axis` that a stage can have. */
 static int64_t staged_size(const nf_convolution_shape *shape, const nf_cpu_convolution_plan *plan,
                            int axis)
@@ -95,6 +75,36 @@ static int64_t tile_pixels(const nf_cpu_convolution_plan *plan)
     return plan->images * plan->size[0] * plan->size[1];
 }
 
+static int64_t staged_floats(const nf_cpu_product_job *job)
+{
+    const nf_convolution_shape *shape = &job->product->convolution;
+    const nf_cpu_convolution_plan *plan = &job->convolution;
+    return plan->images * staged_size(shape, plan, 0) * staged_size(shape, plan, 1) *
+           left_pitch(job);
+}
+
+/* Takes the largest tiles that give the threads about equal shares. */
+static void cut_tiles(nf_cpu_product_job *job)
+{
+    const nf_convolution_shape *shape = &job->product->convolution;
+    nf_cpu_convolution_plan *plan = &job->convolution;
+    const int64_t lanes = job->kernels->lanes;
+    plan->columns = pad_to(even_part(plan->lanes, TILE_COLUMNS), lanes);
+    for (int64_t pixels = min_i64(TILE_FLOATS / plan->columns, TILE_PIXELS);; pixels /= 2) {
+        const int64_t widest = plan->channels_last ? max_i64(min_i64(CHANNELS_LAST_WIDTH, pixels),
+                                                             pixels / shape->out_size[0])
+                                                   : pixels;
+        plan->size[1] = even_part(shape->out_size[1], widest);
+        plan->size[0] = even_part(shape->out_size[0], pixels / plan->size[1]);
+        plan->images = even_part(shape->batch, pixels / (plan->size[0] * plan->size[1]));
+        job->tiles = count_tiles(shape, plan);
+        const int64_t idle = pad_to(job->tiles, job->base.plan.threads) - job->tiles;
+        const bool fits = staged_floats(job) <= STAGED_FLOATS;
+        if ((fits && idle <= job->tiles / 8) || pixels < 2 * FEWEST_PIXELS)
+            return;
+    }
+}
+
 static bool is_channels_last(const nf_pass *epilogue)
 {
     const int64_t *stride = epilogue->y.stride;
@@ -116,8 +126,7 @@ void nf_cpu_plan_convolution(nf_cpu_product_job *job)
             even_part(shape->taps[axis], min_i64(room, REACH / shape->dilation[axis] + 1));
     cut_tiles(job);
 
-    const int64_t staged = plan->images * staged_size(shape, plan, 0) * staged_size(shape, plan, 1);
-    job->floats[NF_CPU_LEFT] = staged * left_pitch(job);
+    job->floats[NF_CPU_LEFT] = staged_floats(job);
     job->floats[NF_CPU_RIGHT] = plan->taps[0] * plan->taps[1] * tap_pitch(job);
     job->floats[NF_CPU_ROWS] = tile_pixels(plan) * (int64_t)(sizeof(nf_cpu_row) / sizeof(float));
     job->floats[NF_CPU_SUMS] = job->floats[NF_CPU_TOTALS] = tile_pixels(plan) * plan->columns;
