@@ -52,6 +52,7 @@ library_sources += files(
   'pointwise.c',
   'products/blas.c',
   'products/convolution.c',
+  'products/convolution_plan.c',
   'products/job.c',
   'products/linear.c',
   'programs.c',

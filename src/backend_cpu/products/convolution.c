@@ -3,24 +3,6 @@
  */
 #include "backend_cpu/products/job.h"
 
-enum {
-    /* A tile's sums take a quarter of an L2 of 1 MiB, and leave room for its input and weight. */
-    TILE_FLOATS = 64 * 1024,
-    STAGED_FLOATS = 8 * TILE_FLOATS, /* padding and dilation can make the input far larger */
-    TILE_PIXELS = 2048,
-    TILE_COLUMNS = 64,
-    /* Narrow tiles are tall, and read fewer rows twice. But planes are best written in whole rows.
-     */
-    CHANNELS_LAST_WIDTH = 64,
-    FEWEST_PIXELS = 48, /* that pay for packing the weight */
-    DEPTH = 64,
-    PACKED_TAPS = 32,
-    /* Taps that are packed together lie within this many pixels of one another. */
-    REACH = 32,
-    NARROW_GROUP = 4, /* output channels that leave most of a vector idle */
-    LINE_FLOATS = NF_CPU_LINE / sizeof(float)
-};
-
 typedef struct range {
     int64_t begin, count;
 } range;
@@ -38,99 +20,6 @@ typedef struct stage {
 static range part_of(int64_t size, int64_t begin, int64_t count)
 {
     return (range){begin, min_i64(count, size - begin)};
-}
-
-/* Planning ------------------------------------------------------------------------------------- */
-
-static int64_t count_tiles(const nf_convolution_shape *shape, const nf_cpu_convolution_plan *plan)
-{
-    return plan->slices * divide_up(plan->lanes, plan->columns) *
-           divide_up(shape->batch, plan->images) * divide_up(shape->out_size[0], plan->size[0]) *
-           divide_up(shape->out_size[1], plan->size[1]);
-}
-
-/* The most input pixels along `axis` that a stage can have. */
-static int64_t staged_size(const nf_convolution_shape *shape, const nf_cpu_convolution_plan *plan,
-                           int axis)
-{
-    const int64_t span = plan->size[axis] + (plan->taps[axis] - 1) * shape->dilation[axis];
-    return min_i64(shape->in_size[axis], (span - 1) / shape->stride[axis] + 1);
-}
-
-static int64_t left_pitch(const nf_cpu_product_job *job)
-{
-    const nf_cpu_convolution_plan *plan = &job->convolution;
-    return plan->lanes_are_groups ? plan->columns : pad_to(plan->depth, job->kernels->lanes);
-}
-
-/* With a line to spare, or the taps would compete for the same sets of the cache. */
-static int64_t tap_pitch(const nf_cpu_product_job *job)
-{
-    const nf_cpu_convolution_plan *plan = &job->convolution;
-    return plan->depth * pad_to(plan->columns, job->kernels->panel_columns) + LINE_FLOATS;
-}
-
-static int64_t tile_pixels(const nf_cpu_convolution_plan *plan)
-{
-    return plan->images * plan->size[0] * plan->size[1];
-}
-
-static int64_t staged_floats(const nf_cpu_product_job *job)
-{
-    const nf_convolution_shape *shape = &job->product->convolution;
-    const nf_cpu_convolution_plan *plan = &job->convolution;
-    return plan->images * staged_size(shape, plan, 0) * staged_size(shape, plan, 1) *
-           left_pitch(job);
-}
-
-/* Takes the largest tiles that give the threads about equal shares. */
-static void cut_tiles(nf_cpu_product_job *job)
-{
-    const nf_convolution_shape *shape = &job->product->convolution;
-    nf_cpu_convolution_plan *plan = &job->convolution;
-    const int64_t lanes = job->kernels->lanes;
-    plan->columns = pad_to(even_part(plan->lanes, TILE_COLUMNS), lanes);
-    for (int64_t pixels = min_i64(TILE_FLOATS / plan->columns, TILE_PIXELS);; pixels /= 2) {
-        const int64_t widest = plan->channels_last ? max_i64(min_i64(CHANNELS_LAST_WIDTH, pixels),
-                                                             pixels / shape->out_size[0])
-                                                   : pixels;
-        plan->size[1] = even_part(shape->out_size[1], widest);
-        plan->size[0] = even_part(shape->out_size[0], pixels / plan->size[1]);
-        plan->images = even_part(shape->batch, pixels / (plan->size[0] * plan->size[1]));
-        job->tiles = count_tiles(shape, plan);
-        const int64_t idle = pad_to(job->tiles, job->base.plan.threads) - job->tiles;
-        const bool fits = staged_floats(job) <= STAGED_FLOATS;
-        if ((fits && idle <= job->tiles / 8) || pixels < 2 * FEWEST_PIXELS)
-            return;
-    }
-}
-
-static bool is_channels_last(const nf_pass *epilogue)
-{
-    const int64_t *stride = epilogue->y.stride;
-    return epilogue->size[NF_K2] > 1 && (stride[NF_K2] == 1 || stride[NF_K2] == -1);
-}
-
-void nf_cpu_plan_convolution(nf_cpu_product_job *job)
-{
-    const nf_convolution_shape *shape = &job->product->convolution;
-    nf_cpu_convolution_plan *plan = &job->convolution;
-    plan->lanes_are_groups =
-        shape->out_channels <= NARROW_GROUP && shape->groups > 2 * shape->out_channels;
-    plan->slices = plan->lanes_are_groups ? shape->out_channels : shape->groups;
-    plan->lanes = plan->lanes_are_groups ? shape->groups : shape->out_channels;
-    plan->channels_last = is_channels_last(&job->product->epilogue);
-    plan->depth = plan->lanes_are_groups ? 1 : even_part(shape->in_channels, DEPTH);
-    for (int64_t axis = 1, room = PACKED_TAPS; axis >= 0; room /= plan->taps[axis--])
-        plan->taps[axis] =
-            even_part(shape->taps[axis], min_i64(room, REACH / shape->dilation[axis] + 1));
-    cut_tiles(job);
-
-    job->floats[NF_CPU_LEFT] = staged_floats(job);
-    job->floats[NF_CPU_RIGHT] = plan->taps[0] * plan->taps[1] * tap_pitch(job);
-    job->floats[NF_CPU_ROWS] = tile_pixels(plan) * (int64_t)(sizeof(nf_cpu_row) / sizeof(float));
-    job->floats[NF_CPU_SUMS] = job->floats[NF_CPU_TOTALS] = tile_pixels(plan) * plan->columns;
-    job->floats[NF_CPU_TURNED] = LINE_FLOATS * (tile_pixels(plan) + 2 * LINE_FLOATS);
 }
 
 /* Packing -------------------------------------------------------------------------------------- */
@@ -181,7 +70,8 @@ static void pack_input(const nf_cpu_product_job *job, const nf_cpu_worker *worke
     const nf_factor *x = &job->product->x;
     const int64_t first = first_input_channel(job, t, s) * x->stride[1] +
                           s->pixels[0].begin * x->stride[2] + s->pixels[1].begin * x->stride[3];
-    const int64_t pitch = left_pitch(job), image = s->pixels[0].count * s->pixels[1].count * pitch;
+    const int64_t pitch = job->convolution.left_pitch,
+                  image = s->pixels[0].count * s->pixels[1].count * pitch;
     nf_cpu_matrix m = {NULL,         x->dtype,    s->pixels[1].count, s->channels.count,
                        x->stride[3], x->stride[1]};
     if (job->convolution.lanes_are_groups) {
@@ -212,7 +102,8 @@ static void pack_weight(const nf_cpu_product_job *job, const nf_cpu_worker *work
             m.data = factor_at(w, first + i * w->stride[0] + lane * m.column_stride);
             m.columns = min_i64(width, t->lanes.count - lane);
             pack_lines(worker, m, s->taps[0].count, w->stride[2],
-                       worker->right + lane * s->channels.count + i * width, tap_pitch(job));
+                       worker->right + lane * s->channels.count + i * width,
+                       job->convolution.tap_pitch);
         }
     }
 }
@@ -235,7 +126,7 @@ static int64_t list_rows(const nf_cpu_product_job *job, const tile *t, const sta
         to[axis] = in.begin * step[axis] - shape->padding[axis] +
                    tap[axis] * shape->dilation[axis] - t->pixels[axis].begin;
     }
-    const int64_t pitch = left_pitch(job), columns = job->convolution.columns;
+    const int64_t pitch = job->convolution.left_pitch, columns = job->convolution.columns;
     for (int64_t image = 0; image < t->images.count; image++) {
         for (int64_t y = 0; y < count[0]; y++) {
             const int64_t in =
@@ -266,7 +157,7 @@ static void add_taps(const nf_cpu_product_job *job, const nf_cpu_worker *worker,
     for (int64_t i = 0; i < s->taps[0].count * s->taps[1].count; i++) {
         const int64_t tap[] = {s->taps[0].begin + i / s->taps[1].count,
                                s->taps[1].begin + i % s->taps[1].count};
-        block.right = worker->right + i * tap_pitch(job);
+        block.right = worker->right + i * job->convolution.tap_pitch;
         block.row_count = list_rows(job, t, s, tap, worker->rows);
         if (job->convolution.lanes_are_groups)
             worker->kernels->multiply_lanes(&block);
@@ -309,9 +200,7 @@ static void sum_tile(const nf_cpu_product_job *job, const nf_cpu_worker *worker,
 {
     const nf_cpu_convolution_plan *plan = &job->convolution;
     const int64_t count = pixels_in(t) * plan->columns, stages = count_stages(job);
-    /* A tap is a chain that is short by NF_CPU_CHAIN - DEPTH, which leaves room for more of them.
-     */
-    const int64_t period = (NF_CPU_CHAINS + NF_CPU_CHAIN - DEPTH) / (plan->taps[0] * plan->taps[1]);
+    const int64_t period = plan->fold_stages;
     memset(worker->sums, 0, (size_t)count * sizeof(float));
     for (int64_t i = 0; i < stages; i++) {
         if (i > 0 && i % period == 0)
@@ -330,7 +219,7 @@ static void sum_tile(const nf_cpu_product_job *job, const nf_cpu_worker *worker,
         worker->kernels->unfold(worker->sums, worker->totals, count);
 }
 
-/* The epilogue ------------------------------------------------------------------------------- */
+/* The epilogue --------------------------------------------------------------------------------- */
 
 /* The axes of the worker's epilogue, which visits the output in its order in memory. */
 typedef struct axes {

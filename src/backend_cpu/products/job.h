@@ -33,7 +33,9 @@ typedef struct nf_cpu_convolution_plan {
     int64_t slices, lanes;
     bool channels_last;
     int64_t images, size[2], columns; /* of a tile */
-    int64_t taps[2], depth;           /* of the part of the weight that is packed at a time */
+    int64_t taps[2], depth;           /* of a *stage*, the terms that are packed at a time */
+    int64_t left_pitch, tap_pitch;    /* floats in a packed pixel, and in a packed tap */
+    int64_t fold_stages;              /* between folds */
 } nf_cpu_convolution_plan;
 
 typedef struct nf_cpu_product_job {

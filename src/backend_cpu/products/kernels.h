@@ -5,6 +5,8 @@
 
 #include "backend_cpu/kernels.h"
 
+enum { LINE_FLOATS = NF_CPU_LINE / sizeof(float) };
+
 /* A sum errs by up to 2^-24 of itself for each addition in sequence, and 1.1e-5 is allowed. So a
  * register takes NF_CPU_CHAIN terms, and memory NF_CPU_CHAINS of those before they are folded. */
 enum { NF_CPU_CHAIN = 128, NF_CPU_CHAINS = 32 };

@@ -12,8 +12,7 @@ enum {
     FINISHED_ROWS = 48, /* go through the epilogue together, straight after their last terms */
     /* Up to here, reading the weight again from cache is faster than transposing it. */
     FEW_ROWS = 12,
-    SHORTEST_DOT = 64, /* shorter ones spend their time adding up lanes */
-    LINE_FLOATS = NF_CPU_LINE / sizeof(float)
+    SHORTEST_DOT = 64 /* shorter ones spend their time adding up lanes */
 };
 
 /* Rows a line longer than they need be don't compete for the same sets of the cache. */

@@ -9,7 +9,7 @@ enum { PANEL_VECTORS = 4 };
 enum { PANEL_VECTORS = 2 };
 #endif
 
-enum { ROWS = 6, PANEL = PANEL_VECTORS * LANES, LINE_FLOATS = NF_CPU_LINE / sizeof(float) };
+enum { ROWS = 6, PANEL = PANEL_VECTORS * LANES };
 
 /* Rows and vectors are constants wherever this is used. */
 typedef struct patch {
