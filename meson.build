@@ -27,6 +27,11 @@ private_include = include_directories('include', 'src')
 m_dep = cc.find_library('m', required: false)
 
 subdir('src')
+if get_option('python')
+  subdir('python')
+  summary(backend_summary, section: 'Back ends', bool_yn: true, list_sep: ', ')
+  subdir_done()
+endif
 subdir('src/reference')
 subdir('tools')
 subdir('examples')

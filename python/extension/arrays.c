@@ -1,0 +1,279 @@
+/* Views of PyTorch tensors, buffers and DLPack exports. Nothing is copied. */
+#include "native.h"
+
+#include <string.h>
+
+/* The layout of DLPack 1's structs. */
+typedef struct dlpack_tensor {
+    void *data;
+    int32_t device_type, device;
+    int32_t rank;
+    uint8_t type_code, bits;
+    uint16_t lanes;
+    const int64_t *shape, *strides;
+    uint64_t byte_offset;
+} dlpack_tensor;
+
+typedef struct dlpack_versioned {
+    uint32_t major, minor;
+    void *manager;
+    void (*deleter)(struct dlpack_versioned *);
+    uint64_t flags;
+    dlpack_tensor tensor;
+} dlpack_versioned;
+
+enum { DLPACK_CPU = 1, DLPACK_CUDA = 2, DLPACK_PINNED = 3 };
+enum { DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4 };
+enum { DLPACK_READ_ONLY = 1, DLPACK_COPIED = 2 };
+
+#define NAMES(X)                                                                                   \
+    X(data_ptr)                                                                                    \
+    X(dtype) X(get_device) X(is_cpu) X(is_cuda) X(is_neg) X(requires_grad) X(shape) X(stride)
+
+#define DECLARE(name) PyObject *name;
+static struct {
+    NAMES(DECLARE)
+} names;
+
+bool init_arrays(void)
+{
+#define INTERN(name) (names.name = PyUnicode_InternFromString(#name)) &&
+    return NAMES(INTERN) true;
+}
+
+static bool refuse_rank(Py_ssize_t rank)
+{
+    return refuse(unsupported_error, "an array has %zd axes; the limit is %d", rank, NF_MAX_RANK);
+}
+
+static bool refuse_dtype(PyObject *object)
+{
+    PyObject *dtype = PyObject_GetAttr(object, names.dtype);
+    PyErr_Clear();
+    refuse(unsupported_error, "an array has dtype %S; it must be float32, float16 or bfloat16",
+           dtype ? dtype : Py_None);
+    Py_XDECREF(dtype);
+    return false;
+}
+
+static bool refuse_read_only(void)
+{
+    return refuse(invalid_error, "an array that the call writes is read-only");
+}
+
+bool read_sizes(PyObject *tuple, int32_t *rank, int64_t sizes[NF_MAX_RANK])
+{
+    const Py_ssize_t count = PyTuple_Size(tuple);
+    if (count > NF_MAX_RANK)
+        return refuse_rank(count);
+    *rank = (int32_t)count;
+    for (Py_ssize_t i = 0; i < count; i++)
+        sizes[i] = PyLong_AsLongLong(PyTuple_GetItem(tuple, i));
+    return !PyErr_Occurred();
+}
+
+/* The take_ functions consume a new reference, which may be NULL after a failure. */
+static bool take_sizes(PyObject *tuple, int32_t *rank, int64_t sizes[NF_MAX_RANK])
+{
+    const bool ok = tuple && read_sizes(tuple, rank, sizes);
+    Py_XDECREF(tuple);
+    return ok;
+}
+
+static bool take_flag(PyObject *value, bool *flag)
+{
+    *flag = value == Py_True;
+    Py_XDECREF(value);
+    return value != NULL;
+}
+
+static bool take_pointer(PyObject *value, void **pointer)
+{
+    *pointer = value ? PyLong_AsVoidPtr(value) : NULL;
+    Py_XDECREF(value);
+    return !PyErr_Occurred();
+}
+
+static PyObject *ask(PyObject *object, PyObject *method)
+{
+    return PyObject_CallMethodObjArgs(object, method, NULL);
+}
+
+static bool view_torch_device(PyObject *object, nf_tensor *tensor)
+{
+    bool is_cpu = false, is_cuda = false;
+    if (!take_flag(PyObject_GetAttr(object, names.is_cpu), &is_cpu))
+        return false;
+    tensor->memory = is_cpu ? NF_MEMORY_HOST : NF_MEMORY_CUDA;
+    if (is_cpu)
+        return true;
+    if (!take_flag(PyObject_GetAttr(object, names.is_cuda), &is_cuda))
+        return false;
+    if (!is_cuda)
+        return refuse(unsupported_error, "a tensor is neither on the CPU nor on a CUDA device");
+    PyObject *device = ask(object, names.get_device);
+    tensor->device = device ? (int32_t)PyLong_AsLong(device) : 0;
+    Py_XDECREF(device);
+    return !PyErr_Occurred();
+}
+
+static bool view_torch(call_state *call, PyObject *object, nf_tensor *tensor)
+{
+    PyObject *dtype = PyObject_GetAttr(object, names.dtype);
+    if (!dtype)
+        return false;
+    for (int i = 0; i < 3; i++) {
+        if (dtype == torch.dtypes[i])
+            tensor->dtype = NF_F32 + i;
+    }
+    Py_DECREF(dtype);
+    if (!tensor->dtype)
+        return refuse_dtype(object);
+
+    bool requires_grad = false, is_negated = false;
+    if (!view_torch_device(object, tensor) ||
+        !take_flag(PyObject_GetAttr(object, names.requires_grad), &requires_grad) ||
+        !take_flag(ask(object, names.is_neg), &is_negated) ||
+        !take_sizes(PyObject_GetAttr(object, names.shape), &tensor->rank, tensor->shape) ||
+        !take_sizes(ask(object, names.stride), &tensor->rank, tensor->strides) ||
+        !take_pointer(ask(object, names.data_ptr), &tensor->data))
+        return false;
+    if (is_negated)
+        return refuse(unsupported_error, "a tensor is lazily negated; call resolve_neg() first");
+    call->has_torch = true;
+    call->requires_grad = call->requires_grad || requires_grad;
+    return true;
+}
+
+/* ml_dtypes' bfloat16 has no format in the buffer protocol. */
+static bool holds_bfloat16(PyObject *object)
+{
+    PyObject *dtype = PyObject_GetAttr(object, names.dtype);
+    PyObject *name = dtype ? PyObject_Str(dtype) : NULL;
+    const bool holds = name && PyUnicode_CompareWithASCIIString(name, "bfloat16") == 0;
+    PyErr_Clear();
+    Py_XDECREF(name);
+    Py_XDECREF(dtype);
+    return holds;
+}
+
+static int32_t dtype_of_format(const char *format)
+{
+    if (*format == '@' || *format == '=' || *format == (PY_LITTLE_ENDIAN ? '<' : '>'))
+        format++;
+    return strcmp(format, "f") == 0 ? NF_F32 : strcmp(format, "e") == 0 ? NF_F16 : 0;
+}
+
+static bool view_buffer(array_view *array)
+{
+    Py_buffer *buffer = &array->buffer;
+    nf_tensor *tensor = &array->tensor;
+    if (PyObject_GetBuffer(array->object, buffer, PyBUF_RECORDS_RO) == 0) {
+        tensor->dtype = buffer->format ? dtype_of_format(buffer->format) : 0;
+    } else {
+        PyErr_Clear();
+        if (holds_bfloat16(array->object) &&
+            PyObject_GetBuffer(array->object, buffer, PyBUF_STRIDES) == 0)
+            tensor->dtype = NF_BF16;
+        PyErr_Clear();
+    }
+    if (!tensor->dtype)
+        return refuse_dtype(array->object);
+    if (buffer->ndim > NF_MAX_RANK)
+        return refuse_rank(buffer->ndim);
+    if (buffer->readonly && array->is_written)
+        return refuse_read_only();
+
+    int64_t shape[NF_MAX_RANK], strides[NF_MAX_RANK];
+    for (int i = 0; i < buffer->ndim; i++) {
+        const Py_ssize_t bytes = buffer->strides ? buffer->strides[i] : 0;
+        if (bytes % buffer->itemsize != 0)
+            return refuse(unsupported_error, "a stride of %zd bytes is no whole element", bytes);
+        shape[i] = buffer->shape[i];
+        strides[i] = bytes / buffer->itemsize;
+    }
+    return succeeded(nf_tensor_wrap(NF_MEMORY_HOST, 0, buffer->buf, tensor->dtype, buffer->ndim,
+                                    shape, buffer->strides ? strides : NULL, tensor));
+}
+
+/* The capsule is borrowed and not consumed, so its own destructor releases the export. */
+static const dlpack_tensor *open_capsule(const array_view *array)
+{
+    if (!PyCapsule_IsValid(array->capsule, "dltensor_versioned"))
+        return PyCapsule_GetPointer(array->capsule, "dltensor");
+    const dlpack_versioned *export = PyCapsule_GetPointer(array->capsule, "dltensor_versioned");
+    if (export->major != 1)
+        refuse(unsupported_error, "an array uses DLPack %u; only 1 is known", export->major);
+    else if (array->is_written && (export->flags & (DLPACK_READ_ONLY | DLPACK_COPIED)))
+        refuse_read_only();
+    else
+        return &export->tensor;
+    return NULL;
+}
+
+static bool view_dlpack(array_view *array)
+{
+    array->capsule = PyObject_CallFunctionObjArgs(export_dlpack, array->object, NULL);
+    const dlpack_tensor *source = array->capsule ? open_capsule(array) : NULL;
+    if (!source)
+        return false;
+
+    const bool is_float = source->type_code == DLPACK_FLOAT;
+    const bool is_bfloat = source->type_code == DLPACK_BFLOAT;
+    if (source->lanes != 1 ||
+        !((is_float && source->bits == 32) || ((is_float || is_bfloat) && source->bits == 16)))
+        return refuse_dtype(array->object);
+    const bool is_cuda = source->device_type == DLPACK_CUDA;
+    if (!is_cuda && source->device_type != DLPACK_CPU && source->device_type != DLPACK_PINNED)
+        return refuse(unsupported_error, "an array is on DLPack device type %d, not CPU or CUDA",
+                      source->device_type);
+    if (source->rank > NF_MAX_RANK)
+        return refuse_rank(source->rank);
+
+    const nf_dtype dtype = is_bfloat ? NF_BF16 : source->bits == 16 ? NF_F16 : NF_F32;
+    return succeeded(
+        nf_tensor_wrap(is_cuda ? NF_MEMORY_CUDA : NF_MEMORY_HOST, is_cuda ? source->device : 0,
+                       source->data ? (char *)source->data + source->byte_offset : NULL, dtype,
+                       source->rank, source->shape, source->strides, &array->tensor));
+}
+
+static bool view(call_state *call, array_view *array)
+{
+    PyObject *type = (PyObject *)Py_TYPE(array->object);
+    array->is_torch = type == torch.tensor_type || type == torch.parameter_type;
+    if (array->is_torch)
+        return view_torch(call, array->object, &array->tensor);
+    if (torch.tensor_type &&
+        PyType_IsSubtype((PyTypeObject *)type, (PyTypeObject *)torch.tensor_type))
+        return refuse(unsupported_error, "%S is a tensor subclass, which may redefine any step",
+                      type);
+    return PyObject_CheckBuffer(array->object) ? view_buffer(array) : view_dlpack(array);
+}
+
+nf_tensor *add_array(call_state *call, PyObject *object, bool is_written)
+{
+    if (call->array_count == MAX_ARRAYS) {
+        refuse(unsupported_error, "a call has more than %d arrays", MAX_ARRAYS);
+        return NULL;
+    }
+    if (call->slots != Py_None && PyTuple_Check(object)) {
+        PyObject *index = PyTuple_GetItem(object, 0);
+        object = index ? PyList_GetItem(call->slots, PyLong_AsSsize_t(index)) : NULL;
+        if (!object)
+            return NULL;
+    }
+    array_view *added = &call->arrays[call->array_count++];
+    *added = (array_view){.object = Py_NewRef(object), .is_written = is_written};
+    return view(call, added) ? &added->tensor : NULL;
+}
+
+void release_arrays(call_state *call)
+{
+    for (size_t i = 0; i < call->array_count; i++) {
+        array_view *array = &call->arrays[i];
+        if (array->buffer.obj)
+            PyBuffer_Release(&array->buffer);
+        Py_XDECREF(array->capsule);
+        Py_DECREF(array->object);
+    }
+}

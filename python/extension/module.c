@@ -1,0 +1,326 @@
+/* The functions of normfuse._native, which _native.pyi describes. */
+#include "native.h"
+
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+torch_hooks torch;
+PyObject *invalid_error, *unsupported_error, *export_dlpack;
+static PyObject *base_error;
+
+bool refuse(PyObject *type, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    PyErr_FormatV(type, format, arguments);
+    va_end(arguments);
+    return false;
+}
+
+bool succeeded(nf_status status)
+{
+    PyObject *type = status == NF_ERROR_INVALID         ? invalid_error
+                     : status == NF_ERROR_UNSUPPORTED   ? unsupported_error
+                     : status == NF_ERROR_OUT_OF_MEMORY ? PyExc_MemoryError
+                                                        : base_error;
+    return status == NF_OK || refuse(type, "%s", nf_last_error());
+}
+
+static void begin_call(call_state *call, PyObject *slots)
+{
+    call->slots = slots;
+    call->has_torch = call->requires_grad = false;
+    call->array_count = call->step_count = 0;
+}
+
+static PyObject *shape_tuple(int rank, const int64_t *shape)
+{
+    PyObject *tuple = PyTuple_New(rank);
+    for (int i = 0; tuple && i < rank; i++) {
+        PyObject *size = PyLong_FromLongLong(shape[i]);
+        if (!size || PyTuple_SetItem(tuple, i, size) != 0)
+            Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+/* Calls allocate(x, shape, dtype), with None for x's own shape. */
+static PyObject *allocate_output(const call_state *call, PyObject *allocate, PyObject *dtype)
+{
+    const nf_tensor *x = &call->arrays[0].tensor;
+    int rank = 0;
+    int64_t sizes[NF_MAX_RANK];
+    if (!succeeded(nf_output_shape(x, call->steps, call->step_count, &rank, sizes)))
+        return NULL;
+    const bool same = rank == x->rank && memcmp(sizes, x->shape, (size_t)rank * sizeof *sizes) == 0;
+    PyObject *shape = same ? Py_NewRef(Py_None) : shape_tuple(rank, sizes);
+    if (!shape)
+        return NULL;
+    PyObject *y =
+        PyObject_CallFunctionObjArgs(allocate, call->arrays[0].object, shape, dtype, NULL);
+    Py_DECREF(shape);
+    return y;
+}
+
+/* The stream for x's memory. With PyTorch's tensors, PyTorch chooses it or its thread count. */
+static lease *choose_stream(const call_state *call)
+{
+    const nf_tensor *x = &call->arrays[0].tensor;
+    const bool is_cuda = x->memory == NF_MEMORY_CUDA;
+    intptr_t key = 0;
+    if (call->has_torch) {
+        PyObject *answer = PyObject_CallFunction(torch.begin, "iO", is_cuda ? x->device : -1,
+                                                 call->requires_grad ? Py_True : Py_False);
+        key = answer ? (intptr_t)PyLong_AsVoidPtr(answer) : 0;
+        Py_XDECREF(answer);
+        if (PyErr_Occurred())
+            return NULL;
+    }
+    if (is_cuda)
+        return take_stream(cuda_context(x->device), true, key);
+    for (size_t i = 1; i < call->array_count; i++) {
+        if (call->arrays[i].tensor.memory != NF_MEMORY_HOST) {
+            refuse(invalid_error, "x is in host memory, but another array is on a CUDA device");
+            return NULL;
+        }
+    }
+    nf_context *context = host_context();
+    return take_stream(context, false, context && context == cpu_context() ? key : 0);
+}
+
+static bool needs_staging(const lease *lent)
+{
+    return !lent->wraps && lent->context != cpu_context();
+}
+
+static bool run_in_place(const lease *lent, call_state *call, const nf_tensor *y)
+{
+    const nf_tensor *x = &call->arrays[0].tensor;
+    bool is_foreign = false;
+    for (size_t i = 0; lent->wraps && i < call->array_count; i++)
+        is_foreign = is_foreign || !call->arrays[i].is_torch;
+
+    nf_run_options options = {.size = sizeof options};
+    size_t bytes = 0;
+    if (lent->wraps && call->has_torch &&
+        !succeeded(nf_scratch_size(lent->stream, x, call->steps, call->step_count, y, &bytes)))
+        return false;
+    if (bytes > 0) {
+        PyObject *scratch =
+            PyObject_CallFunction(torch.scratch, "in", x->device, (Py_ssize_t)bytes);
+        options.scratch = scratch ? add_array(call, scratch, false) : NULL;
+        Py_XDECREF(scratch);
+        if (!options.scratch)
+            return false;
+    }
+
+    /* Another library's arrays are made ready on the default stream, and which stream will use
+     * them next is unknown. So a call with any waits before and after. */
+    lease *exports = NULL;
+    if (is_foreign && !(exports = take_stream(lent->context, true, 0)))
+        return false;
+    PyThreadState *thread = PyEval_SaveThread();
+    nf_status status = exports && lent->key ? nf_stream_wait(exports->stream) : NF_OK;
+    if (status == NF_OK)
+        status = nf_run_with(lent->stream, x, call->steps, call->step_count, y, &options);
+    if (status == NF_OK && exports)
+        status = nf_stream_wait(lent->stream);
+    PyEval_RestoreThread(thread);
+    return_stream(exports);
+    return succeeded(status);
+}
+
+static PyObject *explain_in_place(const lease *lent, const call_state *call, const nf_tensor *y)
+{
+    const nf_tensor *x = &call->arrays[0].tensor;
+    size_t length = 0;
+    char none[1];
+    if (!succeeded(nf_explain(lent->stream, x, call->steps, call->step_count, y, none, 1, &length)))
+        return NULL;
+    char *text = malloc(length + 1);
+    if (!text)
+        return PyErr_NoMemory();
+    const nf_status status =
+        nf_explain(lent->stream, x, call->steps, call->step_count, y, text, length + 1, NULL);
+    PyObject *result = succeeded(status) ? PyUnicode_FromString(text) : NULL;
+    free(text);
+    return result;
+}
+
+/* Runs on copies; or, given `text`, explains that run. */
+static bool use_copies(const lease *lent, call_state *call, const nf_tensor *y, PyObject **text)
+{
+    staging *staged = calloc(1, sizeof *staged);
+    if (!staged)
+        return refuse(PyExc_MemoryError, "no host memory to copy arrays to the device");
+    lease *cpu = take_stream(cpu_context(), false, 0);
+    bool ok = cpu != NULL;
+    if (ok) {
+        PyThreadState *thread = PyEval_SaveThread();
+        nf_status status = stage_in(lent, call, y, staged);
+        if (status == NF_OK && !text)
+            status =
+                nf_run(lent->stream, &call->arrays[0].tensor, call->steps, call->step_count, y);
+        if (status == NF_OK && !text)
+            status = stage_out(lent, cpu, call, staged);
+        PyEval_RestoreThread(thread);
+        ok = succeeded(status) && (!text || (*text = explain_in_place(lent, call, y)));
+    }
+    release_staging(lent, staged);
+    return_stream(cpu);
+    free(staged);
+    return ok;
+}
+
+/* Autograd must learn that a tensor it saved has changed. */
+static bool report_writes(const call_state *call, const nf_tensor *fresh)
+{
+    for (size_t i = 0; i < call->array_count; i++) {
+        const array_view *array = &call->arrays[i];
+        if (!array->is_torch || !array->is_written || &array->tensor == fresh)
+            continue;
+        PyObject *none = PyObject_CallFunctionObjArgs(torch.written, array->object, NULL);
+        if (!none)
+            return false;
+        Py_DECREF(none);
+    }
+    return true;
+}
+
+/* The arguments are x, steps, out, allocate, dtype and slots. */
+static PyObject *run_or_explain(PyObject *const *arguments, Py_ssize_t count, bool explains)
+{
+    if (count != 6)
+        return PyErr_Format(PyExc_TypeError, "6 arguments are needed, not %zd", count);
+    call_state call;
+    begin_call(&call, arguments[5]);
+    const bool allocates = arguments[2] == Py_None;
+    PyObject *out = NULL, *text = NULL;
+    if (add_array(&call, arguments[0], false) && add_steps(&call, arguments[1]))
+        out = allocates ? allocate_output(&call, arguments[3], arguments[4])
+                        : Py_NewRef(arguments[2]);
+    const nf_tensor *y = out ? add_array(&call, out, true) : NULL;
+    call.requires_grad = call.requires_grad && !explains;
+    lease *lent = y ? choose_stream(&call) : NULL;
+
+    bool ok = lent != NULL;
+    if (ok && needs_staging(lent))
+        ok = use_copies(lent, &call, y, explains ? &text : NULL);
+    else if (ok && explains)
+        text = explain_in_place(lent, &call, y);
+    else if (ok)
+        ok = run_in_place(lent, &call, y);
+    ok = ok && !explains && report_writes(&call, allocates ? y : NULL);
+
+    return_stream(lent);
+    release_arrays(&call);
+    if (ok)
+        return out;
+    Py_XDECREF(out);
+    return text;
+}
+
+static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    return run_or_explain(arguments, count, false);
+}
+
+static PyObject *explain(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    return run_or_explain(arguments, count, true);
+}
+
+static PyObject *output_shape(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    PyObject *shape, *steps, *slots;
+    if (!PyArg_ParseTuple(arguments, "OOO", &shape, &steps, &slots))
+        return NULL;
+    call_state call;
+    begin_call(&call, slots);
+    nf_tensor x = {.memory = NF_MEMORY_HOST, .dtype = NF_F32};
+    int rank = 0;
+    int64_t sizes[NF_MAX_RANK];
+    const bool ok = read_sizes(shape, &x.rank, x.shape) && add_steps(&call, steps) &&
+                    succeeded(nf_output_shape(&x, call.steps, call.step_count, &rank, sizes));
+    release_arrays(&call);
+    return ok ? shape_tuple(rank, sizes) : NULL;
+}
+
+static PyObject *device_tuple(const nf_device_info *info)
+{
+    return Py_BuildValue("sissK", nf_backend_name(info->backend), info->index, info->name,
+                         info->features, (unsigned long long)info->memory_bytes);
+}
+
+static PyObject *devices(PyObject *Py_UNUSED(module), PyObject *argument)
+{
+    const nf_backend backend = (nf_backend)PyLong_AsLong(argument);
+    int count = 0;
+    if (PyErr_Occurred() || !succeeded(nf_device_count(backend, &count)))
+        return NULL;
+    PyObject *list = PyList_New(count);
+    for (int i = 0; list && i < count; i++) {
+        nf_device_info info = {.size = sizeof info};
+        PyObject *device =
+            succeeded(nf_device_query(backend, i, &info)) ? device_tuple(&info) : NULL;
+        if (!device || PyList_SetItem(list, i, device) != 0)
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
+static PyObject *host_device(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(argument))
+{
+    const nf_context *context = host_context();
+    nf_device_info info = {.size = sizeof info};
+    return context && succeeded(nf_context_device(context, &info)) ? device_tuple(&info) : NULL;
+}
+
+static PyObject *use_torch(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    torch_hooks given;
+    if (!PyArg_ParseTuple(arguments, "O!O!OOOOOO", &PyType_Type, &given.tensor_type, &PyType_Type,
+                          &given.parameter_type, &given.dtypes[0], &given.dtypes[1],
+                          &given.dtypes[2], &given.begin, &given.scratch, &given.written))
+        return NULL;
+    Py_INCREF(arguments); /* keeps them all alive */
+    torch = given;
+    Py_RETURN_NONE;
+}
+
+static bool import_from_python(void)
+{
+    PyObject *errors = PyImport_ImportModule("normfuse._errors");
+    PyObject *arrays = errors ? PyImport_ImportModule("normfuse._arrays") : NULL;
+    const bool ok = arrays && (base_error = PyObject_GetAttrString(errors, "Error")) &&
+                    (invalid_error = PyObject_GetAttrString(errors, "InvalidArgumentError")) &&
+                    (unsupported_error = PyObject_GetAttrString(errors, "UnsupportedError")) &&
+                    (export_dlpack = PyObject_GetAttrString(arrays, "export_dlpack"));
+    Py_XDECREF(errors);
+    Py_XDECREF(arrays);
+    return ok;
+}
+
+PyMODINIT_FUNC PyInit__native(void);
+
+PyMODINIT_FUNC PyInit__native(void)
+{
+    static PyMethodDef functions[] = {
+        {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL},
+        {"explain", (PyCFunction)(void (*)(void))explain, METH_FASTCALL, NULL},
+        {"output_shape", output_shape, METH_VARARGS, NULL},
+        {"devices", devices, METH_O, NULL},
+        {"host_device", host_device, METH_NOARGS, NULL},
+        {"use_torch", use_torch, METH_VARARGS, NULL},
+        {0},
+    };
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "normfuse._native",
+                                     .m_size = -1, .m_methods = functions};
+    if (!import_from_python() || !init_arrays() || !init_steps())
+        return NULL;
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddStringConstant(module, "version", nf_version()) != 0)
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,84 @@
+/* normfuse._native: turns Python's arrays and steps into one call of the library.
+ *
+ * It uses CPython's stable ABI, and knows PyTorch only by the objects that use_torch hands it. The
+ * GIL guards all of its state. A function that returns false or NULL has set a Python exception. */
+#ifndef NF_PYTHON_NATIVE_H
+#define NF_PYTHON_NATIVE_H
+
+#include <Python.h>
+
+#include <normfuse/normfuse.h>
+
+enum {
+    MAX_STEP_OPERANDS = 4,
+    MAX_ARRAYS = MAX_STEP_OPERANDS * NF_MAX_STEPS + 3, /* with x, y and scratch */
+};
+
+typedef struct array_view {
+    nf_tensor tensor;
+    PyObject *object;  /* owned */
+    PyObject *capsule; /* DLPack's, or NULL */
+    Py_buffer buffer;  /* in use if its `obj` is set */
+    bool is_torch, is_written;
+} array_view;
+
+typedef struct call_state {
+    PyObject *slots; /* a list that operands given as (index, ...) refer to, or None */
+    bool has_torch, requires_grad;
+    size_t array_count, step_count;
+    nf_step steps[NF_MAX_STEPS];
+    array_view arrays[MAX_ARRAYS];
+} call_state;
+
+/* What normfuse/torch/_tensors.py provides; all NULL until it is imported. */
+typedef struct torch_hooks {
+    PyObject *tensor_type, *parameter_type;
+    PyObject *dtypes[3]; /* f32, f16, bf16 */
+    PyObject *begin;     /* (device or -1, requires_grad) -> the CUDA stream or the thread count */
+    PyObject *scratch;   /* (device, bytes) -> a tensor */
+    PyObject *written;   /* (tensor) */
+} torch_hooks;
+
+/* module.c */
+extern torch_hooks torch;
+extern PyObject *invalid_error, *unsupported_error, *export_dlpack;
+bool succeeded(nf_status status);
+bool refuse(PyObject *type, const char *format, ...);
+
+/* arrays.c */
+bool init_arrays(void);
+bool read_sizes(PyObject *tuple, int32_t *rank, int64_t sizes[NF_MAX_RANK]);
+nf_tensor *add_array(call_state *call, PyObject *object, bool is_written);
+void release_arrays(call_state *call);
+
+/* steps.c */
+bool init_steps(void);
+bool add_steps(call_state *call, PyObject *steps);
+
+/* streams.c: a stream is lent to one call at a time. */
+typedef struct lease {
+    nf_context *context;
+    nf_stream *stream;
+    intptr_t key; /* the CUDA stream that it wraps, or its thread count */
+    bool wraps;
+    struct lease *next;
+} lease;
+
+nf_context *host_context(void);
+nf_context *cpu_context(void);
+nf_context *cuda_context(int device);
+lease *take_stream(nf_context *context, bool wraps, intptr_t key);
+void return_stream(lease *lent);
+
+/* staging.c: host arrays on another back end. None of these needs the GIL. */
+typedef struct staging {
+    size_t span_count;
+    nf_tensor spans[MAX_ARRAYS]; /* device memory */
+    nf_tensor hosts[MAX_ARRAYS]; /* each array's tensor as it was */
+} staging;
+
+nf_status stage_in(const lease *device, call_state *call, const nf_tensor *y, staging *staged);
+nf_status stage_out(const lease *device, const lease *cpu, const call_state *call, staging *staged);
+void release_staging(const lease *device, staging *staged);
+
+#endif

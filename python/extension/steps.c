@@ -1,0 +1,205 @@
+/* Steps from Python. A Step's `_spec` is (name, operands, numbers, axes, inner step's spec). */
+#include "native.h"
+
+#include <math.h>
+
+enum { MAX_NUMBERS = 9, MAX_NESTING = 4 };
+
+/* A name, the operands that it writes as a bit mask, and the step: from operands t, numbers n, the
+ * axes and the inner step. */
+#define STEPS(X)                                                                                   \
+    X(layer_norm, 0, nf_layer_norm(axes, t[0], t[1], n[0]))                                        \
+    X(rms_norm, 0, nf_rms_norm(axes, t[0], n[0]))                                                  \
+    X(group_norm, 0, nf_group_norm(whole(n[0]), t[0], t[1], n[1]))                                 \
+    X(instance_norm, 0, nf_instance_norm(t[0], t[1], n[0]))                                        \
+    X(batch_norm, 0, nf_batch_norm(t[0], t[1], t[2], t[3], n[0]))                                  \
+    X(batch_norm_training, 3, nf_batch_norm_training(t[0], t[1], t[2], t[3], n[0], n[1]))          \
+    X(l1_normalize, 0, nf_l1_normalize(axes, n[0]))                                                \
+    X(l2_normalize, 0, nf_l2_normalize(axes, n[0]))                                                \
+    X(softmax, 0, nf_softmax(axes))                                                                \
+    X(log_softmax, 0, nf_log_softmax(axes))                                                        \
+    X(save_stats, 1, nf_save_stats(inner, t[0]))                                                   \
+    X(use_stats, 0, nf_use_stats(inner, t[0]))                                                     \
+    X(compute_stats, 0, nf_compute_stats(inner))                                                   \
+    X(merge_stats, 0, nf_merge_stats())                                                            \
+    X(sum, 0, nf_sum(axes, n[0] != 0))                                                             \
+    X(mean, 0, nf_mean(axes, n[0] != 0))                                                           \
+    X(amax, 0, nf_amax(axes, n[0] != 0))                                                           \
+    X(amin, 0, nf_amin(axes, n[0] != 0))                                                           \
+    X(logsumexp, 0, nf_logsumexp(axes, n[0] != 0))                                                 \
+    X(add, 0, t[0] ? nf_add(t[0]) : nf_add_scalar(n[0]))                                           \
+    X(sub, 0, t[0] ? nf_sub(t[0]) : nf_sub_scalar(n[0]))                                           \
+    X(mul, 0, t[0] ? nf_mul(t[0]) : nf_mul_scalar(n[0]))                                           \
+    X(div, 0, t[0] ? nf_div(t[0]) : nf_div_scalar(n[0]))                                           \
+    X(minimum, 0, t[0] ? nf_minimum(t[0]) : nf_minimum_scalar(n[0]))                               \
+    X(maximum, 0, t[0] ? nf_maximum(t[0]) : nf_maximum_scalar(n[0]))                               \
+    X(neg, 0, nf_neg())                                                                            \
+    X(exp, 0, nf_exp())                                                                            \
+    X(mul_offset, 0, nf_mul_offset(n[0], t[0]))                                                    \
+    X(modulate, 0, nf_modulate(t[0], t[1]))                                                        \
+    X(round_to, 0, nf_round((nf_dtype)whole(n[0])))                                                \
+    X(store, 1, nf_store(t[0]))                                                                    \
+    X(relu, 0, nf_relu())                                                                          \
+    X(leaky_relu, 0, nf_leaky_relu(n[0]))                                                          \
+    X(prelu, 0, nf_prelu(t[0]))                                                                    \
+    X(clamp, 0, nf_clamp(n[0], n[1]))                                                              \
+    X(elu, 0, nf_elu(n[0]))                                                                        \
+    X(selu, 0, nf_selu())                                                                          \
+    X(sigmoid, 0, nf_sigmoid())                                                                    \
+    X(tanh, 0, nf_tanh())                                                                          \
+    X(gelu, 0, nf_gelu())                                                                          \
+    X(gelu_tanh, 0, nf_gelu_tanh())                                                                \
+    X(silu, 0, nf_silu())                                                                          \
+    X(mish, 0, nf_mish())                                                                          \
+    X(softplus, 0, nf_softplus(n[0], n[1]))                                                        \
+    X(softsign, 0, nf_softsign())                                                                  \
+    X(hardsigmoid, 0, nf_hardsigmoid())                                                            \
+    X(hardswish, 0, nf_hardswish())                                                                \
+    X(gate, 0, nf_gate(inner, whole(n[0]), (nf_half)whole(n[1])))                                  \
+    X(linear, 0, nf_linear(t[0], t[1]))                                                            \
+    X(conv_transpose2d, 0, conv_transpose2d(t[0], t[1], n))                                        \
+    X(allow_tf32, 0, nf_allow_tf32(inner))
+
+#define AS_KIND(name, written, step) STEP_##name,
+typedef enum step_kind { STEPS(AS_KIND) STEP_KINDS } step_kind;
+
+#define AS_ROW(name, written, step) {#name, written},
+static const struct {
+    const char *name;
+    unsigned written;
+} table[] = {STEPS(AS_ROW)};
+
+static PyObject *kinds, *spec_name;
+
+bool init_steps(void)
+{
+    kinds = PyDict_New();
+    spec_name = PyUnicode_InternFromString("_spec");
+    bool ok = kinds && spec_name;
+    for (long kind = 0; ok && kind < STEP_KINDS; kind++) {
+        PyObject *number = PyLong_FromLong(kind);
+        ok = number && PyDict_SetItemString(kinds, table[kind].name, number) == 0;
+        Py_XDECREF(number);
+    }
+    return ok;
+}
+
+/* Saturates, so that the library refuses a huge number instead of seeing it wrapped around. */
+static int32_t whole(double number)
+{
+    return (int32_t)fmin(fmax(number, INT32_MIN), INT32_MAX);
+}
+
+static nf_step conv_transpose2d(const nf_tensor *weight, const nf_tensor *bias, const double *n)
+{
+    const nf_conv_options options = {
+        .size = sizeof options,
+        .stride = {whole(n[0]), whole(n[1])},
+        .padding = {whole(n[2]), whole(n[3])},
+        .output_padding = {whole(n[4]), whole(n[5])},
+        .dilation = {whole(n[6]), whole(n[7])},
+        .groups = whole(n[8]),
+    };
+    return nf_conv_transpose2d(weight, bias, &options);
+}
+
+static nf_step make_step(step_kind kind, const nf_tensor *const *t, const double *n, nf_axes axes,
+                         nf_step inner)
+{
+#define AS_CASE(name, written, step)                                                               \
+    case STEP_##name:                                                                              \
+        return step;
+    switch (kind) {
+        STEPS(AS_CASE)
+    default:
+        return (nf_step){0};
+    }
+}
+
+static bool read_axes(PyObject *tuple, nf_axes *axes)
+{
+    if (tuple == Py_None) {
+        *axes = nf_all_axes();
+        return true;
+    }
+    int32_t count = 0;
+    int64_t wide[NF_MAX_RANK];
+    int list[NF_MAX_RANK];
+    if (!read_sizes(tuple, &count, wide))
+        return false;
+    for (int i = 0; i < count; i++)
+        list[i] = whole((double)wide[i]);
+    *axes = nf_axis_list(count, list);
+    return true;
+}
+
+static bool read_numbers(PyObject *tuple, double numbers[MAX_NUMBERS])
+{
+    const Py_ssize_t count = PyTuple_Size(tuple);
+    for (Py_ssize_t i = 0; i < count && i < MAX_NUMBERS && !PyErr_Occurred(); i++)
+        numbers[i] = PyFloat_AsDouble(PyTuple_GetItem(tuple, i));
+    return !PyErr_Occurred();
+}
+
+static bool read_operands(call_state *call, PyObject *tuple, unsigned written,
+                          const nf_tensor **operands)
+{
+    const Py_ssize_t count = PyTuple_Size(tuple);
+    for (Py_ssize_t i = 0; i < count && i < MAX_STEP_OPERANDS; i++) {
+        PyObject *operand = PyTuple_GetItem(tuple, i);
+        if (operand != Py_None && !(operands[i] = add_array(call, operand, written >> i & 1)))
+            return false;
+    }
+    return count >= 0;
+}
+
+static bool read_step(call_state *call, PyObject *spec, int depth, nf_step *step)
+{
+    if (depth > MAX_NESTING)
+        return refuse(invalid_error, "steps are nested more than %d deep", MAX_NESTING);
+    PyObject *nested = PyTuple_GetItem(spec, 4);
+    PyObject *number = nested ? PyDict_GetItem(kinds, PyTuple_GetItem(spec, 0)) : NULL;
+    if (!number)
+        return refuse(PyExc_TypeError, "%R describes no step", spec);
+
+    const step_kind kind = (step_kind)PyLong_AsLong(number);
+    const nf_tensor *operands[MAX_STEP_OPERANDS] = {0};
+    double numbers[MAX_NUMBERS] = {0};
+    nf_axes axes;
+    nf_step inner = {0};
+    if (!read_operands(call, PyTuple_GetItem(spec, 1), table[kind].written, operands) ||
+        !read_numbers(PyTuple_GetItem(spec, 2), numbers) ||
+        !read_axes(PyTuple_GetItem(spec, 3), &axes) ||
+        (nested != Py_None && !read_step(call, nested, depth + 1, &inner)))
+        return false;
+    *step = make_step(kind, operands, numbers, axes, inner);
+    return true;
+}
+
+static bool add_step(call_state *call, PyObject *step)
+{
+    PyObject *spec = PyObject_GetAttr(step, spec_name);
+    if (!spec) {
+        PyErr_Clear();
+        return refuse(PyExc_TypeError, "step %zu is %R, not a normfuse.Step", call->step_count,
+                      step);
+    }
+    const bool ok = read_step(call, spec, 0, &call->steps[call->step_count++]);
+    Py_DECREF(spec);
+    return ok;
+}
+
+bool add_steps(call_state *call, PyObject *steps)
+{
+    PyObject *tuple = PySequence_Tuple(steps);
+    if (!tuple)
+        return false;
+    const Py_ssize_t count = PyTuple_Size(tuple);
+    bool ok =
+        count <= NF_MAX_STEPS ||
+        refuse(unsupported_error, "a chain has %zd steps; the limit is %d", count, NF_MAX_STEPS);
+    for (Py_ssize_t i = 0; ok && i < count; i++)
+        ok = add_step(call, PyTuple_GetItem(tuple, i));
+    Py_DECREF(tuple);
+    return ok;
+}

@@ -1,0 +1,25 @@
+python = import('python').find_installation(pure: false)
+
+# The library is linked in and not exported, so it can't clash with another copy in the process.
+python.extension_module(
+  '_native',
+  'extension/arrays.c',
+  'extension/module.c',
+  'extension/staging.c',
+  'extension/steps.c',
+  'extension/streams.c',
+  include_directories: public_include,
+  link_with: libnormfuse.get_static_lib(),
+  link_args: cc.get_supported_link_arguments('-Wl,--exclude-libs,ALL'),
+  dependencies: library_deps,
+  limited_api: '3.11',
+  subdir: 'normfuse',
+  install: true,
+)
+
+install_subdir(
+  'normfuse',
+  install_dir: python.get_install_dir(),
+  install_tag: 'python-runtime',
+  exclude_directories: ['__pycache__', 'torch/__pycache__'],
+)

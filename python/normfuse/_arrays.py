@@ -1,0 +1,62 @@
+"""Arrays other than PyTorch's: taking them in, and making outputs like them."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from normfuse._errors import UnsupportedError
+
+# A NumPy array, a PyTorch tensor, or anything with __dlpack__ or the buffer protocol.
+Array: TypeAlias = Any
+# A dtype of NumPy or PyTorch, or its name.
+DType: TypeAlias = Any
+
+_DLPACK_CUDA = 2
+_LEGACY_DEFAULT_STREAM = 1
+_DTYPE_CODES = {"float32": 1, "float16": 2, "bfloat16": 3}
+
+
+def dtype_name(dtype: DType) -> str:
+    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).rpartition(".")[2]
+    if name not in _DTYPE_CODES:
+        raise UnsupportedError(f"dtype is {name}; it must be float32, float16 or bfloat16")
+    return name
+
+
+def dtype_code(dtype: DType) -> int:
+    return _DTYPE_CODES[dtype_name(dtype)]
+
+
+def _is_on_cuda(array: Array) -> bool:
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == _DLPACK_CUDA
+
+
+def export_dlpack(array: Array) -> object:
+    if not hasattr(array, "__dlpack__"):
+        raise TypeError(f"a {type(array).__name__} is no array: it has no buffer and no __dlpack__")
+    stream = {"stream": _LEGACY_DEFAULT_STREAM} if _is_on_cuda(array) else {}
+    try:
+        return array.__dlpack__(max_version=(1, 0), **stream)
+    except TypeError:  # a producer from before DLPack 1
+        return array.__dlpack__(**stream)
+
+
+def dense_strides(shape: Sequence[int], like: Sequence[int]) -> list[int]:
+    """Strides without gaps for `shape`, with the axes ordered as in the strides `like`."""
+    strides = [0] * len(shape)
+    step = 1
+    for axis in sorted(range(len(shape)), key=lambda axis: (abs(like[axis]), -axis)):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return strides
+
+
+def allocate(x: Array, shape: tuple[int, ...] | None, dtype: DType) -> Array:
+    """A NumPy array for the result, with x's order of axes in memory."""
+    if not isinstance(x, np.ndarray):
+        if _is_on_cuda(x):
+            raise UnsupportedError("a CUDA array that is not PyTorch's needs out=")
+        x = np.from_dlpack(x) if hasattr(x, "__dlpack__") else np.asarray(x)
+    dtype = None if dtype is None else dtype_name(dtype)
+    return np.empty_like(x, dtype, subok=False, shape=shape)

@@ -1,0 +1,41 @@
+"""The C extension.
+
+`run` and `explain` take x, the steps, the output or None, a function (x, shape, dtype) that makes
+a missing output, the dtype to hand to it, and slots: where that is a list, any array may be given
+as a tuple whose first item is its index there.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+from normfuse._steps import Step
+
+_Allocate: TypeAlias = Callable[[Any, tuple[int, ...] | None, Any], Any]
+_Device: TypeAlias = tuple[str, int, str, str, int]
+
+version: str
+
+def run(
+    x: Any,
+    steps: Iterable[Step],
+    out: Any,
+    allocate: _Allocate | None,
+    dtype: Any,
+    slots: list[Any] | None,
+    /,
+) -> Any: ...
+def explain(
+    x: Any,
+    steps: Iterable[Step],
+    out: Any,
+    allocate: _Allocate | None,
+    dtype: Any,
+    slots: list[Any] | None,
+    /,
+) -> str: ...
+def output_shape(
+    shape: tuple[int, ...], steps: Iterable[Step], slots: list[Any] | None, /
+) -> tuple[int, ...]: ...
+def devices(backend: int, /) -> list[_Device]: ...
+def host_device() -> _Device: ...
+def use_torch(*hooks: object) -> None: ...

@@ -1,0 +1,7 @@
+"""normfuse for PyTorch: `fuse(model)`, `torch.compile(backend="normfuse")` and `functional`."""
+
+from normfuse.torch import functional
+from normfuse.torch._fuse import fuse, report
+from normfuse.torch._report import Entry, Report
+
+__all__ = ["Entry", "Report", "functional", "fuse", "report"]

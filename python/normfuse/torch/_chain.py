@@ -1,0 +1,116 @@
+"""A chain at run time: one plan for each kind of inputs, and PyTorch where there can be none."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from normfuse import UnsupportedError
+from normfuse.torch._lowering import BINARY, PRODUCTS
+from normfuse.torch._operations import BOOKKEEPING, Operation
+from normfuse.torch._plan import Refusal, is_usable, make_plan
+from normfuse.torch._program import compile_nodes
+from normfuse.torch._report import Entry, place_of
+from normfuse.torch._tensors import NEEDS_GRADIENT, PLAIN_TYPES, allows_tf32, autocast_state
+
+# Gives the outputs, or the refusal of the library.
+Runner = Callable[..., Any]
+
+# A model that sees ever new shapes must not grow without bound.
+_MAX_PLANS = 128
+
+_SHOWN_AS = {"rms_over": "rms_norm", "standardize": "layer_norm"}
+
+
+def is_worth_fusing(operations: Sequence[Operation], strict: bool) -> bool:
+    """PyTorch already does a lone sum or cast in one pass, and reaches it sooner."""
+    work = [op.name for op in operations if op.name not in ("identity", "dtype")]
+    if strict or len(work) != 1:
+        return bool(work)
+    return work[0] not in (*BINARY, *BOOKKEEPING, "neg")
+
+
+def _kind(value: Any) -> object:
+    if isinstance(value, torch.Tensor):
+        return type(value)
+    if isinstance(value, list | tuple):
+        return tuple(map(_kind, value))
+    return type(value), value
+
+
+class Chain:
+    def __init__(
+        self, operations: list[Operation], strict: bool, left: dict[Entry, None] | None = None
+    ) -> None:
+        self.operations = operations
+        self.strict = strict
+        self.left = {} if left is None else left  # what calls have handed back to PyTorch
+        self.nodes = sorted(node for operation in operations for node in operation.nodes)
+        own = set(self.nodes)
+        used = dict.fromkeys(source for node in self.nodes for source in node.all_input_nodes)
+        self.inputs = [node for node in used if node not in own]
+        self.outputs = [node for node in self.nodes if not own.issuperset(node.users)]
+        self._products = {op.name for op in operations if op.name in PRODUCTS}
+        self._plans: dict[object, Runner] = {}
+
+    def entry(self, reason: str = "", operations: Sequence[Operation] = ()) -> Entry:
+        operations = operations or self.operations
+        names = (op.name for op in operations if op.name not in ("identity", "dtype"))
+        shown = tuple(_SHOWN_AS.get(name, name) for name in names)
+        return Entry(place_of(operations[0].result), shown, reason)
+
+    @functools.cached_property
+    def _in_pytorch(self) -> Runner:
+        return compile_nodes(self.inputs, self.nodes, self.outputs)
+
+    def _leave(self, reason: str, operations: Sequence[Operation] = ()) -> None:
+        entry = self.entry(reason, operations)
+        if self.strict:
+            raise UnsupportedError(f"can't fuse {entry}")
+        if len(self.left) < _MAX_PLANS:
+            self.left[entry] = None
+
+    def _plan(self, values: Sequence[Any]) -> Runner:
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        if not tensors:  # arithmetic on sizes
+            return self._in_pytorch
+        try:
+            return make_plan(self.operations, self.inputs, self.outputs, values).run
+        except Refusal as refusal:
+            index, reason = refusal.index, str(refusal)
+        if not any(map(is_usable, tensors)):
+            self._leave(reason)
+            return self._in_pytorch
+        self._leave(reason, self.operations[index : index + 1])
+        parts = (self.operations[:index], self.operations[index + 1 :])
+        chains = [Chain(part, False, self.left) for part in parts if is_worth_fusing(part, False)]
+        return compile_nodes(self.inputs, self.nodes, self.outputs, chains)
+
+    def _find_plan(self, values: Sequence[Any]) -> Runner:
+        try:
+            kinds = [
+                (v.shape, v.stride(), v.dtype, v.device) if type(v) in PLAIN_TYPES else _kind(v)
+                for v in values
+            ]
+            key = (autocast_state(), *kinds, *map(allows_tf32, self._products))
+            plan = self._plans.get(key)
+        except (RuntimeError, TypeError):
+            self._leave("an input is sparse or nested, or is no tensor or number")
+            return self._in_pytorch
+        if plan is None:
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = self._plan(values)
+        return plan
+
+    def run(self, *values: Any) -> Any:
+        if torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values):
+            self._leave(NEEDS_GRADIENT)
+            return self._in_pytorch(*values)
+        result = self._find_plan(values)(*values)
+        if isinstance(result, list):
+            return result
+        # The library has written nothing. Where the call is wrong, PyTorch raises its own error.
+        self._leave(str(result))
+        return self._in_pytorch(*values)

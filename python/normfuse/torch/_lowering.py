@@ -1,0 +1,292 @@
+"""PyTorch's operations as steps.
+
+Each function is named after an operation and has its signature, so that a call's arguments can be
+bound to it. A tensor here is anything with a shape: the steps only carry it along.
+"""
+
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any, TypeAlias
+
+import torch
+
+import normfuse as nf
+from normfuse import InvalidArgumentError, Step, UnsupportedError
+from normfuse._steps import Dim, Pair
+from normfuse.torch._tensors import allows_tf32
+
+Tensor: TypeAlias = Any
+Lowering: TypeAlias = Callable[..., list[Step]]
+
+LOWERINGS: dict[str, Lowering] = {}
+
+PRODUCTS = ("linear", "conv_transpose2d")
+BINARY = ("add", "sub", "mul", "div", "minimum", "maximum")
+_WITHOUT_ARGUMENTS = (
+    "neg",
+    "exp",
+    "relu",
+    "selu",
+    "sigmoid",
+    "tanh",
+    "silu",
+    "mish",
+    "softsign",
+    "hardsigmoid",
+    "hardswish",
+)
+
+
+def _lowering(function: Lowering) -> Lowering:
+    LOWERINGS[function.__name__.lstrip("_")] = function
+    return function
+
+
+def _last_axes(input: Tensor, normalized_shape: Sequence[int]) -> Dim:
+    count = len(normalized_shape)
+    if count == 0 or input.shape[-count:] != tuple(normalized_shape):
+        raise InvalidArgumentError(
+            f"normalized_shape is {list(normalized_shape)}; "
+            f"it must be the last sizes of the input's shape, {list(input.shape)}"
+        )
+    return -1 if count == 1 else range(-count, 0)
+
+
+def _axes(input: Tensor, dim: Dim) -> Dim:
+    """To PyTorch no axes mean all, and a scalar has an axis 0."""
+    axes = tuple(dim) if isinstance(dim, Sequence) else (dim,)
+    return None if axes == () or (not input.shape and axes in ((0,), (-1,))) else dim
+
+
+def _cast_first(dtype: torch.dtype | None) -> list[Step]:
+    return [] if dtype in (None, torch.float32) else [nf.round_to(dtype)]
+
+
+@_lowering
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor = None,
+    bias: Tensor = None,
+    eps: float = 1e-5,
+) -> list[Step]:
+    return [nf.layer_norm(weight, bias, eps, dim=_last_axes(input, normalized_shape))]
+
+
+@_lowering
+def _rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor = None, eps: float | None = None
+) -> list[Step]:
+    dim = _last_axes(input, normalized_shape)
+    return [nf.rms_norm(weight, dim=dim) if eps is None else nf.rms_norm(weight, eps, dim=dim)]
+
+
+@_lowering
+def _group_norm(
+    input: Tensor, num_groups: int, weight: Tensor = None, bias: Tensor = None, eps: float = 1e-5
+) -> list[Step]:
+    return [nf.group_norm(num_groups, weight, bias, eps)]
+
+
+@_lowering
+def _instance_norm(
+    input: Tensor,
+    running_mean: Tensor = None,
+    running_var: Tensor = None,
+    weight: Tensor = None,
+    bias: Tensor = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> list[Step]:
+    if not use_input_stats:
+        return [nf.batch_norm(running_mean, running_var, weight, bias, eps=eps)]
+    if running_mean is not None or running_var is not None:
+        raise UnsupportedError("instance_norm can't update running statistics within a chain")
+    return [nf.instance_norm(weight, bias, eps)]
+
+
+@_lowering
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor = None,
+    bias: Tensor = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> list[Step]:
+    return [nf.batch_norm(running_mean, running_var, weight, bias, training, momentum, eps)]
+
+
+@_lowering
+def _normalize(input: Tensor, p: float = 2.0, dim: Dim = 1, eps: float = 1e-12) -> list[Step]:
+    return [nf.normalize(p, _axes(input, dim), eps)]
+
+
+def _softmax(step: Callable[[Dim], Step]) -> Lowering:
+    def lower(
+        input: Tensor,
+        dim: int | None = None,
+        _stacklevel: int | torch.dtype | None = 3,
+        dtype: torch.dtype | None = None,
+    ) -> list[Step]:
+        if dim is None:  # PyTorch's deprecated guess
+            dim = 0 if len(input.shape) in (0, 1, 3) else 1
+        if isinstance(_stacklevel, torch.dtype):  # torch.softmax's third argument
+            dtype = _stacklevel
+        return [*_cast_first(dtype), step(_axes(input, dim))]
+
+    return lower
+
+
+def _reduction(step: Callable[[Dim, bool], Step]) -> Lowering:
+    def lower(
+        input: Tensor, dim: Dim = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    ) -> list[Step]:
+        axes = _axes(input, dim)
+        steps = [*_cast_first(dtype), step(axes, keepdim)]
+        if step in (nf.amax, nf.amin) and 0 in input.shape:
+            listed = range(len(input.shape)) if axes is None else axes
+            if any(input.shape[i] == 0 for i in ([listed] if isinstance(listed, int) else listed)):
+                raise InvalidArgumentError(f"{step.__name__} needs a value in each reduced axis")
+        return steps
+
+    return lower
+
+
+def _binary(step: Callable[[Tensor], Step]) -> Lowering:
+    def lower(
+        input: Tensor, other: Tensor, *, alpha: float = 1, rounding_mode: str | None = None
+    ) -> list[Step]:
+        if alpha != 1 or rounding_mode is not None:
+            raise UnsupportedError("it has an alpha or a rounding_mode")
+        if not isinstance(other, Real) and not hasattr(other, "slot"):
+            raise UnsupportedError(f"an operand is a {type(other).__name__}")
+        return [step(other)]
+
+    return lower
+
+
+def _plain(step: Callable[[], Step]) -> Lowering:
+    def lower(input: Tensor, inplace: bool = False) -> list[Step]:
+        return [step()]
+
+    return lower
+
+
+LOWERINGS |= {step.__name__: _softmax(step) for step in (nf.softmax, nf.log_softmax)}
+LOWERINGS |= {
+    step.__name__: _reduction(step) for step in (nf.sum, nf.mean, nf.amax, nf.amin, nf.logsumexp)
+}
+LOWERINGS |= {name: _binary(getattr(nf, name)) for name in BINARY}
+LOWERINGS |= {name: _plain(getattr(nf, name)) for name in _WITHOUT_ARGUMENTS}
+
+
+@_lowering
+def _leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> list[Step]:
+    return [nf.leaky_relu(negative_slope)]
+
+
+@_lowering
+def _prelu(input: Tensor, weight: Tensor) -> list[Step]:
+    if len(weight.shape) > 1:
+        raise InvalidArgumentError(f"prelu's weight has {len(weight.shape)} axes; the limit is 1")
+    return [nf.prelu(weight)]
+
+
+@_lowering
+def _clamp(input: Tensor, min: float | None = None, max: float | None = None) -> list[Step]:
+    if min is None and max is None:
+        raise InvalidArgumentError("clamp needs a min or a max")
+    if all(limit is None or isinstance(limit, Real) for limit in (min, max)):
+        return [nf.clamp(min, max)]
+    limits = ((nf.maximum, min), (nf.minimum, max))
+    return [step(limit) for step, limit in limits if limit is not None]
+
+
+@_lowering
+def _clamp_min(input: Tensor, min: float) -> list[Step]:
+    return _clamp(input, min, None)
+
+
+@_lowering
+def _clamp_max(input: Tensor, max: float) -> list[Step]:
+    return _clamp(input, None, max)
+
+
+@_lowering
+def _hardtanh(
+    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> list[Step]:
+    if min_val > max_val:
+        raise InvalidArgumentError(f"min_val is {min_val}; it must not exceed max_val, {max_val}")
+    return [nf.clamp(min_val, max_val)]
+
+
+@_lowering
+def _relu6(input: Tensor, inplace: bool = False) -> list[Step]:
+    return [nf.clamp(0.0, 6.0)]
+
+
+@_lowering
+def _elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> list[Step]:
+    return [nf.elu(alpha)]
+
+
+@_lowering
+def _gelu(input: Tensor, approximate: str = "none") -> list[Step]:
+    return [nf.gelu(approximate)]
+
+
+@_lowering
+def _softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> list[Step]:
+    return [nf.softplus(beta, threshold)]
+
+
+@_lowering
+def _glu(input: Tensor, dim: int = -1) -> list[Step]:
+    return [nf.glu(dim)]
+
+
+@_lowering
+def _adaptive_avg_pool2d(input: Tensor, output_size: Pair) -> list[Step]:
+    if len(input.shape) not in (3, 4) or 0 in input.shape[-2:]:
+        raise InvalidArgumentError("adaptive_avg_pool2d needs 3 or 4 axes, and a plane with values")
+    return [nf.mean((-2, -1), keepdim=True)]
+
+
+@_lowering
+def _linear(input: Tensor, weight: Tensor, bias: Tensor = None) -> list[Step]:
+    return [nf.linear(weight, bias, allow_tf32=input.is_cuda and allows_tf32("linear"))]
+
+
+@_lowering
+def _conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    output_padding: Pair = 0,
+    groups: int = 1,
+    dilation: Pair = 1,
+) -> list[Step]:
+    tf32 = input.is_cuda and allows_tf32("conv_transpose2d")
+    options = (stride, padding, output_padding, groups, dilation)
+    return [nf.conv_transpose2d(weight, bias, *options, allow_tf32=tf32)]
+
+
+# What the patterns find, which PyTorch has no function for.
+
+
+@_lowering
+def _rms_over(input: Tensor, dim: Dim, eps: float, weight: Tensor = None) -> list[Step]:
+    scaling = [] if weight is None else [nf.mul(weight)]
+    return [nf.rms_norm(None, eps, dim=_axes(input, dim)), *scaling]
+
+
+@_lowering
+def _standardize(input: Tensor, dim: Dim, eps: float) -> list[Step]:
+    return [nf.layer_norm(None, None, eps, dim=_axes(input, dim))]

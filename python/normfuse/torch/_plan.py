@@ -1,0 +1,297 @@
+"""A chain's steps and outputs for inputs of given shapes, strides and dtypes.
+
+Every tensor is a slot in a list: first the chain's inputs, then what it makes. Two values with one
+slot are one tensor in PyTorch, as after an in-place operation or a cast that changes nothing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+import normfuse as nf
+from normfuse import Error, InvalidArgumentError, Step, UnsupportedError, _native
+from normfuse._arrays import dense_strides
+from normfuse.torch import _norm_modules, _probe
+from normfuse.torch._lowering import BINARY, LOWERINGS, PRODUCTS
+from normfuse.torch._operations import Operation
+from normfuse.torch._program import compile_nodes, map_nodes
+from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, autocast_dtype
+
+_CPU = torch.device("cpu")
+
+# These are probed by name: their other arguments have to shrink along with their tensors.
+_NORMS = ("layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm")
+
+
+class Refusal(Exception):
+    """The operation at `index` must be left to PyTorch."""
+
+    def __init__(self, index: int, reason: str) -> None:
+        super().__init__(reason)
+        self.index = index
+
+
+class Value(NamedTuple):
+    slot: int  # first, because that is where the extension looks
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+
+@dataclass
+class Plan:
+    x: Value | None = None
+    y: Value | None = None
+    steps: list[Step] = field(default_factory=list)
+    blanks: list[None] = field(default_factory=list)  # a slot for each value that is no input
+    fresh: list[Value] = field(default_factory=list)  # to allocate
+    casts: list[tuple[int, Value]] = field(default_factory=list)  # of weights, under autocast
+    hazards: list[tuple[int, int]] = field(default_factory=list)  # written, and read afterwards
+    outputs: list[Any] = field(default_factory=list)
+
+    def run(self, *inputs: Any) -> list[Any] | Error:
+        slots = [*inputs, *self.blanks]
+        # The library would read what was there before the call, and PyTorch what was written.
+        for written, read in self.hazards:
+            if slots[written].data_ptr() == slots[read].data_ptr():
+                return UnsupportedError("it reads a tensor that it has changed in place")
+        for slot, shape, strides, dtype, device in self.fresh:
+            slots[slot] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        for source, cast in self.casts:
+            slots[cast.slot] = slots[source].to(cast.dtype)
+        if self.y is not None:
+            try:
+                _native.run(self.x, self.steps, slots[self.y.slot], None, None, slots)
+            except (InvalidArgumentError, UnsupportedError) as error:
+                return error
+        return [slots[item.slot] if type(item) is Value else item for item in self.outputs]
+
+
+def is_usable(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) in PLAIN_TYPES
+        and tensor.dtype in DTYPES
+        and tensor.layout == torch.strided
+        and (tensor.is_cpu or tensor.is_cuda)
+    )
+
+
+def _values_in(arguments: dict[str, Any]) -> list[Value]:
+    return [value for value in arguments.values() if type(value) is Value]
+
+
+class _Planner:
+    def __init__(self, inputs: Sequence[Node], values: Sequence[Any]) -> None:
+        self.plan = Plan()
+        self.input_count = len(inputs)
+        self.slots = list(values)
+        self.stages: list[tuple[list[Step], Value]] = []  # each operation's steps and result
+        self.written: set[int] = set()
+        self.known: dict[Node, Any] = dict(zip(inputs, values, strict=True))
+        for slot, (node, value) in enumerate(zip(inputs, values, strict=True)):
+            if isinstance(value, torch.Tensor) and is_usable(value):
+                shape = tuple(value.shape)
+                self.known[node] = Value(slot, shape, value.stride(), value.dtype, value.device)
+
+    def new_value(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> Value:
+        self.slots.append(None)
+        return Value(len(self.slots) - 1, tuple(shape), tuple(strides), dtype, device)
+
+    def arguments_of(self, operation: Operation) -> dict[str, Any]:
+        arguments: dict[str, Any] = map_nodes(operation.arguments, self.known.__getitem__)
+        for value in arguments.values():
+            if isinstance(value, torch.Tensor):
+                kind = f"{value.dtype} {type(value).__name__} on {value.device.type}"
+                raise UnsupportedError(f"normfuse can't take a {kind}")
+        if len({value.device for value in _values_in(arguments)}) > 1:
+            raise UnsupportedError("its tensors are on different devices")
+        return arguments
+
+    def lower(self, operation: Operation, arguments: dict[str, Any]) -> tuple[Value, list[Step]]:
+        """The value that the operation works on, and its steps."""
+        name, carrier = operation.name, operation.carrier
+        if name in BINARY and name != "div" and not self.stages:  # start from the larger operand
+            sizes = {
+                key: torch.Size(value.shape).numel() if type(value) is Value else -1
+                for key, value in arguments.items()
+            }
+            carrier = "other" if sizes["other"] > sizes["input"] else "input"
+        value = arguments[carrier]
+        if type(value) is not Value:
+            raise UnsupportedError(f"its input is a {type(value).__name__}")
+        if operation.result.target in _norm_modules.FUNCTIONS:
+            _norm_modules.check_input(operation.result.args[0], value.shape)
+        if carrier == "input":
+            return value, LOWERINGS[name](**arguments)
+        if name == "sub":
+            return value, [nf.neg(), *LOWERINGS["add"](value, arguments["input"])]
+        return value, LOWERINGS[name](value, arguments["input"])
+
+    def add_cast(self, arguments: dict[str, Any]) -> Value:
+        value, target = arguments["input"], arguments["dtype"]
+        dtype = target.dtype if type(target) is Value else target
+        if type(value) is not Value or dtype not in DTYPES:
+            raise UnsupportedError(f"it converts to {dtype}")
+        if dtype == value.dtype:
+            return value
+        strides = dense_strides(value.shape, value.strides)
+        result = self.new_value(value.shape, strides, dtype, value.device)
+        self.add_stage(value, [] if dtype == torch.float32 else [nf.round_to(dtype)], result)
+        return result
+
+    def add_product(self, operation: Operation, arguments: dict[str, Any]) -> Value:
+        value, weight = arguments["input"], arguments["weight"]
+        dtype = autocast_dtype(value.device.type)
+        if dtype is None and len({tensor.dtype for tensor in _values_in(arguments)}) > 1:
+            raise UnsupportedError("its tensors have different dtypes")
+        dtype = dtype or value.dtype
+        steps = self.lower(operation, arguments)[1]
+        shape = _native.output_shape(value.shape, steps, self.slots)
+        self.note_reads([weight, arguments["bias"]])
+        if weight.dtype != dtype:
+            cast = self.new_value(weight.shape, weight.strides, dtype, weight.device)
+            self.plan.casts.append((weight.slot, cast))
+            steps = self.lower(operation, arguments | {"weight": cast})[1]
+        if dtype != torch.float32 and (self.stages or value.dtype != dtype):
+            steps.insert(0, nf.round_to(dtype))
+        channels_last = (
+            len(shape) == 4
+            and operation.name != "linear"
+            and any(
+                _probe.is_channels_last(factor.shape, factor.strides) for factor in (value, weight)
+            )
+        )
+        strides = _probe.strides_in_order(shape, channels_last=channels_last)
+        result = self.new_value(shape, strides, dtype, value.device)
+        self.add_stage(value, steps, result)
+        return result
+
+    def probe(self, operation: Operation, arguments: dict[str, Any], value: Value) -> torch.Tensor:
+        device = value.device if autocast_dtype(value.device.type) else _CPU
+
+        def tiny(item: Any) -> Any:
+            if type(item) is not Value:
+                return item
+            return _probe.tiny(item.shape, item.strides, item.dtype, device)
+
+        # A CUDA tensor's stand-in on the CPU must not feel the CPU's autocast.
+        with torch.autocast(
+            "cpu",
+            torch.get_autocast_dtype("cpu"),
+            enabled=not value.is_cuda and autocast_dtype("cpu") is not None,
+        ):
+            if operation.name in _NORMS:
+                return _probe.call_tiny(operation.name, {k: tiny(v) for k, v in arguments.items()})
+            function = compile_nodes(operation.inputs, operation.nodes, operation.result)
+            result: torch.Tensor = function(*(tiny(self.known[n]) for n in operation.inputs))
+            return result
+
+    def new_result(
+        self, operation: Operation, arguments: dict[str, Any], value: Value, shape: tuple[int, ...]
+    ) -> Value:
+        """With the dtype and strides that PyTorch's result would have, so that views still work."""
+        casts = len(operation.nodes) > 1 or any(type(a) is torch.dtype for a in arguments.values())
+        is_plain = all(
+            tensor.dtype == value.dtype and _probe.is_in_order(tensor.shape, tensor.strides)
+            for tensor in _values_in(arguments)
+        )
+        if (
+            is_plain
+            and not autocast_dtype(value.device.type)
+            and not (casts and (value.dtype != torch.float32 or len(operation.nodes) == 1))
+        ):
+            return self.new_value(shape, _probe.strides_in_order(shape), value.dtype, value.device)
+
+        sample = self.probe(operation, arguments, value)
+        if sample.dtype not in DTYPES:
+            raise UnsupportedError(f"its result is {sample.dtype}")
+        # PyTorch's GroupNorm keeps channels-last on the CPU, but transposes on CUDA.
+        keeps = operation.name == "group_norm" and _probe.is_channels_last(shape, value.strides)
+        strides = dense_strides(shape, value.strides if keeps else sample.stride())
+        return self.new_value(shape, strides, sample.dtype, value.device)
+
+    def add_step(self, operation: Operation, arguments: dict[str, Any]) -> Value:
+        value, steps = self.lower(operation, arguments)
+        shape = _native.output_shape(value.shape, steps, self.slots)
+        result: Value
+        if operation.in_place:
+            result = arguments["input"]
+            if type(result) is not Value or result.shape != shape:
+                raise UnsupportedError("its result doesn't fit the tensor that it writes")
+        else:
+            result = self.new_result(operation, arguments, value, shape)
+        operands = _values_in(arguments)
+        operands.remove(value)
+        self.note_reads(operands)
+        if result.slot < self.input_count:
+            self.written.add(result.slot)
+        self.add_stage(value, steps, result)
+        return result
+
+    def note_reads(self, operands: Sequence[Value | None]) -> None:
+        self.plan.hazards += [(slot, v.slot) for slot in self.written for v in operands if v]
+
+    def add_stage(self, value: Value, steps: list[Step], result: Value) -> None:
+        if not self.stages:
+            self.plan.x = value
+        self.stages.append((steps, result))
+
+    def add(self, operation: Operation) -> None:
+        arguments = self.arguments_of(operation)
+        result: Any
+        if operation.name == "identity":
+            result = arguments["input"]
+        elif operation.name == "dtype":
+            result = arguments["input"].dtype
+        elif operation.name == "to":
+            result = self.add_cast(arguments)
+        elif operation.name in PRODUCTS:
+            result = self.add_product(operation, arguments)
+        else:
+            result = self.add_step(operation, arguments)
+        self.known[operation.result] = result
+
+    def finish(self, outputs: Sequence[Node]) -> Plan:
+        """Each tensor that outlives the chain is written once, by its last stage."""
+        plan = self.plan
+        plan.outputs = [self.known[node] for node in outputs]
+        plan.blanks = [None] * (len(self.slots) - self.input_count)
+        kept = self.written | {item.slot for item in plan.outputs if type(item) is Value}
+        last = {result.slot: index for index, (_, result) in enumerate(self.stages)}
+        for index, (steps, result) in enumerate(self.stages):
+            plan.steps += steps
+            if index == len(self.stages) - 1:
+                plan.y = result
+            elif result.slot in kept and last[result.slot] == index:
+                plan.steps.append(nf.store(result))
+            else:
+                continue
+            if result.slot >= self.input_count:
+                plan.fresh.append(result)
+        return plan
+
+
+def make_plan(
+    operations: Sequence[Operation],
+    inputs: Sequence[Node],
+    outputs: Sequence[Node],
+    values: Sequence[Any],
+) -> Plan:
+    planner = _Planner(inputs, values)
+    for index, operation in enumerate(operations):
+        try:
+            planner.add(operation)
+        # Whatever is wrong with the arguments, PyTorch will say it in its own words.
+        except (RuntimeError, ValueError, TypeError, AttributeError, IndexError) as error:
+            raise Refusal(index, str(error)) from None
+    return planner.finish(outputs)

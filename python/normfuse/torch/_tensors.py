@@ -1,0 +1,77 @@
+"""What the C extension needs from PyTorch, and the global state that a call depends on."""
+
+from collections.abc import Callable
+
+import torch
+from torch.autograd import forward_ad
+
+from normfuse import _native
+from normfuse._arrays import DType, dense_strides, dtype_name
+from normfuse._errors import UnsupportedError
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+NEEDS_GRADIENT = "it needs a gradient, and normfuse has no backward; use torch.no_grad()"
+TRANSFORMED = "forward-mode AD, torch.func and torch.jit.trace can't see a chain"
+
+any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+# The public way builds a Stream object, which takes longer than a launch.
+_current_stream: Callable[[int], int] = getattr(
+    torch._C,
+    "_cuda_getCurrentRawStream",
+    lambda device: torch.cuda.current_stream(device).cuda_stream,
+)
+
+
+def is_transformed() -> bool:
+    """Whether forward-mode AD, torch.func or torch.jit.trace must see every operation."""
+    return (
+        forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    enabled = torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if enabled else None
+
+
+def autocast_state() -> tuple[torch.dtype | None, ...] | None:
+    return (autocast_dtype("cpu"), autocast_dtype("cuda")) if any_autocast() else None
+
+
+def allows_tf32(product: str) -> bool:
+    """PyTorch's own setting on CUDA for "linear" or "conv_transpose2d"."""
+    settings = torch.backends.cuda.matmul if product == "linear" else torch.backends.cudnn
+    if not hasattr(torch.backends.cudnn, "conv"):  # before PyTorch 2.9
+        return bool(settings.allow_tf32)
+    return bool((settings if product == "linear" else settings.conv).fp32_precision == "tf32")
+
+
+def allocate(x: torch.Tensor, shape: tuple[int, ...] | None, dtype: DType) -> torch.Tensor:
+    """A tensor for the result, with x's order of axes in memory."""
+    if dtype is None and shape is None:
+        return torch.empty_like(x)
+    dtype = x.dtype if dtype is None else getattr(torch, dtype_name(dtype))
+    if shape is None:
+        return torch.empty_like(x, dtype=dtype)
+    if len(shape) != x.dim() or x.is_contiguous() or 0 in x.stride():
+        return x.new_empty(shape, dtype=dtype)
+    return x.new_empty_strided(shape, dense_strides(shape, x.stride()), dtype=dtype)
+
+
+def _begin(device: int, requires_grad: bool) -> int:
+    if requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(f"a tensor requires grad: {NEEDS_GRADIENT}")
+    if is_transformed():
+        raise UnsupportedError(TRANSFORMED)
+    return torch.get_num_threads() if device < 0 else _current_stream(device)
+
+
+def _scratch(device: int, size: int) -> torch.Tensor:
+    return torch.empty((size + 3) // 4, dtype=torch.float32, device=torch.device("cuda", device))
+
+
+_native.use_torch(*PLAIN_TYPES, *DTYPES, _begin, _scratch, torch.autograd.graph.increment_version)

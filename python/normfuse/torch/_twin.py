@@ -1,0 +1,132 @@
+"""A twin is a second face of a module: the same attributes, with another forward.
+
+It shares the module's very __dict__, so parameters, buffers, hooks and the training flag are never
+out of step, whichever of the two is changed. Only its submodules differ: they are twins too.
+"""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+Forward = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]  # (twin, args, kwargs)
+
+
+class Family:
+    """The twins of one model's modules. It pickles and copies as its recipe alone."""
+
+    def __init__(
+        self, make_forward: Callable[["Family", nn.Module], Forward], strict: bool
+    ) -> None:
+        self.make_forward = make_forward
+        self.strict = strict
+        self._twins = weakref.WeakValueDictionary[int, nn.Module]()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Family, (self.make_forward, self.strict)
+
+    def twin_of(self, module: nn.Module) -> nn.Module:
+        if isinstance(module, Twin | torch.jit.ScriptModule):
+            return module
+        twin = self._twins.get(id(module))
+        if twin is None:
+            twin = self._twins[id(module)] = object.__new__(_twin_class(type(module)))
+            object.__setattr__(twin, "__dict__", vars(module))
+            object.__setattr__(twin, "_normfuse", Link(self, module))
+        return twin
+
+
+class Link(MutableMapping[str, nn.Module | None]):
+    """A twin's own state. As a mapping it is the twin's `_modules`."""
+
+    def __init__(self, family: Family, module: nn.Module) -> None:
+        self.family = family
+        self.module = module
+        self.forward = family.make_forward(family, module)
+        self._children: dict[str, tuple[nn.Module, nn.Module]] = {}
+
+    def twin_of(self, name: str, child: nn.Module) -> nn.Module:
+        pair = self._children.get(name)
+        if pair is None or pair[0] is not child:
+            pair = self._children[name] = (child, self.family.twin_of(child))
+        return pair[1]
+
+    def __getitem__(self, name: str) -> nn.Module | None:
+        child = self.module._modules[name]
+        return None if child is None else self.twin_of(name, child)
+
+    def __setitem__(self, name: str, child: nn.Module | None) -> None:
+        self.module._modules[name] = original_of(child)
+
+    def __delitem__(self, name: str) -> None:
+        del self.module._modules[name]
+        self._children.pop(name, None)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.module._modules)
+
+    def __len__(self) -> int:
+        return len(self.module._modules)
+
+
+class Twin:
+    """Goes before the module's class among the bases of a twin's."""
+
+    __slots__ = ()
+    _normfuse: ClassVar[Link]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(self)(...)` makes an ordinary module."""
+        return cls.__bases__[1](*args, **kwargs)
+
+    def __init_subclass__(cls) -> None:
+        """Keeps twins out of registries of subclasses."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._normfuse.module)
+
+    @property
+    def _modules(self) -> Link:
+        return self._normfuse
+
+    def __getattr__(self, name: str) -> Any:
+        link = self._normfuse
+        value = getattr(link.module, name)
+        return link.twin_of(name, value) if isinstance(value, nn.Module) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._normfuse.module, name, original_of(value))
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._normfuse.module, name)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return Family.twin_of, (self._normfuse.family, self._normfuse.module)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        family, module = copy.deepcopy((self._normfuse.family, self._normfuse.module), memo)
+        return family.twin_of(module)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        replicate: Callable[[], Any] = self._normfuse.module._replicate_for_data_parallel
+        return replicate()
+
+
+def original_of(value: Any) -> Any:
+    return value._normfuse.module if isinstance(value, Twin) else value
+
+
+@functools.cache
+def _twin_class(base: type[nn.Module]) -> type[nn.Module]:
+    @functools.wraps(base.forward)
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._normfuse.forward(self, args, kwargs)
+
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    members = {"__slots__": ("_normfuse",), "forward": forward, **names}
+    return type(base.__name__, (Twin, base), members)

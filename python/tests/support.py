@@ -1,0 +1,72 @@
+"""What the tests share."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from normfuse.torch import fuse, report
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+# Relative to each value plus the mean magnitude. A 16-bit result has its own rounding.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def assert_close(ours: Tensor, exact: Tensor, tolerance: float | None = None) -> None:
+    tolerance = tolerance or TOLERANCE.get(ours.dtype, 1e-12)
+    exact = exact.double().cpu()
+    scale = float(exact[exact.isfinite()].abs().mean().nan_to_num())
+    torch.testing.assert_close(
+        ours.double().cpu(), exact, rtol=tolerance, atol=tolerance * scale, equal_nan=True
+    )
+
+
+class Model(nn.Module):
+    """A module from a function of itself and its inputs, and its attributes."""
+
+    def __init__(self, function: Callable[..., Any], **attributes: Any) -> None:
+        super().__init__()
+        self.function = function
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.function(self, *inputs)
+
+
+def randomized(model: nn.Module) -> nn.Module:
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point() and (tensor.dim() == 1 or "norm" in name):
+            tensor.uniform_(0.5, 1.5)
+    return model
+
+
+def parameter(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.randn(shape))
+
+
+def chains(fused: nn.Module) -> list[str]:
+    return [" ".join(entry.operations) for entry in report(fused).fused]
+
+
+def assert_same_tensors(ours: Any, theirs: Any, tolerance: float | None = None) -> None:
+    for mine, other in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):
+        assert (mine.dtype, mine.shape) == (other.dtype, other.shape)
+        assert mine.is_contiguous() == other.is_contiguous()
+        assert_close(mine, other, tolerance)
+
+
+def assert_same_model(
+    model: nn.Module, *inputs: Tensor, strict: bool = False, tolerance: float | None = None
+) -> nn.Module:
+    """Compares two calls' results and their effects on inputs and state. Gives the fused model."""
+    fused = fuse(copy.deepcopy(model), strict=strict)
+    for _ in range(2):
+        outcomes = []
+        for module in (fused, model):
+            given = copy.deepcopy(inputs)
+            torch.manual_seed(1)
+            outcomes.append((module(*given), given, dict(module.state_dict())))
+        assert_same_tensors(*outcomes, tolerance)
+    return fused

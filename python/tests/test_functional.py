@@ -1,0 +1,149 @@
+"""normfuse.torch.functional against PyTorch in float64."""
+
+import inspect
+from typing import Any
+
+import normfuse as nf
+import pytest
+import torch
+import torch.nn.functional as F
+from normfuse.torch import functional as NF
+from support import assert_close
+from torch import Tensor
+from torch.autograd import forward_ad
+
+SHAPE = (3, 8, 5, 6)
+C = torch.Size([8])  # a Size stands for a random tensor of that shape
+ROW = torch.Size([6])
+
+CALLS: list[tuple[Any, ...]] = [
+    ("layer_norm", (6,), ROW, ROW, 0.1),
+    ("layer_norm", (5, 6)),
+    ("rms_norm", (6,), ROW),
+    ("group_norm", 4, C, C, 0.1),
+    ("instance_norm", None, None, C, C),
+    ("instance_norm", C, C, C, C, True, 0.3),
+    ("instance_norm", C, C, C, C, False),
+    ("batch_norm", C, C, C, C),
+    ("batch_norm", C, C, C, C, True, 0.3, 0.1),
+    ("normalize",),
+    ("normalize", 1, (2, 3)),
+    ("softmax", 1),
+    ("log_softmax", -1),
+    ("leaky_relu", 0.2),
+    ("prelu", C),
+    ("hardtanh", -0.5, 2.0),
+    ("elu", 0.7),
+    ("softplus", 2.0, 3.0),
+    ("glu", 1),
+    ("linear", torch.Size([7, 6]), torch.Size([7])),
+    ("conv_transpose2d", torch.Size([8, 3, 3, 2]), ROW, (2, 3), 1, (1, 0), 2, (1, 2)),
+    ("sum",),
+    ("sum", ()),
+    ("mean", (0, 2), True),
+    ("amax", 1),
+    ("amin",),
+    ("logsumexp", (2, 3)),
+    *[(name,) for name in ("relu", "relu6", "selu", "silu", "mish", "gelu", "sigmoid", "tanh")],
+    *[(name,) for name in ("softsign", "hardsigmoid", "hardswish")],
+]
+
+
+def counterpart(name: str) -> Any:
+    return getattr(F, name, None) or getattr(torch, name)
+
+
+def make_arguments(call: tuple[Any, ...], device: str, dtype: torch.dtype) -> list[Any]:
+    def make(item: Any) -> Any:
+        return (torch.rand(item) + 0.5).to(device, dtype) if type(item) is torch.Size else item
+
+    return [(3 * torch.randn(SHAPE)).to(device, dtype), *map(make, call[1:])]
+
+
+def test_every_function_is_compared() -> None:
+    assert {call[0] for call in CALLS} == set(NF.__all__)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("call", CALLS, ids=lambda call: call[0])
+def test_results_and_running_statistics(
+    call: tuple[Any, ...], dtype: torch.dtype, device: str
+) -> None:
+    ours = make_arguments(call, device, dtype)
+    exact = [item.double() if isinstance(item, Tensor) else item for item in ours]
+    result = getattr(NF, call[0])(*ours)
+    assert (result.dtype, result.device.type) == (dtype, device)
+    assert_close(result, counterpart(call[0])(*exact))
+    for mine, other in zip(ours, exact, strict=True):
+        if isinstance(mine, Tensor):
+            assert_close(mine, other)
+
+
+@pytest.mark.parametrize("call", CALLS, ids=lambda call: call[0])
+def test_autocast_gives_pytorchs_dtype(call: tuple[Any, ...], device: str) -> None:
+    arguments = make_arguments(call, device, torch.bfloat16)
+    if call[0] in ("linear", "conv_transpose2d"):
+        arguments = make_arguments(call, device, torch.float32)
+    with torch.autocast(device, torch.bfloat16):
+        ours, theirs = (f(*arguments) for f in (getattr(NF, call[0]), counterpart(call[0])))
+    assert ours.dtype == theirs.dtype
+    assert_close(ours, theirs, 3e-2)
+
+
+@pytest.mark.parametrize("name", [n for n in NF.__all__ if inspect.isfunction(counterpart(n))])
+def test_signatures_are_pytorchs(name: str) -> None:
+    def outline(function: Any) -> list[tuple[str, Any]]:
+        return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
+
+    assert outline(getattr(NF, name)) == outline(counterpart(name))
+
+
+def test_channels_last_is_kept(device: str) -> None:
+    x = torch.randn(SHAPE, device=device).to(memory_format=torch.channels_last)
+    for y in (NF.group_norm(x, 2), NF.silu(x), NF.glu(x, 1)):
+        assert y.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_inplace_out_and_dtype() -> None:
+    x, out = torch.randn(SHAPE), torch.empty(0)
+    assert NF.sum(x, 1, out=out) is out
+    assert_close(out, x.double().sum(1))
+    assert_close(NF.softmax(x.half(), 1, dtype=torch.float32), x.half().double().softmax(1), 2e-5)
+    assert NF.relu(x, inplace=True) is x
+    assert x.min() == 0
+
+
+def test_rms_norms_default_eps_is_pytorchs() -> None:
+    for dtype in (torch.float32, torch.bfloat16):
+        x = (1e-4 * torch.randn(4, 6)).to(dtype)
+        assert_close(NF.rms_norm(x, (6,)), F.rms_norm(x, (6,)))
+
+
+def test_what_we_cannot_do_raises() -> None:
+    x = torch.randn(SHAPE)
+    for bad in (x.double(), x.long(), x.to("meta"), torch._neg_view(x)):
+        with pytest.raises(nf.UnsupportedError):
+            NF.relu(bad)
+    with pytest.raises(nf.UnsupportedError, match="1 or 2"):
+        NF.normalize(x, 3)
+    with pytest.raises(nf.InvalidArgumentError, match="normalized_shape"):
+        NF.layer_norm(x, (5,))
+    with pytest.raises(nf.InvalidArgumentError, match="reduced axis"):
+        NF.amax(x[:0], 0)
+
+
+def test_a_gradient_is_never_dropped() -> None:
+    x, weight = torch.randn(4, 6), torch.ones(6, requires_grad=True)
+    with torch.enable_grad(), pytest.raises(nf.UnsupportedError, match="gradient"):
+        NF.layer_norm(x, (6,), weight)
+    with forward_ad.dual_level(), pytest.raises(nf.UnsupportedError, match="forward-mode"):
+        NF.silu(forward_ad.make_dual(x, x))
+
+
+def test_autograd_notices_that_a_saved_tensor_was_overwritten() -> None:
+    x, weight = torch.randn(6), torch.ones(6, requires_grad=True)
+    with torch.enable_grad():
+        loss = (x * weight).sum()
+    NF.relu(x, inplace=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()

@@ -1,0 +1,201 @@
+"""The spellings that become chains, in fuse and in torch.compile."""
+
+import copy
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import models
+import normfuse as nf
+import pytest
+import torch
+import torch.nn.functional as F
+from normfuse.torch import fuse, report
+from support import (
+    Model,
+    assert_close,
+    assert_same_model,
+    assert_same_tensors,
+    chains,
+    parameter,
+    randomized,
+)
+from torch import Tensor, nn
+
+WORKLOAD_CHAINS = {
+    "w1": "layer_norm",
+    "w2": "batch_norm",
+    "w3": "conv_transpose2d mean add logsumexp sum mul",
+    "w4": "linear group_norm silu mul silu",
+    "w5": "linear sub mul relu",
+}
+
+
+@pytest.mark.parametrize("name", models.MODELS)
+def test_reference_models_are_one_chain_and_match_float64(name: str, device: str) -> None:
+    model, x = models.build(name, device, full_size=False)
+    exact = copy.deepcopy(model).double()
+    fused = fuse(model, strict=True)
+    expected = exact(x.double())
+    assert expected.std() > 0.1
+    assert_close(fused(x), expected)
+    assert chains(fused) == [WORKLOAD_CHAINS[name]]
+    for key, value in exact.state_dict().items():
+        assert_close(fused.state_dict()[key], value)
+
+
+def llama(m: Model, x: Tensor, r: Tensor) -> tuple[Tensor, Tensor]:
+    total = x + r
+    dtype = total.dtype
+    h = total.to(torch.float32)
+    h = h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)
+    return m.w * h.to(dtype), total
+
+
+def t5(m: Model, x: Tensor, r: Tensor) -> Tensor:
+    x = x * torch.rsqrt(x.to(torch.float32).pow(2).mean(-1, keepdim=True) + 1e-6)
+    if m.w.dtype in (torch.float16, torch.bfloat16):
+        x = x.to(m.w.dtype)
+    return m.w * x
+
+
+def convnext(m: Model, x: Tensor, r: Tensor) -> Tensor:
+    u = x.mean(1, keepdim=True)
+    return (x - u) / torch.sqrt((x - u).pow(2).mean(1, keepdim=True) + 1e-6)
+
+
+def gpt2(m: Model, x: Tensor, r: Tensor) -> Tensor:
+    inner = math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))
+    return 0.5 * x * (1.0 + torch.tanh(inner))
+
+
+def swiglu(m: Model, x: Tensor, r: Tensor) -> Tensor:
+    a, b = x.chunk(2, dim=-1)
+    return F.silu(a) * b
+
+
+def in_place(m: Model, x: Tensor, r: Tensor) -> Tensor:
+    h = m.w * x
+    h += r
+    h.relu_()
+    return F.elu(h.div_(3), inplace=True)
+
+
+SPELLINGS: list[tuple[Callable[..., Any], str]] = [
+    (llama, "add to rms_norm to mul"),
+    (convnext, "layer_norm"),
+    (gpt2, "gelu"),
+    (swiglu, "silu mul"),
+    (in_place, "mul add relu div elu"),
+    (lambda m, x, r: 2 - x.tanh(), "tanh sub"),
+    (lambda m, x, r: r - torch.neg(x).exp(), "neg exp sub"),
+    (lambda m, x, r: torch.sigmoid(x) * x / 3, "silu div"),
+    (lambda m, x, r: x * F.softplus(x).tanh(), "mish"),
+    (lambda m, x, r: x * 0.5 * (1.0 + torch.erf(x / math.sqrt(2.0))), "gelu"),
+    (lambda m, x, r: m.w * x / torch.sqrt(torch.mean(x**2, -1, True) + 1e-5), "rms_norm"),
+    (lambda m, x, r: x.add(r).clamp(min=-1).softmax(dim=1), "add clamp softmax"),
+    (lambda m, x, r: F.dropout(F.relu6(x), 0.5, False).amax(axis=0), "relu6 amax"),
+    (lambda m, x, r: F.normalize(x.view(x.size(0) * 2, -1)) * x.shape[0], "normalize mul"),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("forward", "chain"), SPELLINGS, ids=[chain for _, chain in SPELLINGS])
+def test_spelling(forward: Callable[..., Any], chain: str, dtype: torch.dtype, device: str) -> None:
+    model = Model(forward, w=parameter(6)).to(device, dtype)
+    x, r = torch.randn(2, 4, 5, 6).to(device, dtype)
+    fused = fuse(model)
+    fused(x, r)
+    assert chains(fused) == [chain]
+    assert report(fused).left == []
+    assert_same_model(model, x, r, tolerance=None if dtype == torch.float32 else 4e-2)
+
+
+def test_a_branch_on_a_parameters_dtype_follows_the_parameter(device: str) -> None:
+    model = Model(t5, w=parameter(6)).to(device)
+    fused, x = fuse(model), torch.randn(4, 6, device=device)
+    assert_same_tensors(fused(x, x), model(x, x))
+    assert chains(fused) == ["rms_norm mul"]
+    model.bfloat16()
+    assert_same_tensors(fused(x.bfloat16(), x), model(x.bfloat16(), x))
+    assert chains(fused) == ["rms_norm to mul"]
+
+
+def test_modules_fuse_across_their_borders(device: str) -> None:
+    layers = [
+        nn.Conv2d(4, 6, 1),
+        nn.Sequential(nn.BatchNorm2d(6), nn.PReLU(6), nn.Identity(), nn.Dropout()),
+        nn.InstanceNorm2d(6, affine=True),
+        nn.Hardswish(inplace=True),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(6, 8),
+        nn.GLU(),
+        nn.LogSoftmax(1),
+    ]
+    model = randomized(nn.Sequential(*layers)).to(device).eval()
+    fused = assert_same_model(model, torch.randn(3, 4, 5, 5, device=device))
+    assert str(report(fused)).splitlines() == [
+        "fused: batch_norm, prelu, instance_norm, hardswish, adaptive_avg_pool2d in 1.0",
+        "fused: linear, glu, log_softmax in 6",
+        "left:  conv2d in 0: normfuse has no such step",
+    ]
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x, r: x * torch.sigmoid(r),
+        lambda m, x, r: x * torch.rsqrt(r.pow(2).mean(-1, keepdim=True) + 1e-6),
+        lambda m, x, r: x * torch.rsqrt(x.pow(2).mean(-1) + 1e-6),
+        lambda m, x, r: x * torch.rsqrt(x.pow(4).mean(-1, keepdim=True) + 1e-6),
+        lambda m, x, r: (x - x.mean(0, True)) / (x.var(1, False, True) + 1e-5).sqrt(),
+        lambda m, x, r: (x - x.mean(1, True)) / (x.var(1, keepdim=True) + 1e-5).sqrt(),
+        lambda m, x, r: (x * (gate := x.sigmoid()), gate),
+        lambda m, x, r: torch.add(x.relu(), r, alpha=2).relu(),
+        lambda m, x, r: torch.div(x.exp(), 0.3, rounding_mode="floor").tanh(),
+        lambda m, x, r: r / x.exp() + 1 / x.sigmoid(),
+        lambda m, x, r: (h := x.tanh()) + F.layer_norm(h, (6,)) * h,
+    ],
+)
+def test_a_near_miss_keeps_its_meaning(forward: Callable[..., Any]) -> None:
+    assert_same_model(Model(forward), *torch.randn(2, 6, 6))
+
+
+def test_strict_names_what_it_cannot_fuse() -> None:
+    with pytest.raises(nf.UnsupportedError, match="cumsum"):
+        fuse(Model(lambda m, x: x.relu().cumsum(0)), strict=True)
+    with pytest.raises(nf.UnsupportedError, match="depends on a tensor"):
+        fuse(Model(lambda m, x: x.relu() if x.sum() > 0 else x), strict=True)
+    with pytest.raises(nf.UnsupportedError, match=r"silu.*float64"):
+        fuse(nn.SiLU(), strict=True)(torch.randn(3).double())
+
+
+def test_compile_follows_what_tracing_cannot(device: str, caplog: pytest.LogCaptureFixture) -> None:
+    def forward(m: Model, x: Tensor, r: Tensor) -> Any:
+        if x.dim() == 2:
+            x = F.silu(x, inplace=True) * x.shape[0]
+        with torch.autocast(device, torch.bfloat16):
+            low = m.linear(r).relu()
+        return llama(m, x, r), low.float()
+
+    torch.compiler.reset()
+    model = Model(forward, w=parameter(6), linear=nn.Linear(6, 6)).to(device)
+    compiled = torch.compile(model, backend="normfuse")
+    with caplog.at_level(logging.INFO, "normfuse"):
+        for rows in (4, 5, 9):
+            ours = torch.randn(2, rows, 6, device=device)
+            theirs = ours.clone()
+            (results, low), (expected, their_low) = compiled(*ours), model(*theirs)
+            assert_same_tensors((results, ours), (expected, theirs))
+            assert_close(low, their_low, 3e-2)
+    assert "fused: linear, relu" in caplog.text
+    assert "rms_norm" in caplog.text
+
+    with torch.enable_grad():
+        x, r = torch.randn(2, 3, 4, 6, device=device)
+        gradients = [
+            torch.autograd.grad(run(x, r)[0][0].sum(), model.w) for run in (compiled, model)
+        ]
+    assert_same_tensors(*gradients)
