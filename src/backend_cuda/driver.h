@@ -10,6 +10,7 @@
 /* clang-format off */
 #define NF_CUDA_FUNCTIONS(X) \
     X(cuInit) \
+    X(cuDriverGetVersion) \
     X(cuGetErrorString) \
     X(cuDeviceGetCount) \
     X(cuDeviceGet) \

@@ -7,7 +7,8 @@ extern const char nf_cuda_fatbin_1[], nf_cuda_fatbin_4[], nf_cuda_fatbin_8[],
 enum {
     WARP = 32,
     CLUSTER_ARCHITECTURE = 90,
-    PORTABLE_CLUSTER = 8, /* blocks; every GPU with clusters can run this many */
+    OVERLAP_DRIVER = 12030, /* the first whose graphs capture launches that overlap */
+    PORTABLE_CLUSTER = 8,   /* blocks; every GPU with clusters can run this many */
 };
 
 static CUresult load_function(nf_cuda_device *device, nf_kernel kernel)
@@ -50,8 +51,13 @@ static nf_status load_kernel(nf_gpu_device *gpu, nf_kernel kernel, nf_u32 *max_t
 static nf_status launch_kernel(nf_queue *queue, const nf_gpu_launch *launch)
 {
     const nf_cuda_device *device = (const nf_cuda_device *)queue->device;
-    CUlaunchAttribute cluster = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-                                 .value.clusterDim = {launch->cluster, 1, 1}};
+    /* No launch is both. GPUs and drivers that have clusters also let launches overlap. */
+    const bool overlaps = launch->overlaps && device->gpu.max_cluster != 0;
+    CUlaunchAttribute attribute = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                                   .value.clusterDim = {launch->cluster, 1, 1}};
+    if (overlaps)
+        attribute = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                        .value.programmaticStreamSerializationAllowed = 1};
     const CUlaunchConfig config = {
         .gridDimX = launch->blocks,
         .gridDimY = 1,
@@ -61,8 +67,8 @@ static nf_status launch_kernel(nf_queue *queue, const nf_gpu_launch *launch)
         .blockDimZ = 1,
         .sharedMemBytes = launch->shared_bytes,
         .hStream = queue->native,
-        .attrs = &cluster,
-        .numAttrs = launch->cluster != 0,
+        .attrs = &attribute,
+        .numAttrs = overlaps || launch->cluster != 0,
     };
     void *arguments[] = {(void *)&launch->argument};
     bool pushed = false;
@@ -84,11 +90,13 @@ nf_status nf_cuda_open_kernels(nf_cuda_device *device)
 
     /* A new GPU may be running code that was compiled for an older one, without clusters. */
     bool pushed = false;
-    int architecture = 0, has_clusters = 0;
+    int architecture = 0, version = 0, has_clusters = 0;
     NF_TRY(nf_cuda_enter(&device->gpu.base, &pushed));
     CUresult result = nf_cuda.cuFuncGetAttribute(&architecture, CU_FUNC_ATTRIBUTE_PTX_VERSION,
                                                  device->functions[NF_KERNEL_merge]);
-    if (result == CUDA_SUCCESS && architecture >= CLUSTER_ARCHITECTURE)
+    if (result == CUDA_SUCCESS)
+        result = nf_cuda.cuDriverGetVersion(&version);
+    if (result == CUDA_SUCCESS && architecture >= CLUSTER_ARCHITECTURE && version >= OVERLAP_DRIVER)
         result = nf_cuda.cuDeviceGetAttribute(&has_clusters, CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH,
                                               device->handle);
     device->gpu.max_cluster = has_clusters ? PORTABLE_CLUSTER : 0;

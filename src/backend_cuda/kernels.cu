@@ -24,15 +24,15 @@ template <int NF_MODE, int NF_STATISTIC, nf_u64 NF_BEFORE, nf_u64 NF_AFTER> stru
 };
 /* clang-format on */
 
-/* Each body's largest block and the blocks that must fit a multiprocessor, which cap its registers:
- * the more tiles are in flight, the better memory is kept busy. */
-#define NF_BOUNDS_long_rows 1024, 1
-#define NF_BOUNDS_short_rows 256, 3
-#define NF_BOUNDS_columns 256, 2
-#define NF_BOUNDS_merge 256, 1
+/* The more tiles are in flight, the better memory is kept busy, so registers are capped at what
+ * each kernel can do with: its largest block, and how many of those must fit a multiprocessor. */
+#define NF_BOUNDS_long_rows(mode) 1024, 1
+#define NF_BOUNDS_short_rows(mode) 256, 3
+#define NF_BOUNDS_columns(mode) 256, (mode) == NF_MODE_PARTIAL || (mode) == NF_MODE_GIVEN ? 3 : 2
+#define NF_BOUNDS_merge(mode) 256, 1
 
 #define NF_DEFINE_KERNEL(name, body, vector, mode, statistic, before, after)                       \
-    extern "C" __global__ void __launch_bounds__(NF_BOUNDS_##body)                                 \
+    extern "C" __global__ void __launch_bounds__(NF_BOUNDS_##body(NF_MODE_##mode))                 \
         nf_##name(const __grid_constant__ nf_launch launch)                                        \
     {                                                                                              \
         extern __shared__ float4 shared[];                                                         \

@@ -150,20 +150,64 @@ NF_FN void prefetch_line(const char *at)
     asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(at)));
 }
 
-/* A team is a power of two of a warp's lanes, or the whole block. */
+/* A launch may start before the one it follows has ended: it says here that the next one may, and
+ * waits before it touches what that one wrote or still reads. */
+NF_FN void let_next_launch_start()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+NF_FN void wait_for_last_launch()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
+/* A team is a power of two of a warp's lanes, or several *squads* of 8, 16 or 32 lanes that meet in
+ * shared memory. A block holds at most four teams of that kind, and 32 squads with their padding.
+ */
 struct nf_team {
-    nf_u32 width, lane;
-    float *shared;
+    nf_u32 lane, squad_width, squads;
+    nf_u32 line; /* where the team's squads meet, in bytes of shared memory */
+    nf_u32 cell; /* the end of the float that this thread writes there; 0 for none */
+    bool leads;  /* it writes its squad's result, and not padding */
 };
 
-NF_FN nf_team team_of(nf_u32 width, float *shared)
+enum { NF_LINE_BYTES = NF_WARP * sizeof(float) };
+
+/* The last squad's first lanes pad the line to whole float4s. */
+NF_FN nf_team team_of(nf_u32 width, nf_u32 lane, float *shared)
 {
-    return {width, width > NF_WARP ? threadIdx.x : threadIdx.x & (width - 1), shared};
+    const nf_u32 shift = __ffs(width | NF_WARP) - 1, squads = width >> shift;
+    const nf_u32 squad = lane >> shift, rank = lane - (squad << shift), padded = (squads + 3) & ~3u;
+    const nf_u32 start = threadIdx.x - lane;
+    const nf_u32 index = (start > 0) + (start > width) + (start > 2 * width);
+    const nf_u32 line = (nf_u32)__cvta_generic_to_shared(shared) + 4 * index * padded;
+    const bool writes = rank == 0 || (squad + 1 == squads && squad + rank < padded);
+    nf_team team = {lane,     1u << shift, squads, line, writes ? line + 4 * (squad + rank) + 4 : 0,
+                    rank == 0};
+    /* Or the compiler would work all this out again in every round. */
+    asm("" : "+r"(team.line), "+r"(team.cell));
+    return team;
+}
+
+NF_FN float *shared_at(nf_u32 bytes)
+{
+    return (float *)__cvta_shared_to_generic(bytes);
 }
 
 NF_FN float combine(int how, float a, float b)
 {
     return how == NF_REDUCE_SUM ? a + b : max_or_nan(a, b);
+}
+
+NF_FN float combine_four(int how, const float *aligned)
+{
+    const float4 four = *(const float4 *)aligned;
+    return combine(how, combine(how, four.x, four.y), combine(how, four.z, four.w));
 }
 
 NF_FN void exchange(int how, nf_u32 distance, int count, float *values)
@@ -173,13 +217,13 @@ NF_FN void exchange(int how, nf_u32 distance, int count, float *values)
         values[i] = combine(how, values[i], __shfl_xor_sync(whole_warp, values[i], distance));
 }
 
-NF_FN void warp_reduce(int how, nf_u32 width, int count, float *values)
+NF_FN void squad_reduce(int how, nf_u32 width, int count, float *values)
 {
     if (how == NF_REDUCE_FIRST) {
         NF_UNROLL
         for (int i = 0; i < count; i++)
-            values[i] = __shfl_sync(whole_warp, values[i], 0, min(width, NF_WARP));
-    } else if (count <= 2 && width >= NF_WARP) {
+            values[i] = __shfl_sync(whole_warp, values[i], 0, width);
+    } else if (count <= 2 && width == NF_WARP) {
         NF_UNROLL
         for (nf_u32 distance = NF_WARP / 2; distance > 0; distance /= 2)
             exchange(how, distance, count, values);
@@ -194,33 +238,30 @@ NF_FN void warp_reduce(int how, nf_u32 width, int count, float *values)
  * uses each of the slots [slot, slot + count) once, which saves a barrier. */
 NF_FN void team_reduce(const nf_team *team, int how, int slot, int count, float *values)
 {
-    warp_reduce(how, team->width, count, values);
-    /* Only the long kernel has teams of several warps, and it reduces at most two values. */
-    if (count > 2 || team->width <= NF_WARP)
+    squad_reduce(how, team->squad_width, count, values);
+    /* Only the long kernel has teams of several squads, and it reduces at most two values. */
+    if (count > 2 || team->squads == 1)
         return;
 
-    /* Each warp's result goes into a line, and the last warp's lanes pad it to whole float4s. */
     const float neutral = how == NF_REDUCE_SUM ? 0.0f : -INFINITY;
-    const nf_u32 lane = threadIdx.x % NF_WARP, warp = threadIdx.x / NF_WARP,
-                 warps = team->width / NF_WARP;
-    float *line = team->shared + slot * NF_WARP;
-    if (lane == 0 || (warp + 1 == warps && lane <= 3 - warp % 4)) {
-        NF_UNROLL
-        for (int i = 0; i < count; i++)
-            line[i * NF_WARP + warp + lane] = lane == 0 ? values[i] : neutral;
+    NF_UNROLL
+    for (int i = 0; i < count; i++) {
+        if (team->cell != 0)
+            shared_at(team->cell + (slot + i) * NF_LINE_BYTES)[-1] =
+                team->leads ? values[i] : neutral;
     }
     __syncthreads();
     NF_UNROLL
-    for (int i = 0; i < count; i++)
-        values[i] = how == NF_REDUCE_FIRST ? line[i * NF_WARP] : neutral;
+    for (int i = 0; i < count; i++) {
+        const float *line = shared_at(team->line + (slot + i) * NF_LINE_BYTES);
+        values[i] = how == NF_REDUCE_FIRST ? line[0] : combine_four(how, line);
+    }
     NF_NO_UNROLL
-    for (nf_u32 first = 0; how != NF_REDUCE_FIRST && first < warps; first += 4) {
+    for (nf_u32 first = 4; how != NF_REDUCE_FIRST && first < team->squads; first += 4) {
         NF_UNROLL
         for (int i = 0; i < count; i++) {
-            const float4 four = *(const float4 *)(line + i * NF_WARP + first);
-            values[i] =
-                combine(how, values[i],
-                        combine(how, combine(how, four.x, four.y), combine(how, four.z, four.w)));
+            const float *line = shared_at(team->line + (slot + i) * NF_LINE_BYTES);
+            values[i] = combine(how, values[i], combine_four(how, line + first));
         }
     }
 }

@@ -146,15 +146,24 @@ NF_FN void prefetch_line(__global const char *at)
         prefetch(at, 1);
 }
 
+/* Launches on an in-order queue never overlap. */
+NF_FN void let_next_launch_start(void)
+{
+}
+
+NF_FN void wait_for_last_launch(void)
+{
+}
+
 /* A team is a power of two of the block's threads. */
 typedef struct nf_team {
     nf_u32 width, lane;
     __local float *shared;
 } nf_team;
 
-NF_FN nf_team team_of(nf_u32 width, __local float *shared)
+NF_FN nf_team team_of(nf_u32 width, nf_u32 lane, __local float *shared)
 {
-    const nf_team team = {width, thread_index() & (width - 1), shared};
+    const nf_team team = {width, lane, shared};
     return team;
 }
 

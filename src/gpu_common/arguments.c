@@ -10,7 +10,7 @@ _Static_assert((int)NF_TYPE_F32 == NF_F32 && (int)NF_TYPE_F16 == NF_F16 &&
                    (int)NF_TYPE_BF16 == NF_BF16,
                "kernels number dtypes as the host does");
 _Static_assert((int)NF_AT_K2 == NF_K2 && (int)NF_AT_R1 == NF_R1, "and axes");
-_Static_assert(NF_CODE(NF_OP_LOAD, 7, 3) < 1 << NF_CODE_BITS,
+_Static_assert(NF_CODE(NF_OP_WRITE, 7, 3) < 1 << NF_CODE_BITS,
                "a step's code has room for every op");
 
 enum { WIDEST_ACCESS = 16 }; /* bytes */
@@ -70,16 +70,25 @@ static enum nf_access bind_tensor(binder *b, nf_view view)
     return access == NF_ACCESS_VECTOR ? NF_ACCESS_REPEATED : NF_ACCESS_UNIFORM;
 }
 
+static int handler_of(nf_u32 code)
+{
+#define NF_ENTRY(op, access, type) [NF_WITH(op, access, type)] = NF_HANDLER(op, access, type),
+    static const unsigned char handlers[1 << NF_CODE_BITS] = {NF_HANDLERS(NF_ENTRY)};
+    return handlers[code] ? handlers[code] : handlers[code - NF_CODE_TYPE(code)];
+}
+
 static void bind_step(binder *b, int op, const nf_view *view, float first, float second)
 {
-    int access = NF_ACCESS_NONE, type = 0;
-    if (view != NULL) {
-        access = (int)bind_tensor(b, *view);
-        type = (int)view->dtype;
-    }
     nf_launch *argument = &b->launch->argument;
-    argument->steps[argument->step_count++] =
-        (nf_launch_step){(nf_u32)NF_CODE(op, access, type), first, second};
+    nf_launch_step *step = &argument->steps[argument->step_count++];
+    *step = (nf_launch_step){
+        .code = (unsigned short)NF_CODE(op, NF_ACCESS_NONE, 0), .a = first, .b = second};
+    if (view != NULL) {
+        step->tensor = (unsigned char)b->tensors;
+        step->code = (unsigned short)NF_CODE(op, (int)bind_tensor(b, *view), (int)view->dtype);
+    }
+    const int exact = handler_of(step->code);
+    step->handler = (unsigned char)(exact ? exact : handler_of(nf_widened(step->code)));
 }
 
 static void bind_steps(binder *b, int first, int end)
@@ -131,7 +140,7 @@ void nf_bind_pass(const nf_gpu_device *device, const nf_pass *pass, const nf_vie
     if (pass->y.data != NULL) {
         b.per_group = NF_STAT_REDUCES(pass->statistic);
         bind_steps(&b, pass->steps_before, pass->step_count);
-        bind_step(&b, NF_OP_STORE, &pass->y, 0.0f, 0.0f);
+        bind_step(&b, NF_OP_WRITE, &pass->y, 0.0f, 0.0f);
     }
     bind_group_outputs(&b, records);
 }

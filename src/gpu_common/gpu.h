@@ -43,6 +43,7 @@ typedef struct nf_gpu_launch {
     nf_kernel kernel;
     nf_u32 blocks, threads;
     nf_u32 cluster; /* blocks in a cluster; 0 for none */
+    bool overlaps;  /* it may start before the launch before it has ended */
     nf_u32 shared_bytes;
     void *buffers[NF_BUFFER_COUNT]; /* what the argument's offsets count from */
     union {

@@ -45,6 +45,12 @@
       NF_CHAIN(NF_WEIGHT_BIAS(VECTOR, T))) \
     X(cluster_layer_norm_##name, long_rows, 8, CLUSTER, MOMENTS, NF_CHAIN(NF_READ(T)), \
       NF_CHAIN(NF_WEIGHT_BIAS(VECTOR, T))) \
+    X(apply_layer_norm_##name, long_rows, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), \
+      NF_CHAIN(NF_WEIGHT_BIAS(VECTOR, T))) \
+    X(adaln_##name, long_rows, 8, RESIDENT, MOMENTS, NF_CHAIN(NF_READ(T)), \
+      NF_CHAIN(NF_WITH(MUL_OFFSET, VECTOR, T), NF_WITH(ADD, VECTOR, T))) \
+    X(rms_norm_##name, long_rows, 8, RESIDENT, RMS, NF_CHAIN(NF_READ(T)), \
+      NF_CHAIN(NF_WITH(MUL, VECTOR, T))) \
     X(add_rms_norm_##name, long_rows, 8, RESIDENT, RMS, \
       NF_CHAIN(NF_READ(T), NF_WITH(ADD, VECTOR, T), NF_WITH(STORE, VECTOR, T)), \
       NF_CHAIN(NF_WITH(MUL, VECTOR, T))) \
@@ -58,6 +64,8 @@
       NF_CHAIN(NF_WEIGHT_BIAS(UNIFORM, T), NF_PLAIN(SILU))) \
     X(cluster_norm_silu_##name, long_rows, 8, CLUSTER, MOMENTS, NF_CHAIN(NF_READ(T)), \
       NF_CHAIN(NF_WEIGHT_BIAS(UNIFORM, T), NF_PLAIN(SILU))) \
+    X(column_layer_norm_##name, columns, 8, RESIDENT, MOMENTS, NF_CHAIN(NF_READ(T)), \
+      NF_CHAIN(NF_WEIGHT_BIAS(SCALAR, T))) \
     X(column_moments_##name, columns, 8, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(T)), 0) \
     X(apply_columns_silu_##name, columns, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), \
       NF_CHAIN(NF_WEIGHT_BIAS(REPEATED, T), NF_PLAIN(SILU))) \

@@ -21,19 +21,14 @@ nf_status nf_use_general_kernel(nf_gpu_device *device, nf_body body, int vector,
     return NF_OK;
 }
 
-/* Whether an instance's codes are these steps. One that loads every vector of a tile also serves a
- * tensor in which they are all the same. */
+/* Whether an instance's codes serve these steps. */
 static bool has_steps(nf_u64 codes, const nf_launch_step *steps, nf_u32 count)
 {
     if (count > NF_PACKED_CODES)
         return false;
     for (nf_u32 i = 0; i < count; i++) {
         const nf_u32 code = steps[i].code, compiled = NF_CODE_AT(codes, i);
-        const nf_u32 access = NF_CODE_ACCESS(code);
-        const nf_u32 wider = access == NF_ACCESS_REPEATED  ? NF_ACCESS_VECTOR
-                             : access == NF_ACCESS_UNIFORM ? NF_ACCESS_SCALAR
-                                                           : access;
-        if (compiled != code && compiled != NF_CODE(NF_CODE_OP(code), wider, NF_CODE_TYPE(code)))
+        if (compiled != code && compiled != nf_widened(code))
             return false;
     }
     return codes >> count * NF_CODE_BITS == 0;
@@ -52,7 +47,7 @@ static bool runs_launch(const nf_kernel_info *instance, const nf_gpu_launch *lau
     if (!(argument->flags & NF_FLAG_APPLIES))
         return false;
     const nf_u32 last = argument->step_count - 1, type = NF_CODE_TYPE(argument->steps[0].code);
-    return argument->steps[last].code == NF_CODE(NF_OP_STORE, NF_ACCESS_VECTOR, type) &&
+    return argument->steps[last].code == NF_CODE(NF_OP_WRITE, NF_ACCESS_VECTOR, type) &&
            has_steps(instance->after, argument->steps + argument->steps_before,
                      last - argument->steps_before);
 }

@@ -25,7 +25,7 @@ typedef uint64_t nf_u64;
 
 /* The pass's axes and the dtypes, again, for kernels, which can't include the host's headers. */
 enum { NF_AT_K0, NF_AT_K1, NF_AT_K2, NF_AT_R0, NF_AT_R1, NF_AT_COUNT };
-enum { NF_TYPE_F32 = 1, NF_TYPE_F16, NF_TYPE_BF16 };
+enum { NF_TYPE_ANY, NF_TYPE_F32, NF_TYPE_F16, NF_TYPE_BF16 };
 
 /* How a tile's values lie in a tensor. */
 enum nf_access {
@@ -38,11 +38,29 @@ enum nf_access {
 };
 
 /* On the GPU, reading x and writing y are steps too. A step's code is never 0. */
-enum { NF_OP_LOAD = NF_OP_COUNT, NF_CODE_BITS = 11 };
+enum { NF_OP_LOAD = NF_OP_COUNT, NF_OP_WRITE, NF_CODE_BITS = 11 };
 #define NF_CODE(op, access, type) (((op) + 1) << 5 | (access) << 2 | (type))
 #define NF_CODE_OP(code) (((code) >> 5) - 1)
 #define NF_CODE_ACCESS(code) ((code) >> 2 & 7)
 #define NF_CODE_TYPE(code) ((code)&3)
+
+/* The common steps, as X(op, access, type). The interpreter has a handler for each, written out for
+ * a whole tile; all other steps share a slower one, number 0. */
+/* clang-format off */
+#define NF_EACH_TYPE(X, op) X(op, VECTOR, F32) X(op, VECTOR, F16) X(op, VECTOR, BF16)
+#define NF_HANDLERS(X) \
+    NF_EACH_TYPE(X, LOAD) NF_EACH_TYPE(X, WRITE) NF_EACH_TYPE(X, STORE) \
+    NF_EACH_TYPE(X, ADD) NF_EACH_TYPE(X, MUL) NF_EACH_TYPE(X, MUL_OFFSET) \
+    X(ADD, REPEATED, ANY) X(SUB, REPEATED, ANY) X(MUL, REPEATED, ANY) X(DIV_STD, REPEATED, ANY) \
+    X(ADD, UNIFORM, ANY) X(SUB, UNIFORM, ANY) X(MUL, UNIFORM, ANY) X(DIV_STD, UNIFORM, ANY) \
+    X(ADD, SCALAR, ANY) X(MUL, SCALAR, ANY) \
+    X(ADD, NONE, ANY) X(SUB, NONE, ANY) X(MUL, NONE, ANY) X(RELU, NONE, ANY) X(SILU, NONE, ANY) \
+    X(GELU, NONE, ANY) X(GELU_TANH, NONE, ANY) X(ROUND_F16, NONE, ANY) X(ROUND_BF16, NONE, ANY)
+/* clang-format on */
+
+#define NF_HANDLER(op, access, type) NF_HANDLER_##op##_##access##_##type
+#define NF_HANDLER_ENUMERATOR(op, access, type) NF_HANDLER(op, access, type),
+enum { NF_HANDLER_OF_ANY_STEP, NF_HANDLERS(NF_HANDLER_ENUMERATOR) };
 
 /* A compiled instance packs a few codes into a number, the first lowest. */
 enum { NF_PACKED_CODES = 5 };
@@ -92,7 +110,8 @@ typedef struct nf_launch_tensor {
 } nf_launch_tensor;
 
 typedef struct nf_launch_step {
-    nf_u32 code;
+    unsigned short code;
+    unsigned char handler, tensor;
     float a, b;
 } nf_launch_step;
 

@@ -57,6 +57,7 @@ static nf_status plan_split(nf_gpu_device *device, const nf_pass *pass, nf_addre
     nf_gpu_launch *merge = add_launch(p);
     NF_TRY(nf_shape_merge(device, pass, parts, merge));
     nf_bind_pass(device, &merging, &merged, merge);
+    merge->overlaps = true;
     if (!nf_pass_applies(pass))
         return NF_OK;
 
@@ -64,6 +65,7 @@ static nf_status plan_split(nf_gpu_device *device, const nf_pass *pass, nf_addre
     NF_TRY(shape(device, pass, true, apply));
     nf_bind_pass(device, pass, &merged, apply);
     apply->argument.flags |= NF_FLAG_REVERSE;
+    apply->overlaps = true;
     return NF_OK;
 }
 

@@ -55,6 +55,16 @@ static inline int nf_vector_length(const nf_pass *pass, int64_t run)
     return pass->x.dtype != NF_F32 && run % 8 == 0 ? 8 : run % 4 == 0 ? 4 : 1;
 }
 
+/* Code that loads every vector of a tile also serves a tensor in which they are all the same. */
+static inline nf_u32 nf_widened(nf_u32 code)
+{
+    const nf_u32 access = NF_CODE_ACCESS(code);
+    const nf_u32 wider = access == NF_ACCESS_REPEATED  ? NF_ACCESS_VECTOR
+                         : access == NF_ACCESS_UNIFORM ? NF_ACCESS_SCALAR
+                                                       : access;
+    return NF_CODE(NF_CODE_OP(code), wider, NF_CODE_TYPE(code));
+}
+
 /* Whether steps follow the statistic on whole tiles. */
 static inline bool nf_pass_applies(const nf_pass *pass)
 {

@@ -96,15 +96,23 @@ static void choose_teams(const nf_gpu_device *device, int64_t max_threads, tilin
     const int64_t tiles = tiles_in_group(t), warp = device->warp;
     const int64_t max_cluster = device->max_cluster;
     if (tiles <= (max_cluster ? SHARING_THREADS : max_threads)) {
-        const bool whole_block = warp && tiles > warp;
         t->mode = NF_MODE_RESIDENT;
-        t->lanes = t->team = whole_block ? nf_round_up(tiles, warp) : nf_ceil_power_of_two(tiles);
-        t->threads = whole_block ? t->team : packed_threads(device, max_threads);
+        if (warp && tiles > warp) {
+            /* Teams of part of a warp more share a block, so that few lanes are idle. */
+            t->team = nf_round_up(tiles, tiles <= 2 * warp   ? warp / 4
+                                         : tiles <= 4 * warp ? warp / 2
+                                                             : warp);
+            t->threads = t->team * warp / nf_min(t->team & -t->team, warp);
+        } else {
+            t->team = nf_ceil_power_of_two(tiles);
+            t->threads = packed_threads(device, max_threads);
+        }
+        t->lanes = t->team;
         if (t->axis == NF_R1 && t->size[NF_R0] == 1)
             t->step = nf_min(t->team, t->size[NF_R1]);
         return;
     }
-    if (tiles <= max_cluster * SHARING_THREADS) {
+    if (max_cluster && warp && tiles <= max_cluster * SHARING_THREADS) {
         const int64_t blocks = nf_min(nf_ceil_div(tiles, PART_THREADS), max_cluster);
         t->mode = NF_MODE_CLUSTER;
         t->threads = nf_round_up(nf_ceil_div(tiles, blocks), warp);

@@ -1,19 +1,17 @@
 /* What a kernel knows of its chain: nothing until run time, or, in a compiled instance (see
  * gpu_common/instances.h), the constants NF_MODE, NF_STATISTIC, NF_BEFORE and NF_AFTER. */
 
-NF_FN bool is_compiled(void)
-{
-    return NF_BEFORE != 0;
-}
+/* A constant, so that compilers drop the other kind of code before they optimize it. */
+enum { NF_COMPILED = NF_BEFORE != 0 };
 
 NF_FN int mode_of(const nf_launch *launch)
 {
-    return is_compiled() ? NF_MODE : (int)launch->mode;
+    return NF_COMPILED ? NF_MODE : (int)launch->mode;
 }
 
 NF_FN int statistic_of(const nf_launch *launch)
 {
-    return is_compiled() ? NF_STATISTIC : (int)launch->statistic;
+    return NF_COMPILED ? NF_STATISTIC : (int)launch->statistic;
 }
 
 NF_FN bool measures(const nf_launch *launch)
@@ -26,37 +24,60 @@ NF_FN bool applies(const nf_launch *launch)
 {
     if (mode_of(launch) == NF_MODE_PARTIAL)
         return false;
-    return is_compiled() || (launch->flags & NF_FLAG_APPLIES);
+    return NF_COMPILED || (launch->flags & NF_FLAG_APPLIES);
 }
 
-/* How far a thread has come in the steps and their tensors. */
-typedef struct nf_progress {
-    int step, tensor;
-} nf_progress;
-
-/* Runs the steps before the statistic, or those `after` it. The final store is always one of the
- * latter. A compiled chain has up to five steps on each side, and that store. */
-NF_FN void run_steps(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
-                     bool after, bool dry, nf_progress *done, float *v)
+/* How many of a compiled chain's first `count` codes are steps, or steps with a tensor. */
+NF_FN int count_steps(nf_u64 codes, int count, bool with_tensor)
 {
-    if (!is_compiled()) {
-        const int end = after ? launch->step_count : launch->steps_before;
-        interpret(launch, buffers, place, done->step, end, &done->tensor, dry, v);
-        done->step = end;
+    int steps = 0;
+    NF_UNROLL
+    for (int i = 0; i < count; i++)
+        steps += (with_tensor ? NF_CODE_ACCESS(NF_CODE_AT(codes, i)) : NF_CODE_AT(codes, i)) != 0;
+    return steps;
+}
+
+/* A compiled chain reads its small operands after the statistic, such as a channel's weight, at the
+ * start: the wait for them then overlaps the wait for x. */
+NF_FN void hold_operands(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
+                         nf_held *held)
+{
+    NF_UNROLL
+    for (int i = 0; i < NF_PACKED_CODES; i++) {
+        const nf_u32 code = NF_CODE_AT(NF_AFTER, i);
+        const int tensor =
+            count_steps(NF_BEFORE, NF_PACKED_CODES, true) + count_steps(NF_AFTER, i, true);
+        if (is_read_once(NF_CODE_ACCESS(code)))
+            fetch(NF_CODE_ACCESS(code), NF_CODE_TYPE(code),
+                  cursor_of(launch, buffers, tensor, place), 0, held[i].t);
+    }
+}
+
+/* Runs the steps before the statistic, or those `after` it, which end with the write of y. */
+NF_FN void run_steps(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
+                     bool after, const nf_held *held, bool dry, float *v)
+{
+    if (!NF_COMPILED) {
+        interpret(launch, buffers, place, after ? launch->steps_before : 0,
+                  after ? launch->step_count : launch->steps_before, dry, v);
         return;
     }
-#define NF_RUN(code) compiled_step(launch, buffers, place, code, &done->step, &done->tensor, dry, v)
-#define NF_RUN_ALL(codes)                                                                          \
-    NF_RUN(NF_CODE_AT(codes, 0)), NF_RUN(NF_CODE_AT(codes, 1)), NF_RUN(NF_CODE_AT(codes, 2)),      \
-        NF_RUN(NF_CODE_AT(codes, 3)), NF_RUN(NF_CODE_AT(codes, 4))
+    int step = after ? count_steps(NF_BEFORE, NF_PACKED_CODES, false) : 0;
+    int tensor = after ? count_steps(NF_BEFORE, NF_PACKED_CODES, true) : 0;
+    /* Not a loop: the compiler drops what a step doesn't need only if it sees each code at once. */
+#define NF_RUN(code, operand)                                                                      \
+    compiled_step(launch, buffers, place, code, &step, &tensor, operand, dry, v)
+#define NF_RUN_BEFORE(i) NF_RUN(NF_CODE_AT(NF_BEFORE, i), 0)
+#define NF_RUN_AFTER(i) NF_RUN(NF_CODE_AT(NF_AFTER, i), held + i)
     if (after) {
-        NF_RUN_ALL(NF_AFTER);
+        NF_RUN_AFTER(0), NF_RUN_AFTER(1), NF_RUN_AFTER(2), NF_RUN_AFTER(3), NF_RUN_AFTER(4);
         /* y has the dtype of x, which the first step loads. */
-        NF_RUN(NF_CODE(NF_OP_STORE, NF_ACCESS_VECTOR, NF_CODE_TYPE(NF_CODE_AT(NF_BEFORE, 0))));
+        NF_RUN(NF_CODE(NF_OP_WRITE, NF_ACCESS_VECTOR, NF_CODE_TYPE(NF_CODE_AT(NF_BEFORE, 0))), 0);
     } else {
-        NF_RUN_ALL(NF_BEFORE);
+        NF_RUN_BEFORE(0), NF_RUN_BEFORE(1), NF_RUN_BEFORE(2), NF_RUN_BEFORE(3), NF_RUN_BEFORE(4);
     }
-#undef NF_RUN_ALL
+#undef NF_RUN_AFTER
+#undef NF_RUN_BEFORE
 #undef NF_RUN
 }
 

@@ -31,9 +31,9 @@ NF_FN nf_strip strip_of(const nf_launch *launch)
     strip.place.at[NF_AT_K2] = 0;
     strip.place.at[NF_AT_R0] = first_row + strip.height;
     strip.place.at[NF_AT_R1] = index * launch->lanes.value + strip.lane;
-    strip.place.valid = 0;
     const bool busy = strip.height < launch->step && strip.place.at[NF_AT_R1] < launch->inner.value;
     strip.end = busy ? min(first_row + launch->full, launch->items) : 0;
+    strip.place.valid = strip.place.at[NF_AT_R0] < strip.end;
     return strip;
 }
 
@@ -74,10 +74,9 @@ NF_FN void measure_columns(const nf_launch *launch, const nf_buffers *buffers,
     NF_NO_UNROLL
     for (nf_u32 row = strip->place.at[NF_AT_R0]; row < strip->end; row += advance) {
         const nf_place place = tile_at(launch, strip, row);
-        nf_progress done = {0, 0};
         float v[NF_TILE] = {0};
         prefetch_tile(launch, buffers, strip, row + advance);
-        run_steps(launch, buffers, &place, false, launch->flags & NF_FLAG_APPLIES, &done, v);
+        run_steps(launch, buffers, &place, false, 0, launch->flags & NF_FLAG_APPLIES, v);
         add_to_tally(statistic, &tally, v, place.valid);
     }
     NF_UNROLL
@@ -137,7 +136,7 @@ NF_FN void settle_groups(const nf_launch *launch, const nf_buffers *buffers, con
 }
 
 NF_FN void apply_columns(const nf_launch *launch, const nf_buffers *buffers, const nf_strip *strip,
-                         NF_SHARED const nf_record *table)
+                         const nf_held *held, NF_SHARED const nf_record *table)
 {
     nf_affine affines[NF_VEC];
     NF_UNROLL
@@ -150,21 +149,20 @@ NF_FN void apply_columns(const nf_launch *launch, const nf_buffers *buffers, con
     NF_NO_UNROLL
     for (nf_u32 row = strip->place.at[NF_AT_R0]; row < strip->end; row += advance) {
         const nf_place place = tile_at(launch, strip, row);
-        nf_progress done = {0, 0};
         float v[NF_TILE] = {0};
         prefetch_tile(launch, buffers, strip, row + advance);
-        if (is_compiled()) {
-            run_steps(launch, buffers, &place, false, false, &done, v);
+        if (NF_COMPILED) {
+            run_steps(launch, buffers, &place, false, held, false, v);
             normalize_tile(statistic_of(launch), affines, 1, NF_VEC, v);
-            run_steps(launch, buffers, &place, true, false, &done, v);
-            continue;
-        }
-        /* The same as a loop, so that this holds the interpreter once. */
-        NF_NO_UNROLL
-        for (int after = 0; after <= 1; after++) {
-            run_steps(launch, buffers, &place, after, false, &done, v);
-            if (!after)
-                normalize_tile(statistic_of(launch), affines, 1, NF_VEC, v);
+            run_steps(launch, buffers, &place, true, held, false, v);
+        } else {
+            /* The same as a loop, so that this holds the interpreter once. */
+            NF_NO_UNROLL
+            for (int after = 0; after <= 1; after++) {
+                run_steps(launch, buffers, &place, after, held, false, v);
+                if (!after)
+                    normalize_tile(statistic_of(launch), affines, 1, NF_VEC, v);
+            }
         }
     }
 }
@@ -173,14 +171,18 @@ NF_FN void columns(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED
 {
     NF_SHARED nf_record *table = (NF_SHARED nf_record *)shared;
     const nf_strip strip = strip_of(launch);
-    if (mode_of(launch) == NF_MODE_GIVEN)
+    nf_held held[NF_PACKED_CODES];
+    hold_operands(launch, buffers, &strip.place, held);
+    if (mode_of(launch) == NF_MODE_GIVEN) {
         prefetch_tile(launch, buffers, &strip, strip.place.at[NF_AT_R0]);
-    else
+        wait_for_last_launch();
+    } else {
         measure_columns(launch, buffers, &strip, table);
+    }
     if (mode_of(launch) != NF_MODE_GIVEN || NF_COMPACT)
         fold_lines(launch, mode_of(launch) == NF_MODE_GIVEN ? 1 : launch->step, table);
     settle_groups(launch, buffers, &strip, table);
     block_barrier();
     if (applies(launch) && strip.end > 0)
-        apply_columns(launch, buffers, &strip, table);
+        apply_columns(launch, buffers, &strip, held, table);
 }

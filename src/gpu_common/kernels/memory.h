@@ -84,20 +84,31 @@ NF_FN void store_value(int type, nf_pointer to, float v)
  * conditional, so that the loads of a tile's vectors are all in flight together. */
 NF_FN void load_vector(int type, nf_pointer from, bool inside, float *t)
 {
-#if NF_VEC == 1
-    nf_u32 word = 0;
-    if (inside)
-        word = type == NF_TYPE_F32 ? *(NF_GLOBAL const nf_u32 *)from
-                                   : *(NF_GLOBAL const unsigned short *)from;
-    t[0] = type == NF_TYPE_F32 ? float_of_bits(word) : unpack(type, word, 0);
-#else
     nf_u32 words[NF_VEC] = {0};
-    if (inside)
-        load_words(from, type == NF_TYPE_F32 ? NF_VEC : NF_VEC / 2, words);
-    NF_UNROLL
-    for (int i = 0; i < NF_VEC; i++)
-        t[i] = type == NF_TYPE_F32 ? float_of_bits(words[i]) : unpack(type, words[i / 2], i % 2);
+#if NF_VEC == 1
+    if (inside && type == NF_TYPE_F32)
+        words[0] = *(NF_GLOBAL const nf_u32 *)from;
+    if (inside && type != NF_TYPE_F32)
+        words[0] = *(NF_GLOBAL const unsigned short *)from;
+#else
+    if (inside && type == NF_TYPE_F32)
+        load_words(from, NF_VEC, words);
+    if (inside && type != NF_TYPE_F32)
+        load_words(from, NF_VEC / 2, words);
 #endif
+    if (type == NF_TYPE_F32) {
+        NF_UNROLL
+        for (int i = 0; i < NF_VEC; i++)
+            t[i] = float_of_bits(words[i]);
+    } else if (type == NF_TYPE_F16) {
+        NF_UNROLL
+        for (int i = 0; i < NF_VEC; i++)
+            t[i] = unpack(NF_TYPE_F16, words[i / 2], i % 2);
+    } else {
+        NF_UNROLL
+        for (int i = 0; i < NF_VEC; i++)
+            t[i] = unpack(NF_TYPE_BF16, words[i / 2], i % 2);
+    }
 }
 
 NF_FN void store_vector(int type, nf_pointer to, bool inside, const float *v)

@@ -37,6 +37,8 @@ NF_FN void merge(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED f
     const bool inside = group < launch->groups;
     const nf_place place = place_of_group(launch, group);
 
+    let_next_launch_start();
+    wait_for_last_launch();
     table[thread] = empty_record(family);
     if (inside)
         table[thread] =

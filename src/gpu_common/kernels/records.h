@@ -169,24 +169,18 @@ NF_FN void move_running(const nf_launch *launch, const nf_buffers *buffers, int 
 NF_FN void finish_reduction(const nf_launch *launch, const nf_buffers *buffers,
                             const nf_place *place, float v)
 {
-    int tensor = 0;
     NF_NO_UNROLL
-    for (nf_u32 index = 0; index < launch->step_count; index++) {
+    for (nf_u32 index = launch->steps_before; index < launch->step_count; index++) {
         const nf_launch_step step = launch->steps[index];
-        const bool has_tensor = NF_CODE_ACCESS(step.code) != NF_ACCESS_NONE;
-        if (index >= launch->steps_before) {
-            const int op = NF_CODE_OP(step.code), type = NF_CODE_TYPE(step.code);
-            float t = step.b;
-            if (has_tensor) {
-                const nf_pointer at = address_of(launch, buffers, tensor, place);
-                if (op == NF_OP_STORE)
-                    store_value(type, at, v);
-                else
-                    t = load_value(type, at);
-            }
-            compute(op == NF_OP_STORE ? rounding_of(type) : op, 1, &v, step.a, &t);
-        }
-        tensor += has_tensor;
+        const int op = NF_CODE_OP(step.code), type = NF_CODE_TYPE(step.code);
+        const nf_pointer at = address_of(launch, buffers, step.tensor, place);
+        float t = step.b;
+        if (writes(op))
+            store_value(type, at, v);
+        else if (NF_CODE_ACCESS(step.code) != NF_ACCESS_NONE)
+            t = load_value(type, at);
+        if (op != NF_OP_WRITE)
+            compute(arithmetic_of(op, type), 1, &v, step.a, &t);
     }
 }
 

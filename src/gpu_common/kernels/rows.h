@@ -96,8 +96,10 @@ NF_FN void measure_rows(const nf_launch *launch, const nf_buffers *buffers, NF_S
                         nf_record *records)
 {
     const int mode = mode_of(launch), statistic = statistic_of(launch);
-    const nf_team team = team_of(launch->width, shared);
     const bool whole = rows > 1 || mode == NF_MODE_RESIDENT;
+    nf_u32 thread = thread_index();
+    const nf_u32 lane = whole ? take(&thread, launch->lanes) : measures(launch) ? thread : 0;
+    const nf_team team = team_of(launch->width, lane, shared);
     const float count = whole ? launch->length : values_in_part(launch, part);
     team_records(&team, rows, statistic, v, place->valid, count, records);
 #ifdef NF_HAS_CLUSTERS
@@ -140,22 +142,25 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
     nf_u32 part;
     const nf_place place = place_in_rows(launch, rows, &part);
     const bool dry = mode_of(launch) == NF_MODE_PARTIAL && (launch->flags & NF_FLAG_APPLIES);
-    nf_progress done = {0, 0};
+    nf_held held[NF_PACKED_CODES];
     float v[NF_TILE] = {0};
+    if (mode_of(launch) == NF_MODE_GIVEN)
+        wait_for_last_launch();
 
-    if (is_compiled() || NF_COMPACT) {
-        run_steps(launch, buffers, &place, false, dry, &done, v);
+    if (NF_COMPILED || NF_COMPACT) {
+        run_steps(launch, buffers, &place, false, held, dry, v);
+        hold_operands(launch, buffers, &place, held);
         rows_statistic(launch, buffers, shared, rows, &place, part, v);
         if (applies(launch))
-            run_steps(launch, buffers, &place, true, false, &done, v);
-        return;
-    }
-    /* The same as a loop, so that the kernel holds the interpreter once. */
-    NF_NO_UNROLL
-    for (int after = 0; after <= (int)applies(launch); after++) {
-        run_steps(launch, buffers, &place, after, dry, &done, v);
-        if (!after)
-            rows_statistic(launch, buffers, shared, rows, &place, part, v);
+            run_steps(launch, buffers, &place, true, held, false, v);
+    } else {
+        /* The same as a loop, so that the kernel holds the interpreter once. */
+        NF_NO_UNROLL
+        for (int after = 0; after <= (int)applies(launch); after++) {
+            run_steps(launch, buffers, &place, after, held, dry, v);
+            if (!after)
+                rows_statistic(launch, buffers, shared, rows, &place, part, v);
+        }
     }
 }
 

@@ -44,8 +44,8 @@ NF_FN void thread_maxima(int rows, float sign, const float *v, int valid, float 
 }
 
 /* Sums what the statistic sums: for moments, the deviations from `centers`. */
-NF_FN void thread_sums(int rows, int statistic, const float *centers, const float *v, int valid,
-                       float *sums)
+NF_FN void sum_terms(int rows, int statistic, const float *centers, const float *v, int valid,
+                     float *sums)
 {
     NF_UNROLL
     for (int r = 0; r < rows; r++)
@@ -69,6 +69,18 @@ NF_FN void thread_sums(int rows, int statistic, const float *centers, const floa
         }
         sums[j % rows] += j < valid ? sum : 0.0f;
     }
+}
+
+/* Chooses once for the tile, and not for each vector. */
+NF_FN void thread_sums(int rows, int statistic, const float *centers, const float *v, int valid,
+                       float *sums)
+{
+    if (statistic == NF_STAT_MOMENTS)
+        sum_terms(rows, NF_STAT_MOMENTS, centers, v, valid, sums);
+    else if (statistic == NF_STAT_RMS)
+        sum_terms(rows, NF_STAT_RMS, centers, v, valid, sums);
+    else
+        sum_terms(rows, statistic, centers, v, valid, sums);
 }
 
 /* Each row's sum of deviations from its center, and after those the sums of their squares. */

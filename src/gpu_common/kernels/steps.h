@@ -34,6 +34,11 @@ NF_FN bool is_broadcast(int access)
     return access == NF_ACCESS_SCALAR || access == NF_ACCESS_UNIFORM;
 }
 
+NF_FN bool is_read_once(int access)
+{
+    return access == NF_ACCESS_REPEATED || access == NF_ACCESS_UNIFORM;
+}
+
 /* The operands of vector j. */
 NF_FN void fetch(int access, int type, nf_cursor from, int j, float *t)
 {
@@ -67,21 +72,41 @@ NF_FN void put(int access, int type, nf_cursor to, int j, const float *v)
     }
 }
 
-/* A step written out for the whole tile. The first three arguments must be constants. */
+NF_FN bool writes(int op)
+{
+    return op == NF_OP_STORE || op == NF_OP_WRITE;
+}
+
+/* What a step does to the value. */
+NF_FN int arithmetic_of(int op, int type)
+{
+    return op == NF_OP_STORE ? rounding_of(type) : op;
+}
+
+/* A step's tensor, or for a step without one a cursor that is never followed. In a `dry` run
+ * stores only round. */
+NF_FN nf_cursor cursor_for(const nf_launch *launch, const nf_buffers *buffers, int op, int tensor,
+                           const nf_place *place, bool dry)
+{
+    nf_cursor cursor = cursor_of(launch, buffers, tensor, place);
+    cursor.valid = op == NF_OP_STORE && dry ? 0 : cursor.valid;
+    return cursor;
+}
+
+/* A step written out for the whole tile. `op` and `access` must be constants. */
 NF_FN void whole_tile(int op, int access, int type, nf_cursor cursor, float a, float b, float *v)
 {
-    const bool once = access == NF_ACCESS_REPEATED || access == NF_ACCESS_UNIFORM;
     float t[NF_VEC];
     NF_UNROLL
     for (int i = 0; i < NF_VEC; i++)
         t[i] = b;
     NF_UNROLL
     for (int j = 0; j < NF_VECTORS; j++) {
-        if (op == NF_OP_STORE)
+        if (writes(op))
             put(access, type, cursor, j, v + j * NF_VEC);
-        else if (access != NF_ACCESS_NONE && (j == 0 || !once))
+        else if (access != NF_ACCESS_NONE && (j == 0 || !is_read_once(access)))
             fetch(access, type, cursor, j, t);
-        compute(op, NF_VEC, v + j * NF_VEC, a, t);
+        compute(arithmetic_of(op, type), NF_VEC, v + j * NF_VEC, a, t);
     }
 }
 
@@ -98,12 +123,12 @@ NF_FN void by_quarters(int op, int access, int type, nf_cursor cursor, float a, 
         }
         NF_UNROLL
         for (int j = 0; j < NF_VECTORS / 4; j++) {
-            if (op == NF_OP_STORE)
+            if (writes(op))
                 put(NF_ACCESS_STRIDED, type, cursor, first + j, head + j * NF_VEC);
             else if (access != NF_ACCESS_NONE)
                 fetch(access, type, cursor, first + j, t + j * NF_VEC);
         }
-        compute(op, NF_QUARTER, head, a, t);
+        compute(arithmetic_of(op, type), NF_QUARTER, head, a, t);
         NF_UNROLL
         for (int i = 0; i < NF_TILE - NF_QUARTER; i++)
             v[i] = v[i + NF_QUARTER];
@@ -113,109 +138,55 @@ NF_FN void by_quarters(int op, int access, int type, nf_cursor cursor, float a, 
     }
 }
 
-NF_FN void whole_tile_of_any_type(int op, int access, int type, nf_cursor cursor, float a, float *v)
+/* Runs the steps [first, end). */
+NF_FN void interpret(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
+                     int first, int end, bool dry, float *v)
 {
-    if (type == NF_TYPE_BF16)
-        whole_tile(op, access, NF_TYPE_BF16, cursor, a, 0.0f, v);
-    else if (type == NF_TYPE_F32)
-        whole_tile(op, access, NF_TYPE_F32, cursor, a, 0.0f, v);
-    else
-        whole_tile(op, access, NF_TYPE_F16, cursor, a, 0.0f, v);
-}
+#define NF_CASE(op, access, known)                                                                 \
+    case NF_HANDLER(op, access, known):                                                            \
+        whole_tile(NF_OP_##op, NF_ACCESS_##access, NF_TYPE_##known ? NF_TYPE_##known : type,       \
+                   cursor_for(launch, buffers, NF_OP_##op, step.tensor, place, dry), step.a,       \
+                   step.b, v);                                                                     \
+        break;
 
-/* Runs the step if it is one of the common ones with a tensor. */
-NF_FN bool common_tensor_step(int op, int access, int type, nf_cursor cursor, float a, float *v)
-{
-    const bool vectors = NF_VEC == 1 || access == NF_ACCESS_VECTOR || access == NF_ACCESS_REPEATED;
-    const bool scalars = NF_VEC > 1 && is_broadcast(access);
-    if (vectors && op == NF_OP_LOAD)
-        whole_tile_of_any_type(NF_OP_LOAD, NF_ACCESS_VECTOR, type, cursor, a, v);
-    else if (vectors && op == NF_OP_STORE)
-        whole_tile_of_any_type(NF_OP_STORE, NF_ACCESS_VECTOR, type, cursor, a, v);
-    else if (vectors && op == NF_OP_MUL)
-        whole_tile_of_any_type(NF_OP_MUL, NF_ACCESS_VECTOR, type, cursor, a, v);
-    else if (vectors && op == NF_OP_ADD)
-        whole_tile_of_any_type(NF_OP_ADD, NF_ACCESS_VECTOR, type, cursor, a, v);
-    else if (vectors && op == NF_OP_MUL_OFFSET)
-        whole_tile_of_any_type(NF_OP_MUL_OFFSET, NF_ACCESS_VECTOR, type, cursor, a, v);
-    else if (scalars && op == NF_OP_MUL)
-        whole_tile_of_any_type(NF_OP_MUL, NF_ACCESS_SCALAR, type, cursor, a, v);
-    else if (scalars && op == NF_OP_ADD)
-        whole_tile_of_any_type(NF_OP_ADD, NF_ACCESS_SCALAR, type, cursor, a, v);
-    else
-        return false;
-    return true;
-}
-
-/* Runs the step if it is one of the common ones without a tensor. */
-NF_FN bool common_plain_step(int op, nf_cursor none, float a, float b, float *v)
-{
-#define NF_CASE(ID)                                                                                \
-    case NF_OP_##ID:                                                                               \
-        whole_tile(NF_OP_##ID, NF_ACCESS_NONE, NF_TYPE_F32, none, a, b, v);                        \
-        return true;
-
-    switch (op) {
-        NF_CASE(RELU)
-        NF_CASE(SILU)
-        NF_CASE(GELU)
-        NF_CASE(ADD)
-        NF_CASE(MUL)
-        NF_CASE(ROUND_BF16)
-        NF_CASE(ROUND_F16)
-    default:
-        return op == NF_OP_STORE; /* the rounding of an f32 store, which is nothing */
+    NF_NO_UNROLL
+    for (int index = first; index < end; index++) {
+        const nf_launch_step step = launch->steps[index];
+        const int op = NF_CODE_OP(step.code), type = NF_CODE_TYPE(step.code);
+        switch (NF_COMPACT ? NF_HANDLER_OF_ANY_STEP : step.handler) {
+            NF_HANDLERS(NF_CASE)
+        default:
+            by_quarters(op, NF_CODE_ACCESS(step.code), type,
+                        cursor_for(launch, buffers, op, step.tensor, place, dry), step.a, step.b,
+                        v);
+        }
     }
 #undef NF_CASE
 }
 
-/* Runs steps [first, end), whose first tensor is *tensor. In a `dry` run stores only round. */
-NF_FN void interpret(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
-                     int first, int end, int *tensor, bool dry, float *v)
-{
-    bool stored = false; /* a store takes two turns: it writes, and then it rounds */
-    NF_NO_UNROLL
-    for (int index = first; index < end;) {
-        const nf_launch_step step = launch->steps[index];
-        const int type = NF_CODE_TYPE(step.code);
-        int op = NF_CODE_OP(step.code), access = NF_CODE_ACCESS(step.code);
-        if (op == NF_OP_STORE && (stored || dry)) {
-            op = rounding_of(type);
-            access = NF_ACCESS_NONE;
-            ++*tensor;
-        }
-        stored =
-            op == NF_OP_STORE && access != NF_ACCESS_NONE && index + 1 < (int)launch->step_count;
+/* An operand that one read serves for the whole tile. */
+typedef struct nf_held {
+    float t[NF_VEC];
+} nf_held;
 
-        nf_cursor cursor = {0};
-        bool done;
-        if (access != NF_ACCESS_NONE) {
-            cursor = cursor_of(launch, buffers, *tensor, place);
-            done = !NF_COMPACT && common_tensor_step(op, access, type, cursor, step.a, v);
-            *tensor += !stored;
-        } else {
-            done =
-                NF_COMPACT ? op == NF_OP_STORE : common_plain_step(op, cursor, step.a, step.b, v);
-        }
-        if (!done)
-            by_quarters(op, access, type, cursor, step.a, step.b, v);
-        index += !stored;
-    }
-}
-
-/* One step of a compiled chain, whose `code` is a constant; 0 is no step. */
+/* The next step of a compiled chain, whose `code` is a constant; 0 is no step. If `held` is there,
+ * an operand that is read once has been read into it. */
 NF_FN void compiled_step(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
-                         nf_u32 code, int *index, int *tensor, bool dry, float *v)
+                         nf_u32 code, int *step, int *tensor, const nf_held *held, bool dry,
+                         float *v)
 {
     if (code == 0)
         return;
-    const int op = NF_CODE_OP(code), access = NF_CODE_ACCESS(code), type = NF_CODE_TYPE(code);
-    const float a = launch->steps[*index].a, b = launch->steps[*index].b;
-    const nf_cursor cursor = cursor_of(launch, buffers, *tensor, place);
-    if (op != NF_OP_STORE || !dry)
-        whole_tile(op, access, type, cursor, a, b, v);
-    if (op == NF_OP_STORE)
-        whole_tile(rounding_of(type), NF_ACCESS_NONE, type, cursor, a, b, v);
-    ++*index;
+    const int op = NF_CODE_OP(code), access = NF_CODE_ACCESS(code);
+    const float a = launch->steps[*step].a, b = launch->steps[*step].b;
+    if (held && is_read_once(access)) {
+        NF_UNROLL
+        for (int j = 0; j < NF_VECTORS; j++)
+            compute(op, NF_VEC, v + j * NF_VEC, a, held->t);
+    } else {
+        whole_tile(op, access, NF_CODE_TYPE(code),
+                   cursor_for(launch, buffers, op, *tensor, place, dry), a, b, v);
+    }
+    ++*step;
     *tensor += access != NF_ACCESS_NONE;
 }
