@@ -4,6 +4,7 @@
 #include <math.h>
 
 #define NF_FN static __device__ __forceinline__
+#define NF_BETWEEN_BARRIERS NF_FN
 #define NF_GLOBAL
 #define NF_SHARED
 #define NF_UNROLL _Pragma("unroll")

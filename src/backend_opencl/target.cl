@@ -5,15 +5,17 @@
 #define NF_FN static inline __attribute__((always_inline))
 #define NF_GLOBAL __global
 #define NF_SHARED __local
+#define NF_UNROLL _Pragma("unroll")
 #define NF_NO_UNROLL _Pragma("unroll 1")
 
-/* NF_COMPACT is for CPU devices. They have no registers to keep a tile in, and take far longer to
- * compile code that is written out. PoCL can take minutes over barriers that a path may skip, so
- * compact kernels go through every one. */
+/* The host sets NF_COMPACT for CPU devices, whose kernels are shaped for PoCL's compiler. It can
+ * take minutes over a barrier that a path may skip, and it adds barriers of its own to the inner
+ * loops that it sees. So compact kernels go through every barrier, keep the work between barriers
+ * in functions of its own, and leave out the interpreter's handlers. */
 #if NF_COMPACT
-#define NF_UNROLL NF_NO_UNROLL
+#define NF_BETWEEN_BARRIERS static __attribute__((noinline))
 #else
-#define NF_UNROLL _Pragma("unroll")
+#define NF_BETWEEN_BARRIERS NF_FN
 #endif
 
 #define NF_EACH_BUFFER(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11)

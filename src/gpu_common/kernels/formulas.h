@@ -175,7 +175,7 @@ NF_FN float op_load(float v, float a, float t)
 
 /* Applies `op` to `count` values. t holds each one's operand, or the step's b. A store does
  * nothing here. */
-NF_FN void compute(int op, int count, float *v, float a, const float *t)
+NF_BETWEEN_BARRIERS void compute(int op, int count, float *v, float a, const float *t)
 {
 #define NF_CASE(ID, name, formula)                                                                 \
     case NF_OP_##ID:                                                                               \

@@ -190,8 +190,8 @@ NF_FN bool has_group_outputs(const nf_launch *launch, int statistic)
 }
 
 /* Writes all that a pass gives once for each group. One thread calls it for the group. */
-NF_FN void write_group_outputs(const nf_launch *launch, const nf_buffers *buffers, int statistic,
-                               const nf_place *place, nf_record record)
+NF_BETWEEN_BARRIERS void write_group_outputs(const nf_launch *launch, const nf_buffers *buffers,
+                                             int statistic, const nf_place *place, nf_record record)
 {
     if (launch->flags & NF_FLAG_SAVES)
         store_record(record_address(launch, buffers, place, 0), record);

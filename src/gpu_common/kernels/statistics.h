@@ -28,7 +28,8 @@ NF_FN float vector_sum(int statistic, const float *v)
 
 /* In what follows a thread works on `rows` rows: 1, or one for each of its vectors. */
 
-NF_FN void thread_maxima(int rows, float sign, const float *v, int valid, float *maxima)
+NF_BETWEEN_BARRIERS void thread_maxima(int rows, float sign, const float *v, int valid,
+                                       float *maxima)
 {
     NF_UNROLL
     for (int r = 0; r < rows; r++)
@@ -72,8 +73,8 @@ NF_FN void sum_terms(int rows, int statistic, const float *centers, const float 
 }
 
 /* Chooses once for the tile, and not for each vector. */
-NF_FN void thread_sums(int rows, int statistic, const float *centers, const float *v, int valid,
-                       float *sums)
+NF_BETWEEN_BARRIERS void thread_sums(int rows, int statistic, const float *centers, const float *v,
+                                     int valid, float *sums)
 {
     if (statistic == NF_STAT_MOMENTS)
         sum_terms(rows, NF_STAT_MOMENTS, centers, v, valid, sums);
@@ -84,7 +85,8 @@ NF_FN void thread_sums(int rows, int statistic, const float *centers, const floa
 }
 
 /* Each row's sum of deviations from its center, and after those the sums of their squares. */
-NF_FN void thread_deviations(int rows, const float *centers, const float *v, int valid, float *sums)
+NF_BETWEEN_BARRIERS void thread_deviations(int rows, const float *centers, const float *v,
+                                           int valid, float *sums)
 {
     NF_UNROLL
     for (int r = 0; r < 2 * rows; r++)
@@ -148,7 +150,8 @@ NF_FN void team_records(const nf_team *team, int rows, int statistic, const floa
 }
 
 /* Value i of vector j goes by affines[j % rows + i % columns]; one of the two counts is 1. */
-NF_FN void normalize_tile(int statistic, const nf_affine *affines, int rows, int columns, float *v)
+NF_BETWEEN_BARRIERS void normalize_tile(int statistic, const nf_affine *affines, int rows,
+                                        int columns, float *v)
 {
     if (statistic == NF_STAT_SOFTMAX) {
         NF_UNROLL
@@ -249,7 +252,7 @@ NF_FN void tally_sums(int statistic, nf_tally *tally, const float *v, int valid)
 }
 
 /* Adds a tile, which has at least one valid vector. */
-NF_FN void add_to_tally(int statistic, nf_tally *tally, const float *v, int valid)
+NF_BETWEEN_BARRIERS void add_to_tally(int statistic, nf_tally *tally, const float *v, int valid)
 {
     const int family = family_of(statistic);
     if (family == NF_FAMILY_MOMENTS) {

@@ -94,7 +94,8 @@ NF_FN nf_cursor cursor_for(const nf_launch *launch, const nf_buffers *buffers, i
 }
 
 /* A step written out for the whole tile. `op` and `access` must be constants. */
-NF_FN void whole_tile(int op, int access, int type, nf_cursor cursor, float a, float b, float *v)
+NF_BETWEEN_BARRIERS void whole_tile(int op, int access, int type, nf_cursor cursor, float a,
+                                    float b, float *v)
 {
     float t[NF_VEC];
     NF_UNROLL
@@ -139,8 +140,8 @@ NF_FN void by_quarters(int op, int access, int type, nf_cursor cursor, float a, 
 }
 
 /* Runs the steps [first, end). */
-NF_FN void interpret(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
-                     int first, int end, bool dry, float *v)
+NF_BETWEEN_BARRIERS void interpret(const nf_launch *launch, const nf_buffers *buffers,
+                                   const nf_place *place, int first, int end, bool dry, float *v)
 {
 #define NF_CASE(op, access, known)                                                                 \
     case NF_HANDLER(op, access, known):                                                            \
