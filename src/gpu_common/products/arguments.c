@@ -147,8 +147,8 @@ static void bind_epilogue(const nf_gpu_device *device, const nf_product *product
             launch->buffers[tensors] = view->data;
             argument->tensors[tensors++] = bind_view(device, product, view);
         }
-        argument->steps[argument->step_count++] =
-            (nf_launch_step){(nf_u32)NF_CODE((int)step.op, access, type), step.a, step.b};
+        argument->steps[argument->step_count++] = (nf_launch_step){
+            .code = (unsigned short)NF_CODE((int)step.op, access, type), .a = step.a, .b = step.b};
     }
     argument->channels_last = is_channels_last(&argument->tensors[tensors - 1]);
 }
