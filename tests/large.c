@@ -99,8 +99,47 @@ static void check_large(const void *row)
     trial_close(t);
 }
 
+/* The tensor in the large memory, with the positions of axis 0 as far apart as they can be. */
+static nf_tensor spread_out(const nf_tensor *tensor)
+{
+    nf_tensor far = *memory_or_skip();
+    int64_t room = (int64_t)(nf_tensor_bytes(&far) / nf_dtype_size(tensor->dtype));
+    assert_ok(nf_tensor_wrap(far.memory, far.device, far.data, tensor->dtype, tensor->rank,
+                             tensor->shape, NULL, &far));
+    far.strides[0] = (room - far.strides[0]) / (far.shape[0] - 1) / 64 * 64;
+    return far;
+}
+
+static const test_case far_products[] = {
+    {"linear", .x = {SHAPE(260, 328)}, CHAIN(LINEAR(264))},
+    {"linear_of_few_rows", .x = {SHAPE(3, 328)}, CHAIN(LINEAR(264))},
+    {"convolution", .x = {SHAPE(3, 32, 6, 30)}, CHAIN(CONV(64, 3, 3))},
+};
+
+/* x, the weight and y in turn. In f32 the memory spans 2^32 bytes, and in bf16 2^31 elements. */
+static void products_reach_far_rows(const void *row)
+{
+    for (int turn = 0; turn < 6; turn++) {
+        test_case c = *(const test_case *)row;
+        c.dtype = all_dtypes[turn / 3];
+        trial *t = trial_open(&c);
+        buffer *b = turn % 3 == 0 ? t->x : turn % 3 == 1 ? t->tensors[0][REF_OPERAND] : t->y;
+        nf_tensor near = b->view, far = spread_out(&near);
+        assert_ok(nf_run(t->stream, &near, NULL, 0, &far));
+        b->view = far;
+        assert_ok(nf_run(RUN_ARGUMENTS(t)));
+        b->view = near;
+        assert_ok(nf_run(t->stream, &far, NULL, 0, &near));
+        trial_check(t);
+        trial_close(t);
+    }
+}
+
 void add_large_tests(void)
 {
     for (size_t i = 0; i < COUNT(large_cases); i++)
         add_row_test(NULL, large_cases[i].c.name, check_large, &large_cases[i], LARGE);
+    for (size_t i = 0; i < COUNT(far_products); i++)
+        add_row_test("products_reach_far_rows", far_products[i].name, products_reach_far_rows,
+                     &far_products[i], LARGE);
 }

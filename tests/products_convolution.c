@@ -31,7 +31,7 @@ static void rising_channels(ref_array *weight)
         weight->value[i] *= pow(10, 24.0 * (double)(i - i % per_channel) / (double)count - 12);
 }
 
-/* One each in the first three samples. */
+/* One each at the first three positions of axis 0. */
 static void not_finite(ref_array *x)
 {
     int64_t sample = ref_count(&x->shape) / x->shape.size[0];
@@ -71,6 +71,9 @@ static const test_case small_cases[] = {
     {"gaps_hold_the_bias", .x = {SHAPE(2, 3, 4, 5)}, CHAIN(CONV(4, 1, 2, STRIDE(3, 4), OUTPUT_PADDING(2, 3)))},
     {"padding_beyond_the_kernel", .x = {SHAPE(2, 3, 9, 11)}, CHAIN(CONV(4, 2, 3, PADDING(3, 4)))},
     {"of_one_pixel", .x = {SHAPE(3, 10, 1, 1)}, CHAIN(CONV(6, 4, 4))},
+    {"huge_options_without_effect", .x = {SHAPE(2, 3, 1, 5)},
+     CHAIN(CONV(4, 3, 1, STRIDE(INT32_MAX, 1), DILATION(1, INT32_MAX), OUTPUT_PADDING(5, 4)))},
+    {"padding_cuts_a_long_stride", .x = {SHAPE(2, 3, 3, 3)}, CHAIN(CONV(4, 3, 2, STRIDE(70001, 1000), PADDING(70000, 998)))},
     {"strided_views", .x = {SHAPE(2, 4, 5, 6), .layout = {.gap = {1, 1, 2, 3}, .reversed = AXIS(3), .shift = 1}},
      .y = {.layout = {.spacing = 2, .reversed = AXIS(1)}},
      CHAIN(CONV(6, 3, 2, .operand.layout = {"1302", .gap = {1, 0, 1, 1}, .reversed = AXIS(2)})), .passes = 1},
@@ -84,6 +87,7 @@ static const test_case small_cases[] = {
     {"then_linear", .x = {SHAPE(2, 3, 4, 5), CHANNELS_LAST}, .y = {ROW_MAJOR}, CHAIN(CONV(4, 2, 2), LINEAR(3)), .passes = 2},
     {"in_place", .x = {SHAPE(2, 5, 20, 21), .name = 'x'}, .y = {.name = 'x'}, CHAIN(CONV(5, 3, 3, PADDING(1, 1))), .passes = 2},
     {"infinities_and_nan", .x = {SHAPE(4, 3, 5, 6), .edit = not_finite}, CHAIN(CONV(4, 3, 3, STRIDE(2, 1)))},
+    {"infinite_taps_reach_only_their_outputs", .x = {SHAPE(2, 4, 5, 6)}, CHAIN(CONV(4, 3, 3, .operand.edit = not_finite))},
 
     /* Replaced by algebra */
     {"w3_channels_last", .x = {PLANES(3, 5, 7, 9), CHANNELS_LAST}, CHAIN(W3_STEPS(11)), .passes = 3},

@@ -82,9 +82,10 @@ static nf_status describe_convolution(nf_lowering *state, const nf_step *step,
         shape->in_size[axis] = state->draft.size[NF_PLACE_H + axis];
         shape->out_size[axis] = result->size[result->rank - 2 + axis];
         shape->taps[axis] = weight->shape[2 + axis];
-        shape->stride[axis] = options.stride[axis];
         shape->padding[axis] = options.padding[axis];
-        shape->dilation[axis] = options.dilation[axis];
+        /* One that has no effect may be huge, and would only cost a back end work. */
+        shape->stride[axis] = shape->in_size[axis] > 1 ? options.stride[axis] : 1;
+        shape->dilation[axis] = shape->taps[axis] > 1 ? options.dilation[axis] : 1;
     }
     state->product_layout = is_channels_last(x) ? NF_CHANNELS_LAST : NF_ROW_MAJOR;
     return NF_OK;

@@ -36,8 +36,6 @@ static nf_status measure_launch(nf_plan *plan)
     const nf_backend_table *table = plan->stream->context->table;
     nf_queue *queue = plan->stream->queue;
     size_t bytes = 0;
-    if (plan->launch.is_product && !table->measure_product)
-        return nf_fail(NF_ERROR_UNSUPPORTED, "this back end has no products");
     NF_TRY(plan->launch.is_product ? table->measure_product(queue, &plan->launch.product, &bytes)
                                    : table->measure_pass(queue, &plan->launch.pass, &bytes));
     if (bytes > plan->backend_bytes)

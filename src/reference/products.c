@@ -6,7 +6,7 @@
 #define HALF_ALLOWANCE 1e-4
 #define TF32_ALLOWANCE 2e-3
 
-static int or_one(int value)
+static int64_t or_one(int value)
 {
     return value ? value : 1;
 }
@@ -36,7 +36,7 @@ ref_shape ref_product_result_shape(const ref_step *step, const ref_shape *value)
         int64_t *size = &shape.size[shape.rank - 2 + axis];
         *size = (*size - 1) * or_one(step->stride[axis]) +
                 (step->taps[axis] - 1) * or_one(step->dilation[axis]) + step->output_padding[axis] -
-                2 * step->padding[axis] + 1;
+                2 * (int64_t)step->padding[axis] + 1;
     }
     return shape;
 }
