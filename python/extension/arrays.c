@@ -1,4 +1,4 @@
-/* Views of PyTorch tensors, buffers and DLPack exports. Nothing is copied. */
+/* Views of PyTorch tensors, buffers and DLPack exports. */
 #include "native.h"
 
 #include <string.h>
@@ -27,8 +27,9 @@ enum { DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4 };
 enum { DLPACK_READ_ONLY = 1, DLPACK_COPIED = 2 };
 
 #define NAMES(X)                                                                                   \
-    X(data_ptr)                                                                                    \
-    X(dtype) X(get_device) X(is_cpu) X(is_cuda) X(is_neg) X(requires_grad) X(shape) X(stride)
+    X(clone)                                                                                       \
+    X(data_ptr) X(dtype) X(get_device) X(is_cpu) X(is_cuda) X(is_neg) X(requires_grad) X(shape)    \
+        X(stride)
 
 #define DECLARE(name) PyObject *name;
 static struct {
@@ -237,12 +238,28 @@ static bool view_dlpack(array_view *array)
                        source->rank, source->shape, source->strides, &array->tensor));
 }
 
+/* Weights mapped from an older safetensors file can lie at any address, which PyTorch tolerates. */
+static bool view_aligned_torch(call_state *call, array_view *array)
+{
+    nf_tensor *tensor = &array->tensor;
+    if (!view_torch(call, array->object, tensor))
+        return false;
+    if (array->is_written || (uintptr_t)tensor->data % nf_dtype_size(tensor->dtype) == 0)
+        return true;
+    PyObject *copy = ask(array->object, names.clone);
+    if (!copy)
+        return false;
+    Py_DECREF(array->object);
+    array->object = copy;
+    return view_torch(call, copy, tensor);
+}
+
 static bool view(call_state *call, array_view *array)
 {
     PyObject *type = (PyObject *)Py_TYPE(array->object);
     array->is_torch = type == torch.tensor_type || type == torch.parameter_type;
     if (array->is_torch)
-        return view_torch(call, array->object, &array->tensor);
+        return view_aligned_torch(call, array);
     if (torch.tensor_type &&
         PyType_IsSubtype((PyTypeObject *)type, (PyTypeObject *)torch.tensor_type))
         return refuse(unsupported_error, "%S is a tensor subclass, which may redefine any step",

@@ -178,7 +178,8 @@ static bool report_writes(const call_state *call, const nf_tensor *fresh)
 {
     for (size_t i = 0; i < call->array_count; i++) {
         const array_view *array = &call->arrays[i];
-        if (!array->is_torch || !array->is_written || &array->tensor == fresh)
+        if (!array->is_torch || !array->is_written || array->keeps_version ||
+            &array->tensor == fresh)
             continue;
         PyObject *none = PyObject_CallFunctionObjArgs(torch.written, array->object, NULL);
         if (!none)

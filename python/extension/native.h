@@ -20,6 +20,7 @@ typedef struct array_view {
     PyObject *capsule; /* DLPack's, or NULL */
     Py_buffer buffer;  /* in use if its `obj` is set */
     bool is_torch, is_written;
+    bool keeps_version; /* a write that autograd is not told of */
 } array_view;
 
 typedef struct call_state {

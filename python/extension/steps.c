@@ -167,11 +167,15 @@ static bool read_step(call_state *call, PyObject *spec, int depth, nf_step *step
     double numbers[MAX_NUMBERS] = {0};
     nf_axes axes;
     nf_step inner = {0};
+    const size_t first = call->array_count;
     if (!read_operands(call, PyTuple_GetItem(spec, 1), table[kind].written, operands) ||
         !read_numbers(PyTuple_GetItem(spec, 2), numbers) ||
         !read_axes(PyTuple_GetItem(spec, 3), &axes) ||
         (nested != Py_None && !read_step(call, nested, depth + 1, &inner)))
         return false;
+    /* BatchNorm's backward saves the running statistics, so PyTorch lets them move unnoticed. */
+    for (size_t i = first; kind == STEP_batch_norm_training && i < call->array_count; i++)
+        call->arrays[i].keeps_version = true;
     *step = make_step(kind, operands, numbers, axes, inner);
     return true;
 }

@@ -104,6 +104,12 @@ def test_channels_last_is_kept(device: str) -> None:
         assert y.is_contiguous(memory_format=torch.channels_last)
 
 
+def test_a_weight_at_an_odd_address() -> None:
+    x, weight = torch.randn(4, 6), torch.frombuffer(bytearray(25), dtype=torch.float32, offset=1)
+    weight.copy_(x[0])
+    assert_close(NF.layer_norm(x, (6,), weight), F.layer_norm(x, (6,), x[0]))
+
+
 def test_inplace_out_and_dtype() -> None:
     x, out = torch.randn(SHAPE), torch.empty(0)
     assert NF.sum(x, 1, out=out) is out

@@ -296,6 +296,16 @@ def test_gradients_are_pytorchs() -> None:
     assert_close(torch.vmap(fused)(x[None]), model(x)[None])
 
 
+def test_a_training_call_without_gradients_may_come_before_backward() -> None:
+    model, x = block(), torch.randn(4, 6)
+    fused = fuse(model)
+    with torch.enable_grad():
+        loss = fused(x).sum()
+    fused(x)
+    loss.backward()
+    assert model[1].weight.grad.abs().min() > 0
+
+
 def test_threads_share_a_model(device: str) -> None:
     model = block().eval().requires_grad_(False).to(device)
     inputs = [torch.randn(rows, 6, device=device) for rows in range(1, 33)]
