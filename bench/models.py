@@ -46,10 +46,10 @@ class W4(nn.Module):
         self.scale = nn.Parameter(torch.randn(features))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.norm(self.linear(x))
-        x = x * torch.sigmoid(x)
-        x = x * self.scale
-        return x * torch.sigmoid(x)
+        y: Tensor = self.norm(self.linear(x))
+        y = y * torch.sigmoid(y)
+        y = y * self.scale
+        return y * torch.sigmoid(y)
 
 
 class W5(nn.Module):

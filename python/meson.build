@@ -15,6 +15,7 @@ python.extension_module(
   limited_api: '3.11',
   subdir: 'normfuse',
   install: true,
+  install_tag: 'python-runtime',
 )
 
 install_subdir(

@@ -38,7 +38,7 @@ FUNCTIONS: dict[object, str] = {batch_norm: "batch_norm", instance_norm: "instan
 def check_input(module: Any, shape: Sequence[int]) -> None:
     """Raises unless the module would hand an input of this shape straight to the functional."""
     module._check_input_dim(torch.empty(shape, device="meta"))
-    if isinstance(module, _InstanceNorm) and (
+    if hasattr(module, "_get_no_batch_dim") and (
         len(shape) == module._get_no_batch_dim() or shape[1] != module.num_features
     ):
         raise UnsupportedError("its input has no batch axis, or another number of channels")

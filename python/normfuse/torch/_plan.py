@@ -58,7 +58,7 @@ class Plan:
     outputs: list[Any] = field(default_factory=list)
 
     def run(self, *inputs: Any) -> list[Any] | Error:
-        slots = [*inputs, *self.blanks]
+        slots: list[Any] = [*inputs, *self.blanks]
         # The library would read what was there before the call, and PyTorch what was written.
         for written, read in self.hazards:
             if slots[written].data_ptr() == slots[read].data_ptr():
@@ -155,6 +155,8 @@ class _Planner:
         if dtype is None and len({tensor.dtype for tensor in _values_in(arguments)}) > 1:
             raise UnsupportedError("its tensors have different dtypes")
         dtype = dtype or value.dtype
+        if self.slots[weight.slot].data_ptr() % weight.dtype.itemsize:
+            raise UnsupportedError("its weight is not aligned, and a copy at each call is too slow")
         steps = self.lower(operation, arguments)[1]
         shape = _native.output_shape(value.shape, steps, self.slots)
         self.note_reads([weight, arguments["bias"]])

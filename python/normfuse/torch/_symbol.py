@@ -32,8 +32,8 @@ _OTHERS = ["neg", "pos", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge", "g
 
 
 class Recorder(Protocol):
-    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> "Symbol": ...
-    def call_method(self, name: str, *args: Any, **kwargs: Any) -> "Symbol": ...
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Symbol": ...
+    def call_method(self, name: str, /, *args: Any, **kwargs: Any) -> "Symbol": ...
     def doubt(self, reason: str) -> None: ...
 
 
@@ -83,7 +83,7 @@ class Symbol:
 
     __bool__ = __index__ = __int__ = __float__ = __len__ = __contains__ = _refuse
     __setattr__ = __call__ = __str__ = __format__ = _refuse
-    __hash__ = _refuse  # type: ignore[assignment]
+    __hash__ = _refuse
 
 
 def unpack(value: Any, count: int) -> tuple[Any, ...]:

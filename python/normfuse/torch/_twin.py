@@ -34,7 +34,8 @@ class Family:
             return module
         twin = self._twins.get(id(module))
         if twin is None:
-            twin = self._twins[id(module)] = object.__new__(_twin_class(type(module)))
+            base: Any = type(module)
+            twin = self._twins[id(module)] = object.__new__(_twin_class(base))
             object.__setattr__(twin, "__dict__", vars(module))
             object.__setattr__(twin, "_normfuse", Link(self, module))
         return twin
