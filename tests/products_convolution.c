@@ -111,6 +111,7 @@ static const test_case small_cases[] = {
 static const test_case large_cases[] = {
     {"whole_tiles", .x = {SHAPE(2, 64, 14, 30)}, CHAIN(CONV(128, 3, 3), OP(RELU)), .passes = 1},
     {"whole_tiles_channels_last", .x = {SHAPE(2, 64, 14, 30), CHANNELS_LAST}, F32, CHAIN(CONV(128, 3, 3)), .passes = 1},
+    {"a_tile_for_each_multiprocessor", .x = {SHAPE(2, 16, 93, 98)}, F32, CHAIN(CONV(126, 2, 2))},
     {"ragged_tiles", .x = {SHAPE(1, 37, 5, 150)}, F32, CHAIN(CONV(133, 3, 2), WITH(ADD, FULL))},
     {"upsampling", .x = {SHAPE(2, 40, 17, 19)}, CHAIN(CONV(72, 4, 4, STRIDE(2, 2), PADDING(1, 1)))},
     {"tiles_with_every_option", .x = {SHAPE(2, 48, 13, 21), CHANNELS_LAST}, F32, CHAIN(CONV(140, 3, 4, EVERY_OPTION))},

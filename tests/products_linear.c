@@ -120,16 +120,17 @@ static const test_case small_cases[] = {
      CHAIN(LINEAR(67), WITH(ADD, FULL, .name = 'x'), WITH(STORE, FULL, .name = 'x'), LINEAR(5))},
     {"accumulates_into_y", .x = {SHAPE(21, 37)}, .y = {.name = 'y'}, CHAIN(LINEAR(19), WITH(ADD, FULL, .name = 'y')), .passes = 1},
     {"small_with_infinities_and_nan", .x = {SHAPE(9, 21), .edit = not_finite}, CHAIN(LINEAR(11, .operand.edit = not_finite))},
+    {"shallow_whole_tiles", .x = {SHAPE(256, 40)}, CHAIN(LINEAR(256))},
     {"several_tiles", .x = {SHAPE(136, 72)}, CHAIN(LINEAR(144), OP(RELU))},
 };
 
-/* Large enough for every back end's largest tiles, threads and split operands. */
+/* Large enough for several tiles in each direction, and for threads. */
 #define TILED SHAPE(260, 328)
 
 static const test_case large_cases[] = {
     {"whole_tiles", .x = {SHAPE(256, 512), .spread = 4}, CHAIN(LINEAR(512), W5_TAIL), .passes = 1},
     {"ragged_tiles", .x = {SHAPE(259, 331)}, CHAIN(LINEAR(269), WITH(ADD, FULL), OP(GELU)), .passes = 1},
-    {"many_tiles", .x = {SHAPE(1030, 136)}, F32, CHAIN(LINEAR(1096))},
+    {"a_tile_for_each_multiprocessor", .x = {SHAPE(1530, 47)}, F32, CHAIN(LINEAR(1532))},
     {"tiles_then_a_norm", .x = {TILED}, F32, CHAIN(LINEAR(288), W4_TAIL(9)), .passes = 2},
     {"tiles_of_transposed_factors", .x = {SHAPE(264, 328), TRANSPOSED}, .y = {ROW_MAJOR}, CHAIN(LINEAR(272))},
     {"tiles_into_a_transposed_y", .x = {TILED}, .y = {TRANSPOSED}, F32, CHAIN(LINEAR(264))},
