@@ -9,7 +9,7 @@ enum {
     /* Packing takes about 3% of the time of a tile this large. */
     TILE_ROWS = 1026,
     TILE_COLUMNS = 1024,
-    FINISHED_ROWS = 48, /* go through the epilogue together, straight after their last terms */
+    FINISHED_ROWS = 60, /* go through the epilogue together, straight after their last terms */
     /* Up to here, reading the weight again from cache is faster than transposing it. */
     FEW_ROWS = 12,
     SHORTEST_DOT = 64 /* shorter ones spend their time adding up lanes */

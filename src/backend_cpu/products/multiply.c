@@ -2,14 +2,17 @@
  * registers; each step loads a row of the panel, and multiplies it by one value of each row. */
 #include "backend_cpu/products/entries.h"
 
-/* The sums take three quarters of the registers, of which AVX-512 and AArch64 have 32. */
-#if defined(__AVX512F__) || defined(__aarch64__)
-enum { PANEL_VECTORS = 4 };
+/* The sums, a row of the panel and the values it is multiplied by fill the registers. AVX-512 and
+ * AArch64 have 32, but for AArch64 GCC loads the values of all rows at once. */
+#if defined(__AVX512F__)
+enum { ROWS = 6, PANEL_VECTORS = 4 };
+#elif defined(__aarch64__)
+enum { ROWS = 5, PANEL_VECTORS = 4 };
 #else
-enum { PANEL_VECTORS = 2 };
+enum { ROWS = 6, PANEL_VECTORS = 2 };
 #endif
 
-enum { ROWS = 6, PANEL = PANEL_VECTORS * LANES };
+enum { PANEL = PANEL_VECTORS * LANES };
 
 /* Rows and vectors are constants wherever this is used. */
 typedef struct patch {
