@@ -29,6 +29,9 @@
     X(short_rows_4, short_rows, 4, POINTWISE, NONE, 0, 0) \
     X(columns_4, columns, 4, POINTWISE, NONE, 0, 0) \
     X(moments_f32, long_rows, 4, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(F32)), 0) \
+    X(sums_f32, long_rows, 4, PARTIAL, SUM, NF_CHAIN(NF_READ(F32)), 0) \
+    X(apply_norm_f32, long_rows, 4, GIVEN, MOMENTS, NF_CHAIN(NF_READ(F32)), \
+      NF_CHAIN(NF_WEIGHT_BIAS(UNIFORM, F32))) \
     X(apply_layer_norm_f32, long_rows, 4, GIVEN, MOMENTS, NF_CHAIN(NF_READ(F32)), \
       NF_CHAIN(NF_WEIGHT_BIAS(VECTOR, F32))) \
     X(short_norm_silu_mul_silu_f32, short_rows, 4, RESIDENT, MOMENTS, NF_CHAIN(NF_READ(F32)), \
@@ -38,7 +41,8 @@
     X(rows_8, long_rows, 8, POINTWISE, NONE, 0, 0) \
     X(short_rows_8, short_rows, 8, POINTWISE, NONE, 0, 0) \
     X(columns_8, columns, 8, POINTWISE, NONE, 0, 0) \
-    NF_KERNELS_OF_16_BITS(X, bf16, BF16)
+    NF_KERNELS_OF_16_BITS(X, bf16, BF16) \
+    NF_KERNELS_OF_16_BITS(X, f16, F16)
 
 #define NF_KERNELS_OF_16_BITS(X, name, T) \
     X(layer_norm_##name, long_rows, 8, RESIDENT, MOMENTS, NF_CHAIN(NF_READ(T)), \

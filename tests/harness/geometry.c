@@ -29,6 +29,9 @@ static const test_case geometries[] = {
     /* Whole layers, for which a back end may have kernels of their own */
     {"add_rms_norm", .x = {SHAPE(2, L)},
      CHAIN(WITH(ADD, FULL, .name = 'r'), WITH(STORE, FULL, .name = 'r'), RMS_NORM(LAST))},
+    {"adaln", .x = {SHAPE(2, 2, L)},
+     CHAIN(OP(LAYER_NORM, OVER(LAST), EPS),
+           OP(MODULATE, .operand = {ALONG(AXIS(0) | LAST)}, .bias = {ALONG(AXIS(0) | LAST)}))},
     {"swiglu", .x = {SHAPE(2, L)}, CHAIN(OP(SILU), WITH(MUL, FULL))},
     {"softmax", .x = {SHAPE(2, L)}, CHAIN(OP(SOFTMAX, OVER(LAST)))},
     {"group_norm_silu", .x = {SHAPE(1, 4, L)}, CHAIN(GROUP_NORM(2), OP(SILU))},

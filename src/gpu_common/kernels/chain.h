@@ -19,6 +19,15 @@ NF_FN bool measures(const nf_launch *launch)
     return mode_of(launch) != NF_MODE_POINTWISE && mode_of(launch) != NF_MODE_GIVEN;
 }
 
+/* Whether the statistic is of 16-bit values, just as they were read. */
+NF_FN bool is_coarse(const nf_launch *launch)
+{
+    if (NF_COMPILED)
+        return NF_CODE_AT(NF_BEFORE, 1) == 0 &&
+               NF_CODE_TYPE(NF_CODE_AT(NF_BEFORE, 0)) != NF_TYPE_F32;
+    return launch->steps_before == 1 && NF_CODE_TYPE(launch->steps[0].code) != NF_TYPE_F32;
+}
+
 /* Whether the steps after the statistic run on whole tiles in this launch. */
 NF_FN bool applies(const nf_launch *launch)
 {

@@ -57,7 +57,9 @@ NF_FN void set_mean(nf_record *record, float center, float correction)
 /* The record of `count` values, from the sums of their deviations from a nearby `center`. */
 NF_FN nf_record moments_record(float count, float center, float sum, float squares)
 {
-    const float correction = sum * fast_reciprocal(count);
+    /* Refined, so that equal deviations give exactly their value. */
+    const float share = fast_reciprocal(count), rough = sum * share;
+    const float correction = fma(fma(-rough, count, sum), share, rough);
     nf_record record;
     record.count = count;
     record.sum = max_or_nan(fma(-sum, correction, squares), 0.0f);

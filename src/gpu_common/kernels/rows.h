@@ -101,7 +101,7 @@ NF_FN void measure_rows(const nf_launch *launch, const nf_buffers *buffers, NF_S
     const nf_u32 lane = whole ? take(&thread, launch->lanes) : measures(launch) ? thread : 0;
     const nf_team team = team_of(launch->width, lane, shared);
     const float count = whole ? launch->length : values_in_part(launch, part);
-    team_records(&team, rows, statistic, v, place->valid, count, records);
+    team_records(&team, rows, statistic, is_coarse(launch), v, place->valid, count, records);
 #ifdef NF_HAS_CLUSTERS
     if (!whole && mode == NF_MODE_CLUSTER)
         records[0] = cluster_record(family_of(statistic), part, launch->parts.value, records[0]);

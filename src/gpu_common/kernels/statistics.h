@@ -106,9 +106,10 @@ NF_BETWEEN_BARRIERS void thread_deviations(int rows, const float *centers, const
  *
  * There are up to three rounds: a center (the maximum, or the first value), a sum, and for moments
  * a correction. Their first mean is taken around the first value, so a constant row gives it
- * exactly; the last round measures from that mean, and its plain sum is the mean's low part. */
-NF_FN void team_records(const nf_team *team, int rows, int statistic, const float *v, int valid,
-                        float count, nf_record *records)
+ * exactly; the last round measures from that mean, and its plain sum is the mean's low part.
+ * Values that are `coarse`, of 11 bits or fewer, lie too far apart to need the first round. */
+NF_FN void team_records(const nf_team *team, int rows, int statistic, bool coarse, const float *v,
+                        int valid, float count, nf_record *records)
 {
     const int family = family_of(statistic);
     const bool moments = family == NF_FAMILY_MOMENTS;
@@ -117,11 +118,11 @@ NF_FN void team_records(const nf_team *team, int rows, int statistic, const floa
     if (moments) {
         NF_UNROLL
         for (int r = 0; r < rows; r++)
-            centers[r] = v[r * NF_VEC];
+            centers[r] = coarse ? 0.0f : v[r * NF_VEC];
     } else if (family != NF_FAMILY_SUM) {
         thread_maxima(rows, statistic == NF_STAT_MIN ? -1.0f : 1.0f, v, valid, centers);
     }
-    if (family != NF_FAMILY_SUM || NF_COMPACT)
+    if ((moments ? !coarse : family != NF_FAMILY_SUM) || NF_COMPACT)
         team_reduce(team, moments ? NF_REDUCE_FIRST : NF_REDUCE_MAX, 0, rows, centers);
 
     if (family != NF_FAMILY_MAX)
