@@ -18,8 +18,8 @@
  * multiplies while the other waits at a barrier or writes its outputs. */
 #define NF_BOUNDS_big_tiles 256, 2
 #define NF_BOUNDS_small_tiles 64, 6
-#define NF_BOUNDS_one_row 256, 3
-#define NF_BOUNDS_few_rows 128, 3
+#define NF_BOUNDS_one_row 128, 6
+#define NF_BOUNDS_few_rows 128, 4
 #define NF_BOUNDS_direct_product 256, 2
 
 #define NF_DEFINE_KERNEL(name, body, ...)                                                          \

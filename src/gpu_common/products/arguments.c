@@ -158,7 +158,7 @@ nf_status nf_bind_product(const nf_gpu_device *device, const nf_product *product
 {
     const nf_convolution_shape shape = shape_of(product);
     nf_product_launch *argument = &launch->product;
-    NF_TRY(check_size("input channels", shape.in_channels));
+    NF_TRY(check_size("terms in a sum", shape.in_channels * shape.taps[0] * shape.taps[1]));
     NF_TRY(check_size("output channels", shape.groups * shape.out_channels));
     NF_TRY(bind_axis(&shape, 0, &argument->height));
     NF_TRY(bind_axis(&shape, 1, &argument->width));

@@ -70,6 +70,8 @@ typedef struct nf_product_launch {
     nf_u32 pixels;        /* that `height.pixels`, `width.pixels` and `samples` span */
     nf_u32 channels_last; /* y's channels are closer together than its pixels */
 
+    nf_u32 threads; /* in a block */
+
     nf_u32 step_count;
     nf_launch_step steps[NF_EPILOGUE_STEPS];
     nf_epilogue_tensor tensors[NF_EPILOGUE_TENSORS];

@@ -10,8 +10,8 @@ enum {
     MIN_ROW_LENGTH = 32,
     /* From this k, sharing it out among threads beats tiles that leave multiprocessors idle. */
     LONG_ROW = 512,
-    ONE_ROW_THREADS = 256,
-    FEW_ROWS_THREADS = 128, /* its shared memory fits OpenCL's smallest, 32 KiB */
+    /* Measured best for reading the weight. The shared memory fits OpenCL's smallest, 32 KiB. */
+    ROWS_THREADS = 128,
     DIRECT_THREADS = 256,
 };
 
@@ -91,7 +91,7 @@ static nf_status try_body(nf_gpu_device *device, nf_body body, nf_gpu_launch *la
         floats = 1; /* OpenCL allows no empty argument */
     } else if (body == NF_BODY_one_row || body == NF_BODY_few_rows) {
         const int64_t sums = rows_in_block(body) * NF_STRIP;
-        threads = nf_min(body == NF_BODY_one_row ? ONE_ROW_THREADS : FEW_ROWS_THREADS, limit);
+        threads = nf_min(ROWS_THREADS, limit);
         if (device->warp != 0) {
             const int64_t pieces = nf_ceil_div(launch->product.in_channels, NF_PIECE);
             threads = nf_min(threads, nf_round_up(pieces, device->warp));
@@ -103,7 +103,7 @@ static nf_status try_body(nf_gpu_device *device, nf_body body, nf_gpu_launch *la
         floats =
             tile_size(body) * NF_TILE_DEPTH(tile_size(body)) * 4; /* two stages of both factors */
     }
-    launch->threads = (nf_u32)threads;
+    launch->threads = launch->product.threads = (nf_u32)threads;
     launch->shared_bytes = (nf_u32)(floats * (int64_t)sizeof(float));
     return NF_OK;
 }

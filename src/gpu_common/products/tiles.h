@@ -12,6 +12,7 @@ enum {
     NF_THREAD_SUMS = NF_STRIP * NF_STRIP,
     NF_LOADED = 8, /* values that a thread loads from a factor at a time */
     NF_PIECES = NF_LOADED / NF_PIECE,
+    NF_TOTALS_AT_ONCE = 16, /* that pass through registers together */
     NF_HALF_LINE = NF_SMALL_TILE / 2
 };
 
@@ -130,6 +131,7 @@ NF_FN void read_strip(NF_SHARED const float *from, float *v)
     }
 }
 
+/* Goes to and fro, so that each product shares an operand with the one before. */
 NF_FN void multiply(NF_SHARED const float *x, NF_SHARED const float *weight, int size, float *sums)
 {
     NF_UNROLL
@@ -138,8 +140,11 @@ NF_FN void multiply(NF_SHARED const float *x, NF_SHARED const float *weight, int
         read_strip(x + depth * size, a);
         read_strip(weight + depth * size, b);
         NF_UNROLL
-        for (int i = 0; i < NF_THREAD_SUMS; i++)
-            sums[i] = fma(a[i / NF_STRIP], b[i % NF_STRIP], sums[i]);
+        for (int i = 0; i < NF_THREAD_SUMS; i++) {
+            const int row = i / NF_STRIP,
+                      column = row % 2 ? NF_STRIP - 1 - i % NF_STRIP : i % NF_STRIP;
+            sums[row * NF_STRIP + column] = fma(a[row], b[column], sums[row * NF_STRIP + column]);
+        }
     }
 }
 
@@ -149,66 +154,119 @@ typedef volatile float nf_total;
 NF_FN void end_runs(nf_total *totals, float *sums)
 {
     NF_UNROLL
-    for (int first = 0; first < NF_THREAD_SUMS; first += 2 * NF_STRIP) {
-        float some[2 * NF_STRIP];
+    for (int first = 0; first < NF_THREAD_SUMS; first += NF_TOTALS_AT_ONCE) {
+        float some[NF_TOTALS_AT_ONCE];
         NF_UNROLL
-        for (int i = 0; i < 2 * NF_STRIP; i++)
+        for (int i = 0; i < NF_TOTALS_AT_ONCE; i++)
             some[i] = totals[first + i];
-        end_run(2 * NF_STRIP, some, sums + first);
+        end_run(NF_TOTALS_AT_ONCE, some, sums + first);
         NF_UNROLL
-        for (int i = 0; i < 2 * NF_STRIP; i++)
+        for (int i = 0; i < NF_TOTALS_AT_ONCE; i++)
             totals[first + i] = some[i];
     }
 }
 
-/* Shared memory has two stages, each x and then the weight, so that a step needs one barrier. A
- * phase without taps takes one step of zeros. */
+/* Always true. PoCL puts barriers of its own into loops that it knows all threads to run, and then
+ * takes minutes over the paths among them, so the work between our barriers depends on this. */
+NF_FN bool takes_part(const nf_product_launch *launch)
+{
+    return !NF_COMPACT || thread_index() < launch->threads;
+}
+
+NF_FN nf_u32 taps_from(const nf_launch_axis *axis, nf_tap first)
+{
+    return (axis->taps - first.index + axis->period - 1) / axis->period;
+}
+
+/* How far a thread has come in the tile's terms, and those that it has fetched. */
+typedef struct nf_feed {
+    nf_tap down, across, leftmost;
+    nf_u32 depth;
+    nf_sources from;
+    nf_u32 x[NF_LOADED], weight[NF_LOADED];
+} nf_feed;
+
+NF_FN void fetch_terms(const nf_product_launch *launch, nf_feed *feed)
+{
+    fetch_row(&launch->x, feed->from.x, feed->from.x_left - (int)feed->depth, feed->x);
+    fetch_row(&launch->weight, feed->from.weight, feed->from.weight_left - (int)feed->depth,
+              feed->weight);
+}
+
+/* Fetches the first terms, and returns the number of steps. A phase without taps takes one, of
+ * zeros. */
+NF_FN nf_u32 start_feed(const nf_product_launch *launch, const nf_buffers *buffers, int size,
+                        nf_feed *feed)
+{
+    const nf_tile tile = tile_of_block(launch, size);
+    feed->down = first_tap(&launch->height, tile.phase_y);
+    feed->across = feed->leftmost = first_tap(&launch->width, tile.phase_x);
+    feed->depth = 0;
+    feed->from = sources_of(launch, buffers, size, feed->down, feed->across);
+    fetch_terms(launch, feed);
+    const nf_u32 taps =
+        taps_from(&launch->height, feed->down) * taps_from(&launch->width, feed->across);
+    return max(taps * ((launch->in_channels - 1) / NF_TILE_DEPTH(size) + 1), 1u);
+}
+
+NF_FN void advance_feed(const nf_product_launch *launch, const nf_buffers *buffers, int size,
+                        nf_feed *feed)
+{
+    feed->depth += NF_TILE_DEPTH(size);
+    feed->from.x += NF_TILE_DEPTH(size) * launch->x.depth;
+    feed->from.weight += NF_TILE_DEPTH(size) * launch->weight.depth;
+    if (feed->depth >= launch->in_channels) {
+        feed->depth = 0;
+        feed->across = next_tap(&launch->width, feed->across);
+        if (feed->across.index >= launch->width.taps) {
+            feed->across = feed->leftmost;
+            feed->down = next_tap(&launch->height, feed->down);
+        }
+        feed->from = sources_of(launch, buffers, size, feed->down, feed->across);
+    }
+    fetch_terms(launch, feed);
+}
+
+/* Hides where a value came from, so that the compiler doesn't work it out again at every step. */
+NF_FN nf_u32 kept(nf_u32 value)
+{
+    volatile nf_u32 hidden = value;
+    return hidden;
+}
+
+/* Shared memory has two stages, each x and then the weight, so that a step needs one barrier. */
 NF_FN void sum_tile(const nf_product_launch *launch, const nf_buffers *buffers,
                     NF_SHARED float *shared, int size, nf_total *totals)
 {
-    const int plane = NF_TILE_DEPTH(size) * size;
-    const nf_tile tile = tile_of_block(launch, size);
-    const nf_u32 x_slot = loader_of(&launch->x, size).slot;
-    const nf_u32 weight_slot = plane + loader_of(&launch->weight, size).slot;
-    const nf_u32 x_read = slot_of_first(first_of_thread(!launch->channels_last));
-    const nf_u32 weight_read = plane + slot_of_first(first_of_thread(launch->channels_last));
-    const nf_tap leftmost = first_tap(&launch->width, tile.phase_x);
-    nf_tap down = first_tap(&launch->height, tile.phase_y), across = leftmost;
-    nf_sources from = sources_of(launch, buffers, size, down, across);
-
+    const nf_u32 plane = NF_TILE_DEPTH(size) * size, run_steps = NF_RUN_TERMS / NF_TILE_DEPTH(size);
+    const nf_u32 x_slot = kept(loader_of(&launch->x, size).slot);
+    const nf_u32 weight_slot = kept(plane + loader_of(&launch->weight, size).slot);
+    const nf_u32 x_read = kept(slot_of_first(first_of_thread(!launch->channels_last)));
+    const nf_u32 weight_read = kept(plane + slot_of_first(first_of_thread(launch->channels_last)));
+    nf_feed feed;
     float sums[NF_THREAD_SUMS];
-    NF_UNROLL
-    for (int i = 0; i < NF_THREAD_SUMS; i++)
-        totals[i] = sums[i] = 0.0f;
-    nf_u32 x[NF_LOADED], weight[NF_LOADED], depth = 0, step = 0;
-    fetch_row(&launch->x, from.x, from.x_left, x);
-    fetch_row(&launch->weight, from.weight, from.weight_left, weight);
-    bool more = true;
+    nf_u32 steps = 1, step = 0;
+    if (takes_part(launch)) {
+        steps = start_feed(launch, buffers, size, &feed);
+        NF_UNROLL
+        for (int i = 0; i < NF_THREAD_SUMS; i++)
+            totals[i] = sums[i] = 0.0f;
+    }
     NF_NO_UNROLL
     do {
-        NF_SHARED float *stage = shared + step % 2 * 2 * plane;
-        deposit_row(&launch->x, size, x, stage + x_slot);
-        deposit_row(&launch->weight, size, weight, stage + weight_slot);
-        depth += NF_TILE_DEPTH(size);
-        from.x += NF_TILE_DEPTH(size) * launch->x.depth;
-        from.weight += NF_TILE_DEPTH(size) * launch->weight.depth;
-        if (depth >= launch->in_channels) {
-            depth = 0;
-            across = next_tap(&launch->width, across);
-            if (across.index >= launch->width.taps) {
-                across = leftmost;
-                down = next_tap(&launch->height, down);
-            }
-            more = down.index < launch->height.taps && across.index < launch->width.taps;
-            from = sources_of(launch, buffers, size, down, across);
+        NF_SHARED float *stage = shared + step++ % 2 * 2 * plane;
+        if (takes_part(launch)) {
+            deposit_row(&launch->x, size, feed.x, stage + x_slot);
+            deposit_row(&launch->weight, size, feed.weight, stage + weight_slot);
         }
-        fetch_row(&launch->x, from.x, from.x_left - (int)depth, x);
-        fetch_row(&launch->weight, from.weight, from.weight_left - (int)depth, weight);
         block_barrier();
-        multiply(stage + x_read, stage + weight_read, size, sums);
-        if (++step % (NF_RUN_TERMS / NF_TILE_DEPTH(size)) == 0 || !more)
-            end_runs(totals, sums);
-    } while (more);
+        if (takes_part(launch)) {
+            advance_feed(launch, buffers, size, &feed);
+            multiply(stage + x_read, stage + weight_read, size, sums);
+            if (step % run_steps == 0 || step == steps)
+                end_runs(totals, sums);
+        }
+    } while (step < steps);
 }
 
 /* Whether a tap might reach this output from outside x. */
@@ -234,6 +292,8 @@ NF_FN void tiled_product(const nf_product_launch *launch, const nf_buffers *buff
 {
     nf_total totals[NF_THREAD_SUMS];
     sum_tile(launch, buffers, shared, size, totals);
+    if (!takes_part(launch))
+        return;
 
     const nf_tile tile = tile_of_block(launch, size);
     const nf_u32 channel = tile.channel + first_of_thread(launch->channels_last);
