@@ -90,6 +90,18 @@ static void close_device(nf_device *base)
     free(device);
 }
 
+static nf_status start_device(nf_opencl_device *device, const nf_device_request *request)
+{
+    enum { NVIDIA_VENDOR = 0x10de };
+    NF_TRY(request->native_queue ? adopt_context(device, request->native_queue)
+                                 : create_context(device, request->index));
+    cl_uint vendor = 0;
+    NF_TRY(nf_opencl_property(device->id, CL_DEVICE_VENDOR_ID, sizeof vendor, &vendor));
+    device->is_nvidia = vendor == NVIDIA_VENDOR;
+    device->builtin_blas = request->builtin_blas;
+    return NF_OK;
+}
+
 static nf_status open_device(const nf_device_request *request, nf_device **opened)
 {
     nf_opencl_device *device = calloc(1, sizeof *device);
@@ -98,8 +110,7 @@ static nf_status open_device(const nf_device_request *request, nf_device **opene
     device->gpu.driver = &nf_opencl_driver;
     pthread_mutex_init(&device->building, NULL);
     pthread_mutex_init(&device->launching, NULL);
-    const nf_status status = request->native_queue ? adopt_context(device, request->native_queue)
-                                                   : create_context(device, request->index);
+    const nf_status status = start_device(device, request);
     if (status != NF_OK) {
         close_device(&device->gpu.base);
         return status;
@@ -166,10 +177,11 @@ const nf_backend_table nf_opencl_backend = {
     .load_pass = nf_gpu_load_pass,
     .run_pass = nf_gpu_run_pass,
     .describe_pass = nf_gpu_describe_pass,
-    .measure_product = nf_gpu_measure_product,
-    .load_product = nf_gpu_load_product,
-    .run_product = nf_gpu_run_product,
-    .describe_product = nf_gpu_describe_product,
+    .measure_product = nf_opencl_measure_product,
+    .load_product = nf_opencl_load_product,
+    .run_product = nf_opencl_run_product,
+    .describe_product = nf_opencl_describe_product,
+    .blas_name = nf_opencl_blas_name,
     .copy = nf_opencl_copy,
     .start_timer = nf_opencl_start_timer,
     .stop_timer = nf_opencl_stop_timer,

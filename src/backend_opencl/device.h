@@ -12,6 +12,7 @@ typedef struct nf_opencl_device {
     nf_gpu_device gpu;
     cl_device_id id;
     cl_context context;
+    bool is_nvidia, builtin_blas;
 
     pthread_mutex_t building;
     pthread_mutex_t launching; /* a kernel's arguments are shared from setting them to queuing it */
@@ -21,6 +22,14 @@ typedef struct nf_opencl_device {
 
 /* kernels.c */
 extern const nf_gpu_driver nf_opencl_driver;
+
+/* products.c */
+nf_status nf_opencl_measure_product(nf_queue *queue, const nf_product *product,
+                                    size_t *scratch_bytes);
+nf_status nf_opencl_load_product(nf_queue *queue, const nf_product *product);
+nf_status nf_opencl_run_product(nf_queue *queue, const nf_product *product, nf_address scratch);
+void nf_opencl_describe_product(nf_queue *queue, const nf_product *product, nf_text *text);
+const char *nf_opencl_blas_name(nf_device *device);
 
 /* queue.c */
 nf_status nf_opencl_queue_owner(void *native, cl_context *context, cl_device_id *id);

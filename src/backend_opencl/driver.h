@@ -25,6 +25,7 @@
     X(clEnqueueWriteBuffer) \
     X(clEnqueueReadBuffer) \
     X(clEnqueueCopyBuffer) \
+    X(clEnqueueFillBuffer) \
     X(clFinish) \
     X(clCreateProgramWithSource) \
     X(clBuildProgram) \
