@@ -99,6 +99,29 @@ static void check_large(const void *row)
     trial_close(t);
 }
 
+/* More pixels than one launch counts. The last samples are the second launch's. */
+static void convolution_of_many_samples(void)
+{
+    if (!target.device.is_gpu)
+        end_skipped("only a GPU's products are cut into launches");
+    const test_case c = {.x = {SHAPE(1, 1, 15, 15)}, .dtype = NF_BF16, CHAIN(CONV(1, 2, 2))};
+    const int64_t samples = (1 << 23) + 5;
+    nf_tensor big = *memory_or_skip(), sample;
+    assert_ok(nf_tensor_wrap(big.memory, big.device, big.data, NF_BF16, 4,
+                             (int64_t[]){samples, 1, 16, 16}, NULL, &big));
+    trial *t = trial_open(&c);
+    nf_tensor repeated = t->x->view;
+    repeated.shape[0] = samples;
+    repeated.strides[0] = 0;
+    assert_ok(nf_run(t->stream, &repeated, t->steps, t->count, &big));
+    for (int64_t i = samples - 8; i < samples; i++) {
+        assert_ok(nf_tensor_slice(&big, 0, i, 1, &sample));
+        assert_ok(nf_run(t->stream, &sample, NULL, 0, &t->y->view));
+        trial_check(t);
+    }
+    trial_close(t);
+}
+
 /* The tensor in the large memory, with the positions of axis 0 as far apart as they can be. */
 static nf_tensor spread_out(const nf_tensor *tensor)
 {
@@ -142,4 +165,5 @@ void add_large_tests(void)
     for (size_t i = 0; i < COUNT(far_products); i++)
         add_row_test("products_reach_far_rows", far_products[i].name, products_reach_far_rows,
                      &far_products[i], LARGE);
+    ADD_TEST(convolution_of_many_samples, LARGE);
 }

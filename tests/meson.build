@@ -62,6 +62,14 @@ foreach limit : ['64', '224']
   )
 endforeach
 
+test(
+  'opencl-products-in-groups-of-64',
+  suite,
+  args: ['opencl', 'products_linear/many_tiles', 'products_linear/a_few_tokens'],
+  env: {'POCL_MAX_WORK_GROUP_SIZE': '64'},
+  timeout: 900,
+)
+
 if add_languages('cpp', required: false, native: false)
   test('header-as-c++', executable('header', 'header.cpp', dependencies: normfuse_dep, cpp_args: '-Wpedantic'))
 endif

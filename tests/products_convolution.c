@@ -122,6 +122,8 @@ static const test_case large_cases[] = {
     {"wide_ranges_that_cancel", .x = {SHAPE(1, 64, 14, 30), .edit = falling_channels}, F32,
      CHAIN(BARE_CONV(128, 3, 3, .operand.edit = rising_channels))},
     {"tiles_with_infinities_and_nan", .x = {SHAPE(4, 32, 6, 30), .edit = not_finite}, F32, CHAIN(CONV(128, 3, 3))},
+    {"infinite_weights_meet_only_real_inputs", .x = {SHAPE(2, 32, 6, 30)}, F32,
+     CHAIN(CONV(128, 3, 3, .operand.edit = not_finite))},
     {"w3_of_large_planes", .x = {PLANES(2, 3, 200, 301)}, F32, CHAIN(W3_STEPS(5)), .passes = 3},
     {"mean_of_many_terms", .x = {SHAPE(40, 96, 1, 2), .edit = not_finite}, CHAIN(CONV(130, 3, 3), OP(MEAN, OVER(HW))), .passes = 4},
     {"mean_of_many_terms_channels_last", .x = {PLANES(40, 96, 2, 1), CHANNELS_LAST}, F32, CHAIN(CONV(130, 3, 3), OP(MEAN, OVER(HW))), .passes = 5},
