@@ -36,7 +36,7 @@ static const test_case geometries[] = {
     {"softmax", .x = {SHAPE(2, L)}, CHAIN(OP(SOFTMAX, OVER(LAST)))},
     {"group_norm_silu", .x = {SHAPE(1, 4, L)}, CHAIN(GROUP_NORM(2), OP(SILU))},
     {"group_norm_silu_mul_silu", .x = {SHAPE(4, L)},
-     CHAIN(GROUP_NORM(2), OP(SILU), WITH(MUL, ALONG(LAST)), OP(SILU))},
+     CHAIN(GROUP_NORM(1), OP(SILU), WITH(MUL, ALONG(LAST)), OP(SILU))},
     {"group_norm_silu_channels_last", .x = {SHAPE(1, 32, L), CHANNELS_LAST}, CHAIN(GROUP_NORM(8), OP(SILU))},
     {"batch_norm_relu_channels_last", .x = {SHAPE(2, 32, L), CHANNELS_LAST}, CHAIN(TRAINING_NORM(), OP(RELU))},
 };
