@@ -76,13 +76,27 @@ static void each_thread_has_its_own_message(void)
     expect_invalid(status, "backend");
 }
 
+static bool child_cannot_reopen_the_gpu(void)
+{
+    nf_context *context;
+    if (nf_context_create(&target.options, &context) != NF_ERROR_UNAVAILABLE ||
+        !strstr(nf_last_error(), "fork"))
+        return false;
+    char preference[32];
+    snprintf(preference, sizeof preference, "%s,cpu", target.options.backend);
+    const nf_context_options options = {.size = sizeof options, .backend = preference};
+    return nf_context_create(&options, &context) == NF_OK &&
+           nf_context_passed_over(context, NF_BACKEND_CPU) == NULL;
+}
+
 static bool child_behaves(nf_stream *stream)
 {
     if (target.device.backend == NF_BACKEND_CPU)
         return passes_on(target.context, stream, &threaded);
     nf_tensor tensor;
     return nf_stream_wait(stream) == NF_ERROR_UNAVAILABLE && strstr(nf_last_error(), "fork") &&
-           nf_tensor_alloc(target.context, NF_F32, 0, NULL, &tensor) == NF_ERROR_UNAVAILABLE;
+           nf_tensor_alloc(target.context, NF_F32, 0, NULL, &tensor) == NF_ERROR_UNAVAILABLE &&
+           child_cannot_reopen_the_gpu();
 }
 
 static void forked_child_runs_on_the_cpu_and_is_refused_on_a_gpu(void)

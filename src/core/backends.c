@@ -1,6 +1,9 @@
 /* The one place where the core names back ends, and the questions that need no context. */
 #include "core/context.h"
 #include "core/options.h"
+#include "core/process.h"
+
+#include <stdatomic.h>
 
 static const nf_backend_table *const built[NF_BACKEND_COUNT + 1] = {
     NULL,
@@ -14,6 +17,20 @@ static const nf_backend_table *const built[NF_BACKEND_COUNT + 1] = {
     [NF_BACKEND_OPENCL] = &nf_opencl_backend,
 #endif
 };
+
+/* One more than the generation of the process that found the back end's devices; 0 until then. */
+static atomic_uint started_in[NF_BACKEND_COUNT + 1];
+
+/* A driver's threads don't survive a fork, and a child that uses it may wait for them forever. */
+static nf_status check_not_inherited(nf_backend backend)
+{
+    const unsigned started = atomic_load(&started_in[backend]);
+    if (backend != NF_BACKEND_CPU && started != 0 && started != nf_process_generation() + 1)
+        return nf_fail(NF_ERROR_UNAVAILABLE,
+                       "the %s driver was started before a fork, and only the parent can use it",
+                       nf_backend_name(backend));
+    return NF_OK;
+}
 
 const char *nf_backend_name(nf_backend backend)
 {
@@ -40,8 +57,10 @@ nf_status nf_device_count(nf_backend backend, int *count)
                        nf_backend_name(backend));
 
     int found = 0;
+    NF_TRY(check_not_inherited(backend));
     if (built[backend]->count_devices(&found) != NF_OK)
         return NF_ERROR_UNAVAILABLE;
+    atomic_store(&started_in[backend], nf_process_generation() + 1);
     *count = found;
     return NF_OK;
 }
