@@ -1,35 +1,15 @@
 /* Views of PyTorch tensors, buffers and DLPack exports. */
 #include "native.h"
 
+#include "dlpack.h"
+
 #include <string.h>
 
-/* The layout of DLPack 1's structs. */
-typedef struct dlpack_tensor {
-    void *data;
-    int32_t device_type, device;
-    int32_t rank;
-    uint8_t type_code, bits;
-    uint16_t lanes;
-    const int64_t *shape, *strides;
-    uint64_t byte_offset;
-} dlpack_tensor;
-
-typedef struct dlpack_versioned {
-    uint32_t major, minor;
-    void *manager;
-    void (*deleter)(struct dlpack_versioned *);
-    uint64_t flags;
-    dlpack_tensor tensor;
-} dlpack_versioned;
-
-enum { DLPACK_CPU = 1, DLPACK_CUDA = 2, DLPACK_PINNED = 3 };
-enum { DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4 };
-enum { DLPACK_READ_ONLY = 1, DLPACK_COPIED = 2 };
-
-#define NAMES(X)                                                                                   \
-    X(clone)                                                                                       \
-    X(data_ptr) X(dtype) X(get_device) X(is_cpu) X(is_cuda) X(is_neg) X(requires_grad) X(shape)    \
-        X(stride)
+/* clang-format off */
+#define NAMES(X) \
+    X(clone) X(data_ptr) X(dtype) X(get_device) X(is_cpu) X(is_cuda) X(is_neg) X(requires_grad) \
+    X(shape) X(stride)
+/* clang-format on */
 
 #define DECLARE(name) PyObject *name;
 static struct {
@@ -118,7 +98,50 @@ static bool view_torch_device(PyObject *object, nf_tensor *tensor)
     return !PyErr_Occurred();
 }
 
-static bool view_torch(call_state *call, PyObject *object, nf_tensor *tensor)
+static int32_t dtype_of_dlpack(const dlpack_tensor *source)
+{
+    if (source->lanes != 1)
+        return 0;
+    if (source->type_code == DLPACK_BFLOAT)
+        return source->bits == 16 ? NF_BF16 : 0;
+    if (source->type_code != DLPACK_FLOAT)
+        return 0;
+    return source->bits == 32 ? NF_F32 : source->bits == 16 ? NF_F16 : 0;
+}
+
+bool is_plain_torch(PyObject *object)
+{
+    const PyObject *type = (PyObject *)Py_TYPE(object);
+    return type == torch.tensor_type || type == torch.parameter_type;
+}
+
+bool view_torch_quickly(PyObject *object, nf_tensor *tensor)
+{
+    const dlpack_exchange *exchange = torch.exchange;
+    dlpack_tensor source;
+    if (!exchange || exchange->major != 1 || !exchange->view)
+        return false;
+    if (exchange->view(object, &source) != 0) {
+        PyErr_Clear();
+        return false;
+    }
+    const bool is_cuda = source.device_type == DLPACK_CUDA;
+    if (!dtype_of_dlpack(&source) || source.rank > NF_MAX_RANK || !source.data || !source.strides ||
+        !(is_cuda || source.device_type == DLPACK_CPU))
+        return false;
+    tensor->data = (char *)source.data + source.byte_offset;
+    tensor->memory = is_cuda ? NF_MEMORY_CUDA : NF_MEMORY_HOST;
+    tensor->device = is_cuda ? source.device : 0;
+    tensor->dtype = dtype_of_dlpack(&source);
+    tensor->rank = source.rank;
+    for (int i = 0; i < source.rank; i++) {
+        tensor->shape[i] = source.shape[i];
+        tensor->strides[i] = source.strides[i];
+    }
+    return true;
+}
+
+static bool view_torch_by_attributes(PyObject *object, nf_tensor *tensor)
 {
     PyObject *dtype = PyObject_GetAttr(object, names.dtype);
     if (!dtype)
@@ -130,14 +153,18 @@ static bool view_torch(call_state *call, PyObject *object, nf_tensor *tensor)
     Py_DECREF(dtype);
     if (!tensor->dtype)
         return refuse_dtype(object);
+    return view_torch_device(object, tensor) &&
+           take_sizes(PyObject_GetAttr(object, names.shape), &tensor->rank, tensor->shape) &&
+           take_sizes(ask(object, names.stride), &tensor->rank, tensor->strides) &&
+           take_pointer(ask(object, names.data_ptr), &tensor->data);
+}
 
+static bool view_torch(call_state *call, PyObject *object, nf_tensor *tensor)
+{
     bool requires_grad = false, is_negated = false;
-    if (!view_torch_device(object, tensor) ||
+    if (!(view_torch_quickly(object, tensor) || view_torch_by_attributes(object, tensor)) ||
         !take_flag(PyObject_GetAttr(object, names.requires_grad), &requires_grad) ||
-        !take_flag(ask(object, names.is_neg), &is_negated) ||
-        !take_sizes(PyObject_GetAttr(object, names.shape), &tensor->rank, tensor->shape) ||
-        !take_sizes(ask(object, names.stride), &tensor->rank, tensor->strides) ||
-        !take_pointer(ask(object, names.data_ptr), &tensor->data))
+        !take_flag(ask(object, names.is_neg), &is_negated))
         return false;
     if (is_negated)
         return refuse(unsupported_error, "a tensor is lazily negated; call resolve_neg() first");
@@ -219,10 +246,8 @@ static bool view_dlpack(array_view *array)
     if (!source)
         return false;
 
-    const bool is_float = source->type_code == DLPACK_FLOAT;
-    const bool is_bfloat = source->type_code == DLPACK_BFLOAT;
-    if (source->lanes != 1 ||
-        !((is_float && source->bits == 32) || ((is_float || is_bfloat) && source->bits == 16)))
+    const nf_dtype dtype = dtype_of_dlpack(source);
+    if (!dtype)
         return refuse_dtype(array->object);
     const bool is_cuda = source->device_type == DLPACK_CUDA;
     if (!is_cuda && source->device_type != DLPACK_CPU && source->device_type != DLPACK_PINNED)
@@ -231,7 +256,6 @@ static bool view_dlpack(array_view *array)
     if (source->rank > NF_MAX_RANK)
         return refuse_rank(source->rank);
 
-    const nf_dtype dtype = is_bfloat ? NF_BF16 : source->bits == 16 ? NF_F16 : NF_F32;
     return succeeded(
         nf_tensor_wrap(is_cuda ? NF_MEMORY_CUDA : NF_MEMORY_HOST, is_cuda ? source->device : 0,
                        source->data ? (char *)source->data + source->byte_offset : NULL, dtype,
@@ -257,7 +281,7 @@ static bool view_aligned_torch(call_state *call, array_view *array)
 static bool view(call_state *call, array_view *array)
 {
     PyObject *type = (PyObject *)Py_TYPE(array->object);
-    array->is_torch = type == torch.tensor_type || type == torch.parameter_type;
+    array->is_torch = is_plain_torch(array->object);
     if (array->is_torch)
         return view_aligned_torch(call, array);
     if (torch.tensor_type &&

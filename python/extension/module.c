@@ -94,41 +94,56 @@ static bool needs_staging(const lease *lent)
     return !lent->wraps && lent->context != cpu_context();
 }
 
-static bool run_in_place(const lease *lent, call_state *call, const nf_tensor *y)
+/* Another library's arrays are made ready on the default stream, `exports`, and which stream will
+ * use them next is unknown. So a call with any waits before and after. */
+static nf_status launch(const lease *lent, const lease *exports, const call_state *call,
+                        const nf_tensor *y, const nf_tensor *scratch)
 {
-    const nf_tensor *x = &call->arrays[0].tensor;
-    bool is_foreign = false;
-    for (size_t i = 0; lent->wraps && i < call->array_count; i++)
-        is_foreign = is_foreign || !call->arrays[i].is_torch;
-
-    nf_run_options options = {.size = sizeof options};
-    size_t bytes = 0;
-    if (lent->wraps && call->has_torch &&
-        !succeeded(nf_scratch_size(lent->stream, x, call->steps, call->step_count, y, &bytes)))
-        return false;
-    if (bytes > 0) {
-        PyObject *scratch =
-            PyObject_CallFunction(torch.scratch, "in", x->device, (Py_ssize_t)bytes);
-        options.scratch = scratch ? add_array(call, scratch, false) : NULL;
-        Py_XDECREF(scratch);
-        if (!options.scratch)
-            return false;
-    }
-
-    /* Another library's arrays are made ready on the default stream, and which stream will use
-     * them next is unknown. So a call with any waits before and after. */
-    lease *exports = NULL;
-    if (is_foreign && !(exports = take_stream(lent->context, true, 0)))
-        return false;
+    const nf_run_options options = {.size = sizeof options, .scratch = scratch};
     PyThreadState *thread = PyEval_SaveThread();
     nf_status status = exports && lent->key ? nf_stream_wait(exports->stream) : NF_OK;
     if (status == NF_OK)
-        status = nf_run_with(lent->stream, x, call->steps, call->step_count, y, &options);
+        status = nf_run_with(lent->stream, &call->arrays[0].tensor, call->steps, call->step_count,
+                             y, &options);
     if (status == NF_OK && exports)
         status = nf_stream_wait(lent->stream);
     PyEval_RestoreThread(thread);
+    return status;
+}
+
+/* Most calls need no scratch, and asking costs as much as planning. So try without, first: a
+ * refusal writes nothing. */
+static bool launch_with_torch_scratch(const lease *lent, const lease *exports, call_state *call,
+                                      const nf_tensor *y)
+{
+    const nf_tensor *x = &call->arrays[0].tensor;
+    const nf_tensor none = {.memory = x->memory, .device = x->device, .dtype = NF_F32, .rank = 1};
+    const nf_status status = launch(lent, exports, call, y, &none);
+    if (status != NF_ERROR_INVALID)
+        return succeeded(status);
+
+    size_t bytes = 0;
+    if (!succeeded(nf_scratch_size(lent->stream, x, call->steps, call->step_count, y, &bytes)))
+        return false;
+    PyObject *memory = PyObject_CallFunction(torch.scratch, "in", x->device, (Py_ssize_t)bytes);
+    const nf_tensor *scratch = memory ? add_array(call, memory, false) : NULL;
+    Py_XDECREF(memory);
+    return scratch && succeeded(launch(lent, exports, call, y, bytes ? scratch : NULL));
+}
+
+static bool run_in_place(const lease *lent, call_state *call, const nf_tensor *y)
+{
+    bool is_foreign = false;
+    for (size_t i = 0; lent->wraps && i < call->array_count; i++)
+        is_foreign = is_foreign || !call->arrays[i].is_torch;
+    lease *exports = NULL;
+    if (is_foreign && !(exports = take_stream(lent->context, true, 0)))
+        return false;
+    const bool ok = lent->wraps && call->has_torch
+                        ? launch_with_torch_scratch(lent, exports, call, y)
+                        : succeeded(launch(lent, exports, call, y, NULL));
     return_stream(exports);
-    return succeeded(status);
+    return ok;
 }
 
 static PyObject *explain_in_place(const lease *lent, const call_state *call, const nf_tensor *y)
@@ -248,6 +263,30 @@ static PyObject *output_shape(PyObject *Py_UNUSED(module), PyObject *arguments)
     return ok ? shape_tuple(rank, sizes) : NULL;
 }
 
+static PyObject *layouts(PyObject *Py_UNUSED(module), PyObject *tuple)
+{
+    enum { MAX_TENSORS = 32, MAX_WORDS = 4 + 2 * NF_MAX_RANK };
+    const Py_ssize_t count = PyTuple_Size(tuple);
+    if (count < 0)
+        return NULL;
+    int64_t words[MAX_TENSORS * MAX_WORDS], *end = words;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *object = PyTuple_GetItem(tuple, i);
+        nf_tensor tensor;
+        if (i == MAX_TENSORS || !is_plain_torch(object) || !view_torch_quickly(object, &tensor))
+            Py_RETURN_NONE;
+        *end++ = tensor.memory;
+        *end++ = tensor.device;
+        *end++ = tensor.dtype;
+        *end++ = tensor.rank;
+        for (int axis = 0; axis < tensor.rank; axis++) {
+            *end++ = tensor.shape[axis];
+            *end++ = tensor.strides[axis];
+        }
+    }
+    return PyBytes_FromStringAndSize((char *)words, (char *)end - (char *)words);
+}
+
 static PyObject *device_tuple(const nf_device_info *info)
 {
     return Py_BuildValue("sissK", nf_backend_name(info->backend), info->index, info->name,
@@ -280,11 +319,15 @@ static PyObject *host_device(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ar
 
 static PyObject *use_torch(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
-    torch_hooks given;
-    if (!PyArg_ParseTuple(arguments, "O!O!OOOOOO", &PyType_Type, &given.tensor_type, &PyType_Type,
+    torch_hooks given = {0};
+    PyObject *exchange;
+    if (!PyArg_ParseTuple(arguments, "O!O!OOOOOOO", &PyType_Type, &given.tensor_type, &PyType_Type,
                           &given.parameter_type, &given.dtypes[0], &given.dtypes[1],
-                          &given.dtypes[2], &given.begin, &given.scratch, &given.written))
+                          &given.dtypes[2], &given.begin, &given.scratch, &given.written,
+                          &exchange))
         return NULL;
+    if (PyCapsule_IsValid(exchange, "dlpack_exchange_api"))
+        given.exchange = PyCapsule_GetPointer(exchange, "dlpack_exchange_api");
     Py_INCREF(arguments); /* keeps them all alive */
     torch = given;
     Py_RETURN_NONE;
@@ -311,6 +354,7 @@ PyMODINIT_FUNC PyInit__native(void)
         {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL},
         {"explain", (PyCFunction)(void (*)(void))explain, METH_FASTCALL, NULL},
         {"output_shape", output_shape, METH_VARARGS, NULL},
+        {"layouts", layouts, METH_O, NULL},
         {"devices", devices, METH_O, NULL},
         {"host_device", host_device, METH_NOARGS, NULL},
         {"use_torch", use_torch, METH_VARARGS, NULL},

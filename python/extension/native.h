@@ -34,10 +34,11 @@ typedef struct call_state {
 /* What normfuse/torch/_tensors.py provides; all NULL until it is imported. */
 typedef struct torch_hooks {
     PyObject *tensor_type, *parameter_type;
-    PyObject *dtypes[3]; /* f32, f16, bf16 */
-    PyObject *begin;     /* (device or -1, requires_grad) -> the CUDA stream or the thread count */
-    PyObject *scratch;   /* (device, bytes) -> a tensor */
-    PyObject *written;   /* (tensor) */
+    PyObject *dtypes[3];  /* f32, f16, bf16 */
+    PyObject *begin;      /* (device or -1, requires_grad) -> the CUDA stream or the thread count */
+    PyObject *scratch;    /* (device, bytes) -> a tensor */
+    PyObject *written;    /* (tensor) */
+    const void *exchange; /* DLPack's table of C functions, which older versions lack */
 } torch_hooks;
 
 /* module.c */
@@ -49,6 +50,9 @@ bool refuse(PyObject *type, const char *format, ...);
 /* arrays.c */
 bool init_arrays(void);
 bool read_sizes(PyObject *tuple, int32_t *rank, int64_t sizes[NF_MAX_RANK]);
+bool is_plain_torch(PyObject *object);
+/* Fails without an exception for all but the usual tensors. */
+bool view_torch_quickly(PyObject *object, nf_tensor *tensor);
 nf_tensor *add_array(call_state *call, PyObject *object, bool is_written);
 void release_arrays(call_state *call);
 

@@ -6,13 +6,19 @@ from typing import Any
 
 import torch
 
-from normfuse import UnsupportedError
+from normfuse import UnsupportedError, _native
 from normfuse.torch._lowering import BINARY, PRODUCTS
 from normfuse.torch._operations import BOOKKEEPING, Operation
 from normfuse.torch._plan import Refusal, is_usable, make_plan
 from normfuse.torch._program import compile_nodes
 from normfuse.torch._report import Entry, place_of
-from normfuse.torch._tensors import NEEDS_GRADIENT, PLAIN_TYPES, allows_tf32, autocast_state
+from normfuse.torch._tensors import (
+    NEEDS_GRADIENT,
+    PLAIN_TYPES,
+    allows_tf32,
+    any_autocast,
+    autocast_state,
+)
 
 # Gives the outputs, or the refusal of the library.
 Runner = Callable[..., Any]
@@ -24,14 +30,16 @@ _SHOWN_AS = {"rms_over": "rms_norm", "standardize": "layer_norm"}
 
 
 def is_worth_fusing(operations: Sequence[Operation], strict: bool) -> bool:
-    """PyTorch already does a lone sum or cast in one pass, and reaches it sooner."""
+    """PyTorch does a lone sum, cast or matrix product in one pass too, and reaches it sooner."""
     work = [op.name for op in operations if op.name not in ("identity", "dtype")]
     if strict or len(work) != 1:
         return bool(work)
-    return work[0] not in (*BINARY, *BOOKKEEPING, "neg")
+    return work[0] not in (*BINARY, *PRODUCTS, *BOOKKEEPING, "neg")
 
 
 def _kind(value: Any) -> object:
+    if type(value) in PLAIN_TYPES:
+        return value.shape, value.stride(), value.dtype, value.device
     if isinstance(value, torch.Tensor):
         return type(value)
     if isinstance(value, list | tuple):
@@ -87,13 +95,11 @@ class Chain:
         chains = [Chain(part, False, self.left) for part in parts if is_worth_fusing(part, False)]
         return compile_nodes(self.inputs, self.nodes, self.outputs, chains)
 
-    def _find_plan(self, values: Sequence[Any]) -> Runner:
+    def _find_plan(self, values: tuple[Any, ...]) -> Runner:
         try:
-            kinds = [
-                (v.shape, v.stride(), v.dtype, v.device) if type(v) in PLAIN_TYPES else _kind(v)
-                for v in values
-            ]
-            key = (autocast_state(), *kinds, *map(allows_tf32, self._products))
+            key: object = _native.layouts(values) or tuple(map(_kind, values))
+            if self._products or any_autocast():
+                key = (key, autocast_state(), *map(allows_tf32, self._products))
             plan = self._plans.get(key)
         except (RuntimeError, TypeError):
             self._leave("an input is sparse or nested, or is no tensor or number")

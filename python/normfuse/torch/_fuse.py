@@ -11,7 +11,13 @@ from torch import nn
 from normfuse import InvalidArgumentError, UnsupportedError
 from normfuse.torch._matcher import Matched, match
 from normfuse.torch._report import Entry, Report, join_names
-from normfuse.torch._tensors import NEEDS_GRADIENT, TRANSFORMED, autocast_state, is_transformed
+from normfuse.torch._tensors import (
+    NEEDS_GRADIENT,
+    PLAIN_TYPES,
+    TRANSFORMED,
+    autocast_state,
+    is_transformed,
+)
 from normfuse.torch._trace import TENSOR, Trace, required_tensors, trace
 from normfuse.torch._twin import Family, Twin, original_of
 from normfuse.torch._watch import Untraceable
@@ -25,6 +31,7 @@ _MAX_MISSES = 16
 # The most kinds of call that keep their trace.
 _MAX_VARIANTS = 32
 
+_PLAIN = frozenset(PLAIN_TYPES)
 _CONSTANTS = frozenset((type(None), bool, int, float, str, torch.dtype))
 
 
@@ -37,16 +44,18 @@ class _Variant:
     reason: str = ""
     hooks: Collection[Any] | None = None
 
-    def holds(self) -> bool:
-        if self.traced is not None and self.matched is not None and self.matched.chains:
-            return self.traced.watch.holds()
+    def __post_init__(self) -> None:
+        self.function = self.matched.function if self.matched and self.matched.chains else None
+        self.tensors = self.traced.tensors if self.traced else []
+        self.holds = self.traced.watch.holds if self.traced and self.function else self._has_reason
+
+    def _has_reason(self) -> bool:
         return self.hooks is None or bool(self.hooks)
 
 
 def _kind(value: Any) -> object:
-    if isinstance(value, torch.Tensor):
-        return TENSOR
-    return (type(value), value) if type(value) in _CONSTANTS else type(value)
+    kind = type(value)
+    return (kind, value) if kind in _CONSTANTS else kind
 
 
 class _Forward:
@@ -79,9 +88,14 @@ class _Forward:
             return _Variant(reason=str(failure), hooks=failure.hooks)
         return _Variant(traced, match(traced.graph, strict=self.family.strict))
 
-    def find_variant(self, args: Collection[Any], kwargs: dict[str, Any]) -> _Variant:
-        mode = (self.module.training, torch.is_grad_enabled(), autocast_state())
-        key = (mode, *map(_kind, args), *kwargs, *map(_kind, kwargs.values()))
+    def find_variant(
+        self, args: Collection[Any], kwargs: dict[str, Any], is_plain: bool
+    ) -> _Variant:
+        """A plain call has only tensors, by position."""
+        kinds = (
+            len(args) if is_plain else (*map(_kind, args), *kwargs, *map(_kind, kwargs.values()))
+        )
+        key = (kinds, self.module.training, torch.is_grad_enabled(), autocast_state())
         variant = self.variants.get(key)
         if variant is not None and variant.holds():
             self.misses = 0
@@ -96,22 +110,24 @@ class _Forward:
     def __call__(self, twin: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             return type(self.module).forward(twin, *args, **kwargs)
-        if is_transformed():
-            if self.family.strict:
-                raise UnsupportedError(TRANSFORMED)
-            return type(self.module).forward(twin, *args, **kwargs)
-        variant = self.find_variant(args, kwargs)
-        if variant.traced is not None and variant.matched is not None and variant.matched.chains:
-            given = itertools.chain(args, kwargs.values()) if kwargs else args
-            tensors = [value for value in given if isinstance(value, torch.Tensor)]
+        is_plain = not kwargs and _PLAIN.issuperset(map(type, args))
+        variant = self.find_variant(args, kwargs, is_plain)
+        if variant.function is not None:
+            tensors = (
+                args
+                if is_plain
+                else [v for v in (*args, *kwargs.values()) if isinstance(v, torch.Tensor)]
+            )
             # Training runs the model's own code, where its backward hooks and checkpoints are.
-            if not torch.is_grad_enabled() or not any(
-                tensor.requires_grad for tensor in itertools.chain(variant.traced.tensors, tensors)
-            ):
-                return variant.matched.function(*tensors)
+            trains = torch.is_grad_enabled() and any(
+                tensor.requires_grad for tensor in itertools.chain(variant.tensors, tensors)
+            )
+            if not trains and not is_transformed():
+                return variant.function(*tensors)
+            reason = NEEDS_GRADIENT if trains else TRANSFORMED
             if self.family.strict:
-                raise UnsupportedError(f"can't fuse {type(self.module).__name__}: {NEEDS_GRADIENT}")
-            self.latest = _Variant(reason=NEEDS_GRADIENT)
+                raise UnsupportedError(f"can't fuse {type(self.module).__name__}: {reason}")
+            self.latest = _Variant(reason=reason)
         return type(self.module).forward(twin, *args, **kwargs)
 
 
@@ -143,7 +159,7 @@ def _add_to_report(twin: nn.Module, path: str, result: Report, seen: set[nn.Modu
         variant = forward.latest
         if variant is None or not variant.holds():
             with torch.no_grad():
-                variant = forward.find_variant(required_tensors(twin), {})
+                variant = forward.find_variant(required_tensors(twin), {}, is_plain=True)
         if variant.traced is None or variant.matched is None:
             result.left.append(Entry(path, ("forward",), variant.reason))
         else:
@@ -158,7 +174,7 @@ def _add_to_report(twin: nn.Module, path: str, result: Report, seen: set[nn.Modu
                 ]
             children = {name: twin.get_submodule(name) for name in variant.traced.called}
     for name, child in children.items():
-        _add_to_report(child, join_names(path, name), result, seen)
+        _add_to_report(forward.family.twin_of(child), join_names(path, name), result, seen)
 
 
 def report(fused: nn.Module) -> Report:

@@ -53,9 +53,11 @@ class Plan:
     steps: list[Step] = field(default_factory=list)
     blanks: list[None] = field(default_factory=list)  # a slot for each value that is no input
     fresh: list[Value] = field(default_factory=list)  # to allocate
+    likes: list[tuple[int, int]] = field(default_factory=list)  # to allocate as an input: quicker
     casts: list[tuple[int, Value]] = field(default_factory=list)  # of weights, under autocast
     hazards: list[tuple[int, int]] = field(default_factory=list)  # written, and read afterwards
     outputs: list[Any] = field(default_factory=list)
+    gives_y: bool = False  # and nothing else, as most do
 
     def run(self, *inputs: Any) -> list[Any] | Error:
         slots: list[Any] = [*inputs, *self.blanks]
@@ -63,6 +65,8 @@ class Plan:
         for written, read in self.hazards:
             if slots[written].data_ptr() == slots[read].data_ptr():
                 return UnsupportedError("it reads a tensor that it has changed in place")
+        for slot, model in self.likes:
+            slots[slot] = torch.empty_like(slots[model])
         for slot, shape, strides, dtype, device in self.fresh:
             slots[slot] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         for source, cast in self.casts:
@@ -72,6 +76,8 @@ class Plan:
                 _native.run(self.x, self.steps, slots[self.y.slot], None, None, slots)
             except (InvalidArgumentError, UnsupportedError) as error:
                 return error
+        if self.gives_y and self.y is not None:
+            return [slots[self.y.slot]]
         return [slots[item.slot] if type(item) is Value else item for item in self.outputs]
 
 
@@ -278,8 +284,13 @@ class _Planner:
                 plan.steps.append(nf.store(result))
             else:
                 continue
-            if result.slot >= self.input_count:
+            if result.slot < self.input_count:
+                continue
+            if plan.x is not None and result[1:] == plan.x[1:]:
+                plan.likes.append((result.slot, plan.x.slot))
+            else:
                 plan.fresh.append(result)
+        plan.gives_y = plan.outputs == [plan.y]
         return plan
 
 

@@ -23,6 +23,9 @@ _current_stream: Callable[[int], int] = getattr(
     lambda device: torch.cuda.current_stream(device).cuda_stream,
 )
 
+# Since PyTorch 2.9, where reading allow_tf32 fails for a program that uses the newer settings.
+_precision: Callable[[str, str], str] | None = getattr(torch._C, "_get_fp32_precision_getter", None)
+
 
 def is_transformed() -> bool:
     """Whether forward-mode AD, torch.func or torch.jit.trace must see every operation."""
@@ -44,10 +47,10 @@ def autocast_state() -> tuple[torch.dtype | None, ...] | None:
 
 def allows_tf32(product: str) -> bool:
     """PyTorch's own setting on CUDA for "linear" or "conv_transpose2d"."""
+    if _precision is not None:
+        return _precision("cuda", "matmul" if product == "linear" else "conv") == "tf32"
     settings = torch.backends.cuda.matmul if product == "linear" else torch.backends.cudnn
-    if not hasattr(torch.backends.cudnn, "conv"):  # before PyTorch 2.9
-        return bool(settings.allow_tf32)
-    return bool((settings if product == "linear" else settings.conv).fp32_precision == "tf32")
+    return bool(settings.allow_tf32)
 
 
 def allocate(x: torch.Tensor, shape: tuple[int, ...] | None, dtype: DType) -> torch.Tensor:
@@ -71,7 +74,14 @@ def _begin(device: int, requires_grad: bool) -> int:
 
 
 def _scratch(device: int, size: int) -> torch.Tensor:
-    return torch.empty((size + 3) // 4, dtype=torch.float32, device=torch.device("cuda", device))
+    return torch.empty((size + 3) // 4, dtype=torch.float32, device=device)
 
 
-_native.use_torch(*PLAIN_TYPES, *DTYPES, _begin, _scratch, torch.autograd.graph.increment_version)
+_native.use_torch(
+    *PLAIN_TYPES,
+    *DTYPES,
+    _begin,
+    _scratch,
+    torch.autograd.graph.increment_version,
+    getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+)

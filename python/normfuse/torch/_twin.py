@@ -15,6 +15,11 @@ from torch import nn
 
 Forward = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]  # (twin, args, kwargs)
 
+# By themselves these have nothing to fuse, and a twin would only slow their calls.
+_INERT = frozenset(
+    (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding, nn.Dropout, nn.Identity)
+)
+
 
 class Family:
     """The twins of one model's modules. It pickles and copies as its recipe alone."""
@@ -53,7 +58,8 @@ class Link(MutableMapping[str, nn.Module | None]):
     def twin_of(self, name: str, child: nn.Module) -> nn.Module:
         pair = self._children.get(name)
         if pair is None or pair[0] is not child:
-            pair = self._children[name] = (child, self.family.twin_of(child))
+            is_inert = type(child) in _INERT and not self.family.strict
+            pair = self._children[name] = (child, child if is_inert else self.family.twin_of(child))
         return pair[1]
 
     def __getitem__(self, name: str) -> nn.Module | None:
@@ -97,6 +103,9 @@ class Twin:
 
     def __getattr__(self, name: str) -> Any:
         link = self._normfuse
+        value = link.module._modules.get(name)
+        if value is not None:
+            return link.twin_of(name, value)
         value = getattr(link.module, name)
         return link.twin_of(name, value) if isinstance(value, nn.Module) else value
 
