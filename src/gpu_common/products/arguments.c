@@ -86,7 +86,7 @@ static bool has_vectors(const nf_launch_factor *factor, int64_t in_channels)
     const int64_t starts =
         factor->offset | factor->row | factor->group | factor->along[0] | factor->along[1];
     return factor->depth == bytes && in_channels % NF_PIECE == 0 &&
-           starts % (NF_PIECE * bytes) == 0;
+           (starts & (NF_PIECE * bytes - 1)) == 0;
 }
 
 /* `depth_axis` is the factor's axis of input channels, 0 or 1. Its other one has `rows`. */
@@ -113,7 +113,8 @@ static nf_epilogue_tensor bind_view(const nf_gpu_device *device, const nf_produc
     static const int linear[NF_OUT_AXES] = {NF_R0, NF_R1, NF_K1, NF_K2};
     static const int convolution[NF_OUT_AXES] = {NF_K1, NF_K2, NF_R0, NF_R1};
     const int *axes = product->kind == NF_PRODUCT_LINEAR ? linear : convolution;
-    nf_epilogue_tensor tensor = {.offset = offset_of(device, view->data, view->offset)};
+    nf_epilogue_tensor tensor = {.offset = offset_of(device, view->data, view->offset),
+                                 .type = (nf_u32)view->dtype};
     for (int i = 0; i < NF_OUT_AXES; i++)
         tensor.stride[i] =
             bytes_along(product->epilogue.size[axes[i]], view->stride[axes[i]], view->dtype);
@@ -139,16 +140,15 @@ static void bind_epilogue(const nf_gpu_device *device, const nf_product *product
     for (int i = 0; i <= pass->step_count; i++) {
         const bool last = i == pass->step_count;
         const nf_pass_step step = last ? (nf_pass_step){.op = NF_OP_STORE} : pass->steps[i];
-        int access = NF_ACCESS_NONE, type = 0;
+        int access = NF_ACCESS_NONE;
         if (step.operand != NF_NO_OPERAND) {
             const nf_view *view = last ? &pass->y : &pass->operands[step.operand];
             access = NF_ACCESS_STRIDED;
-            type = (int)view->dtype;
             launch->buffers[tensors] = view->data;
             argument->tensors[tensors++] = bind_view(device, product, view);
         }
         argument->steps[argument->step_count++] = (nf_launch_step){
-            .code = (unsigned short)NF_CODE((int)step.op, access, type), .a = step.a, .b = step.b};
+            .code = (unsigned short)NF_CODE((int)step.op, access, 0), .a = step.a, .b = step.b};
     }
     argument->channels_last = is_channels_last(&argument->tensors[tensors - 1]);
 }

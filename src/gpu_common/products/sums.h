@@ -116,13 +116,13 @@ NF_FN void finish(const nf_product_launch *launch, const nf_buffers *buffers, co
     NF_NO_UNROLL
     for (nf_u32 index = 0;; index++) {
         const nf_launch_step step = launch->steps[index];
-        const int type = NF_CODE_TYPE(step.code);
         int op = NF_CODE_OP(step.code);
         float t[NF_STRIP];
         NF_UNROLL
         for (int i = 0; i < count; i++)
             t[i] = step.b;
         if (NF_CODE_ACCESS(step.code) != NF_ACCESS_NONE) {
+            const int type = (int)launch->tensors[tensor].type;
             nf_i64 offset = launch->tensors[tensor].offset;
             NF_UNROLL
             for (int axis = 0; axis < NF_OUT_AXES; axis++)
