@@ -19,6 +19,7 @@ suite = executable(
   'products_convolution.c',
   'products_errors.c',
   'products_cpu.c',
+  'products_cuda.c',
   'products_linear.c',
   'products_routes.c',
   'promises.c',

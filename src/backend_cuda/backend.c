@@ -1,5 +1,5 @@
 /* The CUDA back end's table, devices and memory. */
-#include "backend_cuda/device.h"
+#include "backend_cuda/products/products.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -43,6 +43,7 @@ static void close_device(nf_device *base)
 {
     nf_cuda_device *device = (nf_cuda_device *)base;
     if (device->context != NULL) {
+        nf_cuda_close_products(device);
         nf_cuda_close_kernels(device);
         (void)nf_cuda.cuDevicePrimaryCtxRelease_v2(device->handle);
     }
@@ -50,15 +51,17 @@ static void close_device(nf_device *base)
     free(device);
 }
 
-static nf_status start_device(nf_cuda_device *device, int index)
+static nf_status start_device(nf_cuda_device *device, const nf_device_request *request)
 {
+    const int index = request->index;
     CUcontext context = NULL;
     NF_TRY(query_device(index, &device->gpu.base.info));
     NF_TRY(nf_cuda_check(nf_cuda.cuDeviceGet(&device->handle, index), "finding the device"));
     NF_TRY(nf_cuda_check(nf_cuda.cuDevicePrimaryCtxRetain(&context, device->handle),
                          "opening the device"));
     device->context = context;
-    return nf_cuda_open_kernels(device);
+    NF_TRY(nf_cuda_open_kernels(device));
+    return nf_cuda_open_products(device, request->builtin_blas);
 }
 
 static nf_status open_device(const nf_device_request *request, nf_device **opened)
@@ -67,7 +70,7 @@ static nf_status open_device(const nf_device_request *request, nf_device **opene
     if (device == NULL)
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for a device");
     pthread_mutex_init(&device->loading, NULL);
-    const nf_status status = start_device(device, request->index);
+    const nf_status status = start_device(device, request);
     if (status != NF_OK) {
         close_device(&device->gpu.base);
         return status;
@@ -138,10 +141,11 @@ const nf_backend_table nf_cuda_backend = {
     .load_pass = nf_gpu_load_pass,
     .run_pass = nf_gpu_run_pass,
     .describe_pass = nf_gpu_describe_pass,
-    .measure_product = nf_gpu_measure_product,
-    .load_product = nf_gpu_load_product,
-    .run_product = nf_gpu_run_product,
-    .describe_product = nf_gpu_describe_product,
+    .measure_product = nf_cuda_measure_product,
+    .load_product = nf_cuda_load_product,
+    .run_product = nf_cuda_run_product,
+    .describe_product = nf_cuda_describe_product,
+    .blas_name = nf_cuda_blas_name,
     .copy = nf_cuda_copy,
     .start_timer = nf_cuda_start_timer,
     .stop_timer = nf_cuda_stop_timer,

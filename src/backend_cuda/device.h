@@ -19,6 +19,8 @@ typedef struct nf_cuda_device {
     CUmodule modules[NF_CUDA_MODULES];
     CUfunction functions[NF_KERNEL_COUNT];
     atomic_uint max_threads[NF_KERNEL_COUNT]; /* 0 until the function is loaded */
+
+    struct nf_cuda_products *products;
 } nf_cuda_device;
 
 /* Makes the device's context current until the matching nf_cuda_leave. */

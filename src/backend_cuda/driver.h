@@ -43,6 +43,7 @@
     X(cuModuleGetFunction) \
     X(cuFuncGetAttribute) \
     X(cuFuncSetAttribute) \
+    X(cuTensorMapEncodeTiled) \
     X(cuLaunchKernelEx)
 /* clang-format on */
 

@@ -36,8 +36,13 @@ if not have_cuda
   subdir_done()
 endif
 
+nvcc_common_args = ['-fatbin', '-std=c++17', '-fmad=false', '-Xfatbin=-compress-all']
+if get_option('werror')
+  nvcc_common_args += '-Werror=all-warnings'
+endif
+
 # The source differs only at 8.0 and 9.0, so later architectures share one run of the front end.
-nvcc_args = ['-fatbin', '-std=c++17', '-fmad=false', '-Xfatbin=-compress-all']
+nvcc_args = nvcc_common_args
 codes = {}
 front_end = ''
 foreach architecture : cuda_architectures
@@ -50,9 +55,6 @@ codes += {front_end: codes[front_end] + ['compute_' + front_end]}
 foreach virtual, real : codes
   nvcc_args += '-gencode=arch=compute_@0@,code=[@1@]'.format(virtual, ','.join(real))
 endforeach
-if get_option('werror')
-  nvcc_args += '-Werror=all-warnings'
-endif
 
 # Each module's source, its flags, and the files that it includes.
 cuda_modules = {'products': ['products.cu', [], gpu_product_files]}
@@ -72,6 +74,8 @@ foreach name, module : cuda_modules
     command: [embed, '@OUTPUT@', 'nf_cuda_fatbin_' + name, '@INPUT@'],
   )
 endforeach
+
+subdir('products')
 
 library_sources += gpu_sources + files('backend.c', 'driver.c', 'kernels.c', 'queue.c')
 library_args += ['-DNF_HAVE_CUDA'] + cuda_header_args

@@ -53,6 +53,7 @@ void add_row_test(const char *name, const char *row_name, void (*run)(const void
     X(products_linear)                                                                             \
     X(products_convolution)                                                                        \
     X(products_cpu)                                                                                \
+    X(products_cuda)                                                                               \
     X(products_errors)                                                                             \
     X(products_routes)                                                                             \
     X(onnx)                                                                                        \
