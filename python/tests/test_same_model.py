@@ -267,6 +267,18 @@ def test_copies_are_fused_and_independent() -> None:
         assert chains(other) == ["linear batch_norm silu"]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_submodule_is_left_alone() -> None:
+    model = nn.Sequential(torch.jit.script(nn.Linear(6, 6)), block())
+    assert chains(assert_same_model(model, torch.randn(4, 6))) == ["linear batch_norm silu"]
+
+
+def test_a_fused_model_can_be_compiled() -> None:
+    model, x = block().eval(), torch.randn(4, 6)
+    for outer in (fuse(model), nn.Sequential(fuse(model))):
+        assert_close(torch.compile(outer, backend="eager")(x), model(x))
+
+
 def test_other_dtypes_and_inference_mode() -> None:
     model, x = block().eval(), torch.randn(4, 6)
     fused = fuse(model)

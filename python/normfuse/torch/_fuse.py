@@ -108,8 +108,8 @@ class _Forward:
         return variant
 
     def __call__(self, twin: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling():
-            return type(self.module).forward(twin, *args, **kwargs)
+        if torch.compiler.is_compiling():  # Dynamo can't follow a twin's submodules
+            return self.module.forward(*args, **kwargs)
         is_plain = not kwargs and _PLAIN.issuperset(map(type, args))
         variant = self.find_variant(args, kwargs, is_plain)
         if variant.function is not None:

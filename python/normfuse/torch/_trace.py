@@ -175,7 +175,7 @@ class _Tracer(TorchFunctionMode):
 
     def inline(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         forward = module.__class__.forward
-        if "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule):
+        if "forward" in vars(module):
             raise Untraceable(f"{self.path or 'it'} has a forward that is not its class's")
         if forward in _norm_modules.TRACERS:
             (input,) = *args, *kwargs.values()

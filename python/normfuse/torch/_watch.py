@@ -73,6 +73,8 @@ class Watch:
         self._add(global_hooks._global_forward_hooks)
         self._add(global_hooks._global_forward_pre_hooks)
         for module in modules:
+            if isinstance(module, torch.jit.ScriptModule):
+                raise Untraceable("it holds TorchScript")
             self._add(vars(module))
             for name, value in vars(module).items():
                 if name in _STATE:
