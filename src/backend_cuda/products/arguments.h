@@ -16,11 +16,11 @@
     X(multiply_bf16_256, NF_FACTORS_BF16, 256)
 
 /* The steps that the kernels apply themselves. Each costs code in every kernel. */
-#define NF_FUSED_OPS(X)                                                                            \
-    X(ADD, add)                                                                                    \
-    X(SUB, sub)                                                                                    \
-    X(MUL, mul) X(RELU, relu) X(SILU, silu) X(GELU, gelu) X(GELU_TANH, gelu_tanh)                  \
-        X(ROUND_F16, round_f16) X(ROUND_BF16, round_bf16)
+/* clang-format off */
+#define NF_FUSED_OPS(X) \
+    X(ADD, add) X(SUB, sub) X(MUL, mul) X(RELU, relu) X(SILU, silu) X(GELU, gelu) \
+    X(GELU_TANH, gelu_tanh) X(ROUND_F16, round_f16) X(ROUND_BF16, round_bf16)
+/* clang-format on */
 
 enum nf_factors { NF_FACTORS_PARTS, NF_FACTORS_F16, NF_FACTORS_BF16 };
 

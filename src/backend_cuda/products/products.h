@@ -101,7 +101,7 @@ double nf_cuda_split_seconds(const nf_cuda_device *device, nf_linear_shape shape
 
 /* cublaslt.c */
 extern const nf_cuda_route nf_cuda_library_route;
-const char *nf_cuda_blas_name(nf_device *device);
+const char *nf_cuda_blas_name(nf_device *base);
 void nf_cuda_close_library(nf_cuda_products *products);
 bool nf_cuda_library_takes(const nf_cuda_gemm *gemm);
 int64_t nf_cuda_library_calls(const nf_cuda_gemm *gemm);
