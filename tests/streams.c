@@ -1,6 +1,7 @@
 /* Streams of one's own, threads and fork. */
 #include "harness/trial.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -174,6 +175,35 @@ static void buffer_of_another_opencl_context_is_refused(void)
     nf_context_destroy(other);
 }
 
+/* The few OpenCL calls here are declared by hand, so that the suite builds without its headers. */
+static void read_only_opencl_buffer_is_no_output(void)
+{
+    enum { QUEUE_CONTEXT = 0x1090, READ_ONLY = 4, VALUES = 16 };
+    int32_t (*queue_info)(void *, uint32_t, size_t, void *, size_t *);
+    void *(*create)(void *, uint64_t, size_t, void *, int32_t *);
+    int32_t (*release)(void *);
+    void *loader = dlopen("libOpenCL.so.1", RTLD_NOW), *context = NULL;
+    require(loader);
+    *(void **)&queue_info = dlsym(loader, "clGetCommandQueueInfo");
+    *(void **)&create = dlsym(loader, "clCreateBuffer");
+    *(void **)&release = dlsym(loader, "clReleaseMemObject");
+    require(queue_info(nf_stream_native(target.stream), QUEUE_CONTEXT, sizeof context, &context,
+                       NULL) == 0);
+    void *memory = create(context, READ_ONLY, VALUES * sizeof(float), NULL, NULL);
+    require(memory);
+
+    nf_tensor fixed, free_to_write;
+    assert_ok(
+        nf_tensor_wrap(NF_MEMORY_OPENCL, 0, memory, NF_F32, 1, (int64_t[]){VALUES}, NULL, &fixed));
+    assert_ok(nf_tensor_alloc_like(target.context, NF_F32, &fixed, &free_to_write));
+    assert_ok(nf_run(target.stream, &fixed, NULL, 0, &free_to_write));
+    expect_invalid(nf_run(target.stream, &free_to_write, NULL, 0, &fixed), "read-only");
+    assert_ok(nf_stream_wait(target.stream));
+    assert_ok(nf_tensor_free(target.context, &free_to_write));
+    release(memory);
+    dlclose(loader);
+}
+
 void add_streams_tests(void)
 {
     ADD_TEST(threads_share_a_context, FULL_RUN);
@@ -187,5 +217,6 @@ void add_streams_tests(void)
     if (target.device.backend == NF_BACKEND_OPENCL) {
         ADD_TEST(context_on_a_callers_queue_uses_the_callers_buffers, FULL_RUN);
         ADD_TEST(buffer_of_another_opencl_context_is_refused, QUICK);
+        ADD_TEST(read_only_opencl_buffer_is_no_output, QUICK);
     }
 }

@@ -16,6 +16,7 @@
 template <int NF_MODE, int NF_STATISTIC, nf_u64 NF_BEFORE, nf_u64 NF_AFTER> struct instance {
 #include "gpu_common/kernels/chain.h"
 #include "gpu_common/kernels/rows.h"
+#include "gpu_common/kernels/parts.h"
 #include "gpu_common/kernels/columns.h"
     NF_FN void merge(const nf_launch *launch, const nf_buffers *buffers, float *shared)
     {
@@ -27,6 +28,7 @@ template <int NF_MODE, int NF_STATISTIC, nf_u64 NF_BEFORE, nf_u64 NF_AFTER> stru
 /* The more tiles are in flight, the better memory is kept busy, so registers are capped at what
  * each kernel can do with: its largest block, and how many of those must fit a multiprocessor. */
 #define NF_BOUNDS_long_rows(mode) 1024, 1
+#define NF_BOUNDS_row_parts(mode) 256, 4
 #define NF_BOUNDS_short_rows(mode) 256, 3
 #define NF_BOUNDS_columns(mode) 256, (mode) == NF_MODE_PARTIAL || (mode) == NF_MODE_GIVEN ? 3 : 2
 #define NF_BOUNDS_merge(mode) 256, 1

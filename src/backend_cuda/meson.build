@@ -66,7 +66,7 @@ foreach name, module : cuda_modules
     input: module[0],
     output: 'kernels_@0@.fatbin'.format(name),
     command: [nvcc, nvcc_args, module[1], '-I@CURRENT_SOURCE_DIR@/..', '@INPUT@', '-o', '@OUTPUT@'],
-    depend_files: [gpu_interface_files, '../gpu_common/instances.h', 'target.cuh', module[2]],
+    depend_files: [gpu_interface_files, '../gpu_common/instances.h', 'target.cuh', gpu_ptx_file, module[2]],
   )
   library_sources += custom_target(
     input: fatbin,

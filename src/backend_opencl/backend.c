@@ -92,12 +92,24 @@ static void close_device(nf_device *base)
 
 static nf_status start_device(nf_opencl_device *device, const nf_device_request *request)
 {
-    enum { NVIDIA_VENDOR = 0x10de };
+    enum {
+        NVIDIA_VENDOR = 0x10de,
+        NVIDIA_CAPABILITY = 0x4000, /* CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV */
+        NVIDIA_WARP = 32,
+    };
     NF_TRY(request->native_queue ? adopt_context(device, request->native_queue)
                                  : create_context(device, request->index));
     cl_uint vendor = 0;
     NF_TRY(nf_opencl_property(device->id, CL_DEVICE_VENDOR_ID, sizeof vendor, &vendor));
     device->is_nvidia = vendor == NVIDIA_VENDOR;
+    /* From compute capability 8.0, every driver knows the PTX that the kernels use. */
+    cl_uint major = 0;
+    if (device->is_nvidia &&
+        nf_opencl_property(device->id, NVIDIA_CAPABILITY, sizeof major, &major) == NF_OK &&
+        major >= 8) {
+        device->ptx = 100 * major;
+        device->gpu.warp = NVIDIA_WARP;
+    }
     device->builtin_blas = request->builtin_blas;
     return NF_OK;
 }
@@ -145,16 +157,21 @@ static nf_status locate(nf_device *device, void *data, nf_location *location)
     cl_mem_object_type type = 0;
     cl_context context = NULL;
     cl_mem parent = NULL;
+    cl_mem_flags flags = 0;
     size_t start = 0, bytes = 0;
     if (!buffer_property(data, CL_MEM_TYPE, sizeof type, &type) || type != CL_MEM_OBJECT_BUFFER ||
         !buffer_property(data, CL_MEM_CONTEXT, sizeof(cl_context), &context) ||
         !buffer_property(data, CL_MEM_ASSOCIATED_MEMOBJECT, sizeof(cl_mem), &parent) ||
+        !buffer_property(data, CL_MEM_FLAGS, sizeof flags, &flags) ||
         !buffer_property(data, CL_MEM_OFFSET, sizeof start, &start) ||
         !buffer_property(data, CL_MEM_SIZE, sizeof bytes, &bytes))
         return nf_fail(NF_ERROR_INVALID, "is not an OpenCL buffer: %p", data);
     if (context != ((nf_opencl_device *)device)->context)
         return nf_fail(NF_ERROR_INVALID, "is a buffer of another OpenCL context");
-    *location = (nf_location){.space = parent ? parent : data, .start = start, .bytes = bytes};
+    *location = (nf_location){.space = parent ? parent : data,
+                              .start = start,
+                              .bytes = bytes,
+                              .read_only = (flags & CL_MEM_READ_ONLY) != 0};
     return NF_OK;
 }
 

@@ -13,6 +13,7 @@ typedef struct nf_opencl_device {
     cl_device_id id;
     cl_context context;
     bool is_nvidia, builtin_blas;
+    unsigned ptx; /* NF_PTX of gpu_common/kernels/ptx.h */
 
     pthread_mutex_t building;
     pthread_mutex_t launching; /* a kernel's arguments are shared from setting them to queuing it */

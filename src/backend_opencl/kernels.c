@@ -21,15 +21,14 @@ static nf_status build_options(const nf_opencl_device *device, nf_kernel id, cha
     const nf_kernel_info *kernel = &nf_kernels[id];
     cl_device_type type = 0;
     NF_TRY(nf_opencl_property(device->id, CL_DEVICE_TYPE, sizeof type, &type));
-    /* NVIDIA's native_exp2 and native_recip are the instructions that the CUDA kernels use, and it
-     * needs telling that two big tiles are to share a multiprocessor's registers. */
+    /* NVIDIA needs telling that two big tiles are to share a multiprocessor's registers. */
     const bool capped = device->is_nvidia && kernel->body == NF_BODY_big_tiles;
     (void)snprintf(
         options, capacity,
         "-cl-std=CL1.2 -w -DNF_NAME=%s -DNF_BODY=%s -DNF_VEC=%d -DNF_MODE=%u -DNF_STATISTIC=%u "
-        "-DNF_BEFORE=%lluUL -DNF_AFTER=%lluUL -DNF_NATIVE=%d -DNF_COMPACT=%d -DNF_LAUNCH=%s%s",
+        "-DNF_BEFORE=%lluUL -DNF_AFTER=%lluUL -DNF_PTX=%u -DNF_COMPACT=%d -DNF_LAUNCH=%s%s",
         kernel->symbol, kernel->body_name, kernel->vector, kernel->mode, kernel->statistic,
-        (unsigned long long)kernel->before, (unsigned long long)kernel->after, device->is_nvidia,
+        (unsigned long long)kernel->before, (unsigned long long)kernel->after, device->ptx,
         !(type & CL_DEVICE_TYPE_GPU), nf_is_product_kernel(id) ? "nf_product_launch" : "nf_launch",
         capped ? " -cl-nv-maxrregcount=128" : "");
     return NF_OK;

@@ -10,7 +10,7 @@ endif
 
 foreach name, kernel_files : {'source': gpu_kernel_files, 'product_source': gpu_product_files}
   library_sources += custom_target(
-    input: [gpu_interface_files, 'target.cl', kernel_files, 'entry.cl'],
+    input: [gpu_interface_files, 'target.cl', 'portable.cl', gpu_ptx_file, kernel_files, 'entry.cl'],
     output: name + '.c',
     command: [embed, '@OUTPUT@', 'nf_opencl_' + name, '@INPUT@'],
   )

@@ -71,41 +71,11 @@ NF_FN nf_u32 bits_of_float(float v)
     return as_uint(v);
 }
 
-/* OpenCL promises nothing of the native functions; NF_NATIVE says that the vendor does. */
-NF_FN float fast_exp2(float v)
-{
-    return NF_NATIVE ? native_exp2(v) : exp2(v);
-}
-
-NF_FN float fast_reciprocal(float v)
-{
-    return NF_NATIVE ? native_recip(v) : 1.0f / v;
-}
-
 /* OpenCL's quotient may be 2.5 units in the last place off; one correction mends that. */
 NF_FN float divide(float a, float b)
 {
     const float rough = a / b, mended = rough + fma(-rough, b, a) / b;
     return isfinite(mended) && rough != 0.0f ? mended : rough;
-}
-
-NF_FN float max_or_nan(float a, float b)
-{
-    return a < b || isnan(b) ? b : a;
-}
-
-NF_FN float unpack_f16(nf_u32 word, int high)
-{
-    const ushort bits = (ushort)(high ? word >> 16 : word);
-    return vload_half(0, (const half *)&bits);
-}
-
-NF_FN nf_u32 pack_f16(float low, float high)
-{
-    ushort l, h;
-    vstore_half_rte(low, 0, (half *)&l);
-    vstore_half_rte(high, 0, (half *)&h);
-    return l | (nf_u32)h << 16;
 }
 
 /* `count` is 2, 4 or 8. On a CPU a buffer may be the caller's own array, at any alignment. */
@@ -142,12 +112,6 @@ NF_FN void store_words(__global char *to, int count, const nf_u32 *words)
     }
 }
 
-NF_FN void prefetch_line(__global const char *at)
-{
-    if (!NF_COMPACT)
-        prefetch(at, 1);
-}
-
 /* Launches on an in-order queue never overlap. */
 NF_FN void let_next_launch_start(void)
 {
@@ -155,68 +119,4 @@ NF_FN void let_next_launch_start(void)
 
 NF_FN void wait_for_last_launch(void)
 {
-}
-
-/* A team is a power of two of the block's threads. */
-typedef struct nf_team {
-    nf_u32 width, lane;
-    __local float *shared;
-} nf_team;
-
-NF_FN nf_team team_of(nf_u32 width, nf_u32 lane, __local float *shared)
-{
-    const nf_team team = {width, lane, shared};
-    return team;
-}
-
-NF_FN float combine(int how, float a, float b)
-{
-    return how == NF_REDUCE_SUM ? a + b : max_or_nan(a, b);
-}
-
-/* Combines `count` adjacent values: 1, 2, or a multiple of 4. */
-NF_FN float combine_run(int how, __local const float *run, nf_u32 count)
-{
-    if (count < 4)
-        return count == 1 ? run[0] : combine(how, run[0], run[1]);
-    float total = how == NF_REDUCE_SUM ? 0.0f : -INFINITY;
-    for (nf_u32 i = 0; i < count / 4; i++) {
-        const float4 four = ((__local const float4 *)run)[i];
-        total = combine(how, total,
-                        combine(how, combine(how, four.x, four.y), combine(how, four.z, four.w)));
-    }
-    return total;
-}
-
-/* A wider team first folds onto this many values, and then every thread reads those. */
-enum { NF_FOLDED = 16 };
-
-/* Combines each of `count` values over the team, and gives every thread the same result. A kernel
- * uses each of the slots [slot, slot + count) once, which saves a barrier. */
-NF_FN void team_reduce(const nf_team *team, int how, int slot, int count, float *values)
-{
-    const nf_u32 size = block_size(), lane = team->lane;
-    __local float *own = team->shared + slot * size + (thread_index() - lane);
-    NF_UNROLL
-    for (int i = 0; i < count; i++)
-        own[i * size + lane] = values[i];
-    block_barrier();
-    /* Only the long kernel has wide teams, and it reduces at most two values. */
-    const nf_u32 width = how == NF_REDUCE_FIRST ? 1 : team->width;
-    if (count <= 2 && (width > NF_FOLDED || NF_COMPACT)) {
-        if (lane < NF_FOLDED && width > NF_FOLDED) {
-            for (nf_u32 other = lane + NF_FOLDED; other < team->width; other += NF_FOLDED) {
-                NF_UNROLL
-                for (int i = 0; i < count; i++)
-                    values[i] = combine(how, values[i], own[i * size + other]);
-            }
-            NF_UNROLL
-            for (int i = 0; i < count; i++)
-                own[i * size + lane] = values[i];
-        }
-        block_barrier();
-    }
-    NF_UNROLL
-    for (int i = 0; i < count; i++)
-        values[i] = combine_run(how, own + i * size, min(width, (nf_u32)NF_FOLDED));
 }

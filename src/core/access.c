@@ -97,6 +97,8 @@ static nf_status check_entry(const nf_context *context, nf_located *located, ten
                        nf_sizes_text(tensor->rank, tensor->strides).text);
     if (entry->slot == SLOT_SCRATCH && entry->extent.first % SCRATCH_ALIGNMENT != 0)
         return nf_fail(NF_ERROR_INVALID, "is not aligned to %d bytes", SCRATCH_ALIGNMENT);
+    if (entry->mode & WRITTEN && entry->extent.end != 0 && located->location.read_only)
+        return nf_fail(NF_ERROR_INVALID, "is written, and its buffer is read-only");
     return entry->mode & WRITTEN ? nf_check_writable(tensor) : NF_OK;
 }
 

@@ -40,6 +40,7 @@ typedef struct nf_location {
     uint64_t start;  /* where the tensor's `data` lies in the space */
     uint64_t bytes;  /* of its allocation from there on; UINT64_MAX if the allocation is unknown */
     uint64_t before; /* of its allocation up to there */
+    bool read_only;  /* kernels may not write it */
 } nf_location;
 
 typedef struct nf_backend_table {

@@ -15,6 +15,7 @@ typedef enum nf_body {
     NF_BODY_merge,
     NF_BODY_long_rows,
     NF_BODY_short_rows,
+    NF_BODY_row_parts,
     NF_BODY_columns,
     /* Products. */
     NF_BODY_big_tiles,

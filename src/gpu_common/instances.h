@@ -22,14 +22,16 @@
 #define NF_KERNELS_OF_1(X) \
     X(merge, merge, 1, POINTWISE, NONE, 0, 0) \
     X(rows_1, long_rows, 1, POINTWISE, NONE, 0, 0) \
+    X(row_parts_1, row_parts, 1, POINTWISE, NONE, 0, 0) \
     X(columns_1, columns, 1, POINTWISE, NONE, 0, 0)
 
 #define NF_KERNELS_OF_4(X) \
     X(rows_4, long_rows, 4, POINTWISE, NONE, 0, 0) \
     X(short_rows_4, short_rows, 4, POINTWISE, NONE, 0, 0) \
+    X(row_parts_4, row_parts, 4, POINTWISE, NONE, 0, 0) \
     X(columns_4, columns, 4, POINTWISE, NONE, 0, 0) \
-    X(moments_f32, long_rows, 4, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(F32)), 0) \
-    X(sums_f32, long_rows, 4, PARTIAL, SUM, NF_CHAIN(NF_READ(F32)), 0) \
+    X(moments_f32, row_parts, 4, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(F32)), 0) \
+    X(sums_f32, row_parts, 4, PARTIAL, SUM, NF_CHAIN(NF_READ(F32)), 0) \
     X(apply_norm_f32, long_rows, 4, GIVEN, MOMENTS, NF_CHAIN(NF_READ(F32)), \
       NF_CHAIN(NF_WEIGHT_BIAS(UNIFORM, F32))) \
     X(apply_layer_norm_f32, long_rows, 4, GIVEN, MOMENTS, NF_CHAIN(NF_READ(F32)), \
@@ -40,6 +42,7 @@
 #define NF_KERNELS_OF_8(X) \
     X(rows_8, long_rows, 8, POINTWISE, NONE, 0, 0) \
     X(short_rows_8, short_rows, 8, POINTWISE, NONE, 0, 0) \
+    X(row_parts_8, row_parts, 8, POINTWISE, NONE, 0, 0) \
     X(columns_8, columns, 8, POINTWISE, NONE, 0, 0) \
     NF_KERNELS_OF_16_BITS(X, bf16, BF16) \
     NF_KERNELS_OF_16_BITS(X, f16, F16)
@@ -61,9 +64,9 @@
     X(swiglu_##name, long_rows, 8, POINTWISE, NONE, \
       NF_CHAIN(NF_READ(T), NF_PLAIN(SILU), NF_WITH(MUL, VECTOR, T)), 0) \
     X(cluster_softmax_##name, long_rows, 8, CLUSTER, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
-    X(exponentials_##name, long_rows, 8, PARTIAL, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
+    X(exponentials_##name, row_parts, 8, PARTIAL, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
     X(apply_softmax_##name, long_rows, 8, GIVEN, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
-    X(moments_##name, long_rows, 8, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(T)), 0) \
+    X(moments_##name, row_parts, 8, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(T)), 0) \
     X(apply_norm_silu_##name, long_rows, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), \
       NF_CHAIN(NF_WEIGHT_BIAS(UNIFORM, T), NF_PLAIN(SILU))) \
     X(cluster_norm_silu_##name, long_rows, 8, CLUSTER, MOMENTS, NF_CHAIN(NF_READ(T)), \

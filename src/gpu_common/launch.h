@@ -130,10 +130,11 @@ typedef struct nf_launch {
      * Columns: threads side by side; vectors in a row; strips of that many threads in a row. */
     nf_divisor lanes, inner, outer;
 
-    /* Rows: a group has `items` tiles. Each takes steps of `step` along the axis whose bit
-     * `step_axes` has, and has `full` vectors, or one more if it starts before `rest`. Columns: R0
-     * has `items` rows, a block takes `full` of them, and it is `step` threads high. Merge: a group
-     * has `items` records, and `groups`, `width` and `lanes` are as in rows. */
+    /* Rows: a group has `items` tiles. Each takes steps of `step` along the axis whose bit is in
+     * `step_axes`, and has `full` vectors, or one more if it starts before `rest`.
+     * Parts of rows: likewise, and `width` is the tiles that a thread takes.
+     * Columns: R0 has `items` rows, a block takes `full` of them, and it is `step` threads high.
+     * Merge: a group has `items` records, and `groups`, `width` and `lanes` are as in rows. */
     nf_u32 items, step_axes, step, full, rest;
 
     nf_u32 running_types; /* the mean's, plus four times the variance's */

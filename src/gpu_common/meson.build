@@ -16,6 +16,7 @@ dl_dep = cc.find_library('dl', required: false)
 
 # In order: each builds on those before it, and on a back end's target header after the first two.
 gpu_interface_files = files('../core/ops.h', 'launch.h')
+gpu_ptx_file = files('kernels/ptx.h')
 gpu_kernel_files = files(
   'kernels/memory.h',
   'kernels/formulas.h',
@@ -25,6 +26,7 @@ gpu_kernel_files = files(
   'kernels/merge.h',
   'kernels/chain.h',
   'kernels/rows.h',
+  'kernels/parts.h',
   'kernels/columns.h',
 )
 gpu_product_files = files(

@@ -16,6 +16,8 @@ enum {
      * leave a multiprocessor others to run while one waits at a barrier. */
     PACKED_THREADS = 128,
     PART_THREADS = 256,
+    /* Tiles that a thread takes of a part, to spread the cost of merging the block's records. */
+    PART_TILES = 4,
     /* A block above this has a multiprocessor to itself, and memory idles while it computes. */
     SHARING_THREADS = 512,
 };
@@ -97,12 +99,13 @@ static void choose_teams(const nf_gpu_device *device, int64_t max_threads, tilin
     const int64_t max_cluster = device->max_cluster;
     if (tiles <= (max_cluster ? SHARING_THREADS : max_threads)) {
         t->mode = NF_MODE_RESIDENT;
-        if (warp && tiles > warp) {
+        if (warp && tiles > warp / 2) {
             /* Teams of part of a warp more share a block, so that few lanes are idle. */
             t->team = nf_round_up(tiles, tiles <= 2 * warp   ? warp / 4
                                          : tiles <= 4 * warp ? warp / 2
                                                              : warp);
-            t->threads = t->team * warp / nf_min(t->team & -t->team, warp);
+            t->threads = t->team == warp ? PACKED_THREADS
+                                         : t->team * warp / nf_min(t->team & -t->team, warp);
         } else {
             t->team = nf_ceil_power_of_two(tiles);
             t->threads = packed_threads(device, max_threads);
@@ -116,12 +119,21 @@ static void choose_teams(const nf_gpu_device *device, int64_t max_threads, tilin
         const int64_t blocks = nf_min(nf_ceil_div(tiles, PART_THREADS), max_cluster);
         t->mode = NF_MODE_CLUSTER;
         t->threads = nf_round_up(nf_ceil_div(tiles, blocks), warp);
-    } else {
-        t->mode = NF_MODE_PARTIAL;
-        t->threads = nf_min(PART_THREADS, max_threads);
+        t->team = t->threads;
+        t->lanes = nf_round_up(tiles, t->threads);
+        return;
     }
-    t->team = t->threads;
-    t->lanes = nf_round_up(tiles, t->threads);
+    t->mode = NF_MODE_PARTIAL;
+}
+
+/* Cuts a group into even parts. Here `team` is the tiles that a thread takes. */
+static nf_status tile_parts(nf_gpu_device *device, int vector, tiling *t, nf_gpu_launch *launch)
+{
+    NF_TRY(nf_use_general_kernel(device, NF_BODY_row_parts, vector, launch, &t->threads));
+    const int64_t rounds = nf_ceil_div(tiles_in_group(t), t->threads);
+    t->team = nf_ceil_div(rounds, nf_ceil_div(rounds, PART_TILES));
+    t->lanes = nf_ceil_div(rounds, t->team) * t->threads;
+    return NF_OK;
 }
 
 static void tile_long_rows(const nf_gpu_device *device, const nf_pass *pass, bool given,
@@ -156,11 +168,12 @@ static bool groups_share_big_operand(const nf_pass *pass)
 static nf_status lay_out_teams(const tiling *t, nf_gpu_launch *launch)
 {
     const int64_t groups = positions(t, NF_K0) * positions(t, NF_K1) * positions(t, NF_K2);
-    if (groups > (NF_GPU_INDEX_LIMIT - t->threads) / t->lanes)
+    const int64_t tiles = nf_max(t->lanes, tiles_in_group(t));
+    if (groups > (NF_GPU_INDEX_LIMIT - t->threads) / tiles)
         return nf_fail(
             NF_ERROR_UNSUPPORTED,
             "%lld groups of %lld threads are more than the 2^31 threads that a GPU pass may have",
-            (long long)groups, (long long)t->lanes);
+            (long long)groups, (long long)tiles);
     nf_launch *argument = &launch->argument;
     launch->threads = (nf_u32)t->threads;
     launch->blocks = (nf_u32)nf_ceil_div(groups * t->lanes, t->threads);
@@ -191,6 +204,8 @@ nf_status nf_shape_rows(nf_gpu_device *device, const nf_pass *pass, bool given,
         tile_short_rows(device, pass, vectors, max_threads, &t);
     else
         tile_long_rows(device, pass, given, vectors, max_threads, &t);
+    if (t.mode == NF_MODE_PARTIAL)
+        NF_TRY(tile_parts(device, vector, &t, launch));
     NF_TRY(lay_out_teams(&t, launch));
 
     nf_launch *argument = &launch->argument;
@@ -207,7 +222,8 @@ nf_status nf_shape_rows(nf_gpu_device *device, const nf_pass *pass, bool given,
         argument->flags |= NF_FLAG_ACROSS;
         argument->outer = nf_divisor_of(argument->groups);
     }
-    const int64_t line = device->warp ? device->warp : t.threads * (is_short ? vectors : 1);
+    const bool in_squads = device->warp && t.mode != NF_MODE_PARTIAL;
+    const int64_t line = in_squads ? device->warp : t.threads * (is_short ? vectors : 1);
     launch->shared_bytes = (nf_u32)(NF_SHARED_PER_ROW * line * (int64_t)sizeof(float));
     return NF_OK;
 }

@@ -10,7 +10,8 @@ if '90' in cuda_architectures
       '-I@CURRENT_SOURCE_DIR@/../..', '@INPUT@', '-o', '@OUTPUT@',
     ],
     depend_files: [
-      gpu_interface_files, '../../gpu_common/kernels/memory.h', '../../gpu_common/kernels/formulas.h', '../target.cuh',
+      gpu_interface_files, gpu_ptx_file,
+      '../../gpu_common/kernels/memory.h', '../../gpu_common/kernels/formulas.h', '../target.cuh',
       'arguments.h', 'epilogue.cuh', 'hopper.cuh', 'multiply.cuh', 'repair.cuh', 'split.cuh', 'strips.cuh',
     ],
   )

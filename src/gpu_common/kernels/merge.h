@@ -27,31 +27,37 @@ NF_FN nf_record merge_own_parts(const nf_launch *launch, int family, nf_pointer 
     return total;
 }
 
+/* Gives the first of `width` threads, a power of two, the merge of all their records. The loop runs
+ * at least once, so that no path skips its barrier: see NF_COMPACT. */
+NF_FN nf_record merge_across_team(int family, nf_u32 width, nf_u32 lane, nf_record own,
+                                  NF_SHARED float *shared)
+{
+    NF_SHARED nf_record *cell = (NF_SHARED nf_record *)shared + thread_index();
+    *cell = own;
+    block_barrier();
+    do {
+        width /= 2;
+        if (lane < width)
+            *cell = merge_records(family, cell[0], cell[width]);
+        block_barrier();
+    } while (width > 1);
+    return *cell;
+}
+
 NF_FN void merge(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED float *shared)
 {
-    NF_SHARED nf_record *table = (NF_SHARED nf_record *)shared;
     const int family = family_of(launch->statistic);
-    const nf_u32 thread = thread_index();
-    nf_u32 group = block_index() * block_size() + thread;
+    nf_u32 group = block_index() * block_size() + thread_index();
     const nf_u32 lane = take(&group, launch->lanes);
     const bool inside = group < launch->groups;
     const nf_place place = place_of_group(launch, group);
 
     let_next_launch_start();
     wait_for_last_launch();
-    table[thread] = empty_record(family);
+    nf_record record = empty_record(family);
     if (inside)
-        table[thread] =
-            merge_own_parts(launch, family, address_of(launch, buffers, 0, &place), lane);
-    /* The loop runs at least once, so that no path skips its barrier: see NF_COMPACT. */
-    nf_u32 distance = launch->width;
-    block_barrier();
-    do {
-        distance /= 2;
-        if (lane < distance)
-            table[thread] = merge_records(family, table[thread], table[thread + distance]);
-        block_barrier();
-    } while (distance > 1);
+        record = merge_own_parts(launch, family, address_of(launch, buffers, 0, &place), lane);
+    record = merge_across_team(family, launch->width, lane, record, shared);
     if (inside && lane == 0)
-        write_group_outputs(launch, buffers, launch->statistic, &place, table[thread]);
+        write_group_outputs(launch, buffers, launch->statistic, &place, record);
 }

@@ -11,19 +11,21 @@ NF_FN nf_u32 if_stepping(const nf_launch *launch, int axis, nf_u32 value)
     return value & (0u - (launch->step_axes >> axis & 1));
 }
 
-/* Which of the group's `parts` blocks this is, and the thread's tile. */
-NF_FN nf_place place_in_rows(const nf_launch *launch, int rows, nf_u32 *part)
+/* This block's number in the order of groups, and within each of its parts. */
+NF_FN nf_u32 block_in_rows(const nf_launch *launch, int rows)
 {
     nf_u32 block = ordered_block(launch);
     if (rows == 1 && (launch->flags & NF_FLAG_ACROSS)) {
         const nf_u32 group = take(&block, launch->outer);
         block += group * launch->parts.value;
     }
-    nf_u32 group = block * block_size() + thread_index();
-    nf_u32 item = take(&group, launch->lanes);
-    const bool inside = group < launch->groups && item < launch->items;
-    *part = take(&block, launch->parts);
+    return block;
+}
 
+/* The place of tile number `item` of a group, which may be past the last group or tile. */
+NF_FN nf_place place_in_rows(const nf_launch *launch, int rows, nf_u32 group, nf_u32 item)
+{
+    const bool inside = group < launch->groups && item < launch->items;
     nf_place place = place_of_group(launch, group);
     place.at[NF_AT_R1] = take(&item, launch->inner);
     place.at[NF_AT_R0] = item;
@@ -106,11 +108,8 @@ NF_FN void measure_rows(const nf_launch *launch, const nf_buffers *buffers, NF_S
     if (!whole && mode == NF_MODE_CLUSTER)
         records[0] = cluster_record(family_of(statistic), part, launch->parts.value, records[0]);
 #endif
-    if (team.lane != 0)
-        return;
-    if (mode == NF_MODE_PARTIAL)
-        store_record(record_address(launch, buffers, place, part), records[0]);
-    else if (measures(launch) && part == 0 && has_group_outputs(launch, statistic))
+    if (team.lane == 0 && measures(launch) && (whole || part == 0) &&
+        has_group_outputs(launch, statistic))
         write_rows_outputs(launch, buffers, rows, place, records);
 }
 
@@ -137,18 +136,18 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
 {
 #ifdef NF_HAS_CLUSTERS
     if (rows == 1 && mode_of(launch) == NF_MODE_CLUSTER)
-        cluster_start();
+        cluster_start(launch->parts.value);
 #endif
-    nf_u32 part;
-    const nf_place place = place_in_rows(launch, rows, &part);
-    const bool dry = mode_of(launch) == NF_MODE_PARTIAL && (launch->flags & NF_FLAG_APPLIES);
+    nf_u32 block = block_in_rows(launch, rows), group = block * block_size() + thread_index();
+    const nf_u32 item = take(&group, launch->lanes), part = take(&block, launch->parts);
+    const nf_place place = place_in_rows(launch, rows, group, item);
     nf_held held[NF_PACKED_CODES];
     float v[NF_TILE] = {0};
     if (mode_of(launch) == NF_MODE_GIVEN)
         wait_for_last_launch();
 
     if (NF_COMPILED || NF_COMPACT) {
-        run_steps(launch, buffers, &place, false, held, dry, v);
+        run_steps(launch, buffers, &place, false, held, false, v);
         hold_operands(launch, buffers, &place, held);
         rows_statistic(launch, buffers, shared, rows, &place, part, v);
         if (applies(launch))
@@ -157,7 +156,7 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
         /* The same as a loop, so that the kernel holds the interpreter once. */
         NF_NO_UNROLL
         for (int after = 0; after <= (int)applies(launch); after++) {
-            run_steps(launch, buffers, &place, after, held, dry, v);
+            run_steps(launch, buffers, &place, after, held, false, v);
             if (!after)
                 rows_statistic(launch, buffers, shared, rows, &place, part, v);
         }

@@ -103,6 +103,7 @@ NF_BETWEEN_BARRIERS void thread_deviations(int rows, const float *centers, const
 }
 
 /* The record of the `count` values that the team holds of each row. Every thread gets it.
+ * Without a team it is the record of the thread's own values.
  *
  * There are up to three rounds: a center (the maximum, or the first value), a sum, and for moments
  * a correction. Their first mean is taken around the first value, so a constant row gives it
@@ -122,12 +123,12 @@ NF_FN void team_records(const nf_team *team, int rows, int statistic, bool coars
     } else if (family != NF_FAMILY_SUM) {
         thread_maxima(rows, statistic == NF_STAT_MIN ? -1.0f : 1.0f, v, valid, centers);
     }
-    if ((moments ? !coarse : family != NF_FAMILY_SUM) || NF_COMPACT)
+    if (team && ((moments ? !coarse : family != NF_FAMILY_SUM) || NF_COMPACT))
         team_reduce(team, moments ? NF_REDUCE_FIRST : NF_REDUCE_MAX, 0, rows, centers);
 
     if (family != NF_FAMILY_MAX)
         thread_sums(rows, statistic, centers, v, valid, sums);
-    if (family != NF_FAMILY_MAX || NF_COMPACT)
+    if (team && (family != NF_FAMILY_MAX || NF_COMPACT))
         team_reduce(team, NF_REDUCE_SUM, rows, rows, sums);
     NF_UNROLL
     for (int r = 0; r < rows; r++) {
@@ -141,7 +142,7 @@ NF_FN void team_records(const nf_team *team, int rows, int statistic, bool coars
             centers[r] = fma(sums[r], fast_reciprocal(count), centers[r]);
         thread_deviations(rows, centers, v, valid, sums);
     }
-    if (moments || NF_COMPACT)
+    if (team && (moments || NF_COMPACT))
         team_reduce(team, NF_REDUCE_SUM, 2 * rows, 2 * rows, sums);
     if (moments) {
         NF_UNROLL

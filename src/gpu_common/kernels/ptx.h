@@ -1,0 +1,168 @@
+/* Primitives in PTX, for CUDA and for NVIDIA's OpenCL. NF_PTX is the compute capability, such as
+ * 900, and 0 on any other device. */
+#if NF_PTX
+
+enum { NF_WARP = 32 };
+
+NF_FN float fast_exp2(float v)
+{
+    __asm__("ex2.approx.ftz.f32 %0, %0;" : "+f"(v));
+    return v;
+}
+
+NF_FN float fast_reciprocal(float v)
+{
+    __asm__("rcp.approx.ftz.f32 %0, %0;" : "+f"(v));
+    return v;
+}
+
+NF_FN float max_or_nan(float a, float b)
+{
+#if NF_PTX >= 800
+    __asm__("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a < b || isnan(b) ? b : a;
+#endif
+}
+
+NF_FN float unpack_f16(nf_u32 word, int high)
+{
+    float v;
+    __asm__("cvt.f32.f16 %0, %1;" : "=f"(v) : "h"((unsigned short)(high ? word >> 16 : word)));
+    return v;
+}
+
+NF_FN nf_u32 pack_f16(float low, float high)
+{
+    nf_u32 word;
+#if NF_PTX >= 800
+    __asm__("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(low), "f"(high));
+#else
+    __asm__("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+            : "=r"(word)
+            : "f"(low), "f"(high));
+#endif
+    return word;
+}
+
+#if NF_PTX >= 800
+#define NF_HAS_PACK_BF16
+NF_FN nf_u32 pack_bf16(float low, float high)
+{
+    nf_u32 word;
+    __asm__("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(low), "f"(high));
+    return word;
+}
+#endif
+
+NF_FN void prefetch_line(NF_GLOBAL const char *at)
+{
+    __asm__ volatile("prefetch.global.L2 [%0];" : : "l"((nf_u64)at));
+}
+
+/* A team is a power of two of a warp's lanes, or several *squads* of 8, 16 or 32 lanes that meet in
+ * shared memory. A block holds at most four teams of that kind, and 32 squads with padding. */
+typedef struct nf_team {
+    nf_u32 lane, squad_width, squads;
+    NF_SHARED float *shared;
+    nf_u32 line; /* where in it the team's squads meet */
+    int cell;    /* where this thread writes; negative for nowhere */
+    bool leads;  /* it writes its squad's result, and not padding */
+} nf_team;
+
+/* The last squad's first lanes pad the line to whole float4s. */
+NF_FN nf_team team_of(nf_u32 width, nf_u32 lane, NF_SHARED float *shared)
+{
+    const nf_u32 shift = popcount(~width & (width - 1) & (NF_WARP - 1));
+    const nf_u32 squads = width >> shift, padded = (squads + 3) & ~3u;
+    const nf_u32 squad = lane >> shift, rank = lane - (squad << shift);
+    const nf_u32 start = thread_index() - lane;
+    const nf_u32 line = padded * ((start > 0) + (start > width) + (start > 2 * width));
+    const bool writes = rank == 0 || (squad + 1 == squads && squad + rank < padded);
+    nf_team team = {lane,     1u << shift, squads,
+                    shared,   line,        writes ? (int)(line + squad + rank) : -1,
+                    rank == 0};
+    /* Or the compiler would work all this out again in every round. */
+    __asm__("" : "+r"(team.line), "+r"(team.cell));
+    return team;
+}
+
+NF_FN float combine(int how, float a, float b)
+{
+    return how == NF_REDUCE_SUM ? a + b : max_or_nan(a, b);
+}
+
+NF_FN float combine_four(int how, NF_SHARED const float *aligned)
+{
+    const float4 four = *(NF_SHARED const float4 *)aligned;
+    return combine(how, combine(how, four.x, four.y), combine(how, four.z, four.w));
+}
+
+NF_FN void exchange(int how, nf_u32 distance, int count, float *values)
+{
+    NF_UNROLL
+    for (int i = 0; i < count; i++) {
+        float other;
+        __asm__ volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;"
+                         : "=f"(other)
+                         : "f"(values[i]), "r"(distance));
+        values[i] = combine(how, values[i], other);
+    }
+}
+
+NF_FN void squad_reduce(int how, nf_u32 width, int count, float *values)
+{
+    if (how == NF_REDUCE_FIRST) {
+        const nf_u32 first = thread_index() & (NF_WARP - width);
+        NF_UNROLL
+        for (int i = 0; i < count; i++)
+            __asm__ volatile("shfl.sync.idx.b32 %0, %0, %1, 31, -1;"
+                             : "+f"(values[i])
+                             : "r"(first));
+    } else if (count <= 2 && width == NF_WARP) {
+        NF_UNROLL
+        for (nf_u32 distance = NF_WARP / 2; distance > 0; distance /= 2)
+            exchange(how, distance, count, values);
+    } else if (width == NF_WARP / 4) {
+        NF_UNROLL
+        for (nf_u32 distance = NF_WARP / 8; distance > 0; distance /= 2)
+            exchange(how, distance, count, values);
+    } else {
+        NF_NO_UNROLL
+        for (nf_u32 distance = width / 2; distance > 0; distance /= 2)
+            exchange(how, distance, count, values);
+    }
+}
+
+/* Combines each of `count` values over the team, and gives every thread the same result. A kernel
+ * uses each of the slots [slot, slot + count) once, which saves a barrier. */
+NF_FN void team_reduce(const nf_team *team, int how, int slot, int count, float *values)
+{
+    squad_reduce(how, team->squad_width, count, values);
+    /* Only the long kernel has teams of several squads, and it reduces at most two values. */
+    if (count > 2 || team->squads == 1)
+        return;
+
+    const float neutral = how == NF_REDUCE_SUM ? 0.0f : -INFINITY;
+    NF_SHARED float *slots = team->shared + slot * NF_WARP;
+    NF_UNROLL
+    for (int i = 0; i < count; i++) {
+        if (team->cell >= 0)
+            slots[i * NF_WARP + team->cell] = team->leads ? values[i] : neutral;
+    }
+    block_barrier();
+    NF_SHARED const float *line = slots + team->line;
+    NF_UNROLL
+    for (int i = 0; i < count; i++)
+        values[i] =
+            how == NF_REDUCE_FIRST ? line[i * NF_WARP] : combine_four(how, line + i * NF_WARP);
+    NF_NO_UNROLL
+    for (nf_u32 first = 4; how != NF_REDUCE_FIRST && first < team->squads; first += 4) {
+        NF_UNROLL
+        for (int i = 0; i < count; i++)
+            values[i] = combine(how, values[i], combine_four(how, line + i * NF_WARP + first));
+    }
+}
+
+#endif
