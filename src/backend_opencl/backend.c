@@ -133,6 +133,10 @@ static nf_status open_device(const nf_device_request *request, nf_device **opene
 
 static nf_status allocate(nf_device *device, size_t bytes, void **data)
 {
+    /* NVIDIA's driver accepts any size, and fails only when the buffer is first used. */
+    if (bytes > device->info.memory_bytes)
+        return nf_fail(NF_ERROR_OUT_OF_MEMORY, "%zu bytes are more memory than the device has",
+                       bytes);
     cl_int result = CL_SUCCESS;
     *data = nf_opencl.clCreateBuffer(((nf_opencl_device *)device)->context, CL_MEM_READ_WRITE,
                                      bytes, NULL, &result);

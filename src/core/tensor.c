@@ -148,6 +148,13 @@ static nf_status locate(const nf_context *context, void *data, nf_located *last)
 
 static nf_status check_bounds(const nf_tensor *tensor, const nf_location *location, reach span)
 {
+    const uint64_t element = (uint64_t)nf_element_bytes(tensor->dtype);
+    if ((location->start + tensor->offset) & (element - 1))
+        return nf_fail(NF_ERROR_INVALID,
+                       "is not aligned: data plus offset %" PRIu64 " must be a multiple of %" PRIu64
+                       " bytes for %s",
+                       tensor->offset, element, nf_dtype_name(tensor->dtype));
+
     const int64_t first = (int64_t)tensor->offset - span.before;
     const uint64_t end = tensor->offset + (uint64_t)span.after;
     if (location->bytes != UINT64_MAX &&
@@ -161,13 +168,6 @@ static nf_status check_bounds(const nf_tensor *tensor, const nf_location *locati
                        "covers bytes %" PRId64 " to %" PRIu64
                        " from its data, which overflows the address space",
                        first, end);
-
-    const uint64_t element = (uint64_t)nf_element_bytes(tensor->dtype);
-    if ((location->start + tensor->offset) & (element - 1))
-        return nf_fail(NF_ERROR_INVALID,
-                       "is not aligned: data plus offset %" PRIu64 " must be a multiple of %" PRIu64
-                       " bytes for %s",
-                       tensor->offset, element, nf_dtype_name(tensor->dtype));
     return NF_OK;
 }
 
