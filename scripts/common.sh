@@ -105,3 +105,13 @@ run_tests() {
     say "Testing in $1"
     meson test --no-rebuild --print-errorlogs --num-processes "$jobs" -C "$@"
 }
+
+# tidy BUILD-DIRECTORY PATHSPEC...: clang-tidy over those of the files that the build compiles.
+tidy() {
+    local file
+    git ls-files --cached --others --exclude-standard "${@:2}" | while read -r file; do
+        if grep -qF "/$file\"" "$1/compile_commands.json"; then echo "$file"; fi
+    done | xargs -n 1 -P "$jobs" clang-tidy-14 --quiet -p "$1" \
+        --extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-ignored-optimization-argument 2>&1 |
+        sed -E '/^[0-9]+ warnings? generated/d'
+}

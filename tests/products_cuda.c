@@ -1,24 +1,6 @@
 /* Linear at sizes that take CUDA's own tensor-core kernels, and data that tries the split route. */
 #include "harness/routes.h"
 
-/* Scales the columns from 1e12 down to 1e-12, or the other way. */
-static void scale_columns(ref_array *array, double first_exponent)
-{
-    int64_t k = array->shape.size[1];
-    for (int64_t i = 0; i < ref_count(&array->shape); i++)
-        array->value[i] *= pow(10, first_exponent * (1 - 2.0 * (double)(i % k) / (double)(k - 1)));
-}
-
-static void falling(ref_array *array)
-{
-    scale_columns(array, 12);
-}
-
-static void rising(ref_array *array)
-{
-    scale_columns(array, -12);
-}
-
 /* Each sum is then a single weight, however small. */
 static void one_hot(ref_array *array)
 {

@@ -1,24 +1,6 @@
 /* Linear: shapes, views, dtypes, epilogues and hard data. Every y holds NaN before the call. */
 #include "harness/routes.h"
 
-/* Scales the columns from 1e12 down to 1e-12, or the other way. */
-static void scale_columns(ref_array *array, double first_exponent)
-{
-    int64_t k = array->shape.size[1];
-    for (int64_t i = 0; i < ref_count(&array->shape); i++)
-        array->value[i] *= pow(10, first_exponent * (1 - 2.0 * (double)(i % k) / (double)(k - 1)));
-}
-
-static void falling(ref_array *array)
-{
-    scale_columns(array, 12);
-}
-
-static void rising(ref_array *array)
-{
-    scale_columns(array, -12);
-}
-
 static void rows_of_every_size(ref_array *array)
 {
     for (int64_t i = 0; i < ref_count(&array->shape); i++)

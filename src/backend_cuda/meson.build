@@ -13,7 +13,15 @@ if have_cuda
       cuda_header_args = ['-isystem', toolkit / folder]
     endif
   endforeach
-  have_cuda = cc.has_header_symbol('cuda.h', 'cuLaunchKernelEx', args: cuda_header_args, required: cuda_option)
+  have_cuda = cc.has_header('cuda.h', args: cuda_header_args, required: cuda_option)
+endif
+
+if have_cuda
+  version = cc.get_define('CUDA_VERSION', prefix: '#include <cuda.h>', args: cuda_header_args)
+  have_cuda = cuda_option.require(
+    version.to_int() >= 12010,
+    error_message: 'the kernels need CUDA Toolkit 12.1 or later',
+  ).allowed()
 endif
 
 if have_cuda

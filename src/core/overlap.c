@@ -54,23 +54,13 @@ static void join_terms(equation *sum)
     sum->count = count;
 }
 
-static int64_t common_divisor(int64_t a, int64_t b)
-{
-    while (b != 0) {
-        const int64_t rest = a % b;
-        a = b;
-        b = rest;
-    }
-    return a;
-}
-
 /* The larger terms give only multiples of their divisor, so the smaller must cover the remainder.
  * This settles, say, every fourth row against every sixth without trying each. */
 static bool remainders_allow(const equation *sum, int64_t target)
 {
     int64_t divisor = 0;
     for (int i = sum->count - 1; i >= 0; i--) {
-        divisor = common_divisor(sum->terms[i].stride, divisor);
+        divisor = nf_common_divisor(sum->terms[i].stride, divisor);
         if (divisor > 0 && target % divisor > sum->reach[i])
             return false;
     }

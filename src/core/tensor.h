@@ -80,6 +80,16 @@ static inline int64_t nf_elements(const nf_tensor *tensor)
     return nf_multiply_sizes(tensor->rank, tensor->shape);
 }
 
+static inline int64_t nf_common_divisor(int64_t a, int64_t b)
+{
+    while (b != 0) {
+        const int64_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}
+
 static inline int64_t nf_magnitude(int64_t stride)
 {
     return stride < 0 ? -stride : stride;

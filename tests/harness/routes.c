@@ -76,3 +76,20 @@ void add_product_cases(const test_case *table, size_t count, tier test_tier)
     for (size_t i = 0; i < count; i++)
         add_row_test(NULL, table[i].name, check_in_each_dtype, &table[i], test_tier);
 }
+
+static void scale_columns(ref_array *array, double first_exponent)
+{
+    int64_t k = array->shape.size[1];
+    for (int64_t i = 0; i < ref_count(&array->shape); i++)
+        array->value[i] *= pow(10, first_exponent * (1 - 2.0 * (double)(i % k) / (double)(k - 1)));
+}
+
+void falling(ref_array *array)
+{
+    scale_columns(array, 12);
+}
+
+void rising(ref_array *array)
+{
+    scale_columns(array, -12);
+}

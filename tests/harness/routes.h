@@ -19,4 +19,8 @@ void check_product(const test_case *c);
 /* For tables: check_product, in each dtype unless the case has its own. */
 void add_product_cases(const test_case *table, size_t count, tier tier);
 
+/* Scale a matrix's columns from 1e12 down to 1e-12, or the other way. */
+void falling(ref_array *array);
+void rising(ref_array *array);
+
 #endif

@@ -1,4 +1,5 @@
 /* A product's shape, factors and epilogue, in the form that kernels read. */
+#include "core/tensor.h"
 #include "gpu_common/products/plan.h"
 
 _Static_assert(sizeof(nf_product_launch) + (NF_BUFFER_COUNT + 1) * sizeof(uint64_t) <= 1024,
@@ -14,21 +15,6 @@ _Static_assert(NF_EPILOGUE_STEPS == NF_PASS_MAX_STEPS + 1 &&
 static int64_t offset_of(const nf_gpu_device *device, const void *data, int64_t offset)
 {
     return offset + (device->has_pointers ? (int64_t)(uintptr_t)data : 0);
-}
-
-static int64_t magnitude(int64_t value)
-{
-    return value < 0 ? -value : value;
-}
-
-static int64_t common_divisor(int64_t a, int64_t b)
-{
-    while (b != 0) {
-        const int64_t rest = a % b;
-        a = b;
-        b = rest;
-    }
-    return a;
 }
 
 static nf_convolution_shape shape_of(const nf_product *product)
@@ -61,7 +47,7 @@ static nf_status bind_axis(const nf_convolution_shape *shape, int i, nf_launch_a
     const int64_t stride = nf_min(shape->stride[i], padded);
     const int64_t dilation = shape->taps[i] > 1 ? shape->dilation[i] : 1;
     NF_TRY(check_size("outputs and padding along an axis", padded));
-    const int64_t common = common_divisor(stride, dilation);
+    const int64_t common = nf_common_divisor(stride, dilation);
     *axis = (nf_launch_axis){.inputs = (nf_u32)shape->in_size[i],
                              .outputs = (nf_u32)shape->out_size[i],
                              .taps = (nf_u32)shape->taps[i],
@@ -123,9 +109,9 @@ static nf_epilogue_tensor bind_view(const nf_gpu_device *device, const nf_produc
 
 static bool is_channels_last(const nf_epilogue_tensor *y)
 {
-    const int64_t channel = magnitude(y->stride[NF_OUT_CHANNEL]);
+    const int64_t channel = nf_magnitude(y->stride[NF_OUT_CHANNEL]);
     for (int i = 0; i < NF_OUT_AXES; i++) {
-        if (y->stride[i] != 0 && magnitude(y->stride[i]) < channel)
+        if (y->stride[i] != 0 && nf_magnitude(y->stride[i]) < channel)
             return false;
     }
     return channel != 0;
