@@ -163,6 +163,15 @@ def test_a_near_miss_keeps_its_meaning(forward: Callable[..., Any]) -> None:
     assert_same_model(Model(forward), *torch.randn(2, 6, 6))
 
 
+def test_a_pattern_that_is_left_gets_its_input_from_the_chain_before() -> None:
+    def forward(m: Model, x: Tensor) -> Tensor:
+        h = x.tanh()
+        variance, dtype = h.pow(2).mean(-1, keepdim=True), h.dtype
+        return (h * torch.rsqrt(variance + m.eps)).to(dtype)
+
+    assert_same_model(Model(forward, eps=torch.tensor(1e-5)), torch.randn(4, 6))
+
+
 def test_strict_names_what_it_cannot_fuse() -> None:
     with pytest.raises(nf.UnsupportedError, match="cumsum"):
         fuse(Model(lambda m, x: x.relu().cumsum(0)), strict=True)

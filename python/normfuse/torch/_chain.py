@@ -92,6 +92,9 @@ class Chain:
             return self._in_pytorch
         self._leave(reason, self.operations[index : index + 1])
         parts = (self.operations[:index], self.operations[index + 1 :])
+        # A chain runs at its last node, and a `.dtype` may come after a refused pattern's first.
+        while parts[0] and parts[0][-1].name == "dtype":
+            parts[0].pop()
         chains = [Chain(part, False, self.left) for part in parts if is_worth_fusing(part, False)]
         return compile_nodes(self.inputs, self.nodes, self.outputs, chains)
 
