@@ -5,6 +5,8 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from itertools import pairwise
+from types import CodeType
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -29,6 +31,19 @@ _BINARY = [
     "rshift",
 ]
 _OTHERS = ["neg", "pos", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "setitem"]
+
+
+# `is` can't be recorded, and these are what it is asked of.
+MAY_BE_NONE = ("grad", "grad_fn", "_base")
+
+
+@functools.cache
+def _compares_identity(code: CodeType) -> bool:
+    """Whether it has an `is` with anything but a constant, such as None."""
+    return any(
+        second.opname == "IS_OP" and first.opname != "LOAD_CONST"
+        for first, second in pairwise(dis.get_instructions(code))
+    )
 
 
 class Recorder(Protocol):
@@ -64,6 +79,10 @@ class Symbol:
             raise AttributeError(name)
         if not hasattr(torch.Tensor, name):
             raise Untraceable(f"it asks a value for {name!r}")
+        if name in MAY_BE_NONE:
+            raise Untraceable(f"it asks a value for {name!r}")
+        if name in ("dtype", "layout") and _compares_identity(sys._getframe(1).f_code):
+            raise Untraceable("its Python code may depend on a tensor's type")
         if callable(getattr(torch.Tensor, name)) and name not in _FIELDS:
             return functools.partial(self._recorder.call_method, name, self)
         return self._recorder.call(getattr, self, name)

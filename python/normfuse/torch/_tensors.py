@@ -12,7 +12,7 @@ from normfuse._errors import UnsupportedError
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 NEEDS_GRADIENT = "it needs a gradient, and normfuse has no backward; use torch.no_grad()"
-TRANSFORMED = "forward-mode AD, torch.func and torch.jit.trace can't see a chain"
+TRANSFORMED = "forward-mode AD, torch.func, torch.jit.trace and dispatch modes can't see a chain"
 
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
@@ -28,11 +28,12 @@ _precision: Callable[[str, str], str] | None = getattr(torch._C, "_get_fp32_prec
 
 
 def is_transformed() -> bool:
-    """Whether forward-mode AD, torch.func or torch.jit.trace must see every operation."""
+    """Whether forward-mode AD, torch.func, a tracer or a dispatch mode must see every operation."""
     return (
         forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
     )
 
 

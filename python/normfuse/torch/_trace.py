@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from normfuse.torch import _norm_modules, _operations
 from normfuse.torch._report import join_names
-from normfuse.torch._symbol import Symbol
+from normfuse.torch._symbol import MAY_BE_NONE, Symbol
 from normfuse.torch._tensors import autocast_state
 from normfuse.torch._watch import Untraceable, Watch, forward_hooks
 
@@ -89,15 +89,20 @@ class _Tracer(TorchFunctionMode):
         self.doubts: list[str] = []
         self.copies: dict[nn.Module, nn.Module] = {}
         self.constants: dict[int, Node] = {}
+        self.unknown: dict[int, object] = {}  # tensors and generators outside the watched state
 
     def doubt(self, reason: str) -> None:
         self.doubts.append(reason)
 
     def argument(self, value: Any) -> Any:
         if type(value) is Symbol:
+            if value._recorder is not self:
+                raise Untraceable("it kept a value from an earlier trace")
             return value._node
         if isinstance(value, torch.Tensor):
             return self.constant(value)
+        if isinstance(value, torch.Generator):
+            self.note_origin(value)
         if value is None or isinstance(value, _CONSTANTS):
             return value
         if type(value) in (tuple, list):
@@ -108,8 +113,13 @@ class _Tracer(TorchFunctionMode):
             return slice(*self.argument((value.start, value.stop, value.step)))
         raise Untraceable(f"it passes on a {type(value).__name__}")
 
+    def note_origin(self, value: object) -> None:
+        if not self.trace.watch.knows(value):
+            self.unknown[id(value)] = value
+
     def constant(self, tensor: torch.Tensor) -> Node:
         if id(tensor) not in self.constants:
+            self.note_origin(tensor)
             with self.trace.graph.inserting_before(None):
                 node = self.trace.graph.create_node("get_attr", "tensor")
             node.meta["object"] = tensor
@@ -144,7 +154,7 @@ class _Tracer(TorchFunctionMode):
             return func(*args, **kwargs)
         is_property = func.__name__ == "__get__"
         name = getattr(func.__self__, "__name__", "") if is_property else func.__name__
-        if name in _CONVERSIONS:
+        if name in _CONVERSIONS or name in MAY_BE_NONE:
             raise Untraceable("its Python code depends on a tensor's values")
         if name in _FACTS and args and not any(type(item) is Symbol for item in args):
             read = functools.partial(func, *args, **kwargs)
@@ -180,7 +190,7 @@ class _Tracer(TorchFunctionMode):
         if forward in _norm_modules.TRACERS:
             (input,) = *args, *kwargs.values()
             return _norm_modules.TRACERS[forward](self.call_on_module, module, input)
-        self.trace.watch.add_function(forward)
+        self.trace.watch.add_function(forward, module.__class__)
         result = forward(self.copies[module], *args, **kwargs)
         if self.doubts:
             raise Untraceable(self.doubts.pop())
@@ -234,15 +244,8 @@ def _random_state() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
 
 
-def trace(
-    model: nn.Module,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    twin_of: Callable[[nn.Module], nn.Module],
-) -> Trace:
-    """Traces a call whose tensors are given as TENSOR. Raises Untraceable, and changes nothing."""
-    tracer = _Tracer(model, twin_of)
-    watches = [Watch(tracer.copy_of(model, ""), strangers=tracer.copies), tracer.trace.watch]
+def _run_without_effects(tracer: _Tracer, args: Sequence[Any], kwargs: dict[str, Any]) -> _Tracer:
+    watches = [Watch(tracer.copy_of(tracer.model, ""), strangers=tracer.copies), tracer.trace.watch]
     random_state = _random_state()
     try:
         tracer.run(args, kwargs)
@@ -259,6 +262,22 @@ def trace(
             np.random.set_state(numpy_state)
     if has_effects or draws or _mode() != tracer.mode:
         raise Untraceable("it changes Python state")
+    return tracer
+
+
+def trace(
+    model: nn.Module,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    twin_of: Callable[[nn.Module], nn.Module],
+) -> Trace:
+    """Traces a call whose tensors are given as TENSOR. Raises Untraceable, and changes nothing."""
+    tracer = _run_without_effects(_Tracer(model, twin_of), args, kwargs)
+    # What forward makes unseen, as by torch.from_numpy, is no constant. A second run shows it.
+    if tracer.unknown:
+        again = _run_without_effects(_Tracer(model, twin_of), args, kwargs)
+        if again.unknown.keys() != tracer.unknown.keys():
+            raise Untraceable("it makes a tensor or a generator where tracing can't see it")
     return tracer.trace
 
 
