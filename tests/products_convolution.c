@@ -265,6 +265,23 @@ static void scratch_stays_small_in_any_batch(void)
     }
 }
 
+static void scratch_of_the_algebra_stays_small_with_many_taps(void)
+{
+    enum { LIMIT = 256 << 20, BATCH = 16384, IN = 64, OUT = 512 };
+    nf_tensor x, weight, y;
+    assert_ok(nf_tensor_alloc(target.context, NF_F32, 4, (int64_t[]){BATCH, IN, 2, 2}, &x));
+    assert_ok(nf_tensor_alloc(target.context, NF_F32, 4, (int64_t[]){IN, OUT, 4, 4}, &weight));
+    assert_ok(nf_tensor_alloc(target.context, NF_F32, 2, (int64_t[]){BATCH, OUT}, &y));
+    const nf_step steps[] = {nf_conv_transpose2d(&weight, NULL, NULL),
+                             nf_mean(nf_axis_range(2, 3), false)};
+    size_t bytes;
+    assert_ok(nf_scratch_size(target.stream, &x, steps, COUNT(steps), &y, &bytes));
+    assert_in_range(bytes, 0, LIMIT - 1);
+    assert_ok(nf_tensor_free(target.context, &x));
+    assert_ok(nf_tensor_free(target.context, &weight));
+    assert_ok(nf_tensor_free(target.context, &y));
+}
+
 void add_products_convolution_tests(void)
 {
     add_product_cases(&w3, 1, QUICK);
@@ -275,4 +292,5 @@ void add_products_convolution_tests(void)
     ADD_TEST(each_step_of_w3_is_a_call_of_its_own, QUICK);
     ADD_TEST(channels_last_stays_so_in_scratch, QUICK);
     ADD_TEST(scratch_stays_small_in_any_batch, FULL_RUN);
+    ADD_TEST(scratch_of_the_algebra_stays_small_with_many_taps, FULL_RUN);
 }

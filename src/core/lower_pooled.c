@@ -12,6 +12,9 @@
  * are worth a matrix product and a pass after it. */
 enum { MAX_DIRECT_TERMS = 1 << 22 };
 
+/* That product leaves a sum for each tap in scratch: at most 128 MiB of them. */
+enum { MAX_TAP_SUMS = 1 << 25 };
+
 /* The axes of the draft that sums the terms. Channels are counted within a group. */
 enum { SAMPLE, GROUP, OUT, TAP_ROW, TAP_COLUMN, IN };
 
@@ -146,7 +149,9 @@ static nf_status sum_terms(nf_lowering *state, const nf_step *step, nf_draft_vie
 {
     nf_draft terms;
     begin_terms(step, batch_of(state->shape), &terms);
-    if (terms.size[GROUP] == 1 && nf_multiply_sizes(NF_DRAFT_AXES, terms.size) > MAX_DIRECT_TERMS)
+    const int64_t count = nf_multiply_sizes(NF_DRAFT_AXES, terms.size);
+    if (terms.size[GROUP] == 1 && count > MAX_DIRECT_TERMS &&
+        count / terms.size[IN] <= MAX_TAP_SUMS)
         NF_TRY(multiply_by_linear(state, step, &terms));
     else
         multiply_in_pass(&state->draft.views[NF_VIEW_X], &terms);
