@@ -49,8 +49,15 @@ foreach target : ['opencl', 'cuda', 'cpu:avx512', 'cpu:avx2', 'cpu:neon', 'cpu:p
   test(name + '-large', suite, args: [target, '--large'], suite: 'large', timeout: 1800, is_parallel: false)
 endforeach
 
-# Products go to OpenBLAS, if it is installed, only when its thread count suits the stream.
-test('cpu-openblas', suite, args: ['cpu:portable', 'products'], env: {'OPENBLAS_NUM_THREADS': '1'}, timeout: 900)
+# Products go to OpenBLAS, if it is installed, only when its thread count suits the stream. The one
+# test left out is of the default setting, and runs with each level above.
+test(
+  'cpu-openblas',
+  suite,
+  args: ['cpu', 'products', '^wide_vectors_do_without_openblas'],
+  env: {'NORMFUSE_BLAS': 'library', 'OPENBLAS_NUM_THREADS': '1'},
+  timeout: 900,
+)
 
 # PoCL obeys this variable, and so stands in for devices that allow only small work-groups.
 foreach limit : ['64', '224']

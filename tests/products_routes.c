@@ -38,6 +38,15 @@ static void a_setting_forces_the_built_in_kernels(void)
     assert_null(nf_context_blas(NULL));
 }
 
+static void a_setting_opens_the_library_where_auto_would_not(void)
+{
+    if (!dlopen("libopenblas.so.0", RTLD_NOW))
+        end_skipped("OpenBLAS is not installed");
+    bool builtin;
+    assert_ok(open_with_blas("library", NULL, &builtin));
+    assert_false(builtin);
+}
+
 static const test_case typical = {.x = {SHAPE(264, 520)}, CHAIN(LINEAR(272), OP(RELU))};
 
 static bool is_explained_with(const test_case *c, int route, const char *words)
@@ -97,6 +106,8 @@ static void openblas_may_have_any_thread_count(void)
 void add_products_routes_tests(void)
 {
     ADD_TEST(a_setting_forces_the_built_in_kernels, QUICK);
+    if (target.device.backend == NF_BACKEND_CPU)
+        ADD_TEST(a_setting_opens_the_library_where_auto_would_not, FULL_RUN);
     ADD_TEST(an_outside_library_is_under_test, FULL_RUN);
     if (target.device.backend == NF_BACKEND_CPU)
         ADD_TEST(openblas_may_have_any_thread_count, FULL_RUN);

@@ -53,8 +53,9 @@ typedef struct nf_context_options {
     /* The thread count of CPU streams that set none. The default follows OMP_NUM_THREADS, the
      * affinity mask and the container's CPU quota. */
     int64_t cpu_threads;
-    /* "auto" lets matrix products use cuBLASLt, CLBlast or a CBLAS where one is installed;
-     * "builtin" opens none of them. Empty means "auto". NULL reads NORMFUSE_BLAS. */
+    /* "auto" lets matrix products use cuBLASLt, CLBlast or a CBLAS where one is installed, except
+     * on devices whose built-in kernels are always faster. "library" opens it there too, and
+     * "builtin" opens none. Empty means "auto". NULL reads NORMFUSE_BLAS. */
     const char *blas;
 } nf_context_options;
 

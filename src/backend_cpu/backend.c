@@ -15,7 +15,7 @@ typedef struct cpu_device {
     nf_device base;
     const nf_cpu_isa *isa;
     int64_t cache_bytes;
-    bool builtin_blas;
+    nf_blas blas;
 } cpu_device;
 
 typedef struct cpu_queue {
@@ -65,7 +65,7 @@ static nf_status query_device(int index, nf_device_info *info)
 
 static nf_status open_device(const nf_device_request *request, nf_device **device)
 {
-    cpu_device found = {.cache_bytes = nf_cpu_cache_bytes(), .builtin_blas = request->builtin_blas};
+    cpu_device found = {.cache_bytes = nf_cpu_cache_bytes(), .blas = request->blas};
     NF_TRY(inspect(request->index, request->cpu_isa, &found.base.info, &found.isa));
     cpu_device *cpu = malloc(sizeof *cpu);
     if (!cpu)
@@ -198,7 +198,7 @@ static void describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text)
 /* A forked process may have inherited the library's locks without its threads. */
 static bool may_use_blas(const cpu_device *device)
 {
-    return !device->builtin_blas && !device->isa->kernels->products->beats_blas &&
+    return nf_wants_blas(device->blas, device->isa->kernels->products->beats_blas) &&
            !nf_process_is_forked();
 }
 

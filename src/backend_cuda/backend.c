@@ -61,7 +61,7 @@ static nf_status start_device(nf_cuda_device *device, const nf_device_request *r
                          "opening the device"));
     device->context = context;
     NF_TRY(nf_cuda_open_kernels(device));
-    return nf_cuda_open_products(device, request->builtin_blas);
+    return nf_cuda_open_products(device, request->blas == NF_BLAS_BUILTIN);
 }
 
 static nf_status open_device(const nf_device_request *request, nf_device **opened)

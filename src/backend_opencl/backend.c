@@ -110,7 +110,7 @@ static nf_status start_device(nf_opencl_device *device, const nf_device_request 
         device->ptx = 100 * major;
         device->gpu.warp = NVIDIA_WARP;
     }
-    device->builtin_blas = request->builtin_blas;
+    device->blas = request->blas;
     return NF_OK;
 }
 

@@ -12,7 +12,8 @@ typedef struct nf_opencl_device {
     nf_gpu_device gpu;
     cl_device_id id;
     cl_context context;
-    bool is_nvidia, builtin_blas;
+    bool is_nvidia;
+    nf_blas blas;
     unsigned ptx; /* NF_PTX of gpu_common/kernels/ptx.h */
 
     pthread_mutex_t building;

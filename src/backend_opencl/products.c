@@ -33,7 +33,7 @@ static void open_clblast(void)
 static bool has_clblast(const nf_opencl_device *device)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (device->builtin_blas || device->is_nvidia)
+    if (!nf_wants_blas(device->blas, device->is_nvidia))
         return false;
     pthread_once(&once, open_clblast);
     return clblast.sgemm != NULL;

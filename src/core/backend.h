@@ -15,11 +15,23 @@ typedef struct nf_queue {
     void *native; /* the CUstream or cl_command_queue */
 } nf_queue;
 
+/* Whether to open an outside library for matrix products. */
+typedef enum nf_blas {
+    NF_BLAS_AUTO, /* unless the device's built-in kernels are always faster */
+    NF_BLAS_LIBRARY,
+    NF_BLAS_BUILTIN
+} nf_blas;
+
+static inline bool nf_wants_blas(nf_blas choice, bool builtin_is_faster)
+{
+    return choice == NF_BLAS_LIBRARY || (choice == NF_BLAS_AUTO && !builtin_is_faster);
+}
+
 typedef struct nf_device_request {
     int index;
     const char *cpu_isa; /* NULL reads NORMFUSE_CPU_ISA */
     void *native_queue;  /* unless NULL, open this queue's device instead of `index` */
-    bool builtin_blas;   /* open no outside library for matrix products */
+    nf_blas blas;
 } nf_device_request;
 
 typedef struct nf_queue_request {

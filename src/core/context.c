@@ -30,12 +30,18 @@ static nf_status read_preference(const nf_context_options *options, nf_preferenc
     return NF_OK;
 }
 
-static nf_status read_blas(const nf_context_options *options, bool *builtin)
+static nf_status read_blas(const nf_context_options *options, nf_blas *blas)
 {
     const char *text = options->blas ? options->blas : getenv("NORMFUSE_BLAS");
-    *builtin = text && strcmp(text, "builtin") == 0;
-    if (text && text[0] && !*builtin && strcmp(text, "auto") != 0)
-        return nf_fail(NF_ERROR_INVALID, "%s is \"%.200s\"; it must be \"auto\" or \"builtin\"",
+    if (!text || !text[0] || strcmp(text, "auto") == 0)
+        *blas = NF_BLAS_AUTO;
+    else if (strcmp(text, "library") == 0)
+        *blas = NF_BLAS_LIBRARY;
+    else if (strcmp(text, "builtin") == 0)
+        *blas = NF_BLAS_BUILTIN;
+    else
+        return nf_fail(NF_ERROR_INVALID,
+                       "%s is \"%.200s\"; it must be \"auto\", \"library\" or \"builtin\"",
                        options->blas ? "options->blas" : "NORMFUSE_BLAS", text);
     return NF_OK;
 }
@@ -60,7 +66,7 @@ static nf_status open_candidate(nf_context *context, const nf_candidate *candida
 
     const nf_device_request device = {.index = candidate->index,
                                       .cpu_isa = options->cpu_isa,
-                                      .builtin_blas = context->builtin_blas,
+                                      .blas = context->blas,
                                       .native_queue = options->opencl_queue};
     NF_TRY(context->table->open_device(&device, &context->device));
 
@@ -126,17 +132,17 @@ nf_status nf_context_create(const nf_context_options *options, nf_context **cont
 
     nf_context_options settings;
     nf_preference preference;
-    bool builtin_blas;
+    nf_blas blas;
     NF_TRY(nf_read_options(options, &settings, sizeof settings));
     NF_TRY(nf_check_cpu_threads(settings.cpu_threads));
     NF_TRY(read_preference(&settings, &preference));
-    NF_TRY(read_blas(&settings, &builtin_blas));
+    NF_TRY(read_blas(&settings, &blas));
 
     nf_context *made = calloc(1, sizeof *made);
     if (!made)
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for a context");
     made->cpu_threads = (int)settings.cpu_threads;
-    made->builtin_blas = builtin_blas;
+    made->blas = blas;
     made->generation = nf_process_generation();
 
     const nf_status status = open_first_usable(made, &preference, &settings);

@@ -16,7 +16,7 @@ struct nf_context {
     nf_device *device;
     nf_stream *default_stream;
     int cpu_threads;
-    bool builtin_blas;
+    nf_blas blas;
     unsigned generation; /* of the process that made it */
     char passed_over[NF_BACKEND_COUNT][NF_REASON_BYTES];
 
