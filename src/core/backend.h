@@ -2,6 +2,7 @@
 #ifndef NF_CORE_BACKEND_H
 #define NF_CORE_BACKEND_H
 
+#include "core/backward_pass.h"
 #include "core/message.h"
 #include "core/product.h"
 
@@ -88,6 +89,16 @@ typedef struct nf_backend_table {
     nf_status (*run_pass)(nf_queue *queue, const nf_pass *pass, nf_address scratch);
     /* Appends one line, without its end, that names the kernels: "resident, avx512". */
     void (*describe_pass)(nf_queue *queue, const nf_pass *pass, nf_text *text);
+
+    /* Backward passes, by the same rules. `unreducible` gives a mask of the operands whose
+     * broadcast gradients the back end can't sum within the pass; the core then asks for those at
+     * full size and sums them itself. It is NULL where all can be summed. */
+    unsigned (*unreducible)(nf_queue *queue, const nf_backward_pass *pass);
+    nf_status (*measure_backward)(nf_queue *queue, const nf_backward_pass *pass,
+                                  size_t *scratch_bytes);
+    nf_status (*load_backward)(nf_queue *queue, const nf_backward_pass *pass);
+    nf_status (*run_backward)(nf_queue *queue, const nf_backward_pass *pass, nf_address scratch);
+    void (*describe_backward)(nf_queue *queue, const nf_backward_pass *pass, nf_text *text);
 
     /* Products, by the same rules as passes. */
     nf_status (*measure_product)(nf_queue *queue, const nf_product *product, size_t *scratch_bytes);

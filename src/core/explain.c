@@ -3,7 +3,7 @@
 
 #include <inttypes.h>
 
-#define OP_NAME(ID, name, formula) [NF_OP_##ID] = #name,
+#define OP_NAME(ID, name, formula, derivative) [NF_OP_##ID] = #name,
 
 static const char *const op_names[NF_OP_COUNT] = {[NF_OP_STORE] = "store",
                                                   NF_UNARY_OPS(OP_NAME) NF_BINARY_OPS(OP_NAME)};

@@ -11,7 +11,8 @@ static nf_status add_scalar_step(nf_lowering *state, int kind, const nf_step *st
 {
     const nf_pass_step lowered = {.op = (enum nf_op)nf_step_kinds[kind].lowers_to,
                                   .a = step->scalars[NF_SCALAR_A],
-                                  .b = step->scalars[NF_SCALAR_B]};
+                                  .b = step->scalars[NF_SCALAR_B],
+                                  .strict = kind == NF_STEP_HARDTANH};
     return nf_add_step(state, lowered, NULL, 0);
 }
 

@@ -2,40 +2,50 @@
 #ifndef NF_CORE_OPS_H
 #define NF_CORE_OPS_H
 
-/* Pointwise operations, as X(ID, name, formula). v is the value, and a and b are the step's
- * scalars. Each kernel language has one function per row, named after it. */
+/* Pointwise operations, as X(ID, name, formula, derivative). v is the value, and a and b are the
+ * step's scalars. The derivative makes v's gradient from g, the result's; at a kink it is
+ * PyTorch's. Each kernel language has one function per formula and derivative, named after it. */
 #define NF_UNARY_OPS(X)                                                                            \
-    X(RELU, relu, "v < 0 ? 0 : v")                                                                 \
-    X(CLAMP, clamp, "min(max(v, a), b), NaN for NaN")                                              \
-    X(ELU, elu, "v > 0 ? b * v : a * (exp(v) - 1)")                                                \
-    X(SIGMOID, sigmoid, "1 / (1 + exp(-v))")                                                       \
-    X(TANH, tanh, "tanh(v)")                                                                       \
-    X(GELU, gelu, "v * (1 + erf(v / sqrt(2))) / 2")                                                \
-    X(GELU_TANH, gelu_tanh, "v * (1 + tanh(sqrt(2 / pi) * (v + 0.044715 * v^3))) / 2")             \
-    X(SILU, silu, "v / (1 + exp(-v))")                                                             \
-    X(MISH, mish, "v * tanh(log(1 + exp(v)))")                                                     \
-    X(SOFTPLUS, softplus, "a * v > b ? v : log(1 + exp(a * v)) / a")                               \
-    X(SOFTSIGN, softsign, "v / (1 + abs(v))")                                                      \
-    X(HARDSIGMOID, hardsigmoid, "min(max(v + 3, 0), 6) / 6")                                       \
-    X(HARDSWISH, hardswish, "v * min(max(v + 3, 0), 6) / 6")                                       \
-    X(EXP, exp, "exp(v)")                                                                          \
-    X(ROUND_F16, round_f16, "v rounded to f16")                                                    \
-    X(ROUND_BF16, round_bf16, "v rounded to bf16")                                                 \
-    X(FILL, fill, "a")
+    X(RELU, relu, "v < 0 ? 0 : v", "v <= 0 ? 0 : g")                                               \
+    X(CLAMP, clamp, "min(max(v, a), b), NaN for NaN",                                              \
+      "a <= v && v <= b ? g : 0; if the step is strict, a < v && v < b")                           \
+    X(ELU, elu, "v > 0 ? b * v : a * (exp(v) - 1)", "v > 0 ? g * b : g * a * exp(v)")              \
+    X(SIGMOID, sigmoid, "1 / (1 + exp(-v))", "g * (s - s^2), with s = sigmoid(v)")                 \
+    X(TANH, tanh, "tanh(v)", "g * (1 - tanh(v)^2)")                                                \
+    X(GELU, gelu, "v * (1 + erf(v / sqrt(2))) / 2",                                                \
+      "g * (1 / 2 + erf(v / sqrt(2)) / 2 + v * exp(-v^2 / 2) / sqrt(2 * pi))")                     \
+    X(GELU_TANH, gelu_tanh, "v * (1 + tanh(sqrt(2 / pi) * (v + 0.044715 * v^3))) / 2",             \
+      "g * (1 + h + v * (1 - h^2) * sqrt(2 / pi) * (1 + 0.134145 * v^2)) / 2, h being that tanh")  \
+    X(SILU, silu, "v / (1 + exp(-v))", "g * (s + v * s - v * s^2), with s = sigmoid(v)")           \
+    X(MISH, mish, "v * tanh(log(1 + exp(v)))",                                                     \
+      "g * (h + v * sigmoid(v) * (1 - h^2)), h being that tanh")                                   \
+    X(SOFTPLUS, softplus, "a * v > b ? v : log(1 + exp(a * v)) / a",                               \
+      "a * v > b ? g : g * sigmoid(a * v)")                                                        \
+    X(SOFTSIGN, softsign, "v / (1 + abs(v))", "g / (1 + abs(v))^2")                                \
+    X(HARDSIGMOID, hardsigmoid, "min(max(v + 3, 0), 6) / 6", "-3 < v && v < 3 ? g / 6 : 0")        \
+    X(HARDSWISH, hardswish, "v * min(max(v + 3, 0), 6) / 6",                                       \
+      "v <= -3 ? 0 : v < 3 ? g * (v / 3 + 1 / 2) : g")                                             \
+    X(EXP, exp, "exp(v)", "g * exp(v)")                                                            \
+    X(ROUND_F16, round_f16, "v rounded to f16", "g")                                               \
+    X(ROUND_BF16, round_bf16, "v rounded to bf16", "g")                                            \
+    X(FILL, fill, "a", "0")
 
-/* Here t is the element of the step's tensor, or b in a step without one. */
+/* Here t is the element of the step's tensor, or b in a step without one. The derivative has
+ * two parts: v's gradient, and t's. */
 #define NF_BINARY_OPS(X)                                                                           \
-    X(ADD, add, "v + t")                                                                           \
-    X(SUB, sub, "v - t")                                                                           \
-    X(MUL, mul, "v * t")                                                                           \
-    X(MUL_OFFSET, mul_offset, "v * (a + t)")                                                       \
-    X(DIV, div, "v / t")                                                                           \
-    X(DIV_STD, div_std, "v / sqrt(t + a)")                                                         \
-    X(MINIMUM, minimum, "min(v, t), NaN if either is")                                             \
-    X(MAXIMUM, maximum, "max(v, t), NaN if either is")                                             \
-    X(PRELU, prelu, "v > 0 ? v : t * v")
+    X(ADD, add, "v + t", "g; g")                                                                   \
+    X(SUB, sub, "v - t", "g; -g")                                                                  \
+    X(MUL, mul, "v * t", "g * t; g * v")                                                           \
+    X(MUL_OFFSET, mul_offset, "v * (a + t)", "g * (a + t); g * v")                                 \
+    X(DIV, div, "v / t", "g / t; -g * (v / t) / t")                                                \
+    X(DIV_STD, div_std, "v / sqrt(t + a)", "g / sqrt(t + a); none")                                \
+    X(MINIMUM, minimum, "min(v, t), NaN if either is",                                             \
+      "v == t ? g / 2 : v > t ? 0 : g; v == t ? g / 2 : v < t ? 0 : g")                            \
+    X(MAXIMUM, maximum, "max(v, t), NaN if either is",                                             \
+      "v == t ? g / 2 : v < t ? 0 : g; v == t ? g / 2 : v > t ? 0 : g")                            \
+    X(PRELU, prelu, "v > 0 ? v : t * v", "v > 0 ? g : g * t; v > 0 ? 0 : g * v")
 
-#define NF_OP_ENUMERATOR(ID, name, formula) NF_OP_##ID,
+#define NF_OP_ENUMERATOR(ID, name, formula, derivative) NF_OP_##ID,
 enum nf_op {
     NF_UNARY_OPS(NF_OP_ENUMERATOR) NF_BINARY_OPS(NF_OP_ENUMERATOR)
     /* Writes v to the step's tensor, and passes on v rounded to that tensor's dtype. */

@@ -48,6 +48,7 @@ typedef struct nf_pass_step {
     enum nf_op op;
     int operand; /* index into `operands`, or NF_NO_OPERAND; the steps use 0, 1, 2... once each */
     float a, b;
+    bool strict; /* a CLAMP that passes no gradient at its limits */
 } nf_pass_step;
 
 typedef struct nf_pass {

@@ -85,7 +85,8 @@ typedef enum nf_form {
     X(GEGLU, geglu, GATE, none, 0)                                                                 \
     X(REGLU, reglu, GATE, none, 0)                                                                 \
     X(LINEAR, linear, PRODUCT, factors, 0)                                                         \
-    X(CONV_TRANSPOSE2D, conv_transpose2d, PRODUCT, factors, 0)
+    X(CONV_TRANSPOSE2D, conv_transpose2d, PRODUCT, factors, 0)                                     \
+    X(HARDTANH, hardtanh, ACTIVATION, none, NF_OP_CLAMP)
 
 #define NF_STEP_ENUMERATOR(ID, name, form, tensors, lowers_to) NF_STEP_##ID,
 enum { NF_STEP_ZEROED, NF_STEP_KINDS(NF_STEP_ENUMERATOR) NF_STEP_KIND_COUNT };

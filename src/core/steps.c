@@ -322,6 +322,11 @@ nf_step nf_clamp(float min, float max)
     return with_scalars(NF_STEP_CLAMP, min, max);
 }
 
+nf_step nf_hardtanh(float min, float max)
+{
+    return with_scalars(NF_STEP_HARDTANH, min, max);
+}
+
 nf_step nf_elu(float alpha)
 {
     return with_scalars(NF_STEP_ELU, alpha, 1);

@@ -98,14 +98,14 @@ NF_INLINE void prefetch_block(const nf_cpu_prefetch *p, nf_dtype dtype, block b)
         prefetch(start_of(&p->array, dtype, b), p->ahead + line);
 }
 
-#define RUN_UNARY(ID, name, formula)                                                               \
+#define RUN_UNARY(ID, name, formula, derivative)                                                   \
     NF_INLINE void run_##name(const nf_cpu_instruction *in, block b, vec *v)                       \
     {                                                                                              \
         EACH_VECTOR_J v[j] = op_##name(v[j], (scalars){in->a, in->b});                             \
     }
 NF_UNARY_OPS(RUN_UNARY)
 
-#define RUN_BINARY(ID, name, formula)                                                              \
+#define RUN_BINARY(ID, name, formula, derivative)                                                  \
     NF_INLINE void run_##name(const nf_cpu_instruction *in, block b, vec *v)                       \
     {                                                                                              \
         const scalars s = {in->a, in->b};                                                          \
@@ -113,7 +113,7 @@ NF_UNARY_OPS(RUN_UNARY)
     }
 NF_BINARY_OPS(RUN_BINARY)
 
-#define CASE(ID, name, formula)                                                                    \
+#define CASE(ID, name, formula, derivative)                                                        \
     case NF_OP_##ID:                                                                               \
         run_##name(in, b, v);                                                                      \
         break;

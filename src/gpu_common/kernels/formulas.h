@@ -177,7 +177,7 @@ NF_FN float op_load(float v, float a, float t)
  * nothing here. */
 NF_BETWEEN_BARRIERS void compute(int op, int count, float *v, float a, const float *t)
 {
-#define NF_CASE(ID, name, formula)                                                                 \
+#define NF_CASE(ID, name, formula, derivative)                                                     \
     case NF_OP_##ID:                                                                               \
         NF_UNROLL                                                                                  \
         for (int i = 0; i < count; i++)                                                            \
