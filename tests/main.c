@@ -88,6 +88,11 @@ static int open_target(const char *name)
     return EXIT_SUCCESS;
 }
 
+static void add_groups(void)
+{
+    TEST_GROUPS(ADD_GROUP)
+}
+
 int main(int argc, char **argv)
 {
     selection chosen = {.tier = FULL_RUN};
@@ -108,7 +113,7 @@ int main(int argc, char **argv)
     setenv("OPENBLAS_NUM_THREADS", "1", 0);
     int status = open_target(argv[optind]);
     if (status == EXIT_SUCCESS)
-        status = run_suite(&chosen);
+        status = run_suite(&chosen, add_groups);
     close_routes();
     nf_context_destroy(target.context);
     return status;

@@ -116,14 +116,20 @@ static void run_one(void **state)
     assert_int_equal(failures, 0);
 }
 
-#define ADD_GROUP(group)                                                                           \
-    group_name = #group;                                                                           \
-    add_##group##_tests();
+void begin_group(const char *name)
+{
+    group_name = name;
+}
 
-int run_suite(const selection *chosen)
+bool test_has_failed(void)
+{
+    return failures != 0;
+}
+
+int run_suite(const selection *chosen, void (*add_groups)(void))
 {
     wanted = chosen;
-    TEST_GROUPS(ADD_GROUP)
+    add_groups();
     if (test_count == 0) {
         fprintf(stderr, "no test passes the filters\n");
         return EXIT_USAGE;

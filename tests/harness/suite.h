@@ -68,8 +68,12 @@ void add_row_test(const char *name, const char *row_name, void (*run)(const void
 #define DECLARE_GROUP(group) void add_##group##_tests(void);
 TEST_GROUPS(DECLARE_GROUP)
 
+#define ADD_GROUP(group) begin_group(#group), add_##group##_tests();
+void begin_group(const char *name);
+
 /* Fails the running test but lets it go on. Any thread may call it. */
 PRINTF_LIKE(1) void report_failure(const char *format, ...);
+bool test_has_failed(void);
 
 /* Ends the running test, as failed or as skipped. */
 #define require(condition) ((condition) ? (void)0 : end_failed(#condition, __FILE__, __LINE__))
@@ -94,6 +98,6 @@ typedef struct selection {
 
 enum { EXIT_USAGE = 2, EXIT_SKIPPED = 77 };
 
-int run_suite(const selection *chosen); /* returns the exit status */
+int run_suite(const selection *chosen, void (*add_groups)(void)); /* returns the exit status */
 
 #endif
