@@ -187,7 +187,7 @@ NF_BETWEEN_BARRIERS void compute(int op, int count, float *v, float a, const flo
     switch (op) {
         NF_UNARY_OPS(NF_CASE)
         NF_BINARY_OPS(NF_CASE)
-        NF_CASE(LOAD, load, "t")
+        NF_CASE(LOAD, load, "t", "")
     default:
         break;
     }
