@@ -372,13 +372,13 @@ nf_status nf_check_chain(const nf_tensor *x, const nf_step *steps, size_t count,
     return NF_OK;
 }
 
-nf_status nf_check_output(nf_chain *chain, const nf_tensor *y)
+nf_status nf_check_output(nf_chain *chain, const char *name, const nf_tensor *y)
 {
     const nf_shape *result = &chain->shapes[chain->count];
-    NF_TRY(nf_named("y", nf_check_shape(y)));
+    NF_TRY(nf_named(name, nf_check_shape(y)));
     if (!nf_has_shape(result, y->rank, y->shape))
-        return nf_fail(NF_ERROR_INVALID, "y has shape %s; it must be %s, which the steps give",
-                       nf_sizes_text(y->rank, y->shape).text, shape_text(result).text);
+        return nf_fail(NF_ERROR_INVALID, "%s has shape %s; it must be %s, which the steps give",
+                       name, nf_sizes_text(y->rank, y->shape).text, shape_text(result).text);
     chain->y = y;
     return NF_OK;
 }

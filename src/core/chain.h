@@ -21,7 +21,7 @@ typedef struct nf_chain {
 
     /* From nf_check_access. */
     uint64_t late_stores; /* bit i: step i stores to a tensor that a later step reads */
-    bool overwrites_x;
+    bool overwrites_x;    /* in backward: x's gradient is in place */
     bool writes_nothing;
 } nf_chain;
 
@@ -29,8 +29,8 @@ typedef struct nf_chain {
  * a tensor but its rank and shape. */
 nf_status nf_check_chain(const nf_tensor *x, const nf_step *steps, size_t count, nf_chain *chain);
 
-/* Adds y to a checked chain. */
-nf_status nf_check_output(nf_chain *chain, const nf_tensor *y);
+/* Adds y, or dy, to a checked chain. */
+nf_status nf_check_output(nf_chain *chain, const char *name, const nf_tensor *y);
 
 /* product_shapes.c: checks a product's arguments, and changes `value` to the result's shape. */
 nf_status nf_check_product(const nf_step *step, nf_shape *value, unsigned *bias_axes);

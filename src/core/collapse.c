@@ -151,8 +151,14 @@ static void loop_over_smallest(const nf_draft *draft, run_list *list, int room, 
     }
 }
 
-static nf_view *view_of(nf_pass *pass, int index)
+static nf_gradient_view *gradient_of(nf_backward_pass *pass, int index)
 {
+    return index == NF_VIEW_DX ? &pass->dx : &pass->gradients[index - NF_VIEW_GRADIENTS];
+}
+
+static nf_view *view_of(nf_launch *launch, int index)
+{
+    nf_pass *pass = &launch->pass;
     switch (index) {
     case NF_VIEW_X:
         return &pass->x;
@@ -164,29 +170,42 @@ static nf_view *view_of(nf_pass *pass, int index)
         return &pass->running_mean;
     case NF_VIEW_RUNNING_VAR:
         return &pass->running_var;
+    case NF_VIEW_SUMS:
+        return &launch->backward.sums;
     default:
-        return &pass->operands[index - NF_VIEW_OPERANDS];
+        return index < NF_FORWARD_VIEWS ? &pass->operands[index - NF_VIEW_OPERANDS]
+                                        : &gradient_of(&launch->backward, index)->view;
     }
 }
 
 /* Makes the runs the pass's axes up to `last`. */
-static void place_runs(const nf_draft *draft, const run_list *list, int last, nf_pass *pass)
+static void place_runs(const nf_draft *draft, const run_list *list, int last, nf_launch *launch)
 {
     const int first = last + 1 - list->count;
     for (int i = 0; i < list->count; i++)
-        pass->size[first + i] = list->runs[i].size;
+        launch->pass.size[first + i] = list->runs[i].size;
     for (unsigned rest = draft->present; rest; rest &= rest - 1) {
         const int index = __builtin_ctz(rest);
-        nf_view *view = view_of(pass, index);
+        nf_view *view = view_of(launch, index);
         for (int i = 0; i < list->count; i++)
             view->stride[first + i] = draft->views[index].stride[list->runs[i].axis];
     }
 }
 
+static void begin_backward(const nf_draft *draft, nf_launch *launch)
+{
+    launch->kind = NF_LAUNCH_BACKWARD;
+    launch->backward = (nf_backward_pass){.sums_source = draft->sums_source};
+    for (unsigned rest = draft->accumulating; rest; rest &= rest - 1)
+        gradient_of(&launch->backward, __builtin_ctz(rest))->accumulates = true;
+}
+
 static void begin_pass(const nf_draft *draft, nf_launch *launch)
 {
     nf_pass *pass = &launch->pass;
-    launch->is_product = false;
+    launch->kind = NF_LAUNCH_PASS;
+    if (draft->is_backward)
+        begin_backward(draft, launch);
     launch->loop_count = 0;
     *pass = (nf_pass){
         .geometry = NF_GEOMETRY_ROWS,
@@ -202,7 +221,7 @@ static void begin_pass(const nf_draft *draft, nf_launch *launch)
     memcpy(pass->steps, draft->steps, (size_t)draft->step_count * sizeof *pass->steps);
     for (unsigned rest = draft->present; rest; rest &= rest - 1) {
         const int index = __builtin_ctz(rest);
-        nf_view *view = view_of(pass, index);
+        nf_view *view = view_of(launch, index);
         view->data = draft->views[index].data;
         view->offset = draft->views[index].offset;
         view->dtype = draft->views[index].dtype;
@@ -213,10 +232,13 @@ static void collapse_pointwise(const nf_draft *draft, nf_launch *launch)
 {
     nf_axis_order order;
     run_list all;
-    sort_axes(draft, draft->views[NF_VIEW_Y].stride, NF_NO_AXIS, &order);
+    if (draft->is_backward)
+        nf_order_axes(draft, NF_NO_AXIS, &order);
+    else
+        sort_axes(draft, draft->views[NF_VIEW_Y].stride, NF_NO_AXIS, &order);
     merge_axes(draft, &order, ~0U, &all);
     loop_over_smallest(draft, &all, NF_PASS_AXES, launch);
-    place_runs(draft, &all, NF_R1, &launch->pass);
+    place_runs(draft, &all, NF_R1, launch);
 }
 
 bool nf_collapse(const nf_draft *draft, nf_launch *launch)
@@ -242,10 +264,10 @@ bool nf_collapse(const nf_draft *draft, nf_launch *launch)
     pass->geometry = columns ? NF_GEOMETRY_COLUMNS : NF_GEOMETRY_ROWS;
     add_batch_axis(draft, pass->geometry, &kept);
     loop_over_smallest(draft, &kept, KEPT_AXES, launch);
-    place_runs(draft, &kept, NF_K2, pass);
+    place_runs(draft, &kept, NF_K2, launch);
 
     const bool along_r0 = reduced.count == 1 && (columns || draft->statistic == NF_STAT_MERGE);
-    place_runs(draft, &reduced, along_r0 ? NF_R0 : NF_R1, pass);
+    place_runs(draft, &reduced, along_r0 ? NF_R0 : NF_R1, launch);
     return true;
 }
 
@@ -280,22 +302,22 @@ void nf_collapse_product(const nf_draft *draft, const nf_product *product, nf_la
     for (int axis = first; axis <= NF_LAST_AXIS; axis++)
         axes.runs[axes.count++] = (run){draft->size[axis], axis};
     begin_pass(draft, launch);
-    place_runs(draft, &axes, NF_R1, &launch->pass);
+    place_runs(draft, &axes, NF_R1, launch);
 
     const nf_pass epilogue = launch->pass;
-    launch->is_product = true;
+    launch->kind = NF_LAUNCH_PRODUCT;
     launch->product = *product;
     launch->product.epilogue = epilogue;
 }
 
 bool nf_launch_advance(nf_launch *launch, int64_t *position)
 {
+    const int views = launch->kind == NF_LAUNCH_BACKWARD ? NF_MAX_VIEWS : NF_FORWARD_VIEWS;
     for (int i = 0; i < launch->loop_count; i++) {
         const struct nf_loop *loop = &launch->loops[i];
         const bool wraps = ++position[i] == loop->size;
-        for (int view = 0; view < NF_MAX_VIEWS; view++)
-            view_of(&launch->pass, view)->offset +=
-                (wraps ? 1 - loop->size : 1) * loop->bytes[view];
+        for (int view = 0; view < views; view++)
+            view_of(launch, view)->offset += (wraps ? 1 - loop->size : 1) * loop->bytes[view];
         if (!wraps)
             return true;
         position[i] = 0;

@@ -2,6 +2,7 @@
 #ifndef NF_CORE_DRAFT_H
 #define NF_CORE_DRAFT_H
 
+#include "core/backward_pass.h"
 #include "core/product.h"
 
 /* A value's axes take the last of the first NF_MAX_RANK places, so that broadcasting to a higher
@@ -15,7 +16,11 @@ enum {
     NF_VIEW_RUNNING_MEAN,
     NF_VIEW_RUNNING_VAR,
     NF_VIEW_OPERANDS,
-    NF_MAX_VIEWS = NF_VIEW_OPERANDS + NF_PASS_MAX_OPERANDS
+    NF_FORWARD_VIEWS = NF_VIEW_OPERANDS + NF_PASS_MAX_OPERANDS,
+    NF_VIEW_SUMS = NF_FORWARD_VIEWS,
+    NF_VIEW_DX,
+    NF_VIEW_GRADIENTS, /* by operand */
+    NF_MAX_VIEWS = NF_VIEW_GRADIENTS + NF_PASS_MAX_OPERANDS
 };
 
 typedef struct nf_draft_view {
@@ -25,7 +30,7 @@ typedef struct nf_draft_view {
     int64_t stride[NF_DRAFT_AXES]; /* 0 along an axis of size 1 */
 } nf_draft_view;
 
-/* What has no comment here is as in nf_pass. */
+/* What has no comment here is as in nf_pass and nf_backward_pass. */
 typedef struct nf_draft {
     int64_t size[NF_DRAFT_AXES];
     unsigned reduced; /* a mask of axes */
@@ -41,13 +46,18 @@ typedef struct nf_draft {
     enum nf_statistic statistic;
     float eps, momentum;
     bool records_given;
+
+    bool is_backward;
+    unsigned accumulating; /* a mask of views */
+    nf_sums_source sums_source;
 } nf_draft;
 
 /* A pass, to be run once for each position along the kept axes that it had no room for. */
 typedef struct nf_launch {
-    bool is_product; /* which runs once */
+    enum { NF_LAUNCH_PASS, NF_LAUNCH_BACKWARD, NF_LAUNCH_PRODUCT /* which runs once */ } kind;
     union {
         nf_pass pass;
+        nf_backward_pass backward; /* which begins with `pass` */
         nf_product product;
     };
     int loop_count;

@@ -15,7 +15,9 @@ void nf_draft_clear(nf_draft *draft)
     draft->operand_count = draft->step_count = draft->steps_before = 0;
     draft->statistic = NF_STAT_NONE;
     draft->eps = draft->momentum = 0;
-    draft->records_given = false;
+    draft->records_given = draft->is_backward = false;
+    draft->accumulating = 0;
+    draft->sums_source = NF_SUMS_OWN;
 }
 
 void nf_draft_add_step(nf_draft *draft, nf_pass_step step, const nf_draft_view *operand)
@@ -26,12 +28,17 @@ void nf_draft_add_step(nf_draft *draft, nf_pass_step step, const nf_draft_view *
     draft->steps[draft->step_count++] = step;
 }
 
+static int64_t aligned_size(int64_t bytes)
+{
+    return (bytes + BUFFER_ALIGNMENT - 1) / BUFFER_ALIGNMENT * BUFFER_ALIGNMENT;
+}
+
 nf_status nf_use_buffer(nf_plan *plan, int buffer, int64_t bytes, nf_address *address)
 {
     while (plan->buffer_count <= buffer)
         plan->buffer_bytes[plan->buffer_count++] = 0;
 
-    const int64_t padded = (bytes + BUFFER_ALIGNMENT - 1) / BUFFER_ALIGNMENT * BUFFER_ALIGNMENT;
+    const int64_t padded = aligned_size(bytes);
     if (padded > plan->buffer_bytes[buffer]) {
         const int64_t total = (int64_t)plan->core_bytes + padded - plan->buffer_bytes[buffer];
         if (total > NF_MAX_EXTENT || (uint64_t)total > SIZE_MAX)
@@ -46,8 +53,16 @@ nf_status nf_use_buffer(nf_plan *plan, int buffer, int64_t bytes, nf_address *ad
     return NF_OK;
 }
 
-nf_status nf_dense_view(nf_plan *plan, int buffer, nf_dtype dtype, const nf_draft *draft,
-                        const nf_axis_order *order, unsigned skipped, nf_draft_view *view)
+nf_status nf_take_piece(nf_plan *plan, nf_pieces *pieces, int64_t bytes, nf_address *address)
+{
+    NF_TRY(nf_use_buffer(plan, pieces->buffer, pieces->taken + bytes, address));
+    address->offset += pieces->taken;
+    pieces->taken += aligned_size(bytes);
+    return NF_OK;
+}
+
+nf_status nf_dense_piece(nf_plan *plan, nf_pieces *pieces, nf_dtype dtype, const nf_draft *draft,
+                         const nf_axis_order *order, unsigned skipped, nf_draft_view *view)
 {
     *view = (nf_draft_view){.dtype = dtype};
     int64_t elements = 1;
@@ -62,15 +77,21 @@ nf_status nf_dense_view(nf_plan *plan, int buffer, nf_dtype dtype, const nf_draf
         elements = 0;
 
     nf_address address;
-    NF_TRY(nf_use_buffer(plan, buffer, elements * nf_element_bytes(dtype), &address));
+    NF_TRY(nf_take_piece(plan, pieces, elements * nf_element_bytes(dtype), &address));
     view->data = address.data;
     view->offset = address.offset;
     return NF_OK;
 }
 
+nf_status nf_dense_view(nf_plan *plan, int buffer, nf_dtype dtype, const nf_draft *draft,
+                        const nf_axis_order *order, unsigned skipped, nf_draft_view *view)
+{
+    return nf_dense_piece(plan, &(nf_pieces){buffer, 0}, dtype, draft, order, skipped, view);
+}
+
 /* Memory's order spares the copy a transposition, so it stays if it has at most two runs of
  * reduced axes. Otherwise all of those go last. */
-static void order_for_gathering(const nf_draft *draft, nf_axis_order *order)
+void nf_order_for_gathering(const nf_draft *draft, nf_axis_order *order)
 {
     nf_order_axes(draft, draft->batch_axis, order);
     int runs = 0;
@@ -138,7 +159,7 @@ static nf_status emit_gathered(nf_plan *plan, const nf_draft *draft)
 {
     nf_axis_order order;
     nf_draft_view gathered;
-    order_for_gathering(draft, &order);
+    nf_order_for_gathering(draft, &order);
     NF_TRY(nf_dense_view(plan, NF_BUFFER_GATHERED, NF_F32, draft, &order, 0, &gathered));
     nf_draft_view result = gathered;
     if (NF_STAT_REDUCES(draft->statistic))

@@ -121,17 +121,24 @@ static void explain_product(const nf_plan *plan)
     plan->stream->context->table->describe_product(plan->stream->queue, product, text);
 }
 
-static void explain_pass(const nf_plan *plan)
+/* The geometry, and the steps up to y. */
+static void append_reading(nf_text *text, const nf_launch *launch)
 {
-    const nf_pass *pass = &plan->launch.pass;
-    nf_text *text = plan->text;
-    append_geometry(text, &plan->launch);
+    const nf_pass *pass = &launch->pass;
+    append_geometry(text, launch);
 
     nf_text_append(text, "\n  steps: read %s", nf_dtype_name(pass->x.dtype));
     append_steps(text, pass, 0, pass->steps_before);
     if (pass->statistic != NF_STAT_NONE)
         append_statistic(text, pass);
     append_steps(text, pass, pass->steps_before, pass->step_count);
+}
+
+static void explain_pass(const nf_plan *plan)
+{
+    const nf_pass *pass = &plan->launch.pass;
+    nf_text *text = plan->text;
+    append_reading(text, &plan->launch);
     if (pass->y.data)
         nf_text_append(text, ", write %s", nf_dtype_name(pass->y.dtype));
 
@@ -139,38 +146,86 @@ static void explain_pass(const nf_plan *plan)
     plan->stream->context->table->describe_pass(plan->stream->queue, pass, text);
 }
 
+static void append_gradient(nf_text *text, const nf_pass *pass, const nf_gradient_view *gradient)
+{
+    nf_text_append(text, " %s%s%s", nf_dtype_name(gradient->view.dtype),
+                   nf_summed_axes(pass, &gradient->view) ? " summed" : "",
+                   gradient->accumulates ? " accumulated" : "");
+}
+
+static void explain_backward(const nf_plan *plan)
+{
+    const nf_backward_pass *backward = &plan->launch.backward;
+    const nf_pass *pass = &backward->forward;
+    nf_text *text = plan->text;
+    nf_text_append(text, "backward, ");
+    append_reading(text, &plan->launch);
+
+    nf_text_append(text, "\n  gradients: read dy %s", nf_dtype_name(pass->y.dtype));
+    for (int i = pass->step_count - 1; i >= 0; i--) {
+        const int operand = pass->steps[i].operand;
+        if (operand != NF_NO_OPERAND && backward->gradients[operand].view.data) {
+            nf_text_append(text, ", of %s", op_names[pass->steps[i].op]);
+            append_gradient(text, pass, &backward->gradients[operand]);
+        }
+    }
+    if (backward->sums.data)
+        nf_text_append(text,
+                       backward->sums_source == NF_SUMS_GIVEN ? ", read sums" : ", write sums");
+    if (backward->dx.view.data) {
+        nf_text_append(text, ", of x");
+        append_gradient(text, pass, &backward->dx);
+    }
+
+    nf_text_append(text, "\n  kernels: ");
+    plan->stream->context->table->describe_backward(plan->stream->queue, backward, text);
+}
+
 static nf_status explain_launch(nf_plan *plan)
 {
     nf_text_append(plan->text, "pass %d: ", ++plan->pass_count);
-    (plan->launch.is_product ? explain_product : explain_pass)(plan);
+    if (plan->launch.kind == NF_LAUNCH_BACKWARD)
+        explain_backward(plan);
+    else if (plan->launch.kind == NF_LAUNCH_PRODUCT)
+        explain_product(plan);
+    else
+        explain_pass(plan);
     nf_text_append(plan->text, "\n");
+    return NF_OK;
+}
+
+nf_status nf_explain_plan(nf_plan *plan, char *text, size_t capacity, size_t *length)
+{
+    if (!text && capacity > 0)
+        return nf_fail(NF_ERROR_INVALID, "text is NULL, but capacity is %zu", capacity);
+
+    const nf_context *context = plan->stream->context;
+    const nf_device_info *device = &context->device->info;
+    nf_text out = {.capacity = capacity};
+    out.data = text;
+    nf_text_append(&out, "%d pass%s on %s:%d (%s)\n", plan->pass_count,
+                   plan->pass_count == 1 ? "" : "es", nf_backend_name(context->table->backend),
+                   device->index, device->name);
+
+    plan->text = &out;
+    plan->pass_count = 0;
+    const nf_status status = plan->walk(plan, explain_launch);
+    plan->text = NULL;
+    NF_TRY(status);
+
+    nf_text_append(&out, "scratch: %zu bytes", nf_plan_scratch_bytes(plan));
+    if (plan->core_bytes > 0)
+        nf_text_append(&out, ", of which %zu carry values between passes", plan->core_bytes);
+    nf_text_append(&out, "\n");
+    if (length)
+        *length = out.length;
     return NF_OK;
 }
 
 nf_status nf_explain(nf_stream *stream, const nf_tensor *x, const nf_step *steps, size_t count,
                      const nf_tensor *y, char *text, size_t capacity, size_t *length)
 {
-    if (!text && capacity > 0)
-        return nf_fail(NF_ERROR_INVALID, "text is NULL, but capacity is %zu", capacity);
     nf_plan plan;
     NF_TRY(nf_plan_call(stream, x, steps, count, y, NULL, &plan));
-
-    const nf_device_info *device = &stream->context->device->info;
-    nf_text out = {.capacity = capacity};
-    out.data = text;
-    nf_text_append(&out, "%d pass%s on %s:%d (%s)\n", plan.pass_count,
-                   plan.pass_count == 1 ? "" : "es",
-                   nf_backend_name(stream->context->table->backend), device->index, device->name);
-
-    plan.text = &out;
-    plan.pass_count = 0;
-    NF_TRY(nf_walk_passes(&plan, explain_launch));
-
-    nf_text_append(&out, "scratch: %zu bytes", plan.core_bytes + plan.backend_bytes);
-    if (plan.core_bytes > 0)
-        nf_text_append(&out, ", of which %zu carry values between passes", plan.core_bytes);
-    nf_text_append(&out, "\n");
-    if (length)
-        *length = out.length;
-    return NF_OK;
+    return nf_explain_plan(&plan, text, capacity, length);
 }

@@ -253,6 +253,19 @@ static nf_status lower_step(nf_lowering *state, int index)
     }
 }
 
+nf_status nf_lower_chain(nf_plan *plan, nf_lowering *state)
+{
+    const nf_chain *chain = &plan->chain;
+    state->plan = plan;
+    nf_begin_draft(state, &chain->shapes[0]);
+    nf_attach(state, NF_VIEW_X, chain->x, NF_ALL_AXES);
+    for (int i = 0; i < chain->count; i++)
+        NF_TRY(lower_step(state, i));
+    if (!nf_chain_computes_stats(chain))
+        nf_attach(state, NF_VIEW_Y, chain->y, NF_ALL_AXES);
+    return NF_OK;
+}
+
 nf_status nf_walk_passes(nf_plan *plan, nf_visitor *visit)
 {
     const nf_chain *chain = &plan->chain;
@@ -263,13 +276,7 @@ nf_status nf_walk_passes(nf_plan *plan, nf_visitor *visit)
         return nf_emit_merge(plan);
 
     nf_lowering state;
-    state.plan = plan;
-    nf_begin_draft(&state, &chain->shapes[0]);
-    nf_attach(&state, NF_VIEW_X, chain->x, NF_ALL_AXES);
-    for (int i = 0; i < chain->count; i++)
-        NF_TRY(lower_step(&state, i));
-    if (!nf_chain_computes_stats(chain))
-        nf_attach(&state, NF_VIEW_Y, chain->y, NF_ALL_AXES);
+    NF_TRY(nf_lower_chain(plan, &state));
     NF_TRY(nf_finish_draft(&state));
 
     for (uint64_t rest = chain->late_stores; rest; rest &= rest - 1)

@@ -106,8 +106,14 @@ static nf_status settle_product(nf_lowering *state)
 
 /* Endings -------------------------------------------------------------------------------------- */
 
-static void split_channels(nf_draft *draft, int channels, int groups)
+void nf_split_groups(nf_lowering *state)
 {
+    if (!state->groups || state->draft.size[state->channels] == 0)
+        return;
+
+    nf_draft *draft = &state->draft;
+    const int channels = state->channels;
+    const int groups = state->groups;
     const int64_t channels_per_group = draft->size[channels] / groups;
     draft->size[channels] = groups;
     draft->size[NF_SPLIT_AXIS] = channels_per_group;
@@ -128,8 +134,7 @@ static nf_status emit_draft(nf_lowering *state)
         return emit_product(state, draft);
     if (state->is_fill)
         *nf_draft_add_view(draft, NF_VIEW_X) = draft->views[NF_VIEW_Y];
-    if (state->groups && draft->size[state->channels] > 0)
-        split_channels(draft, state->channels, state->groups);
+    nf_split_groups(state);
     return nf_emit(state->plan, draft);
 }
 

@@ -39,6 +39,9 @@ void nf_begin_fill(nf_lowering *state, const nf_shape *shape, float value);
 void nf_place_in_order(nf_lowering *state, const nf_shape *shape);
 nf_status nf_finish_draft(nf_lowering *state);
 
+/* Cuts a GroupNorm's channel axis in two, in every view. Finishing a draft does it. */
+void nf_split_groups(nf_lowering *state);
+
 /* Lays the tensor along the value's `axes`, the last on the last, as one of the draft's views. */
 void nf_attach(nf_lowering *state, int view, const nf_tensor *tensor, unsigned axes);
 
@@ -53,6 +56,9 @@ nf_status nf_add_operand(nf_lowering *state, enum nf_op op, float a, const nf_te
                          unsigned axes);
 nf_status nf_add_statistic(nf_lowering *state, enum nf_statistic statistic, float eps,
                            unsigned axes);
+
+/* lower.c: lowers the plan's chain, and leaves its last draft unfinished in `state`. */
+nf_status nf_lower_chain(nf_plan *plan, nf_lowering *state);
 
 /* lower_product.c */
 nf_status nf_lower_product(nf_lowering *state, int index);

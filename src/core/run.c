@@ -15,7 +15,9 @@ static nf_status load_once(nf_plan *plan)
 {
     const nf_backend_table *table = plan->stream->context->table;
     nf_queue *queue = plan->stream->queue;
-    if (plan->launch.is_product)
+    if (plan->launch.kind == NF_LAUNCH_BACKWARD)
+        return table->load_backward ? table->load_backward(queue, &plan->launch.backward) : NF_OK;
+    if (plan->launch.kind == NF_LAUNCH_PRODUCT)
         return table->load_product ? table->load_product(queue, &plan->launch.product) : NF_OK;
     return table->load_pass ? table->load_pass(queue, &plan->launch.pass) : NF_OK;
 }
@@ -26,18 +28,31 @@ static nf_status run_once(nf_plan *plan)
     nf_queue *queue = plan->stream->queue;
     const nf_address scratch = {plan->scratch.data,
                                 plan->scratch.offset + (int64_t)plan->core_bytes};
-    return plan->launch.is_product ? table->run_product(queue, &plan->launch.product, scratch)
-                                   : table->run_pass(queue, &plan->launch.pass, scratch);
+    if (plan->launch.kind == NF_LAUNCH_BACKWARD)
+        return table->run_backward(queue, &plan->launch.backward, scratch);
+    if (plan->launch.kind == NF_LAUNCH_PRODUCT)
+        return table->run_product(queue, &plan->launch.product, scratch);
+    return table->run_pass(queue, &plan->launch.pass, scratch);
+}
+
+static nf_status measure_once(nf_plan *plan, size_t *bytes)
+{
+    const nf_backend_table *table = plan->stream->context->table;
+    nf_queue *queue = plan->stream->queue;
+    if (plan->launch.kind == NF_LAUNCH_BACKWARD && !table->measure_backward)
+        return nf_fail(NF_ERROR_UNSUPPORTED, "this back end has no backward");
+    if (plan->launch.kind == NF_LAUNCH_BACKWARD)
+        return table->measure_backward(queue, &plan->launch.backward, bytes);
+    if (plan->launch.kind == NF_LAUNCH_PRODUCT)
+        return table->measure_product(queue, &plan->launch.product, bytes);
+    return table->measure_pass(queue, &plan->launch.pass, bytes);
 }
 
 /* Where a view starts has no effect on scratch, so one position speaks for all. */
 static nf_status measure_launch(nf_plan *plan)
 {
-    const nf_backend_table *table = plan->stream->context->table;
-    nf_queue *queue = plan->stream->queue;
     size_t bytes = 0;
-    NF_TRY(plan->launch.is_product ? table->measure_product(queue, &plan->launch.product, &bytes)
-                                   : table->measure_pass(queue, &plan->launch.pass, &bytes));
+    NF_TRY(measure_once(plan, &bytes));
     if (bytes > plan->backend_bytes)
         plan->backend_bytes = bytes;
     plan->pass_count++;
@@ -59,16 +74,21 @@ nf_status nf_plan_call(nf_stream *stream, const nf_tensor *x, const nf_step *ste
 {
     NF_TRY(nf_check_stream(stream));
     NF_TRY(nf_check_chain(x, steps, count, &plan->chain));
-    NF_TRY(nf_check_output(&plan->chain, y));
+    NF_TRY(nf_check_output(&plan->chain, "y", y));
     NF_TRY(nf_check_access(stream->context, &plan->chain, scratch));
+    return nf_measure_plan(plan, stream, nf_walk_passes);
+}
 
+nf_status nf_measure_plan(nf_plan *plan, nf_stream *stream, nf_walker *walk)
+{
     static _Alignas(64) char stand_in;
+    plan->walk = walk;
     plan->stream = stream;
     plan->text = NULL;
     plan->scratch = (nf_address){&stand_in, 0};
     plan->buffer_count = plan->pass_count = 0;
     plan->core_bytes = plan->backend_bytes = 0;
-    NF_TRY(nf_walk_passes(plan, measure_launch));
+    NF_TRY(walk(plan, measure_launch));
     if (plan->backend_bytes > SIZE_MAX - plan->core_bytes)
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "the chain's scratch overflows any memory");
     return NF_OK;
@@ -76,7 +96,7 @@ nf_status nf_plan_call(nf_stream *stream, const nf_tensor *x, const nf_step *ste
 
 static nf_status find_scratch(nf_plan *plan, const nf_tensor *given)
 {
-    const size_t bytes = plan->core_bytes + plan->backend_bytes;
+    const size_t bytes = nf_plan_scratch_bytes(plan);
     if (!given)
         return nf_stream_scratch(plan->stream, bytes, &plan->scratch);
     if (nf_tensor_bytes(given) < bytes)
@@ -89,7 +109,24 @@ static nf_status find_scratch(nf_plan *plan, const nf_tensor *given)
 static nf_status load_all(nf_plan *plan)
 {
     const nf_backend_table *table = plan->stream->context->table;
-    return table->load_pass || table->load_product ? nf_walk_passes(plan, load_launch) : NF_OK;
+    return table->load_pass || table->load_product ? plan->walk(plan, load_launch) : NF_OK;
+}
+
+nf_status nf_prepare_plan(nf_plan *plan)
+{
+    NF_TRY(find_scratch(plan, NULL));
+    return load_all(plan);
+}
+
+nf_status nf_run_plan(nf_plan *plan, const nf_tensor *scratch)
+{
+    NF_TRY(find_scratch(plan, scratch));
+    if (plan->pass_count == 1 && plan->core_bytes == 0 && plan->launch.loop_count == 0)
+        return run_once(plan);
+
+    /* A kernel that fails to load must do so before an earlier pass has written. */
+    NF_TRY(load_all(plan));
+    return plan->walk(plan, run_launch);
 }
 
 static nf_status run_chain(nf_stream *stream, const nf_tensor *x, const nf_step *steps,
@@ -97,13 +134,7 @@ static nf_status run_chain(nf_stream *stream, const nf_tensor *x, const nf_step 
 {
     nf_plan plan;
     NF_TRY(nf_plan_call(stream, x, steps, count, y, scratch, &plan));
-    NF_TRY(find_scratch(&plan, scratch));
-    if (plan.pass_count == 1 && plan.core_bytes == 0 && plan.launch.loop_count == 0)
-        return run_once(&plan);
-
-    /* A kernel that fails to load must do so before an earlier pass has written. */
-    NF_TRY(load_all(&plan));
-    return nf_walk_passes(&plan, run_launch);
+    return nf_run_plan(&plan, scratch);
 }
 
 nf_status nf_run(nf_stream *stream, const nf_tensor *x, const nf_step *steps, size_t count,
@@ -127,7 +158,7 @@ nf_status nf_scratch_size(nf_stream *stream, const nf_tensor *x, const nf_step *
         return nf_fail(NF_ERROR_INVALID, "bytes is NULL");
     nf_plan plan;
     NF_TRY(nf_plan_call(stream, x, steps, count, y, NULL, &plan));
-    *bytes = plan.core_bytes + plan.backend_bytes;
+    *bytes = nf_plan_scratch_bytes(&plan);
     return NF_OK;
 }
 
@@ -136,6 +167,5 @@ nf_status nf_prepare(nf_stream *stream, const nf_tensor *x, const nf_step *steps
 {
     nf_plan plan;
     NF_TRY(nf_plan_call(stream, x, steps, count, y, NULL, &plan));
-    NF_TRY(find_scratch(&plan, NULL));
-    return load_all(&plan);
+    return nf_prepare_plan(&plan);
 }

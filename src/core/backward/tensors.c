@@ -1,0 +1,110 @@
+/* The tensors of a backward call, and the forward chains that it runs between them. */
+#include "core/axes.h"
+#include "core/backward/call.h"
+#include "core/lowering.h"
+
+const nf_link *nf_find_link(const nf_backward_call *call, int step, int slot)
+{
+    for (int i = 0; i < call->link_count; i++) {
+        if (call->links[i].step == step && call->links[i].slot == slot)
+            return &call->links[i];
+    }
+    return NULL;
+}
+
+const nf_tensor *nf_given_gradient(const nf_backward_call *call, int step, int slot)
+{
+    const nf_link *link = nf_find_link(call, step, slot);
+    const bool given = link && link->gradient->mode == NF_GRADIENT_GIVEN;
+    return given ? link->gradient->tensors[NF_GRADIENT_TENSOR] : NULL;
+}
+
+static void move_to(nf_tensor *tensor, nf_address address)
+{
+    tensor->data = address.data;
+    tensor->offset = (uint64_t)address.offset;
+}
+
+void nf_link_target(const nf_link *link, nf_target *target)
+{
+    target->wanted = link && link->gradient->mode != NF_GRADIENT_GIVEN;
+    target->accumulates =
+        target->wanted && !link->is_staged && link->gradient->mode == NF_GRADIENT_ACCUMULATED;
+    if (!target->wanted)
+        return;
+
+    target->tensor = *link->gradient->tensors[NF_GRADIENT_TENSOR];
+    if (link->is_staged) {
+        target->tensor.dtype = NF_F32;
+        nf_make_strides_dense(&target->tensor);
+        move_to(&target->tensor, link->staged);
+    }
+}
+
+nf_status nf_scratch_tensor(nf_plan *plan, nf_pieces *pieces, nf_dtype dtype, const nf_shape *shape,
+                            const nf_tensor *like, nf_tensor *tensor)
+{
+    NF_TRY(nf_describe_tensor(dtype, shape->rank, shape->size, tensor));
+    if (like && like->rank == shape->rank) {
+        /* A sample lies the same way in any batch. */
+        tensor->strides[0] = INT64_MAX;
+        for (int axis = 1; axis < shape->rank; axis++)
+            tensor->strides[axis] = like->shape[axis] > 1 ? like->strides[axis] : 0;
+        nf_make_strides_dense(tensor);
+    }
+
+    nf_address address;
+    NF_TRY(nf_take_piece(plan, pieces, nf_elements(tensor) * nf_element_bytes(dtype), &address));
+    move_to(tensor, address);
+    return NF_OK;
+}
+
+nf_tensor nf_with_kept_axes(const nf_chain *chain, int index, const nf_tensor *result)
+{
+    nf_tensor kept = *result;
+    if (chain->steps[index].flags & NF_KEEP_AXES)
+        return kept;
+
+    kept.rank = chain->shapes[index].rank;
+    for (int axis = 0, from = 0; axis < kept.rank; axis++) {
+        const bool reduced = nf_has_axis(chain->axes[index], axis);
+        kept.shape[axis] = reduced ? 1 : result->shape[from];
+        kept.strides[axis] = reduced ? 0 : result->strides[from++];
+    }
+    return kept;
+}
+
+nf_status nf_emit_chain(nf_backward_call *call, const nf_tensor *x, const nf_step *steps, int count,
+                        const nf_tensor *y)
+{
+    nf_plan *plan = &call->plan;
+    NF_TRY(nf_check_chain(x, steps, (size_t)count, &plan->chain));
+    plan->chain.y = y;
+    plan->chain.late_stores = 0;
+    plan->chain.overwrites_x = call->chain.overwrites_x;
+    plan->chain.writes_nothing = nf_elements(y) == 0;
+    return nf_walk_passes(plan, plan->visit);
+}
+
+nf_status nf_emit_into(nf_backward_call *call, const nf_tensor *x, nf_step *steps, int count,
+                       const nf_target *target)
+{
+    if (!target->wanted)
+        return NF_OK;
+    if (target->accumulates)
+        steps[count++] = nf_add(&target->tensor);
+    return nf_emit_chain(call, x, steps, count, &target->tensor);
+}
+
+nf_status nf_emit_zeros(nf_backward_call *call, const nf_target *target)
+{
+    if (!target->wanted || target->accumulates)
+        return NF_OK;
+
+    const nf_shape shape = nf_shape_of(&target->tensor);
+    nf_lowering state;
+    state.plan = &call->plan;
+    nf_begin_fill(&state, &shape, 0);
+    nf_attach(&state, NF_VIEW_Y, &target->tensor, NF_ALL_AXES);
+    return nf_finish_draft(&state);
+}

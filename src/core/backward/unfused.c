@@ -1,0 +1,145 @@
+/* The steps whose gradients are forward chains: Linear, logsumexp, amax and amin. */
+#include "core/backward/call.h"
+#include "core/lowering.h"
+
+#include <string.h>
+
+bool nf_is_unfused(const nf_step *step)
+{
+    return nf_kind_of(step)->form == NF_FORM_PRODUCT || step->kind == NF_STEP_LOGSUMEXP ||
+           step->kind == NF_STEP_AMAX || step->kind == NF_STEP_AMIN;
+}
+
+/* Linear --------------------------------------------------------------------------------------- */
+
+static nf_tensor transposed(const nf_tensor *matrix)
+{
+    nf_tensor view = *matrix;
+    for (int axis = 0; axis < 2; axis++) {
+        view.shape[axis] = matrix->shape[1 - axis];
+        view.strides[axis] = matrix->strides[1 - axis];
+    }
+    return view;
+}
+
+/* Views (..., columns) as (rows, columns), if its leading axes are one run. */
+static bool view_as_matrix(const nf_tensor *tensor, nf_tensor *matrix)
+{
+    const int last = tensor->rank - 1;
+    int64_t rows = 1;
+    int64_t row_stride = 0;
+    bool is_run = true;
+    for (int axis = last - 1; axis >= 0; axis--) {
+        if (rows == 1)
+            row_stride = tensor->strides[axis];
+        else if (tensor->shape[axis] > 1 && nf_elements(tensor) > 0)
+            is_run = is_run && tensor->strides[axis] == rows * row_stride;
+        rows *= tensor->shape[axis];
+    }
+    *matrix = *tensor;
+    matrix->rank = 2;
+    matrix->shape[0] = rows;
+    matrix->shape[1] = tensor->shape[last];
+    matrix->strides[0] = row_stride;
+    matrix->strides[1] = tensor->strides[last];
+    return is_run;
+}
+
+static nf_status as_matrix(nf_backward_call *call, const nf_tensor *tensor, nf_tensor *matrix)
+{
+    if (view_as_matrix(tensor, matrix))
+        return NF_OK;
+
+    const nf_shape shape = nf_shape_of(tensor);
+    nf_tensor copy;
+    NF_TRY(nf_scratch_tensor(&call->plan, &call->temporary, (nf_dtype)tensor->dtype, &shape, NULL,
+                             &copy));
+    view_as_matrix(&copy, matrix);
+    return nf_emit_chain(call, tensor, NULL, 0, &copy);
+}
+
+/* `left` times the transposed `right`, with the freedom that the forward step has. */
+static nf_status emit_product(nf_backward_call *call, const nf_step *forward, const nf_tensor *left,
+                              const nf_tensor *right, const nf_target *target)
+{
+    nf_step steps[2] = {nf_linear(right, NULL)};
+    steps[0].flags = forward->flags & NF_ALLOW_TF32;
+    return nf_emit_into(call, left, steps, 1, target);
+}
+
+static nf_status emit_linear(nf_backward_call *call, const nf_segment *segment)
+{
+    const nf_step *step = &call->chain.steps[segment->first];
+    nf_target weight;
+    nf_target bias;
+    nf_link_target(nf_find_link(call, segment->first, NF_WEIGHT), &weight);
+    nf_link_target(nf_find_link(call, segment->first, NF_BIAS), &bias);
+
+    if (bias.wanted) {
+        static const int leading[NF_MAX_RANK] = {0, 1, 2, 3, 4, 5, 6, 7};
+        nf_step steps[2] = {nf_sum(nf_axis_list(segment->dy->rank - 1, leading), false)};
+        NF_TRY(nf_emit_into(call, segment->dy, steps, 1, &bias));
+    }
+    if (weight.wanted) {
+        nf_tensor x;
+        nf_tensor dy;
+        NF_TRY(as_matrix(call, segment->x, &x));
+        NF_TRY(as_matrix(call, segment->dy, &dy));
+        x = transposed(&x);
+        dy = transposed(&dy);
+        NF_TRY(emit_product(call, step, &dy, &x, &weight));
+    }
+    /* Last, because dx may be dy. */
+    const nf_tensor factor = transposed(step->tensors[NF_WEIGHT]);
+    return emit_product(call, step, segment->dy, &factor, segment->dx);
+}
+
+/* Reductions ----------------------------------------------------------------------------------- */
+
+/* Equal numbers where x is its group's extreme and 0 elsewhere; NaN in a group that holds one. That
+ * is the gradient of maximum(x, the extreme), for a dy that is 1 or else the extreme's NaN. */
+static nf_status mark_extremes(nf_backward_call *call, const nf_segment *segment,
+                               const nf_tensor *kept, nf_tensor *marks)
+{
+    const nf_tensor *x = segment->x;
+    const nf_shape groups = nf_shape_of(kept);
+    const nf_shape values = nf_shape_of(x);
+    nf_tensor extremes;
+    nf_tensor ones;
+    NF_TRY(nf_scratch_tensor(&call->plan, &call->temporary, NF_F32, &groups, x, &extremes));
+    NF_TRY(nf_scratch_tensor(&call->plan, &call->temporary, NF_F32, &groups, x, &ones));
+    NF_TRY(nf_scratch_tensor(&call->plan, &call->temporary, NF_F32, &values, x, marks));
+
+    nf_step steps[] = {call->chain.steps[segment->first], nf_store(&extremes), nf_clamp(1, 1)};
+    steps[0].flags |= NF_KEEP_AXES;
+    NF_TRY(nf_emit_chain(call, x, steps, 3, &ones));
+    const nf_step tie =
+        steps[0].kind == NF_STEP_AMAX ? nf_maximum(&extremes) : nf_minimum(&extremes);
+    return nf_emit_step_gradient(call, x, tie, &ones, marks);
+}
+
+/* dy times each value's share in its group's result. */
+static nf_status emit_reduction(nf_backward_call *call, const nf_segment *segment)
+{
+    if (nf_elements(segment->x) == 0)
+        return NF_OK;
+
+    const nf_step *step = &call->chain.steps[segment->first];
+    const nf_tensor dy = nf_with_kept_axes(&call->chain, segment->first, segment->dy);
+    nf_axes axes;
+    memcpy(&axes, &step->integers[NF_AXES_CODE], sizeof axes);
+    nf_step steps[3] = {nf_softmax(axes), nf_mul(&dy)};
+    if (step->kind == NF_STEP_LOGSUMEXP)
+        return nf_emit_into(call, segment->x, steps, 2, segment->dx);
+
+    nf_tensor marks;
+    NF_TRY(mark_extremes(call, segment, &dy, &marks));
+    steps[0] = nf_l1_normalize(axes, 0);
+    return nf_emit_into(call, &marks, steps, 2, segment->dx);
+}
+
+nf_status nf_emit_unfused(nf_backward_call *call, const nf_segment *segment)
+{
+    const bool is_linear = call->chain.steps[segment->first].kind == NF_STEP_LINEAR;
+    return is_linear ? emit_linear(call, segment) : emit_reduction(call, segment);
+}
