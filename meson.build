@@ -27,16 +27,19 @@ private_include = include_directories('include', 'src')
 m_dep = cc.find_library('m', required: false)
 
 subdir('src')
+summary(backend_summary, section: 'Back ends', bool_yn: true, list_sep: ', ')
+
 if get_option('python')
   subdir('python')
-  summary(backend_summary, section: 'Back ends', bool_yn: true, list_sep: ', ')
+  subdir_done()
+endif
+subdir('packaging')
+
+# A project that embeds this one wants the library alone.
+if meson.is_subproject()
   subdir_done()
 endif
 subdir('src/reference')
 subdir('tools')
 subdir('examples')
 subdir('tests')
-
-install_subdir('include/normfuse', install_dir: get_option('includedir'))
-
-summary(backend_summary, section: 'Back ends', bool_yn: true, list_sep: ', ')

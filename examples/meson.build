@@ -1,7 +1,3 @@
-if meson.is_subproject()
-  subdir_done()
-endif
-
 # Each example, and what it needs beyond the library.
 examples = {
   'readme': [],

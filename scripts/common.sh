@@ -106,6 +106,27 @@ run_tests() {
     meson test --no-rebuild --print-errorlogs --num-processes "$jobs" -C "$@"
 }
 
+# run_checks NAME...: runs each function check_NAME, whichever fail. Each has a shell of its own,
+# which stops at its first error; a call inside `if` or before `||` would not.
+run_checks() {
+    local check status failed=()
+    for check; do
+        has "check_$check" || die "unknown check '$check'"
+    done
+    for check; do
+        say "$check"
+        set +e
+        (
+            set -e
+            "check_$check"
+        )
+        status=$?
+        set -e
+        ((status == 0)) || failed+=("$check")
+    done
+    ((${#failed[@]} == 0)) || die "failed: ${failed[*]}"
+}
+
 # tidy BUILD-DIRECTORY PATHSPEC...: clang-tidy over those of the files that the build compiles.
 tidy() {
     local file

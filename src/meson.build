@@ -40,8 +40,3 @@ normfuse_internal_dep = declare_dependency(
   link_with: libnormfuse.get_static_lib(),
   dependencies: library_deps,
 )
-
-import('pkgconfig').generate(
-  libnormfuse,
-  description: 'Fused normalization and activation operators on CUDA, OpenCL and the CPU',
-)
