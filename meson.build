@@ -22,6 +22,11 @@ add_project_arguments(
   language: 'c',
 )
 
+# GCC for Windows may spill AVX registers with aligned moves to a stack that it has not aligned.
+if host_machine.system() == 'windows' and host_machine.cpu_family() == 'x86_64' and cc.get_id() == 'gcc'
+  add_project_arguments('-Wa,-muse-unaligned-vector-move', language: 'c')
+endif
+
 public_include = include_directories('include')
 private_include = include_directories('include', 'src')
 m_dep = cc.find_library('m', required: false)

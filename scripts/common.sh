@@ -78,6 +78,15 @@ need_test_tools() {
     need_build_tools g++=c++ libcmocka-dev pocl-opencl-icd libopenblas0-pthread libclblast1
 }
 
+# Makes clang the compiler of new builds, with its OpenMP and sanitizer runtimes, and installs any
+# further packages. The version is that of the linters.
+need_clang() {
+    need_build_tools clang-14 libomp-14-dev "$@"
+    # Ubuntu 22.04 has the runtimes in the compiler's own packages.
+    [[ -d $(clang-14 -print-resource-dir)/lib/linux ]] || need_packages libclang-rt-14-dev
+    export CC=clang-14 CXX=clang++-14
+}
+
 # configure DIRECTORY [MESON-OPTION...]
 configure() {
     local directory=$1 options=("${@:2}")

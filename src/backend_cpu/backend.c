@@ -6,6 +6,7 @@
 #include "backend_cpu/job.h"
 #include "backend_cpu/products/job.h"
 #include "backend_cpu/scalar.h"
+#include "core/platform.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -51,7 +52,7 @@ static nf_status inspect(int index, const char *cap, nf_device_info *info, const
     *info = (nf_device_info){.size = sizeof *info,
                              .backend = NF_BACKEND_CPU,
                              .compute_units = nf_cpu_default_threads(),
-                             .memory_bytes = nf_cpu_memory_bytes()};
+                             .memory_bytes = nf_physical_memory_bytes()};
     nf_cpu_model_name(info->name, sizeof info->name);
     snprintf(info->features, sizeof info->features, "%s", (*isa)->name);
     return NF_OK;
@@ -83,7 +84,8 @@ static void close_device(nf_device *device)
 static nf_status allocate(nf_device *device, size_t bytes, void **data)
 {
     (void)device;
-    if (posix_memalign(data, NF_CPU_LINE, bytes ? bytes : 1) != 0)
+    *data = nf_aligned_alloc(NF_CPU_LINE, bytes ? bytes : 1);
+    if (!*data)
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "could not allocate %zu bytes of host memory",
                        bytes);
     return NF_OK;
@@ -92,7 +94,7 @@ static nf_status allocate(nf_device *device, size_t bytes, void **data)
 static void release(nf_device *device, void *data)
 {
     (void)device;
-    free(data);
+    nf_aligned_free(data);
 }
 
 /* Queues --------------------------------------------------------------------------------------- */
@@ -107,7 +109,7 @@ static nf_status open_queue(nf_device *device, const nf_queue_request *request, 
     NF_TRY(allocate(device, threads * sizeof(nf_cpu_workspace), &workspaces));
     cpu_queue *cpu = malloc(sizeof *cpu);
     if (!cpu) {
-        free(workspaces);
+        nf_aligned_free(workspaces);
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no memory for a CPU stream");
     }
     *cpu = (cpu_queue){.base.device = device, .threads = threads, .workspaces = workspaces};
@@ -117,7 +119,7 @@ static nf_status open_queue(nf_device *device, const nf_queue_request *request, 
 
 static void close_queue(nf_queue *queue)
 {
-    free(((cpu_queue *)queue)->workspaces);
+    nf_aligned_free(((cpu_queue *)queue)->workspaces);
     free(queue);
 }
 

@@ -2,11 +2,11 @@
 
 #include "backend_cpu/scalar.h"
 #include "backend_cpu/threads.h"
+#include "core/platform.h"
 
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 enum {
     LINE_BYTES = 1024,
@@ -20,7 +20,7 @@ static bool read_first_line(const char *folder, const char *file, char line[LINE
     char path[2 * LINE_BYTES];
     if (snprintf(path, sizeof path, "%s/%s", folder, file) >= (int)sizeof path)
         return false;
-    FILE *stream = fopen(path, "re");
+    FILE *stream = nf_open_system_file(path);
     if (!stream)
         return false;
     const bool found = fgets(line, LINE_BYTES, stream) != NULL;
@@ -75,7 +75,7 @@ static bool lists_cpu(char *controllers)
 
 static int64_t cgroup_cpus(void)
 {
-    FILE *stream = fopen("/proc/self/cgroup", "re");
+    FILE *stream = nf_open_system_file("/proc/self/cgroup");
     if (!stream)
         return INT64_MAX;
     int64_t cpus = INT64_MAX;
@@ -103,7 +103,7 @@ static int64_t allowed_cpus(void)
     if (sched_getaffinity(0, sizeof mask, mask) == 0)
         return max_i64(CPU_COUNT_S(sizeof mask, mask), nf_cpu_bound_cpus());
 #endif
-    return sysconf(_SC_NPROCESSORS_ONLN);
+    return nf_online_cpus();
 }
 
 int nf_cpu_default_threads(void)
@@ -127,17 +127,11 @@ int64_t nf_cpu_cache_bytes(void)
     return kibibytes > 0 ? kibibytes << 10 : DEFAULT_CACHE_BYTES;
 }
 
-uint64_t nf_cpu_memory_bytes(void)
-{
-    const long pages = sysconf(_SC_PHYS_PAGES), page_bytes = sysconf(_SC_PAGESIZE);
-    return pages > 0 && page_bytes > 0 ? (uint64_t)pages * (uint64_t)page_bytes : 0;
-}
-
 void nf_cpu_model_name(char *name, size_t capacity)
 {
     static const char key[] = "model name\t: ";
     snprintf(name, capacity, "CPU");
-    FILE *stream = fopen("/proc/cpuinfo", "re");
+    FILE *stream = nf_open_system_file("/proc/cpuinfo");
     if (!stream)
         return;
     char line[LINE_BYTES];

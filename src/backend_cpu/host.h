@@ -9,7 +9,6 @@
 int nf_cpu_default_threads(void);
 
 int64_t nf_cpu_cache_bytes(void); /* of the last level that one core can use */
-uint64_t nf_cpu_memory_bytes(void);
 void nf_cpu_model_name(char *name, size_t capacity);
 
 #endif

@@ -23,6 +23,7 @@ library_sources += files(
   'message.c',
   'options.c',
   'overlap.c',
+  'platform.c',
   'preference.c',
   'process.c',
   'product_shapes.c',

@@ -4,7 +4,12 @@
 
 #include <normfuse/normfuse.h>
 
+/* To MinGW `printf` means Microsoft's old formats, though its own functions follow C11. */
+#ifdef __MINGW32__
+#define NF_PRINTF(format_at) __attribute__((format(gnu_printf, format_at, (format_at) + 1)))
+#else
 #define NF_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
+#endif
 
 /* Returns from the caller with the status of a call that failed. */
 #define NF_TRY(call)                                                                               \

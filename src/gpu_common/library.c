@@ -1,17 +1,18 @@
 #include "gpu_common/library.h"
 
-#include <dlfcn.h>
+#include "core/platform.h"
+
 #include <string.h>
 
 nf_status nf_open_library(const char *file, const nf_symbol *symbols, size_t count, void *functions)
 {
-    void *library = dlopen(file, RTLD_NOW | RTLD_LOCAL);
+    void *library = nf_library_open(file);
     if (library == NULL)
-        return nf_fail(NF_ERROR_UNAVAILABLE, "%s", dlerror());
+        return nf_fail(NF_ERROR_UNAVAILABLE, "%s", nf_library_error());
     for (size_t i = 0; i < count; i++) {
-        void *function = dlsym(library, symbols[i].name);
+        void *function = nf_library_symbol(library, symbols[i].name);
         if (function == NULL) {
-            dlclose(library);
+            nf_library_close(library);
             return nf_fail(NF_ERROR_UNAVAILABLE, "%s is too old: it has no %s", file,
                            symbols[i].name);
         }

@@ -1,8 +1,8 @@
 #include "backend_cpu/products/blas.h"
 
 #include "core/message.h"
+#include "core/platform.h"
 
-#include <dlfcn.h>
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -30,7 +30,7 @@ static struct {
 
 static bool find(void *library, const char *name, void *pointer)
 {
-    void *function = dlsym(library, name);
+    void *function = nf_library_symbol(library, name);
     memcpy(pointer, &function, sizeof function);
     return function != NULL;
 }
@@ -65,8 +65,8 @@ static const char *bind_library(void *library)
 /* It stays loaded, since it may have started threads. */
 static void open_library(void)
 {
-    void *library = dlopen(library_file, RTLD_NOW | RTLD_LOCAL);
-    const char *reason = library ? bind_library(library) : dlerror();
+    void *library = nf_library_open(library_file);
+    const char *reason = library ? bind_library(library) : nf_library_error();
     if (reason)
         nf_log("cpu: products do without OpenBLAS: %s", reason);
 }
