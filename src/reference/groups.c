@@ -3,11 +3,6 @@
 
 #define NORM_ALLOWANCE 1e-5
 
-/* Element j of group k lies at groups.offset + members.offset. */
-typedef struct partition {
-    ref_cursor groups, members;
-} partition;
-
 /* The high and low f32 parts of a mean hold about 46 bits. */
 #define MEAN_PRECISION 0x1p-44
 
@@ -30,7 +25,7 @@ static bool is_reduced(const ref_step *step, int axis, int rank)
     }
 }
 
-static partition partition_of(const ref_step *step, ref_shape shape)
+ref_partition ref_partition_of(const ref_step *step, ref_shape shape)
 {
     if (step->op == REF_GROUP_NORM) {
         int64_t samples = shape.size[0];
@@ -38,7 +33,7 @@ static partition partition_of(const ref_step *step, ref_shape shape)
         shape = (ref_shape){3, {samples, step->groups, ref_count(&shape) / step->groups}};
     }
     ref_cursor all = ref_broadcast_cursor(&shape, &shape);
-    partition parts = {0};
+    ref_partition parts = {0};
     for (int axis = 0; axis < shape.rank; axis++) {
         ref_cursor *part = is_reduced(step, axis, shape.rank) ? &parts.members : &parts.groups;
         part->stride[part->shape.rank] = all.stride[axis];
@@ -49,7 +44,7 @@ static partition partition_of(const ref_step *step, ref_shape shape)
 
 ref_shape ref_norm_shape(const ref_step *norm, enum ref_slot slot, const ref_shape *value)
 {
-    partition parts = partition_of(norm, *value);
+    ref_partition parts = ref_partition_of(norm, *value);
     if (slot == REF_RECORDS) {
         parts.groups.shape.size[parts.groups.shape.rank++] = 4;
         return parts.groups.shape;
@@ -151,7 +146,7 @@ static void merge_records(const ref_step *step, ref_array *v)
 /* Norms ---------------------------------------------------------------------------------------- */
 
 /* (v - m->mean) / scale, where the scale lies in [low, high] for values within their bounds. */
-static void rescale(ref_array *group, const moments *m, double scale, double low, double high)
+static ref_scale rescale(ref_array *group, const moments *m, double scale, double low, double high)
 {
     double drift = isinf(scale) ? 0 : ref_max(scale - low, high - scale);
     for (int64_t j = 0; j < group->shape.size[0]; j++) {
@@ -159,6 +154,7 @@ static void rescale(ref_array *group, const moments *m, double scale, double low
         double carried = (group->bound[j] + m->mean_bound + fabs(n) * drift) / low;
         ref_set(group, j, n, carried + NORM_ALLOWANCE * (fabs(n) + 1));
     }
+    return (ref_scale){.inverse = {1 / scale, drift / (scale * low)}, .count = m->count};
 }
 
 static moments moments_for(const ref_step *step, ref_array *const arrays[REF_SLOTS], int64_t k,
@@ -176,8 +172,8 @@ static moments moments_for(const ref_step *step, ref_array *const arrays[REF_SLO
     return m;
 }
 
-static void standardize(const ref_step *step, ref_array *const arrays[REF_SLOTS], int64_t k,
-                        ref_array *group)
+static ref_scale standardize(const ref_step *step, ref_array *const arrays[REF_SLOTS], int64_t k,
+                             ref_array *group)
 {
     moments m = moments_for(step, arrays, k, group);
     if (step->stats == REF_SAVE_STATS)
@@ -188,12 +184,12 @@ static void standardize(const ref_step *step, ref_array *const arrays[REF_SLOTS]
         move_towards(arrays[REF_RUNNING_VAR], k, step->momentum, m.m2 / (m.count - 1),
                      loose.m2_bound / (m.count - 1));
     }
-    rescale(group, &m, sqrt(m.m2 / m.count + step->eps),
-            sqrt(ref_max(m.m2 - m.m2_bound, 0) / m.count + step->eps),
-            sqrt((m.m2 + m.m2_bound) / m.count + step->eps));
+    return rescale(group, &m, sqrt(m.m2 / m.count + step->eps),
+                   sqrt(ref_max(m.m2 - m.m2_bound, 0) / m.count + step->eps),
+                   sqrt((m.m2 + m.m2_bound) / m.count + step->eps));
 }
 
-static void normalize_length(const ref_step *step, ref_array *group)
+static ref_scale normalize_length(const ref_step *step, ref_array *group)
 {
     double length = 0, bound = 0;
     if (step->op == REF_L1_NORMALIZE) {
@@ -208,8 +204,12 @@ static void normalize_length(const ref_step *step, ref_array *group)
             bound = ref_max(length - sqrt(ref_max(m.m2 - m.m2_bound, 0)),
                             sqrt(m.m2 + m.m2_bound) - length);
     }
-    rescale(group, &(moments){0}, ref_max(length, step->eps), ref_max(length - bound, step->eps),
-            ref_max(length + bound, step->eps));
+    ref_scale scale =
+        rescale(group, &(moments){0}, ref_max(length, step->eps),
+                ref_max(length - bound, step->eps), ref_max(length + bound, step->eps));
+    bool is_close = fabs(length - step->eps) < bound + NORM_ALLOWANCE * length;
+    scale.above_eps = (ref_number){!(length < step->eps), is_close};
+    return scale;
 }
 
 /* Softmax and reductions ----------------------------------------------------------------------- */
@@ -280,7 +280,7 @@ static void reduce(ref_op op, const ref_array *group, ref_array *out, int64_t k)
 
 /* Going over the groups ------------------------------------------------------------------------ */
 
-static void gather(const ref_array *v, partition *parts, ref_array *group)
+void ref_gather(const ref_array *v, ref_partition *parts, ref_array *group)
 {
     for (int64_t j = 0; j < group->shape.size[0]; j++, ref_advance(&parts->members)) {
         int64_t i = parts->groups.offset + parts->members.offset;
@@ -291,20 +291,27 @@ static void gather(const ref_array *v, partition *parts, ref_array *group)
 
 /* Puts the group back, with a norm's weight and bias. */
 static void scatter(ref_op op, ref_array *const arrays[REF_SLOTS], const ref_array *group,
-                    partition *parts, ref_array *v)
+                    ref_partition *parts, ref_array *v)
 {
-    bool per_channel = REF_IS_NORM(op) && op > REF_RMS_NORM;
-    int64_t plane = 1;
-    for (int axis = 2; axis < v->shape.rank; axis++)
-        plane *= v->shape.size[axis];
     for (int64_t j = 0; j < group->shape.size[0]; j++, ref_advance(&parts->members)) {
         int64_t i = parts->groups.offset + parts->members.offset;
-        int64_t at = per_channel ? i / plane % v->shape.size[1] : j;
+        int64_t at = ref_weight_index(op, &v->shape, i, j);
         double weight = ref_value_or(arrays[REF_OPERAND], at, 1);
         double bias = ref_value_or(arrays[REF_BIAS], at, 0);
         ref_set(v, i, group->value[j] * weight + bias,
                 group->bound[j] * fabs(weight) + NORM_ALLOWANCE * fabs(bias));
     }
+}
+
+ref_scale ref_normalize(const ref_step *step, ref_array *const arrays[REF_SLOTS], int64_t k,
+                        ref_array *group)
+{
+    if (REF_IS_NORM(step->op))
+        return standardize(step, arrays, k, group);
+    if (step->op <= REF_L2_NORMALIZE)
+        return normalize_length(step, group);
+    softmax(step->op, group);
+    return (ref_scale){0};
 }
 
 void ref_apply_to_groups(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v)
@@ -314,22 +321,18 @@ void ref_apply_to_groups(const ref_step *step, ref_array *const arrays[REF_SLOTS
         return;
     }
     bool reduces = REF_IS_REDUCTION(step->op) || step->stats == REF_COMPUTE_STATS;
-    partition parts = partition_of(step, v->shape);
+    ref_partition parts = ref_partition_of(step, v->shape);
     ref_array group = ref_zeros((ref_shape){1, {ref_count(&parts.members.shape)}});
     ref_array out = reduces ? ref_zeros(ref_result_shape(step, &v->shape)) : *v;
     int64_t groups = ref_count(&parts.groups.shape);
     for (int64_t k = 0; k < groups; k++, ref_advance(&parts.groups)) {
-        gather(v, &parts, &group);
+        ref_gather(v, &parts, &group);
         if (step->stats == REF_COMPUTE_STATS)
             write_record(&out, k, measure(&group, step->op != REF_RMS_NORM));
         else if (reduces)
             reduce(step->op, &group, &out, k);
-        else if (REF_IS_NORM(step->op))
-            standardize(step, arrays, k, &group);
-        else if (step->op <= REF_L2_NORMALIZE)
-            normalize_length(step, &group);
         else
-            softmax(step->op, &group);
+            ref_normalize(step, arrays, k, &group);
         if (!reduces)
             scatter(step->op, arrays, &group, &parts, &out);
     }

@@ -35,12 +35,131 @@ static inline double ref_value_or(const ref_array *array, int64_t i, double othe
     return array ? array->value[i] : otherwise;
 }
 
+/* Numbers with bounds ---------------------------------------------------------------------------
+ * Arithmetic on them carries the bounds, and adds no allowance. */
+
+#define REF_GRADIENT_ALLOWANCE 1e-4
+
+typedef struct ref_number {
+    double value, bound;
+} ref_number;
+
+static inline ref_number ref_at(const ref_array *array, int64_t i)
+{
+    return (ref_number){array->value[i], array->bound[i]};
+}
+
+static inline void ref_put(ref_array *array, int64_t i, ref_number x)
+{
+    ref_set(array, i, x.value, x.bound);
+}
+
+static inline ref_number ref_plus(ref_number a, ref_number b)
+{
+    return (ref_number){a.value + b.value, a.bound + b.bound};
+}
+
+static inline ref_number ref_minus(ref_number a, ref_number b)
+{
+    return (ref_number){a.value - b.value, a.bound + b.bound};
+}
+
+static inline ref_number ref_times(ref_number a, ref_number b)
+{
+    return (ref_number){a.value * b.value,
+                        a.bound * (fabs(b.value) + b.bound) + fabs(a.value) * b.bound};
+}
+
+static inline ref_number ref_scaled(ref_number a, double factor)
+{
+    return (ref_number){a.value * factor, a.bound * fabs(factor)};
+}
+
+/* Does nothing without an array. */
+static inline void ref_add_to(ref_array *sum, int64_t i, ref_number term)
+{
+    if (sum)
+        ref_put(sum, i, ref_plus(ref_at(sum, i), term));
+}
+
+/* Pointwise steps ------------------------------------------------------------------------------ */
+
+#define REF_SELU_SCALE 1.0507009873554805
+#define REF_SELU_ALPHA 1.6732632423543772
+
+static inline double ref_sigmoid(double x)
+{
+    return 1 / (1 + exp(-x));
+}
+
+static inline double ref_log1p_exp(double x)
+{
+    return x > 0 ? x + log1p(exp(-x)) : log1p(exp(x));
+}
+
+ref_number ref_activate(ref_op op, double a, double b, ref_number v);
+
+/* The shape by which an operand, or a scalar if it is NULL, broadcasts against the value. */
+ref_shape ref_operand_shape(ref_op op, const ref_array *operand, const ref_shape *value);
+
+/* Where a gate's result `i` has its two inputs. `run` is from ref_gate_run. */
+typedef struct ref_halves {
+    int64_t active, other;
+} ref_halves;
+
+int64_t ref_gate_run(const ref_step *step, const ref_shape *result);
+ref_halves ref_gate_inputs(const ref_step *step, int64_t run, int64_t i);
+
+/* Groups --------------------------------------------------------------------------------------- */
+
+/* Element j of group k lies at groups.offset + members.offset. */
+typedef struct ref_partition {
+    ref_cursor groups, members;
+} ref_partition;
+
+ref_partition ref_partition_of(const ref_step *step, ref_shape shape);
+void ref_gather(const ref_array *v, ref_partition *parts, ref_array *group);
+
+/* The index in a norm's weight and bias of the value's element `i`, which is its group's `j`. */
+static inline int64_t ref_weight_index(ref_op op, const ref_shape *value, int64_t i, int64_t j)
+{
+    if (!REF_IS_NORM(op) || op <= REF_RMS_NORM)
+        return j;
+    int64_t plane = 1;
+    for (int axis = 2; axis < value->rank; axis++)
+        plane *= value->size[axis];
+    return i / plane % value->size[1];
+}
+
+/* What a norm divided a group by. */
+typedef struct ref_scale {
+    ref_number inverse;
+    ref_number above_eps; /* L1 and L2: 1 if the length is at least eps, else 0 */
+    double count;
+} ref_scale;
+
+/* Group k's norm before its weight and bias, or its softmax. */
+ref_scale ref_normalize(const ref_step *step, ref_array *const arrays[REF_SLOTS], int64_t k,
+                        ref_array *group);
+
+/* Steps by family ------------------------------------------------------------------------------ */
+
 /* Walks `over` with the offsets of a dense array of shape `of`, which broadcasts to it. */
 ref_cursor ref_broadcast_cursor(const ref_shape *of, const ref_shape *over);
 
 void ref_apply_pointwise(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v);
 void ref_apply_to_groups(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v);
 void ref_apply_product(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v);
+
+void ref_pull_pointwise(const ref_step *step, ref_array *const arrays[REF_SLOTS],
+                        ref_array *const gradients[REF_SLOTS], const ref_array *v,
+                        const ref_array *g, ref_array *dv);
+void ref_pull_groups(const ref_step *step, ref_array *const arrays[REF_SLOTS],
+                     ref_array *const gradients[REF_SLOTS], const ref_array *v, const ref_array *g,
+                     ref_array *dv);
+void ref_pull_linear(const ref_step *step, ref_array *const arrays[REF_SLOTS],
+                     ref_array *const gradients[REF_SLOTS], const ref_array *v, const ref_array *g,
+                     ref_array *dv);
 
 ref_shape ref_product_result_shape(const ref_step *step, const ref_shape *value);
 nf_step ref_make_product(const ref_step *step, const nf_tensor *const tensors[REF_SLOTS]);

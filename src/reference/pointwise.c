@@ -3,16 +3,6 @@
 
 #define ARITHMETIC_ALLOWANCE 0x1p-23
 
-static double sigmoid(double x)
-{
-    return 1 / (1 + exp(-x));
-}
-
-static double log1p_exp(double x)
-{
-    return x > 0 ? x + log1p(exp(-x)) : log1p(exp(x));
-}
-
 static double clamp(double x, double min, double max)
 {
     return ref_min(ref_max(x, min), max);
@@ -28,25 +18,26 @@ static double activation(ref_op op, double a, double b, double x)
     case REF_LEAKY_RELU:
         return x > 0 ? x : a * x;
     case REF_CLAMP:
+    case REF_HARDTANH:
         return clamp(x, a, b);
     case REF_ELU:
         return x > 0 ? x : a * expm1(x);
     case REF_SELU:
-        return 1.0507009873554805 * (x > 0 ? x : 1.6732632423543772 * expm1(x));
+        return REF_SELU_SCALE * (x > 0 ? x : REF_SELU_ALPHA * expm1(x));
     case REF_SIGMOID:
-        return sigmoid(x);
+        return ref_sigmoid(x);
     case REF_TANH:
         return tanh(x);
     case REF_GELU:
         return x * erfc(-x / sqrt(2)) / 2;
     case REF_GELU_TANH:
-        return x * sigmoid(2 * sqrt(2 / M_PI) * (x + 0.044715 * x * x * x));
+        return x * ref_sigmoid(2 * sqrt(2 / M_PI) * (x + 0.044715 * x * x * x));
     case REF_SILU:
-        return x * sigmoid(x);
+        return x * ref_sigmoid(x);
     case REF_MISH:
-        return x * tanh(log1p_exp(x));
+        return x * tanh(ref_log1p_exp(x));
     case REF_SOFTPLUS: /* It jumps at the threshold, so the side is chosen in f32. */
-        return ref_round(a * x, NF_F32) > b ? x : log1p_exp(a * x) / a;
+        return ref_round(a * x, NF_F32) > b ? x : ref_log1p_exp(a * x) / a;
     case REF_SOFTSIGN:
         return x / (1 + fabs(x));
     case REF_HARDSIGMOID:
@@ -58,15 +49,20 @@ static double activation(ref_op op, double a, double b, double x)
     }
 }
 
-static void activate(ref_op op, double a, double b, ref_array *v, int64_t i)
+ref_number ref_activate(ref_op op, double a, double b, ref_number v)
 {
-    double x = v->value[i], bound = v->bound[i];
+    double x = v.value, bound = v.bound;
     double r = activation(op, a, b, x);
     /* Differences in place of a derivative stay right across a kink. */
     double carried = bound == 0 ? 0
                                 : ref_max(fabs(activation(op, a, b, x - bound) - r),
                                           fabs(activation(op, a, b, x + bound) - r));
-    ref_set(v, i, r, carried + 1e-5 * fabs(r) + 1e-6 * ref_min(1, fabs(x)));
+    return (ref_number){r, carried + 1e-5 * fabs(r) + 1e-6 * ref_min(1, fabs(x))};
+}
+
+static void activate(ref_op op, double a, double b, ref_array *v, int64_t i)
+{
+    ref_put(v, i, ref_activate(op, a, b, ref_at(v, i)));
 }
 
 static void set_arithmetic(ref_array *v, int64_t i, double r, double carried)
@@ -128,15 +124,21 @@ static void broadcast(ref_array *v, const ref_shape *other)
     v->shape = shape;
 }
 
-/* `a` is the operand if there is no array, and otherwise mul_offset's offset. */
-static void apply_binary(ref_op op, double a, const ref_array *operand, ref_array *v)
+ref_shape ref_operand_shape(ref_op op, const ref_array *operand, const ref_shape *value)
 {
     ref_shape shape = operand ? operand->shape : (ref_shape){0};
     if (op == REF_PRELU && shape.rank == 1) {
-        shape.rank = v->shape.rank > 1 ? v->shape.rank - 1 : v->shape.rank;
+        shape.rank = value->rank > 1 ? value->rank - 1 : value->rank;
         for (int axis = 1; axis < shape.rank; axis++)
             shape.size[axis] = 1;
     }
+    return shape;
+}
+
+/* `a` is the operand if there is no array, and otherwise mul_offset's offset. */
+static void apply_binary(ref_op op, double a, const ref_array *operand, ref_array *v)
+{
+    ref_shape shape = ref_operand_shape(op, operand, &v->shape);
     broadcast(v, &shape);
     ref_cursor at = ref_broadcast_cursor(&shape, &v->shape);
     for (int64_t i = 0, count = ref_count(&v->shape); i < count; i++, ref_advance(&at))
@@ -161,23 +163,28 @@ static void apply_round(nf_dtype dtype, ref_array *target, ref_array *v)
     }
 }
 
+int64_t ref_gate_run(const ref_step *step, const ref_shape *result)
+{
+    int64_t run = 1;
+    for (int axis = (step->gate_axis + result->rank) % result->rank; axis < result->rank; axis++)
+        run *= result->size[axis];
+    return run;
+}
+
+ref_halves ref_gate_inputs(const ref_step *step, int64_t run, int64_t i)
+{
+    int64_t first = i + i / run * run, second = first + run;
+    return step->gate == NF_FIRST_HALF ? (ref_halves){first, second} : (ref_halves){second, first};
+}
+
 static void apply_gate(const ref_step *step, ref_array *v)
 {
-    int axis = step->gate_axis < 0 ? step->gate_axis + v->shape.rank : step->gate_axis;
-    ref_shape shape = ref_result_shape(step, &v->shape);
-    int64_t run = 1;
-    for (int inner = axis; inner < shape.rank; inner++)
-        run *= shape.size[inner];
-
-    ref_array gated = ref_zeros(shape);
-    for (int64_t i = 0, count = ref_count(&shape); i < count; i++) {
-        int64_t first = i + i / run * run, second = first + run;
-        int64_t active = step->gate == NF_FIRST_HALF ? first : second;
-        int64_t other = first + second - active;
-        gated.value[i] = v->value[active];
-        gated.bound[i] = v->bound[active];
-        activate(step->op, step->a, step->b, &gated, i);
-        multiply(&gated, i, v->value[other], v->bound[other]);
+    ref_array gated = ref_zeros(ref_result_shape(step, &v->shape));
+    int64_t run = ref_gate_run(step, &gated.shape);
+    for (int64_t i = 0, count = ref_count(&gated.shape); i < count; i++) {
+        ref_halves at = ref_gate_inputs(step, run, i);
+        ref_put(&gated, i, ref_activate(step->op, step->a, step->b, ref_at(v, at.active)));
+        multiply(&gated, i, v->value[at.other], v->bound[at.other]);
     }
     ref_free(v);
     *v = gated;

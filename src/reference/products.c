@@ -150,3 +150,21 @@ void ref_apply_product(const ref_step *step, ref_array *const arrays[REF_SLOTS],
     ref_free(v);
     *v = out;
 }
+
+void ref_pull_linear(const ref_step *step, ref_array *const arrays[REF_SLOTS],
+                     ref_array *const gradients[REF_SLOTS], const ref_array *v, const ref_array *g,
+                     ref_array *dv)
+{
+    const ref_array *weight = arrays[REF_OPERAND];
+    int64_t n = weight->shape.size[0], k = weight->shape.size[1];
+    for (int64_t i = 0, count = ref_count(&g->shape); i < count; i++) {
+        ref_number factor = ref_at(g, i);
+        ref_add_to(gradients[REF_BIAS], i % n, factor);
+        if (step->tf32)
+            factor.bound += TF32_ALLOWANCE * fabs(factor.value);
+        for (int64_t j = 0, row = i / n * k, output = i % n * k; j < k; j++) {
+            ref_add_to(dv, row + j, ref_scaled(factor, weight->value[output + j]));
+            ref_add_to(gradients[REF_OPERAND], output + j, ref_times(factor, ref_at(v, row + j)));
+        }
+    }
+}

@@ -2,7 +2,8 @@
  *
  * It shares nothing with the library but the public header, and keeps beside each value the bound
  * that the accuracy promise gives it. To check a chain, call ref_apply for each step on a copy of
- * x, then ref_compare. Arguments are trusted, and running out of memory ends the program.
+ * x, then ref_compare. For its gradients, keep each step's input, and take dy back through
+ * ref_pull_back. Arguments are trusted, and running out of memory ends the program.
  */
 #ifndef NF_REFERENCE_H
 #define NF_REFERENCE_H
@@ -107,6 +108,7 @@ void ref_fill(void *host, nf_dtype dtype, int64_t count, double mean, double spr
     X(RELU, relu)                                                                                  \
     X(LEAKY_RELU, leaky_relu)                                                                      \
     X(CLAMP, clamp)                                                                                \
+    X(HARDTANH, hardtanh)                                                                          \
     X(ELU, elu)                                                                                    \
     X(SELU, selu)                                                                                  \
     X(SIGMOID, sigmoid)                                                                            \
@@ -148,7 +150,8 @@ typedef struct ref_step {
     float a, b;     /* the constructor's other floats in order, or the operand if it's no tensor */
     nf_dtype dtype; /* to round to, or of a store's target */
     ref_stats stats;
-    nf_half gate; /* if not 0, the activation is a gate along `gate_axis` */
+    bool sums_given; /* with REF_USE_STATS: backward reads the records' gradient */
+    nf_half gate;    /* if not 0, the activation is a gate along `gate_axis` */
     int gate_axis;
 
     /* Products. A stride, dilation or `groups` of 0 means 1. */
@@ -185,6 +188,24 @@ ref_shape ref_result_shape(const ref_step *step, const ref_shape *value);
 /* Replaces *v by the step's result. Arrays that the step reads count as exact. Those that it writes
  * have their shape already, and receive what to expect; a store's target may be NULL. */
 void ref_apply(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v);
+
+/* Gradients ------------------------------------------------------------------------------------
+ * A gradient's bound is 1e-4 of the sum of its terms' magnitudes, plus what the bounds of the
+ * forward values carry into it. Within its bound of a kink or a tie, a value may take either side.
+ */
+
+/* A copy of a gradient that backward reads, with each value's allowance as a term: dy, a given
+ * gradient, or one that is accumulated into. */
+ref_array ref_gradient_terms(const ref_array *given);
+
+/* Replaces *g, the gradient of the step's result, by that of its input `v`. Adds to each of
+ * `gradients` that is not NULL, but reads a store's and given sums. Writes none of `arrays`.
+ * A convolution and the steps that give records have no gradient here. */
+void ref_pull_back(const ref_step *step, ref_array *const arrays[REF_SLOTS],
+                   ref_array *const gradients[REF_SLOTS], const ref_array *v, ref_array *g);
+
+/* Adds `terms` to `sum`, which has as many values. */
+void ref_accumulate(ref_array *sum, const ref_array *terms);
 
 /* Comparing ------------------------------------------------------------------------------------ */
 

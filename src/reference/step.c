@@ -1,4 +1,4 @@
-/* Turns the plain description of a step into the library's, or into its float64 result. */
+/* Turns the plain description of a step into the library's, or into its float64 results. */
 #include "reference/internal.h"
 
 #define REF_NAME(ID, name) #name,
@@ -17,6 +17,34 @@ void ref_apply(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_arr
         ref_apply_product(step, arrays, v);
     else
         ref_apply_pointwise(step, arrays, v);
+}
+
+ref_array ref_gradient_terms(const ref_array *given)
+{
+    ref_array terms = ref_zeros(given->shape);
+    for (int64_t i = 0, count = ref_count(&given->shape); i < count; i++)
+        ref_set(&terms, i, given->value[i], REF_GRADIENT_ALLOWANCE * fabs(given->value[i]));
+    return terms;
+}
+
+void ref_pull_back(const ref_step *step, ref_array *const arrays[REF_SLOTS],
+                   ref_array *const gradients[REF_SLOTS], const ref_array *v, ref_array *g)
+{
+    ref_array dv = ref_zeros(v->shape);
+    if (step->op <= REF_LOGSUMEXP)
+        ref_pull_groups(step, arrays, gradients, v, g, &dv);
+    else if (step->op == REF_LINEAR)
+        ref_pull_linear(step, arrays, gradients, v, g, &dv);
+    else
+        ref_pull_pointwise(step, arrays, gradients, v, g, &dv);
+    ref_free(g);
+    *g = dv;
+}
+
+void ref_accumulate(ref_array *sum, const ref_array *terms)
+{
+    for (int64_t i = 0, count = ref_count(&sum->shape); i < count; i++)
+        ref_add_to(sum, i, ref_at(terms, i));
 }
 
 static nf_axes make_axes(unsigned set)
@@ -81,6 +109,7 @@ static const struct constructor {
     [REF_RELU] = {.plain = nf_relu},
     [REF_LEAKY_RELU] = {.scalar = nf_leaky_relu},
     [REF_CLAMP] = {.two_scalars = nf_clamp},
+    [REF_HARDTANH] = {.two_scalars = nf_hardtanh},
     [REF_ELU] = {.scalar = nf_elu},
     [REF_SELU] = {.plain = nf_selu},
     [REF_SIGMOID] = {.plain = nf_sigmoid},
