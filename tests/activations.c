@@ -11,6 +11,7 @@ static const struct activation {
     {"clamp", {.op = REF_CLAMP, .a = -0.5f, .b = 6}},
     {"clamp_above_only", {.op = REF_CLAMP, .a = -INFINITY, .b = 2}},
     {"clamp_with_min_above_max", {.op = REF_CLAMP, .a = 2, .b = 1}},
+    {"hardtanh", {.op = REF_HARDTANH, .a = -3, .b = 20}},
     {"elu", {.op = REF_ELU, .a = 1.7f}},
     {"selu", {.op = REF_SELU}},
     {"sigmoid", {.op = REF_SIGMOID}},
@@ -39,7 +40,8 @@ static double from_bits(uint32_t bits)
 static void sweep_f32(ref_array *x)
 {
     static const double special[] = {
-        NAN, INFINITY, -INFINITY, 0, -0.0, 0x1.fffffep127, -0x1.fffffep127, 0x1p-149, 3, -3, 20};
+        NAN, INFINITY, -INFINITY, 0, -0.0, 0x1.fffffep127, -0x1.fffffep127, 0x1p-149, 3,
+        -3,  20,       -0.5,      6, 2};
     int64_t count = ref_count(&x->shape), third = count / 3;
     for (int64_t i = 0; i < third; i++) {
         double share = (double)i / (double)third;
@@ -72,6 +74,15 @@ static void meets_its_bound_over_the_f32_range(const void *row)
     const struct activation *activation = row;
     check_case(&(test_case){.x = {SHAPE(target.quick ? 3003 : 150003), .edit = sweep_f32},
                             CHAIN({.step = activation->step})});
+}
+
+/* The special values hold every kink of the table. */
+static void backward_meets_its_bound_over_the_f32_range(const void *row)
+{
+    const struct activation *activation = row;
+    check_case(&(test_case){.x = {SHAPE(target.quick ? 3003 : 60003), .edit = sweep_f32},
+                            CHAIN({.step = activation->step}),
+                            .backward = true});
 }
 
 static void meets_its_bound_on_every_half_value(const void *row)
@@ -172,6 +183,8 @@ void add_activations_tests(void)
     for (size_t i = 0; i < COUNT(activations); i++) {
         add_row_test(activations[i].name, "meets_its_bound_over_the_f32_range",
                      meets_its_bound_over_the_f32_range, &activations[i], QUICK);
+        add_row_test(activations[i].name, "backward_meets_its_bound_over_the_f32_range",
+                     backward_meets_its_bound_over_the_f32_range, &activations[i], QUICK);
         add_row_test(activations[i].name, "meets_its_bound_on_every_half_value",
                      meets_its_bound_on_every_half_value, &activations[i], FULL_RUN);
     }

@@ -213,9 +213,10 @@ const test_case cases[] = {
 
 const size_t case_count = COUNT(cases);
 
-static void check_in_each_dtype(const void *row)
+static void check_in_each_dtype(const void *row, bool backward)
 {
     test_case c = *(const test_case *)row;
+    c.backward = backward;
     if (c.dtype) {
         check_case(&c);
         return;
@@ -227,9 +228,21 @@ static void check_in_each_dtype(const void *row)
     }
 }
 
+static void check_forward(const void *row)
+{
+    check_in_each_dtype(row, false);
+}
+
+static void check_backward(const void *row)
+{
+    check_in_each_dtype(row, true);
+}
+
 void add_cases_tests(void)
 {
-    for (size_t i = 0; i < case_count; i++)
-        add_row_test(NULL, cases[i].name, check_in_each_dtype, &cases[i],
-                     ref_count(&cases[i].x.shape) < 50000 ? QUICK : FULL_RUN);
+    for (size_t i = 0; i < case_count; i++) {
+        tier test_tier = ref_count(&cases[i].x.shape) < 50000 ? QUICK : FULL_RUN;
+        add_row_test(NULL, cases[i].name, check_forward, &cases[i], test_tier);
+        add_row_test("backward", cases[i].name, check_backward, &cases[i], test_tier);
+    }
 }

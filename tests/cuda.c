@@ -71,7 +71,7 @@ static void close_side_stream(side_stream side)
 static nf_status capture(side_stream side, const trial *t, void **graph)
 {
     require(cuStreamBeginCapture(side.native, CAPTURE_MODE_GLOBAL) == 0);
-    nf_status status = nf_run(RUN_ARGUMENTS(t));
+    nf_status status = trial_call(t, NULL);
     require(cuStreamEndCapture(side.native, graph) == 0);
     return status;
 }
@@ -90,7 +90,7 @@ static void check_replay(nf_context *context, const test_case *c)
     trial_predict(t);
     require(trial_load(t));
     assert_ok(nf_run(t->stream, &t->x->view, (nf_step[]){nf_add_scalar(NAN)}, 1, &t->x->view));
-    assert_ok(nf_prepare(RUN_ARGUMENTS(t)));
+    assert_ok(trial_prepare(t));
     void *graph, *instance;
     assert_ok(capture(side, t, &graph));
     require(cuGraphInstantiateWithFlags(&instance, graph, 0) == 0);
@@ -126,6 +126,8 @@ static void graph_replays_several_passes(void)
     test_case c = needs_scratch;
     c.x.shape.size[0] = 3;
     check_replay(target.context, &c);
+    c.backward = true;
+    check_replay(target.context, &c);
 }
 
 /* In a new context, so that nf_prepare is the first to need the library and the kernels. */
@@ -136,6 +138,7 @@ static void graph_replays_products(void)
         {.x = {SHAPE(260, 328)}, .dtype = NF_BF16, CHAIN(LINEAR(264), OP(GELU))},
         {.x = {SHAPE(260, 328)}, CHAIN(LINEAR(264, .step.tf32 = true))},
         {.x = {SHAPE(3, 328)}, CHAIN(LINEAR(51))},
+        {.x = {SHAPE(260, 328)}, CHAIN(LINEAR(288), GROUP_NORM(9)), .backward = true},
         {.x = {SHAPE(2, 64, 14, 30)}, CHAIN(CONV(128, 3, 3), OP(RELU))},
         {.x = {SHAPE(2, 5, 7, 9)}, CHAIN(CONV(11, 3, 3), OP(MEAN, OVER(AXIS(2) | LAST)))},
     };
@@ -224,6 +227,7 @@ void add_cuda_tests(void)
     if (target.device.backend != NF_BACKEND_CUDA)
         return;
     ADD_GEOMETRY_TEST(graph_replays_as_a_direct_call, takes_any_statistic, FULL_RUN);
+    ADD_BACKWARD_TEST(graph_replays_as_a_direct_call, takes_any_statistic, FULL_RUN);
     ADD_TEST(graph_replays_several_passes, QUICK);
     ADD_TEST(graph_replays_products, FULL_RUN);
     ADD_TEST(scratch_does_not_grow_during_a_capture, FULL_RUN);

@@ -50,36 +50,28 @@ static const struct bad_chain {
 };
 /* clang-format on */
 
-static trial *open_without_reference(const test_case *c)
-{
-    trial *t = trial_plan(c);
-    trial_fill(t);
-    require(trial_load(t));
-    return t;
-}
-
-static void close_untouched(trial *t)
-{
-    trial_check_untouched(t);
-    trial_close(t);
-}
-
 static void check_bad_chain(const void *row)
 {
     const struct bad_chain *bad = row;
     draft d;
     draft_begin(&d, &bad->c);
     draft_prepend(&d, (case_step)WITH(STORE, FULL));
-    trial *t = open_without_reference(&d.c);
-    size_t bytes;
-    expect_invalid(nf_run(RUN_ARGUMENTS(t)), bad->cause);
-    expect_invalid(nf_prepare(RUN_ARGUMENTS(t)), bad->cause);
-    expect_invalid(nf_scratch_size(RUN_ARGUMENTS(t), &bytes), bad->cause);
-    expect_invalid(nf_explain(RUN_ARGUMENTS(t), NULL, 0, &bytes), bad->cause);
-    close_untouched(t);
+    for (int backward = 0; backward < 2; backward++) {
+        d.c.backward = backward;
+        trial *t = trial_open_unpredicted(&d.c);
+        size_t bytes;
+        expect_invalid(trial_call(t, NULL), bad->cause);
+        expect_invalid(trial_prepare(t), bad->cause);
+        expect_invalid(trial_scratch_size(t, &bytes), bad->cause);
+        expect_invalid(trial_explain(t, NULL, 0), bad->cause);
+        trial_close_untouched(t);
+    }
 }
 
 static const test_case valid = {IMAGE, CHAIN(WITH(STORE, FULL), WITH(ADD, FULL), LAYER_NORM(LAST))};
+
+static const test_case valid_backward = {IMAGE, CHAIN(WITH(ADD, FULL), LAYER_NORM(LAST)),
+                                         .backward = true};
 
 /* Breaks the tensor in the nth way and returns what the message must name; NULL after the last. */
 static const char *spoil_tensor(nf_tensor *tensor, int nth)
@@ -121,23 +113,23 @@ static const char *spoil_tensor(nf_tensor *tensor, int nth)
     }
 }
 
-static void malformed_tensor_is_refused_in_any_role(void)
+static void malformed_tensor_is_refused_in_any_role(const void *c)
 {
-    trial *t = open_without_reference(&valid);
+    trial *t = trial_open_unpredicted(c);
     for (int i = 0; i < t->buffer_count; i++) {
         nf_tensor *view = &t->buffers[i]->view, intact = *view;
         const char *cause;
         for (int nth = 0; (cause = spoil_tensor(view, nth)); nth++) {
-            expect_invalid(nf_run(RUN_ARGUMENTS(t)), cause);
+            expect_invalid(trial_call(t, NULL), cause);
             *view = intact;
         }
     }
-    close_untouched(t);
+    trial_close_untouched(t);
 }
 
 static void malformed_call_is_refused(void)
 {
-    trial *t = open_without_reference(&valid);
+    trial *t = trial_open_unpredicted(&valid);
     nf_stream *stream = t->stream;
     nf_tensor *x = &t->x->view, *y = &t->y->view, shorter = *y;
     shorter.shape[2]--;
@@ -167,7 +159,7 @@ static void malformed_call_is_refused(void)
     };
     for (size_t i = 0; i < COUNT(steps); i++)
         expect_invalid(nf_run(stream, x, &steps[i].step, 1, y), steps[i].cause);
-    close_untouched(t);
+    trial_close_untouched(t);
 }
 
 static void one_step_beyond_the_limit_is_refused(void)
@@ -178,17 +170,17 @@ static void one_step_beyond_the_limit_is_refused(void)
         draft_add(&d, (case_step)SCALAR(ADD, 0.25f));
     check_case(&d.c);
     draft_add(&d, (case_step)OP(RELU));
-    trial *t = open_without_reference(&d.c);
+    trial *t = trial_open_unpredicted(&d.c);
     expect_error(nf_run(RUN_ARGUMENTS(t)), NF_ERROR_UNSUPPORTED, "64");
-    close_untouched(t);
+    trial_close_untouched(t);
 }
 
 static void view_beyond_its_device_buffer_is_refused(void)
 {
-    trial *t = open_without_reference(&valid);
+    trial *t = trial_open_unpredicted(&valid);
     t->y->view.strides[0] = INT64_C(1) << 36;
     expect_invalid(nf_run(RUN_ARGUMENTS(t)), "outside");
-    close_untouched(t);
+    trial_close_untouched(t);
 }
 
 static void statuses_and_back_ends_have_names(void)
@@ -208,7 +200,8 @@ void add_errors_tests(void)
 {
     for (size_t i = 0; i < COUNT(bad_chains); i++)
         add_row_test(NULL, bad_chains[i].c.name, check_bad_chain, &bad_chains[i], QUICK);
-    ADD_TEST(malformed_tensor_is_refused_in_any_role, QUICK);
+    ADD_CASE_TEST(malformed_tensor_is_refused_in_any_role, &valid, QUICK);
+    ADD_CASE_TEST(malformed_tensor_is_refused_in_any_role, &valid_backward, QUICK);
     ADD_TEST(malformed_call_is_refused, QUICK);
     ADD_TEST(one_step_beyond_the_limit_is_refused, QUICK);
     if (target.device.backend == NF_BACKEND_OPENCL)

@@ -1,4 +1,4 @@
-/* Every geometry across lengths, statistics and dtypes. */
+/* Every geometry across lengths, statistics and dtypes, forward and backward. */
 #include "harness/geometry.h"
 
 static const nf_dtype both_widths[] = {NF_F32, NF_BF16};
@@ -64,7 +64,8 @@ static void lengths_around_powers_of_two_are_right(const void *geometry)
     size_t turn = 0;
     for (int64_t length = 2; length < 8; length++)
         check_length(geometry, length, all_dtypes[turn++ % 3]);
-    for (int64_t power = 16; power <= length_for(geometry, 1 << 17); power *= 2)
+    int64_t elements = ((const test_case *)geometry)->backward ? 1 << 15 : 1 << 17;
+    for (int64_t power = 16; power <= length_for(geometry, elements); power *= 2)
         for (size_t i = 0; i < COUNT(offsets); i++)
             check_length(geometry, power + offsets[i], all_dtypes[turn++ % 3]);
 }
@@ -108,13 +109,15 @@ static void every_mix_of_dtypes_is_right(const void *geometry)
         d.c.y.dtype = all_dtypes[mix / 3 % 3];
         d.steps[0].operand.dtype = all_dtypes[mix / 9];
         d.steps[0].bias.dtype = d.steps[0].running_var.dtype = all_dtypes[(mix + mix / 9) % 3];
+        d.c.x.gradient.dtype = all_dtypes[(mix + mix / 9) % 3];
+        d.steps[0].operand.gradient.dtype = all_dtypes[mix / 3 % 3];
         if (mix % 4 == 0)
             draft_prepend(&d, (case_step)WITH(ADD, FULL, .dtype = all_dtypes[mix / 4 % 3]));
         check_case(&d.c);
     }
 }
 
-static void pointwise_chains_are_right_at_any_length(void)
+static void check_pointwise_lengths(bool backward)
 {
     static const int offsets[] = {-8, -1, 0, 1, 8};
     int mix = 0;
@@ -124,9 +127,20 @@ static void pointwise_chains_are_right_at_any_length(void)
             check_case(&(test_case){
                 .x = {SHAPE(3, power + offsets[i]), .dtype = all_dtypes[mix % 3]},
                 .y = {.dtype = all_dtypes[mix / 3 % 3]},
-                CHAIN(WITH(MUL, ALONG(along), .dtype = all_dtypes[mix / 9 % 3]), OP(RELU))});
+                CHAIN(WITH(MUL, ALONG(along), .dtype = all_dtypes[mix / 9 % 3]), OP(RELU)),
+                .backward = backward});
         }
     }
+}
+
+static void pointwise_chains_are_right_at_any_length(void)
+{
+    check_pointwise_lengths(false);
+}
+
+static void pointwise_backward_is_right_at_any_length(void)
+{
+    check_pointwise_lengths(true);
 }
 
 /* Large enough for threads, several waves of blocks and stores that bypass the cache. */
@@ -136,6 +150,43 @@ static void outputs_larger_than_a_cache_are_right(void)
     check_case(&(test_case){.x = {SHAPE(3, 64, 96, 96), CHANNELS_LAST},
                             .dtype = NF_BF16,
                             CHAIN(GROUP_NORM(32), OP(RELU))});
+}
+
+/* A weight's gradient comes from partial sums, whose number follows that of the groups. */
+static void many_groups_sum_into_the_weights(const void *row)
+{
+    static const int64_t batches[] = {7, 64, 129, 1031};
+    for (size_t i = 0; i < (target.quick ? 2 : COUNT(batches)); i++) {
+        draft d;
+        draft_geometry(&d, row, i % 2 ? 16 : 13, both_widths[i / 2]);
+        d.c.x.shape.size[d.c.x.shape.size[0] > 3] *= batches[i];
+        check_case(&d.c);
+    }
+}
+
+static void backward_larger_than_a_cache_is_right(void)
+{
+    check_case(&(test_case){.x = {SHAPE(513, 4100)}, CHAIN(LAYER_NORM(LAST)), .backward = true});
+    check_case(&(test_case){.x = {SHAPE(3, 64, 64, 64), CHANNELS_LAST},
+                            .dtype = NF_BF16,
+                            CHAIN(GROUP_NORM(32, SAVE_STATS), OP(SILU)),
+                            .backward = true});
+}
+
+static void add_backward_tests(void)
+{
+    ADD_BACKWARD_TEST(each_kernel_is_right, NULL, QUICK);
+    ADD_BACKWARD_TEST(each_kernel_is_right, is_layer, QUICK);
+    ADD_BACKWARD_TEST(each_kernel_fuses_steps, NULL, QUICK);
+    ADD_BACKWARD_TEST(softmax_and_sum_are_right_in_each_kernel, takes_any_statistic, QUICK);
+    ADD_BACKWARD_TEST(other_statistics_are_right_in_each_kernel, takes_any_statistic, FULL_RUN);
+    ADD_BACKWARD_TEST(lengths_around_each_switch_are_right, NULL, FULL_RUN);
+    ADD_BACKWARD_TEST(lengths_around_powers_of_two_are_right, NULL, FULL_RUN);
+    ADD_BACKWARD_TEST(every_mix_of_dtypes_is_right, NULL, FULL_RUN);
+    ADD_BACKWARD_TEST(many_groups_sum_into_the_weights, NULL, QUICK);
+    ADD_BACKWARD_TEST(many_groups_sum_into_the_weights, is_layer, QUICK);
+    ADD_TEST(pointwise_backward_is_right_at_any_length, FULL_RUN);
+    ADD_TEST(backward_larger_than_a_cache_is_right, FULL_RUN);
 }
 
 void add_geometries_tests(void)
@@ -150,4 +201,5 @@ void add_geometries_tests(void)
     ADD_GEOMETRY_TEST(every_mix_of_dtypes_is_right, NULL, FULL_RUN);
     ADD_TEST(pointwise_chains_are_right_at_any_length, FULL_RUN);
     ADD_TEST(outputs_larger_than_a_cache_are_right, FULL_RUN);
+    add_backward_tests();
 }

@@ -73,29 +73,68 @@ static nf_tensor large_view(const struct large_case *large)
     return big.view;
 }
 
-static void check_large(const void *row)
+static nf_tensor repeat(const struct large_case *large, nf_tensor small)
+{
+    small.shape[large->axis] = large->repeats;
+    small.strides[large->axis] = 0;
+    return small;
+}
+
+/* Copies some of the repeats into `output` in turn, and checks the trial. */
+static void check_samples(const struct large_case *large, const nf_tensor *big, trial *t,
+                          const buffer *output)
 {
     enum { SAMPLES = 9 };
+    for (int64_t i = 0; i < SAMPLES; i++) {
+        nf_tensor sample;
+        assert_ok(nf_tensor_slice(big, large->axis, (large->repeats - 1) * i / (SAMPLES - 1), 1,
+                                  &sample));
+        assert_ok(nf_run(t->stream, &sample, NULL, 0, &output->view));
+        trial_check(t);
+    }
+}
+
+static void check_large(const void *row)
+{
     const struct large_case *large = row;
     nf_tensor big = large_view(large);
     test_case c = large->c;
     c.dtype = NF_BF16;
     trial *t = trial_open(&c);
-    nf_tensor repeated = t->x->view, sample;
-    repeated.shape[large->axis] = large->repeats;
-    repeated.strides[large->axis] = 0;
+    nf_tensor repeated = repeat(large, t->x->view);
     assert_ok(nf_run(t->stream, &repeated, NULL, 0, &big));
 
     bool reduces = REF_IS_REDUCTION(c.steps[0].step.op);
     assert_ok(nf_run(t->stream, &big, t->steps, t->count, reduces ? &t->y->view : &big));
     if (reduces)
         trial_check(t);
-    for (int64_t i = 0; i < SAMPLES && !reduces; i++) {
-        int64_t repeat = (large->repeats - 1) * i / (SAMPLES - 1);
-        assert_ok(nf_tensor_slice(&big, large->axis, repeat, 1, &sample));
-        assert_ok(nf_run(t->stream, &sample, NULL, 0, &t->y->view));
-        trial_check(t);
-    }
+    else
+        check_samples(large, &big, t, t->y);
+    trial_close(t);
+}
+
+/* x stays a broadcast view, and dx is written over dy. Each repeat adds to the weight's gradient.
+ */
+static void check_large_backward(const void *row)
+{
+    const struct large_case *large = row;
+    nf_tensor big = large_view(large);
+    draft d;
+    draft_begin(&d, &large->c);
+    d.c.dtype = NF_BF16;
+    d.c.backward = true;
+    d.steps[0].operand.gradient.dtype = NF_F32;
+    d.steps[0].bias.gradient.mode = GRADIENT_NONE;
+    trial *t = trial_open(&d.c);
+    nf_tensor x = repeat(large, t->x->view), dy = repeat(large, t->y->view);
+    assert_ok(nf_run(t->stream, &dy, NULL, 0, &big));
+
+    const buffer *weight = t->tensors[0][REF_OPERAND];
+    const nf_tensor *sum = &weight->gradient->view;
+    const nf_gradient gradients[] = {nf_grad(&x, &big), nf_grad(&weight->view, sum)};
+    assert_ok(nf_backward(t->stream, &x, t->steps, t->count, &big, gradients, COUNT(gradients)));
+    assert_ok(nf_run(t->stream, sum, (nf_step[]){nf_div_scalar((float)large->repeats)}, 1, sum));
+    check_samples(large, &big, t, t->x->gradient);
     trial_close(t);
 }
 
@@ -160,8 +199,12 @@ static void products_reach_far_rows(const void *row)
 
 void add_large_tests(void)
 {
-    for (size_t i = 0; i < COUNT(large_cases); i++)
-        add_row_test(NULL, large_cases[i].c.name, check_large, &large_cases[i], LARGE);
+    for (size_t i = 0; i < COUNT(large_cases); i++) {
+        const test_case *c = &large_cases[i].c;
+        add_row_test(NULL, c->name, check_large, &large_cases[i], LARGE);
+        if (spec_is_present(&c->steps[0].operand))
+            add_row_test("backward", c->name, check_large_backward, &large_cases[i], LARGE);
+    }
     for (size_t i = 0; i < COUNT(far_products); i++)
         add_row_test("products_reach_far_rows", far_products[i].name, products_reach_far_rows,
                      &far_products[i], LARGE);

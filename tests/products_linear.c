@@ -220,6 +220,27 @@ static void callers_scratch_suffices(void)
     trial_close(t);
 }
 
+static void check_backward(const void *row)
+{
+    test_case c = *(const test_case *)row;
+    c.backward = true;
+    c.nan_is_infinity = c.x.edit == not_finite;
+    for (size_t i = 0; i < (target.quick ? 1 : 2); i++) {
+        c.dtype = all_dtypes[i];
+        check_product(&c);
+    }
+}
+
+/* Each of the three products is of another shape, and has its factors transposed in another way. */
+static void backward_of_many_tiles(void)
+{
+    check_backward(&(test_case){.x = {SHAPE(259, 136)}, CHAIN(LINEAR(144), W4_TAIL(9))});
+    check_backward(&(test_case){.x = {SHAPE(1, 520)},
+                                CHAIN(LINEAR(264, .operand.gradient.mode = GRADIENT_ADDED))});
+    check_backward(&(test_case){.x = {SHAPE(70001, 3)}, CHAIN(LINEAR(2))});
+    check_backward(&(test_case){.x = {SHAPE(130, 72)}, CHAIN(LINEAR(136, .step.tf32 = true))});
+}
+
 void add_products_linear_tests(void)
 {
     add_product_cases(small_cases, COUNT(small_cases), QUICK);
@@ -229,4 +250,7 @@ void add_products_linear_tests(void)
     ADD_TEST(rounded_value_keeps_its_dtype, QUICK);
     ADD_TEST(tf32_is_never_the_default, QUICK);
     ADD_TEST(callers_scratch_suffices, FULL_RUN);
+    for (size_t i = 0; i < COUNT(small_cases); i++)
+        add_row_test("backward", small_cases[i].name, check_backward, &small_cases[i], QUICK);
+    ADD_TEST(backward_of_many_tiles, FULL_RUN);
 }

@@ -17,6 +17,11 @@ static void large_mean_costs_no_accuracy(const void *geometry)
         d.steps[0].step.stats = REF_SAVE_STATS;
         d.steps[0].records.along = EVERY_AXIS;
         check_case(&d.c);
+        if (d.c.backward) {
+            d.steps[0].step.stats = REF_OWN_STATS;
+            d.steps[0].records.along = 0;
+            check_case(&d.c);
+        }
     }
 }
 
@@ -113,17 +118,27 @@ static void bits_are_the_same_on_each_run_and_thread_count(const void *geometry)
     }
 }
 
+/* A narrower dtype would hide most differences. */
+static void widen_outputs(draft *d)
+{
+    if (!d->c.backward)
+        d->c.y.dtype = NF_F32;
+    d->c.x.gradient.dtype = d->steps[0].operand.gradient.dtype = NF_F32;
+}
+
 static void check_shifts(draft *d, bool one_at_a_time)
 {
     trial *t = trial_open(&d->c);
     trial_run(t);
     uint64_t digest = trial_digest(t);
     trial_close(t);
-    layout *layouts[] = {&d->c.x.layout, &d->steps[0].operand.layout, &d->steps[0].bias.layout,
-                         &d->c.y.layout};
-    for (size_t i = 0; i < COUNT(layouts); i++) {
+    layout *layouts[] = {&d->c.x.layout,           &d->steps[0].operand.layout,
+                         &d->steps[0].bias.layout, &d->c.y.layout,
+                         &d->c.x.gradient.layout,  &d->steps[0].operand.gradient.layout};
+    size_t count = COUNT(layouts) - (d->c.backward ? 0 : 2);
+    for (size_t i = 0; i < count; i++) {
         layouts[i]->shift = 1;
-        if (!one_at_a_time && i + 1 < COUNT(layouts))
+        if (!one_at_a_time && i + 1 < count)
             continue;
         t = trial_open(&d->c);
         trial_rerun(t, 0, digest, "the bits change with the alignment");
@@ -138,7 +153,7 @@ static void bits_are_the_same_at_any_alignment(const void *geometry)
     for (int i = 0; i < each.count; i++) {
         draft d;
         draft_geometry(&d, geometry, each.at[i], i % 2 ? NF_BF16 : NF_F32);
-        d.c.y.dtype = NF_F32; /* a narrower one would hide most differences */
+        widen_outputs(&d);
         bool is_small = ref_count(&d.c.x.shape) < 20000;
         if (is_small)
             draft_add(&d, (case_step)OP(SILU));
@@ -158,11 +173,23 @@ static void bits_of_a_layer_are_the_same_at_any_alignment(const void *layer)
     }
 }
 
+static nf_tensor last_sample(const buffer *b)
+{
+    nf_tensor sample;
+    assert_ok(nf_tensor_slice(&b->view, 0, b->view.shape[0] - 1, 1, &sample));
+    return sample;
+}
+
+static const buffer *output_of(const trial *t)
+{
+    return t->c->backward ? t->x->gradient : t->y;
+}
+
 /* Runs the draft's one sample alone, and then as the last of a batch. */
 static void check_in_batch(draft *d, int64_t batch)
 {
     d->c.x.shape.size[0] = 1;
-    d->c.y.dtype = NF_F32;
+    widen_outputs(d);
     trial *alone = trial_open(&d->c);
     trial_run(alone);
 
@@ -172,16 +199,16 @@ static void check_in_batch(draft *d, int64_t batch)
     trial_fill(t);
     require(trial_load(t));
     d->c.x.data = (numbers){0};
-    nf_tensor x, y;
-    assert_ok(nf_tensor_slice(&t->x->view, 0, batch - 1, 1, &x));
-    assert_ok(nf_tensor_slice(&t->y->view, 0, batch - 1, 1, &y));
+    nf_tensor x = last_sample(t->x), dy = last_sample(t->y), y = last_sample(output_of(t));
     assert_ok(nf_run(t->stream, &alone->x->view, NULL, 0, &x));
-    assert_ok(nf_run(RUN_ARGUMENTS(t)));
+    if (d->c.backward)
+        assert_ok(nf_run(t->stream, &alone->y->view, NULL, 0, &dy));
+    assert_ok(trial_call(t, NULL));
 
     size_t bytes = nf_tensor_bytes(&y);
     void *got = ref_alloc((int64_t)bytes, 1);
     assert_ok(nf_download(t->stream, &y, got, bytes));
-    if (memcmp(got, alone->y->result, bytes) != 0)
+    if (memcmp(got, output_of(alone)->result, bytes) != 0)
         trial_report(t, "the bits of a sample change with the batch");
     free(got);
     trial_close(t);
@@ -214,7 +241,7 @@ static void row_of_4096_is_the_same_in_a_batch_of_256(void)
 
 /* Protected pages ------------------------------------------------------------------------------ */
 
-static void cases_stay_between_protected_pages(void)
+static void check_cases_between_fences(bool backward)
 {
     for (size_t i = 0; i < case_count; i++) {
         if (ref_count(&cases[i].x.shape) > 20000)
@@ -223,9 +250,20 @@ static void cases_stay_between_protected_pages(void)
             test_case c = cases[i];
             c.dtype = c.dtype ? c.dtype : all_dtypes[(i + where) % 3];
             c.fence = where;
+            c.backward = backward;
             check_case(&c);
         }
     }
+}
+
+static void cases_stay_between_protected_pages(void)
+{
+    check_cases_between_fences(false);
+}
+
+static void backward_stays_between_protected_pages(void)
+{
+    check_cases_between_fences(true);
 }
 
 static void tails_stop_at_a_protected_page(const void *geometry)
@@ -237,6 +275,19 @@ static void tails_stop_at_a_protected_page(const void *geometry)
                        all_dtypes[length % 3]);
         d.c.fence = FENCE_AFTER;
         check_case(&d.c);
+    }
+}
+
+static void add_backward_tests(void)
+{
+    ADD_BACKWARD_TEST(large_mean_costs_no_accuracy, is_centred, FULL_RUN);
+    ADD_BACKWARD_TEST(bits_are_the_same_on_each_run_and_thread_count, NULL, FULL_RUN);
+    ADD_BACKWARD_TEST(bits_are_the_same_at_any_alignment, NULL, FULL_RUN);
+    ADD_BACKWARD_TEST(bits_of_a_layer_are_the_same_at_any_alignment, is_layer, FULL_RUN);
+    ADD_BACKWARD_TEST(bits_are_the_same_in_any_batch, is_per_sample, FULL_RUN);
+    if (target.device.backend == NF_BACKEND_CPU) {
+        ADD_TEST(backward_stays_between_protected_pages, QUICK);
+        ADD_BACKWARD_TEST(tails_stop_at_a_protected_page, NULL, QUICK);
     }
 }
 
@@ -257,4 +308,5 @@ void add_promises_tests(void)
         ADD_TEST(cases_stay_between_protected_pages, QUICK);
         ADD_GEOMETRY_TEST(tails_stop_at_a_protected_page, NULL, QUICK);
     }
+    add_backward_tests();
 }

@@ -4,6 +4,11 @@
 static const test_case two_passes = {
     .x = {SHAPE(3, 1000)}, CHAIN(LAYER_NORM(LAST), OP(SOFTMAX, OVER(AXIS(0)))), .passes = 2};
 
+static const test_case backward_passes = {
+    .x = {SHAPE(3, 1000)},
+    CHAIN(LAYER_NORM(LAST), LINEAR(20), GATE(SILU, -1, FIRST), OP(SOFTMAX, OVER(AXIS(0)))),
+    .backward = true};
+
 static void expect_little_scratch(const test_case *c, const nf_tensor *pool)
 {
     trial *t = trial_plan(c);
@@ -17,12 +22,6 @@ static void expect_little_scratch(const test_case *c, const nf_tensor *pool)
     if (bytes >= nf_tensor_bytes(&t->x->view) / 100 + (1 << 20))
         trial_report(t, "scratch is not under 1% of x plus 1 MiB");
     trial_close(t);
-}
-
-/* A group of three strided axes is copied first, which makes it more than one pass. */
-static bool collapses(const test_case *geometry)
-{
-    return is_one_norm(geometry) && strcmp(geometry->name, "scattered") != 0;
 }
 
 static void one_pass_needs_little_scratch(const void *row)
@@ -52,13 +51,13 @@ static void check_with_own_scratch(const test_case *c)
 {
     trial *t = trial_open(c);
     size_t bytes;
-    assert_ok(nf_scratch_size(RUN_ARGUMENTS(t), &bytes));
+    assert_ok(trial_scratch_size(t, &bytes));
     test_case room = {.x = {SHAPE((int64_t)(bytes + 1) / 2), .data = NUMBERS(NAN)},
                       .dtype = NF_BF16};
     trial *holder = trial_open(&room);
     buffer *scratch = holder->x;
     nf_run_options options = {.size = sizeof options, .scratch = &scratch->view};
-    assert_ok(nf_run_with(RUN_ARGUMENTS(t), &options));
+    assert_ok(trial_call(t, &options));
     trial_check(t);
     assert_ok(nf_upload(t->stream, &scratch->view, (char *)scratch->image + scratch->view.offset,
                         nf_tensor_bytes(&scratch->view)));
@@ -74,39 +73,39 @@ static void callers_scratch_needs_no_initialization(const void *geometry)
     check_with_own_scratch(&d.c);
 }
 
-static void callers_scratch_carries_values_between_passes(void)
+static void callers_scratch_carries_values_between_passes(const void *c)
 {
-    check_with_own_scratch(&two_passes);
+    check_with_own_scratch(c);
 }
 
-static void unfit_scratch_is_refused(void)
+static void unfit_scratch_is_refused(const void *c)
 {
-    trial *t = trial_open(&two_passes);
+    trial *t = trial_open(c);
     size_t bytes;
-    assert_ok(nf_scratch_size(RUN_ARGUMENTS(t), &bytes));
+    assert_ok(trial_scratch_size(t, &bytes));
     int64_t floats = (int64_t)(bytes + 3) / 4;
     nf_tensor room, scratch;
     assert_ok(nf_tensor_alloc(t->context, NF_F32, 1, (int64_t[]){floats + 1}, &room));
     nf_run_options options = {.size = sizeof options, .scratch = &scratch};
     assert_ok(nf_tensor_slice(&room, 0, 0, floats - 1, &scratch));
-    expect_invalid(nf_run_with(RUN_ARGUMENTS(t), &options), "scratch has");
+    expect_invalid(trial_call(t, &options), "scratch has");
     assert_ok(nf_tensor_slice(&room, 0, 1, floats, &scratch));
-    expect_invalid(nf_run_with(RUN_ARGUMENTS(t), &options), "aligned");
+    expect_invalid(trial_call(t, &options), "aligned");
     scratch = t->x->view;
-    expect_invalid(nf_run_with(RUN_ARGUMENTS(t), &options), "scratch");
+    expect_invalid(trial_call(t, &options), "scratch");
     trial_check_untouched(t);
     assert_ok(nf_tensor_free(t->context, &room));
     trial_close(t);
 }
 
-static void queries_and_prepare_run_nothing(void)
+static void queries_and_prepare_run_nothing(const void *c)
 {
-    trial *t = trial_open(&two_passes);
+    trial *t = trial_open(c);
     size_t bytes;
     assert_ok(nf_stream_create(t->context, NULL, &t->stream));
-    assert_ok(nf_prepare(RUN_ARGUMENTS(t)));
-    assert_ok(nf_scratch_size(RUN_ARGUMENTS(t), &bytes));
-    assert_ok(nf_explain(RUN_ARGUMENTS(t), NULL, 0, NULL));
+    assert_ok(trial_prepare(t));
+    assert_ok(trial_scratch_size(t, &bytes));
+    assert_ok(trial_explain(t, NULL, 0));
     trial_check_untouched(t);
     trial_run(t);
     nf_stream_destroy(t->stream);
@@ -178,9 +177,13 @@ void add_queries_tests(void)
 {
     ADD_GEOMETRY_TEST(one_pass_needs_little_scratch, collapses, FULL_RUN);
     ADD_GEOMETRY_TEST(callers_scratch_needs_no_initialization, NULL, FULL_RUN);
-    ADD_TEST(callers_scratch_carries_values_between_passes, QUICK);
-    ADD_TEST(unfit_scratch_is_refused, QUICK);
-    ADD_TEST(queries_and_prepare_run_nothing, QUICK);
+    ADD_BACKWARD_TEST(callers_scratch_needs_no_initialization, NULL, FULL_RUN);
+    for (int backward = 0; backward < 2; backward++) {
+        const test_case *c = backward ? &backward_passes : &two_passes;
+        ADD_CASE_TEST(callers_scratch_carries_values_between_passes, c, QUICK);
+        ADD_CASE_TEST(unfit_scratch_is_refused, c, QUICK);
+        ADD_CASE_TEST(queries_and_prepare_run_nothing, c, QUICK);
+    }
     ADD_TEST(scratch_grows_under_queued_work, QUICK);
     ADD_TEST(explain_truncates_like_snprintf, QUICK);
     ADD_TEST(output_shape_needs_no_memory, QUICK);

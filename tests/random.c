@@ -4,13 +4,17 @@
 
 #include <inttypes.h>
 
-enum { DEFAULT_COUNT = 800, QUICK_COUNT = 30, PRODUCT_SHARE = 4 };
+enum { DEFAULT_COUNT = 800, QUICK_COUNT = 30, PRODUCT_SHARE = 4, BACKWARD_SHARE = 2 };
+
+typedef struct chain_kind {
+    bool with_products, backward;
+} chain_kind;
 
 typedef struct generator {
     uint64_t state;
     draft *draft;
     ref_shape value;
-    bool with_products;
+    chain_kind kind;
 } generator;
 
 static int below(generator *g, int64_t limit)
@@ -71,6 +75,18 @@ static layout random_layout(generator *g, bool is_written)
     return made;
 }
 
+static gradient_spec random_gradient(generator *g)
+{
+    gradient_spec spec = {.mode = one_in(g, 4)   ? GRADIENT_NONE
+                                  : one_in(g, 4) ? GRADIENT_ADDED
+                                                 : GRADIENT_WRITTEN};
+    if (one_in(g, 3))
+        spec.dtype = all_dtypes[below(g, 3)];
+    if (one_in(g, 3))
+        spec.layout = random_layout(g, true);
+    return spec;
+}
+
 static tensor_spec random_tensor(generator *g, unsigned along, bool is_written)
 {
     tensor_spec spec = {.along = along};
@@ -78,6 +94,7 @@ static tensor_spec random_tensor(generator *g, unsigned along, bool is_written)
         spec.dtype = all_dtypes[below(g, 3)];
     if (one_in(g, 2))
         spec.layout = random_layout(g, is_written);
+    spec.gradient = random_gradient(g);
     return spec;
 }
 
@@ -130,6 +147,8 @@ static void finish_norm(generator *g, case_step *made)
         step->stats = one_in(g, 2) ? REF_SAVE_STATS : REF_USE_STATS;
         made->records.along = EVERY_AXIS;
         made->records.layout.shift = below(g, 2);
+        made->records.gradient.mode = below(g, GRADIENT_GIVEN + 1);
+        made->records.gradient.layout.shift = below(g, 2);
     }
 }
 
@@ -142,6 +161,39 @@ static case_step random_statistic(generator *g)
     if (REF_IS_NORM(made.step.op))
         finish_norm(g, &made);
     return made;
+}
+
+/* A shape that broadcasts the value along its axes of size 1, and perhaps along a new one. */
+static ref_shape growing_shape(generator *g)
+{
+    ref_shape shape = {0};
+    if (g->value.rank == 0 || (g->value.rank < NF_MAX_RANK && one_in(g, 2)))
+        shape.size[shape.rank++] = 2 + below(g, 2);
+    for (int axis = 0, grown = 0; axis < g->value.rank; axis++) {
+        int64_t size = g->value.size[axis];
+        shape.size[shape.rank++] = size == 1 && grown++ < 2 ? 2 + below(g, 3)
+                                   : one_in(g, 2)           ? size
+                                                            : 1;
+    }
+    return shape;
+}
+
+static bool has_shape_of_x(const generator *g)
+{
+    const ref_shape *x = &g->draft->c.x.shape;
+    return x->rank == g->value.rank &&
+           memcmp(x->size, g->value.size, (size_t)x->rank * sizeof *x->size) == 0;
+}
+
+/* Now and then the operand grows the value, or is x or another step's operand. */
+static void vary_operand(generator *g, tensor_spec *operand)
+{
+    if (ref_count(&g->value) < 5000 && one_in(g, 8)) {
+        operand->shape = growing_shape(g);
+        g->value = ref_broadcast_shape(&g->value, &operand->shape);
+    } else if (has_shape_of_x(g) && one_in(g, 5)) {
+        operand->name = one_in(g, 2) ? 'x' : 's';
+    }
 }
 
 static case_step random_arithmetic(generator *g)
@@ -157,6 +209,8 @@ static case_step random_arithmetic(generator *g)
     if (op == REF_PRELU)
         along = g->value.rank >= 2 ? along | AXIS(-2) : NO_AXIS;
     made.operand = random_tensor(g, along, op == REF_STORE);
+    if (op <= REF_MUL_OFFSET && op != REF_DIV)
+        vary_operand(g, &made.operand);
     if (op == REF_MODULATE)
         made.bias = random_tensor(g, random_axes(g), false);
     return made;
@@ -165,8 +219,9 @@ static case_step random_arithmetic(generator *g)
 static case_step random_activation(generator *g)
 {
     case_step made = {.step.op = op_between(g, REF_EXP, REF_HARDSWISH)};
-    made.step.a = made.step.op == REF_CLAMP ? between(g, -2, 0) : between(g, 0.2, 2);
-    made.step.b = made.step.op == REF_CLAMP ? between(g, 1, 3) : 20;
+    bool clamps = made.step.op == REF_CLAMP || made.step.op == REF_HARDTANH;
+    made.step.a = clamps ? between(g, -2, 0) : between(g, 0.2, 2);
+    made.step.b = clamps ? between(g, 1, 3) : 20;
     int axis = g->value.rank > 0 ? below(g, g->value.rank) : -1;
     if (made.step.op != REF_EXP && axis >= 0 && g->value.size[axis] % 2 == 0 && one_in(g, 5)) {
         made.step.gate = one_in(g, 2) ? NF_FIRST_HALF : NF_SECOND_HALF;
@@ -196,7 +251,7 @@ static case_step random_product(generator *g)
     case_step made = {.step.op = REF_LINEAR};
     int64_t features = g->value.size[g->value.rank - 1];
     made.step.outputs = 1 + below(g, features < 40 ? 2 * features : 80);
-    if ((g->value.rank == 3 || g->value.rank == 4) && one_in(g, 2))
+    if (!g->kind.backward && (g->value.rank == 3 || g->value.rank == 4) && one_in(g, 2))
         make_convolution(g, &made.step);
     made.operand = random_tensor(g, EVERY_AXIS, false);
     if (!one_in(g, 4))
@@ -212,7 +267,7 @@ static case_step random_step(generator *g, int length)
         return (case_step){.step = {.op = op_between(g, REF_SUM, REF_MEAN),
                                     .axes = AXIS(-2) | LAST | (one_in(g, 4) ? AXIS(0) : 0),
                                     .keep_axes = one_in(g, 2)}};
-    if (g->with_products && g->value.rank > 0 && ref_count(&g->value) < 30000 &&
+    if (g->kind.with_products && g->value.rank > 0 && ref_count(&g->value) < 30000 &&
         one_in(g, 1 + length / 2))
         return random_product(g);
     if (one_in(g, 2 + length / 5))
@@ -225,7 +280,9 @@ static void draw_case(generator *g, int length)
     test_case c = {.name = g->draft->name, .dtype = all_dtypes[below(g, 3)]};
     c.seed = ref_random(&g->state);
     c.x = random_tensor(g, 0, false);
-    c.y = random_tensor(g, 0, true);
+    c.x.name = 'x';
+    c.y = random_tensor(g, 0, !g->kind.backward);
+    c.backward = g->kind.backward;
     bool large = length <= 6 && one_in(g, 12);
     g->value = c.x.shape = random_shape(g, large ? 200000 : 20000 / (length + 2));
     draft_begin(g->draft, &c);
@@ -239,19 +296,16 @@ static void draw_case(generator *g, int length)
 /* A chain that blows up, or whose bounds have grown to the size of its values, proves nothing. */
 static bool is_telling(const trial *t)
 {
-    const ref_array *want = &t->y->want;
-    double size = 0, bound = 0;
-    for (int64_t i = 0; i < ref_count(&want->shape); i++) {
-        size += fabs(want->value[i]);
-        bound += want->bound[i];
-    }
-    return t->peak < 1e4 && bound < 0.01 * size;
+    bool writes = false;
+    for (int i = 0; i < t->buffer_count; i++)
+        writes |= t->buffers[i]->is_written;
+    return writes && t->peak < 1e4 && t->looseness < 0.01;
 }
 
-static void check_chain(uint64_t seed, int length, bool with_products)
+static void check_chain(uint64_t seed, int length, chain_kind kind)
 {
     draft d;
-    generator g = {.state = seed, .draft = &d, .with_products = with_products};
+    generator g = {.state = seed, .draft = &d, .kind = kind};
     snprintf(d.name, sizeof d.name, "--seed %" PRIu64, seed);
     if (length == 0)
         length = 1 + below(&g, one_in(&g, 8) ? NF_MAX_STEPS : 6);
@@ -269,31 +323,33 @@ static void check_chain(uint64_t seed, int length, bool with_products)
     }
 }
 
-static void check_chains(int64_t count, bool with_products)
+static void chains_meet_their_bounds(const void *row)
 {
+    const chain_kind *kind = row;
+    int64_t count =
+        target.quick ? QUICK_COUNT : DEFAULT_COUNT / (kind->backward ? BACKWARD_SHARE : 1);
+    count /= kind->with_products ? PRODUCT_SHARE : 1;
     for (int64_t i = 0; i < (target.random_count ? target.random_count : count); i++)
-        check_chain(target.seed + (uint64_t)i, 0, with_products);
+        check_chain(target.seed + (uint64_t)i, 0, *kind);
 }
 
-static void chains_meet_their_bounds(void)
-{
-    check_chains(target.quick ? QUICK_COUNT : DEFAULT_COUNT, false);
-}
-
-static void chains_with_products_meet_their_bounds(void)
-{
-    check_chains((target.quick ? QUICK_COUNT : DEFAULT_COUNT) / PRODUCT_SHARE, true);
-}
-
-static void longest_chains_meet_their_bounds(void)
+static void longest_chains_meet_their_bounds(const void *row)
 {
     for (uint64_t i = 0; i < (target.quick ? 1 : 6); i++)
-        check_chain(target.seed + i, NF_MAX_STEPS, false);
+        check_chain(target.seed + i, NF_MAX_STEPS, *(const chain_kind *)row);
 }
 
 void add_random_tests(void)
 {
-    ADD_TEST(chains_meet_their_bounds, QUICK);
-    ADD_TEST(chains_with_products_meet_their_bounds, QUICK);
-    ADD_TEST(longest_chains_meet_their_bounds, QUICK);
+    static const chain_kind plain[] = {{false, false}, {false, true}};
+    static const chain_kind products[] = {{true, false}, {true, true}};
+    for (int i = 0; i < 2; i++) {
+        const char *direction = plain[i].backward ? "backward" : NULL;
+        add_row_test(direction, "chains_meet_their_bounds", chains_meet_their_bounds, &plain[i],
+                     QUICK);
+        add_row_test(direction, "chains_with_products_meet_their_bounds", chains_meet_their_bounds,
+                     &products[i], QUICK);
+        add_row_test(direction, "longest_chains_meet_their_bounds",
+                     longest_chains_meet_their_bounds, &plain[i], QUICK);
+    }
 }

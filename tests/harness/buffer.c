@@ -64,6 +64,13 @@ static ref_cursor cursor_of(const buffer *b)
     return cursor;
 }
 
+void buffer_write_image(buffer *b, const double *values)
+{
+    ref_cursor at = cursor_of(b);
+    for (int64_t i = 0, count = ref_count(&b->spec.shape); i < count; i++, ref_advance(&at))
+        ref_write(b->image, b->spec.dtype, at.offset, values[i]);
+}
+
 void buffer_fill(buffer *b, int id, uint64_t seed)
 {
     /* NaN in every dtype, so a stray read shows; and no two tensors' are alike, so a stray copy
@@ -84,9 +91,8 @@ void buffer_fill(buffer *b, int id, uint64_t seed)
                                      : spec->mean + spec->spread * ref_normal(&seed);
     if (spec->edit)
         spec->edit(&b->before);
+    buffer_write_image(b, values);
     ref_cursor at = cursor_of(b);
-    for (int64_t i = 0; i < count; i++, ref_advance(&at))
-        ref_write(b->image, spec->dtype, at.offset, values[i]);
     for (int64_t i = 0; i < count; i++, ref_advance(&at))
         values[i] = ref_read(b->image, spec->dtype, at.offset);
 }
@@ -167,9 +173,20 @@ static void append_position(char *text, const buffer *b, int64_t index)
     append_list(text, FAULT_TEXT, b->spec.shape.rank, position);
 }
 
+static void accept_any_non_finite(buffer *b)
+{
+    for (int64_t i = 0, count = ref_count(&b->spec.shape); i < count; i++) {
+        double got = ref_read(b->result, b->spec.dtype, i);
+        if (!isfinite(got) && !isfinite(b->want.value[i]))
+            b->want.value[i] = got;
+    }
+}
+
 static void check_result(buffer *b, uint16_t *after, char *text)
 {
     int64_t unwritten = extract_result(b, after);
+    if (b->nan_is_infinity)
+        accept_any_non_finite(b);
     ref_verdict verdict = b->holds_records ? ref_compare_records(&b->want, b->result)
                                            : ref_compare(&b->want, b->result, b->spec.dtype);
     if (unwritten >= 0) {

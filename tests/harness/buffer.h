@@ -8,6 +8,8 @@ typedef struct buffer {
     char label[32];
     tensor_spec spec; /* with its shape, dtype and order settled */
     bool is_read, is_written, holds_records;
+    bool accumulates, nan_is_infinity; /* of a gradient */
+    struct buffer *gradient;           /* the one that backward writes, if any */
 
     nf_tensor view;
     size_t bytes; /* of the whole memory */
@@ -26,6 +28,9 @@ void buffer_lay_out(buffer *b, bool guarded);
 
 /* Makes the image: NaNs that are particular to `id`, and the data if the tensor is read. */
 void buffer_fill(buffer *b, int id, uint64_t seed);
+
+/* Puts row-major values into the image. */
+void buffer_write_image(buffer *b, const double *values);
 
 /* The view takes its memory from elsewhere, or the buffer gets its own. */
 void buffer_place(buffer *b, const nf_tensor *memory, size_t offset);

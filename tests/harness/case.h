@@ -21,6 +21,23 @@ typedef struct numbers {
     int64_t count;
 } numbers;
 
+typedef enum gradient_mode {
+    /* Written for x, operands, weights and biases, given for a store, and none for records. */
+    GRADIENT_USUAL,
+    GRADIENT_NONE,
+    GRADIENT_WRITTEN,
+    GRADIENT_ADDED,
+    GRADIENT_GIVEN
+} gradient_mode;
+
+/* By default a gradient is dense, with its tensor's dtype and order of axes. */
+typedef struct gradient_spec {
+    gradient_mode mode;
+    nf_dtype dtype;
+    layout layout;
+    char name;
+} gradient_spec;
+
 typedef struct tensor_spec {
     /* A step has the tensor if one of these two is set. It has the value's size on the axes
      * `along` and broadcasts on the others; a norm's or a product's have the shape it needs. */
@@ -33,6 +50,8 @@ typedef struct tensor_spec {
     double mean, spread;            /* of the random data; by default they suit the tensor's use */
     numbers data;                   /* repeated, in place of random data */
     void (*edit)(ref_array *array); /* changes the data afterwards */
+
+    gradient_spec gradient; /* in a backward case; of y's, only the name counts */
 } tensor_spec;
 
 typedef struct case_step {
@@ -56,7 +75,10 @@ typedef struct test_case {
     uint64_t seed;
     fence fence;
 
-    /* Beyond the reference's bounds: */
+    bool backward;        /* runs nf_backward in place of nf_run, and `y` describes dy */
+    bool nan_is_infinity; /* where a gradient is not finite, any value that is not finite will do */
+
+    /* Beyond the reference's bounds, and only forward: */
     int passes;     /* unless 0, what nf_explain must report */
     bool exact;     /* y is the rounded reference, with no allowance */
     numbers expect; /* y, repeated, to six decimals */
@@ -78,6 +100,10 @@ static inline bool spec_is_present(const tensor_spec *spec)
 {
     return spec->along || spec->shape.rank > 0;
 }
+
+/* Adds a test that takes one case, under the case's direction. */
+#define ADD_CASE_TEST(function, c, tier)                                                           \
+    add_row_test((c)->backward ? "backward" : NULL, #function, function, c, tier)
 
 /* The table in cases.c. */
 extern const test_case cases[];
@@ -106,6 +132,8 @@ static const nf_dtype all_dtypes[] = {NF_F32, NF_BF16, NF_F16};
 #define ROW_MAJOR .layout.order = "01234567"
 #define CHANNELS_LAST .layout.order = "02345671"
 #define TRANSPOSED .layout.order = "76543210"
+#define NO_GRADIENT .gradient.mode = GRADIENT_NONE
+#define ACCUMULATED .gradient.mode = GRADIENT_ADDED
 
 /* Parts of a step. */
 #define EPS .step.eps = 1e-5f

@@ -42,12 +42,18 @@ static const test_case geometries[] = {
 };
 /* clang-format on */
 
+static test_case backward_geometries[COUNT(geometries)];
+
 void add_geometry_tests(const char *name, void (*run)(const void *geometry),
-                        bool (*applies)(const test_case *geometry), tier test_tier)
+                        bool (*applies)(const test_case *geometry), bool backward, tier test_tier)
 {
-    for (size_t i = 0; i < COUNT(geometries); i++)
-        if ((applies ? applies : is_one_norm)(&geometries[i]))
-            add_row_test(name, geometries[i].name, run, &geometries[i], test_tier);
+    for (size_t i = 0; i < COUNT(geometries); i++) {
+        backward_geometries[i] = geometries[i];
+        backward_geometries[i].backward = true;
+        const test_case *geometry = backward ? &backward_geometries[i] : &geometries[i];
+        if ((applies ? applies : is_one_norm)(geometry))
+            add_row_test(name, geometry->name, run, geometry, test_tier);
+    }
 }
 
 bool is_one_norm(const test_case *geometry)
@@ -58,6 +64,11 @@ bool is_one_norm(const test_case *geometry)
 bool is_layer(const test_case *geometry)
 {
     return !is_one_norm(geometry);
+}
+
+bool collapses(const test_case *geometry)
+{
+    return is_one_norm(geometry) && strcmp(geometry->name, "scattered") != 0;
 }
 
 bool takes_any_statistic(const test_case *geometry)
@@ -114,7 +125,7 @@ static uint64_t kernel_at(const search *s, int64_t length)
     trial *t = trial_plan(&d.c);
     trial_place(t, &s->pool);
     char text[EXPLAIN_TEXT];
-    assert_ok(nf_explain(RUN_ARGUMENTS(t), text, sizeof text, NULL));
+    assert_ok(trial_explain(t, text, sizeof text));
     trial_close(t);
     uint64_t hash = 0;
     const char *kernels = strstr(text, "kernels:");
@@ -149,11 +160,12 @@ lengths kernel_switches(const test_case *geometry, nf_dtype dtype)
     static struct {
         bool known;
         lengths switches;
-    } cache[COUNT(geometries)][NF_BF16 + 1];
-    size_t row = (size_t)(geometry - geometries);
+    } cache[2 * COUNT(geometries)][NF_BF16 + 1];
+    size_t row = geometry->backward ? COUNT(geometries) + (size_t)(geometry - backward_geometries)
+                                    : (size_t)(geometry - geometries);
     if (!cache[row][dtype].known) {
         search s = {.geometry = geometry, .dtype = dtype};
-        int64_t room = 6 * (int64_t)SEARCH_ELEMENTS;
+        int64_t room = 8 * (int64_t)SEARCH_ELEMENTS;
         assert_ok(nf_tensor_alloc(target.context, NF_F32, 1, &room, &s.pool));
         for (int64_t low = VECTOR; 2 * low <= length_for(geometry, SEARCH_ELEMENTS); low *= 2)
             find_between(&s, low, 2 * low);

@@ -9,12 +9,18 @@ enum { ANY_LENGTH = -1 };
 
 /* Adds the test once for each geometry that `applies` to, or if that is NULL, is_one_norm. */
 #define ADD_GEOMETRY_TEST(function, applies, tier)                                                 \
-    add_geometry_tests(#function, function, applies, tier)
+    add_geometry_tests(#function, function, applies, false, tier)
+
+/* The same, with each geometry as a backward case. */
+#define ADD_BACKWARD_TEST(function, applies, tier)                                                 \
+    add_geometry_tests("backward/" #function, function, applies, true, tier)
+
 void add_geometry_tests(const char *name, void (*run)(const void *geometry),
-                        bool (*applies)(const test_case *geometry), tier tier);
+                        bool (*applies)(const test_case *geometry), bool backward, tier tier);
 
 bool is_one_norm(const test_case *geometry);
 bool is_layer(const test_case *geometry);
+bool collapses(const test_case *geometry);           /* one norm, which needs no copy of x first */
 bool takes_any_statistic(const test_case *geometry); /* its step names its axes */
 bool is_per_sample(const test_case *geometry);
 
@@ -31,7 +37,7 @@ typedef struct lengths {
     int64_t at[64];
 } lengths;
 
-/* The first length of each kernel but the shortest's, found by watching nf_explain. */
+/* The first length of each kernel but the shortest's, found by watching trial_explain. */
 lengths kernel_switches(const test_case *geometry, nf_dtype dtype);
 
 /* One length for each kernel, all multiples of 8, rising. */

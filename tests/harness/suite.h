@@ -50,6 +50,10 @@ void add_row_test(const char *name, const char *row_name, void (*run)(const void
     X(activations)                                                                                 \
     X(aliasing)                                                                                    \
     X(records)                                                                                     \
+    X(backward_checker)                                                                            \
+    X(backward_cases)                                                                              \
+    X(backward_records)                                                                            \
+    X(backward_errors)                                                                             \
     X(products_linear)                                                                             \
     X(products_convolution)                                                                        \
     X(products_cpu)                                                                                \

@@ -1,5 +1,7 @@
 #include "harness/trial.h"
 
+#include "harness/gradients.h"
+
 void draft_begin(draft *d, const test_case *from)
 {
     d->c = *from;
@@ -42,7 +44,7 @@ static void set_default_data(tensor_spec *spec, double mean, double spread)
     }
 }
 
-static buffer *add_buffer(trial *t, tensor_spec spec, const char *label, bool holds_records)
+buffer *trial_add_buffer(trial *t, tensor_spec spec, const char *label, bool holds_records)
 {
     for (int i = 0; spec.name && i < t->buffer_count; i++)
         if (t->buffers[i]->spec.name == spec.name)
@@ -58,7 +60,7 @@ static buffer *add_buffer(trial *t, tensor_spec spec, const char *label, bool ho
     set_default_data(&spec, 0.4, 1.3);
 
     buffer *b = t->buffers[t->buffer_count++] = ref_alloc(1, sizeof *b);
-    snprintf(b->label, sizeof b->label, "%s", label);
+    snprintf(b->label, sizeof b->label, "%.*s", (int)sizeof b->label - 1, label);
     b->spec = spec;
     b->holds_records = holds_records;
     buffer_lay_out(b, !target.no_guards && t->c->fence == NO_FENCE);
@@ -77,6 +79,18 @@ static ref_shape shape_along(unsigned axes, const ref_shape *value)
     return shape;
 }
 
+static bool is_output(const ref_step *step, enum ref_slot slot)
+{
+    return step->op == REF_STORE || (slot == REF_RECORDS && step->stats == REF_SAVE_STATS);
+}
+
+static bool writes_slot(const ref_step *step, enum ref_slot slot)
+{
+    bool moves = step->op == REF_BATCH_NORM_TRAINING && step->stats != REF_COMPUTE_STATS &&
+                 (slot == REF_RUNNING_MEAN || slot == REF_RUNNING_VAR);
+    return moves || is_output(step, slot);
+}
+
 static buffer *plan_tensor(trial *t, const case_step *from, enum ref_slot slot,
                            const ref_shape *value)
 {
@@ -93,18 +107,16 @@ static buffer *plan_tensor(trial *t, const case_step *from, enum ref_slot slot,
     if (spec.shape.rank == 0)
         spec.shape = REF_IS_NORM(step->op) ? ref_norm_shape(step, slot, value)
                                            : shape_along(spec.along, value);
+    if (step->op == REF_STORE && t->c->backward)
+        spec.name = 0; /* backward needs the inputs that an in-place store would overwrite */
     if (slot == REF_RUNNING_VAR || step->op == REF_DIV)
         set_default_data(&spec, 1.5, 0.3);
 
     char label[32];
     snprintf(label, sizeof label, "%s%d", slot_names[slot], (int)t->count);
-    buffer *b = add_buffer(t, spec, label, slot == REF_RECORDS);
-    bool is_output =
-        step->op == REF_STORE || (slot == REF_RECORDS && step->stats == REF_SAVE_STATS);
-    bool moves = step->op == REF_BATCH_NORM_TRAINING && step->stats != REF_COMPUTE_STATS &&
-                 (slot == REF_RUNNING_MEAN || slot == REF_RUNNING_VAR);
-    b->is_read |= !is_output;
-    b->is_written |= is_output || moves;
+    buffer *b = trial_add_buffer(t, spec, label, slot == REF_RECORDS);
+    b->is_read |= !is_output(step, slot);
+    b->is_written |= writes_slot(step, slot) && !t->c->backward;
     return b;
 }
 
@@ -129,7 +141,7 @@ trial *trial_plan(const test_case *c)
     trial *t = ref_alloc(1, sizeof *t);
     *t = (trial){.c = c, .context = target.context, .stream = target.stream};
     bool records = c->steps && c->steps[0].step.op == REF_MERGE_STATS;
-    t->x = add_buffer(t, c->x, "x", records);
+    t->x = trial_add_buffer(t, c->x, "x", records);
     t->x->is_read = true;
 
     tensor_spec y = c->y;
@@ -138,8 +150,15 @@ trial *trial_plan(const test_case *c)
         plan_step(t, step, &y.shape);
         records |= step->step.stats == REF_COMPUTE_STATS;
     }
-    t->y = add_buffer(t, y, "y", records);
-    t->y->is_written = true;
+    if (c->backward) {
+        y.name = y.gradient.name;
+        t->y = trial_add_buffer(t, y, "dy", records);
+        t->y->is_read = true;
+        plan_gradients(t);
+    } else {
+        t->y = trial_add_buffer(t, y, "y", records);
+        t->y->is_written = true;
+    }
     return t;
 }
 
@@ -170,7 +189,7 @@ static void predict_step(trial *t, size_t index, ref_array *v)
         buffer *b = t->tensors[index][slot];
         if (!b)
             continue;
-        bool writes = b->is_written && (step.op == REF_STORE || slot > REF_BIAS);
+        bool writes = writes_slot(&step, slot);
         if (writes)
             b->want = b->is_read ? ref_copy(&b->before) : ref_zeros(b->spec.shape);
         if (step.op == REF_STORE)
@@ -178,16 +197,46 @@ static void predict_step(trial *t, size_t index, ref_array *v)
         arrays[slot] = writes ? &b->want : &b->before;
     }
     ref_apply(&step, arrays, v);
+    if (t->c->backward && step.stats == REF_SAVE_STATS)
+        supply_records(t->tensors[index][REF_RECORDS]);
     for (int64_t i = 0, count = ref_count(&v->shape); i < count && !isnan(t->peak); i++)
         if (!(fabs(v->value[i]) <= t->peak))
             t->peak = fabs(v->value[i]);
 }
 
+double looseness_of(const ref_array *want)
+{
+    double size = 0, bound = 0;
+    for (int64_t i = 0, count = ref_count(&want->shape); i < count; i++) {
+        size += fabs(want->value[i]);
+        bound += want->bound[i];
+    }
+    return bound / size;
+}
+
+static void predict_backward(trial *t, ref_array v)
+{
+    ref_array inputs[NF_MAX_STEPS + 1];
+    for (size_t i = 0; i < t->count; i++) {
+        inputs[i] = ref_copy(&v);
+        predict_step(t, i, &v);
+    }
+    ref_free(&v);
+    predict_gradients(t, inputs);
+    for (size_t i = 0; i < t->count; i++)
+        ref_free(&inputs[i]);
+}
+
 void trial_predict(trial *t)
 {
     ref_array v = ref_copy(&t->x->before);
+    if (t->c->backward) {
+        predict_backward(t, v);
+        return;
+    }
     for (size_t i = 0; i < t->count; i++)
         predict_step(t, i, &v);
+    t->looseness = looseness_of(&v);
     if (t->c->exact)
         memset(v.bound, 0, (size_t)ref_count(&v.shape) * sizeof *v.bound);
     t->y->want = v;
@@ -195,9 +244,35 @@ void trial_predict(trial *t)
 
 /* Running and checking ------------------------------------------------------------------------- */
 
+nf_status trial_call(const trial *t, const nf_run_options *options)
+{
+    if (t->c->backward)
+        return options ? nf_backward_with(BACKWARD_ARGUMENTS(t), options)
+                       : nf_backward(BACKWARD_ARGUMENTS(t));
+    return options ? nf_run_with(RUN_ARGUMENTS(t), options) : nf_run(RUN_ARGUMENTS(t));
+}
+
+nf_status trial_prepare(const trial *t)
+{
+    return t->c->backward ? nf_backward_prepare(BACKWARD_ARGUMENTS(t))
+                          : nf_prepare(RUN_ARGUMENTS(t));
+}
+
+nf_status trial_scratch_size(const trial *t, size_t *bytes)
+{
+    return t->c->backward ? nf_backward_scratch_size(BACKWARD_ARGUMENTS(t), bytes)
+                          : nf_scratch_size(RUN_ARGUMENTS(t), bytes);
+}
+
+nf_status trial_explain(const trial *t, char *text, size_t capacity)
+{
+    return t->c->backward ? nf_backward_explain(BACKWARD_ARGUMENTS(t), text, capacity, NULL)
+                          : nf_explain(RUN_ARGUMENTS(t), text, capacity, NULL);
+}
+
 void trial_report(const trial *t, const char *fault)
 {
-    enum { MAX_TENSORS_SHOWN = 8 };
+    enum { MAX_TENSORS_SHOWN = 14 };
     static const char *const dtypes[] = {"", "f32", "f16", "bf16"};
     char chain[1024] = "", tensors[1024] = "", kernels[EXPLAIN_TEXT] = "";
     for (size_t i = 0; i < t->count; i++)
@@ -208,14 +283,17 @@ void trial_report(const trial *t, const char *fault)
         if (i >= MAX_TENSORS_SHOWN && b != t->y)
             continue;
         append(tensors, sizeof tensors, " %s%s %s", b->label,
-               b == t->y && b->label[0] != 'y' ? "=y" : "", dtypes[b->spec.dtype]);
+               b == t->y && !strchr(b->label, 'y') ? "=y"
+               : b->accumulates                    ? "+="
+                                                   : "",
+               dtypes[b->spec.dtype]);
         append_list(tensors, sizeof tensors, b->view.rank, b->view.shape);
         append(tensors, sizeof tensors, ":");
         append_list(tensors, sizeof tensors, b->view.rank, b->view.strides);
         if (b->spec.layout.shift)
             append(tensors, sizeof tensors, "+%d", b->spec.layout.shift);
     }
-    nf_explain(RUN_ARGUMENTS(t), kernels, 600, NULL);
+    trial_explain(t, kernels, 1000);
     for (char *end = strchr(kernels, '\n'); end; end = strchr(end, '\n'))
         *end = ' ';
     report_failure("%s\n    %s:%s\n   %s\n    %s", fault, t->c->name ? t->c->name : "chain", chain,
@@ -297,7 +375,7 @@ bool trial_check(trial *t)
 {
     if (!check_buffers(t, true))
         return false;
-    const char *fault = check_claims(t);
+    const char *fault = t->c->backward ? NULL : check_claims(t);
     if (fault)
         trial_report(t, fault);
     return !fault;
@@ -305,7 +383,7 @@ bool trial_check(trial *t)
 
 bool trial_run(trial *t)
 {
-    return succeeded(t, nf_run(RUN_ARGUMENTS(t))) && trial_check(t);
+    return succeeded(t, trial_call(t, NULL)) && trial_check(t);
 }
 
 void trial_close(trial *t)
@@ -315,6 +393,20 @@ void trial_close(trial *t)
         free(t->buffers[i]);
     }
     free(t);
+}
+
+trial *trial_open_unpredicted(const test_case *c)
+{
+    trial *t = trial_plan(c);
+    trial_fill(t);
+    require(trial_load(t));
+    return t;
+}
+
+void trial_close_untouched(trial *t)
+{
+    trial_check_untouched(t);
+    trial_close(t);
 }
 
 void trial_rerun(trial *t, int cpu_threads, uint64_t digest, const char *fault)
