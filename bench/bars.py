@@ -26,6 +26,8 @@ CUDA = {
     "gn-unet-nhwc": Bars(1.80, 1.45),
     "gn-vae-nhwc": Bars(1.70, 1.55),
     "bn-nhwc": Bars(1.70, 1.55),
+    "ln-4k-back": Bars(1.40, 1.15),
+    "gn-unet-nhwc-back": Bars(2.20, 1.80),
 }
 
 # OpenCL on the same GPU, against the same copy.

@@ -28,6 +28,7 @@ class Workload(TypedDict):
     name: str
     tables: list[str]
     dtype: str
+    backward: bool
     x: View
     steps: list[Step]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from backward_peers import Forward, backward_of
 from command import Step, View, Workload
 
 Call = Callable[[], object]
@@ -68,6 +69,7 @@ class Model:
             return torch.empty_strided(view["shape"], view["strides"], dtype=dtype, device=device)
 
         self.device = device
+        self.backward = workload["backward"]
         self.x = empty(workload["x"]).normal_()
         self.steps = workload["steps"]
         self.operands = [
@@ -92,9 +94,14 @@ class Model:
                 v = OPERATIONS[step["operation"]](step, v, operands)
         return [v, *stored]
 
+    def call(self, forward: Forward) -> Call:
+        if self.backward:
+            return backward_of(forward, self.x, [t for step in self.operands for t in step])
+        return lambda: forward(self.x)
+
 
 def eager(model: Model) -> Call:
-    return lambda: model.forward(model.x)
+    return model.call(model.forward)
 
 
 def compiled(model: Model) -> Call:
@@ -103,10 +110,10 @@ def compiled(model: Model) -> Call:
         from torch._inductor.utils import run_and_get_code
 
         # It falls back to scalar code without a word, and beating that would prove nothing.
-        _, sources = run_and_get_code(forward, model.x)
+        _, sources = run_and_get_code(lambda: model.call(forward)())
         if not any("at::vec" in source for source in sources):
             raise RuntimeError("torch.compile made scalar code, so it is left out")
-    return lambda: forward(model.x)
+    return model.call(forward)
 
 
 PEERS = {"eager": eager, "compile": compiled}

@@ -36,9 +36,7 @@ static nf_status check_and_time(const bench *b, problem *p, row_result *result)
     nf_stream *stream = b->watch.stream;
     show_progress(b, p->row, "setting up");
     NF_TRY(problem_allocate(p, b->context));
-    NF_TRY(nf_explain(stream, &p->tensors[TENSOR_X].view, p->steps, (size_t)p->step_count,
-                      &p->tensors[TENSOR_Y].argument, result->kernels, sizeof result->kernels,
-                      NULL));
+    NF_TRY(problem_explain(p, stream, result->kernels, sizeof result->kernels));
     if (!b->options->skip_check) {
         show_progress(b, p->row, "checking");
         NF_TRY(check_problem(p, stream));
@@ -56,7 +54,7 @@ static void print_time(double seconds)
 static void print_result(const bench *b, const problem *p, const row_result *result, bool ok)
 {
     const timing *t = &result->timing;
-    printf("%-14s %-5s", p->row->name, dtype_name(p->tensors[TENSOR_X].view.dtype));
+    printf("%-17s %-5s", p->row->name, dtype_name(p->tensors[TENSOR_X].view.dtype));
     if (ok && problem_flops(p) > 0) {
         print_time(t->seconds);
         printf(" %8.3g %-19s  %s\n", problem_flops(p) / t->seconds * 1e-12, "TFLOP/s",
@@ -155,7 +153,7 @@ int command_bench(const command_options *options)
         json_begin_array(&b.json, "results");
     } else {
         print_device(&device);
-        printf("\n%-14s %-5s %11s %8s %11s %7s\n", "name", "dtype", "time", "GB/s", "copy",
+        printf("\n%-17s %-5s %11s %8s %11s %7s\n", "name", "dtype", "time", "GB/s", "copy",
                "x copy");
     }
     const bool ok = run_rows(&b, device.is_gpu ? TABLE_GPU : TABLE_CPU);

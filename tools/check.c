@@ -15,12 +15,6 @@ enum { SLICE_ELEMENTS = 1 << 17, SLICE_COUNT = 6 };
  * and of the weight for all of its sides. */
 enum { PRODUCT_SLICE_SIDE = 48, PRODUCT_SLICE_COUNT = 3 };
 
-/* Along an axis a slice holds `length` positions, from a multiple of `granule`. */
-typedef struct slicing {
-    int64_t granule[NF_MAX_RANK], length[NF_MAX_RANK];
-    int count;
-} slicing;
-
 static int64_t granule_of(const problem *p, int axis)
 {
     const int64_t size = p->value.size[axis];
@@ -58,8 +52,7 @@ static slicing plan_slices(const problem *p)
     return plan;
 }
 
-/* The first slice, the last, then random ones. */
-static void place_slice(const problem *p, const slicing *plan, int index, int64_t *start)
+void place_slice(const problem *p, const slicing *plan, int index, int64_t *start)
 {
     uint64_t state = (uint64_t)index;
     for (int axis = 0; axis < p->row->rank; axis++) {
@@ -91,7 +84,7 @@ static nf_status cut_factors(problem *slice, const slicing *plan, const int64_t 
     return NF_OK;
 }
 
-static nf_status cut_slice(problem *slice, const slicing *plan, const int64_t *start)
+nf_status cut_slice(problem *slice, const slicing *plan, const int64_t *start)
 {
     memcpy(slice->value.size, plan->length, sizeof plan->length);
     if (has_product(slice->row))
@@ -108,7 +101,7 @@ static nf_status cut_slice(problem *slice, const slicing *plan, const int64_t *s
     return NF_OK;
 }
 
-static ref_shape shape_of(const nf_tensor *tensor)
+ref_shape shape_of(const nf_tensor *tensor)
 {
     ref_shape shape = {.rank = tensor->rank};
     for (int axis = 0; axis < tensor->rank; axis++)
@@ -116,7 +109,7 @@ static ref_shape shape_of(const nf_tensor *tensor)
     return shape;
 }
 
-static nf_status read_input(nf_stream *stream, const nf_tensor *tensor, ref_array *array)
+nf_status read_input(nf_stream *stream, const nf_tensor *tensor, ref_array *array)
 {
     void *host = ref_alloc(1, nf_tensor_bytes(tensor));
     const nf_status status = nf_download(stream, tensor, host, nf_tensor_bytes(tensor));
@@ -181,9 +174,11 @@ static nf_status report_wrong(const problem *slice, int t, const int64_t *start,
         nf_text_append(&text, "%s%" PRId64, axis ? ", " : "",
                        start[axis] + verdict.index / inner % shape.size[axis]);
     }
-    const char *name = t == TENSOR_Y                ? "y"
-                       : tensor->use == USE_UPDATED ? "a running statistic"
-                                                    : "the stored value";
+    const char *name = t == slice->tensors[TENSOR_X].gradient ? "dx"
+                       : slice->row->backward                 ? "an operand's gradient"
+                       : t == TENSOR_Y                        ? "y"
+                       : tensor->use == USE_UPDATED           ? "a running statistic"
+                                                              : "the stored value";
     return nf_fail(NF_ERROR_DEVICE,
                    "wrong result: %s at (%s) is %.9g, not %.9g within %.3g; %" PRId64 " of %" PRId64
                    " values in this slice are wrong",
@@ -191,8 +186,8 @@ static nf_status report_wrong(const problem *slice, int t, const int64_t *start,
                    ref_count(&shape));
 }
 
-static nf_status compare_output(const problem *slice, nf_stream *stream, int t,
-                                const int64_t *start, const ref_array *want)
+nf_status compare_output(const problem *slice, nf_stream *stream, int t, const int64_t *start,
+                         const ref_array *want)
 {
     const nf_tensor *tensor = &slice->tensors[t].argument;
     void *host = ref_alloc(1, nf_tensor_bytes(tensor));
@@ -226,6 +221,8 @@ static nf_status check_slice(const problem *p, nf_stream *stream, const slicing 
 nf_status check_problem(const problem *p, nf_stream *stream)
 {
     const slicing plan = plan_slices(p);
+    if (p->row->backward)
+        return check_backward(p, stream, &plan);
     nf_status status = NF_OK;
     for (int index = 0; index < plan.count && status == NF_OK; index++) {
         ref_array arrays[MAX_TENSORS] = {0};

@@ -8,4 +8,23 @@
  * hold whole groups, the first and the last among them. A value outside its bound is a failure. */
 nf_status check_problem(const problem *p, nf_stream *stream);
 
+/* What check.c and check_backward.c share ------------------------------------------------------ */
+
+/* Along an axis a slice holds `length` positions, from a multiple of `granule`. */
+typedef struct slicing {
+    int64_t granule[NF_MAX_RANK], length[NF_MAX_RANK];
+    int count;
+} slicing;
+
+/* The first slice, the last, then random ones. */
+void place_slice(const problem *p, const slicing *plan, int index, int64_t *start);
+nf_status cut_slice(problem *slice, const slicing *plan, const int64_t *start);
+
+ref_shape shape_of(const nf_tensor *tensor);
+nf_status read_input(nf_stream *stream, const nf_tensor *tensor, ref_array *array);
+nf_status compare_output(const problem *slice, nf_stream *stream, int t, const int64_t *start,
+                         const ref_array *want);
+
+nf_status check_backward(const problem *p, nf_stream *stream, const slicing *plan);
+
 #endif

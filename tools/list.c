@@ -14,7 +14,7 @@ static void print_row(const problem *p)
     nf_text text = {.data = shape, .capacity = sizeof shape};
     for (int axis = 0; axis < row->rank; axis++)
         nf_text_append(&text, "%s%" PRId64, axis ? " x " : "", row->shape[axis]);
-    printf("%-14s %-9s %-5s %-22s %s\n", row->name, tables[row->tables],
+    printf("%-17s %-9s %-5s %-22s %s\n", row->name, tables[row->tables],
            dtype_name(p->tensors[TENSOR_X].view.dtype), shape, row->title);
 }
 
@@ -63,6 +63,7 @@ static void write_row(json_writer *json, const problem *p)
     json_end_array(json);
     json_string(json, "dtype", dtype_name(p->tensors[TENSOR_X].view.dtype));
     json_integer(json, "bytes", (int64_t)problem_traffic(p));
+    json_bool(json, "backward", row->backward);
     write_view(json, "x", &p->tensors[TENSOR_X].view);
     json_begin_array(json, "steps");
     for (int s = 0; s < p->step_count; s++)
@@ -78,7 +79,7 @@ int command_list(const command_options *options)
         json_begin_object(&json, NULL);
         json_begin_array(&json, "workloads");
     } else {
-        printf("%-14s %-9s %-5s %-22s %s\n", "name", "tables", "dtype", "shape", "steps");
+        printf("%-17s %-9s %-5s %-22s %s\n", "name", "tables", "dtype", "shape", "steps");
     }
     for (int i = 0; i < (options->row_count ? options->row_count : workload_count); i++) {
         problem p;

@@ -1,6 +1,8 @@
 command_parts = static_library(
   'command',
+  'backward.c',
   'check.c',
+  'check_backward.c',
   'fill.c',
   'json.c',
   'measure.c',

@@ -1,5 +1,6 @@
 #include "problem.h"
 
+#include "backward.h"
 #include "fill.h"
 
 #include "core/message.h"
@@ -89,15 +90,17 @@ void problem_describe(problem *p, const workload *row, nf_dtype dtype)
         p->tensors[TENSOR_X].view.strides[0] *= 3;
     for (int s = 0; s < MAX_CHAIN && row->steps[s].op != REF_END; s++)
         add_step(p, dtype, &input, &row->steps[s]);
+    if (row->backward)
+        backward_describe(p);
     problem_bind(p);
 }
 
 size_t problem_traffic(const problem *p)
 {
-    size_t bytes = 0;
+    size_t bytes = p->row->backward ? nf_tensor_bytes(&p->records) : 0;
     for (int t = 0; t < p->tensor_count; t++) {
         const nf_tensor *view = &p->tensors[t].view;
-        size_t elements = p->tensors[t].use == USE_UPDATED ? 2 : 1;
+        size_t elements = p->tensors[t].use == USE_UPDATED ? 2 : p->tensors[t].use != USE_NONE;
         for (int axis = 0; axis < view->rank; axis++)
             elements *= (size_t)view->shape[axis];
         bytes += elements * nf_dtype_size(view->dtype);
@@ -182,13 +185,14 @@ nf_status problem_allocate(problem *p, nf_context *context)
         NF_TRY(fill_storage(stream, &tensor->storage, fill_of(p, t), (uint64_t)t));
     }
     problem_bind(p);
-    return NF_OK;
+    return p->row->backward ? backward_save_records(p, context) : NF_OK;
 }
 
 void problem_release(problem *p, nf_context *context)
 {
     for (int t = 0; t < p->tensor_count; t++)
         nf_tensor_free(context, &p->tensors[t].storage);
+    nf_tensor_free(context, &p->records);
 }
 
 /* A norm's operands and a bias have only the axes that they span; any other broadcasts as it is. */
@@ -225,10 +229,22 @@ void problem_bind(problem *p)
         }
         p->steps[s] = ref_make_step(&step->recipe, operands);
     }
+    if (p->row->backward)
+        backward_bind(p);
 }
 
 nf_status problem_run(const problem *p, nf_stream *stream)
 {
+    if (p->row->backward)
+        return backward_run(p, stream);
     return nf_run(stream, &p->tensors[TENSOR_X].view, p->steps, (size_t)p->step_count,
                   &p->tensors[TENSOR_Y].argument);
+}
+
+nf_status problem_explain(const problem *p, nf_stream *stream, char *text, size_t capacity)
+{
+    if (p->row->backward)
+        return backward_explain(p, stream, text, capacity);
+    return nf_explain(stream, &p->tensors[TENSOR_X].view, p->steps, (size_t)p->step_count,
+                      &p->tensors[TENSOR_Y].argument, text, capacity, NULL);
 }

@@ -4,17 +4,19 @@
 
 #include "workloads.h"
 
+/* In a backward workload TENSOR_Y is dy, and the gradients follow the operands. */
 enum { TENSOR_X, TENSOR_Y, FIRST_OPERAND, MAX_TENSORS = FIRST_OPERAND + MAX_CHAIN * REF_SLOTS };
 
 enum { TENSOR_WEIGHT = FIRST_OPERAND }; /* a product's, which has a shape of its own */
 
-typedef enum tensor_use { USE_READ = 1, USE_WRITTEN = 2, USE_UPDATED = 3 } tensor_use;
+typedef enum tensor_use { USE_NONE, USE_READ = 1, USE_WRITTEN = 2, USE_UPDATED = 3 } tensor_use;
 
 typedef struct problem_tensor {
     tensor_use use;
     nf_tensor view;     /* with the rank of x, and size 1 along the axes that it doesn't span */
     nf_tensor argument; /* the view in the shape that the call takes */
     nf_tensor storage;  /* the flat allocation under it */
+    int gradient;       /* in a backward workload, its index in `tensors`; 0 if it has none */
 } problem_tensor;
 
 typedef struct problem_step {
@@ -30,6 +32,11 @@ typedef struct problem {
     problem_tensor tensors[MAX_TENSORS]; /* x, y, then the operands in the order of the steps */
     problem_step chain[MAX_CHAIN];
     nf_step steps[MAX_CHAIN];
+
+    /* Only in a backward workload. */
+    nf_tensor records;
+    size_t gradient_count;
+    nf_gradient gradients[MAX_TENSORS / 2];
 } problem;
 
 /* Lays the row out, with no memory. A `dtype` of 0 means the row's own. */
@@ -52,5 +59,6 @@ void problem_release(problem *p, nf_context *context);
 void problem_bind(problem *p);
 
 nf_status problem_run(const problem *p, nf_stream *stream);
+nf_status problem_explain(const problem *p, nf_stream *stream, char *text, size_t capacity);
 
 #endif

@@ -26,6 +26,8 @@ typedef struct workload {
      * none, the operand is the scalar `a`. A product may only be the first step, and a convolution
      * has the default options. */
     ref_step steps[MAX_CHAIN];
+    /* Times nf_backward of all gradients. The chain has one norm, and keeps x's shape. */
+    bool backward;
 } workload;
 
 extern const workload workloads[];

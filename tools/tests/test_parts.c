@@ -111,6 +111,25 @@ static void products_are_checked_slice_by_slice(void **state)
     }
 }
 
+/* The row takes several slices, of which the last is shorter. */
+static void gradients_are_checked_over_the_whole_batch(void **state)
+{
+    workload row = *workload_find("cpu-ln-back");
+    row.shape[0] = 70;
+    for (int dropped = 0; dropped < 2; dropped++) {
+        problem p;
+        problem_describe(&p, &row, NF_F32);
+        assert_int_equal(problem_allocate(&p, *state), NF_OK);
+        const nf_gradient asked = p.gradients[dropped];
+        p.gradients[dropped] = nf_grad(NULL, NULL);
+        assert_int_not_equal(check_problem(&p, nf_default_stream(*state)), NF_OK);
+        assert_non_null(strstr(nf_last_error(), dropped ? "gradient at (0, 0)" : "dx at (0, 0)"));
+        p.gradients[dropped] = asked;
+        assert_int_equal(check_problem(&p, nf_default_stream(*state)), NF_OK);
+        problem_release(&p, *state);
+    }
+}
+
 static void a_row_too_large_for_the_device_says_what_it_needs(void **state)
 {
     workload row = *workload_find("cpu-gelu");
@@ -181,6 +200,7 @@ int main(void)
         cmocka_unit_test(a_wrong_value_in_the_last_row_fails_the_check),
         cmocka_unit_test(an_output_left_unwritten_fails_the_check),
         cmocka_unit_test(products_are_checked_slice_by_slice),
+        cmocka_unit_test(gradients_are_checked_over_the_whole_batch),
         cmocka_unit_test(a_row_too_large_for_the_device_says_what_it_needs),
         cmocka_unit_test(timing_as_on_a_gpu_writes_the_whole_flush_buffer),
         cmocka_unit_test(json_escapes_text_and_replaces_bad_utf8),

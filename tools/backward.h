@@ -1,0 +1,19 @@
+/* What a backward workload adds to a problem. Only problem.c calls these. */
+#ifndef NF_TOOLS_BACKWARD_H
+#define NF_TOOLS_BACKWARD_H
+
+#include "problem.h"
+
+/* Makes dy of y, and adds a gradient for x and each operand, and the records of the one norm. */
+void backward_describe(problem *p);
+
+/* Gives the gradients their arguments, and the norm its records. */
+void backward_bind(problem *p);
+
+/* Allocates the records and runs forward to fill them. */
+nf_status backward_save_records(problem *p, nf_context *context);
+
+nf_status backward_run(const problem *p, nf_stream *stream);
+nf_status backward_explain(const problem *p, nf_stream *stream, char *text, size_t capacity);
+
+#endif
