@@ -165,7 +165,7 @@ lengths kernel_switches(const test_case *geometry, nf_dtype dtype)
                                     : (size_t)(geometry - geometries);
     if (!cache[row][dtype].known) {
         search s = {.geometry = geometry, .dtype = dtype};
-        int64_t room = 8 * (int64_t)SEARCH_ELEMENTS;
+        int64_t room = 10 * (int64_t)SEARCH_ELEMENTS;
         assert_ok(nf_tensor_alloc(target.context, NF_F32, 1, &room, &s.pool));
         for (int64_t low = VECTOR; 2 * low <= length_for(geometry, SEARCH_ELEMENTS); low *= 2)
             find_between(&s, low, 2 * low);
