@@ -73,9 +73,11 @@ need_build_tools() {
 }
 
 # The compiler for C++ checks the header, and PoCL runs OpenCL where there is no GPU. With OpenBLAS
-# and CLBlast, products are tested through them as well as through the built-in kernels.
+# and CLBlast, products are tested through them as well as through the built-in kernels, and our
+# declarations against their headers. The fake CUDA driver unpacks the kernels with zstd.
 need_test_tools() {
-    need_build_tools g++=c++ libcmocka-dev pocl-opencl-icd libopenblas0-pthread libclblast1
+    need_build_tools g++=c++ libcmocka-dev pocl-opencl-icd libopenblas-pthread-dev libclblast-dev \
+        libzstd-dev
 }
 
 # Makes clang the compiler of new builds, with its OpenMP and sanitizer runtimes, and installs any

@@ -87,6 +87,7 @@ if add_languages('cpp', required: false, native: false)
   test('header-as-c++', executable('header', 'header.cpp', dependencies: normfuse_dep, cpp_args: '-Wpedantic'))
 endif
 
+subdir('interfaces')
 subdir('planning')
 
 add_test_setup('default', exclude_suites: ['quick', 'large'], is_default: true)

@@ -1,10 +1,8 @@
 /* Products: by CLBlast where it is present and suits, and else by the built-in kernels. */
+#include "backend_opencl/clblast.h"
 #include "backend_opencl/device.h"
 #include "gpu_common/library.h"
 #include "gpu_common/plan.h"
-
-/* CLBlast's numbers for a layout and a transposition. */
-enum { COLUMN_MAJOR = 102, AS_IT_IS = 111, TRANSPOSED = 112 };
 
 enum {
     /* CLBlast keeps one running sum over all of k, which misses the accuracy bound. So it gets k in
@@ -16,10 +14,7 @@ enum {
 };
 
 static struct {
-    int (*sgemm)(int layout, int a_form, int b_form, size_t m, size_t n, size_t k, float alpha,
-                 cl_mem a, size_t a_offset, size_t a_stride, cl_mem b, size_t b_offset,
-                 size_t b_stride, float beta, cl_mem c, size_t c_offset, size_t c_stride,
-                 cl_command_queue *queue, cl_event *event);
+    nf_clblast_sgemm *sgemm;
 } clblast;
 
 static void open_clblast(void)
@@ -93,13 +88,13 @@ static int add_runs(nf_queue *queue, const nf_product *product, nf_address sums)
     cl_command_queue native = queue->native;
     int status = 0;
     for (int64_t depth = 0; depth < k && status == 0; depth += NF_RUN_TERMS)
-        status =
-            clblast.sgemm(COLUMN_MAJOR, weight->stride[1] == 1 ? TRANSPOSED : AS_IT_IS,
-                          x->stride[1] == 1 ? AS_IT_IS : TRANSPOSED, (size_t)n, (size_t)m,
-                          (size_t)nf_min(NF_RUN_TERMS, k - depth), 1.0f, weight->data,
-                          start_of_run(weight, depth), (size_t)leading_stride(weight, n, k),
-                          x->data, start_of_run(x, depth), (size_t)leading_stride(x, m, k), 1.0f,
-                          sums.data, (size_t)sums.offset / sizeof(float), (size_t)n, &native, NULL);
+        status = clblast.sgemm(
+            CLBLAST_COLUMN_MAJOR, weight->stride[1] == 1 ? CLBLAST_TRANSPOSED : CLBLAST_AS_IS,
+            x->stride[1] == 1 ? CLBLAST_AS_IS : CLBLAST_TRANSPOSED, (size_t)n, (size_t)m,
+            (size_t)nf_min(NF_RUN_TERMS, k - depth), 1.0f, weight->data,
+            start_of_run(weight, depth), (size_t)leading_stride(weight, n, k), x->data,
+            start_of_run(x, depth), (size_t)leading_stride(x, m, k), 1.0f, sums.data,
+            (size_t)sums.offset / sizeof(float), (size_t)n, &native, NULL);
     return status;
 }
 

@@ -1,5 +1,6 @@
 #include "backend_cpu/products/blas.h"
 
+#include "backend_cpu/products/openblas.h"
 #include "core/message.h"
 #include "core/platform.h"
 
@@ -11,9 +12,6 @@
 /* By its own name, because libblas.so.3 may be the unoptimized reference. */
 static const char library_file[] = "libopenblas.so.0";
 
-enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 };     /* from cblas.h */
-enum { BUILT_SERIAL, BUILT_FOR_PTHREADS, BUILT_FOR_OPENMP }; /* from openblas_get_parallel */
-
 enum {
     SHORTEST_SIDE = 16, /* a thinner product is bound by memory, and has nothing to gain */
     MAX_CALLERS = 48    /* its smallest builds have working memory for 50 */
@@ -23,9 +21,7 @@ static pthread_once_t once = PTHREAD_ONCE_INIT;
 static struct {
     char name[64]; /* empty unless it is usable */
     int (*count_threads)(void);
-    void (*sgemm)(int order, int a_form, int b_form, int m, int n, int k, float alpha,
-                  const void *a, int a_pitch, const void *b, int b_pitch, float beta, float *c,
-                  int c_pitch);
+    nf_cblas_sgemm *sgemm;
 } blas;
 
 static bool find(void *library, const char *name, void *pointer)
@@ -109,18 +105,18 @@ bool nf_cpu_blas_suits(const nf_product *product)
 
 static int form_of(const nf_cpu_matrix *m)
 {
-    return m->column_stride == 1 ? AS_IS : TRANSPOSED;
+    return m->column_stride == 1 ? BLAS_AS_IS : BLAS_TRANSPOSED;
 }
 
 static int pitch_of(const nf_cpu_matrix *m)
 {
-    return (int)(form_of(m) == AS_IS ? m->row_stride : m->column_stride);
+    return (int)(form_of(m) == BLAS_AS_IS ? m->row_stride : m->column_stride);
 }
 
 void nf_cpu_blas_multiply(const nf_cpu_matrix *left, const nf_cpu_matrix *right, float *sums,
                           int64_t pitch)
 {
-    blas.sgemm(ROW_MAJOR, form_of(left), form_of(right), (int)left->rows, (int)right->columns,
+    blas.sgemm(BLAS_ROW_MAJOR, form_of(left), form_of(right), (int)left->rows, (int)right->columns,
                (int)left->columns, 1, left->data, pitch_of(left), right->data, pitch_of(right), 1,
                sums, (int)pitch);
 }
