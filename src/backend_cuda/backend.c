@@ -89,7 +89,8 @@ static nf_status allocate(nf_device *device, size_t bytes, void **data)
     return nf_cuda_leave(pushed, result, "allocating device memory");
 }
 
-/* cuMemFree itself waits for queued work. */
+/* cuMemFree waits for queued work where it must. Only for memory from a pool is that the caller's
+ * duty. */
 static void release(nf_device *device, void *data)
 {
     bool pushed = false;
@@ -111,6 +112,9 @@ static nf_status locate(nf_device *device, void *data, nf_location *location)
     const CUdeviceptr pointer = (uintptr_t)data;
     const CUresult result =
         nf_cuda.cuPointerGetAttributes(sizeof names / sizeof *names, names, values, pointer);
+    /* These two are about the pointer, and any other about the driver. */
+    if (result != CUDA_ERROR_INVALID_VALUE && result != CUDA_ERROR_INVALID_CONTEXT)
+        NF_TRY(nf_cuda_check(result, "is in doubt, because looking it up"));
     if (result != CUDA_SUCCESS || (type != CU_MEMORYTYPE_DEVICE && !managed))
         return nf_fail(NF_ERROR_INVALID, "is not CUDA device memory: %p", data);
     if (!managed && ordinal != device->info.index)

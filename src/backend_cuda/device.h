@@ -51,7 +51,7 @@ void nf_cuda_close_queue(nf_queue *queue);
 nf_status nf_cuda_wait(nf_queue *queue);
 nf_status nf_cuda_upload(nf_queue *queue, nf_address to, const void *host, size_t bytes);
 nf_status nf_cuda_download(nf_queue *queue, nf_address from, void *host, size_t bytes);
-bool nf_cuda_is_capturing(nf_queue *queue);
+nf_status nf_cuda_is_capturing(nf_queue *queue, bool *capturing);
 nf_status nf_cuda_copy(nf_queue *queue, nf_address to, nf_address from, size_t bytes);
 nf_status nf_cuda_start_timer(nf_queue *queue);
 nf_status nf_cuda_stop_timer(nf_queue *queue, double *seconds);

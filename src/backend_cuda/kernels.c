@@ -78,6 +78,19 @@ static nf_status launch_kernel(nf_queue *queue, const nf_gpu_launch *launch)
     return nf_cuda_leave(pushed, result, "launching a kernel");
 }
 
+/* Adds what must fit together to the message of a first kernel that failed to load. */
+static nf_status explain_failure(const nf_cuda_device *device, nf_status status)
+{
+    int version = 0;
+    if (status != NF_ERROR_DEVICE || nf_cuda.cuDriverGetVersion(&version) != CUDA_SUCCESS)
+        return status;
+    return nf_fail(status,
+                   "%s; the GPU is %s, the driver is for CUDA %d.%d, and the kernels were built "
+                   "with CUDA %d.%d",
+                   nf_last_error(), device->gpu.base.info.features, version / 1000,
+                   version % 1000 / 10, CUDA_VERSION / 1000, CUDA_VERSION % 1000 / 10);
+}
+
 /* Loads one small kernel now, so that a GPU or driver that can't run ours fails to open. */
 nf_status nf_cuda_open_kernels(nf_cuda_device *device)
 {
@@ -86,7 +99,7 @@ nf_status nf_cuda_open_kernels(nf_cuda_device *device)
     device->gpu.warp = WARP;
     device->gpu.has_pointers = true;
     nf_u32 max_threads = 0;
-    NF_TRY(load_kernel(&device->gpu, NF_KERNEL_merge, &max_threads));
+    NF_TRY(explain_failure(device, load_kernel(&device->gpu, NF_KERNEL_merge, &max_threads)));
 
     /* A new GPU may be running code that was compiled for an older one, without clusters. */
     bool pushed = false;

@@ -99,14 +99,14 @@ nf_status nf_cuda_download(nf_queue *queue, nf_address from, void *host, size_t 
     return nf_cuda_wait(queue);
 }
 
-bool nf_cuda_is_capturing(nf_queue *queue)
+nf_status nf_cuda_is_capturing(nf_queue *queue, bool *capturing)
 {
     bool pushed = false;
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    if (nf_cuda_enter(queue->device, &pushed) == NF_OK)
-        (void)nf_cuda_leave(pushed, nf_cuda.cuStreamIsCapturing(queue->native, &capture),
-                            "examining the stream");
-    return capture != CU_STREAM_CAPTURE_STATUS_NONE;
+    NF_TRY(nf_cuda_enter(queue->device, &pushed));
+    const CUresult result = nf_cuda.cuStreamIsCapturing(queue->native, &capture);
+    *capturing = capture != CU_STREAM_CAPTURE_STATUS_NONE;
+    return nf_cuda_leave(pushed, result, "examining the stream");
 }
 
 nf_status nf_cuda_copy(nf_queue *queue, nf_address to, nf_address from, size_t bytes)

@@ -2,6 +2,7 @@
 #include "backend_opencl/device.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static nf_status count_devices(int *count)
 {
@@ -90,28 +91,44 @@ static void close_device(nf_device *base)
     free(device);
 }
 
+static nf_status recognize_mesa(nf_opencl_device *device)
+{
+    cl_platform_id platform = NULL;
+    char name[1024] = "";
+    NF_TRY(nf_opencl_property(device->id, CL_DEVICE_PLATFORM, sizeof(cl_platform_id), &platform));
+    NF_TRY(nf_opencl_check(
+        nf_opencl.clGetPlatformInfo(platform, CL_PLATFORM_NAME, sizeof name - 1, name, NULL),
+        "naming the platform"));
+    device->is_rusticl = strcmp(name, "rusticl") == 0;
+    device->is_llvmpipe = device->is_rusticl && strstr(device->gpu.base.info.name, "llvmpipe");
+    return NF_OK;
+}
+
 static nf_status start_device(nf_opencl_device *device, const nf_device_request *request)
 {
-    enum {
-        NVIDIA_VENDOR = 0x10de,
-        NVIDIA_CAPABILITY = 0x4000, /* CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV */
-        NVIDIA_WARP = 32,
-    };
+    enum { NVIDIA_VENDOR = 0x10de, NVIDIA_WARP = 32 };
     NF_TRY(request->native_queue ? adopt_context(device, request->native_queue)
                                  : create_context(device, request->index));
+    NF_TRY(recognize_mesa(device));
     cl_uint vendor = 0;
     NF_TRY(nf_opencl_property(device->id, CL_DEVICE_VENDOR_ID, sizeof vendor, &vendor));
     device->is_nvidia = vendor == NVIDIA_VENDOR;
     /* From compute capability 8.0, every driver knows the PTX that the kernels use. */
     cl_uint major = 0;
     if (device->is_nvidia &&
-        nf_opencl_property(device->id, NVIDIA_CAPABILITY, sizeof major, &major) == NF_OK &&
+        nf_opencl_property(device->id, CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV, sizeof major,
+                           &major) == NF_OK &&
         major >= 8) {
         device->ptx = 100 * major;
         device->gpu.warp = NVIDIA_WARP;
     }
     device->blas = request->blas;
-    return NF_OK;
+
+    /* The smallest kernel shows whether the driver's compiler works. */
+    nf_u32 max_threads = 0;
+    return request->is_optional
+               ? nf_opencl_driver.load_kernel(&device->gpu, NF_KERNEL_merge, &max_threads)
+               : NF_OK;
 }
 
 static nf_status open_device(const nf_device_request *request, nf_device **opened)
@@ -150,9 +167,12 @@ static void release(nf_device *device, void *data)
     (void)nf_opencl.clReleaseMemObject(data);
 }
 
-static bool buffer_property(cl_mem buffer, cl_mem_info which, size_t size, void *value)
+static nf_status buffer_property(cl_mem buffer, cl_mem_info which, size_t size, void *value)
 {
-    return nf_opencl.clGetMemObjectInfo(buffer, which, size, value, NULL) == CL_SUCCESS;
+    const cl_int result = nf_opencl.clGetMemObjectInfo(buffer, which, size, value, NULL);
+    if (result == CL_INVALID_MEM_OBJECT)
+        return nf_fail(NF_ERROR_INVALID, "is not an OpenCL buffer: %p", (void *)buffer);
+    return nf_opencl_check(result, "is in doubt, because looking it up");
 }
 
 /* Sub-buffers of one buffer may overlap, so they are placed in their parent. */
@@ -163,19 +183,21 @@ static nf_status locate(nf_device *device, void *data, nf_location *location)
     cl_mem parent = NULL;
     cl_mem_flags flags = 0;
     size_t start = 0, bytes = 0;
-    if (!buffer_property(data, CL_MEM_TYPE, sizeof type, &type) || type != CL_MEM_OBJECT_BUFFER ||
-        !buffer_property(data, CL_MEM_CONTEXT, sizeof(cl_context), &context) ||
-        !buffer_property(data, CL_MEM_ASSOCIATED_MEMOBJECT, sizeof(cl_mem), &parent) ||
-        !buffer_property(data, CL_MEM_FLAGS, sizeof flags, &flags) ||
-        !buffer_property(data, CL_MEM_OFFSET, sizeof start, &start) ||
-        !buffer_property(data, CL_MEM_SIZE, sizeof bytes, &bytes))
+    NF_TRY(buffer_property(data, CL_MEM_TYPE, sizeof type, &type));
+    if (type != CL_MEM_OBJECT_BUFFER)
         return nf_fail(NF_ERROR_INVALID, "is not an OpenCL buffer: %p", data);
+    NF_TRY(buffer_property(data, CL_MEM_CONTEXT, sizeof(cl_context), &context));
+    NF_TRY(buffer_property(data, CL_MEM_ASSOCIATED_MEMOBJECT, sizeof(cl_mem), &parent));
+    NF_TRY(buffer_property(data, CL_MEM_FLAGS, sizeof flags, &flags));
+    NF_TRY(buffer_property(data, CL_MEM_OFFSET, sizeof start, &start));
+    NF_TRY(buffer_property(data, CL_MEM_SIZE, sizeof bytes, &bytes));
     if (context != ((nf_opencl_device *)device)->context)
         return nf_fail(NF_ERROR_INVALID, "is a buffer of another OpenCL context");
     *location = (nf_location){.space = parent ? parent : data,
                               .start = start,
                               .bytes = bytes,
-                              .read_only = (flags & CL_MEM_READ_ONLY) != 0};
+                              .read_only = (flags & CL_MEM_READ_ONLY) != 0,
+                              .write_only = (flags & CL_MEM_WRITE_ONLY) != 0};
     return NF_OK;
 }
 

@@ -13,6 +13,7 @@ typedef struct nf_opencl_device {
     cl_device_id id;
     cl_context context;
     bool is_nvidia;
+    bool is_rusticl, is_llvmpipe; /* Mesa's compiler, and its CPU device */
     nf_blas blas;
     unsigned ptx; /* NF_PTX of gpu_common/kernels/ptx.h */
 

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MAX_PLATFORMS = 16, MAX_DEVICES = 64, NO_PLATFORMS = -1001 /* from the ICD loader */ };
+enum { MAX_PLATFORMS = 16, MAX_DEVICES = 64, MAX_TEXT = 1024 };
 
 nf_opencl_functions nf_opencl;
 
@@ -33,7 +33,7 @@ nf_status nf_opencl_property(cl_device_id device, cl_device_info which, size_t s
 
 void nf_opencl_text(cl_device_id device, cl_device_info which, char *text, size_t capacity)
 {
-    char whole[1024] = "";
+    char whole[MAX_TEXT] = "";
     if (nf_opencl.clGetDeviceInfo(device, which, sizeof whole - 1, whole, NULL) != CL_SUCCESS)
         whole[0] = '\0';
     const size_t length = strnlen(whole, capacity - 1);
@@ -41,35 +41,40 @@ void nf_opencl_text(cl_device_id device, cl_device_info which, char *text, size_
     text[length] = '\0';
 }
 
-static bool has_flag(cl_device_id device, cl_device_info which)
+/* Adds the device if it is usable, and of the kind that is wanted. */
+static nf_status add_device(cl_device_id device, bool gpus)
 {
-    cl_bool flag = CL_FALSE;
-    return nf_opencl.clGetDeviceInfo(device, which, sizeof flag, &flag, NULL) == CL_SUCCESS && flag;
+    static const cl_device_info needs[] = {CL_DEVICE_AVAILABLE, CL_DEVICE_COMPILER_AVAILABLE,
+                                           CL_DEVICE_ENDIAN_LITTLE};
+    cl_device_type type = 0;
+    char version[MAX_TEXT] = "";
+    NF_TRY(nf_opencl_property(device, CL_DEVICE_TYPE, sizeof type, &type));
+    NF_TRY(nf_opencl_property(device, CL_DEVICE_VERSION, sizeof version - 1, version));
+    cl_bool suits =
+        ((type & CL_DEVICE_TYPE_GPU) != 0) == gpus && strcmp(version, "OpenCL 1.2") >= 0;
+    for (size_t i = 0; i < sizeof needs / sizeof *needs && suits; i++)
+        NF_TRY(nf_opencl_property(device, needs[i], sizeof suits, &suits));
+    if (suits && found_count < MAX_DEVICES)
+        found[found_count++] = device;
+    return NF_OK;
 }
 
-static bool is_usable(cl_device_id device)
-{
-    char version[sizeof "OpenCL 1.2"];
-    nf_opencl_text(device, CL_DEVICE_VERSION, version, sizeof version);
-    return strcmp(version, "OpenCL 1.2") >= 0 && has_flag(device, CL_DEVICE_AVAILABLE) &&
-           has_flag(device, CL_DEVICE_COMPILER_AVAILABLE) &&
-           has_flag(device, CL_DEVICE_ENDIAN_LITTLE);
-}
-
-/* A platform that fails has no devices; the others may still work. */
-static void add_devices(cl_platform_id platform, bool gpus)
+/* A platform or a device that fails is left out, since the others may still work. Gives whether
+ * none did. */
+static bool add_devices(cl_platform_id platform, bool gpus)
 {
     cl_device_id devices[MAX_DEVICES];
     cl_uint count = 0;
-    if (nf_opencl.clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, MAX_DEVICES, devices, &count) !=
-        CL_SUCCESS)
-        return;
-    for (cl_uint i = 0; i < count && i < MAX_DEVICES && found_count < MAX_DEVICES; i++) {
-        cl_device_type type = 0;
-        if (nf_opencl_property(devices[i], CL_DEVICE_TYPE, sizeof type, &type) == NF_OK &&
-            ((type & CL_DEVICE_TYPE_GPU) != 0) == gpus && is_usable(devices[i]))
-            found[found_count++] = devices[i];
-    }
+    const cl_int result =
+        nf_opencl.clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, MAX_DEVICES, devices, &count);
+    if (result == CL_DEVICE_NOT_FOUND)
+        return true;
+    if (nf_opencl_check(result, "listing a platform's devices") != NF_OK)
+        return false;
+    bool answered = true;
+    for (cl_uint i = 0; i < count && i < MAX_DEVICES; i++)
+        answered = add_device(devices[i], gpus) == NF_OK && answered;
+    return answered;
 }
 
 static nf_status find_devices(void)
@@ -82,16 +87,19 @@ static nf_status find_devices(void)
     cl_platform_id platforms[MAX_PLATFORMS];
     cl_uint count = 0;
     const cl_int result = nf_opencl.clGetPlatformIDs(MAX_PLATFORMS, platforms, &count);
-    if (result == NO_PLATFORMS || (result == CL_SUCCESS && count == 0))
+    if (result == CL_PLATFORM_NOT_FOUND_KHR || (result == CL_SUCCESS && count == 0))
         return nf_fail(NF_ERROR_UNAVAILABLE, "the OpenCL loader found no platform");
     NF_TRY(nf_opencl_check(result, "listing the platforms"));
+    bool answered = true;
     for (int gpus = 1; gpus >= 0; gpus--) {
         for (cl_uint i = 0; i < count && i < MAX_PLATFORMS; i++)
-            add_devices(platforms[i], gpus);
+            answered = add_devices(platforms[i], gpus) && answered;
     }
-    return found_count > 0 ? NF_OK
-                           : nf_fail(NF_ERROR_UNAVAILABLE,
-                                     "no platform has an OpenCL 1.2 device with a compiler");
+    if (found_count > 0)
+        return NF_OK;
+    return nf_fail(NF_ERROR_UNAVAILABLE, "%s",
+                   answered ? "no platform has an OpenCL 1.2 device with a compiler"
+                            : nf_last_error());
 }
 
 static void find_once(void)

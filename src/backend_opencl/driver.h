@@ -6,10 +6,12 @@
 
 #define CL_TARGET_OPENCL_VERSION 120
 #include <CL/cl.h>
+#include <CL/cl_ext.h>
 
 /* clang-format off */
 #define NF_OPENCL_FUNCTIONS(X) \
     X(clGetPlatformIDs) \
+    X(clGetPlatformInfo) \
     X(clGetDeviceIDs) \
     X(clGetDeviceInfo) \
     X(clCreateContext) \

@@ -9,7 +9,7 @@ extern const char nf_opencl_source[], nf_opencl_product_source[];
 enum {
     /* One size serves every launch: all GPUs run it well, and PoCL compiles again for each size. */
     BLOCK_THREADS = 256,
-    /* The local memory that the hungriest kernel, columns of 8, takes for each thread. */
+    /* The local memory that columns of 8 take for each thread. Only few_rows takes more. */
     LOCAL_BYTES_PER_THREAD = 8 * sizeof(nf_stats),
     /* The short kernel's widest team. */
     MIN_THREADS = 16,
@@ -26,10 +26,11 @@ static nf_status build_options(const nf_opencl_device *device, nf_kernel id, cha
     (void)snprintf(
         options, capacity,
         "-cl-std=CL1.2 -w -DNF_NAME=%s -DNF_BODY=%s -DNF_VEC=%d -DNF_MODE=%u -DNF_STATISTIC=%u "
-        "-DNF_BEFORE=%lluUL -DNF_AFTER=%lluUL -DNF_PTX=%u -DNF_COMPACT=%d -DNF_LAUNCH=%s%s",
+        "-DNF_BEFORE=%lluUL -DNF_AFTER=%lluUL -DNF_PTX=%u -DNF_COMPACT=%d -DNF_LAUNCH=%s%s%s%s",
         kernel->symbol, kernel->body_name, kernel->vector, kernel->mode, kernel->statistic,
         (unsigned long long)kernel->before, (unsigned long long)kernel->after, device->ptx,
         !(type & CL_DEVICE_TYPE_GPU), nf_is_product_kernel(id) ? "nf_product_launch" : "nf_launch",
+        device->is_rusticl ? " -DNF_RUSTICL" : "", device->is_llvmpipe ? " -DNF_COPY_LAUNCH" : "",
         capped ? " -cl-nv-maxrregcount=128" : "");
     return NF_OK;
 }
@@ -82,6 +83,13 @@ static nf_status kernel_property(const nf_opencl_device *device, nf_kernel kerne
                            "describing a kernel");
 }
 
+static cl_ulong local_bytes_per_thread(nf_kernel kernel)
+{
+    if (nf_kernels[kernel].body == NF_BODY_few_rows)
+        return (NF_FEW_ROWS * NF_STRIP + 1) * sizeof(float);
+    return LOCAL_BYTES_PER_THREAD;
+}
+
 /* The largest power of two that the kernel, the device and its local memory allow. */
 static nf_status find_block_size(nf_opencl_device *device, nf_kernel kernel)
 {
@@ -94,7 +102,7 @@ static nf_status find_block_size(nf_opencl_device *device, nf_kernel kernel)
     NF_TRY(nf_opencl_property(device->id, CL_DEVICE_LOCAL_MEM_SIZE, sizeof local, &local));
     for (unsigned threads = BLOCK_THREADS; threads >= MIN_THREADS; threads /= 2) {
         if (threads <= limit && threads <= item_limits[0] &&
-            reserved + (cl_ulong)threads * LOCAL_BYTES_PER_THREAD <= local) {
+            reserved + threads * local_bytes_per_thread(kernel) <= local) {
             atomic_store(&device->max_threads[kernel], threads);
             return NF_OK;
         }
@@ -107,7 +115,9 @@ static nf_status load_kernel(nf_gpu_device *gpu, nf_kernel kernel, nf_u32 *max_t
 {
     nf_opencl_device *device = (nf_opencl_device *)gpu;
     nf_status status = NF_OK;
-    if (atomic_load(&device->max_threads[kernel]) == 0) {
+    /* llvmpipe takes minutes to build a compiled instance. With no threads, none is chosen. */
+    const bool is_wanted = !device->is_llvmpipe || nf_kernels[kernel].before == 0;
+    if (is_wanted && atomic_load(&device->max_threads[kernel]) == 0) {
         pthread_mutex_lock(&device->building);
         if (device->kernels[kernel] == NULL)
             status = build_kernel(device, kernel);

@@ -11,10 +11,11 @@ typedef struct opencl_queue {
 
 static nf_status queue_property(void *native, cl_command_queue_info which, size_t size, void *value)
 {
-    if (native == NULL ||
-        nf_opencl.clGetCommandQueueInfo(native, which, size, value, NULL) != CL_SUCCESS)
+    const cl_int result = native ? nf_opencl.clGetCommandQueueInfo(native, which, size, value, NULL)
+                                 : CL_INVALID_COMMAND_QUEUE;
+    if (result == CL_INVALID_COMMAND_QUEUE)
         return nf_fail(NF_ERROR_INVALID, "%p is not an OpenCL command queue", native);
-    return NF_OK;
+    return nf_opencl_check(result, "examining the queue");
 }
 
 /* Checks a caller's queue, and gives its context and device. */

@@ -73,6 +73,9 @@ static nf_status check_entry(const nf_context *context, nf_located *located, nf_
         return nf_fail(NF_ERROR_INVALID, "is not aligned to %d bytes", SCRATCH_ALIGNMENT);
     if (entry->mode & NF_USE_WRITTEN && entry->extent.end != 0 && located->location.read_only)
         return nf_fail(NF_ERROR_INVALID, "is written, and its buffer is read-only");
+    /* A later launch may read back any other output. */
+    if (entry->slot != NF_SLOT_Y && entry->extent.end != 0 && located->location.write_only)
+        return nf_fail(NF_ERROR_INVALID, "has a write-only buffer, which only y may");
     return entry->mode & NF_USE_WRITTEN ? nf_check_writable(tensor) : NF_OK;
 }
 

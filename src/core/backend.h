@@ -33,6 +33,7 @@ typedef struct nf_device_request {
     const char *cpu_isa; /* NULL reads NORMFUSE_CPU_ISA */
     void *native_queue;  /* unless NULL, open this queue's device instead of `index` */
     nf_blas blas;
+    bool is_optional; /* another device would do, so make sure that this one can run kernels */
 } nf_device_request;
 
 typedef struct nf_queue_request {
@@ -54,6 +55,7 @@ typedef struct nf_location {
     uint64_t bytes;  /* of its allocation from there on; UINT64_MAX if the allocation is unknown */
     uint64_t before; /* of its allocation up to there */
     bool read_only;  /* kernels may not write it */
+    bool write_only; /* or not read it */
 } nf_location;
 
 typedef struct nf_backend_table {
@@ -79,7 +81,8 @@ typedef struct nf_backend_table {
     nf_status (*wait)(nf_queue *queue);
     nf_status (*upload)(nf_queue *queue, nf_address to, const void *host, size_t bytes);
     nf_status (*download)(nf_queue *queue, nf_address from, void *host, size_t bytes);
-    bool (*is_capturing)(nf_queue *queue); /* NULL where there are no graphs */
+    nf_status (*is_capturing)(nf_queue *queue,
+                              bool *capturing); /* NULL where there are no graphs */
 
     /* Passes. `measure_pass` and `describe_pass` never follow a view's `data`, and the scratch
      * size doesn't depend on it. `load_pass`, NULL where there is nothing to load, does whatever

@@ -46,28 +46,15 @@ static nf_status read_blas(const nf_context_options *options, nf_blas *blas)
     return NF_OK;
 }
 
-static nf_status require_gpu(const nf_candidate *candidate)
+static nf_status open_device(nf_context *context, const nf_candidate *candidate, int index,
+                             const nf_context_options *options)
 {
-    nf_device_info info = {.size = sizeof info};
-    NF_TRY(nf_device_query(candidate->backend, candidate->index, &info));
-    if (!info.is_gpu)
-        return nf_fail(NF_ERROR_UNAVAILABLE,
-                       "its first device, %s, is not a GPU; name \"%s\" to use it", info.name,
-                       nf_backend_name(candidate->backend));
-    return NF_OK;
-}
-
-static nf_status open_candidate(nf_context *context, const nf_candidate *candidate,
-                                const nf_context_options *options)
-{
-    NF_TRY(nf_find_device(candidate->backend, candidate->index, &context->table));
-    if (candidate->only_gpu)
-        NF_TRY(require_gpu(candidate));
-
-    const nf_device_request device = {.index = candidate->index,
+    NF_TRY(nf_find_device(candidate->backend, index, &context->table));
+    const nf_device_request device = {.index = index,
                                       .cpu_isa = options->cpu_isa,
                                       .blas = context->blas,
-                                      .native_queue = options->opencl_queue};
+                                      .native_queue = options->opencl_queue,
+                                      .is_optional = candidate->only_gpu};
     NF_TRY(context->table->open_device(&device, &context->device));
 
     const nf_queue_request queue = {options->opencl_queue != NULL, options->opencl_queue,
@@ -76,6 +63,35 @@ static nf_status open_candidate(nf_context *context, const nf_candidate *candida
     if (status != NF_OK)
         context->table->close_device(context->device);
     return status;
+}
+
+/* A back end lists its GPUs first. The message has the reason of each. */
+static nf_status open_any_gpu(nf_context *context, const nf_candidate *candidate,
+                              const nf_context_options *options)
+{
+    const char *name = nf_backend_name(candidate->backend);
+    char all_reasons[NF_REASON_BYTES] = "";
+    nf_text reasons = {all_reasons, sizeof all_reasons, 0};
+    int count;
+    NF_TRY(nf_device_count(candidate->backend, &count));
+    for (int index = 0; index < count; index++) {
+        nf_device_info info = {.size = sizeof info};
+        const bool is_known = nf_device_query(candidate->backend, index, &info) == NF_OK;
+        if (is_known && !info.is_gpu) {
+            if (index == 0)
+                nf_text_append(&reasons,
+                               "its first device, %s, is not a GPU; name \"%s\" to use it",
+                               info.name, name);
+            break;
+        }
+        if (is_known && open_device(context, candidate, index, options) == NF_OK) {
+            if (index > 0)
+                nf_log("passing over %s", all_reasons);
+            return NF_OK;
+        }
+        nf_text_append(&reasons, "%s%s:%d: %s", index ? "; " : "", name, index, nf_last_error());
+    }
+    return nf_fail(NF_ERROR_UNAVAILABLE, "%s", all_reasons);
 }
 
 static void explain_untried(nf_context *context, const nf_preference *preference)
@@ -102,7 +118,9 @@ static nf_status open_first_usable(nf_context *context, const nf_preference *pre
     for (int i = 0; i < preference->count; i++) {
         const nf_candidate *candidate = &preference->candidates[i];
         const char *name = nf_backend_name(candidate->backend);
-        const nf_status status = open_candidate(context, candidate, options);
+        const nf_status status = candidate->only_gpu
+                                     ? open_any_gpu(context, candidate, options)
+                                     : open_device(context, candidate, candidate->index, options);
         if (status == NF_OK) {
             const nf_device_info *info = &context->device->info;
             nf_log("using %s:%d, %s (%s)", name, info->index, info->name, info->features);
@@ -116,7 +134,7 @@ static nf_status open_first_usable(nf_context *context, const nf_preference *pre
         if (status == NF_ERROR_OUT_OF_MEMORY && i + 1 == preference->count)
             return status;
 
-        nf_log("passing over %s:%d: %s", name, candidate->index, nf_last_error());
+        nf_log("passing over %s: %s", name, nf_last_error());
         snprintf(context->passed_over[candidate->backend - NF_BACKEND_CPU], NF_REASON_BYTES, "%s",
                  nf_last_error());
         nf_text_append(&reasons, "%s%s is unavailable: %s", i ? "; " : "", name, nf_last_error());

@@ -84,7 +84,7 @@ nf_status nf_parse_preference(const char *text, nf_preference *preference)
     const span whole = trimmed(at, at + strlen(at));
     if (whole.begin == whole.end || spells(whole, "auto")) {
         *preference = (nf_preference){3,
-                                      {{.backend = NF_BACKEND_CUDA},
+                                      {{.backend = NF_BACKEND_CUDA, .only_gpu = true},
                                        {.backend = NF_BACKEND_OPENCL, .only_gpu = true},
                                        {.backend = NF_BACKEND_CPU}}};
         return NF_OK;

@@ -9,7 +9,7 @@ enum { NF_MAX_CANDIDATES = 16 };
 typedef struct nf_candidate {
     nf_backend backend;
     int index;
-    bool only_gpu;
+    bool only_gpu; /* any of its GPUs, and no other device, in place of `index` */
 } nf_candidate;
 
 /* The devices to try, in order. */

@@ -107,7 +107,9 @@ nf_status nf_stream_scratch(nf_stream *stream, size_t bytes, nf_address *scratch
         return NF_OK;
 
     const nf_backend_table *table = stream->context->table;
-    const bool capturing = table->is_capturing && table->is_capturing(stream->queue);
+    bool capturing = false;
+    if (table->is_capturing)
+        NF_TRY(table->is_capturing(stream->queue, &capturing));
     if (!stream->scratch || stream->scratch->bytes < bytes) {
         if (capturing)
             return nf_fail(NF_ERROR_INVALID,

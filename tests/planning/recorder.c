@@ -49,10 +49,11 @@ static void close_device(nf_device *device)
     recorder.closed++;
 }
 
-static bool is_capturing(nf_queue *queue)
+static nf_status is_capturing(nf_queue *queue, bool *capturing)
 {
     (void)queue;
-    return recorder.capturing;
+    *capturing = recorder.capturing;
+    return NF_OK;
 }
 
 static nf_status measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scratch_bytes)

@@ -49,6 +49,9 @@ void nf_cuda_close_products(nf_cuda_device *device)
         nf_cuda_close_library(device->products);
         nf_cuda_close_tensor_cores(device->products);
         (void)nf_cuda_leave(pushed, CUDA_SUCCESS, "unloading the products");
+    } else if (device->products != NULL) {
+        free(device->products->library);
+        free(device->products->module);
     }
     free(device->products);
 }

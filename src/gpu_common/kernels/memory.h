@@ -2,6 +2,16 @@
 
 typedef NF_GLOBAL char *nf_pointer;
 
+/* A struct whose address a function takes for an array of one. Mesa 22's compiler crashes on that
+ * unless it is an array. */
+#ifdef NF_RUSTICL
+#define NF_INDEXABLE(name) name[1]
+#define NF_VALUE_OF(name) name[0]
+#else
+#define NF_INDEXABLE(name) name
+#define NF_VALUE_OF(name) name
+#endif
+
 /* Where a thread's tile starts, and how many of its vectors lie inside the tensor. */
 typedef struct nf_place {
     nf_u32 at[NF_AT_COUNT];

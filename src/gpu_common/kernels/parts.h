@@ -16,11 +16,11 @@ NF_BETWEEN_BARRIERS nf_record record_of_own_tiles(const nf_launch *launch,
     for (nf_u32 item = first + thread_index(); item < end; item += block_size()) {
         const nf_place place = place_in_rows(launch, 1, group, item);
         float v[NF_TILE] = {0};
-        nf_record record;
+        nf_record NF_INDEXABLE(record);
         run_steps(launch, buffers, &place, false, 0, launch->flags & NF_FLAG_APPLIES, v);
         team_records(0, 1, statistic, is_coarse(launch), v, place.valid,
-                     (float)(place.valid * NF_VEC), &record);
-        total = merge_records(family, total, record);
+                     (float)(place.valid * NF_VEC), &NF_VALUE_OF(record));
+        total = merge_records(family, total, NF_VALUE_OF(record));
     }
     return total;
 }
