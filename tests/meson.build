@@ -88,6 +88,7 @@ if add_languages('cpp', required: false, native: false)
 endif
 
 subdir('interfaces')
+subdir('machines')
 subdir('planning')
 
 add_test_setup('default', exclude_suites: ['quick', 'large'], is_default: true)

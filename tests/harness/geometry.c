@@ -11,7 +11,7 @@ enum { VECTOR = 8 };
 #define L ANY_LENGTH
 
 /* clang-format off */
-static const test_case geometries[] = {
+const test_case geometries[] = {
     {"rows", .x = {SHAPE(2, L)}, CHAIN(LAYER_NORM(LAST))},
     {"strided_rows", .x = {SHAPE(2, 2, L), .layout.gap = {0, 1, 8}}, CHAIN(RMS_NORM(LAST))},
     {"rows_of_channels", .x = {SHAPE(1, 6, L)}, CHAIN(GROUP_NORM(2))},
@@ -43,6 +43,7 @@ static const test_case geometries[] = {
 /* clang-format on */
 
 static test_case backward_geometries[COUNT(geometries)];
+const size_t geometry_count = COUNT(geometries);
 
 void add_geometry_tests(const char *name, void (*run)(const void *geometry),
                         bool (*applies)(const test_case *geometry), bool backward, tier test_tier)

@@ -7,6 +7,9 @@
 /* A geometry is a case with this size on one axis of x. */
 enum { ANY_LENGTH = -1 };
 
+extern const test_case geometries[];
+extern const size_t geometry_count;
+
 /* Adds the test once for each geometry that `applies` to, or if that is NULL, is_one_norm. */
 #define ADD_GEOMETRY_TEST(function, applies, tier)                                                 \
     add_geometry_tests(#function, function, applies, false, tier)

@@ -1,0 +1,194 @@
+/* Each call of the library, with each of the driver calls and allocations in it failing in turn. */
+#include "core/message.h"
+#include "machines/calls.h"
+#include "machines/gpus.h"
+
+#include <fnmatch.h>
+#include <sys/mman.h>
+
+typedef struct setup {
+    const char *name, *backend;
+    fault_kind fault;
+} setup;
+
+static const setup setups[] = {
+    {"cuda_call", "cuda", DRIVER_CALL_FAILS},
+    {"cuda_lost", "cuda", DEVICE_IS_LOST},
+    {"cuda_allocation", "cuda", ALLOCATION_FAILS},
+    {"opencl_call", "opencl", DRIVER_CALL_FAILS},
+    {"opencl_lost", "opencl", DEVICE_IS_LOST},
+    {"opencl_allocation", "opencl", ALLOCATION_FAILS},
+    {"cpu_allocation", "cpu", ALLOCATION_FAILS},
+};
+
+static void build_machine(const setup *s)
+{
+    if (strcmp(s->backend, "cuda") == 0)
+        add_cuda_gpu(NULL);
+    if (strcmp(s->backend, "opencl") == 0)
+        add_opencl_gpu(NULL);
+    machine.has_cublaslt = fake_cublaslt != NULL;
+    machine.fault = s->fault;
+}
+
+static void arm(long turn)
+{
+    machine.failed = NULL;
+    machine.calls_until_fault = turn;
+    nf_set_error("%s", "");
+}
+
+/* Functions whose failure need not fail the library's call. */
+static bool may_go_unreported(const char *function, bool closes_a_stream)
+{
+    static const char *const patterns[] = {
+        /* There is nothing to do about a release that fails, or finds no context. */
+        "*Release*", "*Destroy*", "*Free*", "cuModuleUnload", "cuCtxPopCurrent_v2",
+        "cuCtxPushCurrent_v2",
+        /* There is another way: pushing the context, the built-in products, another
+         * platform or a blank name. */
+        "cuCtxGetCurrent", "cublasLt*", "calloc", "clGetDevice*"};
+    for (size_t i = 0; i < COUNT(patterns); i++) {
+        if (fnmatch(patterns[i], function, 0) == 0)
+            return true;
+    }
+    return closes_a_stream &&
+           (strcmp(function, "cuStreamSynchronize") == 0 || strcmp(function, "clFinish") == 0);
+}
+
+static void check_outcome(const library_call *call, const char *chain, nf_status status)
+{
+    const bool is_right =
+        status == NF_OK
+            ? !machine.failed || may_go_unreported(machine.failed, call->closes_a_stream)
+            : machine.failed && status != NF_ERROR_INVALID && status != NF_ERROR_UNSUPPORTED &&
+                  nf_last_error()[0];
+    if (!is_right)
+        report_failure("%s of %s, when %s fails, gives %s: %s", call->name, chain,
+                       machine.failed ? machine.failed : "nothing", nf_status_name(status),
+                       nf_last_error());
+}
+
+/* Without its context, the driver's objects can't be released; they go when the context does. */
+static void check_for_leaks(const char *call, long host_blocks)
+{
+    if (machine.failed && strcmp(machine.failed, "cuCtxPushCurrent_v2") == 0)
+        forget_objects();
+    if (any_live_object() || live_host_blocks() != host_blocks)
+        report_failure("%s, when %s fails, leaks: %s", call, machine.failed,
+                       any_live_object() ? any_live_object() : "host memory");
+    require(!test_has_failed());
+}
+
+/* In a new context, so that the call has everything to load. Gives whether the fault was reached.
+ */
+static bool try_with_fault(const setup *s, const library_call *call, const test_case *c, long turn)
+{
+    const long host_blocks = live_host_blocks();
+    arm(0);
+    nf_context *context = open_context(s->backend);
+    call_site site = open_site(context, s->backend, c);
+    arm(turn);
+    check_outcome(call, c->name, call->make(&site));
+    machine.calls_until_fault = 0;
+    if (machine.failed && s->fault == DEVICE_IS_LOST) {
+        expect_error(nf_stream_wait(site.t->stream), NF_ERROR_DEVICE, "failed");
+        expect_error(trial_call(site.t, NULL), NF_ERROR_DEVICE, "failed");
+    } else {
+        assert_ok(call->make(&site));
+    }
+    close_site(&site);
+    nf_context_destroy(context);
+    check_for_leaks(call->name, host_blocks);
+    return machine.failed != NULL;
+}
+
+static void a_failing_call_reports_and_leaks_nothing(const void *row)
+{
+    const setup *s = row;
+    build_machine(s);
+    long faults = 0;
+    for (size_t i = 0; i < library_call_count; i++) {
+        const library_call *call = &library_calls[i];
+        for (size_t route = 0; route < (call->runs_the_chain ? route_count : 1); route++) {
+            /* The CPU really computes, so it takes only the small chains. */
+            const bool is_slow = !machine.cuda_library && !machine.has_opencl && route > 2;
+            if (is_slow)
+                continue;
+            for (long turn = 1; try_with_fault(s, call, &routes[route], turn); turn++)
+                faults++;
+        }
+    }
+    require(faults > (long)library_call_count);
+}
+
+static void a_fault_in_closing_leaks_nothing(const void *row)
+{
+    const setup *s = row;
+    build_machine(s);
+    for (long turn = 1; turn == 1 || machine.failed; turn++) {
+        const long host_blocks = live_host_blocks();
+        arm(0);
+        nf_context *context = open_context(s->backend);
+        for (size_t route = 0; route < route_count; route++) {
+            call_site site = open_site(context, s->backend, &routes[route]);
+            assert_ok(trial_prepare(site.t));
+            close_site(&site);
+        }
+        nf_tensor left;
+        assert_ok(nf_tensor_alloc(context, NF_F32, 0, NULL, &left));
+        arm(turn);
+        nf_context_destroy(context);
+        check_for_leaks("closing", host_blocks);
+    }
+}
+
+/* Starting the driver ---------------------------------------------------------------------------
+ * That happens once, so each turn takes a process. */
+
+typedef struct start {
+    const setup *setup;
+    long turn;
+    bool was_reached;
+} start;
+
+static void start_with_fault(const void *row)
+{
+    start *shared = (start *)row;
+    build_machine(shared->setup);
+    const nf_backend gpu = machine.has_opencl ? NF_BACKEND_OPENCL : NF_BACKEND_CUDA;
+    arm(shared->turn);
+    nf_context *context = open_context("auto");
+    machine.calls_until_fault = 0;
+    shared->was_reached = machine.failed != NULL;
+    const char *reason = nf_context_passed_over(context, gpu);
+    if (reason ? !machine.failed || !strstr(reason, "failed")
+               : machine.failed && !may_go_unreported(machine.failed, false))
+        report_failure("when %s fails, the reason is: %s", machine.failed, reason);
+    nf_context_destroy(context);
+    if (machine.failed && strcmp(machine.failed, "cuCtxPushCurrent_v2") == 0)
+        forget_objects();
+}
+
+static void auto_passes_over_a_gpu_that_fails_to_start(const void *row)
+{
+    build_machine(row); /* or skips */
+    machine = (struct machine){0};
+    start *shared =
+        mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    require(shared != MAP_FAILED);
+    for (*shared = (start){row, 1, true}; shared->was_reached; shared->turn++)
+        in_new_process(start_with_fault, shared);
+    require(shared->turn > 10);
+}
+
+void add_faults_tests(void)
+{
+    for (const setup *s = setups; s < setups + COUNT(setups); s++) {
+        ADD_MACHINE_ROW(a_failing_call_reports_and_leaks_nothing, s->name, s);
+        if (s->fault == ALLOCATION_FAILS)
+            continue;
+        ADD_MACHINE_ROW(a_fault_in_closing_leaks_nothing, s->name, s);
+        ADD_MACHINE_ROW(auto_passes_over_a_gpu_that_fails_to_start, s->name, s);
+    }
+}

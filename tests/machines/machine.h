@@ -1,0 +1,89 @@
+/* An imaginary machine: its drivers and GPUs, the faults that it is to have, and what it has seen.
+ *
+ * The fake drivers in fakes/ are shared libraries that find all this in the test's executable. They
+ * compute nothing. They hold each call to the rules of the real interface, and report a call that
+ * breaks one as a failure of the test. */
+#ifndef NF_TESTS_MACHINES_MACHINE_H
+#define NF_TESTS_MACHINES_MACHINE_H
+
+#include "harness/suite.h"
+
+#define MACHINE_GROUPS(X) X(discovery) X(devices) X(limits) X(faults) X(threads)
+MACHINE_GROUPS(DECLARE_GROUP)
+
+enum { MAX_GPUS = 4 };
+
+typedef struct cuda_gpu {
+    const char *name;
+    int capability; /* such as 89 */
+    int multiprocessors;
+    int shared_kib; /* the most that a block can opt in to */
+    int open_error; /* what retaining its context gives */
+} cuda_gpu;
+
+typedef struct opencl_gpu {
+    const char *name;
+    int platform; /* 0 or 1 */
+    bool is_cpu;
+    const char *version, *extensions; /* by default OpenCL 1.2, with none */
+    unsigned nvidia_major;            /* 0 for another vendor's */
+    size_t group_limit, kernel_limit; /* work-items that the device, and each kernel, allows */
+    size_t local_kib;
+    bool cannot_open, cannot_compile;
+} opencl_gpu;
+
+typedef enum fault_kind {
+    DRIVER_CALL_FAILS, /* once, for want of memory */
+    DEVICE_IS_LOST,    /* the call and every later one fail */
+    ALLOCATION_FAILS   /* one of the library's own */
+} fault_kind;
+
+extern struct machine {
+    /* Which libraries dlopen finds. `cuda_library` is a path. */
+    const char *cuda_library;
+    bool has_cublaslt, has_opencl;
+    const char *missing_symbol;
+    const char *file_root; /* unless NULL, fopen looks for every absolute path under it */
+    int cpus;              /* in the affinity mask; 0 for the real one */
+
+    int driver_version; /* CUDA's; by default the toolkit's */
+    int init_error;     /* of cuInit */
+    bool capturing;     /* every stream is in a capture */
+    cuda_gpu cuda[MAX_GPUS];
+    opencl_gpu opencl[MAX_GPUS]; /* both lists end at one without a name */
+
+    fault_kind fault;
+    long calls_until_fault; /* 0 for none */
+    const char *failed;     /* the function that was made to fail, once it has been */
+
+    long launches;
+    int last_launch_device;
+    size_t last_launch_threads;
+    void (*check_argument)(const char *kernel, size_t bytes); /* as compiled for CUDA */
+} machine;
+
+/* Paths of the fakes; NULL for one that was not built. */
+extern const char *const fake_cuda, *const fake_cublaslt, *const fake_opencl;
+
+/* Runs the function in a child process, since the library starts each driver only once. */
+void in_new_process(void (*run)(const void *row), const void *row);
+_Noreturn void skip_in_child(const char *reason);
+
+/* Counts a call of a driver's function, and says whether it is to fail. */
+bool is_to_fail(const char *function);
+
+/* A rule of the interface. Gives the condition. */
+#define RULE(condition, ...) ((condition) || (report_failure(__VA_ARGS__), false))
+
+/* A driver's objects, zeroed at first. `kind` must outlive them. */
+void *make_object(const char *kind, size_t bytes);
+bool is_object(const char *kind, const void *handle);
+bool expect_object(const char *kind, const void *handle); /* is_object as a RULE */
+void drop_object(const char *kind, void *handle);
+const char *any_live_object(void); /* its kind, or NULL */
+void forget_objects(void);
+
+/* Blocks that the library and the tests have allocated and not freed. */
+long live_host_blocks(void);
+
+#endif
