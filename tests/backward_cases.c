@@ -195,9 +195,11 @@ static void target_of_a_store_needs_no_memory(void)
     trial_close(t);
 }
 
-static bool is_fused(const test_case *geometry)
+/* All but LayerNorm over several axes that lie apart. */
+static bool is_usual(const test_case *geometry)
 {
-    return collapses(geometry) || is_layer(geometry);
+    unsigned axes = geometry->steps[0].step.axes;
+    return (axes & (axes - 1)) == 0;
 }
 
 static void usual_layers_take_one_pass(const void *geometry)
@@ -221,5 +223,5 @@ void add_backward_cases_tests(void)
     ADD_BACKWARD_TEST(masked_values_get_no_gradient, names_its_axes, FULL_RUN);
     ADD_BACKWARD_TEST(each_gradient_is_optional_and_may_accumulate, NULL, QUICK);
     ADD_TEST(target_of_a_store_needs_no_memory, QUICK);
-    ADD_BACKWARD_TEST(usual_layers_take_one_pass, is_fused, QUICK);
+    ADD_BACKWARD_TEST(usual_layers_take_one_pass, is_usual, QUICK);
 }

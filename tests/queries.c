@@ -24,6 +24,12 @@ static void expect_little_scratch(const test_case *c, const nf_tensor *pool)
     trial_close(t);
 }
 
+/* A group of three strided axes is copied first, which makes it more than one pass. */
+static bool collapses(const test_case *geometry)
+{
+    return is_one_norm(geometry) && strcmp(geometry->name, "scattered") != 0;
+}
+
 static void one_pass_needs_little_scratch(const void *row)
 {
     const test_case *geometry = row;

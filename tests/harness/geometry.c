@@ -67,11 +67,6 @@ bool is_layer(const test_case *geometry)
     return !is_one_norm(geometry);
 }
 
-bool collapses(const test_case *geometry)
-{
-    return is_one_norm(geometry) && strcmp(geometry->name, "scattered") != 0;
-}
-
 bool takes_any_statistic(const test_case *geometry)
 {
     return geometry->steps[0].step.op == REF_LAYER_NORM;

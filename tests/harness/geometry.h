@@ -23,7 +23,6 @@ void add_geometry_tests(const char *name, void (*run)(const void *geometry),
 
 bool is_one_norm(const test_case *geometry);
 bool is_layer(const test_case *geometry);
-bool collapses(const test_case *geometry);           /* one norm, which needs no copy of x first */
 bool takes_any_statistic(const test_case *geometry); /* its step names its axes */
 bool is_per_sample(const test_case *geometry);
 
