@@ -77,6 +77,8 @@ const test_case cases[] = {
     {"rms_norm_of_small_values", .x = {SHAPE(5, 7), .spread = 0.003}, CHAIN(RMS_NORM(LAST))},
     {"group_norm_of_small_variance", .x = {SHAPE(2, 6, 2), CHANNELS_LAST, .spread = 0.003}, CHAIN(GROUP_NORM(3))},
     {"training_batch_norm_of_small_variance", .x = {SHAPE(2, 5), .spread = 0.003}, CHAIN(TRAINING_NORM())},
+    {"training_batch_norm_with_negative_momentum", .x = {SHAPE(4, 9, 2)},
+     CHAIN(OP(BATCH_NORM_TRAINING, EPS, .step.momentum = -2.5f, RUNNING))},
     {"batch_norm_of_small_variance", .x = {SHAPE(2, 5, 3)},
      CHAIN(PLAIN(BATCH_NORM, .running_mean = {FULL}, .running_var = {FULL, .mean = 2e-5, .spread = 4e-6}))},
     {"layer_norm_with_eps_zero", .x = {SHAPE(5, 70), .spread = 0.003}, CHAIN(OP(LAYER_NORM, OVER(LAST)))},

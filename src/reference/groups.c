@@ -119,7 +119,7 @@ static void write_record(ref_array *records, int64_t k, moments m)
 static void move_towards(ref_array *running, int64_t k, double momentum, double value, double bound)
 {
     double old = (1 - momentum) * running->value[k], fresh = momentum * value;
-    ref_set(running, k, old + fresh, momentum * bound + 1e-6 * (fabs(old) + fabs(fresh)));
+    ref_set(running, k, old + fresh, fabs(momentum) * bound + 1e-6 * (fabs(old) + fabs(fresh)));
 }
 
 static void merge_records(const ref_step *step, ref_array *v)
