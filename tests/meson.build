@@ -87,6 +87,7 @@ if add_languages('cpp', required: false, native: false)
   test('header-as-c++', executable('header', 'header.cpp', dependencies: normfuse_dep, cpp_args: '-Wpedantic'))
 endif
 
+subdir('abi')
 subdir('interfaces')
 subdir('machines')
 subdir('planning')
