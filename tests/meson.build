@@ -88,6 +88,7 @@ if add_languages('cpp', required: false, native: false)
 endif
 
 subdir('abi')
+subdir('fuzz')
 subdir('interfaces')
 subdir('machines')
 subdir('planning')
