@@ -1,6 +1,7 @@
 /* The CPU back end's function table. All work is done by the time a call returns. */
 #include "core/backend.h"
 
+#include "backend_cpu/backward/job.h"
 #include "backend_cpu/host.h"
 #include "backend_cpu/isa.h"
 #include "backend_cpu/job.h"
@@ -171,19 +172,24 @@ static nf_status measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scra
     return NF_OK;
 }
 
-static nf_status run_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch)
+void nf_cpu_run_job(const nf_cpu_job *job)
 {
     static void (*const methods[])(const nf_cpu_job *) = {[NF_CPU_POINTWISE] = nf_cpu_run_pointwise,
                                                           [NF_CPU_BANDS] = nf_cpu_run_bands,
                                                           [NF_CPU_RESIDENT] = nf_cpu_run_resident,
                                                           [NF_CPU_SPLIT] = nf_cpu_run_split,
                                                           [NF_CPU_MERGE] = nf_cpu_run_merge};
+    methods[job->plan.method](job);
+}
+
+static nf_status run_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch)
+{
     nf_cpu_job job = job_on(queue);
     job.pass = pass;
     plan_pass(queue, pass, &job.plan);
     if (job.plan.scratch_bytes)
         job.scratch = address_of(scratch);
-    methods[job.plan.method](&job);
+    nf_cpu_run_job(&job);
     return NF_OK;
 }
 
@@ -192,6 +198,41 @@ static void describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text)
     nf_cpu_plan plan;
     plan_pass(queue, pass, &plan);
     nf_cpu_describe_plan(pass, &plan, text);
+    nf_text_append(text, ", %s", device_of(queue)->isa->name);
+}
+
+/* Backward passes ------------------------------------------------------------------------------ */
+
+static void plan_backward(const nf_queue *queue, const nf_backward_pass *pass,
+                          nf_cpu_backward_plan *plan)
+{
+    nf_cpu_plan_backward(pass, threads_of(queue), device_of(queue)->cache_bytes, plan);
+}
+
+static nf_status measure_backward(nf_queue *queue, const nf_backward_pass *pass,
+                                  size_t *scratch_bytes)
+{
+    nf_cpu_backward_plan plan;
+    plan_backward(queue, pass, &plan);
+    *scratch_bytes = plan.scratch_bytes;
+    return NF_OK;
+}
+
+static nf_status run_backward(nf_queue *queue, const nf_backward_pass *pass, nf_address scratch)
+{
+    nf_cpu_backward_job job = {.base = job_on(queue), .pass = pass};
+    plan_backward(queue, pass, &job.plan);
+    if (job.plan.scratch_bytes)
+        job.base.scratch = address_of(scratch);
+    nf_cpu_run_backward(&job);
+    return NF_OK;
+}
+
+static void describe_backward(nf_queue *queue, const nf_backward_pass *pass, nf_text *text)
+{
+    nf_cpu_backward_plan plan;
+    plan_backward(queue, pass, &plan);
+    nf_cpu_describe_backward(&plan, text);
     nf_text_append(text, ", %s", device_of(queue)->isa->name);
 }
 
@@ -327,6 +368,9 @@ const nf_backend_table nf_cpu_backend = {
     .measure_pass = measure_pass,
     .run_pass = run_pass,
     .describe_pass = describe_pass,
+    .measure_backward = measure_backward,
+    .run_backward = run_backward,
+    .describe_backward = describe_backward,
     .measure_product = measure_product,
     .load_product = load_product,
     .run_product = run_product,

@@ -12,7 +12,7 @@ enum {
     MIN_STREAMED_BYTES = 8 * NF_CPU_LINE
 };
 
-static const enum nf_pass_axis innermost_first[][NF_PASS_AXES] = {
+const enum nf_pass_axis nf_cpu_innermost_first[][NF_PASS_AXES] = {
     [NF_GEOMETRY_ROWS] = {NF_R1, NF_R0, NF_K2, NF_K1, NF_K0},
     [NF_GEOMETRY_COLUMNS] = {NF_R1, NF_K2, NF_R0, NF_K1, NF_K0},
 };
@@ -43,7 +43,7 @@ void nf_cpu_walk_open(nf_cpu_walk *walk, const nf_view *view, const nf_cpu_box *
     int64_t offset = view->offset;
     start_walk(walk, view->data, view->dtype);
     for (int i = 0; i < NF_PASS_AXES; i++) {
-        const enum nf_pass_axis axis = innermost_first[box->geometry][i];
+        const enum nf_pass_axis axis = nf_cpu_innermost_first[box->geometry][i];
         const int64_t stride = view->stride[axis] * element_bytes(view->dtype);
         offset += box->start[axis] * stride;
         if (box->size[axis] > 1)
@@ -60,7 +60,7 @@ static void open_array(nf_cpu_walk *walk, float *array, enum nf_cpu_array kind,
     int64_t stride = sizeof(float);
     start_walk(walk, (char *)array, NF_F32);
     for (int i = 0; i < NF_PASS_AXES; i++) {
-        const enum nf_pass_axis axis = innermost_first[box->geometry][i];
+        const enum nf_pass_axis axis = nf_cpu_innermost_first[box->geometry][i];
         const bool repeats = kind == NF_CPU_PER_GROUP && axis >= NF_R0;
         if (box->size[axis] > 1)
             add_axis(walk, box->size[axis], repeats ? 0 : stride);

@@ -21,6 +21,9 @@ typedef struct nf_cpu_box {
     int64_t start[NF_PASS_AXES], size[NF_PASS_AXES];
 } nf_cpu_box;
 
+/* That order, by geometry. */
+extern const enum nf_pass_axis nf_cpu_innermost_first[][NF_PASS_AXES];
+
 /* Starts a walk at the box's first value, with every axis merged that can be. */
 void nf_cpu_walk_open(nf_cpu_walk *walk, const nf_view *view, const nf_cpu_box *box);
 

@@ -3,6 +3,7 @@
 #ifndef NF_CPU_JOB_H
 #define NF_CPU_JOB_H
 
+#include "backend_cpu/backward/workspace.h"
 #include "backend_cpu/chain.h"
 #include "backend_cpu/plan.h"
 #include "backend_cpu/threads.h"
@@ -15,6 +16,7 @@ struct nf_cpu_workspace {
     _Alignas(NF_CPU_LINE) float held[NF_CPU_HELD_VALUES + NF_CPU_SLACK];
     float coefficients[3][NF_CPU_TABLE_LENGTH];
     double summaries[4][3][NF_CPU_TABLE_LENGTH];
+    nf_cpu_backward_workspace backward;
 };
 
 static inline nf_cpu_summaries nf_cpu_summary_table(nf_cpu_workspace *workspace, int which)
@@ -43,12 +45,17 @@ struct nf_cpu_job {
     void *scratch;
 };
 
-/* The methods. */
+/* Runs the plan's method, which is one of those after it. */
+void nf_cpu_run_job(const nf_cpu_job *job);
 void nf_cpu_run_pointwise(const nf_cpu_job *job);
 void nf_cpu_run_bands(const nf_cpu_job *job);
 void nf_cpu_run_resident(const nf_cpu_job *job);
 void nf_cpu_run_split(const nf_cpu_job *job);
 void nf_cpu_run_merge(const nf_cpu_job *job);
+
+/* Summarizes one long row or one strip of columns, into a table of the workspace. */
+nf_cpu_summaries nf_cpu_summarize_box(const nf_cpu_job *job, nf_cpu_workspace *workspace,
+                                      const nf_cpu_box *box);
 
 /* Chains --------------------------------------------------------------------------------------- */
 
@@ -59,6 +66,11 @@ static inline bool nf_cpu_normalizes(const nf_pass *pass)
 {
     return pass->y.data && !NF_STAT_REDUCES(pass->statistic);
 }
+
+bool nf_cpu_same_start(const nf_view *a, const nf_view *b);
+
+/* Work in place has just read the lines it writes, so there is no read for streaming to save. */
+bool nf_cpu_is_read_too(const nf_pass *pass, const nf_view *output);
 
 /* Opens `before`, from x to `held`. Unless it `writes`, its stores only round. */
 void nf_cpu_open_before(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
@@ -80,6 +92,8 @@ void nf_cpu_prefetch_along(const nf_cpu_job *job, nf_cpu_chain *chain, enum nf_p
 void nf_cpu_prefetch_onward(const nf_cpu_job *job, nf_cpu_chain *chain);
 
 /* Records -------------------------------------------------------------------------------------- */
+
+void nf_cpu_read_record(const char *from, const nf_cpu_summaries *summaries, int64_t i);
 
 /* Turns the summaries of `groups` groups, from number `first` on, into coefficients. It reads
  * them from the records if those are given, and else writes records and running statistics. */

@@ -84,7 +84,8 @@ typedef struct nf_cpu_coefficients {
     float *shift, *scale, *offset;
 } nf_cpu_coefficients;
 
-typedef struct nf_cpu_product_kernels nf_cpu_product_kernels; /* in products/kernels.h */
+typedef struct nf_cpu_product_kernels nf_cpu_product_kernels;   /* in products/kernels.h */
+typedef struct nf_cpu_backward_kernels nf_cpu_backward_kernels; /* in backward/kernels.h */
 
 typedef struct nf_cpu_kernels {
     /* Runs a program on elements `begin` to `end` of its operands. With `stream`, the range must
@@ -108,6 +109,7 @@ typedef struct nf_cpu_kernels {
                    int64_t groups, const nf_cpu_coefficients *coefficients);
 
     const nf_cpu_product_kernels *products;
+    const nf_cpu_backward_kernels *backward;
 } nf_cpu_kernels;
 
 /* Each exists only in builds for its architecture. */

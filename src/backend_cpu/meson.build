@@ -11,6 +11,8 @@ elif host_machine.cpu_family() == 'aarch64' and host_machine.endian() == 'little
 endif
 
 cpu_kernel_sources = files(
+  'backward/execute.c',
+  'backward/sums.c',
   'kernels/execute.c',
   'kernels/move.c',
   'kernels/statistics.c',
@@ -44,6 +46,12 @@ endforeach
 
 library_sources += files(
   'backend.c',
+  'backward/groups.c',
+  'backward/partials.c',
+  'backward/plan.c',
+  'backward/programs.c',
+  'backward/run.c',
+  'backward/tiles.c',
   'bands.c',
   'chain.c',
   'host.c',

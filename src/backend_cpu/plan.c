@@ -3,8 +3,7 @@
 #include "backend_cpu/scalar.h"
 
 enum {
-    VALUES_PER_THREAD = 16384,  /* a few microseconds, which is what waking a thread costs */
-    CORE_CACHE_BYTES = 2 << 20, /* up to a large L2, prefetching costs more than it saves */
+    VALUES_PER_THREAD = 16384, /* a few microseconds, which is what waking a thread costs */
 
     BAND_VALUES = 6144,    /* in f32, half of L1 or a little more */
     LONGEST_BAND = 32768,  /* a held row of f32 and its weights still fit in L2 */
@@ -141,7 +140,7 @@ void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_
     const double bytes = input_bytes(pass, NF_K0) + view_bytes(pass, &pass->y, NF_K0);
     *plan = (nf_cpu_plan){.geometry = geometry_of(pass), .fold = 1};
     plan->threads = nf_cpu_useful_threads(threads, nf_pass_groups(pass) * length);
-    plan->prefetches = bytes > (double)CORE_CACHE_BYTES * plan->threads;
+    plan->prefetches = bytes > (double)NF_CPU_CORE_CACHE_BYTES * plan->threads;
     plan->streams = bytes > (double)cache_bytes;
 
     if (pass->statistic == NF_STAT_NONE)

@@ -9,6 +9,9 @@
 /* Floats that a thread can hold between a statistic and its use: one full panel of columns. */
 enum { NF_CPU_HELD_VALUES = NF_CPU_COLUMN_LENGTH * NF_CPU_PANEL_GROUPS };
 
+/* Up to a large L2, prefetching costs more than it saves. */
+enum { NF_CPU_CORE_CACHE_BYTES = 2 << 20 };
+
 enum nf_cpu_method {
     NF_CPU_POINTWISE,
     NF_CPU_BANDS,    /* short rows, a few at a time, held in cache with their steps applied */

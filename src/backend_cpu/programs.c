@@ -10,24 +10,23 @@ nf_cpu_box nf_cpu_whole_box(const nf_cpu_job *job)
     return box;
 }
 
-static bool same_start(const nf_view *a, const nf_view *b)
+bool nf_cpu_same_start(const nf_view *a, const nf_view *b)
 {
     return (const char *)a->data + a->offset == (const char *)b->data + b->offset;
 }
 
-/* Work in place has just read the lines it writes, so there is no read for streaming to save. */
-static bool is_read_too(const nf_pass *pass, const nf_view *output)
+bool nf_cpu_is_read_too(const nf_pass *pass, const nf_view *output)
 {
     for (int i = 0; i < pass->operand_count; i++) {
-        if (&pass->operands[i] != output && same_start(&pass->operands[i], output))
+        if (&pass->operands[i] != output && nf_cpu_same_start(&pass->operands[i], output))
             return true;
     }
-    return same_start(&pass->x, output);
+    return nf_cpu_same_start(&pass->x, output);
 }
 
 static void add_store(const nf_cpu_job *job, nf_cpu_chain *chain, const nf_view *output)
 {
-    const bool streams = job->plan.streams && !is_read_too(job->pass, output);
+    const bool streams = job->plan.streams && !nf_cpu_is_read_too(job->pass, output);
     nf_cpu_chain_add(chain, streams ? NF_CPU_OP_STREAM : NF_OP_STORE, output, 0, 0);
 }
 

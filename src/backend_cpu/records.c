@@ -13,7 +13,7 @@ static char *group_address(const nf_pass *pass, const nf_view *view, int64_t gro
     return (char *)view->data + (view->offset + elements * element_bytes(view->dtype));
 }
 
-static void read_record(const char *from, const nf_cpu_summaries *summaries, int64_t i)
+void nf_cpu_read_record(const char *from, const nf_cpu_summaries *summaries, int64_t i)
 {
     nf_stats record;
     memcpy(&record, from, sizeof record);
@@ -57,7 +57,7 @@ void nf_cpu_conclude(const nf_cpu_job *job, const nf_cpu_summaries *summaries, i
     const nf_pass *pass = job->pass;
     if (pass->records_given) {
         for (int64_t i = 0; i < groups; i++)
-            read_record(group_address(pass, &pass->records, first + i), summaries, i);
+            nf_cpu_read_record(group_address(pass, &pass->records, first + i), summaries, i);
     } else if (pass->records.data || pass->running_mean.data || pass->running_var.data) {
         publish(pass, summaries, first, groups);
     }
@@ -76,7 +76,7 @@ static void merge_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int6
         const char *parts = group_address(pass, &pass->x, group);
         *whole.count = *whole.center = *whole.total = 0;
         for (int64_t i = 0; i < pass->size[NF_R0]; i++) {
-            read_record(parts + i * pitch, &part, 0);
+            nf_cpu_read_record(parts + i * pitch, &part, 0);
             if (*part.count != 0)
                 job->kernels->merge(NF_STAT_MOMENTS, &whole, &part, 1, 1);
         }

@@ -169,6 +169,17 @@ static void summarize_unit(const nf_cpu_job *job, nf_cpu_workspace *workspace, c
     }
 }
 
+nf_cpu_summaries nf_cpu_summarize_box(const nf_cpu_job *job, nf_cpu_workspace *workspace,
+                                      const nf_cpu_box *box)
+{
+    const nf_cpu_summaries whole = nf_cpu_summary_table(workspace, OF_UNIT);
+    unit u = {.box = *box, .groups = box->size[NF_K2], .width = 1};
+    if (job->plan.geometry == NF_GEOMETRY_COLUMNS)
+        u.width = u.groups * box->size[NF_R1];
+    summarize_unit(job, workspace, &u, &whole);
+    return whole;
+}
+
 static void run_units(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_t begin,
                       int64_t end)
 {

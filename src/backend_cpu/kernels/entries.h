@@ -23,6 +23,7 @@ void KERNEL(finish)(enum nf_statistic statistic, float eps, const nf_cpu_summari
                     int64_t groups, const nf_cpu_coefficients *coefficients);
 
 extern const nf_cpu_product_kernels KERNEL(product_kernels);
+extern const nf_cpu_backward_kernels KERNEL(backward_kernels);
 
 /* What a sweep makes of a group's values v, given its center c. */
 typedef enum sweep_kind {

@@ -127,14 +127,20 @@ UNARY(tanh)
     return e / (e + 2.0F);
 }
 
-UNARY(gelu)
+/* The standard normal distribution's share below v. */
+NF_INLINE vec vec_normal_share(vec v)
 {
     /* log2 of the normal distribution's tail beyond abs(v): a minimax fit that uses 42% of GELU's
      * allowance, and keeps falling outside the fitted range. */
     static const float log_tail[] = {-0.0004789829F, 0.00714555054F, -0.0520515881F,
                                      -0.459646683F,  -1.15100092F,   -1};
     const vec tail = vec_power(vec_max(vec_splat(-126), polynomial(vec_abs(v), log_tail, 6)), 1);
-    return v * vec_if_less(v, vec_splat(0), tail, 1.0F - tail);
+    return vec_if_less(v, vec_splat(0), tail, 1.0F - tail);
+}
+
+UNARY(gelu)
+{
+    return v * vec_normal_share(v);
 }
 
 UNARY(gelu_tanh)

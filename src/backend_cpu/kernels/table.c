@@ -10,4 +10,5 @@ const nf_cpu_kernels KERNEL(kernels) = {
     .merge = KERNEL(merge),
     .finish = KERNEL(finish),
     .products = &KERNEL(product_kernels),
+    .backward = &KERNEL(backward_kernels),
 };

@@ -1,0 +1,65 @@
+/* The backward kernels, which are compiled once per instruction set. */
+#ifndef NF_CPU_BACKWARD_KERNELS_H
+#define NF_CPU_BACKWARD_KERNELS_H
+
+#include "backend_cpu/kernels.h"
+#include "core/backward_pass.h"
+
+enum {
+    NF_CPU_TAPE_LENGTH = 128, /* the longest block of any instruction set */
+    NF_CPU_MAX_SUMS = NF_PASS_MAX_OPERANDS + 2,
+    /* A step takes up to two instructions on the way out and six on the way back. */
+    NF_CPU_MAX_ORDERS = 8 * NF_BACKWARD_MAX_STEPS + 16
+};
+
+/* Where an instruction finds a tile's values. */
+typedef struct nf_cpu_port {
+    char *data;
+    int kind;      /* an nf_dtype, or NF_CPU_SCALAR */
+    int advance;   /* bytes from value to value; 0 in a tape, which holds only the current block */
+    float value;   /* a scalar that is read; one that is summed into is at `data` */
+    bool streams;  /* whole blocks may be stored past the cache */
+    int64_t ahead; /* bytes from each value to one worth prefetching */
+} nf_cpu_port;
+
+/* Instructions work on r, a block of values in registers: first the value on its way out, and then
+ * the gradient on its way back. Those of core/ops.h and kernels.h keep their meaning. Only LOAD,
+ * ADD, MUL and STORE take a `t` of 16-bit elements, and `v` is always an f32 array. */
+enum {
+    NF_CPU_OP_KEEP = NF_CPU_OP_STREAM + 1, /* t = r, for a tape */
+    NF_CPU_OP_SUM,                         /* t += r */
+    NF_CPU_OP_SUM_PRODUCT,                 /* t += r * v */
+    NF_CPU_OP_SUB_PRODUCT,                 /* r -= t * v */
+    NF_CPU_OP_SIGN,
+    /* Added to an operation whose input was v, these make r its input's or operand's gradient. */
+    NF_CPU_OP_BACK,
+    NF_CPU_OP_BACK_TO_OPERAND = NF_CPU_OP_BACK + NF_OP_COUNT,
+    NF_CPU_OP_END = NF_CPU_OP_BACK_TO_OPERAND + NF_OP_COUNT
+};
+
+typedef struct nf_cpu_order {
+    int op;
+    int total; /* a sum into a scalar: its place in `totals` */
+    float a, b;
+    const nf_cpu_port *t, *v; /* NORMALIZE has three ports from `t` on */
+} nf_cpu_order;
+
+typedef struct nf_cpu_backward_program {
+    int length, total_count, prefetch_count;
+    nf_cpu_order orders[NF_CPU_MAX_ORDERS]; /* the last is END */
+    const nf_cpu_port *totals[NF_CPU_MAX_SUMS];
+    const nf_cpu_port *prefetches[NF_PASS_MAX_OPERANDS + 2];
+} nf_cpu_backward_program;
+
+struct nf_cpu_backward_kernels {
+    /* Runs a program on a tile. The order of additions depends on `count` alone. */
+    void (*execute)(const nf_cpu_backward_program *program, int count);
+
+    /* Adds a tile of terms to the dense sums that the walk visits, and zeroes the terms. */
+    void (*fold)(const nf_cpu_walk *sums, float *terms);
+
+    /* Adds `parts` arrays of `count` floats, `pitch` floats apart, to `totals` in order. */
+    void (*add_up)(double *totals, const float *first, int64_t parts, int64_t pitch, int64_t count);
+};
+
+#endif
