@@ -20,11 +20,11 @@ NF_INLINE vec sigmoid_slope(vec v)
     return e / (sum * sum);
 }
 
-/* The slope of v * sigmoid(u), where `stretch` is v times the slope of u. */
-NF_INLINE vec gated_slope(vec u, vec stretch)
+/* The slope of v * sigmoid(u), given the slope of u. */
+NF_INLINE vec gated_slope(vec v, vec u, vec slope)
 {
     const vec gate = op_sigmoid(u, (scalars){0});
-    return gate * vec_fma(stretch, 1.0F - gate, vec_splat(1));
+    return vec_fma(v * gate, (1.0F - gate) * slope, gate);
 }
 
 /* Unary operations ----------------------------------------------------------------------------- */
@@ -67,14 +67,14 @@ BACK(gelu)
 BACK(gelu_tanh)
 {
     const float c = 1.59576912F; /* as in the formula, whose sigmoid is of 2u */
-    const vec square = v * v;
-    return g * gated_slope(v * vec_fma(square, vec_splat(c * 0.044715F), vec_splat(c)),
-                           v * vec_fma(square, vec_splat(c * 0.134145F), vec_splat(c)));
+    const vec square = vec_min(vec_splat(256), v * v); /* beyond this the gate is 0 or 1 */
+    return g * gated_slope(v, v * vec_fma(square, vec_splat(c * 0.044715F), vec_splat(c)),
+                           vec_fma(square, vec_splat(c * 0.134145F), vec_splat(c)));
 }
 
 BACK(silu)
 {
-    return g * gated_slope(v, v);
+    return g * gated_slope(v, v, vec_splat(1));
 }
 
 BACK(mish)
