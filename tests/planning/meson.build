@@ -1,6 +1,7 @@
 planning = executable(
   'planning-test',
   'aliasing.c',
+  'backward.c',
   'geometry.c',
   'recorder.c',
   'resources.c',

@@ -107,6 +107,46 @@ static void describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text)
     nf_text_append(text, "recorded");
 }
 
+static unsigned unreducible(nf_queue *queue, const nf_backward_pass *pass)
+{
+    (void)queue, (void)pass;
+    return recorder.unreducible;
+}
+
+static nf_status measure_backward(nf_queue *queue, const nf_backward_pass *pass,
+                                  size_t *scratch_bytes)
+{
+    return measure_pass(queue, &pass->forward, scratch_bytes);
+}
+
+static nf_status load_backward(nf_queue *queue, const nf_backward_pass *pass)
+{
+    return load_pass(queue, &pass->forward);
+}
+
+static nf_status run_backward(nf_queue *queue, const nf_backward_pass *pass, nf_address scratch)
+{
+    const nf_pass *forward = &pass->forward;
+    int gradients = 0;
+    for (int i = 0; i < forward->operand_count; i++) {
+        const nf_view *view = &pass->gradients[i].view;
+        gradients += view->data != NULL;
+        if (view->data && recorder.unreducible >> i & 1)
+            assert_int_equal(nf_summed_axes(forward, view), 0);
+    }
+    assert_true(gradients > 0 || pass->dx.view.data || pass->sums.data);
+    assert_true(!pass->dx.view.data || nf_summed_axes(forward, &pass->dx.view) == 0);
+    assert_in_range(forward->operand_count + gradients, 0, NF_BACKWARD_MAX_TENSORS);
+    assert_in_range(forward->step_count, 0, NF_BACKWARD_MAX_STEPS);
+    assert_in_range(forward->statistic, NF_STAT_NONE, NF_STAT_LOG_SOFTMAX);
+    assert_int_equal(forward->records_given, forward->records.data != NULL);
+    assert_null(forward->running_mean.data);
+
+    recorder.backward = *pass;
+    recorder.backward_runs++;
+    return run_pass(queue, forward, scratch);
+}
+
 static const nf_backend_table table = {
     .backend = NF_BACKEND_OPENCL,
     .memory = NF_MEMORY_OPENCL,
@@ -121,6 +161,10 @@ static const nf_backend_table table = {
     .load_pass = load_pass,
     .run_pass = run_pass,
     .describe_pass = describe_pass,
+    .unreducible = unreducible,
+    .measure_backward = measure_backward,
+    .load_backward = load_backward,
+    .run_backward = run_backward,
 };
 
 int start_recorder(void **state)
@@ -174,5 +218,5 @@ int draw(int limit)
 
 int main(void)
 {
-    return test_geometry() + test_aliasing() + test_resources() != 0;
+    return test_geometry() + test_aliasing() + test_resources() + test_backward() != 0;
 }

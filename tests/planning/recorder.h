@@ -23,11 +23,13 @@ typedef struct recording {
     /* How the back end behaves. */
     size_t scratch_per_pass;
     bool capturing;
+    unsigned unreducible;
     int failing_load; /* counted from 1; 0 for none */
 
     /* What it saw. `passes` holds the first of the latest call's. */
     nf_pass passes[MAX_RECORDED];
-    int runs, loads, live_blocks, closed;
+    nf_backward_pass backward; /* the latest */
+    int runs, backward_runs, loads, live_blocks, closed;
 } recording;
 
 extern recording recorder;
@@ -47,6 +49,7 @@ int draw(int limit);
 
 /* Each runs one file's tests and returns how many failed. */
 int test_aliasing(void);
+int test_backward(void);
 int test_geometry(void);
 int test_resources(void);
 
