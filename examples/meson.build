@@ -7,6 +7,7 @@ examples = {
   'image_norms': [],
   'pooled_convolution': [],
   'linear_blocks': [],
+  'backward': [],
 }
 
 # The static runtime lets the program start, and skip, on a machine without a driver.
@@ -49,3 +50,34 @@ foreach name, needs : examples
   example = executable(name, name + '.c', dependencies: [normfuse_dep, m_dep, needs])
   test(name, example, suite: 'examples', timeout: 120)
 endforeach
+
+mpiexec = find_program('mpiexec', required: false)
+if mpiexec.found() and not meson.is_cross_build()
+  mpi = dependency('mpi', language: 'c', required: false, include_type: 'system')
+  if mpi.found()
+    example = executable('mpi_batch_norm', 'mpi_batch_norm.c', dependencies: [normfuse_dep, m_dep, mpi])
+    mpi_environment = {
+      # Open MPI: as any user, with more processes than cores, and on the loopback interface alone.
+      'OMPI_ALLOW_RUN_AS_ROOT': '1',
+      'OMPI_ALLOW_RUN_AS_ROOT_CONFIRM': '1',
+      'OMPI_MCA_rmaps_base_oversubscribe': '1',
+      'PRTE_MCA_rmaps_default_mapping_policy': ':oversubscribe',
+      'OMPI_MCA_pml': 'ob1',
+      'OMPI_MCA_btl': 'self,tcp',
+      'OMPI_MCA_btl_tcp_if_include': '127.0.0.1/8',
+      'OMPI_MCA_oob_tcp_if_include': '127.0.0.1/8',
+      # It leaks from plug-ins that are unloaded by then, which no suppression can name.
+      'ASAN_OPTIONS': 'detect_leaks=0',
+    }
+    foreach processes : ['2', '3']
+      test(
+        'mpi_batch_norm-' + processes,
+        mpiexec,
+        args: ['-n', processes, example],
+        env: mpi_environment,
+        suite: 'examples',
+        timeout: 120,
+      )
+    endforeach
+  endif
+endif
