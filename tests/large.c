@@ -40,6 +40,7 @@ static const struct large_case {
     {2, 1 << 15, 0, {"batch_norm_channels_last", .x = {BLOCKS(64, 1, 65), CHANNELS_LAST},
                      CHAIN(OP(BATCH_NORM_TRAINING, EPS, AFFINE))}},
     {2, 1 << 15, 0, {"group_norm_channels_last", .x = {BLOCKS(64, 1, 65), CHANNELS_LAST}, CHAIN(GROUP_NORM(16))}},
+    {0, 1 << 15, 0, {"group_norm_of_many_samples", .x = {SHAPE(1, 64, 1040), CHANNELS_LAST}, CHAIN(GROUP_NORM(16))}},
 };
 /* clang-format on */
 
@@ -202,7 +203,8 @@ void add_large_tests(void)
     for (size_t i = 0; i < COUNT(large_cases); i++) {
         const test_case *c = &large_cases[i].c;
         add_row_test(NULL, c->name, check_large, &large_cases[i], LARGE);
-        if (spec_is_present(&c->steps[0].operand))
+        /* A broadcast axis within the groups would make backward copy x. */
+        if (large_cases[i].axis == 0)
             add_row_test("backward", c->name, check_large_backward, &large_cases[i], LARGE);
     }
     for (size_t i = 0; i < COUNT(far_products); i++)
