@@ -104,6 +104,26 @@ static nf_status recognize_mesa(nf_opencl_device *device)
     return NF_OK;
 }
 
+/* Subgroups are for GPUs, as CPU drivers only emulate them. NVIDIA's have the PTX primitives. */
+static nf_status choose_language(nf_opencl_device *device)
+{
+    const nf_device_info *info = &device->gpu.base.info;
+    const char *setting = getenv("NORMFUSE_OPENCL_SUBGROUPS");
+    bool wanted = info->is_gpu && !device->is_nvidia, present = false;
+    if (setting && setting[0])
+        wanted = strcmp(setting, "0") != 0;
+    /* The extension exists from OpenCL C 2.0, which a 3.0 device need not have. */
+    const char major = info->features[sizeof "OpenCL"];
+    if (wanted && major >= '2')
+        NF_TRY(nf_opencl_has_extension(device->id, "cl_khr_subgroups", &present));
+    device->language = !present       ? "-cl-std=CL1.2"
+                       : major == '2' ? "-cl-std=CL2.0 -DNF_SUBGROUPS"
+                                      : "-cl-std=CL3.0 -DNF_SUBGROUPS";
+    if (present)
+        nf_log("the OpenCL kernels reduce in subgroups");
+    return NF_OK;
+}
+
 static nf_status start_device(nf_opencl_device *device, const nf_device_request *request)
 {
     enum { NVIDIA_VENDOR = 0x10de, NVIDIA_WARP = 32 };
@@ -123,6 +143,7 @@ static nf_status start_device(nf_opencl_device *device, const nf_device_request 
         device->gpu.warp = NVIDIA_WARP;
     }
     device->blas = request->blas;
+    NF_TRY(choose_language(device));
 
     /* The smallest kernel shows whether the driver's compiler works. */
     nf_u32 max_threads = 0;

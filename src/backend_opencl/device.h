@@ -14,6 +14,8 @@ typedef struct nf_opencl_device {
     cl_context context;
     bool is_nvidia;
     bool is_rusticl, is_llvmpipe; /* Mesa's compiler, and its CPU device */
+    const char
+        *language; /* the build options that say which OpenCL C, and whether with subgroups */
     nf_blas blas;
     unsigned ptx; /* NF_PTX of gpu_common/kernels/ptx.h */
 

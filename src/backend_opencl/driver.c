@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { MAX_PLATFORMS = 16, MAX_DEVICES = 64, MAX_TEXT = 1024 };
@@ -39,6 +40,25 @@ void nf_opencl_text(cl_device_id device, cl_device_info which, char *text, size_
     const size_t length = strnlen(whole, capacity - 1);
     memcpy(text, whole, length);
     text[length] = '\0';
+}
+
+nf_status nf_opencl_has_extension(cl_device_id device, const char *name, bool *present)
+{
+    size_t size = 0;
+    NF_TRY(nf_opencl_check(nf_opencl.clGetDeviceInfo(device, CL_DEVICE_EXTENSIONS, 0, NULL, &size),
+                           "listing the device's extensions"));
+    char *names = calloc(size + 1, 1);
+    if (names == NULL)
+        return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for the device's extensions");
+    const nf_status status = nf_opencl_property(device, CL_DEVICE_EXTENSIONS, size, names);
+    *present = false;
+    for (const char *at = names; *at; at += strspn(at, " ")) {
+        const size_t length = strcspn(at, " ");
+        *present = *present || (length == strlen(name) && memcmp(at, name, length) == 0);
+        at += length;
+    }
+    free(names);
+    return status;
 }
 
 /* Adds the device if it is usable, and of the kind that is wanted. */

@@ -64,4 +64,6 @@ nf_status nf_opencl_property(cl_device_id device, cl_device_info which, size_t s
 /* A text property, cut to fit; empty if it can't be read. */
 void nf_opencl_text(cl_device_id device, cl_device_info which, char *text, size_t capacity);
 
+nf_status nf_opencl_has_extension(cl_device_id device, const char *name, bool *present);
+
 #endif

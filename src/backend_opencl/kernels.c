@@ -25,11 +25,12 @@ static nf_status build_options(const nf_opencl_device *device, nf_kernel id, cha
     const bool capped = device->is_nvidia && kernel->body == NF_BODY_big_tiles;
     (void)snprintf(
         options, capacity,
-        "-cl-std=CL1.2 -w -DNF_NAME=%s -DNF_BODY=%s -DNF_VEC=%d -DNF_MODE=%u -DNF_STATISTIC=%u "
+        "%s -w -DNF_NAME=%s -DNF_BODY=%s -DNF_VEC=%d -DNF_MODE=%u -DNF_STATISTIC=%u "
         "-DNF_BEFORE=%lluUL -DNF_AFTER=%lluUL -DNF_PTX=%u -DNF_COMPACT=%d -DNF_LAUNCH=%s%s%s%s",
-        kernel->symbol, kernel->body_name, kernel->vector, kernel->mode, kernel->statistic,
-        (unsigned long long)kernel->before, (unsigned long long)kernel->after, device->ptx,
-        !(type & CL_DEVICE_TYPE_GPU), nf_is_product_kernel(id) ? "nf_product_launch" : "nf_launch",
+        device->language, kernel->symbol, kernel->body_name, kernel->vector, kernel->mode,
+        kernel->statistic, (unsigned long long)kernel->before, (unsigned long long)kernel->after,
+        device->ptx, !(type & CL_DEVICE_TYPE_GPU),
+        nf_is_product_kernel(id) ? "nf_product_launch" : "nf_launch",
         device->is_rusticl ? " -DNF_RUSTICL" : "", device->is_llvmpipe ? " -DNF_COPY_LAUNCH" : "",
         capped ? " -cl-nv-maxrregcount=128" : "");
     return NF_OK;

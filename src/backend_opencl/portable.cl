@@ -68,6 +68,38 @@ NF_FN float combine_run(int how, __local const float *run, nf_u32 count)
     return total;
 }
 
+#ifdef NF_SUBGROUPS
+/* A subgroup's own maximum may drop a NaN. */
+NF_FN float subgroup_combine(int how, float v)
+{
+    if (how == NF_REDUCE_SUM)
+        return sub_group_reduce_add(v);
+    const float maximum = sub_group_reduce_max(v);
+    return sub_group_any(isnan(v)) ? NAN : maximum;
+}
+
+/* In a team of whole subgroups, one value of each goes through shared memory. A narrower team's all
+ * do. Either way there is one barrier. */
+NF_FN void reduce_by_subgroups(const nf_team *team, int how, __local float *own, int count,
+                               float *values)
+{
+    const nf_u32 size = block_size(), subgroup = get_max_sub_group_size();
+    const bool whole = how != NF_REDUCE_FIRST && team->width % subgroup == 0;
+    const nf_u32 shift = whole ? popcount(subgroup - 1) : 0;
+    NF_UNROLL
+    for (int i = 0; i < count; i++) {
+        const float combined = whole || NF_COMPACT ? subgroup_combine(how, values[i]) : 0.0f;
+        if (!whole || get_sub_group_local_id() == 0)
+            own[i * size + (team->lane >> shift)] = whole ? combined : values[i];
+    }
+    block_barrier();
+    NF_UNROLL
+    for (int i = 0; i < count; i++)
+        values[i] =
+            combine_run(how, own + i * size, how == NF_REDUCE_FIRST ? 1 : team->width >> shift);
+}
+#endif
+
 /* A wider team first folds onto this many values, and then every thread reads those. */
 enum { NF_FOLDED = 16 };
 
@@ -77,6 +109,12 @@ NF_FN void team_reduce(const nf_team *team, int how, int slot, int count, float 
 {
     const nf_u32 size = block_size(), lane = team->lane;
     __local float *own = team->shared + slot * size + (thread_index() - lane);
+#ifdef NF_SUBGROUPS
+    if (count <= 2) {
+        reduce_by_subgroups(team, how, own, count, values);
+        return;
+    }
+#endif
     NF_UNROLL
     for (int i = 0; i < count; i++)
         own[i * size + lane] = values[i];

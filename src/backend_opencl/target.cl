@@ -1,4 +1,9 @@
-/* What the shared kernels need from OpenCL C 1.2, without any extension. */
+/* What the shared kernels need from OpenCL C 1.2, without any extension. The host sets
+ * NF_SUBGROUPS, and a later language, where it wants cl_khr_subgroups used. */
+
+#ifdef NF_SUBGROUPS
+#pragma OPENCL EXTENSION cl_khr_subgroups : enable
+#endif
 
 #pragma OPENCL FP_CONTRACT OFF
 
@@ -38,7 +43,12 @@ NF_FN __global char *buffer_at(const nf_buffers *buffers, int index, nf_i64 offs
 
 NF_FN nf_u32 thread_index(void)
 {
+#ifdef NF_SUBGROUPS
+    /* Which items form a subgroup is the driver's choice, and teams need them adjacent. */
+    return get_sub_group_id() * get_max_sub_group_size() + get_sub_group_local_id();
+#else
     return get_local_id(0);
+#endif
 }
 
 NF_FN nf_u32 block_index(void)

@@ -1,4 +1,4 @@
-/* Several devices, the caller's CUDA context and buffers, and the caller's locale. */
+/* Several devices, their features, and the caller's CUDA context, buffers and locale. */
 #include "machines/calls.h"
 #include "machines/gpus.h"
 
@@ -135,6 +135,40 @@ MACHINE_TEST(a_write_only_opencl_buffer_serves_only_as_y)
 }
 #endif
 
+MACHINE_TEST(subgroups_are_used_on_gpus_that_have_them)
+{
+    static const char with[] = "cl_khr_fp64  cl_khr_subgroups ", without[] = "cl_khr_subgroups_x";
+    static const struct {
+        const char *version, *extensions, *setting;
+        unsigned nvidia_major;
+        bool is_cpu, uses_them;
+    } rows[] = {
+        {"OpenCL 3.0 ", with, "", .uses_them = true},
+        {"OpenCL 2.1 ", with, "", .uses_them = true},
+        {"OpenCL 1.2 ", with, "1", .uses_them = false},
+        {"OpenCL 3.0 ", without, "1", .uses_them = false},
+        {"OpenCL 3.0 ", with, "0", .uses_them = false},
+        {"OpenCL 3.0 ", with, "", .nvidia_major = 7},
+        {"OpenCL 3.0 ", with, "", .is_cpu = true},
+        {"OpenCL 3.0 ", with, "1", .is_cpu = true, .uses_them = true},
+    };
+    opencl_gpu *gpu = add_opencl_gpu(NULL);
+    for (size_t i = 0; i < COUNT(rows); i++) {
+        gpu->version = rows[i].version;
+        gpu->extensions = rows[i].extensions;
+        gpu->nvidia_major = rows[i].nvidia_major;
+        gpu->is_cpu = rows[i].is_cpu;
+        setenv("NORMFUSE_OPENCL_SUBGROUPS", rows[i].setting, 1);
+        nf_context *context = open_context("opencl");
+        call_site site = open_site(context, "opencl", &routes[0]);
+        assert_ok(trial_prepare(site.t));
+        if (machine.built_with_subgroups != rows[i].uses_them)
+            report_failure("row %zu has it wrong", i);
+        close_site(&site);
+        nf_context_destroy(context);
+    }
+}
+
 static void expect_the_callers_locale(void)
 {
     assert_string_equal(localeconv()->decimal_point, ",");
@@ -163,5 +197,6 @@ void add_devices_tests(void)
 #ifdef NF_HAVE_OPENCL
     ADD_MACHINE_TEST(a_write_only_opencl_buffer_serves_only_as_y);
 #endif
+    ADD_MACHINE_TEST(subgroups_are_used_on_gpus_that_have_them);
     ADD_MACHINE_TEST(a_decimal_comma_does_not_reach_the_opencl_compiler);
 }

@@ -26,7 +26,7 @@ static void build_machine(const setup *s)
     if (strcmp(s->backend, "cuda") == 0)
         add_cuda_gpu(NULL);
     if (strcmp(s->backend, "opencl") == 0)
-        add_opencl_gpu(NULL);
+        add_opencl_gpu(NULL)->version = "OpenCL 3.0 "; /* whose extensions are asked for */
     machine.has_cublaslt = fake_cublaslt != NULL;
     machine.fault = s->fault;
 }

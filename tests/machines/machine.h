@@ -58,7 +58,7 @@ extern struct machine {
 
     long launches;
     int last_launch_device;
-    size_t last_launch_threads;
+    bool built_with_subgroups;                                /* the latest OpenCL program */
     void (*check_argument)(const char *kernel, size_t bytes); /* as compiled for CUDA */
 } machine;
 

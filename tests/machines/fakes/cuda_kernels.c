@@ -102,7 +102,6 @@ static bool expect_shape(const CUlaunchConfig *c, CUfunction function)
 {
     const char *name = function->limits.name;
     const uint64_t threads = (uint64_t)c->blockDimX * c->blockDimY * c->blockDimZ;
-    machine.last_launch_threads = threads;
     return RULE(c->gridDimX - 1 < INT32_MAX && c->gridDimY - 1 < MAX_GRID_YZ &&
                     c->gridDimZ - 1 < MAX_GRID_YZ,
                 "%s has a grid of %u by %u by %u", name, c->gridDimX, c->gridDimY, c->gridDimZ) &&

@@ -43,6 +43,12 @@ cl_int clBuildProgram(cl_program program, cl_uint count, const cl_device_id *dev
     require(count == 1 && devices[0] == (cl_device_id)gpu && !notify && !data);
     require(!strchr(options, ',')); /* as a number would have, in another locale */
     require(gpu->nvidia_major || (!strstr(options, "-cl-nv-") && strstr(options, "-DNF_PTX=0 ")));
+    machine.built_with_subgroups = strstr(options, "-DNF_SUBGROUPS") != NULL;
+    const char *language = strstr(options, "-cl-std=CL");
+    require(language);
+    const char major = language[strlen("-cl-std=CL")];
+    require(major == '1' ? !machine.built_with_subgroups
+                         : major == gpu->version[strlen("OpenCL ")]);
     if (gpu->cannot_compile)
         return CL_BUILD_PROGRAM_FAILURE;
     char body[MAX_NAME], definition[2 * MAX_NAME];
@@ -149,6 +155,5 @@ cl_int clEnqueueNDRangeKernel(cl_command_queue queue, cl_kernel kernel, cl_uint 
              kernel->name, local_bytes_of(kernel));
     machine.launches++;
     machine.last_launch_device = (int)(gpu - machine.opencl);
-    machine.last_launch_threads = *local;
     return valid ? enqueue(queue, waits, list, event) : CL_INVALID_WORK_GROUP_SIZE;
 }
