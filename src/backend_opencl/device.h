@@ -25,6 +25,16 @@ typedef struct nf_opencl_device {
     atomic_uint max_threads[NF_KERNEL_COUNT]; /* 0 until the kernel is built */
 } nf_opencl_device;
 
+/* What a kernel's program is built from. */
+typedef struct nf_opencl_recipe {
+    const char *symbol, *source, *options;
+} nf_opencl_recipe;
+
+/* cache.c: a program that is built already, or NULL. */
+cl_program nf_opencl_load_program(const nf_opencl_device *device, const nf_opencl_recipe *recipe);
+void nf_opencl_save_program(const nf_opencl_device *device, const nf_opencl_recipe *recipe,
+                            cl_program program);
+
 /* kernels.c */
 extern const nf_gpu_driver nf_opencl_driver;
 

@@ -30,7 +30,9 @@
     X(clEnqueueFillBuffer) \
     X(clFinish) \
     X(clCreateProgramWithSource) \
+    X(clCreateProgramWithBinary) \
     X(clBuildProgram) \
+    X(clGetProgramInfo) \
     X(clGetProgramBuildInfo) \
     X(clReleaseProgram) \
     X(clCreateKernel) \

@@ -52,28 +52,41 @@ static nf_status fail_with_build_log(const nf_opencl_device *device, cl_program 
     return NF_ERROR_DEVICE;
 }
 
+static nf_status compile(const nf_opencl_device *device, const nf_opencl_recipe *recipe,
+                         cl_program *program)
+{
+    nf_log("building the OpenCL kernel %s", recipe->symbol);
+    const char *source = recipe->source;
+    cl_int result = CL_SUCCESS;
+    *program = nf_opencl.clCreateProgramWithSource(device->context, 1, &source, NULL, &result);
+    NF_TRY(nf_opencl_check(result, "creating a program"));
+    result = nf_opencl.clBuildProgram(*program, 1, &device->id, recipe->options, NULL, NULL);
+    if (result == CL_SUCCESS)
+        return NF_OK;
+    const nf_status status = fail_with_build_log(device, *program, recipe->symbol, result);
+    (void)nf_opencl.clReleaseProgram(*program);
+    return status;
+}
+
 static nf_status build_kernel(nf_opencl_device *device, nf_kernel kernel)
 {
     const char *source = nf_is_product_kernel(kernel) ? nf_opencl_product_source : nf_opencl_source;
     const char *symbol = nf_kernels[kernel].symbol;
     char options[512];
     NF_TRY(build_options(device, kernel, options, sizeof options));
-    nf_log("building the OpenCL kernel %s", symbol);
-    cl_int result = CL_SUCCESS;
-    cl_program program =
-        nf_opencl.clCreateProgramWithSource(device->context, 1, &source, NULL, &result);
-    NF_TRY(nf_opencl_check(result, "creating a program"));
+    const nf_opencl_recipe recipe = {symbol, source, options};
 
-    nf_status status = NF_OK;
-    result = nf_opencl.clBuildProgram(program, 1, &device->id, options, NULL, NULL);
-    if (result == CL_SUCCESS) {
-        device->kernels[kernel] = nf_opencl.clCreateKernel(program, symbol, &result);
-        status = nf_opencl_check(result, "creating a kernel");
-    } else {
-        status = fail_with_build_log(device, program, symbol, result);
+    /* Even with its own cache warm, rusticl takes some tenths of a second over the source. */
+    cl_program program = device->is_rusticl ? nf_opencl_load_program(device, &recipe) : NULL;
+    if (program == NULL) {
+        NF_TRY(compile(device, &recipe, &program));
+        if (device->is_rusticl)
+            nf_opencl_save_program(device, &recipe, program);
     }
+    cl_int result = CL_SUCCESS;
+    device->kernels[kernel] = nf_opencl.clCreateKernel(program, symbol, &result);
     (void)nf_opencl.clReleaseProgram(program); /* the kernel keeps it */
-    return status;
+    return nf_opencl_check(result, "creating a kernel");
 }
 
 static nf_status kernel_property(const nf_opencl_device *device, nf_kernel kernel,

@@ -15,6 +15,6 @@ foreach name, kernel_files : {'source': gpu_kernel_files, 'product_source': gpu_
     command: [embed, '@OUTPUT@', 'nf_opencl_' + name, '@INPUT@'],
   )
 endforeach
-library_sources += gpu_sources + files('backend.c', 'driver.c', 'kernels.c', 'products.c', 'queue.c')
+library_sources += gpu_sources + files('backend.c', 'cache.c', 'driver.c', 'kernels.c', 'products.c', 'queue.c')
 library_args += '-DNF_HAVE_OPENCL'
 library_deps += dl_dep

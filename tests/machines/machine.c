@@ -2,6 +2,7 @@
 #include "machines/machine.h"
 
 #include <errno.h>
+#include <ftw.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -127,6 +128,31 @@ WRAP(int, sched_getaffinity, (pid_t process, size_t bytes, cpu_set_t *mask))
     return 0;
 }
 
+static char folder[sizeof "/tmp/normfuse-XXXXXX"];
+
+const char *scratch_folder(void)
+{
+    if (!folder[0]) {
+        snprintf(folder, sizeof folder, "/tmp/normfuse-XXXXXX");
+        require(mkdtemp(folder));
+    }
+    return folder;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
+{
+    (void)status, (void)kind, (void)place;
+    return remove(path);
+}
+
+void remove_scratch_folder(void)
+{
+    enum { OPEN_FOLDERS = 8 };
+    if (folder[0])
+        nftw(folder, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS);
+    folder[0] = '\0';
+}
+
 /* Objects -------------------------------------------------------------------------------------- */
 
 enum { MAX_OBJECTS = 1024 };
@@ -197,6 +223,7 @@ void in_new_process(void (*run)(const void *row), const void *row)
         for (size_t i = 0; i < COUNT(crashes); i++)
             signal(crashes[i], SIG_DFL);
         run(row);
+        remove_scratch_folder();
         if (any_live_object())
             report_failure("a %s was never released", any_live_object());
         fflush(NULL);

@@ -8,10 +8,10 @@
 
 #include "harness/suite.h"
 
-#define MACHINE_GROUPS(X) X(discovery) X(devices) X(limits) X(faults) X(threads)
+#define MACHINE_GROUPS(X) X(discovery) X(devices) X(limits) X(faults) X(cache) X(threads)
 MACHINE_GROUPS(DECLARE_GROUP)
 
-enum { MAX_GPUS = 4 };
+enum { MAX_GPUS = 4, PATH_BYTES = 256 };
 
 typedef struct cuda_gpu {
     const char *name;
@@ -46,9 +46,11 @@ extern struct machine {
     const char *file_root; /* unless NULL, fopen looks for every absolute path under it */
     int cpus;              /* in the affinity mask; 0 for the real one */
 
-    int driver_version; /* CUDA's; by default the toolkit's */
-    int init_error;     /* of cuInit */
-    bool capturing;     /* every stream is in a capture */
+    int driver_version;          /* on CUDA, by default the toolkit's */
+    const char *opencl_platform; /* its name */
+    int binary_format;           /* the only one that the OpenCL driver accepts */
+    int init_error;              /* of cuInit */
+    bool capturing;              /* every stream is in a capture */
     cuda_gpu cuda[MAX_GPUS];
     opencl_gpu opencl[MAX_GPUS]; /* both lists end at one without a name */
 
@@ -56,7 +58,7 @@ extern struct machine {
     long calls_until_fault; /* 0 for none */
     const char *failed;     /* the function that was made to fail, once it has been */
 
-    long launches;
+    long launches, compilations;
     int last_launch_device;
     bool built_with_subgroups;                                /* the latest OpenCL program */
     void (*check_argument)(const char *kernel, size_t bytes); /* as compiled for CUDA */
@@ -68,6 +70,10 @@ extern const char *const fake_cuda, *const fake_cublaslt, *const fake_opencl;
 /* Runs the function in a child process, since the library starts each driver only once. */
 void in_new_process(void (*run)(const void *row), const void *row);
 _Noreturn void skip_in_child(const char *reason);
+
+/* A folder of the process's own, which is empty until it is first asked for after a removal. */
+const char *scratch_folder(void);
+void remove_scratch_folder(void);
 
 /* Counts a call of a driver's function, and says whether it is to fail. */
 bool is_to_fail(const char *function);

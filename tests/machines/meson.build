@@ -50,6 +50,7 @@ machine_args += '-DTOOLKIT_STUB=' + (have_cuda and fs.exists(stub) ? '"@0@"'.for
 
 machines = executable(
   'machines-test',
+  'cache.c',
   'calls.c',
   'devices.c',
   'discovery.c',
@@ -70,7 +71,7 @@ machines = executable(
   dependencies: [cmocka_dep, normfuse_internal_dep, reference_dep, dependency('dl')],
 )
 
-foreach group : ['discovery', 'devices', 'limits', 'faults', 'threads']
+foreach group : ['discovery', 'devices', 'limits', 'faults', 'cache', 'threads']
   test('machines-' + group, machines, args: group + '/', depends: fake_libraries, timeout: 600)
 endforeach
 test('machines-quick', machines, args: '^limits/', depends: fake_libraries, suite: 'quick', timeout: 600)

@@ -5,7 +5,6 @@
 
 #include <dirent.h>
 #include <dlfcn.h>
-#include <ftw.h>
 #include <sched.h>
 #include <sys/stat.h>
 
@@ -58,7 +57,7 @@ static const container containers[] = {
 
 static void write_file(const char *root, const char *const file[2])
 {
-    char path[256];
+    char path[PATH_BYTES];
     snprintf(path, sizeof path, "%s%s", root, file[0]);
     for (char *slash = path + strlen(root); (slash = strchr(slash + 1, '/'));) {
         *slash = '\0';
@@ -69,18 +68,11 @@ static void write_file(const char *root, const char *const file[2])
     require(stream && fputs(file[1], stream) >= 0 && fclose(stream) == 0);
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
-{
-    (void)status, (void)kind, (void)place;
-    return remove(path);
-}
-
 static void threads_follow_the_quota(const void *row)
 {
     const container *c = row;
     need_openmp();
-    char root[] = "/tmp/normfuse-XXXXXX";
-    require(mkdtemp(root));
+    const char *root = scratch_folder();
     for (size_t i = 0; i < COUNT(c->files) && c->files[i][0]; i++)
         write_file(root, c->files[i]);
     machine = (struct machine){.file_root = root, .cpus = CPUS};
@@ -89,7 +81,7 @@ static void threads_follow_the_quota(const void *row)
     const int stated = default_threads();
     unsetenv("OMP_NUM_THREADS");
     machine = (struct machine){0};
-    nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+    remove_scratch_folder();
     assert_int_equal(threads, c->threads);
     assert_int_equal(stated, 7);
 }

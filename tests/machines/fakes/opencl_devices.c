@@ -78,7 +78,7 @@ cl_int clGetPlatformInfo(cl_platform_id platform, cl_platform_info name, size_t 
 {
     BEGIN;
     require(platform && name == CL_PLATFORM_NAME);
-    return REPLY_TEXT("fake");
+    return REPLY_TEXT(machine.opencl_platform ? machine.opencl_platform : "fake");
 }
 
 cl_int clGetDeviceIDs(cl_platform_id platform, cl_device_type type, cl_uint capacity,
@@ -100,7 +100,11 @@ cl_int clGetDeviceInfo(cl_device_id device, cl_device_info name, size_t capacity
     BEGIN;
     const opencl_gpu *gpu = (const opencl_gpu *)device;
     const size_t items[] = {gpu->group_limit, gpu->group_limit, gpu->group_limit};
+    char version[16];
+    snprintf(version, sizeof version, "%d", machine.driver_version);
     switch (name) {
+    case CL_DRIVER_VERSION:
+        return REPLY_TEXT(version);
     case CL_DEVICE_NAME:
         return REPLY_TEXT(gpu->name);
     case CL_DEVICE_VERSION:

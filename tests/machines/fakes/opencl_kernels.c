@@ -3,9 +3,15 @@
 
 enum { MAX_ARGUMENT_BYTES = 1024, MAX_ARGUMENTS = 32, MAX_NAME = 96 };
 
+/* What the fake's compiler makes. */
+typedef struct binary {
+    int driver_version, format;
+    char kernel[MAX_NAME];
+} binary;
+
 struct _cl_program {
     counted base;
-    const char *source;
+    const char *source;    /* NULL if it was made from a binary */
     char kernel[MAX_NAME]; /* empty until it is built */
 };
 
@@ -29,6 +35,37 @@ cl_program clCreateProgramWithSource(cl_context context, cl_uint count, const ch
     return made;
 }
 
+/* A real driver may crash on a binary that is damaged, or another version's. */
+cl_program clCreateProgramWithBinary(cl_context context, cl_uint count, const cl_device_id *devices,
+                                     const size_t *lengths, const unsigned char **binaries,
+                                     cl_int *statuses, cl_int *result)
+{
+    binary given;
+    require(count == 1 && devices[0] == (cl_device_id)context->gpu && !statuses && !result &&
+            lengths[0] == sizeof given);
+    memcpy(&given, binaries[0], sizeof given);
+    require(given.driver_version == machine.driver_version);
+    if (given.format != machine.binary_format)
+        return NULL;
+    cl_program made = create(__func__, "cl_program", sizeof *made, context, result);
+    if (made)
+        memcpy(made->kernel, given.kernel, sizeof made->kernel);
+    return made;
+}
+
+cl_int clGetProgramInfo(cl_program program, cl_program_info name, size_t capacity, void *value,
+                        size_t *needed)
+{
+    BEGIN;
+    if (name == CL_PROGRAM_BINARY_SIZES)
+        return REPLY(size_t, sizeof(binary));
+    require(name == CL_PROGRAM_BINARIES && capacity == sizeof(void *));
+    binary made = {machine.driver_version, machine.binary_format, ""};
+    memcpy(made.kernel, program->kernel, sizeof made.kernel);
+    memcpy(*(void **)value, &made, sizeof made);
+    return CL_SUCCESS;
+}
+
 static void read_definition(const char *options, const char *macro, char value[MAX_NAME])
 {
     const char *at = strstr(options, macro);
@@ -49,6 +86,9 @@ cl_int clBuildProgram(cl_program program, cl_uint count, const cl_device_id *dev
     const char major = language[strlen("-cl-std=CL")];
     require(major == '1' ? !machine.built_with_subgroups
                          : major == gpu->version[strlen("OpenCL ")]);
+    if (!program->source)
+        return CL_SUCCESS;
+    machine.compilations++;
     if (gpu->cannot_compile)
         return CL_BUILD_PROGRAM_FAILURE;
     char body[MAX_NAME], definition[2 * MAX_NAME];
