@@ -2,10 +2,12 @@
 #include "backend_cuda/device.h"
 
 extern const char nf_cuda_fatbin_1[], nf_cuda_fatbin_4[], nf_cuda_fatbin_8[],
+    nf_cuda_fatbin_back_1[], nf_cuda_fatbin_back_4[], nf_cuda_fatbin_back_8[],
     nf_cuda_fatbin_products[];
 
 enum {
     WARP = 32,
+    VECTOR_LENGTHS = 3,
     CLUSTER_ARCHITECTURE = 90,
     OVERLAP_DRIVER = 12030, /* the first whose graphs capture launches that overlap */
     PORTABLE_CLUSTER = 8,   /* blocks; every GPU with clusters can run this many */
@@ -13,10 +15,13 @@ enum {
 
 static CUresult load_function(nf_cuda_device *device, nf_kernel kernel)
 {
-    static const char *const fatbins[NF_CUDA_MODULES] = {nf_cuda_fatbin_1, nf_cuda_fatbin_4,
-                                                         nf_cuda_fatbin_8, nf_cuda_fatbin_products};
+    static const char *const fatbins[NF_CUDA_MODULES] = {
+        nf_cuda_fatbin_1,      nf_cuda_fatbin_4,      nf_cuda_fatbin_8,       nf_cuda_fatbin_back_1,
+        nf_cuda_fatbin_back_4, nf_cuda_fatbin_back_8, nf_cuda_fatbin_products};
     const int index =
-        nf_is_product_kernel(kernel) ? NF_CUDA_MODULES - 1 : nf_kernels[kernel].vector / 4;
+        nf_is_product_kernel(kernel)
+            ? NF_CUDA_MODULES - 1
+            : nf_kernels[kernel].vector / 4 + (nf_is_backward_kernel(kernel) ? VECTOR_LENGTHS : 0);
     CUresult result = CUDA_SUCCESS;
     if (device->modules[index] == NULL)
         result = nf_cuda.cuModuleLoadData(&device->modules[index], fatbins[index]);

@@ -68,6 +68,8 @@ endforeach
 cuda_modules = {'products': ['products.cu', [], gpu_product_files]}
 foreach vector : ['8', '4', '1']
   cuda_modules += {vector: ['kernels.cu', '-DNF_VEC=' + vector, [gpu_kernel_files, 'cluster.cuh']]}
+  backward_files = [gpu_backward_interface_file, '../gpu_common/backward/instances.h', gpu_backward_files]
+  cuda_modules += {'back_' + vector: ['backward.cu', '-DNF_VEC=' + vector, backward_files]}
 endforeach
 foreach name, module : cuda_modules
   fatbin = custom_target(

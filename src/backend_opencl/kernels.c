@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-extern const char nf_opencl_source[], nf_opencl_product_source[];
+extern const char nf_opencl_source[], nf_opencl_product_source[], nf_opencl_backward_source[];
 
 enum {
     /* One size serves every launch: all GPUs run it well, and PoCL compiles again for each size. */
@@ -15,22 +15,42 @@ enum {
     MIN_THREADS = 16,
 };
 
+/* What a kernel is built from, and the arguments that it takes. */
+typedef struct signature {
+    const char *source, *type;
+    size_t bytes;
+    cl_uint buffers;
+} signature;
+
+static signature signature_of(nf_kernel kernel)
+{
+#define NF_SIGNATURE(source, type, buffers) ((signature){source, #type, sizeof(type), buffers})
+    if (kernel == NF_KERNEL_back_merge)
+        return NF_SIGNATURE(nf_opencl_backward_source, nf_merge_launch, NF_BACK_TENSORS);
+    if (nf_is_backward_kernel(kernel))
+        return NF_SIGNATURE(nf_opencl_backward_source, nf_back_launch, NF_BACK_TENSORS);
+    if (nf_is_product_kernel(kernel))
+        return NF_SIGNATURE(nf_opencl_product_source, nf_product_launch, NF_BUFFER_COUNT);
+    return NF_SIGNATURE(nf_opencl_source, nf_launch, NF_BUFFER_COUNT);
+#undef NF_SIGNATURE
+}
+
 static nf_status build_options(const nf_opencl_device *device, nf_kernel id, char *options,
                                size_t capacity)
 {
     const nf_kernel_info *kernel = &nf_kernels[id];
     cl_device_type type = 0;
     NF_TRY(nf_opencl_property(device->id, CL_DEVICE_TYPE, sizeof type, &type));
-    /* NVIDIA needs telling that two big tiles are to share a multiprocessor's registers. */
-    const bool capped = device->is_nvidia && kernel->body == NF_BODY_big_tiles;
+    /* NVIDIA needs telling that two blocks are to share a multiprocessor's registers. */
+    const bool capped = device->is_nvidia &&
+                        (kernel->body == NF_BODY_big_tiles || kernel->body == NF_BODY_backward);
     (void)snprintf(
         options, capacity,
         "%s -w -DNF_NAME=%s -DNF_BODY=%s -DNF_VEC=%d -DNF_MODE=%u -DNF_STATISTIC=%u "
         "-DNF_BEFORE=%lluUL -DNF_AFTER=%lluUL -DNF_PTX=%u -DNF_COMPACT=%d -DNF_LAUNCH=%s%s%s%s",
         device->language, kernel->symbol, kernel->body_name, kernel->vector, kernel->mode,
         kernel->statistic, (unsigned long long)kernel->before, (unsigned long long)kernel->after,
-        device->ptx, !(type & CL_DEVICE_TYPE_GPU),
-        nf_is_product_kernel(id) ? "nf_product_launch" : "nf_launch",
+        device->ptx, !(type & CL_DEVICE_TYPE_GPU), signature_of(id).type,
         device->is_rusticl ? " -DNF_RUSTICL" : "", device->is_llvmpipe ? " -DNF_COPY_LAUNCH" : "",
         capped ? " -cl-nv-maxrregcount=128" : "");
     return NF_OK;
@@ -70,7 +90,7 @@ static nf_status compile(const nf_opencl_device *device, const nf_opencl_recipe 
 
 static nf_status build_kernel(nf_opencl_device *device, nf_kernel kernel)
 {
-    const char *source = nf_is_product_kernel(kernel) ? nf_opencl_product_source : nf_opencl_source;
+    const char *source = signature_of(kernel).source;
     const char *symbol = nf_kernels[kernel].symbol;
     char options[512];
     NF_TRY(build_options(device, kernel, options, sizeof options));
@@ -145,15 +165,14 @@ static nf_status load_kernel(nf_gpu_device *gpu, nf_kernel kernel, nf_u32 *max_t
 
 static cl_int enqueue(nf_queue *queue, cl_kernel kernel, const nf_gpu_launch *launch)
 {
-    const size_t bytes =
-        nf_is_product_kernel(launch->kernel) ? sizeof launch->product : sizeof launch->argument;
+    const signature takes = signature_of(launch->kernel);
     cl_int result = CL_SUCCESS;
-    for (cl_uint i = 0; i < NF_BUFFER_COUNT && result == CL_SUCCESS; i++)
+    for (cl_uint i = 0; i < takes.buffers && result == CL_SUCCESS; i++)
         result = nf_opencl.clSetKernelArg(kernel, i, sizeof(cl_mem), &launch->buffers[i]);
     if (result == CL_SUCCESS)
-        result = nf_opencl.clSetKernelArg(kernel, NF_BUFFER_COUNT, bytes, &launch->argument);
+        result = nf_opencl.clSetKernelArg(kernel, takes.buffers, takes.bytes, &launch->argument);
     if (result == CL_SUCCESS)
-        result = nf_opencl.clSetKernelArg(kernel, NF_BUFFER_COUNT + 1, launch->shared_bytes, NULL);
+        result = nf_opencl.clSetKernelArg(kernel, takes.buffers + 1, launch->shared_bytes, NULL);
     if (result != CL_SUCCESS)
         return result;
     const size_t local = launch->threads, global = local * launch->blocks;

@@ -8,9 +8,15 @@ if not have_opencl
   subdir_done()
 endif
 
-foreach name, kernel_files : {'source': gpu_kernel_files, 'product_source': gpu_product_files}
+# Each program's files before the target's, and after.
+opencl_programs = {
+  'source': [[], gpu_kernel_files],
+  'product_source': [[], gpu_product_files],
+  'backward_source': [gpu_backward_interface_file, gpu_backward_files],
+}
+foreach name, parts : opencl_programs
   library_sources += custom_target(
-    input: [gpu_interface_files, 'target.cl', 'portable.cl', gpu_ptx_file, kernel_files, 'entry.cl'],
+    input: [gpu_interface_files, parts[0], 'target.cl', 'portable.cl', gpu_ptx_file, parts[1], 'entry.cl'],
     output: name + '.c',
     command: [embed, '@OUTPUT@', 'nf_opencl_' + name, '@INPUT@'],
   )

@@ -15,11 +15,6 @@ _Static_assert(NF_CODE(NF_OP_WRITE, 7, 3) < 1 << NF_CODE_BITS,
 
 enum { WIDEST_ACCESS = 16 }; /* bytes */
 
-static int64_t offset_of(const nf_gpu_device *device, const nf_view *view)
-{
-    return view->offset + (device->has_pointers ? (int64_t)(uintptr_t)view->data : 0);
-}
-
 enum nf_access nf_access_of(const nf_gpu_device *device, const nf_pass *pass, const nf_view *view,
                             int vector)
 {
@@ -28,7 +23,7 @@ enum nf_access nf_access_of(const nf_gpu_device *device, const nf_pass *pass, co
     if (view->stride[NF_R1] != 1)
         return view->stride[NF_R1] == 0 ? NF_ACCESS_SCALAR : NF_ACCESS_STRIDED;
     const int64_t bytes = (int64_t)nf_dtype_size(view->dtype);
-    int64_t starts = offset_of(device, view);
+    int64_t starts = nf_offset_of(device, view);
     for (int axis = 0; axis < NF_R1; axis++)
         starts |= pass->size[axis] > 1 ? view->stride[axis] * bytes : 0;
     return starts & (nf_min(vector * bytes, WIDEST_ACCESS) - 1) ? NF_ACCESS_STRIDED
@@ -57,7 +52,7 @@ static enum nf_access bind_tensor(binder *b, nf_view view)
     b->launch->buffers[b->tensors] = view.data;
     nf_launch_tensor *tensor = &argument->tensors[b->tensors++];
     const int64_t bytes = (int64_t)nf_dtype_size(view.dtype);
-    tensor->offset = offset_of(b->device, &view);
+    tensor->offset = nf_offset_of(b->device, &view);
     for (int axis = 0; axis < NF_PASS_AXES; axis++)
         tensor->stride[axis] = view.stride[axis] * bytes;
     tensor->stride[NF_R1] *= kernel->vector;
@@ -106,7 +101,7 @@ static void bind_group_outputs(const binder *b, const nf_view *records)
     nf_launch *argument = &b->launch->argument;
     if (records->data != NULL) {
         b->launch->buffers[NF_BUFFER_RECORDS] = records->data;
-        argument->records_offset = offset_of(b->device, records);
+        argument->records_offset = nf_offset_of(b->device, records);
         for (int axis = 0; axis <= NF_K2; axis++)
             argument->records_stride[axis] = records->stride[axis] * (int64_t)sizeof(float);
         argument->flags |= NF_FLAG_SAVES;
@@ -118,7 +113,7 @@ static void bind_group_outputs(const binder *b, const nf_view *records)
     for (int i = 0; i < 2; i++) {
         const nf_view *view = i == 0 ? &b->pass->running_mean : &b->pass->running_var;
         b->launch->buffers[NF_BUFFER_RUNNING + i] = view->data;
-        argument->running_offset[i] = offset_of(b->device, view);
+        argument->running_offset[i] = nf_offset_of(b->device, view);
         argument->running_stride[i] = view->stride[NF_K2] * (int64_t)nf_dtype_size(view->dtype);
         argument->running_types |= (nf_u32)view->dtype << 2 * i;
     }

@@ -4,11 +4,13 @@
 #define NF_GPU_COMMON_GPU_H
 
 #include "core/backend.h"
-#include "gpu_common/instances.h"
+#include "gpu_common/backward/instances.h"
 #include "gpu_common/products/launch.h"
 
 #define NF_KERNEL_ID(name, ...) NF_KERNEL_##name,
-typedef enum nf_kernel { NF_KERNELS(NF_KERNEL_ID) NF_KERNEL_COUNT } nf_kernel;
+typedef enum nf_kernel {
+    NF_KERNELS(NF_KERNEL_ID) NF_BACK_KERNELS(NF_KERNEL_ID) NF_KERNEL_COUNT
+} nf_kernel;
 #undef NF_KERNEL_ID
 
 typedef enum nf_body {
@@ -17,6 +19,8 @@ typedef enum nf_body {
     NF_BODY_short_rows,
     NF_BODY_row_parts,
     NF_BODY_columns,
+    NF_BODY_backward,
+    NF_BODY_merge_sums,
     /* Products. */
     NF_BODY_big_tiles,
     NF_BODY_small_tiles,
@@ -40,16 +44,23 @@ static inline bool nf_is_product_kernel(nf_kernel kernel)
     return nf_kernels[kernel].body >= NF_BODY_big_tiles;
 }
 
+static inline bool nf_is_backward_kernel(nf_kernel kernel)
+{
+    return kernel >= NF_KERNEL_back_merge;
+}
+
 typedef struct nf_gpu_launch {
     nf_kernel kernel;
     nf_u32 blocks, threads;
     nf_u32 cluster; /* blocks in a cluster; 0 for none */
     bool overlaps;  /* it may start before the launch before it has ended */
     nf_u32 shared_bytes;
-    void *buffers[NF_BUFFER_COUNT]; /* what the argument's offsets count from */
+    void *buffers[NF_BACK_TENSORS]; /* what the argument's offsets count from */
     union {
         nf_launch argument;
         nf_product_launch product; /* the argument of a product kernel */
+        nf_back_launch backward;
+        nf_merge_launch merge;
     };
 } nf_gpu_launch;
 
@@ -76,6 +87,13 @@ nf_status nf_gpu_measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scra
 nf_status nf_gpu_load_pass(nf_queue *queue, const nf_pass *pass);
 nf_status nf_gpu_run_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch);
 void nf_gpu_describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text);
+
+unsigned nf_gpu_unreducible(nf_queue *queue, const nf_backward_pass *pass);
+nf_status nf_gpu_measure_backward(nf_queue *queue, const nf_backward_pass *pass,
+                                  size_t *scratch_bytes);
+nf_status nf_gpu_load_backward(nf_queue *queue, const nf_backward_pass *pass);
+nf_status nf_gpu_run_backward(nf_queue *queue, const nf_backward_pass *pass, nf_address scratch);
+void nf_gpu_describe_backward(nf_queue *queue, const nf_backward_pass *pass, nf_text *text);
 
 /* The built-in products, which take any shape, strides and dtypes. */
 nf_status nf_gpu_measure_product(nf_queue *queue, const nf_product *product, size_t *scratch_bytes);

@@ -5,7 +5,8 @@
     {"nf_" #name,         #body,  NF_BODY_##body, vector, NF_MODE_##mode,                          \
      NF_STAT_##statistic, before, after},
 
-const nf_kernel_info nf_kernels[NF_KERNEL_COUNT] = {NF_KERNELS(NF_KERNEL_INFO)};
+const nf_kernel_info nf_kernels[NF_KERNEL_COUNT] = {NF_KERNELS(NF_KERNEL_INFO)
+                                                        NF_BACK_KERNELS(NF_KERNEL_INFO)};
 
 nf_status nf_use_general_kernel(nf_gpu_device *device, nf_body body, int vector,
                                 nf_gpu_launch *launch, int64_t *max_threads)
@@ -52,16 +53,26 @@ static bool runs_launch(const nf_kernel_info *instance, const nf_gpu_launch *lau
                      last - argument->steps_before);
 }
 
+nf_status nf_use_instance(nf_gpu_device *device, nf_kernel instance, nf_gpu_launch *launch)
+{
+    nf_u32 max_threads = 0;
+    NF_TRY(device->driver->load_kernel(device, instance, &max_threads));
+    if (launch->threads <= max_threads)
+        launch->kernel = instance;
+    return NF_OK;
+}
+
 nf_status nf_use_compiled_kernel(nf_gpu_device *device, nf_gpu_launch *launch)
 {
-    for (nf_kernel kernel = 0; kernel < NF_KERNEL_COUNT; kernel++) {
-        if (nf_kernels[kernel].before == 0 || !runs_launch(&nf_kernels[kernel], launch))
-            continue;
-        nf_u32 max_threads = 0;
-        NF_TRY(device->driver->load_kernel(device, kernel, &max_threads));
-        if (launch->threads <= max_threads)
-            launch->kernel = kernel;
-        break;
+    for (nf_kernel kernel = 0; !nf_is_backward_kernel(kernel); kernel++) {
+        if (nf_kernels[kernel].before != 0 && runs_launch(&nf_kernels[kernel], launch))
+            return nf_use_instance(device, kernel, launch);
     }
     return NF_OK;
+}
+
+void nf_describe_launch(const nf_gpu_launch *launch, nf_text *text)
+{
+    nf_text_append(text, ", %s (%u blocks of %u)", nf_kernels[launch->kernel].symbol,
+                   launch->blocks, launch->threads);
 }

@@ -3,6 +3,10 @@ embed = find_program('embed.py')
 # A GPU back end that is built adds these to the library; Meson drops the repeats.
 gpu_sources = files(
   'arguments.c',
+  'backward/arguments.c',
+  'backward/partials.c',
+  'backward/passes.c',
+  'backward/shape.c',
   'kernel_table.c',
   'library.c',
   'passes.c',
@@ -17,17 +21,30 @@ dl_dep = cc.find_library('dl', required: false)
 # In order: each builds on those before it, and on a back end's target header after the first two.
 gpu_interface_files = files('../core/ops.h', 'launch.h')
 gpu_ptx_file = files('kernels/ptx.h')
-gpu_kernel_files = files(
+gpu_base_files = files(
   'kernels/memory.h',
   'kernels/formulas.h',
   'kernels/steps.h',
   'kernels/records.h',
   'kernels/statistics.h',
   'kernels/merge.h',
+)
+gpu_kernel_files = gpu_base_files + files(
   'kernels/chain.h',
   'kernels/rows.h',
   'kernels/parts.h',
   'kernels/columns.h',
+)
+gpu_backward_interface_file = files('backward/launch.h')
+gpu_backward_files = gpu_base_files + files(
+  'backward/kernels/derivatives.h',
+  'backward/kernels/fold.h',
+  'backward/kernels/merge.h',
+  'backward/kernels/tiles.h',
+  'backward/kernels/chain.h',
+  'backward/kernels/statistic.h',
+  'backward/kernels/sums.h',
+  'backward/kernels/walk.h',
 )
 gpu_product_files = files(
   'products/launch.h',

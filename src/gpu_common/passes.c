@@ -122,9 +122,6 @@ void nf_gpu_describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text)
         return;
     }
     nf_text_append(text, "%s", modes[p.launches[0].argument.mode]);
-    for (int i = 0; i < p.count; i++) {
-        const nf_gpu_launch *launch = &p.launches[i];
-        nf_text_append(text, ", %s (%u blocks of %u)", nf_kernels[launch->kernel].symbol,
-                       launch->blocks, launch->threads);
-    }
+    for (int i = 0; i < p.count; i++)
+        nf_describe_launch(&p.launches[i], text);
 }

@@ -55,6 +55,19 @@ static inline int nf_vector_length(const nf_pass *pass, int64_t run)
     return pass->x.dtype != NF_F32 && run % 8 == 0 ? 8 : run % 4 == 0 ? 4 : 1;
 }
 
+/* Whether a view's K2 and R1 are one run. */
+static inline bool nf_is_one_run(const nf_pass *pass, const nf_view *view)
+{
+    return pass->size[NF_R1] == 1 || pass->size[NF_K2] == 1 ||
+           view->stride[NF_K2] == pass->size[NF_R1] * view->stride[NF_R1];
+}
+
+/* Where a view starts, as a kernel's argument says it. */
+static inline int64_t nf_offset_of(const nf_gpu_device *device, const nf_view *view)
+{
+    return view->offset + (device->has_pointers ? (int64_t)(uintptr_t)view->data : 0);
+}
+
 /* Code that loads every vector of a tile also serves a tensor in which they are all the same. */
 static inline nf_u32 nf_widened(nf_u32 code)
 {
@@ -92,6 +105,12 @@ nf_status nf_shape_merge(nf_gpu_device *device, const nf_pass *pass, int64_t par
  */
 nf_status nf_use_general_kernel(nf_gpu_device *device, nf_body body, int vector,
                                 nf_gpu_launch *launch, int64_t *max_threads);
+
+/* Loads an instance, and switches the launch to it if it can run blocks of that size. */
+nf_status nf_use_instance(nf_gpu_device *device, nf_kernel instance, nf_gpu_launch *launch);
+
+/* Appends a comma, the launch's kernel and its grid. */
+void nf_describe_launch(const nf_gpu_launch *launch, nf_text *text);
 
 /* Switches a finished launch to the compiled instance of its chain, if there is one. */
 nf_status nf_use_compiled_kernel(nf_gpu_device *device, nf_gpu_launch *launch);

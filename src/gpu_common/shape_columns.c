@@ -17,22 +17,16 @@ enum {
     APPLIED_TILES = 4,
 };
 
-static bool is_one_run(const nf_pass *pass, const nf_view *view)
-{
-    return pass->size[NF_R1] == 1 || pass->size[NF_K2] == 1 ||
-           view->stride[NF_K2] == pass->size[NF_R1] * view->stride[NF_R1];
-}
-
 /* Whether K2 and R1 are one run in each tensor that tiles touch. */
 static bool has_flat_columns(const nf_pass *pass)
 {
     const bool applies = nf_pass_applies(pass);
     for (int i = 0; i < (applies ? pass->step_count : pass->steps_before); i++) {
         const int operand = pass->steps[i].operand;
-        if (operand != NF_NO_OPERAND && !is_one_run(pass, &pass->operands[operand]))
+        if (operand != NF_NO_OPERAND && !nf_is_one_run(pass, &pass->operands[operand]))
             return false;
     }
-    return is_one_run(pass, &pass->x) && (!applies || is_one_run(pass, &pass->y));
+    return nf_is_one_run(pass, &pass->x) && (!applies || nf_is_one_run(pass, &pass->y));
 }
 
 /* The fewest vectors that end where a group ends. */

@@ -44,14 +44,18 @@ NF_FN float op_tanh(float v, float a, float b)
 
 /* The polynomial is log2 of the normal distribution's tail, fitted to use at most 42% of an
  * activation's allowance. It keeps falling, so it needs no clamp. */
-NF_FN float op_gelu(float v, float a, float b)
+NF_FN float normal_tail(float x)
 {
-    const float x = fabs(v);
     float p = fma(x, -4.789829005e-4f, 7.145550545e-3f);
     p = fma(x, p, -5.205158810e-2f);
     p = fma(x, p, -4.596466828e-1f);
     p = fma(x, p, -1.151000917f);
-    const float tail = fast_exp2(fma(x, p, -1.0f));
+    return fast_exp2(fma(x, p, -1.0f));
+}
+
+NF_FN float op_gelu(float v, float a, float b)
+{
+    const float tail = normal_tail(fabs(v));
     return v * (v < 0.0f ? tail : 1.0f - tail);
 }
 

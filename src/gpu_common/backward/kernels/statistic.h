@@ -1,0 +1,156 @@
+/* A tile at the statistic: on the way there, its sums S0 and S1, and on the way back. Value i goes
+ * by norms[i % NF_GROUPS]. */
+
+/* team_reduce's slots. The first four are team_records', and the sums take the others in turns, so
+ * that a trip needs no barrier but theirs. */
+enum { NF_SLOT_OF_SUMS = 4 };
+
+/* A group's record or sums. Along a walk in columns, K2 is part of the position along R1. */
+NF_FN NF_GLOBAL float *of_group(const nf_walker *w, int index, nf_trip trip, int column)
+{
+    const nf_back_launch *launch = w->launch;
+    nf_pointer at = tile_in(w, index, trip).base;
+    if ((NF_MODE & NF_WORK_COLUMNS) && (NF_COMPILED || does(launch, NF_WORK_COLUMNS)))
+        at += quotient(w->at[NF_AT_R1] * NF_VEC + column, launch->width) *
+              launch->tensors[index].stride[NF_AT_K2];
+    return (NF_GLOBAL float *)at;
+}
+
+NF_FN bool reads_sums(const nf_back_launch *launch)
+{
+    return does(launch, NF_WORK_PASSES) && !does(launch, NF_WORK_SUMS) &&
+           !does(launch, NF_WORK_CONSTANT);
+}
+
+NF_FN void read_sums(const nf_walker *w, nf_trip trip, int column, nf_record record, nf_norm *norm)
+{
+    const nf_back_launch *launch = w->launch;
+    NF_GLOBAL const float *sums = of_group(w, NF_BACK_SUMS, trip, column);
+    weigh_sums(statistic_of(launch), record,
+               does(launch, NF_WORK_GIVEN_SUMS) ? record.count : launch->length, launch->eps,
+               sums[0], sums[1], norm);
+}
+
+/* Before a walk that stays in its groups. */
+NF_BETWEEN_BARRIERS void hold_norms(const nf_walker *w, nf_norm *norms)
+{
+    const nf_trip first = {0, 1};
+    NF_UNROLL
+    for (int i = 0; i < NF_GROUPS; i++) {
+        const nf_record record = load_record((nf_pointer)of_group(w, NF_BACK_RECORDS, first, i));
+        norms[i].affine = affine_of(statistic_of(w->launch), record, w->launch->eps);
+        if (reads_sums(w->launch))
+            read_sums(w, first, i, record, norms + i);
+    }
+}
+
+/* The record of the group that the team holds. */
+NF_FN nf_record measure_group(const nf_walker *w, const nf_team *team, nf_trip trip, const float *v)
+{
+    float padded[NF_TILE] = {0};
+    nf_record record;
+    copy_tile(v, padded);
+    team_records(team, 1, statistic_of(w->launch), false, padded, min(trip.valid, (int)NF_DEPTH),
+                 w->launch->length, &record);
+    return record;
+}
+
+NF_BETWEEN_BARRIERS void normalize_values(int statistic, const nf_norm *norms, nf_memory *m,
+                                          float *v)
+{
+    nf_affine affines[NF_GROUPS];
+    float padded[NF_TILE] = {0};
+    NF_UNROLL
+    for (int i = 0; i < NF_GROUPS; i++)
+        affines[i] = norms[i].affine;
+    if (statistic == NF_STAT_L1)
+        copy_tile(v, m->unnormalized);
+    copy_tile(v, padded);
+    normalize_tile(statistic, affines, 1, NF_GROUPS, padded);
+    copy_tile(padded, v);
+    copy_tile(padded, m->normalized);
+}
+
+/* The tile's share of S0 and S1, where it lies in one group. */
+NF_BETWEEN_BARRIERS void sum_across(const float *g, const float *n, int valid, float *sums)
+{
+    sums[0] = sums[1] = 0.0f;
+    NF_UNROLL
+    for (int j = 0; j < NF_DEPTH; j++) {
+        float products = 0.0f;
+        NF_UNROLL
+        for (int i = j * NF_VEC; i < (j + 1) * NF_VEC; i++)
+            products = fma(g[i], n[i], products);
+        sums[0] += j < valid ? pairwise_sum(g + j * NF_VEC, NF_VEC) : 0.0f;
+        sums[1] += j < valid ? products : 0.0f;
+    }
+}
+
+/* The same where it lies along the walk. */
+NF_BETWEEN_BARRIERS void sum_along(const float *g, int valid, nf_memory *m)
+{
+    add_tile(g, valid, m->kept[NF_KEPT_S0]);
+    NF_UNROLL
+    for (int i = 0; i < NF_VALUES; i++) {
+        float *sum = &m->kept[NF_KEPT_S1][i % NF_WIDTH];
+        if (i / NF_VEC < valid)
+            *sum = fma(g[i], m->normalized[i], *sum);
+    }
+}
+
+/* A team that holds a group has its sums at once. They go to the caller if the records are
+ * constants. */
+NF_FN void sum_group(const nf_walker *w, const nf_team *team, nf_trip trip, nf_record record,
+                     const nf_memory *m, const float *g, nf_norm *norm)
+{
+    const nf_back_launch *launch = w->launch;
+    float sums[2];
+    sum_across(g, m->normalized, trip.valid, sums);
+    team_reduce(team, NF_REDUCE_SUM, NF_SLOT_OF_SUMS + 2 * (trip.index & 1), 2, sums);
+    if (!does(launch, NF_WORK_SUMS))
+        return;
+    weigh_sums(statistic_of(launch), record, launch->length, launch->eps, sums[0], sums[1], norm);
+    if (does(launch, NF_WORK_CONSTANT) && w->item == 0 && trip.valid > 0) {
+        NF_GLOBAL float *to = of_group(w, NF_BACK_SUMS, trip, 0);
+        to[0] = sums[0];
+        to[1] = sums[1];
+    }
+}
+
+/* The formulas of core/backward_pass.h. `statistic` must be a constant; NONE stands for records
+ * that are constants, and MOMENTS also for RMS and L2, whose c0 is 0. */
+NF_FN void through(int statistic, const nf_norm *norms, const nf_memory *m, float *g)
+{
+    NF_UNROLL
+    for (int i = 0; i < NF_VALUES; i++) {
+        const nf_norm by = norms[i % NF_GROUPS];
+        if (statistic == NF_STAT_NONE) {
+            g[i] *= by.affine.scale;
+        } else if (statistic == NF_STAT_SOFTMAX) {
+            g[i] = m->normalized[i] * (g[i] - by.c1);
+        } else if (statistic == NF_STAT_LOG_SOFTMAX) {
+            g[i] = fma(-fast_exp(m->normalized[i]), by.c0, g[i]);
+        } else if (statistic == NF_STAT_L1) {
+            const float v = m->unnormalized[i], sign = v > 0.0f ? 1.0f : v < 0.0f ? -1.0f : 0.0f;
+            g[i] = by.affine.scale * fma(-sign, by.c1, g[i]);
+        } else {
+            g[i] = by.affine.scale * fma(-m->normalized[i], by.c1, g[i] - by.c0);
+        }
+    }
+}
+
+NF_BETWEEN_BARRIERS void pass_statistic(const nf_back_launch *launch, const nf_norm *norms,
+                                        const nf_memory *m, float *g)
+{
+    const int statistic = statistic_of(launch);
+    if (statistic == NF_STAT_SOFTMAX)
+        through(NF_STAT_SOFTMAX, norms, m, g);
+    else if (statistic == NF_STAT_LOG_SOFTMAX)
+        through(NF_STAT_LOG_SOFTMAX, norms, m, g);
+    else if (statistic == NF_STAT_L1)
+        through(NF_STAT_L1, norms, m, g);
+    else if (does(launch, NF_WORK_CONSTANT))
+        through(NF_STAT_NONE, norms, m, g);
+    else
+        through(NF_STAT_MOMENTS, norms, m, g);
+}

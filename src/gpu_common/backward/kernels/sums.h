@@ -1,0 +1,106 @@
+/* After the walk: the block folds each sum that its threads kept, and writes it to scratch. */
+
+/* Where one kind of partial sum goes, and whose values it joins. */
+typedef struct nf_fold {
+    nf_line line;
+    nf_cursor to;
+    bool collapses; /* each vector is summed to one value */
+    int vectors;    /* 1 where the tile's vectors are summed too */
+} nf_fold;
+
+NF_FN nf_fold fold_of(const nf_walker *w, int tensor, NF_SHARED float *shared)
+{
+    const nf_back_launch *launch = w->launch;
+    const int form = launch->forms[tensor];
+    const bool along_run = NF_ACROSS && (form & NF_FORM_ALONG_RUN);
+    nf_fold fold;
+    fold.to = cursor_at(w, tensor, along_run ? w->slot : w->part, w->vectors);
+    fold.collapses = NF_CODE_ACCESS(form) == NF_ACCESS_SCALAR;
+    fold.vectors = NF_ACROSS && fold.to.delta != 0 ? NF_DEPTH : 1;
+    fold.line.cell = shared + thread_index();
+    fold.line.block = block_size();
+    fold.line.rank = along_run ? w->at[NF_AT_R1] : w->height;
+    fold.line.distance = along_run ? 1 : launch->lanes.value;
+    fold.line.count = w->vectors == 0 || !(form & NF_FORM_KEPT) ? 0
+                      : along_run                               ? launch->inner.value
+                                                                : launch->height.value;
+    return fold;
+}
+
+NF_BETWEEN_BARRIERS void enter_sums(const nf_fold *fold, const float *sums)
+{
+    const nf_line *line = &fold->line;
+    if (fold->collapses) {
+        float total = 0.0f;
+        NF_UNROLL
+        for (int j = 0; j < NF_WIDTH / NF_VEC; j++) {
+            const float sum = pairwise_sum(sums + j * NF_VEC, NF_VEC);
+            total += sum;
+            line->cell[fold->vectors == 1 ? 0 : j * line->block] = fold->vectors == 1 ? total : sum;
+        }
+    } else {
+        NF_UNROLL
+        for (int i = 0; i < NF_WIDTH; i++)
+            line->cell[i * line->block] = sums[i];
+    }
+}
+
+/* The line's threads share its vectors among them. */
+NF_BETWEEN_BARRIERS void write_sums(const nf_fold *fold)
+{
+    const nf_line *line = &fold->line;
+    const int vectors = line->count == 0 ? 0 : min(fold->vectors, fold->to.valid);
+    NF_NO_UNROLL
+    for (int j = line->rank; j < vectors; j += line->count) {
+        const nf_pointer to = fold->to.base + j * fold->to.delta;
+        float totals[NF_VEC];
+        if (fold->collapses) {
+            add_heads(line, j, 1, totals);
+            store_value(NF_TYPE_F32, to, totals[0]);
+        } else {
+            add_heads(line, j * NF_VEC, NF_VEC, totals);
+            store_vector(NF_TYPE_F32, to, true, totals);
+        }
+    }
+}
+
+/* The first barrier ends whatever used shared memory before. */
+NF_FN void save_sum(const nf_walker *w, int index, const nf_memory *m, NF_SHARED float *shared)
+{
+    const int tensor = index == NF_KEPT_S0   ? NF_BACK_S0
+                       : index == NF_KEPT_S1 ? NF_BACK_S1
+                                             : w->launch->steps[index].gradient;
+    const nf_fold fold = fold_of(w, tensor, shared);
+    block_barrier();
+    enter_sums(&fold, m->kept[index]);
+    block_barrier();
+    fold_onto_heads(&fold.line, fold.vectors * (fold.collapses ? 1 : NF_VEC));
+    block_barrier();
+    write_sums(&fold);
+}
+
+NF_FN void save_compiled_sum(const nf_walker *w, int index, bool exists, const nf_memory *m,
+                             NF_SHARED float *shared)
+{
+    if (exists && (w->launch->kept >> index & 1))
+        save_sum(w, index, m, shared);
+}
+
+NF_FN void save_sums(const nf_walker *w, const nf_memory *m, NF_SHARED float *shared)
+{
+    nf_u32 left = w->launch->kept;
+    if (NF_COMPILED && !NF_COMPACT) {
+#define NF_SAVE(index, code) save_compiled_sum(w, index, keeps_sum(index, code), m, shared)
+        NF_EACH_STEP(NF_SAVE);
+#undef NF_SAVE
+        save_compiled_sum(w, NF_KEPT_S0, NF_MODE & NF_WORK_SUMS, m, shared);
+        save_compiled_sum(w, NF_KEPT_S1, NF_MODE & NF_WORK_SUMS, m, shared);
+    } else if (left != 0 || NF_COMPACT) {
+        /* With none, a compact kernel goes through the barriers for step 0, and writes nothing. */
+        NF_NO_UNROLL
+        do {
+            save_sum(w, left == 0 ? 0 : popcount(~left & (left - 1)), m, shared);
+            left &= left - 1;
+        } while (left != 0);
+    }
+}

@@ -1,0 +1,189 @@
+/* A thread's place and its walk, and its tiles in each tensor. This file and those after it see the
+ * constants NF_MODE, NF_STATISTIC, NF_BEFORE and NF_AFTER, as the forward kernels' chain.h does. */
+
+enum {
+    NF_COMPILED = NF_BEFORE != 0,
+    NF_ACROSS = (NF_MODE & NF_WORK_ACROSS) != 0,
+    NF_DEPTH = NF_BACK_VECTORS(NF_VEC), /* vectors in a tile */
+    NF_VALUES = NF_DEPTH * NF_VEC,
+    NF_WIDTH = NF_ACROSS ? NF_VALUES : NF_VEC, /* values of a tile at different positions */
+    NF_GROUPS = NF_MODE & NF_WORK_COLUMNS ? NF_VEC : 1,
+    /* Trips between asking L2 for a tile and using it. One keeps 32 KB in flight for each
+     * multiprocessor in 16 bits, where an H100's memory needs about 20. */
+    NF_TRIPS_AHEAD = 1
+};
+
+typedef struct nf_walker {
+    const nf_back_launch *launch;
+    const nf_buffers *buffers;
+    nf_u32 at[NF_AT_COUNT]; /* 0 along the walk */
+    nf_u32 part, height, slot, item;
+    nf_u32 stops; /* its own; 0 for an idle thread */
+    nf_u32 trips; /* the block's */
+    int vectors;  /* of a tile that lies across the walk; 0 for an idle thread */
+} nf_walker;
+
+/* One tile of the walk. */
+typedef struct nf_trip {
+    nf_u32 index;
+    int valid;
+} nf_trip;
+
+NF_FN bool does(const nf_back_launch *launch, int work)
+{
+    const int fixed = NF_WORK_SUMS | NF_WORK_PASSES | NF_WORK_MEASURES | NF_WORK_CONSTANT;
+    if (NF_COMPILED && !NF_ACROSS && (work & fixed))
+        return (NF_MODE & work) != 0;
+    return (launch->work & work) != 0;
+}
+
+NF_FN int statistic_of(const nf_back_launch *launch)
+{
+    return NF_COMPILED ? NF_STATISTIC : (int)launch->statistic;
+}
+
+NF_FN nf_walker walker_of(const nf_back_launch *launch, const nf_buffers *buffers)
+{
+    nf_walker w;
+    w.launch = launch;
+    w.buffers = buffers;
+    w.part = does(launch, NF_WORK_REVERSE) ? block_count() - 1 - block_index() : block_index();
+    const nf_u32 strip = take(&w.part, launch->strips);
+    nf_u32 layer = thread_index();
+    const nf_u32 lane = take(&layer, launch->lanes);
+    w.height = take(&layer, launch->height);
+
+    const nf_u32 in_strip = layer * launch->lanes.value + lane;
+    nf_u32 position = strip * launch->span + in_strip;
+    const bool inside = in_strip < launch->span && position < launch->positions;
+    w.at[NF_AT_R0] = w.item = take(&position, launch->team);
+    w.at[NF_AT_R1] = take(&w.at[NF_AT_R0], launch->inner);
+    w.at[NF_AT_K2] = take(&position, launch->k2);
+    w.at[NF_AT_K1] = take(&position, launch->k1);
+    w.at[NF_AT_K0] = position;
+
+    const bool busy = inside && w.item < launch->items;
+    const nf_u32 first_slot = w.part * launch->height.value;
+    const nf_u32 most = launch->full + (first_slot < launch->rest);
+    const nf_u32 start = launch->tile_axis == NF_AT_R1 ? w.at[NF_AT_R1] : w.at[NF_AT_R0];
+    w.slot = first_slot + w.height;
+    w.stops = busy ? launch->full + (w.slot < launch->rest) : 0;
+    w.trips = NF_ACROSS ? most : (most + NF_DEPTH - 1) / NF_DEPTH;
+    w.vectors = !busy ? 0 : NF_ACROSS ? launch->tile_full + (start < launch->tile_rest) : 1;
+    return w;
+}
+
+/* The trip that comes after `done` others. Past the last it has no valid vector. */
+NF_FN nf_trip trip_after(const nf_walker *w, nf_u32 done)
+{
+    nf_trip trip;
+    trip.index = does(w->launch, NF_WORK_REVERSE) ? w->trips - 1 - done : done;
+    if (NF_ACROSS)
+        trip.valid = trip.index < w->stops ? w->vectors : 0;
+    else
+        trip.valid =
+            done < w->trips ? min((int)(w->stops - trip.index * NF_DEPTH), (int)NF_DEPTH) : 0;
+    return trip;
+}
+
+/* The thread's position in a tensor, at `slot` on the walk's axis. */
+NF_FN nf_cursor cursor_at(const nf_walker *w, int index, nf_u32 slot, int valid)
+{
+    const nf_back_launch *launch = w->launch;
+    const nf_back_tensor *tensor = &launch->tensors[index];
+    nf_i64 offset = tensor->offset + slot * tensor->stride[launch->walk_axis];
+    NF_UNROLL
+    for (int axis = 0; axis < NF_AT_COUNT; axis++)
+        offset += w->at[axis] * tensor->stride[axis];
+    nf_cursor cursor;
+    cursor.base = buffer_at(w->buffers, index, offset);
+    cursor.delta = tensor->stride[launch->tile_axis] * launch->tile_step;
+    cursor.stride = tensor->stride[NF_AT_R1] / NF_VEC;
+    cursor.valid = valid;
+    return cursor;
+}
+
+NF_FN nf_cursor tile_in(const nf_walker *w, int index, nf_trip trip)
+{
+    const nf_back_launch *launch = w->launch;
+    nf_cursor cursor = cursor_at(w, index, w->slot, trip.valid);
+    const nf_i64 advance = NF_ACROSS
+                               ? launch->tensors[index].stride[launch->walk_axis] * launch->slots
+                               : cursor.delta * NF_DEPTH;
+    cursor.base += trip.index * advance;
+    return cursor;
+}
+
+NF_FN void prefetch_vectors(nf_cursor from, int count)
+{
+    NF_UNROLL
+    for (int j = 0; j < count; j++) {
+        if (j < from.valid)
+            prefetch_line(from.base + j * from.delta);
+    }
+}
+
+NF_FN void fetch_vectors(int access, int type, nf_cursor from, int count, float *t)
+{
+    NF_UNROLL
+    for (int j = 0; j < count; j++)
+        fetch(access, type, from, j, t + j * NF_VEC);
+}
+
+/* Chooses once for the tile, so that its loads are in flight together. */
+NF_BETWEEN_BARRIERS void fetch_any(int form, nf_cursor from, int count, float *t)
+{
+    if (NF_COMPACT)
+        fetch_vectors(NF_CODE_ACCESS(form), NF_CODE_TYPE(form), from, count, t);
+    else if (NF_CODE_ACCESS(form) == NF_ACCESS_SCALAR)
+        fetch_vectors(NF_ACCESS_SCALAR, NF_CODE_TYPE(form), from, count, t);
+    else if (NF_VEC > 1 && NF_CODE_ACCESS(form) == NF_ACCESS_STRIDED)
+        fetch_vectors(NF_ACCESS_STRIDED, NF_CODE_TYPE(form), from, count, t);
+    else if (NF_CODE_TYPE(form) == NF_TYPE_F32)
+        fetch_vectors(NF_ACCESS_VECTOR, NF_TYPE_F32, from, count, t);
+    else if (NF_CODE_TYPE(form) == NF_TYPE_F16)
+        fetch_vectors(NF_ACCESS_VECTOR, NF_TYPE_F16, from, count, t);
+    else
+        fetch_vectors(NF_ACCESS_VECTOR, NF_TYPE_BF16, from, count, t);
+}
+
+/* Reads a trip's tile. In an instance it lies in whole vectors of `type`. */
+NF_FN void read_tile(const nf_walker *w, int index, int type, nf_trip trip, float *t)
+{
+    if (NF_COMPILED)
+        fetch_vectors(NF_ACCESS_VECTOR, type, tile_in(w, index, trip), NF_DEPTH, t);
+    else
+        fetch_any(w->launch->forms[index], tile_in(w, index, trip), NF_DEPTH, t);
+}
+
+/* Likewise, writes a gradient. */
+NF_BETWEEN_BARRIERS void write_tile(const nf_walker *w, int index, int type, nf_trip trip, float *t)
+{
+    const int form = w->launch->forms[index];
+    const int access = NF_COMPILED ? NF_ACCESS_VECTOR : NF_CODE_ACCESS(form);
+    const nf_cursor to = tile_in(w, index, trip);
+    if (form & NF_FORM_ACCUMULATES) {
+        float old[NF_VALUES];
+        read_tile(w, index, type, trip, old);
+        NF_UNROLL
+        for (int i = 0; i < NF_VALUES; i++)
+            t[i] += old[i];
+    }
+    NF_UNROLL
+    for (int j = 0; j < NF_DEPTH; j++) {
+        if (access != NF_ACCESS_SCALAR)
+            put(access, NF_COMPILED ? type : NF_CODE_TYPE(form), to, j, t + j * NF_VEC);
+        else if (j < to.valid)
+            store_value(NF_TYPE_F32, to.base + j * to.delta, pairwise_sum(t + j * NF_VEC, NF_VEC));
+    }
+}
+
+/* Adds a tile to the sums that are kept for its positions. */
+NF_FN void add_tile(const float *t, int valid, float *sums)
+{
+    NF_UNROLL
+    for (int i = 0; i < NF_VALUES; i++) {
+        if (i / NF_VEC < valid)
+            sums[i % NF_WIDTH] += t[i];
+    }
+}
