@@ -133,11 +133,45 @@ def time_models(options: argparse.Namespace) -> None:
         print(f"  {name:24}", *(f"{label} {1e3 * s:8.2f}" for label, s in times.items()), sep="  ")
 
 
+def training_cases(device: str) -> dict[str, tuple[nn.Module, Tensor]]:
+    torch.manual_seed(0)
+    with torch.device(device):
+        tail = models.W4(8192 if device == "cuda" else 2048)
+        tail.linear = nn.Identity()  # type: ignore[assignment]
+        return {
+            "w4-tail": (tail, torch.randn(1024, len(tail.scale), requires_grad=True)),
+            "cnn": (models.Cnn(32), torch.randn(32, 1, 32, 32)),
+            "transformer": (models.Transformer(256), torch.randint(128, (8, 128))),
+        }
+
+
+def gradients(model: nn.Module, x: Tensor, dy: Tensor) -> tuple[Tensor, ...]:
+    with torch.enable_grad():
+        wanted = [tensor for tensor in (x, *model.parameters()) if tensor.requires_grad]
+        return torch.autograd.grad(model(x), wanted, dy)
+
+
+def time_training(options: argparse.Namespace) -> None:
+    print("forward and backward; milliseconds of wall time, and MiB kept for backward")
+    for name, (model, x) in training_cases(options.device).items():
+        runs, dy = {"eager": model, "fuse": fuse(model)}, torch.randn_like(model(x))
+        calls = {label: functools.partial(gradients, run, x, dy) for label, run in runs.items()}
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            theirs, ours = (torch.cat([g.flatten() for g in call()]) for call in calls.values())
+        check(ours, theirs)
+        print(f"  {name:12}", end="")
+        for label, seconds in wall_seconds(dict(calls), options.device).items():
+            kept = models.kept_bytes(functools.partial(runs[label], x)) / 2**20
+            print(f"  {label} {1e3 * seconds:8.2f} ms {kept:6.1f} MiB", end="")
+        print()
+
+
 PARTS = {
     "call": time_call,
     "first": time_first_call,
     "workloads": time_workloads,
     "models": time_models,
+    "training": time_training,
 }
 
 

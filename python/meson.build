@@ -4,6 +4,7 @@ python = import('python').find_installation(pure: false)
 python.extension_module(
   '_native',
   'extension/arrays.c',
+  'extension/backward.c',
   'extension/module.c',
   'extension/staging.c',
   'extension/steps.c',

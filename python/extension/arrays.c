@@ -192,10 +192,21 @@ static int32_t dtype_of_format(const char *format)
     return strcmp(format, "f") == 0 ? NF_F32 : strcmp(format, "e") == 0 ? NF_F16 : 0;
 }
 
+static bool is_all_in_buffer(PyObject *object)
+{
+    if ((PyObject *)Py_TYPE(object) == ndarray_type)
+        return true;
+    PyObject *none = PyObject_CallFunctionObjArgs(check_buffer, object, NULL);
+    Py_XDECREF(none);
+    return none != NULL;
+}
+
 static bool view_buffer(array_view *array)
 {
     Py_buffer *buffer = &array->buffer;
     nf_tensor *tensor = &array->tensor;
+    if (!is_all_in_buffer(array->object))
+        return false;
     if (PyObject_GetBuffer(array->object, buffer, PyBUF_RECORDS_RO) == 0) {
         tensor->dtype = buffer->format ? dtype_of_format(buffer->format) : 0;
     } else {

@@ -6,7 +6,7 @@
 #include <string.h>
 
 torch_hooks torch;
-PyObject *invalid_error, *unsupported_error, *export_dlpack;
+PyObject *invalid_error, *unsupported_error, *export_dlpack, *check_buffer, *ndarray_type;
 static PyObject *base_error;
 
 bool refuse(PyObject *type, const char *format, ...)
@@ -30,8 +30,9 @@ bool succeeded(nf_status status)
 static void begin_call(call_state *call, PyObject *slots)
 {
     call->slots = slots;
-    call->has_torch = call->requires_grad = false;
-    call->array_count = call->step_count = 0;
+    call->has_torch = call->requires_grad = call->gives_records = false;
+    call->array_count = call->step_count = call->gradient_count = 0;
+    call->gradients = NULL;
 }
 
 static PyObject *shape_tuple(int rank, const int64_t *shape)
@@ -45,7 +46,7 @@ static PyObject *shape_tuple(int rank, const int64_t *shape)
     return tuple;
 }
 
-/* Calls allocate(x, shape, dtype), with None for x's own shape. */
+/* Calls allocate(x, shape, dtype), with None for x's own shape; for records, True follows. */
 static PyObject *allocate_output(const call_state *call, PyObject *allocate, PyObject *dtype)
 {
     const nf_tensor *x = &call->arrays[0].tensor;
@@ -54,11 +55,11 @@ static PyObject *allocate_output(const call_state *call, PyObject *allocate, PyO
     if (!succeeded(nf_output_shape(x, call->steps, call->step_count, &rank, sizes)))
         return NULL;
     const bool same = rank == x->rank && memcmp(sizes, x->shape, (size_t)rank * sizeof *sizes) == 0;
-    PyObject *shape = same ? Py_NewRef(Py_None) : shape_tuple(rank, sizes);
+    PyObject *shape = same && !call->gives_records ? Py_NewRef(Py_None) : shape_tuple(rank, sizes);
     if (!shape)
         return NULL;
-    PyObject *y =
-        PyObject_CallFunctionObjArgs(allocate, call->arrays[0].object, shape, dtype, NULL);
+    PyObject *y = PyObject_CallFunctionObjArgs(allocate, call->arrays[0].object, shape, dtype,
+                                               call->gives_records ? Py_True : NULL, NULL);
     Py_DECREF(shape);
     return y;
 }
@@ -94,17 +95,48 @@ static bool needs_staging(const lease *lent)
     return !lent->wraps && lent->context != cpu_context();
 }
 
+/* The library's functions for a call in either direction. */
+static nf_status submit(const lease *lent, const call_state *call, const nf_tensor *y,
+                        const nf_tensor *scratch)
+{
+    const nf_tensor *x = &call->arrays[0].tensor;
+    const nf_run_options options = {.size = sizeof options, .scratch = scratch};
+    if (!call->gradients)
+        return nf_run_with(lent->stream, x, call->steps, call->step_count, y, &options);
+    return nf_backward_with(lent->stream, x, call->steps, call->step_count, y, call->gradients,
+                            call->gradient_count, &options);
+}
+
+static nf_status scratch_size(const lease *lent, const call_state *call, const nf_tensor *y,
+                              size_t *bytes)
+{
+    const nf_tensor *x = &call->arrays[0].tensor;
+    if (!call->gradients)
+        return nf_scratch_size(lent->stream, x, call->steps, call->step_count, y, bytes);
+    return nf_backward_scratch_size(lent->stream, x, call->steps, call->step_count, y,
+                                    call->gradients, call->gradient_count, bytes);
+}
+
+static nf_status describe(const lease *lent, const call_state *call, const nf_tensor *y, char *text,
+                          size_t capacity, size_t *length)
+{
+    const nf_tensor *x = &call->arrays[0].tensor;
+    if (!call->gradients)
+        return nf_explain(lent->stream, x, call->steps, call->step_count, y, text, capacity,
+                          length);
+    return nf_backward_explain(lent->stream, x, call->steps, call->step_count, y, call->gradients,
+                               call->gradient_count, text, capacity, length);
+}
+
 /* Another library's arrays are made ready on the default stream, `exports`, and which stream will
  * use them next is unknown. So a call with any waits before and after. */
 static nf_status launch(const lease *lent, const lease *exports, const call_state *call,
                         const nf_tensor *y, const nf_tensor *scratch)
 {
-    const nf_run_options options = {.size = sizeof options, .scratch = scratch};
     PyThreadState *thread = PyEval_SaveThread();
     nf_status status = exports && lent->key ? nf_stream_wait(exports->stream) : NF_OK;
     if (status == NF_OK)
-        status = nf_run_with(lent->stream, &call->arrays[0].tensor, call->steps, call->step_count,
-                             y, &options);
+        status = submit(lent, call, y, scratch);
     if (status == NF_OK && exports)
         status = nf_stream_wait(lent->stream);
     PyEval_RestoreThread(thread);
@@ -123,7 +155,7 @@ static bool launch_with_torch_scratch(const lease *lent, const lease *exports, c
         return succeeded(status);
 
     size_t bytes = 0;
-    if (!succeeded(nf_scratch_size(lent->stream, x, call->steps, call->step_count, y, &bytes)))
+    if (!succeeded(scratch_size(lent, call, y, &bytes)))
         return false;
     PyObject *memory = PyObject_CallFunction(torch.scratch, "in", x->device, (Py_ssize_t)bytes);
     const nf_tensor *scratch = memory ? add_array(call, memory, false) : NULL;
@@ -148,16 +180,14 @@ static bool run_in_place(const lease *lent, call_state *call, const nf_tensor *y
 
 static PyObject *explain_in_place(const lease *lent, const call_state *call, const nf_tensor *y)
 {
-    const nf_tensor *x = &call->arrays[0].tensor;
     size_t length = 0;
     char none[1];
-    if (!succeeded(nf_explain(lent->stream, x, call->steps, call->step_count, y, none, 1, &length)))
+    if (!succeeded(describe(lent, call, y, none, 1, &length)))
         return NULL;
     char *text = malloc(length + 1);
     if (!text)
         return PyErr_NoMemory();
-    const nf_status status =
-        nf_explain(lent->stream, x, call->steps, call->step_count, y, text, length + 1, NULL);
+    const nf_status status = describe(lent, call, y, text, length + 1, NULL);
     PyObject *result = succeeded(status) ? PyUnicode_FromString(text) : NULL;
     free(text);
     return result;
@@ -173,10 +203,9 @@ static bool use_copies(const lease *lent, call_state *call, const nf_tensor *y, 
     bool ok = cpu != NULL;
     if (ok) {
         PyThreadState *thread = PyEval_SaveThread();
-        nf_status status = stage_in(lent, call, y, staged);
+        nf_status status = stage_in(lent, call, call->gradients ? NULL : y, staged);
         if (status == NF_OK && !text)
-            status =
-                nf_run(lent->stream, &call->arrays[0].tensor, call->steps, call->step_count, y);
+            status = submit(lent, call, y, NULL);
         if (status == NF_OK && !text)
             status = stage_out(lent, cpu, call, staged);
         PyEval_RestoreThread(thread);
@@ -204,6 +233,22 @@ static bool report_writes(const call_state *call, const nf_tensor *fresh)
     return true;
 }
 
+/* Runs the call, or with `text` explains it. */
+static bool carry_out(call_state *call, const nf_tensor *y, PyObject **text)
+{
+    call->requires_grad = call->requires_grad && !text;
+    lease *lent = choose_stream(call);
+    bool ok = lent != NULL;
+    if (ok && needs_staging(lent))
+        ok = use_copies(lent, call, y, text);
+    else if (ok && text)
+        ok = (*text = explain_in_place(lent, call, y)) != NULL;
+    else if (ok)
+        ok = run_in_place(lent, call, y);
+    return_stream(lent);
+    return ok;
+}
+
 /* The arguments are x, steps, out, allocate, dtype and slots. */
 static PyObject *run_or_explain(PyObject *const *arguments, Py_ssize_t count, bool explains)
 {
@@ -217,19 +262,8 @@ static PyObject *run_or_explain(PyObject *const *arguments, Py_ssize_t count, bo
         out = allocates ? allocate_output(&call, arguments[3], arguments[4])
                         : Py_NewRef(arguments[2]);
     const nf_tensor *y = out ? add_array(&call, out, true) : NULL;
-    call.requires_grad = call.requires_grad && !explains;
-    lease *lent = y ? choose_stream(&call) : NULL;
-
-    bool ok = lent != NULL;
-    if (ok && needs_staging(lent))
-        ok = use_copies(lent, &call, y, explains ? &text : NULL);
-    else if (ok && explains)
-        text = explain_in_place(lent, &call, y);
-    else if (ok)
-        ok = run_in_place(lent, &call, y);
-    ok = ok && !explains && report_writes(&call, allocates ? y : NULL);
-
-    return_stream(lent);
+    const bool ok = y && carry_out(&call, y, explains ? &text : NULL) && !explains &&
+                    report_writes(&call, allocates ? y : NULL);
     release_arrays(&call);
     if (ok)
         return out;
@@ -245,6 +279,26 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py
 static PyObject *explain(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
 {
     return run_or_explain(arguments, count, true);
+}
+
+static PyObject *backward(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    PyObject *x, *steps, *dy, *wanted, *slots, *text = NULL;
+    int explains = 0;
+    if (!PyArg_ParseTuple(arguments, "OOOOO|p", &x, &steps, &dy, &wanted, &slots, &explains))
+        return NULL;
+    nf_gradient gradients[MAX_ARRAYS];
+    call_state call;
+    begin_call(&call, slots);
+    call.gradients = gradients;
+    const nf_tensor *y = add_operand(&call, x, false) && add_steps(&call, steps)
+                             ? add_array(&call, dy, false)
+                             : NULL;
+    const bool ok = y && add_gradients(&call, wanted) &&
+                    carry_out(&call, y, explains ? &text : NULL) && !explains &&
+                    report_writes(&call, NULL);
+    release_arrays(&call);
+    return ok ? Py_NewRef(Py_None) : text;
 }
 
 static PyObject *output_shape(PyObject *Py_UNUSED(module), PyObject *arguments)
@@ -340,7 +394,9 @@ static bool import_from_python(void)
     const bool ok = arrays && (base_error = PyObject_GetAttrString(errors, "Error")) &&
                     (invalid_error = PyObject_GetAttrString(errors, "InvalidArgumentError")) &&
                     (unsupported_error = PyObject_GetAttrString(errors, "UnsupportedError")) &&
-                    (export_dlpack = PyObject_GetAttrString(arrays, "export_dlpack"));
+                    (export_dlpack = PyObject_GetAttrString(arrays, "export_dlpack")) &&
+                    (check_buffer = PyObject_GetAttrString(arrays, "check_buffer")) &&
+                    (ndarray_type = PyObject_GetAttrString(arrays, "NDARRAY"));
     Py_XDECREF(errors);
     Py_XDECREF(arrays);
     return ok;
@@ -353,6 +409,7 @@ PyMODINIT_FUNC PyInit__native(void)
     static PyMethodDef functions[] = {
         {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL},
         {"explain", (PyCFunction)(void (*)(void))explain, METH_FASTCALL, NULL},
+        {"backward", backward, METH_VARARGS, NULL},
         {"output_shape", output_shape, METH_VARARGS, NULL},
         {"layouts", layouts, METH_O, NULL},
         {"devices", devices, METH_O, NULL},

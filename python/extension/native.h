@@ -21,12 +21,17 @@ typedef struct array_view {
     Py_buffer buffer;  /* in use if its `obj` is set */
     bool is_torch, is_written;
     bool keeps_version; /* a write that autograd is not told of */
+
+    /* In a backward call, for x and the steps' arrays. */
+    uintptr_t identity; /* what a gradient names it by; never 0 */
+    bool was_written;   /* by the forward call */
 } array_view;
 
 typedef struct call_state {
     PyObject *slots; /* a list that operands given as (index, ...) refer to, or None */
-    bool has_torch, requires_grad;
-    size_t array_count, step_count;
+    bool has_torch, requires_grad, gives_records;
+    size_t array_count, step_count, gradient_count;
+    nf_gradient *gradients; /* room for MAX_ARRAYS in a backward call, whose y is dy; else NULL */
     nf_step steps[NF_MAX_STEPS];
     array_view arrays[MAX_ARRAYS];
 } call_state;
@@ -43,7 +48,7 @@ typedef struct torch_hooks {
 
 /* module.c */
 extern torch_hooks torch;
-extern PyObject *invalid_error, *unsupported_error, *export_dlpack;
+extern PyObject *invalid_error, *unsupported_error, *export_dlpack, *check_buffer, *ndarray_type;
 bool succeeded(nf_status status);
 bool refuse(PyObject *type, const char *format, ...);
 
@@ -55,6 +60,11 @@ bool is_plain_torch(PyObject *object);
 bool view_torch_quickly(PyObject *object, nf_tensor *tensor);
 nf_tensor *add_array(call_state *call, PyObject *object, bool is_written);
 void release_arrays(call_state *call);
+
+/* backward.c */
+/* Adds x or a step's array. A backward call has one nf_tensor for each, however often it occurs. */
+nf_tensor *add_operand(call_state *call, PyObject *object, bool is_written);
+bool add_gradients(call_state *call, PyObject *list);
 
 /* steps.c */
 bool init_steps(void);
@@ -82,6 +92,7 @@ typedef struct staging {
     nf_tensor hosts[MAX_ARRAYS]; /* each array's tensor as it was */
 } staging;
 
+/* `y`, which may be NULL, is written and not read. */
 nf_status stage_in(const lease *device, call_state *call, const nf_tensor *y, staging *staged);
 nf_status stage_out(const lease *device, const lease *cpu, const call_state *call, staging *staged);
 void release_staging(const lease *device, staging *staged);

@@ -43,6 +43,7 @@ enum { MAX_NUMBERS = 9, MAX_NESTING = 4 };
     X(leaky_relu, 0, nf_leaky_relu(n[0]))                                                          \
     X(prelu, 0, nf_prelu(t[0]))                                                                    \
     X(clamp, 0, nf_clamp(n[0], n[1]))                                                              \
+    X(hardtanh, 0, nf_hardtanh(n[0], n[1]))                                                        \
     X(elu, 0, nf_elu(n[0]))                                                                        \
     X(selu, 0, nf_selu())                                                                          \
     X(sigmoid, 0, nf_sigmoid())                                                                    \
@@ -147,7 +148,7 @@ static bool read_operands(call_state *call, PyObject *tuple, unsigned written,
     const Py_ssize_t count = PyTuple_Size(tuple);
     for (Py_ssize_t i = 0; i < count && i < MAX_STEP_OPERANDS; i++) {
         PyObject *operand = PyTuple_GetItem(tuple, i);
-        if (operand != Py_None && !(operands[i] = add_array(call, operand, written >> i & 1)))
+        if (operand != Py_None && !(operands[i] = add_operand(call, operand, written >> i & 1)))
             return false;
     }
     return count >= 0;
@@ -176,8 +177,25 @@ static bool read_step(call_state *call, PyObject *spec, int depth, nf_step *step
     /* BatchNorm's backward saves the running statistics, so PyTorch lets them move unnoticed. */
     for (size_t i = first; kind == STEP_batch_norm_training && i < call->array_count; i++)
         call->arrays[i].keeps_version = true;
+    call->gives_records = kind == STEP_compute_stats || kind == STEP_merge_stats;
     *step = make_step(kind, operands, numbers, axes, inner);
     return true;
+}
+
+/* Begins the message as the library's own do, unless the exception is another library's. */
+static void blame_step(size_t index, PyObject *spec)
+{
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    if (!value || (type != PyExc_TypeError && type != invalid_error && type != unsupported_error)) {
+        PyErr_Restore(type, value, traceback);
+        return;
+    }
+    PyObject *name = PyTuple_GetItem(spec, 0);
+    refuse(type, "step %zu (%S): %S", index, name ? name : Py_None, value);
+    Py_DECREF(type);
+    Py_DECREF(value);
+    Py_XDECREF(traceback);
 }
 
 static bool add_step(call_state *call, PyObject *step)
@@ -188,13 +206,18 @@ static bool add_step(call_state *call, PyObject *step)
         return refuse(PyExc_TypeError, "step %zu is %R, not a normfuse.Step", call->step_count,
                       step);
     }
-    const bool ok = read_step(call, spec, 0, &call->steps[call->step_count++]);
+    const bool ok = read_step(call, spec, 0, &call->steps[call->step_count]);
+    if (!ok)
+        blame_step(call->step_count, spec);
+    call->step_count++;
     Py_DECREF(spec);
     return ok;
 }
 
 bool add_steps(call_state *call, PyObject *steps)
 {
+    if (!PyList_Check(steps) && (PyAnySet_Check(steps) || PyObject_HasAttr(steps, spec_name)))
+        return refuse(PyExc_TypeError, "steps is %R; it must be a list of steps", steps);
     PyObject *tuple = PySequence_Tuple(steps);
     if (!tuple)
         return false;

@@ -6,6 +6,7 @@
 """
 
 from normfuse import _native
+from normfuse._backward import backward, explain_backward
 from normfuse._errors import Error, InvalidArgumentError, UnsupportedError
 from normfuse._run import Backends, Device, backends, explain, run
 from normfuse._steps import (
@@ -27,6 +28,7 @@ from normfuse._steps import (
     group_norm,
     hardsigmoid,
     hardswish,
+    hardtanh,
     instance_norm,
     layer_norm,
     leaky_relu,
@@ -76,6 +78,7 @@ __all__ = [
     "amax",
     "amin",
     "backends",
+    "backward",
     "batch_norm",
     "clamp",
     "compute_stats",
@@ -84,6 +87,7 @@ __all__ = [
     "elu",
     "exp",
     "explain",
+    "explain_backward",
     "gate",
     "geglu",
     "gelu",
@@ -91,6 +95,7 @@ __all__ = [
     "group_norm",
     "hardsigmoid",
     "hardswish",
+    "hardtanh",
     "instance_norm",
     "layer_norm",
     "leaky_relu",

@@ -1,5 +1,6 @@
 """Arrays other than PyTorch's: taking them in, and making outputs like them."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -12,13 +13,17 @@ Array: TypeAlias = Any
 # A dtype of NumPy or PyTorch, or its name.
 DType: TypeAlias = Any
 
+NDARRAY = np.ndarray
+
 _DLPACK_CUDA = 2
 _LEGACY_DEFAULT_STREAM = 1
 _DTYPE_CODES = {"float32": 1, "float16": 2, "bfloat16": 3}
 
 
 def dtype_name(dtype: DType) -> str:
-    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).rpartition(".")[2]
+    name = str(dtype).rpartition(".")[2]
+    if name not in _DTYPE_CODES and isinstance(dtype, type | str):
+        name = np.dtype(dtype).name
     if name not in _DTYPE_CODES:
         raise UnsupportedError(f"dtype is {name}; it must be float32, float16 or bfloat16")
     return name
@@ -34,12 +39,18 @@ def _is_on_cuda(array: Array) -> bool:
 
 def export_dlpack(array: Array) -> object:
     if not hasattr(array, "__dlpack__"):
-        raise TypeError(f"a {type(array).__name__} is no array: it has no buffer and no __dlpack__")
+        raise TypeError(f"this {type(array).__name__} is no array: it has no buffer or __dlpack__")
     stream = {"stream": _LEGACY_DEFAULT_STREAM} if _is_on_cuda(array) else {}
     try:
         return array.__dlpack__(max_version=(1, 0), **stream)
     except TypeError:  # a producer from before DLPack 1
         return array.__dlpack__(**stream)
+
+
+def check_buffer(array: Array) -> None:
+    """Refuses an array that means more than its buffer holds."""
+    if isinstance(array, np.ma.MaskedArray):
+        raise UnsupportedError("an array has a mask, which no step follows; pass array.filled(...)")
 
 
 def dense_strides(shape: Sequence[int], like: Sequence[int]) -> list[int]:
@@ -52,11 +63,15 @@ def dense_strides(shape: Sequence[int], like: Sequence[int]) -> list[int]:
     return strides
 
 
-def allocate(x: Array, shape: tuple[int, ...] | None, dtype: DType) -> Array:
+def allocate(x: Array, shape: Any, dtype: DType, is_records: bool = False) -> Array:
     """A NumPy array for the result, with x's order of axes in memory."""
     if not isinstance(x, np.ndarray):
         if _is_on_cuda(x):
             raise UnsupportedError("a CUDA array that is not PyTorch's needs out=")
         x = np.from_dlpack(x) if hasattr(x, "__dlpack__") else np.asarray(x)
     dtype = None if dtype is None else dtype_name(dtype)
-    return np.empty_like(x, dtype, subok=False, shape=shape)
+    if dtype == "bfloat16" and "ml_dtypes" not in sys.modules:
+        raise UnsupportedError("NumPy has no bfloat16 until ml_dtypes is imported")
+    if is_records:
+        return np.empty(shape, dtype or np.float32)
+    return np.empty_like(x, dtype, "C" if 0 in x.strides else "K", False, shape)

@@ -1,11 +1,11 @@
 """The C extension.
 
-`run` and `explain` take x, the steps, the output or None, a function (x, shape, dtype) that makes
-a missing output, the dtype to hand to it, and slots: where that is a list, any array may be given
-as a tuple whose first item is its index there.
+`run` and `explain` take x, the steps, the output or None, a function (x, shape, dtype, is_records)
+that makes a missing output, the dtype to hand to it, and slots: where that is a list, any array may
+be given as a tuple whose first item is its index there. So it may in `backward`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from normfuse._steps import Step
@@ -33,6 +33,17 @@ def explain(
     slots: list[Any] | None,
     /,
 ) -> str: ...
+
+# A gradient is (mode, of, gradient). With `explains` nothing runs, and the result is the text.
+def backward(
+    x: Any,
+    steps: Sequence[Step],
+    dy: Any,
+    gradients: list[tuple[int, Any, Any]],
+    slots: list[Any] | None,
+    explains: bool = False,
+    /,
+) -> Any: ...
 def output_shape(
     shape: tuple[int, ...], steps: Iterable[Step], slots: list[Any] | None, /
 ) -> tuple[int, ...]: ...

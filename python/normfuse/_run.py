@@ -17,7 +17,7 @@ _BACKENDS = {"cuda": 2, "opencl": 3, "cpu": 1}
 _torch_allocators: dict[type, _Allocate] = {}
 
 
-def _allocator(x: Array, out: Array, dtype: DType) -> _Allocate:
+def allocator(x: Array, out: Array, dtype: DType) -> _Allocate:
     if dtype is not None and out is not None:
         raise InvalidArgumentError("give out or dtype, not both")
     if not _torch_allocators and "torch" in sys.modules:
@@ -33,12 +33,12 @@ def run(x: Array, steps: Iterable[Step], *, out: Array = None, dtype: DType = No
     The result goes into `out`, which may be x itself. Without one it is a new array of `dtype`, by
     default x's, with x's order of axes in memory: a tensor for a tensor, else a NumPy array.
     """
-    return _native.run(x, steps, out, _allocator(x, out, dtype), dtype, None)
+    return _native.run(x, steps, out, allocator(x, out, dtype), dtype, None)
 
 
 def explain(x: Array, steps: Iterable[Step], *, out: Array = None, dtype: DType = None) -> str:
     """Describes the passes and kernels that the same `run` would use, and runs nothing."""
-    return _native.explain(x, steps, out, _allocator(x, out, dtype), dtype, None)
+    return _native.explain(x, steps, out, allocator(x, out, dtype), dtype, None)
 
 
 class Device(NamedTuple):

@@ -1,10 +1,10 @@
 """The steps of a chain. Each means what it means in PyTorch; docs/operators.md has the formulas."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from operator import index
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from normfuse._arrays import Array, DType, dtype_code
 from normfuse._errors import InvalidArgumentError, UnsupportedError
@@ -28,15 +28,46 @@ class Step:
         inner: "Step | None" = None,
     ) -> None:
         if dim is not None:
-            dim = (dim,) if type(dim) is int else _integers(dim)
-        self._spec: tuple[object, ...] = (name, operands, numbers, dim, inner and inner._spec)
+            dim = (dim,) if type(dim) is int else _axes(dim)
+        if inner is not None and type(inner) is not Step:
+            raise TypeError(f"{name} is given {inner!r}, not a normfuse.Step")
+        self._spec: tuple[Any, ...] = (name, operands, numbers, dim, inner and inner._spec)
 
     def __repr__(self) -> str:
-        return f"<normfuse.Step {self._spec[0]}>"
+        name, *_, inner = self._spec
+        return f"<normfuse.Step {name}{f' of {inner[0]}' if inner else ''}>"
+
+
+def arrays_of(step: Step) -> Iterator[tuple[str, Array]]:
+    """Each array of the step and of the steps that it wraps, with that step's name."""
+    spec = step._spec
+    while spec is not None:
+        yield from ((spec[0], array) for array in spec[1] if array is not None)
+        spec = spec[4]
+
+
+def with_arrays(step: Step, replace: Callable[[str, int, Array], Array]) -> Step:
+    """A copy that has replace(the step's name, the array's position, array) for each array."""
+
+    def copy(name: str, arrays: tuple[Array, ...], numbers: Any, dim: Dim, inner: Any) -> Step:
+        new = (
+            array if array is None else replace(name, i, array) for i, array in enumerate(arrays)
+        )
+        return Step(name, tuple(new), numbers, dim, inner and copy(*inner))
+
+    return copy(*step._spec)
 
 
 def _integers(value: Pair) -> tuple[int, ...]:
     return tuple(map(index, value)) if isinstance(value, Sequence) else (index(value),)
+
+
+def _axes(dim: Pair) -> tuple[int, ...]:
+    """No axes would mean all of them to PyTorch, and none to NumPy."""
+    axes = _integers(dim)
+    if not axes or isinstance(dim, bool):
+        raise InvalidArgumentError(f"dim is {dim!r}; it must be an axis, several, or None for all")
+    return axes
 
 
 def _arithmetic(name: str, other: Array | float) -> Step:
@@ -65,9 +96,9 @@ def layer_norm(
     return Step("layer_norm", (weight, bias), (eps,), dim)
 
 
-def rms_norm(weight: Array = None, eps: float = 2.0**-23, *, dim: Dim = -1) -> Step:
+def rms_norm(weight: Array = None, eps: float | None = None, *, dim: Dim = -1) -> Step:
     """RMSNorm over `dim`. The default eps is float32's, as in PyTorch."""
-    return Step("rms_norm", (weight,), (eps,), dim)
+    return Step("rms_norm", (weight,), (2.0**-23 if eps is None else eps,), dim)
 
 
 def group_norm(
@@ -126,7 +157,7 @@ def use_stats(norm: Step, records: Array) -> Step:
 
 
 def compute_stats(norm: Step) -> Step:
-    """The norm's records alone, as the last step. The result must be contiguous float32."""
+    """The norm's records alone, as the last step. They are contiguous float32."""
     return Step("compute_stats", inner=norm)
 
 
@@ -277,7 +308,16 @@ def prelu(weight: Array) -> Step:
 
 def clamp(min: float | None = None, max: float | None = None) -> Step:
     """min(max(v, min), max)."""
+    if min is None and max is None:
+        raise InvalidArgumentError("clamp needs a min or a max")
     return Step("clamp", (), (-math.inf if min is None else min, math.inf if max is None else max))
+
+
+def hardtanh(min_val: float = -1.0, max_val: float = 1.0) -> Step:
+    """A clamp with no gradient at the limits themselves. ReLU6 is hardtanh(0, 6)."""
+    if min_val > max_val:
+        raise InvalidArgumentError(f"min_val is {min_val}; it must not exceed max_val, {max_val}")
+    return Step("hardtanh", (), (min_val, max_val))
 
 
 def elu(alpha: float = 1.0) -> Step:

@@ -11,11 +11,12 @@ from torch.utils._pytree import tree_leaves
 
 # Relative to each value plus the mean magnitude. A 16-bit result has its own rounding.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+GRADIENT_TOLERANCE = 1e-4
 
 
 def assert_close(ours: Tensor, exact: Tensor, tolerance: float | None = None) -> None:
     tolerance = tolerance or TOLERANCE.get(ours.dtype, 1e-12)
-    exact = exact.double().cpu()
+    ours, exact = ours.detach(), exact.detach().double().cpu()
     scale = float(exact[exact.isfinite()].abs().mean().nan_to_num())
     torch.testing.assert_close(
         ours.double().cpu(), exact, rtol=tolerance, atol=tolerance * scale, equal_nan=True
@@ -33,6 +34,13 @@ class Model(nn.Module):
 
     def forward(self, *inputs: Any) -> Any:
         return self.function(self, *inputs)
+
+
+class ModelOfTwo(Model):
+    """Strict mode traces before any call, so it must see how many tensors there are."""
+
+    def forward(self, x: Tensor, r: Tensor) -> Any:
+        return self.function(self, x, r)
 
 
 def randomized(model: nn.Module) -> nn.Module:
@@ -68,5 +76,33 @@ def assert_same_model(
             given = copy.deepcopy(inputs)
             torch.manual_seed(1)
             outcomes.append((module(*given), given, dict(module.state_dict())))
+        assert_same_tensors(*outcomes, tolerance)
+    return fused
+
+
+def train_step(module: Callable[..., Any], owner: nn.Module, inputs: Any) -> list[Any]:
+    """The results, the inputs and the state after a call, and the gradients of a random loss."""
+    leaves = [tensor.detach().clone().requires_grad_() for tensor in inputs]
+    torch.manual_seed(1)
+    with torch.enable_grad():
+        given = [leaf.clone() for leaf in leaves]  # which the model may write in place
+        results = [y for y in tree_leaves(module(*given)) if y is not None]
+        seen = [y for y in (*results, *given) if y.requires_grad]
+        loss = sum((y * torch.randn(y.shape).to(y)).sum() for y in seen)
+        owner.zero_grad()
+        loss.backward()
+    gradients = [t.grad for t in (*leaves, *owner.parameters())]
+    flags = torch.tensor([*(y.requires_grad for y in results), *(g is None for g in gradients)])
+    found = [gradient for gradient in gradients if gradient is not None]
+    return [flags, results, given, dict(owner.state_dict()), found]
+
+
+def assert_trains_the_same(
+    model: nn.Module, *inputs: Tensor, strict: bool = False, tolerance: float = GRADIENT_TOLERANCE
+) -> nn.Module:
+    """As assert_same_model, with gradients."""
+    fused = fuse(copy.deepcopy(model), strict=strict)
+    for _ in range(2):
+        outcomes = (train_step(module, module, inputs) for module in (fused, model))
         assert_same_tensors(*outcomes, tolerance)
     return fused

@@ -1,13 +1,18 @@
 """CUDA tensors use PyTorch's stream and allocator."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
+from pathlib import Path
 
 import models
 import normfuse as nf
 import pytest
 import torch
-from normfuse.torch import fuse
+import torch.distributed as dist
+from normfuse.torch import SyncBatchNorm, fuse
 from support import assert_close
+from torch import nn
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no CUDA device")
 
@@ -60,3 +65,83 @@ def test_a_mixture_of_devices_is_refused() -> None:
     for x, other in ((host, device), (device, host)):
         with pytest.raises(nf.InvalidArgumentError, match=r"(?i)host"):
             nf.run(x, [nf.add(other)])
+
+
+@contextlib.contextmanager
+def no_synchronizing() -> Iterator[None]:
+    """PyTorch reports its own waits. After one of ours, the device would have caught up."""
+    torch.cuda.synchronize()
+    torch.cuda._sleep(2_000_000_000)
+    slept = torch.cuda.Event()
+    slept.record()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not slept.query()
+
+
+@pytest.mark.usefixtures("training")
+@pytest.mark.parametrize("name", ["w1", "w2", "w4"])
+def test_a_graph_captures_a_training_step(name: str) -> None:
+    model, x = models.build(name, "cuda", full_size=False)
+    reference, fused = copy.deepcopy(model).double(), fuse(model, strict=True)
+    dy = torch.randn_like(x)
+
+    def step(module: nn.Module, x: torch.Tensor, dy: torch.Tensor) -> None:
+        module.zero_grad()
+        module(x).backward(dy)
+        with torch.no_grad():
+            for parameter in module.parameters():
+                parameter.sub_(parameter.grad, alpha=1e-3)
+
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step(fused, x, dy)  # loads the kernels
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        step(fused, x, dy)
+
+    reference.load_state_dict(model.state_dict())
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        step(reference, x.double(), dy.double())
+    for ours, exact in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_close(ours.grad, exact.grad, 1e-4)
+    for key, value in reference.state_dict().items():
+        assert_close(model.state_dict()[key], value)
+
+
+@pytest.fixture
+def nccl(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    if not dist.is_available() or not dist.is_nccl_available():
+        pytest.skip("PyTorch has no NCCL")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group("nccl", (tmp_path / "store").as_uri(), world_size=1, rank=0)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("training", "nccl")
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_one_nccl_rank_never_waits_for_the_device(momentum: float | None) -> None:
+    after = (nn.GroupNorm(2, 8), nn.GELU())
+    norm = SyncBatchNorm(8, momentum=momentum, activation=nn.SiLU())
+    exact = nn.Sequential(nn.BatchNorm2d(8, momentum=momentum), nn.SiLU(), *copy.deepcopy(after))
+    fused, exact = fuse(nn.Sequential(norm, *after).cuda()), exact.cuda().double()
+    x, dy = torch.randn(2, 4, 8, 9, 7, device="cuda")
+
+    def step(module: nn.Module, x: torch.Tensor, dy: torch.Tensor) -> list[torch.Tensor]:
+        y = module(x := x.detach().requires_grad_())
+        return [y, *torch.autograd.grad(y, [x, *module.parameters()], dy), *module.buffers()]
+
+    step(fused, x, dy)  # connects NCCL and loads the kernels
+    with no_synchronizing():
+        ours = step(fused, x, dy)
+    step(exact, x.double(), dy.double())
+    for mine, other in zip(ours, step(exact, x.double(), dy.double()), strict=True):
+        assert_close(mine, other, 1e-4)

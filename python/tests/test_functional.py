@@ -1,5 +1,6 @@
 """normfuse.torch.functional against PyTorch in float64."""
 
+import copy
 import inspect
 from typing import Any
 
@@ -138,10 +139,71 @@ def test_what_we_cannot_do_raises() -> None:
         NF.amax(x[:0], 0)
 
 
+def differentiate(function: Any, name: str, arguments: list[Any]) -> tuple[Tensor, ...]:
+    running = (1, 2) if name in ("batch_norm", "instance_norm") else ()
+    wanted = [
+        item.requires_grad_()
+        for index, item in enumerate(arguments)
+        if isinstance(item, Tensor) and index not in running
+    ]
+    with torch.enable_grad():
+        y = function(*arguments)
+    torch.manual_seed(1)
+    return y, *torch.autograd.grad(y, wanted, torch.randn(y.shape).bfloat16().to(y))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("call", CALLS, ids=lambda call: call[0])
+def test_gradients(call: tuple[Any, ...], dtype: torch.dtype, device: str) -> None:
+    name, ours = call[0], make_arguments(call, device, dtype)
+    exact = [item.double() if isinstance(item, Tensor) else item for item in ours]
+    results = differentiate(getattr(NF, name), name, ours)
+    for mine, other in zip(
+        (*results, *ours), (*differentiate(counterpart(name), name, exact), *exact), strict=True
+    ):
+        if isinstance(mine, Tensor):
+            assert_close(mine, other)
+
+
+@pytest.mark.parametrize("call", CALLS, ids=lambda call: call[0])
+def test_gradients_under_autocast(call: tuple[Any, ...], device: str) -> None:
+    name, arguments = call[0], make_arguments(call, device, torch.float32)
+    functions = (getattr(NF, name), counterpart(name))
+    cast = torch.autocast(device, torch.bfloat16)
+    ours, theirs = (differentiate(cast(f), name, copy.deepcopy(arguments)) for f in functions)
+    for mine, other in zip(ours, theirs, strict=True):
+        assert mine.dtype == other.dtype
+        assert_close(mine, other, 3e-2)
+
+
+def test_a_convolution_without_a_batch_axis_gives_only_what_is_needed() -> None:
+    x, weight = torch.randn(2, 4, 5, requires_grad=True), torch.randn(2, 3, 2, 2)
+    with torch.enable_grad():
+        losses = [module.conv_transpose2d(x, weight).square().sum() for module in (NF, F)]
+    assert_close(*(torch.autograd.grad(loss, x)[0] for loss in losses))
+
+
+@pytest.mark.usefixtures("training")
+def test_in_place_under_autograd() -> None:
+    leaf, gradients = torch.randn(4, 6, requires_grad=True), []
+    for module in (NF, F):
+        x = leaf * 2
+        view = x[:, 1:]
+        assert module.silu(view, inplace=True) is view
+        gradients += torch.autograd.grad(x.square().sum(), leaf)
+    assert_close(*gradients)
+    before = leaf.detach().clone()
+    with pytest.raises(RuntimeError, match="leaf"):
+        NF.relu(leaf, inplace=True)
+    assert torch.equal(leaf, before)
+
+
 def test_a_gradient_is_never_dropped() -> None:
     x, weight = torch.randn(4, 6), torch.ones(6, requires_grad=True)
     with torch.enable_grad(), pytest.raises(nf.UnsupportedError, match="gradient"):
-        NF.layer_norm(x, (6,), weight)
+        nf.run(x, [nf.layer_norm(weight)])
+    with torch.enable_grad(), pytest.raises(nf.UnsupportedError, match="out="):
+        NF.sum(weight, out=torch.empty(0))
     with forward_ad.dual_level(), pytest.raises(nf.UnsupportedError, match="forward-mode"):
         NF.silu(forward_ad.make_dual(x, x))
 

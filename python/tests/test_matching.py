@@ -13,15 +13,20 @@ import torch
 import torch.nn.functional as F
 from normfuse.torch import fuse, report
 from support import (
+    GRADIENT_TOLERANCE,
     Model,
+    ModelOfTwo,
     assert_close,
     assert_same_model,
     assert_same_tensors,
+    assert_trains_the_same,
     chains,
     parameter,
     randomized,
+    train_step,
 )
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 WORKLOAD_CHAINS = {
     "w1": "layer_norm",
@@ -43,6 +48,18 @@ def test_reference_models_are_one_chain_and_match_float64(name: str, device: str
     assert chains(fused) == [WORKLOAD_CHAINS[name]]
     for key, value in exact.state_dict().items():
         assert_close(fused.state_dict()[key], value)
+
+
+@pytest.mark.parametrize("name", models.MODELS)
+def test_reference_models_gradients_match_float64(
+    name: str, device: str, backward_calls: list[Any]
+) -> None:
+    model, x = models.build(name, device, full_size=False)
+    exact, fused = copy.deepcopy(model).double(), fuse(model, strict=True)
+    outcomes = train_step(fused, fused, [x]), train_step(exact, exact, [x.double()])
+    for ours, theirs in zip(*map(tree_leaves, outcomes), strict=True):
+        assert_close(ours, theirs, GRADIENT_TOLERANCE)
+    assert backward_calls
 
 
 def llama(m: Model, x: Tensor, r: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,13 +120,15 @@ SPELLINGS: list[tuple[Callable[..., Any], str]] = [
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("forward", "chain"), SPELLINGS, ids=[chain for _, chain in SPELLINGS])
 def test_spelling(forward: Callable[..., Any], chain: str, dtype: torch.dtype, device: str) -> None:
-    model = Model(forward, w=parameter(6)).to(device, dtype)
+    model = ModelOfTwo(forward, w=parameter(6)).to(device, dtype)
     x, r = torch.randn(2, 4, 5, 6).to(device, dtype)
     fused = fuse(model)
     fused(x, r)
     assert chains(fused) == [chain]
     assert report(fused).left == []
     assert_same_model(model, x, r, tolerance=None if dtype == torch.float32 else 4e-2)
+    if dtype == torch.float32 and forward is not in_place:  # which PyTorch can't train
+        assert_trains_the_same(model, x, r, strict=True)
 
 
 def test_a_branch_on_a_parameters_dtype_follows_the_parameter(device: str) -> None:

@@ -72,6 +72,8 @@ def test_the_result_keeps_the_order_of_axes_and_takes_a_dtype() -> None:
     np.testing.assert_array_equal(
         nf.run(x, [], dtype=np.float16), x.astype(np.float16), strict=True
     )
+    assert nf.run(x, [], dtype="f2").dtype == np.float16
+    assert nf.run(np.broadcast_to(normal(6), (4, 6)), [nf.neg()]).flags.c_contiguous
     assert nf.run(x, [nf.sum()]).shape == ()
     assert nf.run(x[:0], [nf.layer_norm()]).shape == (0, 4, 5, 7)
 
@@ -107,6 +109,13 @@ def test_records_of_tiles_merge() -> None:
     assert_close(nf.run(x[:, :9], [nf.use_stats(norm, whole)]), rms(x)[:, :9])
 
 
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_new_records_are_contiguous_float32_whatever_x_is(convert: Any) -> None:
+    x = normal(4, 4).astype(np.float16).T
+    records = np.asarray(nf.run(convert(x), [nf.compute_stats(nf.layer_norm())]))
+    assert_close(records[:, 1], x.mean(1, dtype=np.float64))
+
+
 def test_gates_and_modulation() -> None:
     x, scale, shift = normal(3, 8), normal(4), normal(4)
     gated = np.maximum(x[:, :4], 0) * x[:, 4:]
@@ -130,6 +139,12 @@ READ_ONLY = np.broadcast_to(np.float32(1), (2, 6))
         (normal(2, 6), [nf.relu()] * 65, nf.UnsupportedError, "65 steps"),
         (normal(2, 6), [nf.relu], TypeError, "not a normfuse.Step"),
         (normal(2, 6), [nf.elu("a")], TypeError, "real number"),
+        (normal(2, 6), nf.relu(), TypeError, "list of steps"),
+        (normal(2, 6), {nf.relu(), nf.neg()}, TypeError, "list of steps"),
+        (normal(2, 6), [nf.neg(), nf.layer_norm((6,))], TypeError, r"step 1 \(layer_norm\).*tuple"),
+        (normal(2, 6), [nf.mul(np.ones(6))], nf.UnsupportedError, r"step 0 \(mul\).*float64"),
+        (normal(2, 6), [nf.mul(np.ma.masked_less(normal(6), 0))], nf.UnsupportedError, "mask"),
+        (np.ma.masked_less(normal(2, 6), 0), [], nf.UnsupportedError, "mask"),
         (np.zeros((2, 6)), [], nf.UnsupportedError, "float64"),
         (np.zeros((2, 6), ">f4"), [], nf.UnsupportedError, "dtype"),
         (Export(np.zeros((2, 6), np.int32)), [], nf.UnsupportedError, "dtype"),
@@ -144,6 +159,21 @@ def test_a_bad_call_raises_and_writes_nothing(
     with pytest.raises(error, match=message):
         nf.run(x, steps, out=out)
     assert (out == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("make", "error"),
+    [
+        (lambda: nf.sum(()), nf.InvalidArgumentError),
+        (lambda: nf.sum(True), nf.InvalidArgumentError),
+        (lambda: nf.clamp(), nf.InvalidArgumentError),
+        (lambda: nf.hardtanh(2, 1), nf.InvalidArgumentError),
+        (lambda: nf.gate(nf.silu), TypeError),
+    ],
+)
+def test_a_step_that_can_only_be_a_mistake_is_refused(make: Any, error: type[Exception]) -> None:
+    with pytest.raises(error):
+        make()
 
 
 def test_a_partial_overlap_is_refused() -> None:

@@ -8,19 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
-import normfuse as nf
 import pytest
 import torch
 import torch.nn.functional as F
 from normfuse.torch import fuse, report
 from support import (
+    GRADIENT_TOLERANCE,
     Model,
     assert_close,
     assert_same_model,
     assert_same_tensors,
+    assert_trains_the_same,
     chains,
     parameter,
     randomized,
+    train_step,
 )
 from torch import Tensor, nn
 from torch.autograd import forward_ad
@@ -103,7 +105,15 @@ def own_autocast(m: Model, x: Tensor, r: Tensor) -> Tensor:
     ],
 )
 def test_writes_views_and_promotion(forward: Callable[..., Any], device: str) -> None:
-    assert_same_model(Model(forward), *(torch.randn(6, 6, device=device) for _ in range(2)))
+    inputs = [torch.randn(6, 6, device=device) for _ in range(2)]
+    assert_same_model(Model(forward), *inputs)
+    try:
+        train_step(model := Model(forward), model, inputs)
+    except RuntimeError as error:  # PyTorch itself can't train it
+        assert "inplace operation" in str(error) or "out=" in str(error)
+    else:  # PyTorch rounds the gradient of a 16-bit value, and a chain does not
+        rounds = "half" in forward.__code__.co_names
+        assert_trains_the_same(model, *inputs, tolerance=2e-2 if rounds else GRADIENT_TOLERANCE)
 
 
 def test_an_in_place_residual_is_one_chain_and_returns_its_input() -> None:
@@ -289,19 +299,9 @@ def test_other_dtypes_and_inference_mode() -> None:
     assert "float64" in report(fused).left[0].reason
 
 
-def test_gradients_are_pytorchs() -> None:
-    model, x = block(), torch.randn(4, 6, requires_grad=True)
+def test_forward_mode_and_vmap_are_pytorchs() -> None:
+    model, x = block().eval(), torch.randn(4, 6)
     fused = fuse(model)
-    for trainable in (True, False):
-        model.requires_grad_(trainable)
-        wanted = [x, *model.parameters()] if trainable else [x]
-        with torch.enable_grad():
-            gradients = [torch.autograd.grad(m(x).square().sum(), wanted) for m in (fused, model)]
-            with pytest.raises(nf.UnsupportedError, match="gradient"):
-                fuse(model, strict=True)(x)
-        assert_same_tensors(*gradients)
-
-    model.eval()
     with forward_ad.dual_level():
         duals = [m(forward_ad.make_dual(x, torch.ones(4, 6))) for m in (fused, model)]
         assert_same_tensors(*(forward_ad.unpack_dual(dual).tangent for dual in duals))

@@ -7,17 +7,19 @@ from typing import Any
 import torch
 
 from normfuse import UnsupportedError, _native
+from normfuse.torch import _training
 from normfuse.torch._lowering import BINARY, PRODUCTS
 from normfuse.torch._operations import BOOKKEEPING, Operation
 from normfuse.torch._plan import Refusal, is_usable, make_plan
 from normfuse.torch._program import compile_nodes
 from normfuse.torch._report import Entry, place_of
 from normfuse.torch._tensors import (
-    NEEDS_GRADIENT,
     PLAIN_TYPES,
+    TRANSFORMED,
     allows_tf32,
     any_autocast,
     autocast_state,
+    is_transformed,
 )
 
 # Gives the outputs, or the refusal of the library.
@@ -79,11 +81,35 @@ class Chain:
         if len(self.left) < _MAX_PLANS:
             self.left[entry] = None
 
-    def _plan(self, values: Sequence[Any]) -> Runner:
+    def _in_parts(
+        self, parts: Sequence[list[Operation]], strict: bool, *, all_work: bool
+    ) -> Runner:
+        """Runs each part as a chain, and the other operations in PyTorch."""
+        # A chain runs at its last node, and a `.dtype` may come after the next pattern's first.
+        for part in parts[:-1]:
+            while part and part[-1].name == "dtype":
+                part.pop()
+        chains = [
+            Chain(part, strict, self.left) for part in parts if is_worth_fusing(part, all_work)
+        ]
+        return compile_nodes(self.inputs, self.nodes, self.outputs, chains)
+
+    def _plan_training(self, values: Sequence[Any]) -> Runner:
+        parts = _training.cut(self.operations, self.outputs)
+        if len(parts) > 1:
+            return self._in_parts(parts, self.strict, all_work=True)
+        if self.strict or (is_worth_fusing(parts[0], False) and _training.pays(parts[0])):
+            return _training.TrainingPlan(self.operations, self.inputs, self.outputs, values).run
+        self._leave("with gradients it has nothing to gain")
+        return self._in_pytorch
+
+    def _plan(self, values: Sequence[Any], trains: bool) -> Runner:
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         if not tensors:  # arithmetic on sizes
             return self._in_pytorch
         try:
+            if trains:
+                return self._plan_training(values)
             return make_plan(self.operations, self.inputs, self.outputs, values).run
         except Refusal as refusal:
             index, reason = refusal.index, str(refusal)
@@ -92,17 +118,13 @@ class Chain:
             return self._in_pytorch
         self._leave(reason, self.operations[index : index + 1])
         parts = (self.operations[:index], self.operations[index + 1 :])
-        # A chain runs at its last node, and a `.dtype` may come after a refused pattern's first.
-        while parts[0] and parts[0][-1].name == "dtype":
-            parts[0].pop()
-        chains = [Chain(part, False, self.left) for part in parts if is_worth_fusing(part, False)]
-        return compile_nodes(self.inputs, self.nodes, self.outputs, chains)
+        return self._in_parts(parts, False, all_work=False)
 
-    def _find_plan(self, values: tuple[Any, ...]) -> Runner:
+    def _find_plan(self, values: tuple[Any, ...], trains: bool) -> Runner:
         try:
             key: object = _native.layouts(values) or tuple(map(_kind, values))
-            if self._products or any_autocast():
-                key = (key, autocast_state(), *map(allows_tf32, self._products))
+            if trains or self._products or any_autocast():
+                key = (key, trains, autocast_state(), *map(allows_tf32, self._products))
             plan = self._plans.get(key)
         except (RuntimeError, TypeError):
             self._leave("an input is sparse or nested, or is no tensor or number")
@@ -110,14 +132,15 @@ class Chain:
         if plan is None:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
-            plan = self._plans[key] = self._plan(values)
+            plan = self._plans[key] = self._plan(values, trains)
         return plan
 
     def run(self, *values: Any) -> Any:
-        if torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values):
-            self._leave(NEEDS_GRADIENT)
+        trains = torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
+        if trains and is_transformed():
+            self._leave(TRANSFORMED)
             return self._in_pytorch(*values)
-        result = self._find_plan(values)(*values)
+        result = self._find_plan(values, trains)(*values)
         if isinstance(result, list):
             return result
         # The library has written nothing. Where the call is wrong, PyTorch raises its own error.

@@ -1,7 +1,6 @@
 """fuse() and its report."""
 
 import dataclasses
-import itertools
 from collections.abc import Collection
 from typing import Any, TypeVar, cast
 
@@ -11,13 +10,8 @@ from torch import nn
 from normfuse import InvalidArgumentError, UnsupportedError
 from normfuse.torch._matcher import Matched, match
 from normfuse.torch._report import Entry, Report, join_names
-from normfuse.torch._tensors import (
-    NEEDS_GRADIENT,
-    PLAIN_TYPES,
-    TRANSFORMED,
-    autocast_state,
-    is_transformed,
-)
+from normfuse.torch._sync_batch_norm import SyncBatchNorm
+from normfuse.torch._tensors import PLAIN_TYPES, TRANSFORMED, autocast_state, is_transformed
 from normfuse.torch._trace import TENSOR, Trace, required_tensors, trace
 from normfuse.torch._twin import Family, Twin, original_of
 from normfuse.torch._watch import Untraceable
@@ -46,7 +40,6 @@ class _Variant:
 
     def __post_init__(self) -> None:
         self.function = self.matched.function if self.matched and self.matched.chains else None
-        self.tensors = self.traced.tensors if self.traced else []
         self.holds = self.traced.watch.holds if self.traced and self.function else self._has_reason
 
     def _has_reason(self) -> bool:
@@ -118,16 +111,11 @@ class _Forward:
                 if is_plain
                 else [v for v in (*args, *kwargs.values()) if isinstance(v, torch.Tensor)]
             )
-            # Training runs the model's own code, where its backward hooks and checkpoints are.
-            trains = torch.is_grad_enabled() and any(
-                tensor.requires_grad for tensor in itertools.chain(variant.tensors, tensors)
-            )
-            if not trains and not is_transformed():
+            if not is_transformed():
                 return variant.function(*tensors)
-            reason = NEEDS_GRADIENT if trains else TRANSFORMED
             if self.family.strict:
-                raise UnsupportedError(f"can't fuse {type(self.module).__name__}: {reason}")
-            self.latest = _Variant(reason=reason)
+                raise UnsupportedError(f"can't fuse {type(self.module).__name__}: {TRANSFORMED}")
+            self.latest = _Variant(reason=TRANSFORMED)
         return type(self.module).forward(twin, *args, **kwargs)
 
 
@@ -140,6 +128,8 @@ def fuse(model: Model, strict: bool = False) -> Model:
     """
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"model is a {type(model).__name__}; it must be an unscripted nn.Module")
+    if type(model) is SyncBatchNorm:
+        raise TypeError("a SyncBatchNorm is fused already")
     fused = Family(_Forward, strict).twin_of(original_of(model))
     if strict:
         report(fused)
@@ -150,6 +140,9 @@ def _add_to_report(twin: nn.Module, path: str, result: Report, seen: set[nn.Modu
     if twin in seen:
         return
     seen.add(twin)
+    if type(twin) is SyncBatchNorm:
+        result.fused.append(Entry(path, ("sync_batch_norm",)))
+        return
     if not isinstance(twin, Twin):
         result.left.append(Entry(path, ("forward",), "it is TorchScript"))
         return

@@ -77,8 +77,7 @@ def _layer_norm(
 def _rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor = None, eps: float | None = None
 ) -> list[Step]:
-    dim = _last_axes(input, normalized_shape)
-    return [nf.rms_norm(weight, dim=dim) if eps is None else nf.rms_norm(weight, eps, dim=dim)]
+    return [nf.rms_norm(weight, eps, dim=_last_axes(input, normalized_shape))]
 
 
 @_lowering
@@ -198,8 +197,6 @@ def _prelu(input: Tensor, weight: Tensor) -> list[Step]:
 
 @_lowering
 def _clamp(input: Tensor, min: float | None = None, max: float | None = None) -> list[Step]:
-    if min is None and max is None:
-        raise InvalidArgumentError("clamp needs a min or a max")
     if all(limit is None or isinstance(limit, Real) for limit in (min, max)):
         return [nf.clamp(min, max)]
     limits = ((nf.maximum, min), (nf.minimum, max))
@@ -220,14 +217,12 @@ def _clamp_max(input: Tensor, max: float) -> list[Step]:
 def _hardtanh(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> list[Step]:
-    if min_val > max_val:
-        raise InvalidArgumentError(f"min_val is {min_val}; it must not exceed max_val, {max_val}")
-    return [nf.clamp(min_val, max_val)]
+    return [nf.hardtanh(min_val, max_val)]
 
 
 @_lowering
 def _relu6(input: Tensor, inplace: bool = False) -> list[Step]:
-    return [nf.clamp(0.0, 6.0)]
+    return [nf.hardtanh(0.0, 6.0)]
 
 
 @_lowering

@@ -142,6 +142,7 @@ def match(graph: Graph, *, strict: bool) -> Matched:
         )
         for node in nodes
         if node not in taken and _operations.is_computation(node) and node.op != "call_module"
+        if "is_fused" not in node.meta  # a checkpoint, whose body has been matched
         if node not in operations or operations[node].name != "identity"
     ]
     if strict and left:

@@ -176,7 +176,7 @@ _VIEWS = _words(
 _COPIES = frozenset(["reshape", "reshape_as", "flatten", "contiguous", "getitem", "__getitem__"])
 
 
-def _is_python_operator(node: Node) -> bool:
+def is_python_operator(node: Node) -> bool:
     return getattr(node.target, "__module__", None) in ("_operator", "operator", "math")
 
 
@@ -187,7 +187,7 @@ def is_tensor(node: Node) -> bool:
             node.meta["example_value"], tuple | list
         ):
             known = isinstance(node.meta["example_value"], torch.Tensor)
-        elif _is_python_operator(node):
+        elif is_python_operator(node):
             known = any(source.meta.get("is_tensor", True) for source in node.all_input_nodes)
         else:
             known = node.op in ("placeholder", "get_attr") or name_of(node) not in _NOT_TENSORS
@@ -200,9 +200,22 @@ def ignores_contents(node: Node) -> bool:
     if node.op in ("placeholder", "get_attr"):
         return True
     name = name_of(node)
-    if _is_python_operator(node) and not is_tensor(node):
+    if is_python_operator(node) and not is_tensor(node):
         return name != "setitem"
     return name not in ("item", "tolist") and (name in _VIEWS or name in _NOT_TENSORS)
+
+
+def may_be_view(node: Node) -> bool:
+    name = name_of(node)
+    return node.op != "call_module" and (name in _VIEWS or name in _COPIES)
+
+
+def is_pytorchs(node: Node) -> bool:
+    """Whether it is a method, an operator, or a function of torch or torch.nn.functional."""
+    if node.op != "call_function":
+        return node.op == "call_method"
+    name = name_of(node)
+    return is_python_operator(node) or any(vars(m).get(name) is node.target for m in (torch, F))
 
 
 def is_computation(node: Node) -> bool:
@@ -227,9 +240,9 @@ def may_have_effects(node: Node) -> bool:
         return True
     if node.kwargs.get("out") is not None or node.op == "call_module":
         return True
-    if node.op == "call_method" or _is_python_operator(node) or node.target is getattr:
+    if node.op == "call_method" or is_python_operator(node) or node.target is getattr:
         return False
-    if not any(vars(home).get(name) is node.target for home in (torch, F)):
+    if not is_pytorchs(node):
         return True
     if not inspect.isfunction(node.target):
         return False

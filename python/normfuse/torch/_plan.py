@@ -20,6 +20,8 @@ from normfuse.torch._operations import Operation
 from normfuse.torch._program import compile_nodes, map_nodes
 from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, autocast_dtype
 
+READS_WRITTEN = "it reads a tensor that it has changed in place"
+
 _CPU = torch.device("cpu")
 
 # These are probed by name: their other arguments have to shrink along with their tensors.
@@ -56,15 +58,16 @@ class Plan:
     likes: list[tuple[int, int]] = field(default_factory=list)  # to allocate as an input: quicker
     casts: list[tuple[int, Value]] = field(default_factory=list)  # of weights, under autocast
     hazards: list[tuple[int, int]] = field(default_factory=list)  # written, and read afterwards
+    written: set[int] = field(default_factory=set)  # the inputs that it changes in place
     outputs: list[Any] = field(default_factory=list)
     gives_y: bool = False  # and nothing else, as most do
 
-    def run(self, *inputs: Any) -> list[Any] | Error:
-        slots: list[Any] = [*inputs, *self.blanks]
+    def execute(self, slots: list[Any]) -> None:
+        """Fills in the slots after the inputs."""
         # The library would read what was there before the call, and PyTorch what was written.
         for written, read in self.hazards:
             if slots[written].data_ptr() == slots[read].data_ptr():
-                return UnsupportedError("it reads a tensor that it has changed in place")
+                raise UnsupportedError(READS_WRITTEN)
         for slot, model in self.likes:
             slots[slot] = torch.empty_like(slots[model])
         for slot, shape, strides, dtype, device in self.fresh:
@@ -72,10 +75,14 @@ class Plan:
         for source, cast in self.casts:
             slots[cast.slot] = slots[source].to(cast.dtype)
         if self.y is not None:
-            try:
-                _native.run(self.x, self.steps, slots[self.y.slot], None, None, slots)
-            except (InvalidArgumentError, UnsupportedError) as error:
-                return error
+            _native.run(self.x, self.steps, slots[self.y.slot], None, None, slots)
+
+    def run(self, *inputs: Any) -> list[Any] | Error:
+        slots: list[Any] = [*inputs, *self.blanks]
+        try:
+            self.execute(slots)
+        except (InvalidArgumentError, UnsupportedError) as error:
+            return error
         if self.gives_y and self.y is not None:
             return [slots[self.y.slot]]
         return [slots[item.slot] if type(item) is Value else item for item in self.outputs]
@@ -100,7 +107,6 @@ class _Planner:
         self.input_count = len(inputs)
         self.slots = list(values)
         self.stages: list[tuple[list[Step], Value]] = []  # each operation's steps and result
-        self.written: set[int] = set()
         self.known: dict[Node, Any] = dict(zip(inputs, values, strict=True))
         for slot, (node, value) in enumerate(zip(inputs, values, strict=True)):
             if isinstance(value, torch.Tensor) and is_usable(value):
@@ -242,12 +248,12 @@ class _Planner:
         operands.remove(value)
         self.note_reads(operands)
         if result.slot < self.input_count:
-            self.written.add(result.slot)
+            self.plan.written.add(result.slot)
         self.add_stage(value, steps, result)
         return result
 
     def note_reads(self, operands: Sequence[Value | None]) -> None:
-        self.plan.hazards += [(slot, v.slot) for slot in self.written for v in operands if v]
+        self.plan.hazards += [(slot, v.slot) for slot in self.plan.written for v in operands if v]
 
     def add_stage(self, value: Value, steps: list[Step], result: Value) -> None:
         if not self.stages:
@@ -274,7 +280,7 @@ class _Planner:
         plan = self.plan
         plan.outputs = [self.known[node] for node in outputs]
         plan.blanks = [None] * (len(self.slots) - self.input_count)
-        kept = self.written | {item.slot for item in plan.outputs if type(item) is Value}
+        kept = plan.written | {item.slot for item in plan.outputs if type(item) is Value}
         last = {result.slot: index for index, (_, result) in enumerate(self.stages)}
         for index, (steps, result) in enumerate(self.stages):
             plan.steps += steps

@@ -32,6 +32,8 @@ _BINARY = [
 ]
 _OTHERS = ["neg", "pos", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "setitem"]
 
+# Where PyTorch first looks at their arguments. Going on would only raise misleading warnings.
+_GRADIENT_RULES = ("torch.utils.checkpoint", "torch._functorch.utils")
 
 # `is` can't be recorded, and these are what it is asked of.
 MAY_BE_NONE = ("grad", "grad_fn", "_base")
@@ -69,8 +71,10 @@ class Symbol:
     def __getattribute__(self, name: str) -> Any:
         if name == "__class__":  # as isinstance() asks, which would get the wrong answer
             caller = sys._getframe(1)
-            is_ours = caller.f_globals.get("__name__", "").startswith("normfuse.")
-            if "isinstance" in caller.f_code.co_names and not is_ours:
+            module = caller.f_globals.get("__name__", "")
+            if module in _GRADIENT_RULES:
+                raise Untraceable("it uses a checkpoint or an autograd.Function")
+            if "isinstance" in caller.f_code.co_names and not module.startswith("normfuse."):
                 self._recorder.doubt("it asks for the type of a value")
         return object.__getattribute__(self, name)
 

@@ -1,6 +1,7 @@
 """What the C extension needs from PyTorch, and the global state that a call depends on."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -11,7 +12,6 @@ from normfuse._errors import UnsupportedError
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-NEEDS_GRADIENT = "it needs a gradient, and normfuse has no backward; use torch.no_grad()"
 TRANSFORMED = "forward-mode AD, torch.func, torch.jit.trace and dispatch modes can't see a chain"
 
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
@@ -37,6 +37,11 @@ def is_transformed() -> bool:
     )
 
 
+def hide_from_dynamo(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """torch.compiler.disable would import Dynamo at once, which takes seconds."""
+    return torch._disable_dynamo(function)
+
+
 def autocast_dtype(device_type: str) -> torch.dtype | None:
     enabled = torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if enabled else None
@@ -54,21 +59,25 @@ def allows_tf32(product: str) -> bool:
     return bool(settings.allow_tf32)
 
 
-def allocate(x: torch.Tensor, shape: tuple[int, ...] | None, dtype: DType) -> torch.Tensor:
+def allocate(x: torch.Tensor, shape: Any, dtype: DType, is_records: bool = False) -> torch.Tensor:
     """A tensor for the result, with x's order of axes in memory."""
     if dtype is None and shape is None:
         return torch.empty_like(x)
-    dtype = x.dtype if dtype is None else getattr(torch, dtype_name(dtype))
+    default = torch.float32 if is_records else x.dtype
+    dtype = default if dtype is None else getattr(torch, dtype_name(dtype))
     if shape is None:
         return torch.empty_like(x, dtype=dtype)
-    if len(shape) != x.dim() or x.is_contiguous() or 0 in x.stride():
+    if is_records or len(shape) != x.dim() or x.is_contiguous() or 0 in x.stride():
         return x.new_empty(shape, dtype=dtype)
     return x.new_empty_strided(shape, dense_strides(shape, x.stride()), dtype=dtype)
 
 
 def _begin(device: int, requires_grad: bool) -> int:
     if requires_grad and torch.is_grad_enabled():
-        raise UnsupportedError(f"a tensor requires grad: {NEEDS_GRADIENT}")
+        raise UnsupportedError(
+            "a tensor requires a gradient, but autograd can't see this call; "
+            "use torch.no_grad(), or normfuse.torch.functional or fuse"
+        )
     if is_transformed():
         raise UnsupportedError(TRANSFORMED)
     return torch.get_num_threads() if device < 0 else _current_stream(device)

@@ -24,8 +24,9 @@ from torch.overrides import TorchFunctionMode
 from normfuse.torch import _norm_modules, _operations
 from normfuse.torch._report import join_names
 from normfuse.torch._symbol import MAY_BE_NONE, Symbol
+from normfuse.torch._sync_batch_norm import SyncBatchNorm
 from normfuse.torch._tensors import autocast_state
-from normfuse.torch._watch import Untraceable, Watch, forward_hooks
+from normfuse.torch._watch import Untraceable, Watch, hooks_of
 
 TENSOR = torch.Tensor  # stands for a tensor among the arguments to trace with
 
@@ -62,12 +63,13 @@ _CONVERSIONS = (
 class Trace:
     graph: Graph
     watch: Watch
-    tensors: list[torch.Tensor]  # the parameters and other tensors that it uses
     called: dict[str, nn.Module]  # submodules that it calls as a whole
 
 
 def _mode() -> object:
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_state()
+    """The last part changes inside a checkpoint, too."""
+    saving = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_state(), saving
 
 
 def _is_opaque_leaf(module: nn.Module) -> bool:
@@ -80,7 +82,7 @@ def _is_opaque_leaf(module: nn.Module) -> bool:
 
 class _Tracer(TorchFunctionMode):
     def __init__(self, model: nn.Module, twin_of: Callable[[nn.Module], nn.Module]) -> None:
-        self.trace = Trace(Graph(), Watch(model), [], {})
+        self.trace = Trace(Graph(), Watch(model), {})
         self.model = model
         self.twin_of = twin_of
         self.mode = _mode()
@@ -124,12 +126,11 @@ class _Tracer(TorchFunctionMode):
                 node = self.trace.graph.create_node("get_attr", "tensor")
             node.meta["object"] = tensor
             self.constants[id(tensor)] = node
-            self.trace.tensors.append(tensor)
         return self.constants[id(tensor)]
 
     def node(self, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Symbol:
         if _mode() != self.mode:
-            raise Untraceable("it switches autocast or the gradient mode")
+            raise Untraceable("it switches autocast, the gradient mode or checkpointing")
         node = self.trace.graph.create_node(op, target, args, kwargs, name="value")
         node.meta["module"] = self.path
         _operations.is_tensor(node)
@@ -199,9 +200,9 @@ class _Tracer(TorchFunctionMode):
     def call_submodule(self, module: nn.Module, path: str, /, *args: Any, **kwargs: Any) -> Any:
         # Only nn.Sequential is sure to do nothing with what a call returns, or leaves behind.
         in_sequence = self.depth == 0 and self.model.__class__.forward is nn.Sequential.forward
-        hooks = forward_hooks(module)
+        hooks = hooks_of(module)
         if hooks and not in_sequence:
-            raise Untraceable(f"{path} has forward hooks", hooks)
+            raise Untraceable(f"{path} has hooks", hooks)
         if self.doubts:
             raise Untraceable(self.doubts.pop())
 
@@ -209,7 +210,7 @@ class _Tracer(TorchFunctionMode):
         self.depth += 1
         before = len(self.trace.graph.nodes) - len(self.constants)
         try:
-            if not hooks and path not in self.trace.called:
+            if not hooks and path not in self.trace.called and type(module) is not SyncBatchNorm:
                 try:
                     return self.inline(module, args, kwargs)
                 except (Untraceable, Exception):

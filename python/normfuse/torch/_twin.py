@@ -13,6 +13,8 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from normfuse.torch._sync_batch_norm import SyncBatchNorm
+
 Forward = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]  # (twin, args, kwargs)
 
 # By themselves these have nothing to fuse, and a twin would only slow their calls.
@@ -35,7 +37,7 @@ class Family:
         return Family, (self.make_forward, self.strict)
 
     def twin_of(self, module: nn.Module) -> nn.Module:
-        if isinstance(module, Twin | torch.jit.ScriptModule):
+        if isinstance(module, Twin | torch.jit.ScriptModule) or type(module) is SyncBatchNorm:
             return module
         twin = self._twins.get(id(module))
         if twin is None:

@@ -27,8 +27,9 @@ _CACHED = type(functools.cache(len))
 _LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
 _SEEDING = ("manual_seed", "manual_seed_all", "set_rng_state", "set_state", "fork_rng")
 _END = (object(),)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_STATE = ("_parameters", "_buffers", "_modules", *_HOOKS)
+_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+_STATE = ("_parameters", "_buffers", "_modules")
 _BUILT_IN = frozenset(vars(nn.Module()))
 _UNSEEN_STATE = (random.Random, np.random.Generator, np.random.RandomState, Iterator)
 
@@ -41,11 +42,15 @@ class Untraceable(BaseException):
         self.hooks = hooks  # the reason lasts only as long as these do
 
 
-def forward_hooks(module: nn.Module) -> Collection[Any] | None:
-    """A collection of hooks that calling the module would run, if there is any."""
-    own = (getattr(module, name) for name in _HOOKS)
-    shared = (global_hooks._global_forward_hooks, global_hooks._global_forward_pre_hooks)
-    return next(filter(None, chain(own, shared)), None)
+def _hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    names = _FORWARD_HOOKS + _BACKWARD_HOOKS if torch.is_grad_enabled() else _FORWARD_HOOKS
+    shared = [getattr(global_hooks, "_global" + name) for name in names]
+    return [getattr(module, name) for name in names] + shared
+
+
+def hooks_of(module: nn.Module) -> Collection[Any] | None:
+    """A collection of hooks that calling the module would run or set up, if there is any."""
+    return next(filter(None, _hook_tables(module)), None)
 
 
 @functools.cache
@@ -102,12 +107,11 @@ class Watch:
         self._slots: list[tuple[object, str, Any]] = []
         self._known: set[int] = set()
         self._functions: set[tuple[object, type]] = set()
-        self._add(global_hooks._global_forward_hooks)
-        self._add(global_hooks._global_forward_pre_hooks)
         for module in modules:
             if isinstance(module, torch.jit.ScriptModule):
                 raise Untraceable("it holds TorchScript")
-            self._add(vars(module))
+            for container in (vars(module), *_hook_tables(module)):
+                self._add(container)
             for name, value in vars(module).items():
                 if name in _STATE:
                     self._add(value)

@@ -1,6 +1,7 @@
 """Functions of torch.nn.functional and torch, with their signatures, on normfuse's kernels.
 
-They never hand work to PyTorch: float64, or a call that needs a gradient, is an UnsupportedError.
+Autograd follows them. What the kernels can't do, such as float64, is an UnsupportedError: only
+conv_transpose2d's backward is handed to PyTorch.
 """
 
 from collections.abc import Sequence
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor
 
 import normfuse as nf
-from normfuse import InvalidArgumentError, Step, _native
+from normfuse import InvalidArgumentError, Step
 from normfuse._steps import Dim, Pair
 from normfuse.torch import _probe
+from normfuse.torch._autograd import run as _run
 from normfuse.torch._lowering import LOWERINGS
-from normfuse.torch._tensors import DTYPES, allocate, any_autocast, autocast_dtype
+from normfuse.torch._tensors import DTYPES, any_autocast, autocast_dtype
 
 __all__ = [
     "amax",
@@ -49,15 +51,6 @@ __all__ = [
     "sum",
     "tanh",
 ]
-
-
-def _run(input: Tensor, steps: list[Step], out: Tensor | None, dtype: torch.dtype | None) -> Tensor:
-    if not isinstance(input, Tensor):
-        raise TypeError(f"input is a {type(input).__name__}, not a tensor")
-    if out is not None and out.numel() == 0:  # as in PyTorch, an empty `out` takes the shape
-        out.resize_(_native.output_shape(input.shape, steps, None))
-    result: Tensor = _native.run(input, steps, out, allocate, dtype, None)
-    return result
 
 
 def _autocast_result(name: str, arguments: dict[str, object]) -> torch.dtype:

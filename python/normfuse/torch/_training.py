@@ -1,0 +1,175 @@
+"""A chain that needs gradients: where it is cut, and what it keeps for backward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+import normfuse as nf
+from normfuse import Error, InvalidArgumentError, UnsupportedError
+from normfuse._arrays import dense_strides
+from normfuse._steps import with_arrays
+from normfuse.torch import _aliases, _autograd, _probe
+from normfuse.torch._lowering import PRODUCTS
+from normfuse.torch._operations import BOOKKEEPING, Operation
+from normfuse.torch._plan import READS_WRITTEN, Refusal, Value, make_plan
+
+# For these PyTorch keeps nothing; and for these the result, which the next layer keeps anyway.
+_KEEP_NOTHING = frozenset(("add", "sub", "neg", "sum", "mean", "adaptive_avg_pool2d"))
+_KEEP_RESULT = frozenset(("relu", "sigmoid", "tanh", "exp", "softmax", "log_softmax"))
+
+_NORMS = frozenset(
+    (
+        "layer_norm",
+        "rms_norm",
+        "group_norm",
+        "instance_norm",
+        "batch_norm",
+        "rms_over",
+        "standardize",
+    )
+)
+
+
+def cut(operations: Sequence[Operation], outputs: Sequence[Node]) -> list[list[Operation]]:
+    """The parts that become one node each of autograd's graph.
+
+    Backward would compute a product again for the steps after it, and has no convolution. The
+    gradient of a value in mid-chain is never whole, so one that the caller may ask for ends a part.
+    """
+    parts: list[list[Operation]] = [[]]
+    has_ended = False
+    for operation in operations:
+        is_work = operation.name not in ("identity", "dtype")
+        if parts[-1] and is_work and (has_ended or operation.name == "conv_transpose2d"):
+            parts.append([])
+            has_ended = False
+        parts[-1].append(operation)
+        is_seen = operation.name != "dtype" and operation.result in outputs
+        has_ended |= operation.name in PRODUCTS or (
+            is_seen and _aliases.may_be_asked_for_gradient(operation.result)
+        )
+    return parts
+
+
+def pays(operations: Sequence[Operation]) -> bool:
+    """False where fusing would save little or no time, and keep more for backward than PyTorch."""
+    work = [operation for operation in operations if operation.name not in BOOKKEEPING]
+    if len(work) == 1 and (work[0].name in _KEEP_RESULT or work[0].in_place):
+        return False
+    return not _KEEP_NOTHING.issuperset(operation.name for operation in work)
+
+
+def _check_derivatives(operations: Sequence[Operation], known: dict[Node, Any]) -> None:
+    for index, operation in enumerate(operations):
+        limits = (operation.arguments.get(key) for key in ("min", "max"))
+        if any(isinstance(n, Node) and isinstance(known.get(n), torch.Tensor) for n in limits):
+            raise Refusal(index, "at a limit that is a tensor, its gradient would not be PyTorch's")
+
+
+def _begins_with_residual(operations: Sequence[Operation], known: dict[Node, Any]) -> bool:
+    """Whether to keep a first sum instead of its two terms, which then share one gradient."""
+    first = operations[0]
+    if first.name != "add" or not any(operation.name in _NORMS for operation in operations):
+        return False
+    terms = [known.get(n) for n in first.arguments.values() if isinstance(n, Node)]
+    layouts = [(term.shape, term.stride()) for term in terms if isinstance(term, torch.Tensor)]
+    is_alike = len(layouts) == 2 and layouts[0] == layouts[1]
+    return is_alike and not _aliases.is_written_after(first.result, first.result)
+
+
+class TrainingPlan:
+    """A plan that writes no input, because backward reads them, and that saves its records.
+
+    What the model writes in place is computed into a new tensor, and copied back if anything else
+    could see it. The copy is PyTorch's, so views and leaves behave as they do there.
+    """
+
+    def __init__(
+        self,
+        operations: Sequence[Operation],
+        inputs: Sequence[Node],
+        outputs: Sequence[Node],
+        values: Sequence[Any],
+    ) -> None:
+        known = dict(zip(inputs, values, strict=True))
+        _check_derivatives(operations, known)
+        keeps_sum = _begins_with_residual(operations, known)
+        kept = [*outputs, operations[0].result] if keeps_sum else outputs
+        plan = self.plan = make_plan(operations, inputs, kept, values)
+        self.input_count = len(inputs)
+        self.outputs = plan.outputs[: len(outputs)]
+        self.casts, plan.casts = plan.casts, []  # autograd must see them
+        self.moves = self._redirect_writes(values)
+        self._add_records(values)
+
+        nodes = sorted(node for operation in operations for node in operation.nodes)
+        self.seen = {slot for slot in self.moves if not _aliases.is_private(inputs[slot], nodes)}
+        later = (i for i, node in enumerate(inputs) if _aliases.is_written_after(node, nodes[-1]))
+        volatile = {*self.seen, *(slot for slot in later if slot not in self.moves)}
+        self.tape = None
+        if plan.x is not None and plan.y is not None and keeps_sum:
+            other, total = (step._spec[1][0].slot for step in plan.steps[:2])
+            terms = (plan.x.slot, other)
+            self.tape = _autograd.Tape(total, plan.steps[1:], plan.y.slot, terms, volatile)
+        elif plan.x is not None and plan.y is not None:
+            self.tape = _autograd.Tape(plan.x.slot, plan.steps, plan.y.slot, (), volatile)
+
+    def _new_value(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> Value:
+        slot = self.input_count + len(self.plan.blanks)
+        self.plan.blanks.append(None)
+        self.plan.fresh.append(Value(slot, tuple(shape), tuple(strides), dtype, device))
+        return self.plan.fresh[-1]
+
+    def _redirect_writes(self, values: Sequence[Any]) -> dict[int, int]:
+        """Gives the slot that takes the place of each written input."""
+        plan, new = self.plan, {}
+        for slot in plan.written:
+            old = values[slot]
+            strides = dense_strides(old.shape, old.stride())
+            new[slot] = self._new_value(old.shape, strides, old.dtype, old.device)
+
+        def redirect(name: str, position: int, value: Value) -> Value:
+            return new.get(value.slot, value) if name == "store" else value
+
+        plan.steps = [with_arrays(step, redirect) for step in plan.steps]
+        plan.y = plan.y and new.get(plan.y.slot, plan.y)
+        return {slot: value.slot for slot, value in new.items()}
+
+    def _add_records(self, values: Sequence[Any]) -> None:
+        x, steps = self.plan.x, self.plan.steps
+        for index, step in enumerate(steps):
+            assert x is not None
+            shape = _autograd.records_shape(x.shape, steps[: index + 1], list(values))
+            if shape is not None:
+                strides = _probe.strides_in_order(shape)
+                records = self._new_value(shape, strides, torch.float32, x.device)
+                steps[index] = nf.save_stats(step, records)
+
+    def _shares_written_memory(self, inputs: Sequence[Any]) -> bool:
+        """The library can't see such an overlap any more, so it would not refuse it."""
+        return any(
+            slot != written
+            and isinstance(other, torch.Tensor)
+            and other.untyped_storage() is inputs[written].untyped_storage()
+            for written in self.seen
+            for slot, other in enumerate(inputs)
+        )
+
+    def run(self, *inputs: Any) -> list[Any] | Error:
+        if self.seen and self._shares_written_memory(inputs):
+            return UnsupportedError(READS_WRITTEN)
+        slots: list[Any] = [*inputs, *self.plan.blanks]
+        for source, cast in self.casts:
+            slots[cast.slot] = slots[source].to(cast.dtype)
+        try:
+            if self.tape is not None:
+                self.tape.record(slots, self.plan.execute)
+        except (InvalidArgumentError, UnsupportedError) as error:
+            return error
+        for old, new in self.moves.items():
+            slots[old] = slots[old].copy_(slots[new]) if old in self.seen else slots[new]
+        return [slots[item.slot] if type(item) is Value else item for item in self.outputs]
