@@ -22,7 +22,7 @@ static const char usage[] =
     "  --no-guards  allocate tensors without guard bytes, so that a sanitizer sees stray reads\n"
     "  --onnx DIR   the folder of ONNX cases\n"
     "  --seed N     the first random chain\n"
-    "  --count N    how many random chains\n"
+    "  --count N    how many random chains, or calls in threads/\n"
     "  --list       print the tests' names\n";
 
 static bool parse_number(const char *text, int64_t *number)

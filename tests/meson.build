@@ -33,6 +33,7 @@ suite = executable(
   'selection.c',
   'streams.c',
   'tensors.c',
+  'threads.c',
   'harness/buffer.c',
   'harness/geometry.c',
   'harness/gradients.c',
@@ -64,6 +65,14 @@ test(
   timeout: 900,
 )
 
+test(
+  'cpu-million-calls',
+  suite,
+  args: ['cpu', '--count', '1000000', 'threads/'],
+  env: {'OMP_WAIT_POLICY': 'passive'},
+  timeout: 900,
+)
+
 # PoCL obeys this variable, and so stands in for devices that allow only small work-groups.
 foreach limit : ['64', '224']
   test(
@@ -88,6 +97,7 @@ if add_languages('cpp', required: false, native: false)
 endif
 
 subdir('abi')
+subdir('docs')
 subdir('fuzz')
 subdir('interfaces')
 subdir('machines')

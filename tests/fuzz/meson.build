@@ -3,6 +3,7 @@ call_sources = ['arena.c', 'call.c', 'checks.c']
 # Each target's sources, and how many seeded inputs its test has.
 fuzz_targets = {
   'run': [['run.c', call_sources], 10000],
+  'backward': [['backward.c', call_sources], 10000],
   'preference': [['preference.c'], 20000],
 }
 

@@ -66,6 +66,7 @@ void add_row_test(const char *name, const char *row_name, void (*run)(const void
     X(errors)                                                                                      \
     X(selection)                                                                                   \
     X(streams)                                                                                     \
+    X(threads)                                                                                     \
     X(cuda)                                                                                        \
     X(large)
 
