@@ -9,13 +9,13 @@ Forward = Callable[[torch.Tensor], list[torch.Tensor]]
 
 
 def backward_of(
-    forward: Forward, x: torch.Tensor, operands: list[torch.Tensor]
-) -> Callable[[], object]:
-    """Runs forward once. Each output, a stored value too, gets a gradient in x's layout."""
+    forward: Forward, x: torch.Tensor, operands: list[torch.Tensor], dy: torch.Tensor
+) -> Callable[[], list[torch.Tensor]]:
+    """Runs forward once. Each output, a stored value too, gets a copy of dy."""
     # A compiled backward that reuses the saved tensors' memory could run only once.
     torch._functorch.config.donated_buffer = False
     inputs = [tensor.requires_grad_() for tensor in [x, *operands]]
     with torch.enable_grad():
         outputs = forward(x)
-    given = [torch.randn_like(x) for _ in outputs]
-    return lambda: torch.autograd.grad(outputs, inputs, given, retain_graph=True)
+    given = [dy.clone() for _ in outputs]
+    return lambda: list(torch.autograd.grad(outputs, inputs, given, retain_graph=True))

@@ -42,8 +42,9 @@ CUDA_OVER_PEER = {
     "w5-tf32": None,
 }
 
-# Our time over the best peer's. The tuned bar also counts ONNX Runtime and oneDNN, which are not
-# timed here: a row can be seen to miss it, but not to meet it.
+# Our time over a peer's: the better of PyTorch's two for the first bar, the best of all for the
+# tuned one. That also asks for this lead, as a geometric mean over the rows that are no products.
+CPU_MEAN_LEAD = 1.7
 CPU = Bars(1.00, 1.10)
 CPU_PRODUCTS = {"w4": Bars(1.10, 1.10), "w5": Bars(1.10, 1.10)}
 
@@ -57,7 +58,9 @@ class Verdict:
     tuned_holds: bool | None = None
 
 
-def judge(ratio: float, bars: Bars | None) -> Verdict:
+def judge(ratio: float, bars: Bars | None, first_ratio: float | None = None) -> Verdict:
+    """`first_ratio` is for a first bar that has a yardstick of its own."""
     if bars is None:
         return Verdict(ratio)
-    return Verdict(ratio, bars.first, ratio <= bars.first, bars.tuned, ratio <= bars.tuned)
+    first_holds = (first_ratio or ratio) <= bars.first
+    return Verdict(ratio, bars.first, first_holds, bars.tuned, ratio <= bars.tuned)

@@ -1,13 +1,18 @@
 """The `normfuse` command as a source of workloads and timings."""
 
 import json
+import os
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
+# Taken before OpenMP loads and binds this thread to one CPU, which children would inherit.
+CPUS = sorted(os.sched_getaffinity(0))
+
 
 class View(TypedDict):
+    number: int
     shape: list[int]
     strides: list[int]
 
@@ -58,7 +63,10 @@ class Command:
     def _run(self, *arguments: str) -> dict[str, Any]:
         try:
             done = subprocess.run(
-                [self.path, *arguments, "--json"], capture_output=True, errors="replace"
+                [self.path, *arguments, "--json"],
+                capture_output=True,
+                errors="replace",
+                preexec_fn=lambda: os.sched_setaffinity(0, CPUS),
             )
         except OSError as error:
             raise CommandError(f"cannot run {self.path}: {error.strerror}") from error
@@ -78,9 +86,11 @@ class Command:
         workloads: list[Workload] = self._bench("--list", *names)["workloads"]
         return workloads
 
-    def time(self, name: str, backend: str, repeats: int, threads: int, check: bool) -> Result:
+    def time(
+        self, name: str, backend: str, repeats: int, threads: int, inputs: Path | None
+    ) -> Result:
+        """With a folder for the inputs, it saves them there and checks its result."""
         options = [f"--backend={backend}", f"--repeats={repeats}", f"--threads={threads}"]
-        result: Result = self._bench(name, *options, *([] if check else ["--no-check"]))["results"][
-            0
-        ]
+        options.append(f"--save-inputs={inputs}" if inputs else "--no-check")
+        result: Result = self._bench(name, *options)["results"][0]
         return result

@@ -1,18 +1,26 @@
-"""A workload in PyTorch, eager and compiled, timed the way `normfuse bench` times its own."""
+"""A workload as PyTorch tensors, which every peer runs; PyTorch itself, eager and compiled; and how
+a peer is checked, and timed the way `normfuse bench` times its own.
 
+A peer is a module or function that gives a `Call` for each way it has to run a `Model`.
+"""
+
+import copy
 import gc
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from backward_peers import Forward, backward_of
 from command import Step, View, Workload
 
-Call = Callable[[], object]
+Call = Callable[[], list[torch.Tensor]]  # gives y and what was stored, or the gradients
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+DY = 1  # its number among the inputs of a backward workload
 
 # As in tools/measure.c.
 FLUSH_BYTES = 256 << 20
@@ -20,6 +28,17 @@ BATCH_SECONDS = 1e-3
 
 # Flushes queued ahead of the timings, so that the GPU never waits for Python.
 HEAD_START = 30
+
+# On the CPU a slow peer gets fewer timings in a round, so that they take about this long.
+ROUND_SECONDS = 1.0
+
+# Of a value's size plus the output's root mean square. Peers make no promises and round between
+# steps, so these only show that they compute the same function.
+TOLERANCES = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+
+
+class UnsupportedError(Exception):
+    """The peer lacks the operator or the dtype, so it does not compete on this row."""
 
 
 def _norm_over(step: Step, v: torch.Tensor, operands: list[torch.Tensor]) -> torch.Tensor:
@@ -63,31 +82,31 @@ OPERATIONS: dict[str, Callable[[Step, torch.Tensor, list[torch.Tensor]], torch.T
 class Model:
     """A workload's tensors and its chain. A `store` becomes one more output."""
 
-    def __init__(self, workload: Workload, device: str) -> None:
-        def empty(view: View) -> torch.Tensor:
-            dtype = DTYPES[workload["dtype"]]
-            return torch.empty_strided(view["shape"], view["strides"], dtype=dtype, device=device)
+    def __init__(self, workload: Workload, device: str, inputs: Path) -> None:
+        def load(view: View) -> torch.Tensor:
+            saved = bytearray((inputs / f"{workload['name']}.{view['number']}").read_bytes())
+            block = torch.frombuffer(saved, dtype=DTYPES[workload["dtype"]]).to(device)
+            shape, strides = view["shape"], view["strides"]
+            span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+            return block.repeat(-(-span // len(block))).as_strided(shape, strides)
 
         self.device = device
         self.backward = workload["backward"]
-        self.x = empty(workload["x"]).normal_()
+        self.x = load(workload["x"])
+        self.dy = load({**workload["x"], "number": DY}) if self.backward else None
         self.steps = workload["steps"]
         self.operands = [
-            [empty(view).uniform_(0.25, 1.75) for view in step["operands"]]
-            if step["operation"] != "store"
-            else []
+            [load(view) for view in step["operands"]] if step["operation"] != "store" else []
             for step in self.steps
         ]
-        if self.steps[0]["operation"] in ("linear", "conv_transpose2d"):
-            self.operands[0][0].normal_(std=1 / 32)  # as in tools/fill.c
 
         # Products stay in full f32, but on w3, where ours is never computed, peers may use TF32.
-        tf32 = self.steps[0]["tf32"] or workload["name"] == "w3"
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+        self.tf32 = self.steps[0]["tf32"] or workload["name"] == "w3"
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.tf32
 
     def forward(self, v: torch.Tensor) -> list[torch.Tensor]:
         stored = []
-        for step, operands in zip(self.steps, self.operands, strict=False):
+        for step, operands in zip(self.steps, self.operands, strict=True):
             if step["operation"] == "store":
                 stored.append(v)
             else:
@@ -95,16 +114,40 @@ class Model:
         return [v, *stored]
 
     def call(self, forward: Forward) -> Call:
-        if self.backward:
-            return backward_of(forward, self.x, [t for step in self.operands for t in step])
+        if self.dy is not None:
+            operands = [t for step in self.operands for t in step]
+            return backward_of(forward, self.x, operands, self.dy)
         return lambda: forward(self.x)
 
+    def in_float64(self) -> list[torch.Tensor]:
+        wide = copy.copy(self)
+        wide.x, wide.dy = self.x.double(), None if self.dy is None else self.dy.double()
+        wide.operands = [[t.double() for t in step] for step in self.operands]
+        return wide.call(wide.forward)()
 
-def eager(model: Model) -> Call:
-    return model.call(model.forward)
+
+class Checker:
+    """Holds every value of a peer's outputs to the model's in float64."""
+
+    def __init__(self, model: Model) -> None:
+        tolerance = max(TOLERANCES[model.x.dtype], TOLERANCES[torch.float16] * model.tf32)
+        self.wanted = [output.float() for output in model.in_float64()]
+        self.allowed = [w.abs().add_(w.square().mean().sqrt()).mul_(tolerance) for w in self.wanted]
+
+    def check(self, outputs: list[torch.Tensor]) -> None:
+        for got, wanted, allowed in zip(outputs, self.wanted, self.allowed, strict=True):
+            if got.shape != wanted.shape:
+                raise ValueError(f"wrong result: shape {[*got.shape]}, not {[*wanted.shape]}")
+            right = int(((got - wanted).abs_() <= allowed).count_nonzero())  # NaN is not right
+            if right < got.numel():
+                raise ValueError(f"wrong result: {got.numel() - right} of {got.numel()} values")
 
 
-def compiled(model: Model) -> Call:
+def eager(model: Model) -> Iterator[Call]:
+    yield model.call(model.forward)
+
+
+def compiled(model: Model) -> Iterator[Call]:
     forward = torch.compile(model.forward, dynamic=False, fullgraph=True)
     if model.device == "cpu":
         from torch._inductor.utils import run_and_get_code
@@ -113,13 +156,10 @@ def compiled(model: Model) -> Call:
         _, sources = run_and_get_code(lambda: model.call(forward)())
         if not any("at::vec" in source for source in sources):
             raise RuntimeError("torch.compile made scalar code, so it is left out")
-    return model.call(forward)
+    yield model.call(forward)
 
 
-PEERS = {"eager": eager, "compile": compiled}
-
-
-def _time_on_cuda(call: Call, repeats: int) -> list[float]:
+def _time_on_cuda(call: Callable[[], object], repeats: int) -> list[float]:
     flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
     event: Callable[..., torch.cuda.Event] = torch.cuda.Event
     pairs = [(event(enable_timing=True), event(enable_timing=True)) for _ in range(repeats)]
@@ -136,28 +176,33 @@ def _time_on_cuda(call: Call, repeats: int) -> list[float]:
     return [start.elapsed_time(stop) for start, stop in pairs]
 
 
-def _time_on_cpu(call: Call, repeats: int) -> list[float]:
+def _time_on_cpu(call: Callable[[], object], repeats: int) -> list[float]:
     def sample(batch: int) -> float:
         start = time.perf_counter()
         for _ in range(batch):
             call()
         return (time.perf_counter() - start) / batch
 
-    sample(2)
-    batch = max(1, int(BATCH_SECONDS / sample(1)))
+    first = sample(1)
+    seconds = first if first > ROUND_SECONDS / 4 else sample(2)
+    batch = max(1, int(BATCH_SECONDS / seconds))
+    repeats = max(1, min(repeats, int(ROUND_SECONDS / seconds)))
     return [1e3 * sample(batch) for _ in range(repeats)]
 
 
-def median_ms(call: Call, device: str, repeats: int) -> float:
+def median_ms(call: Callable[[], object], device: str, repeats: int) -> float:
     return statistics.median((_time_on_cuda if device == "cuda" else _time_on_cpu)(call, repeats))
 
 
-def configure(threads: int) -> str:
-    """Sets PyTorch up for inference and gives its version."""
+def version() -> str:
+    return str(torch.__version__)
+
+
+def configure(threads: int) -> None:
+    """Sets PyTorch up for inference. The other peers take their thread count from it."""
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
-    return str(torch.__version__)
 
 
 def forget_row() -> None:

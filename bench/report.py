@@ -1,21 +1,24 @@
 """One row's timings, what they say about the bars, and both as Markdown and JSON."""
 
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import bars
 from command import Workload
+from roster import PEERS
 
-PEER_TITLES = {"eager": "PyTorch", "compile": "torch.compile"}
+PYTORCH = ["eager", "compile"]
 
 
 @dataclass
 class Row:
     workload: Workload
     has_own_dtype: bool  # the GPU bars are set for no other
+    peers: list[str]  # those that count towards the best one
     # By contestant: a back end, a back end's copy ("cuda copy") or a peer. One median a round.
     rounds: dict[str, list[float]] = field(default_factory=dict)
     gaps: dict[str, str] = field(default_factory=dict)
+    unsupported: set[str] = field(default_factory=set)  # gaps that leave the best peer known
     kernels: dict[str, str] = field(default_factory=dict)
 
     def record(self, contestant: str, ms: float) -> None:
@@ -26,19 +29,22 @@ class Row:
             return None
         return statistics.median(self.rounds[contestant])
 
-    def lead(self, backend: str) -> float | None:
+    def lead(self, backend: str, among: list[str] | None = None) -> float | None:
         """The best peer's time over ours."""
         ours = self.ms(backend)
-        peers = [ms for peer in PEER_TITLES if (ms := self.ms(peer))]
+        peers = [ms for peer in among or self.peers if (ms := self.ms(peer))]
         return min(peers) / ours if ours and peers else None
 
     def is_judged_by_peers(self, backend: str) -> bool:
         return backend == "cpu" or self.workload["name"] in bars.CUDA_OVER_PEER
 
+    def knows_best_peer(self) -> bool:
+        return all(self.ms(peer) or peer in self.unsupported for peer in self.peers)
+
     def _bars(self, backend: str) -> bars.Bars | None:
         name = self.workload["name"]
-        if self.is_judged_by_peers(backend) and not all(map(self.ms, PEER_TITLES)):
-            return None  # with a peer missing, the best one is unknown
+        if self.is_judged_by_peers(backend) and not all(map(self.ms, PYTORCH)):
+            return None
         if backend == "cpu":
             in_table = "cpu" in self.workload["tables"]
             return bars.CPU_PRODUCTS.get(name, bars.CPU) if in_table else None
@@ -47,8 +53,13 @@ class Row:
 
     def verdict(self, backend: str) -> bars.Verdict | None:
         if self.is_judged_by_peers(backend):
-            lead = self.lead(backend)
-            return bars.judge(1 / lead, self._bars(backend)) if lead else None
+            if not (lead := self.lead(backend)):
+                return None
+            verdict = bars.judge(
+                1 / lead, self._bars(backend), 1 / (self.lead(backend, PYTORCH) or lead)
+            )
+            unproven = backend == "cpu" and verdict.tuned_holds and not self.knows_best_peer()
+            return replace(verdict, tuned_holds=None) if unproven else verdict
         ours, copy = self.ms(backend), self.ms("cuda copy")
         return bars.judge(ours / copy, self._bars(backend)) if ours and copy else None
 
@@ -57,6 +68,7 @@ class Row:
             "name": self.workload["name"],
             "dtype": self.workload["dtype"],
             "ms": {contestant: self.ms(contestant) for contestant in self.rounds},
+            "lead": self.lead(backends[0]),
             "bars": {b: asdict(verdict) for b in backends if (verdict := self.verdict(b))},
             "kernels": self.kernels,
             "gaps": self.gaps,
@@ -72,20 +84,21 @@ def _number(value: float | None, form: str) -> str:
 
 
 def _bar(bar: float | None, holds: bool | None) -> str:
-    return "" if bar is None else f"{bar:.2f} {'holds' if holds else '**missed**'}"
+    words = {True: "holds", False: "**missed**", None: "unknown"}
+    return "" if bar is None else f"{bar:.2f} {words[holds]}"
 
 
-def header(backends: list[str]) -> str:
-    cells = ["name", "dtype", *PEER_TITLES.values(), "copy"]
+def header(backends: list[str], peers: list[str]) -> str:
+    cells = ["name", "dtype", *(PEERS[peer].title for peer in peers), "copy"]
     for backend in backends:
         yardstick = "best peer" if backend == "cpu" else "copy"
         cells += [f"normfuse {backend}", f"over {yardstick}", "first", "tuned"]
     return _line(cells) + "\n" + _line(["---"] * len(cells))
 
 
-def line(row: Row, backends: list[str]) -> str:
+def line(row: Row, backends: list[str], peers: list[str]) -> str:
     cells = [row.workload["name"], row.workload["dtype"]]
-    cells += [_number(row.ms(name), "#.4g") for name in [*PEER_TITLES, f"{backends[0]} copy"]]
+    cells += [_number(row.ms(name), "#.4g") for name in [*peers, f"{backends[0]} copy"]]
     for backend in backends:
         cells.append(_number(row.ms(backend), "#.4g"))
         if verdict := row.verdict(backend):
@@ -98,16 +111,25 @@ def line(row: Row, backends: list[str]) -> str:
     return _line(cells)
 
 
+def _mean_lead(rows: list[Row], backend: str, which: str) -> list[str]:
+    leads = [lead for row in rows if (lead := row.lead(backend))]
+    if not leads:
+        return []
+    return [
+        f"- {backend}: {statistics.geometric_mean(leads):.2f} times as fast as the best peer, as a "
+        f"geometric mean over {len(leads)} of {len(rows)} rows{which}."
+    ]
+
+
 def summary(rows: list[Row], backends: list[str]) -> list[str]:
-    lines = []
-    for backend in backends:
-        if leads := [lead for row in rows if (lead := row.lead(backend))]:
-            lines.append(
-                f"- {backend}: {statistics.geometric_mean(leads):.2f} times as fast as the better "
-                f"peer, as a geometric mean over {len(leads)} of {len(rows)} rows."
-            )
+    lines = [line for backend in backends for line in _mean_lead(rows, backend, "")]
     if "cpu" in backends:
-        lines.append("- The tuned bar is judged here without ONNX Runtime and oneDNN.")
+        passes = [row for row in rows if row.workload["steps"][0]["operation"] != "linear"]
+        which = f" without a product (the tuned bar is {bars.CPU_MEAN_LEAD})"
+        lines += _mean_lead(passes, "cpu", which)
+    places: dict[tuple[str, str], list[str]] = {}
     for row in rows:
-        lines += [f"- {row.workload['name']}, {who}: {why}" for who, why in row.gaps.items()]
-    return lines
+        for who, why in row.gaps.items():
+            title = PEERS[who].title if who in PEERS else who
+            places.setdefault((title, why), []).append(row.workload["name"])
+    return lines + [f"- {who} on {', '.join(names)}: {why}" for (who, why), names in places.items()]

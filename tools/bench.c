@@ -1,10 +1,13 @@
 /* normfuse bench: sets up, checks and times each row, and reports it as soon as it is done. */
 #include "check.h"
 #include "command.h"
+#include "fill.h"
 #include "measure.h"
+#include "sweep.h"
 
 #include "core/message.h"
 
+#include <limits.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -13,12 +16,14 @@ typedef struct bench {
     nf_context *context;
     stopwatch watch;
     json_writer json;
-    int done, total;
+    int done, total, flagged;
+    double last_seconds; /* of the row before, or 0 if it failed */
 } bench;
 
 typedef struct row_result {
     timing timing;
     char kernels[2048];
+    const char *flag; /* the limit that a point of a sweep is over */
 } row_result;
 
 /* One line on a terminal, rewritten in place; a NULL `stage` erases it. */
@@ -31,11 +36,25 @@ static void show_progress(const bench *b, const workload *row, const char *stage
         fprintf(stderr, "[%d/%d] %s: %s", b->done + 1, b->total, row->name, stage);
 }
 
+static nf_status save_inputs(const problem *p, nf_stream *stream, const char *folder)
+{
+    for (int t = 0; t < p->tensor_count; t++) {
+        char path[PATH_MAX];
+        if (snprintf(path, sizeof path, "%s/%s.%d", folder, p->row->name, t) >= (int)sizeof path)
+            return nf_fail(NF_ERROR_INVALID, "the folder's name is too long");
+        if (p->tensors[t].use & USE_READ)
+            NF_TRY(fill_save(stream, &p->tensors[t].storage, path));
+    }
+    return NF_OK;
+}
+
 static nf_status check_and_time(const bench *b, problem *p, row_result *result)
 {
     nf_stream *stream = b->watch.stream;
     show_progress(b, p->row, "setting up");
     NF_TRY(problem_allocate(p, b->context));
+    if (b->options->inputs)
+        NF_TRY(save_inputs(p, stream, b->options->inputs));
     NF_TRY(problem_explain(p, stream, result->kernels, sizeof result->kernels));
     if (!b->options->skip_check) {
         show_progress(b, p->row, "checking");
@@ -63,7 +82,8 @@ static void print_result(const bench *b, const problem *p, const row_result *res
         print_time(t->seconds);
         printf(" %8.1f", (double)problem_traffic(p) / t->seconds * 1e-9);
         print_time(t->copy_seconds);
-        printf(" %7.2f  %s\n", t->seconds / t->copy_seconds, p->row->title);
+        printf(" %7.2f  %s", t->seconds / t->copy_seconds, p->row->title);
+        printf("%s%s\n", result->flag ? "  <- " : "", result->flag ? result->flag : "");
     } else {
         printf(" %11s\n", "failed");
     }
@@ -93,16 +113,24 @@ static void write_result(bench *b, const problem *p, const row_result *result, b
     } else {
         json_string(json, "error", nf_last_error());
     }
+    if (b->options->sweep) {
+        json_string(json, "title", p->row->title);
+        json_string(json, "flag", result->flag);
+    }
     json_string(json, "kernels", result->kernels);
     json_end_object(json);
 }
 
-static bool run_row(bench *b, const workload *row)
+static bool run_row(bench *b, const workload *row, bool is_tenfold)
 {
     problem p;
     row_result result = {0};
     problem_describe(&p, row, b->options->dtype);
     const bool ok = check_and_time(b, &p, &result) == NF_OK;
+    if (ok && b->options->sweep)
+        result.flag = sweep_judge(&p, &result.timing, is_tenfold ? b->last_seconds : 0);
+    b->flagged += result.flag != NULL;
+    b->last_seconds = result.timing.seconds;
     show_progress(b, row, NULL);
     if (b->options->json)
         write_result(b, &p, &result, ok);
@@ -122,7 +150,7 @@ static bool run_rows(bench *b, unsigned default_table)
     bool ok = true;
     b->total = b->options->row_count;
     for (int i = 0; i < b->options->row_count; i++)
-        ok &= run_row(b, b->options->rows[i]);
+        ok &= run_row(b, b->options->rows[i], false);
     if (b->options->row_count)
         return ok;
 
@@ -130,7 +158,21 @@ static bool run_rows(bench *b, unsigned default_table)
         b->total += (workloads[i].tables & default_table) != 0;
     for (int i = 0; i < workload_count; i++)
         if (workloads[i].tables & default_table)
-            ok &= run_row(b, &workloads[i]);
+            ok &= run_row(b, &workloads[i], false);
+    return ok;
+}
+
+static bool run_sweep(bench *b, nf_dtype default_dtype)
+{
+    bool ok = true;
+    sweep *s = ref_alloc(1, sizeof *s);
+    sweep_make(s, b->options->sweep, b->options->dtype ? b->options->dtype : default_dtype);
+    b->total = s->count;
+    for (int i = 0; i < s->count; i++)
+        ok &= run_row(b, &s->points[i].row, s->points[i].is_tenfold);
+    free(s);
+    if (!b->options->json)
+        printf("\n%d of %d points are over a limit.\n", b->flagged, b->total);
     return ok;
 }
 
@@ -156,7 +198,8 @@ int command_bench(const command_options *options)
         printf("\n%-17s %-5s %11s %8s %11s %7s\n", "name", "dtype", "time", "GB/s", "copy",
                "x copy");
     }
-    const bool ok = run_rows(&b, device.is_gpu ? TABLE_GPU : TABLE_CPU);
+    const bool ok = options->sweep ? run_sweep(&b, device.is_gpu ? NF_BF16 : NF_F32)
+                                   : run_rows(&b, device.is_gpu ? TABLE_GPU : TABLE_CPU);
     if (options->json) {
         json_end_array(&b.json);
         json_end_object(&b.json);

@@ -5,8 +5,11 @@
 #include "core/timing.h"
 #include "reference/reference.h"
 
+#include <errno.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* The block's length is a prime times LANES: copies stay aligned, and rows don't repeat. */
 enum { LANES = 64, BLOCK = 24571 * LANES };
@@ -50,4 +53,27 @@ nf_status fill_storage(nf_stream *stream, const nf_tensor *storage, fill_kind ki
         NF_TRY(nf_timing_copy(stream, &part, storage, (size_t)count * element_bytes));
     }
     return NF_OK;
+}
+
+static nf_status write_file(const char *path, const void *data, size_t bytes)
+{
+    FILE *file = fopen(path, "wb");
+    const bool written = file && fwrite(data, 1, bytes, file) == bytes;
+    if ((file && fclose(file) != 0) || !written)
+        return nf_fail(NF_ERROR_INVALID, "cannot write %s: %s", path, strerror(errno));
+    return NF_OK;
+}
+
+nf_status fill_save(nf_stream *stream, const nf_tensor *storage, const char *path)
+{
+    nf_tensor part;
+    NF_TRY(nf_tensor_slice(storage, 0, 0, storage->shape[0] < BLOCK ? storage->shape[0] : BLOCK,
+                           &part));
+    const size_t bytes = nf_tensor_bytes(&part);
+    void *block = ref_alloc(1, bytes);
+    nf_status status = nf_download(stream, &part, block, bytes);
+    if (status == NF_OK)
+        status = write_file(path, block, bytes);
+    free(block);
+    return status;
 }

@@ -14,4 +14,8 @@ typedef enum fill_kind {
 /* `storage` has rank 1 and is contiguous. The same seed gives the same values. */
 nf_status fill_storage(nf_stream *stream, const nf_tensor *storage, fill_kind kind, uint64_t seed);
 
+/* Writes the first values of filled storage to a file, as they lie in memory. The rest of the
+ * storage repeats them. */
+nf_status fill_save(nf_stream *stream, const nf_tensor *storage, const char *path);
+
 #endif

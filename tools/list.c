@@ -2,25 +2,20 @@
 #include "command.h"
 #include "problem.h"
 
-#include "core/message.h"
-
-#include <inttypes.h>
-
 static void print_row(const problem *p)
 {
     static const char *const tables[] = {"", "gpu", "cpu", "gpu, cpu"};
     const workload *row = p->row;
     char shape[64];
-    nf_text text = {.data = shape, .capacity = sizeof shape};
-    for (int axis = 0; axis < row->rank; axis++)
-        nf_text_append(&text, "%s%" PRId64, axis ? " x " : "", row->shape[axis]);
+    describe_shape(row, shape, sizeof shape);
     printf("%-17s %-9s %-5s %-22s %s\n", row->name, tables[row->tables],
            dtype_name(p->tensors[TENSOR_X].view.dtype), shape, row->title);
 }
 
-static void write_view(json_writer *json, const char *key, const nf_tensor *view)
+static void write_view(json_writer *json, const char *key, int number, const nf_tensor *view)
 {
     json_begin_object(json, key);
+    json_integer(json, "number", number);
     json_integers(json, "shape", view->rank, view->shape);
     json_integers(json, "strides", view->rank, view->strides);
     json_end_object(json);
@@ -43,8 +38,8 @@ static void write_step(json_writer *json, const problem *p, const problem_step *
     json_bool(json, "keep_axes", step->recipe.keep_axes);
     json_bool(json, "tf32", step->recipe.tf32);
     json_begin_array(json, "operands");
-    for (int slot = 0; slot < step->operand_count; slot++)
-        write_view(json, NULL, &p->tensors[step->first_operand + slot].argument);
+    for (int t = step->first_operand; t < step->first_operand + step->operand_count; t++)
+        write_view(json, NULL, t, &p->tensors[t].argument);
     json_end_array(json);
     json_end_object(json);
 }
@@ -64,7 +59,7 @@ static void write_row(json_writer *json, const problem *p)
     json_string(json, "dtype", dtype_name(p->tensors[TENSOR_X].view.dtype));
     json_integer(json, "bytes", (int64_t)problem_traffic(p));
     json_bool(json, "backward", row->backward);
-    write_view(json, "x", &p->tensors[TENSOR_X].view);
+    write_view(json, "x", TENSOR_X, &p->tensors[TENSOR_X].view);
     json_begin_array(json, "steps");
     for (int s = 0; s < p->step_count; s++)
         write_step(json, p, &p->chain[s]);

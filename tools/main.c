@@ -1,5 +1,6 @@
 /* The normfuse command: reads the command line and starts a subcommand. */
 #include "command.h"
+#include "sweep.h"
 
 #include "core/message.h"
 
@@ -23,11 +24,15 @@ static const char help[] =
     "                  wins over NORMFUSE_BACKEND\n"
     "Options of bench:\n"
     "  --list          describe the workloads and run nothing\n"
+    "  --sweep SERIES  look for cliffs over lengths, batches, channels, chains or all\n"
+    "  --small-calls   measure what a small call costs the host\n"
     "  --dtype TYPE    f32, f16 or bf16 instead of each workload's own\n"
     "  --repeats N     timings behind each median (default 21)\n"
     "  --threads N     threads of the CPU back end\n"
     "  --explain       show the kernels under each result\n"
     "  --no-check      skip the comparison with the float64 reference\n"
+    "  --save-inputs FOLDER\n"
+    "                  write each workload's inputs there, for other libraries to read\n"
     "\n"
     "The exit status is 0 for success, 1 for a failure and 2 for a bad command line.\n";
 
@@ -74,18 +79,31 @@ static bool parse_dtype(const char *text, nf_dtype *dtype)
     return refuse("--dtype needs f32, f16 or bf16, not '%s'", text);
 }
 
+static bool parse_sweep(const char *text, unsigned *series)
+{
+    *series |= sweep_find(text);
+    return sweep_find(text) ||
+           refuse("--sweep needs lengths, batches, channels, chains or all, not '%s'", text);
+}
+
 static bool parse_bench_argument(char **argv, int *at, command_options *options)
 {
     const char *argument = argv[*at], *value;
     if (takes_value(argv, at, "--dtype", &value))
         return parse_dtype(value, &options->dtype);
+    if (takes_value(argv, at, "--sweep", &value))
+        return parse_sweep(value, &options->sweep);
     if (takes_value(argv, at, "--repeats", &value))
         return parse_count("--repeats", value, MAX_REPEATS, &options->repeats);
     if (takes_value(argv, at, "--threads", &value))
         return parse_count("--threads", value, MAX_THREADS, &options->threads);
+    if (takes_value(argv, at, "--save-inputs", &options->inputs))
+        return options->inputs[0] || refuse("--save-inputs needs a folder");
 
     if (strcmp(argument, "--list") == 0)
         options->list = true;
+    else if (strcmp(argument, "--small-calls") == 0)
+        options->small_calls = true;
     else if (strcmp(argument, "--explain") == 0)
         options->explain = true;
     else if (strcmp(argument, "--no-check") == 0)
@@ -113,6 +131,8 @@ static bool parse_arguments(char **argv, bool is_bench, command_options *options
             return false;
         }
     }
+    if ((options->list || options->row_count) + (options->sweep != 0) + options->small_calls > 1)
+        return refuse("--sweep and --small-calls go with no workload, nor --list, nor each other");
     return true;
 }
 
@@ -142,6 +162,8 @@ static int dispatch(int argc, char **argv, command_options *options)
         return EXIT_USAGE;
     if (!is_bench)
         return command_info(options);
+    if (options->small_calls)
+        return command_small_calls(options);
     return options->list ? command_list(options) : command_bench(options);
 }
 

@@ -7,6 +7,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <time.h>
 
 /* 256 MiB of f32: five times an H100's L2, and long enough to write that the host has queued the
  * timed work before the device reaches it. */
@@ -16,7 +17,8 @@ enum { FLUSH_ROWS = 16384, FLUSH_COLUMNS = 4096 };
 #define BATCH_SECONDS 1e-3
 enum { MAX_BATCH = 10000 };
 
-typedef nf_status work(const problem *p, nf_stream *stream);
+/* Few enough that a GPU's queue takes them without making the host wait. */
+enum { HOST_BATCH = 256 };
 
 nf_status stopwatch_create(stopwatch *watch, nf_context *context, bool is_gpu, int repeats)
 {
@@ -100,5 +102,30 @@ nf_status measure(const stopwatch *watch, const problem *p, timing *result)
     if (status == NF_OK)
         *result = (timing){median(runs, repeats), median(copies, repeats)};
     free(runs);
+    return status;
+}
+
+static nf_status sample_on_host(nf_stream *stream, work *call, const problem *p, double *seconds)
+{
+    struct timespec start, end;
+    NF_TRY(call(p, stream));
+    NF_TRY(nf_stream_wait(stream));
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    for (int i = 0; i < HOST_BATCH; i++)
+        NF_TRY(call(p, stream));
+    clock_gettime(CLOCK_MONOTONIC, &end);
+    const double whole = (double)(end.tv_sec - start.tv_sec);
+    *seconds = (whole + 1e-9 * (double)(end.tv_nsec - start.tv_nsec)) / HOST_BATCH;
+    return nf_stream_wait(stream);
+}
+
+nf_status measure_on_host(const stopwatch *watch, work *call, const problem *p, double *seconds)
+{
+    double *samples = ref_alloc(watch->repeats, sizeof *samples);
+    nf_status status = NF_OK;
+    for (int i = 0; i < watch->repeats && status == NF_OK; i++)
+        status = sample_on_host(watch->stream, call, p, &samples[i]);
+    *seconds = median(samples, watch->repeats);
+    free(samples);
     return status;
 }

@@ -15,10 +15,15 @@ typedef struct timing {
     double seconds, copy_seconds; /* medians, for one call */
 } timing;
 
+typedef nf_status work(const problem *p, nf_stream *stream);
+
 /* What it allocates goes with the context. */
 nf_status stopwatch_create(stopwatch *watch, nf_context *context, bool is_gpu, int repeats);
 
 /* The copy overwrites y. */
 nf_status measure(const stopwatch *watch, const problem *p, timing *result);
+
+/* The median time that one call takes the host, which leaves out waiting for a device. */
+nf_status measure_on_host(const stopwatch *watch, work *call, const problem *p, double *seconds);
 
 #endif

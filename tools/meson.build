@@ -7,6 +7,7 @@ command_parts = static_library(
   'json.c',
   'measure.c',
   'problem.c',
+  'sweep.c',
   'workloads.c',
   include_directories: private_include,
 )
@@ -19,9 +20,11 @@ command_dep = declare_dependency(
 normfuse_command = executable(
   'normfuse',
   'bench.c',
+  'empty_launch.c',
   'info.c',
   'list.c',
   'main.c',
+  'small_calls.c',
   dependencies: command_dep,
   install: true,
 )

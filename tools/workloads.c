@@ -1,12 +1,9 @@
 #include "workloads.h"
 
-#include <string.h>
+#include "core/message.h"
 
-#define HW (REF_AXIS(2) | REF_AXIS(3))
-#define NHW (REF_AXIS(0) | HW)
-#define CHW (REF_AXIS(1) | HW)
-#define ROW REF_AXIS(1)
-#define MATRIX (REF_AXIS(0) | ROW)
+#include <inttypes.h>
+#include <string.h>
 
 /* clang-format off */
 #define STEP(name, over) {.op = REF_##name, .axes = (over)}
@@ -133,4 +130,11 @@ const workload *workload_find(const char *name)
 const char *dtype_name(nf_dtype dtype)
 {
     return dtype == NF_F32 ? "f32" : dtype == NF_F16 ? "f16" : "bf16";
+}
+
+void describe_shape(const workload *row, char *words, size_t capacity)
+{
+    nf_text text = {.data = words, .capacity = capacity};
+    for (int axis = 0; axis < row->rank; axis++)
+        nf_text_append(&text, "%s%" PRId64, axis ? " x " : "", row->shape[axis]);
 }

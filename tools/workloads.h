@@ -4,7 +4,13 @@
 
 #include "reference/reference.h"
 
-enum { MAX_CHAIN = 6 };
+enum { MAX_CHAIN = 9 };
+
+#define HW (REF_AXIS(2) | REF_AXIS(3))
+#define NHW (REF_AXIS(0) | HW)
+#define CHW (REF_AXIS(1) | HW)
+#define ROW REF_AXIS(1)
+#define MATRIX (REF_AXIS(0) | ROW)
 
 typedef enum layout {
     LAYOUT_ROW_MAJOR,
@@ -35,6 +41,7 @@ extern const int workload_count;
 
 const workload *workload_find(const char *name); /* NULL if there is none */
 const char *dtype_name(nf_dtype dtype);
+void describe_shape(const workload *row, char *words, size_t capacity); /* "16 x 4096" */
 
 static inline bool has_product(const workload *row)
 {

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import unittest
 import unittest.mock
 from pathlib import Path
@@ -45,6 +46,9 @@ class CommandTest(unittest.TestCase):
             "bench --repeats 0": "'0'",
             "bench --repeats=3x": "'3x'",
             "bench --threads": "--threads",
+            "bench --sweep widths": "'widths'",
+            "bench --sweep all w1": "no workload",
+            "bench --sweep all --small-calls": "each other",
         }.items():
             with self.subTest(line):
                 done = run(*line.split())
@@ -101,6 +105,23 @@ class CommandTest(unittest.TestCase):
     def test_bench_prints_a_table(self) -> None:
         table = self.text("bench", "cpu-token", "--repeats", "1", "--threads", "1", "--explain")
         self.assertRegex(table, r"(?s)1 thread,.*GB/s.*\ncpu-token +f32 .*1 pass")
+
+    def test_small_calls_are_given_with_their_limits(self) -> None:
+        results = self.document("bench", "--small-calls", "--repeats=1")["results"]
+        self.assertEqual([(r["name"], r["limit_us"]) for r in results], [("core", 1), ("call", 2)])
+        self.assertGreater(min(r["us"] for r in results), 0)
+
+    def test_saved_inputs_are_named_by_their_numbers_in_the_list(self) -> None:
+        row = self.document("bench", "--list", "cpu-token")["workloads"][0]
+        views = [row["x"], *(view for step in row["steps"] for view in step["operands"])]
+        with tempfile.TemporaryDirectory() as folder:
+            self.text("bench", "cpu-token", "--repeats=1", "--save-inputs", folder)
+            sizes = {path.name: path.stat().st_size for path in Path(folder).iterdir()}
+        self.assertEqual(set(sizes), {f"cpu-token.{view['number']}" for view in views})
+        self.assertGreaterEqual(min(sizes.values()), 4 * 4096)
+        done = run("bench", "cpu-token", "--save-inputs", folder)
+        self.assertEqual(done.returncode, 1)
+        self.assertIn(f"cannot write {folder}", done.stderr.decode())
 
     @unittest.skipUnless(Path("/dev/full").exists(), "needs /dev/full")
     def test_a_full_disk_is_a_failure(self) -> None:

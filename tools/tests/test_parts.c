@@ -2,6 +2,7 @@
 #include "check.h"
 #include "json.h"
 #include "measure.h"
+#include "sweep.h"
 
 #include <locale.h>
 #include <math.h>
@@ -51,6 +52,47 @@ static void every_workload_passes_its_check_in_every_dtype(void **state)
             problem_release(&p, *state);
         }
     }
+}
+
+static void every_point_of_the_sweep_passes_its_check(void **state)
+{
+    static sweep s;
+    sweep_make(&s, SWEEP_ALL, NF_BF16);
+    for (int i = 0; i < s.count; i++) {
+        const workload row = shrunk(&s.points[i].row);
+        problem p;
+        problem_describe(&p, &row, 0);
+        if (problem_allocate(&p, *state) != NF_OK ||
+            check_problem(&p, nf_default_stream(*state)) != NF_OK)
+            fail_msg("%s: %s", row.name, nf_last_error());
+        problem_release(&p, *state);
+    }
+}
+
+/* Whether a point is flagged at these multiples of the copy's time, and of a tenth of its batch. */
+static bool is_flagged(const char *name, double over_copy, double over_tenth)
+{
+    static sweep s;
+    sweep_make(&s, SWEEP_ALL, NF_F32);
+    int i = 0;
+    while (strcmp(s.points[i].name, name) != 0)
+        assert_in_range(++i, 0, s.count - 1);
+    problem p;
+    problem_describe(&p, &s.points[i].row, 0);
+    return sweep_judge(&p, &(timing){1, 1 / over_copy}, 1 / over_tenth) != NULL;
+}
+
+static void the_sweep_flags_only_points_that_a_limit_covers(void **state)
+{
+    (void)state;
+    assert_true(is_flagged("ln-steps-3", 2.1, 1));
+    assert_false(is_flagged("ln-steps-3", 1.9, 1));
+    assert_false(is_flagged("ln-steps-4", 9, 1));
+    assert_false(is_flagged("rows-1000", 9, 1));
+    assert_true(is_flagged("rows-100000", 1, 11.5));
+    assert_true(is_flagged("images-10", 1, 11.5));
+    assert_false(is_flagged("rows-100000", 1, 10.5));
+    assert_false(is_flagged("rows-10000", 1, 99));
 }
 
 static void expect_wrong(problem *p, nf_context *context, const char *named)
@@ -197,6 +239,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_workload_passes_its_check_in_every_dtype),
+        cmocka_unit_test(every_point_of_the_sweep_passes_its_check),
+        cmocka_unit_test(the_sweep_flags_only_points_that_a_limit_covers),
         cmocka_unit_test(a_wrong_value_in_the_last_row_fails_the_check),
         cmocka_unit_test(an_output_left_unwritten_fails_the_check),
         cmocka_unit_test(products_are_checked_slice_by_slice),
