@@ -43,7 +43,7 @@ CUDA_OVER_PEER = {
 }
 
 # Our time over a peer's: the better of PyTorch's two for the first bar, the best of all for the
-# tuned one. That also asks for this lead, as a geometric mean over the rows that are no products.
+# tuned one. That also asks for this lead, as a geometric mean over the forward passes.
 CPU_MEAN_LEAD = 1.7
 CPU = Bars(1.00, 1.10)
 CPU_PRODUCTS = {"w4": Bars(1.10, 1.10), "w5": Bars(1.10, 1.10)}

@@ -134,7 +134,8 @@ def _cut(model: Model, hosts: str) -> list[list[Link]]:
 
 
 def _bind(model: Model, groups: list[list[Link]]) -> Call:
-    primitives, value = [], model.x
+    primitives: list[Primitive] = []
+    value = model.x
     for links in groups:
         step, operands = links[0]
         if step["operation"] == "linear":

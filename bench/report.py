@@ -124,8 +124,9 @@ def _mean_lead(rows: list[Row], backend: str, which: str) -> list[str]:
 def summary(rows: list[Row], backends: list[str]) -> list[str]:
     lines = [line for backend in backends for line in _mean_lead(rows, backend, "")]
     if "cpu" in backends:
-        passes = [row for row in rows if row.workload["steps"][0]["operation"] != "linear"]
-        which = f" without a product (the tuned bar is {bars.CPU_MEAN_LEAD})"
+        forward = [row for row in rows if not row.workload["backward"]]
+        passes = [row for row in forward if row.workload["steps"][0]["operation"] != "linear"]
+        which = f" that are forward passes (the tuned bar is {bars.CPU_MEAN_LEAD})"
         lines += _mean_lead(passes, "cpu", which)
     places: dict[tuple[str, str], list[str]] = {}
     for row in rows:

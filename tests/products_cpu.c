@@ -26,6 +26,14 @@ static void starts_with_infinity(ref_array *array)
     array->value[0] = INFINITY;
 }
 
+/* Denormal, and so lost by a dot product of bf16 that flushes. */
+static void first_row_is_tiny(ref_array *array)
+{
+    for (int64_t i = 0; i < ref_count(&array->shape) / array->shape.size[0]; i++)
+        array->value[i] = (double)(1 + i % 7) * 0x1p-130;
+}
+
+#define BF16_TO_F32 .dtype = NF_BF16, .y = {.dtype = NF_F32}
 #define F32 .dtype = NF_F32
 #define ONES .operand.data = NUMBERS(1)
 #define BY_COLUMNS .operand.layout.order = "10"
@@ -36,6 +44,9 @@ static const test_case quick_cases[] = {
     {"few_rows_by_a_transposed_weight", .x = {SHAPE(5, 43)}, .fence = FENCE_AFTER, CHAIN(LINEAR(37, BY_COLUMNS))},
     {"few_rows_past_a_fold", .x = {SHAPE(4, 8300), .edit = starts_with_infinity}, .fence = FENCE_AFTER, CHAIN(LINEAR(5))},
     {"packed_past_a_fold", .x = {SHAPE(17, 4200), .edit = starts_with_infinity}, F32, CHAIN(LINEAR(17))},
+    {"pairs_with_a_last_block_of_one", .x = {SHAPE(15, 1026)}, BF16_TO_F32, .fence = FENCE_AFTER, CHAIN(LINEAR(70))},
+    {"pairs_with_tiny_inputs", .x = {SHAPE(15, 64), .edit = first_row_is_tiny}, BF16_TO_F32, CHAIN(BARE_LINEAR(20, .operand.data = NUMBERS(1e12)))},
+    {"pairs_with_tiny_weights", .x = {SHAPE(15, 64), .mean = 1e11, .spread = 1e10}, BF16_TO_F32, CHAIN(BARE_LINEAR(20, .operand.edit = first_row_is_tiny))},
     {"narrow_groups", .x = {SHAPE(2, 3 * 19, 5, 6)}, .fence = FENCE_AFTER,
      CHAIN(CONV(2 * 19, 4, 4, .step.groups = 19, UPSAMPLING), WITH(ADD, FULL))},
     {"narrow_groups_channels_last", .x = {SHAPE(2, 70, 5, 6), CHANNELS_LAST}, .fence = FENCE_BEFORE,
@@ -51,6 +62,7 @@ static const test_case long_cases[] = {
     {"crumbs_in_a_convolution", .x = {SHAPE(1, 50000, 1, 1), .edit = one_then_crumbs}, F32, CHAIN(BARE_CONV(5, 1, 2, ONES))},
     {"dust_in_packed_sums", .x = {SHAPE(16, 50000), .edit = one_then_dust}, F32, CHAIN(BARE_LINEAR(16, ONES))},
     {"dust_in_a_convolution", .x = {SHAPE(1, 100000, 1, 1), .edit = one_then_dust}, F32, CHAIN(BARE_CONV(5, 1, 1, ONES))},
+    {"pairs_past_a_fold", .x = {SHAPE(14, 8400), .edit = starts_with_infinity}, BF16_TO_F32, CHAIN(LINEAR(17))},
     {"strips_of_uneven_width", .x = {SHAPE(50, 600)}, F32, CHAIN(LINEAR(1100), WITH(ADD, FULL))},
     {"rows_wider_than_a_tile", .x = {SHAPE(1, 2, 2, 1100)}, F32, CHAIN(CONV(5, 4, 4, UPSAMPLING))},
 };
@@ -89,6 +101,20 @@ static void convolution_scratch_stays_small(void)
                      .dtype = NF_F16,
                      CHAIN(CONV(16, 3, 3, .step.dilation = {16, 16}, .step.padding = {32, 32}))},
         1);
+}
+
+/* The tiles differ, and with them the outputs that share a block with the tiny values. */
+static void tiny_weights_change_no_bits_between_thread_counts(void)
+{
+    trial *t = trial_open(&(test_case){
+        .x = {SHAPE(40, 256)}, BF16_TO_F32, CHAIN(LINEAR(384, .operand.edit = first_row_is_tiny))});
+    nf_stream *own = t->stream, *single = stream_with(1);
+    require(trial_run(t));
+    t->stream = single;
+    trial_rerun(t, 0, trial_digest(t), "the bits change with the thread count");
+    t->stream = own;
+    trial_close(t);
+    nf_stream_destroy(single);
 }
 
 /* OpenBLAS ------------------------------------------------------------------------------------- */
@@ -203,6 +229,7 @@ void add_products_cpu_tests(void)
     add_product_cases(quick_cases, COUNT(quick_cases), QUICK);
     add_product_cases(long_cases, COUNT(long_cases), FULL_RUN);
     ADD_TEST(convolution_scratch_stays_small, FULL_RUN);
+    ADD_TEST(tiny_weights_change_no_bits_between_thread_counts, FULL_RUN);
     ADD_TEST(forked_child_multiplies_on_its_own, FULL_RUN);
     if (strncmp(target.device.features, "avx", 3) == 0) {
         ADD_TEST(wide_vectors_do_without_openblas, QUICK);

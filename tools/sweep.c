@@ -71,11 +71,6 @@ static void add_batches(sweep *s, nf_dtype dtype)
 {
     const int64_t size = (int64_t)nf_dtype_size(dtype);
     const ref_step group_norm = {.op = REF_GROUP_NORM, .axes = HW, .groups = 32, .eps = 1e-5f};
-    add_tenfolds(
-        s,
-        (workload){
-            "rows", "LayerNorm", 0, dtype, LAYOUT_ROW_MAJOR, 2, {1, 14336 / size}, {layer_norm}},
-        100000);
     const workload rows = {.name = "rows",
                            .title = "LayerNorm",
                            .dtype = dtype,

@@ -17,6 +17,7 @@ typedef struct cpu_device {
     nf_device base;
     const nf_cpu_isa *isa;
     int64_t cache_bytes;
+    bool has_fast_pairs;
     nf_blas blas;
 } cpu_device;
 
@@ -67,7 +68,9 @@ static nf_status query_device(int index, nf_device_info *info)
 
 static nf_status open_device(const nf_device_request *request, nf_device **device)
 {
-    cpu_device found = {.cache_bytes = nf_cpu_cache_bytes(), .blas = request->blas};
+    cpu_device found = {.cache_bytes = nf_cpu_cache_bytes(),
+                        .has_fast_pairs = nf_cpu_has_fast_pairs(),
+                        .blas = request->blas};
     NF_TRY(inspect(request->index, request->cpu_isa, &found.base.info, &found.isa));
     cpu_device *cpu = malloc(sizeof *cpu);
     if (!cpu)
@@ -258,7 +261,8 @@ static bool may_go_to_blas(const nf_queue *queue, const nf_product *product)
 static nf_cpu_product_job plan_product_with(nf_queue *queue, const nf_product *product,
                                             enum nf_cpu_blas_use use)
 {
-    nf_cpu_product_job job = {.base = job_on(queue), .blas = use};
+    nf_cpu_product_job job = {
+        .base = job_on(queue), .blas = use, .has_fast_pairs = device_of(queue)->has_fast_pairs};
     nf_cpu_plan_product(&job, product, threads_of(queue), device_of(queue)->cache_bytes);
     return job;
 }

@@ -68,5 +68,5 @@ static void run_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
 
 void nf_cpu_run_bands(const nf_cpu_job *job)
 {
-    nf_cpu_parallel(job, job->plan.threads, nf_pass_groups(job->pass), run_share);
+    nf_cpu_share_out(job, nf_pass_groups(job->pass), run_share);
 }

@@ -97,7 +97,11 @@ static bool find_pattern(nf_cpu_cursor *cursor)
     if (axis + 1 < walk->rank && run < NF_CPU_STAGED_SPAN)
         return false;
 
-    cursor->period = period;
+    /* With whole lines in a period, spans read the stage from the start of a line. */
+    int64_t lines = period;
+    while (lines % (NF_CPU_LINE / sizeof(float)) != 0)
+        lines *= 2;
+    cursor->period = lines <= NF_CPU_MAX_PERIOD ? lines : period;
     cursor->staged_offset = INT64_MIN;
     cursor->pattern = *walk;
     cursor->pattern.rank = axis + 1;
@@ -174,6 +178,7 @@ void nf_cpu_chain_open(nf_cpu_chain *chain, const nf_cpu_kernels *kernels, const
     chain->cursor_count = chain->stage_count = chain->stream_count = 0;
     chain->longest_span = INT64_MAX;
     chain->moves = false;
+    chain->execute = NULL;
 }
 
 void nf_cpu_chain_add(nf_cpu_chain *chain, int op, const nf_view *view, float a, float b)
@@ -307,7 +312,7 @@ static void execute_streaming(const nf_cpu_chain *chain, int64_t span)
     const char *data = last->instruction->data;
     const int64_t size = element_bytes(last->walk.dtype), bytes = span * size;
     if (bytes < MIN_STREAMED_BYTES) {
-        chain->kernels->execute(&chain->program, 0, span, false);
+        chain->execute(&chain->program, 0, span, false);
         return;
     }
     const int64_t head = (int64_t)(-(uintptr_t)data % NF_CPU_LINE);
@@ -323,10 +328,10 @@ static void execute_streaming(const nf_cpu_chain *chain, int64_t span)
     }
     const int64_t begin = head / size, end = span - tail / size;
     if (head)
-        chain->kernels->execute(&chain->program, 0, begin, false);
-    chain->kernels->execute(&chain->program, begin, end, true);
+        chain->execute(&chain->program, 0, begin, false);
+    chain->execute(&chain->program, begin, end, true);
     if (tail)
-        chain->kernels->execute(&chain->program, end, span, false);
+        chain->execute(&chain->program, end, span, false);
 }
 
 void nf_cpu_chain_run(nf_cpu_chain *chain, int64_t position, int64_t count)
@@ -339,6 +344,8 @@ void nf_cpu_chain_run(nf_cpu_chain *chain, int64_t position, int64_t count)
             cursor->walk.offset = 0;
     }
     chain->position = position + count;
+    if (!chain->execute)
+        chain->execute = chain->kernels->choose(&chain->program);
 
     while (count > 0) {
         const int64_t span = next_span(chain, count), spans = find_series(chain, span, count);
@@ -350,7 +357,7 @@ void nf_cpu_chain_run(nf_cpu_chain *chain, int64_t position, int64_t count)
             if (chain->stream_count)
                 execute_streaming(chain, span);
             else
-                chain->kernels->execute(&chain->program, 0, span, false);
+                chain->execute(&chain->program, 0, span, false);
         }
         for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++)
             pass_over(chain, cursor, span, spans);

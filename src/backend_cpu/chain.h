@@ -56,6 +56,7 @@ typedef struct nf_cpu_chain {
     int64_t longest_span;
     bool moves; /* something is gathered or scattered */
     nf_cpu_cursor *streams[NF_PASS_MAX_OPERANDS + 1];
+    nf_cpu_executor *execute; /* chosen at the first run */
     nf_cpu_program program;
     nf_cpu_cursor cursors[NF_CPU_MAX_CURSORS];
     _Alignas(NF_CPU_LINE) float stages[NF_CPU_MAX_STAGES]

@@ -37,8 +37,21 @@ static bool supports_avx512(void)
     return supports(ZMM_STATE, bit_AVX2 | bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
 
+/* The instruction has been measured, at twice the rate of f32, only on AMD's cores. */
+bool nf_cpu_has_fast_pairs(void)
+{
+    unsigned a, b, c, d;
+    const bool is_amd = __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx;
+    return is_amd && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has_all(a, bit_AVX512BF16);
+}
+
 #define ON_X86(value) (value)
 #else
+bool nf_cpu_has_fast_pairs(void)
+{
+    return false;
+}
+
 #define ON_X86(value) NULL
 #endif
 

@@ -14,4 +14,7 @@ typedef struct nf_cpu_isa {
  * NORMFUSE_CPU_ISA, and an empty name is no cap. */
 nf_status nf_cpu_choose_isa(const char *cap, const nf_cpu_isa **isa);
 
+/* Whether the CPU multiplies pairs of bf16 faster than single floats. It is slow to ask. */
+bool nf_cpu_has_fast_pairs(void);
+
 #endif

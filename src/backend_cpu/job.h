@@ -8,6 +8,8 @@
 #include "backend_cpu/plan.h"
 #include "backend_cpu/threads.h"
 
+#include <stdatomic.h>
+
 enum { NF_CPU_TABLE_LENGTH = NF_CPU_PANEL_GROUPS + NF_CPU_SLACK };
 
 /* One thread's memory. It belongs to the queue, and a pass touches only the pages it needs. */
@@ -17,6 +19,7 @@ struct nf_cpu_workspace {
     float coefficients[3][NF_CPU_TABLE_LENGTH];
     double summaries[4][3][NF_CPU_TABLE_LENGTH];
     nf_cpu_backward_workspace backward;
+    _Alignas(NF_CPU_LINE) atomic_int next_slice; /* of its part of a balanced job */
 };
 
 static inline nf_cpu_summaries nf_cpu_summary_table(nf_cpu_workspace *workspace, int which)
@@ -44,6 +47,15 @@ struct nf_cpu_job {
     nf_cpu_workspace *workspaces; /* one for each thread */
     void *scratch;
 };
+
+/* Shares tasks among the plan's threads. Data that fits their caches stays with the same thread. */
+static inline void nf_cpu_share_out(const nf_cpu_job *job, int64_t tasks, nf_cpu_share *share)
+{
+    if (job->plan.prefetches)
+        nf_cpu_parallel_balanced(job, job->plan.threads, tasks, share);
+    else
+        nf_cpu_parallel(job, job->plan.threads, tasks, share);
+}
 
 /* Runs the plan's method, which is one of those after it. */
 void nf_cpu_run_job(const nf_cpu_job *job);

@@ -48,6 +48,11 @@ typedef struct nf_cpu_program {
     nf_cpu_prefetch prefetches[NF_PASS_MAX_OPERANDS + 2];
 } nf_cpu_program;
 
+/* Runs a program on elements `begin` to `end` of its operands. With `stream`, the range must be
+ * whole cache lines of each STREAM's operand; without, STREAM is STORE. */
+typedef void nf_cpu_executor(const nf_cpu_program *program, int64_t begin, int64_t end,
+                             bool stream);
+
 /* Statistics ----------------------------------------------------------------------------------- */
 
 /* Rows of contiguous values. Each row is a group, or with `by_column` each column. */
@@ -88,9 +93,9 @@ typedef struct nf_cpu_product_kernels nf_cpu_product_kernels;   /* in products/k
 typedef struct nf_cpu_backward_kernels nf_cpu_backward_kernels; /* in backward/kernels.h */
 
 typedef struct nf_cpu_kernels {
-    /* Runs a program on elements `begin` to `end` of its operands. With `stream`, the range must
-     * be whole cache lines of each STREAM's operand; without, STREAM is STORE. */
-    void (*execute)(const nf_cpu_program *program, int64_t begin, int64_t end, bool stream);
+    nf_cpu_executor *execute; /* the interpreter */
+    /* The fastest executor for programs with these operations and kinds. All give the same bits. */
+    nf_cpu_executor *(*choose)(const nf_cpu_program *program);
     /* Call before another thread reads what this one streamed. */
     void (*fence)(void);
 

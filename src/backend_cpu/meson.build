@@ -30,18 +30,30 @@ cpu_kernel_args = cc.get_supported_arguments(
   '-Wno-pass-failed',
 )
 
+# For x86, GCC leaves each vector's polynomial in one piece, and the processor's queues fill with
+# steps that wait for one another. These interleave them, but are too slow to use on every file.
+cpu_interleave_args = cc.get_id() == 'gcc' ? ['-fschedule-insns', '-fsched-pressure'] : []
+
 foreach isa, isa_args : cpu_isas
-  library_parts += static_library(
-    'cpu_' + isa,
-    cpu_kernel_sources,
-    c_args: cpu_kernel_args + isa_args + [
-      '-DNF_ISA=' + isa,
-      '-DNF_ISA_HEADER="backend_cpu/simd/@0@.h"'.format(isa),
-    ],
-    include_directories: private_include,
-    gnu_symbol_visibility: 'hidden',
-    pic: true,
-  )
+  cpu_args = cpu_kernel_args + isa_args + [
+    '-DNF_ISA=' + isa,
+    '-DNF_ISA_HEADER="backend_cpu/simd/@0@.h"'.format(isa),
+  ]
+  cpu_settings = {
+    'include_directories': private_include,
+    'gnu_symbol_visibility': 'hidden',
+    'pic': true,
+  }
+  library_parts += [
+    static_library('cpu_' + isa, cpu_kernel_sources, c_args: cpu_args, kwargs: cpu_settings),
+    static_library(
+      'cpu_interleaved_' + isa,
+      'kernels/forms.c',
+      'kernels/sweep_exp.c',
+      c_args: cpu_args + (isa.startswith('avx') ? cpu_interleave_args : []),
+      kwargs: cpu_settings,
+    ),
+  ]
 endforeach
 
 library_sources += files(

@@ -5,7 +5,7 @@
 enum {
     VALUES_PER_THREAD = 16384, /* a few microseconds, which is what waking a thread costs */
 
-    BAND_VALUES = 6144,    /* in f32, half of L1 or a little more */
+    BAND_BYTES = 24576,    /* half of L1 or a little more */
     LONGEST_BAND = 32768,  /* a held row of f32 and its weights still fit in L2 */
     ROW_PIECE = 16384,     /* so that the last piece, up to twice this, can be held too */
     WIDEST_VECTOR = 16,    /* floats */
@@ -75,7 +75,9 @@ static enum nf_geometry geometry_of(const nf_pass *pass)
 
 static void plan_bands(const nf_pass *pass, nf_cpu_plan *plan)
 {
-    const int64_t band = min_i64(BAND_VALUES / nf_pass_group_length(pass), NF_CPU_PANEL_GROUPS);
+    const bool keeps_floats = pass->steps_before > 0 || pass->statistic == NF_STAT_SOFTMAX;
+    const int64_t values = BAND_BYTES / element_bytes(keeps_floats ? NF_F32 : pass->x.dtype);
+    const int64_t band = min_i64(values / nf_pass_group_length(pass), NF_CPU_PANEL_GROUPS);
     plan->method = NF_CPU_BANDS;
     plan->band = band > WIDEST_VECTOR ? band - band % WIDEST_VECTOR : max_i64(band, 1);
     plan->threads = (int)min_i64(plan->threads, nf_pass_groups(pass));

@@ -22,5 +22,5 @@ static void run_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
 
 void nf_cpu_run_pointwise(const nf_cpu_job *job)
 {
-    nf_cpu_parallel(job, job->plan.threads, divide_up(value_count(job->pass), GRAIN), run_share);
+    nf_cpu_share_out(job, divide_up(value_count(job->pass), GRAIN), run_share);
 }

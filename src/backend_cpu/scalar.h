@@ -71,8 +71,11 @@ static inline uint16_t float_to_bf16(float value)
 
 static inline float read_element(const void *from, nf_dtype dtype)
 {
-    if (dtype == NF_F32)
-        return *(const float *)from;
+    if (dtype == NF_F32) {
+        float value; /* which may be a pair of bf16, aligned as one */
+        memcpy(&value, from, sizeof value);
+        return value;
+    }
     const uint16_t half = *(const uint16_t *)from;
     return dtype == NF_F16 ? f16_to_float(half) : bits_float((uint32_t)half << 16);
 }

@@ -13,6 +13,9 @@
 /* Each thread has a workspace, and OpenMP ends the process if it can't start one. */
 enum { MAX_THREADS = 1024 };
 
+/* Balancing cuts each thread's part into slices, and lets it take those of a few other threads. */
+enum { SLICES = 16, HELPED_THREADS = 3 };
+
 /* Threads may differ in rounding and in flushing denormals, and results must not depend on which
  * one ran. So work runs in the default mode, and the thread gets its own back afterwards. */
 #if defined(__x86_64__)
@@ -59,15 +62,16 @@ static void set_float_mode(uint64_t mode)
 }
 #endif
 
-static void run_share(const nf_cpu_job *job, int thread, int threads, int64_t tasks,
-                      nf_cpu_share *share)
+/* Runs one of `parts` nearly equal parts of the tasks. */
+static void run_part(const nf_cpu_job *job, int thread, int64_t part, int64_t parts, int64_t tasks,
+                     nf_cpu_share *share)
 {
-    const int64_t each = tasks / threads, extra = tasks % threads;
-    const int64_t begin = thread * each + min_i64(thread, extra);
+    const int64_t each = tasks / parts, extra = tasks % parts;
+    const int64_t begin = part * each + min_i64(part, extra);
     const uint64_t mode = get_float_mode();
     if (mode != DEFAULT_MODE)
         set_float_mode(DEFAULT_MODE);
-    share(job, &job->workspaces[thread], begin, begin + each + (thread < extra));
+    share(job, &job->workspaces[thread], begin, begin + each + (part < extra));
     if (job->plan.streams)
         job->kernels->fence();
     if (mode != DEFAULT_MODE)
@@ -80,13 +84,43 @@ void nf_cpu_parallel(const nf_cpu_job *job, int threads, int64_t tasks, nf_cpu_s
     if (threads > 1 && tasks > 1) {
         /* The team may be smaller than asked for, as it is inside the caller's own region. */
 #pragma omp parallel num_threads((int)min_i64(threads, tasks))
-        run_share(job, omp_get_thread_num(), omp_get_num_threads(), tasks, share);
+        run_part(job, omp_get_thread_num(), omp_get_thread_num(), omp_get_num_threads(), tasks,
+                 share);
         return;
     }
 #else
     (void)threads;
 #endif
-    run_share(job, 0, 1, tasks, share);
+    run_part(job, 0, 0, 1, tasks, share);
+}
+
+#ifdef _OPENMP
+static void run_slices(const nf_cpu_job *job, int64_t tasks, nf_cpu_share *share)
+{
+    const int thread = omp_get_thread_num(), threads = omp_get_num_threads();
+    const int64_t slices = min_i64(SLICES, tasks / threads);
+    for (int i = 0; i < threads && i <= HELPED_THREADS; i++) {
+        const int owner = (thread + i) % threads;
+        atomic_int *next = &job->workspaces[owner].next_slice;
+        for (int slice; (slice = atomic_fetch_add(next, 1)) < slices;)
+            run_part(job, thread, owner * slices + slice, threads * slices, tasks, share);
+    }
+}
+#endif
+
+void nf_cpu_parallel_balanced(const nf_cpu_job *job, int threads, int64_t tasks,
+                              nf_cpu_share *share)
+{
+#ifdef _OPENMP
+    if (threads > 1 && tasks >= 2 * threads) {
+        for (int thread = 0; thread < threads; thread++)
+            atomic_init(&job->workspaces[thread].next_slice, 0);
+#pragma omp parallel num_threads(threads)
+        run_slices(job, tasks, share);
+        return;
+    }
+#endif
+    nf_cpu_parallel(job, threads, tasks, share);
 }
 
 int nf_cpu_max_threads(void)

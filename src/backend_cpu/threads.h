@@ -14,6 +14,12 @@ typedef void nf_cpu_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, in
  * thread or one task it never enters OpenMP. */
 void nf_cpu_parallel(const nf_cpu_job *job, int threads, int64_t tasks, nf_cpu_share *share);
 
+/* The same, but `share` may get several short ranges on each thread. A thread works through its own
+ * part and then helps its neighbours, so a slow or interrupted core holds up little. That moves
+ * data between the cores' caches, which only a long job can afford. */
+void nf_cpu_parallel_balanced(const nf_cpu_job *job, int threads, int64_t tasks,
+                              nf_cpu_share *share);
+
 /* 1 in a build without OpenMP. */
 int nf_cpu_max_threads(void);
 

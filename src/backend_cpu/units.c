@@ -193,7 +193,7 @@ static void run_units(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
         if (nf_cpu_normalizes(job->pass)) {
             nf_cpu_open_after(job, workspace, &u.box, NF_CPU_FROM_X);
             /* Memory stays busy if the next unit arrives while this one is written. */
-            if (index + 1 == end)
+            if (index + 1 == job->plan.units)
                 nf_cpu_prefetch_onward(job, &workspace->after);
             else if (job->plan.strips > 1)
                 nf_cpu_prefetch_along(job, &workspace->after, NF_K2, u.groups);
@@ -208,7 +208,7 @@ static void run_units(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
 
 void nf_cpu_run_resident(const nf_cpu_job *job)
 {
-    nf_cpu_parallel(job, job->plan.threads, job->plan.units, run_units);
+    nf_cpu_share_out(job, job->plan.units, run_units);
 }
 
 /* Split ----------------------------------------------------------------------------------------
@@ -321,11 +321,11 @@ void nf_cpu_run_split(const nf_cpu_job *job)
     const nf_cpu_plan *plan = &job->plan;
     const int64_t tasks = plan->units * plan->pieces;
     if (!pass->records_given)
-        nf_cpu_parallel(job, plan->threads, tasks, summarize_pieces);
+        nf_cpu_share_out(job, tasks, summarize_pieces);
     nf_cpu_parallel(job, nf_cpu_useful_threads(plan->threads, tasks * plan->strip), plan->units,
                     conclude_units);
     if (nf_cpu_normalizes(pass)) {
         const bool across = plan->geometry == NF_GEOMETRY_ROWS && rows_share_long_operand(pass);
-        nf_cpu_parallel(job, plan->threads, tasks, across ? normalize_across : normalize_along);
+        nf_cpu_share_out(job, tasks, across ? normalize_across : normalize_along);
     }
 }

@@ -8,7 +8,8 @@
 #define KERNEL_NAME(name, isa) KERNEL_JOIN(name, isa)
 #define KERNEL(name) KERNEL_NAME(name, NF_ISA)
 
-void KERNEL(execute)(const nf_cpu_program *program, int64_t begin, int64_t end, bool stream);
+nf_cpu_executor KERNEL(execute);
+nf_cpu_executor *KERNEL(choose)(const nf_cpu_program *program);
 
 void KERNEL(fence)(void);
 void KERNEL(gather)(nf_cpu_walk *walk, float *to, int64_t count);

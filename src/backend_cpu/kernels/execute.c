@@ -1,7 +1,6 @@
 /* The interpreter. A block of values stays in registers from its load to its store, and each
  * instruction costs one jump for the whole block. */
-#include "backend_cpu/kernels/entries.h"
-#include "backend_cpu/kernels/formulas.h"
+#include "backend_cpu/kernels/block.h"
 
 enum {
     /* Enough independent vectors to hide the latency of a polynomial, and to pay for the jump. */
@@ -10,39 +9,6 @@ enum {
        a time, the fewest that a store takes. */
     TAIL_VECTORS = 2
 };
-
-/* `count` values from element `at` on, in `vectors` registers. */
-typedef struct block {
-    int64_t at;
-    int vectors, count;
-} block;
-
-#define EACH_VECTOR_J NF_UNROLLED for (int j = 0; j < b.vectors; j++)
-
-NF_INLINE char *start_of(const nf_cpu_instruction *in, nf_dtype dtype, block b)
-{
-    char *start = in->data + b.at * element_bytes(dtype);
-    /* Opaque, or GCC computes each vector's offset from `data` ahead of time and spills them. */
-    __asm__("" : "+r"(start));
-    return start;
-}
-
-NF_INLINE vec operand(const nf_cpu_instruction *in, int kind, block b, int j)
-{
-    if (kind == NF_CPU_SCALAR)
-        return vec_splat(in->b);
-    return vec_load(start_of(in, kind, b), kind, j * LANES, b.count - j * LANES);
-}
-
-NF_INLINE void store_as(const nf_cpu_instruction *in, nf_dtype dtype, block b, const vec *v,
-                        bool stream)
-{
-    char *to = start_of(in, dtype, b);
-    NF_UNROLLED
-    for (int j = 0; j < b.vectors; j += 2) {
-        vec_store_pair(to, dtype, j * LANES, v[j], v[j + 1], b.count - j * LANES, stream);
-    }
-}
 
 /* Makes an instance of the statement for each kind of operand, which it sees as the constant k. */
 #define AS_KIND(kind, statement)                                                                   \
@@ -64,7 +30,7 @@ NF_INLINE void store_as(const nf_cpu_instruction *in, nf_dtype dtype, block b, c
         FOR_DTYPE(kind, statement)
 
 NF_INLINE void load(const nf_cpu_instruction *in, block b,
-                    vec *v){FOR_KIND(in->kind, EACH_VECTOR_J v[j] = operand(in, k, b, j))}
+                    vec *v){FOR_KIND(in->kind, load_as(in, k, b, v))}
 
 NF_INLINE void store(const nf_cpu_instruction *in, block b, const vec *v, bool stream)
 {
@@ -75,13 +41,6 @@ NF_INLINE void store(const nf_cpu_instruction *in, block b, const vec *v, bool s
     }
 }
 
-NF_INLINE void normalize_as(const nf_cpu_instruction *in, int kind, block b, vec *v)
-{
-    EACH_VECTOR_J
-    v[j] = vec_fma(v[j] - operand(in, kind, b, j), operand(in + 1, kind, b, j),
-                   operand(in + 2, kind, b, j));
-}
-
 NF_INLINE void normalize(const nf_cpu_instruction *in, block b, vec *v)
 {
     if (in->kind == NF_CPU_SCALAR)
@@ -90,26 +49,17 @@ NF_INLINE void normalize(const nf_cpu_instruction *in, block b, vec *v)
         normalize_as(in, NF_F32, b, v);
 }
 
-NF_INLINE void prefetch_block(const nf_cpu_prefetch *p, nf_dtype dtype, block b)
-{
-    const int64_t size = element_bytes(dtype);
-    NF_UNROLLED
-    for (int64_t line = 0; line < size * b.vectors * LANES; line += NF_CPU_LINE)
-        prefetch(start_of(&p->array, dtype, b), p->ahead + line);
-}
-
 #define RUN_UNARY(ID, name, formula, derivative)                                                   \
     NF_INLINE void run_##name(const nf_cpu_instruction *in, block b, vec *v)                       \
     {                                                                                              \
-        EACH_VECTOR_J v[j] = op_##name(v[j], (scalars){in->a, in->b});                             \
+        name##_as(in, NF_CPU_SCALAR, b, v);                                                        \
     }
 NF_UNARY_OPS(RUN_UNARY)
 
 #define RUN_BINARY(ID, name, formula, derivative)                                                  \
     NF_INLINE void run_##name(const nf_cpu_instruction *in, block b, vec *v)                       \
     {                                                                                              \
-        const scalars s = {in->a, in->b};                                                          \
-        FOR_KIND(in->kind, EACH_VECTOR_J v[j] = op_##name(v[j], operand(in, k, b, j), s))          \
+        FOR_KIND(in->kind, name##_as(in, k, b, v))                                                 \
     }
 NF_BINARY_OPS(RUN_BINARY)
 

@@ -44,6 +44,11 @@ NF_INLINE vec vec_power(vec v, float factor)
     return p.half_scale * vec_fma(p.fraction, p.slope, vec_splat(2));
 }
 
+NF_INLINE vec vec_minus_abs(vec v)
+{
+    return (vec)((vec_bits)v | 0x80000000);
+}
+
 NF_INLINE vec vec_clamp(vec v, float low, float high)
 {
     return vec_min(vec_splat(high), vec_max(vec_splat(low), v));
@@ -61,6 +66,12 @@ NF_INLINE vec vec_exp(vec v)
 NF_INLINE vec vec_exp_of_minus(vec v)
 {
     return vec_power(vec_clamp(v, -EXP_HIGH, -EXP_LOW), -LOG2_E);
+}
+
+NF_INLINE vec vec_one_plus_exp_of_minus(vec v)
+{
+    const power p = split_power(vec_clamp(v, -EXP_HIGH, -EXP_LOW), -LOG2_E);
+    return vec_fma(p.half_scale, vec_fma(p.fraction, p.slope, vec_splat(2)), vec_splat(1));
 }
 
 /* 2^(v * factor) - 1, without cancellation near 0. */
@@ -118,7 +129,7 @@ UNARY(elu)
 
 UNARY(sigmoid)
 {
-    return 1.0F / (1.0F + vec_exp_of_minus(v));
+    return 1.0F / vec_one_plus_exp_of_minus(v);
 }
 
 UNARY(tanh)
@@ -127,20 +138,37 @@ UNARY(tanh)
     return e / (e + 2.0F);
 }
 
+/* The standard normal distribution's share below a negative u is 2^(u * ratio - 1). This minimax
+ * fit uses 42% of GELU's allowance, and the share keeps falling outside the fitted range. */
+NF_INLINE vec normal_tail_ratio(vec u)
+{
+    static const float fit[] = {0.0004789829F, 0.00714555054F, 0.0520515881F, -0.459646683F,
+                                1.15100092F};
+    return polynomial(u, fit, 5);
+}
+
 /* The standard normal distribution's share below v. */
 NF_INLINE vec vec_normal_share(vec v)
 {
-    /* log2 of the normal distribution's tail beyond abs(v): a minimax fit that uses 42% of GELU's
-     * allowance, and keeps falling outside the fitted range. */
-    static const float log_tail[] = {-0.0004789829F, 0.00714555054F, -0.0520515881F,
-                                     -0.459646683F,  -1.15100092F,   -1};
-    const vec tail = vec_power(vec_max(vec_splat(-126), polynomial(vec_abs(v), log_tail, 6)), 1);
+    const vec u = vec_minus_abs(v), log_tail = vec_fma(u, normal_tail_ratio(u), vec_splat(-1));
+    const vec tail = vec_power(vec_max(vec_splat(-126), log_tail), 1);
     return vec_if_less(v, vec_splat(0), tail, 1.0F - tail);
 }
 
+/* v * vec_normal_share(v) in fewer steps: max(v, 0) - abs(v) * tail, with the power written out. */
 UNARY(gelu)
 {
-    return v * vec_normal_share(v);
+    /* As split_power's, with a term less. That takes another 22% of the allowance. */
+    static const float slope[] = {2 * 0.00958285481F, 2 * 0.0559064262F, 2 * 0.240240991F,
+                                  2 * 0.693124175F};
+    /* Here the tail becomes exactly 0. Only -inf still reaches it as a factor, and gives NaN. */
+    const float reach = 11.5145F;
+    const vec minus_abs = vec_minus_abs(vec_min(vec_splat(reach), v));
+    const vec u = vec_max(vec_splat(-reach), minus_abs), ratio = normal_tail_ratio(u);
+    const vec shifter = vec_splat(0x1.8p23F + 125), shifted = vec_fma(u, ratio, shifter);
+    const vec fraction = vec_fma(u, ratio, shifter - shifted);
+    const vec mantissa = vec_fma(fraction, polynomial(fraction, slope, 4), vec_splat(2));
+    return vec_fma(minus_abs * (vec)((vec_bits)shifted << 23), mantissa, vec_max(vec_splat(0), v));
 }
 
 UNARY(gelu_tanh)
@@ -148,12 +176,12 @@ UNARY(gelu_tanh)
     /* (1 + tanh(u)) / 2 is the sigmoid of 2u. */
     const float c = 1.59576912F;
     const vec twice_u = v * vec_fma(v * v, vec_splat(c * 0.044715F), vec_splat(c));
-    return v / (1.0F + vec_exp_of_minus(twice_u));
+    return v / vec_one_plus_exp_of_minus(twice_u);
 }
 
 UNARY(silu)
 {
-    return v / (1.0F + vec_exp_of_minus(v));
+    return v / vec_one_plus_exp_of_minus(v);
 }
 
 UNARY(mish)

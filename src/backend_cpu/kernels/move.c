@@ -34,15 +34,37 @@ NF_INLINE bool is_transposed(runs r)
     return r.count > 1 && llabs(r.pitch) < llabs(r.stride);
 }
 
+/* Fills each run with its one value, by writing at least `floats` of them. */
+NF_INLINE void spread_as(runs r, nf_dtype dtype, int64_t floats, float *to)
+{
+    for (int64_t run = 0; run < r.count; run++, to += r.length) {
+        const vec v = vec_splat(read_element(r.data + run * r.pitch, dtype));
+        if (floats < LANES)
+            memcpy(to, &v, VECTOR_BYTES / 2);
+        for (int64_t i = 0; floats >= LANES && i < floats; i += LANES)
+            vec_write(to + i, v);
+    }
+}
+
+/* Short rows spend much of their time here, on their coefficients. A constant count needs no inner
+ * loop, and half a vector straddles fewer lines. */
+NF_INLINE void spread_runs(runs r, nf_dtype dtype, float *to)
+{
+    if (dtype != NF_F32 || r.length > 2 * LANES)
+        spread_as(r, dtype, max_i64(r.length, LANES), to);
+    else if (r.length > LANES)
+        spread_as(r, dtype, 2 * LANES, to);
+    else if (r.length > LANES / 2)
+        spread_as(r, dtype, LANES, to);
+    else
+        spread_as(r, dtype, LANES / 2, to);
+}
+
 /* A run's last vector may spill into the next run's place, which is written after it. */
 NF_INLINE void gather_runs(runs r, nf_dtype dtype, float *to)
 {
     if (r.stride == 0) {
-        for (int64_t run = 0; run < r.count; run++, to += r.length) {
-            const vec v = vec_splat(read_element(r.data + run * r.pitch, dtype));
-            for (int64_t i = 0; i < r.length; i += LANES)
-                vec_write(to + i, v);
-        }
+        spread_runs(r, dtype, to);
     } else if (r.stride == element_bytes(dtype)) {
         for (int64_t run = 0; run < r.count; run++, to += r.length) {
             for (int64_t i = 0; i < r.length; i += LANES)

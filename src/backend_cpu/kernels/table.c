@@ -2,6 +2,7 @@
 
 const nf_cpu_kernels KERNEL(kernels) = {
     .execute = KERNEL(execute),
+    .choose = KERNEL(choose),
     .fence = KERNEL(fence),
     .gather = KERNEL(gather),
     .scatter = KERNEL(scatter),

@@ -70,7 +70,10 @@ void nf_cpu_describe_product(const nf_cpu_product_job *job, nf_text *text)
     if (job->blas)
         nf_text_append(text, "%s", nf_cpu_blas_name());
     else if (is_linear(job))
-        nf_text_append(text, "built-in, %s", job->linear.few_rows ? "few rows" : "packed");
+        nf_text_append(text, "built-in, %s",
+                       job->linear.few_rows ? "few rows"
+                       : job->linear.pairs  ? "packed pairs"
+                                            : "packed");
     else
         nf_text_append(text, "built-in, vectors of %s",
                        job->convolution.lanes_are_groups ? "groups" : "channels");
@@ -83,8 +86,9 @@ void nf_cpu_describe_product(const nf_cpu_product_job *job, nf_text *text)
 
 void nf_cpu_run_product(const nf_cpu_product_job *job)
 {
-    nf_cpu_parallel(&job->base, job->base.plan.threads, job->tiles,
-                    is_linear(job) ? nf_cpu_run_linear_tiles : nf_cpu_run_convolution_tiles);
+    nf_cpu_parallel_balanced(&job->base, job->base.plan.threads, job->tiles,
+                             is_linear(job) ? nf_cpu_run_linear_tiles
+                                            : nf_cpu_run_convolution_tiles);
 }
 
 void nf_cpu_open_worker(nf_cpu_worker *worker, const nf_cpu_product_job *job,

@@ -22,6 +22,8 @@ enum nf_cpu_buffer {
 
 typedef struct nf_cpu_linear_plan {
     bool few_rows;         /* the weight is read where it lies */
+    bool pairs;            /* two bf16 along the depth are moved and counted as one float */
+    int64_t k;             /* the whole depth */
     int64_t rows, columns; /* of a tile */
     int64_t strip, depth;  /* of the part of the weight that is packed at a time */
 } nf_cpu_linear_plan;
@@ -43,6 +45,7 @@ typedef struct nf_cpu_product_job {
     const nf_product *product;
     const nf_cpu_product_kernels *kernels;
     enum nf_cpu_blas_use blas;
+    bool has_fast_pairs;
     nf_cpu_linear_plan linear;
     nf_cpu_convolution_plan convolution;
     int64_t tiles;
@@ -51,8 +54,8 @@ typedef struct nf_cpu_product_job {
 
 /* Planning ------------------------------------------------------------------------------------- */
 
-/* Fills in a job that has its `blas`, and its kernels and workspaces in `base`. Running it then
- * needs only scratch. */
+/* Fills in a job that has its `blas` and `has_fast_pairs`, and its kernels and workspaces in
+ * `base`. Running it then needs only scratch. */
 void nf_cpu_plan_product(nf_cpu_product_job *job, const nf_product *product, int threads,
                          int64_t cache_bytes);
 size_t nf_cpu_product_scratch(const nf_cpu_product_job *job);
@@ -84,6 +87,7 @@ typedef struct nf_cpu_worker {
     const nf_cpu_product_kernels *kernels;
     float *left, *right, *sums, *totals, *turned;
     nf_cpu_row *rows;
+    bool left_is_tiny; /* of packed pairs */
 } nf_cpu_worker;
 
 void nf_cpu_open_worker(nf_cpu_worker *worker, const nf_cpu_product_job *job,

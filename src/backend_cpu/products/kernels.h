@@ -36,6 +36,8 @@ typedef struct nf_cpu_block {
     bool overwrites; /* the sums hold nothing yet */
 } nf_cpu_block;
 
+typedef void nf_cpu_multiplier(const nf_cpu_block *block);
+
 struct nf_cpu_product_kernels {
     int lanes, panel_columns;
     bool beats_blas; /* measured to be faster than OpenBLAS, so that is not opened */
@@ -44,11 +46,18 @@ struct nf_cpu_product_kernels {
     void (*pack)(const nf_cpu_matrix *from, float *to, int64_t pitch);
 
     /* sums[row][column] += left[row][i] * right[i][column], for each i below the depth. */
-    void (*multiply)(const nf_cpu_block *block);
+    nf_cpu_multiplier *multiply;
     /* sums[row][column] += left[row][column] * right[column]. */
-    void (*multiply_lanes)(const nf_cpu_block *block);
+    nf_cpu_multiplier *multiply_lanes;
     /* As `multiply`, with the right factor where it lies. One of its strides is 1. */
     void (*multiply_unpacked)(const nf_cpu_block *block, const nf_cpu_matrix *right);
+
+    /* As `multiply`, where each "float" of the factors is a *pair* of bf16 along the depth. NULL
+     * without such an instruction. It flushes denormals, so a block that `has_tiny_halves` needs
+     * `multiply_tiny_pairs`, which gives the same bits wherever nothing would be flushed. */
+    nf_cpu_multiplier *multiply_pairs;
+    nf_cpu_multiplier *multiply_tiny_pairs;
+    bool (*has_tiny_halves)(const float *pairs, int64_t count);
 
     /* Adds `sums` to `totals`, and leaves in `sums` what that addition rounded away. */
     void (*fold)(float *sums, float *totals, int64_t count);

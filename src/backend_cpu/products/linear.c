@@ -48,6 +48,18 @@ static void cut_tiles(nf_cpu_product_job *job)
     }
 }
 
+static bool has_pairs(const nf_factor *factor)
+{
+    return factor->dtype == NF_BF16 && factor->stride[1] == 1 && factor->stride[0] % 2 == 0;
+}
+
+static bool multiplies_pairs(const nf_cpu_product_job *job)
+{
+    const nf_product *product = job->product;
+    return job->has_fast_pairs && job->kernels->multiply_pairs && product->linear.k % 2 == 0 &&
+           has_pairs(&product->x) && has_pairs(&product->weight);
+}
+
 void nf_cpu_plan_linear(nf_cpu_product_job *job)
 {
     const nf_linear_shape *shape = &job->product->linear;
@@ -57,7 +69,9 @@ void nf_cpu_plan_linear(nf_cpu_product_job *job)
     const bool dense = stride[1] == 1 ? shape->k >= SHORTEST_DOT : stride[0] == 1;
     const int64_t unpacked_depth = stride[1] == 1 ? NF_CPU_DOT_DEPTH : NF_CPU_LINES_DEPTH;
     plan->few_rows = shape->m <= FEW_ROWS && dense;
-    plan->depth = min_i64(shape->k, plan->few_rows ? unpacked_depth : DEPTH);
+    plan->pairs = !plan->few_rows && multiplies_pairs(job);
+    plan->k = plan->pairs ? shape->k / 2 : shape->k;
+    plan->depth = min_i64(plan->k, plan->few_rows ? unpacked_depth : DEPTH);
     cut_tiles(job);
     const int64_t widest = min_i64(STRIP_FLOATS / plan->depth / panel * panel, WIDEST_STRIP);
     plan->strip = plan->few_rows ? plan->columns : pad_to(even_part(plan->columns, widest), panel);
@@ -69,13 +83,24 @@ void nf_cpu_plan_linear(nf_cpu_product_job *job)
     }
     job->floats[NF_CPU_ROWS] = plan->rows * (int64_t)(sizeof(nf_cpu_row) / sizeof(float));
     job->floats[NF_CPU_SUMS] = plan->rows * pad_to(plan->columns, plan->strip);
-    job->floats[NF_CPU_TOTALS] = shape->k > fold_depth(plan) ? job->floats[NF_CPU_SUMS] : 0;
+    job->floats[NF_CPU_TOTALS] = plan->k > fold_depth(plan) ? job->floats[NF_CPU_SUMS] : 0;
 }
 
 /* A range of each axis of the product. */
 typedef struct part {
     int64_t row, rows, column, columns, at, depth;
 } part;
+
+/* The factor as the plan counts it. */
+static nf_factor factor_of(const nf_cpu_product_job *job, const nf_factor *factor)
+{
+    nf_factor counted = *factor;
+    if (job->linear.pairs) {
+        counted.dtype = NF_F32;
+        counted.stride[0] /= 2;
+    }
+    return counted;
+}
 
 static nf_cpu_matrix part_of_x(const nf_factor *x, part p)
 {
@@ -89,7 +114,7 @@ static nf_cpu_matrix part_of_weight(const nf_factor *w, part p)
     return (nf_cpu_matrix){data, w->dtype, p.depth, p.columns, w->stride[1], w->stride[0]};
 }
 
-static void pack_strip(const nf_cpu_worker *worker, const nf_factor *weight, part strip)
+static void pack_strip(const nf_cpu_worker *worker, const nf_factor *weight, bool pairs, part strip)
 {
     const int64_t width = worker->kernels->panel_columns;
     for (int64_t done = 0; done < strip.columns; done += width) {
@@ -97,6 +122,8 @@ static void pack_strip(const nf_cpu_worker *worker, const nf_factor *weight, par
         panel.column += done;
         panel.columns = min_i64(width, strip.columns - done);
         const nf_cpu_matrix from = part_of_weight(weight, panel);
+        if (pairs && panel.columns < width) /* or what was there might pass for tiny values */
+            memset(worker->right + done * strip.depth, 0, strip.depth * width * sizeof(float));
         worker->kernels->pack(&from, worker->right + done * strip.depth, width);
     }
 }
@@ -115,7 +142,7 @@ static void finish_if_done(const nf_cpu_product_job *job, nf_cpu_worker *worker,
                            int64_t first)
 {
     const int64_t strip = job->linear.strip;
-    if (p.at + p.depth < job->product->linear.k)
+    if (p.at + p.depth < job->linear.k)
         return;
     if (p.at >= fold_depth(&job->linear))
         worker->kernels->unfold(worker->sums + first, worker->totals + first, p.rows * strip);
@@ -124,12 +151,34 @@ static void finish_if_done(const nf_cpu_product_job *job, nf_cpu_worker *worker,
     nf_cpu_finish_box(worker, &box, worker->sums + first, (const int64_t[]){0, 0, 0, strip, 1});
 }
 
+static bool has_tiny_rows(const nf_cpu_worker *worker, const nf_cpu_linear_plan *plan, part tile)
+{
+    for (int64_t row = 0; row < tile.rows; row++) {
+        if (worker->kernels->has_tiny_halves(worker->left + row * left_pitch(plan), tile.depth))
+            return true;
+    }
+    return false;
+}
+
+/* For a strip that has been packed. */
+static nf_cpu_multiplier *multiplier_of(const nf_cpu_worker *worker, bool pairs, part strip)
+{
+    const nf_cpu_product_kernels *kernels = worker->kernels;
+    if (!pairs)
+        return kernels->multiply;
+    const int64_t count = strip.depth * pad_to(strip.columns, kernels->panel_columns);
+    const bool tiny = worker->left_is_tiny || kernels->has_tiny_halves(worker->right, count);
+    return tiny ? kernels->multiply_tiny_pairs : kernels->multiply_pairs;
+}
+
 static void run_strip(const nf_cpu_product_job *job, nf_cpu_worker *worker, part p, int64_t first)
 {
     const nf_cpu_linear_plan *plan = &job->linear;
-    const nf_cpu_matrix weight = part_of_weight(&job->product->weight, p);
+    const nf_factor factor = factor_of(job, &job->product->weight);
+    const nf_cpu_matrix weight = part_of_weight(&factor, p);
     if (!plan->few_rows)
-        pack_strip(worker, &job->product->weight, p);
+        pack_strip(worker, &factor, plan->pairs, p);
+    nf_cpu_multiplier *multiply = multiplier_of(worker, plan->pairs, p);
     for (int64_t done = 0; done < p.rows; done += FINISHED_ROWS) {
         part band = p;
         band.row += done;
@@ -146,7 +195,7 @@ static void run_strip(const nf_cpu_product_job *job, nf_cpu_worker *worker, part
         if (plan->few_rows)
             worker->kernels->multiply_unpacked(&block, &weight);
         else
-            worker->kernels->multiply(&block);
+            multiply(&block);
         finish_if_done(job, worker, band, first + done * plan->strip);
     }
 }
@@ -154,11 +203,13 @@ static void run_strip(const nf_cpu_product_job *job, nf_cpu_worker *worker, part
 static void run_tile(const nf_cpu_product_job *job, nf_cpu_worker *worker, part tile)
 {
     const nf_cpu_linear_plan *plan = &job->linear;
-    const int64_t k = job->product->linear.k;
+    const nf_factor factor = factor_of(job, &job->product->x);
+    const int64_t k = plan->k;
     for (tile.at = 0; tile.at < k; tile.at += tile.depth) {
         tile.depth = min_i64(plan->depth, k - tile.at);
-        const nf_cpu_matrix x = part_of_x(&job->product->x, tile);
+        const nf_cpu_matrix x = part_of_x(&factor, tile);
         worker->kernels->pack(&x, worker->left, left_pitch(plan));
+        worker->left_is_tiny = plan->pairs && has_tiny_rows(worker, plan, tile);
         for (int64_t done = 0; done < tile.columns; done += plan->strip) {
             part strip = tile;
             strip.column += done;

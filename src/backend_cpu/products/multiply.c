@@ -14,8 +14,24 @@ enum { ROWS = 6, PANEL_VECTORS = 2 };
 
 enum { PANEL = PANEL_VECTORS * LANES };
 
-/* Rows and vectors are constants wherever this is used. */
+typedef enum terms { SINGLES, PAIRS, TINY_PAIRS } terms;
+
+NF_INLINE vec add_terms(terms kind, vec left, vec right, vec sum)
+{
+#ifdef NF_CPU_HAS_DOT_PAIRS
+    if (kind == PAIRS)
+        return vec_dot_pairs(left, right, sum);
+#endif
+    if (kind == SINGLES)
+        return vec_fma(left, right, sum);
+    const vec_bits l = (vec_bits)left, r = (vec_bits)right;
+    sum = vec_fma((vec)(l & 0xffff0000), (vec)(r & 0xffff0000), sum);
+    return vec_fma((vec)(l << 16), (vec)(r << 16), sum);
+}
+
+/* The kind, rows and vectors are constants wherever this is used. */
 typedef struct patch {
+    terms kind;
     int rows, vectors;
     const float *left[ROWS], *right;
     float *sums[ROWS];
@@ -35,7 +51,7 @@ NF_INLINE void add_chain(const patch *p, int64_t begin, int64_t end, bool overwr
         EACH (r, p->rows) {
             const vec left = vec_splat(p->left[r][i]);
             EACH (j, p->vectors)
-                sums[r][j] = vec_fma(left, right[j], sums[r][j]);
+                sums[r][j] = add_terms(p->kind, left, right[j], sums[r][j]);
         }
     }
     EACH (r, p->rows) {
@@ -46,10 +62,11 @@ NF_INLINE void add_chain(const patch *p, int64_t begin, int64_t end, bool overwr
     }
 }
 
-NF_INLINE void multiply_patch(const nf_cpu_block *b, const nf_cpu_row *row, int rows,
+NF_INLINE void multiply_patch(const nf_cpu_block *b, terms kind, const nf_cpu_row *row, int rows,
                               int64_t column, int vectors)
 {
-    patch p = {.rows = rows, .vectors = vectors, .right = b->right + column * b->depth};
+    patch p = {
+        .kind = kind, .rows = rows, .vectors = vectors, .right = b->right + column * b->depth};
     EACH (r, rows) {
         p.left[r] = b->left + row[r].left;
         p.sums[r] = b->sums + row[r].sums + column;
@@ -61,29 +78,62 @@ NF_INLINE void multiply_patch(const nf_cpu_block *b, const nf_cpu_row *row, int 
 }
 
 /* The rows stay in L1 while the panels go by. */
-NF_INLINE void multiply_rows(const nf_cpu_block *b, const nf_cpu_row *row, int rows)
+NF_INLINE void multiply_rows(const nf_cpu_block *b, terms kind, const nf_cpu_row *row, int rows)
 {
     int64_t column = 0;
     for (; b->columns - column > PANEL - LANES; column += PANEL)
-        multiply_patch(b, row, rows, column, PANEL_VECTORS);
+        multiply_patch(b, kind, row, rows, column, PANEL_VECTORS);
     const int64_t vectors = divide_up(b->columns - column, LANES);
     EACH (count, PANEL_VECTORS - 1) {
         if (vectors == count + 1)
-            multiply_patch(b, row, rows, column, count + 1);
+            multiply_patch(b, kind, row, rows, column, count + 1);
     }
 }
 
-static void multiply(const nf_cpu_block *block)
+NF_INLINE void multiply_terms(const nf_cpu_block *block, terms kind)
 {
     const nf_cpu_block b = *block;
     const nf_cpu_row *row = b.rows, *end = row + b.row_count;
     for (; end - row >= ROWS; row += ROWS)
-        multiply_rows(&b, row, ROWS);
+        multiply_rows(&b, kind, row, ROWS);
     for (; end - row >= 2; row += 2)
-        multiply_rows(&b, row, 2);
+        multiply_rows(&b, kind, row, 2);
     if (row < end)
-        multiply_rows(&b, row, 1);
+        multiply_rows(&b, kind, row, 1);
 }
+
+static void multiply(const nf_cpu_block *block)
+{
+    multiply_terms(block, SINGLES);
+}
+
+#ifdef NF_CPU_HAS_DOT_PAIRS
+static void multiply_pairs(const nf_cpu_block *block)
+{
+    multiply_terms(block, PAIRS);
+}
+
+/* Rare, so one row at a time will do. */
+static void multiply_tiny_pairs(const nf_cpu_block *block)
+{
+    for (int64_t i = 0; i < block->row_count; i++)
+        multiply_rows(block, TINY_PAIRS, &block->rows[i], 1);
+}
+
+/* From 2^-56 up, a bf16 is a multiple of 2^-63, so no product or sum of products is denormal. */
+static bool has_tiny_halves(const float *pairs, int64_t count)
+{
+    enum { SMALLEST_SAFE = (127 - 56) << 7 };
+    uint16_t least = UINT16_MAX;
+    for (int64_t i = 0; i < 2 * count; i++) {
+        uint16_t half;
+        memcpy(&half, (const char *)pairs + 2 * i, sizeof half);
+        half = (uint16_t)((half & 0x7fff) - 1); /* zero becomes the largest */
+        least = half < least ? half : least;
+    }
+    return least < SMALLEST_SAFE - 1;
+}
+#endif
 
 static void multiply_lanes(const nf_cpu_block *block)
 {
@@ -123,6 +173,11 @@ const nf_cpu_product_kernels KERNEL(product_kernels) = {
     .multiply = multiply,
     .multiply_lanes = multiply_lanes,
     .multiply_unpacked = KERNEL(multiply_unpacked),
+#ifdef NF_CPU_HAS_DOT_PAIRS
+    .multiply_pairs = multiply_pairs,
+    .multiply_tiny_pairs = multiply_tiny_pairs,
+    .has_tiny_halves = has_tiny_halves,
+#endif
     .fold = fold,
     .unfold = unfold,
 };

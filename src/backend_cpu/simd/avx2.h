@@ -122,22 +122,21 @@ NF_INLINE vec vec_pack_f16(vec a, vec b)
                                  _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
 }
 
-/* Rounds in 16-bit lanes, both vectors at once: a's in the even ones and b's in the odd ones. */
+/* Rounds in 16-bit lanes, both vectors at once. The lower half's top bit is the carry, once 1 has
+ * been taken off it where the upper half is even, so that a tie stays there. */
 NF_INLINE vec vec_pack_bf16(vec a, vec b)
 {
-    const __m256i a_bits = (__m256i)a, b_bits = (__m256i)b;
-    const __m256i upper = _mm256_blend_epi16(_mm256_srli_epi32(a_bits, 16), b_bits, 0xaa);
-    const __m256i lower = _mm256_blend_epi16(a_bits, _mm256_slli_epi32(b_bits, 16), 0xaa);
-    const __m256i nan = _mm256_blend_epi16((__m256i)_mm256_cmp_ps(a, a, _CMP_UNORD_Q),
-                                           (__m256i)_mm256_cmp_ps(b, b, _CMP_UNORD_Q), 0xaa);
-    /* The top bit of the average is the carry out of lower + 0x7fff + (upper & 1). */
-    const __m256i bias =
-        _mm256_or_si256(_mm256_and_si256(upper, _mm256_set1_epi16(1)), _mm256_set1_epi16(0x7ffe));
-    const __m256i carry = _mm256_srli_epi16(_mm256_avg_epu16(lower, bias), 15);
-    const __m256i rounded = _mm256_or_si256(_mm256_add_epi16(upper, carry), nan);
     const __m256i evens_first = _mm256_broadcastsi128_si256(
         _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
-    return (vec)_mm256_permute4x64_epi64(_mm256_shuffle_epi8(rounded, evens_first), 0xd8);
+    const __m256i p = _mm256_shuffle_epi8((__m256i)a, evens_first);
+    const __m256i q = _mm256_shuffle_epi8((__m256i)b, evens_first);
+    const __m256i lower = _mm256_unpacklo_epi64(p, q), upper = _mm256_unpackhi_epi64(p, q);
+    const __m256i biased =
+        _mm256_subs_epu16(lower, _mm256_andnot_si256(upper, _mm256_set1_epi16(1)));
+    const __m256i rounded = _mm256_add_epi16(upper, _mm256_srli_epi16(biased, 15));
+    const __m256i nan = _mm256_packs_epi32((__m256i)_mm256_cmp_ps(a, a, _CMP_UNORD_Q),
+                                           (__m256i)_mm256_cmp_ps(b, b, _CMP_UNORD_Q));
+    return (vec)_mm256_permute4x64_epi64(_mm256_or_si256(rounded, nan), 0xd8);
 }
 
 #endif

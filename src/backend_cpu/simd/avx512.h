@@ -107,24 +107,33 @@ NF_INLINE vec vec_pack_f16(vec a, vec b)
     return (vec)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
 }
 
-/* The upper half of each lane becomes its bf16. The BF16 extension would flush denormals. */
-NF_INLINE __m512i round_upper_halves(vec v)
+/* The table replaces each NaN by the default one, which rounding can't turn into a number. */
+NF_INLINE __m512i with_plain_nans(vec v)
 {
-    const __m512i bits = (__m512i)v;
-    const __mmask16 odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
-    const __m512i down = _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff));
-    const __m512i even = _mm512_mask_add_epi32(down, odd, bits, _mm512_set1_epi32(0x8000));
-    /* The table replaces the lanes where v is a NaN by that NaN, made quiet. */
-    return (__m512i)_mm512_fixupimm_ps((vec)even, v, _mm512_set1_epi32(0x22), 0);
+    return (__m512i)_mm512_fixupimm_ps(v, v, _mm512_set1_epi32(0x33), 0);
 }
 
+/* Rounds in 16-bit lanes, as avx2.h does. The BF16 extension would flush denormals, and with a
+ * test for those it is no faster. */
 NF_INLINE vec vec_pack_bf16(vec a, vec b)
 {
-    static const uint16_t upper_halves[] = {1,  3,  5,  7,  9,  11, 13, 15, 17, 19, 21,
-                                            23, 25, 27, 29, 31, 33, 35, 37, 39, 41, 43,
-                                            45, 47, 49, 51, 53, 55, 57, 59, 61, 63};
-    return (vec)_mm512_permutex2var_epi16(round_upper_halves(a), _mm512_loadu_si512(upper_halves),
-                                          round_upper_halves(b));
+    static const uint16_t even[] = {0,  2,  4,  6,  8,  10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                                    32, 34, 36, 38, 40, 42, 44, 46, 48, 50, 52, 54, 56, 58, 60, 62};
+    const __m512i p = with_plain_nans(a), q = with_plain_nans(b);
+    const __m512i one = _mm512_set1_epi16(1), evens = _mm512_loadu_si512(even);
+    const __m512i lower = _mm512_permutex2var_epi16(p, evens, q);
+    const __m512i upper = _mm512_permutex2var_epi16(p, _mm512_or_si512(evens, one), q);
+    const __m512i biased = _mm512_subs_epu16(lower, _mm512_andnot_si512(upper, one));
+    return (vec)_mm512_add_epi16(upper, _mm512_srli_epi16(biased, 15));
+}
+
+/* Adds the products of each lane's upper bf16 and then of its lower ones, rounding after each and
+ * flushing denormals. It needs the BF16 extension, which the compiler must not use elsewhere. */
+#define NF_CPU_HAS_DOT_PAIRS
+NF_INLINE vec vec_dot_pairs(vec a, vec b, vec sum)
+{
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
 }
 
 #endif
