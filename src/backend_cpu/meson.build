@@ -12,6 +12,7 @@ endif
 
 cpu_kernel_sources = files(
   'backward/execute.c',
+  'backward/layers.c',
   'backward/sums.c',
   'kernels/execute.c',
   'kernels/move.c',
@@ -59,6 +60,7 @@ endforeach
 library_sources += files(
   'backend.c',
   'backward/groups.c',
+  'backward/hints.c',
   'backward/partials.c',
   'backward/plan.c',
   'backward/programs.c',

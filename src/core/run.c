@@ -39,8 +39,6 @@ static nf_status measure_once(nf_plan *plan, size_t *bytes)
 {
     const nf_backend_table *table = plan->stream->context->table;
     nf_queue *queue = plan->stream->queue;
-    if (plan->launch.kind == NF_LAUNCH_BACKWARD && !table->measure_backward)
-        return nf_fail(NF_ERROR_UNSUPPORTED, "this back end has no backward");
     if (plan->launch.kind == NF_LAUNCH_BACKWARD)
         return table->measure_backward(queue, &plan->launch.backward, bytes);
     if (plan->launch.kind == NF_LAUNCH_PRODUCT)

@@ -91,6 +91,18 @@ static inline bool next_part(nf_cpu_box *part, const nf_cpu_box *whole, const in
     return false;
 }
 
+/* The innermost of `axes` along which one part follows another, or R1 if there is none. */
+static inline int axis_of_travel(enum nf_geometry geometry, const int64_t *size,
+                                 const int64_t *extent, unsigned axes)
+{
+    NF_CPU_EACH_AXIS(geometry, axes)
+    {
+        if (extent[axis] < size[axis])
+            return axis;
+    }
+    return NF_R1;
+}
+
 /* The box with its first value only along all axes but these. */
 static inline nf_cpu_box box_along(nf_cpu_box box, unsigned axes)
 {

@@ -1,39 +1,18 @@
 /* The backward interpreter. A block of values goes out through the steps in registers, leaving on
  * tapes the inputs that their derivatives need. The gradient comes back in the same registers. */
-#include "backend_cpu/backward/derivatives.h"
-#include "backend_cpu/backward/entries.h"
+#include "backend_cpu/backward/blocks.h"
 
 enum { BLOCK_VECTORS = 8, TAIL_VECTORS = 2 }; /* as in the forward interpreter */
 
 _Static_assert((BLOCK_VECTORS * LANES) <= NF_CPU_TAPE_LENGTH, "a tape holds a block");
 
-/* `count` values from the tile's value `at` on, in `vectors` registers. */
-typedef struct slice {
-    int64_t at;
-    int vectors, count;
-} slice;
-
-/* A port as one block sees it. A constant `kind` selects the code that reads it. */
-typedef struct source {
-    char *data;
-    int kind, count;
-    vec scalar;
-} source;
-
-#define EACH_J NF_UNROLLED for (int j = 0; j < b.vectors; j++)
-
 NF_INLINE source source_of(const nf_cpu_port *port, int kind, slice b)
 {
     if (kind == NF_CPU_SCALAR)
-        return (source){.kind = kind, .scalar = vec_splat(port->value)};
-    return (source){.data = port->data + b.at * port->advance, .kind = kind, .count = b.count};
-}
-
-NF_INLINE vec at(source s, int j)
-{
-    if (s.kind == NF_CPU_SCALAR)
-        return s.scalar;
-    return vec_load(s.data, s.kind, j * LANES, s.count - j * LANES);
+        return (source){.kind = kind, .scalar = vec_splat(*(const float *)port->data)};
+    char *data = port->data + b.at * port->advance;
+    __asm__("" : "+r"(data)); /* opaque, or GCC computes each vector's address for every kind */
+    return (source){.data = data, .kind = kind, .count = b.count};
 }
 
 /* Each makes an instance of the statement for each kind of port, which it sees as the source t. */
@@ -60,16 +39,9 @@ NF_INLINE vec at(source s, int j)
     else                                                                                           \
         WITH_ARRAY(statement)
 
-NF_INLINE void put(source to, slice b, const vec *r, bool stream)
-{
-    NF_UNROLLED
-    for (int j = 0; j < b.vectors; j += 2)
-        vec_store_pair(to.data, to.kind, j * LANES, r[j], r[j + 1], b.count - j * LANES, stream);
-}
-
 NF_INLINE void store(const nf_cpu_order *in, slice b, const vec *r)
 {
-    if (b.vectors == BLOCK_VECTORS && in->t->streams) {
+    if (b.vectors == BLOCK_VECTORS && streams_to(in->t)) {
         WITH_ARRAY(put(t, b, r, true))
     } else {
         WITH_ARRAY(put(t, b, r, false))
@@ -83,43 +55,22 @@ NF_INLINE void normalize(const nf_cpu_order *in, source shift, slice b, vec *r)
     EACH_J r[j] = vec_fma(r[j] - at(shift, j), at(scale, j), at(offset, j));
 }
 
-NF_INLINE vec plus_term(vec sum, vec r, bool product, source v, int j)
-{
-    return product ? vec_fma(r, at(v, j), sum) : sum + r;
-}
-
-NF_INLINE void sum(const nf_cpu_order *in, bool product, slice b, const vec *r, vec *totals)
-{
-    const source v = product ? source_of(in->v, NF_F32, b) : (source){0};
-    if (in->t->kind != NF_CPU_SCALAR) {
-        const source t = source_of(in->t, NF_F32, b);
-        NF_UNROLLED
-        for (int j = 0; j < b.vectors; j += 2) {
-            vec_store_pair(t.data, NF_F32, j * LANES, plus_term(at(t, j), r[j], product, v, j),
-                           plus_term(at(t, j + 1), r[j + 1], product, v, j + 1),
-                           b.count - j * LANES, false);
-        }
-        return;
-    }
-    vec ways[2] = {vec_splat(-0.0F), vec_splat(-0.0F)};
-    EACH_J
-    {
-        const vec next = plus_term(ways[j % 2], r[j], product, v, j);
-        const int left = b.count - j * LANES;
-        ways[j % 2] = left >= LANES ? next : vec_first(left, next, ways[j % 2]);
-    }
-    totals[in->total] += ways[0] + ways[1];
-}
+NF_INLINE void sum(const nf_cpu_order *in, slice b, const vec *r, const vec *factor,
+                   total *totals){WITH_F32(add_terms(t, &totals[in->t->total], b, r, factor))}
 
 #define SCALARS ((scalars){in->a, in->b})
-#define INPUT source_of(in->v, NF_F32, b)
+#define WITH_INPUT(statement)                                                                      \
+    {                                                                                              \
+        const source v = source_of(in->v, NF_F32, b);                                              \
+        statement;                                                                                 \
+    }
 
 #define UNARY_CASES(ID, name, formula, derivative)                                                 \
     case NF_OP_##ID:                                                                               \
         EACH_J r[j] = op_##name(r[j], SCALARS);                                                    \
         break;                                                                                     \
     case NF_CPU_OP_BACK + NF_OP_##ID:                                                              \
-        EACH_J r[j] = back_##name(r[j], at(INPUT, j), SCALARS);                                    \
+        WITH_INPUT(EACH_J r[j] = back_##name(r[j], at(v, j), SCALARS))                             \
         break;
 
 #define BINARY_CASES(ID, name, formula, derivative)                                                \
@@ -127,10 +78,10 @@ NF_INLINE void sum(const nf_cpu_order *in, bool product, slice b, const vec *r, 
         WITH_F32(EACH_J r[j] = op_##name(r[j], at(t, j), SCALARS))                                 \
         break;                                                                                     \
     case NF_CPU_OP_BACK + NF_OP_##ID:                                                              \
-        WITH_F32(EACH_J r[j] = back_##name(r[j], at(INPUT, j), at(t, j), SCALARS))                 \
+        WITH_INPUT(WITH_F32(EACH_J r[j] = back_##name(r[j], at(v, j), at(t, j), SCALARS)))         \
         break;                                                                                     \
     case NF_CPU_OP_BACK_TO_OPERAND + NF_OP_##ID:                                                   \
-        WITH_F32(EACH_J r[j] = back_to_operand_##name(r[j], at(INPUT, j), at(t, j)))               \
+        WITH_INPUT(WITH_F32(EACH_J r[j] = back_to_operand_##name(r[j], at(v, j), at(t, j))))       \
         break;
 
 NF_INLINE void dispatch(const nf_cpu_order *in, slice b, vec *r)
@@ -145,7 +96,7 @@ NF_INLINE void dispatch(const nf_cpu_order *in, slice b, vec *r)
 
 /* An indirect jump takes longer than a cheap instruction does. So those are tested for in the
  * order in which programs mostly have them, and only the others go through the switch. */
-NF_INLINE void run_block(const nf_cpu_order *in, slice b, vec *totals)
+NF_INLINE void run_block(const nf_cpu_order *in, slice b, total *totals)
 {
     vec r[BLOCK_VECTORS] = {0};
     for (;;) {
@@ -159,13 +110,17 @@ NF_INLINE void run_block(const nf_cpu_order *in, slice b, vec *totals)
             in++;
         }
         if (in->op == NF_CPU_OP_KEEP) {
-            EACH_J vec_write(in->t->data + j * VECTOR_BYTES, r[j]);
+            put((source){in->t->data, .kind = NF_F32}, (slice){0, b.vectors, b.vectors * LANES}, r,
+                false);
             in++;
         }
         if (in->op == NF_CPU_OP_SUM)
-            sum(in++, false, b, r, totals);
-        if (in->op == NF_CPU_OP_SUM_PRODUCT)
-            sum(in++, true, b, r, totals);
+            sum(in++, b, r, NULL, totals);
+        if (in->op == NF_CPU_OP_SUM_PRODUCT) {
+            vec factor[BLOCK_VECTORS];
+            WITH_INPUT(EACH_J factor[j] = at(v, j))
+            sum(in++, b, r, factor, totals);
+        }
         if (in->op == NF_OP_MUL) {
             WITH_ANY(EACH_J r[j] *= at(t, j))
             in++;
@@ -175,8 +130,7 @@ NF_INLINE void run_block(const nf_cpu_order *in, slice b, vec *totals)
             in++;
         }
         if (in->op == NF_CPU_OP_SUB_PRODUCT) {
-            const source v = INPUT;
-            WITH_F32(EACH_J r[j] = vec_fma(-at(t, j), at(v, j), r[j]))
+            WITH_INPUT(WITH_F32(EACH_J r[j] = vec_fma(-at(t, j), at(v, j), r[j])))
             in++;
         }
         if (in->op == NF_OP_STORE)
@@ -189,25 +143,11 @@ NF_INLINE void run_block(const nf_cpu_order *in, slice b, vec *totals)
 }
 
 static __attribute__((noinline)) void run_tail(const nf_cpu_order *orders, int first, int end,
-                                               vec *totals)
+                                               total *totals)
 {
     enum { LENGTH = TAIL_VECTORS * LANES };
     for (; first < end; first += LENGTH)
         run_block(orders, (slice){first, TAIL_VECTORS, (int)min_i64(LENGTH, end - first)}, totals);
-}
-
-NF_INLINE void prefetch_block(const nf_cpu_port *port, int64_t first)
-{
-    enum { HALVES_BYTES = BLOCK_VECTORS * LANES * 2 };
-    const int64_t offset = first * port->advance + port->ahead;
-    NF_UNROLLED
-    for (int line = 0; line < HALVES_BYTES; line += NF_CPU_LINE)
-        prefetch(port->data, offset + line);
-    if (port->kind != NF_F32)
-        return;
-    NF_UNROLLED
-    for (int line = 0; line < HALVES_BYTES; line += NF_CPU_LINE)
-        prefetch(port->data, offset + HALVES_BYTES + line);
 }
 
 NF_INLINE float sum_of_lanes(vec v)
@@ -218,23 +158,38 @@ NF_INLINE float sum_of_lanes(vec v)
     return v[0];
 }
 
-static void execute(const nf_cpu_backward_program *program, int count)
+static __attribute__((noinline)) int run_blocks(const nf_cpu_backward_program *program, int count,
+                                                total *totals)
 {
     enum { LENGTH = BLOCK_VECTORS * LANES };
-    vec totals[NF_CPU_MAX_SUMS];
-    NF_UNROLLED
-    for (int i = 0; i < NF_CPU_MAX_SUMS; i++)
-        totals[i] = vec_splat(0);
-    int first = 0;
-    for (; first + LENGTH <= count; first += LENGTH) {
-        for (int i = 0; i < program->prefetch_count; i++)
-            prefetch_block(program->prefetches[i], first);
-        run_block(program->orders, (slice){first, BLOCK_VECTORS, LENGTH}, totals);
+    slice b = {0, BLOCK_VECTORS, LENGTH};
+    for (; b.at + LENGTH <= count; b.at += LENGTH) {
+        for (int i = 0; i < program->lookout_count; i++) {
+            const nf_cpu_lookout *lookout = &program->lookouts[i];
+            if (lookout->port->kind == NF_F32)
+                prefetch_block(lookout->port->data, lookout->ahead, NF_F32, b);
+            else
+                prefetch_block(lookout->port->data, lookout->ahead, NF_BF16, b);
+        }
+        run_block(program->orders, b, totals);
     }
-    if (first < count)
-        run_tail(program->orders, first, count, totals);
+    return (int)b.at;
+}
+
+static void execute(const nf_cpu_backward_program *program, int count)
+{
+    total totals[NF_CPU_MAX_SUMS];
+    NF_UNROLLED
+    for (int i = 0; i < NF_CPU_MAX_SUMS; i++) {
+        if (i < program->total_count)
+            totals[i] = (total){{vec_splat(0), vec_splat(0)}};
+    }
+    const bool compiled = program->layer.sums || program->layer.crosses;
+    const int done = (compiled ? KERNEL(run_layer) : run_blocks)(program, count, totals);
+    if (done < count)
+        run_tail(program->orders, done, count, totals);
     for (int i = 0; i < program->total_count; i++)
-        *(float *)program->totals[i]->data += sum_of_lanes(totals[i]);
+        *(float *)program->totals[i]->data += sum_of_lanes(totals[i].ways[0] + totals[i].ways[1]);
 }
 
 const nf_cpu_backward_kernels KERNEL(backward_kernels) = {

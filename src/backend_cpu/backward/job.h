@@ -50,6 +50,7 @@ typedef struct nf_cpu_binding {
     nf_view view;
     unsigned use;
     float *stage;
+    float scalar;       /* a 16-bit scalar, widened */
     const char *staged; /* where the tile that is in the stage starts in the view, or NULL */
     int staged_count;
     nf_cpu_walk terms; /* ADDS: where the terms in the stage belong */
@@ -89,6 +90,12 @@ enum { NF_CPU_FIRST_VISIT = 1, NF_CPU_SECOND_VISIT = 2 };
 void nf_cpu_open_visitor(nf_cpu_visitor *visitor, const nf_cpu_backward_job *job,
                          nf_cpu_workspace *workspace, unsigned visits);
 
+/* Hints, which change no result. The first says whether the pass has the steps of an nf_cpu_layer.
+ */
+bool nf_cpu_is_layer(const nf_backward_pass *pass);
+void nf_cpu_find_layer(const nf_cpu_visitor *visitor, nf_cpu_visit *visit);
+void nf_cpu_add_lookouts(const nf_cpu_visitor *visitor, nf_cpu_visit *visit);
+
 /* Groups --------------------------------------------------------------------------------------- */
 
 /* Moves the tables to a band, fills in its coefficients, and gives its summaries. */
@@ -119,8 +126,11 @@ static inline int64_t nf_cpu_first_group(const nf_cpu_box *whole, const nf_cpu_b
 /* The partial sums of an operand's gradient that belong to the task in which the box starts. */
 nf_view nf_cpu_partials_at(const nf_cpu_backward_job *job, int operand, const nf_cpu_box *box);
 
-/* Zeroes those of a task that the visitor adds to. */
-void nf_cpu_clear_partials(const nf_cpu_visitor *visitor, const nf_cpu_box *task);
+/* Has the visitor add to those of the box's task. */
+void nf_cpu_use_partials(nf_cpu_visitor *visitor, const nf_cpu_box *box);
+
+/* The same, and zeroes them. */
+void nf_cpu_clear_partials(nf_cpu_visitor *visitor, const nf_cpu_box *task);
 
 /* Adds up the partial sums, and writes the gradients. */
 void nf_cpu_merge_partials(const nf_cpu_backward_job *job);

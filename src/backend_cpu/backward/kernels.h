@@ -15,11 +15,11 @@ enum {
 /* Where an instruction finds a tile's values. */
 typedef struct nf_cpu_port {
     char *data;
-    int kind;      /* an nf_dtype, or NF_CPU_SCALAR */
-    int advance;   /* bytes from value to value; 0 in a tape, which holds only the current block */
-    float value;   /* a scalar that is read; one that is summed into is at `data` */
-    bool streams;  /* whole blocks may be stored past the cache */
-    int64_t ahead; /* bytes from each value to one worth prefetching */
+    int64_t
+        advance;  /* bytes from value to value; 0 in a tape, which holds only the current block */
+    int kind;     /* an nf_dtype, or NF_CPU_SCALAR for one float */
+    int total;    /* a scalar that is summed into: its place in the program's `totals` */
+    bool streams; /* stores may bypass the cache, where `data` starts a line */
 } nf_cpu_port;
 
 /* Instructions work on r, a block of values in registers: first the value on its way out, and then
@@ -39,16 +39,34 @@ enum {
 
 typedef struct nf_cpu_order {
     int op;
-    int total; /* a sum into a scalar: its place in `totals` */
     float a, b;
     const nf_cpu_port *t, *v; /* NORMALIZE has three ports from `t` on */
 } nf_cpu_order;
 
+/* The commonest programs once more, in the terms of their compiled loops: a norm by moments or RMS,
+ * its weight and bias, and ReLU, SiLU or no activation. Ports that a program lacks are NULL. */
+typedef struct nf_cpu_layer {
+    bool sums, crosses; /* the loops to run, if any */
+    bool has_g;         /* `dy` is the gradient of n, in f32 */
+    int activation;     /* or NF_OP_COUNT */
+    const nf_cpu_port *x, *dy, *dx, *held_g;
+    const nf_cpu_port *shift, *scale, *offset, *f0, *f1, *s0, *s1; /* all scalars, or all f32 */
+    const nf_cpu_port *weight, *bias, *d_weight, *d_bias;          /* likewise */
+    bool scalar_weights;                                           /* only with scalar tables */
+} nf_cpu_layer;
+
+/* Asks for the lines `ahead` bytes beyond a port's. */
+typedef struct nf_cpu_lookout {
+    const nf_cpu_port *port;
+    int64_t ahead;
+} nf_cpu_lookout;
+
 typedef struct nf_cpu_backward_program {
-    int length, total_count, prefetch_count;
+    int length, total_count, lookout_count;
     nf_cpu_order orders[NF_CPU_MAX_ORDERS]; /* the last is END */
     const nf_cpu_port *totals[NF_CPU_MAX_SUMS];
-    const nf_cpu_port *prefetches[NF_PASS_MAX_OPERANDS + 2];
+    nf_cpu_lookout lookouts[NF_PASS_MAX_OPERANDS + 2];
+    nf_cpu_layer layer;
 } nf_cpu_backward_program;
 
 struct nf_cpu_backward_kernels {

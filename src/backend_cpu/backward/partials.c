@@ -18,17 +18,27 @@ nf_view nf_cpu_partials_at(const nf_cpu_backward_job *job, int operand, const nf
                       ~partials->axes);
 }
 
-void nf_cpu_clear_partials(const nf_cpu_visitor *visitor, const nf_cpu_box *task)
+void nf_cpu_use_partials(nf_cpu_visitor *visitor, const nf_cpu_box *box)
 {
+    for (uint32_t rest = visitor->bound >> NF_CPU_GRADIENTS; rest; rest &= rest - 1) {
+        const int operand = __builtin_ctz(rest);
+        if (visitor->job->plan.partials[operand].axes)
+            visitor->bindings[NF_CPU_GRADIENTS + operand].view =
+                nf_cpu_partials_at(visitor->job, operand, box);
+    }
+}
+
+void nf_cpu_clear_partials(nf_cpu_visitor *visitor, const nf_cpu_box *task)
+{
+    nf_cpu_use_partials(visitor, task);
     for (uint32_t rest = visitor->bound >> NF_CPU_GRADIENTS; rest; rest &= rest - 1) {
         const int operand = __builtin_ctz(rest);
         const unsigned summed = visitor->job->plan.partials[operand].axes;
         if (!summed)
             continue;
-        const nf_view view = nf_cpu_partials_at(visitor->job, operand, task);
         const nf_cpu_box box = box_along(*task, ~summed);
         nf_cpu_walk walk;
-        nf_cpu_walk_open(&walk, &view, &box);
+        nf_cpu_walk_open(&walk, &visitor->bindings[NF_CPU_GRADIENTS + operand].view, &box);
         const int64_t run = walk.stride[0] == sizeof(float) ? walk.size[0] : 1;
         for (int64_t left = values_along(box.size, NF_CPU_ALL_AXES); left > 0; left -= run) {
             memset(walk.origin + walk.offset, 0, (size_t)run * sizeof(float));

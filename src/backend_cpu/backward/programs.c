@@ -46,8 +46,8 @@ static const nf_cpu_port *table(builder *b, int role)
 
 static const nf_cpu_port *held(builder *b, int role)
 {
-    nf_cpu_workspace *workspace = b->visitor->workspace;
-    float *array = role == NF_CPU_HELD_N ? nf_cpu_exponentials(workspace) : workspace->held;
+    float *array = b->visitor->workspace->backward.held;
+    array += role == NF_CPU_HELD_N ? NF_CPU_HELD_BAND / 2 : 0;
     return array_of(b, role, array, NF_CPU_ALL_AXES, NF_CPU_READS | NF_CPU_WRITES);
 }
 
@@ -55,10 +55,13 @@ static const nf_cpu_port *operand_of(builder *b, int index)
 {
     const nf_pass_step *step = &b->pass->forward.steps[index];
     if (step->operand == NF_NO_OPERAND) {
-        b->visitor->constants[index] = (nf_cpu_port){.kind = NF_CPU_SCALAR, .value = step->b};
+        b->visitor->constants[index] = (nf_cpu_port){(char *)&step->b, .kind = NF_CPU_SCALAR};
         return &b->visitor->constants[index];
     }
-    const bool widens = step->op == NF_OP_ADD || step->op == NF_OP_MUL || step->op == NF_OP_STORE;
+    /* The compiled loops take their weights in f32. */
+    const bool widens =
+        (step->op == NF_OP_ADD || step->op == NF_OP_MUL || step->op == NF_OP_STORE) &&
+        !nf_cpu_is_layer(b->pass);
     return port_of(b, NF_CPU_OPERANDS + step->operand, &b->pass->forward.operands[step->operand],
                    NF_CPU_READS | (widens ? NF_CPU_ANY_DTYPE : 0));
 }
@@ -111,10 +114,10 @@ static void hold(builder *b, int role)
 static void sum_into(builder *b, const nf_cpu_port *sums, const nf_cpu_port *factor)
 {
     nf_cpu_backward_program *program = &b->visit->program;
-    nf_cpu_order *order = emit(b, factor ? NF_CPU_OP_SUM_PRODUCT : NF_CPU_OP_SUM, sums, factor);
+    emit(b, factor ? NF_CPU_OP_SUM_PRODUCT : NF_CPU_OP_SUM, sums, factor);
     if (sums->kind == NF_CPU_SCALAR) {
-        order->total = program->total_count++;
-        program->totals[order->total] = sums;
+        b->visitor->ports[sums - b->visitor->ports].total = program->total_count;
+        program->totals[program->total_count++] = sums;
     }
 }
 
@@ -350,6 +353,14 @@ static void build_pointwise(builder *b)
     finish(b);
 }
 
+/* Whether the way back through these steps takes longer than storing and loading its result. */
+static bool is_dear(const builder *b, int begin, int end)
+{
+    const unsigned steps = inputs_read(b, begin, end);
+    return steps &&
+           (steps & (steps - 1) || b->pass->forward.steps[__builtin_ctz(steps)].op != NF_OP_RELU);
+}
+
 static void build_visit(builder *b, bool first)
 {
     const nf_pass *forward = &b->pass->forward;
@@ -359,9 +370,9 @@ static void build_visit(builder *b, bool first)
 
     /* What is dear to recompute waits in the workspace, if it fits. */
     const int64_t values = values_along(plan->band, NF_CPU_KEPT) * nf_pass_group_length(forward);
-    const int64_t room = plan->twice && !plan->split ? NF_CPU_HELD_VALUES : 0;
+    const int64_t room = plan->twice && !plan->split ? NF_CPU_HELD_BAND : 0;
     const bool holds_n = forward->statistic == NF_STAT_SOFTMAX && 2 * values <= room;
-    const bool holds_g = inputs_read(b, before, count) && values <= room;
+    const bool holds_g = is_dear(b, before, count) && values <= room;
 
     b->wanted = wanted_steps(b->pass, crosses ? 0 : before, first ? count : before);
     go_out_to_n(b, crosses, holds_n);
@@ -386,12 +397,14 @@ static void build(nf_cpu_visitor *visitor, nf_cpu_visit *visit)
 {
     builder b = {.visitor = visitor, .pass = visitor->job->pass, .visit = visit};
     visit->roles = 0;
-    visit->program.length = visit->program.total_count = visit->program.prefetch_count = 0;
+    visit->program.length = visit->program.total_count = 0;
     if (b.pass->forward.statistic == NF_STAT_NONE)
         build_pointwise(&b);
     else
         build_visit(&b, visit == &visitor->first);
     emit(&b, NF_CPU_OP_END, NULL, NULL);
+    nf_cpu_find_layer(visitor, visit);
+    nf_cpu_add_lookouts(visitor, visit);
 }
 
 void nf_cpu_open_visitor(nf_cpu_visitor *visitor, const nf_cpu_backward_job *job,

@@ -41,6 +41,8 @@ static void run_band(nf_cpu_visitor *visitor, const nf_cpu_box *band)
     const nf_cpu_group_sums sums = nf_cpu_empty_sums(visitor->workspace, plan->sums ? groups : 0);
     nf_cpu_box piece = part_at(band, plan->task, NF_CPU_REDUCED, 0);
     do {
+        if (plan->pieces > 1)
+            nf_cpu_use_partials(visitor, &piece);
         visit_first(visitor, &piece, groups);
         for (int which = 0; which < 2 && plan->sums; which++) {
             job->base.kernels->backward->add_up(
@@ -50,9 +52,11 @@ static void run_band(nf_cpu_visitor *visitor, const nf_cpu_box *band)
 
     if (plan->twice) {
         nf_cpu_set_factors(visitor, &summaries, sums, groups);
-        do
+        do {
+            if (plan->pieces > 1)
+                nf_cpu_use_partials(visitor, &piece);
             nf_cpu_visit_box(visitor, &visitor->second, &piece);
-        while (next_part(&piece, band, plan->task, NF_CPU_REDUCED));
+        } while (next_part(&piece, band, plan->task, NF_CPU_REDUCED));
     } else if (plan->sums) {
         nf_cpu_write_sums(&job->pass->sums, band, sums);
     }

@@ -24,12 +24,13 @@ void nf_cpu_bind(nf_cpu_visitor *visitor, int role, const nf_view *view, unsigne
     const bool may_be_direct = view->dtype == NF_F32 || use & NF_CPU_ANY_DTYPE;
     nf_cpu_port *port = &visitor->ports[role];
     if (walk.rank == 1 && walk.stride[0] == 0 && may_be_scalar) {
-        *port = (nf_cpu_port){.kind = NF_CPU_SCALAR};
+        *port = (nf_cpu_port){(char *)&binding->scalar, .kind = NF_CPU_SCALAR};
     } else if (walk.rank == 1 && walk.stride[0] == size && may_be_direct) {
-        *port = (nf_cpu_port){.kind = (int)view->dtype, .advance = size};
+        *port = (nf_cpu_port){
+            .kind = (int)view->dtype, .advance = size, .streams = use & NF_CPU_STREAMS};
     } else {
         binding->stage = visitor->workspace->backward.stages[visitor->stage_count++];
-        *port = (nf_cpu_port){(char *)binding->stage, NF_F32, .advance = sizeof(float)};
+        *port = (nf_cpu_port){(char *)binding->stage, sizeof(float), .kind = NF_F32};
         if (use & NF_CPU_ADDS)
             memset(binding->stage, 0, (size_t)count * sizeof(float));
     }
@@ -61,50 +62,94 @@ static void restage(const nf_cpu_kernels *kernels, nf_cpu_binding *binding, cons
     binding->staged_count = count;
 }
 
-static void visit_tile(nf_cpu_visitor *visitor, const nf_cpu_visit *visit, const nf_cpu_box *tile)
+static void feed(nf_cpu_visitor *visitor, int role, char *start, const nf_cpu_box *tile, int count)
 {
-    const nf_cpu_kernels *kernels = visitor->job->base.kernels;
-    const int count = (int)values_along(tile->size, NF_CPU_ALL_AXES);
+    nf_cpu_binding *binding = &visitor->bindings[role];
+    nf_cpu_port *port = &visitor->ports[role];
+    if (binding->stage)
+        restage(visitor->job->base.kernels, binding, start, tile, count);
+    else if (port->kind == NF_CPU_SCALAR && binding->view.dtype != NF_F32)
+        binding->scalar = read_element(start, binding->view.dtype);
+    else
+        port->data = start;
+}
+
+static void scatter_stages(const nf_cpu_visitor *visitor, uint32_t roles, const nf_cpu_box *tile,
+                           int count)
+{
+    for (; roles; roles &= roles - 1) {
+        const nf_cpu_binding *binding = &visitor->bindings[__builtin_ctz(roles)];
+        nf_cpu_walk walk;
+        nf_cpu_walk_open(&walk, &binding->view, tile);
+        visitor->job->base.kernels->scatter(&walk, binding->stage, count);
+    }
+}
+
+/* A role that moves from each tile of a series to the next. */
+typedef struct mover {
+    char *start;
+    int64_t step;
+    int role;
+} mover;
+
+/* One that is used where it lies. */
+typedef struct slider {
+    nf_cpu_port *port;
+    int64_t step;
+} slider;
+
+/* A *series* is the tiles from this one to `end` along one axis. Most roles stay where they are. */
+static void visit_series(nf_cpu_visitor *visitor, const nf_cpu_visit *visit, nf_cpu_box tile,
+                         int axis, int64_t end)
+{
+    const int64_t extent = tile.size[axis];
+    const int across = (int)values_along(tile.size, ~(1U << axis));
+    int count = across * (int)extent;
+    mover movers[NF_CPU_ROLES], *last = movers;
+    slider sliders[NF_CPU_ROLES], *last_slider = sliders;
     uint32_t scattered = 0;
     for (uint32_t rest = visit->roles; rest; rest &= rest - 1) {
         const int role = __builtin_ctz(rest);
-        nf_cpu_binding *binding = &visitor->bindings[role];
+        const nf_cpu_binding *binding = &visitor->bindings[role];
         const nf_view *view = &binding->view;
-        const int64_t bytes = elements_to(tile->start, view->stride) * element_bytes(view->dtype);
-        char *start = (char *)view->data + (view->offset + bytes);
-        if (binding->stage) {
-            restage(kernels, binding, start, tile, count);
-            scattered |= binding->use & NF_CPU_WRITES ? 1U << role : 0;
-            continue;
-        }
-        nf_cpu_port *port = &visitor->ports[role];
-        port->data = start;
-        if (port->kind == NF_CPU_SCALAR)
-            port->value = read_element(start, view->dtype);
-        port->streams = binding->use & NF_CPU_STREAMS && (uintptr_t)start % NF_CPU_LINE == 0;
+        const int64_t size = element_bytes(view->dtype);
+        char *start =
+            (char *)view->data + (view->offset + elements_to(tile.start, view->stride) * size);
+        feed(visitor, role, start, &tile, count);
+        const int64_t step = view->stride[axis] * extent * size;
+        if (step != 0 && visitor->ports[role].data == start)
+            *last_slider++ = (slider){&visitor->ports[role], step};
+        else if (step != 0)
+            *last++ = (mover){start, step, role};
+        if (binding->stage && binding->use & NF_CPU_WRITES)
+            scattered |= 1U << role;
     }
-    kernels->backward->execute(&visit->program, count);
-    for (; scattered; scattered &= scattered - 1) {
-        const nf_cpu_binding *binding = &visitor->bindings[__builtin_ctz(scattered)];
-        nf_cpu_walk walk;
-        nf_cpu_walk_open(&walk, &binding->view, tile);
-        kernels->scatter(&walk, binding->stage, count);
+    for (;;) {
+        visitor->job->base.kernels->backward->execute(&visit->program, count);
+        scatter_stages(visitor, scattered, &tile, count);
+        tile.start[axis] += extent;
+        if (tile.start[axis] >= end)
+            return;
+        tile.size[axis] = min_i64(extent, end - tile.start[axis]);
+        count = across * (int)tile.size[axis];
+        for (const slider *s = sliders; s < last_slider; s++)
+            s->port->data += s->step;
+        for (mover *m = movers; m < last; m++)
+            feed(visitor, m->role, m->start += m->step, &tile, count);
     }
 }
 
 void nf_cpu_visit_box(nf_cpu_visitor *visitor, const nf_cpu_visit *visit, const nf_cpu_box *box)
 {
     const nf_cpu_backward_job *job = visitor->job;
-    for (uint32_t rest = visit->roles >> NF_CPU_GRADIENTS; rest; rest &= rest - 1) {
-        const int operand = __builtin_ctz(rest);
-        if (job->plan.partials[operand].axes)
-            visitor->bindings[NF_CPU_GRADIENTS + operand].view =
-                nf_cpu_partials_at(job, operand, box);
-    }
-    nf_cpu_box tile = part_at(box, job->plan.tile, NF_CPU_ALL_AXES, 0);
+    const int64_t *extent = job->plan.tile;
+    const int axis = axis_of_travel(box->geometry, box->size, extent, NF_CPU_ALL_AXES);
+    nf_cpu_box tile = *box;
+    for (int i = 0; i < NF_PASS_AXES; i++)
+        tile.size[i] = min_i64(tile.size[i], extent[i]);
     do
-        visit_tile(visitor, visit, &tile);
-    while (next_part(&tile, box, job->plan.tile, NF_CPU_ALL_AXES));
+        visit_series(visitor, visit, tile, axis, box->start[axis] + box->size[axis]);
+    while (next_part(&tile, box, extent, NF_CPU_ALL_AXES & ~(1U << axis)));
     for (uint32_t rest = visit->roles; rest; rest &= rest - 1) {
         nf_cpu_binding *binding = &visitor->bindings[__builtin_ctz(rest)];
         if (binding->use & NF_CPU_ADDS)

@@ -1,0 +1,140 @@
+/* What makes a finished program faster: compiled loops that can stand in for it, and prefetching.
+ */
+#include "backend_cpu/backward/job.h"
+
+/* Layers --------------------------------------------------------------------------------------- */
+
+typedef struct layer_steps {
+    int weight, bias; /* operands */
+    int activation;
+} layer_steps;
+
+static bool read_layer_steps(const nf_pass *pass, layer_steps *found)
+{
+    *found = (layer_steps){NF_NO_OPERAND, NF_NO_OPERAND, NF_OP_COUNT};
+    const nf_pass_step *step = pass->steps, *const end = step + pass->step_count;
+    if (step < end && step->op == NF_OP_MUL && step->operand != NF_NO_OPERAND)
+        found->weight = step++->operand;
+    if (step < end && step->op == NF_OP_ADD && step->operand != NF_NO_OPERAND)
+        found->bias = step++->operand;
+    if (step < end && (step->op == NF_OP_RELU || step->op == NF_OP_SILU))
+        found->activation = (int)step++->op;
+    return step == end && pass->steps_before == 0 &&
+           (pass->statistic == NF_STAT_MOMENTS || pass->statistic == NF_STAT_RMS);
+}
+
+bool nf_cpu_is_layer(const nf_backward_pass *pass)
+{
+    layer_steps steps;
+    return read_layer_steps(&pass->forward, &steps);
+}
+
+static const nf_cpu_port *port_in(const nf_cpu_visitor *visitor, const nf_cpu_visit *visit,
+                                  int first_role, int index)
+{
+    const bool used = index != NF_NO_OPERAND && visit->roles >> (first_role + index) & 1;
+    return used ? &visitor->ports[first_role + index] : NULL;
+}
+
+static bool is_absent_or(const nf_cpu_port *port, int kind)
+{
+    return !port || port->kind == kind;
+}
+
+static bool all_are(int kind, const nf_cpu_port *a, const nf_cpu_port *b, const nf_cpu_port *c,
+                    const nf_cpu_port *d)
+{
+    return is_absent_or(a, kind) && is_absent_or(b, kind) && is_absent_or(c, kind) &&
+           is_absent_or(d, kind);
+}
+
+static bool has_instance(const nf_cpu_layer *l)
+{
+    const int dtype = l->x->kind;
+    return dtype != NF_CPU_SCALAR && is_absent_or(l->dx, dtype) &&
+           (l->has_g || l->dy->kind == dtype) && (!l->dx || l->f1) &&
+           all_are(l->scale->kind, l->s0, l->s1, l->f0, l->f1) &&
+           (l->scalar_weights || all_are(NF_F32, l->weight, l->bias, l->d_weight, l->d_bias));
+}
+
+void nf_cpu_find_layer(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
+{
+    const nf_backward_pass *pass = visitor->job->pass;
+    nf_cpu_layer *l = &visit->program.layer;
+    layer_steps steps;
+    l->sums = l->crosses = false;
+    if (!read_layer_steps(&pass->forward, &steps))
+        return;
+#define PORT(role) port_in(visitor, visit, role, 0)
+    *l = (nf_cpu_layer){.has_g = !PORT(NF_CPU_DY),
+                        .activation = steps.activation,
+                        .x = PORT(NF_CPU_X),
+                        .dy = PORT(NF_CPU_DY) ? PORT(NF_CPU_DY) : PORT(NF_CPU_HELD_G),
+                        .dx = PORT(NF_CPU_DX),
+                        .held_g = PORT(NF_CPU_HELD_G),
+                        .shift = PORT(NF_CPU_SHIFT),
+                        .scale = PORT(NF_CPU_SCALE),
+                        .offset = PORT(NF_CPU_OFFSET),
+                        .f0 = PORT(NF_CPU_FACTOR_0),
+                        .f1 = PORT(NF_CPU_FACTOR_1),
+                        .s0 = PORT(NF_CPU_S0),
+                        .s1 = PORT(NF_CPU_S1),
+                        .weight = port_in(visitor, visit, NF_CPU_OPERANDS, steps.weight),
+                        .bias = port_in(visitor, visit, NF_CPU_OPERANDS, steps.bias),
+                        .d_weight = port_in(visitor, visit, NF_CPU_GRADIENTS, steps.weight),
+                        .d_bias = port_in(visitor, visit, NF_CPU_GRADIENTS, steps.bias)};
+#undef PORT
+    l->scalar_weights = l->scale->kind == NF_CPU_SCALAR &&
+                        all_are(NF_CPU_SCALAR, l->weight, l->bias, l->d_weight, l->d_bias);
+    const nf_cpu_partials *partials = visitor->job->plan.partials;
+    const bool summed =
+        (!l->d_weight || partials[steps.weight].axes) && (!l->d_bias || partials[steps.bias].axes);
+    if (summed && has_instance(l) && !(l->dx && pass->dx.accumulates)) {
+        l->sums = l->s1 || l->d_weight || l->d_bias;
+        l->crosses = l->dx != NULL;
+    }
+}
+
+/* Prefetching ---------------------------------------------------------------------------------- */
+
+static int64_t to_next_band(const nf_cpu_backward_plan *plan, const nf_view *view)
+{
+    const int axis =
+        axis_of_travel(plan->whole.geometry, plan->whole.size, plan->band, NF_CPU_KEPT);
+    return axis == NF_R1 ? 0 : view->stride[axis] * plan->band[axis];
+}
+
+static int64_t a_little_on(const nf_cpu_backward_plan *plan, const nf_view *view)
+{
+    const int64_t values = NF_CPU_PREFETCH_BYTES / 2 / element_bytes(view->dtype);
+    const int64_t tile = values_along(plan->tile, NF_CPU_ALL_AXES);
+    const int axis = axis_of_travel(plan->whole.geometry, plan->task, plan->tile, NF_CPU_ALL_AXES);
+    if (axis == NF_R1 || view->stride[axis] * plan->tile[axis] == tile)
+        return values;
+    return view->stride[axis] * plan->tile[axis] * divide_up(values, tile);
+}
+
+/* Memory stays busy if the next band arrives during all the work on this one: x during the first
+ * visit, and the rest during the second. */
+void nf_cpu_add_lookouts(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
+{
+    const nf_cpu_backward_plan *plan = &visitor->job->plan;
+    nf_cpu_backward_program *program = &visit->program;
+    const bool by_bands = plan->twice && !plan->split;
+    program->lookout_count = 0;
+    for (uint32_t rest = plan->prefetches ? visitor->bound : 0; rest; rest &= rest - 1) {
+        const int role = __builtin_ctz(rest);
+        const nf_cpu_binding *binding = &visitor->bindings[role];
+        const bool input =
+            role <= NF_CPU_DY || (role >= NF_CPU_OPERANDS && role < NF_CPU_GRADIENTS);
+        if (!input || binding->stage || visitor->ports[role].kind == NF_CPU_SCALAR ||
+            nf_summed_axes(&plan->statistic, &binding->view) ||
+            (by_bands ? (role == NF_CPU_X) != (visit == &visitor->first)
+                      : !(visit->roles >> role & 1)))
+            continue;
+        const int64_t ahead = (by_bands ? to_next_band : a_little_on)(plan, &binding->view);
+        visit->roles |= 1U << role;
+        program->lookouts[program->lookout_count++] =
+            (nf_cpu_lookout){&visitor->ports[role], ahead * element_bytes(binding->view.dtype)};
+    }
+}

@@ -1,0 +1,211 @@
+/* Compiled loops for the programs that nf_cpu_layer describes. Their instructions are so cheap that
+ * interpreting them would take most of the time. */
+#include "backend_cpu/backward/blocks.h"
+
+/* As many vectors at a time as leave registers for the scalars and the totals. */
+enum { VECTORS = LANES == 16 ? 4 : 2, LENGTH = VECTORS * LANES };
+
+/* The constants that select an instance. */
+typedef struct form {
+    nf_dtype dtype;
+    int tables, weights; /* their kinds */
+    int activation;
+    bool has_g;
+} form;
+
+/* A port's contents, out of reach of the loop's stores. `data` is NULL if there is no port. */
+NF_INLINE source open_port(const nf_cpu_port *port, int kind, float otherwise)
+{
+    source s = {.data = port ? port->data : NULL, .kind = kind, .count = LENGTH};
+    if (kind == NF_CPU_SCALAR)
+        s.scalar = vec_splat(port ? *(const float *)port->data : otherwise);
+    return s;
+}
+
+/* A scalar always is, since one that is missing has a value that changes nothing. */
+NF_INLINE bool is_there(source s)
+{
+    return s.kind == NF_CPU_SCALAR || s.data;
+}
+
+NF_INLINE source in(source s, slice b)
+{
+    if (s.kind != NF_CPU_SCALAR)
+        s.data += b.at * element_bytes(s.kind);
+    return s;
+}
+
+/* What both loops read. */
+typedef struct inputs {
+    source x, dy, shift, scale, offset, weight, bias;
+    int64_t x_ahead, dy_ahead;
+    const char *next_dy; /* the real one, even where `dy` is held */
+} inputs;
+
+NF_INLINE inputs open_inputs(form f, const nf_cpu_backward_program *program)
+{
+    const nf_cpu_layer *layer = &program->layer;
+    inputs i = {.x = open_port(layer->x, f.dtype, 0),
+                .dy = open_port(layer->dy, f.has_g ? NF_F32 : f.dtype, 0),
+                .shift = open_port(layer->shift, f.tables, 0),
+                .scale = open_port(layer->scale, f.tables, 1),
+                .offset = open_port(layer->offset, f.tables, -0.0F),
+                .weight = open_port(layer->weight, f.weights, 1),
+                .bias = open_port(layer->bias, f.weights, -0.0F)};
+    for (int k = 0; k < program->lookout_count; k++) {
+        const nf_cpu_lookout *lookout = &program->lookouts[k];
+        if (lookout->port == layer->x) {
+            i.x_ahead = lookout->ahead;
+        } else if (lookout->port->kind == (int)f.dtype) {
+            i.next_dy = lookout->port->data;
+            i.dy_ahead = lookout->ahead;
+        }
+    }
+    return i;
+}
+
+/* Makes n, and the gradient g of the activation's input. */
+NF_INLINE void go_out_and_back(form f, const inputs *i, slice b, vec *n, vec *g)
+{
+    if (i->x_ahead)
+        prefetch_block(i->x.data, i->x_ahead, f.dtype, b);
+    if (i->next_dy)
+        prefetch_block(i->next_dy, i->dy_ahead, f.dtype, b);
+    EACH_J n[j] = at(in(i->x, b), j);
+    if (is_there(i->shift)) {
+        EACH_J n[j] =
+            vec_fma(n[j] - at(in(i->shift, b), j), at(in(i->scale, b), j), at(in(i->offset, b), j));
+    } else {
+        EACH_J n[j] *= at(in(i->scale, b), j);
+    }
+    EACH_J g[j] = at(in(i->dy, b), j);
+    if (f.activation == NF_OP_COUNT)
+        return;
+
+    vec v[VECTORS];
+    EACH_J v[j] = n[j];
+    if (is_there(i->weight)) {
+        EACH_J v[j] *= at(in(i->weight, b), j);
+    }
+    if (is_there(i->bias)) {
+        EACH_J v[j] += at(in(i->bias, b), j);
+    }
+    EACH_J g[j] = (f.activation == NF_OP_RELU ? back_relu : back_silu)(g[j], v[j], (scalars){0});
+}
+
+NF_INLINE void weigh(const inputs *i, slice b, vec *g)
+{
+    if (is_there(i->weight)) {
+        EACH_J g[j] *= at(in(i->weight, b), j);
+    }
+}
+
+NF_INLINE void sum_loop(form f, const nf_cpu_backward_program *program, int count, total *totals)
+{
+    enum { D_BIAS, D_WEIGHT, S0, S1, SUMS };
+    const nf_cpu_layer *layer = &program->layer;
+    const nf_cpu_port *const ports[SUMS] = {layer->d_bias, layer->d_weight, layer->s0, layer->s1};
+    const inputs i = open_inputs(f, program);
+    const source held = open_port(layer->held_g, NF_F32, 0);
+    source to[SUMS];
+    total sums[SUMS];
+    NF_UNROLLED
+    for (int k = 0; k < SUMS; k++) {
+        to[k] = open_port(ports[k], k < S0 ? f.weights : f.tables, 0);
+        sums[k] = (total){{vec_splat(0), vec_splat(0)}};
+    }
+    for (slice b = {0, VECTORS, LENGTH}; b.at < count; b.at += LENGTH) {
+        vec n[VECTORS], g[VECTORS];
+        go_out_and_back(f, &i, b, n, g);
+        NF_UNROLLED
+        for (int k = 0; k < SUMS; k++) {
+            if (k == S0)
+                weigh(&i, b, g);
+            if (is_there(to[k]))
+                add_terms(in(to[k], b), &sums[k], b, g, k == D_WEIGHT || k == S1 ? n : NULL);
+        }
+        if (f.activation == NF_OP_SILU && held.data)
+            put(in(held, b), b, g, false);
+    }
+    NF_UNROLLED
+    for (int k = 0; k < SUMS; k++) {
+        if (to[k].kind == NF_CPU_SCALAR && ports[k])
+            totals[ports[k]->total] = sums[k];
+    }
+}
+
+NF_INLINE void cross_loop(form f, const nf_cpu_backward_program *program, int count)
+{
+    const nf_cpu_layer *layer = &program->layer;
+    const inputs i = open_inputs(f, program);
+    const source f0 = open_port(layer->f0, f.tables, -0.0F), f1 = open_port(layer->f1, f.tables, 0);
+    const source dx = open_port(layer->dx, f.dtype, 0);
+    const bool streams = streams_to(layer->dx);
+    for (slice b = {0, VECTORS, LENGTH}; b.at < count; b.at += LENGTH) {
+        vec n[VECTORS], g[VECTORS];
+        go_out_and_back(f, &i, b, n, g);
+        if (!f.has_g)
+            weigh(&i, b, g);
+        if (is_there(f0)) {
+            EACH_J g[j] += at(in(f0, b), j);
+        }
+        EACH_J g[j] = vec_fma(-at(in(f1, b), j), n[j], g[j]) * at(in(i.scale, b), j);
+        if (streams)
+            put(in(dx, b), b, g, true);
+        else
+            put(in(dx, b), b, g, false);
+    }
+}
+
+/* Instances ------------------------------------------------------------------------------------ */
+
+NF_INLINE void run_loops(form f, const nf_cpu_backward_program *program, int count, total *totals)
+{
+    if (!f.has_g && program->layer.sums)
+        sum_loop(f, program, count, totals);
+    if (program->layer.crosses)
+        cross_loop(f, program, count);
+}
+
+NF_INLINE void run_by_activation(form f, const nf_cpu_backward_program *program, int count,
+                                 total *totals)
+{
+    const nf_cpu_layer *layer = &program->layer;
+    if (layer->has_g)
+        run_loops((form){f.dtype, f.tables, f.tables, NF_OP_COUNT, true}, program, count, totals);
+    else if (layer->activation == NF_OP_RELU)
+        run_loops((form){f.dtype, f.tables, f.weights, NF_OP_RELU, false}, program, count, totals);
+    else if (layer->activation == NF_OP_SILU)
+        run_loops((form){f.dtype, f.tables, f.weights, NF_OP_SILU, false}, program, count, totals);
+    else
+        run_loops((form){f.dtype, f.tables, f.weights, NF_OP_COUNT, false}, program, count, totals);
+}
+
+#define INSTANCE(name, DTYPE, TABLES, WEIGHTS)                                                     \
+    static __attribute__((noinline)) void name(const nf_cpu_backward_program *program, int count,  \
+                                               total *totals)                                      \
+    {                                                                                              \
+        run_by_activation((form){DTYPE, TABLES, .weights = (WEIGHTS)}, program, count, totals);    \
+    }
+
+#define INSTANCES(DTYPE)                                                                           \
+    INSTANCE(planes_##DTYPE, DTYPE, NF_CPU_SCALAR, NF_CPU_SCALAR)                                  \
+    INSTANCE(rows_##DTYPE, DTYPE, NF_CPU_SCALAR, NF_F32)                                           \
+    INSTANCE(columns_##DTYPE, DTYPE, NF_F32, NF_F32)
+
+INSTANCES(NF_F32)
+INSTANCES(NF_F16)
+INSTANCES(NF_BF16)
+
+#define ENTRIES(DTYPE) [DTYPE] = {planes_##DTYPE, rows_##DTYPE, columns_##DTYPE}
+
+int KERNEL(run_layer)(const nf_cpu_backward_program *program, int count, total *totals)
+{
+    static void (*const instances[][3])(const nf_cpu_backward_program *, int, total *) = {
+        ENTRIES(NF_F32), ENTRIES(NF_F16), ENTRIES(NF_BF16)};
+    const nf_cpu_layer *layer = &program->layer;
+    const int arrays = layer->scale->kind != NF_CPU_SCALAR ? 2 : !layer->scalar_weights;
+    count -= count % LENGTH;
+    instances[layer->x->kind][arrays](program, count, totals);
+    return count;
+}
