@@ -45,6 +45,10 @@ if not have_cuda
 endif
 
 nvcc_common_args = ['-fatbin', '-std=c++17', '-fmad=false', '-Xfatbin=-compress-all']
+# A third smaller. Before 13.0 it would change the format to one that older drivers can't read.
+if version.to_int() >= 13000
+  nvcc_common_args += '--compress-mode=size'
+endif
 if get_option('werror')
   nvcc_common_args += '-Werror=all-warnings'
 endif
