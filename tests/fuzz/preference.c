@@ -29,7 +29,7 @@ static bool parse_by_grammar(char *text, nf_preference *want)
 {
     if (regexec(&automatic, text, 0, NULL, 0) == 0) {
         *want = (nf_preference){3,
-                                {{NF_BACKEND_CUDA, 0, false},
+                                {{NF_BACKEND_CUDA, 0, true},
                                  {NF_BACKEND_OPENCL, 0, true},
                                  {NF_BACKEND_CPU, 0, false}}};
         return true;
