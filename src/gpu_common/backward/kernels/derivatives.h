@@ -48,7 +48,7 @@ NF_FN float back_gelu_tanh(float g, float v, float a, float b)
     const float slope = 2.0f * 0.797884561f;
     const float w = op_clamp(v, -NF_GELU_TANH_LIMIT, NF_GELU_TANH_LIMIT), square = w * w;
     const float s = op_sigmoid(w * fma(square, slope * 0.044715f, slope), a, b);
-    return g * fma(w * fma(square, slope * 0.134145f, slope), fma(-s, s, s), s);
+    return g * fma(v, fma(square, slope * 0.134145f, slope) * fma(-s, s, s), s);
 }
 
 NF_FN float back_silu(float g, float v, float a, float b)
@@ -61,7 +61,8 @@ NF_FN float back_silu(float g, float v, float a, float b)
 NF_FN float back_mish(float g, float v, float a, float b)
 {
     const float e = fast_exp(v), n = e * (e + 2.0f), r = fast_reciprocal(n + 2.0f);
-    return v > 20.0f ? g : g * (r * fma(4.0f * r * fma(e, e, e), v, n));
+    const float saturated = fma(v, 0.0f, 1.0f); /* NaN at infinity, as in PyTorch */
+    return g * (v > 20.0f ? saturated : r * fma(4.0f * r * fma(e, e, e), v, n));
 }
 
 NF_FN float back_softplus(float g, float v, float a, float b)
