@@ -1,4 +1,5 @@
-/* What a program that also uses CUDA itself relies on: graphs, its current context, its memory. */
+/* What a program that also uses CUDA itself relies on: graphs, its current context, its memory.
+ * And the backward kernels' instances and teams, which are shaped for NVIDIA's GPUs. */
 #include "harness/geometry.h"
 #include "harness/routes.h"
 
@@ -222,6 +223,72 @@ static void mislabelled_memory_is_refused(void)
     trial_close(t);
 }
 
+/* Backward ------------------------------------------------------------------------------------- */
+
+#define BARE(ID, ...) OP(ID, EPS, __VA_ARGS__)
+#define GEMMA_WEIGHT OP(MUL_OFFSET, .step.a = 1, .operand = {ALONG(LAST)})
+#define BY_SAMPLE ALONG(AXIS(0) | LAST)
+
+/* Each is named for its last walk's kernel. */
+/* clang-format off */
+static const test_case compiled_layers[] = {
+    {"layer_norm", .x = {SHAPE(9, 136)}, CHAIN(LAYER_NORM(LAST, SAVE_STATS))},
+    {"layer_norm", .x = {SHAPE(9, 136)}, CHAIN(BARE(LAYER_NORM, OVER(LAST), .operand = {FULL}))},
+    {"layer_norm", .x = {SHAPE(2, 40, 136)},
+     CHAIN(BARE(LAYER_NORM, OVER(LAST)), OP(MODULATE, .operand = {BY_SAMPLE}, .bias = {BY_SAMPLE}))},
+    {"rms_norm", .x = {SHAPE(9, 136)}, CHAIN(BARE(RMS_NORM, OVER(LAST)))},
+    {"rms_norm", .x = {SHAPE(9, 136)}, CHAIN(BARE(RMS_NORM, OVER(LAST)), GEMMA_WEIGHT)},
+    {"norm", .x = {SHAPE(3, 4, 72)}, CHAIN(BARE(INSTANCE_NORM))},
+    {"norm", .x = {SHAPE(3, 4, 72)}, CHAIN(GROUP_NORM(2))},
+    {"norm", .x = {SHAPE(3, 4, 72)}, CHAIN(GROUP_NORM(2), OP(SILU))},
+    {"norm", .x = {SHAPE(3, 4, 72)}, CHAIN(TRAINING_NORM(), OP(RELU))},
+    {"apply_norm", .x = {SHAPE(1, 2, 8200)}, CHAIN(BARE(INSTANCE_NORM))},
+    {"apply_norm", .x = {SHAPE(1, 4, 4104)}, CHAIN(GROUP_NORM(2), OP(SILU))},
+    {"apply_norm", .x = {SHAPE(2, 2, 4104)}, CHAIN(TRAINING_NORM(), OP(RELU))},
+    {"apply_column_norm", .x = {SHAPE(2, 16, 70), CHANNELS_LAST}, CHAIN(BARE(INSTANCE_NORM))},
+    {"apply_column_norm", .x = {SHAPE(2, 40, 70), CHANNELS_LAST}, CHAIN(GROUP_NORM(4), OP(SILU))},
+    {"apply_column_norm", .x = {SHAPE(2, 16, 70), CHANNELS_LAST}, CHAIN(TRAINING_NORM(), OP(RELU))},
+};
+/* clang-format on */
+
+/* Runs the case, which must or must not use the instance of its name. */
+static uint64_t digest_of_run(const test_case *c, bool compiled)
+{
+    char text[EXPLAIN_TEXT], symbol[64];
+    const char *dtype = c->dtype == NF_F32 ? "f32" : c->dtype == NF_F16 ? "f16" : "bf16";
+    snprintf(symbol, sizeof symbol, "nf_back_%s_%s", c->name, dtype);
+    trial *t = trial_open(c);
+    assert_ok(trial_explain(t, text, sizeof text));
+    if ((strstr(text, symbol) != NULL) != compiled)
+        trial_report(t, compiled ? "its instance is not used" : "an instance is used");
+    const uint64_t digest = trial_run(t) ? trial_digest(t) : 0;
+    trial_close(t);
+    return digest;
+}
+
+/* A misaligned x goes to the interpreter. */
+static void backward_instances_give_the_interpreters_bits(void)
+{
+    for (size_t i = 0; i < COUNT(compiled_layers) * COUNT(all_dtypes); i++) {
+        test_case c = compiled_layers[i / COUNT(all_dtypes)];
+        c.dtype = all_dtypes[i % COUNT(all_dtypes)];
+        c.backward = true;
+        const uint64_t compiled = digest_of_run(&c, true);
+        c.x.layout.shift = 1;
+        if (digest_of_run(&c, false) != compiled)
+            report_failure("layer %zu has other bits when interpreted", i / COUNT(all_dtypes));
+    }
+}
+
+/* A team is whole squads of 16 or 32 lanes, and each thread holds 16 values of a row. */
+static void backward_teams_of_every_width_are_right(void)
+{
+    for (int64_t team = 16; team <= 512; team += team < 128 ? 16 : 32) {
+        test_case c = {.x = {SHAPE(13, 16 * team - 8)}, CHAIN(LAYER_NORM(LAST)), .backward = true};
+        check_case(&c);
+    }
+}
+
 void add_cuda_tests(void)
 {
     if (target.device.backend != NF_BACKEND_CUDA)
@@ -235,4 +302,6 @@ void add_cuda_tests(void)
     ADD_TEST(thread_needs_no_current_context, FULL_RUN);
     ADD_TEST(null_wraps_the_default_stream, FULL_RUN);
     ADD_TEST(mislabelled_memory_is_refused, FULL_RUN);
+    ADD_TEST(backward_instances_give_the_interpreters_bits, QUICK);
+    ADD_TEST(backward_teams_of_every_width_are_right, QUICK);
 }

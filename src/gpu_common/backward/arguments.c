@@ -143,6 +143,15 @@ static bool streams_as(nf_u32 code, unsigned form)
            (form & ~NF_FORM_ACCUMULATES) == NF_FORM(NF_ACCESS_VECTOR, NF_CODE_TYPE(code));
 }
 
+static bool serves(nf_u32 code, unsigned op)
+{
+    if (code == NF_HELD(MUL) || code == NF_HELD_SCALAR(MUL))
+        return op == NF_OP_MUL || op == NF_OP_MUL_OFFSET;
+    if (code == NF_PLAIN(RELU_OR_SILU))
+        return op == NF_OP_RELU || op == NF_OP_SILU;
+    return op == NF_CODE_OP(code);
+}
+
 /* By the rules of instances.h, and of the kernels' keeps_sum. */
 static bool runs_step(const nf_kernel_info *instance, const nf_back_launch *argument, int index,
                       nf_u32 code)
@@ -150,7 +159,7 @@ static bool runs_step(const nf_kernel_info *instance, const nf_back_launch *argu
     const nf_back_step *step = &argument->steps[index];
     const unsigned access = NF_CODE_ACCESS(code), operand = argument->forms[step->operand];
     const unsigned gradient = step->gradient ? argument->forms[step->gradient] : 0;
-    if (code == 0 || NF_CODE_OP(code) != step->op || (access == NF_ACCESS_NONE) != !step->operand)
+    if (code == 0 || !serves(code, step->op) || (access == NF_ACCESS_NONE) != !step->operand)
         return false;
     if (access == NF_ACCESS_NONE)
         return true;
@@ -171,7 +180,16 @@ static bool runs_steps(const nf_kernel_info *instance, const nf_back_launch *arg
         if (!runs_step(instance, argument, i, NF_CODE_AT(codes, 0)))
             return false;
     }
-    return codes == 0;
+    return true;
+}
+
+/* The first code is the load. */
+static int steps_before(const nf_kernel_info *instance)
+{
+    int count = 0;
+    for (nf_u64 codes = instance->before >> NF_CODE_BITS; codes; codes >>= NF_CODE_BITS)
+        count++;
+    return count;
 }
 
 static bool runs_launch(const nf_kernel_info *instance, const nf_gpu_launch *launch)
@@ -183,6 +201,7 @@ static bool runs_launch(const nf_kernel_info *instance, const nf_gpu_launch *lau
     return instance->before != 0 && instance->vector == nf_kernels[launch->kernel].vector &&
            instance->mode == (argument->work & ~open) &&
            instance->statistic == argument->statistic &&
+           steps_before(instance) == argument->steps_before &&
            streams_as(load, argument->forms[NF_BACK_X]) &&
            streams_as(load, argument->forms[NF_BACK_DY]) &&
            (!(argument->work & NF_WORK_PASSES) || streams_as(load, argument->forms[NF_BACK_DX])) &&

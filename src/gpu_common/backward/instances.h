@@ -3,6 +3,9 @@
  * In an instance dy and dx have x's dtype. An operand is either *streamed*, in whole vectors of one
  * dtype, as is its gradient, or *held*: it is the same all along the walk, so it is read once, in
  * any dtype and with any strides, and its gradient is summed. Every gradient is optional.
+ *
+ * Instances are slow to compile, so each serves several chains: a held MUL is also MUL_OFFSET, as
+ * in adaLN and Gemma's norm, and a chain may end anywhere after its statistic.
  */
 #ifndef NF_GPU_COMMON_BACKWARD_INSTANCES_H
 #define NF_GPU_COMMON_BACKWARD_INSTANCES_H
@@ -22,26 +25,19 @@
 #define NF_BACK_ROWS(X, name, V, T, statistic, ...) \
     X(back_##name, backward, V, ROWS, statistic, NF_CHAIN(NF_READ(T)), NF_CHAIN(__VA_ARGS__))
 
-/* Both launches of a split norm. */
-#define NF_BACK_SPLIT(X, name, V, T, GEOMETRY, ...) \
-    X(back_sums_##name, backward, V, GEOMETRY##_SUMS, MOMENTS, NF_CHAIN(NF_READ(T)), \
-      NF_CHAIN(__VA_ARGS__)) \
-    X(back_apply_##name, backward, V, GEOMETRY##_GRADIENTS, MOMENTS, NF_CHAIN(NF_READ(T)), \
-      NF_CHAIN(__VA_ARGS__))
-
-/* A norm with a weight and a bias for each channel, and an activation, in both layouts. */
-#define NF_BACK_IMAGE_NORM(X, name, V, T, activation) \
-    NF_BACK_ROWS(X, name, V, T, MOMENTS, NF_HELD_SCALAR(MUL), NF_HELD_SCALAR(ADD), activation) \
-    NF_BACK_SPLIT(X, name, V, T, ROW, NF_HELD_SCALAR(MUL), NF_HELD_SCALAR(ADD), activation) \
-    NF_BACK_SPLIT(X, column_##name, V, T, COLUMN, NF_HELD(MUL), NF_HELD(ADD), activation)
+/* A norm with a weight and a bias for each channel, which it holds by HELD, and an activation. */
+#define NF_BACK_CHANNELS(X, name, V, T, mode, HELD) \
+    X(back_##name, backward, V, mode, MOMENTS, NF_CHAIN(NF_READ(T)), \
+      NF_CHAIN(HELD(MUL), HELD(ADD), NF_PLAIN(RELU_OR_SILU)))
 
 /* The last arguments are what a store to the residual stream becomes. */
 #define NF_BACK_INSTANCES(X, name, V, T, ...) \
-    NF_BACK_IMAGE_NORM(X, norm_##name, V, T, 0) \
-    NF_BACK_IMAGE_NORM(X, norm_silu_##name, V, T, NF_PLAIN(SILU)) \
-    NF_BACK_IMAGE_NORM(X, norm_relu_##name, V, T, NF_PLAIN(RELU)) \
+    NF_BACK_CHANNELS(X, norm_##name, V, T, ROWS, NF_HELD_SCALAR) \
+    NF_BACK_CHANNELS(X, sums_norm_##name, V, T, ROW_SUMS, NF_HELD_SCALAR) \
+    NF_BACK_CHANNELS(X, apply_norm_##name, V, T, ROW_GRADIENTS, NF_HELD_SCALAR) \
+    NF_BACK_CHANNELS(X, sums_column_norm_##name, V, T, COLUMN_SUMS, NF_HELD) \
+    NF_BACK_CHANNELS(X, apply_column_norm_##name, V, T, COLUMN_GRADIENTS, NF_HELD) \
     NF_BACK_ROWS(X, layer_norm_##name, V, T, MOMENTS, NF_HELD(MUL), NF_HELD(ADD)) \
-    NF_BACK_ROWS(X, adaln_##name, V, T, MOMENTS, NF_HELD(MUL_OFFSET), NF_HELD(ADD)) \
     NF_BACK_ROWS(X, rms_norm_##name, V, T, RMS, NF_HELD(MUL)) \
     X(back_add_rms_norm_##name, backward, V, ROWS, RMS, \
       NF_CHAIN(NF_READ(T), NF_STREAMED(ADD, T), __VA_ARGS__), NF_CHAIN(NF_HELD(MUL))) \

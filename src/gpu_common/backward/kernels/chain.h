@@ -1,12 +1,17 @@
 /* A tile's way through the steps and back, interpreted or compiled in from the same functions. */
 
+/* The interpreter holds nothing of a step's tensors from trip to trip. */
+enum { NF_HELD_STEPS = NF_COMPILED ? NF_BACK_STEPS : 1 };
+
 /* The interpreter indexes these at run time, so there they lie on the stack. In an instance they
  * are registers, and those that no step needs cost nothing. */
 typedef struct nf_memory {
     float inputs[NF_BACK_STEPS][NF_VALUES];
-    float operands[NF_COMPILED ? NF_BACK_STEPS : 1][NF_VALUES];
+    float operands[NF_HELD_STEPS][NF_VALUES];
     float kept[NF_KEPT_COUNT][NF_WIDTH];
     float normalized[NF_VALUES], unnormalized[NF_VALUES];
+    nf_track x, dy, dx, records;
+    nf_track operand_tracks[NF_HELD_STEPS], gradient_tracks[NF_HELD_STEPS];
 } nf_memory;
 
 #define NF_BEFORE_CODE(i) NF_CODE_AT(NF_BEFORE, (i) + 1)
@@ -16,10 +21,11 @@ enum {
                       (NF_BEFORE_CODE(2) != 0) + (NF_BEFORE_CODE(3) != 0)
 };
 
-/* These call F(index, code) for an instance's steps, last to first if `back`; a code of 0 is no
- * step. They aren't loops, for the reason in the forward run_steps. */
-#define NF_STEP_BEFORE(F, i) F(i, NF_BEFORE_CODE(i))
-#define NF_STEP_AFTER(F, i) F(NF_STEPS_BEFORE + (i), NF_CODE_AT(NF_AFTER, i))
+/* These call F(index, code) for an instance's steps, last to first if `back`. They aren't loops,
+ * for the reason in the forward run_steps. */
+#define NF_IF_STEP(F, index, code) ((code) != 0 ? (void)(F(index, code)) : (void)0)
+#define NF_STEP_BEFORE(F, i) NF_IF_STEP(F, i, NF_BEFORE_CODE(i))
+#define NF_STEP_AFTER(F, i) NF_IF_STEP(F, NF_STEPS_BEFORE + (i), NF_CODE_AT(NF_AFTER, i))
 #define NF_EACH_BEFORE(F, back)                                                                    \
     NF_STEP_BEFORE(F, (back) ? 3 : 0), NF_STEP_BEFORE(F, (back) ? 2 : 1),                          \
         NF_STEP_BEFORE(F, (back) ? 1 : 2), NF_STEP_BEFORE(F, (back) ? 0 : 3)
@@ -43,20 +49,60 @@ NF_FN bool keeps_sum(int index, nf_u32 code)
     return is_read_once(NF_CODE_ACCESS(code)) && (NF_MODE & (NF_WORK_ACROSS | launch));
 }
 
+/* Where the chain has ended before this step, it multiplies by 1 or adds 0. */
 NF_FN void hold_operand(const nf_walker *w, int index, nf_u32 code, nf_memory *m)
 {
     if (!is_read_once(NF_CODE_ACCESS(code)))
         return;
-    const int tensor = w->launch->steps[index].operand, form = w->launch->forms[tensor];
-    const nf_cursor from = cursor_at(w, tensor, 0, w->vectors);
-    float t[NF_WIDTH];
+    const nf_back_step step = w->launch->steps[index];
+    const int form = w->launch->forms[step.operand];
+    const bool exists = index < w->launch->step_count;
+    const nf_cursor from = cursor_at(w, step.operand, 0, exists ? w->vectors : 0);
+    float t[NF_WIDTH], offset = -0.0f;
     if (NF_CODE_ACCESS(code) == NF_ACCESS_UNIFORM)
-        fetch_vectors(NF_ACCESS_SCALAR, NF_CODE_TYPE(form), from, NF_WIDTH / NF_VEC, t);
+        fetch_any_type(NF_ACCESS_SCALAR, NF_CODE_TYPE(form), from, NF_WIDTH / NF_VEC, t);
     else
         fetch_any(form, from, NF_WIDTH / NF_VEC, t);
+    if (NF_CODE_OP(code) == NF_OP_MUL)
+        offset = !exists ? 1.0f : step.op == NF_OP_MUL_OFFSET ? step.a : offset;
     NF_UNROLL
     for (int i = 0; i < NF_VALUES; i++)
-        m->operands[index][i] = t[i % NF_WIDTH];
+        m->operands[index][i] = t[i % NF_WIDTH] + offset;
+}
+
+NF_FN void find_step_tracks(const nf_walker *w, int index, nf_u32 code, nf_memory *m)
+{
+    if (NF_CODE_ACCESS(code) == NF_ACCESS_VECTOR) {
+        m->operand_tracks[index] = track_in(w, w->launch->steps[index].operand);
+        m->gradient_tracks[index] = track_in(w, w->launch->steps[index].gradient);
+    }
+}
+
+/* It touches no tensor, so it need not wait for the launch before. */
+NF_BETWEEN_BARRIERS void find_tracks(const nf_walker *w, nf_memory *m)
+{
+    m->x = track_in(w, NF_BACK_X);
+    m->dy = track_in(w, NF_BACK_DY);
+    m->dx = track_in(w, NF_BACK_DX);
+    m->records = track_in(w, NF_BACK_RECORDS);
+#define NF_FIND(index, code) find_step_tracks(w, index, code, m)
+    if (NF_COMPILED)
+        NF_EACH_STEP(NF_FIND);
+#undef NF_FIND
+}
+
+NF_FN nf_track operand_track(const nf_walker *w, int index, const nf_memory *m)
+{
+    if (NF_COMPILED)
+        return m->operand_tracks[index];
+    return track_in(w, w->launch->steps[index].operand);
+}
+
+NF_FN nf_track gradient_track(const nf_walker *w, int index, const nf_memory *m)
+{
+    if (NF_COMPILED)
+        return m->gradient_tracks[index];
+    return track_in(w, w->launch->steps[index].gradient);
 }
 
 /* Before the walk: clears the sums, and an instance reads the operands that it holds. */
@@ -76,46 +122,46 @@ NF_BETWEEN_BARRIERS void start_chain(const nf_walker *w, nf_memory *m)
 #undef NF_HOLD
 }
 
-NF_FN void prefetch_operand(const nf_walker *w, int index, bool streams, nf_trip trip)
+NF_FN void prefetch_operand(const nf_walker *w, int index, bool streams, nf_trip trip,
+                            const nf_memory *m)
 {
     if (streams)
-        prefetch_vectors(tile_in(w, w->launch->steps[index].operand, trip), NF_DEPTH);
+        prefetch_vectors(tile_of(operand_track(w, index, m), trip), NF_DEPTH);
 }
 
-NF_FN void prefetch_trip(const nf_walker *w, nf_trip trip)
+NF_FN void prefetch_trip(const nf_walker *w, nf_trip trip, const nf_memory *m)
 {
     const nf_back_launch *launch = w->launch;
     if (NF_COMPACT)
         return;
-    prefetch_vectors(tile_in(w, NF_BACK_X, trip), NF_DEPTH);
-    prefetch_vectors(tile_in(w, NF_BACK_DY, trip), NF_DEPTH);
+    prefetch_vectors(tile_of(m->x, trip), NF_DEPTH);
+    prefetch_vectors(tile_of(m->dy, trip), NF_DEPTH);
     if (NF_ACROSS && !does(launch, NF_WORK_MEASURES))
-        prefetch_vectors(tile_in(w, NF_BACK_RECORDS, trip), 1);
+        prefetch_vectors(tile_of(m->records, trip), 1);
 #define NF_ASK(index, code)                                                                        \
-    prefetch_operand(w, index, NF_CODE_ACCESS(code) == NF_ACCESS_VECTOR, trip)
+    prefetch_operand(w, index, NF_CODE_ACCESS(code) == NF_ACCESS_VECTOR, trip, m)
     if (NF_COMPILED) {
         NF_EACH_STEP(NF_ASK);
     } else {
         NF_NO_UNROLL
         for (int index = 0; index < launch->step_count; index++)
-            prefetch_operand(w, index, launch->steps[index].flags & NF_STEP_STREAMS, trip);
+            prefetch_operand(w, index, launch->steps[index].flags & NF_STEP_STREAMS, trip, m);
     }
 #undef NF_ASK
 }
 
-NF_FN void stream_operand(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_memory *m)
+NF_FN void stream_operand(int index, nf_u32 code, nf_trip trip, nf_memory *m)
 {
     if (NF_CODE_ACCESS(code) == NF_ACCESS_VECTOR)
-        read_tile(w, w->launch->steps[index].operand, NF_CODE_TYPE(code), trip, m->operands[index]);
+        read_tile(m->operand_tracks[index], NF_CODE_TYPE(code), trip, m->operands[index]);
 }
 
 /* Reads x and dy, and in an instance all else that the trip needs. */
-NF_BETWEEN_BARRIERS void start_trip(const nf_walker *w, nf_trip trip, nf_memory *m, float *v,
-                                    float *g)
+NF_BETWEEN_BARRIERS void start_trip(nf_trip trip, nf_memory *m, float *v, float *g)
 {
-    read_tile(w, NF_BACK_X, NF_X_TYPE, trip, v);
-    read_tile(w, NF_BACK_DY, NF_X_TYPE, trip, g);
-#define NF_STREAM(index, code) stream_operand(w, index, code, trip, m)
+    read_tile(m->x, NF_X_TYPE, trip, v);
+    read_tile(m->dy, NF_X_TYPE, trip, g);
+#define NF_STREAM(index, code) stream_operand(index, code, trip, m)
     if (NF_COMPILED)
         NF_EACH_STEP(NF_STREAM);
 #undef NF_STREAM
@@ -129,7 +175,7 @@ NF_FN void operand_of(const nf_walker *w, int index, nf_u32 code, bool needed, n
     if (NF_COMPILED && NF_CODE_ACCESS(code) != NF_ACCESS_NONE) {
         copy_tile(m->operands[index], t);
     } else if (!NF_COMPILED && needed && step.operand != 0) {
-        read_tile(w, step.operand, NF_TYPE_ANY, trip, t);
+        read_tile(operand_track(w, index, m), NF_TYPE_ANY, trip, t);
     } else {
         NF_UNROLL
         for (int i = 0; i < NF_VALUES; i++)
@@ -140,8 +186,6 @@ NF_FN void operand_of(const nf_walker *w, int index, nf_u32 code, bool needed, n
 NF_FN void step_forward(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_memory *m,
                         float *v)
 {
-    if (NF_COMPILED && code == 0)
-        return;
     const nf_back_step step = w->launch->steps[index];
     const int op = NF_COMPILED ? NF_CODE_OP(code) : step.op;
     if (NF_COMPILED || (step.flags & NF_STEP_KEEPS))
@@ -156,22 +200,25 @@ NF_FN void step_forward(const nf_walker *w, int index, nf_u32 code, nf_trip trip
 NF_FN void step_back(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_memory *m,
                      float *g)
 {
-    if (NF_COMPILED && code == 0)
-        return;
     const nf_back_step step = w->launch->steps[index];
     const int op = NF_COMPILED ? NF_CODE_OP(code) : step.op;
     float v[NF_VALUES] = {0}, t[NF_VALUES];
     if (NF_COMPILED || (step.flags & NF_STEP_KEEPS))
         copy_tile(m->inputs[index], v);
     operand_of(w, index, code, op != NF_OP_ADD && op != NF_OP_SUB, trip, m, t);
-    derive(op, NF_VALUES, g, v, step.a, t);
+    if (!NF_COMPILED || op != NF_OP_RELU_OR_SILU)
+        derive(op, NF_VALUES, g, v, step.a, t);
+    else if (index < w->launch->step_count && step.op == NF_OP_SILU)
+        derive(NF_OP_SILU, NF_VALUES, g, v, step.a, t);
+    else if (index < w->launch->step_count)
+        derive(NF_OP_RELU, NF_VALUES, g, v, step.a, t);
 
     const bool may_write = !NF_COMPILED || (NF_CODE_ACCESS(code) == NF_ACCESS_VECTOR &&
                                             op != NF_OP_STORE && !(NF_MODE & NF_WORK_SUMS));
     if (NF_COMPILED ? keeps_sum(index, code) : w->launch->kept >> index & 1)
         add_tile(t, trip.valid, m->kept[index]);
     else if (may_write && step.gradient != 0)
-        write_tile(w, step.gradient, NF_CODE_TYPE(code), trip, t);
+        write_tile(gradient_track(w, index, m), NF_CODE_TYPE(code), trip, t);
 }
 
 /* Takes v through the steps before the statistic, or those `after` it. */

@@ -1,6 +1,9 @@
 /* Sums across a block's threads, through a table in shared memory. Value i of a thread is at
  * table[i * block_size() + thread_index()]. */
 
+/* Enough to overlap the reads. NVIDIA's compiler would make the folds most of a kernel. */
+#define NF_UNROLL_A_LITTLE _Pragma("unroll 4")
+
 /* A longer line first folds onto this many threads. */
 enum { NF_LINE_HEADS = 16 };
 
@@ -19,6 +22,7 @@ NF_FN void add_line(const nf_line *line, int first, int width, nf_u32 rank, nf_u
     NF_UNROLL
     for (int i = 0; i < width; i++)
         totals[i] = 0.0f;
+    NF_UNROLL_A_LITTLE
     for (; rank < end; rank += step) {
         NF_UNROLL
         for (int i = 0; i < width; i++)

@@ -9,7 +9,7 @@ enum { NF_SLOT_OF_SUMS = 4 };
 NF_FN NF_GLOBAL float *of_group(const nf_walker *w, int index, nf_trip trip, int column)
 {
     const nf_back_launch *launch = w->launch;
-    nf_pointer at = tile_in(w, index, trip).base;
+    nf_pointer at = tile_of(track_in(w, index), trip).base;
     if ((NF_MODE & NF_WORK_COLUMNS) && (NF_COMPILED || does(launch, NF_WORK_COLUMNS)))
         at += quotient(w->at[NF_AT_R1] * NF_VEC + column, launch->width) *
               launch->tensors[index].stride[NF_AT_K2];
@@ -50,8 +50,10 @@ NF_FN nf_record measure_group(const nf_walker *w, const nf_team *team, nf_trip t
     float padded[NF_TILE] = {0};
     nf_record record;
     copy_tile(v, padded);
-    team_records(team, 1, statistic_of(w->launch), false, padded, min(trip.valid, (int)NF_DEPTH),
-                 w->launch->length, &record);
+    /* Unlike min, this shows NVIDIA's compiler that the padding needs no code. */
+    const int valid = trip.valid < NF_DEPTH ? trip.valid & (NF_DEPTH - 1) : NF_DEPTH;
+    team_records(team, 1, statistic_of(w->launch), false, padded, valid, w->launch->length,
+                 &record);
     return record;
 }
 

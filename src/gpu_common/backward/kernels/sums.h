@@ -64,6 +64,30 @@ NF_BETWEEN_BARRIERS void write_sums(const nf_fold *fold)
     }
 }
 
+NF_FN void pick_sum(bool picked, const float *from, float *to)
+{
+    NF_UNROLL
+    for (int i = 0; i < NF_WIDTH; i++)
+        to[i] = picked ? from[i] : to[i];
+}
+
+/* An instance's sums are registers, which it can choose among but not index. */
+NF_FN void enter_kept_sum(const nf_fold *fold, int wanted, const nf_memory *m)
+{
+    if (!NF_COMPILED || NF_COMPACT) {
+        enter_sums(fold, m->kept[wanted]);
+        return;
+    }
+    float sums[NF_WIDTH] = {0};
+#define NF_PICK(index, code)                                                                       \
+    pick_sum(keeps_sum(index, code) && wanted == (index), m->kept[index], sums)
+    NF_EACH_STEP(NF_PICK);
+#undef NF_PICK
+    pick_sum((NF_MODE & NF_WORK_SUMS) && wanted == NF_KEPT_S0, m->kept[NF_KEPT_S0], sums);
+    pick_sum((NF_MODE & NF_WORK_SUMS) && wanted == NF_KEPT_S1, m->kept[NF_KEPT_S1], sums);
+    enter_sums(fold, sums);
+}
+
 /* The first barrier ends whatever used shared memory before. */
 NF_FN void save_sum(const nf_walker *w, int index, const nf_memory *m, NF_SHARED float *shared)
 {
@@ -72,35 +96,32 @@ NF_FN void save_sum(const nf_walker *w, int index, const nf_memory *m, NF_SHARED
                                              : w->launch->steps[index].gradient;
     const nf_fold fold = fold_of(w, tensor, shared);
     block_barrier();
-    enter_sums(&fold, m->kept[index]);
+    enter_kept_sum(&fold, index, m);
     block_barrier();
     fold_onto_heads(&fold.line, fold.vectors * (fold.collapses ? 1 : NF_VEC));
     block_barrier();
     write_sums(&fold);
 }
 
-NF_FN void save_compiled_sum(const nf_walker *w, int index, bool exists, const nf_memory *m,
-                             NF_SHARED float *shared)
+/* Whether the kernel has any sums to keep. */
+NF_FN bool may_keep_sums(void)
 {
-    if (exists && (w->launch->kept >> index & 1))
-        save_sum(w, index, m, shared);
+    bool any = !NF_COMPILED || (NF_MODE & NF_WORK_SUMS);
+#define NF_NOTE(index, code) any |= keeps_sum(index, code)
+    NF_EACH_STEP(NF_NOTE);
+#undef NF_NOTE
+    return any;
 }
 
 NF_FN void save_sums(const nf_walker *w, const nf_memory *m, NF_SHARED float *shared)
 {
     nf_u32 left = w->launch->kept;
-    if (NF_COMPILED && !NF_COMPACT) {
-#define NF_SAVE(index, code) save_compiled_sum(w, index, keeps_sum(index, code), m, shared)
-        NF_EACH_STEP(NF_SAVE);
-#undef NF_SAVE
-        save_compiled_sum(w, NF_KEPT_S0, NF_MODE & NF_WORK_SUMS, m, shared);
-        save_compiled_sum(w, NF_KEPT_S1, NF_MODE & NF_WORK_SUMS, m, shared);
-    } else if (left != 0 || NF_COMPACT) {
-        /* With none, a compact kernel goes through the barriers for step 0, and writes nothing. */
-        NF_NO_UNROLL
-        do {
-            save_sum(w, left == 0 ? 0 : popcount(~left & (left - 1)), m, shared);
-            left &= left - 1;
-        } while (left != 0);
-    }
+    if (!may_keep_sums() || (left == 0 && !NF_COMPACT))
+        return;
+    /* With none, a compact kernel goes through the barriers for step 0, and writes nothing. */
+    NF_NO_UNROLL
+    do {
+        save_sum(w, left == 0 ? 0 : popcount(~left & (left - 1)), m, shared);
+        left &= left - 1;
+    } while (left != 0);
 }

@@ -86,6 +86,15 @@ NF_FN nf_trip trip_after(const nf_walker *w, nf_u32 done)
     return trip;
 }
 
+/* Hides where a value came from, or NVIDIA's compiler would work it out again on every trip. */
+NF_FN nf_i64 settled(nf_i64 value)
+{
+#if NF_PTX
+    __asm__("" : "+l"(value));
+#endif
+    return value;
+}
+
 /* The thread's position in a tensor, at `slot` on the walk's axis. */
 NF_FN nf_cursor cursor_at(const nf_walker *w, int index, nf_u32 slot, int valid)
 {
@@ -96,21 +105,37 @@ NF_FN nf_cursor cursor_at(const nf_walker *w, int index, nf_u32 slot, int valid)
     for (int axis = 0; axis < NF_AT_COUNT; axis++)
         offset += w->at[axis] * tensor->stride[axis];
     nf_cursor cursor;
-    cursor.base = buffer_at(w->buffers, index, offset);
-    cursor.delta = tensor->stride[launch->tile_axis] * launch->tile_step;
+    cursor.base = buffer_at(w->buffers, index, settled(offset));
+    cursor.delta = settled(tensor->stride[launch->tile_axis] * launch->tile_step);
     cursor.stride = tensor->stride[NF_AT_R1] / NF_VEC;
     cursor.valid = valid;
     return cursor;
 }
 
-NF_FN nf_cursor tile_in(const nf_walker *w, int index, nf_trip trip)
+/* A thread's tiles in one tensor. */
+typedef struct nf_track {
+    nf_cursor first;
+    nf_i64 advance; /* bytes from one trip's to the next's */
+    int form;
+} nf_track;
+
+NF_FN nf_track track_in(const nf_walker *w, int index)
 {
     const nf_back_launch *launch = w->launch;
-    nf_cursor cursor = cursor_at(w, index, w->slot, trip.valid);
-    const nf_i64 advance = NF_ACROSS
-                               ? launch->tensors[index].stride[launch->walk_axis] * launch->slots
-                               : cursor.delta * NF_DEPTH;
-    cursor.base += trip.index * advance;
+    nf_track track;
+    track.first = cursor_at(w, index, w->slot, 0);
+    track.advance = NF_ACROSS
+                        ? settled(launch->tensors[index].stride[launch->walk_axis] * launch->slots)
+                        : track.first.delta * NF_DEPTH;
+    track.form = launch->forms[index];
+    return track;
+}
+
+NF_FN nf_cursor tile_of(nf_track track, nf_trip trip)
+{
+    nf_cursor cursor = track.first;
+    cursor.base += trip.index * track.advance;
+    cursor.valid = trip.valid;
     return cursor;
 }
 
@@ -130,41 +155,52 @@ NF_FN void fetch_vectors(int access, int type, nf_cursor from, int count, float 
         fetch(access, type, from, j, t + j * NF_VEC);
 }
 
+/* `access` must be a constant. Loading an f16 as a bf16 leaves it in the value's high half. */
+NF_FN void fetch_any_type(int access, int type, nf_cursor from, int count, float *t)
+{
+    if (type == NF_TYPE_F32)
+        fetch_vectors(access, NF_TYPE_F32, from, count, t);
+    else
+        fetch_vectors(access, NF_TYPE_BF16, from, count, t);
+    if (type == NF_TYPE_F16) {
+        NF_UNROLL
+        for (int i = 0; i < count * NF_VEC; i++)
+            t[i] = unpack_f16(bits_of_float(t[i]), 1);
+    }
+}
+
 /* Chooses once for the tile, so that its loads are in flight together. */
 NF_BETWEEN_BARRIERS void fetch_any(int form, nf_cursor from, int count, float *t)
 {
+    const int access = NF_CODE_ACCESS(form), type = NF_CODE_TYPE(form);
     if (NF_COMPACT)
-        fetch_vectors(NF_CODE_ACCESS(form), NF_CODE_TYPE(form), from, count, t);
-    else if (NF_CODE_ACCESS(form) == NF_ACCESS_SCALAR)
-        fetch_vectors(NF_ACCESS_SCALAR, NF_CODE_TYPE(form), from, count, t);
-    else if (NF_VEC > 1 && NF_CODE_ACCESS(form) == NF_ACCESS_STRIDED)
-        fetch_vectors(NF_ACCESS_STRIDED, NF_CODE_TYPE(form), from, count, t);
-    else if (NF_CODE_TYPE(form) == NF_TYPE_F32)
-        fetch_vectors(NF_ACCESS_VECTOR, NF_TYPE_F32, from, count, t);
-    else if (NF_CODE_TYPE(form) == NF_TYPE_F16)
-        fetch_vectors(NF_ACCESS_VECTOR, NF_TYPE_F16, from, count, t);
+        fetch_vectors(access, type, from, count, t);
+    else if (NF_VEC > 1 && access == NF_ACCESS_SCALAR)
+        fetch_any_type(NF_ACCESS_SCALAR, type, from, count, t);
+    else if (NF_VEC > 1 && access == NF_ACCESS_STRIDED)
+        fetch_any_type(NF_ACCESS_STRIDED, type, from, count, t);
     else
-        fetch_vectors(NF_ACCESS_VECTOR, NF_TYPE_BF16, from, count, t);
+        fetch_any_type(NF_ACCESS_VECTOR, type, from, count, t);
 }
 
 /* Reads a trip's tile. In an instance it lies in whole vectors of `type`. */
-NF_FN void read_tile(const nf_walker *w, int index, int type, nf_trip trip, float *t)
+NF_FN void read_tile(nf_track track, int type, nf_trip trip, float *t)
 {
     if (NF_COMPILED)
-        fetch_vectors(NF_ACCESS_VECTOR, type, tile_in(w, index, trip), NF_DEPTH, t);
+        fetch_vectors(NF_ACCESS_VECTOR, type, tile_of(track, trip), NF_DEPTH, t);
     else
-        fetch_any(w->launch->forms[index], tile_in(w, index, trip), NF_DEPTH, t);
+        fetch_any(track.form, tile_of(track, trip), NF_DEPTH, t);
 }
 
 /* Likewise, writes a gradient. */
-NF_BETWEEN_BARRIERS void write_tile(const nf_walker *w, int index, int type, nf_trip trip, float *t)
+NF_BETWEEN_BARRIERS void write_tile(nf_track track, int type, nf_trip trip, float *t)
 {
-    const int form = w->launch->forms[index];
+    const int form = track.form;
     const int access = NF_COMPILED ? NF_ACCESS_VECTOR : NF_CODE_ACCESS(form);
-    const nf_cursor to = tile_in(w, index, trip);
+    const nf_cursor to = tile_of(track, trip);
     if (form & NF_FORM_ACCUMULATES) {
         float old[NF_VALUES];
-        read_tile(w, index, type, trip, old);
+        read_tile(track, type, trip, old);
         NF_UNROLL
         for (int i = 0; i < NF_VALUES; i++)
             t[i] += old[i];

@@ -45,8 +45,8 @@ NF_FN void take_trip(const nf_walker *w, nf_trip trip, nf_groups *groups, nf_mem
     float v[NF_VALUES], g[NF_VALUES];
     groups->record = empty_record(NF_FAMILY_MOMENTS);
     if (NF_ACROSS && !does(launch, NF_WORK_MEASURES) && trip.valid > 0)
-        groups->record = load_record((nf_pointer)of_group(w, NF_BACK_RECORDS, trip, 0));
-    start_trip(w, trip, m, v, g);
+        groups->record = load_record(tile_of(m->records, trip).base);
+    start_trip(trip, m, v, g);
 
     if (NF_COMPILED || NF_COMPACT) {
         run_forward(w, false, trip, m, v);
@@ -71,8 +71,8 @@ NF_FN void take_trip(const nf_walker *w, nf_trip trip, nf_groups *groups, nf_mem
                 leave_statistic(w, trip, groups, m, g);
         }
     }
-    if (passes && launch->forms[NF_BACK_DX] != 0)
-        write_tile(w, NF_BACK_DX, NF_X_TYPE, trip, g);
+    if (passes && m->dx.form != 0)
+        write_tile(m->dx, NF_X_TYPE, trip, g);
 }
 
 /* Where no barrier is on the way, a thread takes only the trips that are its own. */
@@ -83,7 +83,7 @@ NF_BETWEEN_BARRIERS void walk_alone(const nf_walker *w, nf_groups *groups, nf_me
     NF_NO_UNROLL
     for (nf_u32 done = 0; done < w->trips; done++) {
         const nf_trip trip = trip_after(w, done);
-        prefetch_trip(w, trip_after(w, done + NF_TRIPS_AHEAD));
+        prefetch_trip(w, trip_after(w, done + NF_TRIPS_AHEAD), m);
         if (trip.valid > 0)
             take_trip(w, trip, groups, m);
     }
@@ -98,7 +98,7 @@ NF_FN void walk_in_teams(const nf_walker *w, NF_SHARED float *shared, nf_groups 
     nf_u32 done = 0;
     NF_NO_UNROLL
     do {
-        prefetch_trip(w, trip_after(w, done + NF_TRIPS_AHEAD));
+        prefetch_trip(w, trip_after(w, done + NF_TRIPS_AHEAD), m);
         take_trip(w, trip_after(w, done), groups, m);
     } while (++done < w->trips);
 }
@@ -112,9 +112,10 @@ NF_FN void backward(const nf_back_launch *launch, const nf_buffers *buffers,
     NF_UNROLL
     for (int i = 0; i < NF_GROUPS; i++)
         groups.norms[i].c0 = groups.norms[i].c1 = 0.0f;
+    find_tracks(&w, &m);
     NF_UNROLL
     for (int ahead = 0; ahead < NF_TRIPS_AHEAD; ahead++)
-        prefetch_trip(&w, trip_after(&w, ahead));
+        prefetch_trip(&w, trip_after(&w, ahead), &m);
     wait_for_last_launch();
 
     start_chain(&w, &m);
