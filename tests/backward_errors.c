@@ -127,6 +127,18 @@ static void input_that_a_store_overwrote_is_refused(void)
     trial_close_untouched(t);
 }
 
+/* As when one is a slice, and the other wraps the slice's address. */
+static void in_place_store_is_seen_through_another_base(void)
+{
+    trial *t = trial_open_unpredicted(&valid);
+    nf_tensor *stored = &t->tensors[1][REF_OPERAND]->view;
+    *stored = t->tensors[0][REF_OPERAND]->view;
+    stored->data = (char *)stored->data - sizeof(float);
+    stored->offset += sizeof(float);
+    expect_invalid(trial_call(t, NULL), "in-place");
+    trial_close_untouched(t);
+}
+
 static void steps_without_a_derivative_are_unsupported(void)
 {
     const test_case chains[] = {
@@ -158,6 +170,8 @@ void add_backward_errors_tests(void)
     ADD_TEST(overlapping_gradient_is_refused, QUICK);
     ADD_TEST(dx_over_dy_across_a_change_of_shape_is_refused, QUICK);
     ADD_TEST(input_that_a_store_overwrote_is_refused, QUICK);
+    if (target.device.backend != NF_BACKEND_OPENCL) /* whose `data` is no address */
+        ADD_TEST(in_place_store_is_seen_through_another_base, QUICK);
     ADD_TEST(steps_without_a_derivative_are_unsupported, QUICK);
     ADD_TEST(asking_for_nothing_writes_nothing, QUICK);
 }

@@ -119,11 +119,18 @@ static nf_status check_differentiable(const nf_backward_call *call, int index)
                    nf_kind_of(step)->name, step->flags & NF_ONLY_STATS ? "nf_compute_stats" : "it");
 }
 
+static bool begin_together(const nf_tensor *a, const nf_tensor *b)
+{
+    if (a->memory == NF_MEMORY_OPENCL || b->memory == NF_MEMORY_OPENCL)
+        return a->data == b->data && a->offset == b->offset;
+    return (uintptr_t)a->data + a->offset == (uintptr_t)b->data + b->offset;
+}
+
 /* A target's memory may be gone by now, so this only compares where the two begin. */
 static bool overwrote(const nf_tensor *target, const nf_tensor *input)
 {
-    return target == input || (target->data == input->data && target->offset == input->offset &&
-                               nf_elements(target) > 0 && nf_elements(input) > 0);
+    return target == input ||
+           (begin_together(target, input) && nf_elements(target) > 0 && nf_elements(input) > 0);
 }
 
 static nf_status check_store(const nf_use_list *inputs, int index)
