@@ -95,6 +95,7 @@ static void only_the_owner_frees_and_only_once(void)
     assert_memory_equal(&tensor, &(nf_tensor){0}, sizeof tensor);
     assert_ok(nf_tensor_free(target.context, &tensor));
     expect_invalid(nf_tensor_free(target.context, &copy), "already freed");
+    expect_invalid(nf_run(target.stream, &tensor, NULL, 0, &tensor), "was freed");
 }
 
 static void import_aliases_on_the_cpu_and_copies_elsewhere(void)

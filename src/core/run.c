@@ -107,7 +107,8 @@ static nf_status find_scratch(nf_plan *plan, const nf_tensor *given)
 static nf_status load_all(nf_plan *plan)
 {
     const nf_backend_table *table = plan->stream->context->table;
-    return table->load_pass || table->load_product ? plan->walk(plan, load_launch) : NF_OK;
+    const bool loads = table->load_pass || table->load_product || table->load_backward;
+    return loads ? plan->walk(plan, load_launch) : NF_OK;
 }
 
 nf_status nf_prepare_plan(nf_plan *plan)

@@ -80,6 +80,8 @@ static nf_status check_dtype(int dtype)
 
 static nf_status check_fields(const nf_tensor *tensor)
 {
+    if (tensor->dtype == 0 && tensor->memory == 0 && !tensor->data)
+        return nf_fail(NF_ERROR_INVALID, "has no dtype and no memory: it was freed, or never made");
     NF_TRY(check_dtype(tensor->dtype));
     if (tensor->reserved[0] | tensor->reserved[1] | tensor->reserved[2])
         return nf_fail(NF_ERROR_INVALID, "has reserved fields that are set; they must be zero");
