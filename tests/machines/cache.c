@@ -1,8 +1,10 @@
-/* The cache of OpenCL binaries on disk. */
+/* The cache of OpenCL binaries on disk. faults.c fails each driver call and allocation in it. */
 #include "machines/calls.h"
 #include "machines/gpus.h"
 
 #include <glob.h>
+#include <signal.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -123,31 +125,23 @@ MACHINE_TEST(other_drivers_keep_to_their_own_cache)
     require(compiles() && find_files("*", path) == 0);
 }
 
-/* First in saving the entry, and then in loading it. */
-MACHINE_TEST(a_fault_while_the_cache_is_used_leaks_nothing)
+/* The disk fills up in the entry's head or in its binary, and then a folder has the entry's name.
+ */
+MACHINE_TEST(an_entry_that_cannot_be_written_leaves_no_file)
 {
     char path[PATH_BYTES];
+    struct rlimit usual;
     add_gpu_with_a_slow_cache();
-    for (int variant = 0; variant < 4; variant++) {
-        machine.fault = variant % 2 ? ALLOCATION_FAILS : DRIVER_CALL_FAILS;
-        for (long turn = 1; turn == 1 || machine.failed; turn++) {
-            compiles();
-            if (variant < 2)
-                require(find_files("*", path) == 1 && unlink(path) == 0);
-            const long host_blocks = live_host_blocks();
-            nf_context *context = open_context("opencl");
-            call_site site = open_site(context, "opencl", &routes[0]);
-            machine.failed = NULL;
-            machine.calls_until_fault = turn;
-            const nf_status status = trial_prepare(site.t);
-            machine.calls_until_fault = 0;
-            require(status == NF_OK || machine.failed);
-            assert_ok(trial_call(site.t, NULL));
-            close_site(&site);
-            nf_context_destroy(context);
-            require(!any_live_object() && live_host_blocks() == host_blocks);
-        }
+    require(getrlimit(RLIMIT_FSIZE, &usual) == 0 && signal(SIGXFSZ, SIG_IGN) != SIG_ERR);
+    for (rlim_t room = 0; room <= 48; room += 16) {
+        require(setrlimit(RLIMIT_FSIZE, &(struct rlimit){room, usual.rlim_max}) == 0);
+        const bool compiled = compiles();
+        require(setrlimit(RLIMIT_FSIZE, &usual) == 0);
+        require(compiled && find_files("*", path) == 0);
     }
+    expect_one_rebuild();
+    require(find_files("*", path) == 1 && unlink(path) == 0 && mkdir(path, S_IRWXU) == 0);
+    require(compiles() && find_files("*", path) == 1);
 }
 
 void add_cache_tests(void)
@@ -157,5 +151,5 @@ void add_cache_tests(void)
     ADD_MACHINE_TEST(eight_processes_may_start_at_once);
     ADD_MACHINE_TEST(the_cache_has_the_usual_place_and_may_be_off_or_unwritable);
     ADD_MACHINE_TEST(other_drivers_keep_to_their_own_cache);
-    ADD_MACHINE_TEST(a_fault_while_the_cache_is_used_leaks_nothing);
+    ADD_MACHINE_TEST(an_entry_that_cannot_be_written_leaves_no_file);
 }

@@ -17,6 +17,12 @@ const test_case routes[] = {
 
 const size_t route_count = COUNT(routes);
 
+bool suits_the_cpu(const test_case *route)
+{
+    const int64_t most = REF_IS_PRODUCT(route->steps[0].step.op) ? 1 << 12 : 1 << 21;
+    return ref_count(&route->x.shape) <= most;
+}
+
 nf_context *open_context(const char *backend)
 {
     nf_context *context;

@@ -32,4 +32,7 @@ void close_site(call_site *site);
 extern const test_case routes[];
 extern const size_t route_count;
 
+/* The CPU really computes, so it takes only the routes that are quick. */
+bool suits_the_cpu(const test_case *route);
+
 #endif

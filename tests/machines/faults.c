@@ -6,19 +6,27 @@
 #include <fnmatch.h>
 #include <sys/mman.h>
 
+/* What each call finds in the OpenCL cache on disk. */
+typedef enum cache_state { NO_CACHE, COLD, WARM } cache_state;
+
 typedef struct setup {
     const char *name, *backend;
     fault_kind fault;
+    cache_state cache;
 } setup;
 
 static const setup setups[] = {
-    {"cuda_call", "cuda", DRIVER_CALL_FAILS},
-    {"cuda_lost", "cuda", DEVICE_IS_LOST},
-    {"cuda_allocation", "cuda", ALLOCATION_FAILS},
-    {"opencl_call", "opencl", DRIVER_CALL_FAILS},
-    {"opencl_lost", "opencl", DEVICE_IS_LOST},
-    {"opencl_allocation", "opencl", ALLOCATION_FAILS},
-    {"cpu_allocation", "cpu", ALLOCATION_FAILS},
+    {"cuda_call", "cuda", DRIVER_CALL_FAILS, NO_CACHE},
+    {"cuda_lost", "cuda", DEVICE_IS_LOST, NO_CACHE},
+    {"cuda_allocation", "cuda", ALLOCATION_FAILS, NO_CACHE},
+    {"opencl_call", "opencl", DRIVER_CALL_FAILS, NO_CACHE},
+    {"opencl_lost", "opencl", DEVICE_IS_LOST, NO_CACHE},
+    {"opencl_allocation", "opencl", ALLOCATION_FAILS, NO_CACHE},
+    {"cold_cache_call", "opencl", DRIVER_CALL_FAILS, COLD},
+    {"cold_cache_allocation", "opencl", ALLOCATION_FAILS, COLD},
+    {"warm_cache_call", "opencl", DRIVER_CALL_FAILS, WARM},
+    {"warm_cache_allocation", "opencl", ALLOCATION_FAILS, WARM},
+    {"cpu_allocation", "cpu", ALLOCATION_FAILS, NO_CACHE},
 };
 
 static void build_machine(const setup *s)
@@ -27,6 +35,8 @@ static void build_machine(const setup *s)
         add_cuda_gpu(NULL);
     if (strcmp(s->backend, "opencl") == 0)
         add_opencl_gpu(NULL)->version = "OpenCL 3.0 "; /* whose extensions are asked for */
+    if (s->cache != NO_CACHE)
+        machine.opencl_platform = "rusticl";
     machine.has_cublaslt = fake_cublaslt != NULL;
     machine.fault = s->fault;
 }
@@ -38,31 +48,50 @@ static void arm(long turn)
     nf_set_error("%s", "");
 }
 
-/* Functions whose failure need not fail the library's call. */
-static bool may_go_unreported(const char *function, bool closes_a_stream)
+static void empty_the_cache(const setup *s)
 {
-    static const char *const patterns[] = {
-        /* There is nothing to do about a release that fails, or finds no context. */
-        "*Release*", "*Destroy*", "*Free*", "cuModuleUnload", "cuCtxPopCurrent_v2",
-        "cuCtxPushCurrent_v2",
-        /* There is another way: pushing the context, the built-in products, another
-         * platform or a blank name. */
-        "cuCtxGetCurrent", "cublasLt*", "calloc", "clGetDevice*"};
-    for (size_t i = 0; i < COUNT(patterns); i++) {
-        if (fnmatch(patterns[i], function, 0) == 0)
-            return true;
-    }
-    return closes_a_stream &&
-           (strcmp(function, "cuStreamSynchronize") == 0 || strcmp(function, "clFinish") == 0);
+    if (s->cache == NO_CACHE)
+        return;
+    remove_scratch_folder();
+    setenv("NORMFUSE_CACHE_DIR", scratch_folder(), 1);
 }
 
-static void check_outcome(const library_call *call, const char *chain, nf_status status)
+static bool failed_in(const char *const *patterns)
 {
-    const bool is_right =
-        status == NF_OK
-            ? !machine.failed || may_go_unreported(machine.failed, call->closes_a_stream)
-            : machine.failed && status != NF_ERROR_INVALID && status != NF_ERROR_UNSUPPORTED &&
-                  nf_last_error()[0];
+    while (*patterns && fnmatch(*patterns, machine.failed, 0) != 0)
+        patterns++;
+    return *patterns != NULL;
+}
+
+#define FAILED_IN(...) failed_in((const char *const[]){__VA_ARGS__, NULL})
+
+/* Whether the failure need not fail the library's call. */
+static bool may_go_unreported(const setup *s, bool closes_a_stream)
+{
+    /* There is nothing to do about a release that fails, or finds no context. */
+    if (FAILED_IN("*Release*", "*Destroy*", "*Free*", "cuModuleUnload", "cuCtxPopCurrent_v2",
+                  "cuCtxPushCurrent_v2"))
+        return true;
+    /* There is another way: pushing the context, the built-in products, another platform, a blank
+     * name, or the source in place of the cache. */
+    return FAILED_IN("cuCtxGetCurrent", "cublasLt*", "calloc", "clGetDevice*") ||
+           (s->cache == COLD && FAILED_IN("clGetProgramInfo")) ||
+           (s->cache == WARM && FAILED_IN("clCreateProgramWithBinary", "clBuildProgram")) ||
+           (closes_a_stream && FAILED_IN("cuStreamSynchronize", "clFinish"));
+}
+
+static void check_outcome(const setup *s, const library_call *call, const char *chain,
+                          nf_status status)
+{
+    /* Memory and kernels are found before anything is written. */
+    if (call->runs_the_chain && status != NF_OK && machine.failed && machine.launches > 0 &&
+        FAILED_IN("*[Aa]lloc*", "cuModule*", "cuFunc*", "clCreate*", "clBuild*", "clGetKernel*"))
+        report_failure("%s of %s launches before %s fails", call->name, chain, machine.failed);
+
+    const bool is_right = status == NF_OK
+                              ? !machine.failed || may_go_unreported(s, call->closes_a_stream)
+                              : machine.failed && status != NF_ERROR_INVALID &&
+                                    status != NF_ERROR_UNSUPPORTED && nf_last_error()[0];
     if (!is_right)
         report_failure("%s of %s, when %s fails, gives %s: %s", call->name, chain,
                        machine.failed ? machine.failed : "nothing", nf_status_name(status),
@@ -86,10 +115,13 @@ static bool try_with_fault(const setup *s, const library_call *call, const test_
 {
     const long host_blocks = live_host_blocks();
     arm(0);
+    if (s->cache == COLD)
+        empty_the_cache(s);
     nf_context *context = open_context(s->backend);
     call_site site = open_site(context, s->backend, c);
     arm(turn);
-    check_outcome(call, c->name, call->make(&site));
+    machine.launches = 0;
+    check_outcome(s, call, c->name, call->make(&site));
     machine.calls_until_fault = 0;
     if (machine.failed && s->fault == DEVICE_IS_LOST) {
         expect_error(nf_stream_wait(site.t->stream), NF_ERROR_DEVICE, "failed");
@@ -107,14 +139,17 @@ static void a_failing_call_reports_and_leaks_nothing(const void *row)
 {
     const setup *s = row;
     build_machine(s);
+    empty_the_cache(s);
     long faults = 0;
     for (size_t i = 0; i < library_call_count; i++) {
         const library_call *call = &library_calls[i];
+        if (s->cache != NO_CACHE && !call->prepare)
+            continue; /* all calls build their kernels alike */
         for (size_t route = 0; route < (call->runs_the_chain ? route_count : 1); route++) {
-            /* The CPU really computes, so it takes only the small chains. */
-            const bool is_slow = !machine.cuda_library && !machine.has_opencl && route > 2;
-            if (is_slow)
+            if (strcmp(s->backend, "cpu") == 0 && !suits_the_cpu(&routes[route]))
                 continue;
+            if (s->cache == WARM)
+                try_with_fault(s, call, &routes[route], 0);
             for (long turn = 1; try_with_fault(s, call, &routes[route], turn); turn++)
                 faults++;
         }
@@ -155,7 +190,9 @@ typedef struct start {
 static void start_with_fault(const void *row)
 {
     start *shared = (start *)row;
-    build_machine(shared->setup);
+    const setup *s = shared->setup;
+    build_machine(s);
+    empty_the_cache(s);
     const nf_backend gpu = machine.has_opencl ? NF_BACKEND_OPENCL : NF_BACKEND_CUDA;
     arm(shared->turn);
     nf_context *context = open_context("auto");
@@ -163,7 +200,7 @@ static void start_with_fault(const void *row)
     shared->was_reached = machine.failed != NULL;
     const char *reason = nf_context_passed_over(context, gpu);
     if (reason ? !machine.failed || !strstr(reason, "failed")
-               : machine.failed && !may_go_unreported(machine.failed, false))
+               : machine.failed && !may_go_unreported(s, false))
         report_failure("when %s fails, the reason is: %s", machine.failed, reason);
     nf_context_destroy(context);
     if (machine.failed && strcmp(machine.failed, "cuCtxPushCurrent_v2") == 0)
@@ -186,9 +223,10 @@ void add_faults_tests(void)
 {
     for (const setup *s = setups; s < setups + COUNT(setups); s++) {
         ADD_MACHINE_ROW(a_failing_call_reports_and_leaks_nothing, s->name, s);
-        if (s->fault == ALLOCATION_FAILS)
+        if (s->fault == ALLOCATION_FAILS || s->cache == WARM)
             continue;
-        ADD_MACHINE_ROW(a_fault_in_closing_leaks_nothing, s->name, s);
+        if (s->cache == NO_CACHE)
+            ADD_MACHINE_ROW(a_fault_in_closing_leaks_nothing, s->name, s);
         ADD_MACHINE_ROW(auto_passes_over_a_gpu_that_fails_to_start, s->name, s);
     }
 }

@@ -41,12 +41,17 @@ static void make_calls(const test_case *c)
     close_site(&site);
 }
 
+/* Backward is slower to plan, and takes one of them by lot. */
 static void make_calls_in_each_dtype(test_case c)
 {
+    static uint64_t state;
     for (size_t i = 0; i < COUNT(all_dtypes); i++) {
         c.dtype = all_dtypes[i];
         make_calls(&c);
     }
+    c.dtype = all_dtypes[ref_random(&state) % COUNT(all_dtypes)];
+    c.backward = true;
+    make_calls(&c);
 }
 
 /* Lengths rise by a quarter, and each is taken with every vector's width. */
@@ -96,7 +101,8 @@ static void sweep(const char *name)
 static void expect_a_struct_of_the_host(const char *kernel, size_t bytes)
 {
     static const size_t sizes[] = {
-        sizeof(nf_launch),          sizeof(nf_product_launch),
+        sizeof(nf_launch),          sizeof(nf_product_launch),     sizeof(nf_back_launch),
+        sizeof(nf_merge_launch),
 #ifdef NF_HAVE_CUDA
         sizeof(nf_split_arguments), sizeof(nf_multiply_arguments), sizeof(nf_repair_arguments),
 #endif

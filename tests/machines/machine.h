@@ -8,7 +8,7 @@
 
 #include "harness/suite.h"
 
-#define MACHINE_GROUPS(X) X(discovery) X(devices) X(limits) X(faults) X(cache) X(threads)
+#define MACHINE_GROUPS(X) X(discovery) X(devices) X(limits) X(faults) X(cache) X(stack) X(threads)
 MACHINE_GROUPS(DECLARE_GROUP)
 
 enum { MAX_GPUS = 4, PATH_BYTES = 256 };

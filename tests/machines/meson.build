@@ -48,6 +48,9 @@ endforeach
 stub = have_cuda ? toolkit / 'lib64/stubs/libcuda.so' : ''
 machine_args += '-DTOOLKIT_STUB=' + (have_cuda and fs.exists(stub) ? '"@0@"'.format(stub) : 'NULL')
 
+is_plain = get_option('b_sanitize') == 'none' and get_option('optimization') in ['2', '3']
+machine_args += '-DIS_PLAIN_BUILD=@0@'.format(is_plain.to_int())
+
 machines = executable(
   'machines-test',
   'cache.c',
@@ -59,6 +62,7 @@ machines = executable(
   'limits.c',
   'machine.c',
   'main.c',
+  'stack.c',
   'threads.c',
   objects: suite.extract_objects(
     'cases.c', 'harness/buffer.c', 'harness/geometry.c', 'harness/gradients.c',
@@ -71,7 +75,7 @@ machines = executable(
   dependencies: [cmocka_dep, normfuse_internal_dep, reference_dep, dependency('dl')],
 )
 
-foreach group : ['discovery', 'devices', 'limits', 'faults', 'cache', 'threads']
+foreach group : ['discovery', 'devices', 'limits', 'faults', 'cache', 'stack', 'threads']
   test('machines-' + group, machines, args: group + '/', depends: fake_libraries, timeout: 600)
 endforeach
 test('machines-quick', machines, args: '^limits/', depends: fake_libraries, suite: 'quick', timeout: 600)
