@@ -38,6 +38,7 @@ static void build_machine(const setup *s)
     if (s->cache != NO_CACHE)
         machine.opencl_platform = "rusticl";
     machine.has_cublaslt = fake_cublaslt != NULL;
+    machine.has_clblast = machine.has_opencl && s->cache == NO_CACHE;
     machine.fault = s->fault;
 }
 
@@ -74,7 +75,7 @@ static bool may_go_unreported(const setup *s, bool closes_a_stream)
         return true;
     /* There is another way: pushing the context, the built-in products, another platform, a blank
      * name, or the source in place of the cache. */
-    return FAILED_IN("cuCtxGetCurrent", "cublasLt*", "calloc", "clGetDevice*") ||
+    return FAILED_IN("cuCtxGetCurrent", "cublasLt*", "CLBlast*", "calloc", "clGetDevice*") ||
            (s->cache == COLD && FAILED_IN("clGetProgramInfo")) ||
            (s->cache == WARM && FAILED_IN("clCreateProgramWithBinary", "clBuildProgram")) ||
            (closes_a_stream && FAILED_IN("cuStreamSynchronize", "clFinish"));
@@ -155,6 +156,7 @@ static void a_failing_call_reports_and_leaks_nothing(const void *row)
         }
     }
     require(faults > (long)library_call_count);
+    require(machine.has_clblast == (machine.clblast_calls > 0));
 }
 
 static void a_fault_in_closing_leaks_nothing(const void *row)

@@ -96,6 +96,8 @@ WRAP(void *, dlopen, (const char *file, int flags))
         path = fake_cublaslt;
     else if (strcmp(file, "libOpenCL.so.1") == 0 && machine.has_opencl)
         path = fake_opencl;
+    else if (strcmp(file, "libclblast.so.1") == 0 && machine.has_clblast)
+        path = fake_opencl;
     else if (strstr(file, "omp.so"))
         path = file;
 

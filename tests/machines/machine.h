@@ -41,7 +41,7 @@ typedef enum fault_kind {
 extern struct machine {
     /* Which libraries dlopen finds. `cuda_library` is a path. */
     const char *cuda_library;
-    bool has_cublaslt, has_opencl;
+    bool has_cublaslt, has_opencl, has_clblast;
     const char *missing_symbol;
     const char *file_root; /* unless NULL, fopen looks for every absolute path under it */
     int cpus;              /* in the affinity mask; 0 for the real one */
@@ -58,7 +58,7 @@ extern struct machine {
     long calls_until_fault; /* 0 for none */
     const char *failed;     /* the function that was made to fail, once it has been */
 
-    long launches, compilations;
+    long launches, compilations, clblast_calls;
     int last_launch_device;
     bool built_with_subgroups;                                /* the latest OpenCL program */
     void (*check_argument)(const char *kernel, size_t bytes); /* as compiled for CUDA */

@@ -1,4 +1,5 @@
 /* The fake libOpenCL: devices, contexts, queues, buffers and events. */
+#include "backend_opencl/clblast.h"
 #include "machines/fakes/opencl.h"
 
 struct _cl_command_queue {
@@ -314,4 +315,32 @@ cl_int clEnqueueFillBuffer(cl_command_queue queue, cl_mem buffer, const void *pa
     require(pattern && offset % pattern_bytes == 0 && bytes % pattern_bytes == 0);
     check_region(queue, buffer, offset, bytes);
     return enqueue(queue, waits, list, event);
+}
+
+/* The library is CLBlast too ------------------------------------------------------------------- */
+
+static void check_matrix(cl_command_queue queue, cl_mem buffer, size_t offset, size_t stride,
+                         int form, size_t rows, size_t columns)
+{
+    const size_t run = form == CLBLAST_AS_IS ? rows : columns;
+    const size_t runs = form == CLBLAST_AS_IS ? columns : rows;
+    require(run > 0 && runs > 0 && stride >= run);
+    check_region(queue, buffer, offset * sizeof(float),
+                 ((runs - 1) * stride + run) * sizeof(float));
+}
+
+nf_clblast_sgemm CLBlastSgemm;
+
+int CLBlastSgemm(int layout, int a_form, int b_form, size_t m, size_t n, size_t k, float alpha,
+                 cl_mem a, size_t a_offset, size_t a_stride, cl_mem b, size_t b_offset,
+                 size_t b_stride, float beta, cl_mem c, size_t c_offset, size_t c_stride,
+                 cl_command_queue *queue, cl_event *event)
+{
+    BEGIN;
+    require(layout == CLBLAST_COLUMN_MAJOR && alpha == 1 && beta == 1);
+    check_matrix(*queue, a, a_offset, a_stride, a_form, m, k);
+    check_matrix(*queue, b, b_offset, b_stride, b_form, k, n);
+    check_matrix(*queue, c, c_offset, c_stride, CLBLAST_AS_IS, m, n);
+    machine.clblast_calls++;
+    return enqueue(*queue, 0, NULL, event);
 }
