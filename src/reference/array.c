@@ -96,10 +96,3 @@ double ref_normal(uint64_t *state)
     uint64_t sum = (bits & 0xffff) + (bits >> 16 & 0xffff) + (bits >> 32 & 0xffff) + (bits >> 48);
     return ((double)sum - 2.0 * 0xffff) * (1.7320508075688772 / 0x10000);
 }
-
-void ref_fill(void *host, nf_dtype dtype, int64_t count, double mean, double spread,
-              uint64_t *state)
-{
-    for (int64_t i = 0; i < count; i++)
-        ref_write(host, dtype, i, mean + spread * ref_normal(state));
-}

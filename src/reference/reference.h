@@ -68,10 +68,6 @@ uint64_t ref_random(uint64_t *state);
 double ref_uniform(uint64_t *state); /* in [0, 1) */
 double ref_normal(uint64_t *state);  /* bell-shaped in (-3.5, 3.5), with mean 0 and variance 1 */
 
-/* Fills a host array with mean + spread * ref_normal. */
-void ref_fill(void *host, nf_dtype dtype, int64_t count, double mean, double spread,
-              uint64_t *state);
-
 /* Steps ---------------------------------------------------------------------------------------- */
 
 /* As X(ID, name), in families whose order the REF_IS_ macros rely on. */
