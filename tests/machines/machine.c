@@ -94,9 +94,8 @@ WRAP(void *, dlopen, (const char *file, int flags))
         path = machine.cuda_library;
     else if (strcmp(file, "libcublasLt.so.12") == 0 && machine.has_cublaslt)
         path = fake_cublaslt;
-    else if (strcmp(file, "libOpenCL.so.1") == 0 && machine.has_opencl)
-        path = fake_opencl;
-    else if (strcmp(file, "libclblast.so.1") == 0 && machine.has_clblast)
+    else if ((strcmp(file, "libOpenCL.so.1") == 0 && machine.has_opencl) ||
+             (strcmp(file, "libclblast.so.1") == 0 && machine.has_clblast))
         path = fake_opencl;
     else if (strstr(file, "omp.so"))
         path = file;
