@@ -24,7 +24,7 @@ typedef struct nf_gradient {
 /* Writes the gradient of x, an operand, a weight or a bias. Running statistics have none. */
 NF_API nf_gradient nf_grad(const nf_tensor *of, const nf_tensor *gradient);
 
-/* Adds it to what `gradient` holds. */
+/* Adds it to what `gradient` holds. New memory is not zeroed: begin a sum with nf_grad. */
 NF_API nf_gradient nf_grad_accumulate(const nf_tensor *of, const nf_tensor *gradient);
 
 /* Reads `gradient` as that of a store's target, which joins the value's at the store. */
@@ -46,8 +46,9 @@ typedef struct nf_gradient_sums {
  *
  * It needs no y: it recomputes from x and the steps' inputs, which must hold what they held before
  * nf_run. So after an in-place store, pass the stored tensor as x, with the steps after it. The
- * records of nf_save_stats are read, which spares computing them again. Targets of stores and
- * running statistics in training are neither read nor written.
+ * records of nf_save_stats are read, so nf_run must have written them; without any the statistic
+ * is computed again, as every nf_linear but a last one is. Targets of stores and running statistics
+ * in training are neither read nor written.
  *
  * Tensors and streams are as in nf_run. x's gradient may be the identical view of dy or of a
  * store's gradient, unless a step between them changes the shape; any other overlap with a written

@@ -2,6 +2,7 @@
  *
  * Each step changes the running value v, in f32, and means what it means in PyTorch. Constructors
  * only fill in a struct: they keep the pointers they are given, and nf_run reports bad arguments.
+ * A step may be used again while those nf_tensor structs live, and sees them as they are then.
  */
 #ifndef NORMFUSE_STEPS_H
 #define NORMFUSE_STEPS_H
@@ -81,7 +82,7 @@ typedef struct nf_stats {
     float m2;       /* the sum of squared deviations from the mean */
 } nf_stats;
 
-/* The norm, which also writes its records. */
+/* The norm, which also writes its records. nf_backward reads them. */
 NF_API nf_step nf_save_stats(nf_step norm, const nf_tensor *records);
 
 /* The norm, by these records instead of the value's own statistics. Training BatchNorm moves its
@@ -160,7 +161,8 @@ NF_API nf_step nf_modulate(const nf_tensor *scale, const nf_tensor *shift);
 NF_API nf_step nf_round(nf_dtype dtype);
 
 /* Writes the value to `target`, which has its shape, and passes on what was stored: the value
- * rounded to the target's dtype. */
+ * rounded to the target's dtype. A later step that reads `target` gets what it held before the
+ * call, so a block that adds the stored residual back takes two calls. */
 NF_API nf_step nf_store(const nf_tensor *target);
 
 /* Activations ---------------------------------------------------------------------------------- */

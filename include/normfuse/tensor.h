@@ -53,8 +53,9 @@ NF_API nf_status nf_tensor_alloc_like(nf_context *context, nf_dtype dtype, const
                                       nf_tensor *tensor);
 
 /* Makes a row-major host array usable under any back end: an alias of it on the CPU, a copy on a
- * device. The array must outlive the tensor. Read results with nf_download, and release the tensor
- * with nf_tensor_free. */
+ * device. The array must outlive the tensor. To work under both, call nf_upload after changing the
+ * array and nf_download before reading it; on the alias they copy nothing. Release the tensor with
+ * nf_tensor_free. */
 NF_API nf_status nf_tensor_import(nf_stream *stream, void *host, nf_dtype dtype, int rank,
                                   const int64_t *shape, nf_tensor *tensor);
 
