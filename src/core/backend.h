@@ -96,7 +96,7 @@ typedef struct nf_backend_table {
     /* Backward passes, by the same rules. `unreducible` gives a mask of the operands whose
      * broadcast gradients the back end can't sum within the pass; the core then asks for those at
      * full size and sums them itself. It is NULL where all can be summed. */
-    unsigned (*unreducible)(nf_queue *queue, const nf_backward_pass *pass);
+    nf_status (*unreducible)(nf_queue *queue, const nf_backward_pass *pass, unsigned *operands);
     nf_status (*measure_backward)(nf_queue *queue, const nf_backward_pass *pass,
                                   size_t *scratch_bytes);
     nf_status (*load_backward)(nf_queue *queue, const nf_backward_pass *pass);

@@ -88,7 +88,7 @@ nf_status nf_gpu_load_pass(nf_queue *queue, const nf_pass *pass);
 nf_status nf_gpu_run_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch);
 void nf_gpu_describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text);
 
-unsigned nf_gpu_unreducible(nf_queue *queue, const nf_backward_pass *pass);
+nf_status nf_gpu_unreducible(nf_queue *queue, const nf_backward_pass *pass, unsigned *operands);
 nf_status nf_gpu_measure_backward(nf_queue *queue, const nf_backward_pass *pass,
                                   size_t *scratch_bytes);
 nf_status nf_gpu_load_backward(nf_queue *queue, const nf_backward_pass *pass);

@@ -12,6 +12,15 @@ const test_case routes[] = {
     {"linear", .x = {SHAPE(1024, 8192)}, CHAIN(LINEAR(2048), OP(TANH))},
     {"linear_in_bf16", .x = {SHAPE(512, 1024)}, .dtype = NF_BF16, CHAIN(LINEAR(768))},
     {"convolution", .x = {SHAPE(4, 64, 32, 32)}, CHAIN(CONV(128, 3, 3), OP(RELU))},
+
+    {"backward_resident", .x = {SHAPE(8, 768)}, .backward = true, CHAIN(LAYER_NORM(LAST, SAVE_STATS), OP(GELU))},
+    {"backward_split", .x = {SHAPE(2, 1 << 17)}, .dtype = NF_BF16, .backward = true, CHAIN(RMS_NORM(LAST))},
+    {"backward_columns", .x = {SHAPE(8, 64, 56, 56), CHANNELS_LAST}, .backward = true, CHAIN(TRAINING_NORM(), OP(RELU))},
+    {"backward_linear", .x = {SHAPE(1024, 2048)}, .backward = true, CHAIN(LINEAR(2048))},
+    {"backward_sums_in_scratch", .x = {SHAPE(6, 5, 33)}, .backward = true,
+     CHAIN(WITH(MUL, ALONG(AXIS(0) | LAST)), WITH(ADD, ALONG(AXIS(1) | LAST)), WITH(SUB, ALONG(AXIS(0) | AXIS(1))))},
+    {"backward_in_segments", .x = {SHAPE(8, 64), .name = 'x'}, .backward = true,
+     CHAIN(LINEAR(128), GATE(SILU, -1, FIRST), WITH(ADD, FULL, .name = 'x'), OP(AMAX, OVER(LAST)))},
 };
 /* clang-format on */
 

@@ -107,10 +107,11 @@ static void describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text)
     nf_text_append(text, "recorded");
 }
 
-static unsigned unreducible(nf_queue *queue, const nf_backward_pass *pass)
+static nf_status unreducible(nf_queue *queue, const nf_backward_pass *pass, unsigned *operands)
 {
     (void)queue, (void)pass;
-    return recorder.unreducible;
+    *operands = recorder.unreducible;
+    return NF_OK;
 }
 
 static nf_status measure_backward(nf_queue *queue, const nf_backward_pass *pass,

@@ -50,15 +50,17 @@ static nf_status expand(nf_backward_call *call, nf_draft *draft, unsigned views,
 }
 
 /* The views that the plan's launch can't sum. A loop of launches would round at each. */
-static unsigned unreducible(const nf_plan *plan, const nf_draft *draft)
+static nf_status find_unreducible(const nf_plan *plan, const nf_draft *draft, unsigned *views)
 {
     const nf_backend_table *table = plan->stream->context->table;
-    if (plan->launch.loop_count > 0)
-        return broadcast_gradients(draft);
-    if (!table->unreducible)
-        return 0;
-    const unsigned operands = table->unreducible(plan->stream->queue, &plan->launch.backward);
-    return operands << NF_VIEW_GRADIENTS & broadcast_gradients(draft);
+    *views = broadcast_gradients(draft);
+    if (*views == 0 || plan->launch.loop_count > 0)
+        return NF_OK;
+    unsigned operands = 0;
+    if (table->unreducible)
+        NF_TRY(table->unreducible(plan->stream->queue, &plan->launch.backward, &operands));
+    *views &= operands << NF_VIEW_GRADIENTS;
+    return NF_OK;
 }
 
 /* Collapses the draft into the plan's launch, if it can be, expanding what must be. */
@@ -70,7 +72,9 @@ static nf_status settle(nf_backward_call *call, nf_draft *draft, expansion *expa
     do {
         NF_TRY(expand(call, draft, views, expanded));
         *collapsed = nf_collapse(draft, &call->plan.launch);
-        views = *collapsed ? unreducible(&call->plan, draft) : 0;
+        if (!*collapsed)
+            break;
+        NF_TRY(find_unreducible(&call->plan, draft, &views));
     } while (views);
     return NF_OK;
 }

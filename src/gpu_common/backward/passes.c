@@ -196,19 +196,17 @@ static nf_status plan_pass(nf_queue *queue, const nf_backward_pass *pass, nf_add
     return NF_OK;
 }
 
-/* If the walks can't be planned, the next call says why. */
-unsigned nf_gpu_unreducible(nf_queue *queue, const nf_backward_pass *pass)
+nf_status nf_gpu_unreducible(nf_queue *queue, const nf_backward_pass *pass, unsigned *operands)
 {
     plan p;
-    unsigned declined = 0;
-    if (choose_walks(queue, pass, &p) != NF_OK)
-        return 0;
+    *operands = 0;
+    NF_TRY(choose_walks(queue, pass, &p));
     for (unsigned rest = p.late; rest; rest &= rest - 1) {
         const unsigned summed = nf_operand_sum(&p.back, __builtin_ctz(rest));
         if (summed && nf_values_in_partial(&p.back, &p.last, summed) == 1)
-            declined |= rest & -rest;
+            *operands |= rest & -rest;
     }
-    return declined;
+    return NF_OK;
 }
 
 nf_status nf_gpu_measure_backward(nf_queue *queue, const nf_backward_pass *pass,
