@@ -14,7 +14,7 @@ def read_log(log: Path) -> list[tuple[str, str]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--failed", action="append", default=[], help="a stage that failed")
+    parser.add_argument("--failed", type=Path, required=True, help="a list of stages that failed")
     parser.add_argument(
         "--log",
         action="append",
@@ -26,7 +26,7 @@ def main() -> int:
     options = parser.parse_args()
 
     passed = skipped = 0
-    failures = [f"stage {stage}" for stage in options.failed]
+    failures = [f"stage {stage}" for stage in options.failed.read_text().split()]
     for log, target in options.log:
         tests = read_log(Path(log))
         if not any(target in name for name, _ in tests):

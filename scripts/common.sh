@@ -80,6 +80,13 @@ need_test_tools() {
         libzstd-dev
 }
 
+# What it takes to make a virtual environment and build an extension module in it.
+need_python_headers() {
+    python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
+    [[ -f $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
+        need_packages python3-dev
+}
+
 # Makes clang the compiler of new builds, with its OpenMP and sanitizer runtimes, and installs any
 # further packages. The version is that of the linters.
 need_clang() {
