@@ -5,6 +5,7 @@ python.extension_module(
   '_native',
   'extension/arrays.c',
   'extension/backward.c',
+  'extension/call.c',
   'extension/module.c',
   'extension/staging.c',
   'extension/steps.c',

@@ -66,6 +66,11 @@ void release_arrays(call_state *call);
 nf_tensor *add_operand(call_state *call, PyObject *object, bool is_written);
 bool add_gradients(call_state *call, PyObject *list);
 
+/* call.c */
+/* Runs the call, or with `text` explains it. */
+bool carry_out(call_state *call, const nf_tensor *y, PyObject **text);
+bool report_writes(const call_state *call, const nf_tensor *fresh);
+
 /* steps.c */
 bool init_steps(void);
 bool add_steps(call_state *call, PyObject *steps);

@@ -1,0 +1,188 @@
+/* Carries out a call whose arrays and steps have been read: its stream, scratch and copies. */
+#include "native.h"
+
+#include <stdlib.h>
+
+/* The stream for x's memory. With PyTorch's tensors, PyTorch chooses it or its thread count. */
+static lease *choose_stream(const call_state *call)
+{
+    const nf_tensor *x = &call->arrays[0].tensor;
+    const bool is_cuda = x->memory == NF_MEMORY_CUDA;
+    intptr_t key = 0;
+    if (call->has_torch) {
+        PyObject *answer = PyObject_CallFunction(torch.begin, "iO", is_cuda ? x->device : -1,
+                                                 call->requires_grad ? Py_True : Py_False);
+        key = answer ? (intptr_t)PyLong_AsVoidPtr(answer) : 0;
+        Py_XDECREF(answer);
+        if (PyErr_Occurred())
+            return NULL;
+    }
+    if (is_cuda)
+        return take_stream(cuda_context(x->device), true, key);
+    for (size_t i = 1; i < call->array_count; i++) {
+        if (call->arrays[i].tensor.memory != NF_MEMORY_HOST) {
+            refuse(invalid_error, "x is in host memory, but another array is on a CUDA device");
+            return NULL;
+        }
+    }
+    nf_context *context = host_context();
+    return take_stream(context, false, context && context == cpu_context() ? key : 0);
+}
+
+static bool needs_staging(const lease *lent)
+{
+    return !lent->wraps && lent->context != cpu_context();
+}
+
+/* The library's functions for a call in either direction. */
+static nf_status submit(const lease *lent, const call_state *call, const nf_tensor *y,
+                        const nf_tensor *scratch)
+{
+    const nf_tensor *x = &call->arrays[0].tensor;
+    const nf_run_options options = {.size = sizeof options, .scratch = scratch};
+    if (!call->gradients)
+        return nf_run_with(lent->stream, x, call->steps, call->step_count, y, &options);
+    return nf_backward_with(lent->stream, x, call->steps, call->step_count, y, call->gradients,
+                            call->gradient_count, &options);
+}
+
+static nf_status scratch_size(const lease *lent, const call_state *call, const nf_tensor *y,
+                              size_t *bytes)
+{
+    const nf_tensor *x = &call->arrays[0].tensor;
+    if (!call->gradients)
+        return nf_scratch_size(lent->stream, x, call->steps, call->step_count, y, bytes);
+    return nf_backward_scratch_size(lent->stream, x, call->steps, call->step_count, y,
+                                    call->gradients, call->gradient_count, bytes);
+}
+
+static nf_status describe(const lease *lent, const call_state *call, const nf_tensor *y, char *text,
+                          size_t capacity, size_t *length)
+{
+    const nf_tensor *x = &call->arrays[0].tensor;
+    if (!call->gradients)
+        return nf_explain(lent->stream, x, call->steps, call->step_count, y, text, capacity,
+                          length);
+    return nf_backward_explain(lent->stream, x, call->steps, call->step_count, y, call->gradients,
+                               call->gradient_count, text, capacity, length);
+}
+
+/* Another library's arrays are made ready on the default stream, `exports`, and which stream will
+ * use them next is unknown. So a call with any waits before and after. */
+static nf_status launch(const lease *lent, const lease *exports, const call_state *call,
+                        const nf_tensor *y, const nf_tensor *scratch)
+{
+    PyThreadState *thread = PyEval_SaveThread();
+    nf_status status = exports && lent->key ? nf_stream_wait(exports->stream) : NF_OK;
+    if (status == NF_OK)
+        status = submit(lent, call, y, scratch);
+    if (status == NF_OK && exports)
+        status = nf_stream_wait(lent->stream);
+    PyEval_RestoreThread(thread);
+    return status;
+}
+
+/* Most calls need no scratch, and asking costs as much as planning. So try without, first: a
+ * refusal writes nothing. */
+static bool launch_with_torch_scratch(const lease *lent, const lease *exports, call_state *call,
+                                      const nf_tensor *y)
+{
+    const nf_tensor *x = &call->arrays[0].tensor;
+    const nf_tensor none = {.memory = x->memory, .device = x->device, .dtype = NF_F32, .rank = 1};
+    const nf_status status = launch(lent, exports, call, y, &none);
+    if (status != NF_ERROR_INVALID)
+        return succeeded(status);
+
+    size_t bytes = 0;
+    if (!succeeded(scratch_size(lent, call, y, &bytes)))
+        return false;
+    PyObject *memory = PyObject_CallFunction(torch.scratch, "in", x->device, (Py_ssize_t)bytes);
+    const nf_tensor *scratch = memory ? add_array(call, memory, false) : NULL;
+    Py_XDECREF(memory);
+    return scratch && succeeded(launch(lent, exports, call, y, bytes ? scratch : NULL));
+}
+
+static bool run_in_place(const lease *lent, call_state *call, const nf_tensor *y)
+{
+    bool is_foreign = false;
+    for (size_t i = 0; lent->wraps && i < call->array_count; i++)
+        is_foreign = is_foreign || !call->arrays[i].is_torch;
+    lease *exports = NULL;
+    if (is_foreign && !(exports = take_stream(lent->context, true, 0)))
+        return false;
+    const bool ok = lent->wraps && call->has_torch
+                        ? launch_with_torch_scratch(lent, exports, call, y)
+                        : succeeded(launch(lent, exports, call, y, NULL));
+    return_stream(exports);
+    return ok;
+}
+
+static PyObject *explain_in_place(const lease *lent, const call_state *call, const nf_tensor *y)
+{
+    size_t length = 0;
+    char none[1];
+    if (!succeeded(describe(lent, call, y, none, 1, &length)))
+        return NULL;
+    char *text = malloc(length + 1);
+    if (!text)
+        return PyErr_NoMemory();
+    const nf_status status = describe(lent, call, y, text, length + 1, NULL);
+    PyObject *result = succeeded(status) ? PyUnicode_FromString(text) : NULL;
+    free(text);
+    return result;
+}
+
+/* Runs on copies; or, given `text`, explains that run. */
+static bool use_copies(const lease *lent, call_state *call, const nf_tensor *y, PyObject **text)
+{
+    staging *staged = calloc(1, sizeof *staged);
+    if (!staged)
+        return refuse(PyExc_MemoryError, "no host memory to copy arrays to the device");
+    lease *cpu = take_stream(cpu_context(), false, 0);
+    bool ok = cpu != NULL;
+    if (ok) {
+        PyThreadState *thread = PyEval_SaveThread();
+        nf_status status = stage_in(lent, call, call->gradients ? NULL : y, staged);
+        if (status == NF_OK && !text)
+            status = submit(lent, call, y, NULL);
+        if (status == NF_OK && !text)
+            status = stage_out(lent, cpu, call, staged);
+        PyEval_RestoreThread(thread);
+        ok = succeeded(status) && (!text || (*text = explain_in_place(lent, call, y)));
+    }
+    release_staging(lent, staged);
+    return_stream(cpu);
+    free(staged);
+    return ok;
+}
+
+/* Autograd must learn that a tensor it saved has changed. */
+bool report_writes(const call_state *call, const nf_tensor *fresh)
+{
+    for (size_t i = 0; i < call->array_count; i++) {
+        const array_view *array = &call->arrays[i];
+        if (!array->is_torch || !array->is_written || array->keeps_version ||
+            &array->tensor == fresh)
+            continue;
+        PyObject *none = PyObject_CallFunctionObjArgs(torch.written, array->object, NULL);
+        if (!none)
+            return false;
+        Py_DECREF(none);
+    }
+    return true;
+}
+
+bool carry_out(call_state *call, const nf_tensor *y, PyObject **text)
+{
+    call->requires_grad = call->requires_grad && !text;
+    lease *lent = choose_stream(call);
+    bool ok = lent != NULL;
+    if (ok && needs_staging(lent))
+        ok = use_copies(lent, call, y, text);
+    else if (ok && text)
+        ok = (*text = explain_in_place(lent, call, y)) != NULL;
+    else if (ok)
+        ok = run_in_place(lent, call, y);
+    return_stream(lent);
+    return ok;
+}
