@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import pytest
 import torch
 from normfuse.torch import fuse, report
 from torch import Tensor, nn
@@ -52,6 +53,23 @@ def randomized(model: nn.Module) -> nn.Module:
 
 def parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.randn(shape))
+
+
+def block() -> nn.Module:
+    layers = [nn.LayerNorm(6), nn.Linear(6, 6), nn.Mish(), nn.BatchNorm1d(6), nn.SiLU()]
+    return randomized(nn.Sequential(*layers))
+
+
+def leaves(count: int, *shape: int) -> list[Tensor]:
+    return [torch.randn(shape or (4, 6), requires_grad=True) for _ in range(count)]
+
+
+def compiled(model: nn.Module) -> Any:
+    torch.compiler.reset()
+    return torch.compile(model, backend="normfuse")
+
+
+ROUTES = pytest.mark.parametrize("route", [fuse, compiled], ids=["fuse", "compile"])
 
 
 def chains(fused: nn.Module) -> list[str]:

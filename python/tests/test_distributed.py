@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from normfuse.torch import SyncBatchNorm, fuse, report
-from support import assert_close, assert_same_tensors, chains, randomized, train_step
+from support import Model, assert_close, assert_same_tensors, chains, randomized, train_step
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -63,21 +63,18 @@ def check_layer(sizes: tuple[int, ...], group: Any) -> None:
 
 
 def check_data_parallel(sizes: tuple[int, ...], group: Any, route: Callable[..., Any]) -> None:
-    layers = [
-        nn.Linear(6, 6, False),
-        nn.BatchNorm1d(6),
-        nn.Linear(6, 8),
-        nn.LayerNorm(8),
-        nn.GELU(),
-    ]
-    exact = randomized(nn.Sequential(*layers))
+    layers = [nn.Linear(6, 8), nn.RMSNorm(8, 0.1), nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU()]
+    tail = Model(lambda m, x: m.body(x), body=nn.Sequential(*layers))  # a frame for Dynamo
+    exact = randomized(nn.Sequential(nn.Linear(6, 6, False), nn.BatchNorm1d(6), tail))
     model = SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(exact), group)
     parallel = route(model, {"process_group": group, "bucket_cap_mb": 1e-4})
     runs = (parallel, exact.double())
     optimizers = [torch.optim.SGD(run.parameters(), 0.01) for run in runs]
     for _ in range(3):
         x = torch.randn(sum(sizes), 6)
-        (parallel(share(x, sizes, group)).square().sum() * len(sizes)).backward()
+        y = parallel(share(x, sizes, group))
+        assert "Chain" in y.grad_fn.name()
+        (y.square().sum() * len(sizes)).backward()
         exact(x.double()).square().sum().backward()
         for mine, other in zip(model.parameters(), exact.parameters(), strict=True):
             assert_close(mine.grad, other.grad, 1e-4)
@@ -93,6 +90,7 @@ def fused_in_parallel(model: nn.Module, options: dict[str, Any]) -> nn.Module:
 
 
 def compiled_in_parallel(model: nn.Module, options: dict[str, Any]) -> Any:
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 64  # so that Dynamo cuts even this graph into buckets
     return torch.compile(DistributedDataParallel(model, **options), backend="normfuse")
 
 
@@ -164,6 +162,18 @@ def test_the_converter_refuses_to_lose_a_forward() -> None:
     with pytest.raises(nf.UnsupportedError, match="forward of its own"):
         SyncBatchNorm.convert_sync_batchnorm(model)
     assert type(model[0]) is nn.BatchNorm1d
+
+
+def test_a_fused_model_can_be_converted() -> None:
+    model = nn.Sequential(nn.BatchNorm1d(5), nn.GELU())
+    assert chains(SyncBatchNorm.convert_sync_batchnorm(fuse(model))) == ["gelu", "sync_batch_norm"]
+    assert type(model[0]) is SyncBatchNorm
+
+
+def test_pytorchs_converter_cannot_drop_the_activation() -> None:
+    assert type(nn.SyncBatchNorm.convert_sync_batchnorm(SyncBatchNorm(5))) is nn.SyncBatchNorm
+    with pytest.raises(nf.UnsupportedError, match="lose its activation"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(SyncBatchNorm(5, activation=nn.ReLU()))
 
 
 def test_bad_arguments_raise_and_move_nothing() -> None:

@@ -8,7 +8,7 @@ import torch
 PINS = Path(__file__).parents[2] / "tests" / "interfaces" / "dlpack.c"
 
 
-def test_declarations_agree_with_the_header():
+def test_declarations_agree_with_the_header() -> None:
     headers = Path(torch.__file__).parent / "include"
     command = ["cc", "-std=c11", "-fsyntax-only", "-isystem", headers, PINS]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -176,6 +176,16 @@ def test_gradients_under_autocast(call: tuple[Any, ...], device: str) -> None:
         assert_close(mine, other, 3e-2)
 
 
+def test_autocast_asks_pytorch_once_for_each_dtype(device: str) -> None:
+    x = torch.randn(SHAPE, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        for y in (x, x.bfloat16()):
+            assert NF.gelu(y).dtype == F.gelu(y).dtype
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            NF.gelu(x)
+    assert "aten::gelu" not in {event.name for event in profile.events()}
+
+
 def test_a_convolution_without_a_batch_axis_gives_only_what_is_needed() -> None:
     x, weight = torch.randn(2, 4, 5, requires_grad=True), torch.randn(2, 3, 2, 2)
     with torch.enable_grad():

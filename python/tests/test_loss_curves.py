@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from normfuse.torch import fuse
+from support import compiled
 from torch import Tensor, nn
 
 STEPS = 200
@@ -46,19 +47,21 @@ def losses(model: nn.Module, batches: Batches, device: str) -> Tensor:
 
 
 @pytest.mark.usefixtures("training")
+@pytest.mark.parametrize("route", [fuse, pytest.param(compiled, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("task", "norms"), [(digits, 3), (text, 5)], ids=["cnn", "transformer"])
 def test_the_loss_follows_pytorchs(
     task: Callable[[], tuple[nn.Module, Batches]],
     norms: int,
+    route: Callable[[nn.Module], Any],
     device: str,
     backward_calls: list[Any],
 ) -> None:
     model, batches = task()
-    ours = losses(fuse(copy.deepcopy(model).to(device)), batches, device)
+    ours = losses(route(copy.deepcopy(model).to(device)), batches, device)
     theirs = losses(model.to(device), batches, device)
-    print(
-        f"first {theirs[0]:.4f}; last {theirs[-LAST:].mean():.4f}, fused {ours[-LAST:].mean():.4f}"
-    )
-    assert theirs[-LAST:].mean() < 0.6 * theirs[0]
-    assert abs(ours[-LAST:].mean() / theirs[-LAST:].mean() - 1) <= 0.02
+    last = theirs[-LAST:].mean()
+    difference = abs(ours[-LAST:].mean() / last - 1)
+    print(f"the loss fell from {theirs[0]:.4f} to {last:.4f}; ours differs by {difference:.1e}")
+    assert last < 0.6 * theirs[0]
+    assert difference <= 0.02
     assert sum(call.steps.count("_norm") for call in backward_calls) == norms * STEPS

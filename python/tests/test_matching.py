@@ -21,6 +21,7 @@ from support import (
     assert_same_tensors,
     assert_trains_the_same,
     chains,
+    compiled,
     parameter,
     randomized,
     train_step,
@@ -200,6 +201,21 @@ def test_strict_names_what_it_cannot_fuse() -> None:
         fuse(nn.SiLU(), strict=True)(torch.randn(3).double())
 
 
+def test_compile_knows_each_module_in_dynamos_spelling(caplog: pytest.LogCaptureFixture) -> None:
+    norms = [nn.LayerNorm(6), nn.RMSNorm(6), nn.GroupNorm(2, 4), nn.BatchNorm2d(4)]
+    norms += [nn.InstanceNorm2d(4), nn.Softmax(1), nn.LogSoftmax(1)]
+    names = "ReLU ReLU6 LeakyReLU PReLU Hardtanh ELU SELU Sigmoid Tanh GELU SiLU Mish Softplus"
+    names += " Softsign Hardsigmoid Hardswish GLU"
+    others = [nn.Linear(6, 6), nn.ConvTranspose2d(4, 4, 1), nn.AdaptiveAvgPool2d(1)]
+    layers = nn.ModuleList([*norms, *(getattr(nn, name)() for name in names.split()), *others])
+    model = Model(lambda m, x: [layer(x) * 2 for layer in m.layers], layers=layers.eval())
+    x = torch.randn(3, 4, 5, 6)
+    with caplog.at_level(logging.INFO, "normfuse"):
+        assert_same_tensors(compiled(model)(x), model(x))
+    assert "left:" not in caplog.text
+    assert caplog.text.count("fused:") == len(layers)
+
+
 def test_compile_follows_what_tracing_cannot(device: str, caplog: pytest.LogCaptureFixture) -> None:
     def forward(m: Model, x: Tensor, r: Tensor) -> Any:
         if x.dim() == 2:
@@ -208,14 +224,13 @@ def test_compile_follows_what_tracing_cannot(device: str, caplog: pytest.LogCapt
             low = m.linear(r).relu()
         return llama(m, x, r), low.float()
 
-    torch.compiler.reset()
     model = Model(forward, w=parameter(6), linear=nn.Linear(6, 6)).to(device)
-    compiled = torch.compile(model, backend="normfuse")
+    fused = compiled(model)
     with caplog.at_level(logging.INFO, "normfuse"):
         for rows in (4, 5, 9):
             ours = torch.randn(2, rows, 6, device=device)
             theirs = ours.clone()
-            (results, low), (expected, their_low) = compiled(*ours), model(*theirs)
+            (results, low), (expected, their_low) = fused(*ours), model(*theirs)
             assert_same_tensors((results, ours), (expected, theirs))
             assert_close(low, their_low, 3e-2)
     assert "fused: linear, relu" in caplog.text
@@ -223,7 +238,5 @@ def test_compile_follows_what_tracing_cannot(device: str, caplog: pytest.LogCapt
 
     with torch.enable_grad():
         x, r = torch.randn(2, 3, 4, 6, device=device)
-        gradients = [
-            torch.autograd.grad(run(x, r)[0][0].sum(), model.w) for run in (compiled, model)
-        ]
+        gradients = [torch.autograd.grad(run(x, r)[0][0].sum(), model.w) for run in (fused, model)]
     assert_same_tensors(*gradients)

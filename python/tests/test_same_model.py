@@ -88,6 +88,8 @@ def own_autocast(m: Model, x: Tensor, r: Tensor) -> Tensor:
         lambda m, x, r: (x.tanh() + F.celu(x, inplace=True), r.exp() + torch.cos(x, out=r)),
         lambda m, x, r: (h := x + r, g := h.relu(), g.softmax(0), h.t()),
         lambda m, x, r: F.layer_norm(x.t(), (6,)).view(-1),
+        lambda m, x, r: F.group_norm(x.view(1, 6, 6, 1).transpose(1, 2), 2, eps=0.1) * 2,
+        lambda m, x, r: F.group_norm(x.view(6, 1, 1, 6).permute(1, 3, 0, 2), 2, eps=0.1) * 2,
         lambda m, x, r: (x.t() * 2).relu().t().view(-1),
         lambda m, x, r: (x.relu() + torch.randn(6).to(x.device)).tanh(),
         lambda m, x, r: F.dropout(x.relu(), 0.5, True).tanh(),

@@ -13,6 +13,9 @@ _ALLOCATING = frozenset(
     + ["matmul", "mm", "bmm", "addmm", "baddbmm", "embedding", "cat", "stack", "clone"]
 )
 
+# Methods that look at a tensor's own gradient.
+_ASKING = ("retain_grad", "register_hook", "backward")
+
 
 def _written_by(node: Node) -> list[Node]:
     if operation := _operations.recognize(node):
@@ -44,27 +47,49 @@ def _reach(node: Node, neighbours: Callable[[Node], Iterable[Node]]) -> set[Node
     return found
 
 
-def _later_aliases(node: Node) -> list[Node]:
-    return [user for user in node.users if user.op != "output" and node in _shared_by(user)]
+def _aliases(node: Node) -> set[Node]:
+    def neighbours(alias: Node) -> list[Node]:
+        later = [user for user in alias.users if user.op != "output" and alias in _shared_by(user)]
+        return _shared_by(alias) + later
+
+    return _reach(node, neighbours)
 
 
 def is_written_after(node: Node, place: Node) -> bool:
     """A write that this misses is caught by autograd, which then raises."""
-    aliases = _reach(node, lambda alias: _shared_by(alias) + _later_aliases(alias))
     return any(
         user.op != "output" and user > place and alias in _written_by(user)
-        for alias in aliases
+        for alias in _aliases(node)
         for user in alias.users
     )
 
 
+def _allocates(node: Node) -> bool:
+    """Whether the result is known to have memory of its own."""
+    if operation := _operations.recognize(node):
+        return not operation.in_place and operation.name not in BOOKKEEPING
+    return _operations.name_of(node) in _ALLOCATING and _operations.is_pytorchs(node)
+
+
+def _may_pass_on(node: Node) -> bool:
+    """Whether the result may be an input's very object, as that of contiguous() or cpu() may."""
+    return not _allocates(node) and not _operations.ignores_contents(node)
+
+
 def may_be_asked_for_gradient(node: Node) -> bool:
-    """Whether the very tensor leaves the graph, or has retain_grad called on it."""
-    same = _reach(node, lambda a: (u for u in _later_aliases(a) if not _operations.may_be_view(u)))
+    """Whether the very tensor may leave the graph, or reach a hook or other unknown code."""
     return any(
-        user.op == "output" or user.target == "retain_grad"
-        for alias in same
-        for user in alias.users
+        user.target in _ASKING or not _operations.is_pytorchs(user)
+        for same in _reach(node, lambda alias: filter(_may_pass_on, alias.users))
+        for user in filter(_may_pass_on, same.users)
+    )
+
+
+def may_be_asked_after_write(node: Node) -> bool:
+    """The same for a write in place, which also gives each alias a new gradient."""
+    return any(
+        alias.op in ("placeholder", "get_attr") or may_be_asked_for_gradient(alias)
+        for alias in _aliases(node)
     )
 
 
@@ -73,8 +98,6 @@ def is_private(node: Node, readers: Collection[Node]) -> bool:
     operation = _operations.recognize(node)
     if operation and operation.name == "identity":
         is_new = is_private(operation.arguments["input"], [node])
-    elif operation:
-        is_new = not operation.in_place and operation.name not in BOOKKEEPING
     else:
-        is_new = _operations.name_of(node) in _ALLOCATING and _operations.is_pytorchs(node)
+        is_new = _allocates(node)
     return is_new and all(user in readers for user in node.users)

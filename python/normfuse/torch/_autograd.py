@@ -17,25 +17,29 @@ from normfuse._steps import arrays_of, with_arrays
 from normfuse.torch._tensors import TRANSFORMED, allocate, hide_from_dynamo, is_transformed
 
 _KEEP_RECORDS = ("layer_norm", "rms_norm", "group_norm", "instance_norm", "batch_norm_training")
+_IN_PYTORCH = "run this part by the model that was given to fuse(), or by torch.nn.functional"
 
 
 def refuse_double_backward() -> None:
     """PyTorch's once_differentiable would drop the second derivative unless dy requires grad."""
     if torch.is_grad_enabled():
         raise UnsupportedError(
-            "normfuse has no double backward (create_graph=True); run this part in PyTorch, "
-            "by the model that was given to fuse() or by torch.nn.functional"
+            f"normfuse has no double backward (create_graph=True); {_IN_PYTORCH}"
         )
 
 
 def readable(gradient: Tensor) -> Tensor:
     """Some of PyTorch's derivatives give a gradient that is sparse, or lazily zero or negated."""
+    if torch._C._functorch.is_legacy_batchedtensor(gradient):
+        raise UnsupportedError(
+            f"normfuse takes no batch of gradients (is_grads_batched, vectorize); {_IN_PYTORCH}"
+        )
     if gradient.layout != torch.strided:
         return gradient.to_dense()
     return gradient.clone() if gradient._is_zerotensor() else gradient.resolve_neg()
 
 
-def name_of(step: Step) -> str:
+def _name_of(step: Step) -> str:
     return str(step._spec[0])
 
 
@@ -43,14 +47,19 @@ def records_shape(
     shape: tuple[int, ...], steps: Sequence[Step], slots: list[Any] | None
 ) -> tuple[int, ...] | None:
     """Of the records that would spare backward the statistics of the last step, if it has any."""
-    if name_of(steps[-1]) not in _KEEP_RECORDS:
+    if _name_of(steps[-1]) not in _KEEP_RECORDS:
         return None
-    before = [step for step in steps[:-1] if name_of(step) not in ("store", "save_stats")]
+    before = [step for step in steps[:-1] if _name_of(step) not in ("store", "save_stats")]
     return _native.output_shape(shape, [*before, nf.compute_stats(steps[-1])], slots)
 
 
 def _without_running_statistics(name: str, position: int, slot: Any) -> Any:
     return None if name == "batch_norm_training" and position < 2 else slot
+
+
+def _read_statistics(step: Step) -> list[int]:
+    """A later call in training mode would move these, and PyTorch does not tell autograd."""
+    return [slot[0] for name, slot in arrays_of(step) if name == "batch_norm"][:2]
 
 
 def _convolution_gradients(
@@ -98,7 +107,7 @@ class Tape:
     ) -> None:
         self.x = x
         self.steps = [with_arrays(step, _without_running_statistics) for step in steps]
-        self.volatile = volatile
+        self.volatile = {*volatile, *(slot for step in steps for slot in _read_statistics(step))}
         self.summand_count = len(summands)
         self.outputs: list[_Output] = []
         operands, records = {x: None}, []

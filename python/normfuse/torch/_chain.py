@@ -63,6 +63,13 @@ class Chain:
         self.outputs = [node for node in self.nodes if not own.issuperset(node.users)]
         self._products = {op.name for op in operations if op.name in PRODUCTS}
         self._plans: dict[object, Runner] = {}
+        self._trained_as: list[Chain] | None = None  # if not as itself
+
+    def entries(self) -> list[Entry]:
+        """The chains that it runs as."""
+        if self._trained_as is None:
+            return [self.entry()]
+        return [entry for part in self._trained_as for entry in part.entries()]
 
     def entry(self, reason: str = "", operations: Sequence[Operation] = ()) -> Entry:
         operations = operations or self.operations
@@ -81,26 +88,28 @@ class Chain:
         if len(self.left) < _MAX_PLANS:
             self.left[entry] = None
 
-    def _in_parts(
+    def _chains_of(
         self, parts: Sequence[list[Operation]], strict: bool, *, all_work: bool
-    ) -> Runner:
-        """Runs each part as a chain, and the other operations in PyTorch."""
+    ) -> list["Chain"]:
         # A chain runs at its last node, and a `.dtype` may come after the next pattern's first.
         for part in parts[:-1]:
             while part and part[-1].name == "dtype":
                 part.pop()
-        chains = [
-            Chain(part, strict, self.left) for part in parts if is_worth_fusing(part, all_work)
-        ]
+        return [Chain(part, strict, self.left) for part in parts if is_worth_fusing(part, all_work)]
+
+    def _in_parts(self, chains: Sequence["Chain"]) -> Runner:
+        """Runs the chains, and the other operations in PyTorch."""
         return compile_nodes(self.inputs, self.nodes, self.outputs, chains)
 
     def _plan_training(self, values: Sequence[Any]) -> Runner:
         parts = _training.cut(self.operations, self.outputs)
         if len(parts) > 1:
-            return self._in_parts(parts, self.strict, all_work=True)
+            self._trained_as = self._chains_of(parts, self.strict, all_work=True)
+            return self._in_parts(self._trained_as)
         if self.strict or (is_worth_fusing(parts[0], False) and _training.pays(parts[0])):
             return _training.TrainingPlan(self.operations, self.inputs, self.outputs, values).run
         self._leave("with gradients it has nothing to gain")
+        self._trained_as = []
         return self._in_pytorch
 
     def _plan(self, values: Sequence[Any], trains: bool) -> Runner:
@@ -118,7 +127,7 @@ class Chain:
             return self._in_pytorch
         self._leave(reason, self.operations[index : index + 1])
         parts = (self.operations[:index], self.operations[index + 1 :])
-        return self._in_parts(parts, False, all_work=False)
+        return self._in_parts(self._chains_of(parts, False, all_work=False))
 
     def _find_plan(self, values: tuple[Any, ...], trains: bool) -> Runner:
         try:

@@ -158,10 +158,8 @@ def _add_to_report(twin: nn.Module, path: str, result: Report, seen: set[nn.Modu
         else:
             chains = variant.matched.chains
             left = [*variant.matched.left, *(entry for chain in chains for entry in chain.left)]
-            for entries, found in (
-                (result.fused, [c.entry() for c in chains]),
-                (result.left, left),
-            ):
+            fused = [entry for chain in chains for entry in chain.entries()]
+            for entries, found in ((result.fused, fused), (result.left, left)):
                 entries += [
                     dataclasses.replace(e, module=join_names(path, e.module)) for e in found
                 ]

@@ -20,6 +20,7 @@ Lowering: TypeAlias = Callable[..., list[Step]]
 
 LOWERINGS: dict[str, Lowering] = {}
 
+NORMS = ("layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm")
 PRODUCTS = ("linear", "conv_transpose2d")
 BINARY = ("add", "sub", "mul", "div", "minimum", "maximum")
 _WITHOUT_ARGUMENTS = (

@@ -79,7 +79,7 @@ def _function_names() -> dict[object, str]:
     names: dict[object, str] = {operator.neg: "neg"}
     for name in (*_SIGNATURES, *_ALIASES):
         # torch's own batch_norm and instance_norm take their arguments in another order.
-        homes = (F,) if name.endswith("_norm") else (F, torch, torch.special)
+        homes = (F,) if name in ("batch_norm", "instance_norm") else (F, torch, torch.special)
         for spelling in (name, name + "_"):
             names |= {vars(home)[spelling]: spelling for home in homes if spelling in vars(home)}
     for name in _OPERATORS:

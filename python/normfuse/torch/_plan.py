@@ -15,7 +15,7 @@ import normfuse as nf
 from normfuse import Error, InvalidArgumentError, Step, UnsupportedError, _native
 from normfuse._arrays import dense_strides
 from normfuse.torch import _norm_modules, _probe
-from normfuse.torch._lowering import BINARY, LOWERINGS, PRODUCTS
+from normfuse.torch._lowering import BINARY, LOWERINGS, NORMS, PRODUCTS
 from normfuse.torch._operations import Operation
 from normfuse.torch._program import compile_nodes, map_nodes
 from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, autocast_dtype
@@ -23,9 +23,6 @@ from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, autocast_dtype
 READS_WRITTEN = "it reads a tensor that it has changed in place"
 
 _CPU = torch.device("cpu")
-
-# These are probed by name: their other arguments have to shrink along with their tensors.
-_NORMS = ("layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm")
 
 
 class Refusal(Exception):
@@ -204,7 +201,7 @@ class _Planner:
             torch.get_autocast_dtype("cpu"),
             enabled=not value.is_cuda and autocast_dtype("cpu") is not None,
         ):
-            if operation.name in _NORMS:
+            if operation.name in NORMS:  # their other arguments must shrink with their tensors
                 return _probe.call_tiny(operation.name, {k: tiny(v) for k, v in arguments.items()})
             function = compile_nodes(operation.inputs, operation.nodes, operation.result)
             result: torch.Tensor = function(*(tiny(self.known[n]) for n in operation.inputs))
@@ -230,7 +227,8 @@ class _Planner:
         if sample.dtype not in DTYPES:
             raise UnsupportedError(f"its result is {sample.dtype}")
         # PyTorch's GroupNorm keeps channels-last on the CPU, but transposes on CUDA.
-        keeps = operation.name == "group_norm" and _probe.is_channels_last(shape, value.strides)
+        transposes = operation.name == "group_norm" and value.is_cuda
+        keeps = transposes and _probe.is_channels_last(shape, value.strides)
         strides = dense_strides(shape, value.strides if keeps else sample.stride())
         return self.new_value(shape, strides, sample.dtype, value.device)
 

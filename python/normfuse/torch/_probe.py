@@ -10,9 +10,12 @@ import torch
 import torch.nn.functional as F
 
 from normfuse._arrays import dense_strides
+from normfuse.torch._tensors import autocast_state
 
 # Sizes are cut to this, which keeps what broadcasts, what can be halved, and the order of axes.
 _TINY = 2
+
+_autocast_results: dict[object, torch.dtype] = {}
 
 
 def shrink(shape: Sequence[int]) -> list[int]:
@@ -48,7 +51,9 @@ def tiny(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     sizes = shrink(shape)
-    dense = dense_strides(sizes, strides)
+    # An axis of size 1 stays inside one with the same stride: PyTorch's guess of a format reads it.
+    order = [2 * stride + (size > 1) for size, stride in zip(shape, strides, strict=True)]
+    dense = dense_strides(sizes, order)
     # A gap after the innermost axis, or none, decides whether PyTorch calls it contiguous.
     gaps = 1 if _same_strides(shape, strides, dense_strides(shape, strides)) else 2
     steps = [0 if old == 0 else new * gaps for old, new in zip(strides, dense, strict=True)]
@@ -65,3 +70,14 @@ def call_tiny(name: str, arguments: dict[str, Any]) -> torch.Tensor:
         fitted["num_groups"] = 1
     result: torch.Tensor = (getattr(F, name, None) or getattr(torch, name))(**fitted)
     return result
+
+
+def autocast_result(name: str, arguments: dict[str, Any]) -> torch.dtype:
+    """The dtype that PyTorch's `name` gives. It is kept, because asking launches kernels."""
+    tensors = {key: value for key, value in arguments.items() if isinstance(value, torch.Tensor)}
+    kinds = ((key, t.dtype, t.device, t.dim()) for key, t in tensors.items())
+    call = (name, autocast_state(), *kinds)
+    if call not in _autocast_results:
+        small = {key: tiny(t.shape, t.stride(), t.dtype, t.device) for key, t in tensors.items()}
+        _autocast_results[call] = call_tiny(name, arguments | small).dtype
+    return _autocast_results[call]

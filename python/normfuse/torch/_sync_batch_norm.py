@@ -79,11 +79,8 @@ class _Synchronized(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, module: "SyncBatchNorm"
     ) -> Tensor:
-        ctx.eps, ctx.group, ctx.after = (
-            module.eps,
-            module.process_group,
-            _steps_of(module.activation),
-        )
+        ctx.eps, ctx.group = module.eps, module.process_group
+        ctx.after = _steps_of(module.activation)
         moves = module.track_running_stats and module.momentum is not None
         running = (module.running_mean, module.running_var) if moves else (None, None)
         norm = nf.batch_norm(*running, weight, bias, True, module.momentum or 0.0, module.eps)
@@ -144,6 +141,15 @@ class SyncBatchNorm(_BatchNorm):
         self.process_group = process_group
         self.activation = activation
 
+    def __getattr__(self, name: str) -> Any:
+        # PyTorch's converter asks for this as it puts a plain norm in the place of any BatchNorm.
+        if name == "qconfig" and self.activation is not None:
+            raise UnsupportedError(
+                "a normfuse SyncBatchNorm would lose its activation in PyTorch's quantization or "
+                "convert_sync_batchnorm; use normfuse.torch.SyncBatchNorm.convert_sync_batchnorm"
+            )
+        return super().__getattr__(name)
+
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2 or input.shape[1] != self.num_features:
             raise InvalidArgumentError(
@@ -174,13 +180,12 @@ class SyncBatchNorm(_BatchNorm):
         would be lost, is an UnsupportedError, and nothing is changed.
         """
         for name, part in module.named_modules():
-            is_plain = type(part).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward)
+            if not isinstance(part, _BatchNorm) or isinstance(part, cls):
+                continue
+            # For a fused module, type() would give a class with our forward.
+            is_plain = part.__class__.forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward)
             is_lazy = isinstance(part, nn.modules.lazy.LazyModuleMixin)
-            if (
-                isinstance(part, _BatchNorm)
-                and not isinstance(part, cls)
-                and (is_lazy or not is_plain)
-            ):
+            if is_lazy or not is_plain:
                 reason = "has not been called yet" if is_lazy else "has a forward of its own"
                 raise UnsupportedError(f"can't convert {name or 'the module'}: it {reason}")
         return cls._converted(module, process_group)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 
 from normfuse import _native
@@ -39,7 +40,7 @@ def is_transformed() -> bool:
 
 def hide_from_dynamo(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """torch.compiler.disable would import Dynamo at once, which takes seconds."""
-    return torch._disable_dynamo(function)
+    return _disable_dynamo(function)
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:

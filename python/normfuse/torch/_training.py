@@ -11,7 +11,7 @@ from normfuse import Error, InvalidArgumentError, UnsupportedError
 from normfuse._arrays import dense_strides
 from normfuse._steps import with_arrays
 from normfuse.torch import _aliases, _autograd, _probe
-from normfuse.torch._lowering import PRODUCTS
+from normfuse.torch._lowering import NORMS, PRODUCTS
 from normfuse.torch._operations import BOOKKEEPING, Operation
 from normfuse.torch._plan import READS_WRITTEN, Refusal, Value, make_plan
 
@@ -19,37 +19,31 @@ from normfuse.torch._plan import READS_WRITTEN, Refusal, Value, make_plan
 _KEEP_NOTHING = frozenset(("add", "sub", "neg", "sum", "mean", "adaptive_avg_pool2d"))
 _KEEP_RESULT = frozenset(("relu", "sigmoid", "tanh", "exp", "softmax", "log_softmax"))
 
-_NORMS = frozenset(
-    (
-        "layer_norm",
-        "rms_norm",
-        "group_norm",
-        "instance_norm",
-        "batch_norm",
-        "rms_over",
-        "standardize",
-    )
-)
+_NORMS = frozenset((*NORMS, "rms_over", "standardize"))
 
 
 def cut(operations: Sequence[Operation], outputs: Sequence[Node]) -> list[list[Operation]]:
     """The parts that become one node each of autograd's graph.
 
-    Backward would compute a product again for the steps after it, and has no convolution. The
-    gradient of a value in mid-chain is never whole, so one that the caller may ask for ends a part.
+    A product stands alone: backward would compute it again for the steps after it, and would take
+    its input from those before it in f32, whatever autocast says. The gradient of a value in
+    mid-chain is never whole, so one that the caller may ask for ends a part.
     """
     parts: list[list[Operation]] = [[]]
-    has_ended = False
+    has_ended = is_write_seen = False
     for operation in operations:
-        is_work = operation.name not in ("identity", "dtype")
-        if parts[-1] and is_work and (has_ended or operation.name == "conv_transpose2d"):
-            parts.append([])
-            has_ended = False
+        if operation.name not in ("identity", "dtype"):
+            overwrites = operation.in_place and operation.carrier == "input"
+            has_ended |= operation.name in PRODUCTS or (is_write_seen and not overwrites)
+            if has_ended and parts[-1]:
+                parts.append([])
+            has_ended = operation.name in PRODUCTS
+            is_write_seen = operation.in_place and _aliases.may_be_asked_after_write(
+                operation.result
+            )
         parts[-1].append(operation)
-        is_seen = operation.name != "dtype" and operation.result in outputs
-        has_ended |= operation.name in PRODUCTS or (
-            is_seen and _aliases.may_be_asked_for_gradient(operation.result)
-        )
+        if operation.name != "dtype" and operation.result in outputs:
+            has_ended |= _aliases.may_be_asked_for_gradient(operation.result)
     return parts
 
 

@@ -53,22 +53,12 @@ __all__ = [
 ]
 
 
-def _autocast_result(name: str, arguments: dict[str, object]) -> torch.dtype:
-    tiny = {
-        key: _probe.tiny(value.shape, value.stride(), value.dtype, value.device)
-        if isinstance(value, Tensor)
-        else value
-        for key, value in arguments.items()
-    }
-    return _probe.call_tiny(name, tiny).dtype
-
-
 def _apply(name: str, input: Tensor, out: Tensor | None = None, /, **arguments: object) -> Tensor:
     steps = LOWERINGS[name](input, **arguments)
     dtype = arguments.get("dtype")
     if out is None and dtype is None and any_autocast():
         arguments.pop("dtype", None)
-        dtype = _autocast_result(name, {"input": input, **arguments})
+        dtype = _probe.autocast_result(name, {"input": input, **arguments})
     return _run(input, steps, out, dtype)  # type: ignore[arg-type]
 
 
