@@ -134,12 +134,29 @@ static bool read_axes(PyObject *tuple, nf_axes *axes)
     return true;
 }
 
+/* float() takes a tensor too, which would then get no gradient. */
+static bool read_number(PyObject *object, double *number)
+{
+    if (is_plain_torch(object)) {
+        PyObject *flag = PyObject_GetAttrString(object, "requires_grad");
+        const bool requires_grad = flag == Py_True;
+        Py_XDECREF(flag);
+        if (!flag)
+            return false;
+        if (requires_grad)
+            return refuse(PyExc_TypeError, "a tensor that requires a gradient stands for a number");
+    }
+    *number = PyFloat_AsDouble(object);
+    return !PyErr_Occurred();
+}
+
 static bool read_numbers(PyObject *tuple, double numbers[MAX_NUMBERS])
 {
     const Py_ssize_t count = PyTuple_Size(tuple);
-    for (Py_ssize_t i = 0; i < count && i < MAX_NUMBERS && !PyErr_Occurred(); i++)
-        numbers[i] = PyFloat_AsDouble(PyTuple_GetItem(tuple, i));
-    return !PyErr_Occurred();
+    bool ok = count >= 0;
+    for (Py_ssize_t i = 0; ok && i < count && i < MAX_NUMBERS; i++)
+        ok = read_number(PyTuple_GetItem(tuple, i), &numbers[i]);
+    return ok;
 }
 
 static bool read_operands(call_state *call, PyObject *tuple, unsigned written,

@@ -105,6 +105,9 @@ def work(rank: int, store: Path) -> None:
             torch.manual_seed(0)
             check_layer(sizes, group)
             check_data_parallel(sizes, group, fused_in_parallel)
+    alone, _ = dist.new_subgroups(1)
+    with pytest.raises(nf.InvalidArgumentError, match="more than 1 value"):
+        SyncBatchNorm(5, process_group=alone)(torch.ones(1, 5))
     if rank > 0:
         check_data_parallel((2, 5), two, compiled_in_parallel)
     dist.barrier()

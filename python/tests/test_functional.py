@@ -214,6 +214,8 @@ def test_a_gradient_is_never_dropped() -> None:
         nf.run(x, [nf.layer_norm(weight)])
     with torch.enable_grad(), pytest.raises(nf.UnsupportedError, match="out="):
         NF.sum(weight, out=torch.empty(0))
+    with torch.enable_grad(), pytest.raises(TypeError, match="stands for a number"):
+        NF.leaky_relu(x, weight[0])
     with forward_ad.dual_level(), pytest.raises(nf.UnsupportedError, match="forward-mode"):
         NF.silu(forward_ad.make_dual(x, x))
 

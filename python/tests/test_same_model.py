@@ -88,8 +88,6 @@ def own_autocast(m: Model, x: Tensor, r: Tensor) -> Tensor:
         lambda m, x, r: (x.tanh() + F.celu(x, inplace=True), r.exp() + torch.cos(x, out=r)),
         lambda m, x, r: (h := x + r, g := h.relu(), g.softmax(0), h.t()),
         lambda m, x, r: F.layer_norm(x.t(), (6,)).view(-1),
-        lambda m, x, r: F.group_norm(x.view(1, 6, 6, 1).transpose(1, 2), 2, eps=0.1) * 2,
-        lambda m, x, r: F.group_norm(x.view(6, 1, 1, 6).permute(1, 3, 0, 2), 2, eps=0.1) * 2,
         lambda m, x, r: (x.t() * 2).relu().t().view(-1),
         lambda m, x, r: (x.relu() + torch.randn(6).to(x.device)).tanh(),
         lambda m, x, r: F.dropout(x.relu(), 0.5, True).tanh(),
@@ -116,6 +114,11 @@ def test_writes_views_and_promotion(forward: Callable[..., Any], device: str) ->
     else:  # PyTorch rounds the gradient of a 16-bit value, and a chain does not
         rounds = "half" in forward.__code__.co_names
         assert_trains_the_same(model, *inputs, tolerance=2e-2 if rounds else GRADIENT_TOLERANCE)
+
+
+@pytest.mark.parametrize("strides", [(36, 1, 6, 1), (6, 1, 6, 6), (36, 1, 6, 6)], ids=str)
+def test_axes_of_size_1_decide_the_format_as_in_pytorch(strides: tuple[int, ...]) -> None:
+    assert_same_model(nn.GroupNorm(2, 6), torch.randn(36).as_strided((1, 6, 6, 1), strides))
 
 
 def test_an_in_place_residual_is_one_chain_and_returns_its_input() -> None:

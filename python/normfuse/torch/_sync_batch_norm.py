@@ -167,7 +167,8 @@ class SyncBatchNorm(_BatchNorm):
             return _autograd.run(input, [norm, *_steps_of(self.activation)], None, None)
         if is_transformed():
             raise UnsupportedError(TRANSFORMED)
-        if not _is_distributed() and input.numel() == self.num_features:
+        is_alone = not _is_distributed() or dist.get_world_size(self.process_group) == 1
+        if is_alone and input.numel() == self.num_features:
             raise InvalidArgumentError("training needs more than 1 value per channel")
         y: Tensor = _Synchronized.apply(input, self.weight, self.bias, self)  # type: ignore[no-untyped-call]
         return y
