@@ -30,6 +30,9 @@ cpu_kernel_args = cc.get_supported_arguments(
   # Clang reports as not unrolled a loop that it has already removed.
   '-Wno-pass-failed',
 )
+if get_option('b_sanitize') != 'none'
+  cpu_kernel_args += '-DNF_SANITIZED'
+endif
 
 # For x86, GCC leaves each vector's polynomial in one piece, and the processor's queues fill with
 # steps that wait for one another. These interleave them, but are too slow to use on every file.
