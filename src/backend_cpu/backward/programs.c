@@ -178,6 +178,14 @@ static void go_out(builder *b, int begin, int end, unsigned kept)
     }
 }
 
+/* For a subtracted operand, whose step has kept no input. */
+static void negate(builder *b)
+{
+    static const float minus_one = -1;
+    static const nf_cpu_port port = {(char *)&minus_one, .kind = NF_CPU_SCALAR};
+    emit(b, NF_OP_MUL, &port, NULL);
+}
+
 static void make_operand_gradient(builder *b, int index, bool goes_on)
 {
     const nf_pass_step *step = &b->pass->forward.steps[index];
@@ -193,7 +201,9 @@ static void make_operand_gradient(builder *b, int index, bool goes_on)
     const bool plain = step->op == NF_OP_ADD;
     const bool spoils = sums ? !plain && !product : !plain || gradient->accumulates;
     const nf_cpu_port *g = spoils && goes_on ? keep(b, SPARE_TAPE) : NULL;
-    if (!plain && !product)
+    if (step->op == NF_OP_SUB)
+        negate(b);
+    else if (!plain && !product)
         emit_step(b, index, NF_CPU_OP_BACK_TO_OPERAND);
     else if (product && !sums)
         emit(b, NF_OP_MUL, factor, NULL);
