@@ -30,8 +30,9 @@ cpu_kernel_args = cc.get_supported_arguments(
   # Clang reports as not unrolled a loop that it has already removed.
   '-Wno-pass-failed',
 )
+# Sanitizers take minutes over the specialized loops, and find no more in them than in their source.
 if get_option('b_sanitize') != 'none'
-  cpu_kernel_args += '-DNF_SANITIZED'
+  cpu_kernel_args += '-fno-inline'
 endif
 
 # For x86, GCC leaves each vector's polynomial in one piece, and the processor's queues fill with
