@@ -167,10 +167,12 @@ static bool runs_step(const nf_kernel_info *instance, const nf_back_launch *argu
         return streams_as(code, operand) && streams_as(code, gradient) &&
                !(gradient && (instance->mode & NF_WORK_SUMS));
     const unsigned keeper = index < argument->steps_before ? NF_WORK_PASSES : NF_WORK_SUMS;
-    return !(step->flags & NF_STEP_STREAMS) &&
-           (access == NF_ACCESS_REPEATED || NF_CODE_ACCESS(operand) == NF_ACCESS_SCALAR) &&
-           (!gradient ||
-            ((gradient & NF_FORM_KEPT) && (instance->mode & (NF_WORK_ACROSS | keeper))));
+    const bool scalar = access == NF_ACCESS_UNIFORM;
+    if ((step->flags & NF_STEP_STREAMS) || (scalar && NF_CODE_ACCESS(operand) != NF_ACCESS_SCALAR))
+        return false;
+    return !gradient ||
+           ((gradient & NF_FORM_KEPT) && (instance->mode & (NF_WORK_ACROSS | keeper)) &&
+            scalar == (NF_CODE_ACCESS(gradient) == NF_ACCESS_SCALAR));
 }
 
 static bool runs_steps(const nf_kernel_info *instance, const nf_back_launch *argument, int first,

@@ -215,7 +215,11 @@ NF_FN void step_back(const nf_walker *w, int index, nf_u32 code, nf_trip trip, n
 
     const bool may_write = !NF_COMPILED || (NF_CODE_ACCESS(code) == NF_ACCESS_VECTOR &&
                                             op != NF_OP_STORE && !(NF_MODE & NF_WORK_SUMS));
-    if (NF_COMPILED ? keeps_sum(index, code) : w->launch->kept >> index & 1)
+    const bool kept = NF_COMPILED ? keeps_sum(index, code) : w->launch->kept >> index & 1;
+    const int access = NF_CODE_ACCESS(NF_COMPILED ? code : w->launch->forms[step.gradient]);
+    if (kept && NF_VEC > 1 && is_broadcast(access))
+        add_collapsed_tile(t, trip.valid, m->kept[index]);
+    else if (kept)
         add_tile(t, trip.valid, m->kept[index]);
     else if (may_write && step.gradient != 0)
         write_tile(gradient_track(w, index, m), NF_CODE_TYPE(code), trip, t);

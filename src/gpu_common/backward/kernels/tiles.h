@@ -42,14 +42,14 @@ NF_FN int statistic_of(const nf_back_launch *launch)
     return NF_COMPILED ? NF_STATISTIC : (int)launch->statistic;
 }
 
-NF_FN nf_walker walker_of(const nf_back_launch *launch, const nf_buffers *buffers)
+NF_FN nf_walker walker_of(const nf_back_launch *launch, const nf_buffers *buffers, nf_u32 thread)
 {
     nf_walker w;
     w.launch = launch;
     w.buffers = buffers;
     w.part = does(launch, NF_WORK_REVERSE) ? block_count() - 1 - block_index() : block_index();
     const nf_u32 strip = take(&w.part, launch->strips);
-    nf_u32 layer = thread_index();
+    nf_u32 layer = thread;
     const nf_u32 lane = take(&layer, launch->lanes);
     w.height = take(&layer, launch->height);
 
@@ -221,5 +221,15 @@ NF_FN void add_tile(const float *t, int valid, float *sums)
     for (int i = 0; i < NF_VALUES; i++) {
         if (i / NF_VEC < valid)
             sums[i % NF_WIDTH] += t[i];
+    }
+}
+
+/* The same where each vector is summed to one value, which saves an instance the registers. */
+NF_FN void add_collapsed_tile(const float *t, int valid, float *sums)
+{
+    NF_UNROLL
+    for (int j = 0; j < NF_DEPTH; j++) {
+        if (j < valid)
+            sums[j * NF_VEC % NF_WIDTH] += pairwise_sum(t + j * NF_VEC, NF_VEC);
     }
 }

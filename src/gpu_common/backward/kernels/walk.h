@@ -106,7 +106,7 @@ NF_FN void walk_in_teams(const nf_walker *w, NF_SHARED float *shared, nf_groups 
 NF_FN void backward(const nf_back_launch *launch, const nf_buffers *buffers,
                     NF_SHARED float *shared)
 {
-    const nf_walker w = walker_of(launch, buffers);
+    const nf_walker w = walker_of(launch, buffers, thread_index());
     nf_groups groups;
     nf_memory m;
     NF_UNROLL
@@ -123,5 +123,8 @@ NF_FN void backward(const nf_back_launch *launch, const nf_buffers *buffers,
         walk_in_teams(&w, shared, &groups, &m);
     else if (w.stops > 0)
         walk_alone(&w, &groups, &m);
-    save_sums(&w, &m, shared);
+
+    /* Found again, so that it takes no registers during the walk. */
+    const nf_walker place = walker_of(launch, buffers, (nf_u32)settled(thread_index()));
+    save_sums(&place, &m, shared);
 }
