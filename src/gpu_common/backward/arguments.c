@@ -8,6 +8,9 @@ _Static_assert((int)NF_BACK_STEPS == NF_BACKWARD_MAX_STEPS &&
                    NF_BACK_TENSORS == NF_BACK_OPERANDS + NF_BACKWARD_MAX_TENSORS &&
                    NF_MERGE_JOBS == 2 + NF_BACKWARD_MAX_TENSORS / 2,
                "a launch holds a whole pass");
+_Static_assert(sizeof(nf_merge_job) == offsetof(nf_merge_job, padding) + sizeof(nf_u32) &&
+                   sizeof(nf_merge_launch) == offsetof(nf_merge_launch, padding) + sizeof(nf_u32),
+               "Mesa needs the padding spelled out");
 
 static void bind_view(const nf_back_pass *back, const nf_view *view, int index,
                       nf_gpu_launch *launch)

@@ -132,11 +132,12 @@ typedef struct nf_merge_job {
     nf_divisor run;
     nf_u32 outputs, terms;
     nf_u32 first_block, lanes_log2, form;
+    nf_u32 padding; /* Mesa 22 leaves a struct's implicit padding out of its size */
 } nf_merge_job;
 
 typedef struct nf_merge_launch {
     nf_merge_job jobs[NF_MERGE_JOBS];
-    nf_u32 job_count;
+    nf_u32 job_count, padding;
 } nf_merge_launch;
 
 #endif

@@ -48,13 +48,13 @@ NF_BETWEEN_BARRIERS void hold_norms(const nf_walker *w, nf_norm *norms)
 NF_FN nf_record measure_group(const nf_walker *w, const nf_team *team, nf_trip trip, const float *v)
 {
     float padded[NF_TILE] = {0};
-    nf_record record;
+    nf_record NF_INDEXABLE(record);
     copy_tile(v, padded);
     /* Unlike min, this shows NVIDIA's compiler that the padding needs no code. */
     const int valid = trip.valid < NF_DEPTH ? trip.valid & (NF_DEPTH - 1) : NF_DEPTH;
     team_records(team, 1, statistic_of(w->launch), false, padded, valid, w->launch->length,
-                 &record);
-    return record;
+                 &NF_VALUE_OF(record));
+    return NF_VALUE_OF(record);
 }
 
 NF_BETWEEN_BARRIERS void normalize_values(int statistic, const nf_norm *norms, nf_memory *m,

@@ -119,7 +119,7 @@ NF_FN void save_sums(const nf_walker *w, const nf_memory *m, NF_SHARED float *sh
     if (!may_keep_sums() || (left == 0 && !NF_COMPACT))
         return;
     /* With none, a compact kernel goes through the barriers for step 0, and writes nothing. */
-    NF_NO_UNROLL
+    NF_NO_UNROLL_DO
     do {
         save_sum(w, left == 0 ? 0 : popcount(~left & (left - 1)), m, shared);
         left &= left - 1;

@@ -96,7 +96,7 @@ NF_FN void walk_in_teams(const nf_walker *w, NF_SHARED float *shared, nf_groups 
     const nf_u32 reducers = w->launch->reducers;
     groups->team = team_of(reducers, reducers > 1 ? w->item : 0, shared);
     nf_u32 done = 0;
-    NF_NO_UNROLL
+    NF_NO_UNROLL_DO
     do {
         prefetch_trip(w, trip_after(w, done + NF_TRIPS_AHEAD), m);
         take_trip(w, trip_after(w, done), groups, m);
