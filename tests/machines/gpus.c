@@ -25,10 +25,16 @@ const opencl_gpu opencl_gpus[] = {
 
 const size_t cuda_gpu_count = COUNT(cuda_gpus), opencl_gpu_count = COUNT(opencl_gpus);
 
+/* Code runs within its major version. The PTX is of the first architecture from 90 up, or the last.
+ */
 static bool has_code_for(int capability)
 {
     static const int built[] = {BUILT_ARCHITECTURES};
-    return built[0] != 0 && capability >= built[0];
+    for (size_t i = 0; i < COUNT(built) && built[i] != 0 && built[i] <= capability; i++) {
+        if (built[i] / 10 == capability / 10 || built[i] >= 90 || i + 1 == COUNT(built))
+            return true;
+    }
+    return false;
 }
 
 cuda_gpu *add_cuda_gpu(const cuda_gpu *gpu)
