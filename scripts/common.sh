@@ -146,11 +146,16 @@ run_checks() {
 }
 
 # tidy BUILD-DIRECTORY PATHSPEC...: clang-tidy over those of the files that the build compiles.
+# The analyzer gets a quarter of its usual budget for each function, which halves the time.
 tidy() {
     local file
+    # Clang refuses this flag of GCC's.
+    mkdir -p "$1/tidy"
+    sed 's/ -fsched-pressure//' "$1/compile_commands.json" >"$1/tidy/compile_commands.json"
     git ls-files --cached --others --exclude-standard "${@:2}" | while read -r file; do
         if grep -qF "/$file\"" "$1/compile_commands.json"; then echo "$file"; fi
-    done | xargs -n 1 -P "$jobs" clang-tidy-14 --quiet -p "$1" \
-        --extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-ignored-optimization-argument 2>&1 |
+    done | xargs -n 1 -P "$jobs" clang-tidy-14 --quiet -p "$1/tidy" \
+        --extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-ignored-optimization-argument \
+        --extra-arg={-Xclang,-analyzer-config,-Xclang,max-nodes=60000} 2>&1 |
         sed -E '/^[0-9]+ warnings? generated/d'
 }

@@ -28,10 +28,9 @@ __attribute__((constructor)) static void compile_grammar(void)
 static bool parse_by_grammar(char *text, nf_preference *want)
 {
     if (regexec(&automatic, text, 0, NULL, 0) == 0) {
-        *want = (nf_preference){3,
-                                {{NF_BACKEND_CUDA, 0, true},
-                                 {NF_BACKEND_OPENCL, 0, true},
-                                 {NF_BACKEND_CPU, 0, false}}};
+        *want = (nf_preference){
+            3,
+            {{NF_BACKEND_CUDA, 0, true}, {NF_BACKEND_OPENCL, 0, true}, {NF_BACKEND_CPU, 0, false}}};
         return true;
     }
     want->count = 0;

@@ -84,6 +84,8 @@ void nf_cpu_find_layer(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
                         .d_weight = port_in(visitor, visit, NF_CPU_GRADIENTS, steps.weight),
                         .d_bias = port_in(visitor, visit, NF_CPU_GRADIENTS, steps.bias)};
 #undef PORT
+    if (!l->x || !l->dy || !l->scale)
+        return;
     l->scalar_weights = l->scale->kind == NF_CPU_SCALAR &&
                         all_are(NF_CPU_SCALAR, l->weight, l->bias, l->d_weight, l->d_bias);
     const nf_cpu_partials *partials = visitor->job->plan.partials;

@@ -13,13 +13,20 @@ typedef struct form {
     bool has_g;
 } form;
 
-/* A port's contents, out of reach of the loop's stores. `data` is NULL if there is no port. */
+/* A port's contents, out of reach of the loop's stores. */
+NF_INLINE source open_required(const nf_cpu_port *port, int kind)
+{
+    source s = {.data = port->data, .kind = kind, .count = LENGTH};
+    if (kind == NF_CPU_SCALAR)
+        s.scalar = vec_splat(*(const float *)port->data);
+    return s;
+}
+
+/* `data` is NULL if there is no port. */
 NF_INLINE source open_port(const nf_cpu_port *port, int kind, float otherwise)
 {
-    source s = {.data = port ? port->data : NULL, .kind = kind, .count = LENGTH};
-    if (kind == NF_CPU_SCALAR)
-        s.scalar = vec_splat(port ? *(const float *)port->data : otherwise);
-    return s;
+    return port ? open_required(port, kind)
+                : (source){.kind = kind, .count = LENGTH, .scalar = vec_splat(otherwise)};
 }
 
 /* A scalar always is, since one that is missing has a value that changes nothing. */
@@ -45,10 +52,10 @@ typedef struct inputs {
 NF_INLINE inputs open_inputs(form f, const nf_cpu_backward_program *program)
 {
     const nf_cpu_layer *layer = &program->layer;
-    inputs i = {.x = open_port(layer->x, f.dtype, 0),
-                .dy = open_port(layer->dy, f.has_g ? NF_F32 : f.dtype, 0),
+    inputs i = {.x = open_required(layer->x, f.dtype),
+                .dy = open_required(layer->dy, f.has_g ? NF_F32 : f.dtype),
                 .shift = open_port(layer->shift, f.tables, 0),
-                .scale = open_port(layer->scale, f.tables, 1),
+                .scale = open_required(layer->scale, f.tables),
                 .offset = open_port(layer->offset, f.tables, -0.0F),
                 .weight = open_port(layer->weight, f.weights, 1),
                 .bias = open_port(layer->bias, f.weights, -0.0F)};
@@ -72,7 +79,7 @@ NF_INLINE void go_out_and_back(form f, const inputs *i, slice b, vec *n, vec *g)
     if (i->next_dy)
         prefetch_block(i->next_dy, i->dy_ahead, f.dtype, b);
     EACH_J n[j] = at(in(i->x, b), j);
-    if (is_there(i->shift)) {
+    if (is_there(i->shift) && is_there(i->offset)) {
         EACH_J n[j] =
             vec_fma(n[j] - at(in(i->shift, b), j), at(in(i->scale, b), j), at(in(i->offset, b), j));
     } else {
@@ -138,8 +145,9 @@ NF_INLINE void cross_loop(form f, const nf_cpu_backward_program *program, int co
 {
     const nf_cpu_layer *layer = &program->layer;
     const inputs i = open_inputs(f, program);
-    const source f0 = open_port(layer->f0, f.tables, -0.0F), f1 = open_port(layer->f1, f.tables, 0);
-    const source dx = open_port(layer->dx, f.dtype, 0);
+    const source f0 = open_port(layer->f0, f.tables, -0.0F),
+                 f1 = open_required(layer->f1, f.tables);
+    const source dx = open_required(layer->dx, f.dtype);
     const bool streams = streams_to(layer->dx);
     for (slice b = {0, VECTORS, LENGTH}; b.at < count; b.at += LENGTH) {
         vec n[VECTORS], g[VECTORS];

@@ -33,7 +33,10 @@ enum {
 
 static int64_t floor_power_of_two(int64_t n)
 {
-    return nf_ceil_power_of_two(nf_max(n, 1) + 1) / 2;
+    int64_t power = 1;
+    while (2 * power <= n)
+        power *= 2;
+    return power;
 }
 
 static int64_t clamp(int64_t n, int64_t low, int64_t high)
@@ -226,7 +229,7 @@ static void stack_teams(const nf_back_pass *back, int64_t max_threads, nf_walk *
         floor_power_of_two(nf_min(nf_min(inner, teams), STRIP_LANES / walk->team));
     walk->threads = teams * walk->team;
     walk->lanes = abreast * walk->team;
-    walk->height = nf_min(teams / abreast, floor_power_of_two(walk->length));
+    walk->height = floor_power_of_two(nf_min(teams / abreast, walk->length));
 }
 
 /* Where every position has sums of its own, as under LayerNorm, a part's are as large as a few
