@@ -139,19 +139,16 @@ void KERNEL(fence)(void)
     vec_stream_fence();
 }
 
-/* Reads several distant parts in turn: the hardware then keeps more lines in flight. */
 void KERNEL(copy)(char *to, const char *from, int64_t bytes)
 {
-    enum { PARTS = 4, STEP = 2 * NF_CPU_LINE };
     const int64_t head = min_i64(bytes, (int64_t)(-(uintptr_t)to % NF_CPU_LINE));
-    const int64_t part = (bytes - head) / (PARTS * STEP) * STEP, tail = head + PARTS * part;
+    const int64_t tail = bytes - (bytes - head) % NF_CPU_LINE;
     memcpy(to, from, (size_t)head);
-    for (int64_t first = head; first < head + part; first += STEP) {
-        for (int64_t at = first; at < tail; at += part) {
-            NF_UNROLLED
-            for (int i = 0; i < STEP; i += VECTOR_BYTES)
-                vec_stream(to + at + i, vec_read(from + at + i));
-        }
+    for (int64_t at = head; at < tail; at += NF_CPU_LINE) {
+        prefetch(from, at + NF_CPU_PREFETCH_BYTES);
+        NF_UNROLLED
+        for (int i = 0; i < NF_CPU_LINE; i += VECTOR_BYTES)
+            vec_stream(to + at + i, vec_read(from + at + i));
     }
     memcpy(to + tail, from + tail, (size_t)(bytes - tail));
 }
