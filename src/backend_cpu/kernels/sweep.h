@@ -252,10 +252,14 @@ NF_INLINE void tally_columns(sweeper s, nf_cpu_panel p, int64_t at, int ways, in
         t[way] = empty_tally(s.kind);
         center[way] = center_of(s.kind, arrays, at + way * LANES, true);
     }
+    /* Memory is fastest in its own order, so the next dense panel is asked for in that. */
+    const bool dense = p.pitch == p.width * element_bytes(s.dtype);
+    const int64_t ask_from = dense ? at * p.rows : at;
+    const int64_t ask_step = dense ? ways * LANES : p.pitch / element_bytes(s.dtype);
     for (int64_t i = 0; i < p.rows; i++) {
         const char *row = p.data + i * p.pitch;
         if (s.ahead)
-            prefetch_stride(s, row, at);
+            prefetch_stride(s, p.data, ask_from + i * ask_step);
         NF_UNROLLED
         for (int64_t way = 0; way < ways; way++)
             t[way] = take(s, t[way], row, at + way * LANES, count, center[way], NULL);
