@@ -53,19 +53,27 @@ if get_option('werror')
   nvcc_common_args += '-Werror=all-warnings'
 endif
 
-# The source differs only at 8.0 and 9.0, so later architectures share one run of the front end.
-nvcc_args = nvcc_common_args
-codes = {}
-front_end = ''
-foreach architecture : cuda_architectures
-  if front_end == '' or front_end.to_int() < 90
-    front_end = architecture
-  endif
-  codes += {front_end: codes.get(front_end, []) + ['sm_' + architecture]}
-endforeach
-codes += {front_end: codes[front_end] + ['compute_' + front_end]}
-foreach virtual, real : codes
-  nvcc_args += '-gencode=arch=compute_@0@,code=[@1@]'.format(virtual, ','.join(real))
+# The source differs only at 8.0 and 9.0, so later architectures share one run of the front end,
+# which takes twice as long as each one's code. 8.0 only adds a few instructions for bf16 and NaN, so
+# modules that mostly see f32 do without them there.
+nvcc_args = {}
+foreach kind, forms : {'full': [80, 90], 'f32': [90]}
+  codes = {}
+  front_end = ''
+  foreach architecture : cuda_architectures
+    foreach form : forms
+      if front_end == '' or (front_end.to_int() < form and architecture.to_int() >= form)
+        front_end = architecture
+      endif
+    endforeach
+    codes += {front_end: codes.get(front_end, []) + ['sm_' + architecture]}
+  endforeach
+  codes += {front_end: codes[front_end] + ['compute_' + front_end]}
+  arguments = nvcc_common_args
+  foreach virtual, real : codes
+    arguments += '-gencode=arch=compute_@0@,code=[@1@]'.format(virtual, ','.join(real))
+  endforeach
+  nvcc_args += {kind: arguments}
 endforeach
 
 # Each module's source, its flags, and the files that it includes.
@@ -76,10 +84,11 @@ foreach vector : ['8', '4', '1']
   cuda_modules += {'back_' + vector: ['backward.cu', '-DNF_VEC=' + vector, backward_files]}
 endforeach
 foreach name, module : cuda_modules
+  arguments = nvcc_args[name in ['4', 'back_4', 'back_1'] ? 'f32' : 'full']
   fatbin = custom_target(
     input: module[0],
     output: 'kernels_@0@.fatbin'.format(name),
-    command: [nvcc, nvcc_args, module[1], '-I@CURRENT_SOURCE_DIR@/..', '@INPUT@', '-o', '@OUTPUT@'],
+    command: [nvcc, arguments, module[1], '-I@CURRENT_SOURCE_DIR@/..', '@INPUT@', '-o', '@OUTPUT@'],
     depend_files: [gpu_interface_files, '../gpu_common/instances.h', 'target.cuh', gpu_ptx_file, module[2]],
   )
   library_sources += custom_target(
