@@ -76,11 +76,15 @@ test(
 )
 
 # PoCL obeys this variable, and so stands in for devices that allow only small work-groups.
-foreach limit : ['64', '224']
+small_groups = {
+  '64': ['each_kernel_fuses_steps', 'records_merge'],
+  '224': ['geometries/each_kernel_fuses_steps/rows', '^rows_of'],
+}
+foreach limit, filters : small_groups
   test(
     'opencl-groups-of-' + limit,
     suite,
-    args: ['opencl', '--quick', 'each_kernel_fuses_steps', 'records_merge'],
+    args: ['opencl', '--quick', filters],
     env: {'POCL_MAX_WORK_GROUP_SIZE': limit},
     timeout: 900,
   )
