@@ -12,6 +12,13 @@ typedef NF_GLOBAL char *nf_pointer;
 #define NF_VALUE_OF(name) name
 #endif
 
+/* Mesa 22's compiler crashes on a pragma before a `do`. */
+#ifdef NF_RUSTICL
+#define NF_NO_UNROLL_DO
+#else
+#define NF_NO_UNROLL_DO NF_NO_UNROLL
+#endif
+
 /* Where a thread's tile starts, and how many of its vectors lie inside the tensor. */
 typedef struct nf_place {
     nf_u32 at[NF_AT_COUNT];

@@ -39,7 +39,8 @@ enum { NF_OUT_SAMPLE, NF_OUT_CHANNEL, NF_OUT_Y, NF_OUT_X, NF_OUT_AXES };
 /* Offsets and strides are in bytes. On CUDA an offset includes the pointer. */
 typedef struct nf_epilogue_tensor {
     nf_i64 offset, stride[NF_OUT_AXES];
-    nf_u32 type; /* not in the step's code: Oclgrind misreads a switch on two of a word's bits */
+    nf_u32 type;    /* not in the step's code: Oclgrind misreads a switch on two of a word's bits */
+    nf_u32 padding; /* Mesa 22 leaves a struct's implicit padding out of its size */
 } nf_epilogue_tensor;
 
 typedef struct nf_launch_factor {

@@ -252,7 +252,7 @@ NF_FN void sum_tile(const nf_product_launch *launch, const nf_buffers *buffers,
         for (int i = 0; i < NF_THREAD_SUMS; i++)
             totals[i] = sums[i] = 0.0f;
     }
-    NF_NO_UNROLL
+    NF_NO_UNROLL_DO
     do {
         NF_SHARED float *stage = shared + step++ % 2 * 2 * plane;
         if (takes_part(launch)) {

@@ -4,13 +4,6 @@
 /* Enough to overlap the reads. NVIDIA's compiler would make the folds most of a kernel. */
 #define NF_UNROLL_A_LITTLE _Pragma("unroll 4")
 
-/* Mesa 22's compiler crashes on a pragma before a `do`. */
-#ifdef NF_RUSTICL
-#define NF_NO_UNROLL_DO
-#else
-#define NF_NO_UNROLL_DO NF_NO_UNROLL
-#endif
-
 /* A longer line first folds onto this many threads. */
 enum { NF_LINE_HEADS = 16 };
 
