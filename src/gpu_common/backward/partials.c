@@ -2,7 +2,6 @@
 #include "gpu_common/backward/plan.h"
 
 enum {
-    SCRATCH_ALIGNMENT = 16,
     /* Up to this many threads share an output of a merge, which leaves a block's lanes a 32-byte
      * sector. More do only where each would take over LONG_SUM terms. */
     MERGE_HEIGHT = 32,
@@ -39,7 +38,7 @@ nf_partials nf_place_partials(const nf_back_pass *back, const nf_walk *walk, uns
         }
     }
     stride[NF_R1] *= partials.form & NF_FORM_ALONG_RUN ? 0 : collapses ? 1 : back->vector;
-    *scratch_bytes += nf_round_up(bytes, SCRATCH_ALIGNMENT);
+    nf_reserve_scratch(scratch_bytes, bytes);
     return partials;
 }
 

@@ -8,8 +8,7 @@
 enum {
     MAX_LAUNCHES = 4,
     RECORD_FLOATS = sizeof(nf_stats) / sizeof(float),
-    SUM_FLOATS = sizeof(nf_gradient_sums) / sizeof(float),
-    SCRATCH_ALIGNMENT = 16
+    SUM_FLOATS = sizeof(nf_gradient_sums) / sizeof(float)
 };
 
 typedef struct plan {
@@ -65,8 +64,7 @@ static nf_view take_groups(plan *p, const nf_pass *pass, int64_t floats)
                           p->scratch.offset + p->scratch_bytes,
                           NF_F32,
                           {pass->size[NF_K1] * line, line, floats}};
-    p->scratch_bytes +=
-        nf_round_up(nf_pass_groups(pass) * floats * (int64_t)sizeof(float), SCRATCH_ALIGNMENT);
+    nf_reserve_scratch(&p->scratch_bytes, nf_pass_groups(pass) * floats * (int64_t)sizeof(float));
     return view;
 }
 

@@ -57,6 +57,13 @@ static inline unsigned nf_operand_sum(const nf_back_pass *back, int operand)
     return view->data ? nf_summed_axes(&back->pass.forward, view) : 0;
 }
 
+/* Takes `bytes` from the end of a pass's scratch, which stays aligned for whole vectors. */
+static inline void nf_reserve_scratch(int64_t *scratch_bytes, int64_t bytes)
+{
+    enum { ALIGNMENT = 16 };
+    *scratch_bytes += nf_round_up(bytes, ALIGNMENT);
+}
+
 /* shape.c -------------------------------------------------------------------------------------- */
 
 void nf_view_backward(nf_gpu_device *device, const nf_backward_pass *pass, nf_back_pass *back);
