@@ -146,7 +146,7 @@ run_checks() {
 }
 
 # tidy BUILD-DIRECTORY PATHSPEC...: clang-tidy over those of the files that the build compiles.
-# The analyzer gets a quarter of its usual budget for each function, which halves the time.
+# The analyzer gets a quarter of its usual budget for each function, to fit CI's time.
 tidy() {
     local file
     # Clang refuses this flag of GCC's.
