@@ -134,10 +134,12 @@ static nf_status check_overlaps(const nf_use_list *list)
 {
     for (int i = 0; i < list->count; i++) {
         const nf_use *output = &list->entries[i];
-        for (int j = 0; output->mode & NF_USE_WRITTEN && j < list->count; j++) {
+        if (!(output->mode & NF_USE_WRITTEN))
+            continue;
+        for (int j = 0; j < list->count; j++) {
             const nf_use *other = &list->entries[j];
             const bool comes_later = other->mode & NF_USE_WRITTEN && j >= i;
-            if (!comes_later && nf_extents_meet(&output->extent, &other->extent))
+            if (nf_extents_meet(&output->extent, &other->extent) && !comes_later)
                 NF_TRY(check_pair(list->chain, output, other));
         }
     }

@@ -20,14 +20,15 @@ static nf_short_text shape_text(const nf_shape *shape)
     return nf_sizes_text(shape->rank, shape->size);
 }
 
-static nf_shape sizes_of(const nf_shape *shape, unsigned axes)
+/* `chosen` may be `shape` itself. */
+static void select_sizes(const nf_shape *shape, unsigned axes, nf_shape *chosen)
 {
-    nf_shape chosen = {0};
+    int rank = 0;
     for (int axis = 0; axis < shape->rank; axis++) {
         if (nf_has_axis(axes, axis))
-            chosen.size[chosen.rank++] = shape->size[axis];
+            chosen->size[rank++] = shape->size[axis];
     }
-    return chosen;
+    chosen->rank = rank;
 }
 
 static nf_status check_struct(const nf_step *step)
@@ -67,8 +68,8 @@ static nf_status require_tensor(const step_check *check, int slot)
 }
 
 /* An absent tensor passes. */
-static nf_status require_shape(const step_check *check, int slot, const nf_shape *shape,
-                               const char *rule)
+static inline nf_status require_shape(const step_check *check, int slot, const nf_shape *shape,
+                                      const char *rule)
 {
     const nf_tensor *tensor = check->step->tensors[slot];
     if (tensor && !nf_has_shape(shape, tensor->rank, tensor->shape))
@@ -190,7 +191,8 @@ static nf_status check_groups(const step_check *check)
 /* Records make the value one part of a larger whole, and a part may be a single value. */
 static nf_status require_several_values(const step_check *check)
 {
-    const nf_shape group = sizes_of(check->value, check->axes);
+    nf_shape group;
+    select_sizes(check->value, check->axes, &group);
     if (nf_multiply_sizes(group.rank, group.size) == 1 &&
         !(check->step->flags & (NF_USE_STATS | NF_ONLY_STATS)))
         return nf_fail(NF_ERROR_INVALID,
@@ -234,7 +236,8 @@ static nf_status resolve_channel_norm(step_check *check)
 
 static nf_status check_records(const step_check *check)
 {
-    nf_shape records = sizes_of(check->value, ~check->axes);
+    nf_shape records = {0};
+    select_sizes(check->value, ~check->axes, &records);
     if (check->kind->form == NF_FORM_GROUP_NORM)
         records.size[NF_CHANNEL_AXIS] = check->step->integers[NF_GROUPS];
     if (records.rank == NF_MAX_RANK)
@@ -261,7 +264,8 @@ static nf_status check_norm(step_check *check)
     if (by_axes)
         check->weight_axes = check->axes;
 
-    const nf_shape sizes = sizes_of(check->value, check->weight_axes);
+    nf_shape sizes;
+    select_sizes(check->value, check->weight_axes, &sizes);
     const char *rule = by_axes ? "the sizes of the normalized axes" : "the channels";
     for (int slot = NF_WEIGHT; slot <= NF_RUNNING_VAR; slot++)
         NF_TRY(require_shape(check, slot, &sizes, rule));
@@ -272,7 +276,7 @@ static nf_status check_reduction(step_check *check)
 {
     NF_TRY(resolve_step_axes(check));
     if (!(check->step->flags & NF_KEEP_AXES)) {
-        *check->value = sizes_of(check->value, ~check->axes);
+        select_sizes(check->value, ~check->axes, check->value);
         return NF_OK;
     }
     for (int axis = 0; axis < check->value->rank; axis++) {
@@ -288,7 +292,7 @@ static nf_status check_merge(const step_check *check)
     if (value->rank < 2 || value->size[value->rank - 1] != NF_RECORD_FLOATS)
         return nf_fail(NF_ERROR_INVALID, "x has shape %s; it must be records, (parts, ..., 4)",
                        shape_text(value).text);
-    *value = sizes_of(value, ~1U);
+    select_sizes(value, ~1U, value);
     return NF_OK;
 }
 

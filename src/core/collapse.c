@@ -6,6 +6,7 @@
 #include "core/draft.h"
 #include "core/tensor.h"
 
+#include <stddef.h>
 #include <string.h>
 
 enum { KEPT_AXES = NF_R0, REDUCED_AXES = NF_PASS_AXES - NF_R0 };
@@ -21,44 +22,47 @@ typedef struct run_list {
     run runs[NF_DRAFT_AXES]; /* outermost first */
 } run_list;
 
-static void sort_axes(const nf_draft *draft, const int64_t *stride, int outermost,
-                      nf_axis_order *order)
+/* The mask of the axes longer than 1, apart from `ignored`. */
+static unsigned long_axes(const nf_draft *draft, int ignored)
 {
-    int count = 0;
-    if (outermost != NF_NO_AXIS && draft->size[outermost] > 1)
-        order->axes[count++] = outermost;
+    unsigned axes = 0;
+    for (int axis = 0; axis < NF_DRAFT_AXES; axis++)
+        axes |= (unsigned)(draft->size[axis] > 1) << axis;
+    return ignored == NF_NO_AXIS ? axes : axes & ~(1U << ignored);
+}
 
-    const int fixed = count;
-    for (int axis = 0; axis < NF_DRAFT_AXES; axis++) {
-        if (draft->size[axis] <= 1 || axis == outermost)
-            continue;
-        int at = count++;
+/* Adds `axes` to the end of the order, by falling stride. */
+static void sort_axes(unsigned axes, const int64_t *stride, nf_axis_order *order)
+{
+    const int fixed = order->count;
+    for (; axes; axes &= axes - 1) {
+        const int axis = __builtin_ctz(axes);
+        int at = order->count++;
         for (; at > fixed && nf_magnitude(stride[order->axes[at - 1]]) < nf_magnitude(stride[axis]);
              at--)
             order->axes[at] = order->axes[at - 1];
         order->axes[at] = axis;
     }
-    order->count = count;
     order->stride = stride;
 }
 
-static bool spans_all_axes(const nf_draft *draft, int view, int ignored)
+static bool spans(const nf_draft_view *view, unsigned axes)
 {
-    for (int axis = 0; axis < NF_DRAFT_AXES; axis++) {
-        if (draft->size[axis] > 1 && draft->views[view].stride[axis] == 0 && axis != ignored)
+    for (; axes; axes &= axes - 1) {
+        if (view->stride[__builtin_ctz(axes)] == 0)
             return false;
     }
     return true;
 }
 
 /* An x that is broadcast says little about the order, so a full-size operand speaks for it. */
-static const int64_t *leading_strides(const nf_draft *draft, int ignored)
+static const int64_t *leading_strides(const nf_draft *draft, unsigned axes)
 {
     static const int64_t logical_order[NF_DRAFT_AXES] = {0};
-    if (nf_has_axis(draft->present, NF_VIEW_X) && spans_all_axes(draft, NF_VIEW_X, ignored))
+    if (nf_has_axis(draft->present, NF_VIEW_X) && spans(&draft->views[NF_VIEW_X], axes))
         return draft->views[NF_VIEW_X].stride;
     for (int view = NF_VIEW_OPERANDS; view < NF_VIEW_OPERANDS + draft->operand_count; view++) {
-        if (spans_all_axes(draft, view, ignored))
+        if (spans(&draft->views[view], axes))
             return draft->views[view].stride;
     }
     return logical_order;
@@ -66,7 +70,11 @@ static const int64_t *leading_strides(const nf_draft *draft, int ignored)
 
 void nf_order_axes(const nf_draft *draft, int outermost, nf_axis_order *order)
 {
-    sort_axes(draft, leading_strides(draft, outermost), outermost, order);
+    const unsigned axes = long_axes(draft, outermost);
+    order->count = 0;
+    if (outermost != NF_NO_AXIS && draft->size[outermost] > 1)
+        order->axes[order->count++] = outermost;
+    sort_axes(axes, leading_strides(draft, axes), order);
 }
 
 static bool continues(const nf_draft *draft, int outer_axis, run inner)
@@ -79,8 +87,8 @@ static bool continues(const nf_draft *draft, int outer_axis, run inner)
     return true;
 }
 
-static void merge_axes(const nf_draft *draft, const nf_axis_order *order, unsigned chosen,
-                       run_list *list)
+static inline void merge_axes(const nf_draft *draft, const nf_axis_order *order, unsigned chosen,
+                              run_list *list)
 {
     list->count = 0;
     for (int i = 0; i < order->count; i++) {
@@ -158,37 +166,51 @@ static nf_gradient_view *gradient_of(nf_backward_pass *pass, int index)
 
 static nf_view *view_of(nf_launch *launch, int index)
 {
-    nf_pass *pass = &launch->pass;
-    switch (index) {
-    case NF_VIEW_X:
-        return &pass->x;
-    case NF_VIEW_Y:
-        return &pass->y;
-    case NF_VIEW_RECORDS:
-        return &pass->records;
-    case NF_VIEW_RUNNING_MEAN:
-        return &pass->running_mean;
-    case NF_VIEW_RUNNING_VAR:
-        return &pass->running_var;
-    case NF_VIEW_SUMS:
-        return &launch->backward.sums;
-    default:
-        return index < NF_FORWARD_VIEWS ? &pass->operands[index - NF_VIEW_OPERANDS]
-                                        : &gradient_of(&launch->backward, index)->view;
-    }
+    static const size_t offsets[NF_VIEW_OPERANDS] = {
+        [NF_VIEW_X] = offsetof(nf_pass, x),
+        [NF_VIEW_Y] = offsetof(nf_pass, y),
+        [NF_VIEW_RECORDS] = offsetof(nf_pass, records),
+        [NF_VIEW_RUNNING_MEAN] = offsetof(nf_pass, running_mean),
+        [NF_VIEW_RUNNING_VAR] = offsetof(nf_pass, running_var),
+    };
+    if (index < NF_VIEW_OPERANDS)
+        return (nf_view *)((char *)&launch->pass + offsets[index]);
+    if (index < NF_FORWARD_VIEWS)
+        return &launch->pass.operands[index - NF_VIEW_OPERANDS];
+    return index == NF_VIEW_SUMS ? &launch->backward.sums
+                                 : &gradient_of(&launch->backward, index)->view;
 }
 
+/* The runs that become axes of the pass. */
+typedef struct placement {
+    int count;
+    struct placed_run {
+        run run;
+        int pass_axis;
+    } runs[NF_PASS_AXES];
+} placement;
+
 /* Makes the runs the pass's axes up to `last`. */
-static void place_runs(const nf_draft *draft, const run_list *list, int last, nf_launch *launch)
+static void place_runs(const run_list *list, int last, placement *placed)
 {
-    const int first = last + 1 - list->count;
     for (int i = 0; i < list->count; i++)
-        launch->pass.size[first + i] = list->runs[i].size;
+        placed->runs[placed->count++] =
+            (struct placed_run){list->runs[i], last + 1 - list->count + i};
+}
+
+static void write_views(const nf_draft *draft, const placement *placed, nf_launch *launch)
+{
+    for (int index = 0; index < NF_FORWARD_VIEWS; index++)
+        *view_of(launch, index) = (nf_view){0};
     for (unsigned rest = draft->present; rest; rest &= rest - 1) {
         const int index = __builtin_ctz(rest);
+        const nf_draft_view *from = &draft->views[index];
         nf_view *view = view_of(launch, index);
-        for (int i = 0; i < list->count; i++)
-            view->stride[first + i] = draft->views[index].stride[list->runs[i].axis];
+        view->data = from->data;
+        view->offset = from->offset;
+        view->dtype = from->dtype;
+        for (int i = 0; i < placed->count; i++)
+            view->stride[placed->runs[i].pass_axis] = from->stride[placed->runs[i].run.axis];
     }
 }
 
@@ -200,50 +222,50 @@ static void begin_backward(const nf_draft *draft, nf_launch *launch)
         gradient_of(&launch->backward, __builtin_ctz(rest))->accumulates = true;
 }
 
-static void begin_pass(const nf_draft *draft, nf_launch *launch)
+/* Field by field, since clearing a whole pass first would show in the time of a small call. */
+static void write_pass(const nf_draft *draft, enum nf_geometry geometry, const placement *placed,
+                       nf_launch *launch)
 {
     nf_pass *pass = &launch->pass;
     launch->kind = NF_LAUNCH_PASS;
     if (draft->is_backward)
         begin_backward(draft, launch);
-    launch->loop_count = 0;
-    *pass = (nf_pass){
-        .geometry = NF_GEOMETRY_ROWS,
-        .size = {1, 1, 1, 1, 1},
-        .operand_count = draft->operand_count,
-        .step_count = draft->step_count,
-        .steps_before = draft->statistic == NF_STAT_NONE ? draft->step_count : draft->steps_before,
-        .statistic = draft->statistic,
-        .eps = draft->eps,
-        .records_given = draft->records_given,
-        .momentum = draft->momentum,
-    };
+    pass->geometry = geometry;
+    for (int axis = 0; axis < NF_PASS_AXES; axis++)
+        pass->size[axis] = 1;
+    for (int i = 0; i < placed->count; i++)
+        pass->size[placed->runs[i].pass_axis] = placed->runs[i].run.size;
+    write_views(draft, placed, launch);
+
+    pass->operand_count = draft->operand_count;
+    pass->step_count = draft->step_count;
+    pass->steps_before = draft->statistic == NF_STAT_NONE ? draft->step_count : draft->steps_before;
     memcpy(pass->steps, draft->steps, (size_t)draft->step_count * sizeof *pass->steps);
-    for (unsigned rest = draft->present; rest; rest &= rest - 1) {
-        const int index = __builtin_ctz(rest);
-        nf_view *view = view_of(launch, index);
-        view->data = draft->views[index].data;
-        view->offset = draft->views[index].offset;
-        view->dtype = draft->views[index].dtype;
-    }
+    pass->statistic = draft->statistic;
+    pass->eps = draft->eps;
+    pass->records_given = draft->records_given;
+    pass->momentum = draft->momentum;
 }
 
 static void collapse_pointwise(const nf_draft *draft, nf_launch *launch)
 {
-    nf_axis_order order;
+    nf_axis_order order = {0};
     run_list all;
+    placement placed;
     if (draft->is_backward)
         nf_order_axes(draft, NF_NO_AXIS, &order);
     else
-        sort_axes(draft, draft->views[NF_VIEW_Y].stride, NF_NO_AXIS, &order);
+        sort_axes(long_axes(draft, NF_NO_AXIS), draft->views[NF_VIEW_Y].stride, &order);
     merge_axes(draft, &order, ~0U, &all);
     loop_over_smallest(draft, &all, NF_PASS_AXES, launch);
-    place_runs(draft, &all, NF_R1, launch);
+    placed.count = 0;
+    place_runs(&all, NF_R1, &placed);
+    write_pass(draft, NF_GEOMETRY_ROWS, &placed, launch);
 }
 
 bool nf_collapse(const nf_draft *draft, nf_launch *launch)
 {
-    begin_pass(draft, launch);
+    launch->loop_count = 0;
     if (draft->statistic == NF_STAT_NONE) {
         collapse_pointwise(draft, launch);
         return true;
@@ -259,15 +281,17 @@ bool nf_collapse(const nf_draft *draft, nf_launch *launch)
     if (reduced.count > REDUCED_AXES)
         return false;
 
-    nf_pass *pass = &launch->pass;
     const bool columns = lies_in_columns(&order, &kept, &reduced);
-    pass->geometry = columns ? NF_GEOMETRY_COLUMNS : NF_GEOMETRY_ROWS;
-    add_batch_axis(draft, pass->geometry, &kept);
+    const enum nf_geometry geometry = columns ? NF_GEOMETRY_COLUMNS : NF_GEOMETRY_ROWS;
+    add_batch_axis(draft, geometry, &kept);
     loop_over_smallest(draft, &kept, KEPT_AXES, launch);
-    place_runs(draft, &kept, NF_K2, launch);
 
     const bool along_r0 = reduced.count == 1 && (columns || draft->statistic == NF_STAT_MERGE);
-    place_runs(draft, &reduced, along_r0 ? NF_R0 : NF_R1, launch);
+    placement placed;
+    placed.count = 0;
+    place_runs(&kept, NF_K2, &placed);
+    place_runs(&reduced, along_r0 ? NF_R0 : NF_R1, &placed);
+    write_pass(draft, geometry, &placed, launch);
     return true;
 }
 
@@ -301,8 +325,10 @@ void nf_collapse_product(const nf_draft *draft, const nf_product *product, nf_la
     }
     for (int axis = first; axis <= NF_LAST_AXIS; axis++)
         axes.runs[axes.count++] = (run){draft->size[axis], axis};
-    begin_pass(draft, launch);
-    place_runs(draft, &axes, NF_R1, launch);
+    placement placed = {0};
+    place_runs(&axes, NF_R1, &placed);
+    launch->loop_count = 0;
+    write_pass(draft, NF_GEOMETRY_ROWS, &placed, launch);
 
     const nf_pass epilogue = launch->pass;
     launch->kind = NF_LAUNCH_PRODUCT;

@@ -13,7 +13,7 @@ static nf_status add_scalar_step(nf_lowering *state, int kind, const nf_step *st
                                   .a = step->scalars[NF_SCALAR_A],
                                   .b = step->scalars[NF_SCALAR_B],
                                   .strict = kind == NF_STEP_HARDTANH};
-    return nf_add_step(state, lowered, NULL, 0);
+    return nf_add_step(state, lowered);
 }
 
 static nf_status broadcast_to(nf_lowering *state, const nf_shape *shape)
@@ -45,7 +45,7 @@ static nf_status lower_round(nf_lowering *state, nf_dtype dtype)
     if (dtype == NF_F32)
         return NF_OK;
     const nf_pass_step step = {.op = dtype == NF_F16 ? NF_OP_ROUND_F16 : NF_OP_ROUND_BF16};
-    return nf_add_step(state, step, NULL, 0);
+    return nf_add_step(state, step);
 }
 
 /* The tensor in scratch that holds what step `index` stores until all reads are done. */

@@ -212,9 +212,9 @@ nf_status nf_lower_pooled_convolution(nf_lowering *state, int index)
     const nf_tensor *bias = step->tensors[NF_BIAS];
     const float outputs = (float)nf_count_along(result, plane_axes(result));
     if (is_mean || bias)
-        NF_TRY(nf_add_step(state, (nf_pass_step){.op = NF_OP_DIV, .b = outputs}, NULL, 0));
+        NF_TRY(nf_add_step(state, (nf_pass_step){.op = NF_OP_DIV, .b = outputs}));
     NF_TRY(nf_add_operand(state, NF_OP_ADD, 0, bias, chain->weight_axes[index]));
     if (!is_mean && bias)
-        NF_TRY(nf_add_step(state, (nf_pass_step){.op = NF_OP_MUL, .b = outputs}, NULL, 0));
+        NF_TRY(nf_add_step(state, (nf_pass_step){.op = NF_OP_MUL, .b = outputs}));
     return NF_OK;
 }

@@ -3,6 +3,8 @@
 
 #include "core/axes.h"
 
+#include <string.h>
+
 void nf_place_in_order(nf_lowering *state, const nf_shape *shape)
 {
     state->shape = shape;
@@ -28,21 +30,19 @@ void nf_begin_fill(nf_lowering *state, const nf_shape *shape, float value)
     state->is_fill = true;
 }
 
-/* Lays the tensor's first `rank` axes along the value's `axes`, the last on the last. */
-static void lay_axes(const nf_lowering *state, const nf_tensor *tensor, int rank, unsigned axes,
-                     nf_draft_view *view)
+void nf_attach(nf_lowering *state, int index, const nf_tensor *tensor, unsigned axes)
 {
-    *view = (nf_draft_view){tensor->data, (int64_t)tensor->offset, tensor->dtype, {0}};
+    nf_draft_view *view = nf_draft_add_view(&state->draft, index);
+    view->data = tensor->data;
+    view->offset = (int64_t)tensor->offset;
+    view->dtype = tensor->dtype;
+    memset(view->stride, 0, sizeof view->stride);
+
+    int rank = index == NF_VIEW_RECORDS ? tensor->rank - 1 : tensor->rank;
     for (int axis = state->shape->rank; axis-- > 0 && rank > 0;) {
         if (nf_has_axis(axes, axis) && tensor->shape[--rank] > 1)
             view->stride[state->place[axis]] = tensor->strides[rank];
     }
-}
-
-void nf_attach(nf_lowering *state, int view, const nf_tensor *tensor, unsigned axes)
-{
-    const int rank = view == NF_VIEW_RECORDS ? tensor->rank - 1 : tensor->rank;
-    lay_axes(state, tensor, rank, axes, nf_draft_add_view(&state->draft, view));
 }
 
 static void order_by_layout(const nf_lowering *state, nf_layout layout, nf_axis_order *order)
@@ -190,25 +190,32 @@ nf_status nf_spill(nf_lowering *state)
 
 /* Steps ---------------------------------------------------------------------------------------- */
 
-nf_status nf_add_step(nf_lowering *state, nf_pass_step step, const nf_tensor *operand,
-                      unsigned axes)
+static nf_status make_room(nf_lowering *state, bool for_operand)
 {
-    nf_draft *draft = &state->draft;
-    if (state->is_fill || draft->step_count == NF_PASS_MAX_STEPS ||
-        (operand && draft->operand_count == NF_PASS_MAX_OPERANDS))
-        NF_TRY(nf_spill(state));
+    const nf_draft *draft = &state->draft;
+    const bool full = state->is_fill || draft->step_count == NF_PASS_MAX_STEPS ||
+                      (for_operand && draft->operand_count == NF_PASS_MAX_OPERANDS);
+    return full ? nf_spill(state) : NF_OK;
+}
 
-    nf_draft_view view;
-    if (operand)
-        lay_axes(state, operand, operand->rank, axes, &view);
-    nf_draft_add_step(draft, step, operand ? &view : NULL);
+nf_status nf_add_step(nf_lowering *state, nf_pass_step step)
+{
+    NF_TRY(make_room(state, false));
+    nf_draft_add_step(&state->draft, step, NULL);
     return NF_OK;
 }
 
 nf_status nf_add_operand(nf_lowering *state, enum nf_op op, float a, const nf_tensor *operand,
                          unsigned axes)
 {
-    return operand ? nf_add_step(state, (nf_pass_step){.op = op, .a = a}, operand, axes) : NF_OK;
+    if (!operand)
+        return NF_OK;
+    NF_TRY(make_room(state, true));
+    nf_draft *draft = &state->draft;
+    const int index = draft->operand_count++;
+    draft->steps[draft->step_count++] = (nf_pass_step){.op = op, .operand = index, .a = a};
+    nf_attach(state, NF_VIEW_OPERANDS + index, operand, axes);
+    return NF_OK;
 }
 
 nf_status nf_add_statistic(nf_lowering *state, enum nf_statistic statistic, float eps,

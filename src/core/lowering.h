@@ -43,15 +43,14 @@ nf_status nf_finish_draft(nf_lowering *state);
 void nf_split_groups(nf_lowering *state);
 
 /* Lays the tensor along the value's `axes`, the last on the last, as one of the draft's views. */
-void nf_attach(nf_lowering *state, int view, const nf_tensor *tensor, unsigned axes);
+void nf_attach(nf_lowering *state, int index, const nf_tensor *tensor, unsigned axes);
 
 /* These end the draft in scratch, and begin the next from there. */
 nf_status nf_spill(nf_lowering *state);
 nf_status nf_spill_as(nf_lowering *state, nf_dtype dtype, nf_layout layout);
 
 /* These spill first where the draft has no room. An absent operand adds no step to the second. */
-nf_status nf_add_step(nf_lowering *state, nf_pass_step step, const nf_tensor *operand,
-                      unsigned axes);
+nf_status nf_add_step(nf_lowering *state, nf_pass_step step);
 nf_status nf_add_operand(nf_lowering *state, enum nf_op op, float a, const nf_tensor *operand,
                          unsigned axes);
 nf_status nf_add_statistic(nf_lowering *state, enum nf_statistic statistic, float eps,

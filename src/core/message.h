@@ -19,8 +19,9 @@
             return try_status;                                                                     \
     } while (0)
 
-/* Sets this thread's message. An argument may be nf_last_error() itself. */
-void nf_set_error(const char *format, ...) NF_PRINTF(1);
+/* Sets this thread's message. An argument may be nf_last_error() itself. It is cold, which moves
+ * the failing branch of every check out of the way of the calls that pass. */
+void nf_set_error(const char *format, ...) NF_PRINTF(1) __attribute__((cold));
 
 /* Sets the message and gives `status`; a macro, so that compilers and analyzers see the value. */
 #define nf_fail(status, ...) (nf_set_error(__VA_ARGS__), (status))

@@ -63,7 +63,7 @@ typedef struct nf_pass {
 
     /* A norm's weight and bias are the MUL and ADD that follow the statistic. */
     nf_pass_step steps[NF_PASS_MAX_STEPS];
-    int step_count;
+    int step_count;   /* the rest are not initialized */
     int steps_before; /* those before the statistic; all of them if there is none */
 
     enum nf_statistic statistic;

@@ -5,6 +5,7 @@
 /* The bytes of a tensor that lie before element 0, and from element 0 on. */
 typedef struct reach {
     int64_t before, after;
+    bool is_empty; /* whatever those say */
 } reach;
 
 size_t nf_dtype_size(nf_dtype dtype)
@@ -78,7 +79,7 @@ static nf_status check_dtype(int dtype)
     return NF_OK;
 }
 
-static nf_status check_fields(const nf_tensor *tensor)
+static inline nf_status check_fields(const nf_tensor *tensor)
 {
     if (tensor->dtype == 0 && tensor->memory == 0 && !tensor->data)
         return nf_fail(NF_ERROR_INVALID, "has no dtype and no memory: it was freed, or never made");
@@ -91,23 +92,29 @@ static nf_status check_fields(const nf_tensor *tensor)
     return NF_OK;
 }
 
-static nf_status measure_reach(const nf_tensor *tensor, reach *result)
+static inline __attribute__((always_inline)) nf_status measure_reach(const nf_tensor *tensor,
+                                                                     reach *result)
 {
     const int64_t element = nf_element_bytes(tensor->dtype);
-    *result = (reach){0, element};
+    *result = (reach){0, element, false};
     for (int axis = 0; axis < tensor->rank; axis++) {
-        if (tensor->shape[axis] <= 1)
+        if (tensor->shape[axis] <= 1) {
+            result->is_empty |= tensor->shape[axis] == 0;
             continue;
+        }
         int64_t span;
-        const bool fits = !__builtin_mul_overflow((tensor->shape[axis] - 1) * element,
-                                                  tensor->strides[axis], &span) &&
-                          span >= -4 * NF_MAX_EXTENT && span <= 4 * NF_MAX_EXTENT;
-        if (!fits || nf_magnitude(span) + result->before + result->after > NF_MAX_EXTENT)
+        const int64_t room = NF_MAX_EXTENT - result->before - result->after;
+        if (__builtin_mul_overflow((tensor->shape[axis] - 1) * element, tensor->strides[axis],
+                                   &span) ||
+            span > room || span < -room)
             return nf_fail(NF_ERROR_INVALID,
                            "has shape %s and strides %s, whose span overflows 2^60 bytes",
                            nf_sizes_text(tensor->rank, tensor->shape).text,
                            nf_sizes_text(tensor->rank, tensor->strides).text);
-        *(span < 0 ? &result->before : &result->after) += nf_magnitude(span);
+        if (span < 0)
+            result->before -= span;
+        else
+            result->after += span;
     }
     return NF_OK;
 }
@@ -181,7 +188,7 @@ nf_status nf_check_memory(const nf_context *context, const nf_tensor *tensor, nf
     NF_TRY(check_fields(tensor));
     NF_TRY(measure_reach(tensor, &span));
     NF_TRY(check_device(context, tensor));
-    if (nf_elements(tensor) == 0)
+    if (span.is_empty)
         return NF_OK;
 
     NF_TRY(locate(context, tensor->data, last));

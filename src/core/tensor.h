@@ -60,7 +60,7 @@ typedef struct nf_short_text {
     char text[NF_MAX_RANK * 22 + 2];
 } nf_short_text;
 
-nf_short_text nf_sizes_text(int rank, const int64_t *sizes);
+nf_short_text nf_sizes_text(int rank, const int64_t *sizes) __attribute__((cold));
 
 static inline int64_t nf_element_bytes(nf_dtype dtype)
 {
