@@ -58,7 +58,6 @@
 enum {
     FORM_VECTORS = LANES == 16 ? 8 : 4, /* a quarter of the registers hold values */
     FORM_BLOCK = FORM_VECTORS * LANES,
-    LONGEST_FORM = 10,   /* instructions */
     FORM_PREFETCHES = 2, /* x and one more tensor, which are taken to have dtype T */
     NF_OP_NORMALIZE = NF_CPU_OP_NORMALIZE
 };
@@ -83,6 +82,14 @@ NF_INLINE void store_block(const nf_cpu_instruction *in, nf_dtype dtype, block b
         store_as(in, dtype, b, v, false);
 }
 
+/* Opaque, or GCC keeps a second counter beside it. */
+NF_INLINE int64_t next_block(int64_t at)
+{
+    at += FORM_BLOCK;
+    __asm__("" : "+r"(at));
+    return at;
+}
+
 #define RUN(ID, name, kind)                                                                        \
     name##_as(in, kind, b, v);                                                                     \
     in += PLACES(ID);
@@ -101,7 +108,7 @@ NF_INLINE void store_block(const nf_cpu_instruction *in, nf_dtype dtype, block b
         const int prefetches = program->prefetch_count;                                            \
         const nf_cpu_prefetch inputs[] = {program->prefetches[0], program->prefetches[1]};         \
         const bool streams = stream && own[LENGTH - 1].op == NF_CPU_OP_STREAM;                     \
-        for (; at + FORM_BLOCK <= end; at += FORM_BLOCK) {                                         \
+        for (const int64_t stop = end - FORM_BLOCK; at <= stop; at = next_block(at)) {             \
             const block b = {at, FORM_VECTORS, FORM_BLOCK};                                        \
             const nf_cpu_instruction *in = own;                                                    \
             vec v[FORM_VECTORS];                                                                   \
@@ -116,34 +123,33 @@ FORMS(DEFINE)
 
 /* Choosing ------------------------------------------------------------------------------------- */
 
-/* A program's *signature* has a byte for each instruction. The three of a NORMALIZE share one. */
-#define CODE(op, kind) ((op) << 2 | (kind))
+/* A program's *signature* has a byte for each instruction, the last in the lowest. The three of a
+ * NORMALIZE share one. */
+#define CODE(op, kind) (uint64_t)((op) << 2 | (kind))
 _Static_assert(NF_CPU_OP_STREAM < 64 && NF_BF16 < 4, "an instruction's code fits a byte");
 
-typedef struct form {
-    uint8_t signature[16];
-    nf_cpu_executor *execute;
-} form;
-
-#define SIGN(ID, name, kind) CODE(NF_OP_##ID, kind),
-#define ENTRY(name, FROM, T, TO)                                                                   \
-    {{CODE(NF_CPU_OP_LOAD, NF_##FROM), name(SIGN, NF_##T) CODE(NF_OP_STORE, NF_##TO)},             \
-     run_##name##_##FROM##_##TO},
-static const form forms[] = {FORMS(ENTRY)};
+/* A constant by Horner's rule: each instruction opens one parenthesis, and later closes it. */
+#define OPEN(ID, name, kind) (
+#define SIGN(ID, name, kind) << 8 | CODE(NF_OP_##ID, kind))
+#define CASE(form, FROM, T, TO)                                                                    \
+    case form(OPEN, T) CODE(NF_CPU_OP_LOAD, NF_##FROM) form(SIGN, NF_##T) << 8 |                   \
+        CODE(NF_OP_STORE, NF_##TO):                                                                \
+        return run_##form##_##FROM##_##TO;
 
 nf_cpu_executor *KERNEL(choose)(const nf_cpu_program *program)
 {
-    if (program->length > LONGEST_FORM || program->prefetch_count > FORM_PREFETCHES)
+    if (program->prefetch_count > FORM_PREFETCHES)
         return KERNEL(execute);
-    uint8_t signature[sizeof forms->signature] = {0}, *code = signature;
-    for (int i = 0; i < program->length;) {
-        const nf_cpu_instruction *in = &program->instructions[i];
-        *code++ = (uint8_t)CODE(in->op == NF_CPU_OP_STREAM ? NF_OP_STORE : in->op, in->kind);
-        i += in->op == NF_CPU_OP_NORMALIZE ? 3 : 1;
+    const nf_cpu_instruction *in = program->instructions, *last = in + program->length - 1;
+    uint64_t signature = 0;
+    for (; in < last; in += in->op == NF_CPU_OP_NORMALIZE ? 3 : 1) {
+        signature = (signature | CODE(in->op, in->kind)) << 8;
+        if (signature >> 56 && in + 1 < last) /* full, so longer than any form */
+            return KERNEL(execute);
     }
-    for (size_t i = 0; i < sizeof forms / sizeof *forms; i++) {
-        if (memcmp(signature, forms[i].signature, sizeof signature) == 0)
-            return forms[i].execute;
+    switch (signature | CODE(NF_OP_STORE, last->kind)) {
+        FORMS(CASE)
+    default:
+        return KERNEL(execute);
     }
-    return KERNEL(execute);
 }
