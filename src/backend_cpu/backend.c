@@ -169,9 +169,7 @@ static void plan_pass(const nf_queue *queue, const nf_pass *pass, nf_cpu_plan *p
 
 static nf_status measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scratch_bytes)
 {
-    nf_cpu_plan plan;
-    plan_pass(queue, pass, &plan);
-    *scratch_bytes = plan.scratch_bytes;
+    *scratch_bytes = nf_cpu_pass_scratch(pass, threads_of(queue), device_of(queue)->cache_bytes);
     return NF_OK;
 }
 
@@ -187,11 +185,12 @@ void nf_cpu_run_job(const nf_cpu_job *job)
 
 static nf_status run_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch)
 {
-    nf_cpu_job job = job_on(queue);
+    nf_cpu_job job; /* not job_on, which would clear the plan a second time */
     job.pass = pass;
+    job.kernels = device_of(queue)->isa->kernels;
+    job.workspaces = ((cpu_queue *)queue)->workspaces;
     plan_pass(queue, pass, &job.plan);
-    if (job.plan.scratch_bytes)
-        job.scratch = address_of(scratch);
+    job.scratch = job.plan.scratch_bytes ? address_of(scratch) : NULL;
     nf_cpu_run_job(&job);
     return NF_OK;
 }

@@ -136,23 +136,48 @@ static void plan_units(const nf_pass *pass, int64_t cache_bytes, nf_cpu_plan *pl
     plan->threads = (int)min_i64(plan->threads, plan->units * plan->pieces);
 }
 
-void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_cpu_plan *plan)
+static bool has_units(const nf_pass *pass, enum nf_geometry geometry)
 {
-    const int64_t length = nf_pass_group_length(pass);
+    return pass->statistic != NF_STAT_NONE && pass->statistic != NF_STAT_MERGE &&
+           (geometry == NF_GEOMETRY_COLUMNS || nf_pass_group_length(pass) > LONGEST_BAND);
+}
+
+static void plan_traffic(const nf_pass *pass, int64_t values, int64_t cache_bytes,
+                         nf_cpu_plan *plan)
+{
+    /* A small call has no time to count what can't come near either limit. */
+    const int64_t most_per_value = (NF_PASS_MAX_OPERANDS + 2) * sizeof(float);
+    if (values <= min_i64(NF_CPU_CORE_CACHE_BYTES, cache_bytes) / most_per_value)
+        return;
     const double bytes = input_bytes(pass, NF_K0) + view_bytes(pass, &pass->y, NF_K0);
-    *plan = (nf_cpu_plan){.geometry = geometry_of(pass), .fold = 1};
-    plan->threads = nf_cpu_useful_threads(threads, nf_pass_groups(pass) * length);
     plan->prefetches = bytes > (double)NF_CPU_CORE_CACHE_BYTES * plan->threads;
     plan->streams = bytes > (double)cache_bytes;
+}
 
-    if (pass->statistic == NF_STAT_NONE)
+void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_cpu_plan *plan)
+{
+    const int64_t values = nf_pass_groups(pass) * nf_pass_group_length(pass);
+    *plan = (nf_cpu_plan){.geometry = geometry_of(pass), .fold = 1};
+    plan->threads = nf_cpu_useful_threads(threads, values);
+    plan_traffic(pass, values, cache_bytes, plan);
+
+    if (has_units(pass, plan->geometry))
+        plan_units(pass, cache_bytes, plan);
+    else if (pass->statistic == NF_STAT_NONE)
         plan->method = NF_CPU_POINTWISE;
     else if (pass->statistic == NF_STAT_MERGE)
         plan->method = NF_CPU_MERGE;
-    else if (plan->geometry == NF_GEOMETRY_ROWS && length <= LONGEST_BAND)
-        plan_bands(pass, plan);
     else
-        plan_units(pass, cache_bytes, plan);
+        plan_bands(pass, plan);
+}
+
+size_t nf_cpu_pass_scratch(const nf_pass *pass, int threads, int64_t cache_bytes)
+{
+    if (!has_units(pass, geometry_of(pass)))
+        return 0;
+    nf_cpu_plan plan;
+    nf_cpu_plan_pass(pass, threads, cache_bytes, &plan);
+    return plan.scratch_bytes;
 }
 
 void nf_cpu_describe_plan(const nf_pass *pass, const nf_cpu_plan *plan, nf_text *text)

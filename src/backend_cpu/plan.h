@@ -41,6 +41,9 @@ typedef struct nf_cpu_plan {
 void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_cpu_plan *plan);
 void nf_cpu_describe_plan(const nf_pass *pass, const nf_cpu_plan *plan, nf_text *text);
 
+/* The plan's scratch_bytes, without planning a pass whose method can't need any. */
+size_t nf_cpu_pass_scratch(const nf_pass *pass, int threads, int64_t cache_bytes);
+
 /* How many of `threads` a job of this many values keeps busy for longer than they take to start. */
 int nf_cpu_useful_threads(int threads, int64_t values);
 
