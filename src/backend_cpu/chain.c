@@ -17,57 +17,72 @@ const enum nf_pass_axis nf_cpu_innermost_first[][NF_PASS_AXES] = {
     [NF_GEOMETRY_COLUMNS] = {NF_R1, NF_K2, NF_R0, NF_K1, NF_K0},
 };
 
+static void list_axes(const nf_cpu_box *box, nf_cpu_axes *axes)
+{
+    int count = 0;
+    for (int i = 0; i < NF_PASS_AXES; i++) {
+        axes->axis[count] = nf_cpu_innermost_first[box->geometry][i];
+        count += box->size[axes->axis[count]] > 1;
+    }
+    axes->count = count;
+}
+
+/* Until it is given an axis, the walk is a dense run of one element. */
 static void start_walk(nf_cpu_walk *walk, char *origin, nf_dtype dtype)
 {
     walk->origin = origin;
     walk->dtype = dtype;
-    walk->rank = 0;
-    walk->offset = walk->stride[0] = walk->index[0] = 0;
+    walk->rank = 1;
+    walk->offset = walk->index[0] = 0;
     walk->size[0] = 1;
+    walk->stride[0] = element_bytes(dtype);
 }
 
-static void add_axis(nf_cpu_walk *walk, int64_t size, int64_t stride)
+static inline void add_axis(nf_cpu_walk *walk, bool first, int64_t size, int64_t stride)
 {
     const int last = walk->rank - 1;
-    if (last >= 0 && stride == walk->size[last] * walk->stride[last]) {
+    if (first) {
+        walk->size[0] = size;
+        walk->stride[0] = stride;
+    } else if (stride == walk->size[last] * walk->stride[last]) {
         walk->size[last] *= size;
-        return;
+    } else {
+        walk->size[walk->rank] = size;
+        walk->stride[walk->rank] = stride;
+        walk->index[walk->rank++] = 0;
     }
-    walk->size[walk->rank] = size;
-    walk->stride[walk->rank] = stride;
-    walk->index[walk->rank++] = 0;
+}
+
+static inline void open_view(nf_cpu_walk *walk, const nf_view *view, const nf_cpu_box *box,
+                             const nf_cpu_axes *axes)
+{
+    const int64_t element = element_bytes(view->dtype);
+    int64_t start = 0;
+    for (int axis = 0; axis < NF_PASS_AXES; axis++)
+        start += box->start[axis] * view->stride[axis];
+    start_walk(walk, (char *)view->data + (view->offset + start * element), view->dtype);
+    for (int i = 0; i < axes->count; i++)
+        add_axis(walk, i == 0, box->size[axes->axis[i]], view->stride[axes->axis[i]] * element);
 }
 
 void nf_cpu_walk_open(nf_cpu_walk *walk, const nf_view *view, const nf_cpu_box *box)
 {
-    int64_t offset = view->offset;
-    start_walk(walk, view->data, view->dtype);
-    for (int i = 0; i < NF_PASS_AXES; i++) {
-        const enum nf_pass_axis axis = nf_cpu_innermost_first[box->geometry][i];
-        const int64_t stride = view->stride[axis] * element_bytes(view->dtype);
-        offset += box->start[axis] * stride;
-        if (box->size[axis] > 1)
-            add_axis(walk, box->size[axis], stride);
-    }
-    walk->origin += offset;
-    if (walk->rank == 0)
-        add_axis(walk, 1, element_bytes(view->dtype));
+    nf_cpu_axes axes;
+    list_axes(box, &axes);
+    open_view(walk, view, box, &axes);
 }
 
 static void open_array(nf_cpu_walk *walk, float *array, enum nf_cpu_array kind,
-                       const nf_cpu_box *box)
+                       const nf_cpu_box *box, const nf_cpu_axes *axes)
 {
     int64_t stride = sizeof(float);
     start_walk(walk, (char *)array, NF_F32);
-    for (int i = 0; i < NF_PASS_AXES; i++) {
-        const enum nf_pass_axis axis = nf_cpu_innermost_first[box->geometry][i];
-        const bool repeats = kind == NF_CPU_PER_GROUP && axis >= NF_R0;
-        if (box->size[axis] > 1)
-            add_axis(walk, box->size[axis], repeats ? 0 : stride);
-        stride *= repeats ? 1 : box->size[axis];
+    for (int i = 0; i < axes->count; i++) {
+        const int64_t size = box->size[axes->axis[i]];
+        const bool repeats = kind == NF_CPU_PER_GROUP && axes->axis[i] >= NF_R0;
+        add_axis(walk, i == 0, size, repeats ? 0 : stride);
+        stride *= repeats ? 1 : size;
     }
-    if (walk->rank == 0)
-        add_axis(walk, 1, sizeof(float));
 }
 
 /* Building ------------------------------------------------------------------------------------- */
@@ -135,7 +150,9 @@ static nf_cpu_instruction *emit(nf_cpu_chain *chain, int op, int kind, float a, 
 
 static nf_cpu_cursor *next_cursor(nf_cpu_chain *chain)
 {
-    return &chain->cursors[chain->cursor_count];
+    nf_cpu_cursor *cursor = &chain->cursors[chain->cursor_count];
+    __asm__("" : "+r"(cursor)); /* or GCC works out its address again for most fields */
+    return cursor;
 }
 
 /* Spans of whole periods read the same short part of the stage each time, which spares L1. */
@@ -147,23 +164,36 @@ static void fit_spans_to(nf_cpu_chain *chain, int64_t period)
     chain->longest_span = min_i64(chain->longest_span, span);
 }
 
-/* Puts the next cursor, whose walk is open, to use. */
-static void bind(nf_cpu_chain *chain, int op, float a, bool local)
+static void give_stage(nf_cpu_chain *chain, nf_cpu_cursor *cursor)
 {
-    nf_cpu_cursor *cursor = &chain->cursors[chain->cursor_count++];
-    cursor->local = local;
-    cursor->access = choose_access(cursor, op == NF_OP_STORE || op == NF_CPU_OP_STREAM);
-    int kind = cursor->access == NF_CPU_DIRECT ? (int)cursor->walk.dtype : NF_CPU_SCALAR;
-    if (cursor->access > NF_CPU_BROADCAST) {
-        cursor->stage = chain->stages[chain->stage_count++];
-        kind = NF_F32;
-        chain->longest_span = min_i64(chain->longest_span, NF_CPU_STAGED_SPAN);
-    }
+    cursor->stage = chain->stages[chain->stage_count++];
+    chain->longest_span = min_i64(chain->longest_span, NF_CPU_STAGED_SPAN);
     if (cursor->access == NF_CPU_PERIODIC)
         fit_spans_to(chain, cursor->period);
-    chain->moves |= cursor->access >= NF_CPU_GATHERED;
-    if (cursor->access == NF_CPU_SCATTERED)
-        op = NF_OP_STORE;
+    else
+        chain->moves = true;
+}
+
+/* Puts the next cursor, whose walk is open, to use. */
+static inline void bind(nf_cpu_chain *chain, nf_cpu_cursor *cursor, int op, float a, bool local)
+{
+    const nf_cpu_walk *walk = &cursor->walk;
+    int kind = (int)walk->dtype;
+    chain->cursor_count++;
+    cursor->local = local;
+    cursor->access = NF_CPU_DIRECT;
+    if (walk->rank > 1 || walk->stride[0] != element_bytes(walk->dtype)) {
+        cursor->access = choose_access(cursor, op == NF_OP_STORE || op == NF_CPU_OP_STREAM);
+        chain->is_flat &= walk->rank == 1 && cursor->access == NF_CPU_BROADCAST;
+        if (cursor->access == NF_CPU_BROADCAST) {
+            kind = NF_CPU_SCALAR;
+        } else if (cursor->access != NF_CPU_DIRECT) {
+            give_stage(chain, cursor);
+            kind = NF_F32;
+        }
+        if (cursor->access == NF_CPU_SCATTERED)
+            op = NF_OP_STORE;
+    }
     if (op == NF_CPU_OP_STREAM)
         chain->streams[chain->stream_count++] = cursor;
     cursor->instruction = emit(chain, op, kind, a, 0);
@@ -173,11 +203,13 @@ void nf_cpu_chain_open(nf_cpu_chain *chain, const nf_cpu_kernels *kernels, const
 {
     chain->kernels = kernels;
     chain->box = *box;
+    list_axes(box, &chain->axes);
     chain->position = 0;
     chain->program.length = chain->program.prefetch_count = 0;
     chain->cursor_count = chain->stage_count = chain->stream_count = 0;
     chain->longest_span = INT64_MAX;
     chain->moves = false;
+    chain->is_flat = true;
     chain->execute = NULL;
 }
 
@@ -187,14 +219,16 @@ void nf_cpu_chain_add(nf_cpu_chain *chain, int op, const nf_view *view, float a,
         emit(chain, op, NF_CPU_SCALAR, a, b);
         return;
     }
-    nf_cpu_walk_open(&next_cursor(chain)->walk, view, &chain->box);
-    bind(chain, op, a, false);
+    nf_cpu_cursor *cursor = next_cursor(chain);
+    open_view(&cursor->walk, view, &chain->box, &chain->axes);
+    bind(chain, cursor, op, a, false);
 }
 
 void nf_cpu_chain_add_array(nf_cpu_chain *chain, int op, float *array, enum nf_cpu_array kind)
 {
-    open_array(&next_cursor(chain)->walk, array, kind, &chain->box);
-    bind(chain, op, 0, true);
+    nf_cpu_cursor *cursor = next_cursor(chain);
+    open_array(&cursor->walk, array, kind, &chain->box, &chain->axes);
+    bind(chain, cursor, op, 0, true);
 }
 
 void nf_cpu_chain_add_prefetch(nf_cpu_chain *chain, const nf_view *view, int64_t ahead)
@@ -204,6 +238,7 @@ void nf_cpu_chain_add_prefetch(nf_cpu_chain *chain, const nf_view *view, int64_t
     if (ahead == 0 || !has_dense_runs(&cursor->walk, MIN_DENSE_RUN))
         return;
     chain->cursor_count++;
+    chain->is_flat &= cursor->walk.rank == 1;
     cursor->local = false;
     cursor->access = NF_CPU_DIRECT;
     nf_cpu_prefetch *prefetch = &chain->program.prefetches[chain->program.prefetch_count++];
@@ -334,7 +369,29 @@ static void execute_streaming(const nf_cpu_chain *chain, int64_t span)
         chain->execute(&chain->program, end, span, false);
 }
 
-void nf_cpu_chain_run(nf_cpu_chain *chain, int64_t position, int64_t count)
+static void execute_span(const nf_cpu_chain *chain, int64_t span)
+{
+    if (chain->stream_count)
+        execute_streaming(chain, span);
+    else
+        chain->execute(&chain->program, 0, span, false);
+}
+
+/* The cursors stay at the start. */
+static void run_flat(const nf_cpu_chain *chain, int64_t position, int64_t count)
+{
+    const nf_cpu_cursor *const end = chain->cursors + chain->cursor_count;
+    for (const nf_cpu_cursor *cursor = chain->cursors; cursor < end; cursor++) {
+        const nf_cpu_walk *walk = &cursor->walk;
+        cursor->instruction->data = walk->origin + (cursor->local ? 0 : position * walk->stride[0]);
+        if (cursor->access == NF_CPU_BROADCAST)
+            cursor->instruction->b = read_element(walk->origin, walk->dtype);
+    }
+    execute_span(chain, count);
+}
+
+static __attribute__((noinline)) void run_spans(nf_cpu_chain *chain, int64_t position,
+                                                int64_t count)
 {
     nf_cpu_cursor *const cursors = chain->cursors, *const end = cursors + chain->cursor_count;
     for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++) {
@@ -344,8 +401,6 @@ void nf_cpu_chain_run(nf_cpu_chain *chain, int64_t position, int64_t count)
             cursor->walk.offset = 0;
     }
     chain->position = position + count;
-    if (!chain->execute)
-        chain->execute = chain->kernels->choose(&chain->program);
 
     while (count > 0) {
         const int64_t span = next_span(chain, count), spans = find_series(chain, span, count);
@@ -354,13 +409,20 @@ void nf_cpu_chain_run(nf_cpu_chain *chain, int64_t position, int64_t count)
         for (int64_t i = 0; i < spans; i++) {
             if (i > 0)
                 step_in_series(chain);
-            if (chain->stream_count)
-                execute_streaming(chain, span);
-            else
-                chain->execute(&chain->program, 0, span, false);
+            execute_span(chain, span);
         }
         for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++)
             pass_over(chain, cursor, span, spans);
         count -= span * spans;
     }
+}
+
+void nf_cpu_chain_run(nf_cpu_chain *chain, int64_t position, int64_t count)
+{
+    if (!chain->execute)
+        chain->execute = chain->kernels->choose(&chain->program);
+    if (chain->is_flat)
+        run_flat(chain, position, count);
+    else
+        run_spans(chain, position, count);
 }

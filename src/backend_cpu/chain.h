@@ -24,6 +24,12 @@ typedef struct nf_cpu_box {
 /* That order, by geometry. */
 extern const enum nf_pass_axis nf_cpu_innermost_first[][NF_PASS_AXES];
 
+/* The axes along which a box has more than one value, in that order. */
+typedef struct nf_cpu_axes {
+    int count;
+    enum nf_pass_axis axis[NF_PASS_AXES];
+} nf_cpu_axes;
+
 /* Starts a walk at the box's first value, with every axis merged that can be. */
 void nf_cpu_walk_open(nf_cpu_walk *walk, const nf_view *view, const nf_cpu_box *box);
 
@@ -51,10 +57,12 @@ typedef struct nf_cpu_cursor {
 typedef struct nf_cpu_chain {
     const nf_cpu_kernels *kernels;
     nf_cpu_box box;
+    nf_cpu_axes axes;
     int64_t position; /* where the cursors stand */
     int cursor_count, stage_count, stream_count;
     int64_t longest_span;
-    bool moves; /* something is gathered or scattered */
+    bool moves;   /* something is gathered or scattered */
+    bool is_flat; /* every view is one run, used where it lies, so any range is one span */
     nf_cpu_cursor *streams[NF_PASS_MAX_OPERANDS + 1];
     nf_cpu_executor *execute; /* chosen at the first run */
     nf_cpu_program program;

@@ -84,6 +84,11 @@ bool nf_cpu_same_start(const nf_view *a, const nf_view *b);
 /* Work in place has just read the lines it writes, so there is no read for streaming to save. */
 bool nf_cpu_is_read_too(const nf_pass *pass, const nf_view *output);
 
+static inline bool nf_cpu_is_streamed(const nf_cpu_job *job, const nf_view *output)
+{
+    return job->plan.streams && !nf_cpu_is_read_too(job->pass, output);
+}
+
 /* Opens `before`, from x to `held`. Unless it `writes`, its stores only round. */
 void nf_cpu_open_before(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
                         bool writes);
@@ -95,6 +100,13 @@ enum nf_cpu_source { NF_CPU_FROM_X, NF_CPU_FROM_HELD, NF_CPU_FROM_EXPONENTIALS }
  * ignores the source, and has one value for each group of the box. */
 void nf_cpu_open_after(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
                        enum nf_cpu_source source);
+
+/* The same two, with the values held in f32 in one of the pass's outputs instead of in `held`: in
+ * y, or in the operand of a store that is the last step before the statistic. */
+void nf_cpu_open_before_into(const nf_cpu_job *job, nf_cpu_workspace *workspace,
+                             const nf_cpu_box *box, const nf_view *holder);
+void nf_cpu_open_after_from(const nf_cpu_job *job, nf_cpu_workspace *workspace,
+                            const nf_cpu_box *box, const nf_view *holder);
 
 /* Has the chain prefetch x and the large operands, `count` places further along `axis`. */
 void nf_cpu_prefetch_along(const nf_cpu_job *job, nf_cpu_chain *chain, enum nf_pass_axis axis,

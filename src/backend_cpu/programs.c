@@ -26,8 +26,8 @@ bool nf_cpu_is_read_too(const nf_pass *pass, const nf_view *output)
 
 static void add_store(const nf_cpu_job *job, nf_cpu_chain *chain, const nf_view *output)
 {
-    const bool streams = job->plan.streams && !nf_cpu_is_read_too(job->pass, output);
-    nf_cpu_chain_add(chain, streams ? NF_CPU_OP_STREAM : NF_OP_STORE, output, 0, 0);
+    const int op = nf_cpu_is_streamed(job, output) ? NF_CPU_OP_STREAM : NF_OP_STORE;
+    nf_cpu_chain_add(chain, op, output, 0, 0);
 }
 
 static void add_steps(const nf_cpu_job *job, nf_cpu_chain *chain, int begin, int end, bool writes)
@@ -84,37 +84,66 @@ static void add_coefficients(enum nf_statistic statistic, nf_cpu_chain *chain,
     }
 }
 
-void nf_cpu_open_before(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
+static void open_from_x(const nf_cpu_job *job, nf_cpu_chain *chain, const nf_cpu_box *box,
                         bool writes)
 {
-    nf_cpu_chain *chain = &workspace->before;
     nf_cpu_chain_open(chain, job->kernels, box);
     nf_cpu_chain_add(chain, NF_CPU_OP_LOAD, &job->pass->x, 0, 0);
     add_steps(job, chain, 0, job->pass->steps_before, writes);
-    nf_cpu_chain_add_array(chain, NF_OP_STORE, workspace->held, NF_CPU_PER_VALUE);
+}
+
+void nf_cpu_open_before(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
+                        bool writes)
+{
+    open_from_x(job, &workspace->before, box, writes);
+    nf_cpu_chain_add_array(&workspace->before, NF_OP_STORE, workspace->held, NF_CPU_PER_VALUE);
+}
+
+void nf_cpu_open_before_into(const nf_cpu_job *job, nf_cpu_workspace *workspace,
+                             const nf_cpu_box *box, const nf_view *holder)
+{
+    open_from_x(job, &workspace->before, box, true);
+    if (holder == &job->pass->y)
+        nf_cpu_chain_add(&workspace->before, NF_OP_STORE, holder, 0, 0);
+}
+
+/* Completes `after`, once it has its values. */
+static void add_rest(const nf_cpu_job *job, nf_cpu_workspace *workspace, bool has_exponentials)
+{
+    const nf_pass *pass = job->pass;
+    nf_cpu_chain *chain = &workspace->after;
+    add_coefficients(pass->statistic, chain, nf_cpu_coefficient_table(workspace), has_exponentials);
+    add_steps(job, chain, pass->steps_before, pass->step_count, true);
+    add_store(job, chain, &pass->y);
 }
 
 void nf_cpu_open_after(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
                        enum nf_cpu_source source)
 {
-    const nf_pass *pass = job->pass;
-    const nf_cpu_coefficients coefficients = nf_cpu_coefficient_table(workspace);
     nf_cpu_chain *chain = &workspace->after;
-    nf_cpu_chain_open(chain, job->kernels, box);
-    if (NF_STAT_REDUCES(pass->statistic)) {
-        chain->box.size[NF_R0] = chain->box.size[NF_R1] = 1;
-        nf_cpu_chain_add_array(chain, NF_CPU_OP_LOAD, coefficients.scale, NF_CPU_PER_GROUP);
+    if (NF_STAT_REDUCES(job->pass->statistic)) {
+        nf_cpu_box groups = *box;
+        groups.size[NF_R0] = groups.size[NF_R1] = 1;
+        nf_cpu_chain_open(chain, job->kernels, &groups);
+        nf_cpu_chain_add_array(chain, NF_CPU_OP_LOAD, nf_cpu_coefficient_table(workspace).scale,
+                               NF_CPU_PER_GROUP);
     } else if (source == NF_CPU_FROM_X) {
-        nf_cpu_chain_add(chain, NF_CPU_OP_LOAD, &pass->x, 0, 0);
-        add_steps(job, chain, 0, pass->steps_before, true);
+        open_from_x(job, chain, box, true);
     } else {
         float *values =
             source == NF_CPU_FROM_HELD ? workspace->held : nf_cpu_exponentials(workspace);
+        nf_cpu_chain_open(chain, job->kernels, box);
         nf_cpu_chain_add_array(chain, NF_CPU_OP_LOAD, values, NF_CPU_PER_VALUE);
     }
-    add_coefficients(pass->statistic, chain, coefficients, source == NF_CPU_FROM_EXPONENTIALS);
-    add_steps(job, chain, pass->steps_before, pass->step_count, true);
-    add_store(job, chain, &pass->y);
+    add_rest(job, workspace, source == NF_CPU_FROM_EXPONENTIALS);
+}
+
+void nf_cpu_open_after_from(const nf_cpu_job *job, nf_cpu_workspace *workspace,
+                            const nf_cpu_box *box, const nf_view *holder)
+{
+    nf_cpu_chain_open(&workspace->after, job->kernels, box);
+    nf_cpu_chain_add(&workspace->after, NF_CPU_OP_LOAD, holder, 0, 0);
+    add_rest(job, workspace, false);
 }
 
 static bool is_full_size(const nf_pass *pass, const nf_view *view)
