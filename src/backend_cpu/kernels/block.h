@@ -45,10 +45,11 @@ NF_INLINE void load_as(const nf_cpu_instruction *in, int kind, block b, vec *v)
     v[j] = operand(in, kind, b, j);
 }
 
+/* Both factors are negated, because x86 can load only a subtraction's second operand within it. */
 NF_INLINE void normalize_as(const nf_cpu_instruction *in, int kind, block b, vec *v)
 {
     EACH_VECTOR_J
-    v[j] = vec_fma(v[j] - operand(in, kind, b, j), operand(in + 1, kind, b, j),
+    v[j] = vec_fma(operand(in, kind, b, j) - v[j], -operand(in + 1, kind, b, j),
                    operand(in + 2, kind, b, j));
 }
 

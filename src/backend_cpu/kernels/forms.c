@@ -64,11 +64,14 @@ enum {
 
 #define PLACES(ID) (NF_OP_##ID == (int)NF_CPU_OP_NORMALIZE ? 3 : 1)
 
+/* Such a loop has time for jumps, so the straight path goes to data in cache. */
+#define WAITS_FOR_MEMORY(condition) __builtin_expect(condition, false)
+
 NF_INLINE void prefetch_inputs(const nf_cpu_prefetch *inputs, int count, nf_dtype dtype, block b)
 {
     NF_UNROLLED
     for (int i = 0; i < FORM_PREFETCHES; i++) {
-        if (i < count)
+        if (WAITS_FOR_MEMORY(i < count))
             prefetch_block(&inputs[i], dtype, b);
     }
 }
@@ -76,7 +79,7 @@ NF_INLINE void prefetch_inputs(const nf_cpu_prefetch *inputs, int count, nf_dtyp
 NF_INLINE void store_block(const nf_cpu_instruction *in, nf_dtype dtype, block b, const vec *v,
                            bool stream)
 {
-    if (stream)
+    if (WAITS_FOR_MEMORY(stream))
         store_as(in, dtype, b, v, true);
     else
         store_as(in, dtype, b, v, false);

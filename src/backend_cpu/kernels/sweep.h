@@ -57,8 +57,8 @@ NF_INLINE tally take(sweeper s, tally t, const char *row, int64_t index, int cou
     case SWEEP_SQUARES:
         return (tally){vec_fma(v, v, t.first), t.second};
     case SWEEP_DEVIATIONS:
-        v -= center;
-        return (tally){vec_fma(v, v, t.first), t.second + v};
+        v = center - v; /* in this order, x86 loads v within the subtraction */
+        return (tally){vec_fma(v, v, t.first), t.second - v};
     case SWEEP_EXP:
         v = vec_exp(v - center);
         if (exponentials)
@@ -182,12 +182,13 @@ NF_INLINE float *exponentials_of(nf_cpu_panel p, int64_t row)
 NF_INLINE tally tally_long_rows(sweeper s, nf_cpu_panel p, int64_t first,
                                 const sweep_arrays *arrays)
 {
-    tally t[WAYS] = {0};
-    for (int64_t row = first; row < min_i64(first + WAYS, p.rows); row++) {
-        const tally total =
-            tally_row(s, p.data + row * p.pitch, p.width, center_of(s.kind, arrays, row, false),
-                      exponentials_of(p, row));
-        t[row - first] = total;
+    tally t[WAYS];
+    NF_ROLLED
+    for (int64_t row = first; row < first + WAYS; row++) {
+        t[row - first] =
+            row < p.rows ? tally_row(s, p.data + row * p.pitch, p.width,
+                                     center_of(s.kind, arrays, row, false), exponentials_of(p, row))
+                         : empty_tally(s.kind);
     }
     return fold_ways(s.kind, t);
 }
