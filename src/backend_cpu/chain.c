@@ -174,6 +174,15 @@ static void give_stage(nf_cpu_chain *chain, nf_cpu_cursor *cursor)
         chain->moves = true;
 }
 
+static void narrow_row(nf_cpu_chain *chain, const nf_cpu_cursor *cursor)
+{
+    const nf_cpu_walk *walk = &cursor->walk;
+    if (cursor->access > NF_CPU_BROADCAST || walk->rank > 2)
+        chain->row = 0;
+    else if (walk->rank == 2)
+        chain->row = chain->row == 1 || chain->row == walk->size[0] ? walk->size[0] : 0;
+}
+
 /* Puts the next cursor, whose walk is open, to use. */
 static inline void bind(nf_cpu_chain *chain, nf_cpu_cursor *cursor, int op, float a, bool local)
 {
@@ -184,7 +193,7 @@ static inline void bind(nf_cpu_chain *chain, nf_cpu_cursor *cursor, int op, floa
     cursor->access = NF_CPU_DIRECT;
     if (walk->rank > 1 || walk->stride[0] != element_bytes(walk->dtype)) {
         cursor->access = choose_access(cursor, op == NF_OP_STORE || op == NF_CPU_OP_STREAM);
-        chain->is_flat &= walk->rank == 1 && cursor->access == NF_CPU_BROADCAST;
+        narrow_row(chain, cursor);
         if (cursor->access == NF_CPU_BROADCAST) {
             kind = NF_CPU_SCALAR;
         } else if (cursor->access != NF_CPU_DIRECT) {
@@ -209,7 +218,7 @@ void nf_cpu_chain_open(nf_cpu_chain *chain, const nf_cpu_kernels *kernels, const
     chain->cursor_count = chain->stage_count = chain->stream_count = 0;
     chain->longest_span = INT64_MAX;
     chain->moves = false;
-    chain->is_flat = true;
+    chain->row = 1;
     chain->execute = NULL;
 }
 
@@ -238,9 +247,9 @@ void nf_cpu_chain_add_prefetch(nf_cpu_chain *chain, const nf_view *view, int64_t
     if (ahead == 0 || !has_dense_runs(&cursor->walk, MIN_DENSE_RUN))
         return;
     chain->cursor_count++;
-    chain->is_flat &= cursor->walk.rank == 1;
     cursor->local = false;
     cursor->access = NF_CPU_DIRECT;
+    narrow_row(chain, cursor);
     nf_cpu_prefetch *prefetch = &chain->program.prefetches[chain->program.prefetch_count++];
     *prefetch = (nf_cpu_prefetch){{.kind = (int)view->dtype}, ahead};
     cursor->instruction = &prefetch->array;
@@ -299,31 +308,51 @@ static bool takes_runs(const nf_cpu_cursor *cursor, int64_t span)
     return span == cursor->walk.size[0] && cursor->walk.rank > 1;
 }
 
-/* A *series* is equal spans between which every operand moves by a fixed step, as it does from
- * row to row. Sets the steps, and gives how many spans follow in this way within `count` values. */
-static int64_t find_series(nf_cpu_chain *chain, int64_t span, int64_t count)
+/* Gives how many spans make a series within `count` values. */
+static int64_t measure_series(const nf_cpu_chain *chain, int64_t span, int64_t count)
 {
     if (chain->moves || count < 2 * span)
         return 1;
     for (int i = 0; i < chain->cursor_count; i++) {
-        nf_cpu_cursor *cursor = &chain->cursors[i];
+        const nf_cpu_cursor *cursor = &chain->cursors[i];
         const nf_cpu_walk *walk = &cursor->walk;
         const bool runs = takes_runs(cursor, span);
         if (cursor->access == NF_CPU_PERIODIC && (runs || span % cursor->period != 0))
             return 1;
         count = min_i64(count, runs ? walk_left(walk, 1) * span : walk_left(walk, 0));
-        cursor->step = runs ? walk->stride[1] : span * walk->stride[0];
     }
     return count / span;
 }
 
-static void step_in_series(nf_cpu_chain *chain)
+static int64_t step_of(const nf_cpu_cursor *cursor, int64_t span)
 {
+    return takes_runs(cursor, span) ? cursor->walk.stride[1] : span * cursor->walk.stride[0];
+}
+
+static void list_movers(const nf_cpu_chain *chain, int64_t span, nf_cpu_series *series)
+{
+    int arrays = 0, scalars = 0;
     for (int i = 0; i < chain->cursor_count; i++) {
         const nf_cpu_cursor *cursor = &chain->cursors[i];
-        cursor->instruction->data += cursor->step;
-        if (cursor->access == NF_CPU_BROADCAST)
-            cursor->instruction->b = read_element(cursor->instruction->data, cursor->walk.dtype);
+        const struct nf_cpu_mover mover = {cursor->instruction, step_of(cursor, span),
+                                           cursor->walk.dtype};
+        if (mover.step != 0 && cursor->access == NF_CPU_BROADCAST)
+            series->scalars[scalars++] = mover;
+        else if (mover.step != 0)
+            series->arrays[arrays++] = mover;
+    }
+    series->array_count = arrays;
+    series->scalar_count = scalars;
+}
+
+static inline void step_in_series(const nf_cpu_series *series)
+{
+    const struct nf_cpu_mover *m = series->arrays, *end = m + series->array_count;
+    for (; m < end; m++)
+        m->instruction->data += m->step;
+    for (m = series->scalars, end = m + series->scalar_count; m < end; m++) {
+        m->instruction->data += m->step;
+        m->instruction->b = read_element(m->instruction->data, m->dtype);
     }
 }
 
@@ -369,7 +398,7 @@ static void execute_streaming(const nf_cpu_chain *chain, int64_t span)
         chain->execute(&chain->program, end, span, false);
 }
 
-static void execute_span(const nf_cpu_chain *chain, int64_t span)
+static inline void execute_span(const nf_cpu_chain *chain, int64_t span)
 {
     if (chain->stream_count)
         execute_streaming(chain, span);
@@ -377,21 +406,31 @@ static void execute_span(const nf_cpu_chain *chain, int64_t span)
         chain->execute(&chain->program, 0, span, false);
 }
 
-/* The cursors stay at the start. */
-static void run_flat(const nf_cpu_chain *chain, int64_t position, int64_t count)
+/* Runs the spans after the first. */
+static inline void continue_series(const nf_cpu_chain *chain, const nf_cpu_series *series,
+                                   int64_t span, int64_t spans)
+{
+    for (int64_t i = 1; i < spans; i++) {
+        step_in_series(series);
+        execute_span(chain, span);
+    }
+}
+
+/* Points the instructions at the start of a row. That takes no odometer, so the cursors stay. */
+static void feed_row(const nf_cpu_chain *chain, int64_t row)
 {
     const nf_cpu_cursor *const end = chain->cursors + chain->cursor_count;
     for (const nf_cpu_cursor *cursor = chain->cursors; cursor < end; cursor++) {
         const nf_cpu_walk *walk = &cursor->walk;
-        cursor->instruction->data = walk->origin + (cursor->local ? 0 : position * walk->stride[0]);
+        const int64_t step = walk->rank == 2 ? walk->stride[1] : chain->row * walk->stride[0];
+        char *data = walk->origin + (cursor->local ? 0 : row * step);
+        cursor->instruction->data = data;
         if (cursor->access == NF_CPU_BROADCAST)
-            cursor->instruction->b = read_element(walk->origin, walk->dtype);
+            cursor->instruction->b = read_element(data, walk->dtype);
     }
-    execute_span(chain, count);
 }
 
-static __attribute__((noinline)) void run_spans(nf_cpu_chain *chain, int64_t position,
-                                                int64_t count)
+static void run_spans(nf_cpu_chain *chain, int64_t position, int64_t count)
 {
     nf_cpu_cursor *const cursors = chain->cursors, *const end = cursors + chain->cursor_count;
     for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++) {
@@ -403,13 +442,14 @@ static __attribute__((noinline)) void run_spans(nf_cpu_chain *chain, int64_t pos
     chain->position = position + count;
 
     while (count > 0) {
-        const int64_t span = next_span(chain, count), spans = find_series(chain, span, count);
+        const int64_t span = next_span(chain, count), spans = measure_series(chain, span, count);
         for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++)
             feed(chain, cursor, span);
-        for (int64_t i = 0; i < spans; i++) {
-            if (i > 0)
-                step_in_series(chain);
-            execute_span(chain, span);
+        execute_span(chain, span);
+        if (spans > 1) {
+            nf_cpu_series series;
+            list_movers(chain, span, &series);
+            continue_series(chain, &series, span, spans);
         }
         for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++)
             pass_over(chain, cursor, span, spans);
@@ -419,10 +459,20 @@ static __attribute__((noinline)) void run_spans(nf_cpu_chain *chain, int64_t pos
 
 void nf_cpu_chain_run(nf_cpu_chain *chain, int64_t position, int64_t count)
 {
-    if (!chain->execute)
+    const int64_t row = chain->row;
+    if (!chain->execute) {
         chain->execute = chain->kernels->choose(&chain->program);
-    if (chain->is_flat)
-        run_flat(chain, position, count);
-    else
+        if (row > 1)
+            list_movers(chain, row, &chain->rows);
+    }
+    if (row == 1) {
+        feed_row(chain, position);
+        execute_span(chain, count);
+    } else if (row > 1 && count >= row && position % row == 0 && count % row == 0) {
+        feed_row(chain, position / row);
+        execute_span(chain, row);
+        continue_series(chain, &chain->rows, row, count / row);
+    } else {
         run_spans(chain, position, count);
+    }
 }

@@ -48,11 +48,21 @@ typedef struct nf_cpu_cursor {
     nf_cpu_instruction *instruction;
     float *stage;
     nf_cpu_walk walk;
-    int64_t step; /* bytes from span to span, within a series */
 
     nf_cpu_walk pattern; /* PERIODIC: one period, from the walk's offset */
     int64_t period, staged_offset;
 } nf_cpu_cursor;
+
+/* A *series* is equal spans between which every operand moves by a fixed step, as it does from
+ * row to row. Operands that stay where they are, as weights do, are not listed. */
+typedef struct nf_cpu_series {
+    int array_count, scalar_count;
+    struct nf_cpu_mover {
+        nf_cpu_instruction *instruction;
+        int64_t step; /* bytes */
+        nf_dtype dtype;
+    } arrays[NF_CPU_MAX_CURSORS], scalars[NF_CPU_MAX_CURSORS];
+} nf_cpu_series;
 
 typedef struct nf_cpu_chain {
     const nf_cpu_kernels *kernels;
@@ -61,11 +71,14 @@ typedef struct nf_cpu_chain {
     int64_t position; /* where the cursors stand */
     int cursor_count, stage_count, stream_count;
     int64_t longest_span;
-    bool moves;   /* something is gathered or scattered */
-    bool is_flat; /* every view is one run, used where it lies, so any range is one span */
+    bool moves; /* something is gathered or scattered */
+    /* If all views are used where they lie and the whole box is one series, the length of its
+     * spans, or 1 if each view is a single run. Otherwise 0. */
+    int64_t row;
     nf_cpu_cursor *streams[NF_PASS_MAX_OPERANDS + 1];
     nf_cpu_executor *execute; /* chosen at the first run */
     nf_cpu_program program;
+    nf_cpu_series rows; /* found at the first run, if `row` is over 1 */
     nf_cpu_cursor cursors[NF_CPU_MAX_CURSORS];
     _Alignas(NF_CPU_LINE) float stages[NF_CPU_MAX_STAGES]
                                       [NF_CPU_STAGED_SPAN + NF_CPU_MAX_PERIOD + 5 * NF_CPU_SLACK];
