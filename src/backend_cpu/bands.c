@@ -15,15 +15,27 @@ static bool open_in_place(const nf_cpu_job *job, const nf_cpu_box *box, int64_t 
            (x->rank == 1 || 4 * x->size[0] >= job->plan.band * length);
 }
 
-static bool can_hold(const nf_cpu_job *job, const nf_view *output)
+static bool is_dense(const nf_pass *pass, const nf_view *view)
 {
     int64_t stride = 1;
     for (int axis = NF_R1; axis >= 0; axis--) {
-        if (job->pass->size[axis] > 1 && output->stride[axis] != stride)
+        if (view->stride[axis] != stride && pass->size[axis] > 1)
             return false;
-        stride *= job->pass->size[axis];
+        stride *= pass->size[axis];
     }
-    return output->dtype == NF_F32 && !nf_cpu_is_streamed(job, output);
+    return true;
+}
+
+/* In a dense view. */
+static char *value_at(const nf_view *view, int64_t position)
+{
+    return (char *)view->data + (view->offset + position * element_bytes(view->dtype));
+}
+
+static bool can_hold(const nf_cpu_job *job, const nf_view *output)
+{
+    return output->dtype == NF_F32 && is_dense(job->pass, output) &&
+           !nf_cpu_is_streamed(job, output);
 }
 
 static bool is_read_after(const nf_pass *pass, const nf_view *output)
@@ -47,31 +59,83 @@ static const nf_view *find_holder(const nf_cpu_job *job)
             return stored;
     }
     /* Vectors that straddle lines would cost more than that saves. */
-    const bool aligned = ((uintptr_t)pass->y.data + (uintptr_t)pass->y.offset) % NF_CPU_LINE == 0;
-    const bool suits = nf_cpu_normalizes(pass) && aligned && can_hold(job, &pass->y);
-    return suits && !is_read_after(pass, &pass->y) ? &pass->y : NULL;
+    const bool aligned =
+        nf_cpu_normalizes(pass) && (uintptr_t)value_at(&pass->y, 0) % NF_CPU_LINE == 0;
+    return aligned && can_hold(job, &pass->y) && !is_read_after(pass, &pass->y) ? &pass->y : NULL;
+}
+
+/* The residual that the sweep can add by itself, or NULL. That saves a loop over the row, but only
+ * RMS has a single sweep to do it in. */
+static const nf_view *find_addend(const nf_pass *pass, const nf_view *holder)
+{
+    const int steps = holder && holder != &pass->y ? 2 : 1; /* the store is the holding */
+    const nf_pass_step *first = &pass->steps[0];
+    if (pass->statistic != NF_STAT_RMS || pass->steps_before != steps || first->op != NF_OP_ADD ||
+        first->operand == NF_NO_OPERAND || nf_pass_group_length(pass) <= NF_CPU_LONG_ROW)
+        return NULL;
+    const nf_view *addend = &pass->operands[first->operand];
+    const bool alike = addend->dtype == pass->x.dtype && addend->dtype != NF_F16;
+    return alike && is_dense(pass, &pass->x) && is_dense(pass, addend) ? addend : NULL;
+}
+
+/* How a band's values reach the sweeps. */
+typedef struct route {
+    bool in_place, holds;
+    nf_cpu_walk x;         /* if in place */
+    const nf_view *holder; /* NULL if they are held in the workspace, or not at all */
+    const nf_view *addend; /* unless NULL, the sweep does the work of `before` */
+} route;
+
+static void choose_route(const nf_cpu_job *job, const nf_cpu_box *box, int64_t group, route *r)
+{
+    const nf_pass *pass = job->pass;
+    r->in_place = pass->steps_before == 0 && open_in_place(job, box, group, &r->x);
+    r->holds = !r->in_place && !pass->records_given;
+    r->holder = r->holds ? find_holder(job) : NULL;
+    r->addend = r->holds && nf_cpu_normalizes(pass) ? find_addend(pass, r->holder) : NULL;
 }
 
 static void open_chains(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
-                        bool holds, const nf_view *holder)
+                        const route *r)
 {
     const nf_pass *pass = job->pass;
-    if (holder)
-        nf_cpu_open_before_into(job, workspace, box, holder);
-    else if (holds)
+    if (r->holder && !r->addend)
+        nf_cpu_open_before_into(job, workspace, box, r->holder);
+    else if (r->holds && !r->addend)
         nf_cpu_open_before(job, workspace, box, true);
 
     if (pass->y.data && pass->statistic == NF_STAT_SOFTMAX)
         nf_cpu_open_after(job, workspace, box, NF_CPU_FROM_EXPONENTIALS);
-    else if (holder && nf_cpu_normalizes(pass))
-        nf_cpu_open_after_from(job, workspace, box, holder);
+    else if (r->holder && nf_cpu_normalizes(pass))
+        nf_cpu_open_after_from(job, workspace, box, r->holder);
     else if (pass->y.data)
-        nf_cpu_open_after(job, workspace, box, holds ? NF_CPU_FROM_HELD : NF_CPU_FROM_X);
+        nf_cpu_open_after(job, workspace, box, r->holds ? NF_CPU_FROM_HELD : NF_CPU_FROM_X);
 
     if (nf_cpu_normalizes(pass))
         nf_cpu_prefetch_along(job, &workspace->after, NF_K2, job->plan.band);
-    else if (holds)
+    else if (r->holds)
         nf_cpu_prefetch_onward(job, &workspace->before);
+}
+
+/* Points the panel at the band that starts at value `position`. It may get fewer rows. */
+static void fetch_band(const nf_pass *pass, nf_cpu_workspace *workspace, route *r, int64_t position,
+                       nf_cpu_panel *panel)
+{
+    const int64_t length = panel->width;
+    float *held = r->holder ? (float *)value_at(r->holder, position) : workspace->held;
+    if (r->in_place) {
+        if (walk_left(&r->x, 0) < panel->rows * length)
+            panel->rows = (int)(walk_left(&r->x, 0) / length);
+        panel->data = r->x.origin + r->x.offset;
+        walk_advance(&r->x, 0, panel->rows * length);
+    } else if (r->addend) {
+        panel->data = value_at(&pass->x, position);
+        panel->addend = value_at(r->addend, position);
+        panel->kept = held;
+    } else if (r->holds) {
+        nf_cpu_chain_run(&workspace->before, position, panel->rows * length);
+        panel->data = (const char *)held;
+    }
 }
 
 static void run_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_t begin,
@@ -84,33 +148,22 @@ static void run_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
     const int64_t length = nf_pass_group_length(pass);
     const int64_t outputs = NF_STAT_REDUCES(pass->statistic) ? 1 : length;
 
-    nf_cpu_walk x;
-    const bool in_place = pass->steps_before == 0 && open_in_place(job, &box, begin, &x);
-    const bool holds = !in_place && !pass->records_given;
-    const nf_view *holder = holds ? find_holder(job) : NULL;
-    open_chains(job, workspace, &box, holds, holder);
+    route r;
+    choose_route(job, &box, begin, &r);
+    open_chains(job, workspace, &box, &r);
 
-    nf_cpu_panel panel = {.data = (const char *)workspace->held, .width = (int)length};
-    panel.dtype = in_place ? pass->x.dtype : NF_F32;
+    nf_cpu_panel panel = {.width = (int)length};
+    panel.dtype = r.in_place || r.addend ? pass->x.dtype : NF_F32;
     panel.pitch = length * element_bytes(panel.dtype);
     if (pass->statistic == NF_STAT_SOFTMAX)
-        panel.exponentials = nf_cpu_exponentials(workspace);
+        panel.kept = nf_cpu_exponentials(workspace);
     /* Memory stays busy if the next band arrives during all the work on this one. */
-    if (in_place && job->plan.prefetches)
+    if (r.in_place && job->plan.prefetches)
         panel.ahead = max_i64(job->plan.band * panel.pitch, NF_CPU_PREFETCH_BYTES);
 
     for (int64_t first = begin; first < end; first += panel.rows) {
         panel.rows = (int)min_i64(job->plan.band, end - first);
-        if (in_place) {
-            if (walk_left(&x, 0) < panel.rows * length)
-                panel.rows = (int)(walk_left(&x, 0) / length);
-            panel.data = x.origin + x.offset;
-            walk_advance(&x, 0, panel.rows * length);
-        } else if (holds) {
-            nf_cpu_chain_run(&workspace->before, first * length, panel.rows * length);
-            if (holder)
-                panel.data = (const char *)holder->data + (holder->offset + first * panel.pitch);
-        }
+        fetch_band(pass, workspace, &r, first * length, &panel);
         if (!pass->records_given)
             job->kernels->summarize(pass->statistic, &panel, &summaries);
         nf_cpu_conclude(job, &summaries, first, panel.rows, &coefficients);

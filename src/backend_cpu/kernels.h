@@ -12,6 +12,7 @@ enum {
     NF_CPU_SLACK = 32, /* floats that a kernel may touch past the end of a workspace array */
     /* A column of a panel is summed in sequence, which is accurate up to this many values. */
     NF_CPU_COLUMN_LENGTH = 64,
+    NF_CPU_LONG_ROW = 256,     /* a row that is longer is long in every instruction set */
     NF_CPU_PANEL_GROUPS = 1024 /* the most in one panel; bounds arrays on the stack */
 };
 
@@ -62,8 +63,11 @@ typedef struct nf_cpu_panel {
     int rows, width;
     int64_t pitch; /* bytes from row to row */
     bool by_column;
-    int64_t ahead;       /* bytes from each value to one worth prefetching */
-    float *exponentials; /* unless NULL, softmax by rows writes exp(v - max) here, densely */
+    int64_t ahead; /* bytes from each value to one worth prefetching */
+    /* RMS of long rows, not in f16: unless NULL, the values are `data` plus this, which lies alike.
+     */
+    const char *addend;
+    float *kept; /* unless NULL, those sums or softmax's exp(v - max) are written here, densely */
 } nf_cpu_panel;
 
 /* What is known of some values of each of several groups:

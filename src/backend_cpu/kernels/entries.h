@@ -28,11 +28,12 @@ extern const nf_cpu_backward_kernels KERNEL(backward_kernels);
 
 /* What a sweep makes of a group's values v, given its center c. */
 typedef enum sweep_kind {
-    SWEEP_SUM,        /* sum(v) */
-    SWEEP_MAGNITUDES, /* sum(abs(v)) */
-    SWEEP_SQUARES,    /* sum(v^2) */
-    SWEEP_DEVIATIONS, /* sum((v - c)^2), and sum(v - c) as its second result */
-    SWEEP_EXP,        /* sum(exp(v - c)) */
+    SWEEP_SUM,           /* sum(v) */
+    SWEEP_MAGNITUDES,    /* sum(abs(v)) */
+    SWEEP_SQUARES,       /* sum(v^2) */
+    SWEEP_ADDED_SQUARES, /* sum((v + a)^2), with a from the panel's addend */
+    SWEEP_DEVIATIONS,    /* sum((v - c)^2), and sum(v - c) as its second result */
+    SWEEP_EXP,           /* sum(exp(v - c)) */
     SWEEP_MAX,
     SWEEP_MIN,
     SWEEP_PEAK /* a cheaper maximum that may overlook NaN */

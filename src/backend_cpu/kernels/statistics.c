@@ -124,7 +124,7 @@ void KERNEL(summarize)(enum nf_statistic statistic, const nf_cpu_panel *panel,
     } else if (is_exponential(statistic)) {
         summarize_exponentials(panel, &a, center, total);
     } else {
-        KERNEL(sweep)(only_sweep_of(statistic), panel, &a);
+        KERNEL(sweep)(panel->addend ? SWEEP_ADDED_SQUARES : only_sweep_of(statistic), panel, &a);
         for (int i = 0; i < groups; i++) {
             center[i] = 0;
             total[i] = a.first[i];

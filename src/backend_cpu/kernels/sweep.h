@@ -14,6 +14,8 @@ enum {
     SHORT_ROW = 4 * STRIDE /* up to here, the accumulators are better spent on different rows */
 };
 
+_Static_assert((int)SHORT_ROW <= NF_CPU_LONG_ROW, "an addend changes no row's order of additions");
+
 typedef struct tally {
     vec first, second;
 } tally;
@@ -23,6 +25,7 @@ typedef struct sweeper {
     sweep_kind kind;
     nf_dtype dtype;
     int64_t ahead;
+    uintptr_t to_addend; /* bytes from a value */
 } sweeper;
 
 NF_INLINE tally empty_tally(sweep_kind kind)
@@ -48,7 +51,7 @@ NF_INLINE tally join(sweep_kind kind, tally a, tally b)
 
 /* Counts in the vector at `index`. Lanes from `count` on end up holding anything. */
 NF_INLINE tally take(sweeper s, tally t, const char *row, int64_t index, int count, vec center,
-                     float *exponentials)
+                     float *kept)
 {
     vec v = vec_load(row, s.dtype, index, count);
     switch (s.kind) {
@@ -56,13 +59,18 @@ NF_INLINE tally take(sweeper s, tally t, const char *row, int64_t index, int cou
         return (tally){t.first + vec_abs(v), t.second};
     case SWEEP_SQUARES:
         return (tally){vec_fma(v, v, t.first), t.second};
+    case SWEEP_ADDED_SQUARES:
+        /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+        v += vec_load((const char *)((uintptr_t)row + s.to_addend), s.dtype, index, count);
+        vec_put(kept + index, v, count * 4, false);
+        return (tally){vec_fma(v, v, t.first), t.second};
     case SWEEP_DEVIATIONS:
         v = center - v; /* in this order, x86 loads v within the subtraction */
         return (tally){vec_fma(v, v, t.first), t.second - v};
     case SWEEP_EXP:
         v = vec_exp(v - center);
-        if (exponentials)
-            vec_put(exponentials + index, v, count * 4, false);
+        if (kept)
+            vec_put(kept + index, v, count * 4, false);
         return (tally){t.first + v, t.second};
     default:
         return join(s.kind, t, (tally){v, vec_splat(0)});
@@ -80,16 +88,16 @@ NF_INLINE void prefetch_stride(sweeper s, const char *row, int64_t index)
 /* Rows ----------------------------------------------------------------------------------------- */
 
 NF_INLINE tally take_part(sweeper s, tally t, const char *row, int64_t index, int count, vec center,
-                          float *exponentials)
+                          float *kept)
 {
-    const tally taken = take(s, t, row, index, count, center, exponentials);
+    const tally taken = take(s, t, row, index, count, center, kept);
     return (tally){vec_first(count, taken.first, t.first),
                    vec_first(count, taken.second, t.second)};
 }
 
-/* Exponentials are stored after all are made, so that no branch comes between their polynomials. */
+/* Values are kept after all are made, so that no branch comes between their polynomials. */
 NF_INLINE void take_stride(sweeper s, tally t[WAYS], const char *row, int64_t at, vec center,
-                           float *exponentials)
+                           float *kept)
 {
     float made[STRIDE];
     NF_UNROLLED
@@ -97,14 +105,14 @@ NF_INLINE void take_stride(sweeper s, tally t[WAYS], const char *row, int64_t at
         const char *from = row + (at + way * LANES) * element_bytes(s.dtype);
         t[way] = take(s, t[way], from, 0, LANES, center, made + way * LANES);
     }
-    if (s.kind == SWEEP_EXP && exponentials) {
+    if (s.kind == SWEEP_ADDED_SQUARES || (s.kind == SWEEP_EXP && kept)) {
         NF_UNROLLED
         for (int64_t i = 0; i < STRIDE; i += LANES)
-            vec_write(exponentials + at + i, vec_read(made + i));
+            vec_write(kept + at + i, vec_read(made + i));
     }
 }
 
-NF_INLINE tally tally_row(sweeper s, const char *row, int width, vec center, float *exponentials)
+NF_INLINE tally tally_row(sweeper s, const char *row, int width, vec center, float *kept)
 {
     tally total = empty_tally(s.kind);
     int64_t at = 0;
@@ -117,15 +125,14 @@ NF_INLINE tally tally_row(sweeper s, const char *row, int width, vec center, flo
         for (; at + STRIDE <= end; at += STRIDE) {
             if (s.ahead)
                 prefetch_stride(s, row, at);
-            take_stride(s, t, row, at, center, exponentials);
+            take_stride(s, t, row, at, center, kept);
         }
         total =
             join(s.kind, total, join(s.kind, join(s.kind, t[0], t[1]), join(s.kind, t[2], t[3])));
     }
     for (; at + LANES <= width; at += LANES)
-        total = take(s, total, row, at, LANES, center, exponentials);
-    return at < width ? take_part(s, total, row, at, (int)(width - at), center, exponentials)
-                      : total;
+        total = take(s, total, row, at, LANES, center, kept);
+    return at < width ? take_part(s, total, row, at, (int)(width - at), center, kept) : total;
 }
 
 NF_INLINE tally fold_pair(sweep_kind kind, tally a, tally b, int level)
@@ -173,9 +180,9 @@ NF_INLINE void record(sweep_kind kind, sweep_arrays *arrays, int64_t group, tall
         vec_write(arrays->second + group, t.second);
 }
 
-NF_INLINE float *exponentials_of(nf_cpu_panel p, int64_t row)
+NF_INLINE float *kept_of(nf_cpu_panel p, int64_t row)
 {
-    return p.exponentials ? p.exponentials + row * p.width : NULL;
+    return p.kept ? p.kept + row * p.width : NULL;
 }
 
 /* WAYS rows from `first` on, one after the other. */
@@ -185,10 +192,10 @@ NF_INLINE tally tally_long_rows(sweeper s, nf_cpu_panel p, int64_t first,
     tally t[WAYS];
     NF_ROLLED
     for (int64_t row = first; row < first + WAYS; row++) {
-        t[row - first] =
-            row < p.rows ? tally_row(s, p.data + row * p.pitch, p.width,
-                                     center_of(s.kind, arrays, row, false), exponentials_of(p, row))
-                         : empty_tally(s.kind);
+        t[row - first] = row < p.rows
+                             ? tally_row(s, p.data + row * p.pitch, p.width,
+                                         center_of(s.kind, arrays, row, false), kept_of(p, row))
+                             : empty_tally(s.kind);
     }
     return fold_ways(s.kind, t);
 }
@@ -200,14 +207,14 @@ NF_INLINE tally tally_short_rows(sweeper s, nf_cpu_panel p, int64_t first,
     tally t[WAYS];
     vec center[WAYS];
     const char *data[WAYS];
-    float *exponentials[WAYS];
+    float *kept[WAYS];
     NF_UNROLLED
     for (int way = 0; way < WAYS; way++) {
         const int64_t row = min_i64(first + way, p.rows - 1);
         t[way] = empty_tally(s.kind);
         center[way] = center_of(s.kind, arrays, row, false);
         data[way] = p.data + row * p.pitch;
-        exponentials[way] = exponentials_of(p, row);
+        kept[way] = kept_of(p, row);
     }
     int64_t at = 0;
     for (; at + LANES <= p.width; at += LANES) {
@@ -215,13 +222,13 @@ NF_INLINE tally tally_short_rows(sweeper s, nf_cpu_panel p, int64_t first,
             prefetch_stride(s, data[0], at * WAYS);
         NF_UNROLLED
         for (int way = 0; way < WAYS; way++)
-            t[way] = take(s, t[way], data[way], at, LANES, center[way], exponentials[way]);
+            t[way] = take(s, t[way], data[way], at, LANES, center[way], kept[way]);
     }
     const int rest = p.width & (LANES - 1);
     if (rest) {
         NF_UNROLLED
         for (int way = 0; way < WAYS; way++)
-            t[way] = take_part(s, t[way], data[way], at, rest, center[way], exponentials[way]);
+            t[way] = take_part(s, t[way], data[way], at, rest, center[way], kept[way]);
     }
     return fold_ways(s.kind, t);
 }
@@ -287,7 +294,7 @@ NF_INLINE void sweep_columns(sweeper s, nf_cpu_panel p, sweep_arrays *arrays)
 NF_INLINE void sweep_typed(sweep_kind kind, nf_dtype dtype, const nf_cpu_panel *panel,
                            sweep_arrays *arrays)
 {
-    const sweeper s = {kind, dtype, panel->ahead};
+    const sweeper s = {kind, dtype, panel->ahead, 0};
     if (panel->by_column)
         sweep_columns(s, *panel, arrays);
     else if (panel->width <= SHORT_ROW)
