@@ -116,7 +116,8 @@ void KERNEL(summarize)(enum nf_statistic statistic, const nf_cpu_panel *panel,
     double *restrict count = summaries->count, *restrict center = summaries->center;
     double *restrict total = summaries->total;
     sweep_arrays a;
-    memset(a.center + groups, 0, NF_CPU_SLACK * sizeof(float)); /* for lanes past the last column */
+    if (panel->by_column) /* for lanes past the last column */
+        memset(a.center + groups, 0, NF_CPU_SLACK * sizeof(float));
     for (int i = 0; i < groups; i++)
         count[i] = length;
     if (statistic == NF_STAT_MOMENTS) {
