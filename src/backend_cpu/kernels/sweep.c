@@ -14,9 +14,11 @@ static void sweep_added_squares(const nf_cpu_panel *panel, sweep_arrays *arrays)
 {
     const uintptr_t to_addend = (uintptr_t)panel->addend - (uintptr_t)panel->data;
     if (panel->dtype == NF_F32)
-        sweep_rows((sweeper){SWEEP_ADDED_SQUARES, NF_F32, 0, to_addend}, *panel, false, arrays);
+        sweep_rows((sweeper){SWEEP_ADDED_SQUARES, NF_F32, .to_addend = to_addend}, *panel, false,
+                   arrays);
     else
-        sweep_rows((sweeper){SWEEP_ADDED_SQUARES, NF_BF16, 0, to_addend}, *panel, false, arrays);
+        sweep_rows((sweeper){SWEEP_ADDED_SQUARES, NF_BF16, .to_addend = to_addend}, *panel, false,
+                   arrays);
 }
 
 #define ENTRY(KIND) [SWEEP_##KIND] = sweep_##KIND,

@@ -24,6 +24,7 @@ typedef struct tally {
 typedef struct sweeper {
     sweep_kind kind;
     nf_dtype dtype;
+    bool by_column;
     int64_t ahead;
     uintptr_t to_addend; /* bytes from a value */
 } sweeper;
@@ -65,8 +66,10 @@ NF_INLINE tally take(sweeper s, tally t, const char *row, int64_t index, int cou
         vec_put(kept + index, v, count * 4, false);
         return (tally){vec_fma(v, v, t.first), t.second};
     case SWEEP_DEVIATIONS:
-        v = center - v; /* in this order, x86 loads v within the subtraction */
-        return (tally){vec_fma(v, v, t.first), t.second - v};
+        /* Taken this way round, x86 loads v within the subtraction. That is slower for columns,
+         * whose loads miss L1. */
+        v = s.by_column ? v - center : center - v;
+        return (tally){vec_fma(v, v, t.first), s.by_column ? t.second + v : t.second - v};
     case SWEEP_EXP:
         v = vec_exp(v - center);
         if (kept)
@@ -294,9 +297,9 @@ NF_INLINE void sweep_columns(sweeper s, nf_cpu_panel p, sweep_arrays *arrays)
 NF_INLINE void sweep_typed(sweep_kind kind, nf_dtype dtype, const nf_cpu_panel *panel,
                            sweep_arrays *arrays)
 {
-    const sweeper s = {kind, dtype, panel->ahead, 0};
+    const sweeper s = {kind, dtype, false, panel->ahead, 0};
     if (panel->by_column)
-        sweep_columns(s, *panel, arrays);
+        sweep_columns((sweeper){kind, dtype, true, panel->ahead, 0}, *panel, arrays);
     else if (panel->width <= SHORT_ROW)
         sweep_rows(s, *panel, true, arrays);
     else
