@@ -18,11 +18,4 @@
 #define NF_UNROLLED _Pragma("GCC unroll 16")
 #endif
 
-/* For loops with a constant count and a large body, which would be slow to compile unrolled. */
-#ifdef __clang__
-#define NF_ROLLED _Pragma("clang loop unroll(disable)")
-#else
-#define NF_ROLLED _Pragma("GCC unroll 1")
-#endif
-
 #endif

@@ -85,14 +85,6 @@ NF_INLINE void store_block(const nf_cpu_instruction *in, nf_dtype dtype, block b
         store_as(in, dtype, b, v, false);
 }
 
-/* Opaque, or GCC keeps a second counter beside it. */
-NF_INLINE int64_t next_block(int64_t at)
-{
-    at += FORM_BLOCK;
-    __asm__("" : "+r"(at));
-    return at;
-}
-
 #define RUN(ID, name, kind)                                                                        \
     name##_as(in, kind, b, v);                                                                     \
     in += PLACES(ID);
@@ -111,7 +103,7 @@ NF_INLINE int64_t next_block(int64_t at)
         const int prefetches = program->prefetch_count;                                            \
         const nf_cpu_prefetch inputs[] = {program->prefetches[0], program->prefetches[1]};         \
         const bool streams = stream && own[LENGTH - 1].op == NF_CPU_OP_STREAM;                     \
-        for (const int64_t stop = end - FORM_BLOCK; at <= stop; at = next_block(at)) {             \
+        for (const int64_t stop = end - FORM_BLOCK; at <= stop; at += FORM_BLOCK) {                \
             const block b = {at, FORM_VECTORS, FORM_BLOCK};                                        \
             const nf_cpu_instruction *in = own;                                                    \
             vec v[FORM_VECTORS];                                                                   \

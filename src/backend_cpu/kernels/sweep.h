@@ -192,13 +192,14 @@ NF_INLINE float *kept_of(nf_cpu_panel p, int64_t row)
 NF_INLINE tally tally_long_rows(sweeper s, nf_cpu_panel p, int64_t first,
                                 const sweep_arrays *arrays)
 {
-    tally t[WAYS];
-    NF_ROLLED
-    for (int64_t row = first; row < first + WAYS; row++) {
-        t[row - first] = row < p.rows
-                             ? tally_row(s, p.data + row * p.pitch, p.width,
-                                         center_of(s.kind, arrays, row, false), kept_of(p, row))
-                             : empty_tally(s.kind);
+    tally t[WAYS]; /* an initializer would become a string instruction, which is slow to start */
+    NF_UNROLLED
+    for (int way = 0; way < WAYS; way++)
+        t[way] = empty_tally(s.kind);
+    for (int64_t row = first; row < min_i64(first + WAYS, p.rows); row++) {
+        const tally total = tally_row(s, p.data + row * p.pitch, p.width,
+                                      center_of(s.kind, arrays, row, false), kept_of(p, row));
+        t[row - first] = total;
     }
     return fold_ways(s.kind, t);
 }
