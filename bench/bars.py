@@ -30,6 +30,9 @@ CUDA = {
     "gn-unet-nhwc-back": Bars(2.20, 1.80),
 }
 
+# The lead over the better of PyTorch's two, as a geometric mean over the GPU table.
+CUDA_MEAN_LEAD = 1.65
+
 # OpenCL on the same GPU, against the same copy.
 OPENCL = {name: Bars(round(1.3 * bars.first, 3), bars.first) for name, bars in CUDA.items()}
 

@@ -111,12 +111,15 @@ def line(row: Row, backends: list[str], peers: list[str]) -> str:
     return _line(cells)
 
 
-def _mean_lead(rows: list[Row], backend: str, which: str) -> list[str]:
-    leads = [lead for row in rows if (lead := row.lead(backend))]
+def _mean_lead(
+    rows: list[Row], backend: str, which: str, among: list[str] | None = None
+) -> list[str]:
+    leads = [lead for row in rows if (lead := row.lead(backend, among))]
     if not leads:
         return []
+    whom = "the better of PyTorch's two" if among else "the best peer"
     return [
-        f"- {backend}: {statistics.geometric_mean(leads):.2f} times as fast as the best peer, as a "
+        f"- {backend}: {statistics.geometric_mean(leads):.2f} times as fast as {whom}, as a "
         f"geometric mean over {len(leads)} of {len(rows)} rows{which}."
     ]
 
@@ -128,6 +131,8 @@ def summary(rows: list[Row], backends: list[str]) -> list[str]:
         passes = [row for row in forward if row.workload["steps"][0]["operation"] != "linear"]
         which = f" that are forward passes (the tuned bar is {bars.CPU_MEAN_LEAD})"
         lines += _mean_lead(passes, "cpu", which)
+    if "cuda" in backends:
+        lines += _mean_lead(rows, "cuda", f" (the tuned bar is {bars.CUDA_MEAN_LEAD})", PYTORCH)
     places: dict[tuple[str, str], list[str]] = {}
     for row in rows:
         for who, why in row.gaps.items():

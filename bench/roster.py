@@ -31,6 +31,7 @@ PEERS = {
     "onnxruntime": Peer("ONNX Runtime", ("cpu",), "peer_onnxruntime", can_be_capped=False),
     "onednn": Peer("oneDNN", ("cpu",), "peer_onednn"),
     "liger": Peer("Liger-Kernel", ("cuda",), "peer_liger"),
+    "cudnn": Peer("cuDNN", ("cuda",), "peer_cudnn"),
 }
 
 # The libraries read these when they load.
