@@ -2,9 +2,9 @@
 #include "gpu_common/backward/plan.h"
 
 enum {
-    /* Up to this many threads share an output of a merge, which leaves a block's lanes a 32-byte
-     * sector. More do only where each would take over LONG_SUM terms. */
-    MERGE_HEIGHT = 32,
+    /* Up to this many threads share an output of a merge, which leaves a block's lanes 64 bytes
+     * of a line. More do only where each would take over LONG_SUM terms. */
+    MERGE_HEIGHT = 16,
     LONG_SUM = 64,
 };
 
