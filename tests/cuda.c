@@ -131,6 +131,12 @@ static void graph_replays_several_passes(void)
     check_replay(target.context, &c);
 }
 
+static void graph_replays_pipes(void)
+{
+    check_replay(target.context, &(test_case){.x = {SHAPE(2, 3, 1100000)}, CHAIN(GROUP_NORM(3))});
+    check_replay(target.context, &(test_case){.x = {SHAPE(3, 2200000)}, CHAIN(LAYER_NORM(LAST))});
+}
+
 /* In a new context, so that nf_prepare is the first to need the library and the kernels. */
 static void graph_replays_products(void)
 {
@@ -296,6 +302,7 @@ void add_cuda_tests(void)
     ADD_GEOMETRY_TEST(graph_replays_as_a_direct_call, takes_any_statistic, FULL_RUN);
     ADD_BACKWARD_TEST(graph_replays_as_a_direct_call, takes_any_statistic, FULL_RUN);
     ADD_TEST(graph_replays_several_passes, QUICK);
+    ADD_TEST(graph_replays_pipes, FULL_RUN);
     ADD_TEST(graph_replays_products, FULL_RUN);
     ADD_TEST(scratch_does_not_grow_during_a_capture, FULL_RUN);
     ADD_TEST(callers_current_context_is_left_alone, FULL_RUN);

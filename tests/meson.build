@@ -14,6 +14,7 @@ suite = executable(
   'cases.c',
   'checker.c',
   'cuda.c',
+  'cuda_pipes.c',
   'errors.c',
   'geometries.c',
   'large.c',

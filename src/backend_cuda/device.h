@@ -8,7 +8,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-enum { NF_CUDA_MODULES = 7 }; /* one for each vector length and direction, and the products */
+enum { NF_CUDA_MODULES = 8 }; /* one for each vector length and direction, pipes and products */
 
 typedef struct nf_cuda_device {
     nf_gpu_device gpu;

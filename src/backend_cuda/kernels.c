@@ -3,31 +3,41 @@
 
 extern const char nf_cuda_fatbin_1[], nf_cuda_fatbin_4[], nf_cuda_fatbin_8[],
     nf_cuda_fatbin_back_1[], nf_cuda_fatbin_back_4[], nf_cuda_fatbin_back_8[],
-    nf_cuda_fatbin_products[];
+    nf_cuda_fatbin_pipes[], nf_cuda_fatbin_products[];
 
 enum {
     WARP = 32,
     VECTOR_LENGTHS = 3,
     CLUSTER_ARCHITECTURE = 90,
-    OVERLAP_DRIVER = 12030, /* the first whose graphs capture launches that overlap */
-    PORTABLE_CLUSTER = 8,   /* blocks; every GPU with clusters can run this many */
+    OVERLAP_DRIVER = 12030,    /* the first whose graphs capture launches that overlap */
+    PORTABLE_CLUSTER = 8,      /* blocks; every GPU with clusters can run this many */
+    BLOCK_SHARED_BYTES = 2048, /* what a block takes besides its dynamic shared memory, at most */
 };
+
+static int module_of(nf_kernel kernel)
+{
+    if (nf_is_pipe_kernel(kernel) || nf_is_product_kernel(kernel))
+        return 2 * VECTOR_LENGTHS + nf_is_product_kernel(kernel);
+    return nf_kernels[kernel].vector / 4 + (nf_is_backward_kernel(kernel) ? VECTOR_LENGTHS : 0);
+}
 
 static CUresult load_function(nf_cuda_device *device, nf_kernel kernel)
 {
     static const char *const fatbins[NF_CUDA_MODULES] = {
-        nf_cuda_fatbin_1,      nf_cuda_fatbin_4,      nf_cuda_fatbin_8,       nf_cuda_fatbin_back_1,
-        nf_cuda_fatbin_back_4, nf_cuda_fatbin_back_8, nf_cuda_fatbin_products};
-    const int index =
-        nf_is_product_kernel(kernel)
-            ? NF_CUDA_MODULES - 1
-            : nf_kernels[kernel].vector / 4 + (nf_is_backward_kernel(kernel) ? VECTOR_LENGTHS : 0);
+        nf_cuda_fatbin_1,      nf_cuda_fatbin_4,       nf_cuda_fatbin_8,
+        nf_cuda_fatbin_back_1, nf_cuda_fatbin_back_4,  nf_cuda_fatbin_back_8,
+        nf_cuda_fatbin_pipes,  nf_cuda_fatbin_products};
+    const int index = module_of(kernel);
     CUresult result = CUDA_SUCCESS;
     if (device->modules[index] == NULL)
         result = nf_cuda.cuModuleLoadData(&device->modules[index], fatbins[index]);
     if (result == CUDA_SUCCESS)
         result = nf_cuda.cuModuleGetFunction(&device->functions[kernel], device->modules[index],
                                              nf_kernels[kernel].symbol);
+    if (result == CUDA_SUCCESS && kernel == NF_KERNEL_grid_layer_norm_f32)
+        result = nf_cuda.cuFuncSetAttribute(device->functions[kernel],
+                                            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                            NF_GRID_SHARED_BYTES);
     int max_threads = 0;
     if (result == CUDA_SUCCESS)
         result = nf_cuda.cuFuncGetAttribute(&max_threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
@@ -53,16 +63,30 @@ static nf_status load_kernel(nf_gpu_device *gpu, nf_kernel kernel, nf_u32 *max_t
     return nf_cuda_leave(pushed, result, "loading the kernels");
 }
 
+/* No launch has two. GPUs and drivers that have clusters also let launches overlap. */
+static bool find_attribute(const nf_cuda_device *device, const nf_gpu_launch *launch,
+                           CUlaunchAttribute *attribute)
+{
+    if (launch->cluster != 0)
+        *attribute = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                                         .value.clusterDim = {launch->cluster, 1, 1}};
+    else if (launch->cooperates)
+        *attribute =
+            (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.cooperative = 1};
+    else if (launch->overlaps && device->gpu.max_cluster != 0)
+        *attribute =
+            (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                .value.programmaticStreamSerializationAllowed = 1};
+    else
+        return false;
+    return true;
+}
+
 static nf_status launch_kernel(nf_queue *queue, const nf_gpu_launch *launch)
 {
     const nf_cuda_device *device = (const nf_cuda_device *)queue->device;
-    /* No launch is both. GPUs and drivers that have clusters also let launches overlap. */
-    const bool overlaps = launch->overlaps && device->gpu.max_cluster != 0;
-    CUlaunchAttribute attribute = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-                                   .value.clusterDim = {launch->cluster, 1, 1}};
-    if (overlaps)
-        attribute = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                                        .value.programmaticStreamSerializationAllowed = 1};
+    CUlaunchAttribute attribute;
+    const bool has_attribute = find_attribute(device, launch, &attribute);
     const CUlaunchConfig config = {
         .gridDimX = launch->blocks,
         .gridDimY = 1,
@@ -73,9 +97,9 @@ static nf_status launch_kernel(nf_queue *queue, const nf_gpu_launch *launch)
         .sharedMemBytes = launch->shared_bytes,
         .hStream = queue->native,
         .attrs = &attribute,
-        .numAttrs = overlaps || launch->cluster != 0,
+        .numAttrs = has_attribute,
     };
-    void *arguments[] = {(void *)&launch->argument};
+    void *arguments[] = {launch->pipe ? (void *)launch->pipe : (void *)&launch->argument};
     bool pushed = false;
     NF_TRY(nf_cuda_enter(queue->device, &pushed));
     const CUresult result =
@@ -94,6 +118,23 @@ static nf_status explain_failure(const nf_cuda_device *device, nf_status status)
                    "with CUDA %d.%d",
                    nf_last_error(), device->gpu.base.info.features, version / 1000,
                    version % 1000 / 10, CUDA_VERSION / 1000, CUDA_VERSION % 1000 / 10);
+}
+
+static CUresult ask_about_pipes(nf_cuda_device *device)
+{
+    static const CUdevice_attribute names[] = {
+        CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH,
+        CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR};
+    enum { CACHE, COOPERATES, SHARED, COUNT };
+    int values[COUNT] = {0};
+    CUresult result = CUDA_SUCCESS;
+    for (int i = 0; i < COUNT && result == CUDA_SUCCESS; i++)
+        result = nf_cuda.cuDeviceGetAttribute(&values[i], names[i], device->handle);
+    device->gpu.pipe_cache = values[CACHE];
+    if (values[COOPERATES] &&
+        values[SHARED] >= NF_GRID_BLOCKS * (NF_GRID_SHARED_BYTES + BLOCK_SHARED_BYTES))
+        device->gpu.grid_blocks = NF_GRID_BLOCKS * (nf_u32)device->gpu.base.info.compute_units;
+    return result;
 }
 
 /* Loads one small kernel now, so that a GPU or driver that can't run ours fails to open. */
@@ -117,6 +158,8 @@ nf_status nf_cuda_open_kernels(nf_cuda_device *device)
     if (result == CUDA_SUCCESS && architecture >= CLUSTER_ARCHITECTURE && version >= OVERLAP_DRIVER)
         result = nf_cuda.cuDeviceGetAttribute(&has_clusters, CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH,
                                               device->handle);
+    if (result == CUDA_SUCCESS && has_clusters)
+        result = ask_about_pipes(device);
     device->gpu.max_cluster = has_clusters ? PORTABLE_CLUSTER : 0;
     return nf_cuda_leave(pushed, result, "asking about clusters");
 }

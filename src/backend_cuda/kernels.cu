@@ -17,6 +17,8 @@ template <int NF_MODE, int NF_STATISTIC, nf_u64 NF_BEFORE, nf_u64 NF_AFTER> stru
 #include "gpu_common/kernels/chain.h"
 #include "gpu_common/kernels/rows.h"
 #include "gpu_common/kernels/parts.h"
+#include "gpu_common/kernels/strips.h"
+#include "gpu_common/kernels/table.h"
 #include "gpu_common/kernels/columns.h"
     NF_FN void merge(const nf_launch *launch, const nf_buffers *buffers, float *shared)
     {
@@ -30,17 +32,19 @@ template <int NF_MODE, int NF_STATISTIC, nf_u64 NF_BEFORE, nf_u64 NF_AFTER> stru
 #define NF_BOUNDS_long_rows(mode) 1024, 1
 #define NF_BOUNDS_row_parts(mode) 256, 4
 #define NF_BOUNDS_short_rows(mode) 256, 3
-#define NF_BOUNDS_columns(mode) 256, (mode) == NF_MODE_PARTIAL || (mode) == NF_MODE_GIVEN ? 3 : 2
+#define NF_BOUNDS_columns(mode)                                                                    \
+    256, NF_VEC < 8 || (mode) == NF_MODE_PARTIAL || (mode) == NF_MODE_GIVEN ? 3 : 2
 #define NF_BOUNDS_merge(mode) 256, 1
 
 #define NF_DEFINE_KERNEL(name, body, vector, mode, statistic, before, after)                       \
     extern "C" __global__ void __launch_bounds__(NF_BOUNDS_##body(NF_MODE_##mode))                 \
         nf_##name(const __grid_constant__ nf_launch launch)                                        \
     {                                                                                              \
-        extern __shared__ float4 shared[];                                                         \
-        const nf_buffers buffers;                                                                  \
-        instance<NF_MODE_##mode, NF_STAT_##statistic, before, after>::body(&launch, &buffers,      \
-                                                                           (float *)shared);       \
+        [[maybe_unused]] extern __shared__ float4 shared[];                                        \
+        [[maybe_unused]] const nf_buffers buffers;                                                 \
+        if constexpr (NF_MODE_##mode != NF_MODE_CLUSTER || __CUDA_ARCH__ >= 900)                   \
+            instance<NF_MODE_##mode, NF_STAT_##statistic, before, after>::body(&launch, &buffers,  \
+                                                                               (float *)shared);   \
     }
 
 #if NF_VEC == 1

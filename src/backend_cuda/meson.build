@@ -55,9 +55,9 @@ endif
 
 # The source differs only at 8.0 and 9.0, so later architectures share one run of the front end,
 # which takes twice as long as each one's code. 8.0 only adds a few instructions for bf16 and NaN, so
-# modules that mostly see f32 do without them there.
+# modules that mostly see f32, or are seldom used, do without them there.
 nvcc_args = {}
-foreach kind, forms : {'full': [80, 90], 'f32': [90]}
+foreach kind, forms : {'full': [80, 90], 'lean': [90]}
   codes = {}
   front_end = ''
   foreach architecture : cuda_architectures
@@ -77,14 +77,18 @@ foreach kind, forms : {'full': [80, 90], 'f32': [90]}
 endforeach
 
 # Each module's source, its flags, and the files that it includes.
-cuda_modules = {'products': ['products.cu', [], gpu_product_files]}
-foreach vector : ['8', '4', '1']
+cuda_modules = {}
+foreach vector : ['8', '1', '4']
   cuda_modules += {vector: ['kernels.cu', '-DNF_VEC=' + vector, [gpu_kernel_files, 'cluster.cuh']]}
   backward_files = [gpu_backward_interface_file, '../gpu_common/backward/instances.h', gpu_backward_files]
   cuda_modules += {'back_' + vector: ['backward.cu', '-DNF_VEC=' + vector, backward_files]}
 endforeach
+cuda_modules += {
+  'products': ['products.cu', [], gpu_product_files],
+  'pipes': ['pipes.cu', [], [gpu_kernel_files, '../gpu_common/pipe.h', 'grid.cuh']],
+}
 foreach name, module : cuda_modules
-  arguments = nvcc_args[name in ['4', 'back_4', 'back_1'] ? 'f32' : 'full']
+  arguments = nvcc_args[name in ['8', 'back_8', 'products'] ? 'full' : 'lean']
   fatbin = custom_target(
     input: module[0],
     output: 'kernels_@0@.fatbin'.format(name),

@@ -35,15 +35,21 @@ static signature signature_of(nf_kernel kernel)
 #undef NF_SIGNATURE
 }
 
+/* NVIDIA needs telling how many blocks are to share a multiprocessor's registers. */
+static const char *register_cap(const nf_kernel_info *kernel)
+{
+    if (kernel->body == NF_BODY_big_tiles || kernel->body == NF_BODY_backward)
+        return " -cl-nv-maxrregcount=128";
+    const bool is_rows = kernel->body == NF_BODY_long_rows || kernel->body == NF_BODY_row_parts;
+    return is_rows && kernel->before != 0 ? " -cl-nv-maxrregcount=64" : "";
+}
+
 static nf_status build_options(const nf_opencl_device *device, nf_kernel id, char *options,
                                size_t capacity)
 {
     const nf_kernel_info *kernel = &nf_kernels[id];
     cl_device_type type = 0;
     NF_TRY(nf_opencl_property(device->id, CL_DEVICE_TYPE, sizeof type, &type));
-    /* NVIDIA needs telling that two blocks are to share a multiprocessor's registers. */
-    const bool capped = device->is_nvidia &&
-                        (kernel->body == NF_BODY_big_tiles || kernel->body == NF_BODY_backward);
     (void)snprintf(
         options, capacity,
         "%s -w -DNF_NAME=%s -DNF_BODY=%s -DNF_VEC=%d -DNF_MODE=%u -DNF_STATISTIC=%u "
@@ -52,7 +58,7 @@ static nf_status build_options(const nf_opencl_device *device, nf_kernel id, cha
         kernel->statistic, (unsigned long long)kernel->before, (unsigned long long)kernel->after,
         device->ptx, !(type & CL_DEVICE_TYPE_GPU), signature_of(id).type,
         device->is_rusticl ? " -DNF_RUSTICL" : "", device->is_llvmpipe ? " -DNF_COPY_LAUNCH" : "",
-        capped ? " -cl-nv-maxrregcount=128" : "");
+        device->is_nvidia ? register_cap(kernel) : "");
     return NF_OK;
 }
 

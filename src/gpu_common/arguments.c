@@ -1,6 +1,8 @@
 /* A pass's steps and views, in the form that kernels read. */
 #include "gpu_common/plan.h"
 
+#include <stdlib.h>
+
 _Static_assert(sizeof(nf_launch) + (NF_BUFFER_COUNT + 1) * sizeof(uint64_t) <= 1024,
                "OpenCL promises only 1024 bytes of kernel arguments");
 _Static_assert(NF_LAUNCH_STEPS == NF_PASS_MAX_STEPS + 2 &&
@@ -10,7 +12,7 @@ _Static_assert((int)NF_TYPE_F32 == NF_F32 && (int)NF_TYPE_F16 == NF_F16 &&
                    (int)NF_TYPE_BF16 == NF_BF16,
                "kernels number dtypes as the host does");
 _Static_assert((int)NF_AT_K2 == NF_K2 && (int)NF_AT_R1 == NF_R1, "and axes");
-_Static_assert(NF_CODE(NF_OP_WRITE, 7, 3) < 1 << NF_CODE_BITS,
+_Static_assert(NF_CODE(NF_OP_RELU_OR_SILU, 7, 3) < 1 << NF_CODE_BITS,
                "a step's code has room for every op");
 
 enum { WIDEST_ACCESS = 16 }; /* bytes */
@@ -59,6 +61,9 @@ static enum nf_access bind_tensor(binder *b, nf_view view)
     if (argument->step_axes != 0)
         tensor->delta = tensor->stride[__builtin_ctz(argument->step_axes)] * argument->step;
 
+    /* The handlers of single values step in 32 bits. */
+    if (kernel->vector == 1 && llabs(tensor->delta) > INT32_MAX)
+        return NF_ACCESS_STRIDED;
     const enum nf_access access = nf_access_of(b->device, b->pass, &view, kernel->vector);
     if (tensor->delta != 0 || access == NF_ACCESS_STRIDED)
         return access;
@@ -115,7 +120,7 @@ static void bind_group_outputs(const binder *b, const nf_view *records)
         b->launch->buffers[NF_BUFFER_RUNNING + i] = view->data;
         argument->running_offset[i] = nf_offset_of(b->device, view);
         argument->running_stride[i] = view->stride[NF_K2] * (int64_t)nf_dtype_size(view->dtype);
-        argument->running_types |= (nf_u32)view->dtype << 2 * i;
+        argument->running_types |= (unsigned short)(view->dtype << 2 * i);
     }
 }
 

@@ -5,12 +5,13 @@
 
 #include "core/backend.h"
 #include "gpu_common/backward/instances.h"
+#include "gpu_common/pipe.h"
 #include "gpu_common/products/launch.h"
 
+#define NF_ALL_KERNELS(X) NF_KERNELS(X) NF_PIPE_KERNELS(X) NF_BACK_KERNELS(X)
+
 #define NF_KERNEL_ID(name, ...) NF_KERNEL_##name,
-typedef enum nf_kernel {
-    NF_KERNELS(NF_KERNEL_ID) NF_BACK_KERNELS(NF_KERNEL_ID) NF_KERNEL_COUNT
-} nf_kernel;
+typedef enum nf_kernel { NF_ALL_KERNELS(NF_KERNEL_ID) NF_KERNEL_COUNT } nf_kernel;
 #undef NF_KERNEL_ID
 
 typedef enum nf_body {
@@ -44,6 +45,11 @@ static inline bool nf_is_product_kernel(nf_kernel kernel)
     return nf_kernels[kernel].body >= NF_BODY_big_tiles;
 }
 
+static inline bool nf_is_pipe_kernel(nf_kernel kernel)
+{
+    return kernel >= NF_KERNEL_clear_records && kernel < NF_KERNEL_back_merge;
+}
+
 static inline bool nf_is_backward_kernel(nf_kernel kernel)
 {
     return kernel >= NF_KERNEL_back_merge;
@@ -52,15 +58,18 @@ static inline bool nf_is_backward_kernel(nf_kernel kernel)
 typedef struct nf_gpu_launch {
     nf_kernel kernel;
     nf_u32 blocks, threads;
-    nf_u32 cluster; /* blocks in a cluster; 0 for none */
-    bool overlaps;  /* it may start before the launch before it has ended */
+    nf_u32 cluster;  /* blocks in a cluster; 0 for none */
+    bool overlaps;   /* it may start before the launch before it has ended */
+    bool cooperates; /* all of its blocks must run at once */
     nf_u32 shared_bytes;
+    const nf_pipe_launch *pipe;     /* the argument of a pipe, which is too large for the union */
     void *buffers[NF_BACK_TENSORS]; /* what the argument's offsets count from */
     union {
         nf_launch argument;
         nf_product_launch product; /* the argument of a product kernel */
         nf_back_launch backward;
         nf_merge_launch merge;
+        nf_clear_launch clear;
     };
 } nf_gpu_launch;
 
@@ -80,6 +89,8 @@ struct nf_gpu_device {
      * power of two, and no other size is used. */
     nf_u32 warp;
     nf_u32 max_cluster; /* blocks; 0 without clusters */
+    nf_u32 grid_blocks; /* of the grid kernel, that run at once; 0 without it */
+    int64_t pipe_cache; /* bytes of L2; 0 without pipes */
     bool has_pointers;  /* memory is addresses, which go into the offsets, and not buffers */
 };
 

@@ -5,13 +5,12 @@
     {"nf_" #name,         #body,  NF_BODY_##body, vector, NF_MODE_##mode,                          \
      NF_STAT_##statistic, before, after},
 
-const nf_kernel_info nf_kernels[NF_KERNEL_COUNT] = {NF_KERNELS(NF_KERNEL_INFO)
-                                                        NF_BACK_KERNELS(NF_KERNEL_INFO)};
+const nf_kernel_info nf_kernels[NF_KERNEL_COUNT] = {NF_ALL_KERNELS(NF_KERNEL_INFO)};
 
 nf_status nf_use_general_kernel(nf_gpu_device *device, nf_body body, int vector,
                                 nf_gpu_launch *launch, int64_t *max_threads)
 {
-    nf_kernel kernel = 0;
+    nf_kernel kernel = vector == 1 ? 0 : vector == 4 ? NF_KERNEL_rows_4 : NF_KERNEL_rows_8;
     while (nf_kernels[kernel].body != body || nf_kernels[kernel].vector != vector ||
            nf_kernels[kernel].before != 0)
         kernel++;
@@ -22,26 +21,31 @@ nf_status nf_use_general_kernel(nf_gpu_device *device, nf_body body, int vector,
     return NF_OK;
 }
 
+static bool serves(nf_u32 compiled, nf_u32 code)
+{
+    if (compiled == NF_PLAIN(RELU_OR_SILU))
+        return code == NF_PLAIN(RELU) || code == NF_PLAIN(SILU);
+    return compiled == code || compiled == nf_widened(code) ||
+           compiled == code - NF_CODE_TYPE(code);
+}
+
 /* Whether an instance's codes serve these steps. */
 static bool has_steps(nf_u64 codes, const nf_launch_step *steps, nf_u32 count)
 {
     if (count > NF_PACKED_CODES)
         return false;
     for (nf_u32 i = 0; i < count; i++) {
-        const nf_u32 code = steps[i].code, compiled = NF_CODE_AT(codes, i);
-        if (compiled != code && compiled != nf_widened(code))
+        if (!serves(NF_CODE_AT(codes, i), steps[i].code))
             return false;
     }
-    return codes >> count * NF_CODE_BITS == 0;
+    const nf_u64 rest = codes >> count * NF_CODE_BITS;
+    return rest == 0 || rest == NF_PLAIN(RELU_OR_SILU);
 }
 
 static bool runs_launch(const nf_kernel_info *instance, const nf_gpu_launch *launch)
 {
-    const nf_kernel_info *general = &nf_kernels[launch->kernel];
     const nf_launch *argument = &launch->argument;
-    if (instance->body != general->body || instance->vector != general->vector ||
-        instance->mode != argument->mode || instance->statistic != argument->statistic ||
-        !has_steps(instance->before, argument->steps, argument->steps_before))
+    if (!has_steps(instance->before, argument->steps, argument->steps_before))
         return false;
     if (argument->mode == NF_MODE_PARTIAL)
         return true;
@@ -64,9 +68,13 @@ nf_status nf_use_instance(nf_gpu_device *device, nf_kernel instance, nf_gpu_laun
 
 nf_status nf_use_compiled_kernel(nf_gpu_device *device, nf_gpu_launch *launch)
 {
-    for (nf_kernel kernel = 0; !nf_is_backward_kernel(kernel); kernel++) {
-        if (nf_kernels[kernel].before != 0 && runs_launch(&nf_kernels[kernel], launch))
-            return nf_use_instance(device, kernel, launch);
+    const nf_kernel_info *general = &nf_kernels[launch->kernel];
+    const nf_launch *argument = &launch->argument;
+    /* In the list, a general kernel's instances follow it before the vector length changes. */
+    for (const nf_kernel_info *next = general + 1; next->vector == general->vector; next++) {
+        if (next->statistic == argument->statistic && next->mode == argument->mode &&
+            next->body == general->body && next->before != 0 && runs_launch(next, launch))
+            return nf_use_instance(device, (nf_kernel)(next - nf_kernels), launch);
     }
     return NF_OK;
 }

@@ -21,7 +21,7 @@ typedef uint64_t nf_u64;
 #endif
 
 /* A vector is 16 bytes of x (4 or 8 values), or one value where the length doesn't divide. */
-#define NF_VECTORS_PER_TILE(vector) ((vector) == 1 ? 16 : 4)
+#define NF_VECTORS_PER_TILE(vector) ((vector) == 1 ? 32 : 4)
 
 /* The pass's axes and the dtypes, again, for kernels, which can't include the host's headers. */
 enum { NF_AT_K0, NF_AT_K1, NF_AT_K2, NF_AT_R0, NF_AT_R1, NF_AT_COUNT };
@@ -38,7 +38,12 @@ enum nf_access {
 };
 
 /* On the GPU, reading x and writing y are steps too. A step's code is never 0. */
-enum { NF_OP_LOAD = NF_OP_COUNT, NF_OP_WRITE, NF_CODE_BITS = 11 };
+enum {
+    NF_OP_LOAD = NF_OP_COUNT,
+    NF_OP_WRITE,
+    NF_OP_RELU_OR_SILU, /* an instance's last step: whichever the launch has, if any */
+    NF_CODE_BITS = 11
+};
 #define NF_CODE(op, access, type) (((op) + 1) << 5 | (access) << 2 | (type))
 #define NF_CODE_OP(code) (((code) >> 5) - 1)
 #define NF_CODE_ACCESS(code) ((code) >> 2 & 7)
@@ -80,7 +85,8 @@ enum {
     NF_FLAG_SAVES = 2,   /* write each group's record */
     NF_FLAG_RUNNING = 4, /* move the running statistics */
     NF_FLAG_REVERSE = 8, /* take blocks last to first: the launch before left those in L2 */
-    NF_FLAG_ACROSS = 16  /* take the same part of every group in turn: they share big operands */
+    NF_FLAG_ACROSS = 16, /* take the same part of every group in turn: they share big operands */
+    NF_FLAG_CHUNKS = 32  /* R1 is cut into chunks of NF_CHUNK_TILES; only the last is not full */
 };
 
 enum {
@@ -93,6 +99,8 @@ enum {
 
 /* How a team of threads combines a value from each. FIRST takes the first thread's. */
 enum { NF_REDUCE_FIRST, NF_REDUCE_SUM, NF_REDUCE_MAX };
+
+enum { NF_CHUNK_TILES = 256 };
 
 /* Floats of shared memory that the rows kernels use for each thread and row it works on. */
 enum { NF_SHARED_PER_ROW = 4 };
@@ -131,13 +139,15 @@ typedef struct nf_launch {
     nf_divisor lanes, inner, outer;
 
     /* Rows: a group has `items` tiles. Each takes steps of `step` along the axis whose bit is in
-     * `step_axes`, and has `full` vectors, or one more if it starts before `rest`.
+     * `step_axes`, and has `full` vectors, or one more if it starts before `rest`. With chunks,
+     * those two describe the last chunk.
      * Parts of rows: likewise, and `width` is the tiles that a thread takes.
      * Columns: R0 has `items` rows, a block takes `full` of them, and it is `step` threads high.
      * Merge: a group has `items` records, and `groups`, `width` and `lanes` are as in rows. */
     nf_u32 items, step_axes, step, full, rest;
 
-    nf_u32 running_types; /* the mean's, plus four times the variance's */
+    unsigned short running_types; /* the mean's, plus four times the variance's */
+    unsigned short ahead; /* how far ahead L2 is asked: in rows along K2, in columns in blocks */
     nf_launch_step steps[NF_LAUNCH_STEPS];
     nf_launch_tensor tensors[NF_LAUNCH_TENSORS];
     nf_i64 records_offset, records_stride[3];

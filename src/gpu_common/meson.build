@@ -10,6 +10,7 @@ gpu_sources = files(
   'kernel_table.c',
   'library.c',
   'passes.c',
+  'pipe.c',
   'products/arguments.c',
   'products/products.c',
   'products/shape.c',
@@ -33,6 +34,8 @@ gpu_kernel_files = gpu_base_files + files(
   'kernels/chain.h',
   'kernels/rows.h',
   'kernels/parts.h',
+  'kernels/strips.h',
+  'kernels/table.h',
   'kernels/columns.h',
 )
 gpu_backward_interface_file = files('backward/launch.h')

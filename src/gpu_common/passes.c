@@ -8,6 +8,8 @@ enum { MAX_LAUNCHES = 3, RECORD_FLOATS = sizeof(nf_stats) / sizeof(float) };
 typedef struct plan {
     int count;
     nf_gpu_launch launches[MAX_LAUNCHES];
+    enum nf_mode mode; /* of the first launch, or the one that a pipe stands for */
+    nf_pipe_launch pipe;
 } plan;
 
 static nf_gpu_device *device_of(const nf_queue *queue)
@@ -75,21 +77,27 @@ static nf_status plan_pass(nf_gpu_device *device, const nf_pass *pass, nf_addres
     p->count = 0;
     nf_gpu_launch *first = add_launch(p);
     NF_TRY(shape(device, pass, pass->records_given, first));
-    if (first->argument.mode == NF_MODE_PARTIAL)
+    p->mode = (enum nf_mode)first->argument.mode;
+    if (p->mode == NF_MODE_PARTIAL)
         NF_TRY(plan_split(device, pass, scratch, p));
     else
         nf_bind_pass(device, pass, &pass->records, first);
     for (int i = 0; i < p->count; i++)
         NF_TRY(nf_use_compiled_kernel(device, &p->launches[i]));
+    if (p->count == MAX_LAUNCHES && device->pipe_cache != 0)
+        return nf_use_pipe(device, pass, p->launches, &p->count, &p->pipe);
     return NF_OK;
 }
 
 nf_status nf_gpu_measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scratch_bytes)
 {
+    *scratch_bytes = 0;
+    if (pass->geometry == NF_GEOMETRY_ROWS && nf_is_surely_whole(device_of(queue), pass))
+        return NF_OK;
     nf_gpu_launch first = {0};
     NF_TRY(shape(device_of(queue), pass, pass->records_given, &first));
-    const bool split = first.argument.mode == NF_MODE_PARTIAL;
-    *scratch_bytes = split ? (size_t)bytes_of_records(pass, first.argument.parts.value + 1) : 0;
+    if (first.argument.mode == NF_MODE_PARTIAL)
+        *scratch_bytes = (size_t)bytes_of_records(pass, first.argument.parts.value + 1);
     return NF_OK;
 }
 
@@ -121,7 +129,7 @@ void nf_gpu_describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text)
         nf_text_append(text, "no kernel: %s", nf_last_error());
         return;
     }
-    nf_text_append(text, "%s", modes[p.launches[0].argument.mode]);
+    nf_text_append(text, "%s", modes[p.mode]);
     for (int i = 0; i < p.count; i++)
         nf_describe_launch(&p.launches[i], text);
 }

@@ -91,6 +91,9 @@ static inline bool nf_pass_applies(const nf_pass *pass)
 nf_status nf_shape_rows(nf_gpu_device *device, const nf_pass *pass, bool given,
                         nf_gpu_launch *launch);
 
+/* Whether rows are too short to split and too few to refuse. That saves small calls a shaping. */
+bool nf_is_surely_whole(const nf_gpu_device *device, const nf_pass *pass);
+
 /* Leaves `blocks` 0 for a pass that must run as rows instead. */
 nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool given,
                            nf_gpu_launch *launch);
@@ -114,6 +117,15 @@ void nf_describe_launch(const nf_gpu_launch *launch, nf_text *text);
 
 /* Switches a finished launch to the compiled instance of its chain, if there is one. */
 nf_status nf_use_compiled_kernel(nf_gpu_device *device, nf_gpu_launch *launch);
+
+/* The tiles that a thread takes of a group that the grid kernel could hold, or else 0. A block
+ * takes one tile a thread in each of the group's `rounds`. */
+int64_t nf_tiles_in_grid(const nf_gpu_device *device, const nf_pass *pass, int64_t rounds);
+
+/* Replaces the three finished launches of a split pass with those of a pipe, where the device has
+ * one for the chain and it pays. They point to `pipe`. */
+nf_status nf_use_pipe(nf_gpu_device *device, const nf_pass *pass, nf_gpu_launch *launches,
+                      int *count, nf_pipe_launch *pipe);
 
 /* How vectors along R1 lie in a view, apart from the steps between them. */
 enum nf_access nf_access_of(const nf_gpu_device *device, const nf_pass *pass, const nf_view *view,

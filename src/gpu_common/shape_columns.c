@@ -7,14 +7,18 @@ enum {
     MIN_PART_BYTES = 2560,
     /* Tiles that a thread should have to itself before more threads go down the columns. */
     MIN_TILES = 2,
-    /* Strips are wide, for long runs in memory, unless the groups are so narrow that a part must
-     * be very tall: blocks would then be too few. */
-    WIDE_STRIP_BYTES = 512,
+    /* Strips are wide, for long runs in memory. Those that measure are less so, since a part must
+     * be tall, and the taller the narrower its groups: blocks would be too large and too few. */
+    APPLIED_STRIP_BYTES = 512,
+    MEASURED_STRIP_BYTES = 256,
     NARROW_STRIP_BYTES = 128,
     NARROW_GROUP = 4,
-    /* Tiles for each thread of a block that measures, or applies: enough to pay for its table. */
-    MEASURED_TILES = 8,
-    APPLIED_TILES = 4,
+    /* Tiles for each thread of a block that measures, to pay for its table. Blocks that apply take
+     * one, so those that run together cover a short stretch of x. */
+    MEASURED_TILES = 3,
+    RESIDENT_TILES = 8, /* a group is split only from twice this many */
+    /* Blocks that measure on a multiprocessor at once. */
+    MEASURING_BLOCKS = 3,
 };
 
 /* Whether K2 and R1 are one run in each tensor that tiles touch. */
@@ -60,16 +64,19 @@ nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool give
 
     const int64_t bytes = (int64_t)nf_dtype_size(pass->x.dtype);
     const int64_t min_part_rows = given ? 1 : nf_ceil_div(MIN_PART_BYTES, width * bytes);
-    const int64_t strip_bytes =
-        !given && width < NARROW_GROUP ? NARROW_STRIP_BYTES : WIDE_STRIP_BYTES;
+    const int64_t strip_bytes = given                  ? APPLIED_STRIP_BYTES
+                                : width < NARROW_GROUP ? NARROW_STRIP_BYTES
+                                                       : MEASURED_STRIP_BYTES;
     const int64_t useful_height = nf_max(rows / (MIN_TILES * vectors), 1);
     const int64_t wanted = nf_max(strip_bytes / (vector * bytes), threads / useful_height);
     const int64_t lanes = strip_lanes(columns / vector, wanted, unit, threads);
     const int64_t height = nf_min(threads / lanes, nf_ceil_div(rows, vectors));
 
     const int64_t sweep = height * vectors; /* rows that the block covers with one tile a thread */
-    const int64_t part_rows =
-        nf_max(sweep * (given ? APPLIED_TILES : MEASURED_TILES), min_part_rows);
+    const int64_t tiles = given                               ? 1
+                          : rows < 2 * sweep * RESIDENT_TILES ? RESIDENT_TILES
+                                                              : MEASURED_TILES;
+    const int64_t part_rows = nf_max(sweep * tiles, min_part_rows);
     const int64_t block_rows = nf_round_up(nf_ceil_div(rows, nf_max(rows / part_rows, 1)), sweep);
     const int64_t parts = nf_ceil_div(rows, block_rows),
                   strips = nf_ceil_div(columns / vector, lanes);
@@ -91,6 +98,7 @@ nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool give
     argument->inner = nf_divisor_of(columns / vector);
     argument->outer = nf_divisor_of(strips);
     argument->items = (nf_u32)rows;
+    argument->ahead = (unsigned short)(MEASURING_BLOCKS * device->base.info.compute_units);
     argument->full = (nf_u32)block_rows;
     argument->step_axes = 1u << NF_R0;
     argument->step = (nf_u32)height;

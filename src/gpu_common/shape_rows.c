@@ -1,6 +1,8 @@
 /* Launch shapes of the rows kernels and the merge, which both give each group a team of threads. */
 #include "gpu_common/plan.h"
 
+#include <limits.h>
+
 enum {
     /* Up to this many vectors, the long kernel's threads would read a row in scattered pieces. */
     SHORT_ROW_VECTORS = 16,
@@ -17,9 +19,17 @@ enum {
     PACKED_THREADS = 128,
     PART_THREADS = 256,
     /* Tiles that a thread takes of a part, to spread the cost of merging the block's records. */
-    PART_TILES = 4,
+    PART_TILES = 2,
     /* A block above this has a multiprocessor to itself, and memory idles while it computes. */
     SHARING_THREADS = 512,
+    /* How far L2 is asked ahead, for each multiprocessor: about what memory delivers while a block
+     * starts. Much more is evicted before it is used. */
+    BYTES_AHEAD = 12 << 10,
+    CLUSTER_BYTES_AHEAD = 24 << 10,
+    /* From this many chunks, the idle threads of the last one cost little. */
+    MIN_CHUNKS = 8,
+    /* Fewer threads to a row of single values scatter each of a warp's stores over many sectors. */
+    MIN_ODD_TEAM = 4,
 };
 
 /* How a group, or the kept axes, are cut into tiles. */
@@ -27,8 +37,9 @@ typedef struct tiling {
     int64_t size[NF_PASS_AXES]; /* with R1 in vectors */
     int axis;                   /* along which tiles step */
     int64_t step;
-    int64_t team;  /* threads that reduce together */
-    int64_t lanes; /* threads of a group */
+    int64_t chunks; /* along R1, of NF_CHUNK_TILES each; 0 if it is not cut */
+    int64_t team;   /* threads that reduce together */
+    int64_t lanes;  /* threads of a group */
     int64_t threads;
     enum nf_mode mode;
 } tiling;
@@ -47,6 +58,11 @@ static int64_t tiles_in_group(const tiling *t)
 static int vector_for(const nf_gpu_device *device, const nf_pass *pass)
 {
     const int vector = nf_vector_length(pass, pass->size[NF_R1]);
+    /* The interpreter's tile of single values is twice that of four 16-bit ones. It is only their
+     * stores that are slow. */
+    if (vector == 4 && pass->x.dtype != NF_F32 && NF_STAT_REDUCES(pass->statistic) &&
+        nf_pass_group_length(pass) > SHORT_ROW_VECTORS * vector)
+        return 1;
     if (pass->statistic != NF_STAT_NONE)
         return vector;
     bool strided = nf_access_of(device, pass, &pass->x, vector) == NF_ACCESS_STRIDED ||
@@ -88,6 +104,8 @@ static void choose_step(int64_t vectors, tiling *t)
                             4 * down * t->size[NF_R1] <= 5 * along * t->size[NF_R0];
     t->axis = steps_down ? NF_R0 : NF_R1;
     t->step = steps_down ? down : along;
+    if (vectors == NF_VECTORS_PER_TILE(1) && t->size[NF_R0] == 1 && along < MIN_ODD_TEAM)
+        t->step = nf_min(MIN_ODD_TEAM, nf_ceil_div(t->size[NF_R1], vectors / 2));
     if (t->axis == NF_R1 && along >= 2 * LONG_RUN_TILES)
         t->step = nf_round_up(along, LINE_VECTORS);
 }
@@ -127,13 +145,24 @@ static void choose_teams(const nf_gpu_device *device, int64_t max_threads, tilin
 }
 
 /* Cuts a group into even parts. Here `team` is the tiles that a thread takes. */
-static nf_status tile_parts(nf_gpu_device *device, int vector, tiling *t, nf_gpu_launch *launch)
+static nf_status tile_parts(nf_gpu_device *device, const nf_pass *pass, int vector, tiling *t,
+                            nf_gpu_launch *launch)
 {
     NF_TRY(nf_use_general_kernel(device, NF_BODY_row_parts, vector, launch, &t->threads));
     const int64_t rounds = nf_ceil_div(tiles_in_group(t), t->threads);
-    t->team = nf_ceil_div(rounds, nf_ceil_div(rounds, PART_TILES));
+    const int64_t held = nf_tiles_in_grid(device, pass, rounds);
+    t->team = held ? held : nf_ceil_div(rounds, nf_ceil_div(rounds, PART_TILES));
     t->lanes = nf_ceil_div(rounds, t->team) * t->threads;
     return NF_OK;
+}
+
+/* In a long run, a block's tiles then lie together. */
+static void cut_into_chunks(tiling *t)
+{
+    if (t->axis != NF_R1 || t->step < MIN_CHUNKS * (int64_t)NF_CHUNK_TILES)
+        return;
+    t->chunks = nf_ceil_div(t->step, NF_CHUNK_TILES);
+    t->step = t->chunks * NF_CHUNK_TILES;
 }
 
 static void tile_long_rows(const nf_gpu_device *device, const nf_pass *pass, bool given,
@@ -142,8 +171,11 @@ static void tile_long_rows(const nf_gpu_device *device, const nf_pass *pass, boo
     choose_step(vectors, t);
     if (pass->statistic != NF_STAT_NONE && !given) {
         choose_teams(device, max_threads, t);
+        if (t->mode == NF_MODE_PARTIAL)
+            cut_into_chunks(t);
         return;
     }
+    cut_into_chunks(t);
     t->mode = given ? NF_MODE_GIVEN : NF_MODE_POINTWISE;
     t->team = 1;
     t->threads = nf_min(PART_THREADS, max_threads);
@@ -162,6 +194,15 @@ static bool groups_share_big_operand(const nf_pass *pass)
             return true;
     }
     return false;
+}
+
+static unsigned short groups_ahead(const nf_gpu_device *device, const nf_pass *pass,
+                                   enum nf_mode mode)
+{
+    const int64_t bytes = (int64_t)device->base.info.compute_units *
+                          (mode == NF_MODE_CLUSTER ? CLUSTER_BYTES_AHEAD : BYTES_AHEAD);
+    const int64_t group = nf_pass_group_length(pass) * (int64_t)nf_dtype_size(pass->x.dtype);
+    return (unsigned short)nf_min(nf_ceil_div(bytes, group), USHRT_MAX);
 }
 
 /* Lays the teams of all groups end to end over the grid. */
@@ -186,6 +227,14 @@ static nf_status lay_out_teams(const tiling *t, nf_gpu_launch *launch)
     return NF_OK;
 }
 
+/* Tiles along R1 hold at least 16 values, and no tiling takes twice as many as those. */
+bool nf_is_surely_whole(const nf_gpu_device *device, const nf_pass *pass)
+{
+    const int64_t tiles = 2 * pass->size[NF_R0] * nf_ceil_div(pass->size[NF_R1], 16);
+    return tiles <= (int64_t)device->max_cluster * SHARING_THREADS &&
+           nf_pass_groups(pass) <= USHRT_MAX;
+}
+
 nf_status nf_shape_rows(nf_gpu_device *device, const nf_pass *pass, bool given,
                         nf_gpu_launch *launch)
 {
@@ -205,7 +254,7 @@ nf_status nf_shape_rows(nf_gpu_device *device, const nf_pass *pass, bool given,
     else
         tile_long_rows(device, pass, given, vectors, max_threads, &t);
     if (t.mode == NF_MODE_PARTIAL)
-        NF_TRY(tile_parts(device, vector, &t, launch));
+        NF_TRY(tile_parts(device, pass, vector, &t, launch));
     NF_TRY(lay_out_teams(&t, launch));
 
     nf_launch *argument = &launch->argument;
@@ -216,6 +265,14 @@ nf_status nf_shape_rows(nf_gpu_device *device, const nf_pass *pass, bool given,
     argument->step = (nf_u32)t.step;
     argument->full = (nf_u32)(t.size[t.axis] / t.step);
     argument->rest = (nf_u32)(t.size[t.axis] % t.step);
+    if (t.chunks) {
+        const int64_t last = t.size[NF_R1] - (t.chunks - 1) * NF_CHUNK_TILES * vectors;
+        argument->flags |= NF_FLAG_CHUNKS;
+        argument->step = NF_CHUNK_TILES;
+        argument->full = (nf_u32)(last / NF_CHUNK_TILES);
+        argument->rest = (nf_u32)(last % NF_CHUNK_TILES);
+    }
+    argument->ahead = groups_ahead(device, pass, t.mode);
     if (t.mode == NF_MODE_CLUSTER) {
         launch->cluster = argument->parts.value;
     } else if (t.lanes % t.threads == 0 && groups_share_big_operand(pass)) {

@@ -68,6 +68,7 @@ void add_row_test(const char *name, const char *row_name, void (*run)(const void
     X(streams)                                                                                     \
     X(threads)                                                                                     \
     X(cuda)                                                                                        \
+    X(cuda_pipes)                                                                                  \
     X(large)
 
 #define DECLARE_GROUP(group) void add_##group##_tests(void);

@@ -102,7 +102,7 @@ static void expect_a_struct_of_the_host(const char *kernel, size_t bytes)
 {
     static const size_t sizes[] = {
         sizeof(nf_launch),          sizeof(nf_product_launch),     sizeof(nf_back_launch),
-        sizeof(nf_merge_launch),
+        sizeof(nf_merge_launch),    sizeof(nf_pipe_launch),        sizeof(nf_clear_launch),
 #ifdef NF_HAVE_CUDA
         sizeof(nf_split_arguments), sizeof(nf_multiply_arguments), sizeof(nf_repair_arguments),
 #endif

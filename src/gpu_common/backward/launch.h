@@ -65,10 +65,7 @@ enum {
 /* Each step can have a sum kept for it, and so can S0 and S1. */
 enum { NF_BACK_STEPS = 8, NF_KEPT_S0 = NF_BACK_STEPS, NF_KEPT_S1, NF_KEPT_COUNT };
 
-enum {
-    NF_OP_STRICT_CLAMP = NF_OP_WRITE + 1, /* passes no gradient at its limits */
-    NF_OP_RELU_OR_SILU                    /* an instance's last step: whichever the launch has */
-};
+enum { NF_OP_STRICT_CLAMP = NF_OP_RELU_OR_SILU + 1 }; /* passes no gradient at its limits */
 
 enum {
     NF_STEP_COMPUTES = 1, /* something later needs its result */

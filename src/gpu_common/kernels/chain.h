@@ -56,8 +56,9 @@ NF_FN void hold_operands(const nf_launch *launch, const nf_buffers *buffers, con
         const nf_u32 code = NF_CODE_AT(NF_AFTER, i);
         const int tensor =
             count_steps(NF_BEFORE, NF_PACKED_CODES, true) + count_steps(NF_AFTER, i, true);
+        const nf_u32 given = launch->steps[count_steps(NF_BEFORE, NF_PACKED_CODES, false) + i].code;
         if (is_read_once(NF_CODE_ACCESS(code)))
-            fetch(NF_CODE_ACCESS(code), NF_CODE_TYPE(code),
+            fetch(NF_CODE_ACCESS(code), NF_CODE_TYPE(NF_CODE_TYPE(code) ? code : given),
                   cursor_of(launch, buffers, tensor, place), 0, held[i].t);
     }
 }
@@ -90,7 +91,20 @@ NF_FN void run_steps(const nf_launch *launch, const nf_buffers *buffers, const n
 #undef NF_RUN
 }
 
-NF_FN nf_u32 ordered_block(const nf_launch *launch)
+/* The place in the order of work of the block with this number. */
+NF_FN nf_u32 ordered_block(const nf_launch *launch, nf_u32 block)
 {
-    return launch->flags & NF_FLAG_REVERSE ? block_count() - 1 - block_index() : block_index();
+    return launch->flags & NF_FLAG_REVERSE ? block_count() - 1 - block : block;
+}
+
+/* Asks L2 for a tile of x. Adjacent threads ask for single values together, each for another. */
+NF_FN void prefetch_x(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place)
+{
+    const nf_cursor x = cursor_of(launch, buffers, 0, place);
+    NF_UNROLL
+    for (int i = 0; i < (NF_VEC == 1 ? 1 : NF_VECTORS); i++) {
+        const int j = NF_VEC == 1 ? (int)(thread_index() % NF_VECTORS) : i;
+        if (j < x.valid)
+            prefetch_line(x.base + j * x.delta);
+    }
 }

@@ -99,9 +99,11 @@ NF_FN void store_value(int type, nf_pointer to, float v)
 
 /* Reads a vector if it is `inside` the tensor, and gives zeros if not. Only the load itself is
  * conditional, so that the loads of a tile's vectors are all in flight together. */
-NF_FN void load_vector(int type, nf_pointer from, bool inside, float *t)
+NF_FN void load_packed(int type, nf_pointer from, bool inside, nf_u32 *words)
 {
-    nf_u32 words[NF_VEC] = {0};
+    NF_UNROLL
+    for (int i = 0; i < NF_VEC; i++)
+        words[i] = 0;
 #if NF_VEC == 1
     if (inside && type == NF_TYPE_F32)
         words[0] = *(NF_GLOBAL const nf_u32 *)from;
@@ -113,6 +115,10 @@ NF_FN void load_vector(int type, nf_pointer from, bool inside, float *t)
     if (inside && type != NF_TYPE_F32)
         load_words(from, NF_VEC / 2, words);
 #endif
+}
+
+NF_FN void unpack_vector(int type, const nf_u32 *words, float *t)
+{
     if (type == NF_TYPE_F32) {
         NF_UNROLL
         for (int i = 0; i < NF_VEC; i++)
@@ -126,6 +132,13 @@ NF_FN void load_vector(int type, nf_pointer from, bool inside, float *t)
         for (int i = 0; i < NF_VEC; i++)
             t[i] = unpack(NF_TYPE_BF16, words[i / 2], i % 2);
     }
+}
+
+NF_FN void load_vector(int type, nf_pointer from, bool inside, float *t)
+{
+    nf_u32 words[NF_VEC];
+    load_packed(type, from, inside, words);
+    unpack_vector(type, words, t);
 }
 
 NF_FN void store_vector(int type, nf_pointer to, bool inside, const float *v)

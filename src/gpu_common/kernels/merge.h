@@ -14,10 +14,17 @@ NF_FN nf_record merge_own_parts(const nf_launch *launch, int family, nf_pointer 
         nf_record run = empty_record(family);
         for (int taken = 0; taken < NF_MERGE_RUN && part < parts; taken += NF_MERGE_LOADS) {
             nf_record next[NF_MERGE_LOADS];
-            NF_UNROLL
-            for (int i = 0; i < NF_MERGE_LOADS; i++, part += width)
-                next[i] =
-                    part < parts ? load_record(records + part * stride) : empty_record(family);
+            for (bool arrived = false; !arrived;) {
+                arrived = true;
+                NF_UNROLL
+                for (nf_u32 i = 0, at = part; i < NF_MERGE_LOADS; i++, at += width)
+                    next[i] =
+                        at < parts ? load_record(records + at * stride) : empty_record(family);
+                NF_UNROLL
+                for (int i = 0; i < NF_MERGE_LOADS; i++)
+                    arrived &= has_arrived(next[i]);
+            }
+            part += NF_MERGE_LOADS * width;
             NF_UNROLL
             for (int i = 0; i < NF_MERGE_LOADS; i++)
                 run = merge_records(family, run, next[i]);
@@ -44,6 +51,17 @@ NF_FN nf_record merge_across_team(int family, nf_u32 width, nf_u32 lane, nf_reco
     return *cell;
 }
 
+/* Gives the first thread of the group's team its record. */
+NF_FN nf_record merge_group(const nf_launch *launch, const nf_buffers *buffers, int family,
+                            const nf_place *place, bool inside, nf_u32 lane,
+                            NF_SHARED float *shared)
+{
+    nf_record own = empty_record(family);
+    if (inside)
+        own = merge_own_parts(launch, family, address_of(launch, buffers, 0, place), lane);
+    return merge_across_team(family, launch->width, lane, own, shared);
+}
+
 NF_FN void merge(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED float *shared)
 {
     const int family = family_of(launch->statistic);
@@ -54,10 +72,7 @@ NF_FN void merge(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED f
 
     let_next_launch_start();
     wait_for_last_launch();
-    nf_record record = empty_record(family);
-    if (inside)
-        record = merge_own_parts(launch, family, address_of(launch, buffers, 0, &place), lane);
-    record = merge_across_team(family, launch->width, lane, record, shared);
+    const nf_record record = merge_group(launch, buffers, family, &place, inside, lane, shared);
     if (inside && lane == 0)
         write_group_outputs(launch, buffers, launch->statistic, &place, record);
 }

@@ -15,6 +15,8 @@ NF_BETWEEN_BARRIERS nf_record record_of_own_tiles(const nf_launch *launch,
     NF_NO_UNROLL
     for (nf_u32 item = first + thread_index(); item < end; item += block_size()) {
         const nf_place place = place_in_rows(launch, 1, group, item);
+        if (place.valid == 0)
+            continue;
         float v[NF_TILE] = {0};
         nf_record NF_INDEXABLE(record);
         run_steps(launch, buffers, &place, false, 0, launch->flags & NF_FLAG_APPLIES, v);

@@ -128,7 +128,9 @@ NF_FN float reduction_of(int statistic, nf_record record, float length)
     return statistic == NF_STAT_MIN ? -record.center : record.center;
 }
 
-/* Records are aligned to only 4 bytes. */
+/* Records are aligned to only 4 bytes. In a pipe, which has its own forms of these three, a record
+ * may be read before it is written. */
+#ifndef NF_IN_PIPE
 NF_FN nf_record load_record(nf_pointer from)
 {
     NF_GLOBAL const float *fields = (NF_GLOBAL const float *)from;
@@ -143,6 +145,20 @@ NF_FN void store_record(nf_pointer to, nf_record record)
     fields[1] = record.center;
     fields[2] = record.low;
     fields[3] = record.sum;
+}
+
+NF_FN bool has_arrived(nf_record record)
+{
+    return true;
+}
+#endif
+
+NF_FN nf_record await_record(nf_pointer from)
+{
+    nf_record record = load_record(from);
+    while (!has_arrived(record))
+        record = load_record(from);
+    return record;
 }
 
 /* The record of one part of the group at `place`. A whole group is part 0. */

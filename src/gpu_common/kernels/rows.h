@@ -14,12 +14,19 @@ NF_FN nf_u32 if_stepping(const nf_launch *launch, int axis, nf_u32 value)
 /* This block's number in the order of groups, and within each of its parts. */
 NF_FN nf_u32 block_in_rows(const nf_launch *launch, int rows)
 {
-    nf_u32 block = ordered_block(launch);
+    nf_u32 block = ordered_block(launch, block_index());
     if (rows == 1 && (launch->flags & NF_FLAG_ACROSS)) {
         const nf_u32 group = take(&block, launch->outer);
         block += group * launch->parts.value;
     }
     return block;
+}
+
+/* Groups that stay in registers are too short for them. */
+NF_FN bool may_have_chunks(const nf_launch *launch)
+{
+    return !NF_COMPILED ||
+           (mode_of(launch) != NF_MODE_RESIDENT && mode_of(launch) != NF_MODE_CLUSTER);
 }
 
 /* The place of tile number `item` of a group, which may be past the last group or tile. */
@@ -35,7 +42,14 @@ NF_FN nf_place place_in_rows(const nf_launch *launch, int rows, nf_u32 group, nf
         if ((axis <= NF_AT_K2) == (rows > 1))
             start |= if_stepping(launch, axis, place.at[axis]);
     }
-    place.valid = inside ? launch->full + (start < launch->rest) : 0;
+    place.valid = launch->full + (start < launch->rest);
+    if (rows == 1 && may_have_chunks(launch) && (launch->flags & NF_FLAG_CHUNKS)) {
+        const nf_u32 lane = start % NF_CHUNK_TILES;
+        const bool is_last = start + NF_CHUNK_TILES >= launch->inner.value;
+        place.at[NF_AT_R1] = (start - lane) * NF_VECTORS + lane;
+        place.valid = is_last ? launch->full + (lane < launch->rest) : NF_VECTORS;
+    }
+    place.valid = inside ? place.valid : 0;
     return place;
 }
 
@@ -49,6 +63,16 @@ NF_FN nf_place place_of_row(const nf_launch *launch, const nf_place *place, nf_u
     return row;
 }
 
+/* Asks L2 for the same tile of a group that a later block takes. Memory then stays busy while a
+ * multiprocessor's blocks compute or wait. The interpreter has no instructions to spare in 16 bits.
+ */
+NF_FN void prefetch_later_group(const nf_launch *launch, const nf_buffers *buffers, nf_place place)
+{
+    place.at[NF_AT_K2] += launch->ahead;
+    if ((NF_COMPILED || NF_VEC == 4) && place.at[NF_AT_K2] < launch->k2.value)
+        prefetch_x(launch, buffers, &place);
+}
+
 NF_FN void read_given_rows(const nf_launch *launch, const nf_buffers *buffers, int rows,
                            const nf_place *place, nf_record *records)
 {
@@ -57,7 +81,7 @@ NF_FN void read_given_rows(const nf_launch *launch, const nf_buffers *buffers, i
         const nf_place row = place_of_row(launch, place, r);
         records[r] = empty_record(NF_FAMILY_MOMENTS);
         if (r < place->valid)
-            records[r] = load_record(record_address(launch, buffers, &row, 0));
+            records[r] = await_record(record_address(launch, buffers, &row, 0));
     }
 }
 
@@ -145,6 +169,8 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
     float v[NF_TILE] = {0};
     if (mode_of(launch) == NF_MODE_GIVEN)
         wait_for_last_launch();
+    if (rows == 1 && measures(launch))
+        prefetch_later_group(launch, buffers, place);
 
     if (NF_COMPILED || NF_COMPACT) {
         run_steps(launch, buffers, &place, false, held, false, v);

@@ -36,6 +36,8 @@ NF_BETWEEN_BARRIERS void thread_maxima(int rows, float sign, const float *v, int
         maxima[r] = -INFINITY;
     NF_UNROLL
     for (int j = 0; j < NF_VECTORS; j++) {
+        if (ends_before(j, valid))
+            break;
         float maximum = maxima[j % rows];
         NF_UNROLL
         for (int i = 0; i < NF_VEC; i++)
@@ -53,6 +55,8 @@ NF_FN void sum_terms(int rows, int statistic, const float *centers, const float 
         sums[r] = 0.0f;
     NF_UNROLL
     for (int j = 0; j < NF_VECTORS; j++) {
+        if (ends_before(j, valid))
+            break;
         const float *vector = v + j * NF_VEC;
         float terms[NF_VEC], sum;
         if (statistic == NF_STAT_MOMENTS) {
@@ -68,7 +72,8 @@ NF_FN void sum_terms(int rows, int statistic, const float *centers, const float 
         } else {
             sum = vector_sum(statistic, vector);
         }
-        sums[j % rows] += j < valid ? sum : 0.0f;
+        if (j < valid)
+            sums[j % rows] += sum;
     }
 }
 
@@ -78,10 +83,14 @@ NF_BETWEEN_BARRIERS void thread_sums(int rows, int statistic, const float *cente
 {
     if (statistic == NF_STAT_MOMENTS)
         sum_terms(rows, NF_STAT_MOMENTS, centers, v, valid, sums);
-    else if (statistic == NF_STAT_RMS)
+    else if (statistic == NF_STAT_RMS || statistic == NF_STAT_L2)
         sum_terms(rows, NF_STAT_RMS, centers, v, valid, sums);
+    else if (family_of(statistic) == NF_FAMILY_EXP)
+        sum_terms(rows, NF_STAT_SOFTMAX, centers, v, valid, sums);
+    else if (statistic == NF_STAT_L1)
+        sum_terms(rows, NF_STAT_L1, centers, v, valid, sums);
     else
-        sum_terms(rows, statistic, centers, v, valid, sums);
+        sum_terms(rows, NF_STAT_SUM, centers, v, valid, sums);
 }
 
 /* Each row's sum of deviations from its center, and after those the sums of their squares. */
@@ -93,12 +102,17 @@ NF_BETWEEN_BARRIERS void thread_deviations(int rows, const float *centers, const
         sums[r] = 0.0f;
     NF_UNROLL
     for (int j = 0; j < NF_VECTORS; j++) {
+        if (ends_before(j, valid))
+            break;
         float d[NF_VEC];
         NF_UNROLL
         for (int i = 0; i < NF_VEC; i++)
             d[i] = v[j * NF_VEC + i] - centers[j % rows];
-        sums[j % rows] += j < valid ? pairwise_sum(d, NF_VEC) : 0.0f;
-        sums[rows + j % rows] += j < valid ? vector_sum(NF_STAT_RMS, d) : 0.0f;
+        const float sum = sums[j % rows] + pairwise_sum(d, NF_VEC), before = sums[rows + j % rows];
+        const float squares =
+            NF_VEC == 1 ? fma(d[0], d[0], before) : before + vector_sum(NF_STAT_RMS, d);
+        sums[j % rows] = j < valid ? sum : sums[j % rows];
+        sums[rows + j % rows] = j < valid ? squares : before;
     }
 }
 
@@ -204,9 +218,11 @@ NF_FN void tally_moments(nf_tally *tally, const float *v, int valid)
         float sum = tally->sum[i], squares = 0.0f;
         NF_UNROLL
         for (int j = 0; j < NF_VECTORS; j++) {
-            const float d = j < valid ? v[j * NF_VEC + i] - center : 0.0f;
-            sum += d;
-            squares = fma(d, d, squares);
+            const float d = v[j * NF_VEC + i] - center;
+            if (j < valid) {
+                sum += d;
+                squares = fma(d, d, squares);
+            }
         }
         tally->center[i] = fma(sum, share, center);
         const float move = tally->center[i] - center;
@@ -270,8 +286,28 @@ NF_BETWEEN_BARRIERS void add_to_tally(int statistic, nf_tally *tally, const floa
 
 NF_FN nf_record record_of_tally(int family, const nf_tally *tally, int i)
 {
-    if (family == NF_FAMILY_MOMENTS && tally->count > 0.0f)
-        return moments_record(tally->count, tally->center[i], tally->sum[i], tally->squares[i]);
-    const nf_record record = {tally->count, tally->center[i], 0.0f, tally->sum[i]};
+    nf_record record = {0.0f, tally->center[i], 0.0f, tally->sum[i]};
+    if (family == NF_FAMILY_MOMENTS)
+        record = moments_record(fmax(tally->count, 1.0f), tally->center[i], tally->sum[i],
+                                tally->squares[i]);
+    record.count = tally->count;
     return record;
+}
+
+NF_FN void hold_affine(nf_affine affine, nf_tally *tally, int i)
+{
+    tally->center[i] = affine.shift;
+    tally->squares[i] = affine.scale;
+    tally->sum[i] = affine.offset;
+}
+
+NF_FN void normalize_by_held(int statistic, const nf_tally *tally, float *v)
+{
+    nf_affine affines[NF_VEC];
+    NF_UNROLL
+    for (int i = 0; i < NF_VEC; i++) {
+        const nf_affine affine = {tally->center[i], tally->squares[i], tally->sum[i]};
+        affines[i] = affine;
+    }
+    normalize_tile(statistic, affines, 1, NF_VEC, v);
 }

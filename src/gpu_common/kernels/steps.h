@@ -29,6 +29,13 @@ NF_FN nf_cursor cursor_of(const nf_launch *launch, const nf_buffers *buffers, in
     return cursor;
 }
 
+/* Whether a loop over a tile can stop before vector j. Short rows fill few of a tile's 32 single
+ * values. There is one such branch, since loads after it wait for those before it. */
+NF_FN bool ends_before(int j, int valid)
+{
+    return NF_VEC == 1 && j == NF_VECTORS / 2 && valid <= j;
+}
+
 NF_FN bool is_broadcast(int access)
 {
     return access == NF_ACCESS_SCALAR || access == NF_ACCESS_UNIFORM;
@@ -93,19 +100,52 @@ NF_FN nf_cursor cursor_for(const nf_launch *launch, const nf_buffers *buffers, i
     return cursor;
 }
 
+/* Or NVIDIA's compiler would keep the guard of each of 32 values in a register for its next use. */
+NF_FN int afresh(int valid)
+{
+#if NF_PTX
+    __asm__ volatile("" : "+r"(valid));
+#endif
+    return valid;
+}
+
+/* Single values would spend more instructions on addresses and guards than on anything else. So
+ * they step in 32 bits, and past the tile's end they read its last value again. */
+NF_FN nf_pointer single_at(nf_cursor cursor, int j)
+{
+#if NF_PTX
+    nf_i64 offset;
+    __asm__("mul.wide.s32 %0, %1, %2;" : "=l"(offset) : "r"(j), "r"((int)cursor.delta));
+    return cursor.base + offset;
+#else
+    return cursor.base + j * cursor.delta;
+#endif
+}
+
 /* A step written out for the whole tile. `op` and `access` must be constants. */
 NF_BETWEEN_BARRIERS void whole_tile(int op, int access, int type, nf_cursor cursor, float a,
                                     float b, float *v)
 {
+    const bool reads = access != NF_ACCESS_NONE && !writes(op);
+    if (NF_VEC == 1 && reads && cursor.valid <= 0)
+        return;
+    if (NF_VEC == 1)
+        cursor.valid = afresh(cursor.valid);
     float t[NF_VEC];
     NF_UNROLL
     for (int i = 0; i < NF_VEC; i++)
         t[i] = b;
     NF_UNROLL
     for (int j = 0; j < NF_VECTORS; j++) {
-        if (writes(op))
+        if (access != NF_ACCESS_NONE && op != NF_OP_STORE && ends_before(j, cursor.valid))
+            break;
+        if (writes(op) && NF_VEC == 1)
+            store_vector(type, single_at(cursor, j), j < cursor.valid, v + j);
+        else if (writes(op))
             put(access, type, cursor, j, v + j * NF_VEC);
-        else if (access != NF_ACCESS_NONE && (j == 0 || !is_read_once(access)))
+        else if (reads && NF_VEC == 1 && !is_read_once(access))
+            load_vector(type, single_at(cursor, min(j, cursor.valid - 1)), true, t);
+        else if (reads && (j == 0 || !is_read_once(access)))
             fetch(access, type, cursor, j, t);
         compute(arithmetic_of(op, type), NF_VEC, v + j * NF_VEC, a, t);
     }
@@ -139,15 +179,16 @@ NF_FN void by_quarters(int op, int access, int type, nf_cursor cursor, float a, 
     }
 }
 
-/* Runs the steps [first, end). */
+/* Runs the steps [first, end). Single values are never broadcast, and need no such handlers. */
 NF_BETWEEN_BARRIERS void interpret(const nf_launch *launch, const nf_buffers *buffers,
                                    const nf_place *place, int first, int end, bool dry, float *v)
 {
 #define NF_CASE(op, access, known)                                                                 \
     case NF_HANDLER(op, access, known):                                                            \
-        whole_tile(NF_OP_##op, NF_ACCESS_##access, NF_TYPE_##known ? NF_TYPE_##known : type,       \
-                   cursor_for(launch, buffers, NF_OP_##op, step.tensor, place, dry), step.a,       \
-                   step.b, v);                                                                     \
+        if (NF_VEC > 1 || !is_broadcast(NF_ACCESS_##access))                                       \
+            whole_tile(NF_OP_##op, NF_ACCESS_##access, NF_TYPE_##known ? NF_TYPE_##known : type,   \
+                       cursor_for(launch, buffers, NF_OP_##op, step.tensor, place, dry), step.a,   \
+                       step.b, v);                                                                 \
         break;
 
     NF_NO_UNROLL
@@ -180,7 +221,13 @@ NF_FN void compiled_step(const nf_launch *launch, const nf_buffers *buffers, con
         return;
     const int op = NF_CODE_OP(code), access = NF_CODE_ACCESS(code);
     const float a = launch->steps[*step].a, b = launch->steps[*step].b;
-    if (held && is_read_once(access)) {
+    if (op == NF_OP_RELU_OR_SILU) {
+        const int given = NF_CODE_OP(launch->steps[*step].code);
+        if (given == NF_OP_SILU)
+            compute(NF_OP_SILU, NF_TILE, v, a, v);
+        else if (given == NF_OP_RELU)
+            compute(NF_OP_RELU, NF_TILE, v, a, v);
+    } else if (held && is_read_once(access)) {
         NF_UNROLL
         for (int j = 0; j < NF_VECTORS; j++)
             compute(op, NF_VEC, v + j * NF_VEC, a, held->t);

@@ -95,6 +95,12 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute name, CUdevice devi
         *value = gpu->multiprocessors;
     else if (name == CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH)
         *value = gpu->capability >= 90;
+    else if (name == CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)
+        *value = 1;
+    else if (name == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)
+        *value = (gpu->shared_kib + 1) << 10;
+    else if (name == CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)
+        *value = gpu->multiprocessors * (384 << 10);
     else
         report_failure("the fake driver lacks device attribute %d", (int)name);
     return CUDA_SUCCESS;

@@ -113,6 +113,16 @@ static bool expect_shape(const CUlaunchConfig *c, CUfunction function)
                 function->max_dynamic_bytes);
 }
 
+/* Each block also takes the kibibyte that the driver keeps for itself. */
+static bool expect_all_blocks_to_fit(const CUlaunchConfig *c, CUfunction function)
+{
+    const unsigned bytes =
+        c->sharedMemBytes + (unsigned)function->limits.static_shared_bytes + 1024;
+    const unsigned each = ((unsigned)(current_gpu()->shared_kib + 1) << 10) / bytes;
+    return RULE(c->gridDimX <= each * (unsigned)current_gpu()->multiprocessors,
+                "the %u blocks of %s can't all run at once", c->gridDimX, function->limits.name);
+}
+
 static bool expect_attribute(const CUlaunchConfig *c, const CUlaunchAttribute *attribute,
                              CUfunction function)
 {
@@ -122,6 +132,8 @@ static bool expect_attribute(const CUlaunchConfig *c, const CUlaunchAttribute *a
         return false;
     if (attribute->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
         return true;
+    if (attribute->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE)
+        return expect_all_blocks_to_fit(c, function);
     require(attribute->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
     const unsigned x = attribute->value.clusterDim.x;
     return RULE(x - 1 < PORTABLE_CLUSTER && c->gridDimX % x == 0 &&

@@ -1,0 +1,95 @@
+/* Where a block of the columns kernel works, and how it asks for its tiles. */
+
+typedef struct nf_strip {
+    nf_place place;      /* the thread's first tile */
+    nf_u32 end;          /* the row after the block's last; 0 for an idle thread */
+    nf_u32 part;         /* which range of rows this is */
+    nf_u32 first_group;  /* along K2 */
+    nf_u32 groups;       /* how many the strip has */
+    nf_u32 lane, height; /* the thread's position in the block */
+} nf_strip;
+
+NF_FN nf_strip strip_of(const nf_launch *launch, nf_u32 number)
+{
+    nf_strip strip;
+    nf_u32 block = ordered_block(launch, number);
+    const nf_u32 index = take(&block, launch->outer);
+    strip.part = take(&block, launch->parts);
+    strip.height = thread_index();
+    strip.lane = take(&strip.height, launch->lanes);
+
+    strip.first_group = index * launch->k2.value;
+    strip.groups = min(launch->k2.value, launch->groups - strip.first_group);
+
+    const nf_u32 first_row = strip.part * launch->full;
+    strip.place.at[NF_AT_K1] = take(&block, launch->k1);
+    strip.place.at[NF_AT_K0] = block;
+    strip.place.at[NF_AT_K2] = 0;
+    strip.place.at[NF_AT_R0] = first_row + strip.height;
+    strip.place.at[NF_AT_R1] = index * launch->lanes.value + strip.lane;
+    const bool busy = strip.height < launch->step && strip.place.at[NF_AT_R1] < launch->inner.value;
+    strip.end = busy ? min(first_row + launch->full, launch->items) : 0;
+    strip.place.valid = strip.place.at[NF_AT_R0] < strip.end;
+    return strip;
+}
+
+/* The place of the tile that starts at `row`, which is before the strip's end. */
+NF_FN nf_place tile_at(const nf_launch *launch, const nf_strip *strip, nf_u32 row)
+{
+    nf_place place = strip->place;
+    place.at[NF_AT_R0] = row;
+    place.valid = 1;
+    if (NF_VEC == 1) {
+        place.valid += min((strip->end - row - 1) / launch->step, NF_VECTORS - 1u);
+    } else {
+        NF_UNROLL
+        for (nf_u32 j = 1; j < NF_VECTORS; j++)
+            place.valid += row + j * launch->step < strip->end;
+    }
+    return place;
+}
+
+/* Asks for the tile of x that starts at `row`, so that it arrives while another is worked on. */
+NF_FN void prefetch_tile(const nf_launch *launch, const nf_buffers *buffers, const nf_strip *strip,
+                         nf_u32 row)
+{
+    if (row < strip->end) {
+        const nf_place place = tile_at(launch, strip, row);
+        prefetch_x(launch, buffers, &place);
+    }
+}
+
+/* Blocks end together, and memory would idle while they fold their tables. So each asks for the
+ * first tile of a block that will take its place. */
+NF_FN void prefetch_successor(const nf_launch *launch, const nf_buffers *buffers)
+{
+    if (!NF_PTX || launch->ahead == 0 || block_index() + launch->ahead >= block_count())
+        return;
+    const nf_strip later = strip_of(launch, block_index() + launch->ahead);
+    prefetch_tile(launch, buffers, &later, later.place.at[NF_AT_R0]);
+}
+
+/* An instance only reads x before its statistic. It starts that read early, and leaves the tile
+ * packed until it needs it. */
+typedef struct nf_packed {
+    nf_u32 words[NF_VECTORS][NF_VEC];
+} nf_packed;
+
+NF_FN void start_tile(const nf_launch *launch, const nf_buffers *buffers, const nf_strip *strip,
+                      nf_u32 row, nf_packed *packed)
+{
+    nf_place place = strip->place;
+    place.at[NF_AT_R0] = row;
+    const nf_cursor x = cursor_of(launch, buffers, 0, &place);
+    NF_UNROLL
+    for (nf_u32 j = 0; j < NF_VECTORS; j++)
+        load_packed(NF_CODE_TYPE(NF_CODE_AT(NF_BEFORE, 0)), x.base + j * x.delta,
+                    row + j * launch->step < strip->end, packed->words[j]);
+}
+
+NF_FN void unpack_tile(const nf_packed *packed, float *v)
+{
+    NF_UNROLL
+    for (int j = 0; j < NF_VECTORS; j++)
+        unpack_vector(NF_CODE_TYPE(NF_CODE_AT(NF_BEFORE, 0)), packed->words[j], v + j * NF_VEC);
+}
