@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import cudnn
 import torch
@@ -13,13 +12,15 @@ def version() -> str:
     return f"{cudnn.backend_version_string()}, front end {cudnn.__version__}"
 
 
-def _describe(model: Model, graph: Any) -> tuple[dict[Any, torch.Tensor], list[torch.Tensor]]:
+def _describe(
+    model: Model, graph: cudnn.pygraph
+) -> tuple[dict[cudnn.tensor, torch.Tensor], list[torch.Tensor]]:
     """Adds the chain to the graph. Gives the memory of each of its tensors, and the outputs."""
     norm, weights = model.steps[-1], model.operands[-1]
     length = math.prod(weights[0].shape)
     memory = {}
 
-    def read(tensor: torch.Tensor, *, by_value: bool = False) -> Any:
+    def read(tensor: torch.Tensor, *, by_value: bool = False) -> cudnn.tensor:
         shape = (-1, 1 if by_value else length, 1, 1)
         view = tensor.view(shape)
         node = graph.tensor(
@@ -28,7 +29,7 @@ def _describe(model: Model, graph: Any) -> tuple[dict[Any, torch.Tensor], list[t
         memory[node] = view
         return node
 
-    def write(node: Any) -> torch.Tensor:
+    def write(node: cudnn.tensor) -> torch.Tensor:
         memory[node.set_output(True).set_data_type(model.x.dtype)] = torch.empty_like(model.x)
         return memory[node]
 

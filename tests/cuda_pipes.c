@@ -46,8 +46,8 @@ static uint64_t digest_of_run(const test_case *c, bool piped)
 /* A misaligned x takes the three general launches, as on a GPU without pipes. */
 static void pipe_gives_the_bits_of_three_launches(const void *layer)
 {
-    if (strcmp(target.device.features, "sm_90") != 0)
-        end_skipped("the cases are sized for the L2 of compute capability 9.0");
+    if (strcmp(target.device.features, "sm_90") != 0 || target.device.compute_units < 114)
+        end_skipped("the cases are sized for a whole H100 or H200");
     test_case c = *(const test_case *)layer;
     const uint64_t piped = digest_of_run(&c, true);
     c.x.layout.shift = 1;

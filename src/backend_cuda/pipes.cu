@@ -28,6 +28,8 @@ NF_FN nf_u64 cache_policy(bool evict_first)
 /* The shared source as members, where the functions below hide those of target.cuh. */
 template <int NF_VEC, int NF_MODE, int NF_STATISTIC, nf_u64 NF_BEFORE, nf_u64 NF_AFTER>
 struct stage {
+    static_assert(NF_VEC == (NF_CODE_TYPE(NF_CODE_AT(NF_BEFORE, 0)) == NF_TYPE_F32 ? 4 : 8),
+                  "loads and stores here move multiples of 16 bytes");
     nf_u32 block;
     nf_u64 policy;
 
@@ -69,10 +71,8 @@ struct stage {
 
     NF_FN void load_words(const char *from, int count, nf_u32 *words)
     {
-        if (count == 2)
-            ::load_words(from, count, words);
         NF_UNROLL
-        for (int i = 0; i + 4 <= count; i += 4) {
+        for (int i = 0; i < count; i += 4) {
             nf_u32 *w = words + i;
             asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                          : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])

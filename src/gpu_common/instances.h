@@ -18,10 +18,11 @@
 #define NF_READ(type) NF_WITH(LOAD, VECTOR, type)
 #define NF_WEIGHT_BIAS(access, type) NF_WITH(MUL, access, type), NF_WITH(ADD, access, type)
 
-/* A weight and a bias for each channel, in any dtype, and then ReLU, SiLU or neither. Columns
- * have no registers to spare for that choice. */
-#define NF_CHANNELS NF_CHAIN(NF_WEIGHT_BIAS(UNIFORM, ANY), NF_PLAIN(RELU_OR_SILU))
-#define NF_COLUMNS(activation) NF_CHAIN(NF_WEIGHT_BIAS(REPEATED, ANY), NF_PLAIN(activation))
+/* A weight and a bias for each channel, in any dtype, and then ReLU, SiLU or neither. A tile has
+ * one channel, or the same vector of them throughout. With 8 of those no registers are left for a
+ * choice of activation. */
+#define NF_CHANNEL NF_CHAIN(NF_WEIGHT_BIAS(UNIFORM, ANY), NF_PLAIN(RELU_OR_SILU))
+#define NF_CHANNELS(activation) NF_CHAIN(NF_WEIGHT_BIAS(REPEATED, ANY), NF_PLAIN(activation))
 
 /* clang-format off */
 #define NF_KERNELS_OF_1(X) \
@@ -39,18 +40,18 @@
     X(odd_cluster_layer_norm_##name, long_rows, 1, CLUSTER, MOMENTS, NF_CHAIN(NF_READ(T)), \
       NF_CHAIN(NF_WEIGHT_BIAS(VECTOR, T))) \
     X(odd_cluster_norm_##name, long_rows, 1, CLUSTER, MOMENTS, NF_CHAIN(NF_READ(T)), \
-      NF_COLUMNS(RELU_OR_SILU)) \
+      NF_CHANNELS(RELU_OR_SILU)) \
     X(odd_exponentials_##name, row_parts, 1, PARTIAL, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
     X(odd_apply_softmax_##name, long_rows, 1, GIVEN, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
     X(odd_apply_layer_norm_##name, long_rows, 1, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), \
       NF_CHAIN(NF_WEIGHT_BIAS(VECTOR, T))) \
     X(odd_column_moments_##name, columns, 1, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(T)), 0) \
     X(odd_apply_columns_##name, columns, 1, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), \
-      NF_COLUMNS(RELU_OR_SILU)) \
+      NF_CHANNELS(RELU_OR_SILU)) \
     X(odd_softmax_##name, long_rows, 1, RESIDENT, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
     X(odd_moments_##name, row_parts, 1, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(T)), 0) \
     X(odd_apply_norm_##name, long_rows, 1, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), \
-      NF_COLUMNS(RELU_OR_SILU))
+      NF_CHANNELS(RELU_OR_SILU))
 
 #define NF_KERNELS_OF_4(X) \
     X(rows_4, long_rows, 4, POINTWISE, NONE, 0, 0) \
@@ -59,7 +60,7 @@
     X(columns_4, columns, 4, POINTWISE, NONE, 0, 0) \
     X(moments_f32, row_parts, 4, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(F32)), 0) \
     X(sums_f32, row_parts, 4, PARTIAL, SUM, NF_CHAIN(NF_READ(F32)), 0) \
-    X(apply_norm_f32, long_rows, 4, GIVEN, MOMENTS, NF_CHAIN(NF_READ(F32)), NF_CHANNELS) \
+    X(apply_norm_f32, long_rows, 4, GIVEN, MOMENTS, NF_CHAIN(NF_READ(F32)), NF_CHANNEL) \
     X(apply_layer_norm_f32, long_rows, 4, GIVEN, MOMENTS, NF_CHAIN(NF_READ(F32)), \
       NF_CHAIN(NF_WEIGHT_BIAS(VECTOR, F32))) \
     X(short_norm_silu_mul_silu_f32, short_rows, 4, RESIDENT, MOMENTS, NF_CHAIN(NF_READ(F32)), \
@@ -70,12 +71,12 @@
 /* 16-bit planes and channel counts that are a multiple of only 4, such as 14 by 14. */
 #define NF_NARROW_KERNELS(X, name, T) \
     X(narrow_moments_##name, row_parts, 4, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(T)), 0) \
-    X(narrow_apply_norm_##name, long_rows, 4, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), NF_CHANNELS) \
+    X(narrow_apply_norm_##name, long_rows, 4, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), NF_CHANNEL) \
     X(narrow_column_layer_norm_##name, columns, 4, RESIDENT, MOMENTS, NF_CHAIN(NF_READ(T)), \
       NF_CHAIN(NF_WEIGHT_BIAS(SCALAR, T))) \
     X(narrow_column_moments_##name, columns, 4, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(T)), 0) \
     X(narrow_apply_columns_##name, columns, 4, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), \
-      NF_COLUMNS(RELU_OR_SILU))
+      NF_CHANNELS(RELU_OR_SILU))
 
 #define NF_KERNELS_OF_8(X) \
     X(rows_8, long_rows, 8, POINTWISE, NONE, 0, 0) \
@@ -105,22 +106,22 @@
     X(exponentials_##name, row_parts, 8, PARTIAL, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
     X(apply_softmax_##name, long_rows, 8, GIVEN, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
     X(moments_##name, row_parts, 8, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(T)), 0) \
-    X(apply_norm_##name, long_rows, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), NF_CHANNELS) \
-    X(cluster_norm_##name, long_rows, 8, CLUSTER, MOMENTS, NF_CHAIN(NF_READ(T)), NF_CHANNELS) \
+    X(apply_norm_##name, long_rows, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), NF_CHANNEL) \
+    X(cluster_norm_##name, long_rows, 8, CLUSTER, MOMENTS, NF_CHAIN(NF_READ(T)), NF_CHANNEL) \
     X(column_layer_norm_##name, columns, 8, RESIDENT, MOMENTS, NF_CHAIN(NF_READ(T)), \
       NF_CHAIN(NF_WEIGHT_BIAS(SCALAR, T))) \
     X(column_moments_##name, columns, 8, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(T)), 0) \
-    X(apply_columns_silu_##name, columns, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), NF_COLUMNS(SILU)) \
-    X(apply_columns_relu_##name, columns, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), NF_COLUMNS(RELU))
+    X(apply_columns_silu_##name, columns, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), NF_CHANNELS(SILU)) \
+    X(apply_columns_relu_##name, columns, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), NF_CHANNELS(RELU))
 
 /* Pipes (pipe.h). Each repeats the row of the instance that applies. */
 #define NF_PIPES_OF_16_BITS(X, name, T) \
-    X(pipe_norm_##name, long_rows, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), NF_CHANNELS) \
+    X(pipe_norm_##name, long_rows, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), NF_CHANNEL) \
     X(pipe_softmax_##name, long_rows, 8, GIVEN, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
-    X(pipe_columns_silu_##name, columns, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), NF_COLUMNS(SILU))
+    X(pipe_columns_silu_##name, columns, 8, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), NF_CHANNELS(SILU))
 
 #define NF_PIPES(X) \
-    X(pipe_norm_f32, long_rows, 4, GIVEN, MOMENTS, NF_CHAIN(NF_READ(F32)), NF_CHANNELS) \
+    X(pipe_norm_f32, long_rows, 4, GIVEN, MOMENTS, NF_CHAIN(NF_READ(F32)), NF_CHANNEL) \
     NF_PIPES_OF_16_BITS(X, bf16, BF16) \
     NF_PIPES_OF_16_BITS(X, f16, F16)
 

@@ -69,7 +69,7 @@ NF_FN nf_place place_of_row(const nf_launch *launch, const nf_place *place, nf_u
 NF_FN void prefetch_later_group(const nf_launch *launch, const nf_buffers *buffers, nf_place place)
 {
     place.at[NF_AT_K2] += launch->ahead;
-    if ((NF_COMPILED || NF_VEC == 4) && place.at[NF_AT_K2] < launch->k2.value)
+    if (NF_PTX && (NF_COMPILED || NF_VEC == 4) && place.at[NF_AT_K2] < launch->k2.value)
         prefetch_x(launch, buffers, &place);
 }
 
