@@ -57,6 +57,18 @@ static double input_bytes(const nf_pass *pass, enum nf_pass_axis first_axis)
     return bytes;
 }
 
+/* Of the operands that vary along a row, and are the same for every row. */
+static double shared_row_bytes(const nf_pass *pass)
+{
+    double bytes = 0;
+    for (int i = 0; i < pass->operand_count && pass->size[NF_K2] > 1; i++) {
+        const nf_view *view = &pass->operands[i];
+        if (view->stride[NF_K2] == 0 && view->stride[NF_R1] != 0)
+            bytes += view_bytes(pass, view, NF_R0);
+    }
+    return bytes;
+}
+
 static enum nf_geometry geometry_of(const nf_pass *pass)
 {
     const int64_t rows = pass->size[NF_R0], width = pass->size[NF_R1];
@@ -128,7 +140,12 @@ static void plan_units(const nf_pass *pass, int64_t cache_bytes, nf_cpu_plan *pl
     const double unit_bytes = input_bytes(pass, NF_R0) * (double)plan->strip;
     const bool fits = 2 * unit_bytes * plan->threads <= (double)cache_bytes;
     const bool even = round_up(plan->units, plan->threads) - plan->units <= plan->units / 4;
-    plan->method = plan->pieces == 1 || (fits && even) ? NF_CPU_RESIDENT : NF_CPU_SPLIT;
+    /* A server's last cache is large and slow: to read the weights from it for every row costs more
+     * than a second read of x. */
+    const double shared = plan->geometry == NF_GEOMETRY_ROWS ? shared_row_bytes(pass) : 0;
+    const bool rereads = shared > NF_CPU_CORE_CACHE_BYTES && pass->size[NF_K2] > plan->threads;
+    plan->across = shared > 0;
+    plan->method = plan->pieces == 1 || (fits && even && !rereads) ? NF_CPU_RESIDENT : NF_CPU_SPLIT;
     if (plan->method == NF_CPU_SPLIT) {
         const size_t per_group = 3 * (plan->pieces * sizeof(double) + sizeof(float));
         plan->scratch_bytes = per_group * nf_pass_groups(pass);

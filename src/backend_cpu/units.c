@@ -303,18 +303,6 @@ static void normalize_along(const nf_cpu_job *job, nf_cpu_workspace *workspace, 
     }
 }
 
-static bool rows_share_long_operand(const nf_pass *pass)
-{
-    if (pass->size[NF_K2] == 1)
-        return false;
-    for (const nf_view *view = pass->operands; view < pass->operands + pass->operand_count;
-         view++) {
-        if (view->stride[NF_K2] == 0 && view->stride[NF_R1] != 0)
-            return true;
-    }
-    return false;
-}
-
 void nf_cpu_run_split(const nf_cpu_job *job)
 {
     const nf_pass *pass = job->pass;
@@ -324,8 +312,6 @@ void nf_cpu_run_split(const nf_cpu_job *job)
         nf_cpu_share_out(job, tasks, summarize_pieces);
     nf_cpu_parallel(job, nf_cpu_useful_threads(plan->threads, tasks * plan->strip), plan->units,
                     conclude_units);
-    if (nf_cpu_normalizes(pass)) {
-        const bool across = plan->geometry == NF_GEOMETRY_ROWS && rows_share_long_operand(pass);
-        nf_cpu_share_out(job, tasks, across ? normalize_across : normalize_along);
-    }
+    if (nf_cpu_normalizes(pass))
+        nf_cpu_share_out(job, tasks, plan->across ? normalize_across : normalize_along);
 }
