@@ -26,7 +26,8 @@ DY = 1  # its number among the inputs of a backward workload
 FLUSH_BYTES = 256 << 20
 BATCH_SECONDS = 1e-3
 
-# Flushes queued ahead of the timings, so that the GPU never waits for Python.
+# Flushes are queued ahead of the timings, so that the GPU never waits for Python: at least this
+# many, and enough to last twice as long as the host needs for all the calls.
 HEAD_START = 30
 
 # On the CPU a slow peer gets fewer timings in a round, so that they take about this long.
@@ -159,13 +160,22 @@ def compiled(model: Model) -> Iterator[Call]:
     yield model.call(forward)
 
 
+def _seconds_on_host(call: Callable[[], object], calls: int = 5) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    return (time.perf_counter() - start) / calls
+
+
 def _time_on_cuda(call: Callable[[], object], repeats: int) -> list[float]:
     flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
     event: Callable[..., torch.cuda.Event] = torch.cuda.Event
     pairs = [(event(enable_timing=True), event(enable_timing=True)) for _ in range(repeats)]
     for _ in range(3):
         call()
-    for _ in range(HEAD_START):
+    flush_seconds = _seconds_on_host(lambda: (flush.zero_(), torch.cuda.synchronize()))
+    for _ in range(HEAD_START + int(2 * repeats * _seconds_on_host(call) / flush_seconds)):
         flush.zero_()
     for start, stop in pairs:
         flush.zero_()
