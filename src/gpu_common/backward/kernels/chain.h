@@ -70,11 +70,24 @@ NF_FN void hold_operand(const nf_walker *w, int index, nf_u32 code, nf_memory *m
         m->operands[index][i] = t[i % NF_WIDTH] + offset;
 }
 
+/* Field by field, or NVIDIA's OpenCL compiler leaves all of nf_memory on the stack. */
+NF_FN void copy_track(const nf_track *from, nf_track *to)
+{
+    to->first.base = from->first.base;
+    to->first.delta = from->first.delta;
+    to->first.stride = from->first.stride;
+    to->first.valid = from->first.valid;
+    to->advance = from->advance;
+    to->form = from->form;
+}
+
 NF_FN void find_step_tracks(const nf_walker *w, int index, nf_u32 code, nf_memory *m)
 {
     if (NF_CODE_ACCESS(code) == NF_ACCESS_VECTOR) {
-        m->operand_tracks[index] = track_in(w, w->launch->steps[index].operand);
-        m->gradient_tracks[index] = track_in(w, w->launch->steps[index].gradient);
+        const nf_track operand = track_in(w, w->launch->steps[index].operand);
+        const nf_track gradient = track_in(w, w->launch->steps[index].gradient);
+        copy_track(&operand, &m->operand_tracks[index]);
+        copy_track(&gradient, &m->gradient_tracks[index]);
     }
 }
 
@@ -91,17 +104,24 @@ NF_BETWEEN_BARRIERS void find_tracks(const nf_walker *w, nf_memory *m)
 #undef NF_FIND
 }
 
+NF_FN nf_track held_track(const nf_track *held)
+{
+    nf_track track;
+    copy_track(held, &track);
+    return track;
+}
+
 NF_FN nf_track operand_track(const nf_walker *w, int index, const nf_memory *m)
 {
     if (NF_COMPILED)
-        return m->operand_tracks[index];
+        return held_track(&m->operand_tracks[index]);
     return track_in(w, w->launch->steps[index].operand);
 }
 
 NF_FN nf_track gradient_track(const nf_walker *w, int index, const nf_memory *m)
 {
     if (NF_COMPILED)
-        return m->gradient_tracks[index];
+        return held_track(&m->gradient_tracks[index]);
     return track_in(w, w->launch->steps[index].gradient);
 }
 
@@ -153,7 +173,8 @@ NF_FN void prefetch_trip(const nf_walker *w, nf_trip trip, const nf_memory *m)
 NF_FN void stream_operand(int index, nf_u32 code, nf_trip trip, nf_memory *m)
 {
     if (NF_CODE_ACCESS(code) == NF_ACCESS_VECTOR)
-        read_tile(m->operand_tracks[index], NF_CODE_TYPE(code), trip, m->operands[index]);
+        read_tile(held_track(&m->operand_tracks[index]), NF_CODE_TYPE(code), trip,
+                  m->operands[index]);
 }
 
 /* Reads x and dy, and in an instance all else that the trip needs. */
