@@ -174,7 +174,7 @@ def _time_on_cuda(call: Callable[[], object], repeats: int) -> list[float]:
     pairs = [(event(enable_timing=True), event(enable_timing=True)) for _ in range(repeats)]
     for _ in range(3):
         call()
-    flush_seconds = _seconds_on_host(lambda: (flush.zero_(), torch.cuda.synchronize()))
+    flush_seconds = _seconds_on_host(lambda: flush.zero_()[0].item())
     for _ in range(HEAD_START + int(2 * repeats * _seconds_on_host(call) / flush_seconds)):
         flush.zero_()
     for start, stop in pairs:
