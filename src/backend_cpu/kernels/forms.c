@@ -142,6 +142,7 @@ nf_cpu_executor *KERNEL(choose)(const nf_cpu_program *program)
         if (signature >> 56 && in + 1 < last) /* full, so longer than any form */
             return KERNEL(execute);
     }
+    /* Every program ends with a store. */
     switch (signature | CODE(NF_OP_STORE, last->kind)) {
         FORMS(CASE)
     default:
