@@ -136,6 +136,15 @@ static void query_describes_the_device_without_opening_it(void)
     expect_invalid(nf_device_query(NF_BACKEND_CPU, 0, &(nf_device_info){0}), "size");
 }
 
+static void the_size_of_a_pointer_is_no_size_of_options(void)
+{
+    const nf_context_options options = {.size = sizeof(void *), .backend = "cpu"};
+    nf_context *context;
+    expect_invalid(nf_context_create(&options, &context), "sizeof");
+    expect_invalid(nf_context_device(target.context, &(nf_device_info){.size = sizeof(void *)}),
+                   "sizeof");
+}
+
 static void newer_options_pass_only_while_their_new_fields_are_zero(void)
 {
     struct {
@@ -160,5 +169,6 @@ void add_selection_tests(void)
     ADD_TEST(variable_caps_the_instruction_set, QUICK);
     ADD_TEST(context_says_why_it_passed_over_the_others, QUICK);
     ADD_TEST(query_describes_the_device_without_opening_it, QUICK);
+    ADD_TEST(the_size_of_a_pointer_is_no_size_of_options, QUICK);
     ADD_TEST(newer_options_pass_only_while_their_new_fields_are_zero, QUICK);
 }

@@ -109,6 +109,30 @@ static void import_aliases_on_the_cpu_and_copies_elsewhere(void)
     require(host[0] == (target.device.backend == NF_BACKEND_CPU ? 1 : -1));
 }
 
+static void a_transfer_never_changes_its_source(void)
+{
+    if (target.device.backend != NF_BACKEND_CPU)
+        end_skipped("only on the CPU can a tensor overlap the host's array");
+    const float before[] = {0, 1, 2, 3, 4, 5, 6, 7};
+    float host[COUNT(before)];
+    memcpy(host, before, sizeof host);
+    nf_tensor tensor, view;
+    assert_ok(nf_tensor_import(target.stream, host, NF_F32, 2, LIST(2, 4), &tensor));
+    assert_ok(nf_upload(target.stream, &tensor, host, sizeof host));
+    assert_ok(nf_tensor_permute(&tensor, (const int[]){1, 0}, &view));
+    expect_invalid(nf_upload(target.stream, &view, host, sizeof host), "overlaps");
+    expect_invalid(nf_download(target.stream, &view, host, sizeof host), "overlaps");
+    assert_ok(nf_tensor_slice(&tensor, 0, 1, 1, &view));
+    expect_invalid(nf_upload(target.stream, &view, host + 1, 4 * sizeof *host), "overlaps");
+    assert_memory_equal(host, before, sizeof host);
+
+    /* An array in the gap of a view shares no byte with it. */
+    assert_ok(nf_tensor_slice(&tensor, 1, 0, 1, &view));
+    assert_ok(nf_download(target.stream, &view, host + 2, 2 * sizeof *host));
+    assert_holds(&tensor, 0, 1, 0, 4, 4, 5, 6, 7);
+    assert_ok(nf_tensor_free(target.context, &tensor));
+}
+
 static void wrapped_memory_takes_the_given_strides(void)
 {
     nf_tensor tensor = counting_tensor(), wrapped;
@@ -190,6 +214,7 @@ void add_tensors_tests(void)
     ADD_TEST(alloc_like_is_dense_in_the_same_order, QUICK);
     ADD_TEST(only_the_owner_frees_and_only_once, QUICK);
     ADD_TEST(import_aliases_on_the_cpu_and_copies_elsewhere, QUICK);
+    ADD_TEST(a_transfer_never_changes_its_source, QUICK);
     ADD_TEST(wrapped_memory_takes_the_given_strides, QUICK);
     ADD_TEST(transfers_follow_strides_and_leave_the_gaps, QUICK);
     ADD_TEST(bad_allocations_and_transfers_are_refused, QUICK);

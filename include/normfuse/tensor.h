@@ -70,7 +70,9 @@ NF_API nf_status nf_tensor_free(nf_context *context, nf_tensor *tensor);
 
 /* Transfers ------------------------------------------------------------------------------------
  * Both wait for the stream and block until done. The host array is row-major over the logical
- * shape, whatever the tensor's strides, in its dtype; `bytes` must be nf_tensor_bytes(tensor). */
+ * shape, whatever the tensor's strides, in its dtype; `bytes` must be nf_tensor_bytes(tensor). It
+ * may overlap the tensor only by being it: transfer an imported tensor, and not a permuted view of
+ * it, to or from its own array. */
 
 NF_API nf_status nf_upload(nf_stream *stream, const nf_tensor *tensor, const void *host,
                            size_t bytes);

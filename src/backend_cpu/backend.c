@@ -133,18 +133,17 @@ static nf_status wait_for_queue(nf_queue *queue)
     return NF_OK;
 }
 
-/* An imported tensor is the host array itself, so the two sides of a transfer may overlap. */
 static nf_status upload(nf_queue *queue, nf_address to, const void *host, size_t bytes)
 {
     (void)queue;
-    memmove(address_of(to), host, bytes);
+    memcpy(address_of(to), host, bytes);
     return NF_OK;
 }
 
 static nf_status download(nf_queue *queue, nf_address from, void *host, size_t bytes)
 {
     (void)queue;
-    memmove(host, address_of(from), bytes);
+    memcpy(host, address_of(from), bytes);
     return NF_OK;
 }
 

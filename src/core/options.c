@@ -5,9 +5,10 @@
 /* No release will come near this, so a larger size is an uninitialized one. */
 enum { MAX_STRUCT_BYTES = 4096 };
 
+/* Every struct has a field besides its size, so the size of a pointer to it is refused too. */
 static bool is_struct_size(size_t size)
 {
-    return size != 0 && size <= MAX_STRUCT_BYTES && size % sizeof(size_t) == 0;
+    return size > sizeof(size_t) && size <= MAX_STRUCT_BYTES && size % sizeof(size_t) == 0;
 }
 
 static nf_status check_size(const char *name, size_t size)

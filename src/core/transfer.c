@@ -3,25 +3,41 @@
 #include "core/overlap.h"
 #include "core/tensor.h"
 
+/* As after nf_tensor_import on the CPU. */
+static bool is_alias(const nf_tensor *tensor, const void *host)
+{
+    return tensor->memory == NF_MEMORY_HOST && (const char *)tensor->data + tensor->offset == host;
+}
+
+/* The transfer would change its own source, which it does on no other back end. */
+static bool overlaps_host_array(const nf_tensor *tensor, const nf_extent *extent, const void *host,
+                                size_t bytes)
+{
+    if (tensor->memory != NF_MEMORY_HOST || (is_alias(tensor, host) && nf_is_row_major(tensor)))
+        return false;
+    const nf_tensor array = {
+        .dtype = tensor->dtype, .rank = 1, .shape = {nf_elements(tensor)}, .strides = {1}};
+    const nf_extent array_extent = {extent->space, (uintptr_t)host, (uintptr_t)host + bytes};
+    return nf_find_overlap(tensor, extent, &array, &array_extent) != NF_DISJOINT;
+}
+
 static nf_status check_transfer(const nf_stream *stream, const nf_tensor *tensor, const void *host,
                                 size_t bytes)
 {
-    nf_extent unused;
+    nf_extent extent;
     NF_TRY(nf_check_stream(stream));
-    NF_TRY(nf_named("tensor", nf_check_tensor(stream->context, tensor, &unused)));
+    NF_TRY(nf_named("tensor", nf_check_tensor(stream->context, tensor, &extent)));
     if (bytes != nf_tensor_bytes(tensor))
         return nf_fail(NF_ERROR_INVALID, "bytes is %zu, but a %s tensor of shape %s holds %zu",
                        bytes, nf_dtype_name(tensor->dtype),
                        nf_sizes_text(tensor->rank, tensor->shape).text, nf_tensor_bytes(tensor));
     if (!host && bytes > 0)
         return nf_fail(NF_ERROR_INVALID, "host is NULL");
+    if (overlaps_host_array(tensor, &extent, host, bytes))
+        return nf_fail(NF_ERROR_INVALID,
+                       "host overlaps the tensor, and is not the same elements in "
+                       "the same order; transfer the tensor that was imported");
     return NF_OK;
-}
-
-/* As after nf_tensor_import on the CPU. */
-static bool is_alias(const nf_tensor *tensor, const void *host)
-{
-    return tensor->memory == NF_MEMORY_HOST && (const char *)tensor->data + tensor->offset == host;
 }
 
 static nf_status upload_run(nf_stream *stream, const nf_tensor *tensor, const void *host,
