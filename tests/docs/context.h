@@ -8,5 +8,7 @@ extern nf_context *ctx;
 extern nf_stream *stream;
 extern nf_step steps[];
 extern size_t count;
-extern float host_x[], host_y[], eps;
+extern float host_x[], host_y[], eps, cap, factor;
+extern nf_axes last;
+extern nf_conv_options options;
 extern int64_t rows, width, tiles;

@@ -19,6 +19,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 
 BLOCK = re.compile(r"^( *)(```+|~~~+) *(\S*)[^\n]*\n(.*?)^\1\2 *$", re.MULTILINE | re.DOTALL)
+CHAIN_IN_TABLE = re.compile(r"^\| [^|`]+ \| `(nf_\w+\([^`]*)`", re.MULTILINE)
 NOT_CODE = {"", "text", "sh", "json", "ini"}
 LOOKS_LIKE_CODE = re.compile(r"\bnf_\w+\(.*\);|^(import \w|from \S+ import )", re.MULTILINE)
 
@@ -45,7 +46,18 @@ def find_samples() -> list[Sample]:
             line = text.count("\n", 0, block.start(4)) + 1
             name = str(page.relative_to(ROOT))
             samples.append(Sample(name, line, block[3], textwrap.dedent(block[4])))
-    return samples
+    return [*samples, cookbook()]
+
+
+def cookbook() -> Sample:
+    """The chains in the cookbook's table, as one sample."""
+    name = "docs/operators.md"
+    before, table = (ROOT / name).read_text(encoding="utf-8").split("## Cookbook")
+    chains = CHAIN_IN_TABLE.findall(table.split("\n## ")[0])
+    if not chains:
+        raise ValueError(f"{name} has no chains in its cookbook")
+    lines = [f"(void)(nf_step[]){{{chain}}};" for chain in chains]
+    return Sample(name, before.count("\n") + 1, "c", "\n".join(lines))
 
 
 def is_excerpt(sample: Sample) -> bool:
