@@ -6,7 +6,7 @@
 __kernel void NF_NAME(NF_EACH_BUFFER(NF_PARAMETER) const NF_LAUNCH launch, __local float4 *shared)
 {
     const nf_buffers buffers = {NF_EACH_BUFFER(NF_ARGUMENT)};
-#ifndef NF_COPY_LAUNCH
+#ifndef NF_LLVMPIPE
     NF_BODY(&launch, &buffers, (__local float *)shared);
 #else
     /* Mesa's llvmpipe crashes on an argument that is indexed at run time. A copy in another type

@@ -57,7 +57,7 @@ static nf_status build_options(const nf_opencl_device *device, nf_kernel id, cha
         device->language, kernel->symbol, kernel->body_name, kernel->vector, kernel->mode,
         kernel->statistic, (unsigned long long)kernel->before, (unsigned long long)kernel->after,
         device->ptx, !(type & CL_DEVICE_TYPE_GPU), signature_of(id).type,
-        device->is_rusticl ? " -DNF_RUSTICL" : "", device->is_llvmpipe ? " -DNF_COPY_LAUNCH" : "",
+        device->is_rusticl ? " -DNF_RUSTICL" : "", device->is_llvmpipe ? " -DNF_LLVMPIPE" : "",
         device->is_nvidia ? register_cap(kernel) : "");
     return NF_OK;
 }

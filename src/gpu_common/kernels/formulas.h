@@ -198,6 +198,21 @@ NF_BETWEEN_BARRIERS void compute(int op, int count, float *v, float a, const flo
 #undef NF_CASE
 }
 
+/* Mesa's llvmpipe keeps tiles in memory, and makes a loop of each access. Its compile time grows
+ * with the square of their number, so there all cases share one read and one write of a value. */
+#ifdef NF_LLVMPIPE
+NF_FN void compute_singly(int op, int count, float *v, float a, const float *t)
+{
+    NF_UNROLL
+    for (int i = 0; i < count; i++) {
+        float value[1] = {v[i]}, operand[1] = {t[i]};
+        compute(op, 1, value, a, operand);
+        v[i] = value[0];
+    }
+}
+#define compute compute_singly
+#endif
+
 /* What a store to a tensor of this type does to the value that it passes on. */
 NF_FN int rounding_of(int type)
 {

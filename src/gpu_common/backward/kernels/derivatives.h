@@ -195,6 +195,20 @@ NF_BETWEEN_BARRIERS void derive(int op, int count, float *g, const float *v, flo
 #undef NF_CASE
 }
 
+#ifdef NF_LLVMPIPE /* see compute_singly */
+NF_FN void derive_singly(int op, int count, float *g, const float *v, float a, float *t)
+{
+    NF_UNROLL
+    for (int i = 0; i < count; i++) {
+        float gradient[1] = {g[i]}, value[1] = {v[i]}, operand[1] = {t[i]};
+        derive(op, 1, gradient, value, a, operand);
+        g[i] = gradient[0];
+        t[i] = operand[0];
+    }
+}
+#define derive derive_singly
+#endif
+
 /* A group's statistic in both directions: c0 and c1 are S0 and S1 as its derivative uses them. */
 typedef struct nf_norm {
     nf_affine affine;
