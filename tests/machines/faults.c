@@ -69,34 +69,46 @@ static bool failed_in(const char *const *patterns)
 /* Whether the failure need not fail the library's call. */
 static bool may_go_unreported(const setup *s, bool closes_a_stream)
 {
-    /* There is nothing to do about a release that fails, or finds no context. */
-    if (FAILED_IN("*Release*", "*Destroy*", "*Free*", "cuModuleUnload", "cuCtxPopCurrent_v2",
-                  "cuCtxPushCurrent_v2"))
+    /* There is nothing to do about a release that fails. */
+    if (FAILED_IN("*Release*", "*Destroy*", "*Free*", "cuModuleUnload", "cuCtxPopCurrent_v2"))
         return true;
     /* There is another way: pushing the context, the built-in products, another platform, a blank
      * name, or the source in place of the cache. */
-    return FAILED_IN("cuCtxGetCurrent", "cublasLt*", "CLBlast*", "calloc", "clGetDevice*") ||
+    return FAILED_IN("cuCtxGetCurrent", "cublasLt*", "CLBlast*", "clGetDevice*") ||
+           (s->cache != NO_CACHE && FAILED_IN("calloc")) ||
            (s->cache == COLD && FAILED_IN("clGetProgramInfo")) ||
            (s->cache == WARM && FAILED_IN("clCreateProgramWithBinary", "clBuildProgram")) ||
            (closes_a_stream && FAILED_IN("cuStreamSynchronize", "clFinish"));
 }
 
-static void check_outcome(const setup *s, const library_call *call, const char *chain,
-                          nf_status status)
+static bool gave_up_cublaslt(const setup *s, nf_context *context)
+{
+    return strcmp(s->backend, "cuda") == 0 && machine.has_cublaslt &&
+           FAILED_IN("calloc", "cuCtxPushCurrent_v2") &&
+           strcmp(nf_context_blas(context), "built-in") == 0;
+}
+
+/* Gives whether the call passed over a failure that only a release may pass over. */
+static bool check_outcome(const setup *s, const library_call *call, const call_site *site,
+                          const char *chain, nf_status status)
 {
     /* Memory and kernels are found before anything is written. */
     if (call->runs_the_chain && status != NF_OK && machine.failed && machine.launches > 0 &&
         FAILED_IN("*[Aa]lloc*", "cuModule*", "cuFunc*", "clCreate*", "clBuild*", "clGetKernel*"))
         report_failure("%s of %s launches before %s fails", call->name, chain, machine.failed);
 
+    const bool is_silent = status == NF_OK && machine.failed &&
+                           !may_go_unreported(s, call->closes_a_stream) &&
+                           !gave_up_cublaslt(s, site->t->context);
     const bool is_right = status == NF_OK
-                              ? !machine.failed || may_go_unreported(s, call->closes_a_stream)
+                              ? !is_silent || FAILED_IN("cuCtxPushCurrent_v2")
                               : machine.failed && status != NF_ERROR_INVALID &&
                                     status != NF_ERROR_UNSUPPORTED && nf_last_error()[0];
     if (!is_right)
         report_failure("%s of %s, when %s fails, gives %s: %s", call->name, chain,
                        machine.failed ? machine.failed : "nothing", nf_status_name(status),
                        nf_last_error());
+    return is_silent;
 }
 
 /* Without its context, the driver's objects can't be released; they go when the context does. */
@@ -122,8 +134,9 @@ static bool try_with_fault(const setup *s, const library_call *call, const test_
     call_site site = open_site(context, s->backend, c);
     arm(turn);
     machine.launches = 0;
-    check_outcome(s, call, c->name, call->make(&site));
+    const nf_status status = call->make(&site);
     machine.calls_until_fault = 0;
+    const bool was_releasing = check_outcome(s, call, &site, c->name, status);
     if (machine.failed && s->fault == DEVICE_IS_LOST) {
         expect_error(nf_stream_wait(site.t->stream), NF_ERROR_DEVICE, "failed");
         expect_error(trial_call(site.t, NULL), NF_ERROR_DEVICE, "failed");
@@ -132,6 +145,8 @@ static bool try_with_fault(const setup *s, const library_call *call, const test_
     }
     close_site(&site);
     nf_context_destroy(context);
+    if (was_releasing && !any_live_object() && !call->closes_a_stream)
+        report_failure("%s of %s passes over a failure of %s", call->name, c->name, machine.failed);
     check_for_leaks(call->name, host_blocks);
     return machine.failed != NULL;
 }
