@@ -223,15 +223,22 @@ static void json_escapes_text_and_replaces_bad_utf8(void **state)
     expect_json("\xed\xa0\x80", 0, "\"\\ufffd\\ufffd\\ufffd\"");
 }
 
-static void json_numbers_ignore_a_decimal_comma(void **state)
+static void json_numbers_are_short_and_nan_is_null(void **state)
 {
     (void)state;
-    if (!setlocale(LC_NUMERIC, "de_DE.UTF-8"))
-        print_message("de_DE.UTF-8 is not installed, so this runs in the C locale\n");
     expect_json(NULL, -1.5e-7, "-1.5e-07");
     expect_json(NULL, 1234.5, "1234.5");
     expect_json(NULL, 3, "3");
     expect_json(NULL, NAN, "null");
+}
+
+static void json_numbers_ignore_a_decimal_comma(void **state)
+{
+    if (!setlocale(LC_NUMERIC, "de_DE.UTF-8")) {
+        print_error("json_numbers_ignore_a_decimal_comma: skipped: de_DE.UTF-8 is not installed\n");
+        skip();
+    }
+    json_numbers_are_short_and_nan_is_null(state);
     setlocale(LC_NUMERIC, "C");
 }
 
@@ -248,6 +255,7 @@ int main(void)
         cmocka_unit_test(a_row_too_large_for_the_device_says_what_it_needs),
         cmocka_unit_test(timing_as_on_a_gpu_writes_the_whole_flush_buffer),
         cmocka_unit_test(json_escapes_text_and_replaces_bad_utf8),
+        cmocka_unit_test(json_numbers_are_short_and_nan_is_null),
         cmocka_unit_test(json_numbers_ignore_a_decimal_comma),
     };
     return cmocka_run_group_tests(tests, open_cpu, close_cpu);
