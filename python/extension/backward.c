@@ -56,7 +56,7 @@ static bool add_gradient(call_state *call, PyObject *entry)
                       mode == MODE_GIVEN ? "given" : "wrt");
     const nf_tensor *tensor = add_array(call, gradient, mode != MODE_GIVEN);
     if (!tensor)
-        return false;
+        return blame(mode == MODE_GIVEN ? "given" : "out");
     /* Autograd's own gradients are new, so nothing has saved them. */
     call->arrays[call->array_count - 1].keeps_version = call->slots != Py_None;
     call->gradients[call->gradient_count++] =

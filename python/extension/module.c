@@ -17,6 +17,34 @@ bool refuse(PyObject *type, const char *format, ...)
     return false;
 }
 
+bool blame(const char *format, ...)
+{
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    if (!value || (type != PyExc_TypeError && type != invalid_error && type != unsupported_error)) {
+        PyErr_Restore(type, value, traceback);
+        return false;
+    }
+    va_list arguments;
+    va_start(arguments, format);
+    PyObject *culprit = PyUnicode_FromFormatV(format, arguments);
+    va_end(arguments);
+    if (culprit)
+        refuse(type, "%U: %S", culprit, value);
+    Py_XDECREF(culprit);
+    Py_DECREF(type);
+    Py_DECREF(value);
+    Py_XDECREF(traceback);
+    return false;
+}
+
+static const nf_tensor *named(const nf_tensor *added, const char *name)
+{
+    if (!added)
+        blame("%s", name);
+    return added;
+}
+
 bool succeeded(nf_status status)
 {
     PyObject *type = status == NF_ERROR_INVALID         ? invalid_error
@@ -72,10 +100,10 @@ static PyObject *run_or_explain(PyObject *const *arguments, Py_ssize_t count, bo
     begin_call(&call, arguments[5]);
     const bool allocates = arguments[2] == Py_None;
     PyObject *out = NULL, *text = NULL;
-    if (add_array(&call, arguments[0], false) && add_steps(&call, arguments[1]))
+    if (named(add_array(&call, arguments[0], false), "x") && add_steps(&call, arguments[1]))
         out = allocates ? allocate_output(&call, arguments[3], arguments[4])
                         : Py_NewRef(arguments[2]);
-    const nf_tensor *y = out ? add_array(&call, out, true) : NULL;
+    const nf_tensor *y = out ? named(add_array(&call, out, true), "out") : NULL;
     const bool ok = y && carry_out(&call, y, explains ? &text : NULL) && !explains &&
                     report_writes(&call, allocates ? y : NULL);
     release_arrays(&call);
@@ -105,8 +133,8 @@ static PyObject *backward(PyObject *Py_UNUSED(module), PyObject *arguments)
     call_state call;
     begin_call(&call, slots);
     call.gradients = gradients;
-    const nf_tensor *y = add_operand(&call, x, false) && add_steps(&call, steps)
-                             ? add_array(&call, dy, false)
+    const nf_tensor *y = named(add_operand(&call, x, false), "x") && add_steps(&call, steps)
+                             ? named(add_array(&call, dy, false), "dy")
                              : NULL;
     const bool ok = y && add_gradients(&call, wanted) &&
                     carry_out(&call, y, explains ? &text : NULL) && !explains &&

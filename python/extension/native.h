@@ -51,6 +51,8 @@ extern torch_hooks torch;
 extern PyObject *invalid_error, *unsupported_error, *export_dlpack, *check_buffer, *ndarray_type;
 bool succeeded(nf_status status);
 bool refuse(PyObject *type, const char *format, ...);
+/* Puts the culprit before the pending exception's message, unless that is another library's. */
+bool blame(const char *format, ...);
 
 /* arrays.c */
 bool init_arrays(void);

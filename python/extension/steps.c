@@ -166,7 +166,7 @@ static bool read_operands(call_state *call, PyObject *tuple, unsigned written,
     for (Py_ssize_t i = 0; i < count && i < MAX_STEP_OPERANDS; i++) {
         PyObject *operand = PyTuple_GetItem(tuple, i);
         if (operand != Py_None && !(operands[i] = add_operand(call, operand, written >> i & 1)))
-            return false;
+            return count > 1 && blame("array %zd of %zd", i + 1, count);
     }
     return count >= 0;
 }
@@ -199,22 +199,6 @@ static bool read_step(call_state *call, PyObject *spec, int depth, nf_step *step
     return true;
 }
 
-/* Begins the message as the library's own do, unless the exception is another library's. */
-static void blame_step(size_t index, PyObject *spec)
-{
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    if (!value || (type != PyExc_TypeError && type != invalid_error && type != unsupported_error)) {
-        PyErr_Restore(type, value, traceback);
-        return;
-    }
-    PyObject *name = PyTuple_GetItem(spec, 0);
-    refuse(type, "step %zu (%S): %S", index, name ? name : Py_None, value);
-    Py_DECREF(type);
-    Py_DECREF(value);
-    Py_XDECREF(traceback);
-}
-
 static bool add_step(call_state *call, PyObject *step)
 {
     PyObject *spec = PyObject_GetAttr(step, spec_name);
@@ -224,8 +208,11 @@ static bool add_step(call_state *call, PyObject *step)
                       step);
     }
     const bool ok = read_step(call, spec, 0, &call->steps[call->step_count]);
-    if (!ok)
-        blame_step(call->step_count, spec);
+    if (!ok) {
+        PyObject *name =
+            PyTuple_Check(spec) && PyTuple_Size(spec) ? PyTuple_GetItem(spec, 0) : spec;
+        blame("step %zu (%S)", call->step_count, name);
+    }
     call->step_count++;
     Py_DECREF(spec);
     return ok;

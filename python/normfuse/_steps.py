@@ -123,6 +123,8 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Step:
     """BatchNorm of (N, C, ...). Training moves the running statistics, unless they are None."""
+    if training not in (False, True):
+        raise TypeError(f"batch_norm: training is {training!r}; it must be a bool")
     operands = (running_mean, running_var, weight, bias)
     if training:
         return Step("batch_norm_training", operands, (momentum, eps))

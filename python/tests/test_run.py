@@ -145,11 +145,12 @@ READ_ONLY = np.broadcast_to(np.float32(1), (2, 6))
         (normal(2, 6), [nf.mul(np.ones(6))], nf.UnsupportedError, r"step 0 \(mul\).*float64"),
         (normal(2, 6), [nf.mul(np.ma.masked_less(normal(6), 0))], nf.UnsupportedError, "mask"),
         (np.ma.masked_less(normal(2, 6), 0), [], nf.UnsupportedError, "mask"),
-        (np.zeros((2, 6)), [], nf.UnsupportedError, "float64"),
+        (np.zeros((2, 6)), [], nf.UnsupportedError, "x: .*float64"),
         (np.zeros((2, 6), ">f4"), [], nf.UnsupportedError, "dtype"),
         (Export(np.zeros((2, 6), np.int32)), [], nf.UnsupportedError, "dtype"),
         (normal(*[1] * 9), [], nf.UnsupportedError, "9 axes"),
-        ([[1.0] * 6] * 2, [], TypeError, "no array"),
+        ([[1.0] * 6] * 2, [], TypeError, "x: this list is no array"),
+        (normal(2, 6), [nf.layer_norm(None, 1e-5)], TypeError, "array 2 of 2: this float"),
     ],
 )
 def test_a_bad_call_raises_and_writes_nothing(
@@ -169,6 +170,7 @@ def test_a_bad_call_raises_and_writes_nothing(
         (lambda: nf.clamp(), nf.InvalidArgumentError),
         (lambda: nf.hardtanh(2, 1), nf.InvalidArgumentError),
         (lambda: nf.gate(nf.silu), TypeError),
+        (lambda: nf.batch_norm(normal(2), normal(2), None, None, 1e-3), TypeError),
     ],
 )
 def test_a_step_that_can_only_be_a_mistake_is_refused(make: Any, error: type[Exception]) -> None:

@@ -44,6 +44,8 @@ def _lowering(function: Lowering) -> Lowering:
 
 
 def _last_axes(input: Tensor, normalized_shape: Sequence[int]) -> Dim:
+    if isinstance(normalized_shape, int):
+        raise TypeError(f"normalized_shape is {normalized_shape}; it must be a sequence of sizes")
     count = len(normalized_shape)
     if count == 0 or input.shape[-count:] != tuple(normalized_shape):
         raise InvalidArgumentError(
