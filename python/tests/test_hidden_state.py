@@ -1,7 +1,9 @@
 """Forwards whose Python does more than a graph of their operations would."""
 
+import contextlib
 import copy
 import functools
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +14,10 @@ from normfuse.torch import fuse
 from support import Model, assert_close, assert_same_tensors, chains, parameter
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 RAMPS: dict[int, Tensor] = {}
+SCALE = 2.0
 
 
 @functools.cache
@@ -67,9 +71,59 @@ def by_gradient(m: Any, x: Tensor) -> Tensor:
     return m.norm(x) if m.w.grad is None else x.tanh()
 
 
+def by_inner_type(m: Any, x: Tensor) -> Tensor:
+    return m.norm(x) if all(type(v) is Tensor for v in (x,)) else x.tanh()
+
+
+def by_match(m: Any, x: Tensor) -> Tensor:
+    match x:
+        case Tensor():
+            return m.norm(x)
+    return x.tanh()
+
+
+def recovers(m: Any, x: Tensor) -> Tensor:
+    try:
+        x = x.view(5, -1)
+    except RuntimeError:
+        x = x.cos()
+    return m.norm(x)
+
+
+def suppresses(m: Any, x: Tensor) -> Tensor:
+    with contextlib.suppress(RuntimeError):
+        x = x.view(5, -1)
+    return m.norm(x)
+
+
+def chooses_attention(m: Any, x: Tensor) -> Tensor:
+    with sdpa_kernel(SDPBackend.MATH):
+        return m.norm(x).tanh()
+
+
+def sets_default_dtype(m: Any, x: Tensor) -> Tensor:
+    torch.set_default_dtype(torch.float64)
+    tiny = torch.full((6,), 1e-60)
+    torch.set_default_dtype(torch.float32)
+    return m.norm(x) * (tiny * 1e60).float()
+
+
+def switches_by_another_name(m: Any, x: Tensor) -> Tensor:
+    with getattr(torch.nn.attention, sdpa_kernel_name())(SDPBackend.MATH):
+        return m.norm(x).tanh()
+
+
+def sdpa_kernel_name() -> str:
+    return "sdpa_kernel"
+
+
 @pytest.mark.parametrize(
     "forward",
-    [cached, stored, seeded, own_generator, from_numpy, counted, by_dtype, by_type, by_gradient],
+    [
+        *(cached, stored, seeded, own_generator, from_numpy, counted),
+        *(by_dtype, by_type, by_gradient, by_inner_type, by_match, recovers, suppresses),
+        *(chooses_attention, sets_default_dtype, switches_by_another_name),
+    ],
 )
 def test_the_forward_stays_python(forward: Any) -> None:
     cached_ramp.cache_clear()
@@ -108,6 +162,53 @@ def test_slots_callables_and_arrays_are_watched(change: Any) -> None:
     fused, x = fuse(model, strict=True), torch.randn(4, 6)
     fused(x)
     change(model)
+    assert_close(fused(x), model(x))
+
+
+class Base(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.tanh() * SCALE
+
+
+class Inherits(Base):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).relu()
+
+
+class Comprehends(nn.Module):
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [v.tanh() * SCALE for v in (x, -x)]
+
+
+class HasProperty(nn.Module):
+    @property
+    def scale(self) -> float:
+        return SCALE
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.tanh() * self.scale
+
+
+@pytest.mark.parametrize(
+    "model", [Inherits(), Comprehends(), HasProperty(), Model(lambda m, x: x.tanh() * SCALE)]
+)
+def test_a_global_is_watched_wherever_forward_reads_it(
+    model: nn.Module, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    fused, x = fuse(model, strict=True), torch.randn(4, 6)
+    fused(x)
+    monkeypatch.setattr(sys.modules[__name__], "SCALE", 3.0)
+    assert_same_tensors(fused(x), model(x))
+
+
+def test_keys_and_the_objects_of_methods_are_watched() -> None:
+    schedule, x = Schedule(), torch.randn(4, 6)
+    state = {"table": {2.0: True}, "rate": schedule.__call__}
+    model = Model(lambda m, x: x.tanh() * (sum(m.table) * m.rate()), **state)
+    fused = fuse(model, strict=True)
+    model.table[5.0] = model.table.pop(2.0)
+    assert_close(fused(x), model(x))
+    schedule.value = 3.0
     assert_close(fused(x), model(x))
 
 

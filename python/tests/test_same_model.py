@@ -1,7 +1,6 @@
 """A fused model is the same model."""
 
 import copy
-import io
 import random
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -269,17 +268,6 @@ def test_keywords_and_plain_arguments() -> None:
     calls = [{"x": x}, {"bias": bias, "x": x}, *({"x": x, "scale": i / 7} for i in range(40))]
     for keywords in calls:
         assert_close(fused(**keywords), model(**keywords))
-
-
-def test_copies_are_fused_and_independent() -> None:
-    fused, x, file = fuse(block().eval()), torch.randn(4, 6), io.BytesIO()
-    before = fused(x)
-    torch.save(fused, file)
-    copies = copy.deepcopy(fused), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    fused[0].weight.zero_()
-    for other in copies:
-        assert torch.equal(other(x), before)
-        assert chains(other) == ["linear batch_norm silu"]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -119,6 +119,11 @@ class _Forward:
         return type(self.module).forward(twin, *args, **kwargs)
 
 
+def _fused(module: nn.Module, strict: bool) -> nn.Module:
+    """It traces nothing, as a module that is being unpickled may still lack its state."""
+    return Family(_Forward, _fused, strict).twin_of(module)
+
+
 def fuse(model: Model, strict: bool = False) -> Model:
     """Gives the model with each run of supported operations as one chain.
 
@@ -130,7 +135,7 @@ def fuse(model: Model, strict: bool = False) -> Model:
         raise TypeError(f"model is a {type(model).__name__}; it must be an unscripted nn.Module")
     if type(model) is SyncBatchNorm:
         raise TypeError("a SyncBatchNorm is fused already")
-    fused = Family(_Forward, strict).twin_of(original_of(model))
+    fused = _fused(original_of(model), strict)
     if strict:
         report(fused)
     return cast(Model, fused)

@@ -25,7 +25,7 @@ from normfuse.torch import _norm_modules, _operations
 from normfuse.torch._report import join_names
 from normfuse.torch._symbol import MAY_BE_NONE, Symbol
 from normfuse.torch._sync_batch_norm import SyncBatchNorm
-from normfuse.torch._tensors import autocast_state
+from normfuse.torch._tensors import allows_tf32, autocast_state
 from normfuse.torch._watch import Untraceable, Watch, hooks_of
 
 TENSOR = torch.Tensor  # stands for a tensor among the arguments to trace with
@@ -57,6 +57,21 @@ _CONVERSIONS = (
     "tolist",
     "numpy",
 )
+# What decides how an operation runs, and is in no graph.
+_SETTINGS: tuple[Callable[[], object], ...] = (
+    torch.is_grad_enabled,
+    torch.is_inference_mode_enabled,
+    autocast_state,
+    lambda: torch._C._autograd._top_saved_tensors_default_hooks(True),  # set by a checkpoint, too
+    torch.get_default_dtype,
+    torch.are_deterministic_algorithms_enabled,
+    lambda: (allows_tf32("linear"), allows_tf32("conv_transpose2d")),
+    lambda: (torch.backends.cudnn.enabled, torch.backends.cudnn.deterministic),
+    torch.backends.cuda.flash_sdp_enabled,
+    torch.backends.cuda.mem_efficient_sdp_enabled,
+    torch.backends.cuda.cudnn_sdp_enabled,
+    torch.backends.cuda.math_sdp_enabled,
+)
 
 
 @dataclass
@@ -67,9 +82,7 @@ class Trace:
 
 
 def _mode() -> object:
-    """The last part changes inside a checkpoint, too."""
-    saving = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_state(), saving
+    return [read() for read in _SETTINGS]
 
 
 def _is_opaque_leaf(module: nn.Module) -> bool:
@@ -130,7 +143,7 @@ class _Tracer(TorchFunctionMode):
 
     def node(self, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Symbol:
         if _mode() != self.mode:
-            raise Untraceable("it switches autocast, the gradient mode or checkpointing")
+            raise Untraceable("it switches autocast, gradients, checkpointing or another setting")
         node = self.trace.graph.create_node(op, target, args, kwargs, name="value")
         node.meta["module"] = self.path
         _operations.is_tensor(node)
@@ -191,7 +204,7 @@ class _Tracer(TorchFunctionMode):
         if forward in _norm_modules.TRACERS:
             (input,) = *args, *kwargs.values()
             return _norm_modules.TRACERS[forward](self.call_on_module, module, input)
-        self.trace.watch.add_function(forward, module.__class__)
+        self.trace.watch.add_forward(module)
         result = forward(self.copies[module], *args, **kwargs)
         if self.doubts:
             raise Untraceable(self.doubts.pop())

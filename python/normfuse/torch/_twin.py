@@ -8,6 +8,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -22,19 +23,20 @@ _INERT = frozenset(
     (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding, nn.Dropout, nn.Identity)
 )
 
+# Not shared. Module.compile() sets the second to a call of the very module that it is used on.
+_OWN = ("_normfuse", "_compiled_call_impl")
 
+
+@dataclass(eq=False)
 class Family:
-    """The twins of one model's modules. It pickles and copies as its recipe alone."""
+    """The twins of one model's modules."""
 
-    def __init__(
-        self, make_forward: Callable[["Family", nn.Module], Forward], strict: bool
-    ) -> None:
-        self.make_forward = make_forward
-        self.strict = strict
+    make_forward: Callable[["Family", nn.Module], Forward]
+    first_twin: Callable[[nn.Module, bool], nn.Module]  # of a new family, for copies and pickles
+    strict: bool
+
+    def __post_init__(self) -> None:
         self._twins = weakref.WeakValueDictionary[int, nn.Module]()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Family, (self.make_forward, self.strict)
 
     def twin_of(self, module: nn.Module) -> nn.Module:
         if isinstance(module, Twin | torch.jit.ScriptModule) or type(module) is SyncBatchNorm:
@@ -45,6 +47,7 @@ class Family:
             twin = self._twins[id(module)] = object.__new__(_twin_class(base))
             object.__setattr__(twin, "__dict__", vars(module))
             object.__setattr__(twin, "_normfuse", Link(self, module))
+            twin._compiled_call_impl = None
         return twin
 
 
@@ -112,17 +115,43 @@ class Twin:
         return link.twin_of(name, value) if isinstance(value, nn.Module) else value
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OWN:
+            object.__setattr__(self, name, value)
+            return
+        if name == "_modules":  # as a container renumbers its children
+            value = type(value)((key, original_of(child)) for key, child in value.items())
         setattr(self._normfuse.module, name, original_of(value))
 
     def __delattr__(self, name: str) -> None:
         delattr(self._normfuse.module, name)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return Family.twin_of, (self._normfuse.family, self._normfuse.module)
+        family = self._normfuse.family
+        return family.first_twin, (self._normfuse.module, family.strict)
+
+    def __copy__(self) -> nn.Module:
+        return self._normfuse.family.twin_of(copy.copy(self._normfuse.module))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        family, module = copy.deepcopy((self._normfuse.family, self._normfuse.module), memo)
-        return family.twin_of(module)
+        family = self._normfuse.family
+        return family.first_twin(copy.deepcopy(self._normfuse.module, memo), family.strict)
+
+    def __eq__(self, other: object) -> bool:
+        """Hooks are given the twin, and may look it up among the model's modules."""
+        return bool(self._normfuse.module == original_of(other))
+
+    def __hash__(self) -> int:
+        return hash(self._normfuse.module)
+
+    def apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Initializers often ask for `type(module)`, which only the originals answer right."""
+        result = self._normfuse.module.apply(*args, **kwargs)
+        return self if result is self._normfuse.module else result
+
+    def _register_load_state_dict_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
+        """The hook refers to its module weakly, and the original may outlive the twin."""
+        register: Callable[..., Any] = self._normfuse.module._register_load_state_dict_pre_hook
+        return register(*args, **kwargs)
 
     def _replicate_for_data_parallel(self) -> Any:
         replicate: Callable[[], Any] = self._normfuse.module._replicate_for_data_parallel
@@ -140,5 +169,5 @@ def _twin_class(base: type[nn.Module]) -> type[nn.Module]:
         return self._normfuse.forward(self, args, kwargs)
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    members = {"__slots__": ("_normfuse",), "forward": forward, **names}
+    members = {"__slots__": _OWN, "forward": forward, **names}
     return type(base.__name__, (Twin, base), members)

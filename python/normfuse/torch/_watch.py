@@ -1,20 +1,21 @@
 """The Python state that a trace took as constant, and whether it still holds."""
 
-import dis
 import functools
 import inspect
 import operator
 import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from itertools import chain, pairwise
-from types import CodeType, ModuleType
+from itertools import chain
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules import module as global_hooks
+
+from normfuse.torch._code import names_in, obstacle_in
 
 # How far to look into an attribute: a configuration object, its lists, and theirs.
 _DEPTH = 3
@@ -24,8 +25,6 @@ _MAX_ARRAY_BYTES = 1 << 16
 
 _NOT_EXPLORED = (torch.Tensor, nn.Module, ModuleType, type)
 _CACHED = type(functools.cache(len))
-_LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
-_SEEDING = ("manual_seed", "manual_seed_all", "set_rng_state", "set_state", "fork_rng")
 _END = (object(),)
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
@@ -53,24 +52,20 @@ def hooks_of(module: nn.Module) -> Collection[Any] | None:
     return next(filter(None, _hook_tables(module)), None)
 
 
-@functools.cache
-def _acts_outside(code: CodeType) -> bool:
-    return any(
-        instruction.opname == "STORE_GLOBAL"
-        or (instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars)
-        or (instruction.opname == "LOAD_GLOBAL" and instruction.argval in ("print", "time"))
-        or (instruction.opname in _LOADS and instruction.argval in _SEEDING)
-        for instruction in dis.get_instructions(code)
-    )
+def _is_cached(value: Any) -> bool:
+    return type(value.__func__ if type(value) is staticmethod else value) is _CACHED
 
 
-@functools.cache
-def _asks_for_type(code: CodeType) -> bool:
-    """Whether it has `type(...)` of anything but self. No stand-in can answer that."""
-    return any(
-        first.opname == "LOAD_GLOBAL" and first.argval == "type" and second.argval != "self"
-        for first, second in pairwise(dis.get_instructions(code))
-    )
+def _function_in(value: Any) -> FunctionType | None:
+    """The Python function of a function, method or property that is not torch.nn's."""
+    if isinstance(value, property):
+        value = value.fget
+    if isinstance(value, MethodType | staticmethod | classmethod):
+        value = value.__func__
+    function = inspect.unwrap(value) if isinstance(value, FunctionType) else None
+    if not isinstance(function, FunctionType):
+        return None
+    return None if str(function.__module__).startswith("torch.nn.") else function
 
 
 def _still_gives(read: Callable[[], Any], value: Any) -> bool:
@@ -122,10 +117,13 @@ class Watch:
         if id(container) in self._copies:
             return False
         self._copies[id(container)] = (container, container.copy())
-        self._views.append(_items(container))
-        self._items += _items(container)
-        self._known.update(map(id, _items(container)))
+        self._add_view(_items(container))
         return True
+
+    def _add_view(self, view: Collection[Any]) -> None:
+        self._views.append(view)
+        self._items += view
+        self._known.update(map(id, view))
 
     def _add_array(self, array: np.ndarray[Any, Any]) -> None:
         if array.nbytes > _MAX_ARRAY_BYTES:
@@ -145,8 +143,12 @@ class Watch:
             raise Untraceable(f"it holds a {type(value).__name__}, whose state changes")
         if isinstance(value, np.ndarray):
             self._add_array(value)
+        if isinstance(value, MethodType):
+            self._explore(value.__self__, depth)
         if depth == 0 or inspect.isroutine(value) or isinstance(value, _NOT_EXPLORED):
             return
+        if isinstance(value, dict) and id(value) not in self._copies:
+            self._add_view(value.keys())
         if not isinstance(value, tuple | list | dict | set | deque):
             for name in _slots(value):
                 self._slots.append((value, name, getattr(value, name, None)))
@@ -159,33 +161,34 @@ class Watch:
     def add_fact(self, read: Callable[[], Any]) -> None:
         self._facts.append((read, read()))
 
-    def add_function(self, function: Any, owner: type) -> None:
-        """Watches the globals and the closure of a forward, and of the helpers that it names."""
-        function = inspect.unwrap(function)
-        if not inspect.isfunction(function) or function.__module__.startswith("torch.nn."):
+    def add_forward(self, module: nn.Module) -> None:
+        """Watches the globals and closures of its forward and of the functions that it holds."""
+        for function in (module.__class__.forward, *vars(module).values()):
+            self._add_function(function, module.__class__)
+
+    def _add_function(self, value: Any, owner: type) -> None:
+        function = _function_in(value)
+        if function is None or (function, owner) in self._functions:
             return
-        if (function, owner) in self._functions:
-            return
-        code, outer = function.__code__, function.__globals__
-        if _acts_outside(code):
-            raise Untraceable("it prints, seeds, reads the clock or assigns to an outer variable")
-        if _asks_for_type(code):
-            raise Untraceable("it asks for the type of a value")
+        if obstacle := obstacle_in(function.__code__):
+            raise Untraceable(obstacle)
+        names, outer = names_in(function.__code__), function.__globals__
         readers: list[Callable[[], Any]] = [
-            *(functools.partial(outer.get, name) for name in code.co_names if name in outer),
+            *(functools.partial(outer.get, name) for name in names if name in outer),
             *(functools.partial(getattr, c, "cell_contents") for c in function.__closure__ or ()),
         ]
-        named = [*(read() for read in readers), *(getattr(owner, n, None) for n in code.co_names)]
-        if any(type(value) is _CACHED for value in named):
+        variables = [read() for read in readers]
+        members = [vars(kind).get(name) for kind in owner.__mro__ for name in names]
+        if any(map(_is_cached, (*variables, *members))):
             raise Untraceable("it calls a cached function, which would keep a traced value")
         for read in readers:
             if not inspect.isroutine(read()) and not isinstance(read(), type | ModuleType):
                 self._add_reader(read, _DEPTH - 1)
+        helpers = [v for v in variables if inspect.isfunction(v) and v.__globals__ is outer]
         self._functions.add((function, owner))
         try:
-            for value in named:
-                if inspect.isfunction(value) and value.__globals__ is outer:
-                    self.add_function(value, owner)
+            for helper in (*helpers, *members):
+                self._add_function(helper, owner)
         except Untraceable:
             self._functions.remove((function, owner))
             raise
@@ -208,8 +211,7 @@ class Watch:
             if array.tobytes() != contents.tobytes():
                 array[...] = contents
         for container, copy in self._copies.values():
-            if len(container) != len(copy) or not all(
-                map(operator.is_, _items(container), _items(copy))
-            ):
+            now, before = (chain(c, _items(c), _END) for c in (container, copy))
+            if not all(map(operator.is_, now, before)):
                 container.clear()
                 (container.update if isinstance(container, dict | set) else container.extend)(copy)
