@@ -220,6 +220,20 @@ static void callers_scratch_suffices(void)
     trial_close(t);
 }
 
+/* llvmpipe ends long loops early, and must say so. */
+static void very_long_sum_is_right_or_reported(void)
+{
+    trial *t = trial_open(&(test_case){.x = {SHAPE(1, 1 << 20)}, CHAIN(LINEAR(1))});
+    if (strstr(target.device.name, "llvmpipe")) {
+        assert_ok(trial_call(t, NULL));
+        expect_error(nf_stream_wait(t->stream), NF_ERROR_DEVICE, "loops short");
+        assert_ok(nf_stream_wait(t->stream));
+    } else {
+        trial_run(t);
+    }
+    trial_close(t);
+}
+
 static void check_backward(const void *row)
 {
     test_case c = *(const test_case *)row;
@@ -249,6 +263,7 @@ void add_products_linear_tests(void)
     ADD_TEST(sizes_around_tile_edges, QUICK);
     ADD_TEST(rounded_value_keeps_its_dtype, QUICK);
     ADD_TEST(tf32_is_never_the_default, QUICK);
+    ADD_TEST(very_long_sum_is_right_or_reported, QUICK);
     ADD_TEST(callers_scratch_suffices, FULL_RUN);
     for (size_t i = 0; i < COUNT(small_cases); i++)
         add_row_test("backward", small_cases[i].name, check_backward, &small_cases[i], QUICK);

@@ -58,6 +58,9 @@ nf_status nf_opencl_copy(nf_queue *queue, nf_address to, nf_address from, size_t
 nf_status nf_opencl_start_timer(nf_queue *queue);
 nf_status nf_opencl_stop_timer(nf_queue *queue, double *seconds);
 
+/* On llvmpipe, the buffer that a kernel sets if the driver has cut its loops short; else NULL. */
+cl_mem nf_opencl_loop_flag(const nf_queue *queue);
+
 /* Where the next command should leave its event: NULL unless the timer runs. */
 cl_event *nf_opencl_next_event(nf_queue *queue);
 

@@ -3,12 +3,17 @@
 #define NF_PARAMETER(i) __global char *buffer##i,
 #define NF_ARGUMENT(i) buffer##i,
 
+#ifndef NF_LLVMPIPE
 __kernel void NF_NAME(NF_EACH_BUFFER(NF_PARAMETER) const NF_LAUNCH launch, __local float4 *shared)
 {
     const nf_buffers buffers = {NF_EACH_BUFFER(NF_ARGUMENT)};
-#ifndef NF_LLVMPIPE
     NF_BODY(&launch, &buffers, (__local float *)shared);
+}
 #else
+__kernel void NF_NAME(NF_EACH_BUFFER(NF_PARAMETER) const NF_LAUNCH launch, __local float4 *shared,
+                      volatile __global uint *was_cut_short)
+{
+    const nf_buffers buffers = {NF_EACH_BUFFER(NF_ARGUMENT)};
     /* Mesa's llvmpipe crashes on an argument that is indexed at run time. A copy in another type
      * is one that its compiler doesn't see through. */
     typedef struct {
@@ -20,5 +25,13 @@ __kernel void NF_NAME(NF_EACH_BUFFER(NF_PARAMETER) const NF_LAUNCH launch, __loc
     } copy;
     copy.raw = *(const nf_words *)&launch;
     NF_BODY(&copy.launch, &buffers, (__local float *)shared);
-#endif
+
+    /* It allows a work-item 65,535 turns of all its loops together, and from then on leaves each
+     * loop after one turn. This loop, whose length no compiler can know, shows that. */
+    uint turns = 0;
+    while (turns < 3 + *was_cut_short)
+        turns++;
+    if (turns < 3)
+        *was_cut_short = 1;
 }
+#endif

@@ -179,6 +179,9 @@ static cl_int enqueue(nf_queue *queue, cl_kernel kernel, const nf_gpu_launch *la
         result = nf_opencl.clSetKernelArg(kernel, takes.buffers, takes.bytes, &launch->argument);
     if (result == CL_SUCCESS)
         result = nf_opencl.clSetKernelArg(kernel, takes.buffers + 1, launch->shared_bytes, NULL);
+    cl_mem flag = nf_opencl_loop_flag(queue);
+    if (result == CL_SUCCESS && flag != NULL)
+        result = nf_opencl.clSetKernelArg(kernel, takes.buffers + 2, sizeof(cl_mem), &flag);
     if (result != CL_SUCCESS)
         return result;
     const size_t local = launch->threads, global = local * launch->blocks;

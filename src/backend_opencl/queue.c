@@ -7,6 +7,7 @@ typedef struct opencl_queue {
     nf_queue base;
     bool timing;
     cl_event events[2]; /* of the first and the latest command since the timer started */
+    cl_mem loop_flag;
 } opencl_queue;
 
 static nf_status queue_property(void *native, cl_command_queue_info which, size_t size, void *value)
@@ -49,16 +50,57 @@ static nf_status acquire_queue(const nf_opencl_device *device, const nf_queue_re
     return nf_opencl_check(nf_opencl.clRetainCommandQueue(*native), "retaining the queue");
 }
 
+static nf_status create_loop_flag(const nf_opencl_device *device, cl_mem *flag)
+{
+    cl_uint clear = 0;
+    cl_int result = CL_SUCCESS;
+    if (device->is_llvmpipe)
+        *flag = nf_opencl.clCreateBuffer(device->context, CL_MEM_READ_WRITE | CL_MEM_COPY_HOST_PTR,
+                                         sizeof clear, &clear, &result);
+    return nf_opencl_check(result, "allocating a buffer");
+}
+
+cl_mem nf_opencl_loop_flag(const nf_queue *queue)
+{
+    return ((const opencl_queue *)queue)->loop_flag;
+}
+
+/* Reports work that was cut short, once. */
+static nf_status check_loop_flag(nf_queue *queue)
+{
+    cl_mem flag = nf_opencl_loop_flag(queue);
+    cl_uint is_set = 0;
+    if (flag != NULL)
+        NF_TRY(nf_opencl_check(nf_opencl.clEnqueueReadBuffer(queue->native, flag, CL_TRUE, 0,
+                                                             sizeof is_set, &is_set, 0, NULL, NULL),
+                               "the stream's work"));
+    if (!is_set)
+        return NF_OK;
+    is_set = 0;
+    (void)nf_opencl.clEnqueueWriteBuffer(queue->native, flag, CL_TRUE, 0, sizeof is_set, &is_set, 0,
+                                         NULL, NULL);
+    return nf_fail(NF_ERROR_DEVICE, "llvmpipe cut a kernel's loops short at 65,535 turns, so the "
+                                    "stream's results are wrong; use the cpu back end");
+}
+
+static void free_queue(opencl_queue *queue)
+{
+    if (queue->loop_flag != NULL)
+        (void)nf_opencl.clReleaseMemObject(queue->loop_flag);
+    free(queue);
+}
+
 nf_status nf_opencl_open_queue(nf_device *device, const nf_queue_request *request, nf_queue **queue)
 {
     opencl_queue *opened = calloc(1, sizeof *opened);
     if (opened == NULL)
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for a stream");
     opened->base.device = device;
-    const nf_status status =
-        acquire_queue((nf_opencl_device *)device, request, &opened->base.native);
+    nf_status status = create_loop_flag((nf_opencl_device *)device, &opened->loop_flag);
+    if (status == NF_OK)
+        status = acquire_queue((nf_opencl_device *)device, request, &opened->base.native);
     if (status != NF_OK) {
-        free(opened);
+        free_queue(opened);
         return status;
     }
     *queue = &opened->base;
@@ -84,12 +126,13 @@ void nf_opencl_close_queue(nf_queue *queue)
     (void)nf_opencl.clFinish(queue->native);
     reset_timer((opencl_queue *)queue, false);
     (void)nf_opencl.clReleaseCommandQueue(queue->native);
-    free(queue);
+    free_queue((opencl_queue *)queue);
 }
 
 nf_status nf_opencl_wait(nf_queue *queue)
 {
-    return nf_opencl_check(nf_opencl.clFinish(queue->native), "the stream's work");
+    NF_TRY(nf_opencl_check(nf_opencl.clFinish(queue->native), "the stream's work"));
+    return check_loop_flag(queue);
 }
 
 /* A blocking write may return as soon as the driver has its own copy of the data. */
@@ -104,6 +147,7 @@ nf_status nf_opencl_upload(nf_queue *queue, nf_address to, const void *host, siz
 
 nf_status nf_opencl_download(nf_queue *queue, nf_address from, void *host, size_t bytes)
 {
+    NF_TRY(check_loop_flag(queue));
     return nf_opencl_check(nf_opencl.clEnqueueReadBuffer(queue->native, from.data, CL_TRUE,
                                                          (size_t)from.offset, bytes, host, 0, NULL,
                                                          NULL),
