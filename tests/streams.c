@@ -1,6 +1,8 @@
 /* Streams of one's own, threads and fork. */
 #include "harness/trial.h"
 
+#include "core/timing.h"
+
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sys/wait.h>
@@ -204,8 +206,21 @@ static void read_only_opencl_buffer_is_no_output(void)
     dlclose(loader);
 }
 
+/* No device launches anything in 100 ns, but a driver without a clock says so. */
+static void benchmarks_timer_sees_the_work(void)
+{
+    double seconds = 0;
+    trial *t = trial_open(&(test_case){.x = {SHAPE(64, 64)}, CHAIN(LAYER_NORM(LAST))});
+    assert_ok(nf_timing_start(t->stream));
+    trial_run(t);
+    assert_ok(nf_timing_stop(t->stream, &seconds));
+    require(seconds > 1e-7);
+    trial_close(t);
+}
+
 void add_streams_tests(void)
 {
+    ADD_TEST(benchmarks_timer_sees_the_work, QUICK);
     ADD_TEST(threads_share_a_context, FULL_RUN);
     ADD_TEST(each_thread_has_its_own_message, QUICK);
     ADD_TEST(forked_child_runs_on_the_cpu_and_is_refused_on_a_gpu, FULL_RUN);

@@ -7,7 +7,6 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <time.h>
 
 /* 256 MiB of f32: five times an H100's L2, and long enough to write that the host has queued the
  * timed work before the device reaches it. */
@@ -107,15 +106,12 @@ nf_status measure(const stopwatch *watch, const problem *p, timing *result)
 
 static nf_status sample_on_host(nf_stream *stream, work *call, const problem *p, double *seconds)
 {
-    struct timespec start, end;
     NF_TRY(call(p, stream));
     NF_TRY(nf_stream_wait(stream));
-    clock_gettime(CLOCK_MONOTONIC, &start);
+    const double start = nf_host_seconds();
     for (int i = 0; i < HOST_BATCH; i++)
         NF_TRY(call(p, stream));
-    clock_gettime(CLOCK_MONOTONIC, &end);
-    const double whole = (double)(end.tv_sec - start.tv_sec);
-    *seconds = (whole + 1e-9 * (double)(end.tv_nsec - start.tv_nsec)) / HOST_BATCH;
+    *seconds = (nf_host_seconds() - start) / HOST_BATCH;
     return nf_stream_wait(stream);
 }
 

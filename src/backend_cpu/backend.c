@@ -8,10 +8,10 @@
 #include "backend_cpu/products/job.h"
 #include "backend_cpu/scalar.h"
 #include "core/platform.h"
+#include "core/timing.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 
 typedef struct cpu_device {
     nf_device base;
@@ -25,7 +25,7 @@ typedef struct cpu_queue {
     nf_queue base;
     int threads;
     nf_cpu_workspace *workspaces;
-    struct timespec started;
+    double started;
 } cpu_queue;
 
 static const cpu_device *device_of(const nf_queue *queue)
@@ -339,17 +339,13 @@ static nf_status copy(nf_queue *queue, nf_address to, nf_address from, size_t by
 
 static nf_status start_timer(nf_queue *queue)
 {
-    clock_gettime(CLOCK_MONOTONIC, &((cpu_queue *)queue)->started);
+    ((cpu_queue *)queue)->started = nf_host_seconds();
     return NF_OK;
 }
 
 static nf_status stop_timer(nf_queue *queue, double *seconds)
 {
-    const struct timespec started = ((cpu_queue *)queue)->started;
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    *seconds =
-        (double)(now.tv_sec - started.tv_sec) + 1e-9 * (double)(now.tv_nsec - started.tv_nsec);
+    *seconds = nf_host_seconds() - ((cpu_queue *)queue)->started;
     return NF_OK;
 }
 

@@ -1,11 +1,13 @@
 /* OpenCL command queues: transfers, waiting and timing. */
 #include "backend_opencl/device.h"
+#include "core/timing.h"
 
 #include <stdlib.h>
 
 typedef struct opencl_queue {
     nf_queue base;
-    bool timing;
+    bool timing;        /* by events */
+    double started;     /* on the host's clock, for a device that has none */
     cl_event events[2]; /* of the first and the latest command since the timer started */
     cl_mem loop_flag;
 } opencl_queue;
@@ -171,9 +173,19 @@ cl_event *nf_opencl_next_event(nf_queue *queue)
     return &timed->events[timed->events[0] != NULL];
 }
 
+/* Mesa 22.3 has no clock, and gives every event the same times. */
 nf_status nf_opencl_start_timer(nf_queue *queue)
 {
-    reset_timer((opencl_queue *)queue, true);
+    opencl_queue *timed = (opencl_queue *)queue;
+    size_t resolution = 0;
+    NF_TRY(nf_opencl_property(((nf_opencl_device *)queue->device)->id,
+                              CL_DEVICE_PROFILING_TIMER_RESOLUTION, sizeof resolution,
+                              &resolution));
+    reset_timer(timed, resolution != 0);
+    if (!timed->timing) {
+        NF_TRY(nf_opencl_wait(queue));
+        timed->started = nf_host_seconds();
+    }
     return NF_OK;
 }
 
@@ -188,6 +200,7 @@ static nf_status event_time(cl_event event, cl_profiling_info which, cl_ulong *n
 nf_status nf_opencl_stop_timer(nf_queue *queue, double *seconds)
 {
     opencl_queue *timed = (opencl_queue *)queue;
+    const bool has_events = timed->timing;
     timed->timing = false;
     NF_TRY(nf_opencl_wait(queue));
     cl_ulong start = 0, end = 0;
@@ -195,6 +208,6 @@ nf_status nf_opencl_stop_timer(nf_queue *queue, double *seconds)
         NF_TRY(event_time(timed->events[0], CL_PROFILING_COMMAND_START, &start));
         NF_TRY(event_time(timed->events[timed->events[1] != NULL], CL_PROFILING_COMMAND_END, &end));
     }
-    *seconds = 1e-9 * (double)(end - start);
+    *seconds = has_events ? 1e-9 * (double)(end - start) : nf_host_seconds() - timed->started;
     return NF_OK;
 }

@@ -2,6 +2,15 @@
 
 #include "core/tensor.h"
 
+#include <time.h>
+
+double nf_host_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
 static nf_status check_run_of_bytes(const nf_context *context, const nf_tensor *tensor,
                                     size_t bytes)
 {

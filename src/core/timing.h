@@ -8,6 +8,9 @@
 nf_status nf_timing_copy(nf_stream *stream, const nf_tensor *to, const nf_tensor *from,
                          size_t bytes);
 
+/* On a clock that never steps. */
+double nf_host_seconds(void);
+
 /* Times the work queued between the two calls, by device events on a GPU. Stopping waits. */
 nf_status nf_timing_start(nf_stream *stream);
 nf_status nf_timing_stop(nf_stream *stream, double *seconds);

@@ -124,6 +124,8 @@ cl_int clGetDeviceInfo(cl_device_id device, cl_device_info name, size_t capacity
         return REPLY(cl_uint, gpu->nvidia_major ? 0x10de : 1);
     case CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV:
         return gpu->nvidia_major ? REPLY(cl_uint, gpu->nvidia_major) : CL_INVALID_VALUE;
+    case CL_DEVICE_PROFILING_TIMER_RESOLUTION:
+        return REPLY(size_t, 1);
     case CL_DEVICE_MAX_COMPUTE_UNITS:
         return REPLY(cl_uint, 24);
     case CL_DEVICE_GLOBAL_MEM_SIZE:
