@@ -6,10 +6,13 @@ import sys
 from pathlib import Path
 
 
-def read_log(log: Path) -> list[tuple[str, str]]:
-    """Each test's name and result."""
-    tests = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
-    return [(test["name"], test["result"]) for test in tests]
+def read_log(log: Path) -> list[dict[str, str]]:
+    return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+
+
+def skips_inside(test: dict[str, str]) -> set[str]:
+    """Meson passes an executable that skipped only some of its own tests."""
+    return {line for line in test.get("stderr", "").splitlines() if ": skipped: " in line}
 
 
 def main() -> int:
@@ -27,19 +30,24 @@ def main() -> int:
 
     passed = skipped = 0
     failures = [f"stage {stage}" for stage in options.failed.read_text().split()]
+    inner_skips: set[str] = set()
     for log, target in options.log:
         tests = read_log(Path(log))
-        if not any(target in name for name, _ in tests):
+        if not any(target in test["name"] for test in tests):
             failures.append(f"no {target} test ran: {log}")
-        for name, result in tests:
+        for test in tests:
+            name, result = test["name"], test["result"]
             may_skip = target not in name or "onnx" in name  # the ONNX cases are optional
             if result == "OK":
                 passed += 1
+                inner_skips |= skips_inside(test)
             elif result == "SKIP" and may_skip:
                 skipped += 1
             else:
                 failures.append(f"{name}: {result}: {log}")
 
+    for line in sorted(inner_skips):
+        print(line)
     for failure in failures:
         print("FAILED", failure)
     print(f"{passed} passed, {len(failures)} failed, {skipped} skipped")

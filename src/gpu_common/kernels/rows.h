@@ -22,7 +22,7 @@ NF_FN nf_u32 block_in_rows(const nf_launch *launch, int rows)
     return block;
 }
 
-/* Groups that stay in registers are too short for them. */
+/* Groups that stay in registers are too short to be cut into chunks. */
 NF_FN bool may_have_chunks(const nf_launch *launch)
 {
     return !NF_COMPILED ||
