@@ -61,7 +61,12 @@ NF_FN float back_silu(float g, float v, float a, float b)
 NF_FN float back_mish(float g, float v, float a, float b)
 {
     const float e = fast_exp(v), n = e * (e + 2.0f), r = fast_reciprocal(n + 2.0f);
-    const float saturated = fma(v, 0.0f, 1.0f); /* NaN at infinity, as in PyTorch */
+    /* NaN at infinity, as in PyTorch. Mesa takes any product with 0 for 0. */
+#ifdef NF_RUSTICL
+    const float saturated = isinf(v) ? NAN : 1.0f;
+#else
+    const float saturated = fma(v, 0.0f, 1.0f);
+#endif
     return g * (v > 20.0f ? saturated : r * fma(4.0f * r * fma(e, e, e), v, n));
 }
 
