@@ -197,10 +197,21 @@ static int64_t take_reading(void)
     return bytes;
 }
 
+/* llvmpipe compiles for each queue, for minutes, unless a kernel is in its cache already. */
+static void fill_llvmpipes_cache(void)
+{
+    for (size_t i = 0; i < COUNT(mix) && strstr(target.device.name, "llvmpipe"); i++) {
+        trial *t = trial_open(&mix[i]);
+        trial_run(t);
+        trial_close(t);
+    }
+}
+
 static void eight_threads_get_right_results_in_flat_memory(void)
 {
     const int64_t usual = target.quick ? QUICK_CALLS : DEFAULT_CALLS;
     shared.calls_each = (target.random_count ? target.random_count : usual) / THREADS;
+    fill_llvmpipes_cache();
     assert_ok(nf_context_create(&target.options, &shared.context));
     require(pthread_barrier_init(&shared.barrier, NULL, THREADS + 1) == 0);
 
