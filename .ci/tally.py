@@ -33,6 +33,7 @@ def main() -> int:
     inner_skips: set[str] = set()
     for log, target in options.log:
         tests = read_log(Path(log))
+        build = Path(log).parents[1].name
         if not any(target in test["name"] for test in tests):
             failures.append(f"no {target} test ran: {log}")
         for test in tests:
@@ -40,7 +41,7 @@ def main() -> int:
             may_skip = target not in name or "onnx" in name  # the ONNX cases are optional
             if result == "OK":
                 passed += 1
-                inner_skips |= skips_inside(test)
+                inner_skips |= {f"{build}: {line}" for line in skips_inside(test)}
             elif result == "SKIP" and may_skip:
                 skipped += 1
             else:

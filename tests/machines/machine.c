@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -212,8 +213,15 @@ void forget_objects(void)
 
 /* Processes ------------------------------------------------------------------------------------ */
 
+enum { REASON_BYTES = 256 };
+static char *skip_reason; /* shared with the children */
+
 void in_new_process(void (*run)(const void *row), const void *row)
 {
+    if (!skip_reason)
+        skip_reason =
+            mmap(NULL, REASON_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    require(skip_reason != MAP_FAILED);
     fflush(NULL);
     const pid_t child = fork();
     require(child >= 0);
@@ -235,12 +243,12 @@ void in_new_process(void (*run)(const void *row), const void *row)
     if (WIFSIGNALED(status))
         report_failure("the process ended with: %s", strsignal(WTERMSIG(status)));
     else if (WEXITSTATUS(status) == EXIT_SKIPPED)
-        end_skipped("see above");
+        end_skipped(skip_reason);
     assert_int_equal(status, 0);
 }
 
 void skip_in_child(const char *reason)
 {
-    fprintf(stderr, "%s\n", reason);
+    snprintf(skip_reason, REASON_BYTES, "%s", reason);
     _exit(EXIT_SKIPPED);
 }
