@@ -200,7 +200,9 @@ static int64_t take_reading(void)
 /* llvmpipe compiles for each queue, for minutes, unless a kernel is in its cache already. */
 static void fill_llvmpipes_cache(void)
 {
-    for (size_t i = 0; i < COUNT(mix) && strstr(target.device.name, "llvmpipe"); i++) {
+    if (!strstr(target.device.name, "llvmpipe"))
+        return;
+    for (size_t i = 0; i < COUNT(mix); i++) {
         trial *t = trial_open(&mix[i]);
         trial_run(t);
         trial_close(t);

@@ -4,7 +4,6 @@
 #include "machines/gpus.h"
 
 #include <fnmatch.h>
-#include <sys/mman.h>
 
 /* What each call finds in the OpenCL cache on disk. */
 typedef enum cache_state { NO_CACHE, COLD, WARM } cache_state;
@@ -228,9 +227,7 @@ static void auto_passes_over_a_gpu_that_fails_to_start(const void *row)
 {
     build_machine(row); /* or skips */
     machine = (struct machine){0};
-    start *shared =
-        mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    require(shared != MAP_FAILED);
+    start *shared = share_with_children(sizeof *shared);
     for (*shared = (start){row, 1, true}; shared->was_reached; shared->turn++)
         in_new_process(start_with_fault, shared);
     require(shared->turn > 10);

@@ -213,15 +213,20 @@ void forget_objects(void)
 
 /* Processes ------------------------------------------------------------------------------------ */
 
+void *share_with_children(size_t bytes)
+{
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    require(memory != MAP_FAILED);
+    return memory;
+}
+
 enum { REASON_BYTES = 256 };
-static char *skip_reason; /* shared with the children */
+static char *skip_reason;
 
 void in_new_process(void (*run)(const void *row), const void *row)
 {
     if (!skip_reason)
-        skip_reason =
-            mmap(NULL, REASON_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    require(skip_reason != MAP_FAILED);
+        skip_reason = share_with_children(REASON_BYTES);
     fflush(NULL);
     const pid_t child = fork();
     require(child >= 0);

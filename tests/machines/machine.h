@@ -71,6 +71,9 @@ extern const char *const fake_cuda, *const fake_cublaslt, *const fake_opencl;
 void in_new_process(void (*run)(const void *row), const void *row);
 _Noreturn void skip_in_child(const char *reason);
 
+/* Memory in which this process sees what its later children write. It is never freed. */
+void *share_with_children(size_t bytes);
+
 /* A folder of the process's own, which is empty until it is first asked for after a removal. */
 const char *scratch_folder(void);
 void remove_scratch_folder(void);
