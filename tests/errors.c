@@ -34,6 +34,8 @@ static const struct bad_chain {
     {"even", {"gate_of_an_odd_axis", IMAGE, CHAIN(GATE(SILU, -1, FIRST))}},
     {"activation", {"gate_of_arithmetic", IMAGE, CHAIN(GATE(ADD, 1, FIRST))}},
     {"NaN", {"nan_clamp", IMAGE, CHAIN(OP(CLAMP, .step.a = NAN))}},
+    {"exceed", {"reversed_hardtanh", IMAGE, CHAIN(OP(HARDTANH, .step.a = 1, .step.b = -1))}},
+    {"exceed", {"reversed_gate", .x = {SHAPE(2, 4)}, CHAIN(GATE(HARDTANH, 0, FIRST, .step.a = 1))}},
     {"beta", {"softplus_with_beta_0", IMAGE, CHAIN(OP(SOFTPLUS))}},
     {"dtype", {"round_to_no_dtype", IMAGE, CHAIN(OP(ROUND))}},
     {"records", {"records_of_softmax", IMAGE, CHAIN(OP(SOFTMAX, OVER(LAST), .step.stats = REF_SAVE_STATS,

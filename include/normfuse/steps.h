@@ -172,7 +172,8 @@ NF_API nf_step nf_leaky_relu(float negative_slope); /* PyTorch's default is 0.01
 /* A weight of rank 1 is (1), or (C) along axis 1. Any other broadcasts to the value's shape. */
 NF_API nf_step nf_prelu(const nf_tensor *weight);
 NF_API nf_step nf_clamp(float min, float max); /* infinite for no limit; not NaN */
-/* nf_clamp, but with no gradient at the limits themselves. ReLU6 is nf_hardtanh(0, 6). */
+/* nf_clamp, but with no gradient at the limits themselves, and min must not exceed max. ReLU6 is
+ * nf_hardtanh(0, 6). */
 NF_API nf_step nf_hardtanh(float min, float max);
 NF_API nf_step nf_elu(float alpha); /* PyTorch's default is 1 */
 NF_API nf_step nf_selu(void);

@@ -88,12 +88,15 @@ static nf_status resolve_step_axes(step_check *check)
 
 /* Pointwise steps ------------------------------------------------------------------------------ */
 
-static nf_status check_scalars(int op, const nf_step *step)
+static nf_status check_scalars(const nf_step_kind *kind, const nf_step *step)
 {
+    const int op = kind->lowers_to;
     const float a = step->scalars[NF_SCALAR_A];
     const float b = step->scalars[NF_SCALAR_B];
     if (op == NF_OP_CLAMP && (isnan(a) || isnan(b)))
         return nf_fail(NF_ERROR_INVALID, "min is %g and max is %g; neither may be NaN", a, b);
+    if (kind == &nf_step_kinds[NF_STEP_HARDTANH] && a > b)
+        return nf_fail(NF_ERROR_INVALID, "min is %g; it must not exceed max, %g", a, b);
     if (op == NF_OP_SOFTPLUS && (a == 0 || !isfinite(a)))
         return nf_fail(NF_ERROR_INVALID, "beta is %g; it must be finite and not 0", a);
     if (op == NF_OP_SOFTPLUS && isnan(b))
@@ -158,7 +161,7 @@ static nf_status check_gate(step_check *check)
         return nf_fail(NF_ERROR_INVALID,
                        "activation is %s; it must be an activation other than prelu",
                        nf_is_step_kind(activation) ? nf_step_kinds[activation].name : "no step");
-    NF_TRY(check_scalars(nf_step_kinds[activation].lowers_to, check->step));
+    NF_TRY(check_scalars(&nf_step_kinds[activation], check->step));
 
     const int32_t half = integers[NF_GATE_HALF];
     if (half != NF_FIRST_HALF && half != NF_SECOND_HALF)
@@ -303,7 +306,7 @@ static nf_status check_by_form(step_check *check)
     switch (check->kind->form) {
     case NF_FORM_ACTIVATION:
     case NF_FORM_SCALAR:
-        return check_scalars(check->kind->lowers_to, check->step);
+        return check_scalars(check->kind, check->step);
     case NF_FORM_OPERAND:
         NF_TRY(require_tensor(check, NF_OPERAND));
         return broadcast(check, NF_OPERAND, true);
