@@ -143,6 +143,71 @@ static void pointwise_backward_is_right_at_any_length(void)
     check_pointwise_lengths(true);
 }
 
+/* A GPU's block may write many such rows as one run of y, if y allows. The last block is not full.
+ */
+static void many_short_odd_rows_are_right(void)
+{
+    static const int64_t sizes[] = {3, 13, 18, 49, 99, 197, 509};
+    static const layout layouts[] = {{.shift = 0}, {.shift = 1}, {.gap = {0, 1}}, {.order = "102"}};
+    int mix = 0;
+    for (size_t i = 0; i < COUNT(sizes); i++, mix++) {
+        for (size_t y = 0; y < COUNT(layouts); y++) {
+            check_case(&(test_case){.x = {SHAPE(3, 47, sizes[i])},
+                                    .y = {.layout = layouts[y]},
+                                    .dtype = all_dtypes[mix % 3],
+                                    CHAIN(LAYER_NORM(LAST))});
+        }
+        check_case(&(test_case){.x = {SHAPE(141, sizes[i]), .dtype = all_dtypes[mix / 2 % 3]},
+                                .y = {.dtype = all_dtypes[(mix + 1) % 3]},
+                                CHAIN(OP(SOFTMAX, OVER(LAST)), WITH(STORE, FULL))});
+        check_case(&(test_case){.x = {SHAPE(141, sizes[i]), .name = 'x'},
+                                .y = {.name = 'x'},
+                                .dtype = NF_BF16,
+                                CHAIN(OP(SOFTMAX, OVER(LAST)))});
+    }
+}
+
+/* On a GPU, where a long odd row starts in y decides which thread takes which of its values. */
+static void long_odd_rows_are_right_from_any_start(void)
+{
+    static const int64_t sizes[] = {2047, 2571, 65537};
+    for (size_t i = 0; i < COUNT(sizes); i++) {
+        for (size_t width = 0; width < COUNT(both_widths); width++) {
+            const int64_t rows = sizes[i] < 1 << 16 ? 16 : 2;
+            check_case(&(test_case){.x = {SHAPE(2, rows, sizes[i])},
+                                    .y = {.layout.shift = 5},
+                                    .dtype = both_widths[width],
+                                    CHAIN(BATCH_NORM(), OP(RELU))});
+            check_case(&(test_case){.x = {SHAPE(rows, 2, sizes[i])},
+                                    .dtype = both_widths[width],
+                                    CHAIN(TRAINING_NORM())});
+        }
+    }
+    /* These are too long for a cluster, too. */
+    check_case(&(test_case){.x = {SHAPE(80, 2, 2047)}, .dtype = NF_BF16, CHAIN(TRAINING_NORM())});
+    check_case(
+        &(test_case){.x = {SHAPE(2, 131073)}, .dtype = NF_BF16, CHAIN(LAYER_NORM(LAST), OP(SILU))});
+    check_case(
+        &(test_case){.x = {SHAPE(2, 131073)}, .dtype = NF_F16, CHAIN(LAYER_NORM(LAST), OP(RELU))});
+}
+
+/* With a few channels, a GPU's thread has whole columns to itself. */
+static void layer_norm_over_few_or_many_channels_is_right(void)
+{
+    static const int64_t planes[] = {1031, 1028, 2056};
+    for (size_t i = 0; i < COUNT(planes); i++) {
+        for (int64_t channels = 3; channels < 16; channels += 6) {
+            check_case(&(test_case){.x = {SHAPE(2, channels, planes[i])},
+                                    .dtype = channels == 9 ? NF_F16 : NF_BF16,
+                                    CHAIN(LAYER_NORM(AXIS(1)))});
+        }
+        check_case(&(test_case){.x = {SHAPE(2, 3, planes[i])},
+                                .dtype = NF_BF16,
+                                CHAIN(LAYER_NORM(AXIS(1), SAVE_STATS))});
+    }
+    check_case(&(test_case){.x = {SHAPE(2, 96, 49)}, .dtype = NF_BF16, CHAIN(LAYER_NORM(AXIS(1)))});
+}
+
 /* Large enough for threads, several waves of blocks and stores that bypass the cache. */
 static void outputs_larger_than_a_cache_are_right(void)
 {
@@ -200,6 +265,9 @@ void add_geometries_tests(void)
     ADD_GEOMETRY_TEST(lengths_around_powers_of_two_are_right, NULL, FULL_RUN);
     ADD_GEOMETRY_TEST(every_mix_of_dtypes_is_right, NULL, FULL_RUN);
     ADD_TEST(pointwise_chains_are_right_at_any_length, FULL_RUN);
+    ADD_TEST(many_short_odd_rows_are_right, QUICK);
+    ADD_TEST(long_odd_rows_are_right_from_any_start, QUICK);
+    ADD_TEST(layer_norm_over_few_or_many_channels_is_right, QUICK);
     ADD_TEST(outputs_larger_than_a_cache_are_right, FULL_RUN);
     add_backward_tests();
 }

@@ -15,6 +15,7 @@
 /* OpenCL compiles these once for each instance, with the four constants as macros. */
 template <int NF_MODE, int NF_STATISTIC, nf_u64 NF_BEFORE, nf_u64 NF_AFTER> struct instance {
 #include "gpu_common/kernels/chain.h"
+#include "gpu_common/kernels/sectors.h"
 #include "gpu_common/kernels/rows.h"
 #include "gpu_common/kernels/parts.h"
 #include "gpu_common/kernels/strips.h"

@@ -42,6 +42,7 @@ struct stage {
 #include "gpu_common/kernels/statistics.h"
 #include "gpu_common/kernels/merge.h"
 #include "gpu_common/kernels/chain.h"
+#include "gpu_common/kernels/sectors.h"
 #include "gpu_common/kernels/rows.h"
 #include "gpu_common/kernels/parts.h"
 #include "gpu_common/kernels/strips.h"

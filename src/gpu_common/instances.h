@@ -37,20 +37,22 @@
 #define NF_ODD_KERNELS(X, name, T) \
     X(odd_layer_norm_##name, long_rows, 1, RESIDENT, MOMENTS, NF_CHAIN(NF_READ(T)), \
       NF_CHAIN(NF_WEIGHT_BIAS(VECTOR, T))) \
-    X(odd_cluster_layer_norm_##name, long_rows, 1, CLUSTER, MOMENTS, NF_CHAIN(NF_READ(T)), \
-      NF_CHAIN(NF_WEIGHT_BIAS(VECTOR, T))) \
     X(odd_cluster_norm_##name, long_rows, 1, CLUSTER, MOMENTS, NF_CHAIN(NF_READ(T)), \
       NF_CHANNELS(RELU_OR_SILU)) \
+    X(odd_cluster_layer_norm_##name, long_rows, 1, CLUSTER, MOMENTS, NF_CHAIN(NF_READ(T)), \
+      NF_CHAIN(NF_WEIGHT_BIAS(VECTOR, T))) \
+    X(odd_moments_##name, row_parts, 1, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(T)), 0) \
+    X(odd_apply_norm_##name, long_rows, 1, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), \
+      NF_CHANNELS(RELU_OR_SILU)) \
+    X(odd_apply_layer_norm_##name, long_rows, 1, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), \
+      NF_CHAIN(NF_WEIGHT_BIAS(VECTOR, T), NF_PLAIN(RELU_OR_SILU))) \
+    X(odd_softmax_##name, long_rows, 1, RESIDENT, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
     X(odd_exponentials_##name, row_parts, 1, PARTIAL, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
     X(odd_apply_softmax_##name, long_rows, 1, GIVEN, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
-    X(odd_apply_layer_norm_##name, long_rows, 1, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), \
+    X(odd_column_layer_norm_##name, columns, 1, RESIDENT, MOMENTS, NF_CHAIN(NF_READ(T)), \
       NF_CHAIN(NF_WEIGHT_BIAS(VECTOR, T))) \
     X(odd_column_moments_##name, columns, 1, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(T)), 0) \
     X(odd_apply_columns_##name, columns, 1, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), \
-      NF_CHANNELS(RELU_OR_SILU)) \
-    X(odd_softmax_##name, long_rows, 1, RESIDENT, SOFTMAX, NF_CHAIN(NF_READ(T)), 0) \
-    X(odd_moments_##name, row_parts, 1, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(T)), 0) \
-    X(odd_apply_norm_##name, long_rows, 1, GIVEN, MOMENTS, NF_CHAIN(NF_READ(T)), \
       NF_CHANNELS(RELU_OR_SILU))
 
 #define NF_KERNELS_OF_4(X) \

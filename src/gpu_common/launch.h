@@ -81,12 +81,15 @@ enum nf_mode {
 };
 
 enum {
-    NF_FLAG_APPLIES = 1, /* the pass has a y of x's shape, written by this launch or a later one */
-    NF_FLAG_SAVES = 2,   /* write each group's record */
-    NF_FLAG_RUNNING = 4, /* move the running statistics */
-    NF_FLAG_REVERSE = 8, /* take blocks last to first: the launch before left those in L2 */
-    NF_FLAG_ACROSS = 16, /* take the same part of every group in turn: they share big operands */
-    NF_FLAG_CHUNKS = 32  /* R1 is cut into chunks of NF_CHUNK_TILES; only the last is not full */
+    NF_FLAG_APPLIES = 1,  /* the pass has a y of x's shape, written by this launch or a later one */
+    NF_FLAG_SAVES = 2,    /* write each group's record */
+    NF_FLAG_RUNNING = 4,  /* move the running statistics */
+    NF_FLAG_REVERSE = 8,  /* take blocks last to first: the launch before left those in L2 */
+    NF_FLAG_ACROSS = 16,  /* take the same part of every group in turn: they share big operands */
+    NF_FLAG_CHUNKS = 32,  /* R1 is cut into chunks of NF_CHUNK_TILES; only the last is not full */
+    NF_FLAG_TURNED = 64,  /* tiles of single values trade places, so that warps fill y's sectors */
+    NF_FLAG_STAGED = 128, /* a block gathers its rows in shared memory, and writes y from there */
+    NF_FLAG_DENSE = 256   /* and y's rows lie end to end */
 };
 
 enum {
@@ -101,6 +104,9 @@ enum {
 enum { NF_REDUCE_FIRST, NF_REDUCE_SUM, NF_REDUCE_MAX };
 
 enum { NF_CHUNK_TILES = 256 };
+
+/* The 16-bit values in a sector, the 32 bytes that a GPU's cache writes as one. */
+enum { NF_SECTOR_VALUES = 16 };
 
 /* Floats of shared memory that the rows kernels use for each thread and row it works on. */
 enum { NF_SHARED_PER_ROW = 4 };

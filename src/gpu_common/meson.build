@@ -32,6 +32,7 @@ gpu_base_files = files(
 )
 gpu_kernel_files = gpu_base_files + files(
   'kernels/chain.h',
+  'kernels/sectors.h',
   'kernels/rows.h',
   'kernels/parts.h',
   'kernels/strips.h',

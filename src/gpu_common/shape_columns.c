@@ -39,12 +39,30 @@ static int64_t vectors_of_whole_groups(int64_t width, int vector)
     return width / nf_min(width & -width, vector);
 }
 
-/* Threads side by side: a multiple of `unit` near `wanted` that cuts the row into even strips. */
-static int64_t strip_lanes(int64_t row_vectors, int64_t wanted, int64_t unit, int64_t threads)
+static int64_t lanes_of_strips(int64_t row_vectors, int64_t strips, int64_t unit, int64_t threads)
+{
+    return nf_min(nf_round_up(nf_ceil_div(row_vectors, strips), unit), threads / unit * unit);
+}
+
+/* The share of the blocks' threads that have a vector. */
+static double busy_share(int64_t row_vectors, int64_t lanes, int64_t max_height, int64_t threads)
+{
+    const int64_t height = nf_min(threads / lanes, max_height),
+                  strips = nf_ceil_div(row_vectors, lanes);
+    return (double)(row_vectors * height) / (double)(strips * threads);
+}
+
+/* Threads side by side: a multiple of `unit` near `wanted` that cuts the row into even strips. They
+ * are a little wider than that, unless it leaves many of a block's threads idle. */
+static int64_t strip_lanes(int64_t row_vectors, int64_t wanted, int64_t unit, int64_t max_height,
+                           int64_t threads)
 {
     const int64_t strips = nf_max(row_vectors / wanted, 1);
-    const int64_t lanes = nf_round_up(nf_ceil_div(row_vectors, strips), unit);
-    return nf_min(lanes, threads / unit * unit);
+    const int64_t wide = lanes_of_strips(row_vectors, strips, unit, threads),
+                  narrow = lanes_of_strips(row_vectors, strips + 1, unit, threads);
+    const double gain = busy_share(row_vectors, narrow, max_height, threads) /
+                        busy_share(row_vectors, wide, max_height, threads);
+    return gain > 1.15 ? narrow : wide;
 }
 
 nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool given,
@@ -69,8 +87,9 @@ nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool give
                                                        : MEASURED_STRIP_BYTES;
     const int64_t useful_height = nf_max(rows / (MIN_TILES * vectors), 1);
     const int64_t wanted = nf_max(strip_bytes / (vector * bytes), threads / useful_height);
-    const int64_t lanes = strip_lanes(columns / vector, wanted, unit, threads);
-    const int64_t height = nf_min(threads / lanes, nf_ceil_div(rows, vectors));
+    const int64_t max_height = nf_ceil_div(rows, vectors);
+    const int64_t lanes = strip_lanes(columns / vector, wanted, unit, max_height, threads);
+    const int64_t height = nf_min(threads / lanes, max_height);
 
     const int64_t sweep = height * vectors; /* rows that the block covers with one tile a thread */
     const int64_t tiles = given                               ? 1

@@ -28,8 +28,11 @@ enum {
     CLUSTER_BYTES_AHEAD = 24 << 10,
     /* From this many chunks, the idle threads of the last one cost little. */
     MIN_CHUNKS = 8,
-    /* Fewer threads to a row of single values scatter each of a warp's stores over many sectors. */
+    /* Fewer threads to a row of single values scatter each of a warp's stores over many sectors,
+     * unless they are staged. */
     MIN_ODD_TEAM = 4,
+    /* Larger teams fill sectors well enough without staging. */
+    MAX_STAGED_TEAM = 16,
 };
 
 /* How a group, or the kept axes, are cut into tiles. */
@@ -42,6 +45,7 @@ typedef struct tiling {
     int64_t lanes;  /* threads of a group */
     int64_t threads;
     enum nf_mode mode;
+    bool is_turned;
 } tiling;
 
 static int64_t positions(const tiling *t, int axis)
@@ -96,7 +100,7 @@ static void tile_short_rows(const nf_gpu_device *device, const nf_pass *pass, in
     t->mode = pass->records_given ? NF_MODE_GIVEN : NF_MODE_RESIDENT;
 }
 
-static void choose_step(int64_t vectors, tiling *t)
+static void choose_step(int64_t vectors, bool may_stage, tiling *t)
 {
     const int64_t down = nf_ceil_div(t->size[NF_R0], vectors),
                   along = nf_ceil_div(t->size[NF_R1], vectors);
@@ -104,7 +108,8 @@ static void choose_step(int64_t vectors, tiling *t)
                             4 * down * t->size[NF_R1] <= 5 * along * t->size[NF_R0];
     t->axis = steps_down ? NF_R0 : NF_R1;
     t->step = steps_down ? down : along;
-    if (vectors == NF_VECTORS_PER_TILE(1) && t->size[NF_R0] == 1 && along < MIN_ODD_TEAM)
+    if (vectors == NF_VECTORS_PER_TILE(1) && t->size[NF_R0] == 1 && along < MIN_ODD_TEAM &&
+        !may_stage)
         t->step = nf_min(MIN_ODD_TEAM, nf_ceil_div(t->size[NF_R1], vectors / 2));
     if (t->axis == NF_R1 && along >= 2 * LONG_RUN_TILES)
         t->step = nf_round_up(along, LINE_VECTORS);
@@ -168,13 +173,18 @@ static void cut_into_chunks(tiling *t)
 static void tile_long_rows(const nf_gpu_device *device, const nf_pass *pass, bool given,
                            int64_t vectors, int64_t max_threads, tiling *t)
 {
-    choose_step(vectors, t);
-    if (pass->statistic != NF_STAT_NONE && !given) {
+    const bool measures = pass->statistic != NF_STAT_NONE && !given;
+    choose_step(vectors, measures && device->warp, t);
+    if (measures) {
         choose_teams(device, max_threads, t);
         if (t->mode == NF_MODE_PARTIAL)
             cut_into_chunks(t);
         return;
     }
+    t->is_turned = vectors == NF_VECTORS_PER_TILE(1) && t->axis == NF_R1 &&
+                   t->step >= 2 * LONG_RUN_TILES && pass->y.stride[NF_R1] == 1;
+    if (t->is_turned)
+        t->step = nf_round_up(t->step, NF_SECTOR_VALUES);
     cut_into_chunks(t);
     t->mode = given ? NF_MODE_GIVEN : NF_MODE_POINTWISE;
     t->team = 1;
@@ -203,6 +213,30 @@ static unsigned short groups_ahead(const nf_gpu_device *device, const nf_pass *p
                           (mode == NF_MODE_CLUSTER ? CLUSTER_BYTES_AHEAD : BYTES_AHEAD);
     const int64_t group = nf_pass_group_length(pass) * (int64_t)nf_dtype_size(pass->x.dtype);
     return (unsigned short)nf_min(nf_ceil_div(bytes, group), USHRT_MAX);
+}
+
+/* Whether y's rows lie end to end. */
+static bool has_dense_y(const nf_pass *pass)
+{
+    int64_t stride = pass->size[NF_R1];
+    for (int axis = NF_K2; axis >= NF_K0; axis--) {
+        if (pass->size[axis] > 1 && pass->y.stride[axis] != stride)
+            return false;
+        stride *= pass->size[axis];
+    }
+    return true;
+}
+
+/* Teams of single values that fill no sector write through shared memory. */
+static void stage_small_teams(const nf_gpu_device *device, const nf_pass *pass, const tiling *t,
+                              nf_gpu_launch *launch)
+{
+    if (!device->warp || t->mode != NF_MODE_RESIDENT || t->team > MAX_STAGED_TEAM ||
+        !nf_pass_applies(pass) || pass->size[NF_R0] != 1 || pass->y.stride[NF_R1] != 1)
+        return;
+    const int64_t values = t->threads / t->team * pass->size[NF_R1];
+    launch->argument.flags |= NF_FLAG_STAGED | (has_dense_y(pass) ? NF_FLAG_DENSE : 0);
+    launch->shared_bytes = (nf_u32)(values * (int64_t)sizeof(float));
 }
 
 /* Lays the teams of all groups end to end over the grid. */
@@ -272,6 +306,7 @@ nf_status nf_shape_rows(nf_gpu_device *device, const nf_pass *pass, bool given,
         argument->full = (nf_u32)(last / NF_CHUNK_TILES);
         argument->rest = (nf_u32)(last % NF_CHUNK_TILES);
     }
+    argument->flags |= t.is_turned ? NF_FLAG_TURNED : 0;
     argument->ahead = groups_ahead(device, pass, t.mode);
     if (t.mode == NF_MODE_CLUSTER) {
         launch->cluster = argument->parts.value;
@@ -282,6 +317,8 @@ nf_status nf_shape_rows(nf_gpu_device *device, const nf_pass *pass, bool given,
     const bool in_squads = device->warp && t.mode != NF_MODE_PARTIAL;
     const int64_t line = in_squads ? device->warp : t.threads * (is_short ? vectors : 1);
     launch->shared_bytes = (nf_u32)(NF_SHARED_PER_ROW * line * (int64_t)sizeof(float));
+    if (vector == 1)
+        stage_small_teams(device, pass, &t, launch);
     return NF_OK;
 }
 

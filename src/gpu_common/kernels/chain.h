@@ -36,6 +36,13 @@ NF_FN bool applies(const nf_launch *launch)
     return NF_COMPILED || (launch->flags & NF_FLAG_APPLIES);
 }
 
+/* Whether the write of y is left to write_staged(). */
+NF_FN bool is_staged(const nf_launch *launch)
+{
+    return NF_PTX && NF_VEC == 1 && mode_of(launch) == NF_MODE_RESIDENT &&
+           (launch->flags & NF_FLAG_STAGED);
+}
+
 /* How many of a compiled chain's first `count` codes are steps, or steps with a tensor. */
 NF_FN int count_steps(nf_u64 codes, int count, bool with_tensor)
 {
@@ -44,6 +51,21 @@ NF_FN int count_steps(nf_u64 codes, int count, bool with_tensor)
     for (int i = 0; i < count; i++)
         steps += (with_tensor ? NF_CODE_ACCESS(NF_CODE_AT(codes, i)) : NF_CODE_AT(codes, i)) != 0;
     return steps;
+}
+
+/* In an instance y has the dtype of x, which the first step loads. */
+NF_FN int type_of_y(const nf_launch *launch)
+{
+    return NF_CODE_TYPE(NF_COMPILED ? NF_CODE_AT(NF_BEFORE, 0)
+                                    : launch->steps[launch->step_count - 1].code);
+}
+
+NF_FN int tensor_of_y(const nf_launch *launch)
+{
+    if (!NF_COMPILED)
+        return launch->steps[launch->step_count - 1].tensor;
+    return count_steps(NF_BEFORE, NF_PACKED_CODES, true) +
+           count_steps(NF_AFTER, NF_PACKED_CODES, true);
 }
 
 /* A compiled chain reads its small operands after the statistic, such as a channel's weight, at the
@@ -63,13 +85,14 @@ NF_FN void hold_operands(const nf_launch *launch, const nf_buffers *buffers, con
     }
 }
 
-/* Runs the steps before the statistic, or those `after` it, which end with the write of y. */
+/* Runs the steps before the statistic, or those `after` it, which end with the write of y
+ * unless that is staged. */
 NF_FN void run_steps(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
                      bool after, const nf_held *held, bool dry, float *v)
 {
     if (!NF_COMPILED) {
         interpret(launch, buffers, place, after ? launch->steps_before : 0,
-                  after ? launch->step_count : launch->steps_before, dry, v);
+                  after ? launch->step_count - is_staged(launch) : launch->steps_before, dry, v);
         return;
     }
     int step = after ? count_steps(NF_BEFORE, NF_PACKED_CODES, false) : 0;
@@ -81,8 +104,8 @@ NF_FN void run_steps(const nf_launch *launch, const nf_buffers *buffers, const n
 #define NF_RUN_AFTER(i) NF_RUN(NF_CODE_AT(NF_AFTER, i), held + i)
     if (after) {
         NF_RUN_AFTER(0), NF_RUN_AFTER(1), NF_RUN_AFTER(2), NF_RUN_AFTER(3), NF_RUN_AFTER(4);
-        /* y has the dtype of x, which the first step loads. */
-        NF_RUN(NF_CODE(NF_OP_WRITE, NF_ACCESS_VECTOR, NF_CODE_TYPE(NF_CODE_AT(NF_BEFORE, 0))), 0);
+        if (!is_staged(launch))
+            NF_RUN(NF_CODE(NF_OP_WRITE, NF_ACCESS_VECTOR, type_of_y(launch)), 0);
     } else {
         NF_RUN_BEFORE(0), NF_RUN_BEFORE(1), NF_RUN_BEFORE(2), NF_RUN_BEFORE(3), NF_RUN_BEFORE(4);
     }

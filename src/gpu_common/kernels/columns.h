@@ -5,68 +5,86 @@
  */
 
 NF_FN void measure_columns(const nf_launch *launch, const nf_buffers *buffers,
-                           const nf_strip *strip, NF_SHARED nf_record *table)
+                           const nf_strip *strip, nf_tally *tally)
 {
     const int statistic = statistic_of(launch), family = family_of(statistic);
     const nf_u32 advance = NF_VECTORS * launch->step;
-    nf_tally tally;
     nf_packed packed;
-    start_tally(family, &tally);
-    if (NF_COMPILED)
+    start_tally(family, tally);
+    if (NF_READS_EARLY)
         start_tile(launch, buffers, strip, strip->place.at[NF_AT_R0], &packed);
     NF_NO_UNROLL
     for (nf_u32 row = strip->place.at[NF_AT_R0]; row < strip->end; row += advance) {
         const nf_place place = tile_at(launch, strip, row);
         float v[NF_TILE] = {0};
-        if (NF_COMPILED) {
+        if (NF_READS_EARLY) {
             unpack_tile(&packed, v);
             start_tile(launch, buffers, strip, row + advance, &packed);
         } else {
             prefetch_tile(launch, buffers, strip, row + advance);
             run_steps(launch, buffers, &place, false, 0, launch->flags & NF_FLAG_APPLIES, v);
         }
-        add_to_tally(statistic, &tally, v, place.valid);
+        add_to_tally(statistic, tally, v, place.valid);
     }
-    fill_table(launch, buffers, strip, &tally, table);
 }
 
 NF_FN void apply_columns(const nf_launch *launch, const nf_buffers *buffers, const nf_strip *strip,
-                         const nf_held *held, NF_SHARED const nf_record *table, nf_packed *packed)
+                         const nf_held *held, const nf_affine *affines, nf_packed *packed)
 {
-    nf_affine affines[NF_VEC];
-    NF_UNROLL
-    for (int i = 0; i < NF_VEC; i++)
-        affines[i] = affine_in_table(strip, table, i);
     const nf_u32 advance = NF_VECTORS * launch->step;
     NF_NO_UNROLL
     for (nf_u32 row = strip->place.at[NF_AT_R0]; row < strip->end; row += advance) {
         const nf_place place = tile_at(launch, strip, row);
         float v[NF_TILE] = {0};
         prefetch_tile(launch, buffers, strip, row + advance);
-        if (NF_COMPILED)
+        if (NF_READS_EARLY)
             unpack_tile(packed, v);
         else
             run_steps(launch, buffers, &place, false, held, false, v);
         normalize_tile(statistic_of(launch), affines, 1, NF_VEC, v);
         run_steps(launch, buffers, &place, true, held, false, v);
-        if (NF_COMPILED && row + advance < strip->end)
+        if (NF_READS_EARLY && row + advance < strip->end)
             start_tile(launch, buffers, strip, row + advance, packed);
     }
+}
+
+/* Whether each thread has whole groups to itself, as with a few channels. */
+NF_FN bool needs_no_table(const nf_launch *launch)
+{
+    return !NF_COMPACT && mode_of(launch) == NF_MODE_RESIDENT && launch->step == 1 &&
+           launch->width == 1 && !has_group_outputs(launch, statistic_of(launch));
 }
 
 NF_FN void walk_twice(const nf_launch *launch, const nf_buffers *buffers, const nf_strip *strip,
                       NF_SHARED nf_record *table)
 {
+    const int statistic = statistic_of(launch), family = family_of(statistic);
     nf_held held[NF_PACKED_CODES];
     nf_packed packed;
-    if (mode_of(launch) != NF_MODE_GIVEN)
-        measure_columns(launch, buffers, strip, table);
-    if (NF_COMPILED && applies(launch))
+    nf_tally tally;
+    nf_affine affines[NF_VEC];
+    if (mode_of(launch) != NF_MODE_GIVEN) {
+        measure_columns(launch, buffers, strip, &tally);
+        prefetch_successor(launch, buffers);
+    }
+    if (NF_READS_EARLY && applies(launch))
         start_tile(launch, buffers, strip, strip->place.at[NF_AT_R0], &packed);
     hold_operands(launch, buffers, &strip->place, held);
-    settle_table(launch, buffers, strip, table);
-    if (applies(launch) && strip->end > 0)
-        apply_columns(launch, buffers, strip, held, table, &packed);
+    if (needs_no_table(launch)) {
+        NF_UNROLL
+        for (int i = 0; i < NF_VEC; i++)
+            affines[i] = affine_of(statistic, record_of_tally(family, &tally, i), launch->eps);
+    } else {
+        if (mode_of(launch) != NF_MODE_GIVEN)
+            fill_table(launch, strip, &tally, table);
+        settle_table(launch, buffers, strip, table);
+        if (!applies(launch) || strip->end == 0)
+            return;
+        NF_UNROLL
+        for (int i = 0; i < NF_VEC; i++)
+            affines[i] = affine_in_table(strip, table, i);
+    }
+    apply_columns(launch, buffers, strip, held, affines, &packed);
 }
 
 /* The same as loops, so that the kernel holds the interpreter once. In the second walk the tally's
@@ -104,8 +122,10 @@ NF_FN void interpret_twice(const nf_launch *launch, const nf_buffers *buffers,
                     normalize_by_held(statistic, &tally, v);
             }
         }
-        if (!second)
-            fill_table(launch, buffers, strip, &tally, table);
+        if (!second) {
+            prefetch_successor(launch, buffers);
+            fill_table(launch, strip, &tally, table);
+        }
     }
 }
 

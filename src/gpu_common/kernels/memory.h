@@ -51,14 +51,19 @@ NF_FN nf_place place_of_group(const nf_launch *launch, nf_u32 group)
     return place;
 }
 
-NF_FN nf_pointer address_of(const nf_launch *launch, const nf_buffers *buffers, int tensor,
-                            const nf_place *place)
+NF_FN nf_i64 offset_of(const nf_launch *launch, int tensor, const nf_place *place)
 {
     nf_i64 offset = launch->tensors[tensor].offset;
     NF_UNROLL
     for (int axis = 0; axis < NF_AT_COUNT; axis++)
         offset += place->at[axis] * launch->tensors[tensor].stride[axis];
-    return buffer_at(buffers, tensor, offset);
+    return offset;
+}
+
+NF_FN nf_pointer address_of(const nf_launch *launch, const nf_buffers *buffers, int tensor,
+                            const nf_place *place)
+{
+    return buffer_at(buffers, tensor, offset_of(launch, tensor, place));
 }
 
 /* Two values as one word of a 16-bit type, the first in the low half. */

@@ -164,7 +164,7 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
 #endif
     nf_u32 block = block_in_rows(launch, rows), group = block * block_size() + thread_index();
     const nf_u32 item = take(&group, launch->lanes), part = take(&block, launch->parts);
-    const nf_place place = place_in_rows(launch, rows, group, item);
+    const nf_place place = place_in_rows(launch, rows, group, turned(launch, group, item));
     nf_held held[NF_PACKED_CODES];
     float v[NF_TILE] = {0};
     if (mode_of(launch) == NF_MODE_GIVEN)
@@ -187,6 +187,8 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
                 rows_statistic(launch, buffers, shared, rows, &place, part, v);
         }
     }
+    if (is_staged(launch))
+        write_staged(launch, buffers, shared, place.valid, v);
 }
 
 NF_FN void long_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED float *shared)

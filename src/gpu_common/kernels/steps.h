@@ -30,7 +30,7 @@ NF_FN nf_cursor cursor_of(const nf_launch *launch, const nf_buffers *buffers, in
 }
 
 /* Whether a loop over a tile can stop before vector j. Short rows fill few of a tile's 32 single
- * values. There is one such branch, since loads after it wait for those before it. */
+ * values. There is one such branch, since loads after it wait for any use of those before it. */
 NF_FN bool ends_before(int j, int valid)
 {
     return NF_VEC == 1 && j == NF_VECTORS / 2 && valid <= j;
@@ -122,6 +122,21 @@ NF_FN nf_pointer single_at(nf_cursor cursor, int j)
 #endif
 }
 
+/* Reads a tile of single values, all of them before the first is used. */
+NF_FN void load_singles(int type, nf_cursor cursor, float *v)
+{
+    nf_u32 words[NF_VECTORS][NF_VEC] = {{0}};
+    NF_UNROLL
+    for (int j = 0; j < NF_VECTORS; j++) {
+        if (ends_before(j, cursor.valid))
+            break;
+        load_packed(type, single_at(cursor, min(j, cursor.valid - 1)), true, words[j]);
+    }
+    NF_UNROLL
+    for (int j = 0; j < NF_VECTORS; j++)
+        unpack_vector(type, words[j], v + j * NF_VEC);
+}
+
 /* A step written out for the whole tile. `op` and `access` must be constants. */
 NF_BETWEEN_BARRIERS void whole_tile(int op, int access, int type, nf_cursor cursor, float a,
                                     float b, float *v)
@@ -131,6 +146,10 @@ NF_BETWEEN_BARRIERS void whole_tile(int op, int access, int type, nf_cursor curs
         return;
     if (NF_VEC == 1)
         cursor.valid = afresh(cursor.valid);
+    if (NF_VEC == 1 && op == NF_OP_LOAD) {
+        load_singles(type, cursor, v);
+        return;
+    }
     float t[NF_VEC];
     NF_UNROLL
     for (int i = 0; i < NF_VEC; i++)

@@ -70,7 +70,9 @@ NF_FN void prefetch_successor(const nf_launch *launch, const nf_buffers *buffers
 }
 
 /* An instance only reads x before its statistic. It starts that read early, and leaves the tile
- * packed until it needs it. */
+ * packed until it needs it. Single values don't pack, and would take too many registers. */
+enum { NF_READS_EARLY = NF_COMPILED && NF_VEC > 1 };
+
 typedef struct nf_packed {
     nf_u32 words[NF_VECTORS][NF_VEC];
 } nf_packed;

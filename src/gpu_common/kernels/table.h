@@ -8,10 +8,9 @@ NF_FN nf_u32 entry_of(nf_u32 column)
 }
 
 /* The table has a line for each line of threads, with a record for each column. */
-NF_FN void fill_table(const nf_launch *launch, const nf_buffers *buffers, const nf_strip *strip,
-                      const nf_tally *tally, NF_SHARED nf_record *table)
+NF_FN void fill_table(const nf_launch *launch, const nf_strip *strip, const nf_tally *tally,
+                      NF_SHARED nf_record *table)
 {
-    prefetch_successor(launch, buffers);
     NF_SHARED nf_record *line = table + (thread_index() - strip->lane) * NF_VEC;
     NF_UNROLL
     for (int i = 0; i < NF_VEC; i++)
