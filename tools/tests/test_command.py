@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -32,6 +34,16 @@ class CommandTest(unittest.TestCase):
         self.assertIn("normfuse bench", self.text("--help"))
         self.assertIn("--repeats", self.text("bench", "--help"))
         self.assertRegex(self.text("--version"), r"^normfuse \d+\.\d+\.\d+\n$")
+
+    def test_the_manuals_examples_are_valid(self) -> None:
+        page = (Path(__file__).resolve().parents[2] / "docs/command.md").read_text(encoding="utf-8")
+        examples = re.findall(r"^(?:\w+=\S+ )*normfuse (bench[^[\n]*)$", page, re.MULTILINE)
+        self.assertTrue(examples)
+        for example in examples:
+            with self.subTest(example):
+                # To time them would take minutes, and devices that may be absent.
+                listed = self.document(*shlex.split(example, comments=True), "--list")
+                self.assertTrue(listed["workloads"])
 
     def test_a_bad_command_line_is_named(self) -> None:
         for line, named in {
