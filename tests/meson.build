@@ -55,6 +55,7 @@ foreach target : ['opencl', 'cuda', 'cpu:avx512', 'cpu:avx2', 'cpu:neon', 'cpu:p
   test(name + '-backward', suite, args: [target, 'backward'], timeout: 900, priority: priority)
   test(name + '-onnx', suite, args: [target, 'onnx/', onnx_args], timeout: 300)
   test(name + '-quick', suite, args: [target, '--quick'], suite: 'quick', timeout: 1800)
+  test(name + '-brief', suite, args: [target, '--quick', '^geometries/'], suite: 'brief', timeout: 600)
   test(name + '-large', suite, args: [target, '--large'], suite: 'large', timeout: 1800, is_parallel: false)
 endforeach
 
@@ -110,4 +111,4 @@ subdir('interfaces')
 subdir('machines')
 subdir('planning')
 
-add_test_setup('default', exclude_suites: ['quick', 'large'], is_default: true)
+add_test_setup('default', exclude_suites: ['quick', 'brief', 'large'], is_default: true)

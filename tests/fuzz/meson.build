@@ -21,6 +21,6 @@ foreach name, target : fuzz_targets
   )
   if not with_libfuzzer
     test('fuzz-' + name, fuzzer, args: target[1].to_string(), timeout: 300)
-    test('fuzz-@0@-quick'.format(name), fuzzer, args: (target[1] / 10).to_string(), suite: 'quick', timeout: 600)
+    test('fuzz-@0@-quick'.format(name), fuzzer, args: (target[1] / 10).to_string(), suite: ['quick', 'brief'], timeout: 600)
   endif
 endforeach

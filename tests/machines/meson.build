@@ -78,4 +78,4 @@ machines = executable(
 foreach group : ['discovery', 'devices', 'limits', 'faults', 'cache', 'stack', 'threads']
   test('machines-' + group, machines, args: group + '/', depends: fake_libraries, timeout: 600)
 endforeach
-test('machines-quick', machines, args: '^limits/', depends: fake_libraries, suite: 'quick', timeout: 600)
+test('machines-quick', machines, args: '^limits/', depends: fake_libraries, suite: ['quick', 'brief'], timeout: 600)

@@ -8,4 +8,4 @@ planning = executable(
   dependencies: [cmocka_dep, normfuse_internal_dep],
 )
 test('planning', planning, timeout: 300)
-test('planning-quick', planning, suite: 'quick', timeout: 600)
+test('planning-quick', planning, suite: ['quick', 'brief'], timeout: 600)
