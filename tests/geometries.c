@@ -149,16 +149,15 @@ static void many_short_odd_rows_are_right(void)
 {
     static const int64_t sizes[] = {3, 13, 18, 49, 99, 197, 509};
     static const layout layouts[] = {{.shift = 0}, {.shift = 1}, {.gap = {0, 1}}, {.order = "102"}};
-    int mix = 0;
-    for (size_t i = 0; i < COUNT(sizes); i++, mix++) {
+    for (size_t i = 0; i < COUNT(sizes); i++) {
         for (size_t y = 0; y < COUNT(layouts); y++) {
             check_case(&(test_case){.x = {SHAPE(3, 47, sizes[i])},
                                     .y = {.layout = layouts[y]},
-                                    .dtype = all_dtypes[mix % 3],
+                                    .dtype = all_dtypes[i % 3],
                                     CHAIN(LAYER_NORM(LAST))});
         }
-        check_case(&(test_case){.x = {SHAPE(141, sizes[i]), .dtype = all_dtypes[mix / 2 % 3]},
-                                .y = {.dtype = all_dtypes[(mix + 1) % 3]},
+        check_case(&(test_case){.x = {SHAPE(141, sizes[i]), .dtype = all_dtypes[i / 2 % 3]},
+                                .y = {.dtype = all_dtypes[(i + 1) % 3]},
                                 CHAIN(OP(SOFTMAX, OVER(LAST)), WITH(STORE, FULL))});
         check_case(&(test_case){.x = {SHAPE(141, sizes[i]), .name = 'x'},
                                 .y = {.name = 'x'},
