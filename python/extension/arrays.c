@@ -173,16 +173,22 @@ static bool view_torch(call_state *call, PyObject *object, nf_tensor *tensor)
     return true;
 }
 
-/* ml_dtypes' bfloat16 has no format in the buffer protocol. */
-static bool holds_bfloat16(PyObject *object)
+/* By the name of the object's `dtype`: 0 for one that we don't have, and -1 without a name. */
+static int32_t dtype_by_name(PyObject *object)
 {
+    static const char *const known[] = {
+        [NF_F32] = "float32", [NF_F16] = "float16", [NF_BF16] = "bfloat16"};
     PyObject *dtype = PyObject_GetAttr(object, names.dtype);
     PyObject *name = dtype ? PyObject_Str(dtype) : NULL;
-    const bool holds = name && PyUnicode_CompareWithASCIIString(name, "bfloat16") == 0;
+    int32_t found = name ? 0 : -1;
+    for (int32_t i = NF_F32; name && i <= NF_BF16; i++) {
+        if (PyUnicode_CompareWithASCIIString(name, known[i]) == 0)
+            found = i;
+    }
     PyErr_Clear();
     Py_XDECREF(name);
     Py_XDECREF(dtype);
-    return holds;
+    return found;
 }
 
 static int32_t dtype_of_format(const char *format)
@@ -201,23 +207,10 @@ static bool is_all_in_buffer(PyObject *object)
     return none != NULL;
 }
 
-static bool view_buffer(array_view *array)
+/* The array's buffer is open, and holds elements of `dtype`. */
+static bool view_buffer(array_view *array, nf_dtype dtype)
 {
-    Py_buffer *buffer = &array->buffer;
-    nf_tensor *tensor = &array->tensor;
-    if (!is_all_in_buffer(array->object))
-        return false;
-    if (PyObject_GetBuffer(array->object, buffer, PyBUF_RECORDS_RO) == 0) {
-        tensor->dtype = buffer->format ? dtype_of_format(buffer->format) : 0;
-    } else {
-        PyErr_Clear();
-        if (holds_bfloat16(array->object) &&
-            PyObject_GetBuffer(array->object, buffer, PyBUF_STRIDES) == 0)
-            tensor->dtype = NF_BF16;
-        PyErr_Clear();
-    }
-    if (!tensor->dtype)
-        return refuse_dtype(array->object);
+    const Py_buffer *buffer = &array->buffer;
     if (buffer->ndim > NF_MAX_RANK)
         return refuse_rank(buffer->ndim);
     if (buffer->readonly && array->is_written)
@@ -231,8 +224,8 @@ static bool view_buffer(array_view *array)
         shape[i] = buffer->shape[i];
         strides[i] = bytes / buffer->itemsize;
     }
-    return succeeded(nf_tensor_wrap(NF_MEMORY_HOST, 0, buffer->buf, tensor->dtype, buffer->ndim,
-                                    shape, buffer->strides ? strides : NULL, tensor));
+    return succeeded(nf_tensor_wrap(NF_MEMORY_HOST, 0, buffer->buf, dtype, buffer->ndim, shape,
+                                    buffer->strides ? strides : NULL, &array->tensor));
 }
 
 /* The capsule is borrowed and not consumed, so its own destructor releases the export. */
@@ -258,8 +251,13 @@ static bool view_dlpack(array_view *array)
         return false;
 
     const nf_dtype dtype = dtype_of_dlpack(source);
-    if (!dtype)
+    if (!dtype && dtype_by_name(array->object) == 0)
         return refuse_dtype(array->object);
+    if (!dtype)
+        return refuse(unsupported_error,
+                      "an array has a dtype of %d bits with DLPack's type code %d; it must be "
+                      "float32, float16 or bfloat16",
+                      source->bits * source->lanes, source->type_code);
     const bool is_cuda = source->device_type == DLPACK_CUDA;
     if (!is_cuda && source->device_type != DLPACK_CPU && source->device_type != DLPACK_PINNED)
         return refuse(unsupported_error, "an array is on DLPack device type %d, not CPU or CUDA",
@@ -271,6 +269,51 @@ static bool view_dlpack(array_view *array)
         nf_tensor_wrap(is_cuda ? NF_MEMORY_CUDA : NF_MEMORY_HOST, is_cuda ? source->device : 0,
                        source->data ? (char *)source->data + source->byte_offset : NULL, dtype,
                        source->rank, source->shape, source->strides, &array->tensor));
+}
+
+/* The buffer's refusal is the pending exception. A buffer has no format for bfloat16, and can't
+ * hold device memory; arrays of CuPy and JAX have the slot all the same. */
+static bool view_after_refusal(array_view *array)
+{
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    const int32_t dtype = dtype_by_name(array->object);
+    const bool is_open =
+        dtype == NF_BF16 && PyObject_GetBuffer(array->object, &array->buffer, PyBUF_STRIDES) == 0;
+    PyErr_Clear();
+    const bool exports = !is_open && PyObject_HasAttrString(array->object, "__dlpack__");
+    if (!is_open && !exports && dtype != 0) {
+        PyErr_Restore(type, value, traceback);
+        return false;
+    }
+    Py_XDECREF(type);
+    Py_XDECREF(value);
+    Py_XDECREF(traceback);
+    if (is_open)
+        return view_buffer(array, NF_BF16);
+    if (exports && view_dlpack(array))
+        return true;
+    if (array->capsule || dtype != 0)
+        return false;
+    PyErr_Clear();
+    return refuse_dtype(array->object);
+}
+
+static bool view_by_buffer_slot(array_view *array)
+{
+    if (!is_all_in_buffer(array->object))
+        return false;
+    if (PyObject_GetBuffer(array->object, &array->buffer, PyBUF_RECORDS_RO) != 0)
+        return view_after_refusal(array);
+    const char *format = array->buffer.format ? array->buffer.format : "B";
+    const int32_t dtype = dtype_of_format(format);
+    if (dtype)
+        return view_buffer(array, dtype);
+    if (dtype_by_name(array->object) == 0)
+        return refuse_dtype(array->object);
+    return refuse(unsupported_error,
+                  "an array's buffer has format '%s'; it must be 'f' (float32) or 'e' (float16)",
+                  format);
 }
 
 /* Weights mapped from an older safetensors file can lie at any address, which PyTorch tolerates. */
@@ -299,7 +342,7 @@ static bool view(call_state *call, array_view *array)
         PyType_IsSubtype((PyTypeObject *)type, (PyTypeObject *)torch.tensor_type))
         return refuse(unsupported_error, "%S is a tensor subclass, which may redefine any step",
                       type);
-    return PyObject_CheckBuffer(array->object) ? view_buffer(array) : view_dlpack(array);
+    return PyObject_CheckBuffer(array->object) ? view_by_buffer_slot(array) : view_dlpack(array);
 }
 
 nf_tensor *add_array(call_state *call, PyObject *object, bool is_written)

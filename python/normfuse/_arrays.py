@@ -63,12 +63,23 @@ def dense_strides(shape: Sequence[int], like: Sequence[int]) -> list[int]:
     return strides
 
 
+def _as_numpy(array: Array) -> np.ndarray:
+    if not hasattr(array, "__dlpack__"):
+        return np.asarray(array)
+    try:
+        return np.from_dlpack(array)
+    except (BufferError, RuntimeError) as error:  # NumPy takes no bfloat16 by DLPack
+        if hasattr(array, "__array__"):
+            return np.asarray(array)
+        raise UnsupportedError(f"NumPy can't make a result like x ({error}); pass out=") from error
+
+
 def allocate(x: Array, shape: Any, dtype: DType, is_records: bool = False) -> Array:
     """A NumPy array for the result, with x's order of axes in memory."""
     if not isinstance(x, np.ndarray):
         if _is_on_cuda(x):
             raise UnsupportedError("a CUDA array that is not PyTorch's needs out=")
-        x = np.from_dlpack(x) if hasattr(x, "__dlpack__") else np.asarray(x)
+        x = _as_numpy(x)
     dtype = None if dtype is None else dtype_name(dtype)
     if dtype == "bfloat16" and "ml_dtypes" not in sys.modules:
         raise UnsupportedError("NumPy has no bfloat16 until ml_dtypes is imported")

@@ -1,5 +1,6 @@
 """normfuse.run on NumPy arrays and DLPack exports."""
 
+import mmap
 import os
 import subprocess
 import sys
@@ -40,6 +41,21 @@ class Export:
 class LegacyExport(Export):
     def __dlpack__(self, stream: int | None = None) -> object:
         return self.array.__dlpack__(stream=stream)
+
+
+class Bufferless(mmap.mmap):
+    """Its buffer slot refuses, as that of CuPy's and JAX's arrays does for device memory."""
+
+    dtype = np.dtype(np.float32)
+
+    def __new__(cls, *_: Any) -> "Bufferless":
+        self = super().__new__(cls, -1, 1)
+        self.close()
+        return self
+
+
+class BufferlessExport(Bufferless, Export):
+    pass
 
 
 def python(code: str, **environment: str) -> subprocess.CompletedProcess[str]:
@@ -246,3 +262,30 @@ def test_the_report_accounts_for_every_back_end() -> None:
     assert report.host in report.devices
     assert {d.backend for d in report.devices} | {*report.unavailable} == {"cpu", "cuda", "opencl"}
     assert report.host.backend == os.environ.get("NORMFUSE_BACKEND", "cpu")
+
+
+def test_an_array_whose_buffer_refuses_is_taken_by_dlpack() -> None:
+    x, weight, out = normal(3, 40), normal(40), normal(3, 40)
+    steps = [nf.rms_norm(BufferlessExport(weight), 1e-5)]
+    assert_close(nf.run(BufferlessExport(x), steps), rms(x) * weight)
+    nf.run(x, steps, out=BufferlessExport(out))
+    assert_close(out, rms(x) * weight)
+
+
+def test_a_refused_array_is_refused_for_its_true_cause() -> None:
+    class Unexportable(BufferlessExport):
+        def __dlpack__(self, **options: Any) -> object:
+            raise BufferError("the array is sharded")
+
+    with pytest.raises(ValueError, match="closed"):
+        nf.run(Bufferless(), [])
+    with pytest.raises(BufferError, match="sharded"):
+        nf.run(Unexportable(normal(3)), [])
+    with pytest.raises(nf.UnsupportedError, match="dtype of 64 bits"):
+        nf.run(BufferlessExport(np.zeros(3)), [])
+    with pytest.raises(nf.UnsupportedError, match="dtype datetime64"):
+        nf.run(np.zeros(3, "datetime64[s]"), [])
+    with pytest.raises(nf.UnsupportedError, match="format 'd'"):
+        nf.run(memoryview(np.zeros(3)), [])
+    with pytest.raises(nf.UnsupportedError, match="pass out="):
+        nf.run(Export(torch.zeros(3, dtype=torch.bfloat16)), [])
