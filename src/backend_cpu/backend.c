@@ -18,6 +18,7 @@ typedef struct cpu_device {
     const nf_cpu_isa *isa;
     int64_t cache_bytes;
     bool has_fast_pairs;
+    bool was_forked_early; /* before the library was loaded */
     nf_blas blas;
 } cpu_device;
 
@@ -70,6 +71,7 @@ static nf_status open_device(const nf_device_request *request, nf_device **devic
 {
     cpu_device found = {.cache_bytes = nf_cpu_cache_bytes(),
                         .has_fast_pairs = nf_cpu_has_fast_pairs(),
+                        .was_forked_early = nf_cpu_may_have_inherited_threads(),
                         .blas = request->blas};
     NF_TRY(inspect(request->index, request->cpu_isa, &found.base.info, &found.isa));
     cpu_device *cpu = malloc(sizeof *cpu);
@@ -147,10 +149,15 @@ static nf_status download(nf_queue *queue, nf_address from, void *host, size_t b
     return NF_OK;
 }
 
+static bool is_forked(const cpu_device *device)
+{
+    return device->was_forked_early || nf_process_is_forked();
+}
+
 /* OpenMP's threads don't survive a fork, and a region in the child would wait for them forever. */
 static int threads_of(const nf_queue *queue)
 {
-    return nf_process_is_forked() ? 1 : ((const cpu_queue *)queue)->threads;
+    return is_forked(device_of(queue)) ? 1 : ((const cpu_queue *)queue)->threads;
 }
 
 static nf_cpu_job job_on(nf_queue *queue)
@@ -243,7 +250,7 @@ static void describe_backward(nf_queue *queue, const nf_backward_pass *pass, nf_
 static bool may_use_blas(const cpu_device *device)
 {
     return nf_wants_blas(device->blas, device->isa->kernels->products->beats_blas) &&
-           !nf_process_is_forked();
+           !is_forked(device);
 }
 
 static const char *blas_name(nf_device *device)

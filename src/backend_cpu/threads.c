@@ -3,6 +3,7 @@
 
 #include "backend_cpu/job.h"
 #include "backend_cpu/scalar.h"
+#include "core/process.h"
 
 #include <stdlib.h>
 
@@ -129,6 +130,15 @@ int nf_cpu_max_threads(void)
     return MAX_THREADS;
 #else
     return 1;
+#endif
+}
+
+bool nf_cpu_may_have_inherited_threads(void)
+{
+#ifdef _OPENMP
+    return nf_process_may_have_inherited((uintptr_t)omp_get_num_threads);
+#else
+    return false;
 #endif
 }
 

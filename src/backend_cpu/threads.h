@@ -2,6 +2,7 @@
 #ifndef NF_CPU_THREADS_H
 #define NF_CPU_THREADS_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef struct nf_cpu_job nf_cpu_job;
@@ -22,6 +23,10 @@ void nf_cpu_parallel_balanced(const nf_cpu_job *job, int threads, int64_t tasks,
 
 /* 1 in a build without OpenMP. */
 int nf_cpu_max_threads(void);
+
+/* Whether OpenMP may have started its threads in a parent that forked before this library was
+ * loaded. */
+bool nf_cpu_may_have_inherited_threads(void);
 
 /* Told to bind threads, OpenMP narrows the first one's affinity mask to a single place. This is
  * how many CPUs the mask had before, or 0 if there is no binding. */
