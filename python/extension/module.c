@@ -54,12 +54,31 @@ bool succeeded(nf_status status)
     return status == NF_OK || refuse(type, "%s", nf_last_error());
 }
 
-static void begin_call(call_state *call, PyObject *slots)
+/* Kept from the last call, so that only calls which overlap allocate. */
+static call_state *spare_call;
+
+static call_state *begin_call(PyObject *slots)
 {
+    call_state *call = spare_call ? spare_call : PyMem_Malloc(sizeof *call);
+    spare_call = NULL;
+    if (!call) {
+        PyErr_NoMemory();
+        return NULL;
+    }
     call->slots = slots;
     call->has_torch = call->requires_grad = call->gives_records = false;
     call->array_count = call->step_count = call->gradient_count = 0;
     call->gradients = NULL;
+    return call;
+}
+
+static void end_call(call_state *call)
+{
+    release_arrays(call);
+    if (spare_call)
+        PyMem_Free(call);
+    else
+        spare_call = call;
 }
 
 static PyObject *shape_tuple(int rank, const int64_t *shape)
@@ -96,17 +115,18 @@ static PyObject *run_or_explain(PyObject *const *arguments, Py_ssize_t count, bo
 {
     if (count != 6)
         return PyErr_Format(PyExc_TypeError, "6 arguments are needed, not %zd", count);
-    call_state call;
-    begin_call(&call, arguments[5]);
+    call_state *call = begin_call(arguments[5]);
+    if (!call)
+        return NULL;
     const bool allocates = arguments[2] == Py_None;
     PyObject *out = NULL, *text = NULL;
-    if (named(add_array(&call, arguments[0], false), "x") && add_steps(&call, arguments[1]))
-        out = allocates ? allocate_output(&call, arguments[3], arguments[4])
-                        : Py_NewRef(arguments[2]);
-    const nf_tensor *y = out ? named(add_array(&call, out, true), "out") : NULL;
-    const bool ok = y && carry_out(&call, y, explains ? &text : NULL) && !explains &&
-                    report_writes(&call, allocates ? y : NULL);
-    release_arrays(&call);
+    if (named(add_array(call, arguments[0], false), "x") && add_steps(call, arguments[1]))
+        out =
+            allocates ? allocate_output(call, arguments[3], arguments[4]) : Py_NewRef(arguments[2]);
+    const nf_tensor *y = out ? named(add_array(call, out, true), "out") : NULL;
+    const bool ok = y && carry_out(call, y, explains ? &text : NULL) && !explains &&
+                    report_writes(call, allocates ? y : NULL);
+    end_call(call);
     if (ok)
         return out;
     Py_XDECREF(out);
@@ -129,17 +149,17 @@ static PyObject *backward(PyObject *Py_UNUSED(module), PyObject *arguments)
     int explains = 0;
     if (!PyArg_ParseTuple(arguments, "OOOOO|p", &x, &steps, &dy, &wanted, &slots, &explains))
         return NULL;
-    nf_gradient gradients[MAX_ARRAYS];
-    call_state call;
-    begin_call(&call, slots);
-    call.gradients = gradients;
-    const nf_tensor *y = named(add_operand(&call, x, false), "x") && add_steps(&call, steps)
-                             ? named(add_array(&call, dy, false), "dy")
+    call_state *call = begin_call(slots);
+    if (!call)
+        return NULL;
+    call->gradients = call->gradient_room;
+    const nf_tensor *y = named(add_operand(call, x, false), "x") && add_steps(call, steps)
+                             ? named(add_array(call, dy, false), "dy")
                              : NULL;
-    const bool ok = y && add_gradients(&call, wanted) &&
-                    carry_out(&call, y, explains ? &text : NULL) && !explains &&
-                    report_writes(&call, NULL);
-    release_arrays(&call);
+    const bool ok = y && add_gradients(call, wanted) &&
+                    carry_out(call, y, explains ? &text : NULL) && !explains &&
+                    report_writes(call, NULL);
+    end_call(call);
     return ok ? Py_NewRef(Py_None) : text;
 }
 
@@ -148,14 +168,15 @@ static PyObject *output_shape(PyObject *Py_UNUSED(module), PyObject *arguments)
     PyObject *shape, *steps, *slots;
     if (!PyArg_ParseTuple(arguments, "OOO", &shape, &steps, &slots))
         return NULL;
-    call_state call;
-    begin_call(&call, slots);
+    call_state *call = begin_call(slots);
+    if (!call)
+        return NULL;
     nf_tensor x = {.memory = NF_MEMORY_HOST, .dtype = NF_F32};
     int rank = 0;
     int64_t sizes[NF_MAX_RANK];
-    const bool ok = read_sizes(shape, &x.rank, x.shape) && add_steps(&call, steps) &&
-                    succeeded(nf_output_shape(&x, call.steps, call.step_count, &rank, sizes));
-    release_arrays(&call);
+    const bool ok = read_sizes(shape, &x.rank, x.shape) && add_steps(call, steps) &&
+                    succeeded(nf_output_shape(&x, call->steps, call->step_count, &rank, sizes));
+    end_call(call);
     return ok ? shape_tuple(rank, sizes) : NULL;
 }
 

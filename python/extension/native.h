@@ -27,13 +27,15 @@ typedef struct array_view {
     bool was_written;   /* by the forward call */
 } array_view;
 
+/* Some 100 KiB, of which a call touches little. It never lies on the stack. */
 typedef struct call_state {
     PyObject *slots; /* a list that operands given as (index, ...) refer to, or None */
     bool has_torch, requires_grad, gives_records;
     size_t array_count, step_count, gradient_count;
-    nf_gradient *gradients; /* room for MAX_ARRAYS in a backward call, whose y is dy; else NULL */
+    nf_gradient *gradients; /* `gradient_room` in a backward call, whose y is dy; else NULL */
     nf_step steps[NF_MAX_STEPS];
     array_view arrays[MAX_ARRAYS];
+    nf_gradient gradient_room[MAX_ARRAYS];
 } call_state;
 
 /* What normfuse/torch/_tensors.py provides; all NULL until it is imported. */

@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 
 /* As docs/api.md states them. */
-enum { FORWARD_BYTES = 48 << 10, BACKWARD_BYTES = 112 << 10 };
+enum { FORWARD_BYTES = 40 << 10, BACKWARD_BYTES = 56 << 10 };
 
 enum { STACK_BYTES = 1 << 20, PAINT = 0xa5 };
 

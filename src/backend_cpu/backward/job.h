@@ -17,63 +17,6 @@ void nf_cpu_run_backward(nf_cpu_backward_job *job);
 
 /* Tiles ---------------------------------------------------------------------------------------- */
 
-/* What a program reads and writes. Tables have an element for each group of a band. */
-enum nf_cpu_role {
-    NF_CPU_X,
-    NF_CPU_DY,
-    NF_CPU_DX,
-    NF_CPU_SHIFT, /* tables: the forward's coefficients, */
-    NF_CPU_SCALE,
-    NF_CPU_OFFSET,
-    NF_CPU_FACTOR_0, /* the factors made of S0 and S1, */
-    NF_CPU_FACTOR_1,
-    NF_CPU_S0, /* and those sums while they are added up */
-    NF_CPU_S1,
-    NF_CPU_HELD_N, /* a band's n and g, kept from the first visit for the second */
-    NF_CPU_HELD_G,
-    NF_CPU_OPERANDS,
-    NF_CPU_GRADIENTS = NF_CPU_OPERANDS + NF_PASS_MAX_OPERANDS,
-    NF_CPU_ROLES = NF_CPU_GRADIENTS + NF_PASS_MAX_OPERANDS
-};
-
-/* How a program uses a role. Without ANY_DTYPE it sees f32. */
-enum {
-    NF_CPU_READS = 1,
-    NF_CPU_WRITES = 2,
-    NF_CPU_STREAMS = 4,
-    NF_CPU_ADDS = 8,
-    NF_CPU_ANY_DTYPE = 16
-};
-
-/* Leads a view to its port: in place, as a scalar, or through a stage. */
-typedef struct nf_cpu_binding {
-    nf_view view;
-    unsigned use;
-    float *stage;
-    float scalar;       /* a 16-bit scalar, widened */
-    const char *staged; /* where the tile that is in the stage starts in the view, or NULL */
-    int staged_count;
-    nf_cpu_walk terms; /* ADDS: where the terms in the stage belong */
-} nf_cpu_binding;
-
-/* A program, and the roles that it uses. */
-typedef struct nf_cpu_visit {
-    nf_cpu_backward_program program;
-    uint32_t roles;
-} nf_cpu_visit;
-
-/* One thread's state. */
-typedef struct nf_cpu_visitor {
-    const nf_cpu_backward_job *job;
-    nf_cpu_workspace *workspace;
-    uint32_t bound; /* roles */
-    int stage_count;
-    nf_cpu_binding bindings[NF_CPU_ROLES];
-    nf_cpu_port ports[NF_CPU_ROLES], tapes[NF_CPU_TAPES], constants[NF_BACKWARD_MAX_STEPS];
-    nf_cpu_visit first, second;
-    bool before_is_open; /* the workspace's chain */
-} nf_cpu_visitor;
-
 /* Gives a role its port, at its first use. The view may be moved later, but keeps its strides. */
 void nf_cpu_bind(nf_cpu_visitor *visitor, int role, const nf_view *view, unsigned use);
 

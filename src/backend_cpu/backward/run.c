@@ -66,18 +66,18 @@ static void run_blocks(const nf_cpu_job *base, nf_cpu_workspace *workspace, int6
                        int64_t end)
 {
     const nf_cpu_backward_plan *plan = &job_of(base)->plan;
-    nf_cpu_visitor visitor;
-    nf_cpu_open_visitor(&visitor, job_of(base), workspace,
+    nf_cpu_visitor *visitor = &workspace->backward.visitor;
+    nf_cpu_open_visitor(visitor, job_of(base), workspace,
                         NF_CPU_FIRST_VISIT | (plan->twice ? NF_CPU_SECOND_VISIT : 0));
     nf_cpu_box block = part_at(&plan->whole, plan->task, NF_CPU_KEPT, begin);
     for (int64_t index = begin; index < end; index++) {
         nf_cpu_box task = part_at(&block, plan->task, NF_CPU_REDUCED, 0);
         do
-            nf_cpu_clear_partials(&visitor, &task);
+            nf_cpu_clear_partials(visitor, &task);
         while (next_part(&task, &block, plan->task, NF_CPU_REDUCED));
         nf_cpu_box band = part_at(&block, plan->band, NF_CPU_KEPT, 0);
         do
-            run_band(&visitor, &band);
+            run_band(visitor, &band);
         while (next_part(&band, &block, plan->band, NF_CPU_KEPT));
         next_part(&block, &plan->whole, plan->task, NF_CPU_KEPT);
     }
@@ -134,20 +134,20 @@ static void run_task(nf_cpu_visitor *visitor, int64_t index, bool first)
 static void visit_tasks_first(const nf_cpu_job *base, nf_cpu_workspace *workspace, int64_t begin,
                               int64_t end)
 {
-    nf_cpu_visitor visitor;
-    nf_cpu_open_visitor(&visitor, job_of(base), workspace, NF_CPU_FIRST_VISIT);
+    nf_cpu_visitor *visitor = &workspace->backward.visitor;
+    nf_cpu_open_visitor(visitor, job_of(base), workspace, NF_CPU_FIRST_VISIT);
     for (int64_t index = begin; index < end; index++)
-        run_task(&visitor, index, true);
+        run_task(visitor, index, true);
 }
 
 /* Goes backwards, since the tasks that this thread visited last may still be in cache. */
 static void visit_tasks_again(const nf_cpu_job *base, nf_cpu_workspace *workspace, int64_t begin,
                               int64_t end)
 {
-    nf_cpu_visitor visitor;
-    nf_cpu_open_visitor(&visitor, job_of(base), workspace, NF_CPU_SECOND_VISIT);
+    nf_cpu_visitor *visitor = &workspace->backward.visitor;
+    nf_cpu_open_visitor(visitor, job_of(base), workspace, NF_CPU_SECOND_VISIT);
     for (int64_t index = end - 1; index >= begin; index--)
-        run_task(&visitor, index, false);
+        run_task(visitor, index, false);
 }
 
 static void add_up_pieces(const nf_cpu_job *base, nf_cpu_workspace *workspace, int64_t begin,

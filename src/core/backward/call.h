@@ -20,6 +20,13 @@ typedef struct nf_link {
     nf_address staged;
 } nf_link;
 
+/* Only the first `count` entries of its arrays are ever set. */
+typedef struct nf_segment_list {
+    int count;
+    int first[NF_MAX_STEPS + 1]; /* and the chain's end after the last */
+    nf_tensor inputs[NF_MAX_STEPS];
+} nf_segment_list;
+
 /* It is large, and only the first `link_count` links are ever set. */
 typedef struct nf_backward_call {
     nf_plan plan;   /* first, for the walker; its chain is whichever is being lowered */
@@ -29,6 +36,7 @@ typedef struct nf_backward_call {
     nf_link links[NF_MAX_STEPS * 3 + 1]; /* those of one gradient are adjacent */
     int first_wanted;                    /* the earliest step with a gradient to write; -1 for x */
 
+    nf_segment_list segments;
     nf_pieces kept, temporary;
 } nf_backward_call;
 

@@ -2,14 +2,20 @@
 #include "core/backward/call.h"
 #include "core/options.h"
 
+_Static_assert(sizeof(nf_backward_call) <= sizeof(((nf_stream *)0)->backward_call),
+               "a stream has room for a backward call");
+
+/* The plan lies in the stream, and lasts until the stream's next backward call. */
 static nf_status plan_call(nf_stream *stream, const nf_tensor *x, const nf_step *steps,
                            size_t count, const nf_tensor *dy, const nf_gradient *gradients,
-                           size_t gradient_count, const nf_tensor *scratch, nf_backward_call *call)
+                           size_t gradient_count, const nf_tensor *scratch, nf_plan **plan)
 {
     NF_TRY(nf_check_stream(stream));
+    nf_backward_call *call = (nf_backward_call *)stream->backward_call;
+    *plan = &call->plan;
     NF_TRY(nf_check_backward(stream->context, x, steps, count, dy, gradients, gradient_count,
                              scratch, call));
-    return nf_measure_plan(&call->plan, stream, nf_walk_backward);
+    return nf_measure_plan(*plan, stream, nf_walk_backward);
 }
 
 nf_status nf_backward(nf_stream *stream, const nf_tensor *x, const nf_step *steps, size_t count,
@@ -24,10 +30,10 @@ nf_status nf_backward_with(nf_stream *stream, const nf_tensor *x, const nf_step 
 {
     nf_run_options settings;
     NF_TRY(nf_read_options(options, &settings, sizeof settings));
-    nf_backward_call call;
+    nf_plan *plan;
     NF_TRY(
-        plan_call(stream, x, steps, count, dy, gradients, gradient_count, settings.scratch, &call));
-    return nf_run_plan(&call.plan, settings.scratch);
+        plan_call(stream, x, steps, count, dy, gradients, gradient_count, settings.scratch, &plan));
+    return nf_run_plan(plan, settings.scratch);
 }
 
 nf_status nf_backward_scratch_size(nf_stream *stream, const nf_tensor *x, const nf_step *steps,
@@ -36,9 +42,9 @@ nf_status nf_backward_scratch_size(nf_stream *stream, const nf_tensor *x, const 
 {
     if (!bytes)
         return nf_fail(NF_ERROR_INVALID, "bytes is NULL");
-    nf_backward_call call;
-    NF_TRY(plan_call(stream, x, steps, count, dy, gradients, gradient_count, NULL, &call));
-    *bytes = nf_plan_scratch_bytes(&call.plan);
+    nf_plan *plan;
+    NF_TRY(plan_call(stream, x, steps, count, dy, gradients, gradient_count, NULL, &plan));
+    *bytes = nf_plan_scratch_bytes(plan);
     return NF_OK;
 }
 
@@ -46,16 +52,16 @@ nf_status nf_backward_prepare(nf_stream *stream, const nf_tensor *x, const nf_st
                               size_t count, const nf_tensor *dy, const nf_gradient *gradients,
                               size_t gradient_count)
 {
-    nf_backward_call call;
-    NF_TRY(plan_call(stream, x, steps, count, dy, gradients, gradient_count, NULL, &call));
-    return nf_prepare_plan(&call.plan);
+    nf_plan *plan;
+    NF_TRY(plan_call(stream, x, steps, count, dy, gradients, gradient_count, NULL, &plan));
+    return nf_prepare_plan(plan);
 }
 
 nf_status nf_backward_explain(nf_stream *stream, const nf_tensor *x, const nf_step *steps,
                               size_t count, const nf_tensor *dy, const nf_gradient *gradients,
                               size_t gradient_count, char *text, size_t capacity, size_t *length)
 {
-    nf_backward_call call;
-    NF_TRY(plan_call(stream, x, steps, count, dy, gradients, gradient_count, NULL, &call));
-    return nf_explain_plan(&call.plan, text, capacity, length);
+    nf_plan *plan;
+    NF_TRY(plan_call(stream, x, steps, count, dy, gradients, gradient_count, NULL, &plan));
+    return nf_explain_plan(plan, text, capacity, length);
 }

@@ -1,20 +1,13 @@
 /* The walk of a backward call: forwards to each segment's input, and back through the segments. */
 #include "core/backward/call.h"
 
-/* It is large, and only the first `count` entries of its arrays are ever set. */
-typedef struct segment_list {
-    int count;
-    int first[NF_MAX_STEPS + 1]; /* and the chain's end after the last */
-    nf_tensor inputs[NF_MAX_STEPS];
-} segment_list;
-
 static bool begins_unfused(const nf_chain *chain, int first)
 {
     return first < chain->count && nf_is_unfused(&chain->steps[first]);
 }
 
 /* A chain of no steps has one segment too. */
-static void cut(const nf_backward_call *call, segment_list *list)
+static void cut(const nf_backward_call *call, nf_segment_list *list)
 {
     int first = 0;
     list->count = 0;
@@ -26,7 +19,7 @@ static void cut(const nf_backward_call *call, segment_list *list)
 }
 
 /* Computes the input of segment `index` by the one before it. */
-static nf_status compute_input(nf_backward_call *call, segment_list *list, int index)
+static nf_status compute_input(nf_backward_call *call, nf_segment_list *list, int index)
 {
     const nf_chain *chain = &call->chain;
     const int first = list->first[index - 1];
@@ -43,7 +36,7 @@ static nf_status compute_input(nf_backward_call *call, segment_list *list, int i
     return nf_emit_chain(call, before, steps, end - first, &list->inputs[index]);
 }
 
-static nf_status choose_dx(nf_backward_call *call, const segment_list *list, int index,
+static nf_status choose_dx(nf_backward_call *call, const nf_segment_list *list, int index,
                            nf_target *dx)
 {
     const int first = list->first[index];
@@ -57,7 +50,7 @@ static nf_status choose_dx(nf_backward_call *call, const segment_list *list, int
                              &call->chain.shapes[first], &list->inputs[index], &dx->tensor);
 }
 
-static nf_status go_back(nf_backward_call *call, const segment_list *list)
+static nf_status go_back(nf_backward_call *call, const nf_segment_list *list)
 {
     nf_target sides[2];
     const nf_tensor *dy = call->chain.y;
@@ -122,11 +115,11 @@ nf_status nf_walk_backward(nf_plan *plan, nf_visitor *visit)
     call->kept = (nf_pieces){NF_BUFFER_KEPT, 0};
     NF_TRY(make_room_for_shares(call));
 
-    segment_list list;
-    cut(call, &list);
-    list.inputs[0] = *call->chain.x;
-    for (int i = 1; i < list.count; i++)
-        NF_TRY(compute_input(call, &list, i));
-    NF_TRY(go_back(call, &list));
+    nf_segment_list *list = &call->segments;
+    cut(call, list);
+    list->inputs[0] = *call->chain.x;
+    for (int i = 1; i < list->count; i++)
+        NF_TRY(compute_input(call, list, i));
+    NF_TRY(go_back(call, list));
     return add_shares(call);
 }
