@@ -38,6 +38,22 @@ static void constant_group_gives_exactly_the_bias(const void *geometry)
     }
 }
 
+/* The sum of such values overflows, and so does the square of any error in their mean. */
+static void huge_constant_group_is_like_any_other(const void *geometry)
+{
+    static const double constants[] = {1.2345e37, -0x1.fep127, 7.7e28};
+    for (int i = 0; i < 2; i++) {
+        lengths each = kernel_lengths(geometry, all_dtypes[i]);
+        for (int j = 0; j < each.count; j++) {
+            draft d;
+            draft_geometry(&d, geometry, each.at[j] + (i + j) % 2 * 3, all_dtypes[i]);
+            d.c.x.data = (numbers){&constants[j % 3], 1};
+            d.c.exact = !d.c.backward;
+            check_case(&d.c);
+        }
+    }
+}
+
 static void make_each_channel_constant(ref_array *x)
 {
     for (int64_t i = 0; i < ref_count(&x->shape); i++)
@@ -281,6 +297,7 @@ static void tails_stop_at_a_protected_page(const void *geometry)
 static void add_backward_tests(void)
 {
     ADD_BACKWARD_TEST(large_mean_costs_no_accuracy, is_centred, FULL_RUN);
+    ADD_BACKWARD_TEST(huge_constant_group_is_like_any_other, is_centred, FULL_RUN);
     ADD_BACKWARD_TEST(bits_are_the_same_on_each_run_and_thread_count, NULL, FULL_RUN);
     ADD_BACKWARD_TEST(bits_are_the_same_at_any_alignment, NULL, FULL_RUN);
     ADD_BACKWARD_TEST(bits_of_a_layer_are_the_same_at_any_alignment, is_layer, FULL_RUN);
@@ -295,6 +312,7 @@ void add_promises_tests(void)
 {
     ADD_GEOMETRY_TEST(large_mean_costs_no_accuracy, is_centred, FULL_RUN);
     ADD_GEOMETRY_TEST(constant_group_gives_exactly_the_bias, is_centred, FULL_RUN);
+    ADD_GEOMETRY_TEST(huge_constant_group_is_like_any_other, is_centred, FULL_RUN);
     ADD_TEST(constant_channels_give_exactly_zero, QUICK);
     ADD_GEOMETRY_TEST(outlier_costs_no_accuracy, NULL, FULL_RUN);
     ADD_TEST(outlier_among_four_million_costs_no_accuracy, FULL_RUN);

@@ -21,8 +21,8 @@ enum {
 
 /* Beyond core/ops.h. NORMALIZE is (v - t0) * t1 + t2: it comes three in a row, one for each
  * operand, all of one kind. STORE leaves the value as it is, and STREAM is a STORE that bypasses
- * the cache. */
-enum { NF_CPU_OP_LOAD = NF_OP_COUNT, NF_CPU_OP_NORMALIZE, NF_CPU_OP_STREAM };
+ * the cache. LOW_EXP is a faster EXP for values that are not positive, as in softmax. */
+enum { NF_CPU_OP_LOAD = NF_OP_COUNT, NF_CPU_OP_NORMALIZE, NF_CPU_OP_LOW_EXP, NF_CPU_OP_STREAM };
 
 /* An instruction's operand is NF_CPU_SCALAR, which is `b`, or an array of an nf_dtype. */
 enum { NF_CPU_SCALAR = 0 };

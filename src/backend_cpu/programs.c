@@ -71,7 +71,7 @@ static void add_coefficients(enum nf_statistic statistic, nf_cpu_chain *chain,
     case NF_STAT_SOFTMAX:
         if (!has_exponentials) {
             nf_cpu_chain_add_array(chain, NF_OP_SUB, c.shift, NF_CPU_PER_GROUP);
-            nf_cpu_chain_add(chain, NF_OP_EXP, NULL, 0, 0);
+            nf_cpu_chain_add(chain, NF_CPU_OP_LOW_EXP, NULL, 0, 0);
         }
         nf_cpu_chain_add_array(chain, NF_OP_MUL, c.scale, NF_CPU_PER_GROUP);
         break;

@@ -12,6 +12,11 @@ NF_FN float fast_reciprocal(float v)
     return 1.0f / v;
 }
 
+NF_FN float gradual_exp2(float v)
+{
+    return exp2(v);
+}
+
 NF_FN float max_or_nan(float a, float b)
 {
     return a < b || isnan(b) ? b : a;
@@ -99,6 +104,12 @@ NF_FN void reduce_by_subgroups(const nf_team *team, int how, __local float *own,
             combine_run(how, own + i * size, how == NF_REDUCE_FIRST ? 1 : team->width >> shift);
 }
 #endif
+
+/* A vote would cost as much as the round that it might save. */
+NF_FN bool any_team_needs(const nf_team *team, bool needed)
+{
+    return true;
+}
 
 /* A wider team first folds onto this many values, and then every thread reads those. */
 enum { NF_FOLDED = 16 };

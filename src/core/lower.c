@@ -107,8 +107,13 @@ static nf_status lower_gate(nf_lowering *state, int index)
 
     nf_draft_view other = *x;
     (step->integers[NF_GATE_HALF] == NF_FIRST_HALF ? &other : x)->offset += half_bytes;
-    NF_TRY(add_scalar_step(state, step->integers[NF_GATE_ACTIVATION], step));
-    nf_draft_add_step(draft, (nf_pass_step){.op = NF_OP_MUL}, &other);
+
+    /* As two operations, GLU's gradient would form dy times the other half, which can overflow
+     * before the sigmoid's slope brings it back. PyTorch's other gates are two operations too. */
+    const bool is_glu = step->integers[NF_GATE_ACTIVATION] == NF_STEP_SIGMOID;
+    if (!is_glu)
+        NF_TRY(add_scalar_step(state, step->integers[NF_GATE_ACTIVATION], step));
+    nf_draft_add_step(draft, (nf_pass_step){.op = is_glu ? NF_OP_GLU : NF_OP_MUL}, &other);
     return NF_OK;
 }
 

@@ -37,13 +37,14 @@
     X(SUB, sub, "v - t", "g; -g")                                                                  \
     X(MUL, mul, "v * t", "g * t; g * v")                                                           \
     X(MUL_OFFSET, mul_offset, "v * (a + t)", "g * (a + t); g * v")                                 \
-    X(DIV, div, "v / t", "g / t; -g * (v / t) / t")                                                \
+    X(DIV, div, "v / t", "g / t; -g * (v / t / t)")                                                \
     X(DIV_STD, div_std, "v / sqrt(t + a)", "g / sqrt(t + a); none")                                \
     X(MINIMUM, minimum, "min(v, t), NaN if either is",                                             \
       "v == t ? g / 2 : v > t ? 0 : g; v == t ? g / 2 : v < t ? 0 : g")                            \
     X(MAXIMUM, maximum, "max(v, t), NaN if either is",                                             \
       "v == t ? g / 2 : v < t ? 0 : g; v == t ? g / 2 : v > t ? 0 : g")                            \
-    X(PRELU, prelu, "v > 0 ? v : t * v", "v > 0 ? g : g * t; v > 0 ? 0 : g * v")
+    X(PRELU, prelu, "v > 0 ? v : t * v", "v > 0 ? g : g * t; v > 0 ? 0 : g * v")                   \
+    X(GLU, glu, "s * t, with s = sigmoid(v)", "(g * (s - s^2)) * t; g * s")
 
 #define NF_OP_ENUMERATOR(ID, name, formula, derivative) NF_OP_##ID,
 enum nf_op {
@@ -68,7 +69,7 @@ enum nf_statistic {
 
     /* The reductions give one value for each group, NaN if the group holds one. */
     NF_STAT_SUM,
-    NF_STAT_MEAN,
+    NF_STAT_MEAN, /* finite if the values are, even where their sum is not */
     NF_STAT_MAX,
     NF_STAT_MIN,
     NF_STAT_LOGSUMEXP, /* -inf if all are -inf, +inf if one is +inf */

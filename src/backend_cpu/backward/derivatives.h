@@ -16,14 +16,14 @@ NF_INLINE vec vec_sign(vec v)
 /* The sigmoid's slope. It is even, and from the negative side nothing cancels. */
 NF_INLINE vec sigmoid_slope(vec v)
 {
-    const vec e = vec_exp_of_minus(vec_abs(v)), sum = 1.0F + e;
+    const vec e = vec_low_exp(vec_minus_abs(v)), sum = 1.0F + e;
     return e / (sum * sum);
 }
 
 /* The slope of v * sigmoid(u), given the slope of u. */
 NF_INLINE vec gated_slope(vec v, vec u, vec slope)
 {
-    const vec gate = op_sigmoid(u, (scalars){0});
+    const vec gate = vec_sigmoid(u);
     return vec_fma(v * gate, (1.0F - gate) * slope, gate);
 }
 
@@ -45,7 +45,7 @@ BACK(clamp)
 
 BACK(elu)
 {
-    return g * vec_if_less(vec_splat(0), v, vec_splat(s.b), vec_exp(v) * s.a);
+    return g * vec_if_less(vec_splat(0), v, vec_splat(s.b), vec_low_exp(v) * s.a);
 }
 
 BACK(sigmoid)
@@ -60,7 +60,7 @@ BACK(tanh)
 
 BACK(gelu)
 {
-    const vec bell = vec_power(vec_min(vec_splat(-2 * EXP_LOW), v * v), -LOG2_E / 2);
+    const vec bell = vec_low_power(vec_min(vec_splat(-2 * EXP_LOW), v * v), -LOG2_E / 2);
     return g * vec_fma(v * 0.398942280F, bell, vec_normal_share(v));
 }
 
@@ -81,7 +81,7 @@ BACK(mish)
 {
     /* With the formula's n, h is n / (n + 2), and sigmoid(v) (1 - h^2) is 4 e (e + 1) / (n + 2)^2.
      * That must vanish where e is clamped. */
-    const vec e = vec_power(vec_clamp(v, EXP_LOW, 20), LOG2_E), n = e * (e + 2.0F);
+    const vec e = vec_low_power(vec_clamp(v, EXP_LOW, 20), LOG2_E), n = e * (e + 2.0F);
     const vec share = 1.0F / (n + 2.0F), bend = (4.0F * e * share) * ((e + 1.0F) * share);
     return g * vec_fma(v, UNLESS(v > 20.0F, bend), n * share);
 }
@@ -89,7 +89,7 @@ BACK(mish)
 BACK(softplus)
 {
     const vec z = v * s.a;
-    return vec_if_less(vec_splat(s.b), z, g, g * op_sigmoid(z, s));
+    return vec_if_less(vec_splat(s.b), z, g, g * vec_sigmoid(z));
 }
 
 BACK(softsign)
@@ -148,14 +148,21 @@ NF_INLINE vec share_of_lesser(vec g, vec a, vec b)
     return UNLESS(a > b, g * (1.0F - WHERE(a == b, vec_splat(0.5F))));
 }
 
+/* As in PyTorch it is 0 once the sigmoid rounds to 1, so that no huge factors overflow there. */
+NF_INLINE vec glu_slope(vec sigmoid)
+{
+    return (1.0F - sigmoid) * sigmoid;
+}
+
 BACK_TO_BOTH(add, g, g)
 BACK_TO_BOTH(sub, g, -g)
 BACK_TO_BOTH(mul, (g * t), (g * v))
 BACK_TO_BOTH(mul_offset, op_mul_offset(g, t, s), (g * v))
-BACK_TO_BOTH(div, g / t, -g *(v / t) / t)
+BACK_TO_BOTH(div, g / t, (-g * (v / t / t)))
 BACK_TO_BOTH(div_std, op_div_std(g, t, s), vec_splat(0))
 BACK_TO_BOTH(minimum, share_of_lesser(g, v, t), share_of_lesser(g, t, v))
 BACK_TO_BOTH(maximum, share_of_lesser(g, t, v), share_of_lesser(g, v, t))
 BACK_TO_BOTH(prelu, vec_if_less(vec_splat(0), v, g, (g * t)), UNLESS(v > 0.0F, (g * v)))
+BACK_TO_BOTH(glu, (g * glu_slope(vec_sigmoid(v))) * t, (g * vec_sigmoid(v)))
 
 #endif

@@ -89,6 +89,9 @@ NF_INLINE void dispatch(const nf_cpu_order *in, slice b, vec *r)
     switch (in->op) {
         NF_UNARY_OPS(UNARY_CASES)
         NF_BINARY_OPS(BINARY_CASES) /* NOLINT(bugprone-branch-clone) */
+    case NF_CPU_OP_LOW_EXP:
+        EACH_J r[j] = vec_low_exp(r[j]);
+        break;
     default:
         EACH_J r[j] = vec_sign(r[j]);
     }

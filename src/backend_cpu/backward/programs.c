@@ -256,7 +256,7 @@ static void normalize(builder *b)
         break;
     case NF_STAT_SOFTMAX:
         emit(b, NF_OP_SUB, table(b, NF_CPU_SHIFT), NULL);
-        emit(b, NF_OP_EXP, NULL, NULL);
+        emit(b, NF_CPU_OP_LOW_EXP, NULL, NULL);
         scale(b);
         break;
     default:
@@ -294,7 +294,7 @@ static void go_out_to_n(builder *b, bool crosses, bool holds_n)
     }
     b->n = keep(b, TAPE_OF_N);
     if (crosses && forward->statistic == NF_STAT_LOG_SOFTMAX)
-        keep_term(b, NF_OP_EXP, TAPE_OF_N);
+        keep_term(b, NF_CPU_OP_LOW_EXP, TAPE_OF_N);
 }
 
 static void sum_groups(builder *b)

@@ -53,6 +53,13 @@ NF_INLINE void normalize_as(const nf_cpu_instruction *in, int kind, block b, vec
                    operand(in + 2, kind, b, j));
 }
 
+NF_INLINE void low_exp_as(const nf_cpu_instruction *in, int kind, block b, vec *v)
+{
+    (void)in, (void)kind;
+    EACH_VECTOR_J
+    v[j] = vec_low_exp(v[j]);
+}
+
 NF_INLINE void prefetch_block(const nf_cpu_prefetch *p, nf_dtype dtype, block b)
 {
     const int64_t size = element_bytes(dtype);

@@ -73,6 +73,9 @@ NF_INLINE void dispatch(const nf_cpu_instruction *in, block b, vec *v, bool stre
     switch (in->op) {
         NF_UNARY_OPS(CASE)
         NF_BINARY_OPS(CASE)
+    case NF_CPU_OP_LOW_EXP:
+        low_exp_as(in, NF_CPU_SCALAR, b, v);
+        break;
     default:
         store(in, b, v, stream);
     }

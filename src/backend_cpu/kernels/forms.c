@@ -21,7 +21,7 @@
 #define GATED_NORM(I, T) NORM(I, NF_F32, T) THEN_SILU(I) I(MUL, mul, T) THEN_SILU(I)
 #define SCALE(I, T) I(MUL, mul, SCALAR)
 #define RMS_NORM(I, T) SCALE(I, T) I(MUL, mul, T)
-#define SOFTMAX(I, kind) I(SUB, sub, kind) I(EXP, exp, SCALAR) I(MUL, mul, kind)
+#define SOFTMAX(I, kind) I(SUB, sub, kind) I(LOW_EXP, low_exp, SCALAR) I(MUL, mul, kind)
 #define LONG_SOFTMAX(I, T) SOFTMAX(I, SCALAR)
 #define COLUMN_SOFTMAX(I, T) SOFTMAX(I, NF_F32)
 #define RESIDUAL(I, T) I(ADD, add, T)
@@ -59,7 +59,8 @@ enum {
     FORM_VECTORS = LANES == 16 ? 8 : 4, /* a quarter of the registers hold values */
     FORM_BLOCK = FORM_VECTORS * LANES,
     FORM_PREFETCHES = 2, /* x and one more tensor, which are taken to have dtype T */
-    NF_OP_NORMALIZE = NF_CPU_OP_NORMALIZE
+    NF_OP_NORMALIZE = NF_CPU_OP_NORMALIZE,
+    NF_OP_LOW_EXP = NF_CPU_OP_LOW_EXP
 };
 
 #define PLACES(ID) (NF_OP_##ID == (int)NF_CPU_OP_NORMALIZE ? 3 : 1)

@@ -18,30 +18,54 @@ NF_INLINE vec polynomial(vec v, const float *coefficients, int count)
     return sum;
 }
 
-/* 2^(v * factor) is half_scale * (2 + fraction * slope). */
+/* Powers ---------------------------------------------------------------------------------------
+ *
+ * Float's powers of two, with the subnormal ones, are more than an exponent field can hold. So each
+ * use chooses its window by a *bias*, which is added to the exponent. */
+
+/* 2^(v * factor) is scale * 2^(fraction + 127 - bias), with abs(fraction) <= 1/2. */
 typedef struct power {
-    vec half_scale, fraction, slope;
+    vec scale, fraction;
 } power;
 
-/* v * factor must lie within -126.4 and 128.4. At the low end the scale is exactly 0, so there
- * are no denormals, and at the high end only the final product overflows. */
-NF_INLINE power split_power(vec v, float factor)
+/* Adding this plus the bias rounds to an integer, and leaves the exponent field in the low bits. */
+#define SHIFTER 0x1.8p23F
+
+enum {
+    HIGH_BIAS = 126, /* up to the largest float */
+    LOW_BIAS = 151   /* down to the smallest subnormal */
+};
+
+/* v * factor + bias must round to a number from 0 to 255. At those ends the scale is exactly 0 and
+ * infinite, so a masked value costs no underflow, which is slow on some processors. */
+NF_INLINE power split_power(vec v, float factor, vec shifter)
 {
-    /* A minimax fit of 2 (2^f - 1) / f for abs(f) <= 1/2, with a relative error of 4.4e-7. */
-    static const float slope[] = {2 * 0.0013333551F, 2 * 0.00966625181F, 2 * 0.0555050021F,
-                                  2 * 0.240223513F, 2 * 0.693147143F};
-    /* Adding this rounds to an integer n, and leaves the exponent of 2^(n - 1) in the low bits. */
-    const vec shifter = vec_splat(0x1.8p23F + 126), scale = vec_splat(factor);
+    const vec scale = vec_splat(factor);
     const vec shifted = factor == 1 ? v + shifter : vec_fma(v, scale, shifter);
     const vec minus_n = shifter - shifted;
     const vec fraction = factor == 1 ? v + minus_n : vec_fma(v, scale, minus_n);
-    return (power){(vec)((vec_bits)shifted << 23), fraction, polynomial(fraction, slope, 5)};
+    return (power){(vec)((vec_bits)shifted << 23), fraction};
 }
 
-NF_INLINE vec vec_power(vec v, float factor)
+/* A minimax fit of unit * (2^f - 1) / f for abs(f) <= 1/2, with a relative error of 4.4e-7. */
+NF_INLINE vec power_slope(vec f, float unit)
 {
-    const power p = split_power(v, factor);
-    return p.half_scale * vec_fma(p.fraction, p.slope, vec_splat(2));
+    const float fit[] = {unit * 0.0013333551F, unit * 0.00966625181F, unit * 0.0555050021F,
+                         unit * 0.240223513F, unit * 0.693147143F};
+    return polynomial(f, fit, 5);
+}
+
+/* unit * 2^f */
+NF_INLINE vec power_mantissa(vec f, float unit)
+{
+    return vec_fma(f, power_slope(f, unit), vec_splat(unit));
+}
+
+/* 2^(v * factor), where v * factor lies within -151.4 and 104.4. */
+NF_INLINE vec vec_low_power(vec v, float factor)
+{
+    const power p = split_power(v, factor, vec_splat(SHIFTER + LOW_BIAS));
+    return p.scale * power_mantissa(p.fraction, 0x1p-24F);
 }
 
 NF_INLINE vec vec_minus_abs(vec v)
@@ -55,40 +79,54 @@ NF_INLINE vec vec_clamp(vec v, float low, float high)
 }
 
 /* Arguments beyond these make exp 0 and infinite. */
-#define EXP_LOW (-87.3F)
+#define EXP_LOW (-104.6F)
 #define EXP_HIGH 88.9F
 
 NF_INLINE vec vec_exp(vec v)
 {
-    return vec_power(vec_clamp(v, EXP_LOW, EXP_HIGH), LOG2_E);
+    const vec zero = vec_splat(0);
+    const vec shifter =
+        vec_if_less(v, zero, vec_splat(SHIFTER + LOW_BIAS), vec_splat(SHIFTER + HIGH_BIAS));
+    const vec unit = vec_if_less(v, zero, vec_splat(0x1p-24F), vec_splat(2));
+    const power p = split_power(vec_clamp(v, EXP_LOW, EXP_HIGH), LOG2_E, shifter);
+    return p.scale * (power_mantissa(p.fraction, 1) * unit);
 }
 
-NF_INLINE vec vec_exp_of_minus(vec v)
+/* exp in fewer steps, for v up to 71. Above that it is infinite too soon. */
+NF_INLINE vec vec_low_exp(vec v)
 {
-    return vec_power(vec_clamp(v, -EXP_HIGH, -EXP_LOW), -LOG2_E);
+    return vec_low_power(vec_clamp(v, EXP_LOW, 72.1F), LOG2_E);
 }
 
-NF_INLINE vec vec_one_plus_exp_of_minus(vec v)
-{
-    const power p = split_power(vec_clamp(v, -EXP_HIGH, -EXP_LOW), -LOG2_E);
-    return vec_fma(p.half_scale, vec_fma(p.fraction, p.slope, vec_splat(2)), vec_splat(1));
-}
-
-/* 2^(v * factor) - 1, without cancellation near 0. */
+/* 2^(v * factor) - 1, without cancellation near 0. v * factor must lie within -126.4 and 128.4. */
 NF_INLINE vec vec_power_minus_one(vec v, float factor)
 {
-    const power p = split_power(v, factor);
-    const vec rest = vec_fma(p.half_scale, vec_splat(2), vec_splat(-1));
-    return vec_fma(p.half_scale, p.fraction * p.slope, rest);
+    const power p = split_power(v, factor, vec_splat(SHIFTER + HIGH_BIAS));
+    const vec rest = vec_fma(p.scale, vec_splat(2), vec_splat(-1));
+    return vec_fma(p.scale, p.fraction * power_slope(p.fraction, 2), rest);
+}
+
+/* 1 / (1 + exp(-v)). A division is due anyway, so 2^f is the ratio of f^2 + k f + a to f^2 - k f +
+ * a, a minimax fit with a relative error of 4.4e-7. Both sides of the division are scaled by 2^-32,
+ * so that exp(-v) overflows only after the result has passed the smallest subnormal. */
+NF_INLINE vec vec_sigmoid(vec v)
+{
+    enum { BIAS = 127 - 32 };
+    const float k = 8.67783928F, a = 25.0391083F, unit = 0x1p-32F;
+    const float below_fit[] = {unit, unit * -k, unit * a};
+    const power p = split_power(vec_clamp(v, -110.9F, 65.8F), -LOG2_E, vec_splat(SHIFTER + BIAS));
+    const vec above = vec_fma(p.fraction, p.fraction + k, vec_splat(a));
+    const vec below = polynomial(p.fraction, below_fit, 3);
+    return below / vec_fma(p.scale, above, below);
 }
 
 /* log(1 + v) for v from 0 to 1, as the series of 2 atanh(v / (2 + v)). */
 NF_INLINE vec vec_log1p(vec v)
 {
     static const float series[] = {2.0F / 11, 2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3, 2};
-    const vec s = v / (v + 2.0F);
-    const vec floored = vec_max(vec_splat(0x1p-20F), s); /* or its square might be denormal */
-    return s * polynomial(floored * floored, series, 6);
+    const vec share = 1.0F / (v + 2.0F);
+    const vec s = vec_max(vec_splat(0x1p-20F), v) * share; /* or its square might be denormal */
+    return v * (share * polynomial(s * s, series, 6));
 }
 
 /* For v that is 0, normal and positive, infinite or NaN. */
@@ -123,13 +161,13 @@ UNARY(clamp)
 
 UNARY(elu)
 {
-    const vec below = vec_power_minus_one(vec_clamp(v, EXP_LOW, 0), LOG2_E);
+    const vec below = vec_power_minus_one(vec_clamp(v, -87.3F, 0), LOG2_E);
     return vec_if_less(vec_splat(0), v, v * s.b, below * s.a);
 }
 
 UNARY(sigmoid)
 {
-    return 1.0F / vec_one_plus_exp_of_minus(v);
+    return vec_sigmoid(v);
 }
 
 UNARY(tanh)
@@ -151,21 +189,21 @@ NF_INLINE vec normal_tail_ratio(vec u)
 NF_INLINE vec vec_normal_share(vec v)
 {
     const vec u = vec_minus_abs(v), log_tail = vec_fma(u, normal_tail_ratio(u), vec_splat(-1));
-    const vec tail = vec_power(vec_max(vec_splat(-126), log_tail), 1);
+    const vec tail = vec_low_power(vec_max(vec_splat(-LOW_BIAS), log_tail), 1);
     return vec_if_less(v, vec_splat(0), tail, 1.0F - tail);
 }
 
 /* v * vec_normal_share(v) in fewer steps: max(v, 0) - abs(v) * tail, with the power written out. */
 UNARY(gelu)
 {
-    /* As split_power's, with a term less. That takes another 22% of the allowance. */
+    /* As power_slope's, with a term less. That takes another 22% of the allowance. */
     static const float slope[] = {2 * 0.00958285481F, 2 * 0.0559064262F, 2 * 0.240240991F,
                                   2 * 0.693124175F};
     /* Here the tail becomes exactly 0. Only -inf still reaches it as a factor, and gives NaN. */
     const float reach = 11.5145F;
     const vec minus_abs = vec_minus_abs(vec_min(vec_splat(reach), v));
     const vec u = vec_max(vec_splat(-reach), minus_abs), ratio = normal_tail_ratio(u);
-    const vec shifter = vec_splat(0x1.8p23F + 125), shifted = vec_fma(u, ratio, shifter);
+    const vec shifter = vec_splat(SHIFTER + 125), shifted = vec_fma(u, ratio, shifter);
     const vec fraction = vec_fma(u, ratio, shifter - shifted);
     const vec mantissa = vec_fma(fraction, polynomial(fraction, slope, 4), vec_splat(2));
     return vec_fma(minus_abs * (vec)((vec_bits)shifted << 23), mantissa, vec_max(vec_splat(0), v));
@@ -176,25 +214,25 @@ UNARY(gelu_tanh)
     /* (1 + tanh(u)) / 2 is the sigmoid of 2u. */
     const float c = 1.59576912F;
     const vec twice_u = v * vec_fma(v * v, vec_splat(c * 0.044715F), vec_splat(c));
-    return v / vec_one_plus_exp_of_minus(twice_u);
+    return v * vec_sigmoid(twice_u);
 }
 
 UNARY(silu)
 {
-    return v / vec_one_plus_exp_of_minus(v);
+    return v * vec_sigmoid(v);
 }
 
 UNARY(mish)
 {
     /* tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2), and rounds to 1 well below v = 20. */
-    const vec e = vec_power(vec_clamp(v, EXP_LOW, 20), LOG2_E), n = e * (e + 2.0F);
+    const vec e = vec_low_power(vec_clamp(v, EXP_LOW, 20), LOG2_E), n = e * (e + 2.0F);
     return v * (n / (n + 2.0F));
 }
 
 UNARY(softplus)
 {
     const vec z = v * s.a;
-    const vec smooth = vec_max(vec_splat(0), z) + vec_log1p(vec_exp_of_minus(vec_abs(z)));
+    const vec smooth = vec_max(vec_splat(0), z) + vec_log1p(vec_low_exp(vec_minus_abs(z)));
     return vec_if_less(vec_splat(s.b), z, v, smooth / s.a);
 }
 
@@ -292,6 +330,11 @@ BINARY(maximum)
 BINARY(prelu)
 {
     return vec_if_less(vec_splat(0), v, v, t * v);
+}
+
+BINARY(glu)
+{
+    return vec_sigmoid(v) * t;
 }
 
 #endif

@@ -20,6 +20,34 @@ static int length_of(const nf_cpu_panel *panel)
     return panel->by_column ? panel->rows : panel->width;
 }
 
+static double value_in(const nf_cpu_panel *panel, int group, int index)
+{
+    const int64_t row = panel->by_column ? index : group, column = panel->by_column ? group : index;
+    return read_element(panel->data + row * panel->pitch + column * element_bytes(panel->dtype),
+                        panel->dtype);
+}
+
+/* For a group whose sweep has overflowed. A panel's count of equal values adds up exactly. */
+static double sum_in_double(const nf_cpu_panel *panel, int group)
+{
+    double sum = 0;
+    for (int i = 0, length = length_of(panel); i < length; i++)
+        sum += value_in(panel, group, i);
+    return sum;
+}
+
+static __attribute__((cold)) void moments_in_double(const nf_cpu_panel *panel, int group,
+                                                    double *mean, double *m2)
+{
+    const int length = length_of(panel);
+    *mean = sum_in_double(panel, group) / length;
+    *m2 = 0;
+    for (int i = 0; i < length; i++) {
+        const double deviation = value_in(panel, group, i) - *mean;
+        *m2 += deviation * deviation;
+    }
+}
+
 static void guess_means(const nf_cpu_panel *panel, sweep_arrays *a)
 {
     nf_cpu_panel sample = *panel;
@@ -41,7 +69,7 @@ static bool correct_means(int groups, float share, sweep_arrays *a)
     int moved = 0;
     for (int i = 0; i < groups; i++) {
         const float offset = a->second[i] * share;
-        const int far = (offset * a->second[i] > 0.75F * a->first[i]) | (a->first[i] > FLT_MAX);
+        const int far = (offset * a->second[i] > 0.75F * a->first[i]) | !(a->first[i] <= FLT_MAX);
         a->center[i] += far ? offset : 0;
         moved |= far;
     }
@@ -57,12 +85,17 @@ static void summarize_moments(const nf_cpu_panel *panel, sweep_arrays *a, double
     const double share = 1.0 / length_of(panel);
     guess_means(panel, a);
     KERNEL(sweep)(SWEEP_DEVIATIONS, panel, a);
-    if (correct_means(groups, (float)share, a))
+    const bool repeats = correct_means(groups, (float)share, a);
+    if (repeats)
         KERNEL(sweep)(SWEEP_DEVIATIONS, panel, a);
     for (int i = 0; i < groups; i++) {
         const double offset = a->second[i] * share, squares = a->first[i] - offset * a->second[i];
         mean[i] = a->center[i] + offset;
         m2[i] = squares < 0 ? 0 : squares;
+    }
+    for (int i = 0; repeats && i < groups; i++) {
+        if (!isfinite(a->first[i]))
+            moments_in_double(panel, i, &mean[i], &m2[i]);
     }
 }
 
@@ -83,6 +116,19 @@ static void summarize_exponentials(const nf_cpu_panel *panel, sweep_arrays *a,
     for (int i = 0; i < groups; i++) {
         maximum[i] = a->center[i];
         total[i] = a->first[i];
+    }
+}
+
+/* The mean of finite values is finite, even if their sum in f32 is not. */
+static void redo_overflowed_sums(const nf_cpu_panel *panel, const float *sums, double *total)
+{
+    const int groups = groups_of(panel);
+    int overflowed = 0;
+    for (int i = 0; i < groups; i++)
+        overflowed |= !(fabsf(sums[i]) <= FLT_MAX);
+    for (int i = 0; overflowed && i < groups; i++) {
+        if (!isfinite(sums[i]))
+            total[i] = sum_in_double(panel, i);
     }
 }
 
@@ -130,6 +176,8 @@ void KERNEL(summarize)(enum nf_statistic statistic, const nf_cpu_panel *panel,
             center[i] = 0;
             total[i] = a.first[i];
         }
+        if (statistic == NF_STAT_MEAN)
+            redo_overflowed_sums(panel, a.first, total);
     }
 }
 

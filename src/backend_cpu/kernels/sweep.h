@@ -71,7 +71,7 @@ NF_INLINE tally take(sweeper s, tally t, const char *row, int64_t index, int cou
         v = s.by_column ? v - center : center - v;
         return (tally){vec_fma(v, v, t.first), s.by_column ? t.second + v : t.second - v};
     case SWEEP_EXP:
-        v = vec_exp(v - center);
+        v = vec_low_exp(v - center);
         if (kept)
             vec_put(kept + index, v, count * 4, false);
         return (tally){t.first + v, t.second};

@@ -5,9 +5,26 @@
 /* Below this, exp(v) - 1 cancels too much and a short series is exact enough. */
 #define NF_SERIES_LIMIT 0.125f
 
+/* Every subnormal times 2^NF_LIFT is a normal number, which the fast functions don't flush. Hot
+ * loops work on values so lifted, since gradual_exp2 takes three more instructions. */
+#define NF_LIFT 24.0f
+#define NF_UNLIFT 0x1p-24f
+
+/* For terms that are added to 1 or more. */
 NF_FN float fast_exp(float v)
 {
     return fast_exp2(v * NF_LOG2_E);
+}
+
+NF_FN float gradual_exp(float v)
+{
+    return gradual_exp2(v * NF_LOG2_E);
+}
+
+/* 1 / (1 + 2^(v * factor)) */
+NF_FN float logistic(float v, float factor)
+{
+    return fast_reciprocal(NF_UNLIFT + fast_exp2(fma(v, factor, -NF_LIFT))) * NF_UNLIFT;
 }
 
 NF_FN float op_relu(float v, float a, float b)
@@ -30,7 +47,7 @@ NF_FN float op_elu(float v, float a, float b)
 
 NF_FN float op_sigmoid(float v, float a, float b)
 {
-    return fast_reciprocal(1.0f + fast_exp2(v * -NF_LOG2_E));
+    return logistic(v, -NF_LOG2_E);
 }
 
 NF_FN float op_tanh(float v, float a, float b)
@@ -63,7 +80,7 @@ NF_FN float op_gelu(float v, float a, float b)
 NF_FN float op_gelu_tanh(float v, float a, float b)
 {
     const float slope = -2.0f * 0.797884561f * NF_LOG2_E;
-    return v * fast_reciprocal(1.0f + fast_exp2(v * fma(v * v, slope * 0.044715f, slope)));
+    return v * logistic(v, fma(v * v, slope * 0.044715f, slope));
 }
 
 NF_FN float op_silu(float v, float a, float b)
@@ -74,7 +91,7 @@ NF_FN float op_silu(float v, float a, float b)
 /* tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2), and rounds to 1 long before n overflows. */
 NF_FN float op_mish(float v, float a, float b)
 {
-    const float e = fast_exp(v);
+    const float e = gradual_exp(v);
     const float n = e * (e + 2.0f);
     return v > 20.0f ? v : v * (n * fast_reciprocal(n + 2.0f));
 }
@@ -83,12 +100,13 @@ NF_FN float op_mish(float v, float a, float b)
 NF_FN float op_softplus(float v, float a, float b)
 {
     const float z = a * v;
-    const float e = fast_exp(-fabs(z));
-    const float s = e * fast_reciprocal(2.0f + e);
+    const float e = gradual_exp(-fabs(z));
+    const float share = fast_reciprocal(2.0f + e), s = e * share;
     const float q = s * s;
     const float p =
         fma(q, fma(q, fma(q, fma(q, 2.0f / 11, 2.0f / 9), 2.0f / 7), 2.0f / 5), 2.0f / 3);
-    return z > b ? v : fma(s * fma(q, p, 2.0f), fast_reciprocal(a), z > 0.0f ? v : 0.0f);
+    const float logarithm = e * (share * fma(q, p, 2.0f));
+    return z > b ? v : fma(logarithm, fast_reciprocal(a), z > 0.0f ? v : 0.0f);
 }
 
 /* Both sides are quartered to keep the reciprocal of the largest floats a normal number. */
@@ -109,7 +127,7 @@ NF_FN float op_hardswish(float v, float a, float b)
 
 NF_FN float op_exp(float v, float a, float b)
 {
-    return fast_exp(v);
+    return gradual_exp(v);
 }
 
 NF_FN float op_round_f16(float v, float a, float b)
@@ -170,6 +188,11 @@ NF_FN float op_maximum(float v, float a, float t)
 NF_FN float op_prelu(float v, float a, float t)
 {
     return v > 0.0f ? v : t * v;
+}
+
+NF_FN float op_glu(float v, float a, float t)
+{
+    return logistic(v, -NF_LOG2_E) * t;
 }
 
 NF_FN float op_load(float v, float a, float t)

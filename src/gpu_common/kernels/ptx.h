@@ -4,6 +4,7 @@
 
 enum { NF_WARP = 32 };
 
+/* The fast functions flush subnormal results to 0. */
 NF_FN float fast_exp2(float v)
 {
     __asm__("ex2.approx.ftz.f32 %0, %0;" : "+f"(v));
@@ -13,6 +14,12 @@ NF_FN float fast_exp2(float v)
 NF_FN float fast_reciprocal(float v)
 {
     __asm__("rcp.approx.ftz.f32 %0, %0;" : "+f"(v));
+    return v;
+}
+
+NF_FN float gradual_exp2(float v)
+{
+    __asm__("ex2.approx.f32 %0, %0;" : "+f"(v));
     return v;
 }
 
@@ -133,6 +140,22 @@ NF_FN void squad_reduce(int how, nf_u32 width, int count, float *values)
         for (nf_u32 distance = width / 2; distance > 0; distance /= 2)
             exchange(how, distance, count, values);
     }
+}
+
+/* Whether to take a round of team_reduce that only some teams need: all threads that it would
+ * synchronize get the same answer. */
+NF_FN bool any_team_needs(const nf_team *team, bool needed)
+{
+    nf_u32 any = needed;
+    if (team->squads == 1)
+        __asm__ volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; vote.sync.any.pred p, p, -1; "
+                         "selp.u32 %0, 1, 0, p; }"
+                         : "+r"(any));
+    else
+        __asm__ volatile(
+            "{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, 0, p; selp.u32 %0, 1, 0, p; }"
+            : "+r"(any));
+    return any != 0;
 }
 
 /* Combines each of `count` values over the team, and gives every thread the same result. A kernel

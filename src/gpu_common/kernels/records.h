@@ -1,15 +1,20 @@
 /* Statistics as records that merge, and what becomes of a group's final record. */
 
 /* For moments this is the public nf_stats. Sums use `sum`, maxima `center` (a minimum is the
- * maximum of the negated values), and softmax both: its sum is that of exp(v - center). */
+ * maximum of the negated values), and softmax both: its sum is that of exp(v - center). A mean has
+ * its sum again in `low`, times NF_SHRINK, for when `sum` overflows. */
 typedef struct nf_record {
     float count, center, low, sum;
 } nf_record;
 
-/* A norm gives (v - shift) * scale + offset, and softmax exp(v - shift) * scale. */
+/* A norm gives (v - shift) * scale + offset, and softmax exp(v - shift) * 2^NF_LIFT * scale. */
 typedef struct nf_affine {
     float shift, scale, offset;
 } nf_affine;
+
+/* No sum of finite values overflows once they are multiplied by this. */
+#define NF_SHRINK 0x1p-64f
+#define NF_LARGEST_FLOAT 0x1.fffffep127f
 
 enum { NF_FAMILY_MOMENTS, NF_FAMILY_SUM, NF_FAMILY_MAX, NF_FAMILY_EXP };
 
@@ -79,7 +84,7 @@ NF_FN nf_record merge_moments(nf_record a, nf_record b)
     merged.count = large.count + small.count;
     const float share = small.count * fast_reciprocal(merged.count);
     const float gap = (small.center - large.center) + (small.low - large.low);
-    merged.sum = fma(gap * gap, large.count * share, large.sum + small.sum);
+    merged.sum = fma(gap * share, gap * large.count, large.sum + small.sum);
     set_mean(&merged, large.center, fma(gap, share, large.low));
     return merged;
 }
@@ -89,6 +94,8 @@ NF_FN nf_record merge_records(int family, nf_record a, nf_record b)
     if (family == NF_FAMILY_MOMENTS)
         return merge_moments(a, b);
     nf_record merged = {a.count + b.count, max_or_nan(a.center, b.center), 0.0f, a.sum + b.sum};
+    if (family == NF_FAMILY_SUM)
+        merged.low = a.low + b.low;
     if (family == NF_FAMILY_EXP) {
         const float shift = exp_shift(merged.center);
         merged.sum = fma(a.sum, fast_exp(a.center - shift), b.sum * fast_exp(b.center - shift));
@@ -111,7 +118,7 @@ NF_FN nf_affine affine_of(int statistic, nf_record record, float eps)
         affine.offset = -log(record.sum);
     } else if (statistic == NF_STAT_SOFTMAX) {
         affine.shift = record.center;
-        affine.scale = fast_reciprocal(record.sum);
+        affine.scale = fast_reciprocal(record.sum) * NF_UNLIFT;
     } else {
         affine.scale =
             1.0f / max_or_nan(statistic == NF_STAT_L2 ? sqrt(record.sum) : record.sum, eps);
@@ -119,10 +126,19 @@ NF_FN nf_affine affine_of(int statistic, nf_record record, float eps)
     return affine;
 }
 
+NF_FN float mean_of(nf_record record, float length)
+{
+    const bool fits = isfinite(record.sum);
+    const float mean = divide(fits ? record.sum : record.low, length);
+    if (fits || !isfinite(mean))
+        return mean;
+    return op_clamp(mean * (1.0f / NF_SHRINK), -NF_LARGEST_FLOAT, NF_LARGEST_FLOAT);
+}
+
 NF_FN float reduction_of(int statistic, nf_record record, float length)
 {
     if (statistic == NF_STAT_SUM || statistic == NF_STAT_MEAN)
-        return statistic == NF_STAT_SUM ? record.sum : divide(record.sum, length);
+        return statistic == NF_STAT_SUM ? record.sum : mean_of(record, length);
     if (statistic == NF_STAT_LOGSUMEXP && !isinf(record.center))
         return record.center + log(record.sum);
     return statistic == NF_STAT_MIN ? -record.center : record.center;

@@ -46,7 +46,8 @@ NF_BETWEEN_BARRIERS void thread_maxima(int rows, float sign, const float *v, int
     }
 }
 
-/* Sums what the statistic sums: for moments, the deviations from `centers`. */
+/* Sums what the statistic sums: for moments, the deviations from `centers` times NF_SHRINK,
+ * since a center that is an outlier counts once for each value. */
 NF_FN void sum_terms(int rows, int statistic, const float *centers, const float *v, int valid,
                      float *sums)
 {
@@ -62,7 +63,7 @@ NF_FN void sum_terms(int rows, int statistic, const float *centers, const float 
         if (statistic == NF_STAT_MOMENTS) {
             NF_UNROLL
             for (int i = 0; i < NF_VEC; i++)
-                terms[i] = vector[i] - centers[j % rows];
+                terms[i] = fma(vector[i], NF_SHRINK, centers[j % rows] * -NF_SHRINK);
             sum = pairwise_sum(terms, NF_VEC);
         } else if (family_of(statistic) == NF_FAMILY_EXP) {
             NF_UNROLL
@@ -93,6 +94,25 @@ NF_BETWEEN_BARRIERS void thread_sums(int rows, int statistic, const float *cente
         sum_terms(rows, NF_STAT_SUM, centers, v, valid, sums);
 }
 
+/* Sums the values times `factor`. */
+NF_BETWEEN_BARRIERS void thread_scaled_sums(int rows, float factor, const float *v, int valid,
+                                            float *sums)
+{
+    NF_UNROLL
+    for (int r = 0; r < rows; r++)
+        sums[r] = 0.0f;
+    NF_UNROLL
+    for (int j = 0; j < NF_VECTORS; j++) {
+        if (ends_before(j, valid))
+            break;
+        NF_UNROLL
+        for (int i = 0; i < NF_VEC; i++) {
+            if (j < valid)
+                sums[j % rows] = fma(v[j * NF_VEC + i], factor, sums[j % rows]);
+        }
+    }
+}
+
 /* Each row's sum of deviations from its center, and after those the sums of their squares. */
 NF_BETWEEN_BARRIERS void thread_deviations(int rows, const float *centers, const float *v,
                                            int valid, float *sums)
@@ -116,13 +136,20 @@ NF_BETWEEN_BARRIERS void thread_deviations(int rows, const float *centers, const
     }
 }
 
+NF_FN float round_to_11_bits(float v)
+{
+    return float_of_bits((bits_of_float(v) + 0x1000u) & ~0x1fffu);
+}
+
 /* The record of the `count` values that the team holds of each row. Every thread gets it.
  * Without a team it is the record of the thread's own values.
  *
  * There are up to three rounds: a center (the maximum, or the first value), a sum, and for moments
  * a correction. Their first mean is taken around the first value, so a constant row gives it
  * exactly; the last round measures from that mean, and its plain sum is the mean's low part.
- * Values that are `coarse`, of 11 bits or fewer, lie too far apart to need the first round. */
+ * Values that are `coarse`, of 11 bits or fewer, lie too far apart to need the first round: their
+ * first mean, rounded to as many bits, is exact for a constant row. A mean takes the last round
+ * only if its sum has overflowed. */
 NF_FN void team_records(const nf_team *team, int rows, int statistic, bool coarse, const float *v,
                         int valid, float count, nf_record *records)
 {
@@ -140,28 +167,39 @@ NF_FN void team_records(const nf_team *team, int rows, int statistic, bool coars
     if (team && ((moments ? !coarse : family != NF_FAMILY_SUM) || NF_COMPACT))
         team_reduce(team, moments ? NF_REDUCE_FIRST : NF_REDUCE_MAX, 0, rows, centers);
 
-    if (family != NF_FAMILY_MAX)
+    if (moments && coarse)
+        thread_scaled_sums(rows, fast_reciprocal(count), v, valid, sums);
+    else if (family != NF_FAMILY_MAX)
         thread_sums(rows, statistic, centers, v, valid, sums);
     if (team && (family != NF_FAMILY_MAX || NF_COMPACT))
         team_reduce(team, NF_REDUCE_SUM, rows, rows, sums);
+    const bool averages = statistic == NF_STAT_MEAN;
+    bool overflowed = false;
     NF_UNROLL
     for (int r = 0; r < rows; r++) {
-        const nf_record record = {count, centers[r], 0.0f, sums[r]};
+        const nf_record record = {count, centers[r], averages ? sums[r] * NF_SHRINK : 0.0f,
+                                  sums[r]};
         records[r] = record;
+        overflowed |= averages && !isfinite(sums[r]);
     }
 
     if (moments) {
         NF_UNROLL
         for (int r = 0; r < rows; r++)
-            centers[r] = fma(sums[r], fast_reciprocal(count), centers[r]);
+            centers[r] = coarse ? round_to_11_bits(sums[r])
+                                : fma(sums[r], fast_reciprocal(count * NF_SHRINK), centers[r]);
         thread_deviations(rows, centers, v, valid, sums);
+    } else if (overflowed) {
+        thread_scaled_sums(rows, NF_SHRINK, v, valid, sums);
     }
-    if (team && (moments || NF_COMPACT))
+    if (team && (NF_COMPACT || moments || (averages && any_team_needs(team, overflowed))))
         team_reduce(team, NF_REDUCE_SUM, 2 * rows, 2 * rows, sums);
-    if (moments) {
-        NF_UNROLL
-        for (int r = 0; r < rows; r++)
+    NF_UNROLL
+    for (int r = 0; r < rows; r++) {
+        if (moments)
             records[r] = moments_record(count, centers[r], sums[r], sums[rows + r]);
+        else if (overflowed)
+            records[r].low = sums[r];
     }
 }
 
@@ -173,7 +211,7 @@ NF_BETWEEN_BARRIERS void normalize_tile(int statistic, const nf_affine *affines,
         NF_UNROLL
         for (int n = 0; n < NF_TILE; n++) {
             const nf_affine by = affines[n / NF_VEC % rows + n % columns];
-            v[n] = fast_exp(v[n] - by.shift) * by.scale;
+            v[n] = fast_exp2(fma(v[n] - by.shift, NF_LOG2_E, NF_LIFT)) * by.scale;
         }
     } else if (family_of(statistic) == NF_FAMILY_SUM) {
         NF_UNROLL
@@ -188,8 +226,12 @@ NF_BETWEEN_BARRIERS void normalize_tile(int statistic, const nf_affine *affines,
     }
 }
 
+/* Deviations from a tile's first value, and their squares, can add up to NF_VECTORS times what
+ * they do about its mean. Values that are scaled by this overflow no sooner than the latter. */
+#define NF_TALLY_SCALE (1.0f / NF_VECTORS)
+
 /* What a thread has seen of its columns. For moments, `sum` and `squares` add up the deviations
- * from `center`. */
+ * from `center`, of values times NF_TALLY_SCALE. A mean keeps its record's `low` in `squares`. */
 typedef struct nf_tally {
     float count;
     float center[NF_VEC], sum[NF_VEC], squares[NF_VEC];
@@ -214,13 +256,14 @@ NF_FN void tally_moments(nf_tally *tally, const float *v, int valid)
     const float share = fast_reciprocal(tally->count);
     NF_UNROLL
     for (int i = 0; i < NF_VEC; i++) {
-        const float center = first ? v[i] : tally->center[i];
+        const float center = first ? NF_TALLY_SCALE * v[i] : tally->center[i];
         float sum = tally->sum[i], squares = 0.0f;
         NF_UNROLL
         for (int j = 0; j < NF_VECTORS; j++) {
-            const float d = v[j * NF_VEC + i] - center;
+            /* The negated deviation: this way round NVIDIA's compiler spills no registers. */
+            const float d = fma(v[j * NF_VEC + i], -NF_TALLY_SCALE, center);
             if (j < valid) {
-                sum += d;
+                sum -= d;
                 squares = fma(d, d, squares);
             }
         }
@@ -269,6 +312,18 @@ NF_FN void tally_sums(int statistic, nf_tally *tally, const float *v, int valid)
     }
 }
 
+NF_FN void tally_shrunk_sums(nf_tally *tally, const float *v, int valid)
+{
+    NF_UNROLL
+    for (int i = 0; i < NF_VEC; i++) {
+        float sum = 0.0f;
+        NF_UNROLL
+        for (int j = 0; j < NF_VECTORS; j++)
+            sum = j < valid ? fma(v[j * NF_VEC + i], NF_SHRINK, sum) : sum;
+        tally->squares[i] += sum;
+    }
+}
+
 /* Adds a tile, which has at least one valid vector. */
 NF_BETWEEN_BARRIERS void add_to_tally(int statistic, nf_tally *tally, const float *v, int valid)
 {
@@ -278,6 +333,8 @@ NF_BETWEEN_BARRIERS void add_to_tally(int statistic, nf_tally *tally, const floa
         return;
     }
     tally->count += (float)valid;
+    if (statistic == NF_STAT_MEAN)
+        tally_shrunk_sums(tally, v, valid);
     if (family == NF_FAMILY_SUM)
         tally_sums(statistic, tally, v, valid);
     else
@@ -286,10 +343,11 @@ NF_BETWEEN_BARRIERS void add_to_tally(int statistic, nf_tally *tally, const floa
 
 NF_FN nf_record record_of_tally(int family, const nf_tally *tally, int i)
 {
-    nf_record record = {0.0f, tally->center[i], 0.0f, tally->sum[i]};
+    const float unit = 1.0f / NF_TALLY_SCALE;
+    nf_record record = {0.0f, tally->center[i], tally->squares[i], tally->sum[i]};
     if (family == NF_FAMILY_MOMENTS)
-        record = moments_record(fmax(tally->count, 1.0f), tally->center[i], tally->sum[i],
-                                tally->squares[i]);
+        record = moments_record(fmax(tally->count, 1.0f), unit * tally->center[i],
+                                unit * tally->sum[i], unit * unit * tally->squares[i]);
     record.count = tally->count;
     return record;
 }

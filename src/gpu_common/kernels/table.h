@@ -34,9 +34,9 @@ NF_BETWEEN_BARRIERS nf_record merge_entries(int family, NF_SHARED const nf_recor
     for (nf_u32 i = first + stride; i < end; i += stride) {
         const nf_record entry = table[turned ? entry_of(i) : i];
         count += entry.count;
-        sum = fma(entry.count, entry.center - total.center, sum);
+        sum = fma(entry.count * NF_SHRINK, entry.center - total.center, sum);
     }
-    const float center = fma(sum, fast_reciprocal(count), total.center);
+    const float center = fma(sum, fast_reciprocal(count * NF_SHRINK), total.center);
     sum = 0.0f;
     for (nf_u32 i = first; i < end; i += stride) {
         const nf_record entry = table[turned ? entry_of(i) : i];

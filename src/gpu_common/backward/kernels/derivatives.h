@@ -21,7 +21,7 @@ NF_FN float back_strict_clamp(float g, float v, float a, float b)
 
 NF_FN float back_elu(float g, float v, float a, float b)
 {
-    return g * (v > 0.0f ? b : a * fast_exp(v));
+    return g * (v > 0.0f ? b : a * gradual_exp(v));
 }
 
 NF_FN float back_sigmoid(float g, float v, float a, float b)
@@ -38,8 +38,8 @@ NF_FN float back_tanh(float g, float v, float a, float b)
 NF_FN float back_gelu(float g, float v, float a, float b)
 {
     const float tail = normal_tail(fabs(v));
-    const float density = 0.398942280f * fast_exp2(v * v * (-0.5f * NF_LOG2_E));
-    return g * fma(v, density, v < 0.0f ? tail : 1.0f - tail);
+    const float bell = gradual_exp2(v * v * (-0.5f * NF_LOG2_E));
+    return g * fma(0.398942280f * v, bell, v < 0.0f ? tail : 1.0f - tail);
 }
 
 /* As in op_gelu_tanh, this is v * sigmoid(2 u). */
@@ -57,17 +57,18 @@ NF_FN float back_silu(float g, float v, float a, float b)
     return g * fma(v, fma(-s, s, s), s);
 }
 
-/* With op_mish's e and n, sigmoid(v) * (1 - h^2) is 4 e (e + 1) / (n + 2)^2. */
+/* With op_mish's e and n, sigmoid(v) * (1 - h^2) is 4 e (e + 1) / (n + 2)^2. From 11 on the slope
+ * rounds to 1, which the approximate reciprocal might exceed. */
 NF_FN float back_mish(float g, float v, float a, float b)
 {
-    const float e = fast_exp(v), n = e * (e + 2.0f), r = fast_reciprocal(n + 2.0f);
+    const float e = gradual_exp(v), n = e * (e + 2.0f), r = fast_reciprocal(n + 2.0f);
     /* NaN at infinity, as in PyTorch. Mesa takes any product with 0 for 0. */
 #ifdef NF_RUSTICL
     const float saturated = isinf(v) ? NAN : 1.0f;
 #else
     const float saturated = fma(v, 0.0f, 1.0f);
 #endif
-    return g * (v > 20.0f ? saturated : r * fma(4.0f * r * fma(e, e, e), v, n));
+    return g * (v > 11.0f ? saturated : r * fma(4.0f * r * fma(e, e, e), v, n));
 }
 
 NF_FN float back_softplus(float g, float v, float a, float b)
@@ -93,7 +94,7 @@ NF_FN float back_hardswish(float g, float v, float a, float b)
 
 NF_FN float back_exp(float g, float v, float a, float b)
 {
-    return g * fast_exp(v);
+    return g * gradual_exp(v);
 }
 
 NF_FN float back_round_f16(float g, float v, float a, float b)
@@ -140,9 +141,9 @@ NF_FN float back_mul_offset(float g, float v, float a, float *t)
 
 NF_FN float back_div(float g, float v, float a, float *t)
 {
-    const float back = g / *t;
-    *t = -back * (v / *t);
-    return back;
+    const float divisor = *t;
+    *t = -g * (v / divisor / divisor);
+    return g / divisor;
 }
 
 NF_FN float back_div_std(float g, float v, float a, float *t)
@@ -168,6 +169,14 @@ NF_FN float back_prelu(float g, float v, float a, float *t)
     const float slope = *t;
     *t = v > 0.0f ? 0.0f : g * v;
     return v > 0.0f ? g : g * slope;
+}
+
+/* As in PyTorch the slope is 0 once the sigmoid rounds to 1, so no huge factors overflow there. */
+NF_FN float back_glu(float g, float v, float a, float *t)
+{
+    const float other = *t, s = op_sigmoid(v, a, 0.0f);
+    *t = g * s;
+    return (g * fma(-s, s, s)) * other;
 }
 
 NF_FN float back_store(float g, float v, float a, float *t)

@@ -131,7 +131,7 @@ NF_FN void through(int statistic, const nf_norm *norms, const nf_memory *m, floa
         } else if (statistic == NF_STAT_SOFTMAX) {
             g[i] = m->normalized[i] * (g[i] - by.c1);
         } else if (statistic == NF_STAT_LOG_SOFTMAX) {
-            g[i] = fma(-fast_exp(m->normalized[i]), by.c0, g[i]);
+            g[i] = fma(-gradual_exp(m->normalized[i]), by.c0, g[i]);
         } else if (statistic == NF_STAT_L1) {
             const float v = m->unnormalized[i], sign = v > 0.0f ? 1.0f : v < 0.0f ? -1.0f : 0.0f;
             g[i] = by.affine.scale * fma(-sign, by.c1, g[i]);
