@@ -100,6 +100,10 @@ static const test_case small_cases[] = {
     {"mean_of_two_convolutions", .x = {PLANES(2, 6, 5, 7)}, CHAIN(CONV(4, 2, 2), CONV(5, 2, 3), OP(MEAN, OVER(HW), KEEP), CONV(3, 2, 2), OP(SUM, OVER(HW)))},
     {"mean_with_a_sliced_weight", .x = {PLANES(2, 6, 5, 7)}, CHAIN(CONV(5, 2, 3, .operand.layout.gap = {0, 1, 1, 2}), OP(MEAN, OVER(HW)))},
     {"mean_keeps_infinities_and_nan", .x = {SHAPE(4, 3, 5, 6), .edit = not_finite}, CHAIN(CONV(12, 1, 2), OP(MEAN, OVER(HW))), .passes = 3},
+    {"mean_of_planes_whose_sums_overflow", .x = {SHAPE(2, 3, 9, 7), .mean = 2e38, .spread = 1e37}, F32,
+     CHAIN(CONV(4, 2, 2, STRIDE(2, 2), .operand.mean = 0.4, .operand.spread = 0.01), OP(MEAN, OVER(HW))), .passes = 3},
+    {"sum_of_planes_whose_sums_overflow", .x = {SHAPE(1, 2, 130, 260), .mean = 1e35, .spread = 1e34}, F32,
+     CHAIN(CONV(2, 1, 2, .operand.mean = 1e-3, .operand.spread = 1e-4), OP(SUM, OVER(HW))), .passes = 3},
 
     /* Not replaced */
     {"mean_with_padding", .x = {PLANES(2, 6, 5, 7)}, CHAIN(CONV(5, 3, 3, PADDING(0, 1)), OP(MEAN, OVER(HW))), .passes = 2},

@@ -13,8 +13,8 @@ from torch import Tensor
 pytestmark = pytest.mark.usefixtures("training")
 
 LARGEST, SUBNORMAL = torch.finfo(torch.float32).max, 2.0**-149
-MAGNITUDES = (SUBNORMAL, 1e-39, 1e-30, 1e-19, 1e-3, 0.5, 1, 2, 9, 21, 45, 88, 89, 100, 110, 1e4)
-MAGNITUDES += (1e13, 3e19, 1e30, 1e38, LARGEST)
+MAGNITUDES = [SUBNORMAL, 1e-39, 1e-30, 1e-19, 1e-3, 0.5, 1, 2, 9, 21, 45, 88, 89, 100, 110, 1e4]
+MAGNITUDES += [1e13, 3e19, 1e30, 1e38, LARGEST]
 EXTREMES = torch.tensor([0, *MAGNITUDES, *(-value for value in MAGNITUDES)])
 
 UNARY: dict[str, tuple[nf.Step, Callable[[Tensor], Tensor]]] = {

@@ -4,8 +4,12 @@
  * plane is, over the input channels, the sum of the input plane times the sum of the taps, and the
  * convolution need not run. Any padding cuts at least the first input's first tap.
  *
- * The plane sums are multiplied by each tap rather than by the taps' sum. That saves a launch, and
- * an infinity in x still meets taps of both signs, as it would in the convolution. */
+ * A plane's sum can overflow where the convolution, with small weights, does not. So each input
+ * plane is reduced to its *share*: its sum over the size of an output plane, which is at most its
+ * mean. Shares times taps then add up to the output plane's mean.
+ *
+ * The shares are multiplied by each tap rather than by the taps' sum. That saves a launch, and an
+ * infinity in x still meets taps of both signs, as it would in the convolution. */
 #include "core/lowering.h"
 
 /* Up to this many terms one pass multiplies and sums them all in about the time of a launch. More
@@ -21,6 +25,11 @@ enum { SAMPLE, GROUP, OUT, TAP_ROW, TAP_COLUMN, IN };
 static unsigned plane_axes(const nf_shape *shape)
 {
     return 3U << (shape->rank - 2);
+}
+
+static int64_t plane_size(const nf_shape *shape)
+{
+    return shape->size[shape->rank - 2] * shape->size[shape->rank - 1];
 }
 
 static int64_t batch_of(const nf_shape *shape)
@@ -74,7 +83,7 @@ static void begin_terms(const nf_step *step, int64_t batch, nf_draft *terms)
     terms->batch_axis = SAMPLE;
 }
 
-/* The draft multiplies by the plane sums itself, and sums over the input channels too. */
+/* The draft multiplies by the planes' shares itself, and sums over the input channels too. */
 static void multiply_in_pass(const nf_draft_view *planes, nf_draft *terms)
 {
     nf_draft_view operand = {planes->data, planes->offset, NF_F32, {0}};
@@ -144,7 +153,7 @@ static nf_status multiply_by_linear(nf_lowering *state, const nf_step *step, nf_
     return plan->visit(plan);
 }
 
-/* From the input planes' sums in scratch to the output planes' there, both row-major. */
+/* From the input planes' shares in scratch to the output planes' means there, both row-major. */
 static nf_status sum_terms(nf_lowering *state, const nf_step *step, nf_draft_view *sums)
 {
     nf_draft terms;
@@ -163,14 +172,16 @@ static nf_status sum_terms(nf_lowering *state, const nf_step *step, nf_draft_vie
     return nf_emit(state->plan, &terms);
 }
 
-/* Leaves the sums in scratch, and the state at the shape `pooled`. */
-static nf_status sum_planes(nf_lowering *state)
+/* Leaves the shares in scratch, and the state at the shape `pooled`. */
+static nf_status reduce_planes(nf_lowering *state, int64_t outputs)
 {
     const nf_shape *input = state->shape;
-    NF_TRY(nf_add_statistic(state, NF_STAT_SUM, 0, plane_axes(input)));
+    const double ratio = (double)plane_size(input) / (double)outputs;
+    NF_TRY(nf_add_statistic(state, NF_STAT_MEAN, 0, plane_axes(input)));
     state->pooled = *input;
     state->pooled.size[input->rank - 2] = state->pooled.size[input->rank - 1] = 1;
     state->shape = &state->pooled;
+    NF_TRY(nf_add_step(state, (nf_pass_step){.op = NF_OP_MUL, .b = (float)ratio}));
     return nf_spill_as(state, NF_F32, NF_ROW_MAJOR);
 }
 
@@ -199,8 +210,9 @@ nf_status nf_lower_pooled_convolution(nf_lowering *state, int index)
                        "W comes from each input plane's sum times the taps\n",
                        index, is_mean ? "mean" : "sum");
 
+    const int64_t outputs = plane_size(result);
     nf_draft_view sums;
-    NF_TRY(sum_planes(state));
+    NF_TRY(reduce_planes(state, outputs));
     NF_TRY(sum_terms(state, step, &sums));
 
     const int channels = result->rank - 3;
@@ -209,12 +221,8 @@ nf_status nf_lower_pooled_convolution(nf_lowering *state, int index)
     begin_from_sums(state, only_planes ? &chain->shapes[index + 2] : &state->pooled, &sums);
 
     /* The bias is in every output, so it is added to their mean. */
-    const nf_tensor *bias = step->tensors[NF_BIAS];
-    const float outputs = (float)nf_count_along(result, plane_axes(result));
-    if (is_mean || bias)
-        NF_TRY(nf_add_step(state, (nf_pass_step){.op = NF_OP_DIV, .b = outputs}));
-    NF_TRY(nf_add_operand(state, NF_OP_ADD, 0, bias, chain->weight_axes[index]));
-    if (!is_mean && bias)
-        NF_TRY(nf_add_step(state, (nf_pass_step){.op = NF_OP_MUL, .b = outputs}));
+    NF_TRY(nf_add_operand(state, NF_OP_ADD, 0, step->tensors[NF_BIAS], chain->weight_axes[index]));
+    if (!is_mean)
+        NF_TRY(nf_add_step(state, (nf_pass_step){.op = NF_OP_MUL, .b = (float)outputs}));
     return NF_OK;
 }

@@ -61,7 +61,7 @@
     X(row_parts_4, row_parts, 4, POINTWISE, NONE, 0, 0) \
     X(columns_4, columns, 4, POINTWISE, NONE, 0, 0) \
     X(moments_f32, row_parts, 4, PARTIAL, MOMENTS, NF_CHAIN(NF_READ(F32)), 0) \
-    X(sums_f32, row_parts, 4, PARTIAL, SUM, NF_CHAIN(NF_READ(F32)), 0) \
+    X(sums_f32, row_parts, 4, PARTIAL, MEAN, NF_CHAIN(NF_READ(F32)), 0) \
     X(apply_norm_f32, long_rows, 4, GIVEN, MOMENTS, NF_CHAIN(NF_READ(F32)), NF_CHANNEL) \
     X(apply_layer_norm_f32, long_rows, 4, GIVEN, MOMENTS, NF_CHAIN(NF_READ(F32)), \
       NF_CHAIN(NF_WEIGHT_BIAS(VECTOR, F32))) \

@@ -42,6 +42,14 @@ static bool has_steps(nf_u64 codes, const nf_launch_step *steps, nf_u32 count)
     return rest == 0 || rest == NF_PLAIN(RELU_OR_SILU);
 }
 
+/* A part's record for a mean holds its sum too. */
+static bool has_statistic(const nf_kernel_info *instance, const nf_launch *argument)
+{
+    return instance->statistic == argument->statistic ||
+           (instance->statistic == NF_STAT_MEAN && argument->statistic == NF_STAT_SUM &&
+            argument->mode == NF_MODE_PARTIAL);
+}
+
 static bool runs_launch(const nf_kernel_info *instance, const nf_gpu_launch *launch)
 {
     const nf_launch *argument = &launch->argument;
@@ -72,7 +80,7 @@ nf_status nf_use_compiled_kernel(nf_gpu_device *device, nf_gpu_launch *launch)
     const nf_launch *argument = &launch->argument;
     /* In the list, a general kernel's instances follow it before the vector length changes. */
     for (const nf_kernel_info *next = general + 1; next->vector == general->vector; next++) {
-        if (next->statistic == argument->statistic && next->mode == argument->mode &&
+        if (has_statistic(next, argument) && next->mode == argument->mode &&
             next->body == general->body && next->before != 0 && runs_launch(next, launch))
             return nf_use_instance(device, (nf_kernel)(next - nf_kernels), launch);
     }
