@@ -38,6 +38,14 @@ class Step:
         return f"<normfuse.Step {name}{f' of {inner[0]}' if inner else ''}>"
 
 
+def name_of(step: Step) -> str:
+    """That of the innermost step, where others only give it records or a precision."""
+    spec = step._spec
+    while spec[0] in ("save_stats", "use_stats", "allow_tf32"):
+        spec = spec[4]
+    return str(spec[0])
+
+
 def arrays_of(step: Step) -> Iterator[tuple[str, Array]]:
     """Each array of the step and of the steps that it wraps, with that step's name."""
     spec = step._spec

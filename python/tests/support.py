@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -37,11 +38,24 @@ class Model(nn.Module):
         return self.function(self, *inputs)
 
 
-class ModelOfTwo(Model):
-    """Strict mode traces before any call, so it must see how many tensors there are."""
+def module_with(forward: Callable[..., Any], **attributes: Any) -> nn.Module:
+    """The same, but the function is the forward itself, so that it can resume after a graph break."""
+    model = type("Own", (nn.Module,), {"forward": forward})()
+    for name, value in attributes.items():
+        setattr(model, name, value)
+    return model
 
-    def forward(self, x: Tensor, r: Tensor) -> Any:
-        return self.function(self, x, r)
+
+def fused_copy(model: nn.Module, strict: bool = False) -> nn.Module:
+    """fuse() works in place, so a model to compare with must be another one."""
+    return fuse(copy.deepcopy(model), strict=strict)
+
+
+def profiled(call: Callable[[], Any]) -> Counter[str]:
+    """How often each operator runs. Ours go by the name before their steps."""
+    with torch.autograd.profiler.profile() as profile:
+        call()
+    return Counter(event.name.partition("(")[0] for event in profile.function_events)
 
 
 def randomized(model: nn.Module) -> nn.Module:
@@ -87,7 +101,7 @@ def assert_same_model(
     model: nn.Module, *inputs: Tensor, strict: bool = False, tolerance: float | None = None
 ) -> nn.Module:
     """Compares two calls' results and their effects on inputs and state. Gives the fused model."""
-    fused = fuse(copy.deepcopy(model), strict=strict)
+    fused = fused_copy(model, strict)
     for _ in range(2):
         outcomes = []
         for module in (fused, model):
@@ -119,7 +133,7 @@ def assert_trains_the_same(
     model: nn.Module, *inputs: Tensor, strict: bool = False, tolerance: float = GRADIENT_TOLERANCE
 ) -> nn.Module:
     """As assert_same_model, with gradients."""
-    fused = fuse(copy.deepcopy(model), strict=strict)
+    fused = fused_copy(model, strict)
     for _ in range(2):
         outcomes = (train_step(module, module, inputs) for module in (fused, model))
         assert_same_tensors(*outcomes, tolerance)

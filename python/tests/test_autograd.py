@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import models
-import normfuse as nf
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,11 +21,15 @@ from support import (
     assert_trains_the_same,
     block,
     chains,
+    fused_copy,
     leaves,
     parameter,
+    profiled,
+    randomized,
     train_step,
 )
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 pytestmark = pytest.mark.usefixtures("training")
 
@@ -40,7 +43,7 @@ def test_w4s_tail_keeps_at_most_40_percent_of_eagers_memory(by_hand: bool) -> No
     model.linear = nn.Identity()
     if not by_hand:  # F.silu keeps less
         model = Model(lambda m, x: F.silu(F.silu(m.w4.norm(x)) * m.w4.scale), w4=model)
-    ours, records = kept_bytes(lambda: fuse(model)(x)), 1024 * 8 * 16
+    ours, records = kept_bytes(lambda: fused_copy(model)(x)), 1024 * 8 * 16
     assert ours == x.nbytes + records + sum(p.nbytes for p in model.parameters())
     share = ours / kept_bytes(lambda: model(x))
     print(f"{share:.1%} of eager's memory")
@@ -173,8 +176,9 @@ def test_a_tensors_hook_sees_its_whole_gradient(route: Any) -> None:
 
 def test_running_statistics_may_move_before_backward() -> None:
     model, (x,) = block().eval(), leaves(1)
-    wanted, fused = [x, *model.parameters()], fuse(model)
+    wanted = [x, *model.parameters()]
     expected = torch.autograd.grad(model(x).square().sum(), wanted)
+    fused = fuse(model)
     loss = fused(x).square().sum()
     fused.train()(x)
     assert_same_tensors(torch.autograd.grad(loss, wanted), expected)
@@ -189,11 +193,51 @@ def test_an_empty_batch_gives_zero_gradients() -> None:
     assert_trains_the_same(nn.Sequential(nn.LayerNorm(6), nn.GELU()), torch.randn(0, 6))
 
 
+# Higher derivatives
+
+
+def penalty_gradients(module: Any, owner: nn.Module, x: Tensor) -> tuple[Tensor, ...]:
+    x = x.detach().requires_grad_()
+    y = module(x * 1)
+    (slope,) = torch.autograd.grad(sum(t.sin().sum() for t in tree_leaves(y)), x, create_graph=True)
+    wanted = [x, *owner.parameters()]
+    return slope, *torch.autograd.grad(slope.square().sum(), wanted, materialize_grads=True)
+
+
+def stream(m: Model, x: Tensor) -> Any:
+    total = x + m.linear(x)
+    return F.silu(m.norm(total)) * total, total.t()
+
+
+def overwrites(m: Model, x: Tensor) -> Tensor:
+    y = (x * 2).tanh().cumsum(0)
+    x.mul_(3)
+    return F.gelu(x.add_(m.norm.bias)) * y
+
+
 @ROUTES
-def test_a_double_or_batched_backward_raises(route: Any) -> None:
-    (x,) = leaves(1)
-    for y in (route(block())(x), NF.tanh(x)):
-        with pytest.raises(nf.UnsupportedError, match="double backward"):
-            torch.autograd.grad(y.sum(), x, create_graph=True)
-        with pytest.raises(nf.UnsupportedError, match="batch of gradients"):
-            torch.autograd.grad(y, x, torch.ones(2, 4, 6), is_grads_batched=True)
+@pytest.mark.parametrize(
+    "forward",
+    [
+        stream,
+        overwrites,
+        lambda m, x: m.body(x),
+        lambda m, x: m.norm(m.norm(x).tanh().cumsum(0)),  # the weight is also behind the input
+        lambda m, x: NF.softmax(NF.layer_norm(x, (6,), m.norm.weight), 0) * x,
+    ],
+)
+def test_a_double_backward_is_pytorchs(forward: Any, route: Any) -> None:
+    model = randomized(Model(forward, norm=nn.LayerNorm(6), linear=nn.Linear(6, 6), body=block()))
+    other, x, outcomes = copy.deepcopy(model), torch.randn(8, 6), []
+    ours = route(other)
+    assert profiled(lambda: outcomes.append(penalty_gradients(ours, other, x)))["normfuse::chain"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(globals(), "NF", F)
+        assert_same_tensors(outcomes[0], penalty_gradients(model, model, x), 1e-3)
+
+
+def test_a_batch_of_gradients() -> None:
+    model, (x,), dy = block(), leaves(1), torch.randn(3, 4, 6)
+    outcomes = [m(x) for m in (fused_copy(model), model)]
+    assert "Chain" in outcomes[0].grad_fn.name()
+    assert_same_tensors(*(torch.autograd.grad(y, x, dy, is_grads_batched=True) for y in outcomes), 1e-4)

@@ -15,6 +15,7 @@ from support import (
     assert_close,
     assert_same_tensors,
     assert_trains_the_same,
+    fused_copy,
     leaves,
     parameter,
     randomized,
@@ -88,7 +89,7 @@ def test_in_place_forms(forward: Any, route: Any, backward_calls: list[Any]) -> 
 
 def test_a_written_input_has_its_whole_gradient() -> None:
     model, (leaf, r), found = Model(residual_in_place, w=parameter(6)), leaves(2), []
-    for module in (fuse(model), model):
+    for module in (fused_copy(model), model):
         x = leaf * 1
         found += torch.autograd.grad((module(x, r) * r).sum(), x)
     assert_close(*found)
@@ -104,13 +105,23 @@ def test_a_write_that_nothing_can_see_costs_no_copy() -> None:
     assert "Chain" in fused(*leaves(2, 6, 6)).grad_fn.name()
 
 
-@pytest.mark.parametrize("changed", range(3))
-def test_a_change_to_what_is_kept_raises(changed: int) -> None:
+@pytest.mark.parametrize("changed", [0, 2])
+def test_a_change_to_what_pytorch_keeps_too_raises(changed: int) -> None:
     tensors = [*(leaf * 1 for leaf in leaves(2)), parameter(6)]
     y = fuse(Model(lambda m, x, r, w: F.rms_norm(x, (6,), w) + r))(*tensors)
     tensors[changed].detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("model", [Model(lambda m, x: (x * 2).tanh()), nn.Sequential(nn.ReLU(), nn.Mish())])
+def test_the_caller_may_overwrite_what_pytorch_does_not_keep(model: nn.Module, backward_calls: list[Any]) -> None:
+    def residual(module: nn.Module) -> Callable[[Tensor], Tensor]:
+        return lambda x: x.add_(module(x))
+
+    inputs = leaves(1)
+    assert_same_tensors(*(train_step(residual(m), m, inputs) for m in (fused_copy(model), model)))
+    assert backward_calls
 
 
 def test_outputs_may_be_changed_afterwards() -> None:
@@ -122,11 +133,11 @@ def test_outputs_may_be_changed_afterwards() -> None:
         return lambda *inputs: [y.mul_(3) for y in module(*inputs)]
 
     model, inputs = Model(forward), leaves(2)
-    assert_same_tensors(*(train_step(changed(m), m, inputs) for m in (fuse(model), model)))
+    assert_same_tensors(*(train_step(changed(m), m, inputs) for m in (fused_copy(model), model)))
 
 
 def test_an_operand_from_inference_mode() -> None:
     with torch.inference_mode():
         mask = torch.randn(6)
     model = Model(lambda m, x: (x + mask).softmax(1))
-    assert_same_tensors(*(train_step(m, m, [torch.eye(6)]) for m in (fuse(model), model)))
+    assert_same_tensors(*(train_step(m, m, [torch.eye(6)]) for m in (fused_copy(model), model)))

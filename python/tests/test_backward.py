@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from normfuse.torch import functional as NF
 from normfuse.torch import fuse
-from support import Model, ModelOfTwo, assert_close
+from support import Model, assert_close
 from test_run import Export, normal
 from torch import Tensor
 
@@ -195,7 +195,7 @@ def test_kinks_take_pytorchs_subgradient(name: str, device: str, backward_calls:
     x = torch.tensor([-3.0, -1, 0, 1, 3, 6, 20], device=device).repeat(2, 3).requires_grad_()
     t = x.detach().flip(1).add(2).requires_grad_()
     functions = [
-        fuse(ModelOfTwo(lambda _, x, t: KINKS[name](F, x, t)), strict=True),
+        fuse(Model(lambda _, x, t: KINKS[name](F, x, t)), strict=True),
         lambda x, t: KINKS[name](NF, x, t),
         lambda x, t: KINKS[name](F, x.double(), t.double()),
     ]

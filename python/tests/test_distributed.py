@@ -62,6 +62,16 @@ def check_layer(sizes: tuple[int, ...], group: Any) -> None:
                 assert_close(mine, other)
 
 
+def check_double_backward(sizes: tuple[int, ...], group: Any) -> None:
+    norm, exact = pair({}, nn.SiLU(), process_group=group)
+    x, found = torch.randn(sum(sizes), 5, 3, 2), []
+    for module, given in ((norm, share(x, sizes, group)), (exact.double(), x.double())):
+        y = module(given.requires_grad_())
+        (slope,) = torch.autograd.grad(y.sin().sum(), given, create_graph=True)
+        found += torch.autograd.grad(slope.square().sum(), given)
+    assert_close(found[0], share(found[1], sizes, group), 1e-3)
+
+
 def check_data_parallel(sizes: tuple[int, ...], group: Any, route: Callable[..., Any]) -> None:
     layers = [nn.Linear(6, 8), nn.RMSNorm(8, 0.1), nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU()]
     tail = Model(lambda m, x: m.body(x), body=nn.Sequential(*layers))  # a frame for Dynamo
@@ -104,6 +114,7 @@ def work(rank: int, store: Path) -> None:
         if group is None or rank > 0:
             torch.manual_seed(0)
             check_layer(sizes, group)
+            check_double_backward(sizes, group)
             check_data_parallel(sizes, group, fused_in_parallel)
     alone, _ = dist.new_subgroups(1)
     with pytest.raises(nf.InvalidArgumentError, match="more than 1 value"):
@@ -169,7 +180,8 @@ def test_the_converter_refuses_to_lose_a_forward() -> None:
 
 def test_a_fused_model_can_be_converted() -> None:
     model = nn.Sequential(nn.BatchNorm1d(5), nn.GELU())
-    assert chains(SyncBatchNorm.convert_sync_batchnorm(fuse(model))) == ["gelu", "sync_batch_norm"]
+    SyncBatchNorm.convert_sync_batchnorm(fuse(model))(torch.randn(4, 5))
+    assert sorted(chains(model)) == ["gelu", "sync_batch_norm"]
     assert type(model[0]) is SyncBatchNorm
 
 
@@ -188,11 +200,30 @@ def test_bad_arguments_raise_and_move_nothing() -> None:
         with pytest.raises(nf.Error):
             norm(x)
     assert_same_tensors(dict(norm.state_dict()), dict(nn.SyncBatchNorm(5).state_dict()))
-    x = torch.randn(4, 5, requires_grad=True)
-    with pytest.raises(nf.UnsupportedError, match="double backward"):
-        torch.autograd.grad(norm(x).sum(), x, create_graph=True)
 
 
-def test_a_model_is_fused_around_it() -> None:
-    fused = fuse(nn.Sequential(nn.GELU(), SyncBatchNorm(5, activation=nn.ReLU())), strict=True)
+@pytest.mark.parametrize("is_known", [True, False])
+def test_a_model_is_fused_around_it(is_known: bool) -> None:
+    model = nn.Sequential(nn.GELU(), SyncBatchNorm(5, activation=nn.ReLU()))
+    fused = fuse(model if is_known else Model(lambda m, x: m.body(x), body=model), strict=True)
+    fused(torch.randn(4, 5))
     assert (chains(fused), report(fused).left) == (["gelu", "sync_batch_norm"], [])
+
+
+def test_a_tool_that_folds_or_replaces_it_cannot_drop_the_activation() -> None:
+    def replace(layer: nn.Module, norm: SyncBatchNorm) -> None:
+        nn.Sequential(layer, norm)[1] = nn.BatchNorm1d(5, norm.eps, norm.momentum)
+
+    def fold_by_hand(layer: nn.Module, norm: SyncBatchNorm) -> None:
+        layer.bias.data /= (norm.running_var + norm.eps).sqrt()
+
+    for layer, tool in (
+        (nn.Conv1d(5, 5, 1), nn.utils.fuse_conv_bn_eval),
+        (nn.Linear(5, 5), nn.utils.fuse_linear_bn_eval),
+        (nn.Linear(5, 5), fold_by_hand),
+        (nn.Linear(5, 5), replace),
+    ):
+        tool(layer.eval(), SyncBatchNorm(5).eval())
+        with pytest.raises(nf.UnsupportedError, match="lose its activation"):
+            tool(layer, SyncBatchNorm(5, activation=nn.ReLU()).eval())
+    assert SyncBatchNorm(5, 0.25, activation=nn.ReLU()).eps == 0.25

@@ -29,6 +29,7 @@ CALLS: list[tuple[Any, ...]] = [
     ("batch_norm", C, C, C, C, True, 0.3, 0.1),
     ("normalize",),
     ("normalize", 1, (2, 3)),
+    ("normalize", 3.0, -1),
     ("softmax", 1),
     ("log_softmax", -1),
     ("leaky_relu", 0.2),
@@ -38,6 +39,7 @@ CALLS: list[tuple[Any, ...]] = [
     ("softplus", 2.0, 3.0),
     ("glu", 1),
     ("linear", torch.Size([7, 6]), torch.Size([7])),
+    ("linear", ROW),
     ("conv_transpose2d", torch.Size([8, 3, 3, 2]), ROW, (2, 3), 1, (1, 0), 2, (1, 2)),
     ("sum",),
     ("sum", ()),
@@ -128,15 +130,14 @@ def test_rms_norms_default_eps_is_pytorchs() -> None:
 
 def test_what_we_cannot_do_raises() -> None:
     x = torch.randn(SHAPE)
-    for bad in (x.double(), x.long(), x.to("meta"), torch._neg_view(x)):
+    for bad in (x.double(), x.long(), x.double().to("meta"), torch._neg_view(x)):
         with pytest.raises(nf.UnsupportedError):
             NF.relu(bad)
-    with pytest.raises(nf.UnsupportedError, match="1 or 2"):
-        NF.normalize(x, 3)
     with pytest.raises(nf.InvalidArgumentError, match="normalized_shape"):
         NF.layer_norm(x, (5,))
-    with pytest.raises(nf.InvalidArgumentError, match="reduced axis"):
-        NF.amax(x[:0], 0)
+    for kind in (nf.InvalidArgumentError, IndexError):
+        with pytest.raises(kind, match="reduced axis"):
+            NF.amax(x[:0], 0)
 
 
 def differentiate(function: Any, name: str, arguments: list[Any]) -> tuple[Tensor, ...]:

@@ -1,6 +1,8 @@
 """The spellings that become chains, in fuse and in torch.compile."""
 
 import copy
+import cProfile
+import inspect
 import logging
 import math
 from collections.abc import Callable
@@ -11,17 +13,17 @@ import normfuse as nf
 import pytest
 import torch
 import torch.nn.functional as F
-from normfuse.torch import fuse, report
+from normfuse.torch import _backend, _spellings, fuse, report
 from support import (
     GRADIENT_TOLERANCE,
     Model,
-    ModelOfTwo,
     assert_close,
     assert_same_model,
     assert_same_tensors,
     assert_trains_the_same,
     chains,
     compiled,
+    fused_copy,
     parameter,
     randomized,
     train_step,
@@ -121,9 +123,9 @@ SPELLINGS: list[tuple[Callable[..., Any], str]] = [
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("forward", "chain"), SPELLINGS, ids=[chain for _, chain in SPELLINGS])
 def test_spelling(forward: Callable[..., Any], chain: str, dtype: torch.dtype, device: str) -> None:
-    model = ModelOfTwo(forward, w=parameter(6)).to(device, dtype)
+    model = Model(forward, w=parameter(6)).to(device, dtype)
     x, r = torch.randn(2, 4, 5, 6).to(device, dtype)
-    fused = fuse(model)
+    fused = fused_copy(model)
     fused(x, r)
     assert chains(fused) == [chain]
     assert report(fused).left == []
@@ -134,10 +136,11 @@ def test_spelling(forward: Callable[..., Any], chain: str, dtype: torch.dtype, d
 
 def test_a_branch_on_a_parameters_dtype_follows_the_parameter(device: str) -> None:
     model = Model(t5, w=parameter(6)).to(device)
-    fused, x = fuse(model), torch.randn(4, 6, device=device)
+    fused, x = fused_copy(model), torch.randn(4, 6, device=device)
     assert_same_tensors(fused(x, x), model(x, x))
     assert chains(fused) == ["rms_norm mul"]
     model.bfloat16()
+    fused.bfloat16()
     assert_same_tensors(fused(x.bfloat16(), x), model(x.bfloat16(), x))
     assert chains(fused) == ["rms_norm to mul"]
 
@@ -193,10 +196,17 @@ def test_a_pattern_that_is_left_gets_its_input_from_the_chain_before() -> None:
 
 
 def test_strict_names_what_it_cannot_fuse() -> None:
+    x = torch.randn(3)
     with pytest.raises(nf.UnsupportedError, match="cumsum"):
-        fuse(Model(lambda m, x: x.relu().cumsum(0)), strict=True)
-    with pytest.raises(nf.UnsupportedError, match="depends on a tensor"):
-        fuse(Model(lambda m, x: x.relu() if x.sum() > 0 else x), strict=True)
+        fuse(Model(lambda m, x: x.relu().cumsum(0)), strict=True)(x)
+    with pytest.raises(nf.UnsupportedError, match="Dynamo can't trace it: Data-dependent"):
+        fuse(Model(lambda m, x: x.relu() if x.sum() > 0 else x), strict=True)(x)
+    with pytest.raises(nf.UnsupportedError, match="MaxPool1d"):
+        fuse(nn.Sequential(nn.ReLU(), nn.MaxPool1d(1)), strict=True)(x[None])
+    model = nn.Sequential(nn.Conv1d(3, 3, 1), nn.ReLU())
+    with pytest.raises(nf.UnsupportedError, match="conv1d in 0"):
+        fuse(model, strict=True)
+    assert not any("forward" in vars(module) for module in model.modules())
     with pytest.raises(nf.UnsupportedError, match=r"silu.*float64"):
         fuse(nn.SiLU(), strict=True)(torch.randn(3).double())
 
@@ -216,7 +226,7 @@ def test_compile_knows_each_module_in_dynamos_spelling(caplog: pytest.LogCapture
     assert caplog.text.count("fused:") == len(layers)
 
 
-def test_compile_follows_what_tracing_cannot(device: str, caplog: pytest.LogCaptureFixture) -> None:
+def test_compile_follows_branches_and_autocast(device: str, caplog: pytest.LogCaptureFixture) -> None:
     def forward(m: Model, x: Tensor, r: Tensor) -> Any:
         if x.dim() == 2:
             x = F.silu(x, inplace=True) * x.shape[0]
@@ -240,3 +250,93 @@ def test_compile_follows_what_tracing_cannot(device: str, caplog: pytest.LogCapt
         x, r = torch.randn(2, 3, 4, 6, device=device)
         gradients = [torch.autograd.grad(run(x, r)[0][0].sum(), model.w) for run in (fused, model)]
     assert_same_tensors(*gradients)
+
+
+@pytest.mark.parametrize(
+    ("call", "is_ours"),
+    [
+        (lambda x: F.elu_(x, 1.5), True),
+        (lambda x: F.elu_(x, 1.5, 1), True),
+        (lambda x: F.elu_(x, 1.5, 0.5), False),
+        (lambda x: F.elu_(x, 1.5, 1, 3), False),
+        (lambda x: F.elu(x, 1.5, True), True),
+        (lambda x: F.hardtanh_(x, -0.5, 2), True),
+        (lambda x: F.leaky_relu_(x, 0.3), True),
+        (lambda x: torch.softmax(x, 0, torch.bfloat16).float(), True),
+        (lambda x: F.softmax(x, 0, 5, torch.bfloat16).float(), True),
+        (lambda x: torch.special.log_softmax(x, 1), True),
+        (lambda x: torch.special.expit(x), True),
+        (lambda x: torch.layer_norm(x, (6,), None, None, 0.5, False), True),
+        (lambda x: torch.group_norm(x, 2, None, None, 0.5, False), True),
+        (lambda x: torch.batch_norm(x, None, None, None, None, True, 0.1, 0.5, False), True),
+        (lambda x: torch.dropout(x, 0.5, False).tanh(), True),
+        (lambda x: x.sum(1, True), True),
+        (lambda x: torch.mean(x, axis=1, keepdims=True), True),
+        (lambda x: x.clip(None, 0.5), True),
+        (lambda x: x.to(torch.float16, False, True).float(), False),
+        (lambda x: torch.sub(x, 1, alpha=3), False),
+        (lambda x: x.div(0.3, rounding_mode="trunc"), False),
+    ],
+)
+def test_arguments_mean_what_pytorchs_schema_says(call: Any, is_ours: bool) -> None:
+    model, x = Model(lambda m, x: call(x * 2)), torch.randn(4, 6)
+    fused = assert_same_model(model, x, tolerance=1e-2)
+    assert (report(fused).left == []) == is_ours
+
+
+def test_every_argument_of_every_matched_function_has_pytorchs_name() -> None:
+    """Or else it would be taken as unknown, and the usual call would never be matched."""
+    for function, spelling in _spellings._FUNCTIONS.items():
+        name = _spellings._ALIASES.get(spelling.rstrip("_"), spelling.rstrip("_"))
+        ours = _spellings._python_parameters(_spellings._SIGNATURES[name])
+        required = {p.name for p in ours if p.default is inspect.Parameter.empty}
+        overloads = _spellings._overloads(function)
+        assert any(required <= {p.name for p in overload} for overload in overloads), function
+
+
+KINKS = [-6.0, -3.0, -1.0, -0.0, 0.0, 0.5, 1.0, 3.0, 6.0, 20.0]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(F.relu, F.relu6, F.leaky_relu, F.elu, F.selu, F.hardtanh, F.hardsigmoid, F.hardswish),
+        *(F.softplus, F.softsign),
+        lambda x: x.clamp(-1, 6),
+        lambda x: x.clamp(1, 1),
+        lambda x: x.clamp(3, 1),
+        lambda x: x.clamp(max=0.5),
+        lambda x: x.clamp_min(0),
+        lambda x: x.clamp_max(3),
+        lambda x: torch.maximum(x, x.new_ones(())),
+        lambda x: x.amax(0),
+    ],
+)
+def test_the_gradient_at_a_kink_is_this_pytorchs(call: Any, backward_calls: list[Any]) -> None:
+    assert_trains_the_same(Model(lambda m, x: call(x * 1) * 3), torch.tensor(KINKS * 2))
+    assert backward_calls
+
+
+def test_matching_takes_a_time_in_proportion_to_the_writes() -> None:
+    """Counts Python's calls, which unlike seconds are the same on every run."""
+
+    def calls_for(writes: int) -> int:
+        def forward(x: Tensor) -> Tensor:
+            total = x * 2
+            for _ in range(writes):
+                total += x.tanh().cumsum(0)
+            return total
+
+        profile = cProfile.Profile()
+
+        def backend(graph: Any, inputs: Any) -> Any:
+            function = profile.runcall(_backend.backend, graph, inputs)
+            return lambda *values: profile.runcall(function, *values)
+
+        torch.compiler.reset()
+        with torch.enable_grad():
+            torch.compile(forward, backend=backend)(torch.randn(4, requires_grad=True))
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls_for(1)
+    assert calls_for(100) < 11 * calls_for(10)

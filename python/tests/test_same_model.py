@@ -1,16 +1,17 @@
 """A fused model is the same model."""
 
-import copy
+import inspect
 import random
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
+import normfuse as nf
 import pytest
 import torch
 import torch.nn.functional as F
-from normfuse.torch import fuse, report
+from normfuse.torch import fuse, report, unfuse
 from support import (
     GRADIENT_TOLERANCE,
     Model,
@@ -19,7 +20,9 @@ from support import (
     assert_same_tensors,
     assert_trains_the_same,
     chains,
+    fused_copy,
     parameter,
+    profiled,
     randomized,
     train_step,
 )
@@ -144,7 +147,7 @@ def test_pytorchs_errors_come_through() -> None:
 def test_train_and_eval(kind: type[nn.Module], options: dict[str, Any], device: str) -> None:
     norm = kind(4, **{"affine": True, "track_running_stats": True, **options})
     model = randomized(nn.Sequential(norm, nn.ReLU())).to(device)
-    fused = fuse(copy.deepcopy(model), strict=kind is nn.BatchNorm2d)
+    fused = fused_copy(model, strict=True)
     for batch, training in enumerate((True, True, False, True, False), 2):
         x = torch.randn(batch, 4, 3, 5, device=device) + batch
         outcomes = [(m.train(training)(x), dict(m.state_dict())) for m in (fused, model)]
@@ -157,19 +160,28 @@ def test_autocast(dtype: torch.dtype, device: str) -> None:
     x = torch.randn(5, 8, device=device)
     for count in range(1, len(layers) + 1):
         model = randomized(nn.Sequential(*layers[:count])).to(device)
-        fused = fuse(model, strict=True)
+        fused = fused_copy(model, strict=True)
         with torch.autocast(device, dtype):
             assert_same_tensors(fused(x), model(x), 4e-2)
         assert_same_tensors(fused(x), model(x))
 
 
-def test_it_has_the_models_class_attributes_and_state() -> None:
-    model = Model(lambda m, x: m.body(x), body=block(), width=6)
-    fused = fuse(model)
-    assert isinstance(fused, Model)
-    assert (fused.width, repr(fused), len(fused.body[1:])) == (6, repr(model), 2)
-    assert list(fused.state_dict()) == list(model.state_dict())
-    assert all(a is b for a, b in zip(fused.parameters(), model.parameters(), strict=True))
+def test_classes_parameters_and_signatures_stay_and_unfuse_leaves_nothing() -> None:
+    def outline(model: nn.Module) -> list[Any]:
+        modules = [(m, type(m), inspect.signature(m.forward)) for m in model.modules()]
+        return [repr(model), modules, [(k, id(v)) for k, v in model.state_dict(keep_vars=True).items()]]
+
+    model, x = Model(lambda m, x: m.body(x), body=block()), torch.randn(4, 6)
+    before, attributes = outline(model), [set(vars(m)) for m in model.modules()]
+    assert fuse(model) is model
+    assert fuse(model) is model
+    assert profiled(lambda: model(x))["normfuse::chain"] == 1
+    assert outline(model) == before
+    assert unfuse(model) is model
+    assert profiled(lambda: model(x))["normfuse::chain"] == 0
+    assert [set(vars(m)) for m in model.modules()] == attributes
+    with pytest.raises(nf.InvalidArgumentError, match="not fused"):
+        report(model)
 
 
 def replace_parameter(m: Model) -> None:
@@ -180,7 +192,6 @@ def replace_module(m: Model) -> None:
     m.body[2] = nn.Tanh()
 
 
-@pytest.mark.parametrize("through", ["model", "fused"])
 @pytest.mark.parametrize(
     "change",
     [
@@ -201,22 +212,27 @@ def replace_module(m: Model) -> None:
         lambda m: nn.utils.parametrize.register_parametrization(m.body[0], "weight", nn.Tanh()),
     ],
 )
-def test_a_later_change_is_followed(change: Callable[[Model], object], through: str) -> None:
+def test_a_later_change_is_followed(change: Callable[[Model], object]) -> None:
     config = SimpleNamespace(scale=2.0, shifts=[1.0])
     model = Model(
         lambda m, x: m.body(x) * m.config.scale + sum(m.config.shifts), body=block(), config=config
     ).eval()
-    fused, x = fuse(model), torch.randn(4, 6)
-    before = fused(x)
-    change(model if through == "model" else fused)
-    assert not torch.allclose(model(x), before)
-    assert_close(fused(x), model(x))
-    assert chains(fused)
+    fused, x = fused_copy(model), torch.randn(4, 6)
+    runs = [(fused, model), (fused.body, model.body)]  # through Dynamo, and as known modules
+    before = [ours(x) for ours, _ in runs]
+    for module in (model, fused):
+        torch.manual_seed(1)
+        change(module)
+    assert not torch.allclose(model(x), before[0])
+    for ours, theirs in runs:
+        assert_close(ours(x), theirs(x))
+        assert chains(ours)
 
 
 def test_hooks_see_real_tensors_once_and_fusion_returns_without_them() -> None:
     model, seen = Model(lambda m, x: m.body(x).tanh(), body=block()), []
     fused, x = fuse(model), torch.randn(4, 6)
+    fused(x)
     for register in (
         model.body[0].register_forward_hook,
         nn.modules.module.register_module_forward_hook,
@@ -249,13 +265,12 @@ def accumulate(m: Model, x: Tensor) -> Tensor:
 )
 def test_python_side_effects_happen_once_for_each_call(forward: Callable[..., Any]) -> None:
     model = Model(forward, norm=nn.LayerNorm(6), calls=0, history=[], total=torch.zeros(6))
-    fused, x, outcomes = fuse(copy.deepcopy(model)), torch.randn(4, 6), []
+    fused, x, outcomes = fused_copy(model), torch.randn(4, 6), []
     for module in (fused, model):
         random.seed(0)
         outcomes.append([module(x) for _ in range(3)])
     assert_same_tensors(*outcomes)
-    assert chains(fused) == ["layer_norm"]
-    assert report(fused).left[0].operations == ("forward",)
+    assert chains(fused)[0].startswith("layer_norm")
 
 
 def test_keywords_and_plain_arguments() -> None:
@@ -264,13 +279,16 @@ def test_keywords_and_plain_arguments() -> None:
             return (x if bias is None else x + bias).relu() * scale
 
     model, (x, bias) = Optional(), torch.randn(2, 4, 6)
-    fused = fuse(model)
+    fused = fused_copy(model)
     calls = [{"x": x}, {"bias": bias, "x": x}, *({"x": x, "scale": i / 7} for i in range(40))]
     for keywords in calls:
         assert_close(fused(**keywords), model(**keywords))
+        assert chains(fused)
+    assert_close(fuse(nn.Tanh(), strict=True)(input=x), x.tanh())
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="PyTorch has no TorchScript")
 def test_a_scripted_submodule_is_left_alone() -> None:
     model = nn.Sequential(torch.jit.script(nn.Linear(6, 6)), block())
     assert chains(assert_same_model(model, torch.randn(4, 6))) == ["linear batch_norm silu"]
@@ -278,23 +296,24 @@ def test_a_scripted_submodule_is_left_alone() -> None:
 
 def test_a_fused_model_can_be_compiled() -> None:
     model, x = block().eval(), torch.randn(4, 6)
-    for outer in (fuse(model), nn.Sequential(fuse(model))):
+    for outer in (fused_copy(model), nn.Sequential(fused_copy(model))):
         assert_close(torch.compile(outer, backend="eager")(x), model(x))
 
 
 def test_other_dtypes_and_inference_mode() -> None:
     model, x = block().eval(), torch.randn(4, 6)
-    fused = fuse(model)
+    fused = fused_copy(model)
     with torch.inference_mode():
         assert_close(fuse(nn.ReLU(inplace=True))(fused(x)), model(x).relu())
     fused.double()
+    model.double()
     assert torch.equal(fused(x.double()), model(x.double()))
     assert "float64" in report(fused).left[0].reason
 
 
 def test_forward_mode_and_vmap_are_pytorchs() -> None:
     model, x = block().eval(), torch.randn(4, 6)
-    fused = fuse(model)
+    fused = fused_copy(model)
     with forward_ad.dual_level():
         duals = [m(forward_ad.make_dual(x, torch.ones(4, 6))) for m in (fused, model)]
         assert_same_tensors(*(forward_ad.unpack_dual(dual).tangent for dual in duals))
@@ -311,10 +330,11 @@ def test_a_training_call_without_gradients_may_come_before_backward() -> None:
     assert model[1].weight.grad.abs().min() > 0
 
 
-def test_threads_share_a_model(device: str) -> None:
-    model = block().eval().requires_grad_(False).to(device)
+@pytest.mark.parametrize("is_known", [True, False])
+def test_threads_share_a_model(is_known: bool, device: str) -> None:
+    model = block() if is_known else Model(lambda m, x: m.body(x) * 2, body=block())
+    model = model.eval().requires_grad_(False).to(device)
     inputs = [torch.randn(rows, 6, device=device) for rows in range(1, 33)]
     with ThreadPoolExecutor(4) as pool:
-        assert_same_tensors(
-            list(pool.map(fuse(model, strict=True), inputs)), list(map(model, inputs))
-        )
+        ours = list(pool.map(fused_copy(model, strict=True), inputs))
+    assert_same_tensors(ours, list(map(model, inputs)))

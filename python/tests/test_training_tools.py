@@ -16,6 +16,7 @@ from support import (
     assert_trains_the_same,
     block,
     compiled,
+    fused_copy,
     leaves,
     parameter,
     randomized,
@@ -96,17 +97,18 @@ def test_saved_tensor_hooks_see_all_that_is_kept() -> None:
 
 
 def test_backward_hooks_run_even_if_added_later() -> None:
-    model, (x,) = block(), leaves(1)
-    fused, seen = fuse(model), []
+    model, (x,) = Model(lambda m, x: m.body(x), body=block()), leaves(1)
+    fused, seen = fused_copy(model), []
     fused(x)
     for register in (
-        model[3].register_full_backward_hook,
-        model[3].register_full_backward_pre_hook,
-        nn.modules.module.register_module_full_backward_hook,
+        lambda m: m.body[3].register_full_backward_hook,
+        lambda m: m.body[3].register_full_backward_pre_hook,
+        lambda m: nn.modules.module.register_module_full_backward_hook,
     ):
-        with register(lambda m, *g: seen.append(g) if isinstance(m, nn.BatchNorm1d) else None):
-            for module in (fused, model):
+        for module in (fused, model):
+            with register(module)(lambda m, *g: seen.append(g) if type(m) is nn.BatchNorm1d else None):
                 (module(x) * x).sum().backward()
+        assert len(seen) == 2
         assert_same_tensors(seen.pop(), seen.pop())
 
 

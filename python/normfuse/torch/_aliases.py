@@ -1,17 +1,18 @@
 """What else in an FX graph may see or change a value's memory."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
+from dataclasses import dataclass
 
 from torch.fx import Node
 
 from normfuse.torch import _operations
 from normfuse.torch._operations import BOOKKEEPING
 
+CONVOLUTIONS = [f"{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3)]
+MATRIX_PRODUCTS = ["matmul", "mm", "bmm", "addmm", "baddbmm"]
+
 # Functions that normfuse has no step for, and whose result is always a new tensor.
-_ALLOCATING = frozenset(
-    [f"{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3)]
-    + ["matmul", "mm", "bmm", "addmm", "baddbmm", "embedding", "cat", "stack", "clone"]
-)
+_ALLOCATING = frozenset([*CONVOLUTIONS, *MATRIX_PRODUCTS, "embedding", "cat", "stack", "clone"])
 
 # Methods that look at a tensor's own gradient.
 _ASKING = ("retain_grad", "register_hook", "backward")
@@ -20,7 +21,7 @@ _ASKING = ("retain_grad", "register_hook", "backward")
 def _written_by(node: Node) -> list[Node]:
     if operation := _operations.recognize(node):
         written = operation.arguments["input"] if operation.in_place else None
-    elif not _operations.may_have_effects(node):
+    elif node.op == "output" or not _operations.may_have_effects(node):
         written = None
     elif node.op == "call_method" or _operations.is_python_operator(node):
         written = node.args[0]
@@ -38,32 +39,6 @@ def _shared_by(node: Node) -> list[Node]:
     return _written_by(node)
 
 
-def _reach(node: Node, neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    found, pending = {node}, [node]
-    while pending:
-        new = set(neighbours(pending.pop())) - found
-        found |= new
-        pending += new
-    return found
-
-
-def _aliases(node: Node) -> set[Node]:
-    def neighbours(alias: Node) -> list[Node]:
-        later = [user for user in alias.users if user.op != "output" and alias in _shared_by(user)]
-        return _shared_by(alias) + later
-
-    return _reach(node, neighbours)
-
-
-def is_written_after(node: Node, place: Node) -> bool:
-    """A write that this misses is caught by autograd, which then raises."""
-    return any(
-        user.op != "output" and user > place and alias in _written_by(user)
-        for alias in _aliases(node)
-        for user in alias.users
-    )
-
-
 def _allocates(node: Node) -> bool:
     """Whether the result is known to have memory of its own."""
     if operation := _operations.recognize(node):
@@ -76,21 +51,56 @@ def _may_pass_on(node: Node) -> bool:
     return not _allocates(node) and not _operations.ignores_contents(node)
 
 
+@dataclass(eq=False)
+class _Memory:
+    """Nodes that may share memory."""
+
+    aliases: list[Node]
+    last_write: Node | None = None
+    is_given: bool = False  # to the graph
+    is_asked: bool = False
+
+
+def analyze(nodes: list[Node]) -> None:
+    """Notes in each node what the functions below ask, so that none of them walks the graph."""
+    for node in nodes:
+        memory = node.meta["memory"] = _Memory([node])
+        for source in _shared_by(node):
+            small, large = sorted((memory, source.meta["memory"]), key=lambda m: len(m.aliases))
+            for alias in small.aliases if small is not large else ():
+                alias.meta["memory"] = memory = large
+                large.aliases.append(alias)
+    for node in nodes:
+        for written in _written_by(node):
+            written.meta["memory"].last_write = node
+    for node in reversed(nodes):
+        node.meta["is_asked"] = any(
+            user.target in _ASKING or not _operations.is_pytorchs(user) or user.meta["is_asked"]
+            for user in filter(_may_pass_on, node.users)
+        )
+        node.meta["memory"].is_asked |= node.meta["is_asked"]
+        node.meta["memory"].is_given |= node.op in ("placeholder", "get_attr")
+
+
+def _memory_of(node: Node) -> _Memory:
+    memory: _Memory = node.meta["memory"]
+    return memory
+
+
+def is_written_after(node: Node, place: Node) -> bool:
+    """A write that this misses is caught by autograd, which then raises."""
+    write = _memory_of(node).last_write
+    return write is not None and write > place
+
+
 def may_be_asked_for_gradient(node: Node) -> bool:
     """Whether the very tensor may leave the graph, or reach a hook or other unknown code."""
-    return any(
-        user.target in _ASKING or not _operations.is_pytorchs(user)
-        for same in _reach(node, lambda alias: filter(_may_pass_on, alias.users))
-        for user in filter(_may_pass_on, same.users)
-    )
+    return bool(node.meta["is_asked"])
 
 
-def may_be_asked_after_write(node: Node) -> bool:
-    """The same for a write in place, which also gives each alias a new gradient."""
-    return any(
-        alias.op in ("placeholder", "get_attr") or may_be_asked_for_gradient(alias)
-        for alias in _aliases(node)
-    )
+def is_seen_outside(node: Node) -> bool:
+    """Whether code outside the graph may hold the memory, and so read it or write it later."""
+    return _memory_of(node).is_given or _memory_of(node).is_asked
 
 
 def is_private(node: Node, readers: Collection[Node]) -> bool:

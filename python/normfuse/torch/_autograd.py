@@ -8,53 +8,80 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 import normfuse as nf
-from normfuse import Step, UnsupportedError, _native
+from normfuse import Step, _native
 from normfuse._backward import GIVEN, WRITE
-from normfuse._steps import arrays_of, with_arrays
-from normfuse.torch._tensors import TRANSFORMED, allocate, hide_from_dynamo, is_transformed
+from normfuse._steps import arrays_of, name_of, with_arrays
+from normfuse.torch import _private, _reference
+from normfuse.torch._tensors import launch
 
 _KEEP_RECORDS = ("layer_norm", "rms_norm", "group_norm", "instance_norm", "batch_norm_training")
-_IN_PYTORCH = "run this part by the model that was given to fuse(), or by torch.nn.functional"
-
-
-def refuse_double_backward() -> None:
-    """PyTorch's once_differentiable would drop the second derivative unless dy requires grad."""
-    if torch.is_grad_enabled():
-        raise UnsupportedError(
-            f"normfuse has no double backward (create_graph=True); {_IN_PYTORCH}"
-        )
 
 
 def readable(gradient: Tensor) -> Tensor:
     """Some of PyTorch's derivatives give a gradient that is sparse, or lazily zero or negated."""
-    if torch._C._functorch.is_legacy_batchedtensor(gradient):
-        raise UnsupportedError(
-            f"normfuse takes no batch of gradients (is_grads_batched, vectorize); {_IN_PYTORCH}"
-        )
     if gradient.layout != torch.strided:
         return gradient.to_dense()
-    return gradient.clone() if gradient._is_zerotensor() else gradient.resolve_neg()
+    return gradient.clone() if _private.is_lazily_zero(gradient) else gradient.resolve_neg()
 
 
-def _name_of(step: Step) -> str:
-    return str(step._spec[0])
+def needs_pytorch(gradients: Sequence[Tensor | None]) -> bool:
+    """Whether this backward is itself differentiated, or has a batch of gradients."""
+    return (
+        torch.is_grad_enabled()
+        or _private.is_transformed()
+        or any(dy is not None and _private.is_batched(dy) for dy in gradients)
+    )
+
+
+def differentiate(
+    function: Callable[..., Sequence[Tensor]],
+    tensors: Sequence[Any],
+    gradients: Sequence[Tensor],
+    needed: Sequence[bool],
+) -> list[Tensor | None]:
+    """The gradients of the tensors through function(*tensors), by PyTorch's autograd."""
+    creates_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # One tensor may come from another. Autograd stops at these views, and so counts no path
+        # twice, while what it builds on them still leads back to the tensors.
+        views = [
+            (t.view_as(t) if t.requires_grad else t.detach().requires_grad_()) if wanted else t
+            for t, wanted in zip(tensors, needed, strict=True)
+        ]
+        pairs = [p for p in zip(function(*views), gradients, strict=True) if p[0].requires_grad]
+        results = torch.autograd.grad(
+            [y for y, _ in pairs],
+            [view for view, wanted in zip(views, needed, strict=True) if wanted],
+            [dy for _, dy in pairs],
+            create_graph=creates_graph,
+            allow_unused=True,
+        )
+    found = iter(results)
+    return [next(found) if wanted else None for wanted in needed]
+
+
+def keeps_records(step: Step) -> bool:
+    """Whether records would spare backward the step's statistics."""
+    return step._spec[0] in _KEEP_RECORDS
 
 
 def records_shape(
     shape: tuple[int, ...], steps: Sequence[Step], slots: list[Any] | None
-) -> tuple[int, ...] | None:
-    """Of the records that would spare backward the statistics of the last step, if it has any."""
-    if _name_of(steps[-1]) not in _KEEP_RECORDS:
-        return None
-    before = [step for step in steps[:-1] if _name_of(step) not in ("store", "save_stats")]
+) -> tuple[int, ...]:
+    """Of the last step's records."""
+    before = [step for step in steps[:-1] if step._spec[0] not in ("store", "save_stats")]
     return _native.output_shape(shape, [*before, nf.compute_stats(steps[-1])], slots)
 
 
-def _without_running_statistics(name: str, position: int, slot: Any) -> Any:
-    return None if name == "batch_norm_training" and position < 2 else slot
+def is_running_statistic(name: str, position: int) -> bool:
+    """Whether a step's array is one that it updates."""
+    return name == "batch_norm_training" and position < 2
+
+
+def without_running_statistics(step: Step) -> Step:
+    return with_arrays(step, lambda name, i, slot: None if is_running_statistic(name, i) else slot)
 
 
 def _read_statistics(step: Step) -> list[int]:
@@ -94,7 +121,7 @@ class Tape:
     """What backward needs of a chain. A convolution must be alone in it, but for a rounding.
 
     x may be the sum of the tensors in the slots `summands`, which then take its gradient and are
-    not kept. The slots in `volatile` will be overwritten, so copies of them are kept.
+    not kept. The slots in `volatile` may be overwritten, so copies of them are kept.
     """
 
     def __init__(
@@ -106,9 +133,8 @@ class Tape:
         volatile: Collection[int] = (),
     ) -> None:
         self.x = x
-        self.steps = [with_arrays(step, _without_running_statistics) for step in steps]
+        self.steps = [without_running_statistics(step) for step in steps]
         self.volatile = {*volatile, *(slot for step in steps for slot in _read_statistics(step))}
-        self.summand_count = len(summands)
         self.outputs: list[_Output] = []
         operands, records = {x: None}, []
         extra = max(len(summands) - 1, 0)
@@ -122,52 +148,106 @@ class Tape:
                     operands[slot[0]] = None
         self.outputs.append(_Output(y, len(steps), len(operands) + extra))
         self.inputs = [*summands, *list(operands)[1:]] if summands else list(operands)
+        self._sources = [x] * extra + list(operands)  # whose gradient each input takes
+        self._kept_inputs = list(operands)[bool(summands) :]
         self.kept = [*operands, *records]
-        self.is_convolution = any(n == "conv_transpose2d" for s in steps for n, _ in arrays_of(s))
+        self.is_convolution = any(name_of(step) == "conv_transpose2d" for step in steps)
+
+    def copy_volatile(self, slots: list[Any]) -> dict[int, Tensor]:
+        """Puts copies in the slots that need one, and gives the originals.
+
+        Autograd follows the copies, as a double backward needs. It would refuse to keep a tensor
+        from inference mode, which PyTorch's own add would not keep.
+        """
+        originals = {
+            slot: slots[slot]
+            for slot in self._kept_inputs
+            if slot in self.volatile or slots[slot].is_inference()
+        }
+        for slot, tensor in originals.items():
+            slots[slot] = tensor.clone()
+        return originals
 
     def record(self, slots: list[Any], forward: Callable[[list[Any]], None]) -> None:
         """Calls forward(slots), which fills in the outputs, and gives those their history."""
+        originals = self.copy_volatile(slots)
         inputs = [slots[slot] for slot in self.inputs]
         results = _Chain.apply(self, slots, forward, *inputs)  # type: ignore[no-untyped-call]
         for output, result in zip(self.outputs, results, strict=True):
             slots[output.slot] = result
+        for slot, tensor in originals.items():
+            slots[slot] = tensor
 
     def gradients(
         self,
-        slots: list[Any],
+        kept: Sequence[Tensor],
         dtypes: Sequence[torch.dtype],
-        given: list[Tensor | None],
+        given: Sequence[Tensor | None],
         needed: Sequence[bool],
     ) -> list[Tensor | None]:
         """The inputs' gradients. The chain is cut after the last output that has one of its own."""
-        results: list[Tensor | None] = [None] * len(needed)
-        while given and given[-1] is None:
-            given.pop()
-        if not given or (dy := given.pop()) is None:
-            return results
+        count = len(given)
+        while count and given[count - 1] is None:
+            count -= 1
+        sources = self._sources[: self.outputs[count - 1].inputs] if count else []
+        wanted = dict.fromkeys(slot for slot, flag in zip(sources, needed, strict=False) if flag)
+        if not wanted:
+            return [None] * len(needed)
+        slots: list[Any] = [None] * (max(self.kept) + 1)
+        for slot, tensor in zip(self.kept, kept, strict=True):
+            slots[slot] = tensor
+        steps = self.steps[: self.outputs[count - 1].steps]
+        for output, dtype in zip(self.outputs[: count - 1], dtypes, strict=False):
+            steps[output.steps] = nf.round_to(dtype)
+        arrivals = {
+            output.steps: gradient
+            for output, gradient in zip(self.outputs, given, strict=True)
+            if gradient is not None
+        }
+        found: dict[int, Any]
         if self.is_convolution:
-            wanted = {slot for slot, flag in zip(self.inputs, needed, strict=True) if flag}
-            found = _convolution_gradients(self.steps[-1], slots, self.x, dy, wanted)
-            return [found.get(slot) for slot in self.inputs]
+            dy = readable(arrivals[len(steps)])
+            found = _convolution_gradients(steps[-1], slots, self.x, dy, wanted)
+        elif needs_pytorch(given) or _private.is_observed():
+            found = self._by_pytorch(steps, slots, arrivals, wanted)
+        else:
+            found = self._by_kernels(steps, slots, arrivals, wanted)
+        return [found.get(s) if flag else None for s, flag in zip(self._sources, needed, strict=True)]
 
-        end = self.outputs[len(given)]
-        steps, requests = self.steps[: end.steps], []
-        for output, dtype, gradient in zip(self.outputs, dtypes, given, strict=False):
-            if gradient is None:
-                steps[output.steps] = nf.round_to(dtype)
-            else:  # backward looks only at the target's shape and dtype
-                steps[output.steps] = nf.store(target := (len(slots),))
-                slots.append(gradient.new_empty_strided(gradient.shape, (0,) * gradient.dim()))
-                requests.append((GIVEN, target, gradient))
-        made: dict[int, Tensor] = {}
-        for index in filter(needed.__getitem__, range(end.inputs)):
-            slot = self.x if index < self.summand_count else self.inputs[index]
-            if slot not in made:
-                made[slot] = torch.empty_like(slots[slot])
-                requests.append((WRITE, (slot,), made[slot]))
-            results[index] = made[slot]
-        _native.backward((self.x,), steps, dy, requests, slots)
-        return results
+    def _by_pytorch(
+        self,
+        steps: list[Step],
+        slots: list[Any],
+        arrivals: dict[int, Tensor],
+        wanted: Collection[int],
+    ) -> dict[int, Tensor | None]:
+        """`arrivals` has each gradient by the number of steps before its value."""
+
+        def outputs(*tensors: Any) -> list[Tensor]:
+            values = _reference.evaluate(tensors[self.x], steps, tensors)
+            return [values[place + (place < len(steps))].to(dy.dtype) for place, dy in items]
+
+        items = arrivals.items()
+        needed = [slot in wanted for slot in range(len(slots))]
+        return dict(enumerate(differentiate(outputs, slots, list(arrivals.values()), needed)))
+
+    def _by_kernels(
+        self,
+        steps: list[Step],
+        slots: list[Any],
+        arrivals: dict[int, Tensor],
+        wanted: Collection[int],
+    ) -> dict[int, Tensor]:
+        dy, requests = readable(arrivals.pop(len(steps))), []
+        for place, gradient in arrivals.items():  # backward reads only a target's shape and dtype
+            gradient = readable(gradient)
+            steps[place] = nf.store(target := (len(slots),))
+            slots.append(gradient.new_empty_strided(gradient.shape, (0,) * gradient.dim()))
+            requests.append((GIVEN, target, gradient))
+        made = {slot: torch.empty_like(slots[slot]) for slot in wanted}
+        requests += [(WRITE, (slot,), gradient) for slot, gradient in made.items()]
+        launch("chain_backward", steps, _native.backward, (self.x,), steps, dy, requests, slots)
+        return made
 
 
 class _Chain(torch.autograd.Function):
@@ -176,17 +256,9 @@ class _Chain(torch.autograd.Function):
         ctx: Any, tape: Tape, slots: list[Any], forward: Callable[[list[Any]], None], *inputs: Any
     ) -> tuple[Tensor, ...]:
         forward(slots)
-        # Autograd refuses a tensor from inference mode, which PyTorch's own add would not keep.
-        ctx.save_for_backward(
-            *(
-                slots[slot].clone()
-                if slot in tape.volatile or slots[slot].is_inference()
-                else slots[slot]
-                for slot in tape.kept
-            )
-        )
+        ctx.save_for_backward(*(slots[slot] for slot in tape.kept))
         outputs = tuple(slots[output.slot] for output in tape.outputs)
-        ctx.tape, ctx.slot_count, ctx.dtypes = tape, len(slots), [y.dtype for y in outputs]
+        ctx.tape, ctx.dtypes = tape, [y.dtype for y in outputs]
         ctx.set_materialize_grads(False)
         if len(outputs) > 1:
             needed = [tensor.requires_grad for tensor in inputs]
@@ -196,67 +268,6 @@ class _Chain(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
-        slots = [None] * ctx.slot_count
-        for slot, tensor in zip(ctx.tape.kept, ctx.saved_tensors, strict=True):
-            slots[slot] = tensor
-        given = [None if gradient is None else readable(gradient) for gradient in gradients]
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad[3:]
-        return (None, None, None, *ctx.tape.gradients(slots, ctx.dtypes, given, needed))
-
-
-def _needs_gradient(x: Tensor, steps: Sequence[Step]) -> bool:
-    if x.requires_grad:
-        return True
-    for step in steps:
-        spec = step._spec
-        while spec is not None:
-            for operand in spec[1]:
-                if getattr(operand, "requires_grad", False):
-                    return True
-            spec = spec[4]
-    return False
-
-
-def _record(x: Tensor, steps: list[Step], out: Tensor | None, dtype: torch.dtype | None) -> Tensor:
-    """The steps hold tensors here, and no store."""
-    if is_transformed():
-        raise UnsupportedError(TRANSFORMED)
-    if out is not None and out is not x:
-        raise UnsupportedError("autograd can't follow out=, and a tensor requires a gradient")
-    slots: list[Any] = [x, None]
-
-    def to_slot(name: str, position: int, operand: Any) -> tuple[int]:
-        if not isinstance(operand, Tensor):
-            raise TypeError(f"{name} is given a {type(operand).__name__}, not a tensor")
-        slots.append(operand)
-        return (len(slots) - 1,)
-
-    if (shape := records_shape(x.shape, steps, None)) is not None:
-        steps = [*steps[:-1], nf.save_stats(steps[-1], x.new_empty(shape, dtype=torch.float32))]
-    steps = [with_arrays(step, to_slot) for step in steps]
-
-    def forward(slots: list[Any]) -> None:
-        slots[1] = _native.run(x, steps, None, allocate, dtype, slots)
-
-    Tape(0, steps, 1, volatile=() if out is None else (0,)).record(slots, forward)
-    result: Tensor = slots[1]
-    return result if out is None else x.copy_(result)
-
-
-def run(input: Tensor, steps: list[Step], out: Tensor | None, dtype: torch.dtype | None) -> Tensor:
-    """As normfuse.run, but autograd follows it."""
-    if is_dynamo_compiling():
-        return _run_unseen(input, steps, out, dtype)
-    if not isinstance(input, Tensor):
-        raise TypeError(f"input is a {type(input).__name__}, not a tensor")
-    if torch.is_grad_enabled() and _needs_gradient(input, steps):
-        return _record(input, steps, out, dtype)
-    if out is not None and out.numel() == 0:  # as in PyTorch, an empty `out` takes the shape
-        out.resize_(_native.output_shape(input.shape, steps, None))
-    result: Tensor = _native.run(input, steps, out, allocate, dtype, None)
-    return result
-
-
-_run_unseen = hide_from_dynamo(run)
+        return (None, None, None, *ctx.tape.gradients(ctx.saved_tensors, ctx.dtypes, given, needed))

@@ -1,7 +1,11 @@
-"""torch.compile(model, backend="normfuse"), which PyTorch finds through the package's metadata."""
+"""Dynamo's graphs as functions with chains, for `fuse` and torch.compile(backend="normfuse").
+
+PyTorch finds `backend` through the package's metadata.
+"""
 
 import logging
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +14,9 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from normfuse import InvalidArgumentError
-from normfuse.torch._matcher import match
+from normfuse.torch import _private
+from normfuse.torch._functions import call_by_name
+from normfuse.torch._matcher import Matched, match
 from normfuse.torch._report import Report
 
 _log = logging.getLogger("normfuse")
@@ -22,7 +28,7 @@ def _restore_checkpoint(node: Node, strict: bool) -> None:
     body, *arguments = node.args
     assert isinstance(body, Node)
     module = body.meta["object"]
-    contexts = module.meta.get("_checkpoint_context_fn", noop_context_fn)
+    contexts = _private.checkpoint_contexts(module, noop_context_fn)
     function = _compile(module, strict)
 
     def checkpointed(*values: Any) -> Any:
@@ -33,18 +39,30 @@ def _restore_checkpoint(node: Node, strict: bool) -> None:
     node.meta["is_fused"] = True
 
 
-def _compile(module: GraphModule, strict: bool) -> Callable[..., Any]:
+def _qualified_name(source: str) -> str:
+    """`a.0.b` from Dynamo's `L['self']._modules['a'][0].b`."""
+    words = re.findall(r"\w+", source)[2:]
+    return ".".join(word for word in words if word not in ("_modules", "forward", "__self__"))
+
+
+def match_graph(module: GraphModule, strict: bool) -> Matched:
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.nodes:
         if node.op in ("get_attr", "call_module"):
             node.meta["object"] = operator.attrgetter(node.target)(module)
-        for path, _ in node.meta.get("nn_module_stack", {}).values():
-            node.meta["module"] = path.partition(".")[2]
+        for source, _ in node.meta.get("nn_module_stack", {}).values():
+            node.meta["module"] = _qualified_name(source)
         if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
             _restore_checkpoint(node, strict)
-    matched = match(graph, strict=strict)
-    _log.info("%s", Report([chain.entry() for chain in matched.chains], matched.left))
+        elif node.target is call_by_name:
+            node.meta["is_fused"] = True
+    return match(graph, strict=strict)
+
+
+def _compile(module: GraphModule, strict: bool) -> Callable[..., Any]:
+    matched = match_graph(module, strict)
+    _log.info("%s", Report([chain.entry for chain in matched.chains], matched.left))
     return matched.function
 
 

@@ -2,33 +2,35 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from normfuse import UnsupportedError, _native
-from normfuse.torch import _training
-from normfuse.torch._lowering import BINARY, PRODUCTS
+from normfuse.torch import _training, functional
+from normfuse.torch._codegen import compile_nodes, map_nodes
+from normfuse.torch._lowering import BINARY, PRODUCTS, NoSingleChain
 from normfuse.torch._operations import BOOKKEEPING, Operation
 from normfuse.torch._plan import Refusal, is_usable, make_plan
-from normfuse.torch._program import compile_nodes
-from normfuse.torch._report import Entry, place_of
+from normfuse.torch._private import allows_tf32, any_autocast, is_transformed
+from normfuse.torch._report import Entry, place_of, running
 from normfuse.torch._tensors import (
     PLAIN_TYPES,
-    TRANSFORMED,
-    allows_tf32,
-    any_autocast,
     autocast_state,
-    is_transformed,
+    warn_once,
+    why_unavailable,
+    why_unseen,
 )
-
-# Gives the outputs, or the refusal of the library.
-Runner = Callable[..., Any]
 
 # A model that sees ever new shapes must not grow without bound.
 _MAX_PLANS = 128
 
 _SHOWN_AS = {"rms_over": "rms_norm", "standardize": "layer_norm"}
+
+
+class _Way(NamedTuple):
+    run: Callable[..., Any]  # gives the outputs, or the refusal of the library
+    entries: tuple[Entry, ...] = ()  # for the report, once it has run
 
 
 def is_worth_fusing(operations: Sequence[Operation], strict: bool) -> bool:
@@ -43,115 +45,122 @@ def _kind(value: Any) -> object:
     if type(value) in PLAIN_TYPES:
         return value.shape, value.stride(), value.dtype, value.device
     if isinstance(value, torch.Tensor):
-        return type(value)
+        return type(value), value.dtype, value.device
     if isinstance(value, list | tuple):
         return tuple(map(_kind, value))
     return type(value), value
 
 
+def _entry(operations: Sequence[Operation], reason: str = "") -> Entry:
+    names = (op.name for op in operations if op.name not in ("identity", "dtype"))
+    shown = tuple(_SHOWN_AS.get(name, name) for name in names)
+    return Entry(place_of(operations[0].result), shown, reason)
+
+
 class Chain:
-    def __init__(
-        self, operations: list[Operation], strict: bool, left: dict[Entry, None] | None = None
-    ) -> None:
+    def __init__(self, operations: list[Operation], strict: bool) -> None:
         self.operations = operations
         self.strict = strict
-        self.left = {} if left is None else left  # what calls have handed back to PyTorch
+        self.entry = _entry(operations)
         self.nodes = sorted(node for operation in operations for node in operation.nodes)
         own = set(self.nodes)
         used = dict.fromkeys(source for node in self.nodes for source in node.all_input_nodes)
         self.inputs = [node for node in used if node not in own]
         self.outputs = [node for node in self.nodes if not own.issuperset(node.users)]
         self._products = {op.name for op in operations if op.name in PRODUCTS}
-        self._plans: dict[object, Runner] = {}
-        self._trained_as: list[Chain] | None = None  # if not as itself
-
-    def entries(self) -> list[Entry]:
-        """The chains that it runs as."""
-        if self._trained_as is None:
-            return [self.entry()]
-        return [entry for part in self._trained_as for entry in part.entries()]
-
-    def entry(self, reason: str = "", operations: Sequence[Operation] = ()) -> Entry:
-        operations = operations or self.operations
-        names = (op.name for op in operations if op.name not in ("identity", "dtype"))
-        shown = tuple(_SHOWN_AS.get(name, name) for name in names)
-        return Entry(place_of(operations[0].result), shown, reason)
+        self._ways: dict[object, _Way] = {}
 
     @functools.cached_property
-    def _in_pytorch(self) -> Runner:
+    def _in_pytorch(self) -> Callable[..., Any]:
         return compile_nodes(self.inputs, self.nodes, self.outputs)
 
-    def _leave(self, reason: str, operations: Sequence[Operation] = ()) -> None:
-        entry = self.entry(reason, operations)
+    def _left(self, reason: str, operations: Sequence[Operation]) -> Entry:
+        entry = _entry(operations, reason)
         if self.strict:
             raise UnsupportedError(f"can't fuse {entry}")
-        if len(self.left) < _MAX_PLANS:
-            self.left[entry] = None
+        return entry
 
-    def _chains_of(
-        self, parts: Sequence[list[Operation]], strict: bool, *, all_work: bool
-    ) -> list["Chain"]:
+    def _leave(self, reason: str) -> _Way:
+        return _Way(self._in_pytorch, (self._left(reason, self.operations),))
+
+    def _in_parts(self, parts: Sequence[list[Operation]], *entries: Entry) -> _Way:
+        """Runs each part as a chain of its own, and the other operations in PyTorch."""
         # A chain runs at its last node, and a `.dtype` may come after the next pattern's first.
         for part in parts[:-1]:
             while part and part[-1].name == "dtype":
                 part.pop()
-        return [Chain(part, strict, self.left) for part in parts if is_worth_fusing(part, all_work)]
+        chains = [Chain(part, self.strict) for part in parts if is_worth_fusing(part, self.strict)]
+        lone = (p for p in parts if is_worth_fusing(p, True) and not is_worth_fusing(p, self.strict))
+        entries += tuple(_entry(part, "it has nothing to fuse with") for part in lone)
+        return _Way(compile_nodes(self.inputs, self.nodes, self.outputs, chains), entries)
 
-    def _in_parts(self, chains: Sequence["Chain"]) -> Runner:
-        """Runs the chains, and the other operations in PyTorch."""
-        return compile_nodes(self.inputs, self.nodes, self.outputs, chains)
+    def _by_functional(self, *values: Any) -> list[Any]:
+        """Runs its only operation, which takes several calls of the library."""
+        (operation,) = self.operations
+        known = dict(zip(self.inputs, values, strict=True))
+        arguments = map_nodes(operation.arguments, known.__getitem__)
+        function, x = getattr(functional, operation.name), arguments.pop("input")
+        if operation.module and operation.module.check(x.shape):
+            return [function(x.unsqueeze(0), **arguments).squeeze(0)] * len(self.outputs)
+        return [function(x, **arguments)] * len(self.outputs)
 
-    def _plan_training(self, values: Sequence[Any]) -> Runner:
+    def _around(self, refusal: Refusal) -> _Way:
+        """Takes out the operation that was refused."""
+        index, operations = refusal.index, self.operations
+        before, refused, after = operations[:index], [operations[index]], operations[index + 1 :]
+        if not self.strict or not isinstance(refusal.cause, NoSingleChain):
+            return self._in_parts([before, after], self._left(str(refusal), refused))
+        if before or after:
+            return self._in_parts([before, refused, after])
+        return _Way(self._by_functional, (self.entry,))
+
+    def _plan_training(self, values: Sequence[Any]) -> _Way:
         parts = _training.cut(self.operations, self.outputs)
         if len(parts) > 1:
-            self._trained_as = self._chains_of(parts, self.strict, all_work=True)
-            return self._in_parts(self._trained_as)
-        if self.strict or (is_worth_fusing(parts[0], False) and _training.pays(parts[0])):
-            return _training.TrainingPlan(self.operations, self.inputs, self.outputs, values).run
-        self._leave("with gradients it has nothing to gain")
-        self._trained_as = []
-        return self._in_pytorch
+            return self._in_parts(parts)
+        if not self.strict and not (is_worth_fusing(parts[0], False) and _training.pays(parts[0])):
+            return self._leave("with gradients it has nothing to gain")
+        plan = _training.TrainingPlan(self.operations, self.inputs, self.outputs, values)
+        return _Way(plan.run, (self.entry,) if plan.tape else ())
 
-    def _plan(self, values: Sequence[Any], trains: bool) -> Runner:
+    def _plan(self, values: Sequence[Any], trains: bool) -> _Way:
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         if not tensors:  # arithmetic on sizes
-            return self._in_pytorch
+            return _Way(self._in_pytorch)
+        usable = list(filter(is_usable, tensors))
+        for reason in filter(None, (why_unavailable(tensor.device) for tensor in usable)):
+            way = self._leave(reason)
+            warn_once(reason)
+            return way
         try:
-            if trains:
+            if trains and usable:
                 return self._plan_training(values)
-            return make_plan(self.operations, self.inputs, self.outputs, values).run
+            plan = make_plan(self.operations, self.inputs, self.outputs, values)
+            return _Way(plan.run, (self.entry,) if plan.y else ())
         except Refusal as refusal:
-            index, reason = refusal.index, str(refusal)
-        if not any(map(is_usable, tensors)):
-            self._leave(reason)
-            return self._in_pytorch
-        self._leave(reason, self.operations[index : index + 1])
-        parts = (self.operations[:index], self.operations[index + 1 :])
-        return self._in_parts(self._chains_of(parts, False, all_work=False))
+            return self._around(refusal) if usable else self._leave(str(refusal))
 
-    def _find_plan(self, values: tuple[Any, ...], trains: bool) -> Runner:
+    def _find_way(self, values: tuple[Any, ...], trains: bool) -> _Way:
         try:
             key: object = _native.layouts(values) or tuple(map(_kind, values))
             if trains or self._products or any_autocast():
                 key = (key, trains, autocast_state(), *map(allows_tf32, self._products))
-            plan = self._plans.get(key)
+            way = self._ways.get(key)
         except (RuntimeError, TypeError):
-            self._leave("an input is sparse or nested, or is no tensor or number")
-            return self._in_pytorch
-        if plan is None:
-            if len(self._plans) >= _MAX_PLANS:
-                self._plans.clear()
-            plan = self._plans[key] = self._plan(values, trains)
-        return plan
+            return self._leave("an input is sparse or nested, or is no tensor or number")
+        if way is None:
+            if len(self._ways) >= _MAX_PLANS:
+                self._ways.clear()
+            way = self._ways[key] = self._plan(values, trains)
+        return way
 
     def run(self, *values: Any) -> Any:
         trains = torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
-        if trains and is_transformed():
-            self._leave(TRANSFORMED)
-            return self._in_pytorch(*values)
-        result = self._find_plan(values, trains)(*values)
-        if isinstance(result, list):
-            return result
-        # The library has written nothing. Where the call is wrong, PyTorch raises its own error.
-        self._leave(str(result))
-        return self._in_pytorch(*values)
+        way = self._leave(why_unseen()) if is_transformed() else self._find_way(values, trains)
+        result = way.run(*values)
+        if not isinstance(result, list):
+            # The library has written nothing. If the call is wrong, PyTorch raises its own error.
+            way = self._leave(str(result))
+            result = way.run(*values)
+        running.log += way.entries
+        return result

@@ -4,16 +4,20 @@ Each function is named after an operation and has its signature, so that a call'
 bound to it. A tensor here is anything with a shape: the steps only carry it along.
 """
 
+import functools
+import inspect
+import math
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
 import torch
+from torch import nn
 
 import normfuse as nf
 from normfuse import InvalidArgumentError, Step, UnsupportedError
 from normfuse._steps import Dim, Pair
-from normfuse.torch._tensors import allows_tf32
+from normfuse.torch._private import allows_tf32
 
 Tensor: TypeAlias = Any
 Lowering: TypeAlias = Callable[..., list[Step]]
@@ -38,6 +42,14 @@ _WITHOUT_ARGUMENTS = (
 )
 
 
+class NoSingleChain(UnsupportedError):
+    """The operation takes several calls, which `functional` makes."""
+
+
+class _AxisError(InvalidArgumentError, IndexError):
+    """An axis that is empty or doesn't exist, for which PyTorch raises IndexError."""
+
+
 def _lowering(function: Lowering) -> Lowering:
     LOWERINGS[function.__name__.lstrip("_")] = function
     return function
@@ -58,6 +70,9 @@ def _last_axes(input: Tensor, normalized_shape: Sequence[int]) -> Dim:
 def _axes(input: Tensor, dim: Dim) -> Dim:
     """To PyTorch no axes mean all, and a scalar has an axis 0."""
     axes = tuple(dim) if isinstance(dim, Sequence) else (dim,)
+    rank = max(len(input.shape), 1)
+    if any(type(axis) is int and not -rank <= axis < rank for axis in axes):
+        raise _AxisError(f"dim is {dim}; it must be from {-rank} to {rank - 1}")
     return None if axes == () or (not input.shape and axes in ((0,), (-1,))) else dim
 
 
@@ -104,7 +119,7 @@ def _instance_norm(
     if not use_input_stats:
         return [nf.batch_norm(running_mean, running_var, weight, bias, eps=eps)]
     if running_mean is not None or running_var is not None:
-        raise UnsupportedError("instance_norm can't update running statistics within a chain")
+        raise NoSingleChain("it updates running statistics")
     return [nf.instance_norm(weight, bias, eps)]
 
 
@@ -119,25 +134,24 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> list[Step]:
+    if len(input.shape) == 1 and input.shape[0] == 0:  # PyTorch looks for no channels in it
+        return [nf.mul(1.0)]
     return [nf.batch_norm(running_mean, running_var, weight, bias, training, momentum, eps)]
 
 
 @_lowering
 def _normalize(input: Tensor, p: float = 2.0, dim: Dim = 1, eps: float = 1e-12) -> list[Step]:
+    if p not in (1, 2):
+        raise NoSingleChain(f"normfuse has no norm for p = {p}")
     return [nf.normalize(p, _axes(input, dim), eps)]
 
 
 def _softmax(step: Callable[[Dim], Step]) -> Lowering:
     def lower(
-        input: Tensor,
-        dim: int | None = None,
-        _stacklevel: int | torch.dtype | None = 3,
-        dtype: torch.dtype | None = None,
+        input: Tensor, dim: int | None = None, dtype: torch.dtype | None = None
     ) -> list[Step]:
         if dim is None:  # PyTorch's deprecated guess
             dim = 0 if len(input.shape) in (0, 1, 3) else 1
-        if isinstance(_stacklevel, torch.dtype):  # torch.softmax's third argument
-            dtype = _stacklevel
         return [*_cast_first(dtype), step(_axes(input, dim))]
 
     return lower
@@ -152,7 +166,7 @@ def _reduction(step: Callable[[Dim, bool], Step]) -> Lowering:
         if step in (nf.amax, nf.amin) and 0 in input.shape:
             listed = range(len(input.shape)) if axes is None else axes
             if any(input.shape[i] == 0 for i in ([listed] if isinstance(listed, int) else listed)):
-                raise InvalidArgumentError(f"{step.__name__} needs a value in each reduced axis")
+                raise _AxisError(f"{step.__name__} needs a value in each reduced axis")
         return steps
 
     return lower
@@ -198,22 +212,42 @@ def _prelu(input: Tensor, weight: Tensor) -> list[Step]:
     return [nf.prelu(weight)]
 
 
-@_lowering
-def _clamp(input: Tensor, min: float | None = None, max: float | None = None) -> list[Step]:
+@functools.cache
+def _slope_at_limit(name: str) -> float:
+    """That of a clamp in this PyTorch, where versions differ."""
+    # The hooks of a checkpoint around this call must not count what is saved here.
+    unhooked = torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t)
+    with torch.inference_mode(False), torch.enable_grad(), unhooked:
+        x = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+        slopes = getattr(torch, name)(x, 0.0).grad_fn(torch.ones_like(x))
+    return float(slopes)
+
+
+def _limits(name: str, min: Any, max: Any) -> list[Step]:
     if all(limit is None or isinstance(limit, Real) for limit in (min, max)):
-        return [nf.clamp(min, max)]
+        clamp, slope = nf.clamp(min, max), _slope_at_limit(name)
+        low, high = -math.inf if min is None else min, math.inf if max is None else max
+        if slope == 1 or not low <= high:
+            return [clamp]
+        if slope == 0:
+            return [nf.hardtanh(low, high)]
     limits = ((nf.maximum, min), (nf.minimum, max))
     return [step(limit) for step, limit in limits if limit is not None]
 
 
 @_lowering
+def _clamp(input: Tensor, min: float | None = None, max: float | None = None) -> list[Step]:
+    return _limits("clamp", min, max)
+
+
+@_lowering
 def _clamp_min(input: Tensor, min: float) -> list[Step]:
-    return _clamp(input, min, None)
+    return _limits("clamp_min", min, None)
 
 
 @_lowering
 def _clamp_max(input: Tensor, max: float) -> list[Step]:
-    return _clamp(input, None, max)
+    return _limits("clamp_max", None, max)
 
 
 @_lowering
@@ -257,6 +291,10 @@ def _adaptive_avg_pool2d(input: Tensor, output_size: Pair) -> list[Step]:
 
 @_lowering
 def _linear(input: Tensor, weight: Tensor, bias: Tensor = None) -> list[Step]:
+    if len(weight.shape) == 1:
+        if input.shape[-1:] != weight.shape:
+            raise InvalidArgumentError(f"linear: input is {input.shape}, but weight {weight.shape}")
+        return [nf.mul(weight), nf.sum(-1), *([] if bias is None else [nf.add(bias)])]
     return [nf.linear(weight, bias, allow_tf32=input.is_cuda and allows_tf32("linear"))]
 
 
@@ -288,3 +326,27 @@ def _rms_over(input: Tensor, dim: Dim, eps: float, weight: Tensor = None) -> lis
 @_lowering
 def _standardize(input: Tensor, dim: Dim, eps: float) -> list[Step]:
     return [nf.layer_norm(None, None, eps, dim=_axes(input, dim))]
+
+
+# The modules that keep a value's shape and have no tensor, by their lowering. Each one's attributes
+# are named as that lowering's arguments.
+ACTIVATIONS: dict[type[nn.Module], str] = {
+    nn.LeakyReLU: "leaky_relu",
+    **{
+        kind: kind.__name__.lower()
+        for kind in (
+            *(nn.ReLU, nn.ReLU6, nn.Hardtanh, nn.ELU, nn.SELU, nn.Sigmoid, nn.Tanh, nn.GELU),
+            *(nn.SiLU, nn.Mish, nn.Softplus, nn.Softsign, nn.Hardsigmoid, nn.Hardswish),
+        )
+    },
+}
+_ATTRIBUTES = {
+    name: [k for k in inspect.signature(LOWERINGS[name]).parameters if k not in ("input", "inplace")]
+    for name in ACTIVATIONS.values()
+}
+
+
+def activation_call(module: nn.Module) -> tuple[Any, ...]:
+    """The lowering's name, and its arguments after the input."""
+    name = ACTIVATIONS[type(module)]
+    return (name, *[getattr(module, key) for key in _ATTRIBUTES[name]])

@@ -11,12 +11,12 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from normfuse import UnsupportedError
-from normfuse.torch import _operations
+from normfuse.torch import _aliases, _operations
 from normfuse.torch._chain import Chain, is_worth_fusing
+from normfuse.torch._codegen import compile_nodes
 from normfuse.torch._lowering import BINARY
 from normfuse.torch._operations import Operation
 from normfuse.torch._patterns import find_pattern
-from normfuse.torch._program import compile_nodes
 from normfuse.torch._report import Entry, place_of
 
 # An operation makes at most three steps with its store, and a chain holds 64.
@@ -28,8 +28,10 @@ def _recognize_all(nodes: list[Node]) -> dict[Node, Operation]:
     position = {node: index for index, node in enumerate(nodes)}
     known: dict[Node, Operation] = {}
     found: dict[Node, Operation] = {}
+    overwritten: dict[Node, Node] = {}
     barrier = -1
     for node in nodes:
+        _use_latest(node, overwritten)
         _operations.is_tensor(node)
         operation = _operations.recognize(node)
         if operation is None:
@@ -38,8 +40,8 @@ def _recognize_all(nodes: list[Node]) -> dict[Node, Operation]:
         known[node] = operation
         if operation.has_effects:
             barrier = position[node]
-        if operation.in_place:
-            _use_result_afterwards(operation, position)
+        if operation.in_place and isinstance(operation.arguments["input"], Node):
+            overwritten[operation.arguments["input"]] = node
         pattern = find_pattern(node, known, position, barrier)
         if pattern and all(found.get(part, known[part]) is known[part] for part in pattern.nodes):
             for part in pattern.nodes:
@@ -50,12 +52,15 @@ def _recognize_all(nodes: list[Node]) -> dict[Node, Operation]:
     return found
 
 
-def _use_result_afterwards(operation: Operation, position: dict[Node, int]) -> None:
+def _use_latest(node: Node, overwritten: dict[Node, Node]) -> None:
     """After `x.relu_()`, x is the result: saying so lets the chain go on."""
-    written, node = operation.arguments["input"], operation.result
-    for user in list(written.users) if isinstance(written, Node) else []:
-        if position[user] > position[node]:
-            user.replace_input_with(written, node)
+    for source in node.all_input_nodes:
+        latest = source
+        while latest in overwritten:
+            latest = overwritten[latest]
+        if latest is not source:
+            overwritten[source] = latest
+            node.replace_input_with(source, latest)
 
 
 class _Run:
@@ -130,6 +135,7 @@ def match(graph: Graph, *, strict: bool) -> Matched:
     """
     nodes = list(graph.nodes)
     operations = _recognize_all(nodes)
+    _aliases.analyze(nodes)
     groups = _group(nodes, operations)
     chains = [Chain(group, strict) for group in groups if is_worth_fusing(group, strict)]
 

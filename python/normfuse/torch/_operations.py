@@ -1,9 +1,6 @@
 """What a node of an FX graph is: an operation that we know in one of its spellings, or foreign."""
 
-import functools
 import inspect
-import operator
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from normfuse.torch import _norm_modules
+from normfuse.torch import _checked
 from normfuse.torch._lowering import BINARY, LOWERINGS
+from normfuse.torch._spellings import python_arguments, read_call
+
+BOOKKEEPING = ("to", "identity", "dtype")
 
 
 @dataclass(eq=False)
@@ -33,6 +33,12 @@ class Operation:
         return [node for node in used if node not in self.nodes]
 
     @property
+    def module(self) -> _checked.Module | None:
+        """The known module whose check of the input is part of the operation."""
+        first = self.result.args[0] if self.result.args else None
+        return first if isinstance(first, _checked.Module) else None
+
+    @property
     def has_effects(self) -> bool:
         return self.in_place or _moves_statistics(self.name, self.arguments)
 
@@ -42,107 +48,27 @@ def _moves_statistics(name: str, arguments: dict[str, Any]) -> bool:
     return bool(flag and arguments[flag] and arguments["running_mean"] is not None)
 
 
-# Signatures of what has no lowering: operations that the planner follows itself, and pieces of
-# patterns.
-_SIGNATURES: dict[str, Callable[..., object]] = {
-    **LOWERINGS,
-    "to": lambda input, dtype: None,
-    "type_as": lambda input, other: None,
-    "dropout": lambda input, p=0.5, training=True, inplace=False: None,
-    "pow": lambda input, exponent: None,
-    "var": lambda input, dim, unbiased=True, keepdim=False, *, correction=None: None,
-    **dict.fromkeys(("rsqrt", "sqrt", "square", "erf"), lambda input: None),
-}
-BOOKKEEPING = ("to", "identity", "dtype")
-
-_CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
-_ALIASES = {
-    "subtract": "sub",
-    "multiply": "mul",
-    "divide": "div",
-    "true_divide": "div",
-    "truediv": "div",
-    "negative": "neg",
-    "clip": "clamp",
-    "expit": "sigmoid",
-    "type": "to",
-    "dropout1d": "dropout",
-    "dropout2d": "dropout",
-    "dropout3d": "dropout",
-}
-_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "train": "training"}
-_OPERATORS = ("add", "sub", "mul", "truediv", "pow")
-
-
-def _function_names() -> dict[object, str]:
-    """Each function by the name of the method that does the same."""
-    names: dict[object, str] = {operator.neg: "neg"}
-    for name in (*_SIGNATURES, *_ALIASES):
-        # torch's own batch_norm and instance_norm take their arguments in another order.
-        homes = (F,) if name in ("batch_norm", "instance_norm") else (F, torch, torch.special)
-        for spelling in (name, name + "_"):
-            names |= {vars(home)[spelling]: spelling for home in homes if spelling in vars(home)}
-    for name in _OPERATORS:
-        names |= {getattr(operator, name): name, getattr(operator, "i" + name): name + "_"}
-    return names
-
-
-_FUNCTIONS = _function_names()
-_METHODS = {
-    **{f"__{name}__": name for name in _OPERATORS},
-    **{f"__i{name}__": name + "_" for name in _OPERATORS},
-}
-_REFLECTED = {f"__r{name}__": name for name in _OPERATORS} | {"__rdiv__": "div"}
-
-_signature = functools.cache(inspect.signature)
-
-
 def name_of(node: Node) -> str:
     if node.target is getattr:
         return str(node.args[1])
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "call")
 
 
-def _bind(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    kwargs = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
-    if kwargs.pop("out", None) is not None:
-        return None
-    try:
-        bound = _signature(_SIGNATURES[name]).bind(*args, **kwargs)
-    except TypeError:
-        return None
-    bound.apply_defaults()
-    return dict(bound.arguments)
-
-
-def _spelling(node: Node) -> tuple[str, tuple[Any, ...]]:
-    target, args = node.target, node.args
-    if node.op == "call_function":
-        if target in _norm_modules.FUNCTIONS:
-            return _norm_modules.FUNCTIONS[target], args[1:]
-        return _FUNCTIONS.get(target, ""), args
-    if node.op != "call_method" or not isinstance(target, str):
-        return "", args
-    if target in _CASTS:
-        return "to", (*args, _CASTS[target])
-    if target in _REFLECTED:
-        return _REFLECTED[target], args[::-1]
-    return _METHODS.get(target, target), args
-
-
 def recognize(node: Node) -> Operation | None:
-    """The operation, which may be one that only patterns can use."""
+    """The operation, which may be one that only patterns can use. The node keeps the answer."""
+    if "operation" not in node.meta:
+        node.meta["operation"] = _recognize(node)
+    operation: Operation | None = node.meta["operation"]
+    return operation
+
+
+def _recognize(node: Node) -> Operation | None:
     if node.target is getattr and node.args[1] == "dtype":
         return Operation("dtype", {"input": node.args[0]}, [node])
-    spelling, args = _spelling(node)
-    name = _ALIASES.get(spelling.removesuffix("_"), spelling.removesuffix("_"))
-    arguments = _bind(name, args, dict(node.kwargs)) if name in _SIGNATURES else None
-    if arguments is None or not is_tensor(node):
+    call = read_call(node) if is_tensor(node) and not _only_counts(node) else None
+    if call is None:
         return None
-    inplace = arguments.pop("inplace", False)
-    if isinstance(inplace, Node):
-        return None
-
+    name, arguments, in_place = call
     if name == "dropout":
         is_off = arguments["training"] is False or arguments["p"] == 0
         return Operation("identity", {"input": arguments["input"]}, [node]) if is_off else None
@@ -154,7 +80,7 @@ def recognize(node: Node) -> Operation | None:
         return None
     if name in BINARY and (arguments["alpha"] != 1 or arguments["rounding_mode"] is not None):
         return None
-    return Operation(name, arguments, [node], bool(inplace) or spelling.endswith("_"))
+    return Operation(name, arguments, [node], in_place)
 
 
 def is_supported(operation: Operation) -> bool:
@@ -195,9 +121,29 @@ def is_tensor(node: Node) -> bool:
     return bool(node.meta["is_tensor"])
 
 
+def _only_counts(node: Node) -> bool:
+    """Whether it adds to an integer input that nothing reads, as a BatchNorm counts its batches."""
+    counter = node.args[0] if node.target == "add_" and not node.users else None
+    return (
+        isinstance(counter, Node)
+        and counter.op == "placeholder"
+        and getattr(counter.meta.get("example_value"), "dtype", None) == torch.int64
+        and len(node.all_input_nodes) == 1
+        and all(user.target == "add_" and not user.users for user in counter.users)
+    )
+
+
+def _unwraps_number(node: Node) -> bool:
+    """Dynamo hands over a Python float that changes as a tensor, and takes it out again."""
+    source = node.args[0] if node.target == "item" else None
+    return isinstance(source, Node) and getattr(
+        source.meta.get("grapharg"), "pass_arg_as_tensor", False
+    )
+
+
 def ignores_contents(node: Node) -> bool:
-    """Whether the node reads no tensor's elements."""
-    if node.op in ("placeholder", "get_attr"):
+    """Whether the node reads no elements of a tensor that anything else uses."""
+    if node.op in ("placeholder", "get_attr") or _only_counts(node) or _unwraps_number(node):
         return True
     name = name_of(node)
     if is_python_operator(node) and not is_tensor(node):
@@ -246,5 +192,5 @@ def may_have_effects(node: Node) -> bool:
         return True
     if not inspect.isfunction(node.target):
         return False
-    given = dict(zip(_signature(node.target).parameters, node.args, strict=False)) | node.kwargs
+    given = python_arguments(node)
     return bool(given.get("inplace") or given.get("max_norm"))

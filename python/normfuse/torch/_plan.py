@@ -14,11 +14,11 @@ from torch.fx import Node
 import normfuse as nf
 from normfuse import Error, InvalidArgumentError, Step, UnsupportedError, _native
 from normfuse._arrays import dense_strides
-from normfuse.torch import _norm_modules, _probe
-from normfuse.torch._lowering import BINARY, LOWERINGS, NORMS, PRODUCTS
+from normfuse.torch import _probe
+from normfuse.torch._codegen import compile_nodes, map_nodes
+from normfuse.torch._lowering import BINARY, LOWERINGS, NORMS, PRODUCTS, NoSingleChain
 from normfuse.torch._operations import Operation
-from normfuse.torch._program import compile_nodes, map_nodes
-from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, autocast_dtype
+from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, autocast_dtype, launch
 
 READS_WRITTEN = "it reads a tensor that it has changed in place"
 
@@ -28,9 +28,10 @@ _CPU = torch.device("cpu")
 class Refusal(Exception):
     """The operation at `index` must be left to PyTorch."""
 
-    def __init__(self, index: int, reason: str) -> None:
-        super().__init__(reason)
+    def __init__(self, index: int, cause: Exception) -> None:
+        super().__init__(str(cause))
         self.index = index
+        self.cause = cause
 
 
 class Value(NamedTuple):
@@ -72,7 +73,8 @@ class Plan:
         for source, cast in self.casts:
             slots[cast.slot] = slots[source].to(cast.dtype)
         if self.y is not None:
-            _native.run(self.x, self.steps, slots[self.y.slot], None, None, slots)
+            y, steps = slots[self.y.slot], self.steps
+            launch("chain", steps, _native.run, self.x, steps, y, None, None, slots)
 
     def run(self, *inputs: Any) -> list[Any] | Error:
         slots: list[Any] = [*inputs, *self.blanks]
@@ -138,8 +140,8 @@ class _Planner:
         value = arguments[carrier]
         if type(value) is not Value:
             raise UnsupportedError(f"its input is a {type(value).__name__}")
-        if operation.result.target in _norm_modules.FUNCTIONS:
-            _norm_modules.check_input(operation.result.args[0], value.shape)
+        if operation.module and operation.module.check(value.shape):
+            raise NoSingleChain("its input has no batch axis")
         if carrier == "input":
             return value, LOWERINGS[name](**arguments)
         if name == "sub":
@@ -310,5 +312,5 @@ def make_plan(
             planner.add(operation)
         # Whatever is wrong with the arguments, PyTorch will say it in its own words.
         except (RuntimeError, ValueError, TypeError, AttributeError, IndexError) as error:
-            raise Refusal(index, str(error)) from None
+            raise Refusal(index, error) from None
     return planner.finish(outputs)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from normfuse._arrays import dense_strides
+from normfuse.torch._reference import counterpart
 from normfuse.torch._tensors import autocast_state
 
 # Sizes are cut to this, which keeps what broadcasts, what can be halved, and the order of axes.
@@ -68,8 +68,7 @@ def call_tiny(name: str, arguments: dict[str, Any]) -> torch.Tensor:
         fitted["normalized_shape"] = shrink(fitted["normalized_shape"])
     elif name == "group_norm":
         fitted["num_groups"] = 1
-    result: torch.Tensor = (getattr(F, name, None) or getattr(torch, name))(**fitted)
-    return result
+    return counterpart(name)(**fitted)
 
 
 def autocast_result(name: str, arguments: dict[str, Any]) -> torch.dtype:
@@ -78,6 +77,12 @@ def autocast_result(name: str, arguments: dict[str, Any]) -> torch.dtype:
     kinds = ((key, t.dtype, t.device, t.dim()) for key, t in tensors.items())
     call = (name, autocast_state(), *kinds)
     if call not in _autocast_results:
-        small = {key: tiny(t.shape, t.stride(), t.dtype, t.device) for key, t in tensors.items()}
+        # The true sizes may be symbols, which a look would tie to their present values.
+        small: dict[str, Any] = {
+            key: torch.ones([_TINY] * t.dim(), dtype=t.dtype, device=t.device)
+            for key, t in tensors.items()
+        }
+        if "normalized_shape" in arguments:
+            small["normalized_shape"] = [_TINY] * len(arguments["normalized_shape"])
         _autocast_results[call] = call_tiny(name, arguments | small).dtype
     return _autocast_results[call]

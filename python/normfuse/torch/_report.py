@@ -1,5 +1,7 @@
 """What was fused, and what was left to PyTorch."""
 
+import threading
+from collections import deque
 from dataclasses import dataclass, field
 
 from torch.fx import Node
@@ -28,6 +30,19 @@ class Report:
         return "\n".join(
             [f"fused: {entry}" for entry in self.fused] + [f"left:  {entry}" for entry in self.left]
         )
+
+
+class _Running(threading.local):
+    """What runs adds its entries to `log`, which the innermost call of a fused module has set."""
+
+    log: list[Entry] | deque[Entry] = deque(maxlen=0)
+
+
+running = _Running()
+
+
+def whole_forward(reason: str) -> Entry:
+    return Entry("", ("forward",), reason)
 
 
 def place_of(node: Node) -> str:

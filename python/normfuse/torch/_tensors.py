@@ -1,63 +1,65 @@
 """What the C extension needs from PyTorch, and the global state that a call depends on."""
 
-from collections.abc import Callable
+import functools
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
-from torch.autograd import forward_ad
 
 from normfuse import _native
 from normfuse._arrays import DType, dense_strides, dtype_name
-from normfuse._errors import UnsupportedError
+from normfuse._errors import Error, UnsupportedError
+from normfuse._steps import Step, name_of
+from normfuse.torch import _private
+from normfuse.torch._private import any_autocast, is_profiling
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-TRANSFORMED = "forward-mode AD, torch.func, torch.jit.trace and dispatch modes can't see a chain"
-
-any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
-
-# The public way builds a Stream object, which takes longer than a launch.
-_current_stream: Callable[[int], int] = getattr(
-    torch._C,
-    "_cuda_getCurrentRawStream",
-    lambda device: torch.cuda.current_stream(device).cuda_stream,
-)
-
-# Since PyTorch 2.9, where reading allow_tf32 fails for a program that uses the newer settings.
-_precision: Callable[[str, str], str] | None = getattr(torch._C, "_get_fp32_precision_getter", None)
 
 
-def is_transformed() -> bool:
-    """Whether forward-mode AD, torch.func, a tracer or a dispatch mode must see every operation."""
-    return (
-        forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
-    )
+def why_unseen() -> str:
+    """Why a kernel of ours may not run where PyTorch must see every operation."""
+    if _private.missing:
+        return _private.describe_missing(_private.missing)
+    if _private.is_transformed():
+        return "forward-mode AD and torch.func can't see a chain"
+    return "a tracer, a dispatch mode or a function mode must see each of PyTorch's operations"
 
 
-def hide_from_dynamo(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """torch.compiler.disable would import Dynamo at once, which takes seconds."""
-    return _disable_dynamo(function)
+@functools.cache
+def warn_once(reason: str) -> None:
+    warnings.warn(f"PyTorch runs what normfuse would have: {reason}", RuntimeWarning, stacklevel=2)
+
+
+@functools.cache
+def why_unavailable(device: torch.device) -> str:
+    """Why our back end for the device can't open; empty if it can."""
+    if device.type == "cuda" and torch.version.hip:
+        return "normfuse has no back end for ROCm"
+    x = torch.empty(1, dtype=torch.float32, device=device)
+    try:
+        _native.explain(x, [], x, None, None, None)
+    except Error as error:
+        return f"normfuse can't open its back end for {device.type} tensors: {error}"
+    return ""
+
+
+def launch(name: str, steps: Sequence[Step], call: Callable[..., Any], *arguments: Any) -> Any:
+    """call(*arguments), which the profiler shows under the name of the operator that it skips."""
+    if not is_profiling():
+        return call(*arguments)
+    with torch.profiler.record_function(f"normfuse::{name}({', '.join(map(name_of, steps))})"):
+        return call(*arguments)
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
-    enabled = torch.is_autocast_enabled(device_type)
+    enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if enabled else None
 
 
 def autocast_state() -> tuple[torch.dtype | None, ...] | None:
     return (autocast_dtype("cpu"), autocast_dtype("cuda")) if any_autocast() else None
-
-
-def allows_tf32(product: str) -> bool:
-    """PyTorch's own setting on CUDA for "linear" or "conv_transpose2d"."""
-    if _precision is not None:
-        return _precision("cuda", "matmul" if product == "linear" else "conv") == "tf32"
-    settings = torch.backends.cuda.matmul if product == "linear" else torch.backends.cudnn
-    return bool(settings.allow_tf32)
 
 
 def allocate(x: torch.Tensor, shape: Any, dtype: DType, is_records: bool = False) -> torch.Tensor:
@@ -79,9 +81,9 @@ def _begin(device: int, requires_grad: bool) -> int:
             "a tensor requires a gradient, but autograd can't see this call; "
             "use torch.no_grad(), or normfuse.torch.functional or fuse"
         )
-    if is_transformed():
-        raise UnsupportedError(TRANSFORMED)
-    return torch.get_num_threads() if device < 0 else _current_stream(device)
+    if _private.is_transformed() or _private.is_intercepted():
+        raise UnsupportedError(why_unseen())
+    return torch.get_num_threads() if device < 0 else _private.current_stream(device)
 
 
 def _scratch(device: int, size: int) -> torch.Tensor:
@@ -94,5 +96,5 @@ _native.use_torch(
     _begin,
     _scratch,
     torch.autograd.graph.increment_version,
-    getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+    _private.dlpack_exchange,
 )

@@ -10,7 +10,7 @@ import normfuse as nf
 from normfuse import Error, InvalidArgumentError, UnsupportedError
 from normfuse._arrays import dense_strides
 from normfuse._steps import with_arrays
-from normfuse.torch import _aliases, _autograd, _probe
+from normfuse.torch import _aliases, _autograd, _operations, _probe
 from normfuse.torch._lowering import NORMS, PRODUCTS
 from normfuse.torch._operations import BOOKKEEPING, Operation
 from normfuse.torch._plan import READS_WRITTEN, Refusal, Value, make_plan
@@ -18,6 +18,8 @@ from normfuse.torch._plan import READS_WRITTEN, Refusal, Value, make_plan
 # For these PyTorch keeps nothing; and for these the result, which the next layer keeps anyway.
 _KEEP_NOTHING = frozenset(("add", "sub", "neg", "sum", "mean", "adaptive_avg_pool2d"))
 _KEEP_RESULT = frozenset(("relu", "sigmoid", "tanh", "exp", "softmax", "log_softmax"))
+
+_KEEP_FACTORS = frozenset((*_aliases.CONVOLUTIONS, *_aliases.MATRIX_PRODUCTS))
 
 _NORMS = frozenset((*NORMS, "rms_over", "standardize"))
 
@@ -38,9 +40,7 @@ def cut(operations: Sequence[Operation], outputs: Sequence[Node]) -> list[list[O
             if has_ended and parts[-1]:
                 parts.append([])
             has_ended = operation.name in PRODUCTS
-            is_write_seen = operation.in_place and _aliases.may_be_asked_after_write(
-                operation.result
-            )
+            is_write_seen = operation.in_place and _aliases.is_seen_outside(operation.result)
         parts[-1].append(operation)
         if operation.name != "dtype" and operation.result in outputs:
             has_ended |= _aliases.may_be_asked_for_gradient(operation.result)
@@ -55,11 +55,38 @@ def pays(operations: Sequence[Operation]) -> bool:
     return not _KEEP_NOTHING.issuperset(operation.name for operation in work)
 
 
+def _is_kept_by_pytorch(node: Node) -> bool:
+    """Whether PyTorch keeps the value for backward too, so that no model overwrites it."""
+    for user in node.users:
+        operation = _operations.recognize(user)
+        if operation is None:
+            keeps = _operations.name_of(user) in _KEEP_FACTORS
+        elif operation.name in BOOKKEEPING:
+            keeps = operation.name != "dtype" and _is_kept_by_pytorch(user)
+        elif operation.name in ("mul", "div"):
+            keeps = all(isinstance(operation.arguments[key], Node) for key in ("input", "other"))
+        else:
+            keeps = not operation.in_place and operation.name not in _KEEP_NOTHING | _KEEP_RESULT
+        if keeps:
+            return True
+    return False
+
+
+def _may_change(node: Node, after: Node, value: Any = None) -> bool:
+    """Whether a model that PyTorch can train may overwrite the tensor before backward."""
+    is_fixed = isinstance(value, torch.nn.Parameter) or (
+        isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad
+    )
+    is_exposed = not is_fixed and _aliases.is_seen_outside(node) and not _is_kept_by_pytorch(node)
+    return is_exposed or _aliases.is_written_after(node, after)
+
+
 def _check_derivatives(operations: Sequence[Operation], known: dict[Node, Any]) -> None:
     for index, operation in enumerate(operations):
         limits = (operation.arguments.get(key) for key in ("min", "max"))
         if any(isinstance(n, Node) and isinstance(known.get(n), torch.Tensor) for n in limits):
-            raise Refusal(index, "at a limit that is a tensor, its gradient would not be PyTorch's")
+            reason = "at a limit that is a tensor, its gradient would not be PyTorch's"
+            raise Refusal(index, UnsupportedError(reason))
 
 
 def _begins_with_residual(operations: Sequence[Operation], known: dict[Node, Any]) -> bool:
@@ -70,7 +97,7 @@ def _begins_with_residual(operations: Sequence[Operation], known: dict[Node, Any
     terms = [known.get(n) for n in first.arguments.values() if isinstance(n, Node)]
     layouts = [(term.shape, term.stride()) for term in terms if isinstance(term, torch.Tensor)]
     is_alike = len(layouts) == 2 and layouts[0] == layouts[1]
-    return is_alike and not _aliases.is_written_after(first.result, first.result)
+    return is_alike and not _may_change(first.result, first.result)
 
 
 class TrainingPlan:
@@ -100,7 +127,7 @@ class TrainingPlan:
 
         nodes = sorted(node for operation in operations for node in operation.nodes)
         self.seen = {slot for slot in self.moves if not _aliases.is_private(inputs[slot], nodes)}
-        later = (i for i, node in enumerate(inputs) if _aliases.is_written_after(node, nodes[-1]))
+        later = (i for i, node in enumerate(inputs) if _may_change(node, nodes[-1], values[i]))
         volatile = {*self.seen, *(slot for slot in later if slot not in self.moves)}
         self.tape = None
         if plan.x is not None and plan.y is not None and keeps_sum:
@@ -137,8 +164,8 @@ class TrainingPlan:
         x, steps = self.plan.x, self.plan.steps
         for index, step in enumerate(steps):
             assert x is not None
-            shape = _autograd.records_shape(x.shape, steps[: index + 1], list(values))
-            if shape is not None:
+            if _autograd.keeps_records(step):
+                shape = _autograd.records_shape(x.shape, steps[: index + 1], list(values))
                 strides = _probe.strides_in_order(shape)
                 records = self._new_value(shape, strides, torch.float32, x.device)
                 steps[index] = nf.save_stats(step, records)

@@ -1,21 +1,17 @@
 """Functions of torch.nn.functional and torch, with their signatures, on normfuse's kernels.
 
-Autograd follows them. What the kernels can't do, such as float64, is an UnsupportedError: only
-conv_transpose2d's backward is handed to PyTorch.
+Autograd follows them, and compilers and tracers see the operator normfuse::chain. What the kernels
+can't do, such as float64, is an UnsupportedError.
 """
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-import normfuse as nf
-from normfuse import InvalidArgumentError, Step
 from normfuse._steps import Dim, Pair
-from normfuse.torch import _probe
-from normfuse.torch._autograd import run as _run
-from normfuse.torch._lowering import LOWERINGS
-from normfuse.torch._tensors import DTYPES, any_autocast, autocast_dtype
+from normfuse.torch._functions import call_by_name
 
 __all__ = [
     "amax",
@@ -54,38 +50,9 @@ __all__ = [
 
 
 def _apply(name: str, input: Tensor, out: Tensor | None = None, /, **arguments: object) -> Tensor:
-    steps = LOWERINGS[name](input, **arguments)
-    dtype = arguments.get("dtype")
-    if out is None and dtype is None and any_autocast():
-        arguments.pop("dtype", None)
-        dtype = _probe.autocast_result(name, {"input": input, **arguments})
-    return _run(input, steps, out, dtype)  # type: ignore[arg-type]
-
-
-def _product(name: str, input: Tensor, weight: Tensor, *arguments: object) -> Tensor:
-    dtype = autocast_dtype(input.device.type) if any_autocast() else None
-    if dtype is None and input.dtype != weight.dtype:
-        raise InvalidArgumentError(f"{name}: input is {input.dtype}, but weight is {weight.dtype}")
-    if dtype is None or weight.dtype not in DTYPES:
-        return _run(input, LOWERINGS[name](input, weight, *arguments), None, None)
-    rounding = [] if input.dtype == dtype else [nf.round_to(dtype)]
-    return _run(input, rounding + LOWERINGS[name](input, weight.to(dtype), *arguments), None, dtype)
-
-
-def _instance_norm_tracking(
-    input: Tensor, running_mean: Tensor, running_var: Tensor, norm: Step, momentum: float
-) -> Tensor:
-    """Moves the running statistics to the mean over the batch of each plane's."""
-    if not running_mean.shape == running_var.shape == input.shape[1:2]:
-        raise InvalidArgumentError("instance_norm: the running statistics must have shape (C)")
-    records = input.new_empty((*input.shape[:2], 4), dtype=torch.float32)
-    result = _run(input, [nf.save_stats(norm, records)], None, None)
-    if input.numel() > 0:
-        unbiased = 1 / (input[0, 0].numel() - 1)
-        for running, field, scale in ((running_mean, 1, 1.0), (running_var, 3, unbiased)):
-            new = nf.run(records[..., field], [nf.mean(0), nf.mul(scale * momentum)])
-            nf.run(running, [nf.mul(1 - momentum), nf.add(new)], out=running)
-    return result
+    if is_dynamo_compiling():
+        from normfuse.torch import _in_dynamo  # noqa: F401
+    return call_by_name(name, input, out, arguments)
 
 
 def layer_norm(
@@ -133,9 +100,6 @@ def instance_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """As torch.nn.functional.instance_norm."""
-    if use_input_stats and running_mean is not None and running_var is not None:
-        norm = nf.instance_norm(weight, bias, eps)
-        return _instance_norm_tracking(input, running_mean, running_var, norm, momentum)
     return _apply(
         "instance_norm",
         input,
@@ -283,7 +247,7 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As torch.nn.functional.linear."""
-    return _product("linear", input, weight, bias)
+    return _apply("linear", input, weight=weight, bias=bias)
 
 
 def conv_transpose2d(
@@ -297,8 +261,17 @@ def conv_transpose2d(
     dilation: Pair = 1,
 ) -> Tensor:
     """As torch.nn.functional.conv_transpose2d."""
-    options = (stride, padding, output_padding, groups, dilation)
-    return _product("conv_transpose2d", input, weight, bias, *options)
+    return _apply(
+        "conv_transpose2d",
+        input,
+        weight=weight,
+        bias=bias,
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        groups=groups,
+        dilation=dilation,
+    )
 
 
 def sum(

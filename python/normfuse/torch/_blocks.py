@@ -1,0 +1,61 @@
+"""Where a model's Python is cut into the pieces that Dynamo compiles."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from normfuse.torch import _private
+from normfuse.torch._sync_batch_norm import SyncBatchNorm
+
+# Blocks with fewer modules than this between them are traced with their parent: that is quick, and
+# fuses the parent's own operations too.
+_MANY_MODULES = 12
+
+
+def holds_blocks(module: nn.Module) -> bool:
+    """Whether it should run as Python, so that a block is compiled once for all of its kind."""
+    in_blocks = {
+        part
+        for container in module.modules()
+        if isinstance(container, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+        for block in container.children()
+        if _private.children(block) and not isinstance(block, nn.ModuleList | nn.ModuleDict)
+        for part in block.modules()
+    }
+    return len(in_blocks) >= _MANY_MODULES
+
+
+def kind_of(module: nn.Module) -> tuple[Any, ...]:
+    """Blocks of one kind can share their graphs."""
+    return tuple(
+        (type(part), *(nn.parameter.is_lazy(p) or p.shape for p in part.parameters(recurse=False)))
+        for part in module.modules()
+    )
+
+
+def hooked_parts(module: nn.Module) -> dict[str, nn.Module]:
+    return {name: part for name, part in module.named_modules() if name and _private.has_hooks(part)}
+
+
+def runs_alone(module: Any) -> bool:
+    """Whether no graph can hold it: it talks to other processes, or reads a count back."""
+    return isinstance(module, SyncBatchNorm) or (
+        isinstance(module, _private.BatchNormBase) and module.momentum is None and module.training
+    )
+
+
+def is_cache(value: object) -> bool:
+    """Whether it is a KV cache of Transformers, which each layer addresses by its own index."""
+    return hasattr(type(value), "get_seq_length") and hasattr(type(value), "update")
+
+
+def cache_methods(arguments: Iterable[object]) -> list[Any]:
+    """These stay out of the graphs, which would else differ for each layer."""
+    return [
+        method
+        for cache in filter(is_cache, arguments)
+        for name, method in inspect.getmembers(type(cache), inspect.isfunction)
+        if not name.startswith("_")
+    ]

@@ -1,0 +1,307 @@
+"""A fused module: the attributes that its instance gets, and what its forward does at a call.
+
+The instance's `forward` is a bound method, as that of any module, so that the tools which wrap,
+rebind or copy one treat it rightly. Its function holds no module.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from normfuse import UnsupportedError
+from normfuse.torch import _blocks, _frames, _known, _private
+from normfuse.torch._functions import is_exporting_to_onnx
+from normfuse.torch._report import Entry, running, whole_forward
+from normfuse.torch._sync_batch_norm import SyncBatchNorm
+from normfuse.torch._tensors import warn_once, why_unseen
+
+STATE = "_normfuse"
+
+# By themselves these have nothing to fuse, and a forward of ours would only slow their calls.
+_INERT = (
+    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d),
+    *(nn.Dropout, nn.Dropout2d, nn.Flatten, nn.Identity),
+)
+# The forwards in torch.nn that are not known, but call norms and activations.
+_COMPOSED = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+
+_clock = itertools.count(1)
+
+
+class Family:
+    """What the modules of one fused model share. No graph passes to a copy, or to another model."""
+
+    def __init__(self, strict: bool) -> None:
+        self.strict = strict
+        self.forwards: dict[object, Any] = {}
+        self.frames: dict[object, _frames.Frames] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Family, (self.strict,)
+
+
+class State:
+    """A fused module's own. It holds neither the module nor a tensor."""
+
+    def __init__(self, family: Family) -> None:
+        self.family = family
+        self.routes: dict[object, Callable[..., Any]] = {}  # by the module's forward
+        self.latest: tuple[int, list[Entry]] | None = None  # when its call began, and what ran
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return State, (self.family,)
+
+
+def state_of(module: nn.Module) -> State | None:
+    return vars(module).get(STATE)
+
+
+def _make_forward(source: Any, own: Any) -> Any:
+    """It stands for `own`, which another tool has bound to the instance, or for the class's."""
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        function = type(self).forward if own is None else own
+        if not is_dynamo_compiling():
+            return _enter(self, function, args, kwargs)
+        from normfuse.torch import _in_dynamo
+
+        if not _in_dynamo.is_for_fuse():
+            if _in_dynamo.can_emit(self, function):
+                return _in_dynamo.emit(self, is_plain, *args, **kwargs)
+        elif _ends_graph(self, (*args, *kwargs.values())):
+            _private.graph_break()
+        return function(self, *args, **kwargs)
+
+    # With code of its own, it has its own share of the limit on recompiles under torch.compile.
+    made = _frames.clone(forward, f"fused_forward_{next(_clock)}")
+    functools.update_wrapper(made, source)
+    made.normfuse_own = own
+    return made
+
+
+def _ends_graph(module: nn.Module, arguments: tuple[Any, ...]) -> bool:
+    """Hooks must run as Python at each call, on real tensors."""
+    if _private.has_hooks(module) or _blocks.runs_alone(module):
+        return True
+    return any(_blocks.is_cache(value) for value in arguments)
+
+
+def _is_ours(value: Any) -> bool:
+    return type(value) is MethodType and getattr(value.__func__, "__globals__", None) is globals()
+
+
+def is_plain(module: Any) -> bool:
+    """Whether a call of the module does nothing but run its class's forward."""
+    if not isinstance(module, nn.Module) or _private.has_hooks(module):
+        return False
+    if "forward" not in module.__dict__:
+        return not _private.is_compiled(module)
+    function = getattr(module.forward, "__func__", None)
+    is_fused = getattr(function, "normfuse_plain", None) is function is not None
+    return is_fused and not _private.is_compiled(module)
+
+
+def _leave(module: nn.Module, strict: bool, reason: str) -> None:
+    if strict:
+        raise UnsupportedError(f"can't fuse the forward of {type(module).__name__}: {reason}")
+    running.log.append(whole_forward(reason))
+
+
+def _logged(state: State, function: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    """The function of a module's call: run(module, args, kwargs) wherever our kernels may run."""
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        outer = running.log
+        log = running.log = []
+        state.latest = (next(_clock), log)
+        try:
+            if _private.is_observed() or _private.is_transformed():
+                is_export = torch.compiler.is_exporting() or is_exporting_to_onnx()
+                _leave(module, state.family.strict and not is_export, why_unseen())
+                if _private.missing:
+                    warn_once(why_unseen())
+                return function(module, *args, **kwargs)
+            return run(module, args, kwargs)
+        finally:
+            running.log = outer
+
+    return call
+
+
+def _as_python(function: Any, strict: bool, reason: str) -> Callable[..., Any]:
+    def run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _leave(module, strict, reason)
+        return function(module, *args, **kwargs)
+
+    return run
+
+
+def _unless_watched(run: Callable[..., Any], function: Any, strict: bool) -> Callable[..., Any]:
+    as_python = _as_python(function, strict, "a global hook or a tracer must see each module's call")
+    return lambda *call: as_python(*call) if _private.are_calls_watched() else run(*call)
+
+
+def _as_known(function: Any, strict: bool, kind: type[nn.Module]) -> Callable[..., Any]:
+    runs = _known.Runs(strict, is_plain)
+    otherwise = _as_python(function, strict, "it is given more than an input")
+
+    def run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if len(args) == 1 and not kwargs:
+            return runs.call(module, kind, args[0])
+        if not args and kwargs.keys() == {"input"}:
+            return runs.call(module, kind, kwargs["input"])
+        return otherwise(module, args, kwargs)
+
+    return run
+
+
+def _is_foreign_to_us(module: nn.Module, function: Any) -> bool:
+    """Whether it is a forward of torch.nn with nothing that we could take."""
+    return _known.is_pytorchs(function) and not isinstance(module, _COMPOSED)
+
+
+def _make_route(module: nn.Module, state: State, function: Any) -> Callable[..., Any]:
+    family, strict = state.family, state.family.strict
+    attach_all(module, family)  # the children that it has got since
+
+    def route(inner: Any) -> Callable[..., Any]:
+        kind = _known.known_class(type(module), inner)
+        if kind is not None:
+            run = _as_known(inner, strict, kind)
+        elif inner is SyncBatchNorm.forward:
+            return _logged(state, inner, lambda module, args, kwargs: inner(module, *args, **kwargs))
+        elif not strict and _blocks.holds_blocks(module):
+            run = _as_python(inner, strict, "it holds blocks, which are fused one by one")
+        elif not strict and _is_foreign_to_us(module, inner):
+            run = _as_python(inner, strict, "normfuse has no such step")
+        else:
+            key = (inner, _blocks.kind_of(module))
+            if key not in family.frames:
+                prepare = functools.partial(attach, family=family)
+                family.frames[key] = _frames.Frames(inner, strict, prepare)
+            run = family.frames[key]
+        is_leaf = kind not in (None, nn.Sequential)
+        return _logged(state, inner, run if is_leaf else _unless_watched(run, inner, strict))
+
+    made: Callable[..., Any] = _frames.inside_decorators(function, route)
+    return made
+
+
+def _enter(module: nn.Module, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    state = module.__dict__.get(STATE)
+    if state is None:  # another tool still holds the forward of a module that is fused no more
+        return function(module, *args, **kwargs)
+    route = state.routes.get(function)
+    if route is None:
+        route = state.routes[function] = _make_route(module, state, function)
+    return route(module, *args, **kwargs)
+
+
+_private.never_compile(_enter.__code__, callees=True)
+
+
+def _is_class_forward(module: nn.Module, value: Any) -> bool:
+    return (
+        type(value) is MethodType
+        and value.__self__ is module
+        and value.__func__ is type(module).forward
+    )
+
+
+def _reduce(module: nn.Module, protocol: int) -> Any:
+    """For pickle and copy: the plain module's own recipe, with a new instance that is fused."""
+    plain = object.__new__(type(module))
+    vars(plain).update(vars(module))
+    for name in (STATE, "__reduce_ex__", _private.REPLICATE):
+        del vars(plain)[name]
+    forward = vars(plain).get("forward")
+    if _is_ours(forward) and forward.__func__.normfuse_own is None:  # type: ignore[union-attr]
+        del vars(plain)["forward"]
+    make, arguments, *rest = plain.__reduce_ex__(protocol)
+    return (revive, (vars(module)[STATE].family, make, arguments), *rest)
+
+
+def revive(family: Family, make: Callable[..., nn.Module], arguments: Any) -> nn.Module:
+    module = make(*arguments)
+    attach(module, family)
+    return module
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """DataParallel copies the instance's attributes, which would leave ours bound to the original."""
+    replica: nn.Module = getattr(type(module), _private.REPLICATE)(module)
+    for name, value in vars(module).items():
+        if _is_ours(value):
+            vars(replica)[name] = MethodType(value.__func__, replica)
+    return replica
+
+
+def _bound(module: nn.Module, family: Family, own: Any) -> MethodType:
+    source = type(module).forward if own is None else own
+    key = (type(module), source)
+    if key not in family.forwards:
+        made = family.forwards[key] = _make_forward(source, own)
+        made.normfuse_plain = made if own is None else None  # a wrapper copies this, but differs
+    return MethodType(family.forwards[key], module)
+
+
+def attach(module: nn.Module, family: Family) -> None:
+    """Fuses the module's own forward, unless it is fused already."""
+    attributes = vars(module)
+    if STATE in attributes:
+        return
+    # A tool that wraps the forward, as accelerate's hooks do, keeps the original in an attribute.
+    for name, value in attributes.items():
+        if _is_class_forward(module, value):
+            attributes[name] = _bound(module, family, None)
+    forward = attributes.get("forward")
+    if forward is None:
+        attributes["forward"] = _bound(module, family, None)
+    elif type(forward) is MethodType and forward.__self__ is module and not _is_ours(forward):
+        attributes["forward"] = _bound(module, family, forward.__func__)
+    attributes[STATE] = State(family)
+    attributes["__reduce_ex__"] = MethodType(_reduce, module)
+    attributes[_private.REPLICATE] = MethodType(_replicate, module)
+
+
+def detach(module: nn.Module) -> None:
+    attributes = vars(module)
+    if attributes.pop(STATE, None) is None:
+        return
+    del attributes["__reduce_ex__"], attributes[_private.REPLICATE]
+    for name, value in list(attributes.items()):
+        if not _is_ours(value):
+            continue
+        own = value.__func__.normfuse_own
+        if name == "forward" and own is None:
+            del attributes[name]
+        else:
+            attributes[name] = MethodType(own or type(module).forward, module)
+
+
+def _has_work(module: nn.Module, strict: bool) -> bool:
+    forward = type(module).forward
+    if forward is nn.Module.forward:
+        return False
+    kind = _known.known_class(type(module), forward)
+    return strict or (kind not in _INERT if kind else not _is_foreign_to_us(module, forward))
+
+
+def attach_all(model: nn.Module, family: Family) -> None:
+    """Fuses each module in the model that has work for us. TorchScript is left alone."""
+    pending, seen = [model], {model}
+    while pending:
+        module = pending.pop()
+        if isinstance(module, torch.jit.ScriptModule):
+            continue
+        if _has_work(module, family.strict):
+            attach(module, family)
+        children = [child for child in module.children() if child not in seen]
+        seen.update(children)
+        pending += children

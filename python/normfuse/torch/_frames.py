@@ -1,0 +1,274 @@
+"""A forward that is not PyTorch's own, as a frame that Dynamo compiles with our back end.
+
+Dynamo keeps its graphs with a code object, so each kind of block runs a clone of its forward's
+code. A callback of ours stands in front of Dynamo's. It lets Dynamo have that clone and the frames
+that resume it after a graph break, and nothing else: what is called at a break runs as Python, and
+the fused modules in it compile on their own. So Dynamo leaves nothing on the user's own code.
+"""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from normfuse import UnsupportedError
+from normfuse.torch import _backend, _blocks, _private
+from normfuse.torch._private import Dynamo
+from normfuse.torch._report import running, whole_forward
+from normfuse.torch._tensors import PLAIN_TYPES, autocast_state, warn_once
+
+# For one frame in one mode. Beyond these, compiling costs more than it gains: something changes at
+# every call, or with every block.
+_MAX_GRAPHS = 8
+_MAX_BLOCKS = 4
+
+_serial = itertools.count(1)
+
+
+def clone(function: Any, name: str, closure: tuple[CellType, ...] | None = None) -> Any:
+    """The same function with a code object of its own."""
+    code = function.__code__.replace(co_name=name)
+    cells = closure or function.__closure__
+    made = FunctionType(code, function.__globals__, name, function.__defaults__, cells)
+    made.__kwdefaults__ = function.__kwdefaults__
+    return made
+
+
+def _contents(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not assigned yet
+        return None
+
+
+def inside_decorators(function: Any, replace: Callable[[Any], Any]) -> Any:
+    """The function with replace(f) in place of the innermost f that its decorators wrap.
+
+    The decorators, such as the one that checkpoints a layer of Transformers, stay plain Python.
+    """
+    inner = getattr(function, "__wrapped__", None)
+    cells = function.__closure__ if type(function) is FunctionType and inner is not None else None
+    if not any(_contents(cell) is inner for cell in cells or ()):
+        return replace(function)
+    new = CellType(functools.update_wrapper(inside_decorators(inner, replace), inner))
+    closure = tuple(new if _contents(cell) is inner else cell for cell in cells or ())
+    return clone(function, function.__code__.co_name, closure)
+
+
+def _in_own_frame(function: Any) -> Any:
+    """Dynamo inlines PyTorch's code and callable objects, but takes no frame of theirs."""
+    if type(function) is FunctionType and not function.__globals__.get("__name__", "").startswith(
+        "torch."
+    ):
+        return function
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return function(self, *args, **kwargs)
+
+    return forward
+
+
+@dataclass(slots=True)
+class _Call:
+    frames: "Frames"
+    module: nn.Module
+    arguments: tuple[Any, ...]
+    refusals: dict[object, str] = field(default_factory=dict)  # they count if the call succeeds
+    gains: bool = False  # whether the latest compilation found a chain, or leads to another frame
+
+
+class _Hooked(Exception):
+    """The frame, which has not begun, belongs with the graphs for blocks that have hooks."""
+
+
+class _Thread(threading.local):
+    call: _Call | None = None  # the innermost
+    compiling: CodeType | None = None
+
+
+_thread = _Thread()
+
+
+def is_compiling() -> bool:
+    """Whether the compilation on this thread is one of `fuse`."""
+    return _thread.compiling is not None
+
+
+def _first_line(error: object) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return lines[0] if lines else type(error).__name__
+
+
+def _why_cut(call: _Call, dynamos: str | None) -> str:
+    """Why a frame is more than one graph."""
+    for name in _blocks.hooked_parts(call.module):
+        return f"{name} has hooks"
+    if any(map(_blocks.is_cache, call.arguments)):
+        return "it uses a KV cache"
+    return f"Dynamo can't trace it: {_first_line(dynamos)}" if dynamos else "Dynamo can't trace it"
+
+
+def _compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    call = _thread.call
+    assert call is not None
+    # Dynamo would run the Python of such a backward now, once, and not at each backward.
+    if any(_private.is_higher_order(node.target) for node in graph.graph.nodes):
+        raise UnsupportedError("it calls an autograd.Function, a checkpoint or other nested code")
+    matched = _backend.match_graph(graph, call.frames.strict)
+    function, left = matched.function, matched.left
+    reason = _private.break_reason(graph)
+    call.gains = bool(matched.chains) or reason is not None
+    if reason is not None or _thread.compiling is not call.frames.code:
+        left = [*left, whole_forward(f"a part runs as Python, since {_why_cut(call, reason)}")]
+
+    def run(*values: Any) -> Any:
+        result = function(*values)
+        running.log += left
+        return result
+
+    return run
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+_private.never_compile(_call.__code__, callees=False)
+
+
+class _Compiler:
+    """The one link to Dynamo, made when the first forward needs it."""
+
+    def __init__(self) -> None:
+        self.dynamo = Dynamo()
+        self.converters = {w: self.dynamo.converter(_compile_graph, whole=w) for w in (False, True)}
+        self.call = self.dynamo.evaluate(_call, _compile_graph, self.meet)
+
+    def meet(self, frame: Any, cache: Any, state: Any) -> Any:
+        """Dynamo's callback, for a frame that has no graph whose guards hold."""
+        call, code = _thread.call, frame.f_code
+        if call is None or not (
+            code is call.frames.code or code.co_name.startswith(_private.RESUME_PREFIX)
+        ):
+            return self.dynamo.as_python
+        result = call.frames.convert(call, frame, cache is None, lambda c: c(frame, cache, state))
+        if not isinstance(result, str):
+            return result
+        call.frames.leave(call.module, result)
+        return self.dynamo.as_python
+
+
+@functools.cache
+def _compiler() -> _Compiler | str:
+    """Or why there is none."""
+    try:
+        return _Compiler()
+    except (LookupError, RuntimeError) as error:
+        return str(error)
+
+
+class Frames:
+    """The graphs of one forward, for the blocks of one kind."""
+
+    def __init__(self, function: Any, strict: bool, prepare: Callable[[nn.Module], None]) -> None:
+        self.function = function
+        self.strict = strict
+        self.prepare = prepare  # makes a module with hooks end the graph that calls it
+        own = _in_own_frame(function)
+        # Dynamo remembers by name which sizes vary, and those of another kind say nothing of ours.
+        self.clone = clone(own, f"{own.__code__.co_name}_{next(_serial)}")
+        self.code = self.clone.__code__
+        self.graphs: dict[int, dict[object, list[int]]] = {}  # by code and mode, the blocks' ids
+        self.refusals: dict[object, str] = {}
+        # A graph that ends at a hook holds without it too, so those of blocks with hooks stay apart.
+        self.with_hooks: Frames | None = None
+        self.is_for_hooks = False
+
+    def leave(self, module: nn.Module, reason: str) -> None:
+        if self.strict:
+            raise UnsupportedError(f"can't fuse the forward of {type(module).__name__}: {reason}")
+        running.log.append(whole_forward(reason))
+
+    def convert(self, call: _Call, frame: Any, is_empty: bool, run: Callable[[Any], Any]) -> Any:
+        """Dynamo's result, or the reason to run the frame as Python."""
+        module, code = call.module, frame.f_code
+        tensors = [value for value in frame.f_locals.values() if isinstance(value, torch.Tensor)]
+        for tensor in tensors:
+            if type(tensor) not in PLAIN_TYPES or tensor.is_nested:
+                return f"normfuse can't take a {'nested tensor' if tensor.is_nested else type(tensor).__name__}"
+        hooked = _blocks.hooked_parts(module)
+        if hooked and code is self.code and not self.is_for_hooks:
+            raise _Hooked
+        refusal = (id(code), module.training, torch.is_grad_enabled(), *hooked)
+        if refusal in self.refusals:
+            return self.refusals[refusal]
+
+        if is_empty:  # also after torch.compiler.reset()
+            self.graphs.pop(id(code), None)
+        first = (tensors[0].dtype, tensors[0].device) if tensors else None
+        mode = (refusal, torch.is_inference_mode_enabled(), autocast_state(), first)
+        blocks = self.graphs.get(id(code), {}).get(mode, [])
+        if not self.strict and len(blocks) >= _MAX_GRAPHS:
+            return "its arguments or attributes change too often for compiling to pay"
+        if not self.strict and len({*blocks, id(module)}) > _MAX_BLOCKS:
+            return "each block of its kind would need graphs of its own"
+
+        for part in hooked.values():
+            self.prepare(part)
+        call.gains = True
+        result = self._compile(call, code, run)
+        if isinstance(result, str):
+            call.refusals[refusal] = result
+        else:
+            self.graphs.setdefault(id(code), {})[mode] = [*blocks, id(module)]
+            if not call.gains and not blocks and not self.strict:
+                call.refusals[refusal] = "it has nothing to fuse"
+        return result
+
+    def _compile(self, call: _Call, code: CodeType, run: Callable[[Any], Any]) -> Any:
+        compiler = _compiler()
+        assert isinstance(compiler, _Compiler)
+        is_whole = self.strict and not any(map(_blocks.runs_alone, call.module.modules()))
+        outer, _thread.compiling = _thread.compiling, code
+        try:
+            with compiler.dynamo.compiling(_blocks.cache_methods(call.arguments)):
+                return run(compiler.converters[is_whole]) or _why_cut(call, None)
+        except Exception as error:  # where the call is wrong, Python will raise the true error
+            cause = getattr(error, "inner_exception", error)
+            return str(cause) if isinstance(cause, UnsupportedError) else _why_cut(call, str(cause))
+        finally:
+            _thread.compiling = outer
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        compiler = _compiler()
+        if isinstance(compiler, str):
+            self.leave(module, compiler)
+            warn_once(compiler)
+            return self.function(module, *args, **kwargs)
+        if self.with_hooks is not None and _blocks.hooked_parts(module):
+            return self.with_hooks(module, args, kwargs)
+        if not self.graphs:  # nothing to look up, so Dynamo can be passed by
+            mode = (id(self.code), module.training, torch.is_grad_enabled())
+            if mode in self.refusals:
+                self.leave(module, self.refusals[mode])
+                return self.function(module, *args, **kwargs)
+
+        outer = _thread.call
+        call = _thread.call = _Call(self, module, (*args, *kwargs.values()))
+        try:
+            result = compiler.call(self.clone, (module, *args), kwargs)
+        except _Hooked:
+            with_hooks = Frames(self.function, self.strict, self.prepare)
+            with_hooks.is_for_hooks, self.with_hooks = True, with_hooks
+            return with_hooks(module, args, kwargs)
+        finally:
+            _thread.call = outer
+        self.refusals |= call.refusals
+        return result

@@ -1,0 +1,212 @@
+"""The forwards of torch.nn's own modules and of nn.Sequential, which need no tracing.
+
+Each is one call of a function, with arguments that are read from the module at every call. So
+nothing about the model is remembered: a run of such calls finds its chains by what it has just read.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import Any, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.fx import Graph, Node
+
+from normfuse.torch import _checked, _private
+from normfuse.torch._matcher import Matched, match
+from normfuse.torch._report import join_names, running
+
+# A function, and its arguments after the input; None where this call must run the forward itself.
+Call: TypeAlias = tuple[Any, ...] | None
+Reader: TypeAlias = Callable[[Any], Call]
+
+# The most runs that a module keeps, for arguments that change at every call.
+_MAX_RUNS = 64
+
+# The function in torch.nn.functional, and the attributes that are its arguments.
+_FUNCTIONS: dict[type[nn.Module], str] = {
+    nn.LayerNorm: "layer_norm normalized_shape weight bias eps",
+    nn.RMSNorm: "rms_norm normalized_shape weight eps",
+    nn.GroupNorm: "group_norm num_groups weight bias eps",
+    nn.Softmax: "softmax dim",
+    nn.LogSoftmax: "log_softmax dim",
+    nn.ReLU: "relu inplace",
+    nn.LeakyReLU: "leaky_relu negative_slope inplace",
+    nn.PReLU: "prelu weight",
+    nn.Hardtanh: "hardtanh min_val max_val inplace",
+    nn.ELU: "elu alpha inplace",
+    nn.SELU: "selu inplace",
+    nn.Sigmoid: "sigmoid",
+    nn.Tanh: "tanh",
+    nn.SiLU: "silu inplace",
+    nn.Mish: "mish inplace",
+    nn.Softplus: "softplus beta threshold",
+    nn.Softsign: "softsign",
+    nn.Hardsigmoid: "hardsigmoid inplace",
+    nn.Hardswish: "hardswish inplace",
+    nn.GLU: "glu dim",
+    nn.AdaptiveAvgPool2d: "adaptive_avg_pool2d output_size",
+    nn.Linear: "linear weight bias",
+    nn.Dropout: "dropout p training inplace",
+    nn.Dropout2d: "dropout2d p training inplace",
+}
+_CONVOLUTIONS: dict[type[nn.Module], str] = {
+    nn.Conv1d: "conv1d weight bias stride padding dilation groups",
+    nn.Conv2d: "conv2d weight bias stride padding dilation groups",
+    nn.Conv3d: "conv3d weight bias stride padding dilation groups",
+    nn.ConvTranspose2d: "conv_transpose2d weight bias stride padding output_padding groups dilation",
+}
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+def _function_reader(row: str) -> Reader:
+    name, *attributes = row.split()
+    if len(attributes) > 1:
+        read = attrgetter(*attributes)
+        return lambda module: (getattr(F, name), *read(module))
+    return lambda module: (getattr(F, name), *[getattr(module, a) for a in attributes])
+
+
+def _convolution_reader(row: str) -> Reader:
+    read = _function_reader(row)
+    return lambda module: read(module) if module.padding_mode == "zeros" else None
+
+
+def _read_batch_norm(kind: _checked.Module, norm: Any) -> Call:
+    statistics = (norm.running_mean, norm.running_var)
+    training = norm.training or (statistics[0] is None and statistics[1] is None)
+    counter = None
+    if norm.training and norm.track_running_stats:
+        counter = norm.num_batches_tracked
+    elif norm.training:
+        statistics = (None, None)
+    arguments = (*statistics, norm.weight, norm.bias, training, norm.momentum, norm.eps)
+    return (_checked.batch_norm, kind, *arguments, counter)
+
+
+def _read_instance_norm(kind: type[nn.Module], norm: Any) -> Call:
+    checked = _checked.Module(kind, norm.num_features if norm.affine else None)
+    tensors = (norm.running_mean, norm.running_var, norm.weight, norm.bias)
+    own = norm.training or not norm.track_running_stats
+    return (_checked.instance_norm, checked, *tensors, own, norm.momentum or 0.0, norm.eps)
+
+
+_READERS: dict[type[nn.Module], Reader] = {
+    **{kind: _function_reader(row) for kind, row in _FUNCTIONS.items()},
+    **{kind: _convolution_reader(row) for kind, row in _CONVOLUTIONS.items()},
+    **{k: functools.partial(_read_batch_norm, _checked.Module(k)) for k in _BATCH_NORMS},
+    **{k: functools.partial(_read_instance_norm, k) for k in _checked.UNBATCHED_RANKS},
+    nn.GELU: lambda module: (F.gelu, module.approximate),
+    nn.Softmax2d: lambda _: (_checked.softmax, _checked.Module(nn.Softmax2d), -3),
+    nn.Flatten: lambda module: (torch.flatten, module.start_dim, module.end_dim),
+    nn.Identity: lambda _: (),
+    nn.Sequential: lambda _: None,
+}
+
+
+def is_pytorchs(function: object) -> bool:
+    """Unlike `__module__`, a function's globals don't pass to a wrapper."""
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("torch.nn.modules")
+
+
+@functools.lru_cache(1024)
+def known_class(kind: type[nn.Module], forward: object) -> type[nn.Module] | None:
+    """The class of torch.nn that a module of this class and forward behaves as, if we know it."""
+    base = next((base for base in kind.__mro__ if base in _READERS), None)
+    if base is None or forward is not base.forward or not is_pytorchs(forward):
+        return None
+    is_same = all(getattr(kind, n, None) is getattr(base, n, None) for n in _private.HELPERS)
+    return base if is_same else None
+
+
+def _add_node(graph: Graph, x: Node, function: Any, arguments: list[Any]) -> Node:
+    if function is F.gelu:
+        return graph.call_function(function, (x,), {"approximate": arguments[0]})
+    if function is _checked.batch_norm:
+        *arguments, momentum, eps, counter = arguments
+        if counter is not None:
+            counted = graph.call_function(_checked.count_batch, (counter, momentum))
+            momentum = counted if momentum is None else momentum
+        arguments += [0.0 if momentum is None else momentum, eps]
+    if function in _checked.FUNCTIONS:
+        return graph.call_function(function, (arguments[0], x, *arguments[1:]))
+    return graph.call_function(function, (x, *arguments))
+
+
+def _match_run(key: tuple[tuple[Any, ...], ...], strict: bool) -> Matched:
+    graph = Graph()
+    x = graph.placeholder("x")
+    for path, function, *arguments in key:
+        given = [graph.placeholder("tensor") if a is Tensor else a for a in arguments]
+        x = _add_node(graph, x, function, given)
+        x.meta["module"] = path
+    graph.output(x)
+    return match(graph, strict=strict)
+
+
+class Runs:
+    """Calls a known module, with the chains of each run of known calls that it has met."""
+
+    def __init__(self, strict: bool, is_plain: Callable[[nn.Module], bool]) -> None:
+        self.strict = strict
+        self.is_plain = is_plain  # whether a call of a child is just that of its class's forward
+        self.matched: dict[object, Matched] = {}
+
+    def _calls(self, module: Any, kind: Any, path: str) -> Iterator[tuple[str, Any, Call]]:
+        """Each module that is called in turn, read only when its turn has come."""
+        if kind is not nn.Sequential:
+            yield path, module, _READERS[kind](module)
+            return
+        names = iter(_private.children(module))
+        for child in module:
+            name, own = join_names(path, next(names, "")), type(child)
+            inner = known_class(own, own.forward) if self.is_plain(child) else None
+            if inner is None:
+                yield name, child, None
+            else:
+                yield from self._calls(child, inner, name)
+
+    def _split(self, module: Any, kind: Any) -> Iterator[tuple[Any, list[Tensor], Any]]:
+        """Each run's key and tensors, and the module after it that must be called, if any."""
+        key: list[tuple[Any, ...]] = []
+        tensors: list[Tensor] = []
+        for path, child, call in self._calls(module, kind, ""):
+            if call is None:
+                yield tuple(key), tensors, child
+                key, tensors = [], []
+            elif call:
+                described = [path]
+                for value in call:
+                    if isinstance(value, Tensor):
+                        tensors.append(value)
+                        value = Tensor
+                    described.append(tuple(value) if type(value) is list else value)
+                key.append(tuple(described))
+        yield tuple(key), tensors, None
+
+    def _find(self, key: tuple[tuple[Any, ...], ...]) -> Matched:
+        matched = self.matched.get(key)
+        if matched is None:
+            if len(self.matched) >= _MAX_RUNS + len(key):
+                self.matched.clear()
+            matched = self.matched[key] = _match_run(key, self.strict)
+        return matched
+
+    def check(self, module: nn.Module, kind: type[nn.Module]) -> list[nn.Module]:
+        """Raises what strict mode can tell before any call. Gives the modules that it calls."""
+        parts = list(self._split(module, kind))
+        for key, _, _ in parts:
+            self._find(key)
+        return [child for _, _, child in parts if child is not None]
+
+    def call(self, module: nn.Module, kind: type[nn.Module], x: Any) -> Any:
+        for key, tensors, child in self._split(module, kind):
+            if key:
+                matched = self._find(key)
+                x = matched.function(x, *tensors)
+                running.log += matched.left
+            if child is not None:
+                x = type(module).forward(module, x) if child is module else child(x)
+        return x

@@ -1,0 +1,273 @@
+"""Every private name of PyTorch that normfuse relies on.
+
+Where a public name does the same more slowly, it takes the place of one that is absent. Any other
+absence is listed in `missing`: a fused model then runs in PyTorch, and a direct call is an error.
+"""
+
+import contextlib
+import pkgutil
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.fx import GraphModule
+from torch.nn.modules.batchnorm import _BatchNorm
+
+BatchNormBase = _BatchNorm
+
+missing: list[str] = []
+
+
+def _find(path: str, otherwise: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return otherwise
+
+
+def _need(path: str) -> Any:
+    found = _find(path)
+    if found is None:
+        missing.append(path.replace(":", "."))
+    return found
+
+
+def describe_missing(names: list[str]) -> str:
+    return f"normfuse needs {', '.join(names)}, which PyTorch {torch.__version__} lacks"
+
+
+# Quick ways to global state
+
+any_autocast: Callable[[], bool] = _find("torch._C:_is_any_autocast_enabled", lambda: True)
+is_profiling: Callable[[], bool] = _find("torch._C:_autograd._profiler_enabled", lambda: True)
+current_stream: Callable[[int], int] = _find(
+    "torch._C:_cuda_getCurrentRawStream",
+    lambda device: torch.cuda.current_stream(device).cuda_stream,
+)
+dlpack_exchange: object = _find("torch:Tensor.__dlpack_c_exchange_api__")
+
+# Since PyTorch 2.9, where reading allow_tf32 fails for a program that uses the newer settings.
+_precision = _find("torch._C:_get_fp32_precision_getter")
+
+
+def allows_tf32(product: str) -> bool:
+    """PyTorch's own setting on CUDA for "linear" or "conv_transpose2d"."""
+    if _precision is not None:
+        return bool(_precision("cuda", "matmul" if product == "linear" else "conv") == "tf32")
+    settings = torch.backends.cuda.matmul if product == "linear" else torch.backends.cudnn
+    return bool(settings.allow_tf32)
+
+
+# What must see every operation
+
+_need("torch.autograd.forward_ad:_current_level")
+_in_functorch = _need("torch._C:_are_functorch_transforms_active")
+_in_jit_trace = _need("torch._C:_is_tracing")
+_dispatch_modes = _need("torch._C:_len_torch_dispatch_stack")
+_function_modes = _need("torch._C:_len_torch_function_stack")
+_function_mode_at = _need("torch._C:_get_function_stack_at")
+_DeviceContext = _need("torch.utils._device:DeviceContext")
+_is_batched = _need("torch._C:_functorch.is_legacy_batchedtensor")
+outside_tracing = _need("torch.utils._python_dispatch:_disable_current_modes")
+_is_zero = _need("torch:Tensor._is_zerotensor")
+
+
+def is_transformed() -> bool:
+    """Whether forward-mode AD or torch.func is at work."""
+    return bool(missing or forward_ad._current_level >= 0 or _in_functorch())
+
+
+def is_intercepted() -> bool:
+    """Whether torch.jit.trace or a dispatch mode must see every write."""
+    return bool(missing or _dispatch_modes() or _in_jit_trace())
+
+
+def is_observed() -> bool:
+    """The same, or a function mode other than the one behind `with torch.device(...)`."""
+    if missing or _dispatch_modes() or _in_jit_trace():
+        return True
+    count = _function_modes()
+    return count > 0 and (count > 1 or type(_function_mode_at(0)) is not _DeviceContext)
+
+
+def is_batched(gradient: torch.Tensor) -> bool:
+    return bool(_is_batched(gradient))
+
+
+def is_lazily_zero(gradient: torch.Tensor) -> bool:
+    return bool(_is_zero(gradient))
+
+
+# Modules
+
+REPLICATE = "_replicate_for_data_parallel"
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_global_hooks = [_need(f"torch.nn.modules.module:_global{name}") for name in _HOOKS]
+missing += [f"torch.nn.Module.{n}" for n in (*_HOOKS, "_modules") if not hasattr(nn.Module(), n)]
+_need(f"torch.nn:Module.{REPLICATE}")
+_usual_call = _need("torch.nn:Module._wrapped_call_impl")
+_need("torch.nn:Module._call_impl")
+_need("torch.nn:BatchNorm1d._check_input_dim")
+_need("torch.nn:Conv2d._conv_forward")
+_need("torch.nn:ConvTranspose2d._output_padding")
+
+# What a known forward calls. A class that overrides one of these is not known.
+HELPERS = ("__call__", "_call_impl", "_check_input_dim", "_conv_forward", "_output_padding")
+
+
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """With those that occur twice, unlike named_children()."""
+    return module._modules
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def are_calls_watched() -> bool:
+    """Whether all modules have hooks, or their __call__ is replaced, as by torch.fx's tracer."""
+    return any(_global_hooks) or nn.Module.__call__ is not _usual_call
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By Module.compile()."""
+    return vars(module).get("_compiled_call_impl") is not None
+
+
+def check_rank(norm: Any, input: torch.Tensor) -> None:
+    """Raises the error of a BatchNorm's or InstanceNorm's class."""
+    norm._check_input_dim(None, input)
+
+
+def schemas(name: str) -> list[Any]:
+    """Those of the overloads of an ATen operator."""
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return [overload._schema for overload in overloads if hasattr(overload, "_schema")]
+
+
+# Dynamo. Importing it takes seconds, so only `Dynamo` does.
+
+_set_strategy = _need("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
+_Strategy = _need("torch._C:_dynamo.eval_frame._FrameExecStrategy")
+_Action = _need("torch._C:_dynamo.eval_frame._FrameAction")
+
+RESUME_PREFIX = "torch_dynamo_resume_in_"
+
+
+def never_compile(code: CodeType, *, callees: bool) -> None:
+    """Keeps Dynamo from taking the code as a frame of its own, and perhaps all that it calls."""
+    if not missing:
+        _set_strategy(code, _Strategy(_Action.SKIP, _Action.SKIP if callees else _Action.DEFAULT))
+
+
+def is_higher_order(target: object) -> bool:
+    """Whether a node runs other graphs, as a checkpoint or an autograd.Function does."""
+    return getattr(target, "namespace", None) == "higher_order"
+
+
+def checkpoint_contexts(body: GraphModule, otherwise: Any) -> Any:
+    return body.meta.get("_checkpoint_context_fn", otherwise)
+
+
+def break_reason(graph: GraphModule) -> str | None:
+    """Why the graph ends before its frame does, if it does."""
+    reason = getattr(graph, "compile_subgraph_reason", None)
+    return str(reason.reason) if reason is not None and reason.graph_break else None
+
+
+# Dynamo takes these shortcuts by default, and then misses a change to the model.
+_SHORTCUTS = (
+    "skip_nnmodule_hook_guards",
+    "skip_fsdp_guards",
+    "skip_tensor_guards_with_matching_dict_tags",
+    "skip_guards_on_constant_func_defaults",
+    "use_recursive_dict_tags_for_guards",
+)
+
+
+class Dynamo:
+    """Dynamo's frame evaluation, with a callback of ours in front. Raises LookupError."""
+
+    def __init__(self) -> None:
+        def need(path: str) -> Any:
+            if (found := _find(f"torch._dynamo{path}")) is None:
+                raise LookupError(describe_missing([f"torch._dynamo{path}".replace(":", ".")]))
+            return found
+
+        self._optimize = need(":optimize")
+        self._config = need(":config")
+        self._lock = need(".convert_frame:compile_lock")
+        for name in ("graph_break", "config.skip_nnmodule_hook_guards"):
+            need(f":{name}")
+        settings = {
+            **dict.fromkeys(_SHORTCUTS, False),
+            "trace_numpy": False,  # it would take NumPy's random numbers from PyTorch's generator
+            "optimize_ddp": False,  # each chain is a node of autograd's already
+            "nested_graph_breaks": False,
+            "allow_unspec_int_on_nn_module": True,  # a layer's index, or a count of calls
+            "suppress_errors": False,
+            "recompile_limit": 1 << 30,  # the callback keeps its own count
+            "accumulated_recompile_limit": 1 << 30,
+        }
+        self._settings = {key: v for key, v in settings.items() if hasattr(self._config, key)}
+        # The callback's answer for a frame that runs as Python this time, with all that it calls.
+        self.as_python = need(".types:ConvertFrameReturn")(
+            frame_exec_strategy=_Strategy(_Action.SKIP, _Action.SKIP), apply_to_code=False
+        )
+
+    def _context(self, backend: Callable[..., Any], whole: bool) -> Any:
+        context = self._optimize(backend, nopython=whole)
+        if not hasattr(context, "callback"):
+            raise LookupError("Dynamo is switched off")
+        return context
+
+    def converter(self, backend: Callable[..., Any], *, whole: bool) -> Callable[..., Any]:
+        """Dynamo's own callback. Its result is None where it gives up on the frame."""
+        callback = self._context(backend, whole).callback
+
+        def convert(*arguments: Any) -> Any:
+            result = callback(*arguments)
+            return result if result.guarded_code is not None else None
+
+        return convert
+
+    def evaluate(
+        self, function: Callable[..., Any], backend: Callable[..., Any], callback: Any
+    ) -> Callable[..., Any]:
+        """The function, with callback(frame, cache, state) called for each frame not compiled."""
+        context = self._context(backend, False)
+        context.callback = callback
+        wrapped: Callable[..., Any] = context(function)
+        return wrapped
+
+    @contextlib.contextmanager
+    def compiling(self, methods: list[Any]) -> Iterator[None]:
+        """Our settings, and a graph break at each of a cache's methods, for one compilation.
+
+        The layer's index, which those take, is a variable from the start. Dynamo's lock keeps
+        every other compilation from meeting them.
+        """
+        index = {"dynamic_sources": "L['self'].layer_idx"} if methods else {}
+        with self._lock, self._config.patch(self._settings), torch.compiler.config.patch(index):
+            marked = [f for f in methods if not hasattr(f, "_torchdynamo_disable")]
+            for function in marked:
+                function._torchdynamo_disable = True
+            try:
+                yield
+            finally:
+                for function in marked:
+                    del function._torchdynamo_disable
+
+
+def graph_break() -> None:
+    torch._dynamo.graph_break()

@@ -1,0 +1,117 @@
+"""The steps in PyTorch's own operations: for higher derivatives, and for the shapes of results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normfuse import Step
+from normfuse.torch._tensors import DTYPES
+
+Axes: TypeAlias = tuple[int, ...] | None
+
+# Each takes the value, the axes, the step's arrays and then its numbers.
+_Formula: TypeAlias = Callable[..., Tensor]
+
+
+def _listed(v: Tensor, axes: Axes) -> list[int]:
+    return list(range(v.dim())) if axes is None else sorted(axis % v.dim() for axis in axes)
+
+
+def _scaled(v: Tensor, axes: Axes, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    """Weight and bias have the sizes of the axes."""
+    listed = _listed(v, axes)
+    shape = [size if axis in listed else 1 for axis, size in enumerate(v.shape)]
+    v = v if weight is None else v * weight.reshape(shape)
+    return v if bias is None else v + bias.reshape(shape)
+
+
+def _rms_norm(v: Tensor, axes: Axes, weight: Tensor | None, eps: float) -> Tensor:
+    return _scaled(v * torch.rsqrt(v.square().mean(axes, keepdim=True) + eps), axes, weight)
+
+
+def _layer_norm(v: Tensor, axes: Axes, weight: Any, bias: Any, eps: float) -> Tensor:
+    return _scaled(_rms_norm(v - v.mean(axes, keepdim=True), axes, None, eps), axes, weight, bias)
+
+
+def _batch_norm(v: Tensor, _: Axes, mean: Any, var: Any, w: Any, b: Any, eps: float) -> Tensor:
+    return _scaled(_scaled(_scaled(v, (1,), None, -mean), (1,), (var + eps).rsqrt()), (1,), w, b)
+
+
+def _batch_norm_training(v: Tensor, _: Axes, *arguments: Any) -> Tensor:
+    weight, bias, eps = arguments[2], arguments[3], arguments[5]
+    return _scaled(_layer_norm(v, (0, *range(2, v.dim())), None, None, eps), (1,), weight, bias)
+
+
+def _conv_transpose2d(v: Tensor, _: Axes, weight: Tensor, bias: Any, *n: int) -> Tensor:
+    return F.conv_transpose2d(v, weight, bias, n[0:2], n[2:4], n[4:6], n[8], n[6:8])
+
+
+def _normalize(p: int) -> _Formula:
+    return lambda v, axes, eps: v / torch.linalg.vector_norm(v, p, axes, True).clamp_min(eps)
+
+
+def _reduction(function: Callable[..., Tensor]) -> _Formula:
+    return lambda v, axes, keepdim: function(v, _listed(v, axes), bool(keepdim)) if v.dim() else v
+
+
+def _softmax(function: Callable[..., Tensor]) -> _Formula:
+    return lambda v, axes: function(v, axes[0] if axes else 0)
+
+
+def _extremum(function: Callable[..., Tensor]) -> _Formula:
+    return lambda v, _, t: function(v, t if isinstance(t, Tensor) else v.new_full((), t))
+
+
+# Any other step is the function of its name in torch.nn.functional or torch.
+_FORMULAS: dict[str, _Formula] = {
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "group_norm": lambda v, _, w, b, groups, eps: torch.group_norm(v, groups, w, b, eps),
+    "instance_norm": lambda v, _, w, b, eps: F.instance_norm(v, weight=w, bias=b, eps=eps),
+    "batch_norm": _batch_norm,
+    "batch_norm_training": _batch_norm_training,
+    "l1_normalize": _normalize(1),
+    "l2_normalize": _normalize(2),
+    "round_to": lambda v, _, code: v.to(DTYPES[code - 1]).float(),
+    "gelu_tanh": lambda v, _: F.gelu(v, approximate="tanh"),
+    "conv_transpose2d": _conv_transpose2d,
+    **{f.__name__: _softmax(f) for f in (torch.softmax, torch.log_softmax)},
+    **{f.__name__: _extremum(f) for f in (torch.minimum, torch.maximum)},
+    **{
+        f.__name__: _reduction(f)
+        for f in (torch.sum, torch.mean, torch.amax, torch.amin, torch.logsumexp)
+    },
+}
+
+
+def counterpart(name: str) -> Callable[..., Tensor]:
+    """PyTorch's function of this name."""
+    function: Callable[..., Tensor] = getattr(F, name, None) or getattr(torch, name)
+    return function
+
+
+def _apply(spec: tuple[Any, ...], v: Tensor, slots: Sequence[Any]) -> Tensor:
+    name, arrays, numbers, axes, inner = spec
+    if name == "gate":
+        halves = v.unflatten(numbers[0], (2, v.shape[numbers[0]] // 2))
+        first, second = halves.unbind(numbers[0] % v.dim())
+        activated, other = (first, second) if numbers[1] == 1 else (second, first)
+        return _apply(inner, activated, slots) * other
+    if name in ("save_stats", "allow_tf32"):
+        return _apply(inner, v, slots)
+    tensors = [slot and slots[slot[0]].float() for slot in arrays]
+    if name in _FORMULAS:
+        return _FORMULAS[name](v, axes, *tensors, *numbers)
+    return counterpart(name)(v, *tensors, *numbers)
+
+
+def evaluate(x: Tensor, steps: Sequence[Step], slots: Sequence[Any]) -> list[Tensor]:
+    """x and the value after each step, in f32. No step may be a store, and none writes anything."""
+    values = [x.float()]
+    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        for step in steps:
+            values.append(_apply(step._spec, values[-1], slots))
+    return values
