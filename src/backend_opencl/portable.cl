@@ -105,12 +105,6 @@ NF_FN void reduce_by_subgroups(const nf_team *team, int how, __local float *own,
 }
 #endif
 
-/* A vote would cost as much as the round that it might save. */
-NF_FN bool any_team_needs(const nf_team *team, bool needed)
-{
-    return true;
-}
-
 /* A wider team first folds onto this many values, and then every thread reads those. */
 enum { NF_FOLDED = 16 };
 

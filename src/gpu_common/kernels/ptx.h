@@ -142,22 +142,6 @@ NF_FN void squad_reduce(int how, nf_u32 width, int count, float *values)
     }
 }
 
-/* Whether to take a round of team_reduce that only some teams need: all threads that it would
- * synchronize get the same answer. */
-NF_FN bool any_team_needs(const nf_team *team, bool needed)
-{
-    nf_u32 any = needed;
-    if (team->squads == 1)
-        __asm__ volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; vote.sync.any.pred p, p, -1; "
-                         "selp.u32 %0, 1, 0, p; }"
-                         : "+r"(any));
-    else
-        __asm__ volatile(
-            "{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, 0, p; selp.u32 %0, 1, 0, p; }"
-            : "+r"(any));
-    return any != 0;
-}
-
 /* Combines each of `count` values over the team, and gives every thread the same result. A kernel
  * uses each of the slots [slot, slot + count) once, which saves a barrier. */
 NF_FN void team_reduce(const nf_team *team, int how, int slot, int count, float *values)

@@ -113,6 +113,22 @@ NF_BETWEEN_BARRIERS void thread_scaled_sums(int rows, float factor, const float 
     }
 }
 
+/* Each row's sum, and after those the same sums times NF_SHRINK, which never overflow. */
+NF_BETWEEN_BARRIERS void thread_mean_sums(int rows, const float *v, int valid, float *sums)
+{
+    float shrunk[NF_VECTORS] = {0};
+    bool overflowed = false;
+    sum_terms(rows, NF_STAT_SUM, shrunk, v, valid, sums);
+    NF_UNROLL
+    for (int r = 0; r < rows; r++)
+        overflowed |= !isfinite(sums[r]);
+    if (overflowed)
+        thread_scaled_sums(rows, NF_SHRINK, v, valid, shrunk);
+    NF_UNROLL
+    for (int r = 0; r < rows; r++)
+        sums[rows + r] = isfinite(sums[r]) ? sums[r] * NF_SHRINK : shrunk[r];
+}
+
 /* Each row's sum of deviations from its center, and after those the sums of their squares. */
 NF_BETWEEN_BARRIERS void thread_deviations(int rows, const float *centers, const float *v,
                                            int valid, float *sums)
@@ -148,13 +164,14 @@ NF_FN float round_to_11_bits(float v)
  * a correction. Their first mean is taken around the first value, so a constant row gives it
  * exactly; the last round measures from that mean, and its plain sum is the mean's low part.
  * Values that are `coarse`, of 11 bits or fewer, lie too far apart to need the first round: their
- * first mean, rounded to as many bits, is exact for a constant row. A mean takes the last round
- * only if its sum has overflowed. */
+ * first mean, rounded to as many bits, is exact for a constant row. A mean takes only the last
+ * round, which has room for both of its sums. */
 NF_FN void team_records(const nf_team *team, int rows, int statistic, bool coarse, const float *v,
                         int valid, float count, nf_record *records)
 {
     const int family = family_of(statistic);
-    const bool moments = family == NF_FAMILY_MOMENTS;
+    const bool moments = family == NF_FAMILY_MOMENTS, averages = statistic == NF_STAT_MEAN;
+    const bool has_sum_round = family != NF_FAMILY_MAX && !averages;
     float centers[NF_VECTORS] = {0}, sums[2 * NF_VECTORS] = {0};
 
     if (moments) {
@@ -169,18 +186,14 @@ NF_FN void team_records(const nf_team *team, int rows, int statistic, bool coars
 
     if (moments && coarse)
         thread_scaled_sums(rows, fast_reciprocal(count), v, valid, sums);
-    else if (family != NF_FAMILY_MAX)
+    else if (has_sum_round)
         thread_sums(rows, statistic, centers, v, valid, sums);
-    if (team && (family != NF_FAMILY_MAX || NF_COMPACT))
+    if (team && (has_sum_round || NF_COMPACT))
         team_reduce(team, NF_REDUCE_SUM, rows, rows, sums);
-    const bool averages = statistic == NF_STAT_MEAN;
-    bool overflowed = false;
     NF_UNROLL
     for (int r = 0; r < rows; r++) {
-        const nf_record record = {count, centers[r], averages ? sums[r] * NF_SHRINK : 0.0f,
-                                  sums[r]};
+        const nf_record record = {count, centers[r], 0.0f, sums[r]};
         records[r] = record;
-        overflowed |= averages && !isfinite(sums[r]);
     }
 
     if (moments) {
@@ -189,17 +202,19 @@ NF_FN void team_records(const nf_team *team, int rows, int statistic, bool coars
             centers[r] = coarse ? round_to_11_bits(sums[r])
                                 : fma(sums[r], fast_reciprocal(count * NF_SHRINK), centers[r]);
         thread_deviations(rows, centers, v, valid, sums);
-    } else if (overflowed) {
-        thread_scaled_sums(rows, NF_SHRINK, v, valid, sums);
+    } else if (averages) {
+        thread_mean_sums(rows, v, valid, sums);
     }
-    if (team && (NF_COMPACT || moments || (averages && any_team_needs(team, overflowed))))
+    if (team && (moments || averages || NF_COMPACT))
         team_reduce(team, NF_REDUCE_SUM, 2 * rows, 2 * rows, sums);
     NF_UNROLL
     for (int r = 0; r < rows; r++) {
-        if (moments)
+        if (moments) {
             records[r] = moments_record(count, centers[r], sums[r], sums[rows + r]);
-        else if (overflowed)
-            records[r].low = sums[r];
+        } else if (averages) {
+            records[r].sum = sums[r];
+            records[r].low = sums[rows + r];
+        }
     }
 }
 
