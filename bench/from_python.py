@@ -3,12 +3,16 @@
 import argparse
 import copy
 import functools
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from typing import Any
 
+import first_calls
 import models
 import normfuse as nf
 import peers
@@ -21,6 +25,7 @@ from torch import Tensor, nn
 ROUNDS = 15
 ROUND_SECONDS = 0.01
 TOLERANCE = 1e-4  # of the largest value
+ROUTES: dict[str, Callable[[nn.Module], Any]] = {"fuse": fuse, "compile": torch.compile}
 
 
 def wait(device: str) -> None:
@@ -65,7 +70,7 @@ def time_call(options: argparse.Namespace) -> None:
     print("add + RMSNorm on one row of 4096, microseconds of wall time")
     x, r = torch.randn(2, 1, 4096, device=options.device)
     model = AddNorm().to(options.device)
-    fused, weight = fuse(model, strict=True), model.norm.weight
+    fused, weight = fuse(copy.deepcopy(model), strict=True), model.norm.weight
     calls: dict[str, Callable[[], Tensor]] = {
         "eager functions": lambda: F.rms_norm(x + r, (4096,), weight, 1e-5),
         "normfuse.run": lambda: nf.run(x, [nf.add(r), nf.rms_norm(weight, 1e-5)]),
@@ -78,21 +83,30 @@ def time_call(options: argparse.Namespace) -> None:
         print(f"  {name:16} {1e6 * seconds:7.1f}")
 
 
-def time_this_first_call(name: str, device: str) -> None:
-    model, x = models.build(name, device, full_size=device == "cuda")
-    model(x)
-    wait(device)
-    start = time.perf_counter()
-    fuse(model, strict=True)(x)
-    wait(device)
-    print(f"  {name} {time.perf_counter() - start:7.3f}")
+def time_this_first_call(name: str, route: str, device: str) -> None:
+    model, call = first_calls.MODELS[name](device)
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))  # Dynamo's imports
+    call(model)
+    seconds = []
+    for prepare in (lambda m: m, ROUTES[route]):
+        wait(device)
+        start = time.perf_counter()
+        call(prepare(model))
+        wait(device)
+        seconds.append(time.perf_counter() - start)
+    print(f"  {name:16} {route:8} {seconds[1] - seconds[0]:7.3f}")
 
 
 def time_first_call(options: argparse.Namespace) -> None:
-    print("fuse() and the first call, in a new process that has run the model, seconds", flush=True)
-    for name in ("w2", "w4"):
-        command = [sys.executable, __file__, "--device", options.device, "--first-call-of", name]
-        subprocess.run(command, check=True)
+    print(
+        "the first call less eager's, in a new process that has run the model, seconds", flush=True
+    )
+    for name in first_calls.MODELS:
+        for route in ROUTES if options.compile and name in first_calls.UNLIKE_BLOCKS else ["fuse"]:
+            command = [sys.executable, __file__, "--device", options.device, "--first-call-of"]
+            with tempfile.TemporaryDirectory() as cache:
+                environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
+                subprocess.run([*command, name, route], check=True, env=environment)
 
 
 def time_workloads(options: argparse.Namespace) -> None:
@@ -119,7 +133,8 @@ def time_models(options: argparse.Namespace) -> None:
     print("whole models, milliseconds of wall time")
     for name in pretrained.NAMES:
         case = pretrained.load(name, options.device, weights=not options.random_weights)
-        runs: dict[str, Callable[..., object]] = {"eager": case.model, "fuse": fuse(case.model)}
+        runs: dict[str, Callable[..., object]] = {"eager": case.model}
+        runs["fuse"] = fuse(copy.deepcopy(case.model))
         if options.compile:
             torch.compiler.reset()
             runs["compile"] = torch.compile(case.model, backend="normfuse")
@@ -154,7 +169,7 @@ def gradients(model: nn.Module, x: Tensor, dy: Tensor) -> tuple[Tensor, ...]:
 def time_training(options: argparse.Namespace) -> None:
     print("forward and backward; milliseconds of wall time, and MiB kept for backward")
     for name, (model, x) in training_cases(options.device).items():
-        runs, dy = {"eager": model, "fuse": fuse(model)}, torch.randn_like(model(x))
+        runs, dy = {"eager": model, "fuse": fuse(copy.deepcopy(model))}, torch.randn_like(model(x))
         calls = {label: functools.partial(gradients, run, x, dy) for label, run in runs.items()}
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             theirs, ours = (torch.cat([g.flatten() for g in call()]) for call in calls.values())
@@ -183,16 +198,19 @@ def main() -> None:
     )
     parser.add_argument("--random-weights", action="store_true", help="download no models")
     parser.add_argument(
-        "--compile", action="store_true", help="time the torch.compile back end too"
+        "--compile",
+        action="store_true",
+        help="time torch.compile too: our back end, or Inductor's first call",
     )
-    parser.add_argument("--first-call-of", help=argparse.SUPPRESS)
+    parser.add_argument("--first-call-of", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
 
     torch.set_grad_enabled(False)
     if options.first_call_of:
-        time_this_first_call(options.first_call_of, options.device)
+        name, route = options.first_call_of
+        time_this_first_call(name, route, options.device)
         return
     machine = torch.cuda.get_device_name() if options.device == "cuda" else nf.backends().host
     print(f"{machine}, PyTorch {torch.__version__}, {torch.get_num_threads()} threads")

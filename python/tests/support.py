@@ -39,7 +39,7 @@ class Model(nn.Module):
 
 
 def module_with(forward: Callable[..., Any], **attributes: Any) -> nn.Module:
-    """The same, but the function is the forward itself, so that it can resume after a graph break."""
+    """The same, but the function is the forward itself, and so resumes after a graph break."""
     model = type("Own", (nn.Module,), {"forward": forward})()
     for name, value in attributes.items():
         setattr(model, name, value)

@@ -240,4 +240,6 @@ def test_a_batch_of_gradients() -> None:
     model, (x,), dy = block(), leaves(1), torch.randn(3, 4, 6)
     outcomes = [m(x) for m in (fused_copy(model), model)]
     assert "Chain" in outcomes[0].grad_fn.name()
-    assert_same_tensors(*(torch.autograd.grad(y, x, dy, is_grads_batched=True) for y in outcomes), 1e-4)
+    assert_same_tensors(
+        *(torch.autograd.grad(y, x, dy, is_grads_batched=True) for y in outcomes), 1e-4
+    )

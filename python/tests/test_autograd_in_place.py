@@ -114,8 +114,12 @@ def test_a_change_to_what_pytorch_keeps_too_raises(changed: int) -> None:
         y.sum().backward()
 
 
-@pytest.mark.parametrize("model", [Model(lambda m, x: (x * 2).tanh()), nn.Sequential(nn.ReLU(), nn.Mish())])
-def test_the_caller_may_overwrite_what_pytorch_does_not_keep(model: nn.Module, backward_calls: list[Any]) -> None:
+@pytest.mark.parametrize(
+    "model", [Model(lambda m, x: (x * 2).tanh()), nn.Sequential(nn.ReLU(), nn.Mish())]
+)
+def test_the_caller_may_overwrite_what_pytorch_does_not_keep(
+    model: nn.Module, backward_calls: list[Any]
+) -> None:
     def residual(module: nn.Module) -> Callable[[Tensor], Tensor]:
         return lambda x: x.add_(module(x))
 

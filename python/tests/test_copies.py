@@ -111,3 +111,13 @@ def test_the_pickle_of_each_release_opens(path: Path) -> None:
     assert type(norm) is SyncBatchNorm
     assert_close(norm(x), torch.batch_norm(x, *[None] * 4, True, 0, 1e-5, False).relu())
     assert nf.run(np.float32([-2, 3]), steps).tolist() == [-3]
+
+
+def test_a_pickle_of_format_1_with_python_forwards_and_a_cycle() -> None:
+    """A fused Sequential of a Transformer layer that refers back to it, and a strict part."""
+    fused, x, expected = pickle.loads((STORED / "0.1.0-nested.pkl").read_bytes())
+    assert_close(fused(x), expected)
+    assert any("gelu" in chain for chain in chains(fused))
+    assert chains(fused[0].owner[0]) and fused[0].owner[0][0] is fused[0]
+    with pytest.raises(nf.UnsupportedError, match="float64"):
+        fused[1].double()(x.double())

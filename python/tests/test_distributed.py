@@ -99,6 +99,10 @@ def fused_in_parallel(model: nn.Module, options: dict[str, Any]) -> nn.Module:
     return DistributedDataParallel(fuse(model), **options)
 
 
+def parallel_and_fused(model: nn.Module, options: dict[str, Any]) -> nn.Module:
+    return fuse(DistributedDataParallel(model, **options))
+
+
 def compiled_in_parallel(model: nn.Module, options: dict[str, Any]) -> Any:
     dist._DEFAULT_FIRST_BUCKET_BYTES = 64  # so that Dynamo cuts even this graph into buckets
     return torch.compile(DistributedDataParallel(model, **options), backend="normfuse")
@@ -120,6 +124,7 @@ def work(rank: int, store: Path) -> None:
     with pytest.raises(nf.InvalidArgumentError, match="more than 1 value"):
         SyncBatchNorm(5, process_group=alone)(torch.ones(1, 5))
     if rank > 0:
+        check_data_parallel((2, 5), two, parallel_and_fused)
         check_data_parallel((2, 5), two, compiled_in_parallel)
     dist.barrier()
     dist.destroy_process_group()

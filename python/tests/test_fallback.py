@@ -18,6 +18,7 @@ PROGRAM = """
 import copy, warnings, torch
 {before}
 import normfuse as nf
+from torch import nn
 from normfuse.torch import functional, fuse, report
 class Net(torch.nn.Sequential):
     def forward(self, x):
@@ -25,7 +26,7 @@ class Net(torch.nn.Sequential):
 x = torch.randn(4, 6, requires_grad=True)
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    for model in (Net(torch.nn.LayerNorm(6)), torch.nn.Sequential(torch.nn.RMSNorm(6), torch.nn.GELU())):
+    for model in (Net(nn.LayerNorm(6)), nn.Sequential(nn.RMSNorm(6), nn.GELU())):
         fused = fuse(copy.deepcopy(model))
         for _ in range(2):
             ours, theirs = ((y := m(x), *torch.autograd.grad(y.sum(), x)) for m in (fused, model))
@@ -69,7 +70,10 @@ def test_a_private_name_of_dynamo_is_absent() -> None:
 
 def test_private_names_of_pytorch_stand_in_one_file() -> None:
     package = Path(normfuse.__file__).parent
-    trees = {path: ast.parse(path.read_text()) for path in (*package.glob("*.py"), *package.glob("torch/*.py"))}
+    trees = {
+        path: ast.parse(path.read_text())
+        for path in (*package.glob("*.py"), *package.glob("torch/*.py"))
+    }
     nodes = [(p, n) for p, tree in trees.items() if p.name != "_private.py" for n in ast.walk(tree)]
     ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     ours |= {n.attr for _, n in nodes if isinstance(n, ast.Attribute) and type(n.ctx) is ast.Store}
@@ -77,7 +81,9 @@ def test_private_names_of_pytorch_stand_in_one_file() -> None:
     used = {(path.name, node.attr) for path, node in nodes if isinstance(node, ast.Attribute)}
     for path, node in nodes:
         if isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
-            used |= {(path.name, n) for n in (*node.module.split("."), *(a.name for a in node.names))}
+            used |= {
+                (path.name, n) for n in (*node.module.split("."), *(a.name for a in node.names))
+            }
     assert len(used) > 100
     assert {(f, n) for f, n in used if n[0] == "_" and n[:2] != "__" and n not in ours} == set()
 
@@ -86,7 +92,8 @@ def test_known_modules_need_no_dynamo() -> None:
     program = """
 import sys, torch
 from normfuse.torch import fuse
-fuse(torch.nn.Sequential(torch.nn.BatchNorm1d(6), torch.nn.GELU()))(torch.randn(4, 6)).sum().backward()
+model = fuse(torch.nn.Sequential(torch.nn.BatchNorm1d(6), torch.nn.GELU()))
+model(torch.randn(4, 6)).sum().backward()
 assert "torch._dynamo" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
@@ -107,7 +114,11 @@ def test_the_report_is_of_the_latest_call() -> None:
 def test_the_report_leaves_out_a_branch_that_was_not_taken() -> None:
     parts = {"a": nn.Sequential(nn.Tanh()), "b": Model(lambda m, x: m.act(x) * 2, act=nn.GELU())}
     fused = fuse(module_with(lambda m, x: m.a(x) if x.tolist()[0] > 0 else m.b(x), **parts))
-    for value, expected in ((1.0, "tanh in a.0"), (-1.0, "gelu, mul in b.act"), (2.0, "tanh in a.0")):
+    for value, expected in (
+        (1.0, "tanh in a.0"),
+        (-1.0, "gelu, mul in b.act"),
+        (2.0, "tanh in a.0"),
+    ):
         fused(torch.tensor([value]))
         assert [str(entry) for entry in report(fused).fused] == [expected]
 
@@ -120,6 +131,20 @@ def test_a_wrong_call_raises_pytorchs_error_and_spoils_nothing() -> None:
         assert type(error.value) is RuntimeError
     fused(torch.randn(4, 6))
     assert chains(fused) == ["layer_norm tanh"]
+
+
+def test_an_error_inside_a_graph_leaves_no_mode_behind() -> None:
+    def forward(m: nn.Module, x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        with torch.enable_grad(), torch.autocast("cpu"):
+            return (x[index] * 2).tanh()
+
+    fused, x = fuse(module_with(forward)), torch.randn(4)
+    fused(x, torch.tensor([1]))
+    assert chains(fused) == ["mul tanh"]
+    with pytest.raises(IndexError):
+        fused(x, torch.tensor([9]))
+    assert not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
 
 
 @pytest.mark.parametrize("function", [fuse, normfuse.torch.unfuse, report])

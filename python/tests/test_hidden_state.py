@@ -15,7 +15,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from normfuse.torch import _backend, fuse, report
-from support import Model, assert_close, assert_same_tensors, assert_trains_the_same, chains, fused_copy, leaves, module_with, parameter, profiled
+from support import (
+    Model,
+    assert_close,
+    assert_same_tensors,
+    assert_trains_the_same,
+    chains,
+    fused_copy,
+    leaves,
+    module_with,
+    parameter,
+    profiled,
+)
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -286,7 +297,21 @@ def test_class_attributes_methods_and_context_variables_are_followed() -> None:
     assert chains(fused)
 
 
-def test_a_replaced_function_or_forward_of_pytorch_is_called(monkeypatch: pytest.MonkeyPatch) -> None:
+def test_a_class_that_is_allowed_in_dynamos_graphs() -> None:
+    child, x = module_with(lambda m, x: x * 2), torch.randn(4, 6)
+    torch.compiler.allow_in_graph(type(child))
+    fused = fuse(module_with(lambda m, x: m.child(x).tanh(), child=child), strict=True)
+    assert_close(fused(x), (x * 2).tanh())
+    type(child).forward = lambda m, x: x * 3
+    assert_close(fused(x), (x * 3).tanh())
+    child.__class__ = type(module_with(lambda m, x: x * 4))
+    assert_close(fused(x), (x * 4).tanh())
+    assert chains(fused) == ["mul tanh"]
+
+
+def test_a_replaced_function_or_forward_of_pytorch_is_called(
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
     fused, x = fuse(nn.Sequential(nn.Tanh(), nn.SiLU(), nn.ELU())), torch.randn(4, 6)
     fused(x)
     monkeypatch.setattr(F, "silu", lambda x, inplace: x + 1)
@@ -300,15 +325,32 @@ def test_decorators_run_at_each_call_around_one_graph() -> None:
     def noted(forward: Any) -> Any:
         @functools.wraps(forward)
         def wrapper(*args: Any) -> Any:
-            events.append(torch.compiler.is_compiling())
+            events.append((torch.compiler.is_compiling(), forward.__code__.co_varnames[:2]))
             return forward(*args)
 
         return wrapper
 
-    fused = fuse(module_with(noted(noted(lambda m, x: (x + 1).exp()))))
+    fused = fuse(module_with(noted(torch.no_grad()(noted(lambda m, x: (x + 1).exp())))))
     for _ in range(3):
         fused(torch.randn(4))
-    assert (events, chains(fused), report(fused).left) == ([False] * 6, ["add exp"], [])
+    assert (len(events), events[-1]) == (6, (False, ("m", "x")))
+    assert (chains(fused), report(fused).left) == (["add exp"], [])
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        staticmethod(lambda x: x.tanh() * 2),
+        classmethod(lambda kind, x: x.tanh() * 2),
+        functools.partialmethod(lambda m, x, gain: x.tanh() * gain, gain=2),
+        torch.compiler.disable(lambda m, x: x.tanh() * 2),
+        torch.compile(lambda m, x: x.tanh() * 2, backend="eager"),
+    ],
+)
+def test_a_forward_that_is_no_plain_method(forward: Any) -> None:
+    model, x = nn.Sequential(module_with(forward), nn.GELU()), torch.randn(4, 6)
+    assert_close(fuse(model)(x), F.gelu(x.tanh() * 2))
+    assert chains(model) == ["gelu"]
 
 
 @pytest.mark.parametrize("draw", [np.random.rand, lambda: np.random.RandomState(None).rand()])
@@ -376,7 +418,9 @@ def test_a_number_that_keeps_changing_becomes_a_variable(monkeypatch: pytest.Mon
     assert len(graphs) == 2
 
 
-def test_what_keeps_changing_otherwise_stops_being_compiled(monkeypatch: pytest.MonkeyPatch) -> None:
+def test_what_keeps_changing_otherwise_stops_being_compiled(
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
     graphs, x = count_graphs(monkeypatch), torch.randn(4, 6)
     fused = fuse(module_with(lambda m, x, text: m.act(x * len(text)), act=nn.Tanh()))
     for length in range(1, 30):
@@ -405,7 +449,9 @@ class ScaledCopy(Scaled):
 
 @pytest.mark.usefixtures("training")
 @pytest.mark.parametrize("function", [Scaled, ScaledCopy])
-def test_a_functions_backward_runs_when_autograd_calls_it(function: Any, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_a_functions_backward_runs_when_autograd_calls_it(
+    function: Any, monkeypatch: pytest.MonkeyPatch
+) -> None:
     model = module_with(lambda m, x: m.act(function.apply(x * 2) + 1), act=nn.GELU())
     assert chains(assert_trains_the_same(model, *leaves(1)))[-1].endswith("gelu")
     (x,) = leaves(1)

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 transformers = pytest.importorskip("transformers")
 
 # One of these is at the heart of each norm and activation.
-THEIRS = "native_layer_norm native_group_norm batch_norm rsqrt silu silu_ gelu".split()
+THEIRS = ["native_layer_norm", "native_group_norm", "batch_norm", "rsqrt", "silu", "silu_", "gelu"]
 
 
 @pytest.fixture(autouse=True)
@@ -51,11 +51,15 @@ def gradients(model: nn.Module, loss_of: Callable[[nn.Module], Tensor]) -> list[
     model.zero_grad()
     with torch.enable_grad():
         (loss := loss_of(model)).backward()
-    found = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
-    return [loss, torch.cat(found), *model.buffers()]
+    # Each is in one piece, since the tolerance goes by the mean, and some parts are nearly zero.
+    found = [p.grad for p in model.parameters() if p.grad is not None]
+    statistics = [buffer for buffer in model.buffers() if buffer.is_floating_point()]
+    return [torch.cat([t.flatten() for t in part]) for part in (found, [loss], statistics) if part]
 
 
-def assert_same_training(fused: nn.Module, model: nn.Module, loss_of: Callable[..., Tensor]) -> None:
+def assert_same_training(
+    fused: nn.Module, model: nn.Module, loss_of: Callable[..., Tensor]
+) -> None:
     assert_same_tensors(gradients(fused, loss_of), gradients(model, loss_of), 2e-3)
     assert_all_ours(lambda: gradients(fused, loss_of))
     gradients(model, loss_of)
@@ -82,7 +86,9 @@ def language_loss(model: nn.Module) -> Tensor:
 def generated(model: Any, device: str = "cpu") -> Any:
     options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
     ids = tokens(device)
-    return model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=3, **options).logits
+    return model.generate(
+        input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=3, **options
+    ).logits
 
 
 # Transformers
@@ -109,7 +115,8 @@ def test_the_layers_share_their_graphs(monkeypatch: pytest.MonkeyPatch) -> None:
 
 
 def test_an_encoder_and_a_decoder() -> None:
-    config = transformers.T5Config(64, 32, 8, 48, 2, num_heads=4, decoder_start_token_id=0, dropout_rate=0.0)
+    sizes = {"vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2}
+    config = transformers.T5Config(**sizes, num_heads=4, decoder_start_token_id=0)
     model = randomized(transformers.T5ForConditionalGeneration(config)).eval()
     fused = fused_copy(model)
     assert_same_tensors(generated(fused), generated(model), 1e-4)
@@ -133,7 +140,9 @@ def test_hidden_states_and_attentions_are_collected() -> None:
     model.set_attn_implementation("eager")
     fused = fused_copy(model)
     fused(tokens())
-    outcomes = (m(tokens(), output_hidden_states=True, output_attentions=True) for m in (fused, model))
+    outcomes = (
+        m(tokens(), output_hidden_states=True, output_attentions=True) for m in (fused, model)
+    )
     assert_same_tensors(*((o.logits, o.hidden_states, o.attentions) for o in outcomes), 1e-4)
     assert any("softmax" in chain for chain in chains(fused))
 
@@ -146,7 +155,10 @@ def test_trainer(tmp_path: Path) -> None:
     model = language_model()
     fused = fused_copy(model)
     with torch.enable_grad():
-        losses = [transformers.Trainer(m, arguments, train_dataset=data).train().training_loss for m in (fused, model)]
+        losses = [
+            transformers.Trainer(m, arguments, train_dataset=data).train().training_loss
+            for m in (fused, model)
+        ]
     assert losses[0] == pytest.approx(losses[1], 1e-4)
     assert chains(fused)
 
@@ -250,7 +262,10 @@ def test_every_block_of_a_unet(device: str) -> None:
         attention_head_dim=2,
     ).to(device)
     x, text = torch.randn(2, 4, 8, 8, device=device), torch.randn(2, 3, 8, device=device)
-    kinds = (diffusers.models.resnet.ResnetBlock2D, diffusers.models.attention.BasicTransformerBlock)
+    kinds = (
+        diffusers.models.resnet.ResnetBlock2D,
+        diffusers.models.attention.BasicTransformerBlock,
+    )
     assert_every_block_is_fused(randomized(model), kinds, lambda m: m(x, 7, text).sample)
 
 

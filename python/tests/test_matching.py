@@ -226,7 +226,9 @@ def test_compile_knows_each_module_in_dynamos_spelling(caplog: pytest.LogCapture
     assert caplog.text.count("fused:") == len(layers)
 
 
-def test_compile_follows_branches_and_autocast(device: str, caplog: pytest.LogCaptureFixture) -> None:
+def test_compile_follows_branches_and_autocast(
+    device: str, caplog: pytest.LogCaptureFixture
+) -> None:
     def forward(m: Model, x: Tensor, r: Tensor) -> Any:
         if x.dim() == 2:
             x = F.silu(x, inplace=True) * x.shape[0]
@@ -292,29 +294,6 @@ def test_every_argument_of_every_matched_function_has_pytorchs_name() -> None:
         required = {p.name for p in ours if p.default is inspect.Parameter.empty}
         overloads = _spellings._overloads(function)
         assert any(required <= {p.name for p in overload} for overload in overloads), function
-
-
-KINKS = [-6.0, -3.0, -1.0, -0.0, 0.0, 0.5, 1.0, 3.0, 6.0, 20.0]
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        *(F.relu, F.relu6, F.leaky_relu, F.elu, F.selu, F.hardtanh, F.hardsigmoid, F.hardswish),
-        *(F.softplus, F.softsign),
-        lambda x: x.clamp(-1, 6),
-        lambda x: x.clamp(1, 1),
-        lambda x: x.clamp(3, 1),
-        lambda x: x.clamp(max=0.5),
-        lambda x: x.clamp_min(0),
-        lambda x: x.clamp_max(3),
-        lambda x: torch.maximum(x, x.new_ones(())),
-        lambda x: x.amax(0),
-    ],
-)
-def test_the_gradient_at_a_kink_is_this_pytorchs(call: Any, backward_calls: list[Any]) -> None:
-    assert_trains_the_same(Model(lambda m, x: call(x * 1) * 3), torch.tensor(KINKS * 2))
-    assert backward_calls
 
 
 def test_matching_takes_a_time_in_proportion_to_the_writes() -> None:

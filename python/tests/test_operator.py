@@ -17,6 +17,7 @@ from support import (
     assert_close,
     assert_same_tensors,
     block,
+    compiled,
     fused_copy,
     leaves,
     profiled,
@@ -125,11 +126,11 @@ def norm_and_gate(functions: Any) -> nn.Module:
 def test_one_compiled_graph_serves_every_shape(autocast: bool, device: str) -> None:
     ours, theirs = (norm_and_gate(functions).to(device) for functions in (NF, F))
     torch.compiler.reset()
-    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
+    outer = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
     for rows, stance in ((4, "default"), (9, "fail_on_recompile")):
         x = torch.randn(rows, 5, 6, device=device)
         with torch.compiler.set_stance(stance), torch.autocast(device, enabled=autocast):
-            outcomes = train_step(compiled, ours, [x]), train_step(theirs, theirs, [x])
+            outcomes = train_step(outer, ours, [x]), train_step(theirs, theirs, [x])
         assert_same_tensors(*outcomes, 1e-4)
 
 
@@ -152,7 +153,9 @@ def test_a_program_of_another_version_is_refused() -> None:
 
 
 def convolutional() -> nn.Module:
-    body = nn.Sequential(nn.GroupNorm(2, 6), nn.SiLU(), nn.Conv1d(6, 6, 1), nn.LayerNorm(5))
+    body = nn.Sequential(
+        nn.GroupNorm(2, 6), nn.SiLU(), nn.Conv1d(6, 6, 1, bias=False), nn.LayerNorm(5)
+    )
     return randomized(Model(lambda m, x: m.body(x).tanh() * 2, body=body)).eval()
 
 
@@ -178,20 +181,36 @@ def test_onnx_gets_standard_operators(route: str, tmp_path: Path) -> None:
 
 
 @pytest.mark.parametrize("part", ["", "body", "body.0"])
-def test_under_torch_compile_a_group_norm_is_ours_and_the_rest_inductors(part: str, device: str) -> None:
+def test_under_torch_compile_a_group_norm_is_ours_and_the_rest_inductors(
+    part: str, device: str
+) -> None:
     model = convolutional().get_submodule(part).to(device)
     fused, x = fused_copy(model), torch.randn(4, 6, 5, device=device)
     torch.compiler.reset()
-    compiled = torch.compile(fused, fullgraph=True, backend="inductor" if not part else "aot_eager")
-    assert_same_tensors(train_step(compiled, fused, [x]), train_step(model, model, [x]), 1e-4)
+    outer = torch.compile(fused, fullgraph=True, backend="inductor" if not part else "aot_eager")
+    assert_same_tensors(train_step(outer, fused, [x]), train_step(model, model, [x]), 1e-4)
     with torch.autograd.profiler.profile() as profile:
-        train_step(compiled, fused, [x])
+        train_step(outer, fused, [x])
     ours = [event.name for event in profile.function_events if event.name.endswith(")")]
     steps = "(group_norm)" if part == "body.0" else "(group_norm, silu)"
     assert [name for name in ours if "normfuse" in name] == [
         f"normfuse::chain{steps}",
         f"normfuse::chain_backward{steps}",
     ]
+
+
+def test_our_own_back_end_matches_a_fused_norm_with_its_neighbours(
+    backward_calls: list[Any],
+) -> None:
+    model, x = (
+        Model(lambda m, x: m.norm(x * 3).tanh(), norm=nn.GroupNorm(2, 6)),
+        torch.randn(4, 6, 5),
+    )
+    fused = fused_copy(model)
+    assert_same_tensors(
+        train_step(compiled(fused), fused, [x]), train_step(model, model, [x]), 1e-4
+    )
+    assert [call.steps for call in backward_calls] == ["mul group_norm tanh"]
 
 
 def test_many_fused_models_can_each_be_compiled() -> None:
@@ -203,11 +222,17 @@ def test_many_fused_models_can_each_be_compiled() -> None:
     assert len(graphs) == 12
 
 
-@pytest.mark.parametrize("make", [block, convolutional, lambda: norm_and_gate(NF), lambda: SyncBatchNorm(6)])
-def test_the_profiler_shows_each_chain_in_both_directions(make: Any, backward_calls: list[Any]) -> None:
+@pytest.mark.parametrize(
+    "make", [block, convolutional, lambda: norm_and_gate(NF), lambda: SyncBatchNorm(6)]
+)
+def test_the_profiler_shows_each_chain_in_both_directions(
+    make: Any, backward_calls: list[Any]
+) -> None:
     model = make()
     fused = model if type(model) is SyncBatchNorm else fused_copy(model)
     x = torch.randn(4, 6, 5) if make is convolutional else torch.randn(4, 6)
+    train_step(fused, fused, [x])
+    backward_calls.clear()
     counts = profiled(lambda: train_step(fused, fused, [x]))
     assert counts["normfuse::chain"] == counts["normfuse::chain_backward"] > 0
     assert counts["normfuse::chain"] == len(backward_calls) or fused is model

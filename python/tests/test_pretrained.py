@@ -40,7 +40,9 @@ def test_logits_and_coverage(name: str, route: str) -> None:
     except (ImportError, OSError) as error:
         pytest.skip(f"{name} is not available: {error}")
     torch.compiler.reset()
-    fused = fused_copy(case.model) if route == "fuse" else torch.compile(case.model, backend="normfuse")
+    fused = (
+        fused_copy(case.model) if route == "fuse" else torch.compile(case.model, backend="normfuse")
+    )
 
     ours, theirs = case.logits(fused), case.logits(case.model)
     error = float((ours - theirs).abs().max() / theirs.abs().max())

@@ -27,8 +27,12 @@ FUNCTIONS = [
     if info.name.removeprefix("nn.functional.") in NF.__all__
     and "cudnn" not in info.variant_test_name
 ]
-MODULES = [info for info in module_db if _known.known_class(info.module_cls, info.module_cls.forward)]
-MODULES = [info for info in MODULES if not issubclass(info.module_cls, nn.Conv1d | nn.Conv2d | nn.Conv3d)]
+MODULES = [
+    info for info in module_db if _known.known_class(info.module_cls, info.module_cls.forward)
+]
+MODULES = [
+    info for info in MODULES if not issubclass(info.module_cls, nn.Conv1d | nn.Conv2d | nn.Conv3d)
+]
 
 # A gradient through a norm of two or three values is a difference of nearly equal terms.
 TOLERANCE = 1e-3
@@ -53,7 +57,9 @@ def outcome(function: Any, args: Any, kwargs: Any, parameters: Any = ()) -> list
     tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
     wanted = [tensor for tensor in (*tensors, *parameters) if tensor.requires_grad]
     torch.manual_seed(0)
-    y = function(*tree_map_only(Tensor, lambda t: t.clone() if t.requires_grad else t, args), **kwargs)
+    y = function(
+        *tree_map_only(Tensor, lambda t: t.clone() if t.requires_grad else t, args), **kwargs
+    )
     if not y.requires_grad:
         return [y, *tensors]
     torch.manual_seed(1)
@@ -64,7 +70,9 @@ def outcome(function: Any, args: Any, kwargs: Any, parameters: Any = ()) -> list
 def assert_same(ours: list[Tensor], exact: list[Tensor]) -> None:
     for mine, other in zip(ours, exact, strict=True):
         assert mine.shape == other.shape
-        torch.testing.assert_close(mine.double(), other.double(), rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True)
+        torch.testing.assert_close(
+            mine.double(), other.double(), rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True
+        )
 
 
 def samples_of(info: Any, device: str) -> Iterator[tuple[Any, Any]]:
@@ -103,7 +111,9 @@ def test_a_strict_fuse_takes_the_samples(info: Any, step: int, device: str) -> N
         assert chains(fused)
 
 
-@pytest.mark.parametrize("info", [i for i in FUNCTIONS if i.error_inputs_func], ids=lambda info: info.full_name)
+@pytest.mark.parametrize(
+    "info", [i for i in FUNCTIONS if i.error_inputs_func], ids=lambda info: info.full_name
+)
 def test_a_function_refuses_what_pytorch_refuses(info: Any) -> None:
     for case in info.error_inputs("cpu"):
         sample = case.sample_input
@@ -119,6 +129,8 @@ def test_a_strict_module_gives_pytorchs_results(info: Any, training: bool, devic
     for sample in samples:
         made, given = sample.constructor_input, sample.forward_input
         module = info.module_cls(*made.args, **made.kwargs).to(device).train(training)
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+            module(*given.args, **given.kwargs)
         is_ours = type(module) is not nn.AdaptiveAvgPool2d or module.output_size in (1, (1, 1))
         is_ours &= type(module) not in (nn.Flatten, nn.Identity, nn.Dropout, nn.Dropout2d)
         fused, exact = fused_copy(module, strict=is_ours), copy.deepcopy(module).double()

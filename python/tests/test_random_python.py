@@ -48,6 +48,14 @@ def in_thread(function, x):
     thread.start(), thread.join()
     return results[0]
 
+def record_and_double(module, inputs, y):
+    events.append(float(y.detach().abs().sum()))
+    return y * 2
+
+def shift(module, inputs):
+    events.append("before")
+    return inputs[0] + 1
+
 def fresh(h, x):
     return h.clone() if h is x else h
 """
@@ -84,11 +92,16 @@ LINES = (
 CHANGES = (
     *("GAIN += 1", "table['shift'] -= 1", "table['absent'] = 0.5", "variable.set(-1.0)"),
     *("local.value = 1.0", "Bend.slope *= 3", "m.scale += 1", "m.child.scale -= 2"),
-    *("type(m).LEVEL = 0.3", "type(m.child).LEVEL = 4.0", "m.array[0] = 2", "m.train(not m.training)"),
+    *(
+        "type(m).LEVEL = 0.3",
+        "type(m.child).LEVEL = 4.0",
+        "m.array[0] = 2",
+        "m.train(not m.training)",
+    ),
     *("m.child.norm = nn.RMSNorm(6, 0.1)", "m.body[1] = nn.Tanh()", "m.child.norm.eps = 1.0"),
     *("m.w.data.mul_(2)", "m.child.w.requires_grad_(False)", "m.child.body.append(nn.Softsign())"),
-    "handles.append(m.child.norm.register_forward_hook(lambda _, i, y: events.append(float(y.detach().abs().sum())) or y * 2))",
-    "handles.append(m.body[0].register_forward_pre_hook(lambda _, i: events.append('pre') or i[0] + 1))",
+    "handles.append(m.child.norm.register_forward_hook(record_and_double))",
+    "handles.append(m.body[0].register_forward_pre_hook(shift))",
     "handles.append(m.child.register_forward_hook(lambda _, i, y: y.mul(-1)))",
     "handles and handles.pop().remove()",
     "m.child.body[0].forward = lambda h: h * 0.5",
@@ -100,7 +113,9 @@ def draw_source(draw: random.Random) -> str:
     for name, calls in (("Child", []), ("Parent", ["h = m.child(h, r)"])):
         lines = [*draw.choices(LINES, k=draw.randint(2, 4)), *calls]
         draw.shuffle(lines)
-        decorators = draw.choice(["", "", "@counted\n    ", "@negated\n    ", "@counted\n    @negated\n    "])
+        decorators = draw.choice(
+            ["", "", "@counted\n    ", "@negated\n    ", "@counted\n    @negated\n    "]
+        )
         source += f"""
 class {name}(nn.Module):
     LEVEL = 2.0
@@ -144,7 +159,10 @@ def outcome(seed: int, is_fused: bool) -> list[Any]:
             model.zero_grad()
             if results[0].requires_grad:
                 results[0].backward(torch.linspace(-1, 1, 30).view(5, 6))
-        state = [(m.calls, m.total.clone(), len(m.history), vars(m).get("last")) for m in (model, model.child)]
+        state = [
+            (m.calls, m.total.clone(), len(m.history), vars(m).get("last"))
+            for m in (model, model.child)
+        ]
         gradients = [tensor.grad for tensor in (leaf, *model.parameters())]
         events = [len(event) if type(event) is str else event for event in scope["events"]]
         seen.append([results, x, r, state, gradients, [b.clone() for b in model.buffers()], events])

@@ -169,7 +169,11 @@ def test_autocast(dtype: torch.dtype, device: str) -> None:
 def test_classes_parameters_and_signatures_stay_and_unfuse_leaves_nothing() -> None:
     def outline(model: nn.Module) -> list[Any]:
         modules = [(m, type(m), inspect.signature(m.forward)) for m in model.modules()]
-        return [repr(model), modules, [(k, id(v)) for k, v in model.state_dict(keep_vars=True).items()]]
+        return [
+            repr(model),
+            modules,
+            [(k, id(v)) for k, v in model.state_dict(keep_vars=True).items()],
+        ]
 
     model, x = Model(lambda m, x: m.body(x), body=block()), torch.randn(4, 6)
     before, attributes = outline(model), [set(vars(m)) for m in model.modules()]

@@ -106,7 +106,9 @@ def test_backward_hooks_run_even_if_added_later() -> None:
         lambda m: nn.modules.module.register_module_full_backward_hook,
     ):
         for module in (fused, model):
-            with register(module)(lambda m, *g: seen.append(g) if type(m) is nn.BatchNorm1d else None):
+            with register(module)(
+                lambda m, *g: seen.append(g) if type(m) is nn.BatchNorm1d else None
+            ):
                 (module(x) * x).sum().backward()
         assert len(seen) == 2
         assert_same_tensors(seen.pop(), seen.pop())

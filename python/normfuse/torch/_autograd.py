@@ -172,7 +172,7 @@ class Tape:
         """Calls forward(slots), which fills in the outputs, and gives those their history."""
         originals = self.copy_volatile(slots)
         inputs = [slots[slot] for slot in self.inputs]
-        results = _Chain.apply(self, slots, forward, *inputs)  # type: ignore[no-untyped-call]
+        results = _Chain.apply(self, slots, forward, *inputs)
         for output, result in zip(self.outputs, results, strict=True):
             slots[output.slot] = result
         for slot, tensor in originals.items():
@@ -212,7 +212,9 @@ class Tape:
             found = self._by_pytorch(steps, slots, arrivals, wanted)
         else:
             found = self._by_kernels(steps, slots, arrivals, wanted)
-        return [found.get(s) if flag else None for s, flag in zip(self._sources, needed, strict=True)]
+        return [
+            found.get(s) if flag else None for s, flag in zip(self._sources, needed, strict=True)
+        ]
 
     def _by_pytorch(
         self,

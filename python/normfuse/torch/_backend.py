@@ -7,7 +7,7 @@ import logging
 import operator
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import GraphModule, Node
@@ -15,8 +15,9 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from normfuse import InvalidArgumentError
 from normfuse.torch import _private
-from normfuse.torch._functions import call_by_name
+from normfuse.torch._functions import call_by_name, call_in_turn
 from normfuse.torch._matcher import Matched, match
+from normfuse.torch._reference import counterpart
 from normfuse.torch._report import Report
 
 _log = logging.getLogger("normfuse")
@@ -39,6 +40,17 @@ def _restore_checkpoint(node: Node, strict: bool) -> None:
     node.meta["is_fused"] = True
 
 
+def _spell_out(node: Node) -> None:
+    """What a fused norm emits for Inductor is better matched with its neighbours."""
+    x, calls = cast(Any, node.args)
+    for name, arguments in calls:
+        with node.graph.inserting_before(node):
+            x = node.graph.call_function(counterpart(name), (x,), dict(arguments))
+        x.meta |= node.meta
+    node.replace_all_uses_with(x)
+    node.graph.erase_node(node)
+
+
 def _qualified_name(source: str) -> str:
     """`a.0.b` from Dynamo's `L['self']._modules['a'][0].b`."""
     words = re.findall(r"\w+", source)[2:]
@@ -57,6 +69,8 @@ def match_graph(module: GraphModule, strict: bool) -> Matched:
             _restore_checkpoint(node, strict)
         elif node.target is call_by_name:
             node.meta["is_fused"] = True
+        elif node.target is call_in_turn:
+            _spell_out(node)
     return match(graph, strict=strict)
 
 

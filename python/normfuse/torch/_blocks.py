@@ -36,7 +36,9 @@ def kind_of(module: nn.Module) -> tuple[Any, ...]:
 
 
 def hooked_parts(module: nn.Module) -> dict[str, nn.Module]:
-    return {name: part for name, part in module.named_modules() if name and _private.has_hooks(part)}
+    return {
+        name: part for name, part in module.named_modules() if name and _private.has_hooks(part)
+    }
 
 
 def runs_alone(module: Any) -> bool:

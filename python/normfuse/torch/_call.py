@@ -48,7 +48,9 @@ def _in_slots(steps: Sequence[Step], slots: list[Any]) -> list[Step]:
 def _record(x: Tensor, steps: list[Step], dtype: torch.dtype | None, overwrites: bool) -> Tensor:
     slots: list[Any] = [x, None]
     if _autograd.keeps_records(steps[0]):
-        records = x.new_empty(_autograd.records_shape(x.shape, steps[:1], None), dtype=torch.float32)
+        records = x.new_empty(
+            _autograd.records_shape(x.shape, steps[:1], None), dtype=torch.float32
+        )
         steps = [nf.save_stats(steps[0], records), *steps[1:]]
     steps = _in_slots(steps, slots)
 
@@ -96,7 +98,9 @@ def run(
     if not trains and not is_observed:
         if out is not None and out.numel() == 0:  # as in PyTorch, an empty `out` takes the shape
             out.resize_(_native.output_shape(input.shape, steps, None))
-        result: Tensor = launch("chain", steps, _native.run, input, steps, out, allocate, dtype, None)
+        result: Tensor = launch(
+            "chain", steps, _native.run, input, steps, out, allocate, dtype, None
+        )
         return result
 
     if _private.is_transformed():
@@ -104,7 +108,7 @@ def run(
     if trains and out is not None and out is not input:
         raise UnsupportedError("autograd can't follow out=, and a tensor requires a gradient")
     if is_observed:
-        x = input.clone() if trains and out is input else input
+        x = input.clone() if out is input else input  # an exported graph may be trained later
         result = _dispatch(x, steps, dtype if out is None else out.dtype, trains)
     else:
         result = _record(input, steps, dtype, out is input)

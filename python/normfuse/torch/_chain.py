@@ -12,7 +12,7 @@ from normfuse.torch._codegen import compile_nodes, map_nodes
 from normfuse.torch._lowering import BINARY, PRODUCTS, NoSingleChain
 from normfuse.torch._operations import BOOKKEEPING, Operation
 from normfuse.torch._plan import Refusal, is_usable, make_plan
-from normfuse.torch._private import allows_tf32, any_autocast, is_transformed
+from normfuse.torch._private import allows_tf32, any_autocast, is_intercepted, is_transformed
 from normfuse.torch._report import Entry, place_of, running
 from normfuse.torch._tensors import (
     PLAIN_TYPES,
@@ -90,7 +90,9 @@ class Chain:
             while part and part[-1].name == "dtype":
                 part.pop()
         chains = [Chain(part, self.strict) for part in parts if is_worth_fusing(part, self.strict)]
-        lone = (p for p in parts if is_worth_fusing(p, True) and not is_worth_fusing(p, self.strict))
+        lone = (
+            p for p in parts if is_worth_fusing(p, True) and not is_worth_fusing(p, self.strict)
+        )
         entries += tuple(_entry(part, "it has nothing to fuse with") for part in lone)
         return _Way(compile_nodes(self.inputs, self.nodes, self.outputs, chains), entries)
 
@@ -156,11 +158,12 @@ class Chain:
 
     def run(self, *values: Any) -> Any:
         trains = torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
-        way = self._leave(why_unseen()) if is_transformed() else self._find_way(values, trains)
+        must_be_seen = is_transformed() or is_intercepted()
+        way = self._leave(why_unseen()) if must_be_seen else self._find_way(values, trains)
         result = way.run(*values)
         if not isinstance(result, list):
             # The library has written nothing. If the call is wrong, PyTorch raises its own error.
             way = self._leave(str(result))
             result = way.run(*values)
-        running.log += way.entries
+        running.log.extend(way.entries)
         return result

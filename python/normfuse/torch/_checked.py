@@ -14,7 +14,11 @@ from torch import Tensor, nn
 
 from normfuse.torch import _private
 
-UNBATCHED_RANKS = {nn.InstanceNorm1d: 2, nn.InstanceNorm2d: 3, nn.InstanceNorm3d: 4}
+UNBATCHED_RANKS: dict[type[nn.Module], int] = {
+    nn.InstanceNorm1d: 2,
+    nn.InstanceNorm2d: 3,
+    nn.InstanceNorm3d: 4,
+}
 
 
 @dataclass(frozen=True)

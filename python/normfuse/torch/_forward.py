@@ -5,6 +5,7 @@ rebind or copy one treat it rightly. Its function holds no module.
 """
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable
 from types import MethodType
@@ -15,7 +16,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from normfuse import UnsupportedError
-from normfuse.torch import _blocks, _frames, _known, _private
+from normfuse.torch import _blocks, _clones, _frames, _known, _private
 from normfuse.torch._functions import is_exporting_to_onnx
 from normfuse.torch._report import Entry, running, whole_forward
 from normfuse.torch._sync_batch_norm import SyncBatchNorm
@@ -62,15 +63,18 @@ def state_of(module: nn.Module) -> State | None:
     return vars(module).get(STATE)
 
 
-def _make_forward(source: Any, own: Any) -> Any:
+def _make_forward(kind: type[nn.Module], own: Any) -> Any:
     """It stands for `own`, which another tool has bound to the instance, or for the class's."""
+    # Dynamo can't look into a class that is marked allow_in_graph, but can into a subclass.
+    readable = type(kind.__name__, (kind,), {}) if _private.is_allowed_in_graph(kind) else None
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        function = type(self).forward if own is None else own
         if not is_dynamo_compiling():
-            return _enter(self, function, args, kwargs)
+            return _enter(self, type(self).forward if own is None else own, args, kwargs)
         from normfuse.torch import _in_dynamo
 
+        owner: Any = readable if readable is not None and type(self) is kind else type(self)
+        function = owner.forward if own is None else own
         if not _in_dynamo.is_for_fuse():
             if _in_dynamo.can_emit(self, function):
                 return _in_dynamo.emit(self, is_plain, *args, **kwargs)
@@ -79,8 +83,8 @@ def _make_forward(source: Any, own: Any) -> Any:
         return function(self, *args, **kwargs)
 
     # With code of its own, it has its own share of the limit on recompiles under torch.compile.
-    made = _frames.clone(forward, f"fused_forward_{next(_clock)}")
-    functools.update_wrapper(made, source)
+    made = _clones.clone(forward, f"fused_forward_{next(_clock)}")
+    functools.update_wrapper(made, kind.forward if own is None else own)
     made.normfuse_own = own
     return made
 
@@ -143,13 +147,14 @@ def _as_python(function: Any, strict: bool, reason: str) -> Callable[..., Any]:
 
 
 def _unless_watched(run: Callable[..., Any], function: Any, strict: bool) -> Callable[..., Any]:
-    as_python = _as_python(function, strict, "a global hook or a tracer must see each module's call")
+    as_python = _as_python(
+        function, strict, "a global hook or a tracer must see each module's call"
+    )
     return lambda *call: as_python(*call) if _private.are_calls_watched() else run(*call)
 
 
-def _as_known(function: Any, strict: bool, kind: type[nn.Module]) -> Callable[..., Any]:
-    runs = _known.Runs(strict, is_plain)
-    otherwise = _as_python(function, strict, "it is given more than an input")
+def _as_known(function: Any, runs: _known.Runs, kind: type[nn.Module]) -> Callable[..., Any]:
+    otherwise = _as_python(function, runs.strict, "it is given more than an input")
 
     def run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(args) == 1 and not kwargs:
@@ -161,36 +166,42 @@ def _as_known(function: Any, strict: bool, kind: type[nn.Module]) -> Callable[..
     return run
 
 
-def _is_foreign_to_us(module: nn.Module, function: Any) -> bool:
-    """Whether it is a forward of torch.nn with nothing that we could take."""
-    return _known.is_pytorchs(function) and not isinstance(module, _COMPOSED)
+def _why_python(module: nn.Module, function: Any) -> str:
+    """Why a forward that is not known should not go through Dynamo, if it shouldn't."""
+    if _private.is_for_dynamo(function):
+        return "it is wrapped by torch.compile or torch.compiler.disable"
+    if _known.is_pytorchs(function) and not isinstance(module, _COMPOSED):
+        return "it is PyTorch's own, and normfuse has no such step"
+    return ""
 
 
 def _make_route(module: nn.Module, state: State, function: Any) -> Callable[..., Any]:
+    """What a call of the module with this forward does."""
     family, strict = state.family, state.family.strict
     attach_all(module, family)  # the children that it has got since
 
-    def route(inner: Any) -> Callable[..., Any]:
-        kind = _known.known_class(type(module), inner)
-        if kind is not None:
-            run = _as_known(inner, strict, kind)
-        elif inner is SyncBatchNorm.forward:
-            return _logged(state, inner, lambda module, args, kwargs: inner(module, *args, **kwargs))
-        elif not strict and _blocks.holds_blocks(module):
-            run = _as_python(inner, strict, "it holds blocks, which are fused one by one")
-        elif not strict and _is_foreign_to_us(module, inner):
-            run = _as_python(inner, strict, "normfuse has no such step")
-        else:
-            key = (inner, _blocks.kind_of(module))
-            if key not in family.frames:
-                prepare = functools.partial(attach, family=family)
-                family.frames[key] = _frames.Frames(inner, strict, prepare)
-            run = family.frames[key]
-        is_leaf = kind not in (None, nn.Sequential)
-        return _logged(state, inner, run if is_leaf else _unless_watched(run, inner, strict))
+    def logged(function: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+        return _logged(state, function, _unless_watched(run, function, strict))
 
-    made: Callable[..., Any] = _frames.inside_decorators(function, route)
-    return made
+    def through_dynamo(inner: Any) -> Callable[..., Any]:
+        key = (inner, _blocks.kind_of(module))
+        if key not in family.frames:
+            prepare = functools.partial(attach, family=family)
+            family.frames[key] = _frames.Frames(inner, strict, prepare)
+        return logged(inner, family.frames[key])
+
+    if function is SyncBatchNorm.forward:
+        return _logged(state, function, lambda norm, args, kwargs: function(norm, *args, **kwargs))
+    if kind := _known.known_class(type(module), function):
+        run = _as_known(function, _known.Runs(module, strict, is_plain), kind)
+        return logged(function, run) if kind is nn.Sequential else _logged(state, function, run)
+    reason = _why_python(module, function)
+    if not reason and not strict and _blocks.holds_blocks(module):
+        reason = "it holds blocks, which are fused one by one"
+    if reason:
+        return _logged(state, function, _as_python(function, strict, reason))
+    route: Callable[..., Any] = _clones.inside_decorators(function, through_dynamo)
+    return route
 
 
 def _enter(module: nn.Module, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -203,7 +214,7 @@ def _enter(module: nn.Module, function: Any, args: tuple[Any, ...], kwargs: dict
     return route(module, *args, **kwargs)
 
 
-_private.never_compile(_enter.__code__, callees=True)
+_private.never_compile(_enter.__code__)
 
 
 def _is_class_forward(module: nn.Module, value: Any) -> bool:
@@ -216,12 +227,12 @@ def _is_class_forward(module: nn.Module, value: Any) -> bool:
 
 def _reduce(module: nn.Module, protocol: int) -> Any:
     """For pickle and copy: the plain module's own recipe, with a new instance that is fused."""
-    plain = object.__new__(type(module))
+    plain: Any = object.__new__(type(module))
     vars(plain).update(vars(module))
     for name in (STATE, "__reduce_ex__", _private.REPLICATE):
         del vars(plain)[name]
     forward = vars(plain).get("forward")
-    if _is_ours(forward) and forward.__func__.normfuse_own is None:  # type: ignore[union-attr]
+    if _is_ours(forward) and forward.__func__.normfuse_own is None:
         del vars(plain)["forward"]
     make, arguments, *rest = plain.__reduce_ex__(protocol)
     return (revive, (vars(module)[STATE].family, make, arguments), *rest)
@@ -234,7 +245,7 @@ def revive(family: Family, make: Callable[..., nn.Module], arguments: Any) -> nn
 
 
 def _replicate(module: nn.Module) -> nn.Module:
-    """DataParallel copies the instance's attributes, which would leave ours bound to the original."""
+    """DataParallel copies an instance's attributes, and would leave ours bound to the original."""
     replica: nn.Module = getattr(type(module), _private.REPLICATE)(module)
     for name, value in vars(module).items():
         if _is_ours(value):
@@ -243,10 +254,9 @@ def _replicate(module: nn.Module) -> nn.Module:
 
 
 def _bound(module: nn.Module, family: Family, own: Any) -> MethodType:
-    source = type(module).forward if own is None else own
-    key = (type(module), source)
+    key = (type(module), own)
     if key not in family.forwards:
-        made = family.forwards[key] = _make_forward(source, own)
+        made = family.forwards[key] = _make_forward(type(module), own)
         made.normfuse_plain = made if own is None else None  # a wrapper copies this, but differs
     return MethodType(family.forwards[key], module)
 
@@ -254,7 +264,10 @@ def _bound(module: nn.Module, family: Family, own: Any) -> MethodType:
 def attach(module: nn.Module, family: Family) -> None:
     """Fuses the module's own forward, unless it is fused already."""
     attributes = vars(module)
-    if STATE in attributes:
+    # A static method, or any other object in the place of a forward, is called in its own way.
+    if STATE in attributes or not inspect.isfunction(
+        inspect.getattr_static(type(module), "forward")
+    ):
         return
     # A tool that wraps the forward, as accelerate's hooks do, keeps the original in an attribute.
     for name, value in attributes.items():
@@ -290,7 +303,7 @@ def _has_work(module: nn.Module, strict: bool) -> bool:
     if forward is nn.Module.forward:
         return False
     kind = _known.known_class(type(module), forward)
-    return strict or (kind not in _INERT if kind else not _is_foreign_to_us(module, forward))
+    return strict or (kind not in _INERT if kind else not _why_python(module, forward))
 
 
 def attach_all(model: nn.Module, family: Family) -> None:

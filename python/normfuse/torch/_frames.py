@@ -11,7 +11,7 @@ import itertools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from types import CellType, CodeType, FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ from torch.fx import GraphModule
 
 from normfuse import UnsupportedError
 from normfuse.torch import _backend, _blocks, _private
+from normfuse.torch._clones import clone
+from normfuse.torch._known import is_pytorchs
 from normfuse.torch._private import Dynamo
 from normfuse.torch._report import running, whole_forward
 from normfuse.torch._tensors import PLAIN_TYPES, autocast_state, warn_once
@@ -32,41 +34,9 @@ _MAX_BLOCKS = 4
 _serial = itertools.count(1)
 
 
-def clone(function: Any, name: str, closure: tuple[CellType, ...] | None = None) -> Any:
-    """The same function with a code object of its own."""
-    code = function.__code__.replace(co_name=name)
-    cells = closure or function.__closure__
-    made = FunctionType(code, function.__globals__, name, function.__defaults__, cells)
-    made.__kwdefaults__ = function.__kwdefaults__
-    return made
-
-
-def _contents(cell: CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not assigned yet
-        return None
-
-
-def inside_decorators(function: Any, replace: Callable[[Any], Any]) -> Any:
-    """The function with replace(f) in place of the innermost f that its decorators wrap.
-
-    The decorators, such as the one that checkpoints a layer of Transformers, stay plain Python.
-    """
-    inner = getattr(function, "__wrapped__", None)
-    cells = function.__closure__ if type(function) is FunctionType and inner is not None else None
-    if not any(_contents(cell) is inner for cell in cells or ()):
-        return replace(function)
-    new = CellType(functools.update_wrapper(inside_decorators(inner, replace), inner))
-    closure = tuple(new if _contents(cell) is inner else cell for cell in cells or ())
-    return clone(function, function.__code__.co_name, closure)
-
-
 def _in_own_frame(function: Any) -> Any:
     """Dynamo inlines PyTorch's code and callable objects, but takes no frame of theirs."""
-    if type(function) is FunctionType and not function.__globals__.get("__name__", "").startswith(
-        "torch."
-    ):
+    if type(function) is FunctionType and not is_pytorchs(function):
         return function
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -115,6 +85,33 @@ def _why_cut(call: _Call, dynamos: str | None) -> str:
     return f"Dynamo can't trace it: {_first_line(dynamos)}" if dynamos else "Dynamo can't trace it"
 
 
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _restoring_modes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph has its forward's `with` blocks as plain calls, which an exception would skip."""
+
+    def run(*values: Any) -> Any:
+        devices = ("cpu", "cuda")
+        autocast = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices]
+        is_grad_enabled, depth = torch.is_grad_enabled(), _autocast_depth()
+        try:
+            return function(*values)
+        except BaseException:
+            torch.set_grad_enabled(is_grad_enabled)
+            for device, is_enabled, dtype in autocast:
+                torch.set_autocast_enabled(device, is_enabled)
+                torch.set_autocast_dtype(device, dtype)
+            for _ in range(_autocast_depth() - depth):
+                torch.autocast_decrement_nesting()
+            torch.clear_autocast_cache()
+            raise
+
+    return run
+
+
 def _compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     call = _thread.call
     assert call is not None
@@ -128,19 +125,15 @@ def _compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     if reason is not None or _thread.compiling is not call.frames.code:
         left = [*left, whole_forward(f"a part runs as Python, since {_why_cut(call, reason)}")]
 
+    if any(_private.changes_mode(node.target) for node in graph.graph.nodes):
+        function = _restoring_modes(function)
+
     def run(*values: Any) -> Any:
         result = function(*values)
-        running.log += left
+        running.log.extend(left)
         return result
 
     return run
-
-
-def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return function(*args, **kwargs)
-
-
-_private.never_compile(_call.__code__, callees=False)
 
 
 class _Compiler:
@@ -149,20 +142,20 @@ class _Compiler:
     def __init__(self) -> None:
         self.dynamo = Dynamo()
         self.converters = {w: self.dynamo.converter(_compile_graph, whole=w) for w in (False, True)}
-        self.call = self.dynamo.evaluate(_call, _compile_graph, self.meet)
+        self.callback = self._meet  # Dynamo finds a graph by this very object
 
-    def meet(self, frame: Any, cache: Any, state: Any) -> Any:
+    def _meet(self, frame: Any, cache: Any, state: Any) -> Any:
         """Dynamo's callback, for a frame that has no graph whose guards hold."""
         call, code = _thread.call, frame.f_code
         if call is None or not (
             code is call.frames.code or code.co_name.startswith(_private.RESUME_PREFIX)
         ):
-            return self.dynamo.as_python
+            return self.dynamo.as_python(frame)
         result = call.frames.convert(call, frame, cache is None, lambda c: c(frame, cache, state))
         if not isinstance(result, str):
             return result
         call.frames.leave(call.module, result)
-        return self.dynamo.as_python
+        return self.dynamo.as_python(frame)
 
 
 @functools.cache
@@ -187,7 +180,7 @@ class Frames:
         self.code = self.clone.__code__
         self.graphs: dict[int, dict[object, list[int]]] = {}  # by code and mode, the blocks' ids
         self.refusals: dict[object, str] = {}
-        # A graph that ends at a hook holds without it too, so those of blocks with hooks stay apart.
+        # A graph that ends at a hook holds without it too, so blocks with hooks have their own.
         self.with_hooks: Frames | None = None
         self.is_for_hooks = False
 
@@ -202,7 +195,8 @@ class Frames:
         tensors = [value for value in frame.f_locals.values() if isinstance(value, torch.Tensor)]
         for tensor in tensors:
             if type(tensor) not in PLAIN_TYPES or tensor.is_nested:
-                return f"normfuse can't take a {'nested tensor' if tensor.is_nested else type(tensor).__name__}"
+                kind = "nested tensor" if tensor.is_nested else type(tensor).__name__
+                return f"normfuse can't take a {kind}"
         hooked = _blocks.hooked_parts(module)
         if hooked and code is self.code and not self.is_for_hooks:
             raise _Hooked
@@ -263,7 +257,11 @@ class Frames:
         outer = _thread.call
         call = _thread.call = _Call(self, module, (*args, *kwargs.values()))
         try:
-            result = compiler.call(self.clone, (module, *args), kwargs)
+            previous = compiler.dynamo.set_callback(compiler.callback)
+            try:
+                result = self.clone(module, *args, **kwargs)
+            finally:
+                compiler.dynamo.set_callback(previous)
         except _Hooked:
             with_hooks = Frames(self.function, self.strict, self.prepare)
             with_hooks.is_for_hooks, self.with_hooks = True, with_hooks

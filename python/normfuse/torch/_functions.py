@@ -61,7 +61,7 @@ def _normalize(input: Tensor, out: Tensor | None, p: float, dim: Any, eps: float
         raise UnsupportedError(f"dtype is {input.dtype}; it must be float32, float16 or bfloat16")
     norm = torch.norm(input.float(), p, dim, keepdim=True).clamp_min(eps)
     arguments = {"input": input, "p": p, "dim": dim}
-    return run(input, [nf.div(norm)], out, result_dtype("normalize", out, arguments))
+    return run(input, [nf.div(norm)], out, _result_dtype("normalize", out, arguments))
 
 
 _IN_SEVERAL_CALLS: dict[str, Callable[..., Tensor]] = {
@@ -70,7 +70,7 @@ _IN_SEVERAL_CALLS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def result_dtype(name: str, out: Tensor | None, arguments: dict[str, Any]) -> Any:
+def _result_dtype(name: str, out: Tensor | None, arguments: dict[str, Any]) -> Any:
     """None for the input's."""
     dtype = arguments.pop("dtype", None)
     if out is None and dtype is None and _private.any_autocast():
@@ -91,4 +91,10 @@ def call_by_name(name: str, input: Tensor, out: Tensor | None, arguments: dict[s
         steps = LOWERINGS[name](input, **arguments)
     except NoSingleChain:
         return _IN_SEVERAL_CALLS[name](input, out, **arguments)
-    return run(input, steps, out, result_dtype(name, out, {"input": input, **arguments}))
+    return run(input, steps, out, _result_dtype(name, out, {"input": input, **arguments}))
+
+
+def call_in_turn(x: Tensor, calls: list[tuple[str, dict[str, Any]]]) -> Tensor:
+    """A norm and its activations, by their names and arguments, as one chain."""
+    steps = [step for name, arguments in calls for step in LOWERINGS[name](x, **arguments)]
+    return run(x, steps, None, _result_dtype(calls[0][0], None, {"input": x, **calls[0][1]}))

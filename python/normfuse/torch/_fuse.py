@@ -23,7 +23,7 @@ def _fused(model: nn.Module, strict: bool) -> nn.Module:
     """The pickles of format 1 name this. Within a cycle, the model may still lack its state."""
     family = _forward.Family(strict)
     if vars(model):
-        _forward.attach_all(unfuse(model), family)
+        _forward.attach_all(model, family)
     _forward.attach(model, family)
     return model
 
@@ -39,7 +39,10 @@ def fuse(model: Model, strict: bool = False) -> Model:
         raise TypeError("a SyncBatchNorm is fused already")
     kind = _known.known_class(type(model), type(model).forward)
     if strict and kind is not None:
-        _known.Runs(strict, _forward.is_plain).check(model, kind)
+        _known.Runs(model, strict, _forward.is_plain).check(model, kind)
+    # A part that was fused by itself stays as strict as it was.
+    if strict or _forward.state_of(model):
+        unfuse(model)
     _fused(model, bool(strict))
     return model
 

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from normfuse.torch import _frames, _private
-from normfuse.torch._call import run
-from normfuse.torch._functions import result_dtype, call_by_name, is_exporting_to_onnx
-from normfuse.torch._lowering import ACTIVATIONS, LOWERINGS, activation_call
+from normfuse.torch._functions import call_by_name, call_in_turn, is_exporting_to_onnx
+from normfuse.torch._lowering import ACTIVATIONS, activation_call
 from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, why_unavailable
 
 # Inductor reads rows twice from about this length, and we read them once.
@@ -26,31 +25,26 @@ _NORMS: dict[type[nn.Module], tuple[str, ...]] = {
     nn.RMSNorm: ("rms_norm", "normalized_shape", "weight", "eps"),
 }
 
-torch.compiler.allow_in_graph(call_by_name)
+_compiler: Any = torch.compiler  # whose decorators have no types
+_constant: Callable[[Callable[..., bool]], Callable[..., bool]] = _compiler.assume_constant_result
 
-call_unseen = torch.compiler.disable(lambda function, *arguments: function(*arguments))
+_compiler.allow_in_graph([call_by_name, call_in_turn])
+
+call_unseen = _compiler.disable(lambda function, *arguments: function(*arguments))
 
 
-@torch.compiler.assume_constant_result
+@_constant
 def is_for_fuse() -> bool:
     return _frames.is_compiling()
 
 
-@torch.compiler.assume_constant_result
+@_constant
 def _may_emit(device: torch.device) -> bool:
     """An exported model should run without normfuse."""
     if torch.compiler.is_exporting() or is_exporting_to_onnx() or _private.is_transformed():
         return False
     with _private.outside_tracing():
         return device.type in ("cpu", "cuda") and not why_unavailable(device)
-
-
-@torch.compiler.allow_in_graph
-def _emit(x: Tensor, name: str, arguments: dict[str, Any], after: list[Any]) -> Tensor:
-    steps = LOWERINGS[name](x, **arguments)
-    for activation, *values in after:
-        steps += LOWERINGS[activation](x, *values)
-    return run(x, steps, None, result_dtype(name, None, {"input": x, **arguments}))
 
 
 def _is_ours(norm: Any, x: Any) -> bool:
@@ -65,8 +59,7 @@ def _is_ours(norm: Any, x: Any) -> bool:
 def _emit_norm(norm: nn.Module, x: Tensor, activations: list[nn.Module]) -> Tensor:
     name, *keys = _NORMS[type(norm)]
     arguments = {key: getattr(norm, key) for key in keys}
-    result: Tensor = _emit(x, name, arguments, [activation_call(a) for a in activations])
-    return result
+    return call_in_turn(x, [(name, arguments), *[activation_call(a) for a in activations]])
 
 
 def can_emit(module: nn.Module, function: object) -> bool:

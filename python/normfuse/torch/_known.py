@@ -1,12 +1,13 @@
 """The forwards of torch.nn's own modules and of nn.Sequential, which need no tracing.
 
 Each is one call of a function, with arguments that are read from the module at every call. So
-nothing about the model is remembered: a run of such calls finds its chains by what it has just read.
+nothing of the model is remembered: a run of such calls finds its chains by what it has just read.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from operator import attrgetter
+from types import FunctionType
 from typing import Any, TypeAlias
 
 import torch
@@ -16,14 +17,16 @@ from torch.fx import Graph, Node
 
 from normfuse.torch import _checked, _private
 from normfuse.torch._matcher import Matched, match
-from normfuse.torch._report import join_names, running
+from normfuse.torch._report import running
 
 # A function, and its arguments after the input; None where this call must run the forward itself.
 Call: TypeAlias = tuple[Any, ...] | None
 Reader: TypeAlias = Callable[[Any], Call]
 
-# The most runs that a module keeps, for arguments that change at every call.
-_MAX_RUNS = 64
+# A module keeps this many runs more than it has parts, so arguments may change at every call.
+_SPARE_RUNS = 64
+
+_CONSTANTS = frozenset((float, int, bool, tuple, type(None), FunctionType))
 
 # The function in torch.nn.functional, and the attributes that are its arguments.
 _FUNCTIONS: dict[type[nn.Module], str] = {
@@ -56,7 +59,8 @@ _CONVOLUTIONS: dict[type[nn.Module], str] = {
     nn.Conv1d: "conv1d weight bias stride padding dilation groups",
     nn.Conv2d: "conv2d weight bias stride padding dilation groups",
     nn.Conv3d: "conv3d weight bias stride padding dilation groups",
-    nn.ConvTranspose2d: "conv_transpose2d weight bias stride padding output_padding groups dilation",
+    nn.ConvTranspose2d: "conv_transpose2d weight bias stride padding output_padding "
+    "groups dilation",
 }
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -108,17 +112,20 @@ _READERS: dict[type[nn.Module], Reader] = {
 
 def is_pytorchs(function: object) -> bool:
     """Unlike `__module__`, a function's globals don't pass to a wrapper."""
-    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("torch.nn.modules")
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("torch.")
 
 
 @functools.lru_cache(1024)
-def known_class(kind: type[nn.Module], forward: object) -> type[nn.Module] | None:
+def _known_class(kind: Any, forward: object) -> type[nn.Module] | None:
     """The class of torch.nn that a module of this class and forward behaves as, if we know it."""
     base = next((base for base in kind.__mro__ if base in _READERS), None)
     if base is None or forward is not base.forward or not is_pytorchs(forward):
         return None
     is_same = all(getattr(kind, n, None) is getattr(base, n, None) for n in _private.HELPERS)
     return base if is_same else None
+
+
+known_class: Callable[[Any, object], Any] = _known_class
 
 
 def _add_node(graph: Graph, x: Node, function: Any, arguments: list[Any]) -> Node:
@@ -146,67 +153,89 @@ def _match_run(key: tuple[tuple[Any, ...], ...], strict: bool) -> Matched:
     return match(graph, strict=strict)
 
 
+class _Run:
+    """The calls that have been read and not yet made."""
+
+    __slots__ = ("key", "tensors", "x")
+
+    def __init__(self, x: Any) -> None:
+        self.x = x
+        self.key: list[tuple[Any, ...]] = []
+        self.tensors: list[Tensor] = []
+
+    def add(self, path: str, call: tuple[Any, ...]) -> None:
+        described: list[Any] = [path]
+        for value in call:
+            if type(value) not in _CONSTANTS:
+                if isinstance(value, Tensor):
+                    self.tensors.append(value)
+                    value = Tensor
+                elif type(value) is list:
+                    value = tuple(value)
+            described.append(value)
+        self.key.append(tuple(described))
+
+
 class Runs:
     """Calls a known module, with the chains of each run of known calls that it has met."""
 
-    def __init__(self, strict: bool, is_plain: Callable[[nn.Module], bool]) -> None:
+    def __init__(self, module: nn.Module, strict: bool, is_plain: Callable[[Any], bool]) -> None:
         self.strict = strict
         self.is_plain = is_plain  # whether a call of a child is just that of its class's forward
         self.matched: dict[object, Matched] = {}
+        self.limit = _SPARE_RUNS + len(list(module.modules()))
 
-    def _calls(self, module: Any, kind: Any, path: str) -> Iterator[tuple[str, Any, Call]]:
-        """Each module that is called in turn, read only when its turn has come."""
-        if kind is not nn.Sequential:
-            yield path, module, _READERS[kind](module)
-            return
-        names = iter(_private.children(module))
-        for child in module:
-            name, own = join_names(path, next(names, "")), type(child)
-            inner = known_class(own, own.forward) if self.is_plain(child) else None
-            if inner is None:
-                yield name, child, None
-            else:
-                yield from self._calls(child, inner, name)
-
-    def _split(self, module: Any, kind: Any) -> Iterator[tuple[Any, list[Tensor], Any]]:
-        """Each run's key and tensors, and the module after it that must be called, if any."""
-        key: list[tuple[Any, ...]] = []
-        tensors: list[Tensor] = []
-        for path, child, call in self._calls(module, kind, ""):
-            if call is None:
-                yield tuple(key), tensors, child
-                key, tensors = [], []
-            elif call:
-                described = [path]
-                for value in call:
-                    if isinstance(value, Tensor):
-                        tensors.append(value)
-                        value = Tensor
-                    described.append(tuple(value) if type(value) is list else value)
-                key.append(tuple(described))
-        yield tuple(key), tensors, None
-
-    def _find(self, key: tuple[tuple[Any, ...], ...]) -> Matched:
+    def _find(self, run: _Run) -> Matched:
+        key = tuple(run.key)
         matched = self.matched.get(key)
         if matched is None:
-            if len(self.matched) >= _MAX_RUNS + len(key):
+            if len(self.matched) >= self.limit:
                 self.matched.clear()
             matched = self.matched[key] = _match_run(key, self.strict)
         return matched
 
-    def check(self, module: nn.Module, kind: type[nn.Module]) -> list[nn.Module]:
-        """Raises what strict mode can tell before any call. Gives the modules that it calls."""
-        parts = list(self._split(module, kind))
-        for key, _, _ in parts:
-            self._find(key)
-        return [child for _, _, child in parts if child is not None]
+    def _make(self, run: _Run, then: Callable[[Any], Any] | None = None) -> None:
+        """Makes the run's calls, and then one that is not known."""
+        if run.key:
+            matched = self._find(run)
+            run.x = matched.function(run.x, *run.tensors)
+            running.log.extend(matched.left)
+            run.key, run.tensors = [], []
+        if then is not None:
+            run.x = then(run.x)
+
+    def _read(self, run: _Run, sequence: Any, prefix: str, end: Callable[..., None]) -> None:
+        """Reads each child when its turn has come, and calls end(run, child) at an unknown one."""
+        names = iter(_private.children(sequence))
+        for child in sequence:
+            path, own = prefix + next(names, ""), type(child)
+            kind = known_class(own, own.forward) if self.is_plain(child) else None
+            if kind is nn.Sequential:
+                self._read(run, child, path + ".", end)
+            elif (call := kind and _READERS[kind](child)) is None:
+                end(run, child)
+            elif call:
+                run.add(path, call)
+
+    def _walk(self, module: nn.Module, kind: Any, x: Any, end: Callable[..., None]) -> Any:
+        run = _Run(x)
+        if kind is nn.Sequential:
+            self._read(run, module, "", end)
+        elif (call := _READERS[kind](module)) is None:
+            end(run, functools.partial(type(module).forward, module))
+        elif call:
+            run.add("", call)
+        end(run)
+        return run.x
+
+    def check(self, module: nn.Module, kind: type[nn.Module]) -> None:
+        """Raises what strict mode can tell before any call."""
+
+        def end(run: _Run, then: object = None) -> None:
+            self._find(run)
+            run.key = []
+
+        self._walk(module, kind, None, end)
 
     def call(self, module: nn.Module, kind: type[nn.Module], x: Any) -> Any:
-        for key, tensors, child in self._split(module, kind):
-            if key:
-                matched = self._find(key)
-                x = matched.function(x, *tensors)
-                running.log += matched.left
-            if child is not None:
-                x = type(module).forward(module, x) if child is module else child(x)
-        return x
+        return self._walk(module, kind, x, self._make)

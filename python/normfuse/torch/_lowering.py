@@ -102,6 +102,10 @@ def _rms_norm(
 def _group_norm(
     input: Tensor, num_groups: int, weight: Tensor = None, bias: Tensor = None, eps: float = 1e-5
 ) -> list[Step]:
+    if 0 in input.shape[1:]:
+        raise InvalidArgumentError(
+            f"group_norm: input is {list(input.shape)}; a group has no values"
+        )
     return [nf.group_norm(num_groups, weight, bias, eps)]
 
 
@@ -341,12 +345,14 @@ ACTIVATIONS: dict[type[nn.Module], str] = {
     },
 }
 _ATTRIBUTES = {
-    name: [k for k in inspect.signature(LOWERINGS[name]).parameters if k not in ("input", "inplace")]
+    name: [
+        k for k in inspect.signature(LOWERINGS[name]).parameters if k not in ("input", "inplace")
+    ]
     for name in ACTIVATIONS.values()
 }
 
 
-def activation_call(module: nn.Module) -> tuple[Any, ...]:
-    """The lowering's name, and its arguments after the input."""
+def activation_call(module: nn.Module) -> tuple[str, dict[str, Any]]:
+    """The name of its function and lowering, and the arguments after the input."""
     name = ACTIVATIONS[type(module)]
-    return (name, *[getattr(module, key) for key in _ATTRIBUTES[name]])
+    return name, {key: getattr(module, key) for key in _ATTRIBUTES[name]}

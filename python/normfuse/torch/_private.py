@@ -6,6 +6,7 @@ absence is listed in `missing`: a fused model then runs in PyTorch, and a direct
 
 import contextlib
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
@@ -164,10 +165,21 @@ _Action = _need("torch._C:_dynamo.eval_frame._FrameAction")
 RESUME_PREFIX = "torch_dynamo_resume_in_"
 
 
-def never_compile(code: CodeType, *, callees: bool) -> None:
-    """Keeps Dynamo from taking the code as a frame of its own, and perhaps all that it calls."""
+def never_compile(code: CodeType) -> None:
+    """Keeps Dynamo from taking a frame of this code, or of anything that it calls."""
     if not missing:
-        _set_strategy(code, _Strategy(_Action.SKIP, _Action.SKIP if callees else _Action.DEFAULT))
+        _set_strategy(code, _Strategy(_Action.SKIP, _Action.SKIP))
+
+
+def is_for_dynamo(function: object) -> bool:
+    """Whether torch.compile or torch.compiler.disable has wrapped it."""
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def is_allowed_in_graph(kind: type) -> bool:
+    """Whether it is marked by torch.compiler.allow_in_graph, which has then imported Dynamo."""
+    is_allowed = getattr(sys.modules.get("torch._dynamo.trace_rules"), "is_callable_allowed", None)
+    return is_allowed is not None and bool(is_allowed(kind))
 
 
 def is_higher_order(target: object) -> bool:
@@ -177,6 +189,11 @@ def is_higher_order(target: object) -> bool:
 
 def checkpoint_contexts(body: GraphModule, otherwise: Any) -> Any:
     return body.meta.get("_checkpoint_context_fn", otherwise)
+
+
+def changes_mode(target: object) -> bool:
+    """Whether a node stands for the start or end of `with torch.autocast` or `torch.no_grad`."""
+    return getattr(target, "__name__", "") in ("_enter_autocast", "_set_grad_enabled")
 
 
 def break_reason(graph: GraphModule) -> str | None:
@@ -196,7 +213,11 @@ _SHORTCUTS = (
 
 
 class Dynamo:
-    """Dynamo's frame evaluation, with a callback of ours in front. Raises LookupError."""
+    """Dynamo's frame evaluation. Raises LookupError where this PyTorch's is not as we need it.
+
+    While a callback is set, callback(frame, cache, state) answers for each frame that begins and
+    has no graph whose guards hold.
+    """
 
     def __init__(self) -> None:
         def need(path: str) -> Any:
@@ -205,6 +226,7 @@ class Dynamo:
             return found
 
         self._optimize = need(":optimize")
+        self.set_callback: Callable[[Any], Any] = need(".eval_frame:set_eval_frame")
         self._config = need(":config")
         self._lock = need(".convert_frame:compile_lock")
         for name in ("graph_break", "config.skip_nnmodule_hook_guards"):
@@ -220,20 +242,23 @@ class Dynamo:
             "accumulated_recompile_limit": 1 << 30,
         }
         self._settings = {key: v for key, v in settings.items() if hasattr(self._config, key)}
-        # The callback's answer for a frame that runs as Python this time, with all that it calls.
-        self.as_python = need(".types:ConvertFrameReturn")(
-            frame_exec_strategy=_Strategy(_Action.SKIP, _Action.SKIP), apply_to_code=False
-        )
+        answer = need(".types:ConvertFrameReturn")
+        self._once = answer(_Strategy(_Action.SKIP, _Action.SKIP), apply_to_code=False)
+        self._always = answer()
 
-    def _context(self, backend: Callable[..., Any], whole: bool) -> Any:
-        context = self._optimize(backend, nopython=whole)
-        if not hasattr(context, "callback"):
-            raise LookupError("Dynamo is switched off")
-        return context
+    def as_python(self, frame: Any) -> Any:
+        """The answer for a frame that runs as Python, this time and with all that it calls.
+
+        Dynamo's own wrappers around a graph are passed over for good, as Dynamo itself does.
+        """
+        is_dynamos = frame.f_globals.get("__name__") in ("torch._dynamo.eval_frame", "torch._compile")
+        return self._always if is_dynamos else self._once
 
     def converter(self, backend: Callable[..., Any], *, whole: bool) -> Callable[..., Any]:
         """Dynamo's own callback. Its result is None where it gives up on the frame."""
-        callback = self._context(backend, whole).callback
+        callback = getattr(self._optimize(backend, nopython=whole), "callback", None)
+        if callback is None:
+            raise LookupError("Dynamo is switched off")
 
         def convert(*arguments: Any) -> Any:
             result = callback(*arguments)
@@ -241,24 +266,16 @@ class Dynamo:
 
         return convert
 
-    def evaluate(
-        self, function: Callable[..., Any], backend: Callable[..., Any], callback: Any
-    ) -> Callable[..., Any]:
-        """The function, with callback(frame, cache, state) called for each frame not compiled."""
-        context = self._context(backend, False)
-        context.callback = callback
-        wrapped: Callable[..., Any] = context(function)
-        return wrapped
-
     @contextlib.contextmanager
     def compiling(self, methods: list[Any]) -> Iterator[None]:
         """Our settings, and a graph break at each of a cache's methods, for one compilation.
 
-        The layer's index, which those take, is a variable from the start. Dynamo's lock keeps
-        every other compilation from meeting them.
+        The layer's index, which those take, is a variable from the start. Dynamo's lock keeps every
+        other compilation from meeting any of this.
         """
         index = {"dynamic_sources": "L['self'].layer_idx"} if methods else {}
-        with self._lock, self._config.patch(self._settings), torch.compiler.config.patch(index):
+        public: Any = torch.compiler.config
+        with self._lock, self._config.patch(self._settings), public.patch(index):
             marked = [f for f in methods if not hasattr(f, "_torchdynamo_disable")]
             for function in marked:
                 function._torchdynamo_disable = True

@@ -96,10 +96,10 @@ def counterpart(name: str) -> Callable[..., Tensor]:
 def _apply(spec: tuple[Any, ...], v: Tensor, slots: Sequence[Any]) -> Tensor:
     name, arrays, numbers, axes, inner = spec
     if name == "gate":
-        halves = v.unflatten(numbers[0], (2, v.shape[numbers[0]] // 2))
+        halves = torch.unflatten(v, numbers[0], (2, v.shape[numbers[0]] // 2))
         first, second = halves.unbind(numbers[0] % v.dim())
         activated, other = (first, second) if numbers[1] == 1 else (second, first)
-        return _apply(inner, activated, slots) * other
+        return torch.mul(_apply(inner, activated, slots), other)
     if name in ("save_stats", "allow_tf32"):
         return _apply(inner, v, slots)
     tensors = [slot and slots[slot[0]].float() for slot in arrays]

@@ -35,7 +35,8 @@ class Report:
 class _Running(threading.local):
     """What runs adds its entries to `log`, which the innermost call of a fused module has set."""
 
-    log: list[Entry] | deque[Entry] = deque(maxlen=0)
+    def __init__(self) -> None:
+        self.log: list[Entry] | deque[Entry] = deque(maxlen=0)
 
 
 running = _Running()

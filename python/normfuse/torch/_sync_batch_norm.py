@@ -25,8 +25,8 @@ def _steps_of(activation: nn.Module | None) -> list[Step]:
     if type(activation) not in ACTIVATIONS:
         known = ", ".join(sorted(kind.__name__ for kind in ACTIVATIONS))
         raise UnsupportedError(f"activation is {activation!r}; it must be an instance of {known}")
-    name, *arguments = activation_call(activation)
-    return LOWERINGS[name](None, *arguments)
+    name, arguments = activation_call(activation)
+    return LOWERINGS[name](None, **arguments)
 
 
 def _refuse_to_drop_activation(*_: object, **__: object) -> NoReturn:
@@ -39,7 +39,7 @@ def _refuse_to_drop_activation(*_: object, **__: object) -> NoReturn:
 class _OwnEps(float):
     """The eps of a norm with an activation. A tool that folds the norm must add it to a tensor."""
 
-    __torch_function__ = classmethod(_refuse_to_drop_activation)  # type: ignore[arg-type,var-annotated]
+    __torch_function__ = classmethod(_refuse_to_drop_activation)  # type: ignore[var-annotated]
     __array_ufunc__ = _refuse_to_drop_activation
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -102,18 +102,18 @@ class _Sum(torch.autograd.Function):
 
 
 def _total(x: Tensor, group: Any) -> Tensor:
-    total: Tensor = _Sum.apply(x, group)  # type: ignore[no-untyped-call]
+    total: Tensor = _Sum.apply(x, group)
     return total
 
 
-def _in_pytorch(ctx: Any, count: Tensor, x: Tensor, *affine: Tensor | None) -> list[Tensor]:
+def _in_pytorch(ctx: Any, count: Tensor, x: Tensor, weight: Any, bias: Any) -> list[Tensor]:
     """The forward again, for a backward that is itself differentiated."""
     axes, shape = [0, *range(2, x.dim())], [-1] + [1] * (x.dim() - 2)
     centred = x.float() - (_total(x.float().sum(axes), ctx.group) / count).view(shape)
     variance = _total(centred.square().sum(axes), ctx.group) / count
     y = centred * (variance + ctx.eps).rsqrt().view(shape)
-    for function, operand in zip((torch.mul, torch.add), affine, strict=True):
-        y = y if operand is None else function(y, operand.view(shape))
+    y = y if weight is None else y * weight.view(shape)
+    y = y if bias is None else y + bias.view(shape)
     return [_reference.evaluate(y, ctx.after, ())[-1].to(x.dtype)]
 
 
@@ -227,7 +227,9 @@ class SyncBatchNorm(BatchNormBase):
 
     def _infer(self, input: Tensor) -> Tensor:
         own, eps = self.running_mean is None, float(self.eps)
-        norm = nf.batch_norm(self.running_mean, self.running_var, self.weight, self.bias, own, eps=eps)
+        norm = nf.batch_norm(
+            self.running_mean, self.running_var, self.weight, self.bias, own, eps=eps
+        )
         return _call.run(input, [norm, *_steps_of(self.activation)])
 
     def _train(self, input: Tensor) -> Tensor:
@@ -236,7 +238,7 @@ class SyncBatchNorm(BatchNormBase):
         is_alone = not _is_distributed() or dist.get_world_size(self.process_group) == 1
         if is_alone and input.numel() == self.num_features:
             raise InvalidArgumentError("training needs more than 1 value per channel")
-        y: Tensor = _Synchronized.apply(input, self.weight, self.bias, self)  # type: ignore[no-untyped-call]
+        y: Tensor = _Synchronized.apply(input, self.weight, self.bias, self)
         return y
 
     @classmethod

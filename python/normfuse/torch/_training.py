@@ -19,6 +19,8 @@ from normfuse.torch._plan import READS_WRITTEN, Refusal, Value, make_plan
 _KEEP_NOTHING = frozenset(("add", "sub", "neg", "sum", "mean", "adaptive_avg_pool2d"))
 _KEEP_RESULT = frozenset(("relu", "sigmoid", "tanh", "exp", "softmax", "log_softmax"))
 
+# In place, these copy their input to keep it.
+_COPY_IN_PLACE = frozenset(("silu", "mish", "hardswish", "hardsigmoid", "hardtanh", "relu6"))
 _KEEP_FACTORS = frozenset((*_aliases.CONVOLUTIONS, *_aliases.MATRIX_PRODUCTS))
 
 _NORMS = frozenset((*NORMS, "rms_over", "standardize"))
@@ -50,7 +52,10 @@ def cut(operations: Sequence[Operation], outputs: Sequence[Node]) -> list[list[O
 def pays(operations: Sequence[Operation]) -> bool:
     """False where fusing would save little or no time, and keep more for backward than PyTorch."""
     work = [operation for operation in operations if operation.name not in BOOKKEEPING]
-    if len(work) == 1 and (work[0].name in _KEEP_RESULT or work[0].in_place):
+    if len(work) == 1 and work[0].in_place:
+        is_private = _aliases.is_private(work[0].arguments["input"], work[0].nodes)
+        return is_private and work[0].name in _COPY_IN_PLACE
+    if len(work) == 1 and work[0].name in _KEEP_RESULT:
         return False
     return not _KEEP_NOTHING.issuperset(operation.name for operation in work)
 
