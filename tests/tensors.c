@@ -109,6 +109,35 @@ static void import_aliases_on_the_cpu_and_copies_elsewhere(void)
     require(host[0] == (target.device.backend == NF_BACKEND_CPU ? 1 : -1));
 }
 
+static void import_takes_an_array_at_an_odd_address(void)
+{
+    const uint16_t values[] = {0x3f80, 0x4000, 0xc040}, negated[] = {0xbf80, 0xc000, 0x4040};
+    _Alignas(4) char bytes[1 + sizeof values];
+    memcpy(bytes + 1, values, sizeof values);
+    nf_tensor tensor;
+    assert_ok(nf_tensor_import(target.stream, bytes + 1, NF_BF16, 1, LIST(3), &tensor));
+    assert_ok(nf_run(target.stream, &tensor, (nf_step[]){nf_neg()}, 1, &tensor));
+    assert_ok(nf_download(target.stream, &tensor, bytes + 1, sizeof values));
+    assert_memory_equal(bytes + 1, negated, sizeof values);
+    assert_ok(nf_tensor_free(target.context, &tensor));
+}
+
+static void import_of_read_only_memory_may_be_written(void)
+{
+    static const float constants[] = {-1, 2, -3, 4};
+    void *host = (void *)constants;
+    nf_tensor tensor;
+    assert_ok(nf_tensor_import(target.stream, host, NF_F32, 1, LIST(4), &tensor));
+    assert_ok(nf_run(target.stream, &tensor, (nf_step[]){nf_neg()}, 1, &tensor));
+    assert_holds(&tensor, 1, -2, 3, -4);
+    expect_invalid(nf_download(target.stream, &tensor, host, sizeof constants), "not writable");
+    assert_ok(nf_upload(target.stream, &tensor, host, sizeof constants));
+    assert_holds(&tensor, -1, 2, -3, 4);
+    const void *unmapped = (const void *)sizeof(float); /* NOLINT(performance-no-int-to-ptr) */
+    expect_invalid(nf_upload(target.stream, &tensor, unmapped, sizeof constants), "not readable");
+    assert_ok(nf_tensor_free(target.context, &tensor));
+}
+
 static void a_transfer_never_changes_its_source(void)
 {
     if (target.device.backend != NF_BACKEND_CPU)
@@ -214,6 +243,8 @@ void add_tensors_tests(void)
     ADD_TEST(alloc_like_is_dense_in_the_same_order, QUICK);
     ADD_TEST(only_the_owner_frees_and_only_once, QUICK);
     ADD_TEST(import_aliases_on_the_cpu_and_copies_elsewhere, QUICK);
+    ADD_TEST(import_takes_an_array_at_an_odd_address, QUICK);
+    ADD_TEST(import_of_read_only_memory_may_be_written, QUICK);
     ADD_TEST(a_transfer_never_changes_its_source, QUICK);
     ADD_TEST(wrapped_memory_takes_the_given_strides, QUICK);
     ADD_TEST(transfers_follow_strides_and_leave_the_gaps, QUICK);

@@ -53,8 +53,9 @@ NF_API nf_status nf_tensor_alloc_like(nf_context *context, nf_dtype dtype, const
                                       nf_tensor *tensor);
 
 /* Makes a row-major host array usable under any back end: an alias of it on the CPU, a copy on a
- * device. The array must outlive the tensor. To work under both, call nf_upload after changing the
- * array and nf_download before reading it; on the alias they copy nothing. Release the tensor with
+ * device. An array that is read-only, or not aligned to its dtype, is copied on the CPU too. The
+ * array must outlive the tensor. To work under both, call nf_upload after changing the array and
+ * nf_download before reading it; on the alias they copy nothing. Release the tensor with
  * nf_tensor_free. */
 NF_API nf_status nf_tensor_import(nf_stream *stream, void *host, nf_dtype dtype, int rank,
                                   const int64_t *shape, nf_tensor *tensor);
@@ -72,7 +73,7 @@ NF_API nf_status nf_tensor_free(nf_context *context, nf_tensor *tensor);
  * Both wait for the stream and block until done. The host array is row-major over the logical
  * shape, whatever the tensor's strides, in its dtype; `bytes` must be nf_tensor_bytes(tensor). It
  * may overlap the tensor only by being it: transfer an imported tensor, and not a permuted view of
- * it, to or from its own array. */
+ * it, to or from its own array. A download to read-only memory is NF_ERROR_INVALID. */
 
 NF_API nf_status nf_upload(nf_stream *stream, const nf_tensor *tensor, const void *host,
                            size_t bytes);

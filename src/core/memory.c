@@ -1,4 +1,5 @@
 /* Tensors that own their memory. */
+#include "core/platform.h"
 #include "core/process.h"
 #include "core/tensor.h"
 
@@ -107,6 +108,14 @@ nf_status nf_tensor_alloc_like(nf_context *context, nf_dtype dtype, const nf_ten
     return allocate(context, &made, tensor);
 }
 
+/* An array that kernels could not read and write in place is copied, as on a device. */
+static bool can_alias(const nf_context *context, const nf_tensor *array)
+{
+    return context->table->memory == NF_MEMORY_HOST &&
+           (uintptr_t)array->data % nf_dtype_size(array->dtype) == 0 &&
+           nf_host_can_write(array->data, nf_tensor_bytes(array));
+}
+
 nf_status nf_tensor_import(nf_stream *stream, void *host, nf_dtype dtype, int rank,
                            const int64_t *shape, nf_tensor *tensor)
 {
@@ -120,7 +129,7 @@ nf_status nf_tensor_import(nf_stream *stream, void *host, nf_dtype dtype, int ra
     if (!host && nf_elements(&made) > 0)
         return nf_fail(NF_ERROR_INVALID, "host is NULL, and the tensor is not empty");
 
-    if (context->table->memory != NF_MEMORY_HOST) {
+    if (!can_alias(context, &made)) {
         NF_TRY(nf_tensor_alloc(context, dtype, rank, shape, &made));
         const nf_status status = nf_upload(stream, &made, host, nf_tensor_bytes(&made));
         if (status != NF_OK) {

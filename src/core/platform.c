@@ -7,7 +7,13 @@
                 */
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <unistd.h>
+
+#ifdef __linux__
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#endif
 
 void *nf_aligned_alloc(size_t alignment, size_t bytes)
 {
@@ -43,6 +49,24 @@ void nf_library_close(void *library)
 FILE *nf_open_system_file(const char *path)
 {
     return fopen(path, "re");
+}
+
+/* A futex call has the kernel compare the byte's word, or atomically OR it with 0, and gives EFAULT
+ * where the program would crash. It is asked to wake nobody. */
+static bool can_access(const char *byte, bool writes)
+{
+#ifdef __linux__
+    uint32_t unused = 0;
+    const uintptr_t word = (uintptr_t)byte / sizeof unused * sizeof unused;
+    const long result =
+        writes ? syscall(SYS_futex, &unused, FUTEX_WAKE_OP_PRIVATE, 0, 0L, word,
+                         FUTEX_OP(FUTEX_OP_OR, 0, FUTEX_OP_CMP_EQ, 0))
+               : syscall(SYS_futex, word, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0L, &unused, 0);
+    return result >= 0 || errno != EFAULT;
+#else
+    (void)byte, (void)writes;
+    return true;
+#endif
 }
 
 int64_t nf_online_cpus(void)
@@ -124,6 +148,16 @@ FILE *nf_open_system_file(const char *path)
     return NULL;
 }
 
+static bool can_access(const char *byte, bool writes)
+{
+    const DWORD writable =
+        PAGE_READWRITE | PAGE_WRITECOPY | PAGE_EXECUTE_READWRITE | PAGE_EXECUTE_WRITECOPY;
+    const DWORD readable = writable | PAGE_READONLY | PAGE_EXECUTE_READ;
+    MEMORY_BASIC_INFORMATION region;
+    return VirtualQuery(byte, &region, sizeof region) != 0 && region.State == MEM_COMMIT &&
+           (region.Protect & (writes ? writable : readable)) != 0;
+}
+
 int64_t nf_online_cpus(void)
 {
     return GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
@@ -136,3 +170,21 @@ uint64_t nf_physical_memory_bytes(void)
 }
 
 #endif
+
+static bool can_access_ends(const char *array, size_t bytes, bool writes)
+{
+    enum { SMALLEST_PAGE = 4096 };
+    const bool in_one_page = (uintptr_t)array % SMALLEST_PAGE + bytes <= SMALLEST_PAGE;
+    return bytes == 0 ||
+           (can_access(array, writes) && (in_one_page || can_access(array + bytes - 1, writes)));
+}
+
+bool nf_host_can_read(const void *array, size_t bytes)
+{
+    return can_access_ends(array, bytes, false);
+}
+
+bool nf_host_can_write(void *array, size_t bytes)
+{
+    return can_access_ends(array, bytes, true);
+}

@@ -2,6 +2,7 @@
 #ifndef NF_CORE_PLATFORM_H
 #define NF_CORE_PLATFORM_H
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 
@@ -17,6 +18,11 @@ void nf_library_close(void *library);
 
 /* Opens a file of /proc or /sys to read; NULL where there is none. */
 FILE *nf_open_system_file(const char *path);
+
+/* Whether the host may read, or write, an array. They look at its first and last byte, change
+ * neither, and never fault. Where the system can't tell, they say yes. */
+bool nf_host_can_read(const void *array, size_t bytes);
+bool nf_host_can_write(void *array, size_t bytes);
 
 int64_t nf_online_cpus(void);
 uint64_t nf_physical_memory_bytes(void); /* 0 if unknown */

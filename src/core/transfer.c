@@ -1,6 +1,7 @@
 /* Uploads and downloads. Back ends move runs of bytes; any other view goes through a staging
  * tensor and a chain of no steps. */
 #include "core/overlap.h"
+#include "core/platform.h"
 #include "core/tensor.h"
 
 /* As after nf_tensor_import on the CPU. */
@@ -58,6 +59,8 @@ static nf_status download_run(nf_stream *stream, const nf_tensor *tensor, void *
 nf_status nf_upload(nf_stream *stream, const nf_tensor *tensor, const void *host, size_t bytes)
 {
     NF_TRY(check_transfer(stream, tensor, host, bytes));
+    if (!is_alias(tensor, host) && !nf_host_can_read(host, bytes))
+        return nf_fail(NF_ERROR_INVALID, "host is not readable memory: %p", host);
     if (nf_is_row_major(tensor))
         return upload_run(stream, tensor, host, bytes);
     NF_TRY(nf_named("tensor", nf_check_writable(tensor)));
@@ -76,6 +79,8 @@ nf_status nf_upload(nf_stream *stream, const nf_tensor *tensor, const void *host
 nf_status nf_download(nf_stream *stream, const nf_tensor *tensor, void *host, size_t bytes)
 {
     NF_TRY(check_transfer(stream, tensor, host, bytes));
+    if (!is_alias(tensor, host) && !nf_host_can_write(host, bytes))
+        return nf_fail(NF_ERROR_INVALID, "host is not writable memory: %p", host);
     if (nf_is_row_major(tensor))
         return download_run(stream, tensor, host, bytes);
 
