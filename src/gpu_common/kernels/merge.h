@@ -14,7 +14,9 @@ NF_FN nf_record merge_own_parts(const nf_launch *launch, int family, nf_pointer 
         nf_record run = empty_record(family);
         for (int taken = 0; taken < NF_MERGE_RUN && part < parts; taken += NF_MERGE_LOADS) {
             nf_record next[NF_MERGE_LOADS];
-            for (bool arrived = false; !arrived;) {
+            bool arrived = false;
+            NF_NO_UNROLL
+            for (nf_u32 polls = 0; !arrived && polls < NF_MAX_POLLS; polls++) {
                 arrived = true;
                 NF_UNROLL
                 for (nf_u32 i = 0, at = part; i < NF_MERGE_LOADS; i++, at += width)
@@ -23,6 +25,11 @@ NF_FN nf_record merge_own_parts(const nf_launch *launch, int family, nf_pointer 
                 NF_UNROLL
                 for (int i = 0; i < NF_MERGE_LOADS; i++)
                     arrived &= has_arrived(next[i]);
+            }
+            if (!arrived) {
+                NF_UNROLL
+                for (nf_u32 i = 0, at = part; i < NF_MERGE_LOADS; i++, at += width)
+                    give_up_on_record(records + at * stride, next[i]);
             }
             part += NF_MERGE_LOADS * width;
             NF_UNROLL

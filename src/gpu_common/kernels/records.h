@@ -169,11 +169,25 @@ NF_FN bool has_arrived(nf_record record)
 }
 #endif
 
+/* Two launches that wrongly share scratch can erase each other's records. After this many polls,
+ * a second or two, a missing record is taken as it is: all NaN, which its group's results become.
+ */
+enum { NF_MAX_POLLS = 1 << 22 };
+
+/* Writes a record that never arrived, so that no other block waits for it again. */
+NF_FN void give_up_on_record(nf_pointer at, nf_record record)
+{
+    if (!has_arrived(record))
+        store_record(at, record);
+}
+
 NF_FN nf_record await_record(nf_pointer from)
 {
     nf_record record = load_record(from);
-    while (!has_arrived(record))
+    NF_NO_UNROLL
+    for (nf_u32 polls = 0; !has_arrived(record) && polls < NF_MAX_POLLS; polls++)
         record = load_record(from);
+    give_up_on_record(from, record);
     return record;
 }
 
