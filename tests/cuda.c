@@ -1,81 +1,10 @@
 /* What a program that also uses CUDA itself relies on: graphs, its current context, its memory.
  * And the backward kernels' instances and teams, which are shaped for NVIDIA's GPUs. */
+#include "harness/cuda_driver.h"
 #include "harness/geometry.h"
 #include "harness/routes.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
-
-/* As X(name, exported suffix, parameters). Handles are plain pointers, and 0 is success. */
-#define DRIVER_FUNCTIONS(X)                                                                        \
-    X(cuDeviceGet, "", (int *device, int index))                                                   \
-    X(cuDevicePrimaryCtxRetain, "", (void **context, int device))                                  \
-    X(cuDevicePrimaryCtxRelease, "_v2", (int device))                                              \
-    X(cuCtxCreate, "_v2", (void **context, unsigned flags, int device))                            \
-    X(cuCtxDestroy, "_v2", (void *context))                                                        \
-    X(cuCtxGetCurrent, "", (void **context))                                                       \
-    X(cuCtxSetCurrent, "", (void *context))                                                        \
-    X(cuStreamCreate, "", (void **stream, unsigned flags))                                         \
-    X(cuStreamDestroy, "_v2", (void *stream))                                                      \
-    X(cuStreamBeginCapture, "_v2", (void *stream, int mode))                                       \
-    X(cuStreamEndCapture, "", (void *stream, void **graph))                                        \
-    X(cuGraphInstantiateWithFlags, "", (void **instance, void *graph, unsigned long long flags))   \
-    X(cuGraphLaunch, "", (void *instance, void *stream))                                           \
-    X(cuGraphExecDestroy, "", (void *instance))                                                    \
-    X(cuGraphDestroy, "", (void *graph))
-
-/* The strictest mode: an allocation or a wait anywhere in the process breaks the capture. */
-enum { CAPTURE_MODE_GLOBAL = 0, STREAM_NON_BLOCKING = 1 };
-
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): these are declarators */
-#define DECLARE(name, suffix, parameters) static int(*name) parameters;
-DRIVER_FUNCTIONS(DECLARE)
-
-#define LOAD(name, suffix, parameters) require((*(void **)&(name) = dlsym(library, #name suffix)));
-
-static int open_driver(void)
-{
-    static void *library;
-    if (!library)
-        library = dlopen("libcuda.so.1", RTLD_NOW);
-    require(library);
-    DRIVER_FUNCTIONS(LOAD)
-    int device;
-    require(cuDeviceGet(&device, target.device.index) == 0);
-    return device;
-}
-
-/* A stream of the test's own in the primary context, which is current until it is closed. */
-typedef struct side_stream {
-    int device;
-    void *native;
-    nf_stream *wrapped;
-} side_stream;
-
-static side_stream open_side_stream(nf_context *context)
-{
-    side_stream side = {.device = open_driver()};
-    void *primary;
-    require(cuDevicePrimaryCtxRetain(&primary, side.device) == 0 && cuCtxSetCurrent(primary) == 0);
-    require(cuStreamCreate(&side.native, STREAM_NON_BLOCKING) == 0);
-    assert_ok(nf_stream_wrap(context, side.native, &side.wrapped));
-    return side;
-}
-
-static void close_side_stream(side_stream side)
-{
-    nf_stream_destroy(side.wrapped);
-    require(cuStreamDestroy(side.native) == 0 && cuCtxSetCurrent(NULL) == 0);
-    require(cuDevicePrimaryCtxRelease(side.device) == 0);
-}
-
-static nf_status capture(side_stream side, const trial *t, void **graph)
-{
-    require(cuStreamBeginCapture(side.native, CAPTURE_MODE_GLOBAL) == 0);
-    nf_status status = trial_call(t, NULL);
-    require(cuStreamEndCapture(side.native, graph) == 0);
-    return status;
-}
 
 static const test_case needs_scratch = {.x = {SHAPE(64, 4096)},
                                         CHAIN(LAYER_NORM(LAST), OP(AMAX, OVER(LAST)))};
@@ -93,8 +22,8 @@ static void check_replay(nf_context *context, const test_case *c)
     assert_ok(nf_run(t->stream, &t->x->view, (nf_step[]){nf_add_scalar(NAN)}, 1, &t->x->view));
     assert_ok(trial_prepare(t));
     void *graph, *instance;
-    assert_ok(capture(side, t, &graph));
-    require(cuGraphInstantiateWithFlags(&instance, graph, 0) == 0);
+    assert_ok(capture(side, t, NULL, &graph));
+    require(driver.cuGraphInstantiateWithFlags(&instance, graph, 0) == 0);
     trial_fill(larger);
     require(trial_load(larger));
     assert_ok(nf_run(RUN_ARGUMENTS(larger)));
@@ -102,11 +31,11 @@ static void check_replay(nf_context *context, const test_case *c)
     require(trial_load(t) && trial_run(t));
     uint64_t direct = trial_digest(t);
     for (int replay = 0; replay < 2; replay++) {
-        require(trial_load(t) && cuGraphLaunch(instance, side.native) == 0);
+        require(trial_load(t) && driver.cuGraphLaunch(instance, side.native) == 0);
         if (trial_check(t) && trial_digest(t) != direct)
             trial_report(t, "the replay's bits are not the direct call's");
     }
-    require(cuGraphExecDestroy(instance) == 0 && cuGraphDestroy(graph) == 0);
+    require(driver.cuGraphExecDestroy(instance) == 0 && driver.cuGraphDestroy(graph) == 0);
     trial_close(larger);
     trial_close(t);
     close_side_stream(side);
@@ -166,8 +95,8 @@ static void scratch_does_not_grow_during_a_capture(void)
     trial *t = trial_open(&needs_scratch);
     t->stream = side.wrapped;
     void *graph;
-    expect_invalid(capture(side, t, &graph), "capture");
-    require(cuGraphDestroy(graph) == 0);
+    expect_invalid(capture(side, t, NULL, &graph), "capture");
+    require(driver.cuGraphDestroy(graph) == 0);
     trial_check_untouched(t);
     trial_run(t);
     trial_close(t);
@@ -183,7 +112,7 @@ static void *use_the_library_expecting(void *current)
     check_case(&needs_scratch);
     nf_context_destroy(context);
     void *after;
-    if (cuCtxGetCurrent(&after) != 0 || after != current)
+    if (driver.cuCtxGetCurrent(&after) != 0 || after != current)
         report_failure("the current CUDA context has changed");
     return NULL;
 }
@@ -192,9 +121,9 @@ static void callers_current_context_is_left_alone(void)
 {
     int device = open_driver();
     void *own;
-    require(cuCtxCreate(&own, 0, device) == 0);
+    require(driver.cuCtxCreate(&own, 0, device) == 0);
     use_the_library_expecting(own);
-    require(cuCtxDestroy(own) == 0);
+    require(driver.cuCtxDestroy(own) == 0);
 }
 
 static void thread_needs_no_current_context(void)

@@ -32,9 +32,14 @@ static bool is_piped(const trial *t)
 }
 
 /* Runs the case on a stream whose scratch holds the records of other data. */
-static uint64_t digest_of_run(const test_case *c, bool piped)
+static uint64_t digest_of_run(nf_context *context, const test_case *c, bool piped)
 {
-    trial *t = trial_open(c);
+    trial *t = trial_plan(c);
+    t->context = context;
+    t->stream = nf_default_stream(context);
+    trial_fill(t);
+    trial_predict(t);
+    require(trial_load(t));
     require(is_piped(t) == piped);
     assert_ok(nf_run(t->stream, &t->x->view, (nf_step[]){nf_mul_scalar(0)}, 1, &t->x->view));
     assert_ok(trial_call(t, NULL));
@@ -43,15 +48,21 @@ static uint64_t digest_of_run(const test_case *c, bool piped)
     return digest;
 }
 
-/* A misaligned x takes the three general launches, as on a GPU without pipes. */
+/* Without pipes the three launches are instances. A misaligned x takes the general ones. */
 static void pipe_gives_the_bits_of_three_launches(const void *layer)
 {
     if (strcmp(target.device.features, "sm_90") != 0 || target.device.compute_units < 114)
         end_skipped("the cases are sized for a whole H100 or H200");
     test_case c = *(const test_case *)layer;
-    const uint64_t piped = digest_of_run(&c, true);
+    const uint64_t piped = digest_of_run(target.context, &c, true);
+    nf_context *without_pipes;
+    nf_context_options options = target.options;
+    options.pipes = "off";
+    assert_ok(nf_context_create(&options, &without_pipes));
+    require(digest_of_run(without_pipes, &c, false) == piped);
+    nf_context_destroy(without_pipes);
     c.x.layout.shift = 1;
-    require(digest_of_run(&c, false) == piped);
+    require(digest_of_run(target.context, &c, false) == piped);
 }
 
 void add_cuda_pipes_tests(void)

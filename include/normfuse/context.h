@@ -57,6 +57,10 @@ typedef struct nf_context_options {
      * on devices whose built-in kernels are always faster. "library" opens it there too, and
      * "builtin" opens none. Empty means "auto". NULL reads NORMFUSE_BLAS. */
     const char *blas;
+    /* "auto" lets CUDA run some long groups as one launch whose blocks wait for each other. "off"
+     * keeps to separate launches, which give the same bits more slowly. Empty means "auto". NULL
+     * reads NORMFUSE_PIPES. */
+    const char *pipes;
 } nf_context_options;
 
 /* Opens a device. A back end that was named and is not there is NF_ERROR_UNAVAILABLE, with the
@@ -66,7 +70,7 @@ typedef struct nf_context_options {
 NF_API nf_status nf_context_create(const nf_context_options *options, nf_context **context);
 
 /* Waits for the context's work and frees it, with the streams and tensors it still owns. No other
- * thread may be using it. NULL is ignored. */
+ * thread may be using it, and no CUDA graph may be being captured. NULL is ignored. */
 NF_API void nf_context_destroy(nf_context *context);
 
 /* Describes the context's device. Set info->size first. */
@@ -94,7 +98,11 @@ NF_API nf_status nf_stream_create(nf_context *context, const nf_stream_options *
                                   nf_stream **stream);
 
 /* Makes a stream on your CUstream (a cudaStream_t; NULL is CUDA's default stream) or your in-order
- * cl_command_queue. It must belong to the context's device and outlive the stream. */
+ * cl_command_queue. It must belong to the context's device and outlive the stream.
+ *
+ * A CUstream may be of the primary context or of a green context. As in CUDA's own calls, a default
+ * stream is that of the context that is current at each call, so wait before you change contexts.
+ */
 NF_API nf_status nf_stream_wrap(nf_context *context, void *native, nf_stream **stream);
 
 /* Waits for the stream's work and frees it. NULL and the default stream are ignored. */

@@ -39,7 +39,11 @@ NF_API nf_status nf_scratch_size(nf_stream *stream, const nf_tensor *x, const nf
 
 /* Grows the stream's scratch and loads the kernels for the same nf_run, and runs nothing. After
  * it that nf_run neither allocates nor synchronizes, so a CUDA graph can capture it. Scratch that
- * a capture used lives as long as the stream; growth during a capture is NF_ERROR_INVALID. */
+ * a capture used lives as long as the stream; growth during a capture is NF_ERROR_INVALID.
+ *
+ * Graphs captured from one stream share its scratch. To replay them at the same time as each other,
+ * or as the stream's own work, give each its own through nf_run_with. Work that shares scratch at
+ * once still ends, but with wrong values or NaN. */
 NF_API nf_status nf_prepare(nf_stream *stream, const nf_tensor *x, const nf_step *steps,
                             size_t count, const nf_tensor *y);
 

@@ -1,5 +1,6 @@
 /* The CUDA back end's table, devices and memory. */
 #include "backend_cuda/products/products.h"
+#include "core/platform.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -60,7 +61,7 @@ static nf_status start_device(nf_cuda_device *device, const nf_device_request *r
     NF_TRY(nf_cuda_check(nf_cuda.cuDevicePrimaryCtxRetain(&context, device->handle),
                          "opening the device"));
     device->context = context;
-    NF_TRY(nf_cuda_open_kernels(device));
+    NF_TRY(nf_cuda_open_kernels(device, request->without_pipes));
     return nf_cuda_open_products(device, request->blas == NF_BLAS_BUILTIN);
 }
 
@@ -81,25 +82,38 @@ static nf_status open_device(const nf_device_request *request, nf_device **opene
 
 static nf_status allocate(nf_device *device, size_t bytes, void **data)
 {
-    bool pushed = false;
+    nf_cuda_scope scope;
     CUdeviceptr pointer = 0;
-    NF_TRY(nf_cuda_enter(device, &pushed));
+    NF_TRY(nf_cuda_enter(device, &scope));
     const CUresult result = nf_cuda.cuMemAlloc_v2(&pointer, bytes);
     *data = (void *)(uintptr_t)pointer; /* NOLINT(performance-no-int-to-ptr): the driver's type */
-    return nf_cuda_leave(pushed, result, "allocating device memory");
+    return nf_cuda_leave(&scope, result, "allocating device memory");
 }
 
 /* cuMemFree waits for queued work where it must. Only for memory from a pool is that the caller's
  * duty. */
 static void release(nf_device *device, void *data)
 {
-    bool pushed = false;
-    if (nf_cuda_enter(device, &pushed) == NF_OK)
-        (void)nf_cuda_leave(pushed, nf_cuda.cuMemFree_v2((uintptr_t)data), "freeing device memory");
+    nf_cuda_scope scope;
+    if (nf_cuda_enter(device, &scope) == NF_OK)
+        (void)nf_cuda_leave(&scope, nf_cuda.cuMemFree_v2((uintptr_t)data), "freeing device memory");
 }
 
-static nf_status locate(nf_device *device, void *data, nf_location *location)
+/* What a capture allocates from a pool has only an address until its graph is launched. The driver
+ * doesn't know it, and unlike host memory it can't be read. */
+static nf_status locate_graph_memory(nf_queue *queue, void *data, nf_location *location)
 {
+    bool capturing = false;
+    NF_TRY(nf_cuda_is_capturing(queue, &capturing));
+    if (!capturing || nf_host_can_read(data, 1))
+        return nf_fail(NF_ERROR_INVALID, "is not CUDA device memory: %p", data);
+    *location = (nf_location){.start = (uintptr_t)data, .bytes = UINT64_MAX};
+    return NF_OK;
+}
+
+static nf_status locate(nf_queue *queue, void *data, nf_location *location)
+{
+    const nf_device *device = queue->device;
     unsigned type = 0, managed = 0;
     int ordinal = 0;
     CUdeviceptr start = 0;
@@ -116,7 +130,7 @@ static nf_status locate(nf_device *device, void *data, nf_location *location)
     if (result != CUDA_ERROR_INVALID_VALUE && result != CUDA_ERROR_INVALID_CONTEXT)
         NF_TRY(nf_cuda_check(result, "is in doubt, because looking it up"));
     if (result != CUDA_SUCCESS || (type != CU_MEMORYTYPE_DEVICE && !managed))
-        return nf_fail(NF_ERROR_INVALID, "is not CUDA device memory: %p", data);
+        return locate_graph_memory(queue, data, location);
     if (!managed && ordinal != device->info.index)
         return nf_fail(NF_ERROR_INVALID, "is on CUDA device %d, and the stream on device %d",
                        ordinal, device->info.index);

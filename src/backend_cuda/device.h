@@ -20,29 +20,42 @@ typedef struct nf_cuda_device {
     CUfunction functions[NF_KERNEL_COUNT];
     atomic_uint max_threads[NF_KERNEL_COUNT]; /* 0 until the function is loaded */
 
+    nf_u32 max_cluster; /* blocks, in the primary context */
+    int grid_occupancy; /* blocks of the grid kernel on a multiprocessor, once it is loaded */
+
     struct nf_cuda_products *products;
 } nf_cuda_device;
 
-/* Makes the device's context current until the matching nf_cuda_leave. */
-static inline nf_status nf_cuda_enter(const nf_device *device, bool *pushed)
-{
-    CUcontext wanted = ((const nf_cuda_device *)device)->context, current = NULL;
-    *pushed = nf_cuda.cuCtxGetCurrent(&current) != CUDA_SUCCESS || current != wanted;
-    return *pushed ? nf_cuda_check(nf_cuda.cuCtxPushCurrent_v2(wanted), "entering the CUDA context")
-                   : NF_OK;
-}
+typedef struct nf_cuda_queue {
+    nf_queue base;
+    bool owned;
+    CUevent events[2]; /* the timer's, made at its first use */
+} nf_cuda_queue;
 
-/* Restores the caller's context, and checks the result of what was done in ours. */
-static inline nf_status nf_cuda_leave(bool pushed, CUresult result, const char *doing)
-{
-    CUcontext ours = NULL;
-    if (pushed)
-        (void)nf_cuda.cuCtxPopCurrent_v2(&ours);
-    return nf_cuda_check(result, doing);
-}
+/* scope.c: driver calls go between one of the three ways in and nf_cuda_leave. */
+typedef struct nf_cuda_scope {
+    bool pushed, relaxed;
+    CUstreamCaptureMode callers_mode;
+    CUcontext bridged; /* the caller's context, if its default stream is to wait for `stream` */
+    CUstream stream, callers_stream;
+} nf_cuda_scope;
+
+/* For what belongs to the whole device: memory, modules and new streams. */
+nf_status nf_cuda_enter(const nf_device *device, nf_cuda_scope *scope);
+/* For work on the queue, which then follows the caller's. */
+nf_status nf_cuda_enter_queue(const nf_queue *queue, nf_cuda_scope *scope);
+/* The same, at less cost, for work that neither allocates nor waits. */
+nf_status nf_cuda_enter_to_launch(const nf_queue *queue, nf_cuda_scope *scope);
+/* Restores the thread's state, and checks the result of what was done in the scope. */
+nf_status nf_cuda_leave(const nf_cuda_scope *scope, CUresult result, const char *doing);
+
+/* The green context of this device in which the queue's work would run now, or NULL. */
+nf_status nf_cuda_green_context(const nf_queue *queue, CUcontext *green);
+/* Whether the handle stands for a default stream of whichever context is current. */
+bool nf_cuda_is_default_stream(CUstream stream);
 
 /* kernels.c */
-nf_status nf_cuda_open_kernels(nf_cuda_device *device);
+nf_status nf_cuda_open_kernels(nf_cuda_device *device, bool without_pipes);
 void nf_cuda_close_kernels(nf_cuda_device *device);
 
 /* queue.c */

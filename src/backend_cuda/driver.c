@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 #include <stdio.h>
+#include <string.h>
 
 nf_cuda_functions nf_cuda;
 
@@ -26,10 +27,14 @@ static void load_once(void)
 {
 #define NF_SYMBOL(name) {#name, offsetof(nf_cuda_functions, name)},
     static const nf_symbol symbols[] = {NF_CUDA_FUNCTIONS(NF_SYMBOL)};
-    if (nf_open_library("libcuda.so.1", symbols, sizeof symbols / sizeof *symbols, &nf_cuda) !=
-            NF_OK ||
-        nf_cuda_check(nf_cuda.cuInit(0), "starting the driver") != NF_OK)
+    static const char file[] = "libcuda.so.1";
+    if (nf_open_library(file, symbols, sizeof symbols / sizeof *symbols, &nf_cuda) != NF_OK ||
+        nf_cuda_check(nf_cuda.cuInit(0), "starting the driver") != NF_OK) {
         (void)snprintf(failure, sizeof failure, "%s", nf_last_error());
+        return;
+    }
+    void *function = nf_optional_symbol(file, "cuStreamGetGreenCtx");
+    memcpy(&nf_cuda.cuStreamGetGreenCtx, &function, sizeof function);
 }
 
 nf_status nf_cuda_load(void)

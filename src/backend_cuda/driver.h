@@ -20,6 +20,7 @@
     X(cuDevicePrimaryCtxRetain) \
     X(cuDevicePrimaryCtxRelease_v2) \
     X(cuCtxGetCurrent) \
+    X(cuCtxGetDevice) \
     X(cuCtxPushCurrent_v2) \
     X(cuCtxPopCurrent_v2) \
     X(cuMemAlloc_v2) \
@@ -33,6 +34,8 @@
     X(cuStreamGetCtx) \
     X(cuStreamSynchronize) \
     X(cuStreamIsCapturing) \
+    X(cuStreamWaitEvent) \
+    X(cuThreadExchangeStreamCaptureMode) \
     X(cuEventCreate) \
     X(cuEventDestroy_v2) \
     X(cuEventRecord) \
@@ -43,6 +46,8 @@
     X(cuModuleGetFunction) \
     X(cuFuncGetAttribute) \
     X(cuFuncSetAttribute) \
+    X(cuOccupancyMaxActiveBlocksPerMultiprocessor) \
+    X(cuOccupancyMaxPotentialClusterSize) \
     X(cuTensorMapEncodeTiled) \
     X(cuLaunchKernelEx)
 /* clang-format on */
@@ -51,10 +56,14 @@
 #undef cuEventElapsedTime
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end);
 
+struct CUgreenCtx_st;
+
 typedef struct nf_cuda_functions {
 #define NF_POINTER(name) __typeof__(name) *(name);
     NF_CUDA_FUNCTIONS(NF_POINTER)
 #undef NF_POINTER
+    /* NULL before CUDA 12.4, which brought green contexts. */
+    CUresult (*cuStreamGetGreenCtx)(CUstream stream, struct CUgreenCtx_st **green);
 } nf_cuda_functions;
 
 /* Valid once nf_cuda_load has succeeded. */

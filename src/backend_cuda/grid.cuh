@@ -1,11 +1,15 @@
-/* LayerNorm of rows so long that a row, the weight and the bias don't fit L2 together. One
- * cooperative launch holds them across the whole chip.
+/* LayerNorm of rows so long that a row, the weight and the bias don't fit L2 together. One launch
+ * holds them across the whole chip.
  *
  * A thread has the same four tiles of every row. Their weights stay in its registers, and a third
  * of their biases there or in shared memory; L2 keeps the rest. x passes through a ring of tiles in
  * shared memory, filled by bulk copies. The ring has room for a row and a half, so the next row is
  * measured before this one is finished, and its records travel meanwhile. The sums are those of the
  * split pass, in the same order.
+ *
+ * That needs all blocks to run at once. A cooperative launch would wait for it without end, even
+ * behind a kernel that is waiting for our result. So this is a plain launch whose blocks count
+ * themselves, and if some are missing those that run share out all the parts by tickets.
  */
 
 struct grid : stage<4, NF_MODE_GIVEN, NF_STAT_MOMENTS, NF_CHAIN(NF_READ(F32)), 0> {
@@ -13,8 +17,11 @@ struct grid : stage<4, NF_MODE_GIVEN, NF_STAT_MOMENTS, NF_CHAIN(NF_READ(F32)), 0
     static constexpr int ring_tiles = 6, row_vectors = NF_GRID_TILES * NF_VECTORS;
     /* One line of shared memory, a vector for each thread, is for merging records. */
     static constexpr int lines = NF_GRID_SHARED_BYTES / (NF_PIPE_THREADS * 16) - 1;
-    static constexpr int biases_in_registers = 2; /* more would spill */
+    static constexpr int biases_in_registers = 1; /* more would spill */
     static constexpr int biases_on_chip = biases_in_registers + lines - ring_tiles * NF_VECTORS;
+
+    /* Up to about a millisecond, in which short kernels of other streams can end. */
+    static constexpr nf_u32 arrival_polls = 1024;
 
     const nf_pipe_launch *pipe;
     float4 *shared;
@@ -40,7 +47,7 @@ struct grid : stage<4, NF_MODE_GIVEN, NF_STAT_MOMENTS, NF_CHAIN(NF_READ(F32)), 0
     {
         const nf_launch *launch = &pipe->measure;
         const nf_u32 round = tile % NF_GRID_TILES;
-        const nf_u32 item = (blockIdx.x * launch->width + round) * NF_PIPE_THREADS + threadIdx.x;
+        const nf_u32 item = (block * launch->width + round) * NF_PIPE_THREADS + threadIdx.x;
         nf_place place = place_in_rows(launch, 1, tile / NF_GRID_TILES, item);
         place.valid = round < launch->width ? place.valid : 0;
         return cursor_of(launch, nullptr, tensor, &place);
@@ -83,6 +90,8 @@ struct grid : stage<4, NF_MODE_GIVEN, NF_STAT_MOMENTS, NF_CHAIN(NF_READ(F32)), 0
     {
         const piece own = piece_of(tile);
         const nf_u32 lane = threadIdx.x % NF_WARP;
+        /* The copy writes through the async proxy what the warp has read through the generic. */
+        asm volatile("fence.proxy.async.shared::cta;" : : : "memory");
         __syncwarp();
         if (own.bytes != 0)
             asm volatile("mbarrier.expect_tx.shared::cta.b64 [%3], %2;\n"
@@ -142,7 +151,7 @@ struct grid : stage<4, NF_MODE_GIVEN, NF_STAT_MOMENTS, NF_CHAIN(NF_READ(F32)), 0
                                 (float *)shared);
         const nf_place place = place_of_group(&pipe->measure, row);
         if (threadIdx.x == 0)
-            store_record(record_address(&pipe->measure, nullptr, &place, blockIdx.x), own);
+            store_record(record_address(&pipe->measure, nullptr, &place, block), own);
     }
 
     /* Every block merges the row's records for itself. */
@@ -153,7 +162,7 @@ struct grid : stage<4, NF_MODE_GIVEN, NF_STAT_MOMENTS, NF_CHAIN(NF_READ(F32)), 0
         merge_group(launch, nullptr, NF_FAMILY_MOMENTS, &place, threadIdx.x < launch->width,
                     threadIdx.x, (float *)shared);
         const nf_record record = *(const nf_record *)shared;
-        if (blockIdx.x == 0 && threadIdx.x == 0)
+        if (block == 0 && threadIdx.x == 0)
             write_group_outputs(launch, nullptr, NF_STAT_MOMENTS, &place, record);
         return affine_of(NF_STAT_MOMENTS, record, launch->eps);
     }
@@ -161,6 +170,12 @@ struct grid : stage<4, NF_MODE_GIVEN, NF_STAT_MOMENTS, NF_CHAIN(NF_READ(F32)), 0
     NF_FN float finish(float x, nf_affine by, float weight, float bias)
     {
         return fma(x - by.shift, by.scale, by.offset) * weight + bias;
+    }
+
+    NF_FN float4 finish(float4 x, nf_affine by, float4 w, float4 b)
+    {
+        return {finish(x.x, by, w.x, b.x), finish(x.y, by, w.y, b.y), finish(x.z, by, w.z, b.z),
+                finish(x.w, by, w.w, b.w)};
     }
 
     /* Finishes one of the row's tiles, and gives its room in the ring to a later one. */
@@ -175,33 +190,26 @@ struct grid : stage<4, NF_MODE_GIVEN, NF_STAT_MOMENTS, NF_CHAIN(NF_READ(F32)), 0
                    : k < biases_on_chip    ? *shared_bias(k)
                                            : read(cursor(BIAS, tile), j);
         NF_UNROLL
-        for (int j = 0; j < NF_VECTORS; j++) {
-            const float4 x = *in_ring(tile, j), w = weights[round * NF_VECTORS + j];
-            v[j] = {finish(x.x, by, w.x, v[j].x), finish(x.y, by, w.y, v[j].y),
-                    finish(x.z, by, w.z, v[j].z), finish(x.w, by, w.w, v[j].w)};
-        }
+        for (int j = 0; j < NF_VECTORS; j++)
+            v[j] = finish(*in_ring(tile, j), by, weights[round * NF_VECTORS + j], v[j]);
         start_copy(tile + ring_tiles);
         NF_UNROLL
         for (int j = 0; j < NF_VECTORS; j++)
             store_vector(NF_TYPE_F32, y.base + j * y.delta, j < y.valid, &v[j].x);
     }
 
-    NF_FN void run()
+    NF_FN void start_copies(nf_u32 first, nf_u32 end)
+    {
+        NF_NO_UNROLL
+        for (nf_u32 tile = first; tile < end; tile++)
+            start_copy(tile);
+    }
+
+    /* The first row's tiles are in the ring. */
+    NF_FN void run_together()
     {
         constexpr int early = 2 * NF_GRID_TILES - ring_tiles; /* make room for the next row */
-        policy = cache_policy(true);
-        if (threadIdx.x % NF_WARP == 0)
-            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n"
-                         "fence.proxy.async.shared::cta;"
-                         :
-                         : "r"(barrier())
-                         : "memory");
-        NF_NO_UNROLL
-        for (nf_u32 tile = 0; tile < ring_tiles; tile++) {
-            if (tile == NF_GRID_TILES)
-                wait_for_copies(0);
-            start_copy(tile);
-        }
+        start_copies(NF_GRID_TILES, ring_tiles);
         /* The operands arrive while the first records travel. */
         measure(0);
         hold_operands();
@@ -221,14 +229,136 @@ struct grid : stage<4, NF_MODE_GIVEN, NF_STAT_MOMENTS, NF_CHAIN(NF_READ(F32)), 0
                 apply(row, round, by);
         }
     }
+
+    /* Two counters lie where other pipes keep merged records. Both count down from the mark. */
+    enum counter { ARRIVALS, TICKETS };
+
+    NF_FN nf_i64 address_of_counter(counter which)
+    {
+        return pipe->apply.records_offset + which * (nf_i64)sizeof(nf_u32);
+    }
+
+    /* These three give the counter's old value. They are PTX because CUDA 13.0's compiler never
+     * finishes this kernel with atomicSub and atomicCAS in it. */
+    NF_FN nf_u32 count_down(counter which)
+    {
+        nf_u32 old;
+        asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], -1;"
+                     : "=r"(old)
+                     : "l"(address_of_counter(which))
+                     : "memory");
+        return old;
+    }
+
+    NF_FN nf_u32 load_counter(counter which)
+    {
+        nf_u32 old;
+        asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];"
+                     : "=r"(old)
+                     : "l"(address_of_counter(which))
+                     : "memory");
+        return old;
+    }
+
+    NF_FN nf_u32 compare_and_swap(counter which, nf_u32 expected, nf_u32 wanted)
+    {
+        nf_u32 old;
+        asm volatile("atom.relaxed.gpu.global.cas.b32 %0, [%1], %2, %3;"
+                     : "=r"(old)
+                     : "l"(address_of_counter(which)), "r"(expected), "r"(wanted)
+                     : "memory");
+        return old;
+    }
+
+    /* Every block gets the same answer, even one that starts after the others have left: a block
+     * that has waited long enough swaps an incomplete count for one that can never be complete. */
+    NF_FN bool all_blocks_have_started()
+    {
+        const nf_u32 complete = unwritten - gridDim.x, abandoned = unwritten / 2;
+        nf_u32 seen = complete;
+        if (threadIdx.x == 0) {
+            seen = load_counter(ARRIVALS);
+            NF_NO_UNROLL
+            for (nf_u32 polls = 0; seen > complete && polls < NF_MAX_POLLS; polls++)
+                seen = polls < arrival_polls ? load_counter(ARRIVALS)
+                                             : compare_and_swap(ARRIVALS, seen, abandoned);
+        }
+        return __syncthreads_and(seen == complete);
+    }
+
+    NF_FN nf_u32 take_ticket()
+    {
+        __shared__ nf_u32 ticket;
+        __syncthreads();
+        if (threadIdx.x == 0)
+            ticket = unwritten - count_down(TICKETS);
+        __syncthreads();
+        return ticket;
+    }
+
+    /* Finishes a part of the row with operands from memory. */
+    NF_FN void apply_part(nf_u32 row, nf_affine by)
+    {
+        NF_NO_UNROLL
+        for (nf_u32 tile = row * NF_GRID_TILES; tile < (row + 1) * NF_GRID_TILES; tile++) {
+            const nf_cursor weight = cursor(WEIGHT, tile), bias = cursor(BIAS, tile);
+            const nf_cursor y = cursor(Y, tile);
+            float4 v[NF_VECTORS];
+            NF_UNROLL
+            for (int j = 0; j < NF_VECTORS; j++)
+                v[j] = finish(*in_ring(tile, j), by, read(weight, j), read(bias, j));
+            NF_UNROLL
+            for (int j = 0; j < NF_VECTORS; j++)
+                store_vector(NF_TYPE_F32, y.base + j * y.delta, j < y.valid, &v[j].x);
+        }
+    }
+
+    /* There is a ticket to measure each part, and after all those one to apply each. So a block
+     * waits only for blocks that hold a ticket, and one block alone can finish the pass. */
+    NF_FN void run_by_tickets()
+    {
+        const nf_u32 parts = pipe->units * gridDim.x;
+        NF_NO_UNROLL
+        for (nf_u32 phase = 1, ticket; (ticket = take_ticket()) < 2 * parts; phase++) {
+            const nf_u32 row = ticket % parts / gridDim.x;
+            block = ticket % gridDim.x;
+            start_copies(row * NF_GRID_TILES, (row + 1) * NF_GRID_TILES);
+            wait_for_copies(phase);
+            if (ticket < parts)
+                measure(row);
+            else
+                apply_part(row, settle(row));
+        }
+    }
+
+    NF_FN void run()
+    {
+        block = blockIdx.x;
+        policy = cache_policy(true);
+        if (threadIdx.x % NF_WARP == 0)
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" : : "r"(barrier()) : "memory");
+        /* The blocks are counted while the first tiles travel, and before anything is written. */
+        if (threadIdx.x == 0) {
+            ::wait_for_last_launch();
+            count_down(ARRIVALS);
+        }
+        start_copies(0, NF_GRID_TILES);
+        const bool together = all_blocks_have_started();
+        wait_for_copies(0);
+        if (together)
+            run_together();
+        else
+            run_by_tickets();
+    }
 };
 
 extern "C" __global__ void __launch_bounds__(NF_PIPE_THREADS, NF_GRID_BLOCKS)
     nf_grid_layer_norm_f32(const __grid_constant__ nf_pipe_launch pipe)
 {
-    extern __shared__ float4 shared[];
+    /* Bulk copies are slower to a ring that starts within a line. */
+    extern __shared__ __align__(128) float4 aligned_shared[];
     grid kernel;
     kernel.pipe = &pipe;
-    kernel.shared = shared;
+    kernel.shared = aligned_shared;
     kernel.run();
 }

@@ -1,5 +1,6 @@
 /* Loading the embedded kernels, each at its first use, and launching them. */
 #include "backend_cuda/device.h"
+#include "gpu_common/plan.h"
 
 extern const char nf_cuda_fatbin_1[], nf_cuda_fatbin_4[], nf_cuda_fatbin_8[],
     nf_cuda_fatbin_back_1[], nf_cuda_fatbin_back_4[], nf_cuda_fatbin_back_8[],
@@ -9,8 +10,9 @@ enum {
     WARP = 32,
     VECTOR_LENGTHS = 3,
     CLUSTER_ARCHITECTURE = 90,
+    /* Pipes need blocks to start in order. CUDA doesn't promise it, and it was tested only here. */
+    PIPE_CAPABILITY = 90,
     OVERLAP_DRIVER = 12030,    /* the first whose graphs capture launches that overlap */
-    PORTABLE_CLUSTER = 8,      /* blocks; every GPU with clusters can run this many */
     BLOCK_SHARED_BYTES = 2048, /* what a block takes besides its dynamic shared memory, at most */
 };
 
@@ -38,6 +40,10 @@ static CUresult load_function(nf_cuda_device *device, nf_kernel kernel)
         result = nf_cuda.cuFuncSetAttribute(device->functions[kernel],
                                             CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                             NF_GRID_SHARED_BYTES);
+    if (result == CUDA_SUCCESS && kernel == NF_KERNEL_grid_layer_norm_f32)
+        result = nf_cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+            &device->grid_occupancy, device->functions[kernel], NF_PIPE_THREADS,
+            NF_GRID_SHARED_BYTES);
     int max_threads = 0;
     if (result == CUDA_SUCCESS)
         result = nf_cuda.cuFuncGetAttribute(&max_threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
@@ -53,14 +59,14 @@ static nf_status load_kernel(nf_gpu_device *gpu, nf_kernel kernel, nf_u32 *max_t
     *max_threads = atomic_load(&device->max_threads[kernel]);
     if (*max_threads != 0)
         return NF_OK;
-    bool pushed = false;
-    NF_TRY(nf_cuda_enter(&gpu->base, &pushed));
+    nf_cuda_scope scope;
+    NF_TRY(nf_cuda_enter(&gpu->base, &scope));
     pthread_mutex_lock(&device->loading);
     const CUresult result =
         atomic_load(&device->max_threads[kernel]) ? CUDA_SUCCESS : load_function(device, kernel);
     pthread_mutex_unlock(&device->loading);
     *max_threads = atomic_load(&device->max_threads[kernel]);
-    return nf_cuda_leave(pushed, result, "loading the kernels");
+    return nf_cuda_leave(&scope, result, "loading the kernels");
 }
 
 /* No launch has two. GPUs and drivers that have clusters also let launches overlap. */
@@ -70,10 +76,7 @@ static bool find_attribute(const nf_cuda_device *device, const nf_gpu_launch *la
     if (launch->cluster != 0)
         *attribute = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
                                          .value.clusterDim = {launch->cluster, 1, 1}};
-    else if (launch->cooperates)
-        *attribute =
-            (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.cooperative = 1};
-    else if (launch->overlaps && device->gpu.max_cluster != 0)
+    else if (launch->overlaps && device->gpu.has_clusters)
         *attribute =
             (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                 .value.programmaticStreamSerializationAllowed = 1};
@@ -100,11 +103,11 @@ static nf_status launch_kernel(nf_queue *queue, const nf_gpu_launch *launch)
         .numAttrs = has_attribute,
     };
     void *arguments[] = {launch->pipe ? (void *)launch->pipe : (void *)&launch->argument};
-    bool pushed = false;
-    NF_TRY(nf_cuda_enter(queue->device, &pushed));
+    nf_cuda_scope scope;
+    NF_TRY(nf_cuda_enter_to_launch(queue, &scope));
     const CUresult result =
         nf_cuda.cuLaunchKernelEx(&config, device->functions[launch->kernel], arguments, NULL);
-    return nf_cuda_leave(pushed, result, "launching a kernel");
+    return nf_cuda_leave(&scope, result, "launching a kernel");
 }
 
 /* Adds what must fit together to the message of a first kernel that failed to load. */
@@ -120,27 +123,69 @@ static nf_status explain_failure(const nf_cuda_device *device, nf_status status)
                    version % 1000 / 10, CUDA_VERSION / 1000, CUDA_VERSION % 1000 / 10);
 }
 
-static CUresult ask_about_pipes(nf_cuda_device *device)
+/* Asks for the current context. No kernel with clusters takes more registers than this one. */
+static CUresult ask_about_clusters(const nf_cuda_device *device, nf_u32 *blocks)
+{
+    const CUlaunchConfig config = {.gridDimX = NF_PORTABLE_CLUSTER,
+                                   .gridDimY = 1,
+                                   .gridDimZ = 1,
+                                   .blockDimX = NF_SHARING_THREADS,
+                                   .blockDimY = 1,
+                                   .blockDimZ = 1,
+                                   .sharedMemBytes = NF_SHARED_PER_ROW * sizeof(float) * WARP};
+    int size = 0;
+    const CUresult result = nf_cuda.cuOccupancyMaxPotentialClusterSize(
+        &size, device->functions[NF_KERNEL_rows_1], &config);
+    *blocks = (nf_u32)nf_max(nf_min(size, NF_PORTABLE_CLUSTER), 1);
+    return result;
+}
+
+static nf_status cluster_limit(const nf_queue *queue, nf_u32 *blocks)
+{
+    const nf_cuda_device *device = (const nf_cuda_device *)queue->device;
+    CUcontext green = NULL;
+    *blocks = device->max_cluster;
+    NF_TRY(nf_cuda_green_context(queue, &green));
+    if (green == NULL)
+        return NF_OK;
+    NF_TRY(nf_cuda_check(nf_cuda.cuCtxPushCurrent_v2(green), "entering the green context"));
+    const nf_cuda_scope scope = {.pushed = true};
+    return nf_cuda_leave(&scope, ask_about_clusters(device, blocks), "asking about clusters");
+}
+
+/* A green context has only some of the multiprocessors. */
+static nf_status grid_limit(const nf_queue *queue, nf_u32 *blocks)
+{
+    const nf_cuda_device *device = (const nf_cuda_device *)queue->device;
+    CUcontext green = NULL;
+    NF_TRY(nf_cuda_green_context(queue, &green));
+    *blocks = green ? 0 : (nf_u32)(device->grid_occupancy * queue->device->info.compute_units);
+    return NF_OK;
+}
+
+static CUresult ask_about_pipes(nf_cuda_device *device, bool without_pipes)
 {
     static const CUdevice_attribute names[] = {
-        CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH,
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE,
         CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR};
-    enum { CACHE, COOPERATES, SHARED, COUNT };
+    enum { MAJOR, MINOR, CACHE, SHARED, COUNT };
     int values[COUNT] = {0};
     CUresult result = CUDA_SUCCESS;
     for (int i = 0; i < COUNT && result == CUDA_SUCCESS; i++)
         result = nf_cuda.cuDeviceGetAttribute(&values[i], names[i], device->handle);
-    device->gpu.pipe_cache = values[CACHE];
-    if (values[COOPERATES] &&
-        values[SHARED] >= NF_GRID_BLOCKS * (NF_GRID_SHARED_BYTES + BLOCK_SHARED_BYTES))
+    if (10 * values[MAJOR] + values[MINOR] != PIPE_CAPABILITY)
+        return result;
+    device->gpu.pipe_cache = without_pipes ? 0 : values[CACHE];
+    if (values[SHARED] >= NF_GRID_BLOCKS * (NF_GRID_SHARED_BYTES + BLOCK_SHARED_BYTES))
         device->gpu.grid_blocks = NF_GRID_BLOCKS * (nf_u32)device->gpu.base.info.compute_units;
     return result;
 }
 
 /* Loads one small kernel now, so that a GPU or driver that can't run ours fails to open. */
-nf_status nf_cuda_open_kernels(nf_cuda_device *device)
+nf_status nf_cuda_open_kernels(nf_cuda_device *device, bool without_pipes)
 {
-    static const nf_gpu_driver driver = {load_kernel, launch_kernel};
+    static const nf_gpu_driver driver = {load_kernel, launch_kernel, cluster_limit, grid_limit};
     device->gpu.driver = &driver;
     device->gpu.warp = WARP;
     device->gpu.has_pointers = true;
@@ -148,9 +193,9 @@ nf_status nf_cuda_open_kernels(nf_cuda_device *device)
     NF_TRY(explain_failure(device, load_kernel(&device->gpu, NF_KERNEL_merge, &max_threads)));
 
     /* A new GPU may be running code that was compiled for an older one, without clusters. */
-    bool pushed = false;
+    nf_cuda_scope scope;
     int architecture = 0, version = 0, has_clusters = 0;
-    NF_TRY(nf_cuda_enter(&device->gpu.base, &pushed));
+    NF_TRY(nf_cuda_enter(&device->gpu.base, &scope));
     CUresult result = nf_cuda.cuFuncGetAttribute(&architecture, CU_FUNC_ATTRIBUTE_PTX_VERSION,
                                                  device->functions[NF_KERNEL_merge]);
     if (result == CUDA_SUCCESS)
@@ -159,19 +204,23 @@ nf_status nf_cuda_open_kernels(nf_cuda_device *device)
         result = nf_cuda.cuDeviceGetAttribute(&has_clusters, CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH,
                                               device->handle);
     if (result == CUDA_SUCCESS && has_clusters)
-        result = ask_about_pipes(device);
-    device->gpu.max_cluster = has_clusters ? PORTABLE_CLUSTER : 0;
-    return nf_cuda_leave(pushed, result, "asking about clusters");
+        result = load_function(device, NF_KERNEL_rows_1);
+    if (result == CUDA_SUCCESS && has_clusters)
+        result = ask_about_clusters(device, &device->max_cluster);
+    if (result == CUDA_SUCCESS && has_clusters)
+        result = ask_about_pipes(device, without_pipes);
+    device->gpu.has_clusters = has_clusters;
+    return nf_cuda_leave(&scope, result, "asking about clusters");
 }
 
 void nf_cuda_close_kernels(nf_cuda_device *device)
 {
-    bool pushed = false;
-    if (nf_cuda_enter(&device->gpu.base, &pushed) != NF_OK)
+    nf_cuda_scope scope;
+    if (nf_cuda_enter(&device->gpu.base, &scope) != NF_OK)
         return;
     for (int i = 0; i < NF_CUDA_MODULES; i++) {
         if (device->modules[i] != NULL)
             (void)nf_cuda.cuModuleUnload(device->modules[i]);
     }
-    (void)nf_cuda_leave(pushed, CUDA_SUCCESS, "unloading the kernels");
+    (void)nf_cuda_leave(&scope, CUDA_SUCCESS, "unloading the kernels");
 }

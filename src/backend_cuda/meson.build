@@ -104,6 +104,6 @@ endforeach
 
 subdir('products')
 
-library_sources += gpu_sources + files('backend.c', 'driver.c', 'kernels.c', 'queue.c')
+library_sources += gpu_sources + files('backend.c', 'driver.c', 'kernels.c', 'queue.c', 'scope.c')
 library_args += ['-DNF_HAVE_CUDA'] + cuda_header_args
 library_deps += dl_dep

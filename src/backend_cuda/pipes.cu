@@ -1,8 +1,9 @@
 /* Pipes (gpu_common/pipe.h), from compute capability 9.0. Each block runs the shared source of one
  * of the split pass's three kernels, so the bits are the same as theirs.
  *
- * Blocks start in the order of their numbers, as CUB's scans also assume. So whatever a block waits
- * for is running or done. */
+ * A block waits only for blocks with lower numbers, which are running or done if blocks start in
+ * order. CUDA doesn't promise that order, so the host uses pipes only on the architecture where it
+ * has been tested, and every wait ends at NF_MAX_POLLS. */
 #include "gpu_common/instances.h"
 #include "gpu_common/pipe.h"
 

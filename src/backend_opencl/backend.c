@@ -91,7 +91,7 @@ static void close_device(nf_device *base)
     free(device);
 }
 
-static nf_status recognize_mesa(nf_opencl_device *device)
+static nf_status recognize_platform(nf_opencl_device *device)
 {
     cl_platform_id platform = NULL;
     char name[1024] = "";
@@ -99,8 +99,47 @@ static nf_status recognize_mesa(nf_opencl_device *device)
     NF_TRY(nf_opencl_check(
         nf_opencl.clGetPlatformInfo(platform, CL_PLATFORM_NAME, sizeof name - 1, name, NULL),
         "naming the platform"));
+    device->is_pocl = strcmp(name, "Portable Computing Language") == 0;
     device->is_rusticl = strcmp(name, "rusticl") == 0;
     device->is_llvmpipe = device->is_rusticl && strstr(device->gpu.base.info.name, "llvmpipe");
+    return NF_OK;
+}
+
+/* PoCL's CUDA driver has NVIDIA's vendor number, but takes neither its options nor inline PTX. */
+static nf_status recognize_nvidia(nf_opencl_device *device)
+{
+    enum { NVIDIA_VENDOR = 0x10de, NVIDIA_WARP = 32 };
+    cl_uint vendor = 0, major = 0;
+    NF_TRY(nf_opencl_property(device->id, CL_DEVICE_VENDOR_ID, sizeof vendor, &vendor));
+    if (vendor == NVIDIA_VENDOR)
+        NF_TRY(nf_opencl_has_extension(device->id, "cl_nv_compiler_options", &device->is_nvidia));
+    /* From compute capability 8.0, every driver knows the PTX that the kernels use. */
+    if (device->is_nvidia &&
+        nf_opencl_property(device->id, CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV, sizeof major,
+                           &major) == NF_OK &&
+        major >= 8) {
+        device->ptx = 100 * major;
+        device->gpu.warp = NVIDIA_WARP;
+    }
+    return NF_OK;
+}
+
+/* A subgroup's size shapes the order of a sum, and a compiler may choose it for each kernel. It
+ * must be the same in all of ours, since alignment decides which of them runs. Intel's compiler can
+ * be told, and AMD's uses the device's wavefront. */
+static nf_status fix_subgroup_size(nf_opencl_device *device, bool *is_fixed)
+{
+    enum { SUBGROUP_SIZES_INTEL = 0x4108, MAX_SIZES = 16 };
+    enum { COMMON_SIZE = 16 /* which all of Intel's GPUs have */ };
+    bool can_be_told = false;
+    size_t sizes[MAX_SIZES] = {0};
+    NF_TRY(nf_opencl_has_extension(device->id, "cl_intel_required_subgroup_size", &can_be_told));
+    if (!can_be_told)
+        return nf_opencl_has_extension(device->id, "cl_amd_device_attribute_query", is_fixed);
+    NF_TRY(nf_opencl_property(device->id, SUBGROUP_SIZES_INTEL, sizeof sizes, sizes));
+    for (int i = 0; i < MAX_SIZES; i++)
+        *is_fixed = *is_fixed || sizes[i] == COMMON_SIZE;
+    device->subgroup_size = *is_fixed ? COMMON_SIZE : 0;
     return NF_OK;
 }
 
@@ -109,39 +148,45 @@ static nf_status choose_language(nf_opencl_device *device)
 {
     const nf_device_info *info = &device->gpu.base.info;
     const char *setting = getenv("NORMFUSE_OPENCL_SUBGROUPS");
-    bool wanted = info->is_gpu && !device->is_nvidia, present = false;
-    if (setting && setting[0])
-        wanted = strcmp(setting, "0") != 0;
+    const bool is_set = setting && setting[0];
+    const bool wanted = is_set ? strcmp(setting, "0") != 0 : info->is_gpu && !device->is_nvidia;
     /* The extension exists from OpenCL C 2.0, which a 3.0 device need not have. */
     const char major = info->features[sizeof "OpenCL"];
+    bool present = false, is_fixed = false;
     if (wanted && major >= '2')
         NF_TRY(nf_opencl_has_extension(device->id, "cl_khr_subgroups", &present));
-    device->language = !present       ? "-cl-std=CL1.2"
+    if (present)
+        NF_TRY(fix_subgroup_size(device, &is_fixed));
+    const bool used = present && (is_fixed || is_set);
+    device->language = !used          ? "-cl-std=CL1.2"
                        : major == '2' ? "-cl-std=CL2.0 -DNF_SUBGROUPS"
                                       : "-cl-std=CL3.0 -DNF_SUBGROUPS";
-    if (present)
+    if (used)
         nf_log("the OpenCL kernels reduce in subgroups");
+    return NF_OK;
+}
+
+/* The embedded profile may lack 64-bit integers, infinities and NaN, and may round towards zero. */
+static nf_status check_full_profile(const nf_opencl_device *device)
+{
+    char profile[64] = "";
+    NF_TRY(nf_opencl_property(device->id, CL_DEVICE_PROFILE, sizeof profile - 1, profile));
+    if (strcmp(profile, "FULL_PROFILE") != 0)
+        return nf_fail(
+            NF_ERROR_UNAVAILABLE,
+            "it has only OpenCL's embedded profile, which doesn't promise the accuracy that "
+            "the kernels need");
     return NF_OK;
 }
 
 static nf_status start_device(nf_opencl_device *device, const nf_device_request *request)
 {
-    enum { NVIDIA_VENDOR = 0x10de, NVIDIA_WARP = 32 };
     NF_TRY(request->native_queue ? adopt_context(device, request->native_queue)
                                  : create_context(device, request->index));
-    NF_TRY(recognize_mesa(device));
-    cl_uint vendor = 0;
-    NF_TRY(nf_opencl_property(device->id, CL_DEVICE_VENDOR_ID, sizeof vendor, &vendor));
-    device->is_nvidia = vendor == NVIDIA_VENDOR;
-    /* From compute capability 8.0, every driver knows the PTX that the kernels use. */
-    cl_uint major = 0;
-    if (device->is_nvidia &&
-        nf_opencl_property(device->id, CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV, sizeof major,
-                           &major) == NF_OK &&
-        major >= 8) {
-        device->ptx = 100 * major;
-        device->gpu.warp = NVIDIA_WARP;
-    }
+    if (request->is_optional)
+        NF_TRY(check_full_profile(device));
+    NF_TRY(recognize_platform(device));
+    NF_TRY(recognize_nvidia(device));
     device->blas = request->blas;
     NF_TRY(choose_language(device));
 
@@ -197,7 +242,7 @@ static nf_status buffer_property(cl_mem buffer, cl_mem_info which, size_t size, 
 }
 
 /* Sub-buffers of one buffer may overlap, so they are placed in their parent. */
-static nf_status locate(nf_device *device, void *data, nf_location *location)
+static nf_status locate(nf_queue *queue, void *data, nf_location *location)
 {
     cl_mem_object_type type = 0;
     cl_context context = NULL;
@@ -212,7 +257,7 @@ static nf_status locate(nf_device *device, void *data, nf_location *location)
     NF_TRY(buffer_property(data, CL_MEM_FLAGS, sizeof flags, &flags));
     NF_TRY(buffer_property(data, CL_MEM_OFFSET, sizeof start, &start));
     NF_TRY(buffer_property(data, CL_MEM_SIZE, sizeof bytes, &bytes));
-    if (context != ((nf_opencl_device *)device)->context)
+    if (context != ((nf_opencl_device *)queue->device)->context)
         return nf_fail(NF_ERROR_INVALID, "is a buffer of another OpenCL context");
     *location = (nf_location){.space = parent ? parent : data,
                               .start = start,
@@ -225,6 +270,7 @@ static nf_status locate(nf_device *device, void *data, nf_location *location)
 const nf_backend_table nf_opencl_backend = {
     .backend = NF_BACKEND_OPENCL,
     .memory = NF_MEMORY_OPENCL,
+    .needs_rehearsal = true,
     .count_devices = count_devices,
     .query_device = query_device,
     .open_device = open_device,

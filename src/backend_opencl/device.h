@@ -12,7 +12,9 @@ typedef struct nf_opencl_device {
     nf_gpu_device gpu;
     cl_device_id id;
     cl_context context;
-    bool is_nvidia;
+    bool is_nvidia; /* NVIDIA's own compiler, and not only its GPU */
+    bool is_pocl;
+    unsigned subgroup_size;       /* that the kernels ask for; 0 leaves it to the compiler */
     bool is_rusticl, is_llvmpipe; /* Mesa's compiler, and its CPU device */
     const char
         *language; /* the build options that say which OpenCL C, and whether with subgroups */
@@ -57,6 +59,9 @@ nf_status nf_opencl_download(nf_queue *queue, nf_address from, void *host, size_
 nf_status nf_opencl_copy(nf_queue *queue, nf_address to, nf_address from, size_t bytes);
 nf_status nf_opencl_start_timer(nf_queue *queue);
 nf_status nf_opencl_stop_timer(nf_queue *queue, double *seconds);
+
+/* Whether the queue was opened to rehearse. */
+bool nf_opencl_rehearses(const nf_queue *queue);
 
 /* On llvmpipe, the buffer that a kernel sets if the driver has cut its loops short; else NULL. */
 cl_mem nf_opencl_loop_flag(const nf_queue *queue);

@@ -3,9 +3,19 @@
 #define NF_PARAMETER(i) __global char *buffer##i,
 #define NF_ARGUMENT(i) buffer##i,
 
+#if NF_SUBGROUP_SIZE
+__attribute__((intel_reqd_sub_group_size(NF_SUBGROUP_SIZE)))
+#endif
 #ifndef NF_LLVMPIPE
-__kernel void NF_NAME(NF_EACH_BUFFER(NF_PARAMETER) const NF_LAUNCH launch, __local float4 *shared)
+__kernel void
+NF_NAME(NF_EACH_BUFFER(NF_PARAMETER) const NF_LAUNCH launch, __local float4 *shared)
 {
+#ifdef NF_POCL
+    /* A launch without buffers is a rehearsal: it only makes PoCL finish compiling. */
+#define NF_IS_ABSENT(i) &&buffer##i == 0
+    if (true NF_EACH_BUFFER(NF_IS_ABSENT))
+        return;
+#endif
     const nf_buffers buffers = {NF_EACH_BUFFER(NF_ARGUMENT)};
     NF_BODY(&launch, &buffers, (__local float *)shared);
 }

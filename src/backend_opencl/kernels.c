@@ -53,12 +53,13 @@ static nf_status build_options(const nf_opencl_device *device, nf_kernel id, cha
     (void)snprintf(
         options, capacity,
         "%s -w -DNF_NAME=%s -DNF_BODY=%s -DNF_VEC=%d -DNF_MODE=%u -DNF_STATISTIC=%u "
-        "-DNF_BEFORE=%lluUL -DNF_AFTER=%lluUL -DNF_PTX=%u -DNF_COMPACT=%d -DNF_LAUNCH=%s%s%s%s",
+        "-DNF_BEFORE=%lluUL -DNF_AFTER=%lluUL -DNF_PTX=%u -DNF_COMPACT=%d -DNF_LAUNCH=%s "
+        "-DNF_SUBGROUP_SIZE=%u%s%s%s%s",
         device->language, kernel->symbol, kernel->body_name, kernel->vector, kernel->mode,
         kernel->statistic, (unsigned long long)kernel->before, (unsigned long long)kernel->after,
-        device->ptx, !(type & CL_DEVICE_TYPE_GPU), signature_of(id).type,
+        device->ptx, !(type & CL_DEVICE_TYPE_GPU), signature_of(id).type, device->subgroup_size,
         device->is_rusticl ? " -DNF_RUSTICL" : "", device->is_llvmpipe ? " -DNF_LLVMPIPE" : "",
-        device->is_nvidia ? register_cap(kernel) : "");
+        device->is_pocl ? " -DNF_POCL" : "", device->is_nvidia ? register_cap(kernel) : "");
     return NF_OK;
 }
 
@@ -172,9 +173,11 @@ static nf_status load_kernel(nf_gpu_device *gpu, nf_kernel kernel, nf_u32 *max_t
 static cl_int enqueue(nf_queue *queue, cl_kernel kernel, const nf_gpu_launch *launch)
 {
     const signature takes = signature_of(launch->kernel);
+    static void *const no_buffers[NF_BACK_TENSORS];
+    void *const *buffers = nf_opencl_rehearses(queue) ? no_buffers : launch->buffers;
     cl_int result = CL_SUCCESS;
     for (cl_uint i = 0; i < takes.buffers && result == CL_SUCCESS; i++)
-        result = nf_opencl.clSetKernelArg(kernel, i, sizeof(cl_mem), &launch->buffers[i]);
+        result = nf_opencl.clSetKernelArg(kernel, i, sizeof(cl_mem), &buffers[i]);
     if (result == CL_SUCCESS)
         result = nf_opencl.clSetKernelArg(kernel, takes.buffers, takes.bytes, &launch->argument);
     if (result == CL_SUCCESS)
@@ -189,13 +192,17 @@ static cl_int enqueue(nf_queue *queue, cl_kernel kernel, const nf_gpu_launch *la
                                             NULL, nf_opencl_next_event(queue));
 }
 
+/* PoCL finishes compiling a kernel at its first launch of each shape, so only it has to rehearse.
+ */
 static nf_status launch_kernel(nf_queue *queue, const nf_gpu_launch *launch)
 {
     nf_opencl_device *device = (nf_opencl_device *)queue->device;
+    if (nf_opencl_rehearses(queue) && !device->is_pocl)
+        return NF_OK;
     pthread_mutex_lock(&device->launching);
     const cl_int result = enqueue(queue, device->kernels[launch->kernel], launch);
     pthread_mutex_unlock(&device->launching);
     return nf_opencl_check(result, "launching a kernel");
 }
 
-const nf_gpu_driver nf_opencl_driver = {load_kernel, launch_kernel};
+const nf_gpu_driver nf_opencl_driver = {.load_kernel = load_kernel, .launch = launch_kernel};

@@ -81,21 +81,41 @@ static size_t start_of_run(const nf_factor *factor, int64_t depth)
 
 /* To CLBlast the sums are (n, m) by columns, which most of its kernels write without a transposing
  * copy. Returns its status, 0 for success. */
-static int add_runs(nf_queue *queue, const nf_product *product, nf_address sums)
+static int add_run(nf_queue *queue, const nf_product *product, int64_t depth, nf_address sums)
 {
     const nf_factor *x = &product->x, *weight = &product->weight;
     const int64_t m = product->linear.m, n = product->linear.n, k = product->linear.k;
     cl_command_queue native = queue->native;
+    return clblast.sgemm(CLBLAST_COLUMN_MAJOR,
+                         weight->stride[1] == 1 ? CLBLAST_TRANSPOSED : CLBLAST_AS_IS,
+                         x->stride[1] == 1 ? CLBLAST_AS_IS : CLBLAST_TRANSPOSED, (size_t)n,
+                         (size_t)m, (size_t)nf_min(NF_RUN_TERMS, k - depth), 1.0f, weight->data,
+                         start_of_run(weight, depth), (size_t)leading_stride(weight, n, k), x->data,
+                         start_of_run(x, depth), (size_t)leading_stride(x, m, k), 1.0f, sums.data,
+                         (size_t)sums.offset / sizeof(float), (size_t)n, &native, NULL);
+}
+
+static int add_runs(nf_queue *queue, const nf_product *product, nf_address sums)
+{
     int status = 0;
-    for (int64_t depth = 0; depth < k && status == 0; depth += NF_RUN_TERMS)
-        status = clblast.sgemm(
-            CLBLAST_COLUMN_MAJOR, weight->stride[1] == 1 ? CLBLAST_TRANSPOSED : CLBLAST_AS_IS,
-            x->stride[1] == 1 ? CLBLAST_AS_IS : CLBLAST_TRANSPOSED, (size_t)n, (size_t)m,
-            (size_t)nf_min(NF_RUN_TERMS, k - depth), 1.0f, weight->data,
-            start_of_run(weight, depth), (size_t)leading_stride(weight, n, k), x->data,
-            start_of_run(x, depth), (size_t)leading_stride(x, m, k), 1.0f, sums.data,
-            (size_t)sums.offset / sizeof(float), (size_t)n, &native, NULL);
+    for (int64_t depth = 0; depth < product->linear.k && status == 0; depth += NF_RUN_TERMS)
+        status = add_run(queue, product, depth, sums);
     return status;
+}
+
+/* CLBlast compiles at its first call of each kind, and has no call that does nothing. So it
+ * computes the first run and the last, which may be shorter, into a buffer that is thrown away. */
+static nf_status rehearse_clblast(nf_queue *queue, const nf_product *product, nf_address scratch)
+{
+    nf_address sums = {0};
+    NF_TRY(nf_opencl_backend.allocate(queue->device, bytes_of_sums(product), &sums.data));
+    const int64_t last = (product->linear.k - 1) / NF_RUN_TERMS * NF_RUN_TERMS;
+    const bool works =
+        add_run(queue, product, 0, sums) == 0 && add_run(queue, product, last, sums) == 0;
+    nf_opencl_backend.release(queue->device, sums.data);
+    const nf_pass epilogue = epilogue_of(product, scratch);
+    return works ? nf_gpu_run_pass(queue, &epilogue, (nf_address){0})
+                 : nf_gpu_run_product(queue, product, scratch);
 }
 
 nf_status nf_opencl_measure_product(nf_queue *queue, const nf_product *product,
@@ -120,6 +140,8 @@ nf_status nf_opencl_run_product(nf_queue *queue, const nf_product *product, nf_a
 {
     if (!goes_to_clblast(queue, product))
         return nf_gpu_run_product(queue, product, scratch);
+    if (nf_opencl_rehearses(queue))
+        return rehearse_clblast(queue, product, scratch);
     const float zero = 0.0f;
     NF_TRY(nf_opencl_check(nf_opencl.clEnqueueFillBuffer(queue->native, scratch.data, &zero,
                                                          sizeof zero, (size_t)scratch.offset,

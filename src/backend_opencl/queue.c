@@ -6,6 +6,7 @@
 
 typedef struct opencl_queue {
     nf_queue base;
+    bool rehearses;
     bool timing;        /* by events */
     double started;     /* on the host's clock, for a device that has none */
     cl_event events[2]; /* of the first and the latest command since the timer started */
@@ -62,6 +63,11 @@ static nf_status create_loop_flag(const nf_opencl_device *device, cl_mem *flag)
     return nf_opencl_check(result, "allocating a buffer");
 }
 
+bool nf_opencl_rehearses(const nf_queue *queue)
+{
+    return ((const opencl_queue *)queue)->rehearses;
+}
+
 cl_mem nf_opencl_loop_flag(const nf_queue *queue)
 {
     return ((const opencl_queue *)queue)->loop_flag;
@@ -98,6 +104,7 @@ nf_status nf_opencl_open_queue(nf_device *device, const nf_queue_request *reques
     if (opened == NULL)
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for a stream");
     opened->base.device = device;
+    opened->rehearses = request->rehearses;
     nf_status status = create_loop_flag((nf_opencl_device *)device, &opened->loop_flag);
     if (status == NF_OK)
         status = acquire_queue((nf_opencl_device *)device, request, &opened->base.native);

@@ -57,10 +57,10 @@ static void list_accesses(nf_use_list *list)
                NF_USE_WRITTEN | (merges || only_stats ? NF_USE_RECORDS : NF_USE_ELEMENTWISE));
 }
 
-static nf_status check_entry(const nf_context *context, nf_located *located, nf_use *entry)
+static nf_status check_entry(const nf_stream *stream, nf_located *located, nf_use *entry)
 {
     const nf_tensor *tensor = entry->tensor;
-    NF_TRY(nf_check_memory(context, tensor, located, &entry->extent));
+    NF_TRY(nf_check_memory(stream, tensor, located, &entry->extent));
     if (entry->mode & NF_USE_RECORDS && tensor->dtype != NF_F32)
         return nf_fail(NF_ERROR_INVALID, "has dtype %s; records must be f32",
                        nf_dtype_name(tensor->dtype));
@@ -146,7 +146,7 @@ static nf_status check_overlaps(const nf_use_list *list)
     return NF_OK;
 }
 
-nf_status nf_check_uses(const nf_context *context, nf_use_list *list, const nf_tensor *scratch)
+nf_status nf_check_uses(const nf_stream *stream, nf_use_list *list, const nf_tensor *scratch)
 {
     nf_chain *chain = list->chain;
     if (scratch) {
@@ -160,7 +160,7 @@ nf_status nf_check_uses(const nf_context *context, nf_use_list *list, const nf_t
     chain->writes_nothing = true;
     for (int i = 0; i < list->count; i++) {
         nf_use *entry = &list->entries[i];
-        const nf_status status = check_entry(context, &located, entry);
+        const nf_status status = check_entry(stream, &located, entry);
         if (status != NF_OK)
             return nf_named(name_of(chain, entry).text, status);
         if (entry->mode & NF_USE_WRITTEN && entry->slot != NF_SLOT_SCRATCH &&
@@ -170,11 +170,11 @@ nf_status nf_check_uses(const nf_context *context, nf_use_list *list, const nf_t
     return check_overlaps(list);
 }
 
-nf_status nf_check_access(const nf_context *context, nf_chain *chain, const nf_tensor *scratch)
+nf_status nf_check_access(const nf_stream *stream, nf_chain *chain, const nf_tensor *scratch)
 {
     nf_use_list list;
     list.chain = chain;
     list.count = 0;
     list_accesses(&list);
-    return nf_check_uses(context, &list, scratch);
+    return nf_check_uses(stream, &list, scratch);
 }

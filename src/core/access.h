@@ -43,7 +43,7 @@ static inline void nf_add_use(nf_use_list *list, const nf_tensor *tensor, int st
 }
 
 /* Checks the listed tensors, whose shapes have passed, and `scratch`, which may be NULL. */
-nf_status nf_check_uses(const nf_context *context, nf_use_list *list, const nf_tensor *scratch);
+nf_status nf_check_uses(const nf_stream *stream, nf_use_list *list, const nf_tensor *scratch);
 
 /* "x", or "step 2 (mul): operand", for messages. */
 nf_short_text nf_name_of(const nf_chain *chain, int step, int slot, bool is_gradient)

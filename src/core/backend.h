@@ -33,13 +33,15 @@ typedef struct nf_device_request {
     const char *cpu_isa; /* NULL reads NORMFUSE_CPU_ISA */
     void *native_queue;  /* unless NULL, open this queue's device instead of `index` */
     nf_blas blas;
+    bool without_pipes;
     bool is_optional; /* another device would do, so make sure that this one can run kernels */
 } nf_device_request;
 
 typedef struct nf_queue_request {
     bool wrap; /* use `native`, which may be NULL on CUDA, and leave it alive */
     void *native;
-    int threads; /* 0 for the device's default */
+    int threads;    /* 0 for the device's default */
+    bool rehearses; /* its work makes the driver compile, and touches no tensor and no scratch */
 } nf_queue_request;
 
 /* Bytes on a device, from `offset` after a pointer or the start of a cl_mem. */
@@ -61,6 +63,8 @@ typedef struct nf_location {
 typedef struct nf_backend_table {
     nf_backend backend;
     nf_memory memory;
+    bool
+        needs_rehearsal; /* a first run may compile, so nf_prepare runs on a queue that rehearses */
 
     /* Devices. These may be called from any thread. With no device, count_devices fails. */
     nf_status (*count_devices)(int *count);
@@ -71,9 +75,9 @@ typedef struct nf_backend_table {
     /* Memory, aligned to at least 64 bytes. `release` lets queued work finish with it first. */
     nf_status (*allocate)(nf_device *device, size_t bytes, void **data);
     void (*release)(nf_device *device, void *data);
-    /* Fails if the device can't use `data`. The message reads on after the tensor's name, as in
+    /* Fails if the queue can't use `data`. The message reads on after the tensor's name, as in
      * "is not CUDA memory". NULL where memory is plain addresses that can't be checked. */
-    nf_status (*locate)(nf_device *device, void *data, nf_location *location);
+    nf_status (*locate)(nf_queue *queue, void *data, nf_location *location);
 
     /* Queues. `close_queue` waits first; `upload` and `download` block. */
     nf_status (*open_queue)(nf_device *device, const nf_queue_request *request, nf_queue **queue);

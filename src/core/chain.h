@@ -39,7 +39,7 @@ nf_status nf_check_product(const nf_step *step, nf_shape *value, unsigned *bias_
 nf_conv_options nf_conv_options_of(const nf_step *step);
 
 /* access.c: checks every tensor's memory, and how they overlap. `scratch` may be NULL. */
-nf_status nf_check_access(const nf_context *context, nf_chain *chain, const nf_tensor *scratch);
+nf_status nf_check_access(const nf_stream *stream, nf_chain *chain, const nf_tensor *scratch);
 
 /* Whether the chain is nf_merge_stats. */
 static inline bool nf_chain_merges(const nf_chain *chain)

@@ -46,6 +46,16 @@ static nf_status read_blas(const nf_context_options *options, nf_blas *blas)
     return NF_OK;
 }
 
+static nf_status read_pipes(const nf_context_options *options, bool *without_pipes)
+{
+    const char *text = options->pipes ? options->pipes : getenv("NORMFUSE_PIPES");
+    *without_pipes = text && strcmp(text, "off") == 0;
+    if (text && text[0] && strcmp(text, "auto") != 0 && !*without_pipes)
+        return nf_fail(NF_ERROR_INVALID, "%s is \"%.200s\"; it must be \"auto\" or \"off\"",
+                       options->pipes ? "options->pipes" : "NORMFUSE_PIPES", text);
+    return NF_OK;
+}
+
 static nf_status open_device(nf_context *context, const nf_candidate *candidate, int index,
                              const nf_context_options *options)
 {
@@ -53,12 +63,14 @@ static nf_status open_device(nf_context *context, const nf_candidate *candidate,
     const nf_device_request device = {.index = index,
                                       .cpu_isa = options->cpu_isa,
                                       .blas = context->blas,
+                                      .without_pipes = context->without_pipes,
                                       .native_queue = options->opencl_queue,
                                       .is_optional = candidate->only_gpu};
     NF_TRY(context->table->open_device(&device, &context->device));
 
-    const nf_queue_request queue = {options->opencl_queue != NULL, options->opencl_queue,
-                                    context->cpu_threads};
+    const nf_queue_request queue = {.wrap = options->opencl_queue != NULL,
+                                    .native = options->opencl_queue,
+                                    .threads = context->cpu_threads};
     const nf_status status = nf_stream_open(context, &queue, &context->default_stream);
     if (status != NF_OK)
         context->table->close_device(context->device);
@@ -151,16 +163,19 @@ nf_status nf_context_create(const nf_context_options *options, nf_context **cont
     nf_context_options settings;
     nf_preference preference;
     nf_blas blas;
+    bool without_pipes;
     NF_TRY(nf_read_options(options, &settings, sizeof settings));
     NF_TRY(nf_check_cpu_threads(settings.cpu_threads));
     NF_TRY(read_preference(&settings, &preference));
     NF_TRY(read_blas(&settings, &blas));
+    NF_TRY(read_pipes(&settings, &without_pipes));
 
     nf_context *made = calloc(1, sizeof *made);
     if (!made)
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for a context");
     made->cpu_threads = (int)settings.cpu_threads;
     made->blas = blas;
+    made->without_pipes = without_pipes;
     made->generation = nf_process_generation();
 
     const nf_status status = open_first_usable(made, &preference, &settings);

@@ -73,7 +73,7 @@ nf_status nf_plan_call(nf_stream *stream, const nf_tensor *x, const nf_step *ste
     NF_TRY(nf_check_stream(stream));
     NF_TRY(nf_check_chain(x, steps, count, &plan->chain));
     NF_TRY(nf_check_output(&plan->chain, "y", y));
-    NF_TRY(nf_check_access(stream->context, &plan->chain, scratch));
+    NF_TRY(nf_check_access(stream, &plan->chain, scratch));
     return nf_measure_plan(plan, stream, nf_walk_passes);
 }
 
@@ -111,10 +111,26 @@ static nf_status load_all(nf_plan *plan)
     return loads ? plan->walk(plan, load_launch) : NF_OK;
 }
 
+/* The queue is its own, so that this waits for none of the caller's work. */
+static nf_status rehearse(nf_plan *plan)
+{
+    nf_stream *const stream = plan->stream;
+    const nf_context *context = stream->context;
+    nf_stream rehearsal = {.context = stream->context};
+    NF_TRY(context->table->open_queue(context->device, &(nf_queue_request){.rehearses = true},
+                                      &rehearsal.queue));
+    plan->stream = &rehearsal;
+    const nf_status status = plan->walk(plan, run_launch);
+    plan->stream = stream;
+    context->table->close_queue(rehearsal.queue);
+    return status;
+}
+
 nf_status nf_prepare_plan(nf_plan *plan)
 {
     NF_TRY(find_scratch(plan, NULL));
-    return load_all(plan);
+    NF_TRY(load_all(plan));
+    return plan->stream->context->table->needs_rehearsal ? rehearse(plan) : NF_OK;
 }
 
 nf_status nf_run_plan(nf_plan *plan, const nf_tensor *scratch)

@@ -143,14 +143,14 @@ static nf_status check_device(const nf_context *context, const nf_tensor *tensor
     return NF_OK;
 }
 
-static nf_status locate(const nf_context *context, void *data, nf_located *last)
+static nf_status locate(const nf_stream *stream, void *data, nf_located *last)
 {
     if (!data)
         return nf_fail(NF_ERROR_INVALID, "has NULL data, which only an empty tensor may");
-    if (!context->table->locate)
+    if (!stream->context->table->locate)
         last->location = (nf_location){.start = (uintptr_t)data, .bytes = UINT64_MAX};
     else if (data != last->data)
-        NF_TRY(context->table->locate(context->device, data, &last->location));
+        NF_TRY(stream->context->table->locate(stream->queue, data, &last->location));
     last->data = data;
     return NF_OK;
 }
@@ -180,18 +180,18 @@ static nf_status check_bounds(const nf_tensor *tensor, const nf_location *locati
     return NF_OK;
 }
 
-nf_status nf_check_memory(const nf_context *context, const nf_tensor *tensor, nf_located *last,
+nf_status nf_check_memory(const nf_stream *stream, const nf_tensor *tensor, nf_located *last,
                           nf_extent *extent)
 {
     reach span;
     *extent = (nf_extent){0};
     NF_TRY(check_fields(tensor));
     NF_TRY(measure_reach(tensor, &span));
-    NF_TRY(check_device(context, tensor));
+    NF_TRY(check_device(stream->context, tensor));
     if (span.is_empty)
         return NF_OK;
 
-    NF_TRY(locate(context, tensor->data, last));
+    NF_TRY(locate(stream, tensor->data, last));
     NF_TRY(check_bounds(tensor, &last->location, span));
     const uint64_t origin = last->location.start + tensor->offset;
     *extent = (nf_extent){last->location.space, origin - (uint64_t)span.before,
@@ -199,10 +199,10 @@ nf_status nf_check_memory(const nf_context *context, const nf_tensor *tensor, nf
     return NF_OK;
 }
 
-nf_status nf_check_tensor(const nf_context *context, const nf_tensor *tensor, nf_extent *extent)
+nf_status nf_check_tensor(const nf_stream *stream, const nf_tensor *tensor, nf_extent *extent)
 {
     NF_TRY(nf_check_shape(tensor));
-    return nf_check_memory(context, tensor, &(nf_located){0}, extent);
+    return nf_check_memory(stream, tensor, &(nf_located){0}, extent);
 }
 
 size_t nf_tensor_bytes(const nf_tensor *tensor)

@@ -33,7 +33,7 @@ nf_status nf_check_sizes(int rank, const int64_t *sizes);
 /* Each of these includes the one before it. */
 nf_status nf_check_shape(const nf_tensor *tensor);  /* not NULL; rank and sizes */
 nf_status nf_check_layout(const nf_tensor *tensor); /* all that needs no device */
-nf_status nf_check_tensor(const nf_context *context, const nf_tensor *tensor, nf_extent *extent);
+nf_status nf_check_tensor(const nf_stream *stream, const nf_tensor *tensor, nf_extent *extent);
 
 /* The last call to `locate`, which the tensors of a call often share. Start with it zeroed. */
 typedef struct nf_located {
@@ -42,7 +42,7 @@ typedef struct nf_located {
 } nf_located;
 
 /* nf_check_tensor for a tensor that has passed nf_check_shape. */
-nf_status nf_check_memory(const nf_context *context, const nf_tensor *tensor, nf_located *last,
+nf_status nf_check_memory(const nf_stream *stream, const nf_tensor *tensor, nf_located *last,
                           nf_extent *extent);
 
 /* Describes a row-major tensor that has no memory yet. */

@@ -11,11 +11,10 @@ double nf_host_seconds(void)
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-static nf_status check_run_of_bytes(const nf_context *context, const nf_tensor *tensor,
-                                    size_t bytes)
+static nf_status check_run_of_bytes(const nf_stream *stream, const nf_tensor *tensor, size_t bytes)
 {
     nf_extent extent;
-    NF_TRY(nf_check_tensor(context, tensor, &extent));
+    NF_TRY(nf_check_tensor(stream, tensor, &extent));
     bool forwards = true;
     for (int axis = 0; axis < tensor->rank; axis++)
         forwards = forwards && tensor->strides[axis] >= 0;
@@ -28,8 +27,8 @@ nf_status nf_timing_copy(nf_stream *stream, const nf_tensor *to, const nf_tensor
                          size_t bytes)
 {
     NF_TRY(nf_check_stream(stream));
-    NF_TRY(nf_named("to", check_run_of_bytes(stream->context, to, bytes)));
-    NF_TRY(nf_named("from", check_run_of_bytes(stream->context, from, bytes)));
+    NF_TRY(nf_named("to", check_run_of_bytes(stream, to, bytes)));
+    NF_TRY(nf_named("from", check_run_of_bytes(stream, from, bytes)));
     if (bytes == 0)
         return NF_OK;
     return stream->context->table->copy(stream->queue, nf_tensor_address(to),

@@ -27,7 +27,7 @@ static nf_status check_transfer(const nf_stream *stream, const nf_tensor *tensor
 {
     nf_extent extent;
     NF_TRY(nf_check_stream(stream));
-    NF_TRY(nf_named("tensor", nf_check_tensor(stream->context, tensor, &extent)));
+    NF_TRY(nf_named("tensor", nf_check_tensor(stream, tensor, &extent)));
     if (bytes != nf_tensor_bytes(tensor))
         return nf_fail(NF_ERROR_INVALID, "bytes is %zu, but a %s tensor of shape %s holds %zu",
                        bytes, nf_dtype_name(tensor->dtype),

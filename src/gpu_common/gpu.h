@@ -55,12 +55,18 @@ static inline bool nf_is_backward_kernel(nf_kernel kernel)
     return kernel >= NF_KERNEL_back_merge;
 }
 
+enum {
+    /* A block above this has a multiprocessor to itself, and memory idles while it computes. So a
+     * cluster's blocks are no larger. */
+    NF_SHARING_THREADS = 512,
+    NF_PORTABLE_CLUSTER = 8 /* blocks; a whole GPU with clusters can run this many */
+};
+
 typedef struct nf_gpu_launch {
     nf_kernel kernel;
     nf_u32 blocks, threads;
-    nf_u32 cluster;  /* blocks in a cluster; 0 for none */
-    bool overlaps;   /* it may start before the launch before it has ended */
-    bool cooperates; /* all of its blocks must run at once */
+    nf_u32 cluster; /* blocks in a cluster; 0 for none */
+    bool overlaps;  /* it may start before the launch before it has ended */
     nf_u32 shared_bytes;
     const nf_pipe_launch *pipe;     /* the argument of a pipe, which is too large for the union */
     void *buffers[NF_BACK_TENSORS]; /* what the argument's offsets count from */
@@ -80,6 +86,10 @@ typedef struct nf_gpu_driver {
     nf_status (*load_kernel)(nf_gpu_device *device, nf_kernel kernel, nf_u32 *max_threads);
     /* Queues a loaded kernel. */
     nf_status (*launch)(nf_queue *queue, const nf_gpu_launch *launch);
+    /* Where there are clusters. These give what fits the multiprocessors that the queue may use:
+     * the blocks of a cluster, from 1, and those of the loaded grid kernel that run at once. */
+    nf_status (*cluster_limit)(const nf_queue *queue, nf_u32 *blocks);
+    nf_status (*grid_limit)(const nf_queue *queue, nf_u32 *blocks);
 } nf_gpu_driver;
 
 struct nf_gpu_device {
@@ -88,11 +98,16 @@ struct nf_gpu_device {
     /* Threads that reduce without shared memory. With 0, the largest block of each kernel is a
      * power of two, and no other size is used. */
     nf_u32 warp;
-    nf_u32 max_cluster; /* blocks; 0 without clusters */
-    nf_u32 grid_blocks; /* of the grid kernel, that run at once; 0 without it */
+    bool has_clusters;
+    nf_u32 grid_blocks; /* that the grid kernel is planned for, even with pipes off; or 0 */
     int64_t pipe_cache; /* bytes of L2; 0 without pipes */
     bool has_pointers;  /* memory is addresses, which go into the offsets, and not buffers */
 };
+
+static inline nf_gpu_device *nf_gpu_device_of(const nf_queue *queue)
+{
+    return (nf_gpu_device *)queue->device;
+}
 
 nf_status nf_gpu_measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scratch_bytes);
 nf_status nf_gpu_load_pass(nf_queue *queue, const nf_pass *pass);

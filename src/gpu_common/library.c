@@ -20,3 +20,13 @@ nf_status nf_open_library(const char *file, const nf_symbol *symbols, size_t cou
     }
     return NF_OK;
 }
+
+void *nf_optional_symbol(const char *file, const char *name)
+{
+    void *library = nf_library_open(file);
+    if (library == NULL)
+        return NULL;
+    void *function = nf_library_symbol(library, name);
+    nf_library_close(library);
+    return function;
+}

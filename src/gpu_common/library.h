@@ -14,4 +14,7 @@ typedef struct nf_symbol {
 nf_status nf_open_library(const char *file, const nf_symbol *symbols, size_t count,
                           void *functions);
 
+/* A function that only later versions of an open library have, or NULL. */
+void *nf_optional_symbol(const char *file, const char *name);
+
 #endif

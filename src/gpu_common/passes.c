@@ -12,24 +12,20 @@ typedef struct plan {
     nf_pipe_launch pipe;
 } plan;
 
-static nf_gpu_device *device_of(const nf_queue *queue)
-{
-    return (nf_gpu_device *)queue->device;
-}
-
 static nf_gpu_launch *add_launch(plan *p)
 {
     return memset(&p->launches[p->count++], 0, sizeof(nf_gpu_launch));
 }
 
-static nf_status shape(nf_gpu_device *device, const nf_pass *pass, bool given,
+static nf_status shape(const nf_queue *queue, const nf_pass *pass, bool given,
                        nf_gpu_launch *launch)
 {
+    nf_gpu_device *device = nf_gpu_device_of(queue);
     if (pass->statistic == NF_STAT_MERGE)
         return nf_shape_merge(device, pass, pass->size[NF_R0], launch);
     if (pass->geometry == NF_GEOMETRY_COLUMNS && pass->statistic != NF_STAT_NONE)
         NF_TRY(nf_shape_columns(device, pass, given, launch));
-    return launch->blocks ? NF_OK : nf_shape_rows(device, pass, given, launch);
+    return launch->blocks ? NF_OK : nf_shape_rows(queue, pass, given, launch);
 }
 
 /* Scratch holds each group's parts in turn, and after them all the merged records. */
@@ -46,8 +42,9 @@ static int64_t bytes_of_records(const nf_pass *pass, int64_t per_group)
 }
 
 /* Follows the launch that writes the parts' records. */
-static nf_status plan_split(nf_gpu_device *device, const nf_pass *pass, nf_address scratch, plan *p)
+static nf_status plan_split(const nf_queue *queue, const nf_pass *pass, nf_address scratch, plan *p)
 {
+    nf_gpu_device *device = nf_gpu_device_of(queue);
     const int64_t parts = p->launches[0].argument.parts.value;
     nf_pass merging = *pass;
     merging.x = records_in_scratch(pass, scratch, parts);
@@ -64,7 +61,7 @@ static nf_status plan_split(nf_gpu_device *device, const nf_pass *pass, nf_addre
         return NF_OK;
 
     nf_gpu_launch *apply = add_launch(p);
-    NF_TRY(shape(device, pass, true, apply));
+    NF_TRY(shape(queue, pass, true, apply));
     nf_bind_pass(device, pass, &merged, apply);
     apply->argument.flags |= NF_FLAG_REVERSE;
     apply->overlaps = true;
@@ -72,30 +69,31 @@ static nf_status plan_split(nf_gpu_device *device, const nf_pass *pass, nf_addre
 }
 
 /* Plans the launches and loads their kernels. */
-static nf_status plan_pass(nf_gpu_device *device, const nf_pass *pass, nf_address scratch, plan *p)
+static nf_status plan_pass(const nf_queue *queue, const nf_pass *pass, nf_address scratch, plan *p)
 {
+    nf_gpu_device *device = nf_gpu_device_of(queue);
     p->count = 0;
     nf_gpu_launch *first = add_launch(p);
-    NF_TRY(shape(device, pass, pass->records_given, first));
+    NF_TRY(shape(queue, pass, pass->records_given, first));
     p->mode = (enum nf_mode)first->argument.mode;
     if (p->mode == NF_MODE_PARTIAL)
-        NF_TRY(plan_split(device, pass, scratch, p));
+        NF_TRY(plan_split(queue, pass, scratch, p));
     else
         nf_bind_pass(device, pass, &pass->records, first);
     for (int i = 0; i < p->count; i++)
         NF_TRY(nf_use_compiled_kernel(device, &p->launches[i]));
     if (p->count == MAX_LAUNCHES && device->pipe_cache != 0)
-        return nf_use_pipe(device, pass, p->launches, &p->count, &p->pipe);
+        return nf_use_pipe(queue, pass, p->launches, &p->count, &p->pipe);
     return NF_OK;
 }
 
 nf_status nf_gpu_measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scratch_bytes)
 {
     *scratch_bytes = 0;
-    if (pass->geometry == NF_GEOMETRY_ROWS && nf_is_surely_whole(device_of(queue), pass))
+    if (pass->geometry == NF_GEOMETRY_ROWS && nf_is_surely_whole(queue, pass))
         return NF_OK;
     nf_gpu_launch first = {0};
-    NF_TRY(shape(device_of(queue), pass, pass->records_given, &first));
+    NF_TRY(shape(queue, pass, pass->records_given, &first));
     if (first.argument.mode == NF_MODE_PARTIAL)
         *scratch_bytes = (size_t)bytes_of_records(pass, first.argument.parts.value + 1);
     return NF_OK;
@@ -104,14 +102,14 @@ nf_status nf_gpu_measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scra
 nf_status nf_gpu_load_pass(nf_queue *queue, const nf_pass *pass)
 {
     plan p;
-    return plan_pass(device_of(queue), pass, (nf_address){0}, &p);
+    return plan_pass(queue, pass, (nf_address){0}, &p);
 }
 
 nf_status nf_gpu_run_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch)
 {
-    nf_gpu_device *device = device_of(queue);
+    nf_gpu_device *device = nf_gpu_device_of(queue);
     plan p;
-    NF_TRY(plan_pass(device, pass, scratch, &p));
+    NF_TRY(plan_pass(queue, pass, scratch, &p));
     for (int i = 0; i < p.count; i++)
         NF_TRY(device->driver->launch(queue, &p.launches[i]));
     return NF_OK;
@@ -125,7 +123,7 @@ void nf_gpu_describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text)
                                         [NF_MODE_PARTIAL] = "split",
                                         [NF_MODE_GIVEN] = "streamed"};
     plan p;
-    if (plan_pass(device_of(queue), pass, (nf_address){0}, &p) != NF_OK) {
+    if (plan_pass(queue, pass, (nf_address){0}, &p) != NF_OK) {
         nf_text_append(text, "no kernel: %s", nf_last_error());
         return;
     }

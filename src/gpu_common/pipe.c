@@ -138,15 +138,15 @@ static void replace_launches(nf_kernel kernel, int64_t blocks, int64_t groups,
     launches[1] = (nf_gpu_launch){.kernel = kernel,
                                   .blocks = (nf_u32)blocks,
                                   .threads = NF_PIPE_THREADS,
-                                  .overlaps = !is_grid,
-                                  .cooperates = is_grid,
+                                  .overlaps = true,
                                   .shared_bytes = (nf_u32)shared_bytes,
                                   .pipe = pipe};
 }
 
-nf_status nf_use_pipe(nf_gpu_device *device, const nf_pass *pass, nf_gpu_launch *launches,
+nf_status nf_use_pipe(const nf_queue *queue, const nf_pass *pass, nf_gpu_launch *launches,
                       int *count, nf_pipe_launch *pipe)
 {
+    nf_gpu_device *device = nf_gpu_device_of(queue);
     const int64_t groups = nf_pass_groups(pass);
     const int64_t in_unit = is_columns(&launches[MEASURE]) ? pass->size[NF_K2] : 1;
     const int64_t group_bytes = nf_pass_group_length(pass) * (int64_t)nf_dtype_size(pass->x.dtype);
@@ -165,6 +165,12 @@ nf_status nf_use_pipe(nf_gpu_device *device, const nf_pass *pass, nf_gpu_launch 
     nf_u32 max_threads = 0;
     NF_TRY(device->driver->load_kernel(device, NF_KERNEL_clear_records, &max_threads));
     NF_TRY(device->driver->load_kernel(device, kernel, &max_threads));
+    if (kernel == NF_KERNEL_grid_layer_norm_f32) {
+        nf_u32 at_once = 0;
+        NF_TRY(device->driver->grid_limit(queue, &at_once));
+        if (blocks > at_once)
+            return NF_OK;
+    }
     bind_stages(launches, groups, pipe);
     replace_launches(kernel, blocks, groups, pipe, launches);
     *count = 2;

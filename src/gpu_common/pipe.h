@@ -7,7 +7,8 @@
  * *Cells* follow, each a block that measures this unit and a few *slots* for blocks that apply an
  * earlier one. A block waits only for blocks with lower numbers.
  *
- * In the *grid* kernel all blocks stay for the whole pass, and each has one part of every group.
+ * In the *grid* kernel all blocks stay for the whole pass, and each has one part of every group. If
+ * they can't all run at once, those that do run take the parts by tickets.
  */
 #ifndef NF_GPU_COMMON_PIPE_H
 #define NF_GPU_COMMON_PIPE_H

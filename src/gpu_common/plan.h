@@ -88,11 +88,11 @@ static inline bool nf_pass_applies(const nf_pass *pass)
  * These take a zeroed launch. They choose its general kernel, grid and mode, and fill in the
  * geometry in its argument. With `given` the launch normalizes by records. */
 
-nf_status nf_shape_rows(nf_gpu_device *device, const nf_pass *pass, bool given,
+nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
                         nf_gpu_launch *launch);
 
 /* Whether rows are too short to split and too few to refuse. That saves small calls a shaping. */
-bool nf_is_surely_whole(const nf_gpu_device *device, const nf_pass *pass);
+bool nf_is_surely_whole(const nf_queue *queue, const nf_pass *pass);
 
 /* Leaves `blocks` 0 for a pass that must run as rows instead. */
 nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool given,
@@ -124,7 +124,7 @@ int64_t nf_tiles_in_grid(const nf_gpu_device *device, const nf_pass *pass, int64
 
 /* Replaces the three finished launches of a split pass with those of a pipe, where the device has
  * one for the chain and it pays. They point to `pipe`. */
-nf_status nf_use_pipe(nf_gpu_device *device, const nf_pass *pass, nf_gpu_launch *launches,
+nf_status nf_use_pipe(const nf_queue *queue, const nf_pass *pass, nf_gpu_launch *launches,
                       int *count, nf_pipe_launch *pipe);
 
 /* How vectors along R1 lie in a view, apart from the steps between them. */

@@ -20,8 +20,6 @@ enum {
     PART_THREADS = 256,
     /* Tiles that a thread takes of a part, to spread the cost of merging the block's records. */
     PART_TILES = 2,
-    /* A block above this has a multiprocessor to itself, and memory idles while it computes. */
-    SHARING_THREADS = 512,
     /* How far L2 is asked ahead, for each multiprocessor: about what memory delivers while a block
      * starts. Much more is evicted before it is used. */
     BYTES_AHEAD = 12 << 10,
@@ -116,11 +114,11 @@ static void choose_step(int64_t vectors, bool may_stage, tiling *t)
 }
 
 /* One block holds the group if it can, else a cluster, else each block takes a part. */
-static void choose_teams(const nf_gpu_device *device, int64_t max_threads, tiling *t)
+static nf_status choose_teams(const nf_queue *queue, int64_t max_threads, tiling *t)
 {
+    const nf_gpu_device *device = nf_gpu_device_of(queue);
     const int64_t tiles = tiles_in_group(t), warp = device->warp;
-    const int64_t max_cluster = device->max_cluster;
-    if (tiles <= (max_cluster ? SHARING_THREADS : max_threads)) {
+    if (tiles <= (device->has_clusters ? NF_SHARING_THREADS : max_threads)) {
         t->mode = NF_MODE_RESIDENT;
         if (warp && tiles > warp / 2) {
             /* Teams of part of a warp more share a block, so that few lanes are idle. */
@@ -136,17 +134,21 @@ static void choose_teams(const nf_gpu_device *device, int64_t max_threads, tilin
         t->lanes = t->team;
         if (t->axis == NF_R1 && t->size[NF_R0] == 1)
             t->step = nf_min(t->team, t->size[NF_R1]);
-        return;
+        return NF_OK;
     }
-    if (max_cluster && warp && tiles <= max_cluster * SHARING_THREADS) {
+    nf_u32 max_cluster = 0;
+    if (device->has_clusters && tiles <= (int64_t)NF_PORTABLE_CLUSTER * NF_SHARING_THREADS)
+        NF_TRY(device->driver->cluster_limit(queue, &max_cluster));
+    if (max_cluster && warp && tiles <= (int64_t)max_cluster * NF_SHARING_THREADS) {
         const int64_t blocks = nf_min(nf_ceil_div(tiles, PART_THREADS), max_cluster);
         t->mode = NF_MODE_CLUSTER;
         t->threads = nf_round_up(nf_ceil_div(tiles, blocks), warp);
         t->team = t->threads;
         t->lanes = nf_round_up(tiles, t->threads);
-        return;
+        return NF_OK;
     }
     t->mode = NF_MODE_PARTIAL;
+    return NF_OK;
 }
 
 /* Cuts a group into even parts. Here `team` is the tiles that a thread takes. */
@@ -170,16 +172,16 @@ static void cut_into_chunks(tiling *t)
     t->step = t->chunks * NF_CHUNK_TILES;
 }
 
-static void tile_long_rows(const nf_gpu_device *device, const nf_pass *pass, bool given,
-                           int64_t vectors, int64_t max_threads, tiling *t)
+static nf_status tile_long_rows(const nf_queue *queue, const nf_pass *pass, bool given,
+                                int64_t vectors, int64_t max_threads, tiling *t)
 {
     const bool measures = pass->statistic != NF_STAT_NONE && !given;
-    choose_step(vectors, measures && device->warp, t);
+    choose_step(vectors, measures && nf_gpu_device_of(queue)->warp, t);
     if (measures) {
-        choose_teams(device, max_threads, t);
+        NF_TRY(choose_teams(queue, max_threads, t));
         if (t->mode == NF_MODE_PARTIAL)
             cut_into_chunks(t);
-        return;
+        return NF_OK;
     }
     t->is_turned = vectors == NF_VECTORS_PER_TILE(1) && t->axis == NF_R1 &&
                    t->step >= 2 * LONG_RUN_TILES && pass->y.stride[NF_R1] == 1;
@@ -192,6 +194,7 @@ static void tile_long_rows(const nf_gpu_device *device, const nf_pass *pass, boo
     t->lanes = tiles_in_group(t);
     if (t->lanes > 8 * t->threads)
         t->lanes = nf_round_up(t->lanes, t->threads);
+    return NF_OK;
 }
 
 static bool groups_share_big_operand(const nf_pass *pass)
@@ -262,16 +265,21 @@ static nf_status lay_out_teams(const tiling *t, nf_gpu_launch *launch)
 }
 
 /* Tiles along R1 hold at least 16 values, and no tiling takes twice as many as those. */
-bool nf_is_surely_whole(const nf_gpu_device *device, const nf_pass *pass)
+bool nf_is_surely_whole(const nf_queue *queue, const nf_pass *pass)
 {
+    const nf_gpu_device *device = nf_gpu_device_of(queue);
     const int64_t tiles = 2 * pass->size[NF_R0] * nf_ceil_div(pass->size[NF_R1], 16);
-    return tiles <= (int64_t)device->max_cluster * SHARING_THREADS &&
-           nf_pass_groups(pass) <= USHRT_MAX;
+    nf_u32 blocks = 0;
+    if (!device->has_clusters || nf_pass_groups(pass) > USHRT_MAX)
+        return false;
+    return tiles <= NF_SHARING_THREADS || (device->driver->cluster_limit(queue, &blocks) == NF_OK &&
+                                           tiles <= (int64_t)blocks * NF_SHARING_THREADS);
 }
 
-nf_status nf_shape_rows(nf_gpu_device *device, const nf_pass *pass, bool given,
+nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
                         nf_gpu_launch *launch)
 {
+    nf_gpu_device *device = nf_gpu_device_of(queue);
     const int vector = vector_for(device, pass);
     const int64_t vectors = NF_VECTORS_PER_TILE(vector);
     tiling t = {0};
@@ -286,7 +294,7 @@ nf_status nf_shape_rows(nf_gpu_device *device, const nf_pass *pass, bool given,
     if (is_short)
         tile_short_rows(device, pass, vectors, max_threads, &t);
     else
-        tile_long_rows(device, pass, given, vectors, max_threads, &t);
+        NF_TRY(tile_long_rows(queue, pass, given, vectors, max_threads, &t));
     if (t.mode == NF_MODE_PARTIAL)
         NF_TRY(tile_parts(device, pass, vector, &t, launch));
     NF_TRY(lay_out_teams(&t, launch));

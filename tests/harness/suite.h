@@ -69,6 +69,7 @@ void add_row_test(const char *name, const char *row_name, void (*run)(const void
     X(threads)                                                                                     \
     X(cuda)                                                                                        \
     X(cuda_pipes)                                                                                  \
+    X(cuda_sharing)                                                                                \
     X(large)
 
 #define DECLARE_GROUP(group) void add_##group##_tests(void);

@@ -177,7 +177,7 @@ const library_call library_calls[] = {
     CALL(import_tensors),
     CALL(transfer_a_slice),
     CALL(time_a_copy),
-    CALL(prepare, .runs_the_chain = true),
+    CALL(prepare, .runs_the_chain = true, .closes_a_stream = true),
     CALL(explain, .runs_the_chain = true),
     CALL(run, .runs_the_chain = true, .prepare = prepare),
     CALL(run_with_own_scratch, .runs_the_chain = true),

@@ -135,22 +135,29 @@ MACHINE_TEST(a_write_only_opencl_buffer_serves_only_as_y)
 }
 #endif
 
-MACHINE_TEST(subgroups_are_used_on_gpus_that_have_them)
+/* Alignment picks the kernel, so its bits would follow a size that the compiler picks for each. */
+MACHINE_TEST(subgroups_are_used_where_their_size_is_fixed)
 {
-    static const char with[] = "cl_khr_fp64  cl_khr_subgroups ", without[] = "cl_khr_subgroups_x";
+    static const char any[] = "cl_khr_fp64  cl_khr_subgroups ", without[] = "cl_khr_subgroups_x";
+    static const char amd[] = "cl_khr_subgroups cl_amd_device_attribute_query";
+    static const char intel[] = "cl_intel_required_subgroup_size cl_khr_subgroups";
+    static const char nvidia[] = "cl_khr_subgroups cl_nv_compiler_options";
     static const struct {
         const char *version, *extensions, *setting;
         unsigned nvidia_major;
         bool is_cpu, uses_them;
+        int size;
     } rows[] = {
-        {"OpenCL 3.0 ", with, "", .uses_them = true},
-        {"OpenCL 2.1 ", with, "", .uses_them = true},
-        {"OpenCL 1.2 ", with, "1", .uses_them = false},
+        {"OpenCL 3.0 ", intel, "", .uses_them = true, .size = 16},
+        {"OpenCL 2.1 ", amd, "", .uses_them = true},
+        {"OpenCL 3.0 ", any, "", .uses_them = false},
+        {"OpenCL 3.0 ", any, "1", .uses_them = true},
+        {"OpenCL 1.2 ", amd, "1", .uses_them = false},
         {"OpenCL 3.0 ", without, "1", .uses_them = false},
-        {"OpenCL 3.0 ", with, "0", .uses_them = false},
-        {"OpenCL 3.0 ", with, "", .nvidia_major = 7},
-        {"OpenCL 3.0 ", with, "", .is_cpu = true},
-        {"OpenCL 3.0 ", with, "1", .is_cpu = true, .uses_them = true},
+        {"OpenCL 3.0 ", intel, "0", .uses_them = false},
+        {"OpenCL 3.0 ", nvidia, "", .nvidia_major = 7},
+        {"OpenCL 3.0 ", intel, "", .is_cpu = true},
+        {"OpenCL 3.0 ", intel, "1", .is_cpu = true, .uses_them = true, .size = 16},
     };
     opencl_gpu *gpu = add_opencl_gpu(NULL);
     for (size_t i = 0; i < COUNT(rows); i++) {
@@ -162,11 +169,58 @@ MACHINE_TEST(subgroups_are_used_on_gpus_that_have_them)
         nf_context *context = open_context("opencl");
         call_site site = open_site(context, "opencl", &routes[0]);
         assert_ok(trial_prepare(site.t));
-        if (machine.built_with_subgroups != rows[i].uses_them)
+        if (machine.built_with_subgroups != rows[i].uses_them ||
+            machine.built_subgroup_size != rows[i].size)
             report_failure("row %zu has it wrong", i);
         close_site(&site);
         nf_context_destroy(context);
     }
+}
+
+/* The fake refuses NVIDIA's options, and PTX, without the extension. */
+MACHINE_TEST(an_nvidia_gpu_under_another_compiler_gets_plain_opencl)
+{
+    opencl_gpu *gpu = add_opencl_gpu(NULL);
+    gpu->nvidia_major = 9;
+    gpu->extensions = "cl_nv_device_attribute_query";
+    nf_context *context = open_context("opencl");
+    for (size_t i = 0; i < route_count; i++) {
+        call_site site = open_site(context, "opencl", &routes[i]);
+        assert_ok(trial_call(site.t, NULL));
+        close_site(&site);
+    }
+    nf_context_destroy(context);
+}
+
+MACHINE_TEST(auto_passes_over_the_embedded_profile)
+{
+    add_opencl_gpu(NULL)->is_embedded = true;
+    nf_context *chosen = open_context("auto"), *named = open_context("opencl");
+    assert_null(nf_context_passed_over(chosen, NF_BACKEND_CPU));
+    require(strstr(nf_context_passed_over(chosen, NF_BACKEND_OPENCL), "embedded profile"));
+    assert_null(nf_context_passed_over(named, NF_BACKEND_OPENCL));
+    nf_context_destroy(named);
+    nf_context_destroy(chosen);
+}
+
+MACHINE_TEST(prepare_has_pocl_and_clblast_compile_all_that_a_run_needs)
+{
+    add_opencl_gpu(NULL);
+    machine.opencl_platform = "Portable Computing Language";
+    machine.has_clblast = true;
+    nf_context *context = open_context("opencl");
+    for (size_t i = 0; i < route_count; i++) {
+        call_site site = open_site(context, "opencl", &routes[i]);
+        machine.launches = machine.rehearsed_launches = machine.clblast_calls = 0;
+        assert_ok(trial_prepare(site.t));
+        assert_int_equal(machine.launches, 0);
+        const long rehearsed_products = machine.clblast_calls;
+        assert_ok(trial_call(site.t, NULL));
+        assert_int_equal(machine.rehearsed_launches, machine.launches);
+        assert_int_equal(rehearsed_products > 0, machine.clblast_calls > 0);
+        close_site(&site);
+    }
+    nf_context_destroy(context);
 }
 
 static void expect_the_callers_locale(void)
@@ -197,6 +251,9 @@ void add_devices_tests(void)
 #ifdef NF_HAVE_OPENCL
     ADD_MACHINE_TEST(a_write_only_opencl_buffer_serves_only_as_y);
 #endif
-    ADD_MACHINE_TEST(subgroups_are_used_on_gpus_that_have_them);
+    ADD_MACHINE_TEST(subgroups_are_used_where_their_size_is_fixed);
+    ADD_MACHINE_TEST(an_nvidia_gpu_under_another_compiler_gets_plain_opencl);
+    ADD_MACHINE_TEST(auto_passes_over_the_embedded_profile);
+    ADD_MACHINE_TEST(prepare_has_pocl_and_clblast_compile_all_that_a_run_needs);
     ADD_MACHINE_TEST(a_decimal_comma_does_not_reach_the_opencl_compiler);
 }

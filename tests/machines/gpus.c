@@ -5,9 +5,12 @@ const cuda_gpu cuda_gpus[] = {
     {"sm_90", 90, .multiprocessors = 132, .shared_kib = 227},
     {"sm_75", 75, .multiprocessors = 40, .shared_kib = 64},
     {"sm_80", 80, .multiprocessors = 108, .shared_kib = 163},
+    {"sm_87", 87, .multiprocessors = 16, .shared_kib = 163},
     {"sm_89", 89, .multiprocessors = 128, .shared_kib = 99},
     {"sm_100", 100, .multiprocessors = 148, .shared_kib = 227},
+    {"sm_110", 110, .multiprocessors = 20, .shared_kib = 227},
     {"sm_120", 120, .multiprocessors = 20, .shared_kib = 99},
+    {"share_of_sm_90", 90, .multiprocessors = 16, .shared_kib = 227, .cluster_limit = 2},
     {"later_by_ptx", 190, .multiprocessors = 1, .shared_kib = 48},
 };
 
@@ -18,20 +21,23 @@ const opencl_gpu opencl_gpus[] = {
     {"groups_of_16", .group_limit = 16, .kernel_limit = 16, .local_kib = 32},
     {"local_memory_of_16_kib", .group_limit = 512, .kernel_limit = 512, .local_kib = 16},
     {"local_memory_of_8_kib", .group_limit = 512, .kernel_limit = 512, .local_kib = 8},
-    {"nvidia_7", .nvidia_major = 7, .group_limit = 1024, .kernel_limit = 256, .local_kib = 48},
-    {"nvidia_9", .nvidia_major = 9, .group_limit = 1024, .kernel_limit = 256, .local_kib = 48},
+    {"nvidia_7", .nvidia_major = 7, .extensions = "cl_nv_compiler_options",
+     .group_limit = 1024, .kernel_limit = 256, .local_kib = 48},
+    {"nvidia_9", .nvidia_major = 9, .extensions = "cl_nv_compiler_options",
+     .group_limit = 1024, .kernel_limit = 256, .local_kib = 48},
 };
 /* clang-format on */
 
 const size_t cuda_gpu_count = COUNT(cuda_gpus), opencl_gpu_count = COUNT(opencl_gpus);
 
-/* Code runs within its major version. The PTX is of the first architecture from 90 up, or the last.
- */
+/* Code runs within its major version, except on a Jetson. The PTX is of the first architecture from
+ * 90 up, or the last. */
 static bool has_code_for(int capability)
 {
     static const int built[] = {BUILT_ARCHITECTURES};
     for (size_t i = 0; i < COUNT(built) && built[i] != 0 && built[i] <= capability; i++) {
-        if (built[i] / 10 == capability / 10 || built[i] >= 90 || i + 1 == COUNT(built))
+        const bool is_near = capability == 87 ? built[i] == 87 : built[i] / 10 == capability / 10;
+        if (is_near || built[i] >= 90 || i + 1 == COUNT(built))
             return true;
     }
     return false;

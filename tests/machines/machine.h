@@ -8,7 +8,8 @@
 
 #include "harness/suite.h"
 
-#define MACHINE_GROUPS(X) X(discovery) X(devices) X(limits) X(faults) X(cache) X(stack) X(threads)
+#define MACHINE_GROUPS(X)                                                                          \
+    X(discovery) X(devices) X(sharing) X(limits) X(faults) X(cache) X(stack) X(threads)
 MACHINE_GROUPS(DECLARE_GROUP)
 
 enum { MAX_GPUS = 4, PATH_BYTES = 256 };
@@ -19,6 +20,8 @@ typedef struct cuda_gpu {
     int multiprocessors;
     int shared_kib; /* the most that a block can opt in to */
     int open_error; /* what retaining its context gives */
+    /* What a share of the GPU has room for, as under MIG or MPS; 0 for no such limit. */
+    int cluster_limit, blocks_on_multiprocessor;
 } cuda_gpu;
 
 typedef struct opencl_gpu {
@@ -27,6 +30,7 @@ typedef struct opencl_gpu {
     bool is_cpu;
     const char *version, *extensions; /* by default OpenCL 1.2, with none */
     unsigned nvidia_major;            /* 0 for another vendor's */
+    bool is_embedded;
     size_t group_limit, kernel_limit; /* work-items that the device, and each kernel, allows */
     size_t local_kib;
     bool cannot_open, cannot_compile;
@@ -46,11 +50,12 @@ extern struct machine {
     const char *file_root; /* unless NULL, fopen looks for every absolute path under it */
     int cpus;              /* in the affinity mask; 0 for the real one */
 
-    int driver_version;          /* on CUDA, by default the toolkit's */
-    const char *opencl_platform; /* its name */
-    int binary_format;           /* the only one that the OpenCL driver accepts */
-    int init_error;              /* of cuInit */
-    bool capturing;              /* every stream is in a capture */
+    int driver_version;           /* on CUDA, by default the toolkit's */
+    const char *opencl_platform;  /* its name */
+    int binary_format;            /* the only one that the OpenCL driver accepts */
+    int init_error;               /* of cuInit */
+    bool capturing;               /* every stream is in a capture */
+    bool another_thread_captures; /* in the global mode, on a stream that we don't use */
     cuda_gpu cuda[MAX_GPUS];
     opencl_gpu opencl[MAX_GPUS]; /* both lists end at one without a name */
 
@@ -59,8 +64,10 @@ extern struct machine {
     const char *failed;     /* the function that was made to fail, once it has been */
 
     long launches, compilations, clblast_calls;
+    long rehearsed_launches; /* which have no buffers; not among `launches` */
     int last_launch_device;
-    bool built_with_subgroups;                                /* the latest OpenCL program */
+    int built_subgroup_size;   /* that the latest OpenCL program asks for */
+    bool built_with_subgroups; /* the latest OpenCL program */
     void (*check_argument)(const char *kernel, size_t bytes); /* as compiled for CUDA */
 } machine;
 

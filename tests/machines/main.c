@@ -8,7 +8,8 @@ static void add_groups(void)
 
 int main(int argc, char **argv)
 {
-    static const char *const settings[] = {"NORMFUSE_BACKEND", "NORMFUSE_BLAS", "OMP_NUM_THREADS"};
+    static const char *const settings[] = {"NORMFUSE_BACKEND", "NORMFUSE_BLAS", "NORMFUSE_PIPES",
+                                           "OMP_NUM_THREADS"};
     for (size_t i = 0; i < COUNT(settings); i++)
         unsetenv(settings[i]);
     const selection chosen = {.tier = FULL_RUN, .filter_count = argc - 1, .filters = argv + 1};

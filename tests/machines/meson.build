@@ -14,7 +14,7 @@ endif
 zstd_dep = dependency('libzstd', required: false)
 fakes = {}
 if have_cuda and zstd_dep.found()
-  fakes += {'CUDA': ['cuda', '1', ['fakes/cuda_devices.c', 'fakes/cuda_kernels.c', 'fakes/fatbin.c']]}
+  fakes += {'CUDA': ['cuda', '1', ['fakes/cuda_devices.c', 'fakes/cuda_streams.c', 'fakes/cuda_kernels.c', 'fakes/fatbin.c']]}
   if cc.has_header('cublasLt.h', args: cuda_header_args)
     fakes += {'CUBLASLT': ['cublasLt', '12', ['fakes/cublaslt.c']]}
   endif
@@ -62,6 +62,7 @@ machines = executable(
   'limits.c',
   'machine.c',
   'main.c',
+  'sharing.c',
   'stack.c',
   'threads.c',
   objects: suite.extract_objects(
@@ -75,7 +76,7 @@ machines = executable(
   dependencies: [cmocka_dep, normfuse_internal_dep, reference_dep, dependency('dl')],
 )
 
-foreach group : ['discovery', 'devices', 'limits', 'faults', 'cache', 'stack', 'threads']
+foreach group : ['discovery', 'devices', 'sharing', 'limits', 'faults', 'cache', 'stack', 'threads']
   test('machines-' + group, machines, args: group + '/', depends: fake_libraries, timeout: 600)
 endforeach
 test('machines-quick', machines, args: '^limits/', depends: fake_libraries, suite: ['quick', 'brief'], timeout: 600)

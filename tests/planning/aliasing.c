@@ -39,8 +39,8 @@ static nf_overlap overlap_of(const nf_tensor *a, const nf_tensor *b)
 {
     nf_extent a_extent;
     nf_extent b_extent;
-    assert_int_equal(nf_check_tensor(recorder.context, a, &a_extent), NF_OK);
-    assert_int_equal(nf_check_tensor(recorder.context, b, &b_extent), NF_OK);
+    assert_int_equal(nf_check_tensor(recorder.stream, a, &a_extent), NF_OK);
+    assert_int_equal(nf_check_tensor(recorder.stream, b, &b_extent), NF_OK);
     return nf_find_overlap(a, &a_extent, b, &b_extent);
 }
 

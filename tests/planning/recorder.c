@@ -22,9 +22,9 @@ static void release(nf_device *device, void *data)
     recorder.live_blocks--;
 }
 
-static nf_status locate(nf_device *device, void *data, nf_location *location)
+static nf_status locate(nf_queue *queue, void *data, nf_location *location)
 {
-    (void)device;
+    (void)queue;
     *location = (nf_location){.space = data, .bytes = UINT64_MAX};
     return NF_OK;
 }

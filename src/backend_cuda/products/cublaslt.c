@@ -64,10 +64,10 @@ static nf_status start(const nf_device *device, const char *file, library *lt)
 #define NF_SYMBOL(result, name, parameters) {#name, offsetof(lt_functions, name)},
     static const nf_symbol symbols[] = {NF_CUBLASLT_FUNCTIONS(NF_SYMBOL)};
     NF_TRY(nf_open_library(file, symbols, sizeof symbols / sizeof *symbols, &lt->call));
-    bool pushed = false;
-    NF_TRY(nf_cuda_enter(device, &pushed));
+    nf_cuda_scope scope;
+    NF_TRY(nf_cuda_enter(device, &scope));
     const int status = lt->call.cublasLtCreate(&lt->handle);
-    (void)nf_cuda_leave(pushed, CUDA_SUCCESS, "starting cuBLASLt");
+    (void)nf_cuda_leave(&scope, CUDA_SUCCESS, "starting cuBLASLt");
     return check(lt, status, "starting cuBLASLt");
 }
 

@@ -24,7 +24,7 @@ typedef struct nf_cuda_route {
     bool (*finishes)(const nf_cuda_gemm *gemm);
     /* Depends on no address. */
     size_t (*scratch_bytes)(const nf_cuda_gemm *gemm);
-    /* These run in the device's context. `load` says whether the route can take these addresses. */
+    /* These run in the queue's scope. `load` says whether the route can take these addresses. */
     nf_status (*load)(nf_cuda_device *device, const nf_cuda_gemm *gemm, bool *usable);
     nf_status (*run)(nf_queue *queue, const nf_cuda_gemm *gemm);
     void (*describe)(nf_cuda_device *device, const nf_cuda_gemm *gemm, nf_text *text);

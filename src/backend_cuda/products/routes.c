@@ -44,11 +44,11 @@ nf_status nf_cuda_open_products(nf_cuda_device *device, bool builtin_blas)
 
 void nf_cuda_close_products(nf_cuda_device *device)
 {
-    bool pushed = false;
-    if (device->products != NULL && nf_cuda_enter(&device->gpu.base, &pushed) == NF_OK) {
+    nf_cuda_scope scope;
+    if (device->products != NULL && nf_cuda_enter(&device->gpu.base, &scope) == NF_OK) {
         nf_cuda_close_library(device->products);
         nf_cuda_close_tensor_cores(device->products);
-        (void)nf_cuda_leave(pushed, CUDA_SUCCESS, "unloading the products");
+        (void)nf_cuda_leave(&scope, CUDA_SUCCESS, "unloading the products");
     } else if (device->products != NULL) {
         free(device->products->library);
         free(device->products->module);
@@ -72,13 +72,25 @@ static double library_f32_seconds(const nf_cuda_gemm *gemm)
     return call * (double)nf_cuda_library_calls(gemm) + (double)gemm->shape.k * sums / rate;
 }
 
-static const nf_cuda_route *choose_route(nf_cuda_device *device, const nf_cuda_gemm *gemm)
+/* cuBLASLt picks kernels for the whole GPU, whose clusters may not fit a green context. */
+static bool suits_the_library(const nf_queue *queue)
 {
+    const nf_cuda_device *device = device_of(queue);
+    nf_u32 blocks = 0;
+    return !device->gpu.has_clusters ||
+           (device->gpu.driver->cluster_limit(queue, &blocks) == NF_OK &&
+            blocks >= device->max_cluster);
+}
+
+static const nf_cuda_route *choose_route(const nf_queue *queue, const nf_cuda_gemm *gemm)
+{
+    nf_cuda_device *device = device_of(queue);
     const nf_linear_shape shape = gemm->shape;
     if (shape.m <= SKINNY_ROWS || shape.m > MAX_ROWS || shape.n > MAX_ROWS || shape.k > MAX_DEPTH ||
         (double)shape.m * (double)shape.n > max_sums)
         return NULL;
-    const bool library = nf_cuda_library_takes(gemm) && nf_cuda_blas_name(&device->gpu.base);
+    const bool library = nf_cuda_library_takes(gemm) && suits_the_library(queue) &&
+                         nf_cuda_blas_name(&device->gpu.base);
     const bool ours = device->products->has_tensor_cores;
 
     /* Where both keep the GPU busy, ours saves the trips that sums would take through scratch. */
@@ -96,7 +108,7 @@ static const nf_cuda_route *choose_route(nf_cuda_device *device, const nf_cuda_g
 }
 
 /* Plans by shapes, strides and dtypes alone. Scratch holds the sums, then the route's own. */
-static void plan_product(nf_cuda_device *device, const nf_product *product, nf_address scratch,
+static void plan_product(const nf_queue *queue, const nf_product *product, nf_address scratch,
                          plan *p)
 {
     p->route = NULL;
@@ -109,7 +121,7 @@ static void plan_product(nf_cuda_device *device, const nf_product *product, nf_a
                              .weight = nf_cuda_plain_strides(product->weight, shape.n, shape.k),
                              .allow_tf32 = product->allow_tf32,
                              .epilogue = &product->epilogue};
-    p->route = choose_route(device, &p->gemm);
+    p->route = choose_route(queue, &p->gemm);
     if (p->route == NULL)
         return;
 
@@ -136,24 +148,25 @@ static nf_status use_route(nf_queue *queue, plan *p, bool run)
 {
     if (p->route == NULL)
         return NF_OK;
-    bool pushed = false, usable = false;
-    NF_TRY(nf_cuda_enter(queue->device, &pushed));
+    nf_cuda_scope scope;
+    bool usable = false;
+    NF_TRY(nf_cuda_enter_queue(queue, &scope));
     nf_status status = p->route->load(device_of(queue), &p->gemm, &usable);
     if (status == NF_OK && usable && p->has_pass)
         status = nf_gpu_load_pass(queue, &p->pass);
     if (status == NF_OK && usable && run)
         status = p->route->run(queue, &p->gemm);
-    (void)nf_cuda_leave(pushed, CUDA_SUCCESS, "a matrix product");
+    const nf_status left = nf_cuda_leave(&scope, CUDA_SUCCESS, "a matrix product");
     if (!usable)
         p->route = NULL;
-    return status;
+    return status == NF_OK ? left : status;
 }
 
 /* Leaves room for the shared kernels too, as the addresses may rule the route out. */
 nf_status nf_cuda_measure_product(nf_queue *queue, const nf_product *product, size_t *scratch_bytes)
 {
     plan p;
-    plan_product(device_of(queue), product, nf_gpu_planned_scratch(), &p);
+    plan_product(queue, product, nf_gpu_planned_scratch(), &p);
     NF_TRY(nf_gpu_measure_product(queue, product, scratch_bytes));
     if (p.scratch_bytes > *scratch_bytes)
         *scratch_bytes = p.scratch_bytes;
@@ -163,7 +176,7 @@ nf_status nf_cuda_measure_product(nf_queue *queue, const nf_product *product, si
 nf_status nf_cuda_load_product(nf_queue *queue, const nf_product *product)
 {
     plan p;
-    plan_product(device_of(queue), product, nf_gpu_planned_scratch(), &p);
+    plan_product(queue, product, nf_gpu_planned_scratch(), &p);
     NF_TRY(use_route(queue, &p, false));
     return p.route ? NF_OK : nf_gpu_load_product(queue, product);
 }
@@ -171,7 +184,7 @@ nf_status nf_cuda_load_product(nf_queue *queue, const nf_product *product)
 nf_status nf_cuda_run_product(nf_queue *queue, const nf_product *product, nf_address scratch)
 {
     plan p;
-    plan_product(device_of(queue), product, scratch, &p);
+    plan_product(queue, product, scratch, &p);
     NF_TRY(use_route(queue, &p, true));
     if (p.route == NULL)
         return nf_gpu_run_product(queue, product, scratch);
@@ -181,7 +194,7 @@ nf_status nf_cuda_run_product(nf_queue *queue, const nf_product *product, nf_add
 void nf_cuda_describe_product(nf_queue *queue, const nf_product *product, nf_text *text)
 {
     plan p;
-    plan_product(device_of(queue), product, nf_gpu_planned_scratch(), &p);
+    plan_product(queue, product, nf_gpu_planned_scratch(), &p);
     if (use_route(queue, &p, false) != NF_OK) {
         nf_text_append(text, "no kernel: %s", nf_last_error());
     } else if (p.route == NULL) {

@@ -82,10 +82,12 @@ static nf_status load_module(nf_cuda_device *device)
 {
     if (device->products->module != NULL)
         return NF_OK;
+    nf_cuda_scope scope;
+    NF_TRY(nf_cuda_enter(&device->gpu.base, &scope)); /* the module outlives a green context */
     pthread_mutex_lock(&device->loading);
     const CUresult result = device->products->module ? CUDA_SUCCESS : open_module(device->products);
     pthread_mutex_unlock(&device->loading);
-    return nf_cuda_check(result, "loading the tensor-core kernels");
+    return nf_cuda_leave(&scope, result, "loading the tensor-core kernels");
 }
 
 static nf_status launch(nf_queue *queue, int kernel, int64_t blocks, int64_t threads,

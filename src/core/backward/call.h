@@ -54,7 +54,7 @@ typedef struct nf_segment {
 } nf_segment;
 
 /* check.c: checks everything, and fills the call but for its plan. `scratch` may be NULL. */
-nf_status nf_check_backward(const nf_context *context, const nf_tensor *x, const nf_step *steps,
+nf_status nf_check_backward(const nf_stream *stream, const nf_tensor *x, const nf_step *steps,
                             size_t count, const nf_tensor *dy, const nf_gradient *gradients,
                             size_t gradient_count, const nf_tensor *scratch,
                             nf_backward_call *call);

@@ -184,7 +184,7 @@ static void list_gradients(const nf_backward_call *call, nf_use_list *list)
     }
 }
 
-nf_status nf_check_backward(const nf_context *context, const nf_tensor *x, const nf_step *steps,
+nf_status nf_check_backward(const nf_stream *stream, const nf_tensor *x, const nf_step *steps,
                             size_t count, const nf_tensor *dy, const nf_gradient *gradients,
                             size_t gradient_count, const nf_tensor *scratch, nf_backward_call *call)
 {
@@ -215,5 +215,5 @@ nf_status nf_check_backward(const nf_context *context, const nf_tensor *x, const
         NF_TRY(check_differentiable(call, i));
 
     list_gradients(call, &list);
-    return nf_check_uses(context, &list, scratch);
+    return nf_check_uses(stream, &list, scratch);
 }

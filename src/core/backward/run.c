@@ -13,8 +13,8 @@ static nf_status plan_call(nf_stream *stream, const nf_tensor *x, const nf_step 
     NF_TRY(nf_check_stream(stream));
     nf_backward_call *call = (nf_backward_call *)stream->backward_call;
     *plan = &call->plan;
-    NF_TRY(nf_check_backward(stream->context, x, steps, count, dy, gradients, gradient_count,
-                             scratch, call));
+    NF_TRY(
+        nf_check_backward(stream, x, steps, count, dy, gradients, gradient_count, scratch, call));
     return nf_measure_plan(*plan, stream, nf_walk_backward);
 }
 

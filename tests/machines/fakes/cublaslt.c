@@ -140,7 +140,8 @@ cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t pref)
 
 static void check_problem(cublasLtHandle_t handle, const void *description, const void *layouts[4])
 {
-    require(expect_object("cuBLASLt handle", handle) && *(CUcontext *)handle == current_context());
+    require(expect_object("cuBLASLt handle", handle) &&
+            *(CUcontext *)handle == owner_of(current_context()));
     const operation *o = description;
     const matrix *a = layouts[0], *b = layouts[1], *c = layouts[2], *d = layouts[3];
     const uint64_t a_sizes[] = {a->rows, a->columns}, b_sizes[] = {b->rows, b->columns};
@@ -187,6 +188,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     require((uintptr_t)workspace % WORKSPACE_ALIGNMENT == 0 &&
             workspaceSizeInBytes >= promised.workspace_bytes &&
             expect_allocated((uintptr_t)workspace, workspaceSizeInBytes));
+    queue_work((CUstream)stream);
     machine.launches++;
     return status_of(__func__);
 }

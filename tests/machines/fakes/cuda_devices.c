@@ -1,4 +1,4 @@
-/* The fake libcuda: devices, contexts, memory, streams and events. */
+/* The fake libcuda: devices, contexts and memory. */
 #include "machines/fakes/libcuda.h"
 
 static bool is_initialized;
@@ -19,9 +19,21 @@ CUresult result_in_context(const char *function)
                : CUDA_ERROR_INVALID_CONTEXT;
 }
 
+static _Thread_local CUstreamCaptureMode capture_mode;
+
 bool expect_no_capture(const char *function)
 {
-    return RULE(!machine.capturing, "%s would end the capture", function);
+    return RULE(!machine.capturing, "%s would end the capture", function) &&
+           RULE(!machine.another_thread_captures || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED,
+                "%s would end another thread's capture", function);
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    const CUstreamCaptureMode previous = capture_mode;
+    capture_mode = *mode;
+    *mode = previous;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuInit(unsigned flags)
@@ -95,8 +107,6 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute name, CUdevice devi
         *value = gpu->multiprocessors;
     else if (name == CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH)
         *value = gpu->capability >= 90;
-    else if (name == CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)
-        *value = 1;
     else if (name == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)
         *value = (gpu->shared_kib + 1) << 10;
     else if (name == CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)
@@ -150,6 +160,13 @@ CUresult cuCtxGetCurrent(CUcontext *context)
 {
     GIVE_FAILURE(result_on_the_host(__func__));
     *context = current_context();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *device)
+{
+    require(current_context());
+    *device = FIRST_HANDLE + current_context()->device;
     return CUDA_SUCCESS;
 }
 
@@ -259,14 +276,10 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *names, void
     return CUDA_SUCCESS;
 }
 
-static CUresult valid_if(bool condition)
-{
-    return condition ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
-}
-
 CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t bytes, CUstream stream)
 {
     BEGIN_IN_CONTEXT;
+    queue_work(stream);
     return valid_if(from && expect_allocated(to, bytes) && expect_stream(stream));
 }
 
@@ -274,96 +287,14 @@ CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t bytes, CUstream
 {
     BEGIN_IN_CONTEXT;
     memset(to, 0, bytes);
+    queue_work(stream);
     return valid_if(expect_allocated(from, bytes) && expect_stream(stream));
 }
 
 CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream)
 {
     BEGIN_IN_CONTEXT;
+    queue_work(stream);
     return valid_if(expect_allocated(to, bytes) && expect_allocated(from, bytes) &&
                     expect_stream(stream));
-}
-
-/* Streams and events --------------------------------------------------------------------------- */
-
-struct CUstream_st {
-    CUcontext context;
-};
-
-struct CUevent_st {
-    bool is_recorded;
-};
-
-bool expect_stream(CUstream stream)
-{
-    return !stream || (expect_object("stream", stream) &&
-                       RULE(stream->context == current_context(), "a stream of another context"));
-}
-
-CUresult cuStreamCreate(CUstream *stream, unsigned flags)
-{
-    BEGIN_IN_CONTEXT;
-    *stream = make_object("stream", sizeof **stream);
-    (*stream)->context = current_context();
-    return valid_if(flags <= CU_STREAM_NON_BLOCKING);
-}
-
-CUresult cuStreamDestroy_v2(CUstream stream)
-{
-    drop_object("stream", stream);
-    return result_of(__func__);
-}
-
-CUresult cuStreamGetCtx(CUstream stream, CUcontext *context)
-{
-    BEGIN_IN_CONTEXT;
-    *context = stream && expect_object("stream", stream) ? stream->context : current_context();
-    return CUDA_SUCCESS;
-}
-
-CUresult cuStreamSynchronize(CUstream stream)
-{
-    BEGIN_IN_CONTEXT;
-    return valid_if(expect_stream(stream) && expect_no_capture(__func__));
-}
-
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status)
-{
-    BEGIN_IN_CONTEXT;
-    *status = machine.capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
-    return valid_if(expect_stream(stream));
-}
-
-CUresult cuEventCreate(CUevent *event, unsigned flags)
-{
-    BEGIN_IN_CONTEXT;
-    *event = make_object("event", sizeof **event);
-    return valid_if(!(flags & CU_EVENT_DISABLE_TIMING));
-}
-
-CUresult cuEventDestroy_v2(CUevent event)
-{
-    drop_object("event", event);
-    return result_of(__func__);
-}
-
-CUresult cuEventRecord(CUevent event, CUstream stream)
-{
-    BEGIN_IN_CONTEXT;
-    require(expect_object("event", event));
-    event->is_recorded = true;
-    return valid_if(expect_stream(stream));
-}
-
-CUresult cuEventSynchronize(CUevent event)
-{
-    BEGIN;
-    return valid_if(expect_object("event", event));
-}
-
-CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end)
-{
-    BEGIN;
-    *milliseconds = 1;
-    return valid_if(RULE(start->is_recorded && end->is_recorded, "an event was not recorded"));
 }

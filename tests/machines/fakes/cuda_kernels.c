@@ -42,6 +42,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
         return CUDA_ERROR_NO_BINARY_FOR_GPU;
     if (code.stands_for_ptx && driver < CUDA_VERSION)
         return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+    require(!current_context()->primary); /* a green context may end before the module */
     *module = make_object("module", sizeof **module);
     (*module)->context = current_context();
     (*module)->code = code;
@@ -51,7 +52,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
 static bool expect_module(CUmodule module)
 {
     return expect_object("module", module) &&
-           RULE(module->context == current_context(), "a module of another context");
+           RULE(module->context == owner_of(current_context()), "a module of another context");
 }
 
 CUresult cuModuleUnload(CUmodule module)
@@ -113,14 +114,30 @@ static bool expect_shape(const CUlaunchConfig *c, CUfunction function)
                 function->max_dynamic_bytes);
 }
 
-/* Each block also takes the kibibyte that the driver keeps for itself. */
-static bool expect_all_blocks_to_fit(const CUlaunchConfig *c, CUfunction function)
+static int cluster_limit(CUcontext context)
 {
-    const unsigned bytes =
-        c->sharedMemBytes + (unsigned)function->limits.static_shared_bytes + 1024;
-    const unsigned each = ((unsigned)(current_gpu()->shared_kib + 1) << 10) / bytes;
-    return RULE(c->gridDimX <= each * (unsigned)current_gpu()->multiprocessors,
-                "the %u blocks of %s can't all run at once", c->gridDimX, function->limits.name);
+    const int limit = context->primary ? context->cluster_limit : current_gpu()->cluster_limit;
+    return limit ? limit : PORTABLE_CLUSTER;
+}
+
+CUresult cuOccupancyMaxPotentialClusterSize(int *size, CUfunction function,
+                                            const CUlaunchConfig *config)
+{
+    BEGIN_IN_CONTEXT;
+    *size = cluster_limit(resolve_stream(config->hStream)->context);
+    return valid_if(expect_module(function->module) && expect_shape(config, function));
+}
+
+/* Each block also takes the kibibyte that the driver keeps for itself. */
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function, int threads,
+                                                     size_t dynamic_bytes)
+{
+    BEGIN_IN_CONTEXT;
+    const int bytes = (int)dynamic_bytes + function->limits.static_shared_bytes + 1024;
+    const int limit = current_gpu()->blocks_on_multiprocessor;
+    *blocks = limit ? limit : ((current_gpu()->shared_kib + 1) << 10) / bytes;
+    return valid_if(threads <= function->limits.max_threads &&
+                    (int)dynamic_bytes <= function->max_dynamic_bytes);
 }
 
 static bool expect_attribute(const CUlaunchConfig *c, const CUlaunchAttribute *attribute,
@@ -132,12 +149,14 @@ static bool expect_attribute(const CUlaunchConfig *c, const CUlaunchAttribute *a
         return false;
     if (attribute->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
         return true;
-    if (attribute->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE)
-        return expect_all_blocks_to_fit(c, function);
+    if (!RULE(attribute->id != CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
+              "%s would wait for the kernels of other streams", name))
+        return false;
     require(attribute->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
     const unsigned x = attribute->value.clusterDim.x;
-    return RULE(x - 1 < PORTABLE_CLUSTER && c->gridDimX % x == 0 &&
-                    attribute->value.clusterDim.y == 1 && attribute->value.clusterDim.z == 1,
+    return RULE(x - 1 < (unsigned)cluster_limit(resolve_stream(c->hStream)->context) &&
+                    c->gridDimX % x == 0 && attribute->value.clusterDim.y == 1 &&
+                    attribute->value.clusterDim.z == 1,
                 "%s has %u blocks in clusters of %u", name, c->gridDimX, x);
 }
 
@@ -165,6 +184,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
                  expect_shape(config, function) && expect_argument(&function->limits, arguments[0]);
     for (unsigned i = 0; i < config->numAttrs; i++)
         valid = valid && expect_attribute(config, &config->attrs[i], function);
+    queue_work(config->hStream);
     machine.launches++;
     machine.last_launch_device = current_context()->device;
     return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;

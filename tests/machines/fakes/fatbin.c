@@ -57,7 +57,8 @@ static const char *unpacked(const char *at, const fatbin_entry *entry)
 static bool runs_on(const fatbin_entry *entry, int capability)
 {
     const int architecture = (int)entry->architecture;
-    if (entry->flags & FLAG_ONE_ARCHITECTURE)
+    const bool is_jetson = capability == 87 || capability == 110; /* these take only their own */
+    if (entry->flags & FLAG_ONE_ARCHITECTURE || (is_jetson && entry->kind != KIND_PTX))
         return architecture == capability;
     return architecture <= capability &&
            (entry->kind == KIND_PTX || architecture / 10 == capability / 10);

@@ -5,9 +5,44 @@
 #include "backend_cuda/driver.h"
 #include "machines/machine.h"
 
+/* Work is only counted. `seen` is the latest piece of work that the stream's next must follow. */
+struct CUstream_st {
+    CUcontext context;
+    long seen;
+};
+
 struct CUctx_st {
     int device, retains;
+    CUcontext primary; /* whose memory and modules a green context shares; otherwise NULL */
+    int cluster_limit; /* of a green context */
+    struct CUstream_st default_stream;
 };
+
+/* The stream that a handle means in the current context. */
+CUstream resolve_stream(CUstream stream);
+
+/* Puts a launch or a copy on the stream. */
+void queue_work(CUstream stream);
+
+/* For tests, which find it with dlsym: the number of the latest piece of work, the work that it
+ * followed, and its stream's context. */
+typedef struct latest_work {
+    long number, follows;
+    CUcontext context;
+} latest_work;
+
+extern latest_work fake_latest_work;
+
+/* The context that holds a context's memory and modules. */
+static inline CUcontext owner_of(CUcontext context)
+{
+    return context->primary ? context->primary : context;
+}
+
+static inline CUresult valid_if(bool condition)
+{
+    return condition ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
 
 /* This thread's; NULL for none. */
 CUcontext current_context(void);

@@ -16,6 +16,11 @@ struct _cl_context {
     const opencl_gpu *gpu;
 };
 
+static inline bool has_extension(const opencl_gpu *gpu, const char *name)
+{
+    return gpu->extensions && strstr(gpu->extensions, name);
+}
+
 /* What a call of the function is made to give. Functions that release something do so first. */
 cl_int result_of(const char *function);
 

@@ -13,6 +13,8 @@ struct _cl_mem {
     size_t bytes;
 };
 
+enum { SUBGROUP_SIZES_INTEL = 0x4108 };
+
 static const char platforms[2];
 static const cl_ulong memory_bytes = (cl_ulong)1 << 39;
 
@@ -112,6 +114,11 @@ cl_int clGetDeviceInfo(cl_device_id device, cl_device_info name, size_t capacity
         return REPLY_TEXT(gpu->version ? gpu->version : "OpenCL 1.2 fake");
     case CL_DEVICE_EXTENSIONS:
         return REPLY_TEXT(gpu->extensions ? gpu->extensions : "");
+    case CL_DEVICE_PROFILE:
+        return REPLY_TEXT(gpu->is_embedded ? "EMBEDDED_PROFILE" : "FULL_PROFILE");
+    case SUBGROUP_SIZES_INTEL:
+        require(has_extension(gpu, "cl_intel_required_subgroup_size"));
+        return reply((const size_t[]){8, 16, 32}, 3 * sizeof(size_t), capacity, value, needed);
     case CL_DEVICE_TYPE:
         return REPLY(cl_device_type, gpu->is_cpu ? CL_DEVICE_TYPE_CPU : CL_DEVICE_TYPE_GPU);
     case CL_DEVICE_PLATFORM:

@@ -79,8 +79,13 @@ cl_int clBuildProgram(cl_program program, cl_uint count, const cl_device_id *dev
     const opencl_gpu *gpu = program->base.context->gpu;
     require(count == 1 && devices[0] == (cl_device_id)gpu && !notify && !data);
     require(!strchr(options, ',')); /* as a number would have, in another locale */
-    require(gpu->nvidia_major || (!strstr(options, "-cl-nv-") && strstr(options, "-DNF_PTX=0 ")));
+    require(has_extension(gpu, "cl_nv_compiler_options") ||
+            (!strstr(options, "-cl-nv-") && strstr(options, "-DNF_PTX=0 ")));
     machine.built_with_subgroups = strstr(options, "-DNF_SUBGROUPS") != NULL;
+    char subgroup_size[MAX_NAME];
+    read_definition(options, "-DNF_SUBGROUP_SIZE=", subgroup_size);
+    machine.built_subgroup_size = (int)strtol(subgroup_size, NULL, 10);
+    require(!machine.built_subgroup_size || has_extension(gpu, "cl_intel_required_subgroup_size"));
     const char *language = strstr(options, "-cl-std=CL");
     require(language);
     const char major = language[strlen("-cl-std=CL")];
@@ -193,7 +198,10 @@ cl_int clEnqueueNDRangeKernel(cl_command_queue queue, cl_kernel kernel, cl_uint 
              "%s has %zu items in groups of %zu", kernel->name, *global, *local) &&
         RULE(local_bytes_of(kernel) <= gpu->local_kib << 10, "%s takes %zu bytes of local memory",
              kernel->name, local_bytes_of(kernel));
-    machine.launches++;
+    bool has_buffers = false;
+    for (cl_uint i = 0; i < kernel->argument_count; i++)
+        has_buffers = has_buffers || kernel->arguments[i].buffer;
+    ++*(has_buffers ? &machine.launches : &machine.rehearsed_launches);
     machine.last_launch_device = (int)(gpu - machine.opencl);
     return valid ? enqueue(queue, waits, list, event) : CL_INVALID_WORK_GROUP_SIZE;
 }
