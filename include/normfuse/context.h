@@ -61,6 +61,15 @@ typedef struct nf_context_options {
      * keeps to separate launches, which give the same bits more slowly. Empty means "auto". NULL
      * reads NORMFUSE_PIPES. */
     const char *pipes;
+    /* When a GPU gets a kernel compiled for a chain that has none built in. Under "auto" no CUDA
+     * call waits for the compiler, except nf_prepare and a call in a graph capture: the chain is
+     * interpreted until a background thread has compiled it. "always" waits at the first use, and
+     * "never" keeps to the interpreter. The bits are the same. Case and surrounding spaces don't
+     * matter; empty means "auto". NULL reads NORMFUSE_COMPILE. */
+    const char *compile;
+    /* Folders in which to look for NVRTC before the system's library path, separated as in PATH.
+     * NULL reads NORMFUSE_NVRTC_PATH. */
+    const char *nvrtc_path;
 } nf_context_options;
 
 /* Opens a device. A back end that was named and is not there is NF_ERROR_UNAVAILABLE, with the

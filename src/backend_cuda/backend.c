@@ -1,4 +1,5 @@
 /* The CUDA back end's table, devices and memory. */
+#include "backend_cuda/compiler.h"
 #include "backend_cuda/products/products.h"
 #include "core/platform.h"
 
@@ -61,6 +62,9 @@ static nf_status start_device(nf_cuda_device *device, const nf_device_request *r
     NF_TRY(nf_cuda_check(nf_cuda.cuDevicePrimaryCtxRetain(&context, device->handle),
                          "opening the device"));
     device->context = context;
+    device->gpu.compile = request->compile;
+    nf_disk_cache_init(&device->gpu.cache);
+    NF_TRY(nf_cuda_open_compiler(device, request->nvrtc_path));
     NF_TRY(nf_cuda_open_kernels(device, request->without_pipes));
     return nf_cuda_open_products(device, request->blas == NF_BLAS_BUILTIN);
 }
@@ -139,6 +143,11 @@ static nf_status locate(nf_queue *queue, void *data, nf_location *location)
     return NF_OK;
 }
 
+static void describe_cache(const nf_device *device, nf_text *text)
+{
+    nf_disk_cache_describe(&((const nf_gpu_device *)device)->cache, text);
+}
+
 const nf_backend_table nf_cuda_backend = {
     .backend = NF_BACKEND_CUDA,
     .memory = NF_MEMORY_CUDA,
@@ -169,6 +178,8 @@ const nf_backend_table nf_cuda_backend = {
     .run_product = nf_cuda_run_product,
     .describe_product = nf_cuda_describe_product,
     .blas_name = nf_cuda_blas_name,
+    .describe_compiler = nf_cuda_describe_compiler,
+    .describe_cache = describe_cache,
     .copy = nf_cuda_copy,
     .start_timer = nf_cuda_start_timer,
     .stop_timer = nf_cuda_stop_timer,

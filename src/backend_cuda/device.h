@@ -3,6 +3,7 @@
 #define NF_BACKEND_CUDA_DEVICE_H
 
 #include "backend_cuda/driver.h"
+#include "backend_cuda/nvrtc.h"
 #include "gpu_common/gpu.h"
 
 #include <pthread.h>
@@ -14,6 +15,7 @@ typedef struct nf_cuda_device {
     nf_gpu_device gpu;
     CUdevice handle;
     CUcontext context; /* the primary one */
+    nf_nvrtc_target compiler;
 
     pthread_mutex_t loading;
     CUmodule modules[NF_CUDA_MODULES];

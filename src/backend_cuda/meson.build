@@ -104,6 +104,13 @@ endforeach
 
 subdir('products')
 
+library_sources += custom_target(
+  output: 'headers.c',
+  depfile: 'headers.d',
+  command: [find_program('embed_headers.py'), '@OUTPUT@', '@DEPFILE@'],
+)
+library_sources += files('compile_queue.c', 'compiler.c', 'nvrtc.c')
+
 library_sources += gpu_sources + files('backend.c', 'driver.c', 'kernels.c', 'queue.c', 'scope.c')
 library_args += ['-DNF_HAVE_CUDA'] + cuda_header_args
 library_deps += dl_dep

@@ -188,6 +188,8 @@ static nf_status start_device(nf_opencl_device *device, const nf_device_request 
     NF_TRY(recognize_platform(device));
     NF_TRY(recognize_nvidia(device));
     device->blas = request->blas;
+    device->gpu.compile = request->compile;
+    nf_disk_cache_init(&device->gpu.cache);
     NF_TRY(choose_language(device));
 
     /* The smallest kernel shows whether the driver's compiler works. */
@@ -267,6 +269,21 @@ static nf_status locate(nf_queue *queue, void *data, nf_location *location)
     return NF_OK;
 }
 
+static void describe_compiler(const nf_device *device, nf_text *text)
+{
+    (void)device;
+    nf_text_append(text, "the OpenCL driver's");
+}
+
+static void describe_cache(const nf_device *base, nf_text *text)
+{
+    const nf_opencl_device *device = (const nf_opencl_device *)base;
+    if (device->is_rusticl)
+        nf_disk_cache_describe(&device->gpu.cache, text);
+    else
+        nf_text_append(text, "the OpenCL driver's");
+}
+
 const nf_backend_table nf_opencl_backend = {
     .backend = NF_BACKEND_OPENCL,
     .memory = NF_MEMORY_OPENCL,
@@ -297,6 +314,8 @@ const nf_backend_table nf_opencl_backend = {
     .run_product = nf_opencl_run_product,
     .describe_product = nf_opencl_describe_product,
     .blas_name = nf_opencl_blas_name,
+    .describe_compiler = describe_compiler,
+    .describe_cache = describe_cache,
     .copy = nf_opencl_copy,
     .start_timer = nf_opencl_start_timer,
     .stop_timer = nf_opencl_stop_timer,

@@ -28,11 +28,22 @@ static inline bool nf_wants_blas(nf_blas choice, bool builtin_is_faster)
     return choice == NF_BLAS_LIBRARY || (choice == NF_BLAS_AUTO && !builtin_is_faster);
 }
 
+/* When a GPU back end compiles a kernel for a chain that has none built in. */
+typedef enum nf_compile {
+    NF_COMPILE_AUTO,   /* on CUDA in the background, while the interpreter runs */
+    NF_COMPILE_ALWAYS, /* at its first use, which waits */
+    NF_COMPILE_NEVER
+} nf_compile;
+
+enum { NF_NVRTC_PATH_BYTES = 2048 };
+
 typedef struct nf_device_request {
     int index;
     const char *cpu_isa; /* NULL reads NORMFUSE_CPU_ISA */
     void *native_queue;  /* unless NULL, open this queue's device instead of `index` */
     nf_blas blas;
+    nf_compile compile;
+    const char *nvrtc_path; /* folders to look in first, or NULL; fits NF_NVRTC_PATH_BYTES */
     bool without_pipes;
     bool is_optional; /* another device would do, so make sure that this one can run kernels */
 } nf_device_request;
@@ -115,6 +126,10 @@ typedef struct nf_backend_table {
     /* The outside library that products use, such as "cuBLASLt 13.0", or NULL for none. It is
      * opened at the first product or the first call of this, not with the device. */
     const char *(*blas_name)(nf_device *device);
+
+    /* These append the compiler of kernels at run time, and its cache. NULL where there is none. */
+    void (*describe_compiler)(const nf_device *device, nf_text *text);
+    void (*describe_cache)(const nf_device *device, nf_text *text);
 
     /* For benchmarks: the device's fastest plain copy, and its clock around queued work. */
     nf_status (*copy)(nf_queue *queue, nf_address to, nf_address from, size_t bytes);

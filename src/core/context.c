@@ -2,6 +2,7 @@
 #include "core/context.h"
 
 #include "core/options.h"
+#include "core/platform.h"
 #include "core/preference.h"
 #include "core/process.h"
 
@@ -56,6 +57,34 @@ static nf_status read_pipes(const nf_context_options *options, bool *without_pip
     return NF_OK;
 }
 
+static nf_status read_compile(const nf_context_options *options, nf_compile *compile)
+{
+    const char *text = options->compile ? options->compile : getenv("NORMFUSE_COMPILE");
+    if (!text || nf_is_word(text, "") || nf_is_word(text, "auto"))
+        *compile = NF_COMPILE_AUTO;
+    else if (nf_is_word(text, "always"))
+        *compile = NF_COMPILE_ALWAYS;
+    else if (nf_is_word(text, "never"))
+        *compile = NF_COMPILE_NEVER;
+    else
+        return nf_fail(NF_ERROR_INVALID,
+                       "%s is \"%.200s\"; it must be \"auto\", \"always\" or \"never\"",
+                       options->compile ? "options->compile" : "NORMFUSE_COMPILE", text);
+    return NF_OK;
+}
+
+/* Fills a NULL path from the environment. */
+static nf_status read_nvrtc_path(nf_context_options *options)
+{
+    const char *source = options->nvrtc_path ? "options->nvrtc_path" : "NORMFUSE_NVRTC_PATH";
+    if (!options->nvrtc_path)
+        options->nvrtc_path = nf_trusted_variable("NORMFUSE_NVRTC_PATH");
+    if (options->nvrtc_path && strlen(options->nvrtc_path) >= NF_NVRTC_PATH_BYTES)
+        return nf_fail(NF_ERROR_INVALID, "%s has %zu bytes; it must have fewer than %d", source,
+                       strlen(options->nvrtc_path), NF_NVRTC_PATH_BYTES);
+    return NF_OK;
+}
+
 static nf_status open_device(nf_context *context, const nf_candidate *candidate, int index,
                              const nf_context_options *options)
 {
@@ -63,6 +92,8 @@ static nf_status open_device(nf_context *context, const nf_candidate *candidate,
     const nf_device_request device = {.index = index,
                                       .cpu_isa = options->cpu_isa,
                                       .blas = context->blas,
+                                      .compile = context->compile,
+                                      .nvrtc_path = options->nvrtc_path,
                                       .without_pipes = context->without_pipes,
                                       .native_queue = options->opencl_queue,
                                       .is_optional = candidate->only_gpu};
@@ -163,11 +194,14 @@ nf_status nf_context_create(const nf_context_options *options, nf_context **cont
     nf_context_options settings;
     nf_preference preference;
     nf_blas blas;
+    nf_compile compile;
     bool without_pipes;
     NF_TRY(nf_read_options(options, &settings, sizeof settings));
     NF_TRY(nf_check_cpu_threads(settings.cpu_threads));
     NF_TRY(read_preference(&settings, &preference));
     NF_TRY(read_blas(&settings, &blas));
+    NF_TRY(read_compile(&settings, &compile));
+    NF_TRY(read_nvrtc_path(&settings));
     NF_TRY(read_pipes(&settings, &without_pipes));
 
     nf_context *made = calloc(1, sizeof *made);
@@ -175,6 +209,7 @@ nf_status nf_context_create(const nf_context_options *options, nf_context **cont
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for a context");
     made->cpu_threads = (int)settings.cpu_threads;
     made->blas = blas;
+    made->compile = compile;
     made->without_pipes = without_pipes;
     made->generation = nf_process_generation();
 

@@ -17,6 +17,7 @@ struct nf_context {
     nf_stream *default_stream;
     int cpu_threads;
     nf_blas blas;
+    nf_compile compile;
     bool without_pipes;
     unsigned generation; /* of the process that made it */
     char passed_over[NF_BACKEND_COUNT][NF_REASON_BYTES];

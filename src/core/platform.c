@@ -171,6 +171,15 @@ uint64_t nf_physical_memory_bytes(void)
 
 #endif
 
+const char *nf_trusted_variable(const char *name)
+{
+#ifdef __linux__
+    return secure_getenv(name);
+#else
+    return getenv(name);
+#endif
+}
+
 static bool can_access_ends(const char *array, size_t bytes, bool writes)
 {
     enum { SMALLEST_PAGE = 4096 };

@@ -16,6 +16,9 @@ const char *nf_library_error(void);
 void *nf_library_symbol(void *library, const char *name);
 void nf_library_close(void *library);
 
+/* getenv, for a variable that decides which code is loaded: NULL in a set-user-ID program. */
+const char *nf_trusted_variable(const char *name);
+
 /* Opens a file of /proc or /sys to read; NULL where there is none. */
 FILE *nf_open_system_file(const char *path);
 

@@ -38,6 +38,11 @@ static bool spells(span text, const char *word)
     return true;
 }
 
+bool nf_is_word(const char *text, const char *word)
+{
+    return spells(trimmed(text, text + strlen(text)), word);
+}
+
 static int quoted_length(span text)
 {
     return text.end - text.begin < MAX_QUOTED ? (int)(text.end - text.begin) : MAX_QUOTED;

@@ -21,4 +21,7 @@ typedef struct nf_preference {
 /* NULL means "auto". The message of a failure names the entry, but not where the text is from. */
 nf_status nf_parse_preference(const char *text, nf_preference *preference);
 
+/* Whether the text is `word`, which is in lower case, apart from case and surrounding spaces. */
+bool nf_is_word(const char *text, const char *word);
+
 #endif

@@ -5,6 +5,7 @@
 
 #include "core/backend.h"
 #include "gpu_common/backward/instances.h"
+#include "gpu_common/disk_cache.h"
 #include "gpu_common/pipe.h"
 #include "gpu_common/products/launch.h"
 
@@ -95,6 +96,8 @@ typedef struct nf_gpu_driver {
 struct nf_gpu_device {
     nf_device base;
     const nf_gpu_driver *driver;
+    nf_compile compile;
+    nf_disk_cache cache;
     /* Threads that reduce without shared memory. With 0, the largest block of each kernel is a
      * power of two, and no other size is used. */
     nf_u32 warp;

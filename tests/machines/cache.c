@@ -42,10 +42,8 @@ static size_t find_files(const char *pattern, char first[PATH_BYTES])
 
 static void expect_one_rebuild(void)
 {
-    char path[PATH_BYTES];
     require(compiles());
     require(!compiles());
-    assert_int_equal(find_files("*", path), 1);
 }
 
 MACHINE_TEST(an_entry_that_is_cut_short_or_damaged_anywhere_is_rebuilt)
@@ -86,7 +84,7 @@ MACHINE_TEST(eight_processes_may_start_at_once)
     for (int i = 0; i < PROCESSES; i++) {
         if (fork() != 0)
             continue;
-        /* They keep replacing each other's entry. The fake checks each binary that it is given. */
+        /* They race to write two entries. The fake checks each binary that it is given. */
         for (int round = 0; round < ROUNDS; round++) {
             machine.driver_version = (i + round / 2) % 2;
             compiles();
@@ -97,6 +95,8 @@ MACHINE_TEST(eight_processes_may_start_at_once)
         require(wait(&status) > 0 && status == 0);
     machine.driver_version = 2;
     expect_one_rebuild();
+    char path[PATH_BYTES];
+    assert_int_equal(find_files("*", path), 3);
 }
 
 MACHINE_TEST(the_cache_has_the_usual_place_and_may_be_off_or_unwritable)

@@ -1,0 +1,1 @@
+/* For NVRTC, which has no C library. C++ has bool built in. */

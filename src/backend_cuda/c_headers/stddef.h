@@ -1,0 +1,1 @@
+/* For NVRTC, which has no C library. It has size_t built in. */
