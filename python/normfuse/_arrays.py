@@ -68,7 +68,7 @@ def _as_numpy(array: Array) -> np.ndarray:
         return np.asarray(array)
     try:
         return np.from_dlpack(array)
-    except (BufferError, RuntimeError) as error:  # NumPy takes no bfloat16 by DLPack
+    except (BufferError, RuntimeError) as error:  # NumPy before 2.6 takes no bfloat16 by DLPack
         if hasattr(array, "__array__"):
             return np.asarray(array)
         raise UnsupportedError(f"NumPy can't make a result like x ({error}); pass out=") from error

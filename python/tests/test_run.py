@@ -8,6 +8,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest.mock import Mock
 
 import normfuse as nf
 import numpy as np
@@ -272,7 +273,7 @@ def test_an_array_whose_buffer_refuses_is_taken_by_dlpack() -> None:
     assert_close(out, rms(x) * weight)
 
 
-def test_a_refused_array_is_refused_for_its_true_cause() -> None:
+def test_a_refused_array_is_refused_for_its_true_cause(monkeypatch: pytest.MonkeyPatch) -> None:
     class Unexportable(BufferlessExport):
         def __dlpack__(self, **options: Any) -> object:
             raise BufferError("the array is sharded")
@@ -287,5 +288,6 @@ def test_a_refused_array_is_refused_for_its_true_cause() -> None:
         nf.run(np.zeros(3, "datetime64[s]"), [])
     with pytest.raises(nf.UnsupportedError, match="format 'd'"):
         nf.run(memoryview(np.zeros(3)), [])
+    monkeypatch.setattr(np, "from_dlpack", Mock(side_effect=BufferError))  # as before NumPy 2.6
     with pytest.raises(nf.UnsupportedError, match="pass out="):
         nf.run(Export(torch.zeros(3, dtype=torch.bfloat16)), [])

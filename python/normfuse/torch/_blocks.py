@@ -1,6 +1,7 @@
 """Where a model's Python is cut into the pieces that Dynamo compiles."""
 
 import inspect
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -48,16 +49,18 @@ def runs_alone(module: Any) -> bool:
     )
 
 
-def is_cache(value: object) -> bool:
-    """Whether it is a KV cache of Transformers, which each layer addresses by its own index."""
-    return hasattr(type(value), "get_seq_length") and hasattr(type(value), "update")
+def cache_types() -> tuple[type, ...]:
+    """The KV caches of Transformers, which each layer addresses by its own index."""
+    cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", None)
+    return () if cache is None else (cache,)
 
 
 def cache_methods(arguments: Iterable[object]) -> list[Any]:
     """These stay out of the graphs, which would else differ for each layer."""
     return [
         method
-        for cache in filter(is_cache, arguments)
+        for cache in arguments
+        if isinstance(cache, cache_types())
         for name, method in inspect.getmembers(type(cache), inspect.isfunction)
         if not name.startswith("_")
     ]

@@ -67,6 +67,7 @@ def _make_forward(kind: type[nn.Module], own: Any) -> Any:
     """It stands for `own`, which another tool has bound to the instance, or for the class's."""
     # Dynamo can't look into a class that is marked allow_in_graph, but can into a subclass.
     readable = type(kind.__name__, (kind,), {}) if _private.is_allowed_in_graph(kind) else None
+    caches = _blocks.cache_types()
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
@@ -78,7 +79,7 @@ def _make_forward(kind: type[nn.Module], own: Any) -> Any:
         if not _in_dynamo.is_for_fuse():
             if _in_dynamo.can_emit(self, function):
                 return _in_dynamo.emit(self, is_plain, *args, **kwargs)
-        elif _ends_graph(self, (*args, *kwargs.values())):
+        elif _ends_graph(self, (*args, *kwargs.values()), caches):
             _private.graph_break()
         return function(self, *args, **kwargs)
 
@@ -89,11 +90,11 @@ def _make_forward(kind: type[nn.Module], own: Any) -> Any:
     return made
 
 
-def _ends_graph(module: nn.Module, arguments: tuple[Any, ...]) -> bool:
-    """Hooks must run as Python at each call, on real tensors."""
+def _ends_graph(module: nn.Module, arguments: tuple[Any, ...], caches: tuple[type, ...]) -> bool:
+    """Hooks must run as Python at each call, on real tensors. The others would end it anyway."""
     if _private.has_hooks(module) or _blocks.runs_alone(module):
         return True
-    return any(_blocks.is_cache(value) for value in arguments)
+    return bool(caches) and any(isinstance(value, caches) for value in arguments)
 
 
 def _is_ours(value: Any) -> bool:
@@ -102,13 +103,18 @@ def _is_ours(value: Any) -> bool:
 
 def is_plain(module: Any) -> bool:
     """Whether a call of the module does nothing but run its class's forward."""
-    if not isinstance(module, nn.Module) or _private.has_hooks(module):
+    if (
+        not isinstance(module, nn.Module)
+        or _private.has_hooks(module)
+        or _private.is_compiled(module)
+    ):
         return False
-    if "forward" not in module.__dict__:
-        return not _private.is_compiled(module)
-    function = getattr(module.forward, "__func__", None)
-    is_fused = getattr(function, "normfuse_plain", None) is function is not None
-    return is_fused and not _private.is_compiled(module)
+    forward = module.forward
+    if not isinstance(forward, MethodType):
+        return False
+    # Another tool's wrapper takes over our function's attributes, but is not that function.
+    function = forward.__func__
+    return function is getattr(function, "normfuse_plain", None) or function is type(module).forward
 
 
 def _leave(module: nn.Module, strict: bool, reason: str) -> None:
@@ -257,7 +263,7 @@ def _bound(module: nn.Module, family: Family, own: Any) -> MethodType:
     key = (type(module), own)
     if key not in family.forwards:
         made = family.forwards[key] = _make_forward(type(module), own)
-        made.normfuse_plain = made if own is None else None  # a wrapper copies this, but differs
+        made.normfuse_plain = made if own is None else None
     return MethodType(family.forwards[key], module)
 
 

@@ -80,7 +80,7 @@ def _why_cut(call: _Call, dynamos: str | None) -> str:
     """Why a frame is more than one graph."""
     for name in _blocks.hooked_parts(call.module):
         return f"{name} has hooks"
-    if any(map(_blocks.is_cache, call.arguments)):
+    if _blocks.cache_methods(call.arguments):
         return "it uses a KV cache"
     return f"Dynamo can't trace it: {_first_line(dynamos)}" if dynamos else "Dynamo can't trace it"
 

@@ -141,7 +141,7 @@ def are_calls_watched() -> bool:
 
 def is_compiled(module: nn.Module) -> bool:
     """By Module.compile()."""
-    return vars(module).get("_compiled_call_impl") is not None
+    return getattr(module, "_compiled_call_impl", None) is not None
 
 
 def check_rank(norm: Any, input: torch.Tensor) -> None:
@@ -251,7 +251,10 @@ class Dynamo:
 
         Dynamo's own wrappers around a graph are passed over for good, as Dynamo itself does.
         """
-        is_dynamos = frame.f_globals.get("__name__") in ("torch._dynamo.eval_frame", "torch._compile")
+        is_dynamos = frame.f_globals.get("__name__") in (
+            "torch._dynamo.eval_frame",
+            "torch._compile",
+        )
         return self._always if is_dynamos else self._once
 
     def converter(self, backend: Callable[..., Any], *, whole: bool) -> Callable[..., Any]:
