@@ -51,13 +51,13 @@ def tensor_parallel(model: Any, mesh: Any) -> nn.Module:
 def check(tool: Any, fuses_first: bool, mesh: Any) -> None:
     torch.manual_seed(0)
     layers = nn.ModuleList(Layer() for _ in range(3))
-    exact = randomized(Model(layers_in_turn, layers=layers, norm=nn.LayerNorm(8)))
-    model = copy.deepcopy(exact)
+    plain = randomized(Model(layers_in_turn, layers=layers, norm=nn.LayerNorm(8)))
+    model, plain = copy.deepcopy(plain), tool(plain, mesh)
     model = tool(fuse(model), mesh) if fuses_first else fuse(tool(model, mesh))
-    optimizers = [torch.optim.SGD(m.parameters(), 0.1, foreach=False) for m in (model, exact)]
+    optimizers = [torch.optim.SGD(m.parameters(), 0.1, foreach=False) for m in (model, plain)]
     for _ in range(3):
         x, results = torch.randn(4, 8), []
-        for module, optimizer in zip((model, exact), optimizers, strict=True):
+        for module, optimizer in zip((model, plain), optimizers, strict=True):
             results.append(module(x))
             optimizer.zero_grad()
             results[-1].sin().sum().backward()
@@ -65,8 +65,8 @@ def check(tool: Any, fuses_first: bool, mesh: Any) -> None:
         assert_close(*results, 1e-4)
         assert sum("rms_norm" in chain for chain in chains(model)) == 3
         assert sum("silu" in chain for chain in chains(model)) == 3
-    for mine, other in zip(model.parameters(), exact.parameters(), strict=True):
-        assert_close(mine.full_tensor() if hasattr(mine, "full_tensor") else mine, other, 1e-4)
+    for mine, other in zip(model.parameters(), plain.parameters(), strict=True):
+        assert_close(*(p.to_local() if hasattr(p, "to_local") else p for p in (mine, other)), 1e-4)
 
 
 def work(rank: int, store: Path) -> None:

@@ -238,6 +238,7 @@ class Dynamo:
             "nested_graph_breaks": False,
             "allow_unspec_int_on_nn_module": True,  # a layer's index, or a count of calls
             "suppress_errors": False,
+            "record_runtime_overhead": False,  # two more calls before each graph
             "recompile_limit": 1 << 30,  # the callback keeps its own count
             "accumulated_recompile_limit": 1 << 30,
         }
