@@ -1,0 +1,221 @@
+"""What a process of chains.py does with a row: compiles it, checks it and times it."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import peers
+import torch
+import torch._dynamo.config
+import torch._functorch.config
+from chain_table import BY_NAME, Row
+from normfuse.torch import Report
+
+# What backend="normfuse" names. This way the package needn't be installed with its metadata.
+from normfuse.torch._backend import backend
+from peers import Call
+from torch import Tensor
+
+Function = Callable[..., Tensor | tuple[Tensor, ...]]
+
+# A result may be off, in the 2-norm, by twice what eager is and by this share of itself.
+ROUNDING = 2.0**-8
+# Results that draw random numbers can only be asked to have about the right 2-norm.
+RANDOM_TOLERANCE = 0.05
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    shrink: int
+    repeats: int
+    contenders: tuple[str, ...]
+    directions: tuple[str, ...]
+
+
+@dataclass
+class Outcome:
+    ms: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By direction, then by contender or "copy"."""
+    errors: list[str] = field(default_factory=list)
+    chains: int = 0
+    left: list[str] = field(default_factory=list)
+    """The operations that normfuse left to PyTorch, with its reasons."""
+
+
+class _Reports(logging.Handler):
+    """The back end logs a report for each graph. This keeps the latest of each row."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.row = ""
+        self.of_row: dict[str, Report] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        for argument in record.args or ():
+            if isinstance(argument, Report):
+                self.of_row[self.row] = argument
+
+
+_reports = _Reports()
+
+
+def start(device: str) -> None:
+    # A compiled backward that reuses the saved tensors' memory could run only once.
+    torch._functorch.config.donated_buffer = False
+    torch._dynamo.config.recompile_limit = 64  # rows share functions
+    logging.getLogger("normfuse").setLevel(logging.INFO)
+    logging.getLogger("normfuse").addHandler(_reports)
+    if device == "cuda":
+        # Backward runs on its forward's stream, and the default stream can't be captured.
+        stream: Callable[[], torch.cuda.Stream] = torch.cuda.Stream
+        torch.cuda.set_stream(stream())
+
+
+@functools.cache
+def _function(name: str, contender: str) -> Function:
+    function = BY_NAME[name].function
+    if contender == "eager":
+        return function
+    compiler = backend if contender == "normfuse" else "inductor"
+    return torch.compile(function, backend=compiler, dynamic=False, fullgraph=True)
+
+
+def _inputs(row: Row, settings: Settings) -> list[Tensor]:
+    torch.manual_seed(0)
+    batch = max(1, row.batch // settings.shrink)
+    return [each.make(batch, settings.device) for each in row.inputs]
+
+
+def _outputs(function: Function, inputs: list[Tensor]) -> list[Tensor]:
+    result = function(*inputs)
+    return [result] if isinstance(result, Tensor) else list(result)
+
+
+def _call(function: Function, inputs: list[Tensor], direction: str) -> Call:
+    """For backward, forward runs once here, and each output gets a gradient in its own layout."""
+    if direction == "forward":
+        return torch.no_grad()(lambda: _outputs(function, inputs))
+    outputs = _outputs(function, inputs)
+    torch.manual_seed(1)
+    drawn = (torch.randn(y.shape, dtype=torch.bfloat16, device=y.device) for y in outputs)
+    given = [torch.empty_like(y).copy_(dy) for y, dy in zip(outputs, drawn, strict=True)]
+    leaves = [x for x in inputs if x.requires_grad]
+    return lambda: list(torch.autograd.grad(outputs, leaves, given, retain_graph=True))
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
+
+
+class _Checker:
+    """Holds results to those of the same function in f32."""
+
+    def __init__(self, row: Row, inputs: list[Tensor], direction: str) -> None:
+        wide = [
+            x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+            for x in inputs
+        ]
+        self.is_random = row.is_random
+        self.wanted = _call(row.function, wide, direction)()
+        eager = _call(row.function, inputs, direction)()
+        self.dtypes = [y.dtype for y in eager]
+        self.allowed = [
+            RANDOM_TOLERANCE * _norm(w) if row.is_random else 2 * _norm(y - w) + ROUNDING * _norm(w)
+            for y, w in zip(eager, self.wanted, strict=True)
+        ]
+
+    def check(self, results: list[Tensor]) -> None:
+        rules = zip(results, self.wanted, self.dtypes, self.allowed, strict=True)
+        for i, (got, wanted, dtype, allowed) in enumerate(rules):
+            if (got.shape, got.dtype) != (wanted.shape, dtype):
+                raise ValueError(f"result {i} is {got.dtype} {[*got.shape]}")
+            error = abs(_norm(got) - _norm(wanted)) if self.is_random else _norm(got - wanted)
+            if not error <= allowed:  # so that NaN fails
+                raise ValueError(f"result {i} is off by {error:.3g}; {allowed:.3g} is allowed")
+
+
+def _time(call: Call, settings: Settings, checker: _Checker | None = None) -> float:
+    """On CUDA what is checked and timed is a graph's replay."""
+    results = call()
+    timed: Callable[[], object] = call
+    if settings.device == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            results = call()
+        timed = graph.replay
+        timed()
+    if checker:
+        checker.check(results)
+    return peers.median_ms(timed, settings.device, settings.repeats)
+
+
+def _copy(row: Row, inputs: list[Tensor], direction: str) -> Call:
+    """A kernel with the row's least traffic. A captured `copy_` of some sizes is slower."""
+    tensors = inputs + _call(row.function, inputs, "forward")()
+    if direction == "backward":
+        tensors += [x for x in inputs if x.requires_grad]
+    source = torch.zeros(sum(t.nbytes for t in tensors) // 8, device=inputs[0].device)
+    target = torch.empty_like(source)
+    return lambda: [torch.neg(source, out=target)]
+
+
+@contextmanager
+def _noting_failure(outcome: Outcome, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        outcome.errors.append(f"{what}: {type(error).__name__}: {first_line}")
+
+
+def _release_memory(settings: Settings) -> None:
+    """Raises if a kernel has failed, which spoils the process."""
+    if settings.device == "cuda":
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
+def warm_up(name: str, settings: Settings) -> Outcome:
+    """Runs everything once, so that all is compiled before anything is timed."""
+    outcome = Outcome()
+    _reports.row = name
+    inputs = _inputs(BY_NAME[name], settings)
+    for direction in settings.directions:
+        for contender in settings.contenders:
+            with _noting_failure(outcome, f"{contender}, {direction}"):
+                _call(_function(name, contender), inputs, direction)()
+    del inputs
+    _release_memory(settings)
+    return outcome
+
+
+def _measure_direction(row: Row, direction: str, settings: Settings, outcome: Outcome) -> None:
+    inputs = _inputs(row, settings)
+    checker = _Checker(row, inputs, direction)
+    times = outcome.ms[direction] = {"copy": _time(_copy(row, inputs, direction), settings)}
+    for contender in settings.contenders:
+        with _noting_failure(outcome, f"{contender}, {direction}"):
+            call = _call(_function(row.name, contender), inputs, direction)
+            times[contender] = _time(call, settings, checker)
+
+
+def measure(name: str, settings: Settings) -> Outcome:
+    outcome = Outcome()
+    _reports.row = name
+    for direction in settings.directions:
+        with _noting_failure(outcome, direction):
+            _measure_direction(BY_NAME[name], direction, settings, outcome)
+    if report := _reports.of_row.get(name):
+        outcome.chains = len(report.fused)
+        outcome.left = [f"{', '.join(entry.operations)}: {entry.reason}" for entry in report.left]
+    if not outcome.errors:  # the process is replaced otherwise
+        _release_memory(settings)
+    return outcome
+
+
+def describe_device(device: str) -> str:
+    name = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
+    return f"{name}, PyTorch {torch.__version__}"
