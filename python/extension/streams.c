@@ -11,16 +11,28 @@ enum { MAX_CUDA_DEVICES = 64 };
 
 static lease *idle;
 
+/* Another thread may take the GIL, and open the context, while Python looks for NVRTC. */
 static nf_context *open_once(nf_context **context, const char *backend)
 {
-    const nf_context_options options = {.size = sizeof options, .backend = backend};
-    return *context || succeeded(nf_context_create(&options, context)) ? *context : NULL;
+    if (*context)
+        return *context;
+    PyObject *module = PyImport_ImportModule("normfuse._run");
+    PyObject *path = module ? PyObject_CallMethod(module, "nvrtc_path", NULL) : NULL;
+    const nf_context_options options = {.size = sizeof options,
+                                        .backend = backend,
+                                        .nvrtc_path = path ? PyBytes_AsString(path) : NULL};
+    const bool ok =
+        options.nvrtc_path && (*context || succeeded(nf_context_create(&options, context)));
+    Py_XDECREF(path);
+    Py_XDECREF(module);
+    return ok ? *context : NULL;
 }
 
 nf_context *cpu_context(void)
 {
     static nf_context *context;
-    return open_once(&context, "cpu");
+    const nf_context_options options = {.size = sizeof options, .backend = "cpu"};
+    return context || succeeded(nf_context_create(&options, &context)) ? context : NULL;
 }
 
 nf_context *cuda_context(int device)

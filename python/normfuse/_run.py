@@ -1,8 +1,11 @@
 """Running a chain, and asking how and where it runs."""
 
+import importlib.machinery
+import os
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from normfuse import _arrays, _native
@@ -12,6 +15,9 @@ from normfuse._steps import Step
 
 _Allocate = Callable[[Array, tuple[int, ...] | None, DType], Array]
 _BACKENDS = {"cuda": 2, "opencl": 3, "cpu": 1}
+
+# Where the wheels that PyTorch depends on keep NVRTC, within the namespace package `nvidia`.
+_NVRTC_FOLDERS = ("cu13/lib", "cuda_nvrtc/lib")
 
 # Filled in once the program has imported PyTorch, which is never imported for it.
 _torch_allocators: dict[type, _Allocate] = {}
@@ -39,6 +45,16 @@ def run(x: Array, steps: Iterable[Step], *, out: Array = None, dtype: DType = No
 def explain(x: Array, steps: Iterable[Step], *, out: Array = None, dtype: DType = None) -> str:
     """Describes the passes and kernels that the same `run` would use, and runs nothing."""
     return _native.explain(x, steps, out, allocator(x, out, dtype), dtype, None)
+
+
+def nvrtc_path() -> bytes:
+    """The folders in which a new GPU context looks for NVRTC: the user's, then the wheels'."""
+    package = importlib.machinery.PathFinder.find_spec("nvidia")
+    roots = (package.submodule_search_locations if package else None) or []
+    folders = [Path(root, folder).absolute() for root in roots for folder in _NVRTC_FOLDERS]
+    found = [str(folder) for folder in folders if any(folder.glob("libnvrtc.so.*"))]
+    chosen = os.environ.get("NORMFUSE_NVRTC_PATH")
+    return os.fsencode(os.pathsep.join([chosen, *found] if chosen else found))
 
 
 class Device(NamedTuple):
