@@ -117,6 +117,41 @@ static void variable_caps_the_instruction_set(void)
     expect_invalid(open_with("NORMFUSE_CPU_ISA", "sse9", cpu, &info), "sse9");
 }
 
+static void compile_takes_three_words_in_any_spelling(void)
+{
+    static const char *const right[] = {"", " ", "auto", "ALWAYS", " Never\t"};
+    nf_context_options cpu = {.backend = "cpu"};
+    nf_device_info info;
+    for (size_t i = 0; i < COUNT(right); i++)
+        assert_ok(open_with("NORMFUSE_COMPILE", right[i], cpu, &info));
+    expect_invalid(open_with("NORMFUSE_COMPILE", "1", cpu, &info), "NORMFUSE_COMPILE is \"1\"");
+    cpu.compile = "never";
+    assert_ok(open_with("NORMFUSE_COMPILE", "1", cpu, &info));
+    cpu.compile = "al ways";
+    expect_invalid(open_with("NORMFUSE_COMPILE", "auto", cpu, &info), "options->compile");
+}
+
+static void overlong_path_of_nvrtc_is_refused(void)
+{
+    char path[4096] = "";
+    nf_device_info info;
+    memset(path, 'a', sizeof path - 1);
+    expect_invalid(
+        open_with("NORMFUSE_NVRTC_PATH", path, (nf_context_options){.backend = "cpu"}, &info),
+        "NORMFUSE_NVRTC_PATH");
+}
+
+static void fields_beyond_an_older_struct_are_not_read(void)
+{
+    const nf_context_options options = {.size = offsetof(nf_context_options, pipes),
+                                        .backend = "cpu",
+                                        .pipes = "nonsense",
+                                        .compile = "nonsense"};
+    nf_context *context;
+    assert_ok(nf_context_create(&options, &context));
+    nf_context_destroy(context);
+}
+
 static void context_says_why_it_passed_over_the_others(void)
 {
     for (nf_backend backend = NF_BACKEND_CPU; backend <= NF_BACKEND_OPENCL; backend++) {
@@ -167,6 +202,9 @@ void add_selection_tests(void)
     ADD_TEST(absent_back_end_is_an_error_and_no_fall_back, FULL_RUN);
     ADD_TEST(options_win_over_variables, QUICK);
     ADD_TEST(variable_caps_the_instruction_set, QUICK);
+    ADD_TEST(compile_takes_three_words_in_any_spelling, QUICK);
+    ADD_TEST(overlong_path_of_nvrtc_is_refused, QUICK);
+    ADD_TEST(fields_beyond_an_older_struct_are_not_read, QUICK);
     ADD_TEST(context_says_why_it_passed_over_the_others, QUICK);
     ADD_TEST(query_describes_the_device_without_opening_it, QUICK);
     ADD_TEST(the_size_of_a_pointer_is_no_size_of_options, QUICK);

@@ -1,7 +1,7 @@
 /* normfuse info: each back end, its devices or why it has none, and the choice. */
 #include "command.h"
 
-#include "core/message.h"
+#include "core/context.h"
 
 static const nf_backend backends[] = {NF_BACKEND_CUDA, NF_BACKEND_OPENCL, NF_BACKEND_CPU};
 enum { BACKEND_COUNT = sizeof backends / sizeof *backends };
@@ -82,13 +82,33 @@ static void write_backend(json_writer *json, const nf_context *context, nf_backe
     json_end_object(json);
 }
 
+/* How a GPU back end gets its kernels at run time. Both texts stay empty on the CPU. */
+typedef struct kernel_source {
+    char compiler[4096], cache[4096];
+} kernel_source;
+
+static void find_kernel_source(const nf_context *context, kernel_source *found)
+{
+    nf_text compiler = {found->compiler, sizeof found->compiler, 0};
+    nf_text cache = {found->cache, sizeof found->cache, 0};
+    if (context->table->describe_compiler == NULL)
+        return;
+    context->table->describe_compiler(context->device, &compiler);
+    context->table->describe_cache(context->device, &cache);
+    if (context->compile == NF_COMPILE_NEVER)
+        nf_text_append(&compiler, "; NORMFUSE_COMPILE is never");
+}
+
 /* The back ends are shown even when none could be selected: that is when they matter most. */
 int command_info(const command_options *options)
 {
     nf_context *context = NULL;
     nf_device_info device;
     const bool selected = open_device(options, &context, &device) == NF_OK;
-    if (!selected)
+    kernel_source kernels = {"", ""};
+    if (selected)
+        find_kernel_source(context, &kernels);
+    else
         fprintf(stderr, "normfuse: %s\n", nf_last_error());
 
     if (options->json) {
@@ -99,6 +119,8 @@ int command_info(const command_options *options)
         if (selected) {
             write_device(&json, "device", &device);
             json_string(&json, "blas", nf_context_blas(context));
+            json_string(&json, "compiler", kernels.compiler[0] ? kernels.compiler : NULL);
+            json_string(&json, "cache", kernels.cache[0] ? kernels.cache : NULL);
         } else {
             json_string(&json, "error", nf_last_error());
         }
@@ -116,6 +138,8 @@ int command_info(const command_options *options)
             print_device(&device);
             printf("matrix products: %s\n", nf_context_blas(context));
         }
+        if (kernels.compiler[0])
+            printf("kernel compiler: %s\nkernel cache: %s\n", kernels.compiler, kernels.cache);
     }
     nf_context_destroy(context);
     return selected ? EXIT_SUCCESS : EXIT_FAILURE;

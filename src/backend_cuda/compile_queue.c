@@ -64,9 +64,10 @@ static void drain_at_thread_exit(void *unused)
  * adding its own. Other threads are left alone, since their end is not the process's. */
 void nf_compile_queue_watch_exit(void)
 {
-    static bool is_watching; /* only the main thread touches it */
-    if (syscall(SYS_gettid) == getpid() && !is_watching)
-        is_watching = __cxa_thread_atexit_impl(drain_at_thread_exit, NULL, &queue) == 0;
+    static _Thread_local bool has_been_here;
+    if (!has_been_here && syscall(SYS_gettid) == getpid())
+        (void)__cxa_thread_atexit_impl(drain_at_thread_exit, NULL, &queue);
+    has_been_here = true;
 }
 #else
 void nf_compile_queue_watch_exit(void)

@@ -155,7 +155,7 @@ static void *read_entry(int file, nf_cache_key key, size_t *bytes)
 
 void *nf_disk_cache_read(const nf_disk_cache *cache, nf_cache_key key, size_t *bytes)
 {
-    const int folder = open_folder(cache);
+    const int folder = cache->folder[0] ? open_folder(cache) : -1;
     if (folder < 0)
         return NULL;
     char name[NAME_BYTES];

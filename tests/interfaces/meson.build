@@ -3,6 +3,9 @@ pinned = []
 if have_cuda and cc.has_header('cublasLt.h', args: cuda_header_args)
   pinned += 'cublaslt.c'
 endif
+if have_cuda and cc.has_header('nvrtc.h', args: cuda_header_args)
+  pinned += 'nvrtc.c'
+endif
 if have_opencl and cc.has_header('clblast_c.h', args: '-DCL_TARGET_OPENCL_VERSION=120')
   pinned += 'clblast.c'
 endif

@@ -2,7 +2,6 @@
 #include "machines/calls.h"
 #include "machines/gpus.h"
 
-#include <glob.h>
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -26,18 +25,6 @@ static bool compiles(void)
     close_site(&site);
     nf_context_destroy(context);
     return machine.compilations > before;
-}
-
-/* How many files in the scratch folder match. `first` receives the path of one. */
-static size_t find_files(const char *pattern, char first[PATH_BYTES])
-{
-    glob_t found = {0};
-    snprintf(first, PATH_BYTES, "%s/%s", scratch_folder(), pattern);
-    const size_t count = glob(first, 0, NULL, &found) == 0 ? found.gl_pathc : 0;
-    if (count > 0)
-        snprintf(first, PATH_BYTES, "%s", found.gl_pathv[0]);
-    globfree(&found);
-    return count;
 }
 
 static void expect_one_rebuild(void)

@@ -70,6 +70,12 @@ opencl_gpu *add_opencl_gpu(const opencl_gpu *gpu)
     return added;
 }
 
+void add_nvrtc(void)
+{
+    machine.nvrtc.installed = FAKE_NVRTC_12;
+    setenv("NORMFUSE_CACHE_DIR", scratch_folder(), 1);
+}
+
 typedef struct machine_test {
     void (*run)(const void *row);
     const void *row;

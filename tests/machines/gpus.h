@@ -13,6 +13,9 @@ extern const size_t cuda_gpu_count, opencl_gpu_count;
 cuda_gpu *add_cuda_gpu(const cuda_gpu *gpu);
 opencl_gpu *add_opencl_gpu(const opencl_gpu *gpu);
 
+/* Installs the fake NVRTC, with the kernel cache in the scratch folder. */
+void add_nvrtc(void);
+
 /* Adds a test that has a process, and so a machine, of its own. */
 #define MACHINE_TEST(name) static void name(const void *row __attribute__((unused)))
 #define ADD_MACHINE_TEST(function) add_machine_test(#function, NULL, function, NULL)

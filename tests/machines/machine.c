@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <ftw.h>
+#include <glob.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -13,7 +14,7 @@
 struct machine machine;
 
 const char *const fake_cuda = FAKE_CUDA, *const fake_cublaslt = FAKE_CUBLASLT;
-const char *const fake_opencl = FAKE_OPENCL;
+const char *const fake_nvrtc = FAKE_NVRTC, *const fake_opencl = FAKE_OPENCL;
 
 #define WRAP(result, name, parameters)                                                             \
     result __real_##name parameters;                                                               \
@@ -98,7 +99,10 @@ WRAP(void *, dlopen, (const char *file, int flags))
     else if ((strcmp(file, "libOpenCL.so.1") == 0 && machine.has_opencl) ||
              (strcmp(file, "libclblast.so.1") == 0 && machine.has_clblast))
         path = fake_opencl;
-    else if (strstr(file, "omp.so"))
+    else if (strcmp(file, "libnvrtc.so.12") == 0 && machine.nvrtc.installed == FAKE_NVRTC_12)
+        path = fake_nvrtc;
+    else if (strstr(file, "omp.so") || file[0] == '/' ||
+             (strstr(file, "libnvrtc") && machine.nvrtc.installed == REAL_NVRTC))
         path = file;
 
     char absent[256];
@@ -153,6 +157,17 @@ void remove_scratch_folder(void)
     if (folder[0])
         nftw(folder, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS);
     folder[0] = '\0';
+}
+
+size_t find_files(const char *pattern, char first[PATH_BYTES])
+{
+    glob_t found = {0};
+    snprintf(first, PATH_BYTES, "%s/%s", scratch_folder(), pattern);
+    const size_t count = glob(first, 0, NULL, &found) == 0 ? found.gl_pathc : 0;
+    if (count > 0)
+        snprintf(first, PATH_BYTES, "%s", found.gl_pathv[0]);
+    globfree(&found);
+    return count;
 }
 
 /* Objects -------------------------------------------------------------------------------------- */

@@ -8,8 +8,11 @@
 
 #include "harness/suite.h"
 
+#include <stdatomic.h>
+
 #define MACHINE_GROUPS(X)                                                                          \
-    X(discovery) X(devices) X(sharing) X(limits) X(faults) X(cache) X(stack) X(threads)
+    X(discovery)                                                                                   \
+    X(devices) X(sharing) X(limits) X(faults) X(cache) X(compile_queue) X(stack) X(threads)
 MACHINE_GROUPS(DECLARE_GROUP)
 
 enum { MAX_GPUS = 4, PATH_BYTES = 256 };
@@ -36,6 +39,17 @@ typedef struct opencl_gpu {
     bool cannot_open, cannot_compile;
 } opencl_gpu;
 
+typedef struct nvrtc_state {
+    enum { NO_NVRTC, FAKE_NVRTC_12, REAL_NVRTC } installed;
+    /* The rest is the fake's. */
+    bool is_old; /* it knows no GPU after 8.0 */
+    bool fails;
+    int takes_ms;
+    atomic_bool is_held; /* compilations don't end while this is set */
+    atomic_bool was_opened;
+    atomic_long begun, ended;
+} nvrtc_state;
+
 typedef enum fault_kind {
     DRIVER_CALL_FAILS, /* once, for want of memory */
     DEVICE_IS_LOST,    /* the call and every later one fail */
@@ -46,6 +60,7 @@ extern struct machine {
     /* Which libraries dlopen finds. `cuda_library` is a path. */
     const char *cuda_library;
     bool has_cublaslt, has_opencl, has_clblast;
+    nvrtc_state nvrtc;
     const char *missing_symbol;
     const char *file_root; /* unless NULL, fopen looks for every absolute path under it */
     int cpus;              /* in the affinity mask; 0 for the real one */
@@ -64,6 +79,7 @@ extern struct machine {
     const char *failed;     /* the function that was made to fail, once it has been */
 
     long launches, compilations, clblast_calls;
+    long compiled_launches;  /* those of `launches` whose kernel came from NVRTC */
     long rehearsed_launches; /* which have no buffers; not among `launches` */
     int last_launch_device;
     int built_subgroup_size;   /* that the latest OpenCL program asks for */
@@ -72,7 +88,7 @@ extern struct machine {
 } machine;
 
 /* Paths of the fakes; NULL for one that was not built. */
-extern const char *const fake_cuda, *const fake_cublaslt, *const fake_opencl;
+extern const char *const fake_cuda, *const fake_cublaslt, *const fake_nvrtc, *const fake_opencl;
 
 /* Runs the function in a child process, since the library starts each driver only once. */
 void in_new_process(void (*run)(const void *row), const void *row);
@@ -84,6 +100,14 @@ void *share_with_children(size_t bytes);
 /* A folder of the process's own, which is empty until it is first asked for after a removal. */
 const char *scratch_folder(void);
 void remove_scratch_folder(void);
+
+/* How many files in the scratch folder match. `first` receives the path of one. */
+size_t find_files(const char *pattern, char first[PATH_BYTES]);
+
+/* Waits for another thread. The test's own time limit ends a wait that would never end. */
+#define WAIT_UNTIL(condition)                                                                      \
+    while (!(condition))                                                                           \
+    usleep(1000)
 
 /* Counts a call of a driver's function, and says whether it is to fail. */
 bool is_to_fail(const char *function);

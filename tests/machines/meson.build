@@ -15,6 +15,7 @@ zstd_dep = dependency('libzstd', required: false)
 fakes = {}
 if have_cuda and zstd_dep.found()
   fakes += {'CUDA': ['cuda', '1', ['fakes/cuda_devices.c', 'fakes/cuda_streams.c', 'fakes/cuda_kernels.c', 'fakes/fatbin.c']]}
+  fakes += {'NVRTC': ['nvrtc', '12', ['fakes/nvrtc.c']]}
   if cc.has_header('cublasLt.h', args: cuda_header_args)
     fakes += {'CUBLASLT': ['cublasLt', '12', ['fakes/cublaslt.c']]}
   endif
@@ -26,7 +27,7 @@ endif
 machine_includes = [private_include, include_directories('..')]
 machine_args = library_args + ['-DBUILT_ARCHITECTURES=' + ','.join(have_cuda ? cuda_architectures : ['0'])]
 fake_libraries = []
-foreach name : ['CUDA', 'CUBLASLT', 'OPENCL']
+foreach name : ['CUDA', 'CUBLASLT', 'NVRTC', 'OPENCL']
   path = 'NULL'
   if name in fakes
     fake = shared_library(
@@ -55,6 +56,7 @@ machines = executable(
   'machines-test',
   'cache.c',
   'calls.c',
+  'compile_queue.c',
   'devices.c',
   'discovery.c',
   'faults.c',
@@ -76,7 +78,7 @@ machines = executable(
   dependencies: [cmocka_dep, normfuse_internal_dep, reference_dep, dependency('dl')],
 )
 
-foreach group : ['discovery', 'devices', 'sharing', 'limits', 'faults', 'cache', 'stack', 'threads']
+foreach group : ['discovery', 'devices', 'sharing', 'limits', 'faults', 'cache', 'compile_queue', 'stack', 'threads']
   test('machines-' + group, machines, args: group + '/', depends: fake_libraries, timeout: 600)
 endforeach
 test('machines-quick', machines, args: '^limits/', depends: fake_libraries, suite: ['quick', 'brief'], timeout: 600)

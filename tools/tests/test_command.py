@@ -81,6 +81,16 @@ class CommandTest(unittest.TestCase):
         with unittest.mock.patch.dict(os.environ, NORMFUSE_BLAS="builtin"):
             self.assertEqual(self.document("info")["blas"], "built-in")
 
+    def test_info_names_a_kernel_compiler_and_cache_except_on_the_cpu(self) -> None:
+        self.assertIsNone(self.document("info")["compiler"])
+        self.assertNotIn("kernel cache", self.text("info"))
+        done = run("info", "--json", backend="cuda,opencl")
+        if done.returncode != 0:
+            self.skipTest("neither GPU back end has a device")
+        text = run("info", backend="cuda,opencl").stdout.decode()
+        self.assertIn(f"kernel compiler: {json.loads(done.stdout)['compiler']}\n", text)
+        self.assertRegex(text, r"kernel cache: \S")
+
     def test_the_option_wins_over_the_variable(self) -> None:
         done = run("info", "--json", "--backend", "cpu", backend="nonsense")
         self.assertEqual(json.loads(done.stdout)["selected"], "cpu")

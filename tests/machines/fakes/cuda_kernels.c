@@ -24,6 +24,8 @@ struct CUmod_st {
     cubin code;
     int function_count;
     struct CUfunc_st functions[MAX_FUNCTIONS];
+    bool is_compiled;
+    _Alignas(8) char image[]; /* a copy of what NVRTC made */
 };
 
 static const cuda_gpu *current_gpu(void)
@@ -31,9 +33,32 @@ static const cuda_gpu *current_gpu(void)
     return &machine.cuda[current_context()->device];
 }
 
+/* A capture's own thread may load a module, as the runtime's lazy loading does. A prepared call
+ * must not need to, which is why the built-in modules are held to more. */
+static bool expect_loadable(const char *function, bool is_compiled)
+{
+    return (is_compiled && machine.capturing) || expect_no_capture(function);
+}
+
+static CUresult load_compiled(CUmodule *module, const void *image, size_t bytes)
+{
+    const int capability = current_gpu()->capability;
+    if (!expect_loadable("cuModuleLoadData", true))
+        return CUDA_ERROR_INVALID_IMAGE;
+    require(!current_context()->primary);
+    *module = make_object("module", sizeof **module + bytes);
+    (*module)->context = current_context();
+    (*module)->is_compiled = true;
+    (*module)->code =
+        (cubin){memcpy((*module)->image, image, bytes), capability, capability, false};
+    return CUDA_SUCCESS;
+}
+
 CUresult cuModuleLoadData(CUmodule *module, const void *image)
 {
     BEGIN_IN_CONTEXT;
+    if (compiled_bytes(image) > 0)
+        return load_compiled(module, image, compiled_bytes(image));
     const int driver = machine.driver_version ? machine.driver_version : CUDA_VERSION;
     cubin code;
     if (!expect_no_capture(__func__) || driver / 1000 < CUDA_VERSION / 1000)
@@ -68,7 +93,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
     require(expect_module(module) && module->function_count < MAX_FUNCTIONS);
     kernel_limits limits;
     if (!RULE(find_kernel(&module->code, name, &limits), "the module has no kernel %s", name) ||
-        !expect_no_capture(__func__))
+        !expect_loadable(__func__, module->is_compiled))
         return CUDA_ERROR_NOT_FOUND;
     *function = &module->functions[module->function_count++];
     **function =
@@ -167,7 +192,7 @@ static bool expect_argument(const kernel_limits *kernel, const void *argument)
     const size_t bytes = (size_t)kernel->argument_bytes;
     if (!RULE(bytes <= sizeof words, "%s has %zu bytes of arguments", kernel->name, bytes))
         return false;
-    if (machine.check_argument)
+    if (machine.check_argument && bytes > 0) /* the fake NVRTC doesn't know them */
         machine.check_argument(kernel->name, bytes);
     memcpy(words, argument, bytes);
     bool valid = true;
@@ -186,6 +211,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
         valid = valid && expect_attribute(config, &config->attrs[i], function);
     queue_work(config->hStream);
     machine.launches++;
+    machine.compiled_launches += function->module->is_compiled;
     machine.last_launch_device = current_context()->device;
     return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }

@@ -95,6 +95,15 @@ bool find_cubin(const void *fatbin, int capability, cubin *found)
     return at != NULL;
 }
 
+size_t compiled_bytes(const void *image)
+{
+    const Elf64_Ehdr *elf = image;
+    if (memcmp(image, ELFMAG, SELFMAG) != 0)
+        return strncmp(image, FAKE_CUBIN_MAGIC, sizeof FAKE_CUBIN_MAGIC) == 0 ? sizeof(fake_cubin)
+                                                                              : 0;
+    return elf->e_shoff + elf->e_shnum * sizeof(Elf64_Shdr);
+}
+
 static const Elf64_Shdr *find_section(const char *elf, const char *prefix, const char *name)
 {
     const Elf64_Ehdr *header = (const Elf64_Ehdr *)elf;
@@ -123,6 +132,11 @@ static const uint32_t *attribute(const char *elf, const Elf64_Shdr *info, int na
 bool find_kernel(const cubin *code, const char *name, kernel_limits *found)
 {
     const char *elf = code->elf;
+    if (memcmp(elf, ELFMAG, SELFMAG) != 0) {
+        const fake_cubin *fake = (const fake_cubin *)elf;
+        *found = (kernel_limits){.name = fake->name, .max_threads = MAX_THREADS};
+        return strcmp(fake->name, name) == 0 && fake->architecture == code->architecture;
+    }
     const Elf64_Shdr *text = find_section(elf, ".text.", name);
     const Elf64_Shdr *info = find_section(elf, ".nv.info.", name);
     const Elf64_Shdr *shared = find_section(elf, ".nv.shared.", name);
@@ -137,8 +151,11 @@ bool find_kernel(const cubin *code, const char *name, kernel_limits *found)
     const int taken = ((int)registers[1] + REGISTER_UNIT - 1) / REGISTER_UNIT * REGISTER_UNIT;
     const int fitting = 4 * (QUARTER_REGISTERS / (taken * WARP)) * WARP;
     const int bound = stated ? (int)stated[0] : MAX_THREADS;
+    const Elf64_Ehdr *header = (const Elf64_Ehdr *)elf;
+    const Elf64_Shdr *names = (const Elf64_Shdr *)(elf + header->e_shoff) + header->e_shstrndx;
+    const char *kept_name = elf + names->sh_offset + text->sh_name + strlen(".text.");
     const int reserved = code->architecture >= 90 ? RESERVED_SHARED_BYTES : 0;
-    *found = (kernel_limits){name, bound < fitting ? bound : fitting,
+    *found = (kernel_limits){kept_name, bound < fitting ? bound : fitting,
                              (int)(argument[2] >> ARGUMENT_SIZE_SHIFT),
                              shared && shared->sh_size ? (int)shared->sh_size - reserved : 0};
     return true;
