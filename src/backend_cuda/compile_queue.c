@@ -61,8 +61,9 @@ static void drain_at_thread_exit(void *unused)
 }
 
 /* atexit alone is too late during the first compilation: handlers run newest first, and NVRTC keeps
- * adding its own. Other threads are left alone, since their end is not the process's. */
-void nf_compile_queue_watch_exit(void)
+ * adding its own. Other threads are left alone, since their end is not the process's. This is also
+ * a constructor, because the main thread may load the library and never call it. */
+__attribute__((constructor)) void nf_compile_queue_watch_exit(void)
 {
     static _Thread_local bool has_been_here;
     if (!has_been_here && syscall(SYS_gettid) == getpid())

@@ -81,7 +81,10 @@ static nf_status open_file(const nf_nvrtc_target *target, const char *folder, in
     static const nf_symbol symbols[] = {NF_NVRTC_FUNCTIONS(NF_SYMBOL)};
     (void)snprintf(rtc->file, sizeof rtc->file, "%.*s%s" LIBRARY_NAME, length, folder,
                    length > 0 ? "/" : "", major);
-    NF_TRY(nf_open_library(rtc->file, symbols, sizeof symbols / sizeof *symbols, &rtc->call));
+    if (nf_library_open(rtc->file) == NULL)
+        return nf_fail(NF_ERROR_UNAVAILABLE, "%s", nf_library_error());
+    if (nf_open_library(rtc->file, symbols, sizeof symbols / sizeof *symbols, &rtc->call) != NF_OK)
+        return NF_ERROR_UNSUPPORTED;
     rtc->major = rtc->minor = 0;
     (void)rtc->call.nvrtcVersion(&rtc->major, &rtc->minor);
     if (100 * rtc->major + rtc->minor < OLDEST_VERSION)

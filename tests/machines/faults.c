@@ -28,8 +28,10 @@ static const setup setups[] = {
     {"cpu_allocation", "cpu", ALLOCATION_FAILS, NO_CACHE},
 };
 
+/* A kernel that fails to compile leaves the call to the interpreter; compiling.c sweeps those. */
 static void build_machine(const setup *s)
 {
+    setenv("NORMFUSE_COMPILE", "never", 1);
     if (strcmp(s->backend, "cuda") == 0)
         add_cuda_gpu(NULL);
     if (strcmp(s->backend, "opencl") == 0)
@@ -72,9 +74,10 @@ static bool may_go_unreported(const setup *s, bool closes_a_stream)
     if (FAILED_IN("*Release*", "*Destroy*", "*Free*", "cuModuleUnload", "cuCtxPopCurrent_v2"))
         return true;
     /* There is another way: pushing the context, the built-in products, another platform, a blank
-     * name, or the source in place of the cache. */
+     * name, the interpreter in place of a built-in kernel, or the source in place of the cache. */
     return FAILED_IN("cuCtxGetCurrent", "cublasLt*", "CLBlast*", "clGetDevice*") ||
-           (s->cache != NO_CACHE && FAILED_IN("calloc")) ||
+           (strcmp(s->backend, "cuda") == 0 && FAILED_IN("calloc")) ||
+           (s->cache != NO_CACHE && FAILED_IN("malloc", "calloc", "realloc")) ||
            (s->cache == COLD && FAILED_IN("clGetProgramInfo")) ||
            (s->cache == WARM && FAILED_IN("clCreateProgramWithBinary", "clBuildProgram")) ||
            (closes_a_stream && FAILED_IN("cuStreamSynchronize", "clFinish"));
