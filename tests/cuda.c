@@ -1,5 +1,5 @@
 /* What a program that also uses CUDA itself relies on: graphs, its current context, its memory.
- * And the backward kernels' instances and teams, which are shaped for NVIDIA's GPUs. */
+ * And the built-in backward kernels and their teams, which are shaped for NVIDIA's GPUs. */
 #include "harness/cuda_driver.h"
 #include "harness/geometry.h"
 #include "harness/routes.h"
@@ -160,57 +160,47 @@ static void mislabelled_memory_is_refused(void)
 
 /* Backward ------------------------------------------------------------------------------------- */
 
-#define BARE(ID, ...) OP(ID, EPS, __VA_ARGS__)
-#define GEMMA_WEIGHT OP(MUL_OFFSET, .step.a = 1, .operand = {ALONG(LAST)})
-#define BY_SAMPLE ALONG(AXIS(0) | LAST)
-
 /* Each is named for its last walk's kernel. */
 /* clang-format off */
-static const test_case compiled_layers[] = {
+static const test_case built_in_layers[] = {
     {"layer_norm", .x = {SHAPE(9, 136)}, CHAIN(LAYER_NORM(LAST, SAVE_STATS))},
-    {"layer_norm", .x = {SHAPE(9, 136)}, CHAIN(BARE(LAYER_NORM, OVER(LAST), .operand = {FULL}))},
-    {"layer_norm", .x = {SHAPE(2, 40, 136)},
-     CHAIN(BARE(LAYER_NORM, OVER(LAST)), OP(MODULATE, .operand = {BY_SAMPLE}, .bias = {BY_SAMPLE}))},
-    {"rms_norm", .x = {SHAPE(9, 136)}, CHAIN(BARE(RMS_NORM, OVER(LAST)))},
-    {"rms_norm", .x = {SHAPE(9, 136)}, CHAIN(BARE(RMS_NORM, OVER(LAST)), GEMMA_WEIGHT)},
-    {"norm", .x = {SHAPE(3, 4, 72)}, CHAIN(BARE(INSTANCE_NORM))},
-    {"norm", .x = {SHAPE(3, 4, 72)}, CHAIN(GROUP_NORM(2))},
-    {"norm", .x = {SHAPE(3, 4, 72)}, CHAIN(GROUP_NORM(2), OP(SILU))},
-    {"norm", .x = {SHAPE(3, 4, 72)}, CHAIN(TRAINING_NORM(), OP(RELU))},
-    {"apply_norm", .x = {SHAPE(1, 2, 8200)}, CHAIN(BARE(INSTANCE_NORM))},
-    {"apply_norm", .x = {SHAPE(1, 4, 4104)}, CHAIN(GROUP_NORM(2), OP(SILU))},
-    {"apply_norm", .x = {SHAPE(2, 2, 4104)}, CHAIN(TRAINING_NORM(), OP(RELU))},
-    {"apply_column_norm", .x = {SHAPE(2, 16, 70), CHANNELS_LAST}, CHAIN(BARE(INSTANCE_NORM))},
-    {"apply_column_norm", .x = {SHAPE(2, 40, 70), CHANNELS_LAST}, CHAIN(GROUP_NORM(4), OP(SILU))},
-    {"apply_column_norm", .x = {SHAPE(2, 16, 70), CHANNELS_LAST}, CHAIN(TRAINING_NORM(), OP(RELU))},
+    {"add_layer_norm", .x = {SHAPE(9, 136)}, CHAIN(WITH(ADD, FULL), LAYER_NORM(LAST, SAVE_STATS))},
+    {"rms_norm", .x = {SHAPE(9, 136)}, CHAIN(RMS_NORM(LAST, SAVE_STATS))},
+    {"softmax", .x = {SHAPE(9, 136)}, CHAIN(OP(SOFTMAX, OVER(LAST)))},
+    {"swiglu", .x = {SHAPE(9, 136)}, CHAIN(OP(SILU), WITH(MUL, FULL))},
+    {"apply_norm_silu", .x = {SHAPE(1, 4, 4104)}, CHAIN(GROUP_NORM(2), OP(SILU))},
+    {"apply_norm_relu", .x = {SHAPE(2, 2, 4104)}, CHAIN(TRAINING_NORM(), OP(RELU))},
+    {"apply_columns_silu", .x = {SHAPE(2, 40, 70), CHANNELS_LAST}, CHAIN(GROUP_NORM(4), OP(SILU))},
+    {"apply_columns_relu", .x = {SHAPE(2, 16, 70), CHANNELS_LAST}, CHAIN(TRAINING_NORM(), OP(RELU))},
 };
 /* clang-format on */
 
-/* Runs the case, which must or must not use the instance of its name. */
-static uint64_t digest_of_run(const test_case *c, bool compiled)
+/* Runs the case, which must or must not use the built-in kernel of its name. */
+static uint64_t digest_of_run(const test_case *c, bool is_built_in)
 {
     char text[EXPLAIN_TEXT], symbol[64];
     const char *dtype = c->dtype == NF_F32 ? "f32" : c->dtype == NF_F16 ? "f16" : "bf16";
     snprintf(symbol, sizeof symbol, "nf_back_%s_%s", c->name, dtype);
     trial *t = trial_open(c);
     assert_ok(trial_explain(t, text, sizeof text));
-    if ((strstr(text, symbol) != NULL) != compiled)
-        trial_report(t, compiled ? "its instance is not used" : "an instance is used");
+    if ((strstr(text, symbol) != NULL) != is_built_in)
+        trial_report(t,
+                     is_built_in ? "its built-in kernel is not used" : "a built-in kernel is used");
     const uint64_t digest = trial_run(t) ? trial_digest(t) : 0;
     trial_close(t);
     return digest;
 }
 
 /* A misaligned x goes to the interpreter. */
-static void backward_instances_give_the_interpreters_bits(void)
+static void built_in_backward_kernels_give_the_interpreters_bits(void)
 {
-    for (size_t i = 0; i < COUNT(compiled_layers) * COUNT(all_dtypes); i++) {
-        test_case c = compiled_layers[i / COUNT(all_dtypes)];
+    for (size_t i = 0; i < COUNT(built_in_layers) * COUNT(all_dtypes); i++) {
+        test_case c = built_in_layers[i / COUNT(all_dtypes)];
         c.dtype = all_dtypes[i % COUNT(all_dtypes)];
         c.backward = true;
-        const uint64_t compiled = digest_of_run(&c, true);
+        const uint64_t built_in = digest_of_run(&c, true);
         c.x.layout.shift = 1;
-        if (digest_of_run(&c, false) != compiled)
+        if (digest_of_run(&c, false) != built_in)
             report_failure("layer %zu has other bits when interpreted", i / COUNT(all_dtypes));
     }
 }
@@ -238,6 +228,6 @@ void add_cuda_tests(void)
     ADD_TEST(thread_needs_no_current_context, FULL_RUN);
     ADD_TEST(null_wraps_the_default_stream, FULL_RUN);
     ADD_TEST(mislabelled_memory_is_refused, FULL_RUN);
-    ADD_TEST(backward_instances_give_the_interpreters_bits, QUICK);
+    ADD_TEST(built_in_backward_kernels_give_the_interpreters_bits, QUICK);
     ADD_TEST(backward_teams_of_every_width_are_right, QUICK);
 }

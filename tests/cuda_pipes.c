@@ -1,5 +1,5 @@
 /* Split passes that CUDA runs as one launch. They need more data than L2 keeps by itself. */
-#include "harness/trial.h"
+#include "harness/compiled.h"
 
 #define F32_AFFINE .operand = {FULL, .dtype = NF_F32}, .bias = {FULL, .dtype = NF_F32}
 
@@ -21,6 +21,12 @@ static const test_case layers[] = {
      CHAIN(GROUP_NORM(32, SAVE_STATS), OP(SILU))},
     {"channels_last_in_strips", NF_F16, .x = {SHAPE(3, 1000, 4171), CHANNELS_LAST},
      CHAIN(OP(GROUP_NORM, .step.groups = 40, EPS, F32_AFFINE), OP(SILU))},
+    {"time_embedding_channels_last", NF_BF16, .x = {SHAPE(5, 320, 7817), CHANNELS_LAST},
+     CHAIN(WITH(ADD, ALONG(AXIS(0) | AXIS(1))), GROUP_NORM(32), OP(SILU))},
+    {"widening", NF_BF16, .x = {SHAPE(45, 277784)}, .y = {.dtype = NF_F32},
+     CHAIN(SCALAR(MUL, 0.5f), OP(LOG_SOFTMAX, OVER(LAST)))},
+    {"narrowing", NF_F32, .x = {SHAPE(3, 320, 7817), CHANNELS_LAST}, .y = {.dtype = NF_F16, CHANNELS_LAST},
+     CHAIN(OP(GROUP_NORM, .step.groups = 32, EPS, .operand = {FULL, .dtype = NF_BF16}), OP(GELU))},
 };
 /* clang-format on */
 
@@ -48,21 +54,22 @@ static uint64_t digest_of_run(nf_context *context, const test_case *c, bool pipe
     return digest;
 }
 
-/* Without pipes the three launches are instances. A misaligned x takes the general ones. */
+/* Without pipes the three launches are compiled. With a misaligned x they are interpreted. */
 static void pipe_gives_the_bits_of_three_launches(const void *layer)
 {
     if (strcmp(target.device.features, "sm_90") != 0 || target.device.compute_units < 114)
         end_skipped("the cases are sized for a whole H100 or H200");
     test_case c = *(const test_case *)layer;
-    const uint64_t piped = digest_of_run(target.context, &c, true);
+    const uint64_t piped = digest_of_run(compiling_context(), &c, true);
     nf_context *without_pipes;
     nf_context_options options = target.options;
     options.pipes = "off";
+    options.compile = "always";
     assert_ok(nf_context_create(&options, &without_pipes));
     require(digest_of_run(without_pipes, &c, false) == piped);
     nf_context_destroy(without_pipes);
     c.x.layout.shift = 1;
-    require(digest_of_run(target.context, &c, false) == piped);
+    require(digest_of_run(interpreting_context(), &c, false) == piped);
 }
 
 void add_cuda_pipes_tests(void)

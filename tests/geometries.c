@@ -10,7 +10,7 @@ static void check_length(const test_case *geometry, int64_t length, nf_dtype dty
     check_case(&d.c);
 }
 
-/* Back ends have special instances for bare statistics, and a general one for the rest. */
+/* Back ends have special kernels for bare statistics, and a general one for the rest. */
 static void surround_with_steps(draft *d)
 {
     draft_prepend(d, (case_step)WITH(STORE, FULL));

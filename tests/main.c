@@ -1,4 +1,5 @@
 /* Reads the command line, opens the target and runs the suite on it. */
+#include "harness/compiled.h"
 #include "harness/routes.h"
 
 #include <getopt.h>
@@ -111,10 +112,13 @@ int main(int argc, char **argv)
 #endif
     /* OpenBLAS is passed over unless it has one thread, or as many as the stream. */
     setenv("OPENBLAS_NUM_THREADS", "1", 0);
+    /* Nearly every case has a key of its own. The tests of compiled kernels ask for them. */
+    setenv("NORMFUSE_COMPILE", "never", 0);
     int status = open_target(argv[optind]);
     if (status == EXIT_SUCCESS)
         status = run_suite(&chosen, add_groups);
     close_routes();
+    close_compiling_contexts();
     nf_context_destroy(target.context);
     return status;
 }

@@ -1,5 +1,7 @@
 /* Seeded random chains on random shapes, strides and dtypes. Chain n is the same on every target,
  * and `--seed n --count 1 random/` runs it alone. */
+#include "harness/compiled.h"
+#include "harness/geometry.h"
 #include "harness/routes.h"
 
 #include <inttypes.h>
@@ -339,6 +341,92 @@ static void longest_chains_meet_their_bounds(const void *row)
         check_chain(target.seed + i, NF_MAX_STEPS, *(const chain_kind *)row);
 }
 
+/* Compiled kernels ----------------------------------------------------------------------------- */
+
+/* A GPU's compiler takes about a second for each kernel, and PoCL's longer. */
+enum { COMPILED_COUNT = 12, QUICK_COMPILED_COUNT = 2, LOG2_MOST_ELEMENTS = 20 };
+
+/* Most operands lie in whole vectors, so that the kernels' fast accesses are met often. */
+static case_step random_pointwise(generator *g)
+{
+    case_step made = one_in(g, 3) ? random_activation(g) : random_arithmetic(g);
+    if (!one_in(g, 4))
+        made.operand.layout = made.operand.gradient.layout = g->draft->c.x.layout;
+    return made;
+}
+
+/* One of the geometries, at a length that may reach any of its kernels, amid pointwise steps. */
+static void draw_layer(generator *g)
+{
+    const test_case *geometry = &geometries[below(g, (int64_t)geometry_count)];
+    const int64_t elements = (int64_t)exp2(between(g, 7, LOG2_MOST_ELEMENTS));
+    const int64_t length = 1 + length_for(geometry, elements), unit = one_in(g, 4) ? 1 : 8;
+    draft *d = g->draft;
+    draft layer;
+    draft_geometry(&layer, geometry, (length + unit) / unit * unit, all_dtypes[below(g, 3)]);
+    if (takes_any_statistic(geometry) && one_in(g, 2)) {
+        const ref_op op = op_between(g, REF_LAYER_NORM, REF_LOGSUMEXP);
+        draft_statistic(&layer, REF_IS_NORM(op) ? REF_RMS_NORM : op);
+    }
+    test_case c = {.name = d->name, .dtype = layer.c.dtype, .x = layer.c.x};
+    c.x.name = 'x';
+    c.seed = ref_random(&g->state);
+    c.backward = g->kind.backward;
+    c.y.dtype = one_in(g, 4) ? all_dtypes[below(g, 3)] : c.dtype;
+    c.y.layout = c.x.layout;
+    g->value = c.x.shape;
+    draft_begin(d, &c);
+
+    const int before = below(g, 4), after = below(g, one_in(g, 8) ? 8 : 4);
+    for (int i = 0; i < before + layer.step_count + after; i++) {
+        const bool is_own = i >= before && i < before + layer.step_count;
+        const ref_shape shape = g->value;
+        case_step made = is_own ? layer.steps[i - before] : random_pointwise(g);
+        /* The layer's steps are written for the shape of x. */
+        if (i < before && (made.step.gate || made.operand.shape.rank)) {
+            made = (case_step)WITH(ADD, ALONG(AXIS(1)));
+            g->value = shape;
+        }
+        if (is_own && made.step.op <= REF_RMS_NORM && g->kind.backward && one_in(g, 2)) {
+            made.step.stats = REF_SAVE_STATS;
+            made.records.along = EVERY_AXIS;
+        }
+        g->value = ref_result_shape(&made.step, &g->value);
+        draft_add(d, made);
+    }
+}
+
+/* Every third seed is any chain on any strides, and the others are layers. */
+static void check_compiled_chain(uint64_t seed, bool backward)
+{
+    draft d;
+    char name[sizeof d.name];
+    generator g = {.state = seed, .draft = &d, .kind.backward = backward};
+    snprintf(name, sizeof name, "--seed %" PRIu64, seed);
+    for (bool done = false; !done;) {
+        memcpy(d.name, name, sizeof name);
+        if (seed % 3 == 2)
+            draw_case(&g, 1 + below(&g, 6));
+        else
+            draw_layer(&g);
+        trial *t = trial_plan(&d.c);
+        trial_fill(t);
+        trial_predict(t);
+        done = is_telling(t) && (check_compiled(t) || test_has_failed());
+        trial_close(t);
+    }
+}
+
+static void compiled_kernels_give_the_interpreters_bits(const void *row)
+{
+    const int64_t count = target.random_count ? target.random_count
+                          : target.quick      ? QUICK_COMPILED_COUNT
+                                              : COMPILED_COUNT;
+    compiling_context();
+    for (int64_t i = 0; i < count; i++)
+        check_compiled_chain(target.seed + (uint64_t)i, ((const chain_kind *)row)->backward);
+}
+
 void add_random_tests(void)
 {
     static const chain_kind plain[] = {{false, false}, {false, true}};
@@ -351,5 +439,8 @@ void add_random_tests(void)
                      &products[i], QUICK);
         add_row_test(direction, "longest_chains_meet_their_bounds",
                      longest_chains_meet_their_bounds, &plain[i], QUICK);
+        if (target.device.backend != NF_BACKEND_CPU)
+            add_row_test(direction, "compiled_kernels_give_the_interpreters_bits",
+                         compiled_kernels_give_the_interpreters_bits, &plain[i], QUICK);
     }
 }

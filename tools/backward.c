@@ -49,7 +49,7 @@ void backward_bind(problem *p)
             p->steps[s] = nf_save_stats(p->steps[s], &p->records);
 }
 
-nf_status backward_save_records(problem *p, nf_context *context)
+static nf_status save_records(problem *p, nf_context *context)
 {
     nf_stream *stream = nf_default_stream(context);
     const nf_tensor unallocated = p->records;
@@ -59,6 +59,14 @@ nf_status backward_save_records(problem *p, nf_context *context)
     const problem_tensor *x = &p->tensors[TENSOR_X], *dx = &p->tensors[x->gradient];
     NF_TRY(nf_run(stream, &x->argument, p->steps, (size_t)p->step_count, &dx->argument));
     return fill_storage(stream, &dx->storage, FILL_NAN, 0);
+}
+
+nf_status backward_prepare(problem *p, nf_context *context)
+{
+    NF_TRY(save_records(p, context));
+    return nf_backward_prepare(nf_default_stream(context), &p->tensors[TENSOR_X].argument, p->steps,
+                               (size_t)p->step_count, &p->tensors[TENSOR_Y].argument, p->gradients,
+                               p->gradient_count);
 }
 
 nf_status backward_run(const problem *p, nf_stream *stream)

@@ -10,8 +10,8 @@ void backward_describe(problem *p);
 /* Gives the gradients their arguments, and the norm its records. */
 void backward_bind(problem *p);
 
-/* Allocates the records and runs forward to fill them. */
-nf_status backward_save_records(problem *p, nf_context *context);
+/* Allocates the records, runs forward to fill them, and prepares the backward call. */
+nf_status backward_prepare(problem *p, nf_context *context);
 
 nf_status backward_run(const problem *p, nf_stream *stream);
 nf_status backward_explain(const problem *p, nf_stream *stream, char *text, size_t capacity);

@@ -30,8 +30,9 @@ nf_status stopwatch_create(stopwatch *watch, nf_context *context, bool is_gpu, i
     NF_TRY(nf_tensor_alloc(context, NF_F32, 2, shape, &watch->flush_target));
     NF_TRY(nf_tensor_alloc(context, NF_F32, 1, &shape[1], &row));
     NF_TRY(fill_storage(watch->stream, &row, FILL_POSITIVE, 0));
-    return nf_tensor_wrap(row.memory, row.device, row.data, NF_F32, 2, shape, strides,
-                          &watch->flush_source);
+    NF_TRY(nf_tensor_wrap(row.memory, row.device, row.data, NF_F32, 2, shape, strides,
+                          &watch->flush_source));
+    return nf_prepare(watch->stream, &watch->flush_source, NULL, 0, &watch->flush_target);
 }
 
 static nf_status copy(const problem *p, nf_stream *stream)

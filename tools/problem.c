@@ -185,7 +185,11 @@ nf_status problem_allocate(problem *p, nf_context *context)
         NF_TRY(fill_storage(stream, &tensor->storage, fill_of(p, t), (uint64_t)t));
     }
     problem_bind(p);
-    return p->row->backward ? backward_save_records(p, context) : NF_OK;
+    /* So that the kernels that are checked and timed are those of a program's later calls. */
+    if (p->row->backward)
+        return backward_prepare(p, context);
+    return nf_prepare(stream, &p->tensors[TENSOR_X].view, p->steps, (size_t)p->step_count,
+                      &p->tensors[TENSOR_Y].argument);
 }
 
 void problem_release(problem *p, nf_context *context)

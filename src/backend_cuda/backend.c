@@ -44,6 +44,7 @@ static nf_status query_device(int index, nf_device_info *info)
 static void close_device(nf_device *base)
 {
     nf_cuda_device *device = (nf_cuda_device *)base;
+    nf_close_provider(&device->gpu);
     if (device->context != NULL) {
         nf_cuda_close_products(device);
         nf_cuda_close_kernels(device);
@@ -75,6 +76,7 @@ static nf_status open_device(const nf_device_request *request, nf_device **opene
     if (device == NULL)
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for a device");
     pthread_mutex_init(&device->loading, NULL);
+    nf_open_provider(&device->gpu);
     const nf_status status = start_device(device, request);
     if (status != NF_OK) {
         close_device(&device->gpu.base);

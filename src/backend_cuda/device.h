@@ -60,6 +60,12 @@ bool nf_cuda_is_default_stream(CUstream stream);
 nf_status nf_cuda_open_kernels(nf_cuda_device *device, bool without_pipes);
 void nf_cuda_close_kernels(nf_cuda_device *device);
 
+/* keyed.c: entries of nf_gpu_driver. */
+nf_kernel_state nf_cuda_compile_keyed(nf_gpu_device *gpu, nf_keyed_kernel *kernel,
+                                      nf_effort effort);
+void nf_cuda_release_keyed(nf_gpu_device *gpu, nf_keyed_kernel *kernel);
+nf_status nf_cuda_find_compiler(const nf_gpu_device *gpu);
+
 /* queue.c */
 nf_status nf_cuda_open_queue(nf_device *device, const nf_queue_request *request, nf_queue **queue);
 void nf_cuda_close_queue(nf_queue *queue);

@@ -12,7 +12,7 @@
  * themselves, and if some are missing those that run share out all the parts by tickets.
  */
 
-struct grid : stage<4, NF_MODE_GIVEN, NF_STAT_MOMENTS, NF_CHAIN(NF_READ(F32)), 0> {
+struct grid : stage<4, NF_MODE_GIVEN, NF_STAT_MOMENTS, 1, NF_WITH(LOAD, VECTOR, F32)> {
     enum { X, WEIGHT, BIAS, Y };
     static constexpr int ring_tiles = 6, row_vectors = NF_GRID_TILES * NF_VECTORS;
     /* One line of shared memory, a vector for each thread, is for merging records. */

@@ -16,41 +16,69 @@ enum {
     BLOCK_SHARED_BYTES = 2048, /* what a block takes besides its dynamic shared memory, at most */
 };
 
-static int module_of(nf_kernel kernel)
+static int module_of(nf_body body, int vector)
 {
-    if (nf_is_pipe_kernel(kernel) || nf_is_product_kernel(kernel))
-        return 2 * VECTOR_LENGTHS + nf_is_product_kernel(kernel);
-    return nf_kernels[kernel].vector / 4 + (nf_is_backward_kernel(kernel) ? VECTOR_LENGTHS : 0);
+    if (nf_is_pipe_body(body) || nf_is_product_body(body))
+        return 2 * VECTOR_LENGTHS + nf_is_product_body(body);
+    return vector / 4 + (nf_is_backward_body(body) ? VECTOR_LENGTHS : 0);
 }
 
-static CUresult load_function(nf_cuda_device *device, nf_kernel kernel)
+/* Finds a kernel and its largest block in an embedded module. */
+static CUresult find_function(nf_cuda_device *device, int module, const char *symbol,
+                              CUfunction *function, int *max_threads)
 {
     static const char *const fatbins[NF_CUDA_MODULES] = {
         nf_cuda_fatbin_1,      nf_cuda_fatbin_4,       nf_cuda_fatbin_8,
         nf_cuda_fatbin_back_1, nf_cuda_fatbin_back_4,  nf_cuda_fatbin_back_8,
         nf_cuda_fatbin_pipes,  nf_cuda_fatbin_products};
-    const int index = module_of(kernel);
     CUresult result = CUDA_SUCCESS;
-    if (device->modules[index] == NULL)
-        result = nf_cuda.cuModuleLoadData(&device->modules[index], fatbins[index]);
+    if (device->modules[module] == NULL)
+        result = nf_cuda.cuModuleLoadData(&device->modules[module], fatbins[module]);
     if (result == CUDA_SUCCESS)
-        result = nf_cuda.cuModuleGetFunction(&device->functions[kernel], device->modules[index],
-                                             nf_kernels[kernel].symbol);
-    if (result == CUDA_SUCCESS && kernel == NF_KERNEL_grid_layer_norm_f32)
-        result = nf_cuda.cuFuncSetAttribute(device->functions[kernel],
-                                            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                            NF_GRID_SHARED_BYTES);
-    if (result == CUDA_SUCCESS && kernel == NF_KERNEL_grid_layer_norm_f32)
-        result = nf_cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(
-            &device->grid_occupancy, device->functions[kernel], NF_PIPE_THREADS,
-            NF_GRID_SHARED_BYTES);
+        result = nf_cuda.cuModuleGetFunction(function, device->modules[module], symbol);
+    if (result == CUDA_SUCCESS)
+        result = nf_cuda.cuFuncGetAttribute(max_threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
+                                            *function);
+    return result;
+}
+
+static CUresult load_function(nf_cuda_device *device, nf_kernel kernel)
+{
+    const nf_kernel_info *info = &nf_kernels[kernel];
     int max_threads = 0;
-    if (result == CUDA_SUCCESS)
-        result = nf_cuda.cuFuncGetAttribute(&max_threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
-                                            device->functions[kernel]);
+    const CUresult result = find_function(device, module_of(info->body, info->vector), info->symbol,
+                                          &device->functions[kernel], &max_threads);
     if (result == CUDA_SUCCESS)
         atomic_store(&device->max_threads[kernel], (unsigned)max_threads);
     return result;
+}
+
+static CUresult set_up_grid(nf_cuda_device *device, CUfunction function)
+{
+    const CUresult result = nf_cuda.cuFuncSetAttribute(
+        function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, NF_GRID_SHARED_BYTES);
+    if (result != CUDA_SUCCESS)
+        return result;
+    return nf_cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        &device->grid_occupancy, function, NF_PIPE_THREADS, NF_GRID_SHARED_BYTES);
+}
+
+static nf_status load_built_in(nf_gpu_device *gpu, nf_keyed_kernel *kernel)
+{
+    nf_cuda_device *device = (nf_cuda_device *)gpu;
+    CUfunction function = NULL;
+    int max_threads = 0;
+    nf_cuda_scope scope;
+    NF_TRY(nf_cuda_enter(&gpu->base, &scope));
+    pthread_mutex_lock(&device->loading);
+    CUresult result = find_function(device, module_of(kernel->key.body, kernel->key.vector),
+                                    kernel->name, &function, &max_threads);
+    if (result == CUDA_SUCCESS && kernel->key.body == NF_BODY_grid)
+        result = set_up_grid(device, function);
+    pthread_mutex_unlock(&device->loading);
+    kernel->function = function;
+    kernel->max_threads = (nf_u32)max_threads;
+    return nf_cuda_leave(&scope, result, "loading the kernels");
 }
 
 static nf_status load_kernel(nf_gpu_device *gpu, nf_kernel kernel, nf_u32 *max_threads)
@@ -105,8 +133,9 @@ static nf_status launch_kernel(nf_queue *queue, const nf_gpu_launch *launch)
     void *arguments[] = {launch->pipe ? (void *)launch->pipe : (void *)&launch->argument};
     nf_cuda_scope scope;
     NF_TRY(nf_cuda_enter_to_launch(queue, &scope));
-    const CUresult result =
-        nf_cuda.cuLaunchKernelEx(&config, device->functions[launch->kernel], arguments, NULL);
+    CUfunction function =
+        launch->keyed ? launch->keyed->function : device->functions[launch->kernel];
+    const CUresult result = nf_cuda.cuLaunchKernelEx(&config, function, arguments, NULL);
     return nf_cuda_leave(&scope, result, "launching a kernel");
 }
 
@@ -185,7 +214,15 @@ static CUresult ask_about_pipes(nf_cuda_device *device, bool without_pipes)
 /* Loads one small kernel now, so that a GPU or driver that can't run ours fails to open. */
 nf_status nf_cuda_open_kernels(nf_cuda_device *device, bool without_pipes)
 {
-    static const nf_gpu_driver driver = {load_kernel, launch_kernel, cluster_limit, grid_limit};
+    static const nf_gpu_driver driver = {.load_kernel = load_kernel,
+                                         .load_built_in = load_built_in,
+                                         .compile = nf_cuda_compile_keyed,
+                                         .release_keyed = nf_cuda_release_keyed,
+                                         .find_compiler = nf_cuda_find_compiler,
+                                         .is_capturing = nf_cuda_is_capturing,
+                                         .launch = launch_kernel,
+                                         .cluster_limit = cluster_limit,
+                                         .grid_limit = grid_limit};
     device->gpu.driver = &driver;
     device->gpu.warp = WARP;
     device->gpu.has_pointers = true;

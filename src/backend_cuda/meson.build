@@ -79,13 +79,13 @@ endforeach
 # Each module's source, its flags, and the files that it includes.
 cuda_modules = {}
 foreach vector : ['8', '1', '4']
-  cuda_modules += {vector: ['kernels.cu', '-DNF_VEC=' + vector, [gpu_kernel_files, 'cluster.cuh']]}
-  backward_files = [gpu_backward_interface_file, '../gpu_common/backward/instances.h', gpu_backward_files]
+  cuda_modules += {vector: ['kernels.cu', '-DNF_VEC=' + vector, [gpu_kernel_files, 'cluster.cuh', 'forward.cuh']]}
+  backward_files = [gpu_backward_files, 'backward.cuh']
   cuda_modules += {'back_' + vector: ['backward.cu', '-DNF_VEC=' + vector, backward_files]}
 endforeach
 cuda_modules += {
   'products': ['products.cu', [], gpu_product_files],
-  'pipes': ['pipes.cu', [], [gpu_kernel_files, '../gpu_common/pipe.h', 'grid.cuh']],
+  'pipes': ['pipes.cu', [], [gpu_kernel_files, '../gpu_common/pipe.h', 'grid.cuh', 'pipes.cuh']],
 }
 foreach name, module : cuda_modules
   arguments = nvcc_args[name in ['8', 'back_8', 'products'] ? 'full' : 'lean']
@@ -93,7 +93,7 @@ foreach name, module : cuda_modules
     input: module[0],
     output: 'kernels_@0@.fatbin'.format(name),
     command: [nvcc, arguments, module[1], '-I@CURRENT_SOURCE_DIR@/..', '@INPUT@', '-o', '@OUTPUT@'],
-    depend_files: [gpu_interface_files, '../gpu_common/instances.h', 'target.cuh', gpu_ptx_file, module[2]],
+    depend_files: [gpu_interface_files, gpu_list_files, 'key.cuh', 'target.cuh', gpu_ptx_file, module[2]],
   )
   library_sources += custom_target(
     input: fatbin,
@@ -111,6 +111,6 @@ library_sources += custom_target(
 )
 library_sources += files('compile_queue.c', 'compiler.c', 'nvrtc.c')
 
-library_sources += gpu_sources + files('backend.c', 'driver.c', 'kernels.c', 'queue.c', 'scope.c')
+library_sources += gpu_sources + files('backend.c', 'driver.c', 'kernels.c', 'keyed.c', 'queue.c', 'scope.c')
 library_args += ['-DNF_HAVE_CUDA'] + cuda_header_args
 library_deps += dl_dep

@@ -123,6 +123,12 @@ static nf_status open_nvrtc(const nf_nvrtc_target *target, nvrtc *rtc)
     }
 }
 
+nf_status nf_nvrtc_find(const nf_nvrtc_target *target)
+{
+    nvrtc rtc;
+    return open_nvrtc(target, &rtc);
+}
+
 void nf_nvrtc_describe(const nf_nvrtc_target *target, nf_text *text)
 {
     nvrtc rtc;

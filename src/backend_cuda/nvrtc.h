@@ -20,6 +20,9 @@ nf_status nf_nvrtc_compile(const nf_nvrtc_target *target, const char *name, cons
  * so that a kernel can be found without opening NVRTC. */
 nf_cache_key nf_nvrtc_cache_key(const nf_nvrtc_target *target, const char *name, const char *text);
 
+/* Fails with the reason if there is no NVRTC for the target. */
+nf_status nf_nvrtc_find(const nf_nvrtc_target *target);
+
 /* Appends the version and file of the NVRTC that would be used, or why there is none. */
 void nf_nvrtc_describe(const nf_nvrtc_target *target, nf_text *text);
 

@@ -3,7 +3,7 @@
 
 /* Each file builds on those before it. */
 /* clang-format off */
-#include "gpu_common/instances.h"
+#include "gpu_common/general.h"
 #include "gpu_common/products/launch.h"
 #include "backend_cuda/target.cuh"
 #include "gpu_common/kernels/memory.h"

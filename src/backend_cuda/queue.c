@@ -54,7 +54,7 @@ nf_status nf_cuda_open_queue(nf_device *device, const nf_queue_request *request,
     nf_cuda_queue *opened = calloc(1, sizeof *opened);
     if (opened == NULL)
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for a stream");
-    opened->base = (nf_queue){device, request->native};
+    opened->base = (nf_queue){.device = device, .native = request->native};
     opened->owned = !request->wrap;
     const nf_status status =
         opened->owned ? create_stream(device, &opened->base.native) : check_stream(&opened->base);

@@ -3,6 +3,10 @@
 
 #include <math.h>
 
+#ifdef __CUDACC_RTC__
+#define __asm__ asm
+#endif
+
 #define NF_FN static __device__ __forceinline__
 #define NF_BETWEEN_BARRIERS NF_FN
 #define NF_GLOBAL

@@ -80,6 +80,7 @@ static nf_status adopt_context(nf_opencl_device *device, void *queue)
 static void close_device(nf_device *base)
 {
     nf_opencl_device *device = (nf_opencl_device *)base;
+    nf_close_provider(&device->gpu);
     for (int i = 0; i < NF_KERNEL_COUNT; i++) {
         if (device->kernels[i] != NULL)
             (void)nf_opencl.clReleaseKernel(device->kernels[i]);
@@ -205,6 +206,7 @@ static nf_status open_device(const nf_device_request *request, nf_device **opene
     if (device == NULL)
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for a device");
     device->gpu.driver = &nf_opencl_driver;
+    nf_open_provider(&device->gpu);
     pthread_mutex_init(&device->building, NULL);
     pthread_mutex_init(&device->launching, NULL);
     const nf_status status = start_device(device, request);

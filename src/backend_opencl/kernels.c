@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 extern const char nf_opencl_source[], nf_opencl_product_source[], nf_opencl_backward_source[];
 
@@ -22,44 +23,43 @@ typedef struct signature {
     cl_uint buffers;
 } signature;
 
-static signature signature_of(nf_kernel kernel)
+static signature signature_of(nf_body body)
 {
 #define NF_SIGNATURE(source, type, buffers) ((signature){source, #type, sizeof(type), buffers})
-    if (kernel == NF_KERNEL_back_merge)
+    if (body == NF_BODY_merge_sums)
         return NF_SIGNATURE(nf_opencl_backward_source, nf_merge_launch, NF_BACK_TENSORS);
-    if (nf_is_backward_kernel(kernel))
+    if (body == NF_BODY_backward)
         return NF_SIGNATURE(nf_opencl_backward_source, nf_back_launch, NF_BACK_TENSORS);
-    if (nf_is_product_kernel(kernel))
+    if (nf_is_product_body(body))
         return NF_SIGNATURE(nf_opencl_product_source, nf_product_launch, NF_BUFFER_COUNT);
     return NF_SIGNATURE(nf_opencl_source, nf_launch, NF_BUFFER_COUNT);
 #undef NF_SIGNATURE
 }
 
 /* NVIDIA needs telling how many blocks are to share a multiprocessor's registers. */
-static const char *register_cap(const nf_kernel_info *kernel)
+static const char *register_cap(const nf_key *key)
 {
-    if (kernel->body == NF_BODY_big_tiles || kernel->body == NF_BODY_backward)
+    if (key->body == NF_BODY_big_tiles || key->body == NF_BODY_backward)
         return " -cl-nv-maxrregcount=128";
-    const bool is_rows = kernel->body == NF_BODY_long_rows || kernel->body == NF_BODY_row_parts;
-    return is_rows && kernel->before != 0 ? " -cl-nv-maxrregcount=64" : "";
+    const bool is_rows = key->body == NF_BODY_long_rows || key->body == NF_BODY_row_parts;
+    return is_rows && key->codes[0] != 0 ? " -cl-nv-maxrregcount=64" : "";
 }
 
-static nf_status build_options(const nf_opencl_device *device, nf_kernel id, char *options,
-                               size_t capacity)
+static nf_status build_options(const nf_opencl_device *device, const char *name, const nf_key *key,
+                               char *options, size_t capacity)
 {
-    const nf_kernel_info *kernel = &nf_kernels[id];
     cl_device_type type = 0;
     NF_TRY(nf_opencl_property(device->id, CL_DEVICE_TYPE, sizeof type, &type));
     (void)snprintf(
         options, capacity,
-        "%s -w -DNF_NAME=%s -DNF_BODY=%s -DNF_VEC=%d -DNF_MODE=%u -DNF_STATISTIC=%u "
-        "-DNF_BEFORE=%lluUL -DNF_AFTER=%lluUL -DNF_PTX=%u -DNF_COMPACT=%d -DNF_LAUNCH=%s "
+        "%s -w -DNF_NAME=%s -DNF_BODY=%s -DNF_VEC=%d -DNF_MODE=%d -DNF_STATISTIC=%d "
+        "-DNF_STEPS_BEFORE=%d -DNF_CODE_COUNT=%d -DNF_PTX=%u -DNF_COMPACT=%d -DNF_LAUNCH=%s "
         "-DNF_SUBGROUP_SIZE=%u%s%s%s%s",
-        device->language, kernel->symbol, kernel->body_name, kernel->vector, kernel->mode,
-        kernel->statistic, (unsigned long long)kernel->before, (unsigned long long)kernel->after,
-        device->ptx, !(type & CL_DEVICE_TYPE_GPU), signature_of(id).type, device->subgroup_size,
+        device->language, name, nf_body_name(key->body), key->vector, key->mode, key->statistic,
+        key->steps_before, key->count, device->ptx, !(type & CL_DEVICE_TYPE_GPU),
+        signature_of(key->body).type, device->subgroup_size,
         device->is_rusticl ? " -DNF_RUSTICL" : "", device->is_llvmpipe ? " -DNF_LLVMPIPE" : "",
-        device->is_pocl ? " -DNF_POCL" : "", device->is_nvidia ? register_cap(kernel) : "");
+        device->is_pocl ? " -DNF_POCL" : "", device->is_nvidia ? register_cap(key) : "");
     return NF_OK;
 }
 
@@ -79,6 +79,40 @@ static nf_status fail_with_build_log(const nf_opencl_device *device, cl_program 
     return NF_ERROR_DEVICE;
 }
 
+typedef struct build {
+    cl_program program;
+    cl_device_id device;
+    const char *options;
+    cl_int result;
+} build;
+
+static void *run_build(void *argument)
+{
+    build *b = argument;
+    b->result = nf_opencl.clBuildProgram(b->program, 1, &b->device, b->options, NULL, NULL);
+    return NULL;
+}
+
+/* A driver's compiler recurses deeply, and the caller's thread may have a small stack. So it gets
+ * a thread of its own, if one can be started. */
+static cl_int build_on_a_large_stack(build b)
+{
+    enum { STACK_BYTES = 8 << 20 };
+    pthread_attr_t attributes;
+    pthread_t thread;
+    bool started = false;
+    if (pthread_attr_init(&attributes) == 0) {
+        started = pthread_attr_setstacksize(&attributes, STACK_BYTES) == 0 &&
+                  pthread_create(&thread, &attributes, run_build, &b) == 0;
+        pthread_attr_destroy(&attributes);
+    }
+    if (started)
+        pthread_join(thread, NULL);
+    else
+        run_build(&b);
+    return b.result;
+}
+
 static nf_status compile(const nf_opencl_device *device, const nf_opencl_recipe *recipe,
                          cl_program *program)
 {
@@ -87,7 +121,7 @@ static nf_status compile(const nf_opencl_device *device, const nf_opencl_recipe 
     cl_int result = CL_SUCCESS;
     *program = nf_opencl.clCreateProgramWithSource(device->context, 1, &source, NULL, &result);
     NF_TRY(nf_opencl_check(result, "creating a program"));
-    result = nf_opencl.clBuildProgram(*program, 1, &device->id, recipe->options, NULL, NULL);
+    result = build_on_a_large_stack((build){*program, device->id, recipe->options, CL_SUCCESS});
     if (result == CL_SUCCESS)
         return NF_OK;
     const nf_status status = fail_with_build_log(device, *program, recipe->symbol, result);
@@ -95,44 +129,71 @@ static nf_status compile(const nf_opencl_device *device, const nf_opencl_recipe 
     return status;
 }
 
-static nf_status build_kernel(nf_opencl_device *device, nf_kernel kernel)
+/* The body's source after a definition of the key's codes, which the caller frees; or NULL. */
+static char *source_of(const nf_key *key)
 {
-    const char *source = signature_of(kernel).source;
-    const char *symbol = nf_kernels[kernel].symbol;
-    char options[512];
-    NF_TRY(build_options(device, kernel, options, sizeof options));
-    const nf_opencl_recipe recipe = {symbol, source, options};
+    const char *body = signature_of(key->body).source;
+    nf_text text = {.capacity = NF_KEY_TEXT_BYTES + strlen(body)};
+    text.data = malloc(text.capacity);
+    if (text.data == NULL)
+        return NULL;
+    nf_text_append(&text, "#define NF_KEY(i) (");
+    for (int i = 0; i < key->count; i++)
+        nf_text_append(&text, "(i) == %d ? 0x%xu : ", i, key->codes[i]);
+    nf_text_append(&text, "0u)\n%s", body);
+    return text.data;
+}
 
+static nf_status build_program(const nf_opencl_device *device, const nf_opencl_recipe *recipe,
+                               cl_program *program)
+{
     /* Even with its own cache warm, rusticl takes some tenths of a second over the source. */
-    cl_program program = device->is_rusticl ? nf_opencl_load_program(device, &recipe) : NULL;
-    if (program == NULL) {
-        NF_TRY(compile(device, &recipe, &program));
-        if (device->is_rusticl)
-            nf_opencl_save_program(device, &recipe, program);
-    }
+    *program = device->is_rusticl ? nf_opencl_load_program(device, recipe) : NULL;
+    if (*program != NULL)
+        return NF_OK;
+    NF_TRY(compile(device, recipe, program));
+    if (device->is_rusticl)
+        nf_opencl_save_program(device, recipe, *program);
+    return NF_OK;
+}
+
+static nf_status build_kernel(const nf_opencl_device *device, const char *name, const nf_key *key,
+                              cl_kernel *kernel)
+{
+    char options[512];
+    NF_TRY(build_options(device, name, key, options, sizeof options));
+    char *source = source_of(key);
+    if (source == NULL)
+        return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for a kernel's source");
+    cl_program program = NULL;
+    const nf_status status =
+        build_program(device, &(nf_opencl_recipe){name, source, options}, &program);
+    free(source);
+    NF_TRY(status);
     cl_int result = CL_SUCCESS;
-    device->kernels[kernel] = nf_opencl.clCreateKernel(program, symbol, &result);
+    *kernel = nf_opencl.clCreateKernel(program, name, &result);
     (void)nf_opencl.clReleaseProgram(program); /* the kernel keeps it */
     return nf_opencl_check(result, "creating a kernel");
 }
 
-static nf_status kernel_property(const nf_opencl_device *device, nf_kernel kernel,
+static nf_status kernel_property(const nf_opencl_device *device, cl_kernel kernel,
                                  cl_kernel_work_group_info which, size_t size, void *value)
 {
-    return nf_opencl_check(nf_opencl.clGetKernelWorkGroupInfo(device->kernels[kernel], device->id,
-                                                              which, size, value, NULL),
-                           "describing a kernel");
+    return nf_opencl_check(
+        nf_opencl.clGetKernelWorkGroupInfo(kernel, device->id, which, size, value, NULL),
+        "describing a kernel");
 }
 
-static cl_ulong local_bytes_per_thread(nf_kernel kernel)
+static cl_ulong local_bytes_per_thread(nf_body body)
 {
-    if (nf_kernels[kernel].body == NF_BODY_few_rows)
+    if (body == NF_BODY_few_rows)
         return (NF_FEW_ROWS * NF_STRIP + 1) * sizeof(float);
     return LOCAL_BYTES_PER_THREAD;
 }
 
 /* The largest power of two that the kernel, the device and its local memory allow. */
-static nf_status find_block_size(nf_opencl_device *device, nf_kernel kernel)
+static nf_status find_block_size(const nf_opencl_device *device, const char *name, nf_body body,
+                                 cl_kernel kernel, nf_u32 *max_threads)
 {
     size_t limit = 0, item_limits[16] = {0};
     cl_ulong local = 0, reserved = 0;
@@ -143,36 +204,81 @@ static nf_status find_block_size(nf_opencl_device *device, nf_kernel kernel)
     NF_TRY(nf_opencl_property(device->id, CL_DEVICE_LOCAL_MEM_SIZE, sizeof local, &local));
     for (unsigned threads = BLOCK_THREADS; threads >= MIN_THREADS; threads /= 2) {
         if (threads <= limit && threads <= item_limits[0] &&
-            reserved + threads * local_bytes_per_thread(kernel) <= local) {
-            atomic_store(&device->max_threads[kernel], threads);
+            reserved + threads * local_bytes_per_thread(body) <= local) {
+            *max_threads = threads;
             return NF_OK;
         }
     }
-    return nf_fail(NF_ERROR_UNSUPPORTED, "the device can't run %s in work-groups of %d",
-                   nf_kernels[kernel].symbol, MIN_THREADS);
+    return nf_fail(NF_ERROR_UNSUPPORTED, "the device can't run %s in work-groups of %d", name,
+                   MIN_THREADS);
+}
+
+/* To the source, a general kernel is one whose key has the single code 0. */
+static nf_status build_general(nf_opencl_device *device, nf_kernel kernel)
+{
+    const nf_kernel_info *info = &nf_kernels[kernel];
+    const nf_key key = {.body = (unsigned char)info->body,
+                        .vector = (unsigned char)info->vector,
+                        .mode = (unsigned char)info->mode,
+                        .count = 1};
+    nf_u32 max_threads = 0;
+    if (device->kernels[kernel] == NULL)
+        NF_TRY(build_kernel(device, info->symbol, &key, &device->kernels[kernel]));
+    NF_TRY(
+        find_block_size(device, info->symbol, info->body, device->kernels[kernel], &max_threads));
+    atomic_store(&device->max_threads[kernel], max_threads);
+    return NF_OK;
 }
 
 static nf_status load_kernel(nf_gpu_device *gpu, nf_kernel kernel, nf_u32 *max_threads)
 {
     nf_opencl_device *device = (nf_opencl_device *)gpu;
     nf_status status = NF_OK;
-    /* llvmpipe takes minutes to build a compiled instance. With no threads, none is chosen. */
-    const bool is_wanted = !device->is_llvmpipe || nf_kernels[kernel].before == 0;
-    if (is_wanted && atomic_load(&device->max_threads[kernel]) == 0) {
+    if (atomic_load(&device->max_threads[kernel]) == 0) {
         pthread_mutex_lock(&device->building);
-        if (device->kernels[kernel] == NULL)
-            status = build_kernel(device, kernel);
-        if (status == NF_OK && atomic_load(&device->max_threads[kernel]) == 0)
-            status = find_block_size(device, kernel);
+        if (atomic_load(&device->max_threads[kernel]) == 0)
+            status = build_general(device, kernel);
         pthread_mutex_unlock(&device->building);
     }
     *max_threads = atomic_load(&device->max_threads[kernel]);
     return status;
 }
 
+static nf_status build_keyed(const nf_opencl_device *device, nf_keyed_kernel *keyed)
+{
+    if (device->is_llvmpipe)
+        return nf_fail(NF_ERROR_UNSUPPORTED, "llvmpipe would take minutes to compile it");
+    cl_kernel kernel = NULL;
+    NF_TRY(build_kernel(device, keyed->name, &keyed->key, &kernel));
+    keyed->function = kernel;
+    return find_block_size(device, keyed->name, keyed->key.body, kernel, &keyed->max_threads);
+}
+
+static nf_kernel_state compile_keyed(nf_gpu_device *gpu, nf_keyed_kernel *keyed, nf_effort effort)
+{
+    nf_opencl_device *device = (nf_opencl_device *)gpu;
+    (void)effort; /* without find_compiler it is always to wait */
+    pthread_mutex_lock(&device->building);
+    const nf_status status = build_keyed(device, keyed);
+    pthread_mutex_unlock(&device->building);
+    if (status == NF_OK)
+        return NF_KERNEL_READY;
+    const char *message = nf_last_error();
+    (void)snprintf(keyed->reason, sizeof keyed->reason, "%.*s", (int)strcspn(message, "\n"),
+                   message);
+    return NF_KERNEL_FAILED;
+}
+
+static void release_keyed(nf_gpu_device *gpu, nf_keyed_kernel *keyed)
+{
+    (void)gpu;
+    if (keyed->function != NULL)
+        (void)nf_opencl.clReleaseKernel(keyed->function);
+}
+
 static cl_int enqueue(nf_queue *queue, cl_kernel kernel, const nf_gpu_launch *launch)
 {
-    const signature takes = signature_of(launch->kernel);
+    const signature takes = signature_of(nf_kernels[launch->kernel].body);
     static void *const no_buffers[NF_BACK_TENSORS];
     void *const *buffers = nf_opencl_rehearses(queue) ? no_buffers : launch->buffers;
     cl_int result = CL_SUCCESS;
@@ -199,10 +305,14 @@ static nf_status launch_kernel(nf_queue *queue, const nf_gpu_launch *launch)
     nf_opencl_device *device = (nf_opencl_device *)queue->device;
     if (nf_opencl_rehearses(queue) && !device->is_pocl)
         return NF_OK;
+    cl_kernel kernel = launch->keyed ? launch->keyed->function : device->kernels[launch->kernel];
     pthread_mutex_lock(&device->launching);
-    const cl_int result = enqueue(queue, device->kernels[launch->kernel], launch);
+    const cl_int result = enqueue(queue, kernel, launch);
     pthread_mutex_unlock(&device->launching);
     return nf_opencl_check(result, "launching a kernel");
 }
 
-const nf_gpu_driver nf_opencl_driver = {.load_kernel = load_kernel, .launch = launch_kernel};
+const nf_gpu_driver nf_opencl_driver = {.load_kernel = load_kernel,
+                                        .compile = compile_keyed,
+                                        .release_keyed = release_keyed,
+                                        .launch = launch_kernel};

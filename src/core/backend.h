@@ -13,7 +13,8 @@ typedef struct nf_device {
 
 typedef struct nf_queue {
     nf_device *device;
-    void *native; /* the CUstream or cl_command_queue */
+    void *native;      /* the CUstream or cl_command_queue */
+    bool is_preparing; /* it is loading for nf_prepare, which waits for any compiler */
 } nf_queue;
 
 /* Whether to open an outside library for matrix products. */

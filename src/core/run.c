@@ -129,7 +129,10 @@ static nf_status rehearse(nf_plan *plan)
 nf_status nf_prepare_plan(nf_plan *plan)
 {
     NF_TRY(find_scratch(plan, NULL));
-    NF_TRY(load_all(plan));
+    plan->stream->queue->is_preparing = true;
+    const nf_status status = load_all(plan);
+    plan->stream->queue->is_preparing = false;
+    NF_TRY(status);
     return plan->stream->context->table->needs_rehearsal ? rehearse(plan) : NF_OK;
 }
 

@@ -1,4 +1,4 @@
-/* A pass's steps and views, in the form that kernels read. */
+/* A pass's steps and views, in the form that kernels read, and the key of those kernels. */
 #include "gpu_common/plan.h"
 
 #include <stdlib.h>
@@ -12,8 +12,9 @@ _Static_assert((int)NF_TYPE_F32 == NF_F32 && (int)NF_TYPE_F16 == NF_F16 &&
                    (int)NF_TYPE_BF16 == NF_BF16,
                "kernels number dtypes as the host does");
 _Static_assert((int)NF_AT_K2 == NF_K2 && (int)NF_AT_R1 == NF_R1, "and axes");
-_Static_assert(NF_CODE(NF_OP_RELU_OR_SILU, 7, 3) < 1 << NF_CODE_BITS,
+_Static_assert(NF_CODE(NF_OP_STRICT_CLAMP, 7, 3) < 1 << NF_CODE_BITS,
                "a step's code has room for every op");
+_Static_assert((int)NF_LAUNCH_STEPS <= NF_KEY_CODES, "and a key for every step");
 
 enum { WIDEST_ACCESS = 16 }; /* bytes */
 
@@ -143,4 +144,45 @@ void nf_bind_pass(const nf_gpu_device *device, const nf_pass *pass, const nf_vie
         bind_step(&b, NF_OP_WRITE, &pass->y, 0.0f, 0.0f);
     }
     bind_group_outputs(&b, records);
+}
+
+/* Whether each group, or in columns each row, has values of its own in the operand. Rows read what
+ * comes before their statistic together with x, and need to prefetch only the rest. */
+static bool streams(const nf_gpu_launch *launch, nf_u32 index)
+{
+    const nf_launch *argument = &launch->argument;
+    const int64_t *stride = argument->tensors[argument->steps[index].tensor].stride;
+    if (nf_kernels[launch->kernel].body == NF_BODY_columns)
+        return stride[NF_R1] != 0;
+    return index >= argument->steps_before && stride[NF_K2] != 0 && stride[NF_R1] != 0;
+}
+
+/* Leaves out what a kernel gains little from knowing, so that more launches share it: the dtype of
+ * an operand that is read once for many values, and whether x or a target repeats. */
+static nf_u32 code_in_key(const nf_gpu_launch *launch, nf_u32 index)
+{
+    const nf_kernel_info *kernel = &nf_kernels[launch->kernel];
+    const nf_u32 code = launch->argument.steps[index].code, access = NF_CODE_ACCESS(code);
+    const int op = NF_CODE_OP(code);
+    if (op == NF_OP_LOAD || op == NF_OP_STORE || op == NF_OP_WRITE)
+        return nf_widened(code);
+    if (access == NF_ACCESS_UNIFORM ||
+        (access == NF_ACCESS_REPEATED && (kernel->vector == 1 || kernel->body == NF_BODY_columns)))
+        return code - NF_CODE_TYPE(code);
+    return code | (access == NF_ACCESS_VECTOR && streams(launch, index) ? NF_CODE_STREAMS : 0);
+}
+
+/* The steps after a reduction run once for each group, and stay interpreted. */
+void nf_forward_key(const nf_gpu_launch *launch, nf_key *key)
+{
+    const nf_launch *argument = &launch->argument;
+    const bool applies = (argument->flags & NF_FLAG_APPLIES) && argument->mode != NF_MODE_PARTIAL;
+    key->body = (unsigned char)nf_kernels[launch->kernel].body;
+    key->vector = (unsigned char)nf_kernels[launch->kernel].vector;
+    key->mode = (unsigned char)argument->mode;
+    key->statistic = (unsigned char)argument->statistic;
+    key->steps_before = (unsigned char)argument->steps_before;
+    key->count = (unsigned char)(applies ? argument->step_count : argument->steps_before);
+    for (nf_u32 i = 0; i < key->count; i++)
+        key->codes[i] = code_in_key(launch, i);
 }

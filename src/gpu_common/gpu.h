@@ -4,57 +4,25 @@
 #define NF_GPU_COMMON_GPU_H
 
 #include "core/backend.h"
-#include "gpu_common/backward/instances.h"
 #include "gpu_common/disk_cache.h"
+#include "gpu_common/general.h"
 #include "gpu_common/pipe.h"
 #include "gpu_common/products/launch.h"
+#include "gpu_common/provider.h"
 
-#define NF_ALL_KERNELS(X) NF_KERNELS(X) NF_PIPE_KERNELS(X) NF_BACK_KERNELS(X)
-
+/* The kernels of general.h. */
 #define NF_KERNEL_ID(name, ...) NF_KERNEL_##name,
-typedef enum nf_kernel { NF_ALL_KERNELS(NF_KERNEL_ID) NF_KERNEL_COUNT } nf_kernel;
+typedef enum nf_kernel { NF_GENERAL_KERNELS(NF_KERNEL_ID) NF_KERNEL_COUNT } nf_kernel;
 #undef NF_KERNEL_ID
 
-typedef enum nf_body {
-    NF_BODY_merge,
-    NF_BODY_long_rows,
-    NF_BODY_short_rows,
-    NF_BODY_row_parts,
-    NF_BODY_columns,
-    NF_BODY_backward,
-    NF_BODY_merge_sums,
-    /* Products. */
-    NF_BODY_big_tiles,
-    NF_BODY_small_tiles,
-    NF_BODY_one_row,
-    NF_BODY_few_rows,
-    NF_BODY_direct_product
-} nf_body;
-
 typedef struct nf_kernel_info {
-    const char *symbol, *body_name;
+    const char *symbol;
     nf_body body;
     int vector;
-    nf_u32 mode, statistic;
-    nf_u64 before, after; /* `before` is 0 in a general kernel */
+    nf_u32 mode;
 } nf_kernel_info;
 
 extern const nf_kernel_info nf_kernels[NF_KERNEL_COUNT];
-
-static inline bool nf_is_product_kernel(nf_kernel kernel)
-{
-    return nf_kernels[kernel].body >= NF_BODY_big_tiles;
-}
-
-static inline bool nf_is_pipe_kernel(nf_kernel kernel)
-{
-    return kernel >= NF_KERNEL_clear_records && kernel < NF_KERNEL_back_merge;
-}
-
-static inline bool nf_is_backward_kernel(nf_kernel kernel)
-{
-    return kernel >= NF_KERNEL_back_merge;
-}
 
 enum {
     /* A block above this has a multiprocessor to itself, and memory idles while it computes. So a
@@ -64,7 +32,9 @@ enum {
 };
 
 typedef struct nf_gpu_launch {
-    nf_kernel kernel;
+    nf_kernel kernel;             /* the general one, which runs unless there is a keyed one */
+    const nf_keyed_kernel *keyed; /* compiled for this launch's chain */
+    const char *why_interpreted;  /* NULL if the keyed kernel may yet come */
     nf_u32 blocks, threads;
     nf_u32 cluster; /* blocks in a cluster; 0 for none */
     bool overlaps;  /* it may start before the launch before it has ended */
@@ -85,6 +55,16 @@ typedef struct nf_gpu_device nf_gpu_device;
 typedef struct nf_gpu_driver {
     /* Loads the kernel unless it is loaded, and gives its largest block. Any thread may call it. */
     nf_status (*load_kernel)(nf_gpu_device *device, nf_kernel kernel, nf_u32 *max_threads);
+    /* Loads a kernel of built_in.h. NULL where none ships, and those too are compiled. */
+    nf_status (*load_built_in)(nf_gpu_device *device, nf_keyed_kernel *kernel);
+    /* Brings a pending kernel on. With NF_EFFORT_WAIT it is then ready, or has failed. */
+    nf_kernel_state (*compile)(nf_gpu_device *device, nf_keyed_kernel *kernel, nf_effort effort);
+    /* Frees what those two made, in any state. */
+    void (*release_keyed)(nf_gpu_device *device, nf_keyed_kernel *kernel);
+    /* Where kernels compile in the background; without these every compilation is waited for. The
+     * first fails with the reason if there is no compiler. */
+    nf_status (*find_compiler)(const nf_gpu_device *device);
+    nf_status (*is_capturing)(nf_queue *queue, bool *capturing);
     /* Queues a loaded kernel. */
     nf_status (*launch)(nf_queue *queue, const nf_gpu_launch *launch);
     /* Where there are clusters. These give what fits the multiprocessors that the queue may use:
@@ -105,6 +85,7 @@ struct nf_gpu_device {
     nf_u32 grid_blocks; /* that the grid kernel is planned for, even with pipes off; or 0 */
     int64_t pipe_cache; /* bytes of L2; 0 without pipes */
     bool has_pointers;  /* memory is addresses, which go into the offsets, and not buffers */
+    nf_provider provider;
 };
 
 static inline nf_gpu_device *nf_gpu_device_of(const nf_queue *queue)

@@ -37,17 +37,30 @@ enum nf_access {
     NF_ACCESS_STRIDED   /* anything else: value by value */
 };
 
-/* On the GPU, reading x and writing y are steps too. A step's code is never 0. */
-enum {
-    NF_OP_LOAD = NF_OP_COUNT,
-    NF_OP_WRITE,
-    NF_OP_RELU_OR_SILU, /* an instance's last step: whichever the launch has, if any */
-    NF_CODE_BITS = 11
-};
+/* On the GPU, reading x and writing y are steps too. */
+enum { NF_OP_LOAD = NF_OP_COUNT, NF_OP_WRITE };
+
+/* A step's *code* holds its operation and its tensor's access and type, and is never 0. */
+enum { NF_CODE_BITS = 11 };
 #define NF_CODE(op, access, type) (((op) + 1) << 5 | (access) << 2 | (type))
-#define NF_CODE_OP(code) (((code) >> 5) - 1)
+#define NF_CODE_OP(code) ((int)((code) >> 5 & 63) - 1)
 #define NF_CODE_ACCESS(code) ((code) >> 2 & 7)
 #define NF_CODE_TYPE(code) ((code)&3)
+#define NF_WITH(op, access, type) NF_CODE(NF_OP_##op, NF_ACCESS_##access, NF_TYPE_##type)
+#define NF_PLAIN(op) NF_WITH(op, NONE, ANY)
+
+/* In a key (key.h) a code may have this bit too: its operand comes from memory and not from a
+ * cache, so the kernel prefetches it. */
+enum { NF_CODE_STREAMS = 1 << NF_CODE_BITS };
+
+/* The most codes in a key, and X(i) for the index of each. */
+enum { NF_KEY_CODES = 36 };
+/* clang-format off */
+#define NF_EACH_CODE(X) \
+    X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15) X(16) X(17) \
+    X(18) X(19) X(20) X(21) X(22) X(23) X(24) X(25) X(26) X(27) X(28) X(29) X(30) X(31) X(32) X(33) \
+    X(34) X(35)
+/* clang-format on */
 
 /* The common steps, as X(op, access, type). The interpreter has a handler for each, written out for
  * a whole tile; all other steps share a slower one, number 0. */
@@ -66,10 +79,6 @@ enum {
 #define NF_HANDLER(op, access, type) NF_HANDLER_##op##_##access##_##type
 #define NF_HANDLER_ENUMERATOR(op, access, type) NF_HANDLER(op, access, type),
 enum { NF_HANDLER_OF_ANY_STEP, NF_HANDLERS(NF_HANDLER_ENUMERATOR) };
-
-/* A compiled instance packs a few codes into a number, the first lowest. */
-enum { NF_PACKED_CODES = 5 };
-#define NF_CODE_AT(codes, i) ((nf_u32)((nf_u64)(codes) >> (i)*NF_CODE_BITS) % (1u << NF_CODE_BITS))
 
 /* Where a kernel gets its statistics. */
 enum nf_mode {

@@ -9,12 +9,14 @@ gpu_sources = files(
   'backward/shape.c',
   'disk_cache.c',
   'kernel_table.c',
+  'key.c',
   'library.c',
   'passes.c',
   'pipe.c',
   'products/arguments.c',
   'products/products.c',
   'products/shape.c',
+  'provider.c',
   'shape_columns.c',
   'shape_rows.c',
 )
@@ -41,6 +43,7 @@ gpu_kernel_files = gpu_base_files + files(
   'kernels/columns.h',
 )
 gpu_backward_interface_file = files('backward/launch.h')
+gpu_list_files = gpu_backward_interface_file + files('built_in.h', 'general.h')
 gpu_backward_files = gpu_base_files + files(
   'backward/kernels/derivatives.h',
   'backward/kernels/fold.h',

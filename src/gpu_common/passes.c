@@ -68,8 +68,9 @@ static nf_status plan_split(const nf_queue *queue, const nf_pass *pass, nf_addre
     return NF_OK;
 }
 
-/* Plans the launches and loads their kernels. */
-static nf_status plan_pass(const nf_queue *queue, const nf_pass *pass, nf_address scratch, plan *p)
+/* Plans the launches and finds their kernels. */
+static nf_status plan_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch,
+                           nf_purpose purpose, plan *p)
 {
     nf_gpu_device *device = nf_gpu_device_of(queue);
     p->count = 0;
@@ -80,10 +81,15 @@ static nf_status plan_pass(const nf_queue *queue, const nf_pass *pass, nf_addres
         NF_TRY(plan_split(queue, pass, scratch, p));
     else
         nf_bind_pass(device, pass, &pass->records, first);
-    for (int i = 0; i < p->count; i++)
-        NF_TRY(nf_use_compiled_kernel(device, &p->launches[i]));
     if (p->count == MAX_LAUNCHES && device->pipe_cache != 0)
-        return nf_use_pipe(queue, pass, p->launches, &p->count, &p->pipe);
+        NF_TRY(nf_use_pipe(queue, pass, purpose, p->launches, &p->count, &p->pipe));
+    for (nf_gpu_launch *launch = p->launches; launch < p->launches + p->count; launch++) {
+        if (launch->keyed || !nf_runs_chain(launch))
+            continue;
+        nf_key key;
+        nf_forward_key(launch, &key);
+        NF_TRY(nf_provide_kernel(queue, &key, purpose, launch));
+    }
     return NF_OK;
 }
 
@@ -102,14 +108,14 @@ nf_status nf_gpu_measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scra
 nf_status nf_gpu_load_pass(nf_queue *queue, const nf_pass *pass)
 {
     plan p;
-    return plan_pass(queue, pass, (nf_address){0}, &p);
+    return plan_pass(queue, pass, (nf_address){0}, NF_TO_LOAD, &p);
 }
 
 nf_status nf_gpu_run_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch)
 {
     nf_gpu_device *device = nf_gpu_device_of(queue);
     plan p;
-    NF_TRY(plan_pass(queue, pass, scratch, &p));
+    NF_TRY(plan_pass(queue, pass, scratch, NF_TO_RUN, &p));
     for (int i = 0; i < p.count; i++)
         NF_TRY(device->driver->launch(queue, &p.launches[i]));
     return NF_OK;
@@ -123,11 +129,11 @@ void nf_gpu_describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text)
                                         [NF_MODE_PARTIAL] = "split",
                                         [NF_MODE_GIVEN] = "streamed"};
     plan p;
-    if (plan_pass(queue, pass, (nf_address){0}, &p) != NF_OK) {
+    if (plan_pass(queue, pass, (nf_address){0}, NF_TO_LOAD, &p) != NF_OK) {
         nf_text_append(text, "no kernel: %s", nf_last_error());
         return;
     }
     nf_text_append(text, "%s", modes[p.mode]);
     for (int i = 0; i < p.count; i++)
-        nf_describe_launch(&p.launches[i], text);
+        nf_describe_launch(nf_gpu_device_of(queue), &p.launches[i], text);
 }

@@ -2,6 +2,8 @@
  */
 #include "gpu_common/plan.h"
 
+#include <string.h>
+
 /* Sizes in percent of L2. Data that every multiprocessor may read fills an H100's at about half. */
 enum {
     /* Less of x stays in L2 for the third launch anyway, and of a larger unit too little stays. */
@@ -27,22 +29,41 @@ static int64_t of_cache(const nf_gpu_device *device, int percent)
     return device->pipe_cache * percent / 100;
 }
 
-static nf_kernel find_pipe(nf_kernel applying)
-{
-    const nf_kernel_info *apply = &nf_kernels[applying];
-    for (nf_kernel kernel = NF_KERNEL_clear_records + 1; nf_is_pipe_kernel(kernel); kernel++) {
-        const nf_kernel_info *pipe = &nf_kernels[kernel];
-        if (pipe->body == apply->body && pipe->vector == apply->vector &&
-            pipe->statistic == apply->statistic && pipe->before == apply->before &&
-            pipe->after == apply->after)
-            return kernel;
-    }
-    return NF_KERNEL_COUNT;
-}
-
 static bool is_columns(const nf_gpu_launch *launch)
 {
     return nf_kernels[launch->kernel].body == NF_BODY_columns;
+}
+
+/* Whether x and y are the only tensors that fill L2, and lie in whole vectors. */
+static bool streams_only_x_and_y(const nf_key *key)
+{
+    for (int i = 0; i < key->count; i++) {
+        const nf_u32 access = NF_CODE_ACCESS(key->codes[i]);
+        if (access == NF_ACCESS_STRIDED ||
+            (access == NF_ACCESS_VECTOR) != (i == 0 || i == key->count - 1))
+            return false;
+    }
+    return key->vector > 1;
+}
+
+/* Makes the key of the pipe for a split pass, if there can be one. Its blocks that measure take
+ * their steps from the key of those that apply. */
+static bool find_pipe_key(const nf_gpu_launch *launches, nf_key *key)
+{
+    nf_key measure;
+    nf_forward_key(&launches[MEASURE], &measure);
+    nf_forward_key(&launches[APPLY], key);
+    const bool in_columns = is_columns(&launches[MEASURE]);
+    if (key->body != (in_columns ? NF_BODY_columns : NF_BODY_long_rows) ||
+        key->vector != measure.vector ||
+        memcmp(key->codes, measure.codes, measure.count * sizeof *key->codes) != 0)
+        return false;
+    if (streams_only_x_and_y(key)) {
+        key->body = in_columns ? NF_BODY_pipe_columns : NF_BODY_pipe_rows;
+        return true;
+    }
+    key->body = NF_BODY_grid;
+    return !in_columns && nf_built_in_name(key) != NULL;
 }
 
 /* Whether each unit has its own run of blocks in a launch. */
@@ -123,56 +144,53 @@ static void bind_stages(const nf_gpu_launch *launches, int64_t groups, nf_pipe_l
         pipe->apply.records_stride[axis] = pipe->measure.records_stride[axis] / parts;
 }
 
-static void replace_launches(nf_kernel kernel, int64_t blocks, int64_t groups,
-                             const nf_pipe_launch *pipe, nf_gpu_launch *launches)
+/* The first launch clears the records, and the second is `piped`, which has its kernel. */
+static void replace_launches(const nf_gpu_launch *piped, int64_t groups, nf_gpu_launch *launches)
 {
-    const bool is_grid = kernel == NF_KERNEL_grid_layer_norm_f32;
-    const int64_t records = groups * (pipe->measure.parts.value + 1);
-    int64_t shared_bytes = is_grid ? NF_GRID_SHARED_BYTES : 0;
-    for (int i = MEASURE; i <= APPLY; i++)
-        shared_bytes = nf_max(shared_bytes, launches[i].shared_bytes);
+    const nf_launch *measure = &piped->pipe->measure;
+    const int64_t records = groups * (measure->parts.value + 1);
     launches[0] = (nf_gpu_launch){.kernel = NF_KERNEL_clear_records,
                                   .blocks = (nf_u32)nf_ceil_div(records, RECORDS_CLEARED_BY_BLOCK),
                                   .threads = NF_PIPE_THREADS,
-                                  .clear = {pipe->measure.records_offset, records}};
-    launches[1] = (nf_gpu_launch){.kernel = kernel,
-                                  .blocks = (nf_u32)blocks,
-                                  .threads = NF_PIPE_THREADS,
-                                  .overlaps = true,
-                                  .shared_bytes = (nf_u32)shared_bytes,
-                                  .pipe = pipe};
+                                  .clear = {measure->records_offset, records}};
+    launches[1] = *piped;
 }
 
-nf_status nf_use_pipe(const nf_queue *queue, const nf_pass *pass, nf_gpu_launch *launches,
-                      int *count, nf_pipe_launch *pipe)
+nf_status nf_use_pipe(nf_queue *queue, const nf_pass *pass, nf_purpose purpose,
+                      nf_gpu_launch *launches, int *count, nf_pipe_launch *pipe)
 {
     nf_gpu_device *device = nf_gpu_device_of(queue);
     const int64_t groups = nf_pass_groups(pass);
     const int64_t in_unit = is_columns(&launches[MEASURE]) ? pass->size[NF_K2] : 1;
     const int64_t group_bytes = nf_pass_group_length(pass) * (int64_t)nf_dtype_size(pass->x.dtype);
-    const nf_kernel kernel = find_pipe(launches[APPLY].kernel);
-    if (kernel == NF_KERNEL_COUNT || groups == in_unit ||
-        groups * group_bytes < of_cache(device, MIN_X) ||
-        in_unit * group_bytes > of_cache(device, MAX_UNIT))
+    nf_key key;
+    if (groups == in_unit || groups * group_bytes < of_cache(device, MIN_X) ||
+        in_unit * group_bytes > of_cache(device, MAX_UNIT) || !find_pipe_key(launches, &key))
         return NF_OK;
 
+    const bool is_grid = key.body == NF_BODY_grid;
     *pipe = (nf_pipe_launch){.units = (nf_u32)(groups / in_unit), .groups = (nf_u32)in_unit};
-    const int64_t blocks = kernel == NF_KERNEL_grid_layer_norm_f32
-                               ? lay_out_grid(device, pass, &launches[MEASURE].argument)
-                               : lay_out_periods(device, launches, in_unit * group_bytes, pipe);
+    const int64_t blocks = is_grid ? lay_out_grid(device, pass, &launches[MEASURE].argument)
+                                   : lay_out_periods(device, launches, in_unit * group_bytes, pipe);
     if (blocks == 0 || blocks >= NF_GPU_INDEX_LIMIT)
         return NF_OK;
-    nf_u32 max_threads = 0;
-    NF_TRY(device->driver->load_kernel(device, NF_KERNEL_clear_records, &max_threads));
-    NF_TRY(device->driver->load_kernel(device, kernel, &max_threads));
-    if (kernel == NF_KERNEL_grid_layer_norm_f32) {
-        nf_u32 at_once = 0;
+    nf_gpu_launch piped = {.kernel = launches[APPLY].kernel,
+                           .blocks = (nf_u32)blocks,
+                           .threads = NF_PIPE_THREADS,
+                           .overlaps = true,
+                           .shared_bytes = is_grid ? NF_GRID_SHARED_BYTES : 0,
+                           .pipe = pipe};
+    for (int i = MEASURE; i <= APPLY; i++)
+        piped.shared_bytes = (nf_u32)nf_max(piped.shared_bytes, launches[i].shared_bytes);
+    NF_TRY(nf_provide_kernel(queue, &key, purpose, &piped));
+    nf_u32 at_once = piped.blocks, max_threads = 0;
+    if (piped.keyed && is_grid)
         NF_TRY(device->driver->grid_limit(queue, &at_once));
-        if (blocks > at_once)
-            return NF_OK;
-    }
+    if (!piped.keyed || piped.blocks > at_once)
+        return NF_OK;
+    NF_TRY(device->driver->load_kernel(device, NF_KERNEL_clear_records, &max_threads));
     bind_stages(launches, groups, pipe);
-    replace_launches(kernel, blocks, groups, pipe, launches);
+    replace_launches(&piped, groups, launches);
     *count = 2;
     return NF_OK;
 }

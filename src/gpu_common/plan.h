@@ -109,23 +109,24 @@ nf_status nf_shape_merge(nf_gpu_device *device, const nf_pass *pass, int64_t par
 nf_status nf_use_general_kernel(nf_gpu_device *device, nf_body body, int vector,
                                 nf_gpu_launch *launch, int64_t *max_threads);
 
-/* Loads an instance, and switches the launch to it if it can run blocks of that size. */
-nf_status nf_use_instance(nf_gpu_device *device, nf_kernel instance, nf_gpu_launch *launch);
+/* Whether a launch takes tiles through steps, and so has a key. */
+static inline bool nf_runs_chain(const nf_gpu_launch *launch)
+{
+    const nf_body body = nf_kernels[launch->kernel].body;
+    return body != NF_BODY_merge && body != NF_BODY_merge_sums && body != NF_BODY_clear_records;
+}
 
-/* Appends a comma, the launch's kernel and its grid. */
-void nf_describe_launch(const nf_gpu_launch *launch, nf_text *text);
-
-/* Switches a finished launch to the compiled instance of its chain, if there is one. */
-nf_status nf_use_compiled_kernel(nf_gpu_device *device, nf_gpu_launch *launch);
+/* Appends a comma, the launch's kernel, its grid and where the kernel comes from. */
+void nf_describe_launch(const nf_gpu_device *device, const nf_gpu_launch *launch, nf_text *text);
 
 /* The tiles that a thread takes of a group that the grid kernel could hold, or else 0. A block
  * takes one tile a thread in each of the group's `rounds`. */
 int64_t nf_tiles_in_grid(const nf_gpu_device *device, const nf_pass *pass, int64_t rounds);
 
-/* Replaces the three finished launches of a split pass with those of a pipe, where the device has
- * one for the chain and it pays. They point to `pipe`. */
-nf_status nf_use_pipe(const nf_queue *queue, const nf_pass *pass, nf_gpu_launch *launches,
-                      int *count, nf_pipe_launch *pipe);
+/* Replaces the three finished launches of a split pass with those of a pipe, if that pays and its
+ * kernel is ready. They point to `pipe`. */
+nf_status nf_use_pipe(nf_queue *queue, const nf_pass *pass, nf_purpose purpose,
+                      nf_gpu_launch *launches, int *count, nf_pipe_launch *pipe);
 
 /* How vectors along R1 lie in a view, apart from the steps between them. */
 enum nf_access nf_access_of(const nf_gpu_device *device, const nf_pass *pass, const nf_view *view,
@@ -134,5 +135,8 @@ enum nf_access nf_access_of(const nf_gpu_device *device, const nf_pass *pass, co
 /* Fills in the steps and tensors of a shaped launch. It writes or reads `records`, if any. */
 void nf_bind_pass(const nf_gpu_device *device, const nf_pass *pass, const nf_view *records,
                   nf_gpu_launch *launch);
+
+/* The key of a bound launch that runs a chain. */
+void nf_forward_key(const nf_gpu_launch *launch, nf_key *key);
 
 #endif

@@ -45,6 +45,7 @@ void add_row_test(const char *name, const char *row_name, void (*run)(const void
     X(cases)                                                                                       \
     X(geometries)                                                                                  \
     X(random)                                                                                      \
+    X(compiled)                                                                                    \
     X(promises)                                                                                    \
     X(numerics)                                                                                    \
     X(activations)                                                                                 \

@@ -13,6 +13,7 @@ static void add_gpu_with_a_slow_cache(void)
     add_opencl_gpu(NULL);
     machine.opencl_platform = "rusticl";
     setenv("NORMFUSE_CACHE_DIR", scratch_folder(), 1);
+    setenv("NORMFUSE_COMPILE", "never", 1); /* so that a call builds only its interpreter */
 }
 
 /* Runs a chain of one kernel in a new context, and gives whether its source was compiled. */

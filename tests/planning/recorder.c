@@ -32,7 +32,7 @@ static nf_status locate(nf_queue *queue, void *data, nf_location *location)
 static nf_status open_queue(nf_device *device, const nf_queue_request *request, nf_queue **queue)
 {
     static nf_queue only;
-    only = (nf_queue){device, request->native};
+    only = (nf_queue){.device = device, .native = request->native};
     *queue = &only;
     return NF_OK;
 }

@@ -1,4 +1,4 @@
-/* A backward pass and its walk, in the form that kernels read, and the instance that runs them. */
+/* A backward pass and its walk, in the form that kernels read, and the key of those kernels. */
 #include "gpu_common/backward/plan.h"
 
 _Static_assert(sizeof(nf_back_launch) + (NF_BACK_TENSORS + 1) * sizeof(uint64_t) <= 1024 &&
@@ -137,90 +137,76 @@ void nf_bind_walk(const nf_back_pass *back, const nf_walk *walk, unsigned work,
     bind_steps(back, walk, launch);
 }
 
-/* Instances ------------------------------------------------------------------------------------ */
+/* Keys ----------------------------------------------------------------------------------------- */
 
-/* Whether a tensor is absent, or is read or written in whole vectors of the code's dtype. */
-static bool streams_as(nf_u32 code, unsigned form)
+/* Registers for held operands and kept sums together. More would spill. */
+enum { HELD_VALUES = 48 };
+
+static nf_u32 code_of_form(int op, unsigned form)
 {
-    return form == 0 ||
-           (form & ~NF_FORM_ACCUMULATES) == NF_FORM(NF_ACCESS_VECTOR, NF_CODE_TYPE(code));
+    return NF_CODE(op, NF_CODE_ACCESS(form), NF_CODE_TYPE(form));
 }
 
-static bool serves(nf_u32 code, unsigned op)
+/* The registers that it takes to hold an operand of this form, or to keep such a sum. */
+static int values_of_form(const nf_key *key, unsigned form)
 {
-    if (code == NF_HELD(MUL) || code == NF_HELD_SCALAR(MUL))
-        return op == NF_OP_MUL || op == NF_OP_MUL_OFFSET;
-    if (code == NF_PLAIN(RELU_OR_SILU))
-        return op == NF_OP_RELU || op == NF_OP_SILU;
-    return op == NF_CODE_OP(code);
+    const int vectors = key->mode & NF_WORK_ACROSS ? NF_BACK_VECTORS(key->vector) : 1;
+    return vectors * (NF_CODE_ACCESS(form) == NF_ACCESS_SCALAR ? 1 : key->vector);
 }
 
-/* By the rules of instances.h, and of the kernels' keeps_sum. */
-static bool runs_step(const nf_kernel_info *instance, const nf_back_launch *argument, int index,
-                      nf_u32 code)
+static bool needs_operand(const nf_back_launch *argument, int index)
 {
     const nf_back_step *step = &argument->steps[index];
-    const unsigned access = NF_CODE_ACCESS(code), operand = argument->forms[step->operand];
-    const unsigned gradient = step->gradient ? argument->forms[step->gradient] : 0;
-    if (code == 0 || !serves(code, step->op) || (access == NF_ACCESS_NONE) != !step->operand)
-        return false;
-    if (access == NF_ACCESS_NONE)
-        return true;
-    if (access == NF_ACCESS_VECTOR)
-        return streams_as(code, operand) && streams_as(code, gradient) &&
-               !(gradient && (instance->mode & NF_WORK_SUMS));
-    const unsigned keeper = index < argument->steps_before ? NF_WORK_PASSES : NF_WORK_SUMS;
-    const bool scalar = access == NF_ACCESS_UNIFORM;
-    if ((step->flags & NF_STEP_STREAMS) || (scalar && NF_CODE_ACCESS(operand) != NF_ACCESS_SCALAR))
-        return false;
-    return !gradient ||
-           ((gradient & NF_FORM_KEPT) && (instance->mode & (NF_WORK_ACROSS | keeper)) &&
-            scalar == (NF_CODE_ACCESS(gradient) == NF_ACCESS_SCALAR));
+    const bool is_derived = index >= argument->steps_before || (argument->work & NF_WORK_PASSES);
+    return step->operand != 0 && ((step->flags & NF_STEP_COMPUTES) ||
+                                  (is_derived && step->op != NF_OP_ADD && step->op != NF_OP_SUB));
 }
 
-static bool runs_steps(const nf_kernel_info *instance, const nf_back_launch *argument, int first,
-                       int end, nf_u64 codes)
+/* A step's code without its gradient. Holding its operand takes from `room`. */
+static nf_u32 code_of_step(const nf_back_launch *argument, const nf_key *key, int index, int *room)
 {
-    for (int i = first; i < end; i++, codes >>= NF_CODE_BITS) {
-        if (!runs_step(instance, argument, i, NF_CODE_AT(codes, 0)))
-            return false;
-    }
-    return true;
+    const nf_back_step *step = &argument->steps[index];
+    const unsigned form = argument->forms[step->operand];
+    if (!needs_operand(argument, index))
+        return code_of_form(step->op, 0);
+    if (step->flags & NF_STEP_STREAMS)
+        return code_of_form(step->op, form) | NF_CODE_STREAMS;
+    if (values_of_form(key, form) > *room)
+        return code_of_form(step->op, form);
+    *room -= values_of_form(key, form);
+    const bool is_scalar = NF_CODE_ACCESS(form) == NF_ACCESS_SCALAR;
+    return NF_CODE(step->op, is_scalar ? NF_ACCESS_UNIFORM : NF_ACCESS_REPEATED, NF_TYPE_ANY);
 }
 
-/* The first code is the load. */
-static int steps_before(const nf_kernel_info *instance)
+/* Whether a gradient accumulates, and how a block folds a kept one, are left to the launch. */
+static unsigned gradient_in_key(const nf_back_launch *argument, int index)
 {
-    int count = 0;
-    for (nf_u64 codes = instance->before >> NF_CODE_BITS; codes; codes >>= NF_CODE_BITS)
-        count++;
-    return count;
+    const int tensor = argument->steps[index].gradient;
+    const unsigned form = tensor ? argument->forms[tensor] : 0;
+    return form & NF_FORM_KEPT ? NF_FORM_KEPT | NF_FORM(NF_CODE_ACCESS(form), NF_TYPE_ANY)
+                               : NF_FORM(NF_CODE_ACCESS(form), NF_CODE_TYPE(form));
 }
 
-static bool runs_launch(const nf_kernel_info *instance, const nf_gpu_launch *launch)
+void nf_backward_key(const nf_gpu_launch *launch, nf_key *key)
 {
     const nf_back_launch *argument = &launch->backward;
-    const unsigned open = argument->work & NF_WORK_ACROSS ? ~(unsigned)NF_WORK_ACROSS
-                                                          : NF_WORK_GIVEN_SUMS | NF_WORK_REVERSE;
-    const nf_u32 load = NF_CODE_AT(instance->before, 0);
-    return instance->before != 0 && instance->vector == nf_kernels[launch->kernel].vector &&
-           instance->mode == (argument->work & ~open) &&
-           instance->statistic == argument->statistic &&
-           steps_before(instance) == argument->steps_before &&
-           streams_as(load, argument->forms[NF_BACK_X]) &&
-           streams_as(load, argument->forms[NF_BACK_DY]) &&
-           (!(argument->work & NF_WORK_PASSES) || streams_as(load, argument->forms[NF_BACK_DX])) &&
-           runs_steps(instance, argument, 0, argument->steps_before,
-                      instance->before >> NF_CODE_BITS) &&
-           runs_steps(instance, argument, argument->steps_before, argument->step_count,
-                      instance->after);
-}
+    key->body = NF_BODY_backward;
+    key->vector = (unsigned char)nf_kernels[launch->kernel].vector;
+    key->mode = argument->work & (unsigned char)~NF_WORK_OF_LAUNCH;
+    key->statistic = argument->statistic;
+    key->steps_before = argument->steps_before;
+    key->count = (unsigned char)(NF_BACK_FIRST_STEP + argument->step_count);
+    key->codes[NF_BACK_X] = code_of_form(NF_OP_LOAD, argument->forms[NF_BACK_X]);
+    key->codes[NF_BACK_DY] = code_of_form(NF_OP_LOAD, argument->forms[NF_BACK_DY]);
+    key->codes[NF_BACK_DX] = code_of_form(
+        NF_OP_WRITE, argument->work & NF_WORK_PASSES ? argument->forms[NF_BACK_DX] : 0);
 
-nf_status nf_use_backward_instance(nf_gpu_device *device, nf_gpu_launch *launch)
-{
-    for (nf_kernel kernel = NF_KERNEL_back_merge; kernel < NF_KERNEL_COUNT; kernel++) {
-        if (runs_launch(&nf_kernels[kernel], launch))
-            return nf_use_instance(device, kernel, launch);
+    int room = HELD_VALUES;
+    for (int i = 0; i < argument->step_count; i++) {
+        const unsigned gradient = gradient_in_key(argument, i);
+        room -= gradient & NF_FORM_KEPT ? values_of_form(key, gradient) : 0;
     }
-    return NF_OK;
+    for (int i = 0; i < argument->step_count; i++)
+        key->codes[NF_BACK_FIRST_STEP + i] =
+            code_of_step(argument, key, i, &room) | NF_WITH_GRADIENT(gradient_in_key(argument, i));
 }

@@ -29,14 +29,12 @@ enum nf_work {
     NF_WORK_REVERSE = 128    /* it goes from the end, which the launch before left in L2 */
 };
 
-/* The work that a kernel is compiled for. A general one does what its launch says. */
+/* The work that the two interpreters are compiled for, and that which a key leaves to its launch.
+ */
 enum {
     NF_MODE_ROWS = NF_WORK_ACROSS,
     NF_MODE_WALK = NF_WORK_COLUMNS,
-    NF_MODE_ROW_SUMS = NF_WORK_SUMS,
-    NF_MODE_ROW_GRADIENTS = NF_WORK_PASSES,
-    NF_MODE_COLUMN_SUMS = NF_WORK_COLUMNS | NF_WORK_SUMS,
-    NF_MODE_COLUMN_GRADIENTS = NF_WORK_COLUMNS | NF_WORK_PASSES
+    NF_WORK_OF_LAUNCH = NF_WORK_GIVEN_SUMS | NF_WORK_REVERSE
 };
 
 /* A launch's tensors. A walk that adds up S0 and S1 has no dx, and leaves them in two tensors. */
@@ -65,7 +63,19 @@ enum {
 /* Each step can have a sum kept for it, and so can S0 and S1. */
 enum { NF_BACK_STEPS = 8, NF_KEPT_S0 = NF_BACK_STEPS, NF_KEPT_S1, NF_KEPT_COUNT };
 
-enum { NF_OP_STRICT_CLAMP = NF_OP_RELU_OR_SILU + 1 }; /* passes no gradient at its limits */
+enum { NF_OP_STRICT_CLAMP = NF_OP_WRITE + 1 }; /* passes no gradient at its limits */
+
+/* A backward key's codes are those of x, dy and dx, and then one for each step. A step's access
+ * says how the kernel gets its operand:
+ *
+ *     NONE                it has none, or no result depends on it
+ *     REPEATED, UNIFORM   it is *held*: read once for the whole walk, in any dtype
+ *     any other           on each trip; with NF_CODE_STREAMS ahead of its use
+ *
+ * The code also has the form of the operand's gradient. */
+enum { NF_BACK_FIRST_STEP = NF_BACK_DX + 1 };
+#define NF_WITH_GRADIENT(form) ((form) << 16)
+#define NF_CODE_GRADIENT(code) ((code) >> 16)
 
 enum {
     NF_STEP_COMPUTES = 1, /* something later needs its result */

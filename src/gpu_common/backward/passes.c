@@ -155,7 +155,7 @@ static nf_status add_walk(plan *p, const nf_walk *walk, unsigned work, unsigned 
         nf_bind_gradient(&p->back, &p->back.pass.dx, NF_BACK_DX, to.launch);
     NF_TRY(add_gradients(p, &to, operands));
     p->count -= to.merge->blocks == 0;
-    return nf_use_backward_instance(p->back.device, to.launch);
+    return NF_OK;
 }
 
 /* A team that measures its group also sums it: the barrier of that separates its trips. */
@@ -174,7 +174,7 @@ static unsigned work_of_last_walk(const nf_backward_pass *pass, const plan *p)
     return work | (needs_sums(pass) ? NF_WORK_SUMS : 0);
 }
 
-/* Plans the launches and loads their kernels. The forward pass's scratch comes after theirs. */
+/* Plans the launches, with their general kernels. The forward pass's scratch comes after theirs. */
 static nf_status plan_pass(nf_queue *queue, const nf_backward_pass *pass, nf_address scratch,
                            plan *p)
 {
@@ -191,6 +191,18 @@ static nf_status plan_pass(nf_queue *queue, const nf_backward_pass *pass, nf_add
         NF_TRY(add_walk(p, &p->first, NF_WORK_SUMS, p->early));
     if (!p->splits || p->late || pass->dx.view.data)
         NF_TRY(add_walk(p, &p->last, work_of_last_walk(pass, p), p->late));
+    return NF_OK;
+}
+
+static nf_status provide_kernels(nf_queue *queue, nf_purpose purpose, plan *p)
+{
+    for (nf_gpu_launch *launch = p->launches; launch < p->launches + p->count; launch++) {
+        if (!nf_runs_chain(launch))
+            continue;
+        nf_key key;
+        nf_backward_key(launch, &key);
+        NF_TRY(nf_provide_kernel(queue, &key, purpose, launch));
+    }
     return NF_OK;
 }
 
@@ -223,6 +235,7 @@ nf_status nf_gpu_load_backward(nf_queue *queue, const nf_backward_pass *pass)
 {
     plan p;
     NF_TRY(plan_pass(queue, pass, nf_gpu_planned_scratch(), &p));
+    NF_TRY(provide_kernels(queue, NF_TO_LOAD, &p));
     return p.measures ? nf_gpu_load_pass(queue, &p.statistic) : NF_OK;
 }
 
@@ -230,6 +243,7 @@ nf_status nf_gpu_run_backward(nf_queue *queue, const nf_backward_pass *pass, nf_
 {
     plan p;
     NF_TRY(plan_pass(queue, pass, scratch, &p));
+    NF_TRY(provide_kernels(queue, NF_TO_RUN, &p));
     scratch.offset += p.scratch_bytes;
     if (p.measures)
         NF_TRY(nf_gpu_run_pass(queue, &p.statistic, scratch));
@@ -241,7 +255,8 @@ nf_status nf_gpu_run_backward(nf_queue *queue, const nf_backward_pass *pass, nf_
 void nf_gpu_describe_backward(nf_queue *queue, const nf_backward_pass *pass, nf_text *text)
 {
     plan p;
-    if (plan_pass(queue, pass, nf_gpu_planned_scratch(), &p) != NF_OK) {
+    if (plan_pass(queue, pass, nf_gpu_planned_scratch(), &p) != NF_OK ||
+        provide_kernels(queue, NF_TO_LOAD, &p) != NF_OK) {
         nf_text_append(text, "no kernel: %s", nf_last_error());
         return;
     }
@@ -252,5 +267,5 @@ void nf_gpu_describe_backward(nf_queue *queue, const nf_backward_pass *pass, nf_
         nf_text_append(text, ")");
     }
     for (int i = 0; i < p.count; i++)
-        nf_describe_launch(&p.launches[i], text);
+        nf_describe_launch(p.back.device, &p.launches[i], text);
 }

@@ -107,7 +107,7 @@ void nf_bind_gradient(const nf_back_pass *back, const nf_gradient_view *gradient
 void nf_bind_partials(const nf_gpu_device *device, const nf_partials *partials, nf_address scratch,
                       int tensor, nf_gpu_launch *launch);
 
-/* Switches a finished launch to the compiled instance of its chain, if there is one. */
-nf_status nf_use_backward_instance(nf_gpu_device *device, nf_gpu_launch *launch);
+/* The key of a walk's finished launch. */
+void nf_backward_key(const nf_gpu_launch *launch, nf_key *key);
 
 #endif

@@ -264,8 +264,7 @@ static nf_status load_general(const nf_back_pass *back, bool across, nf_kernel *
 {
     const nf_u32 mode = across ? NF_MODE_ROWS : NF_MODE_WALK;
     nf_kernel found = NF_KERNEL_back_merge;
-    while (nf_kernels[found].vector != back->vector || nf_kernels[found].mode != mode ||
-           nf_kernels[found].before != 0)
+    while (nf_kernels[found].vector != back->vector || nf_kernels[found].mode != mode)
         found++;
     nf_u32 limit = 0;
     NF_TRY(back->device->driver->load_kernel(back->device, found, &limit));

@@ -1,8 +1,17 @@
-/* What a kernel knows of its chain: nothing until run time, or, in a compiled instance (see
- * gpu_common/instances.h), the constants NF_MODE, NF_STATISTIC, NF_BEFORE and NF_AFTER. */
+/* What a kernel knows of its chain. The interpreter knows nothing until run time. A kernel that is
+ * compiled for a key (gpu_common/key.h) has the constants NF_MODE, NF_STATISTIC, NF_STEPS_BEFORE,
+ * NF_CODE_COUNT and NF_KEY(i), which is step i's code, or 0 past the last.
+ *
+ * Its steps are spelled out with NF_EACH_CODE and not in loops: a compiler drops what a step
+ * doesn't need before it optimizes only if it sees the step's code at once. */
 
-/* A constant, so that compilers drop the other kind of code before they optimize it. */
-enum { NF_COMPILED = NF_BEFORE != 0 };
+enum {
+    NF_COMPILED = NF_KEY(0) != 0,
+    NF_X_TYPE = NF_CODE_TYPE(NF_KEY(0)),
+    /* Registers for vectors that are read once and held. Further ones are read where they are used.
+     */
+    NF_HELD_VALUES = 16
+};
 
 NF_FN int mode_of(const nf_launch *launch)
 {
@@ -23,8 +32,7 @@ NF_FN bool measures(const nf_launch *launch)
 NF_FN bool is_coarse(const nf_launch *launch)
 {
     if (NF_COMPILED)
-        return NF_CODE_AT(NF_BEFORE, 1) == 0 &&
-               NF_CODE_TYPE(NF_CODE_AT(NF_BEFORE, 0)) != NF_TYPE_F32;
+        return NF_STEPS_BEFORE == 1 && (int)NF_X_TYPE != (int)NF_TYPE_F32;
     return launch->steps_before == 1 && NF_CODE_TYPE(launch->steps[0].code) != NF_TYPE_F32;
 }
 
@@ -33,7 +41,7 @@ NF_FN bool applies(const nf_launch *launch)
 {
     if (mode_of(launch) == NF_MODE_PARTIAL)
         return false;
-    return NF_COMPILED || (launch->flags & NF_FLAG_APPLIES);
+    return NF_COMPILED ? NF_CODE_COUNT > NF_STEPS_BEFORE : (launch->flags & NF_FLAG_APPLIES) != 0;
 }
 
 /* Whether the write of y is left to write_staged(). */
@@ -43,47 +51,69 @@ NF_FN bool is_staged(const nf_launch *launch)
            (launch->flags & NF_FLAG_STAGED);
 }
 
-/* How many of a compiled chain's first `count` codes are steps, or steps with a tensor. */
-NF_FN int count_steps(nf_u64 codes, int count, bool with_tensor)
-{
-    int steps = 0;
-    NF_UNROLL
-    for (int i = 0; i < count; i++)
-        steps += (with_tensor ? NF_CODE_ACCESS(NF_CODE_AT(codes, i)) : NF_CODE_AT(codes, i)) != 0;
-    return steps;
-}
-
-/* In an instance y has the dtype of x, which the first step loads. */
 NF_FN int type_of_y(const nf_launch *launch)
 {
-    return NF_CODE_TYPE(NF_COMPILED ? NF_CODE_AT(NF_BEFORE, 0)
+    return NF_CODE_TYPE(NF_COMPILED ? NF_KEY(NF_CODE_COUNT - 1)
                                     : launch->steps[launch->step_count - 1].code);
+}
+
+/* The tensor of a compiled step: the number of steps before it that have one. */
+NF_FN int tensor_of_step(int index)
+{
+#define NF_COUNT(i) +(NF_CODE_ACCESS(NF_KEY(i)) != NF_ACCESS_NONE && (i) < index)
+    return 0 NF_EACH_CODE(NF_COUNT);
+#undef NF_COUNT
 }
 
 NF_FN int tensor_of_y(const nf_launch *launch)
 {
-    if (!NF_COMPILED)
-        return launch->steps[launch->step_count - 1].tensor;
-    return count_steps(NF_BEFORE, NF_PACKED_CODES, true) +
-           count_steps(NF_AFTER, NF_PACKED_CODES, true);
+    return NF_COMPILED ? tensor_of_step(NF_CODE_COUNT - 1)
+                       : launch->steps[launch->step_count - 1].tensor;
+}
+
+/* Whether a compiled step's operand is read by hold_operands(). */
+NF_FN bool is_held(int index, nf_u32 code)
+{
+#define NF_COUNT(i)                                                                                \
+    +(NF_CODE_ACCESS(NF_KEY(i)) == NF_ACCESS_REPEATED && (i) >= NF_STEPS_BEFORE && (i) <= index)
+    const int vectors = 0 NF_EACH_CODE(NF_COUNT);
+#undef NF_COUNT
+    return index >= NF_STEPS_BEFORE &&
+           (NF_CODE_ACCESS(code) == NF_ACCESS_UNIFORM ||
+            (NF_CODE_ACCESS(code) == NF_ACCESS_REPEATED && vectors * NF_VEC <= NF_HELD_VALUES));
+}
+
+NF_FN void hold_operand(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
+                        int index, nf_u32 code, nf_held *held)
+{
+    if (is_held(index, code))
+        fetch(NF_CODE_ACCESS(code), type_of_step(launch, index, code),
+              cursor_of(launch, buffers, tensor_of_step(index), place), 0, held[index].t);
 }
 
 /* A compiled chain reads its small operands after the statistic, such as a channel's weight, at the
- * start: the wait for them then overlaps the wait for x. */
+ * start: the wait for them then overlaps the wait for x. `held` has a place for each code. */
 NF_FN void hold_operands(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
                          nf_held *held)
 {
-    NF_UNROLL
-    for (int i = 0; i < NF_PACKED_CODES; i++) {
-        const nf_u32 code = NF_CODE_AT(NF_AFTER, i);
-        const int tensor =
-            count_steps(NF_BEFORE, NF_PACKED_CODES, true) + count_steps(NF_AFTER, i, true);
-        const nf_u32 given = launch->steps[count_steps(NF_BEFORE, NF_PACKED_CODES, false) + i].code;
-        if (is_read_once(NF_CODE_ACCESS(code)))
-            fetch(NF_CODE_ACCESS(code), NF_CODE_TYPE(NF_CODE_TYPE(code) ? code : given),
-                  cursor_of(launch, buffers, tensor, place), 0, held[i].t);
-    }
+#define NF_HOLD(i)                                                                                 \
+    if (NF_KEY(i) != 0 && NF_MODE != NF_MODE_PARTIAL)                                              \
+        hold_operand(launch, buffers, place, i, NF_KEY(i), held);
+    NF_EACH_CODE(NF_HOLD)
+#undef NF_HOLD
 }
+
+/* Runs the steps [first, end) of a compiled chain. Both must be constants. */
+#define NF_RUN_STEP(i)                                                                             \
+    if (NF_KEY(i) != 0 && (i) >= first && (i) < end)                                               \
+        compiled_step(launch, buffers, place, i, NF_KEY(i), tensor_of_step(i),                     \
+                      is_held(i, NF_KEY(i)) ? held + (i) : 0, dry, v);
+NF_FN void run_compiled(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
+                        int first, int end, const nf_held *held, bool dry, float *v)
+{
+    NF_EACH_CODE(NF_RUN_STEP)
+}
+#undef NF_RUN_STEP
 
 /* Runs the steps before the statistic, or those `after` it, which end with the write of y
  * unless that is staged. */
@@ -93,25 +123,13 @@ NF_FN void run_steps(const nf_launch *launch, const nf_buffers *buffers, const n
     if (!NF_COMPILED) {
         interpret(launch, buffers, place, after ? launch->steps_before : 0,
                   after ? launch->step_count - is_staged(launch) : launch->steps_before, dry, v);
-        return;
-    }
-    int step = after ? count_steps(NF_BEFORE, NF_PACKED_CODES, false) : 0;
-    int tensor = after ? count_steps(NF_BEFORE, NF_PACKED_CODES, true) : 0;
-    /* Not a loop: the compiler drops what a step doesn't need only if it sees each code at once. */
-#define NF_RUN(code, operand)                                                                      \
-    compiled_step(launch, buffers, place, code, &step, &tensor, operand, dry, v)
-#define NF_RUN_BEFORE(i) NF_RUN(NF_CODE_AT(NF_BEFORE, i), 0)
-#define NF_RUN_AFTER(i) NF_RUN(NF_CODE_AT(NF_AFTER, i), held + i)
-    if (after) {
-        NF_RUN_AFTER(0), NF_RUN_AFTER(1), NF_RUN_AFTER(2), NF_RUN_AFTER(3), NF_RUN_AFTER(4);
-        if (!is_staged(launch))
-            NF_RUN(NF_CODE(NF_OP_WRITE, NF_ACCESS_VECTOR, type_of_y(launch)), 0);
+    } else if (!after) {
+        run_compiled(launch, buffers, place, 0, NF_STEPS_BEFORE, held, dry, v);
     } else {
-        NF_RUN_BEFORE(0), NF_RUN_BEFORE(1), NF_RUN_BEFORE(2), NF_RUN_BEFORE(3), NF_RUN_BEFORE(4);
+        run_compiled(launch, buffers, place, NF_STEPS_BEFORE, NF_CODE_COUNT - 1, held, dry, v);
+        if (!is_staged(launch))
+            run_compiled(launch, buffers, place, NF_CODE_COUNT - 1, NF_CODE_COUNT, held, dry, v);
     }
-#undef NF_RUN_AFTER
-#undef NF_RUN_BEFORE
-#undef NF_RUN
 }
 
 /* The place in the order of work of the block with this number. */
@@ -120,14 +138,26 @@ NF_FN nf_u32 ordered_block(const nf_launch *launch, nf_u32 block)
     return launch->flags & NF_FLAG_REVERSE ? block_count() - 1 - block : block;
 }
 
-/* Asks L2 for a tile of x. Adjacent threads ask for single values together, each for another. */
-NF_FN void prefetch_x(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place)
+/* Asks L2 for a tile. Adjacent threads ask for single values together, each for another. */
+NF_FN void prefetch_tensor(const nf_launch *launch, const nf_buffers *buffers, int tensor,
+                           const nf_place *place)
 {
-    const nf_cursor x = cursor_of(launch, buffers, 0, place);
+    const nf_cursor from = cursor_of(launch, buffers, tensor, place);
     NF_UNROLL
     for (int i = 0; i < (NF_VEC == 1 ? 1 : NF_VECTORS); i++) {
         const int j = NF_VEC == 1 ? (int)(thread_index() % NF_VECTORS) : i;
-        if (j < x.valid)
-            prefetch_line(x.base + j * x.delta);
+        if (j < from.valid)
+            prefetch_line(from.base + j * from.delta);
     }
+}
+
+/* The same for each operand that streams among the compiled steps [first, end). */
+NF_FN void prefetch_operands(const nf_launch *launch, const nf_buffers *buffers,
+                             const nf_place *place, int first, int end)
+{
+#define NF_ASK(i)                                                                                  \
+    if ((NF_KEY(i) & NF_CODE_STREAMS) && (i) >= first && (i) < end)                                \
+        prefetch_tensor(launch, buffers, tensor_of_step(i), place);
+    NF_EACH_CODE(NF_ASK)
+#undef NF_ASK
 }

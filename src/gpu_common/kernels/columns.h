@@ -9,6 +9,7 @@ NF_FN void measure_columns(const nf_launch *launch, const nf_buffers *buffers,
 {
     const int statistic = statistic_of(launch), family = family_of(statistic);
     const nf_u32 advance = NF_VECTORS * launch->step;
+    const bool dry = launch->flags & NF_FLAG_APPLIES;
     nf_packed packed;
     start_tally(family, tally);
     if (NF_READS_EARLY)
@@ -17,12 +18,13 @@ NF_FN void measure_columns(const nf_launch *launch, const nf_buffers *buffers,
     for (nf_u32 row = strip->place.at[NF_AT_R0]; row < strip->end; row += advance) {
         const nf_place place = tile_at(launch, strip, row);
         float v[NF_TILE] = {0};
+        prefetch_tile(launch, buffers, strip, row + advance, !NF_READS_EARLY, NF_STEPS_BEFORE);
         if (NF_READS_EARLY) {
             unpack_tile(&packed, v);
             start_tile(launch, buffers, strip, row + advance, &packed);
+            run_compiled(launch, buffers, &place, 1, NF_STEPS_BEFORE, 0, dry, v);
         } else {
-            prefetch_tile(launch, buffers, strip, row + advance);
-            run_steps(launch, buffers, &place, false, 0, launch->flags & NF_FLAG_APPLIES, v);
+            run_steps(launch, buffers, &place, false, 0, dry, v);
         }
         add_to_tally(statistic, tally, v, place.valid);
     }
@@ -36,11 +38,13 @@ NF_FN void apply_columns(const nf_launch *launch, const nf_buffers *buffers, con
     for (nf_u32 row = strip->place.at[NF_AT_R0]; row < strip->end; row += advance) {
         const nf_place place = tile_at(launch, strip, row);
         float v[NF_TILE] = {0};
-        prefetch_tile(launch, buffers, strip, row + advance);
-        if (NF_READS_EARLY)
+        prefetch_tile(launch, buffers, strip, row + advance, true, NF_CODE_COUNT);
+        if (NF_READS_EARLY) {
             unpack_tile(packed, v);
-        else
+            run_compiled(launch, buffers, &place, 1, NF_STEPS_BEFORE, held, false, v);
+        } else {
             run_steps(launch, buffers, &place, false, held, false, v);
+        }
         normalize_tile(statistic_of(launch), affines, 1, NF_VEC, v);
         run_steps(launch, buffers, &place, true, held, false, v);
         if (NF_READS_EARLY && row + advance < strip->end)
@@ -59,7 +63,7 @@ NF_FN void walk_twice(const nf_launch *launch, const nf_buffers *buffers, const 
                       NF_SHARED nf_record *table)
 {
     const int statistic = statistic_of(launch), family = family_of(statistic);
-    nf_held held[NF_PACKED_CODES];
+    nf_held held[NF_CODE_COUNT];
     nf_packed packed;
     nf_tally tally;
     nf_affine affines[NF_VEC];
@@ -69,6 +73,8 @@ NF_FN void walk_twice(const nf_launch *launch, const nf_buffers *buffers, const 
     }
     if (NF_READS_EARLY && applies(launch))
         start_tile(launch, buffers, strip, strip->place.at[NF_AT_R0], &packed);
+    if (NF_COMPILED && applies(launch))
+        prefetch_tile(launch, buffers, strip, strip->place.at[NF_AT_R0], false, NF_CODE_COUNT);
     hold_operands(launch, buffers, &strip->place, held);
     if (needs_no_table(launch)) {
         NF_UNROLL
@@ -96,7 +102,7 @@ NF_FN void interpret_twice(const nf_launch *launch, const nf_buffers *buffers,
     const nf_u32 first = strip->place.at[NF_AT_R0], advance = NF_VECTORS * launch->step;
     nf_tally tally;
     start_tally(family_of(statistic), &tally);
-    prefetch_tile(launch, buffers, strip, first);
+    prefetch_tile(launch, buffers, strip, first, true, 0);
     NF_NO_UNROLL
     for (int second = mode_of(launch) == NF_MODE_GIVEN; second <= 1; second++) {
         if (second) {
@@ -112,7 +118,7 @@ NF_FN void interpret_twice(const nf_launch *launch, const nf_buffers *buffers,
             const nf_place place = tile_at(launch, strip, row);
             const bool dry = !second && (launch->flags & NF_FLAG_APPLIES);
             float v[NF_TILE] = {0};
-            prefetch_tile(launch, buffers, strip, row + advance);
+            prefetch_tile(launch, buffers, strip, row + advance, true, 0);
             NF_NO_UNROLL
             for (int after = 0; after <= second; after++) {
                 run_steps(launch, buffers, &place, after, 0, dry, v);

@@ -69,8 +69,10 @@ NF_FN nf_place place_of_row(const nf_launch *launch, const nf_place *place, nf_u
 NF_FN void prefetch_later_group(const nf_launch *launch, const nf_buffers *buffers, nf_place place)
 {
     place.at[NF_AT_K2] += launch->ahead;
-    if (NF_PTX && (NF_COMPILED || NF_VEC == 4) && place.at[NF_AT_K2] < launch->k2.value)
-        prefetch_x(launch, buffers, &place);
+    if (NF_PTX && (NF_COMPILED || NF_VEC == 4) && place.at[NF_AT_K2] < launch->k2.value) {
+        prefetch_tensor(launch, buffers, 0, &place);
+        prefetch_operands(launch, buffers, &place, 0, NF_STEPS_BEFORE);
+    }
 }
 
 NF_FN void read_given_rows(const nf_launch *launch, const nf_buffers *buffers, int rows,
@@ -165,7 +167,7 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
     nf_u32 block = block_in_rows(launch, rows), group = block * block_size() + thread_index();
     const nf_u32 item = take(&group, launch->lanes), part = take(&block, launch->parts);
     const nf_place place = place_in_rows(launch, rows, group, turned(launch, group, item));
-    nf_held held[NF_PACKED_CODES];
+    nf_held held[NF_CODE_COUNT];
     float v[NF_TILE] = {0};
     if (mode_of(launch) == NF_MODE_GIVEN)
         wait_for_last_launch();
@@ -173,6 +175,7 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
         prefetch_later_group(launch, buffers, place);
 
     if (NF_COMPILED || NF_COMPACT) {
+        prefetch_operands(launch, buffers, &place, NF_STEPS_BEFORE, NF_CODE_COUNT);
         run_steps(launch, buffers, &place, false, held, false, v);
         hold_operands(launch, buffers, &place, held);
         rows_statistic(launch, buffers, shared, rows, &place, part, v);

@@ -142,11 +142,12 @@ NF_BETWEEN_BARRIERS void whole_tile(int op, int access, int type, nf_cursor curs
                                     float b, float *v)
 {
     const bool reads = access != NF_ACCESS_NONE && !writes(op);
+    const bool singles = NF_VEC == 1 && access != NF_ACCESS_STRIDED;
     if (NF_VEC == 1 && reads && cursor.valid <= 0)
         return;
     if (NF_VEC == 1)
         cursor.valid = afresh(cursor.valid);
-    if (NF_VEC == 1 && op == NF_OP_LOAD) {
+    if (singles && op == NF_OP_LOAD) {
         load_singles(type, cursor, v);
         return;
     }
@@ -158,11 +159,11 @@ NF_BETWEEN_BARRIERS void whole_tile(int op, int access, int type, nf_cursor curs
     for (int j = 0; j < NF_VECTORS; j++) {
         if (access != NF_ACCESS_NONE && op != NF_OP_STORE && ends_before(j, cursor.valid))
             break;
-        if (writes(op) && NF_VEC == 1)
+        if (writes(op) && singles)
             store_vector(type, single_at(cursor, j), j < cursor.valid, v + j);
         else if (writes(op))
             put(access, type, cursor, j, v + j * NF_VEC);
-        else if (reads && NF_VEC == 1 && !is_read_once(access))
+        else if (reads && singles && !is_read_once(access))
             load_vector(type, single_at(cursor, min(j, cursor.valid - 1)), true, t);
         else if (reads && (j == 0 || !is_read_once(access)))
             fetch(access, type, cursor, j, t);
@@ -230,30 +231,26 @@ typedef struct nf_held {
     float t[NF_VEC];
 } nf_held;
 
-/* The next step of a compiled chain, whose `code` is a constant; 0 is no step. If `held` is there,
- * an operand that is read once has been read into it. */
+/* The dtype of a compiled step's tensor. A key may leave it to the launch. */
+NF_FN int type_of_step(const nf_launch *launch, int index, nf_u32 code)
+{
+    return NF_CODE_TYPE(NF_CODE_TYPE(code) ? code : launch->steps[index].code);
+}
+
+/* Step number `index` of a compiled chain, whose `code` is a constant. Unless `held` is null, the
+ * operand has been read into it. */
 NF_FN void compiled_step(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
-                         nf_u32 code, int *step, int *tensor, const nf_held *held, bool dry,
+                         int index, nf_u32 code, int tensor, const nf_held *held, bool dry,
                          float *v)
 {
-    if (code == 0)
-        return;
-    const int op = NF_CODE_OP(code), access = NF_CODE_ACCESS(code);
-    const float a = launch->steps[*step].a, b = launch->steps[*step].b;
-    if (op == NF_OP_RELU_OR_SILU) {
-        const int given = NF_CODE_OP(launch->steps[*step].code);
-        if (given == NF_OP_SILU)
-            compute(NF_OP_SILU, NF_TILE, v, a, v);
-        else if (given == NF_OP_RELU)
-            compute(NF_OP_RELU, NF_TILE, v, a, v);
-    } else if (held && is_read_once(access)) {
+    const int op = NF_CODE_OP(code);
+    const float a = launch->steps[index].a, b = launch->steps[index].b;
+    if (held) {
         NF_UNROLL
         for (int j = 0; j < NF_VECTORS; j++)
             compute(op, NF_VEC, v + j * NF_VEC, a, held->t);
     } else {
-        whole_tile(op, access, NF_CODE_TYPE(code),
-                   cursor_for(launch, buffers, op, *tensor, place, dry), a, b, v);
+        whole_tile(op, NF_CODE_ACCESS(code), type_of_step(launch, index, code),
+                   cursor_for(launch, buffers, op, tensor, place, dry), a, b, v);
     }
-    ++*step;
-    *tensor += access != NF_ACCESS_NONE;
 }

@@ -49,13 +49,16 @@ NF_FN nf_place tile_at(const nf_launch *launch, const nf_strip *strip, nf_u32 ro
     return place;
 }
 
-/* Asks for the tile of x that starts at `row`, so that it arrives while another is worked on. */
+/* Asks for the tile that starts at `row`, so that it arrives while another is worked on: that of x
+ * if it is wanted, and those of the operands that stream among the first `steps`. */
 NF_FN void prefetch_tile(const nf_launch *launch, const nf_buffers *buffers, const nf_strip *strip,
-                         nf_u32 row)
+                         nf_u32 row, bool with_x, int steps)
 {
     if (row < strip->end) {
         const nf_place place = tile_at(launch, strip, row);
-        prefetch_x(launch, buffers, &place);
+        if (with_x)
+            prefetch_tensor(launch, buffers, 0, &place);
+        prefetch_operands(launch, buffers, &place, 0, steps);
     }
 }
 
@@ -66,12 +69,12 @@ NF_FN void prefetch_successor(const nf_launch *launch, const nf_buffers *buffers
     if (!NF_PTX || launch->ahead == 0 || block_index() + launch->ahead >= block_count())
         return;
     const nf_strip later = strip_of(launch, block_index() + launch->ahead);
-    prefetch_tile(launch, buffers, &later, later.place.at[NF_AT_R0]);
+    prefetch_tile(launch, buffers, &later, later.place.at[NF_AT_R0], true, NF_STEPS_BEFORE);
 }
 
-/* An instance only reads x before its statistic. It starts that read early, and leaves the tile
- * packed until it needs it. Single values don't pack, and would take too many registers. */
-enum { NF_READS_EARLY = NF_COMPILED && NF_VEC > 1 };
+/* A compiled kernel starts to read x early, and leaves the tile packed until it needs it. Single
+ * values don't pack, and would take too many registers. */
+enum { NF_READS_EARLY = NF_VEC > 1 && NF_CODE_ACCESS(NF_KEY(0)) == NF_ACCESS_VECTOR };
 
 typedef struct nf_packed {
     nf_u32 words[NF_VECTORS][NF_VEC];
@@ -85,13 +88,13 @@ NF_FN void start_tile(const nf_launch *launch, const nf_buffers *buffers, const 
     const nf_cursor x = cursor_of(launch, buffers, 0, &place);
     NF_UNROLL
     for (nf_u32 j = 0; j < NF_VECTORS; j++)
-        load_packed(NF_CODE_TYPE(NF_CODE_AT(NF_BEFORE, 0)), x.base + j * x.delta,
-                    row + j * launch->step < strip->end, packed->words[j]);
+        load_packed(NF_X_TYPE, x.base + j * x.delta, row + j * launch->step < strip->end,
+                    packed->words[j]);
 }
 
 NF_FN void unpack_tile(const nf_packed *packed, float *v)
 {
     NF_UNROLL
     for (int j = 0; j < NF_VECTORS; j++)
-        unpack_vector(NF_CODE_TYPE(NF_CODE_AT(NF_BEFORE, 0)), packed->words[j], v + j * NF_VEC);
+        unpack_vector(NF_X_TYPE, packed->words[j], v + j * NF_VEC);
 }

@@ -3,8 +3,8 @@
 /* The interpreter holds nothing of a step's tensors from trip to trip. */
 enum { NF_HELD_STEPS = NF_COMPILED ? NF_BACK_STEPS : 1 };
 
-/* The interpreter indexes these at run time, so there they lie on the stack. In an instance they
- * are registers, and those that no step needs cost nothing. */
+/* The interpreter indexes these at run time, so there they lie on the stack. In a compiled kernel
+ * they are registers, and those that no step needs cost nothing. */
 typedef struct nf_memory {
     float inputs[NF_BACK_STEPS][NF_VALUES];
     float operands[NF_HELD_STEPS][NF_VALUES];
@@ -14,25 +14,22 @@ typedef struct nf_memory {
     nf_track operand_tracks[NF_HELD_STEPS], gradient_tracks[NF_HELD_STEPS];
 } nf_memory;
 
-#define NF_BEFORE_CODE(i) NF_CODE_AT(NF_BEFORE, (i) + 1)
-enum {
-    NF_X_TYPE = NF_CODE_TYPE(NF_CODE_AT(NF_BEFORE, 0)),
-    NF_STEPS_BEFORE = (NF_BEFORE_CODE(0) != 0) + (NF_BEFORE_CODE(1) != 0) +
-                      (NF_BEFORE_CODE(2) != 0) + (NF_BEFORE_CODE(3) != 0)
-};
-
-/* These call F(index, code) for an instance's steps, last to first if `back`. They aren't loops,
- * for the reason in the forward run_steps. */
-#define NF_IF_STEP(F, index, code) ((code) != 0 ? (void)(F(index, code)) : (void)0)
-#define NF_STEP_BEFORE(F, i) NF_IF_STEP(F, i, NF_BEFORE_CODE(i))
-#define NF_STEP_AFTER(F, i) NF_IF_STEP(F, NF_STEPS_BEFORE + (i), NF_CODE_AT(NF_AFTER, i))
-#define NF_EACH_BEFORE(F, back)                                                                    \
-    NF_STEP_BEFORE(F, (back) ? 3 : 0), NF_STEP_BEFORE(F, (back) ? 2 : 1),                          \
-        NF_STEP_BEFORE(F, (back) ? 1 : 2), NF_STEP_BEFORE(F, (back) ? 0 : 3)
-#define NF_EACH_AFTER(F, back)                                                                     \
-    NF_STEP_AFTER(F, (back) ? 4 : 0), NF_STEP_AFTER(F, (back) ? 3 : 1), NF_STEP_AFTER(F, 2),       \
-        NF_STEP_AFTER(F, (back) ? 1 : 3), NF_STEP_AFTER(F, (back) ? 0 : 4)
-#define NF_EACH_STEP(F) NF_EACH_BEFORE(F, 0), NF_EACH_AFTER(F, 0)
+/* These call F(index, code) for a compiled kernel's steps, last to first if `back`. They aren't
+ * loops, for the reason in the forward chain.h. */
+#define NF_STEP_CODE(i) NF_KEY(NF_BACK_FIRST_STEP + (i))
+#define NF_IF_STEP(F, i, first, end)                                                               \
+    (NF_STEP_CODE(i) != 0 && (i) >= (first) && (i) < (end) ? (void)(F(i, NF_STEP_CODE(i)))         \
+                                                           : (void)0)
+#define NF_NTH_STEP(F, n, back, first, end)                                                        \
+    NF_IF_STEP(F, ((back) ? NF_BACK_STEPS - 1 - (n) : (n)), first, end)
+#define NF_STEPS(F, back, first, end)                                                              \
+    NF_NTH_STEP(F, 0, back, first, end), NF_NTH_STEP(F, 1, back, first, end),                      \
+        NF_NTH_STEP(F, 2, back, first, end), NF_NTH_STEP(F, 3, back, first, end),                  \
+        NF_NTH_STEP(F, 4, back, first, end), NF_NTH_STEP(F, 5, back, first, end),                  \
+        NF_NTH_STEP(F, 6, back, first, end), NF_NTH_STEP(F, 7, back, first, end)
+#define NF_EACH_BEFORE(F, back) NF_STEPS(F, back, 0, NF_STEPS_BEFORE)
+#define NF_EACH_AFTER(F, back) NF_STEPS(F, back, NF_STEPS_BEFORE, NF_BACK_STEPS)
+#define NF_EACH_STEP(F) NF_STEPS(F, 0, 0, NF_BACK_STEPS)
 
 NF_FN void copy_tile(const float *from, float *to)
 {
@@ -41,33 +38,26 @@ NF_FN void copy_tile(const float *from, float *to)
         to[i] = from[i];
 }
 
-/* Whether an instance sums the gradient of this step's operand. Of a split norm's two launches the
- * first does that for the steps after the statistic, and the second for those before. */
-NF_FN bool keeps_sum(int index, nf_u32 code)
+/* Whether a compiled kernel sums the gradient of this step's operand along the walk. */
+NF_FN bool keeps_sum(nf_u32 code)
 {
-    const int launch = index < NF_STEPS_BEFORE ? NF_WORK_PASSES : NF_WORK_SUMS;
-    return is_read_once(NF_CODE_ACCESS(code)) && (NF_MODE & (NF_WORK_ACROSS | launch));
+    return (NF_CODE_GRADIENT(code) & NF_FORM_KEPT) != 0;
 }
 
-/* Where the chain has ended before this step, it multiplies by 1 or adds 0. */
 NF_FN void hold_operand(const nf_walker *w, int index, nf_u32 code, nf_memory *m)
 {
     if (!is_read_once(NF_CODE_ACCESS(code)))
         return;
-    const nf_back_step step = w->launch->steps[index];
-    const int form = w->launch->forms[step.operand];
-    const bool exists = index < w->launch->step_count;
-    const nf_cursor from = cursor_at(w, step.operand, 0, exists ? w->vectors : 0);
-    float t[NF_WIDTH], offset = -0.0f;
+    const int tensor = w->launch->steps[index].operand, form = w->launch->forms[tensor];
+    const nf_cursor from = cursor_at(w, tensor, 0, w->vectors);
+    float t[NF_WIDTH];
     if (NF_CODE_ACCESS(code) == NF_ACCESS_UNIFORM)
         fetch_any_type(NF_ACCESS_SCALAR, NF_CODE_TYPE(form), from, NF_WIDTH / NF_VEC, t);
     else
         fetch_any(form, from, NF_WIDTH / NF_VEC, t);
-    if (NF_CODE_OP(code) == NF_OP_MUL)
-        offset = !exists ? 1.0f : step.op == NF_OP_MUL_OFFSET ? step.a : offset;
     NF_UNROLL
     for (int i = 0; i < NF_VALUES; i++)
-        m->operands[index][i] = t[i % NF_WIDTH] + offset;
+        m->operands[index][i] = t[i % NF_WIDTH];
 }
 
 /* Field by field, or NVIDIA's OpenCL compiler leaves all of nf_memory on the stack. */
@@ -83,10 +73,12 @@ NF_FN void copy_track(const nf_track *from, nf_track *to)
 
 NF_FN void find_step_tracks(const nf_walker *w, int index, nf_u32 code, nf_memory *m)
 {
-    if (NF_CODE_ACCESS(code) == NF_ACCESS_VECTOR) {
+    if (NF_CODE_ACCESS(code) != NF_ACCESS_NONE && !is_read_once(NF_CODE_ACCESS(code))) {
         const nf_track operand = track_in(w, w->launch->steps[index].operand);
-        const nf_track gradient = track_in(w, w->launch->steps[index].gradient);
         copy_track(&operand, &m->operand_tracks[index]);
+    }
+    if (NF_CODE_GRADIENT(code) != 0 && !keeps_sum(code)) {
+        const nf_track gradient = track_in(w, w->launch->steps[index].gradient);
         copy_track(&gradient, &m->gradient_tracks[index]);
     }
 }
@@ -125,7 +117,7 @@ NF_FN nf_track gradient_track(const nf_walker *w, int index, const nf_memory *m)
     return track_in(w, w->launch->steps[index].gradient);
 }
 
-/* Before the walk: clears the sums, and an instance reads the operands that it holds. */
+/* Before the walk: clears the sums, and a compiled kernel reads the operands that it holds. */
 NF_BETWEEN_BARRIERS void start_chain(const nf_walker *w, nf_memory *m)
 {
     NF_UNROLL
@@ -158,8 +150,7 @@ NF_FN void prefetch_trip(const nf_walker *w, nf_trip trip, const nf_memory *m)
     prefetch_vectors(tile_of(m->dy, trip), NF_DEPTH);
     if (NF_ACROSS && !does(launch, NF_WORK_MEASURES))
         prefetch_vectors(tile_of(m->records, trip), 1);
-#define NF_ASK(index, code)                                                                        \
-    prefetch_operand(w, index, NF_CODE_ACCESS(code) == NF_ACCESS_VECTOR, trip, m)
+#define NF_ASK(index, code) prefetch_operand(w, index, ((code)&NF_CODE_STREAMS) != 0, trip, m)
     if (NF_COMPILED) {
         NF_EACH_STEP(NF_ASK);
     } else {
@@ -172,16 +163,15 @@ NF_FN void prefetch_trip(const nf_walker *w, nf_trip trip, const nf_memory *m)
 
 NF_FN void stream_operand(int index, nf_u32 code, nf_trip trip, nf_memory *m)
 {
-    if (NF_CODE_ACCESS(code) == NF_ACCESS_VECTOR)
-        read_tile(held_track(&m->operand_tracks[index]), NF_CODE_TYPE(code), trip,
-                  m->operands[index]);
+    if (code & NF_CODE_STREAMS)
+        read_tile(held_track(&m->operand_tracks[index]), code, trip, m->operands[index]);
 }
 
-/* Reads x and dy, and in an instance all else that the trip needs. */
+/* Reads x and dy, and in a compiled kernel the operands that stream. */
 NF_BETWEEN_BARRIERS void start_trip(nf_trip trip, nf_memory *m, float *v, float *g)
 {
-    read_tile(m->x, NF_X_TYPE, trip, v);
-    read_tile(m->dy, NF_X_TYPE, trip, g);
+    read_tile(m->x, NF_KEY(NF_BACK_X), trip, v);
+    read_tile(m->dy, NF_KEY(NF_BACK_DY), trip, g);
 #define NF_STREAM(index, code) stream_operand(index, code, trip, m)
     if (NF_COMPILED)
         NF_EACH_STEP(NF_STREAM);
@@ -193,10 +183,10 @@ NF_FN void operand_of(const nf_walker *w, int index, nf_u32 code, bool needed, n
                       const nf_memory *m, float *t)
 {
     const nf_back_step step = w->launch->steps[index];
-    if (NF_COMPILED && NF_CODE_ACCESS(code) != NF_ACCESS_NONE) {
+    if (is_read_once(NF_CODE_ACCESS(code)) || (code & NF_CODE_STREAMS)) {
         copy_tile(m->operands[index], t);
-    } else if (!NF_COMPILED && needed && step.operand != 0) {
-        read_tile(operand_track(w, index, m), NF_TYPE_ANY, trip, t);
+    } else if (needed && (NF_COMPILED ? NF_CODE_ACCESS(code) : step.operand) != 0) {
+        read_tile(operand_track(w, index, m), code, trip, t);
     } else {
         NF_UNROLL
         for (int i = 0; i < NF_VALUES; i++)
@@ -227,23 +217,16 @@ NF_FN void step_back(const nf_walker *w, int index, nf_u32 code, nf_trip trip, n
     if (NF_COMPILED || (step.flags & NF_STEP_KEEPS))
         copy_tile(m->inputs[index], v);
     operand_of(w, index, code, op != NF_OP_ADD && op != NF_OP_SUB, trip, m, t);
-    if (!NF_COMPILED || op != NF_OP_RELU_OR_SILU)
-        derive(op, NF_VALUES, g, v, step.a, t);
-    else if (index < w->launch->step_count && step.op == NF_OP_SILU)
-        derive(NF_OP_SILU, NF_VALUES, g, v, step.a, t);
-    else if (index < w->launch->step_count)
-        derive(NF_OP_RELU, NF_VALUES, g, v, step.a, t);
+    derive(op, NF_VALUES, g, v, step.a, t);
 
-    const bool may_write = !NF_COMPILED || (NF_CODE_ACCESS(code) == NF_ACCESS_VECTOR &&
-                                            op != NF_OP_STORE && !(NF_MODE & NF_WORK_SUMS));
-    const bool kept = NF_COMPILED ? keeps_sum(index, code) : w->launch->kept >> index & 1;
-    const int access = NF_CODE_ACCESS(NF_COMPILED ? code : w->launch->forms[step.gradient]);
-    if (kept && NF_VEC > 1 && is_broadcast(access))
+    const nf_u32 form = NF_COMPILED ? NF_CODE_GRADIENT(code) : w->launch->forms[step.gradient];
+    const bool kept = NF_COMPILED ? keeps_sum(code) : w->launch->kept >> index & 1;
+    if (kept && NF_VEC > 1 && is_broadcast(NF_CODE_ACCESS(form)))
         add_collapsed_tile(t, trip.valid, m->kept[index]);
     else if (kept)
         add_tile(t, trip.valid, m->kept[index]);
-    else if (may_write && step.gradient != 0)
-        write_tile(gradient_track(w, index, m), NF_CODE_TYPE(code), trip, t);
+    else if ((NF_COMPILED ? form : step.gradient) != 0)
+        write_tile(gradient_track(w, index, m), form, trip, t);
 }
 
 /* Takes v through the steps before the statistic, or those `after` it. */

@@ -1,5 +1,8 @@
 /* After the walk: the block folds each sum that its threads kept, and writes it to scratch. */
 
+/* Whether a compiled kernel keeps S0 and S1. A team that holds its group has them at once. */
+enum { NF_KEEPS_GROUP_SUMS = !NF_ACROSS && (NF_MODE & NF_WORK_SUMS) };
+
 /* Where one kind of partial sum goes, and whose values it joins. */
 typedef struct nf_fold {
     nf_line line;
@@ -71,7 +74,7 @@ NF_FN void pick_sum(bool picked, const float *from, float *to)
         to[i] = picked ? from[i] : to[i];
 }
 
-/* An instance's sums are registers, which it can choose among but not index. */
+/* A compiled kernel's sums are registers, which it can choose among but not index. */
 NF_FN void enter_kept_sum(const nf_fold *fold, int wanted, const nf_memory *m)
 {
     if (!NF_COMPILED || NF_COMPACT) {
@@ -79,12 +82,11 @@ NF_FN void enter_kept_sum(const nf_fold *fold, int wanted, const nf_memory *m)
         return;
     }
     float sums[NF_WIDTH] = {0};
-#define NF_PICK(index, code)                                                                       \
-    pick_sum(keeps_sum(index, code) && wanted == (index), m->kept[index], sums)
+#define NF_PICK(index, code) pick_sum(keeps_sum(code) && wanted == (index), m->kept[index], sums)
     NF_EACH_STEP(NF_PICK);
 #undef NF_PICK
-    pick_sum((NF_MODE & NF_WORK_SUMS) && wanted == NF_KEPT_S0, m->kept[NF_KEPT_S0], sums);
-    pick_sum((NF_MODE & NF_WORK_SUMS) && wanted == NF_KEPT_S1, m->kept[NF_KEPT_S1], sums);
+    pick_sum(NF_KEEPS_GROUP_SUMS && wanted == NF_KEPT_S0, m->kept[NF_KEPT_S0], sums);
+    pick_sum(NF_KEEPS_GROUP_SUMS && wanted == NF_KEPT_S1, m->kept[NF_KEPT_S1], sums);
     enter_sums(fold, sums);
 }
 
@@ -106,8 +108,8 @@ NF_FN void save_sum(const nf_walker *w, int index, const nf_memory *m, NF_SHARED
 /* Whether the kernel has any sums to keep. */
 NF_FN bool may_keep_sums(void)
 {
-    bool any = !NF_COMPILED || (NF_MODE & NF_WORK_SUMS);
-#define NF_NOTE(index, code) any |= keeps_sum(index, code)
+    bool any = !NF_COMPILED || NF_KEEPS_GROUP_SUMS;
+#define NF_NOTE(index, code) any |= keeps_sum(code)
     NF_EACH_STEP(NF_NOTE);
 #undef NF_NOTE
     return any;

@@ -1,8 +1,8 @@
 /* A thread's place and its walk, and its tiles in each tensor. This file and those after it see the
- * constants NF_MODE, NF_STATISTIC, NF_BEFORE and NF_AFTER, as the forward kernels' chain.h does. */
+ * constants of a key, as the forward kernels' chain.h does. NF_MODE is a mask of nf_work. */
 
 enum {
-    NF_COMPILED = NF_BEFORE != 0,
+    NF_COMPILED = NF_KEY(0) != 0,
     NF_ACROSS = (NF_MODE & NF_WORK_ACROSS) != 0,
     NF_DEPTH = NF_BACK_VECTORS(NF_VEC), /* vectors in a tile */
     NF_VALUES = NF_DEPTH * NF_VEC,
@@ -31,8 +31,7 @@ typedef struct nf_trip {
 
 NF_FN bool does(const nf_back_launch *launch, int work)
 {
-    const int fixed = NF_WORK_SUMS | NF_WORK_PASSES | NF_WORK_MEASURES | NF_WORK_CONSTANT;
-    if (NF_COMPILED && !NF_ACROSS && (work & fixed))
+    if (NF_COMPILED && !(work & NF_WORK_OF_LAUNCH))
         return (NF_MODE & work) != 0;
     return (launch->work & work) != 0;
 }
@@ -183,24 +182,24 @@ NF_BETWEEN_BARRIERS void fetch_any(int form, nf_cursor from, int count, float *t
         fetch_any_type(NF_ACCESS_VECTOR, type, from, count, t);
 }
 
-/* Reads a trip's tile. In an instance it lies in whole vectors of `type`. */
-NF_FN void read_tile(nf_track track, int type, nf_trip trip, float *t)
+/* Reads a trip's tile. A compiled kernel has the tensor's access and type in `code`. */
+NF_FN void read_tile(nf_track track, nf_u32 code, nf_trip trip, float *t)
 {
     if (NF_COMPILED)
-        fetch_vectors(NF_ACCESS_VECTOR, type, tile_of(track, trip), NF_DEPTH, t);
+        fetch_vectors(NF_CODE_ACCESS(code), NF_CODE_TYPE(code), tile_of(track, trip), NF_DEPTH, t);
     else
         fetch_any(track.form, tile_of(track, trip), NF_DEPTH, t);
 }
 
 /* Likewise, writes a gradient. */
-NF_BETWEEN_BARRIERS void write_tile(nf_track track, int type, nf_trip trip, float *t)
+NF_BETWEEN_BARRIERS void write_tile(nf_track track, nf_u32 code, nf_trip trip, float *t)
 {
-    const int form = track.form;
-    const int access = NF_COMPILED ? NF_ACCESS_VECTOR : NF_CODE_ACCESS(form);
+    const int form = track.form, known = NF_COMPILED ? (int)code : form;
+    const int access = NF_CODE_ACCESS(known);
     const nf_cursor to = tile_of(track, trip);
     if (form & NF_FORM_ACCUMULATES) {
         float old[NF_VALUES];
-        read_tile(track, type, trip, old);
+        read_tile(track, code, trip, old);
         NF_UNROLL
         for (int i = 0; i < NF_VALUES; i++)
             t[i] += old[i];
@@ -208,7 +207,7 @@ NF_BETWEEN_BARRIERS void write_tile(nf_track track, int type, nf_trip trip, floa
     NF_UNROLL
     for (int j = 0; j < NF_DEPTH; j++) {
         if (access != NF_ACCESS_SCALAR)
-            put(access, NF_COMPILED ? type : NF_CODE_TYPE(form), to, j, t + j * NF_VEC);
+            put(access, NF_CODE_TYPE(known), to, j, t + j * NF_VEC);
         else if (j < to.valid)
             store_value(NF_TYPE_F32, to.base + j * to.delta, pairwise_sum(t + j * NF_VEC, NF_VEC));
     }
@@ -224,7 +223,8 @@ NF_FN void add_tile(const float *t, int valid, float *sums)
     }
 }
 
-/* The same where each vector is summed to one value, which saves an instance the registers. */
+/* The same where each vector is summed to one value, which saves a compiled kernel the registers.
+ */
 NF_FN void add_collapsed_tile(const float *t, int valid, float *sums)
 {
     NF_UNROLL

@@ -71,8 +71,8 @@ NF_FN void take_trip(const nf_walker *w, nf_trip trip, nf_groups *groups, nf_mem
                 leave_statistic(w, trip, groups, m, g);
         }
     }
-    if (passes && m->dx.form != 0)
-        write_tile(m->dx, NF_X_TYPE, trip, g);
+    if (passes && NF_CODE_ACCESS(NF_COMPILED ? NF_KEY(NF_BACK_DX) : m->dx.form) != NF_ACCESS_NONE)
+        write_tile(m->dx, NF_KEY(NF_BACK_DX), trip, g);
 }
 
 /* Where no barrier is on the way, a thread takes only the trips that are its own. */

@@ -1,0 +1,49 @@
+/* All that a forward kernel for vectors of NF_VEC needs, under nvcc or NVRTC. */
+
+/* Each file builds on those before it. */
+/* clang-format off */
+#include "gpu_common/launch.h"
+#include "backend_cuda/key.cuh"
+#include "backend_cuda/target.cuh"
+#include "gpu_common/kernels/memory.h"
+#include "gpu_common/kernels/formulas.h"
+#include "gpu_common/kernels/steps.h"
+#include "gpu_common/kernels/records.h"
+#include "gpu_common/kernels/statistics.h"
+#include "gpu_common/kernels/merge.h"
+#include "backend_cuda/cluster.cuh"
+
+template <NF_KEY_PARAMETERS> struct keyed {
+#include "gpu_common/kernels/chain.h"
+#include "gpu_common/kernels/sectors.h"
+#include "gpu_common/kernels/rows.h"
+#include "gpu_common/kernels/parts.h"
+#include "gpu_common/kernels/strips.h"
+#include "gpu_common/kernels/table.h"
+#include "gpu_common/kernels/columns.h"
+    NF_FN void merge(const nf_launch *launch, const nf_buffers *buffers, float *shared)
+    {
+        ::merge(launch, buffers, shared);
+    }
+};
+/* clang-format on */
+
+/* The more tiles are in flight, the better memory is kept busy, so registers are capped at what
+ * each kernel can do with: its largest block, and how many of those must fit a multiprocessor. */
+#define NF_BOUNDS_long_rows(mode) 1024, 1
+#define NF_BOUNDS_row_parts(mode) 256, 4
+#define NF_BOUNDS_short_rows(mode) 256, 3
+#define NF_BOUNDS_columns(mode)                                                                    \
+    256, NF_VEC < 8 || (mode) == NF_MODE_PARTIAL || (mode) == NF_MODE_GIVEN ? 3 : 2
+#define NF_BOUNDS_merge(mode) 256, 1
+
+/* The arguments are a row of gpu_common/built_in.h. The interpreter's key has the one code 0. */
+#define NF_DEFINE_KERNEL(name, body, vector, mode, ...)                                            \
+    extern "C" __global__ void __launch_bounds__(NF_BOUNDS_##body(mode))                           \
+        nf_##name(const __grid_constant__ nf_launch launch)                                        \
+    {                                                                                              \
+        [[maybe_unused]] extern __shared__ float4 shared[];                                        \
+        [[maybe_unused]] const nf_buffers buffers;                                                 \
+        if constexpr ((mode) != NF_MODE_CLUSTER || __CUDA_ARCH__ >= 900)                           \
+            keyed<mode, __VA_ARGS__>::body(&launch, &buffers, (float *)shared);                    \
+    }

@@ -1,0 +1,206 @@
+/* Pipes (gpu_common/pipe.h), from compute capability 9.0. Each block runs the shared source of one
+ * of the split pass's three kernels, so the bits are the same as theirs.
+ *
+ * A block waits only for blocks with lower numbers, which are running or done if blocks start in
+ * order. CUDA doesn't promise that order, so the host uses pipes only on the architecture where it
+ * has been tested, and every wait ends at NF_MAX_POLLS. */
+#include "gpu_common/pipe.h"
+
+#include "backend_cuda/key.cuh"
+#include "backend_cuda/target.cuh"
+
+/* Each word of a record that is not yet written. */
+static constexpr nf_u32 unwritten = 0xffffffffu;
+
+/* What L2 does with the lines that an access touches. */
+NF_FN nf_u64 cache_policy(bool evict_first)
+{
+    nf_u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    return evict_first ? first : normal;
+}
+
+#undef NF_FN
+#define NF_FN __device__ __forceinline__
+#define NF_IN_PIPE
+
+/* The shared source as members, where the functions below hide those of target.cuh. */
+template <int NF_VEC, NF_KEY_PARAMETERS> struct stage {
+    nf_u32 block;
+    nf_u64 policy;
+
+/* Each file builds on those before it. */
+/* clang-format off */
+#include "gpu_common/kernels/memory.h"
+#include "gpu_common/kernels/formulas.h"
+#include "gpu_common/kernels/steps.h"
+#include "gpu_common/kernels/records.h"
+#include "gpu_common/kernels/statistics.h"
+#include "gpu_common/kernels/merge.h"
+#include "gpu_common/kernels/chain.h"
+#include "gpu_common/kernels/sectors.h"
+#include "gpu_common/kernels/rows.h"
+#include "gpu_common/kernels/parts.h"
+#include "gpu_common/kernels/strips.h"
+#include "gpu_common/kernels/table.h"
+#include "gpu_common/kernels/columns.h"
+    /* clang-format on */
+
+    NF_FN nf_u32 block_index()
+    {
+        return block;
+    }
+
+    NF_FN nf_u32 block_size()
+    {
+        return NF_PIPE_THREADS;
+    }
+
+    /* Only records must wait, and those do so themselves. */
+    NF_FN void wait_for_last_launch()
+    {
+    }
+
+    /* What is applied is in L2 already. */
+    NF_FN void prefetch_line(const char *)
+    {
+    }
+
+    NF_FN void load_words(const char *from, int count, nf_u32 *words)
+    {
+        if (count == 2) {
+            asm volatile("ld.global.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
+                         : "=r"(words[0]), "=r"(words[1])
+                         : "l"(from), "l"(policy));
+            return;
+        }
+        NF_UNROLL
+        for (int i = 0; i < count; i += 4) {
+            nf_u32 *w = words + i;
+            asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                         : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                         : "l"(from + 4 * i), "l"(policy));
+        }
+    }
+
+    NF_FN void store_words(char *to, int count, const nf_u32 *words)
+    {
+        if (count == 2) {
+            asm volatile("st.global.L2::cache_hint.v2.u32 [%2], {%0, %1}, %3;"
+                         :
+                         : "r"(words[0]), "r"(words[1]), "l"(to), "l"(policy));
+            return;
+        }
+        NF_UNROLL
+        for (int i = 0; i < count; i += 4) {
+            const nf_u32 *w = words + i;
+            asm volatile("st.global.L2::cache_hint.v4.u32 [%4], {%0, %1, %2, %3}, %5;"
+                         :
+                         : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(to + 4 * i),
+                           "l"(policy));
+        }
+    }
+
+    /* Each word says for itself whether it is there, so no fence is needed. */
+    NF_FN bool has_arrived(nf_record r)
+    {
+        return max(max(bits_of_float(r.count), bits_of_float(r.center)),
+                   max(bits_of_float(r.low), bits_of_float(r.sum))) != unwritten;
+    }
+
+    NF_FN nf_record load_record(const char *from)
+    {
+        nf_record r;
+        asm volatile("griddepcontrol.wait;\n"
+                     "ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=f"(r.count), "=f"(r.center), "=f"(r.low), "=f"(r.sum)
+                     : "l"(from)
+                     : "memory");
+        return r;
+    }
+
+    /* The mark is a NaN, and so is the number below it. */
+    NF_FN void store_record(char *to, nf_record record)
+    {
+        const float fields[] = {record.count, record.center, record.low, record.sum};
+        ::wait_for_last_launch();
+        NF_UNROLL
+        for (int i = 0; i < 4; i++)
+            asm volatile("st.relaxed.gpu.global.u32 [%0], %1;"
+                         :
+                         : "l"(to + 4 * i), "r"(min(bits_of_float(fields[i]), unwritten - 1))
+                         : "memory");
+    }
+
+    /* The merge kernel, for some groups of one unit. */
+    NF_FN void merge_unit(const nf_pipe_launch *pipe, nf_u32 unit, float *shared)
+    {
+        const nf_launch *launch = &pipe->merge;
+        const nf_buffers buffers;
+        nf_u32 group = block * block_size() + thread_index();
+        const nf_u32 lane = take(&group, launch->lanes);
+        const bool inside = group < pipe->groups;
+        const nf_place place = place_of_group(launch, unit * pipe->groups + group);
+        const nf_record record =
+            merge_group(launch, &buffers, family_of(NF_STATISTIC), &place, inside, lane, shared);
+        if (inside && lane == 0) {
+            store_record(record_address(&pipe->apply, &buffers, &place, 0), record);
+            write_group_outputs(launch, &buffers, NF_STATISTIC, &place, record);
+        }
+    }
+};
+
+template <bool in_columns, int vector, int statistic, int steps_before, nf_u32... codes>
+static NF_FN void run_pipe(const nf_pipe_launch *pipe, float *shared)
+{
+    stage<vector, NF_MODE_PARTIAL, statistic, steps_before, codes...> first;
+    stage<vector, NF_MODE_GIVEN, statistic, steps_before, codes...> second;
+    const nf_buffers buffers;
+    nf_u32 unit = blockIdx.x;
+    nf_u32 index = first.take(&unit, pipe->period);
+    if (index < pipe->merges) {
+        first.block = index;
+        if (unit - 1 < pipe->units)
+            first.merge_unit(pipe, unit - 1, shared);
+        return;
+    }
+
+    index -= pipe->merges;
+    const nf_u32 in_cell = first.take(&index, pipe->cell);
+    if (in_cell == 0) {
+        first.block = unit * pipe->measures + index;
+        first.policy = cache_policy(index < pipe->first_kept);
+        if (unit < pipe->units && in_columns)
+            first.columns(&pipe->measure, &buffers, shared);
+        else if (unit < pipe->units)
+            first.row_parts(&pipe->measure, &buffers, shared);
+        return;
+    }
+
+    const nf_u32 slot = unit * pipe->slots.value + index * (pipe->cell.value - 1) + in_cell - 1;
+    if (slot < pipe->lag)
+        return;
+    unit = slot - pipe->lag;
+    index = first.take(&unit, pipe->slots);
+    if (unit >= pipe->units || index >= pipe->applies)
+        return;
+    second.block = unit * pipe->applies + (pipe->reverses ? pipe->applies - 1 - index : index);
+    second.policy = cache_policy(true);
+    if (in_columns)
+        second.columns(&pipe->apply, &buffers, shared);
+    else
+        second.long_rows(&pipe->apply, &buffers, shared);
+}
+
+#define NF_IN_COLUMNS_pipe_rows false
+#define NF_IN_COLUMNS_pipe_columns true
+
+/* The arguments are a row of gpu_common/built_in.h. */
+#define NF_DEFINE_KERNEL(name, body, vector, mode, ...)                                            \
+    extern "C" __global__ void __launch_bounds__(NF_PIPE_THREADS, NF_IN_COLUMNS_##body ? 3 : 4)    \
+        nf_##name(const __grid_constant__ nf_pipe_launch pipe)                                     \
+    {                                                                                              \
+        extern __shared__ float4 shared[];                                                         \
+        run_pipe<NF_IN_COLUMNS_##body, vector, __VA_ARGS__>(&pipe, (float *)shared);               \
+    }

@@ -1,0 +1,168 @@
+/* Kernels that are compiled for a key, on real models' layers. random.c has them on any chain. */
+#include "harness/compiled.h"
+
+#include <unistd.h>
+
+#define F32_AFFINE .operand = {FULL, .dtype = NF_F32}, .bias = {FULL, .dtype = NF_F32}
+#define PER_SAMPLE_AND_CHANNEL ALONG(AXIS(0) | AXIS(1))
+
+/* clang-format off */
+static const test_case layers[] = {
+    {"llama_rms_norm", NF_BF16, .x = {SHAPE(9, 2048)},
+     CHAIN(OP(RMS_NORM, OVER(LAST), EPS, SAVE_STATS), OP(ROUND, .step.dtype = NF_BF16), WITH(MUL, ALONG(LAST)))},
+    {"f32_residual_and_weights", NF_BF16, .x = {SHAPE(7, 1280)},
+     CHAIN(WITH(ADD, FULL, .dtype = NF_F32, .name = 'r'), WITH(STORE, FULL, .dtype = NF_F32, .name = 'r'),
+           OP(LAYER_NORM, OVER(LAST), EPS, F32_AFFINE))},
+    {"short_rows", NF_F16, .x = {SHAPE(203, 96)}, CHAIN(LAYER_NORM(LAST), OP(GELU))},
+    {"odd_rows", NF_BF16, .x = {SHAPE(3, 5, 197)},
+     CHAIN(SCALAR(MUL, 0.125f), WITH(ADD, ALONG(AXIS(0) | LAST)), OP(SOFTMAX, OVER(LAST)))},
+    {"long_rows", NF_BF16, .x = {SHAPE(2, 40008)}, CHAIN(WITH(ADD, FULL), RMS_NORM(LAST), WITH(MUL, FULL))},
+    {"bias_gelu", NF_BF16, .x = {SHAPE(70, 512)}, CHAIN(WITH(ADD, ALONG(LAST)), OP(GELU))},
+    {"time_embedding_channels_last", NF_BF16, .x = {SHAPE(2, 64, 40), CHANNELS_LAST},
+     CHAIN(WITH(ADD, PER_SAMPLE_AND_CHANNEL), GROUP_NORM(8), OP(SILU))},
+    {"split_time_embedding_channels_last", NF_BF16, .x = {SHAPE(2, 64, 4100), CHANNELS_LAST},
+     CHAIN(WITH(ADD, PER_SAMPLE_AND_CHANNEL), GROUP_NORM(8, SAVE_STATS), OP(SILU))},
+    {"batch_norm_add_relu_channels_last", NF_F16, .x = {SHAPE(4, 32, 1500), CHANNELS_LAST},
+     CHAIN(TRAINING_NORM(), WITH(ADD, FULL, CHANNELS_LAST), OP(RELU))},
+};
+/* clang-format on */
+
+static void layer_gives_the_interpreters_bits(const void *layer)
+{
+    compiling_context();
+    trial *t = trial_plan(layer);
+    trial_fill(t);
+    trial_predict(t);
+    check_compiled(t);
+    trial_close(t);
+}
+
+static bool explains(const trial *t, const char *words)
+{
+    char text[EXPLAIN_TEXT];
+    assert_ok(trial_explain(t, text, sizeof text));
+    return strstr(text, words) != NULL;
+}
+
+/* The names of the kernels that a thousand shapes of one chain have. */
+static void many_shapes_share_few_keys(void)
+{
+    enum { SHAPES = 1000, MOST_KERNELS = 24 };
+    static char names[MOST_KERNELS][64];
+    int count = 0;
+    test_case c = {.dtype = NF_BF16, CHAIN(WITH(ADD, FULL), RMS_NORM(LAST), OP(MISH))};
+    nf_context *context = compiling_context();
+    nf_tensor pool;
+    assert_ok(nf_tensor_alloc(context, NF_F32, 1, &(int64_t){1 << 24}, &pool));
+    uint64_t state = 1;
+    for (int shape = 0; shape < SHAPES; shape++) {
+        const int64_t rows = 1 + (int64_t)(ref_random(&state) % 16);
+        c.x.shape = (ref_shape)SIZES(rows, 8 * (int64_t)exp2(15 * ref_uniform(&state)));
+        trial *t = trial_plan(&c);
+        t->context = context;
+        t->stream = nf_default_stream(context);
+        trial_place(t, &pool);
+        char text[EXPLAIN_TEXT], name[sizeof *names];
+        assert_ok(trial_explain(t, text, sizeof text));
+        trial_close(t);
+        require(strstr(text, "compiled)"));
+        for (const char *at = text; (at = strstr(at + 1, " nf_")) != NULL;) {
+            require(sscanf(at, "%63s", name) == 1);
+            int known = 0;
+            while (known < count && strcmp(names[known], name) != 0)
+                known++;
+            require(known < MOST_KERNELS);
+            memcpy(names[known], name, sizeof name);
+            count += known == count;
+        }
+    }
+    assert_ok(nf_tensor_free(context, &pool));
+}
+
+static void explain_says_why_a_kernel_is_interpreted(void)
+{
+    trial *t = trial_plan(&(test_case){.x = {SHAPE(4, 64)}, CHAIN(OP(MISH), OP(SOFTSIGN))});
+    t->context = interpreting_context();
+    t->stream = nf_default_stream(t->context);
+    trial_fill(t);
+    require(trial_load(t));
+    require(explains(t, "interpreted: compile is \"never\""));
+    trial_close(t);
+}
+
+/* A context that compiles in the background, and has no disk cache to find a kernel in. */
+static trial *open_with_a_cold_compiler(const test_case *c)
+{
+    compiling_context();
+    nf_context_options options = target.options;
+    options.compile = "auto";
+    const char *folder = getenv("NORMFUSE_CACHE_DIR");
+    char *callers = folder ? strdup(folder) : NULL;
+    trial *t = trial_plan(c);
+    setenv("NORMFUSE_CACHE_DIR", "", 1);
+    const nf_status status = nf_context_create(&options, &t->context);
+    if (callers)
+        setenv("NORMFUSE_CACHE_DIR", callers, 1);
+    else
+        unsetenv("NORMFUSE_CACHE_DIR");
+    free(callers);
+    assert_ok(status);
+    t->stream = nf_default_stream(t->context);
+    trial_fill(t);
+    trial_predict(t);
+    require(trial_load(t) && explains(t, "interpreted: not compiled yet"));
+    return t;
+}
+
+static void close_with_context(trial *t)
+{
+    nf_context *context = t->context;
+    trial_close(t);
+    nf_context_destroy(context);
+}
+
+static const test_case unlisted = {.x = {SHAPE(8, 512)}, CHAIN(RMS_NORM(LAST), OP(HARDSWISH))};
+
+static void key_that_recurs_is_compiled_in_the_background(void)
+{
+    enum { MOST_RUNS = 6000, MICROSECONDS_BETWEEN = 20000 };
+    trial *t = open_with_a_cold_compiler(&unlisted);
+    require(trial_run(t) && explains(t, "interpreted"));
+    const uint64_t digest = trial_digest(t);
+    for (int runs = 0; !explains(t, "compiled)"); runs++) {
+        require(runs < MOST_RUNS);
+        trial_rerun(t, 0, digest, "the bits changed while the kernel was being compiled");
+        usleep(MICROSECONDS_BETWEEN);
+    }
+    trial_rerun(t, 0, digest, "the compiled kernel changed the bits");
+    close_with_context(t);
+}
+
+static void prepare_waits_for_the_compiler(void)
+{
+    trial *t = open_with_a_cold_compiler(&unlisted);
+    assert_ok(trial_prepare(t));
+    require(explains(t, "compiled)"));
+    trial_run(t);
+    close_with_context(t);
+}
+
+void add_compiled_tests(void)
+{
+    static test_case backward[COUNT(layers)];
+    if (target.device.backend == NF_BACKEND_CPU)
+        return;
+    for (size_t i = 0; i < COUNT(layers); i++) {
+        backward[i] = layers[i];
+        backward[i].backward = true;
+        add_row_test(NULL, layers[i].name, layer_gives_the_interpreters_bits, &layers[i], FULL_RUN);
+        add_row_test("backward", layers[i].name, layer_gives_the_interpreters_bits, &backward[i],
+                     FULL_RUN);
+    }
+    ADD_TEST(many_shapes_share_few_keys, FULL_RUN);
+    ADD_TEST(explain_says_why_a_kernel_is_interpreted, QUICK);
+    if (target.device.backend != NF_BACKEND_CUDA)
+        return;
+    ADD_TEST(key_that_recurs_is_compiled_in_the_background, QUICK);
+    ADD_TEST(prepare_waits_for_the_compiler, QUICK);
+}
