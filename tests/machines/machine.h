@@ -12,7 +12,9 @@
 
 #define MACHINE_GROUPS(X)                                                                          \
     X(discovery)                                                                                   \
-    X(devices) X(sharing) X(limits) X(faults) X(cache) X(compile_queue) X(stack) X(threads)
+    X(devices)                                                                                     \
+    X(sharing)                                                                                     \
+    X(limits) X(faults) X(cache) X(compile_queue) X(compiling) X(real_nvrtc) X(stack) X(threads)
 MACHINE_GROUPS(DECLARE_GROUP)
 
 enum { MAX_GPUS = 4, PATH_BYTES = 256 };

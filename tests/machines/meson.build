@@ -49,6 +49,9 @@ endforeach
 stub = have_cuda ? toolkit / 'lib64/stubs/libcuda.so' : ''
 machine_args += '-DTOOLKIT_STUB=' + (have_cuda and fs.exists(stub) ? '"@0@"'.format(stub) : 'NULL')
 
+machine_args += '-DSHARED_LIBRARY="@0@"'.format(libnormfuse.get_shared_lib().full_path())
+loaded_libraries = fake_libraries + [libnormfuse.get_shared_lib()]
+
 is_plain = get_option('b_sanitize') == 'none' and get_option('optimization') in ['2', '3']
 machine_args += '-DIS_PLAIN_BUILD=@0@'.format(is_plain.to_int())
 
@@ -57,6 +60,7 @@ machines = executable(
   'cache.c',
   'calls.c',
   'compile_queue.c',
+  'compiling.c',
   'devices.c',
   'discovery.c',
   'faults.c',
@@ -64,9 +68,11 @@ machines = executable(
   'limits.c',
   'machine.c',
   'main.c',
+  'real_nvrtc.c',
   'sharing.c',
   'stack.c',
   'threads.c',
+  'unusual.c',
   objects: suite.extract_objects(
     'cases.c', 'harness/buffer.c', 'harness/geometry.c', 'harness/gradients.c',
     'harness/suite.c', 'harness/trial.c',
@@ -78,7 +84,11 @@ machines = executable(
   dependencies: [cmocka_dep, normfuse_internal_dep, reference_dep, dependency('dl')],
 )
 
-foreach group : ['discovery', 'devices', 'sharing', 'limits', 'faults', 'cache', 'compile_queue', 'stack', 'threads']
-  test('machines-' + group, machines, args: group + '/', depends: fake_libraries, timeout: 600)
+groups = [
+  'discovery', 'devices', 'sharing', 'limits', 'faults', 'cache',
+  'compile_queue', 'compiling', 'real_nvrtc', 'stack', 'threads',
+]
+foreach group : groups
+  test('machines-' + group, machines, args: group + '/', depends: loaded_libraries, timeout: 600)
 endforeach
-test('machines-quick', machines, args: '^limits/', depends: fake_libraries, suite: ['quick', 'brief'], timeout: 600)
+test('machines-quick', machines, args: ['^limits/', '^real_nvrtc/'], depends: loaded_libraries, suite: ['quick', 'brief'], timeout: 600)
