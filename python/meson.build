@@ -10,7 +10,7 @@ python.extension_module(
   'extension/staging.c',
   'extension/steps.c',
   'extension/streams.c',
-  include_directories: public_include,
+  include_directories: [public_include, include_directories('../src')],
   link_with: libnormfuse.get_static_lib(),
   link_args: cc.get_supported_link_arguments('-Wl,--exclude-libs,ALL'),
   dependencies: library_deps,

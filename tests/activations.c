@@ -1,31 +1,20 @@
 /* Activations and conversions, swept over the f32 range and over every f16 and bf16 value. */
 #include "harness/trial.h"
 
+/* The functions whose scalars need choosing. Every other one is swept without a row here. */
 static const struct activation {
     const char *name;
     ref_step step;
 } activations[] = {
-    {"exp", {.op = REF_EXP}},
-    {"relu", {.op = REF_RELU}},
     {"leaky_relu", {.op = REF_LEAKY_RELU, .a = 0.01f}},
     {"clamp", {.op = REF_CLAMP, .a = -0.5f, .b = 6}},
     {"clamp_above_only", {.op = REF_CLAMP, .a = -INFINITY, .b = 2}},
     {"clamp_with_min_above_max", {.op = REF_CLAMP, .a = 2, .b = 1}},
     {"hardtanh", {.op = REF_HARDTANH, .a = -3, .b = 20}},
     {"elu", {.op = REF_ELU, .a = 1.7f}},
-    {"selu", {.op = REF_SELU}},
-    {"sigmoid", {.op = REF_SIGMOID}},
-    {"tanh", {.op = REF_TANH}},
-    {"gelu", {.op = REF_GELU}},
-    {"gelu_tanh", {.op = REF_GELU_TANH}},
-    {"silu", {.op = REF_SILU}},
-    {"mish", {.op = REF_MISH}},
     {"softplus", {.op = REF_SOFTPLUS, .a = 1, .b = 20}},
     {"softplus_with_a_low_threshold", {.op = REF_SOFTPLUS, .a = 2.5f, .b = 3}},
     {"softplus_with_a_negative_beta", {.op = REF_SOFTPLUS, .a = -0.5f, .b = 20}},
-    {"softsign", {.op = REF_SOFTSIGN}},
-    {"hardsigmoid", {.op = REF_HARDSIGMOID}},
-    {"hardswish", {.op = REF_HARDSWISH}},
 };
 
 static double from_bits(uint32_t bits)
@@ -178,15 +167,28 @@ static void named_gates_are_their_general_forms(void)
     }
 }
 
+static void add_sweeps(const struct activation *row)
+{
+    add_row_test(row->name, "meets_its_bound_over_the_f32_range",
+                 meets_its_bound_over_the_f32_range, row, QUICK);
+    add_row_test(row->name, "backward_meets_its_bound_over_the_f32_range",
+                 backward_meets_its_bound_over_the_f32_range, row, QUICK);
+    add_row_test(row->name, "meets_its_bound_on_every_half_value",
+                 meets_its_bound_on_every_half_value, row, FULL_RUN);
+}
+
 void add_activations_tests(void)
 {
+    static struct activation plain[REF_LAST_UNARY + 1];
+    bool has_row[REF_LAST_UNARY + 1] = {false};
     for (size_t i = 0; i < COUNT(activations); i++) {
-        add_row_test(activations[i].name, "meets_its_bound_over_the_f32_range",
-                     meets_its_bound_over_the_f32_range, &activations[i], QUICK);
-        add_row_test(activations[i].name, "backward_meets_its_bound_over_the_f32_range",
-                     backward_meets_its_bound_over_the_f32_range, &activations[i], QUICK);
-        add_row_test(activations[i].name, "meets_its_bound_on_every_half_value",
-                     meets_its_bound_on_every_half_value, &activations[i], FULL_RUN);
+        add_sweeps(&activations[i]);
+        has_row[activations[i].step.op] = true;
+    }
+    for (ref_op op = REF_FIRST_UNARY; op <= REF_LAST_UNARY; op++) {
+        plain[op] = (struct activation){ref_op_name(op), {.op = op, .a = 0.75f, .b = 2}};
+        if (!has_row[op])
+            add_sweeps(&plain[op]);
     }
     ADD_TEST(every_half_value_converts_exactly, FULL_RUN);
     ADD_TEST(rounding_is_to_nearest_even, FULL_RUN);

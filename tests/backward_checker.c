@@ -85,7 +85,7 @@ static void every_step_matches_its_finite_differences(void)
             step.running_mean.along = step.running_var.along = EVERY_AXIS;
         test_case c = {ref_op_name(op), .x = {SHAPE(3, 4, 5), .spread = 2}, CHAIN(step)};
         check_differences(c, 60);
-        if (op >= REF_RELU && op <= REF_HARDSWISH) {
+        if (REF_IS_ACTIVATION(op)) {
             step.step.gate = NF_FIRST_HALF + op % 2;
             step.step.gate_axis = 1;
             check_differences((test_case){c.name, .x = c.x, CHAIN(step)}, 60);

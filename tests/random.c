@@ -220,12 +220,13 @@ static case_step random_arithmetic(generator *g)
 
 static case_step random_activation(generator *g)
 {
-    case_step made = {.step.op = op_between(g, REF_EXP, REF_HARDSWISH)};
+    case_step made = {.step.op = op_between(g, REF_FIRST_UNARY, REF_LAST_UNARY)};
     bool clamps = made.step.op == REF_CLAMP || made.step.op == REF_HARDTANH;
     made.step.a = clamps ? between(g, -2, 0) : between(g, 0.2, 2);
     made.step.b = clamps ? between(g, 1, 3) : 20;
     int axis = g->value.rank > 0 ? below(g, g->value.rank) : -1;
-    if (made.step.op != REF_EXP && axis >= 0 && g->value.size[axis] % 2 == 0 && one_in(g, 5)) {
+    if (REF_IS_ACTIVATION(made.step.op) && axis >= 0 && g->value.size[axis] % 2 == 0 &&
+        one_in(g, 5)) {
         made.step.gate = one_in(g, 2) ? NF_FIRST_HALF : NF_SECOND_HALF;
         made.step.gate_axis = one_in(g, 2) ? axis : axis - g->value.rank;
     }

@@ -1,32 +1,25 @@
 /* Steps from Python. A Step's `_spec` is (name, operands, numbers, axes, inner step's spec). */
 #include "native.h"
 
+#include "core/step_table.h"
+
 #include <math.h>
 
 enum { MAX_NUMBERS = 9, MAX_NESTING = 4 };
 
-/* A name, the operands that it writes as a bit mask, and the step: from operands t, numbers n, the
- * axes and the inner step. */
-#define STEPS(X)                                                                                   \
+/* The steps that don't follow from the core's table, or that mean more here: a name, the operands
+ * that it writes as a bit mask, and the step, from operands t, numbers n, the axes and the inner
+ * step. */
+#define CUSTOM_STEPS(X)                                                                            \
     X(layer_norm, 0, nf_layer_norm(axes, t[0], t[1], n[0]))                                        \
     X(rms_norm, 0, nf_rms_norm(axes, t[0], n[0]))                                                  \
     X(group_norm, 0, nf_group_norm(whole(n[0]), t[0], t[1], n[1]))                                 \
     X(instance_norm, 0, nf_instance_norm(t[0], t[1], n[0]))                                        \
     X(batch_norm, 0, nf_batch_norm(t[0], t[1], t[2], t[3], n[0]))                                  \
     X(batch_norm_training, 3, nf_batch_norm_training(t[0], t[1], t[2], t[3], n[0], n[1]))          \
-    X(l1_normalize, 0, nf_l1_normalize(axes, n[0]))                                                \
-    X(l2_normalize, 0, nf_l2_normalize(axes, n[0]))                                                \
-    X(softmax, 0, nf_softmax(axes))                                                                \
-    X(log_softmax, 0, nf_log_softmax(axes))                                                        \
     X(save_stats, 1, nf_save_stats(inner, t[0]))                                                   \
     X(use_stats, 0, nf_use_stats(inner, t[0]))                                                     \
     X(compute_stats, 0, nf_compute_stats(inner))                                                   \
-    X(merge_stats, 0, nf_merge_stats())                                                            \
-    X(sum, 0, nf_sum(axes, n[0] != 0))                                                             \
-    X(mean, 0, nf_mean(axes, n[0] != 0))                                                           \
-    X(amax, 0, nf_amax(axes, n[0] != 0))                                                           \
-    X(amin, 0, nf_amin(axes, n[0] != 0))                                                           \
-    X(logsumexp, 0, nf_logsumexp(axes, n[0] != 0))                                                 \
     X(add, 0, t[0] ? nf_add(t[0]) : nf_add_scalar(n[0]))                                           \
     X(sub, 0, t[0] ? nf_sub(t[0]) : nf_sub_scalar(n[0]))                                           \
     X(mul, 0, t[0] ? nf_mul(t[0]) : nf_mul_scalar(n[0]))                                           \
@@ -34,41 +27,38 @@ enum { MAX_NUMBERS = 9, MAX_NESTING = 4 };
     X(minimum, 0, t[0] ? nf_minimum(t[0]) : nf_minimum_scalar(n[0]))                               \
     X(maximum, 0, t[0] ? nf_maximum(t[0]) : nf_maximum_scalar(n[0]))                               \
     X(neg, 0, nf_neg())                                                                            \
-    X(exp, 0, nf_exp())                                                                            \
     X(mul_offset, 0, nf_mul_offset(n[0], t[0]))                                                    \
     X(modulate, 0, nf_modulate(t[0], t[1]))                                                        \
     X(round_to, 0, nf_round((nf_dtype)whole(n[0])))                                                \
     X(store, 1, nf_store(t[0]))                                                                    \
-    X(relu, 0, nf_relu())                                                                          \
-    X(leaky_relu, 0, nf_leaky_relu(n[0]))                                                          \
-    X(prelu, 0, nf_prelu(t[0]))                                                                    \
-    X(clamp, 0, nf_clamp(n[0], n[1]))                                                              \
-    X(hardtanh, 0, nf_hardtanh(n[0], n[1]))                                                        \
     X(elu, 0, nf_elu(n[0]))                                                                        \
     X(selu, 0, nf_selu())                                                                          \
-    X(sigmoid, 0, nf_sigmoid())                                                                    \
-    X(tanh, 0, nf_tanh())                                                                          \
-    X(gelu, 0, nf_gelu())                                                                          \
-    X(gelu_tanh, 0, nf_gelu_tanh())                                                                \
-    X(silu, 0, nf_silu())                                                                          \
-    X(mish, 0, nf_mish())                                                                          \
-    X(softplus, 0, nf_softplus(n[0], n[1]))                                                        \
-    X(softsign, 0, nf_softsign())                                                                  \
-    X(hardsigmoid, 0, nf_hardsigmoid())                                                            \
-    X(hardswish, 0, nf_hardswish())                                                                \
     X(gate, 0, nf_gate(inner, whole(n[0]), (nf_half)whole(n[1])))                                  \
     X(linear, 0, nf_linear(t[0], t[1]))                                                            \
     X(conv_transpose2d, 0, conv_transpose2d(t[0], t[1], n))                                        \
     X(allow_tf32, 0, nf_allow_tf32(inner))
 
+/* These are numbered after the core's kinds. */
 #define AS_KIND(name, written, step) STEP_##name,
-typedef enum step_kind { STEPS(AS_KIND) STEP_KINDS } step_kind;
+enum { LAST_CORE_KIND = NF_STEP_KIND_COUNT - 1, CUSTOM_STEPS(AS_KIND) STEP_KINDS };
 
-#define AS_ROW(name, written, step) {#name, written},
+/* How each of the table's lists of parameters is filled. A CUSTOM row gives no step. */
+#define CALL_NOTHING(constructor) constructor()
+#define CALL_A(constructor) constructor(n[0])
+#define CALL_B(constructor) constructor(n[0])
+#define CALL_A_B(constructor) constructor(n[0], n[1])
+#define CALL_TENSOR(constructor) constructor(t[0])
+#define CALL_AXES(constructor) constructor(axes)
+#define CALL_AXES_EPS(constructor) constructor(axes, n[0])
+#define CALL_AXES_KEEP(constructor) constructor(axes, n[0] != 0)
+#define CALL_CUSTOM(constructor) ((nf_step){0})
+
+#define CORE_ROW(ID, name, parameters, form, tensors, lowers_to) [NF_STEP_##ID] = {#name, 0},
+#define CUSTOM_ROW(name, written, step) [STEP_##name] = {#name, written},
 static const struct {
     const char *name;
     unsigned written;
-} table[] = {STEPS(AS_ROW)};
+} table[] = {NF_STEP_KINDS(CORE_ROW) CUSTOM_STEPS(CUSTOM_ROW)};
 
 static PyObject *kinds, *spec_name;
 
@@ -77,7 +67,8 @@ bool init_steps(void)
     kinds = PyDict_New();
     spec_name = PyUnicode_InternFromString("_spec");
     bool ok = kinds && spec_name;
-    for (long kind = 0; ok && kind < STEP_KINDS; kind++) {
+    /* Of two rows with one name, the later one stays. */
+    for (long kind = NF_STEP_ZEROED + 1; ok && kind < STEP_KINDS; kind++) {
         PyObject *number = PyLong_FromLong(kind);
         ok = number && PyDict_SetItemString(kinds, table[kind].name, number) == 0;
         Py_XDECREF(number);
@@ -104,14 +95,18 @@ static nf_step conv_transpose2d(const nf_tensor *weight, const nf_tensor *bias, 
     return nf_conv_transpose2d(weight, bias, &options);
 }
 
-static nf_step make_step(step_kind kind, const nf_tensor *const *t, const double *n, nf_axes axes,
+static nf_step make_step(int kind, const nf_tensor *const *t, const double *n, nf_axes axes,
                          nf_step inner)
 {
-#define AS_CASE(name, written, step)                                                               \
+#define CORE_CASE(ID, name, parameters, form, tensors, lowers_to)                                  \
+    case NF_STEP_##ID:                                                                             \
+        return CALL_##parameters(nf_##name);
+#define CUSTOM_CASE(name, written, step)                                                           \
     case STEP_##name:                                                                              \
         return step;
     switch (kind) {
-        STEPS(AS_CASE)
+        NF_STEP_KINDS(CORE_CASE) /* NOLINT(bugprone-branch-clone) */
+        CUSTOM_STEPS(CUSTOM_CASE)
     default:
         return (nf_step){0};
     }
@@ -180,7 +175,7 @@ static bool read_step(call_state *call, PyObject *spec, int depth, nf_step *step
     if (!number)
         return refuse(PyExc_TypeError, "%R describes no step", spec);
 
-    const step_kind kind = (step_kind)PyLong_AsLong(number);
+    const int kind = (int)PyLong_AsLong(number);
     const nf_tensor *operands[MAX_STEP_OPERANDS] = {0};
     double numbers[MAX_NUMBERS] = {0};
     nf_axes axes;
@@ -194,7 +189,7 @@ static bool read_step(call_state *call, PyObject *spec, int depth, nf_step *step
     /* BatchNorm's backward saves the running statistics, so PyTorch lets them move unnoticed. */
     for (size_t i = first; kind == STEP_batch_norm_training && i < call->array_count; i++)
         call->arrays[i].keeps_version = true;
-    call->gives_records = kind == STEP_compute_stats || kind == STEP_merge_stats;
+    call->gives_records = kind == STEP_compute_stats || kind == NF_STEP_MERGE_STATS;
     *step = make_step(kind, operands, numbers, axes, inner);
     return true;
 }

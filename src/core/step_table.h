@@ -26,69 +26,79 @@ typedef enum nf_form {
     NF_FORM_PRODUCT
 } nf_form;
 
-/* X(ID, name, form, its tensors' names in step_table.c, the nf_op or nf_statistic it lowers to).
- * New rows go last, so that a kind keeps its number. */
+/* X(ID, name, parameters, form, its tensors' names in step_table.c, the nf_op or nf_statistic that
+ * it lowers to). New rows go last, so that a kind keeps its number.
+ *
+ * The constructor nf_<name> and the Python extension's call of it follow from `parameters`:
+ *
+ *     NOTHING     ()
+ *     A, B, A_B   (a), (b) or (a, b): the scalars of the formula in ops.h
+ *     TENSOR      (tensor)
+ *     AXES        (axes)
+ *     AXES_EPS    (axes, eps)
+ *     AXES_KEEP   (axes, keep_axes)
+ *     CUSTOM      anything else, written out in steps.c and in python/extension/steps.c */
 #define NF_STEP_KINDS(X)                                                                           \
-    X(LAYER_NORM, layer_norm, AXIS_NORM, affine, NF_STAT_MOMENTS)                                  \
-    X(RMS_NORM, rms_norm, AXIS_NORM, weighted, NF_STAT_RMS)                                        \
-    X(GROUP_NORM, group_norm, GROUP_NORM, affine, NF_STAT_MOMENTS)                                 \
-    X(INSTANCE_NORM, instance_norm, INSTANCE_NORM, affine, NF_STAT_MOMENTS)                        \
-    X(BATCH_NORM, batch_norm, FROZEN_NORM, frozen, 0)                                              \
-    X(BATCH_NORM_TRAINING, batch_norm_training, BATCH_NORM, running, NF_STAT_MOMENTS)              \
-    X(L1_NORMALIZE, l1_normalize, AXIS_NORM, none, NF_STAT_L1)                                     \
-    X(L2_NORMALIZE, l2_normalize, AXIS_NORM, none, NF_STAT_L2)                                     \
-    X(SOFTMAX, softmax, AXIS_NORM, none, NF_STAT_SOFTMAX)                                          \
-    X(LOG_SOFTMAX, log_softmax, AXIS_NORM, none, NF_STAT_LOG_SOFTMAX)                              \
-    X(MERGE_STATS, merge_stats, MERGE, none, NF_STAT_MERGE)                                        \
-    X(SUM, sum, REDUCTION, none, NF_STAT_SUM)                                                      \
-    X(MEAN, mean, REDUCTION, none, NF_STAT_MEAN)                                                   \
-    X(AMAX, amax, REDUCTION, none, NF_STAT_MAX)                                                    \
-    X(AMIN, amin, REDUCTION, none, NF_STAT_MIN)                                                    \
-    X(LOGSUMEXP, logsumexp, REDUCTION, none, NF_STAT_LOGSUMEXP)                                    \
-    X(ADD, add, OPERAND, operand, NF_OP_ADD)                                                       \
-    X(SUB, sub, OPERAND, operand, NF_OP_SUB)                                                       \
-    X(MUL, mul, OPERAND, operand, NF_OP_MUL)                                                       \
-    X(DIV, div, OPERAND, operand, NF_OP_DIV)                                                       \
-    X(MINIMUM, minimum, OPERAND, operand, NF_OP_MINIMUM)                                           \
-    X(MAXIMUM, maximum, OPERAND, operand, NF_OP_MAXIMUM)                                           \
-    X(ADD_SCALAR, add_scalar, SCALAR, none, NF_OP_ADD)                                             \
-    X(SUB_SCALAR, sub_scalar, SCALAR, none, NF_OP_SUB)                                             \
-    X(MUL_SCALAR, mul_scalar, SCALAR, none, NF_OP_MUL)                                             \
-    X(DIV_SCALAR, div_scalar, SCALAR, none, NF_OP_DIV)                                             \
-    X(MINIMUM_SCALAR, minimum_scalar, SCALAR, none, NF_OP_MINIMUM)                                 \
-    X(MAXIMUM_SCALAR, maximum_scalar, SCALAR, none, NF_OP_MAXIMUM)                                 \
-    X(NEG, neg, SCALAR, none, NF_OP_MUL)                                                           \
-    X(EXP, exp, SCALAR, none, NF_OP_EXP)                                                           \
-    X(MUL_OFFSET, mul_offset, OPERAND, weight, NF_OP_MUL_OFFSET)                                   \
-    X(MODULATE, modulate, MODULATE, modulation, 0)                                                 \
-    X(ROUND, round, ROUND, none, 0)                                                                \
-    X(STORE, store, STORE, target, NF_OP_STORE)                                                    \
-    X(RELU, relu, ACTIVATION, none, NF_OP_RELU)                                                    \
-    X(LEAKY_RELU, leaky_relu, ACTIVATION, none, NF_OP_PRELU)                                       \
-    X(PRELU, prelu, PRELU, weight, NF_OP_PRELU)                                                    \
-    X(CLAMP, clamp, ACTIVATION, none, NF_OP_CLAMP)                                                 \
-    X(ELU, elu, ACTIVATION, none, NF_OP_ELU)                                                       \
-    X(SELU, selu, ACTIVATION, none, NF_OP_ELU)                                                     \
-    X(SIGMOID, sigmoid, ACTIVATION, none, NF_OP_SIGMOID)                                           \
-    X(TANH, tanh, ACTIVATION, none, NF_OP_TANH)                                                    \
-    X(GELU, gelu, ACTIVATION, none, NF_OP_GELU)                                                    \
-    X(GELU_TANH, gelu_tanh, ACTIVATION, none, NF_OP_GELU_TANH)                                     \
-    X(SILU, silu, ACTIVATION, none, NF_OP_SILU)                                                    \
-    X(MISH, mish, ACTIVATION, none, NF_OP_MISH)                                                    \
-    X(SOFTPLUS, softplus, ACTIVATION, none, NF_OP_SOFTPLUS)                                        \
-    X(SOFTSIGN, softsign, ACTIVATION, none, NF_OP_SOFTSIGN)                                        \
-    X(HARDSIGMOID, hardsigmoid, ACTIVATION, none, NF_OP_HARDSIGMOID)                               \
-    X(HARDSWISH, hardswish, ACTIVATION, none, NF_OP_HARDSWISH)                                     \
-    X(GATE, gate, GATE, none, 0)                                                                   \
-    X(GLU, glu, GATE, none, 0)                                                                     \
-    X(SWIGLU, swiglu, GATE, none, 0)                                                               \
-    X(GEGLU, geglu, GATE, none, 0)                                                                 \
-    X(REGLU, reglu, GATE, none, 0)                                                                 \
-    X(LINEAR, linear, PRODUCT, factors, 0)                                                         \
-    X(CONV_TRANSPOSE2D, conv_transpose2d, PRODUCT, factors, 0)                                     \
-    X(HARDTANH, hardtanh, ACTIVATION, none, NF_OP_CLAMP)
+    X(LAYER_NORM, layer_norm, CUSTOM, AXIS_NORM, affine, NF_STAT_MOMENTS)                          \
+    X(RMS_NORM, rms_norm, CUSTOM, AXIS_NORM, weighted, NF_STAT_RMS)                                \
+    X(GROUP_NORM, group_norm, CUSTOM, GROUP_NORM, affine, NF_STAT_MOMENTS)                         \
+    X(INSTANCE_NORM, instance_norm, CUSTOM, INSTANCE_NORM, affine, NF_STAT_MOMENTS)                \
+    X(BATCH_NORM, batch_norm, CUSTOM, FROZEN_NORM, frozen, 0)                                      \
+    X(BATCH_NORM_TRAINING, batch_norm_training, CUSTOM, BATCH_NORM, running, NF_STAT_MOMENTS)      \
+    X(L1_NORMALIZE, l1_normalize, AXES_EPS, AXIS_NORM, none, NF_STAT_L1)                           \
+    X(L2_NORMALIZE, l2_normalize, AXES_EPS, AXIS_NORM, none, NF_STAT_L2)                           \
+    X(SOFTMAX, softmax, AXES, AXIS_NORM, none, NF_STAT_SOFTMAX)                                    \
+    X(LOG_SOFTMAX, log_softmax, AXES, AXIS_NORM, none, NF_STAT_LOG_SOFTMAX)                        \
+    X(MERGE_STATS, merge_stats, NOTHING, MERGE, none, NF_STAT_MERGE)                               \
+    X(SUM, sum, AXES_KEEP, REDUCTION, none, NF_STAT_SUM)                                           \
+    X(MEAN, mean, AXES_KEEP, REDUCTION, none, NF_STAT_MEAN)                                        \
+    X(AMAX, amax, AXES_KEEP, REDUCTION, none, NF_STAT_MAX)                                         \
+    X(AMIN, amin, AXES_KEEP, REDUCTION, none, NF_STAT_MIN)                                         \
+    X(LOGSUMEXP, logsumexp, AXES_KEEP, REDUCTION, none, NF_STAT_LOGSUMEXP)                         \
+    X(ADD, add, TENSOR, OPERAND, operand, NF_OP_ADD)                                               \
+    X(SUB, sub, TENSOR, OPERAND, operand, NF_OP_SUB)                                               \
+    X(MUL, mul, TENSOR, OPERAND, operand, NF_OP_MUL)                                               \
+    X(DIV, div, TENSOR, OPERAND, operand, NF_OP_DIV)                                               \
+    X(MINIMUM, minimum, TENSOR, OPERAND, operand, NF_OP_MINIMUM)                                   \
+    X(MAXIMUM, maximum, TENSOR, OPERAND, operand, NF_OP_MAXIMUM)                                   \
+    X(ADD_SCALAR, add_scalar, B, SCALAR, none, NF_OP_ADD)                                          \
+    X(SUB_SCALAR, sub_scalar, B, SCALAR, none, NF_OP_SUB)                                          \
+    X(MUL_SCALAR, mul_scalar, B, SCALAR, none, NF_OP_MUL)                                          \
+    X(DIV_SCALAR, div_scalar, B, SCALAR, none, NF_OP_DIV)                                          \
+    X(MINIMUM_SCALAR, minimum_scalar, B, SCALAR, none, NF_OP_MINIMUM)                              \
+    X(MAXIMUM_SCALAR, maximum_scalar, B, SCALAR, none, NF_OP_MAXIMUM)                              \
+    X(NEG, neg, CUSTOM, SCALAR, none, NF_OP_MUL)                                                   \
+    X(EXP, exp, NOTHING, SCALAR, none, NF_OP_EXP)                                                  \
+    X(MUL_OFFSET, mul_offset, CUSTOM, OPERAND, weight, NF_OP_MUL_OFFSET)                           \
+    X(MODULATE, modulate, CUSTOM, MODULATE, modulation, 0)                                         \
+    X(ROUND, round, CUSTOM, ROUND, none, 0)                                                        \
+    X(STORE, store, TENSOR, STORE, target, NF_OP_STORE)                                            \
+    X(RELU, relu, NOTHING, ACTIVATION, none, NF_OP_RELU)                                           \
+    X(LEAKY_RELU, leaky_relu, B, ACTIVATION, none, NF_OP_PRELU)                                    \
+    X(PRELU, prelu, TENSOR, PRELU, weight, NF_OP_PRELU)                                            \
+    X(CLAMP, clamp, A_B, ACTIVATION, none, NF_OP_CLAMP)                                            \
+    X(ELU, elu, CUSTOM, ACTIVATION, none, NF_OP_ELU)                                               \
+    X(SELU, selu, CUSTOM, ACTIVATION, none, NF_OP_ELU)                                             \
+    X(SIGMOID, sigmoid, NOTHING, ACTIVATION, none, NF_OP_SIGMOID)                                  \
+    X(TANH, tanh, NOTHING, ACTIVATION, none, NF_OP_TANH)                                           \
+    X(GELU, gelu, NOTHING, ACTIVATION, none, NF_OP_GELU)                                           \
+    X(GELU_TANH, gelu_tanh, NOTHING, ACTIVATION, none, NF_OP_GELU_TANH)                            \
+    X(SILU, silu, NOTHING, ACTIVATION, none, NF_OP_SILU)                                           \
+    X(MISH, mish, NOTHING, ACTIVATION, none, NF_OP_MISH)                                           \
+    X(SOFTPLUS, softplus, A_B, ACTIVATION, none, NF_OP_SOFTPLUS)                                   \
+    X(SOFTSIGN, softsign, NOTHING, ACTIVATION, none, NF_OP_SOFTSIGN)                               \
+    X(HARDSIGMOID, hardsigmoid, NOTHING, ACTIVATION, none, NF_OP_HARDSIGMOID)                      \
+    X(HARDSWISH, hardswish, NOTHING, ACTIVATION, none, NF_OP_HARDSWISH)                            \
+    X(GATE, gate, CUSTOM, GATE, none, 0)                                                           \
+    X(GLU, glu, CUSTOM, GATE, none, 0)                                                             \
+    X(SWIGLU, swiglu, CUSTOM, GATE, none, 0)                                                       \
+    X(GEGLU, geglu, CUSTOM, GATE, none, 0)                                                         \
+    X(REGLU, reglu, CUSTOM, GATE, none, 0)                                                         \
+    X(LINEAR, linear, CUSTOM, PRODUCT, factors, 0)                                                 \
+    X(CONV_TRANSPOSE2D, conv_transpose2d, CUSTOM, PRODUCT, factors, 0)                             \
+    X(HARDTANH, hardtanh, A_B, ACTIVATION, none, NF_OP_CLAMP)
 
-#define NF_STEP_ENUMERATOR(ID, name, form, tensors, lowers_to) NF_STEP_##ID,
+#define NF_STEP_ENUMERATOR(ID, name, parameters, form, tensors, lowers_to) NF_STEP_##ID,
 enum { NF_STEP_ZEROED, NF_STEP_KINDS(NF_STEP_ENUMERATOR) NF_STEP_KIND_COUNT };
 
 /* nf_step.tensors. A step's only tensor is the first. */

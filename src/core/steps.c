@@ -64,6 +64,30 @@ static nf_step gate(int kind, nf_step activation, int axis, nf_half activated)
     return step;
 }
 
+/* Constructors that follow from the table ------------------------------------------------------ */
+
+#define DEFINE(name, parameters, step)                                                             \
+    nf_step name parameters                                                                        \
+    {                                                                                              \
+        return step;                                                                               \
+    }
+#define DEFINE_NOTHING(name, kind) DEFINE(name, (void), plain(kind))
+#define DEFINE_A(name, kind) DEFINE(name, (float a), with_scalars(kind, a, 0))
+#define DEFINE_B(name, kind) DEFINE(name, (float b), with_scalars(kind, 0, b))
+#define DEFINE_A_B(name, kind) DEFINE(name, (float a, float b), with_scalars(kind, a, b))
+#define DEFINE_TENSOR(name, kind) DEFINE(name, (const nf_tensor *t), with_operand(kind, t))
+#define DEFINE_AXES(name, kind) DEFINE(name, (nf_axes axes), over_axes(plain(kind), axes))
+#define DEFINE_AXES_EPS(name, kind)                                                                \
+    DEFINE(name, (nf_axes axes, float eps), over_axes(affine_norm(kind, NULL, NULL, eps), axes))
+#define DEFINE_AXES_KEEP(name, kind)                                                               \
+    DEFINE(name, (nf_axes axes, bool keep_axes), reduction(kind, axes, keep_axes))
+#define DEFINE_CUSTOM(name, kind)
+
+#define CONSTRUCTOR(ID, name, parameters, form, tensors, lowers_to)                                \
+    DEFINE_##parameters(nf_##name, NF_STEP_##ID)
+
+NF_STEP_KINDS(CONSTRUCTOR)
+
 /* Norms ---------------------------------------------------------------------------------------- */
 
 nf_step nf_layer_norm(nf_axes axes, const nf_tensor *weight, const nf_tensor *bias, float eps)
@@ -104,26 +128,6 @@ nf_step nf_batch_norm_training(const nf_tensor *running_mean, const nf_tensor *r
     return with_running(step, running_mean, running_var);
 }
 
-nf_step nf_l1_normalize(nf_axes axes, float eps)
-{
-    return over_axes(affine_norm(NF_STEP_L1_NORMALIZE, NULL, NULL, eps), axes);
-}
-
-nf_step nf_l2_normalize(nf_axes axes, float eps)
-{
-    return over_axes(affine_norm(NF_STEP_L2_NORMALIZE, NULL, NULL, eps), axes);
-}
-
-nf_step nf_softmax(nf_axes axes)
-{
-    return over_axes(plain(NF_STEP_SOFTMAX), axes);
-}
-
-nf_step nf_log_softmax(nf_axes axes)
-{
-    return over_axes(plain(NF_STEP_LOG_SOFTMAX), axes);
-}
-
 /* Statistics records --------------------------------------------------------------------------- */
 
 nf_step nf_save_stats(nf_step norm, const nf_tensor *records)
@@ -139,38 +143,6 @@ nf_step nf_use_stats(nf_step norm, const nf_tensor *records)
 nf_step nf_compute_stats(nf_step norm)
 {
     return with_records(norm, NF_ONLY_STATS, NULL);
-}
-
-nf_step nf_merge_stats(void)
-{
-    return plain(NF_STEP_MERGE_STATS);
-}
-
-/* Reductions ----------------------------------------------------------------------------------- */
-
-nf_step nf_sum(nf_axes axes, bool keep_axes)
-{
-    return reduction(NF_STEP_SUM, axes, keep_axes);
-}
-
-nf_step nf_mean(nf_axes axes, bool keep_axes)
-{
-    return reduction(NF_STEP_MEAN, axes, keep_axes);
-}
-
-nf_step nf_amax(nf_axes axes, bool keep_axes)
-{
-    return reduction(NF_STEP_AMAX, axes, keep_axes);
-}
-
-nf_step nf_amin(nf_axes axes, bool keep_axes)
-{
-    return reduction(NF_STEP_AMIN, axes, keep_axes);
-}
-
-nf_step nf_logsumexp(nf_axes axes, bool keep_axes)
-{
-    return reduction(NF_STEP_LOGSUMEXP, axes, keep_axes);
 }
 
 /* Products ------------------------------------------------------------------------------------- */
@@ -208,74 +180,9 @@ nf_step nf_allow_tf32(nf_step product)
 
 /* Arithmetic ----------------------------------------------------------------------------------- */
 
-nf_step nf_add(const nf_tensor *operand)
-{
-    return with_operand(NF_STEP_ADD, operand);
-}
-
-nf_step nf_sub(const nf_tensor *operand)
-{
-    return with_operand(NF_STEP_SUB, operand);
-}
-
-nf_step nf_mul(const nf_tensor *operand)
-{
-    return with_operand(NF_STEP_MUL, operand);
-}
-
-nf_step nf_div(const nf_tensor *operand)
-{
-    return with_operand(NF_STEP_DIV, operand);
-}
-
-nf_step nf_minimum(const nf_tensor *operand)
-{
-    return with_operand(NF_STEP_MINIMUM, operand);
-}
-
-nf_step nf_maximum(const nf_tensor *operand)
-{
-    return with_operand(NF_STEP_MAXIMUM, operand);
-}
-
-nf_step nf_add_scalar(float operand)
-{
-    return with_scalars(NF_STEP_ADD_SCALAR, 0, operand);
-}
-
-nf_step nf_sub_scalar(float operand)
-{
-    return with_scalars(NF_STEP_SUB_SCALAR, 0, operand);
-}
-
-nf_step nf_mul_scalar(float operand)
-{
-    return with_scalars(NF_STEP_MUL_SCALAR, 0, operand);
-}
-
-nf_step nf_div_scalar(float operand)
-{
-    return with_scalars(NF_STEP_DIV_SCALAR, 0, operand);
-}
-
-nf_step nf_minimum_scalar(float operand)
-{
-    return with_scalars(NF_STEP_MINIMUM_SCALAR, 0, operand);
-}
-
-nf_step nf_maximum_scalar(float operand)
-{
-    return with_scalars(NF_STEP_MAXIMUM_SCALAR, 0, operand);
-}
-
 nf_step nf_neg(void)
 {
     return with_scalars(NF_STEP_NEG, 0, -1);
-}
-
-nf_step nf_exp(void)
-{
-    return plain(NF_STEP_EXP);
 }
 
 nf_step nf_mul_offset(float offset, const nf_tensor *weight)
@@ -295,37 +202,7 @@ nf_step nf_round(nf_dtype dtype)
     return (nf_step){.kind = NF_STEP_ROUND, .integers[NF_ROUND_DTYPE] = (int32_t)dtype};
 }
 
-nf_step nf_store(const nf_tensor *target)
-{
-    return with_operand(NF_STEP_STORE, target);
-}
-
 /* Activations ---------------------------------------------------------------------------------- */
-
-nf_step nf_relu(void)
-{
-    return plain(NF_STEP_RELU);
-}
-
-nf_step nf_leaky_relu(float negative_slope)
-{
-    return with_scalars(NF_STEP_LEAKY_RELU, 0, negative_slope);
-}
-
-nf_step nf_prelu(const nf_tensor *weight)
-{
-    return with_operand(NF_STEP_PRELU, weight);
-}
-
-nf_step nf_clamp(float min, float max)
-{
-    return with_scalars(NF_STEP_CLAMP, min, max);
-}
-
-nf_step nf_hardtanh(float min, float max)
-{
-    return with_scalars(NF_STEP_HARDTANH, min, max);
-}
 
 nf_step nf_elu(float alpha)
 {
@@ -335,56 +212,6 @@ nf_step nf_elu(float alpha)
 nf_step nf_selu(void)
 {
     return with_scalars(NF_STEP_SELU, (float)(SELU_SCALE * SELU_ALPHA), (float)SELU_SCALE);
-}
-
-nf_step nf_sigmoid(void)
-{
-    return plain(NF_STEP_SIGMOID);
-}
-
-nf_step nf_tanh(void)
-{
-    return plain(NF_STEP_TANH);
-}
-
-nf_step nf_gelu(void)
-{
-    return plain(NF_STEP_GELU);
-}
-
-nf_step nf_gelu_tanh(void)
-{
-    return plain(NF_STEP_GELU_TANH);
-}
-
-nf_step nf_silu(void)
-{
-    return plain(NF_STEP_SILU);
-}
-
-nf_step nf_mish(void)
-{
-    return plain(NF_STEP_MISH);
-}
-
-nf_step nf_softplus(float beta, float threshold)
-{
-    return with_scalars(NF_STEP_SOFTPLUS, beta, threshold);
-}
-
-nf_step nf_softsign(void)
-{
-    return plain(NF_STEP_SOFTSIGN);
-}
-
-nf_step nf_hardsigmoid(void)
-{
-    return plain(NF_STEP_HARDSIGMOID);
-}
-
-nf_step nf_hardswish(void)
-{
-    return plain(NF_STEP_HARDSWISH);
 }
 
 /* Gates ---------------------------------------------------------------------------------------- */

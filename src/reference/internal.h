@@ -99,6 +99,19 @@ static inline double ref_log1p_exp(double x)
 
 ref_number ref_activate(ref_op op, double a, double b, ref_number v);
 
+typedef struct ref_slope {
+    double value;
+    double terms; /* the sum of their magnitudes, where the formula has several */
+    bool blocks;  /* the gradient is 0 even if the result's is not finite */
+} ref_slope;
+
+static inline ref_slope ref_passing_if(bool passes, double value)
+{
+    return (ref_slope){.value = passes ? value : 0, .blocks = !passes};
+}
+
+ref_slope ref_unary_slope(ref_op op, double a, double b, double x);
+
 /* The shape by which an operand, or a scalar if it is NULL, broadcasts against the value. */
 ref_shape ref_operand_shape(ref_op op, const ref_array *operand, const ref_shape *value);
 

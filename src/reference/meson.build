@@ -12,6 +12,7 @@ reference_dep = declare_dependency(
     'pointwise_backward.c',
     'products.c',
     'step.c',
+    'unary.c',
     include_directories: private_include,
   ),
 )

@@ -3,63 +3,6 @@
 
 #define ARITHMETIC_ALLOWANCE 0x1p-23
 
-static double clamp(double x, double min, double max)
-{
-    return ref_min(ref_max(x, min), max);
-}
-
-static double activation(ref_op op, double a, double b, double x)
-{
-    switch (op) {
-    case REF_EXP:
-        return exp(x);
-    case REF_RELU:
-        return ref_max(x, 0);
-    case REF_LEAKY_RELU:
-        return x > 0 ? x : a * x;
-    case REF_CLAMP:
-    case REF_HARDTANH:
-        return clamp(x, a, b);
-    case REF_ELU:
-        return x > 0 ? x : a * expm1(x);
-    case REF_SELU:
-        return REF_SELU_SCALE * (x > 0 ? x : REF_SELU_ALPHA * expm1(x));
-    case REF_SIGMOID:
-        return ref_sigmoid(x);
-    case REF_TANH:
-        return tanh(x);
-    case REF_GELU:
-        return x * erfc(-x / sqrt(2)) / 2;
-    case REF_GELU_TANH:
-        return x * ref_sigmoid(2 * sqrt(2 / M_PI) * (x + 0.044715 * x * x * x));
-    case REF_SILU:
-        return x * ref_sigmoid(x);
-    case REF_MISH:
-        return x * tanh(ref_log1p_exp(x));
-    case REF_SOFTPLUS: /* It jumps at the threshold, so the side is chosen in f32. */
-        return ref_round(a * x, NF_F32) > b ? x : ref_log1p_exp(a * x) / a;
-    case REF_SOFTSIGN:
-        return x / (1 + fabs(x));
-    case REF_HARDSIGMOID:
-        return clamp(x + 3, 0, 6) / 6;
-    case REF_HARDSWISH:
-        return x * clamp(x + 3, 0, 6) / 6;
-    default:
-        return NAN;
-    }
-}
-
-ref_number ref_activate(ref_op op, double a, double b, ref_number v)
-{
-    double x = v.value, bound = v.bound;
-    double r = activation(op, a, b, x);
-    /* Differences in place of a derivative stay right across a kink. */
-    double carried = bound == 0 ? 0
-                                : ref_max(fabs(activation(op, a, b, x - bound) - r),
-                                          fabs(activation(op, a, b, x + bound) - r));
-    return (ref_number){r, carried + 1e-5 * fabs(r) + 1e-6 * ref_min(1, fabs(x))};
-}
-
 static void activate(ref_op op, double a, double b, ref_array *v, int64_t i)
 {
     ref_put(v, i, ref_activate(op, a, b, ref_at(v, i)));

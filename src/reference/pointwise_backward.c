@@ -4,99 +4,21 @@
 /* A slope is made of activations, and so has their absolute allowance. */
 #define SLOPE_FLOOR 1e-6
 
-/* Beyond this every curve is straight in f32. Terms that cancel there count no larger than here,
- * or their size would excuse any result. */
-#define SATURATED 20
-
-typedef struct slope {
-    double value;
-    double terms; /* the sum of their magnitudes, where the formula has several */
-    bool blocks;  /* the gradient is 0 even if the result's is not finite */
-} slope;
-
-static slope passing_if(bool passes, double value)
-{
-    return (slope){.value = passes ? value : 0, .blocks = !passes};
-}
-
-static slope gelu_slope(double x)
-{
-    double bell = x * exp(-x * x / 2) / sqrt(2 * M_PI), tail = erfc(-x / sqrt(2)) / 2;
-    return (slope){tail + bell, 0.5 + fabs(tail - 0.5) + fabs(bell), false};
-}
-
-static slope gelu_tanh_slope(double x, double size)
-{
-    double root = sqrt(2 / M_PI), h = tanh(root * (x + 0.044715 * x * x * x));
-    return (slope){(1 + h + x * (1 - h * h) * root * (1 + 0.134145 * x * x)) / 2,
-                   (1 + fabs(h) + size * (1 + h * h) * root * (1 + 0.134145 * size * size)) / 2,
-                   false};
-}
-
-static slope sigmoid_slope(ref_op op, double x, double size)
-{
-    double s = ref_sigmoid(x);
-    if (op == REF_SIGMOID)
-        return (slope){s * (1 - s), s * (1 + s), false};
-    if (op == REF_SILU)
-        return (slope){s + x * s * (1 - s), s + size * s * (1 + s), false};
-    double h = tanh(ref_log1p_exp(x));
-    return (slope){h + x * s * (1 - h * h), h + size * s * (1 + h * h), false};
-}
-
-static slope activation_slope(ref_op op, double a, double b, double x)
-{
-    double size = ref_min(fabs(x), SATURATED);
-    switch (op) {
-    case REF_EXP:
-        return (slope){.value = exp(x) > FLT_MAX ? INFINITY : exp(x)};
-    case REF_RELU:
-        return passing_if(!(x <= 0), 1);
-    case REF_LEAKY_RELU:
-        return (slope){.value = x > 0 ? 1 : a};
-    case REF_CLAMP:
-        return passing_if(a <= x && x <= b, 1);
-    case REF_HARDTANH:
-        return passing_if(a < x && x < b, 1);
-    case REF_ELU:
-        return (slope){.value = x > 0 ? 1 : a * exp(x)};
-    case REF_SELU:
-        return (slope){.value = REF_SELU_SCALE * (x > 0 ? 1 : REF_SELU_ALPHA * exp(x))};
-    case REF_TANH:
-        return (slope){1 - tanh(x) * tanh(x), 1 + tanh(x) * tanh(x), false};
-    case REF_GELU:
-        return gelu_slope(x);
-    case REF_GELU_TANH:
-        return gelu_tanh_slope(x, size);
-    case REF_SOFTPLUS:
-        return (slope){.value = ref_round(a * x, NF_F32) > b ? 1 : ref_sigmoid(a * x)};
-    case REF_SOFTSIGN:
-        return (slope){.value = 1 / ((1 + fabs(x)) * (1 + fabs(x)))};
-    case REF_HARDSIGMOID:
-        return passing_if(-3 < x && x < 3, 1.0 / 6);
-    case REF_HARDSWISH:
-        return -3 < x && x < 3 ? (slope){x / 3 + 0.5, size / 3 + 0.5, false}
-                               : passing_if(!(x <= -3), 1);
-    default:
-        return sigmoid_slope(op, x, size);
-    }
-}
-
 /* The share of a minimum's or a maximum's gradient that x gets, where the other operand is `a`. */
-static slope share_of(ref_op op, double a, double x)
+static ref_slope share_of(ref_op op, double a, double x)
 {
-    return passing_if(op == REF_MINIMUM ? !(x > a) : !(x < a), x == a ? 0.5 : 1);
+    return ref_passing_if(op == REF_MINIMUM ? !(x > a) : !(x < a), x == a ? 0.5 : 1);
 }
 
-static slope slope_of(ref_op op, double a, double b, double x)
+static ref_slope slope_of(ref_op op, double a, double b, double x)
 {
-    return op <= REF_MAXIMUM ? share_of(op, a, x) : activation_slope(op, a, b, x);
+    return op <= REF_MAXIMUM ? share_of(op, a, x) : ref_unary_slope(op, a, b, x);
 }
 
 /* g times the slope at v. The slopes at the ends of v's bound stay right across a kink. */
 static ref_number through(ref_op op, double a, double b, ref_number v, ref_number g)
 {
-    slope at = slope_of(op, a, b, v.value);
+    ref_slope at = slope_of(op, a, b, v.value);
     double reach = v.value != 0 && fabs(v.value) < FLT_MIN ? v.bound + REF_FLOOR : v.bound;
     double drift = reach == 0 ? 0
                               : ref_max(fabs(slope_of(op, a, b, v.value - reach).value - at.value),

@@ -70,8 +70,9 @@ double ref_normal(uint64_t *state);  /* bell-shaped in (-3.5, 3.5), with mean 0 
 
 /* Steps ---------------------------------------------------------------------------------------- */
 
-/* As X(ID, name), in families whose order the REF_IS_ macros rely on. */
-#define REF_OPS(X)                                                                                 \
+/* As X(ID, name), in families whose order the REF_IS_ macros rely on. A function of one value is
+ * UNARY(ID, name, its constructor's field in step.c); the activations are the last of those. */
+#define REF_OPS(X, UNARY)                                                                          \
     X(LAYER_NORM, layer_norm)                                                                      \
     X(RMS_NORM, rms_norm)                                                                          \
     X(GROUP_NORM, group_norm)                                                                      \
@@ -100,31 +101,37 @@ double ref_normal(uint64_t *state);  /* bell-shaped in (-3.5, 3.5), with mean 0 
     X(NEG, neg)                                                                                    \
     X(ROUND, round)                                                                                \
     X(STORE, store)                                                                                \
-    X(EXP, exp)                                                                                    \
-    X(RELU, relu)                                                                                  \
-    X(LEAKY_RELU, leaky_relu)                                                                      \
-    X(CLAMP, clamp)                                                                                \
-    X(HARDTANH, hardtanh)                                                                          \
-    X(ELU, elu)                                                                                    \
-    X(SELU, selu)                                                                                  \
-    X(SIGMOID, sigmoid)                                                                            \
-    X(TANH, tanh)                                                                                  \
-    X(GELU, gelu)                                                                                  \
-    X(GELU_TANH, gelu_tanh)                                                                        \
-    X(SILU, silu)                                                                                  \
-    X(MISH, mish)                                                                                  \
-    X(SOFTPLUS, softplus)                                                                          \
-    X(SOFTSIGN, softsign)                                                                          \
-    X(HARDSIGMOID, hardsigmoid)                                                                    \
-    X(HARDSWISH, hardswish)                                                                        \
+    UNARY(EXP, exp, plain)                                                                         \
+    UNARY(RELU, relu, plain)                                                                       \
+    UNARY(LEAKY_RELU, leaky_relu, scalar)                                                          \
+    UNARY(CLAMP, clamp, two_scalars)                                                               \
+    UNARY(HARDTANH, hardtanh, two_scalars)                                                         \
+    UNARY(ELU, elu, scalar)                                                                        \
+    UNARY(SELU, selu, plain)                                                                       \
+    UNARY(SIGMOID, sigmoid, plain)                                                                 \
+    UNARY(TANH, tanh, plain)                                                                       \
+    UNARY(GELU, gelu, plain)                                                                       \
+    UNARY(GELU_TANH, gelu_tanh, plain)                                                             \
+    UNARY(SILU, silu, plain)                                                                       \
+    UNARY(MISH, mish, plain)                                                                       \
+    UNARY(SOFTPLUS, softplus, two_scalars)                                                         \
+    UNARY(SOFTSIGN, softsign, plain)                                                               \
+    UNARY(HARDSIGMOID, hardsigmoid, plain)                                                         \
+    UNARY(HARDSWISH, hardswish, plain)                                                             \
     X(LINEAR, linear)                                                                              \
     X(CONV_TRANSPOSE2D, conv_transpose2d)
 
-#define REF_ENUMERATOR(ID, name) REF_##ID,
-typedef enum ref_op { REF_END /* of a chain in a table */, REF_OPS(REF_ENUMERATOR) } ref_op;
+#define REF_ENUMERATOR(ID, ...) REF_##ID,
+typedef enum ref_op {
+    REF_END /* of a chain in a table */,
+    REF_OPS(REF_ENUMERATOR, REF_ENUMERATOR)
+} ref_op;
 
 #define REF_IS_NORM(op) ((op) >= REF_LAYER_NORM && (op) <= REF_BATCH_NORM)
 #define REF_IS_REDUCTION(op) ((op) >= REF_SUM && (op) <= REF_LOGSUMEXP)
+#define REF_FIRST_UNARY REF_EXP
+#define REF_LAST_UNARY (REF_LINEAR - 1)
+#define REF_IS_ACTIVATION(op) ((op) >= REF_RELU && (op) <= REF_LAST_UNARY)
 #define REF_IS_PRODUCT(op) ((op) >= REF_LINEAR)
 
 /* Sets of axes are unions of these. Negative axes count from the last. */

@@ -2,10 +2,11 @@
 #include "reference/internal.h"
 
 #define REF_NAME(ID, name) #name,
+#define REF_UNARY_NAME(ID, name, field) #name,
 
 const char *ref_op_name(ref_op op)
 {
-    static const char *const names[] = {"end", REF_OPS(REF_NAME)};
+    static const char *const names[] = {"end", REF_OPS(REF_NAME, REF_UNARY_NAME)};
     return names[op];
 }
 
@@ -76,6 +77,9 @@ static nf_step make_norm(const ref_step *step, const nf_tensor *const tensors[RE
     }
 }
 
+#define NO_ROW(ID, name)
+#define UNARY_ROW(ID, name, field) [REF_##ID] = {.field = nf_##name},
+
 /* Each row holds the one constructor whose arguments fit, or two for arithmetic. */
 static const struct constructor {
     nf_step (*plain)(void);
@@ -85,44 +89,26 @@ static const struct constructor {
     nf_step (*over_axes)(nf_axes);
     nf_step (*with_eps)(nf_axes, float);
     nf_step (*reduction)(nf_axes, bool);
-} constructors[] = {
-    [REF_L1_NORMALIZE] = {.with_eps = nf_l1_normalize},
-    [REF_L2_NORMALIZE] = {.with_eps = nf_l2_normalize},
-    [REF_SOFTMAX] = {.over_axes = nf_softmax},
-    [REF_LOG_SOFTMAX] = {.over_axes = nf_log_softmax},
-    [REF_SUM] = {.reduction = nf_sum},
-    [REF_MEAN] = {.reduction = nf_mean},
-    [REF_AMAX] = {.reduction = nf_amax},
-    [REF_AMIN] = {.reduction = nf_amin},
-    [REF_LOGSUMEXP] = {.reduction = nf_logsumexp},
-    [REF_MERGE_STATS] = {.plain = nf_merge_stats},
-    [REF_ADD] = {.tensor = nf_add, .scalar = nf_add_scalar},
-    [REF_SUB] = {.tensor = nf_sub, .scalar = nf_sub_scalar},
-    [REF_MUL] = {.tensor = nf_mul, .scalar = nf_mul_scalar},
-    [REF_DIV] = {.tensor = nf_div, .scalar = nf_div_scalar},
-    [REF_MINIMUM] = {.tensor = nf_minimum, .scalar = nf_minimum_scalar},
-    [REF_MAXIMUM] = {.tensor = nf_maximum, .scalar = nf_maximum_scalar},
-    [REF_PRELU] = {.tensor = nf_prelu},
-    [REF_NEG] = {.plain = nf_neg},
-    [REF_STORE] = {.tensor = nf_store},
-    [REF_EXP] = {.plain = nf_exp},
-    [REF_RELU] = {.plain = nf_relu},
-    [REF_LEAKY_RELU] = {.scalar = nf_leaky_relu},
-    [REF_CLAMP] = {.two_scalars = nf_clamp},
-    [REF_HARDTANH] = {.two_scalars = nf_hardtanh},
-    [REF_ELU] = {.scalar = nf_elu},
-    [REF_SELU] = {.plain = nf_selu},
-    [REF_SIGMOID] = {.plain = nf_sigmoid},
-    [REF_TANH] = {.plain = nf_tanh},
-    [REF_GELU] = {.plain = nf_gelu},
-    [REF_GELU_TANH] = {.plain = nf_gelu_tanh},
-    [REF_SILU] = {.plain = nf_silu},
-    [REF_MISH] = {.plain = nf_mish},
-    [REF_SOFTPLUS] = {.two_scalars = nf_softplus},
-    [REF_SOFTSIGN] = {.plain = nf_softsign},
-    [REF_HARDSIGMOID] = {.plain = nf_hardsigmoid},
-    [REF_HARDSWISH] = {.plain = nf_hardswish},
-};
+} constructors[] = {[REF_L1_NORMALIZE] = {.with_eps = nf_l1_normalize},
+                    [REF_L2_NORMALIZE] = {.with_eps = nf_l2_normalize},
+                    [REF_SOFTMAX] = {.over_axes = nf_softmax},
+                    [REF_LOG_SOFTMAX] = {.over_axes = nf_log_softmax},
+                    [REF_SUM] = {.reduction = nf_sum},
+                    [REF_MEAN] = {.reduction = nf_mean},
+                    [REF_AMAX] = {.reduction = nf_amax},
+                    [REF_AMIN] = {.reduction = nf_amin},
+                    [REF_LOGSUMEXP] = {.reduction = nf_logsumexp},
+                    [REF_MERGE_STATS] = {.plain = nf_merge_stats},
+                    [REF_ADD] = {.tensor = nf_add, .scalar = nf_add_scalar},
+                    [REF_SUB] = {.tensor = nf_sub, .scalar = nf_sub_scalar},
+                    [REF_MUL] = {.tensor = nf_mul, .scalar = nf_mul_scalar},
+                    [REF_DIV] = {.tensor = nf_div, .scalar = nf_div_scalar},
+                    [REF_MINIMUM] = {.tensor = nf_minimum, .scalar = nf_minimum_scalar},
+                    [REF_MAXIMUM] = {.tensor = nf_maximum, .scalar = nf_maximum_scalar},
+                    [REF_PRELU] = {.tensor = nf_prelu},
+                    [REF_NEG] = {.plain = nf_neg},
+                    [REF_STORE] = {.tensor = nf_store},
+                    REF_OPS(NO_ROW, UNARY_ROW)};
 
 static nf_step make_bare_step(const ref_step *step, const nf_tensor *const tensors[REF_SLOTS])
 {

@@ -184,7 +184,7 @@ static void decode_pointwise(call *c, ref_step *step)
         add_tensor(c, REF_OPERAND, choose_operand_shape(in, value), ANY_VALUES);
     if (op == REF_MODULATE && !one_in(in, 4))
         add_tensor(c, REF_BIAS, choose_operand_shape(in, value), ANY_VALUES);
-    if (op >= REF_EXP && one_in(in, 8)) {
+    if (op >= REF_FIRST_UNARY && one_in(in, 8)) {
         step->gate = NF_FIRST_HALF + below(in, one_in(in, 8) ? 3 : 2);
         step->gate_axis = choose_integer(in, below(in, 2 * value->rank + 1) - value->rank);
     }
@@ -225,7 +225,7 @@ static ref_op choose_op(const call *c)
     const bool has_room = c->arena.tensor_count + REF_SLOTS <= MAX_TENSORS / 2;
     const int family = has_room ? below(in, 8) : 0;
     if (family < 2)
-        return REF_EXP + below(in, REF_HARDSWISH - REF_EXP + 1);
+        return REF_FIRST_UNARY + below(in, REF_LAST_UNARY - REF_FIRST_UNARY + 1);
     if (family < 4)
         return REF_ADD + below(in, REF_STORE - REF_ADD + 1);
     if (family < 7)

@@ -1,143 +1,31 @@
-/* The formula of each pointwise operation in core/ops.h, for every instruction set. */
+/* The formula of each pointwise operation in core/ops.h, and the derivative of each unary one, for
+ * every instruction set. */
 #ifndef NF_CPU_KERNELS_FORMULAS_H
 #define NF_CPU_KERNELS_FORMULAS_H
 
-#include "backend_cpu/kernels/vector.h"
+#include "backend_cpu/kernels/elementary.h"
 
-#include <float.h>
+/* `then` in the lanes where a comparison of vectors holds, and 0 in the others. */
+#define WHERE(comparison, then) ((vec)((vec_bits)(comparison) & (vec_bits)(then)))
+#define UNLESS(comparison, then) WHERE(~(comparison), then)
 
-#define LOG2_E 1.44269504F
-
-/* Horner's rule, from the highest power down. */
-NF_INLINE vec polynomial(vec v, const float *coefficients, int count)
+NF_INLINE vec vec_sign(vec v)
 {
-    vec sum = vec_splat(coefficients[0]);
-    NF_UNROLLED
-    for (int i = 1; i < count; i++)
-        sum = vec_fma(sum, v, vec_splat(coefficients[i]));
-    return sum;
+    return WHERE(v > 0.0F, vec_splat(1)) - WHERE(v < 0.0F, vec_splat(1));
 }
 
-/* Powers ---------------------------------------------------------------------------------------
- *
- * Float's powers of two, with the subnormal ones, are more than an exponent field can hold. So each
- * use chooses its window by a *bias*, which is added to the exponent. */
-
-/* 2^(v * factor) is scale * 2^(fraction + 127 - bias), with abs(fraction) <= 1/2. */
-typedef struct power {
-    vec scale, fraction;
-} power;
-
-/* Adding this plus the bias rounds to an integer, and leaves the exponent field in the low bits. */
-#define SHIFTER 0x1.8p23F
-
-enum {
-    HIGH_BIAS = 126, /* up to the largest float */
-    LOW_BIAS = 151   /* down to the smallest subnormal */
-};
-
-/* v * factor + bias must round to a number from 0 to 255. At those ends the scale is exactly 0 and
- * infinite, so a masked value costs no underflow, which is slow on some processors. */
-NF_INLINE power split_power(vec v, float factor, vec shifter)
+/* The sigmoid's slope. It is even, and from the negative side nothing cancels. */
+NF_INLINE vec sigmoid_slope(vec v)
 {
-    const vec scale = vec_splat(factor);
-    const vec shifted = factor == 1 ? v + shifter : vec_fma(v, scale, shifter);
-    const vec minus_n = shifter - shifted;
-    const vec fraction = factor == 1 ? v + minus_n : vec_fma(v, scale, minus_n);
-    return (power){(vec)((vec_bits)shifted << 23), fraction};
+    const vec e = vec_low_exp(vec_minus_abs(v)), sum = 1.0F + e;
+    return e / (sum * sum);
 }
 
-/* A minimax fit of unit * (2^f - 1) / f for abs(f) <= 1/2, with a relative error of 4.4e-7. */
-NF_INLINE vec power_slope(vec f, float unit)
+/* The slope of v * sigmoid(u), given the slope of u. */
+NF_INLINE vec gated_slope(vec v, vec u, vec slope)
 {
-    const float fit[] = {unit * 0.0013333551F, unit * 0.00966625181F, unit * 0.0555050021F,
-                         unit * 0.240223513F, unit * 0.693147143F};
-    return polynomial(f, fit, 5);
-}
-
-/* unit * 2^f */
-NF_INLINE vec power_mantissa(vec f, float unit)
-{
-    return vec_fma(f, power_slope(f, unit), vec_splat(unit));
-}
-
-/* 2^(v * factor), where v * factor lies within -151.4 and 104.4. */
-NF_INLINE vec vec_low_power(vec v, float factor)
-{
-    const power p = split_power(v, factor, vec_splat(SHIFTER + LOW_BIAS));
-    return p.scale * power_mantissa(p.fraction, 0x1p-24F);
-}
-
-NF_INLINE vec vec_minus_abs(vec v)
-{
-    return (vec)((vec_bits)v | 0x80000000);
-}
-
-NF_INLINE vec vec_clamp(vec v, float low, float high)
-{
-    return vec_min(vec_splat(high), vec_max(vec_splat(low), v));
-}
-
-/* Arguments beyond these make exp 0 and infinite. */
-#define EXP_LOW (-104.6F)
-#define EXP_HIGH 88.9F
-
-NF_INLINE vec vec_exp(vec v)
-{
-    const vec zero = vec_splat(0);
-    const vec shifter =
-        vec_if_less(v, zero, vec_splat(SHIFTER + LOW_BIAS), vec_splat(SHIFTER + HIGH_BIAS));
-    const vec unit = vec_if_less(v, zero, vec_splat(0x1p-24F), vec_splat(2));
-    const power p = split_power(vec_clamp(v, EXP_LOW, EXP_HIGH), LOG2_E, shifter);
-    return p.scale * (power_mantissa(p.fraction, 1) * unit);
-}
-
-/* exp in fewer steps, for v up to 71. Above that it is infinite too soon. */
-NF_INLINE vec vec_low_exp(vec v)
-{
-    return vec_low_power(vec_clamp(v, EXP_LOW, 72.1F), LOG2_E);
-}
-
-/* 2^(v * factor) - 1, without cancellation near 0. v * factor must lie within -126.4 and 128.4. */
-NF_INLINE vec vec_power_minus_one(vec v, float factor)
-{
-    const power p = split_power(v, factor, vec_splat(SHIFTER + HIGH_BIAS));
-    const vec rest = vec_fma(p.scale, vec_splat(2), vec_splat(-1));
-    return vec_fma(p.scale, p.fraction * power_slope(p.fraction, 2), rest);
-}
-
-/* 1 / (1 + exp(-v)). A division is due anyway, so 2^f is the ratio of f^2 + k f + a to f^2 - k f +
- * a, a minimax fit with a relative error of 4.4e-7. Both sides of the division are scaled by 2^-32,
- * so that exp(-v) overflows only after the result has passed the smallest subnormal. */
-NF_INLINE vec vec_sigmoid(vec v)
-{
-    enum { BIAS = 127 - 32 };
-    const float k = 8.67783928F, a = 25.0391083F, unit = 0x1p-32F;
-    const float below_fit[] = {unit, unit * -k, unit * a};
-    const power p = split_power(vec_clamp(v, -110.9F, 65.8F), -LOG2_E, vec_splat(SHIFTER + BIAS));
-    const vec above = vec_fma(p.fraction, p.fraction + k, vec_splat(a));
-    const vec below = polynomial(p.fraction, below_fit, 3);
-    return below / vec_fma(p.scale, above, below);
-}
-
-/* log(1 + v) for v from 0 to 1, as the series of 2 atanh(v / (2 + v)). */
-NF_INLINE vec vec_log1p(vec v)
-{
-    static const float series[] = {2.0F / 11, 2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3, 2};
-    const vec share = 1.0F / (v + 2.0F);
-    const vec s = vec_max(vec_splat(0x1p-20F), v) * share; /* or its square might be denormal */
-    return v * (share * polynomial(s * s, series, 6));
-}
-
-/* For v that is 0, normal and positive, infinite or NaN. */
-NF_INLINE vec vec_log(vec v)
-{
-    const vec_bits bits = (vec_bits)v;
-    const vec exponent = (vec)(bits >> 23 | float_bits(0x1p23F)) - (0x1p23F + 127);
-    const vec mantissa = (vec)((bits & 0x7fffff) | float_bits(1));
-    const vec finite = vec_fma(exponent, vec_splat(1 / LOG2_E), vec_log1p(mantissa - 1.0F));
-    return vec_if_less(v, vec_splat(FLT_MIN), vec_splat(-INFINITY),
-                       vec_if_less(v, vec_splat(INFINITY), finite, v));
+    const vec gate = vec_sigmoid(u);
+    return vec_fma(v * gate, (1.0F - gate) * slope, gate);
 }
 
 /* Unary operations ----------------------------------------------------------------------------- */
@@ -147,16 +35,29 @@ typedef struct scalars {
     float a, b;
 } scalars;
 
-#define UNARY(name) NF_INLINE vec op_##name(vec v, __attribute__((unused)) scalars s)
+#define UNUSED __attribute__((unused))
+#define UNARY(name) NF_INLINE vec op_##name(vec v, UNUSED scalars s)
+#define BACK(name) NF_INLINE vec back_##name(UNUSED vec g, UNUSED vec v, UNUSED scalars s)
 
 UNARY(relu)
 {
     return vec_max(vec_splat(0), v);
 }
 
+BACK(relu)
+{
+    return UNLESS(v <= 0.0F, g);
+}
+
 UNARY(clamp)
 {
     return vec_clamp(v, s.a, s.b);
+}
+
+/* A strict step comes with its limits moved inwards by one float. */
+BACK(clamp)
+{
+    return WHERE(v >= s.a, WHERE(v <= s.b, g));
 }
 
 UNARY(elu)
@@ -165,15 +66,30 @@ UNARY(elu)
     return vec_if_less(vec_splat(0), v, v * s.b, below * s.a);
 }
 
+BACK(elu)
+{
+    return g * vec_if_less(vec_splat(0), v, vec_splat(s.b), vec_low_exp(v) * s.a);
+}
+
 UNARY(sigmoid)
 {
     return vec_sigmoid(v);
+}
+
+BACK(sigmoid)
+{
+    return g * sigmoid_slope(v);
 }
 
 UNARY(tanh)
 {
     const vec e = vec_power_minus_one(vec_clamp(v, -10, 10), 2 * LOG2_E);
     return e / (e + 2.0F);
+}
+
+BACK(tanh)
+{
+    return g * (4.0F * sigmoid_slope(v + v));
 }
 
 /* The standard normal distribution's share below a negative u is 2^(u * ratio - 1). This minimax
@@ -209,6 +125,12 @@ UNARY(gelu)
     return vec_fma(minus_abs * (vec)((vec_bits)shifted << 23), mantissa, vec_max(vec_splat(0), v));
 }
 
+BACK(gelu)
+{
+    const vec bell = vec_low_power(vec_min(vec_splat(-2 * EXP_LOW), v * v), -LOG2_E / 2);
+    return g * vec_fma(v * 0.398942280F, bell, vec_normal_share(v));
+}
+
 UNARY(gelu_tanh)
 {
     /* (1 + tanh(u)) / 2 is the sigmoid of 2u. */
@@ -217,9 +139,22 @@ UNARY(gelu_tanh)
     return v * vec_sigmoid(twice_u);
 }
 
+BACK(gelu_tanh)
+{
+    const float c = 1.59576912F; /* as in the formula, whose sigmoid is of 2u */
+    const vec square = vec_min(vec_splat(256), v * v); /* beyond this the gate is 0 or 1 */
+    return g * gated_slope(v, v * vec_fma(square, vec_splat(c * 0.044715F), vec_splat(c)),
+                           vec_fma(square, vec_splat(c * 0.134145F), vec_splat(c)));
+}
+
 UNARY(silu)
 {
     return v * vec_sigmoid(v);
+}
+
+BACK(silu)
+{
+    return g * gated_slope(v, v, vec_splat(1));
 }
 
 UNARY(mish)
@@ -229,6 +164,15 @@ UNARY(mish)
     return v * (n / (n + 2.0F));
 }
 
+BACK(mish)
+{
+    /* With the formula's n, h is n / (n + 2), and sigmoid(v) (1 - h^2) is 4 e (e + 1) / (n + 2)^2.
+     * That must vanish where e is clamped. */
+    const vec e = vec_low_power(vec_clamp(v, EXP_LOW, 20), LOG2_E), n = e * (e + 2.0F);
+    const vec share = 1.0F / (n + 2.0F), bend = (4.0F * e * share) * ((e + 1.0F) * share);
+    return g * vec_fma(v, UNLESS(v > 20.0F, bend), n * share);
+}
+
 UNARY(softplus)
 {
     const vec z = v * s.a;
@@ -236,9 +180,21 @@ UNARY(softplus)
     return vec_if_less(vec_splat(s.b), z, v, smooth / s.a);
 }
 
+BACK(softplus)
+{
+    const vec z = v * s.a;
+    return vec_if_less(vec_splat(s.b), z, g, g * vec_sigmoid(z));
+}
+
 UNARY(softsign)
 {
     return v / (1.0F + vec_abs(v));
+}
+
+BACK(softsign)
+{
+    const vec sum = 1.0F + vec_abs(v);
+    return g / (sum * sum);
 }
 
 UNARY(hardsigmoid)
@@ -246,9 +202,20 @@ UNARY(hardsigmoid)
     return vec_clamp(v + 3.0F, 0, 6) * (1.0F / 6);
 }
 
+BACK(hardsigmoid)
+{
+    return WHERE(vec_abs(v) < 3.0F, g * (1.0F / 6));
+}
+
 UNARY(hardswish)
 {
     return v * op_hardsigmoid(v, s);
+}
+
+BACK(hardswish)
+{
+    const vec slope = vec_fma(v, vec_splat(1.0F / 3), vec_splat(0.5F));
+    return UNLESS(v <= -3.0F, vec_if_less(v, vec_splat(3), g * slope, g));
 }
 
 UNARY(exp)
@@ -256,9 +223,19 @@ UNARY(exp)
     return vec_exp(v);
 }
 
+BACK(exp)
+{
+    return g * vec_exp(v);
+}
+
 UNARY(round_f16)
 {
     return vec_widen_f16(vec_pack_f16(v, v));
+}
+
+BACK(round_f16)
+{
+    return g;
 }
 
 UNARY(round_bf16)
@@ -267,10 +244,20 @@ UNARY(round_bf16)
     return vec_if_nan(v, v, (vec)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000));
 }
 
+BACK(round_bf16)
+{
+    return g;
+}
+
 UNARY(fill)
 {
     (void)v;
     return vec_splat(s.a);
+}
+
+BACK(fill)
+{
+    return vec_splat(0);
 }
 
 /* Binary operations ---------------------------------------------------------------------------- */
@@ -285,7 +272,7 @@ NF_INLINE vec vec_maximum(vec a, vec b)
     return vec_if_nan(a, a, vec_max(a, b));
 }
 
-#define BINARY(name) NF_INLINE vec op_##name(vec v, vec t, __attribute__((unused)) scalars s)
+#define BINARY(name) NF_INLINE vec op_##name(vec v, vec t, UNUSED scalars s)
 
 BINARY(add)
 {

@@ -1,4 +1,5 @@
-/* The pointwise operations of core/ops.h, one value at a time. */
+/* The pointwise operations of core/ops.h, one value at a time. After each unary one comes its
+ * derivative, which makes v's gradient from g, the result's. */
 
 #define NF_LOG2_E 1.44269504f
 
@@ -32,10 +33,25 @@ NF_FN float op_relu(float v, float a, float b)
     return max_or_nan(v, 0.0f);
 }
 
+NF_FN float back_relu(float g, float v, float a, float b)
+{
+    return v <= 0.0f ? 0.0f : g;
+}
+
 NF_FN float op_clamp(float v, float a, float b)
 {
     const float raised = v < a ? a : v;
     return raised > b ? b : raised;
+}
+
+NF_FN float back_clamp(float g, float v, float a, float b)
+{
+    return a <= v && v <= b ? g : 0.0f;
+}
+
+NF_FN float back_strict_clamp(float g, float v, float a, float b)
+{
+    return a < v && v < b ? g : 0.0f;
 }
 
 NF_FN float op_elu(float v, float a, float b)
@@ -45,9 +61,20 @@ NF_FN float op_elu(float v, float a, float b)
     return v > 0.0f ? b * v : a * (v > -NF_SERIES_LIMIT ? series : fast_exp(v) - 1.0f);
 }
 
+NF_FN float back_elu(float g, float v, float a, float b)
+{
+    return g * (v > 0.0f ? b : a * gradual_exp(v));
+}
+
 NF_FN float op_sigmoid(float v, float a, float b)
 {
     return logistic(v, -NF_LOG2_E);
+}
+
+NF_FN float back_sigmoid(float g, float v, float a, float b)
+{
+    const float s = op_sigmoid(-fabs(v), a, b);
+    return g * fma(-s, s, s);
 }
 
 NF_FN float op_tanh(float v, float a, float b)
@@ -57,6 +84,11 @@ NF_FN float op_tanh(float v, float a, float b)
     const float e = fast_exp2(fabs(v) * (-2.0f * NF_LOG2_E));
     const float ratio = copysign((1.0f - e) * fast_reciprocal(1.0f + e), v);
     return fabs(v) < NF_SERIES_LIMIT ? series : ratio;
+}
+
+NF_FN float back_tanh(float g, float v, float a, float b)
+{
+    return 4.0f * back_sigmoid(g, 2.0f * v, a, b);
 }
 
 /* The polynomial is log2 of the normal distribution's tail, fitted to use at most 42% of an
@@ -76,6 +108,13 @@ NF_FN float op_gelu(float v, float a, float b)
     return v * (v < 0.0f ? tail : 1.0f - tail);
 }
 
+NF_FN float back_gelu(float g, float v, float a, float b)
+{
+    const float tail = normal_tail(fabs(v));
+    const float bell = gradual_exp2(v * v * (-0.5f * NF_LOG2_E));
+    return g * fma(0.398942280f * v, bell, v < 0.0f ? tail : 1.0f - tail);
+}
+
 /* (1 + tanh(u)) / 2 is sigmoid(2 u). */
 NF_FN float op_gelu_tanh(float v, float a, float b)
 {
@@ -83,9 +122,27 @@ NF_FN float op_gelu_tanh(float v, float a, float b)
     return v * logistic(v, fma(v * v, slope * 0.044715f, slope));
 }
 
+/* Beyond this GELU's tanh is 1 or -1, and powers of v would only overflow. */
+#define NF_GELU_TANH_LIMIT 16.0f
+
+/* As in op_gelu_tanh, this is v * sigmoid(2 u). */
+NF_FN float back_gelu_tanh(float g, float v, float a, float b)
+{
+    const float slope = 2.0f * 0.797884561f;
+    const float w = op_clamp(v, -NF_GELU_TANH_LIMIT, NF_GELU_TANH_LIMIT), square = w * w;
+    const float s = op_sigmoid(w * fma(square, slope * 0.044715f, slope), a, b);
+    return g * fma(v, fma(square, slope * 0.134145f, slope) * fma(-s, s, s), s);
+}
+
 NF_FN float op_silu(float v, float a, float b)
 {
     return v * op_sigmoid(v, a, b);
+}
+
+NF_FN float back_silu(float g, float v, float a, float b)
+{
+    const float s = op_sigmoid(v, a, b);
+    return g * fma(v, fma(-s, s, s), s);
 }
 
 /* tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2), and rounds to 1 long before n overflows. */
@@ -94,6 +151,20 @@ NF_FN float op_mish(float v, float a, float b)
     const float e = gradual_exp(v);
     const float n = e * (e + 2.0f);
     return v > 20.0f ? v : v * (n * fast_reciprocal(n + 2.0f));
+}
+
+/* With op_mish's e and n, sigmoid(v) * (1 - h^2) is 4 e (e + 1) / (n + 2)^2. From 11 on the slope
+ * rounds to 1, which the approximate reciprocal might exceed. */
+NF_FN float back_mish(float g, float v, float a, float b)
+{
+    const float e = gradual_exp(v), n = e * (e + 2.0f), r = fast_reciprocal(n + 2.0f);
+    /* NaN at infinity, as in PyTorch. Mesa takes any product with 0 for 0. */
+#ifdef NF_RUSTICL
+    const float saturated = isinf(v) ? NAN : 1.0f;
+#else
+    const float saturated = fma(v, 0.0f, 1.0f);
+#endif
+    return g * (v > 11.0f ? saturated : r * fma(4.0f * r * fma(e, e, e), v, n));
 }
 
 /* log(1 + e) is 2 atanh(e / (2 + e)), whose series stays accurate for tiny e. */
@@ -109,10 +180,21 @@ NF_FN float op_softplus(float v, float a, float b)
     return z > b ? v : fma(logarithm, fast_reciprocal(a), z > 0.0f ? v : 0.0f);
 }
 
+NF_FN float back_softplus(float g, float v, float a, float b)
+{
+    return a * v > b ? g : g * op_sigmoid(a * v, a, b);
+}
+
 /* Both sides are quartered to keep the reciprocal of the largest floats a normal number. */
 NF_FN float op_softsign(float v, float a, float b)
 {
     return 0.25f * v * fast_reciprocal(fma(fabs(v), 0.25f, 0.25f));
+}
+
+NF_FN float back_softsign(float g, float v, float a, float b)
+{
+    const float r = fast_reciprocal(1.0f + fabs(v));
+    return g * r * r;
 }
 
 NF_FN float op_hardsigmoid(float v, float a, float b)
@@ -120,9 +202,19 @@ NF_FN float op_hardsigmoid(float v, float a, float b)
     return op_clamp(v + 3.0f, 0.0f, 6.0f) * (1.0f / 6);
 }
 
+NF_FN float back_hardsigmoid(float g, float v, float a, float b)
+{
+    return back_strict_clamp(g * (1.0f / 6), v, -3.0f, 3.0f);
+}
+
 NF_FN float op_hardswish(float v, float a, float b)
 {
     return v * op_hardsigmoid(v, a, b);
+}
+
+NF_FN float back_hardswish(float g, float v, float a, float b)
+{
+    return v <= -3.0f ? 0.0f : v < 3.0f ? g * fma(v, 1.0f / 3, 0.5f) : g;
 }
 
 NF_FN float op_exp(float v, float a, float b)
@@ -130,9 +222,19 @@ NF_FN float op_exp(float v, float a, float b)
     return gradual_exp(v);
 }
 
+NF_FN float back_exp(float g, float v, float a, float b)
+{
+    return g * gradual_exp(v);
+}
+
 NF_FN float op_round_f16(float v, float a, float b)
 {
     return unpack(NF_TYPE_F16, pack(NF_TYPE_F16, v, 0.0f), 0);
+}
+
+NF_FN float back_round_f16(float g, float v, float a, float b)
+{
+    return g;
 }
 
 NF_FN float op_round_bf16(float v, float a, float b)
@@ -140,9 +242,19 @@ NF_FN float op_round_bf16(float v, float a, float b)
     return float_of_bits(pack(NF_TYPE_BF16, 0.0f, v));
 }
 
+NF_FN float back_round_bf16(float g, float v, float a, float b)
+{
+    return g;
+}
+
 NF_FN float op_fill(float v, float a, float b)
 {
     return a;
+}
+
+NF_FN float back_fill(float g, float v, float a, float b)
+{
+    return 0.0f;
 }
 
 NF_FN float op_add(float v, float a, float t)

@@ -1,0 +1,143 @@
+/* The elementary functions on vectors, for every instruction set. */
+#ifndef NF_CPU_KERNELS_ELEMENTARY_H
+#define NF_CPU_KERNELS_ELEMENTARY_H
+
+#include "backend_cpu/kernels/vector.h"
+
+#include <float.h>
+
+#define LOG2_E 1.44269504F
+
+/* Horner's rule, from the highest power down. */
+NF_INLINE vec polynomial(vec v, const float *coefficients, int count)
+{
+    vec sum = vec_splat(coefficients[0]);
+    NF_UNROLLED
+    for (int i = 1; i < count; i++)
+        sum = vec_fma(sum, v, vec_splat(coefficients[i]));
+    return sum;
+}
+
+/* Powers ---------------------------------------------------------------------------------------
+ *
+ * Float's powers of two, with the subnormal ones, are more than an exponent field can hold. So each
+ * use chooses its window by a *bias*, which is added to the exponent. */
+
+/* 2^(v * factor) is scale * 2^(fraction + 127 - bias), with abs(fraction) <= 1/2. */
+typedef struct power {
+    vec scale, fraction;
+} power;
+
+/* Adding this plus the bias rounds to an integer, and leaves the exponent field in the low bits. */
+#define SHIFTER 0x1.8p23F
+
+enum {
+    HIGH_BIAS = 126, /* up to the largest float */
+    LOW_BIAS = 151   /* down to the smallest subnormal */
+};
+
+/* v * factor + bias must round to a number from 0 to 255. At those ends the scale is exactly 0 and
+ * infinite, so a masked value costs no underflow, which is slow on some processors. */
+NF_INLINE power split_power(vec v, float factor, vec shifter)
+{
+    const vec scale = vec_splat(factor);
+    const vec shifted = factor == 1 ? v + shifter : vec_fma(v, scale, shifter);
+    const vec minus_n = shifter - shifted;
+    const vec fraction = factor == 1 ? v + minus_n : vec_fma(v, scale, minus_n);
+    return (power){(vec)((vec_bits)shifted << 23), fraction};
+}
+
+/* A minimax fit of unit * (2^f - 1) / f for abs(f) <= 1/2, with a relative error of 4.4e-7. */
+NF_INLINE vec power_slope(vec f, float unit)
+{
+    const float fit[] = {unit * 0.0013333551F, unit * 0.00966625181F, unit * 0.0555050021F,
+                         unit * 0.240223513F, unit * 0.693147143F};
+    return polynomial(f, fit, 5);
+}
+
+/* unit * 2^f */
+NF_INLINE vec power_mantissa(vec f, float unit)
+{
+    return vec_fma(f, power_slope(f, unit), vec_splat(unit));
+}
+
+/* 2^(v * factor), where v * factor lies within -151.4 and 104.4. */
+NF_INLINE vec vec_low_power(vec v, float factor)
+{
+    const power p = split_power(v, factor, vec_splat(SHIFTER + LOW_BIAS));
+    return p.scale * power_mantissa(p.fraction, 0x1p-24F);
+}
+
+NF_INLINE vec vec_minus_abs(vec v)
+{
+    return (vec)((vec_bits)v | 0x80000000);
+}
+
+NF_INLINE vec vec_clamp(vec v, float low, float high)
+{
+    return vec_min(vec_splat(high), vec_max(vec_splat(low), v));
+}
+
+/* Arguments beyond these make exp 0 and infinite. */
+#define EXP_LOW (-104.6F)
+#define EXP_HIGH 88.9F
+
+NF_INLINE vec vec_exp(vec v)
+{
+    const vec zero = vec_splat(0);
+    const vec shifter =
+        vec_if_less(v, zero, vec_splat(SHIFTER + LOW_BIAS), vec_splat(SHIFTER + HIGH_BIAS));
+    const vec unit = vec_if_less(v, zero, vec_splat(0x1p-24F), vec_splat(2));
+    const power p = split_power(vec_clamp(v, EXP_LOW, EXP_HIGH), LOG2_E, shifter);
+    return p.scale * (power_mantissa(p.fraction, 1) * unit);
+}
+
+/* exp in fewer steps, for v up to 71. Above that it is infinite too soon. */
+NF_INLINE vec vec_low_exp(vec v)
+{
+    return vec_low_power(vec_clamp(v, EXP_LOW, 72.1F), LOG2_E);
+}
+
+/* 2^(v * factor) - 1, without cancellation near 0. v * factor must lie within -126.4 and 128.4. */
+NF_INLINE vec vec_power_minus_one(vec v, float factor)
+{
+    const power p = split_power(v, factor, vec_splat(SHIFTER + HIGH_BIAS));
+    const vec rest = vec_fma(p.scale, vec_splat(2), vec_splat(-1));
+    return vec_fma(p.scale, p.fraction * power_slope(p.fraction, 2), rest);
+}
+
+/* 1 / (1 + exp(-v)). A division is due anyway, so 2^f is the ratio of f^2 + k f + a to f^2 - k f +
+ * a, a minimax fit with a relative error of 4.4e-7. Both sides of the division are scaled by 2^-32,
+ * so that exp(-v) overflows only after the result has passed the smallest subnormal. */
+NF_INLINE vec vec_sigmoid(vec v)
+{
+    enum { BIAS = 127 - 32 };
+    const float k = 8.67783928F, a = 25.0391083F, unit = 0x1p-32F;
+    const float below_fit[] = {unit, unit * -k, unit * a};
+    const power p = split_power(vec_clamp(v, -110.9F, 65.8F), -LOG2_E, vec_splat(SHIFTER + BIAS));
+    const vec above = vec_fma(p.fraction, p.fraction + k, vec_splat(a));
+    const vec below = polynomial(p.fraction, below_fit, 3);
+    return below / vec_fma(p.scale, above, below);
+}
+
+/* log(1 + v) for v from 0 to 1, as the series of 2 atanh(v / (2 + v)). */
+NF_INLINE vec vec_log1p(vec v)
+{
+    static const float series[] = {2.0F / 11, 2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3, 2};
+    const vec share = 1.0F / (v + 2.0F);
+    const vec s = vec_max(vec_splat(0x1p-20F), v) * share; /* or its square might be denormal */
+    return v * (share * polynomial(s * s, series, 6));
+}
+
+/* For v that is 0, normal and positive, infinite or NaN. */
+NF_INLINE vec vec_log(vec v)
+{
+    const vec_bits bits = (vec_bits)v;
+    const vec exponent = (vec)(bits >> 23 | float_bits(0x1p23F)) - (0x1p23F + 127);
+    const vec mantissa = (vec)((bits & 0x7fffff) | float_bits(1));
+    const vec finite = vec_fma(exponent, vec_splat(1 / LOG2_E), vec_log1p(mantissa - 1.0F));
+    return vec_if_less(v, vec_splat(FLT_MIN), vec_splat(-INFINITY),
+                       vec_if_less(v, vec_splat(INFINITY), finite, v));
+}
+
+#endif

@@ -1,0 +1,128 @@
+/* The functions of one value, with their slopes. */
+#include "reference/internal.h"
+
+static double clamp(double x, double min, double max)
+{
+    return ref_min(ref_max(x, min), max);
+}
+
+static double evaluate(ref_op op, double a, double b, double x)
+{
+    switch (op) {
+    case REF_EXP:
+        return exp(x);
+    case REF_RELU:
+        return ref_max(x, 0);
+    case REF_LEAKY_RELU:
+        return x > 0 ? x : a * x;
+    case REF_CLAMP:
+    case REF_HARDTANH:
+        return clamp(x, a, b);
+    case REF_ELU:
+        return x > 0 ? x : a * expm1(x);
+    case REF_SELU:
+        return REF_SELU_SCALE * (x > 0 ? x : REF_SELU_ALPHA * expm1(x));
+    case REF_SIGMOID:
+        return ref_sigmoid(x);
+    case REF_TANH:
+        return tanh(x);
+    case REF_GELU:
+        return x * erfc(-x / sqrt(2)) / 2;
+    case REF_GELU_TANH:
+        return x * ref_sigmoid(2 * sqrt(2 / M_PI) * (x + 0.044715 * x * x * x));
+    case REF_SILU:
+        return x * ref_sigmoid(x);
+    case REF_MISH:
+        return x * tanh(ref_log1p_exp(x));
+    case REF_SOFTPLUS: /* It jumps at the threshold, so the side is chosen in f32. */
+        return ref_round(a * x, NF_F32) > b ? x : ref_log1p_exp(a * x) / a;
+    case REF_SOFTSIGN:
+        return x / (1 + fabs(x));
+    case REF_HARDSIGMOID:
+        return clamp(x + 3, 0, 6) / 6;
+    case REF_HARDSWISH:
+        return x * clamp(x + 3, 0, 6) / 6;
+    default:
+        return NAN;
+    }
+}
+
+ref_number ref_activate(ref_op op, double a, double b, ref_number v)
+{
+    double x = v.value, bound = v.bound;
+    double r = evaluate(op, a, b, x);
+    /* Differences in place of a derivative stay right across a kink. */
+    double carried = bound == 0 ? 0
+                                : ref_max(fabs(evaluate(op, a, b, x - bound) - r),
+                                          fabs(evaluate(op, a, b, x + bound) - r));
+    return (ref_number){r, carried + 1e-5 * fabs(r) + 1e-6 * ref_min(1, fabs(x))};
+}
+
+/* Slopes --------------------------------------------------------------------------------------- */
+
+/* Beyond this every curve is straight in f32. Terms that cancel there count no larger than here,
+ * or their size would excuse any result. */
+#define SATURATED 20
+
+static ref_slope gelu_slope(double x)
+{
+    double bell = x * exp(-x * x / 2) / sqrt(2 * M_PI), tail = erfc(-x / sqrt(2)) / 2;
+    return (ref_slope){tail + bell, 0.5 + fabs(tail - 0.5) + fabs(bell), false};
+}
+
+static ref_slope gelu_tanh_slope(double x, double size)
+{
+    double root = sqrt(2 / M_PI), h = tanh(root * (x + 0.044715 * x * x * x));
+    return (ref_slope){(1 + h + x * (1 - h * h) * root * (1 + 0.134145 * x * x)) / 2,
+                       (1 + fabs(h) + size * (1 + h * h) * root * (1 + 0.134145 * size * size)) / 2,
+                       false};
+}
+
+static ref_slope sigmoid_slope(ref_op op, double x, double size)
+{
+    double s = ref_sigmoid(x);
+    if (op == REF_SIGMOID)
+        return (ref_slope){s * (1 - s), s * (1 + s), false};
+    if (op == REF_SILU)
+        return (ref_slope){s + x * s * (1 - s), s + size * s * (1 + s), false};
+    double h = tanh(ref_log1p_exp(x));
+    return (ref_slope){h + x * s * (1 - h * h), h + size * s * (1 + h * h), false};
+}
+
+ref_slope ref_unary_slope(ref_op op, double a, double b, double x)
+{
+    double size = ref_min(fabs(x), SATURATED);
+    switch (op) {
+    case REF_EXP:
+        return (ref_slope){.value = exp(x) > FLT_MAX ? INFINITY : exp(x)};
+    case REF_RELU:
+        return ref_passing_if(!(x <= 0), 1);
+    case REF_LEAKY_RELU:
+        return (ref_slope){.value = x > 0 ? 1 : a};
+    case REF_CLAMP:
+        return ref_passing_if(a <= x && x <= b, 1);
+    case REF_HARDTANH:
+        return ref_passing_if(a < x && x < b, 1);
+    case REF_ELU:
+        return (ref_slope){.value = x > 0 ? 1 : a * exp(x)};
+    case REF_SELU:
+        return (ref_slope){.value = REF_SELU_SCALE * (x > 0 ? 1 : REF_SELU_ALPHA * exp(x))};
+    case REF_TANH:
+        return (ref_slope){1 - tanh(x) * tanh(x), 1 + tanh(x) * tanh(x), false};
+    case REF_GELU:
+        return gelu_slope(x);
+    case REF_GELU_TANH:
+        return gelu_tanh_slope(x, size);
+    case REF_SOFTPLUS:
+        return (ref_slope){.value = ref_round(a * x, NF_F32) > b ? 1 : ref_sigmoid(a * x)};
+    case REF_SOFTSIGN:
+        return (ref_slope){.value = 1 / ((1 + fabs(x)) * (1 + fabs(x)))};
+    case REF_HARDSIGMOID:
+        return ref_passing_if(-3 < x && x < 3, 1.0 / 6);
+    case REF_HARDSWISH:
+        return -3 < x && x < 3 ? (ref_slope){x / 3 + 0.5, size / 3 + 0.5, false}
+                               : ref_passing_if(!(x <= -3), 1);
+    default:
+        return sigmoid_slope(op, x, size);
+    }
+}
