@@ -98,15 +98,33 @@ static bool view_torch_device(PyObject *object, nf_tensor *tensor)
     return !PyErr_Occurred();
 }
 
+/* What other libraries call a dtype. */
+typedef struct foreign_dtype {
+    int dlpack_code;
+    const char *buffer_format; /* or NULL */
+} foreign_dtype;
+
+static foreign_dtype foreign_dtype_of(nf_dtype dtype)
+{
+    switch (dtype) {
+    case NF_F32:
+        return (foreign_dtype){DLPACK_FLOAT, "f"};
+    case NF_F16:
+        return (foreign_dtype){DLPACK_FLOAT, "e"};
+    case NF_BF16:
+        return (foreign_dtype){DLPACK_BFLOAT, NULL};
+    }
+    return (foreign_dtype){-1, NULL};
+}
+
 static int32_t dtype_of_dlpack(const dlpack_tensor *source)
 {
-    if (source->lanes != 1)
-        return 0;
-    if (source->type_code == DLPACK_BFLOAT)
-        return source->bits == 16 ? NF_BF16 : 0;
-    if (source->type_code != DLPACK_FLOAT)
-        return 0;
-    return source->bits == 32 ? NF_F32 : source->bits == 16 ? NF_F16 : 0;
+    for (int32_t dtype = NF_FIRST_DTYPE; source->lanes == 1 && dtype <= NF_LAST_DTYPE; dtype++) {
+        if (source->type_code == foreign_dtype_of(dtype).dlpack_code &&
+            source->bits == 8 * nf_element_bytes(dtype))
+            return dtype;
+    }
+    return 0;
 }
 
 bool is_plain_torch(PyObject *object)
@@ -146,9 +164,9 @@ static bool view_torch_by_attributes(PyObject *object, nf_tensor *tensor)
     PyObject *dtype = PyObject_GetAttr(object, names.dtype);
     if (!dtype)
         return false;
-    for (int i = 0; i < 3; i++) {
+    for (int i = 0; i < NF_DTYPE_COUNT; i++) {
         if (dtype == torch.dtypes[i])
-            tensor->dtype = NF_F32 + i;
+            tensor->dtype = NF_FIRST_DTYPE + i;
     }
     Py_DECREF(dtype);
     if (!tensor->dtype)
@@ -176,12 +194,12 @@ static bool view_torch(call_state *call, PyObject *object, nf_tensor *tensor)
 /* By the name of the object's `dtype`: 0 for one that we don't have, and -1 without a name. */
 static int32_t dtype_by_name(PyObject *object)
 {
-    static const char *const known[] = {
-        [NF_F32] = "float32", [NF_F16] = "float16", [NF_BF16] = "bfloat16"};
+#define LONG_NAME(ID, name, long_name, bytes) [ID] = (long_name),
+    static const char *const known[] = {NF_DTYPES(LONG_NAME)};
     PyObject *dtype = PyObject_GetAttr(object, names.dtype);
     PyObject *name = dtype ? PyObject_Str(dtype) : NULL;
     int32_t found = name ? 0 : -1;
-    for (int32_t i = NF_F32; name && i <= NF_BF16; i++) {
+    for (int32_t i = NF_FIRST_DTYPE; name && i <= NF_LAST_DTYPE; i++) {
         if (PyUnicode_CompareWithASCIIString(name, known[i]) == 0)
             found = i;
     }
@@ -195,7 +213,12 @@ static int32_t dtype_of_format(const char *format)
 {
     if (*format == '@' || *format == '=' || *format == (PY_LITTLE_ENDIAN ? '<' : '>'))
         format++;
-    return strcmp(format, "f") == 0 ? NF_F32 : strcmp(format, "e") == 0 ? NF_F16 : 0;
+    for (int32_t dtype = NF_FIRST_DTYPE; dtype <= NF_LAST_DTYPE; dtype++) {
+        const char *known = foreign_dtype_of(dtype).buffer_format;
+        if (known && strcmp(format, known) == 0)
+            return dtype;
+    }
+    return 0;
 }
 
 static bool is_all_in_buffer(PyObject *object)
@@ -278,8 +301,8 @@ static bool view_after_refusal(array_view *array)
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     const int32_t dtype = dtype_by_name(array->object);
-    const bool is_open =
-        dtype == NF_BF16 && PyObject_GetBuffer(array->object, &array->buffer, PyBUF_STRIDES) == 0;
+    const bool is_open = dtype > 0 && !foreign_dtype_of(dtype).buffer_format &&
+                         PyObject_GetBuffer(array->object, &array->buffer, PyBUF_STRIDES) == 0;
     PyErr_Clear();
     const bool exports = !is_open && PyObject_HasAttrString(array->object, "__dlpack__");
     if (!is_open && !exports && dtype != 0) {
@@ -290,7 +313,7 @@ static bool view_after_refusal(array_view *array)
     Py_XDECREF(value);
     Py_XDECREF(traceback);
     if (is_open)
-        return view_buffer(array, NF_BF16);
+        return view_buffer(array, dtype);
     if (exports && view_dlpack(array))
         return true;
     if (array->capsule || dtype != 0)

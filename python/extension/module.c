@@ -238,6 +238,7 @@ static PyObject *use_torch(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     torch_hooks given = {0};
     PyObject *exchange;
+    _Static_assert(NF_DTYPE_COUNT == 3, "the call below reads each dtype");
     if (!PyArg_ParseTuple(arguments, "O!O!OOOOOOO", &PyType_Type, &given.tensor_type, &PyType_Type,
                           &given.parameter_type, &given.dtypes[0], &given.dtypes[1],
                           &given.dtypes[2], &given.begin, &given.scratch, &given.written,

@@ -7,6 +7,8 @@
 
 #include <Python.h>
 
+#include "core/dtypes.h"
+
 #include <normfuse/normfuse.h>
 
 enum {
@@ -41,7 +43,7 @@ typedef struct call_state {
 /* What normfuse/torch/_tensors.py provides; all NULL until it is imported. */
 typedef struct torch_hooks {
     PyObject *tensor_type, *parameter_type;
-    PyObject *dtypes[3];  /* f32, f16, bf16 */
+    PyObject *dtypes[NF_DTYPE_COUNT]; /* in the list's order */
     PyObject *begin;      /* (device or -1, requires_grad) -> the CUDA stream or the thread count */
     PyObject *scratch;    /* (device, bytes) -> a tensor */
     PyObject *written;    /* (tensor) */

@@ -10,6 +10,10 @@ enum { ALIGNMENT = 16 };
 /* Spans are moved as tensors of the smallest element. */
 enum { UNIT = 2 };
 
+#define IS_WHOLE_UNITS(ID, name, long_name, bytes)                                                 \
+    _Static_assert((bytes) % UNIT == 0, name " is staged in whole units");
+NF_DTYPES(IS_WHOLE_UNITS)
+
 typedef struct span {
     char *begin, *end;
     size_t array;

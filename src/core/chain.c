@@ -147,9 +147,8 @@ static nf_status check_prelu(step_check *check)
 static nf_status check_round(const step_check *check)
 {
     const int dtype = check->step->integers[NF_ROUND_DTYPE];
-    if (nf_dtype_size((nf_dtype)dtype) == 0)
-        return nf_fail(NF_ERROR_INVALID, "dtype is %d; it must be NF_F32, NF_F16 or NF_BF16",
-                       dtype);
+    if (!nf_is_dtype(dtype))
+        return nf_fail(NF_ERROR_INVALID, "dtype is %d; it must be " NF_DTYPE_CHOICES, dtype);
     return NF_OK;
 }
 

@@ -42,10 +42,15 @@ static nf_status broadcast_to(nf_lowering *state, const nf_shape *shape)
 
 static nf_status lower_round(nf_lowering *state, nf_dtype dtype)
 {
-    if (dtype == NF_F32)
-        return NF_OK;
-    const nf_pass_step step = {.op = dtype == NF_F16 ? NF_OP_ROUND_F16 : NF_OP_ROUND_BF16};
-    return nf_add_step(state, step);
+    switch (dtype) {
+    case NF_F32:
+        break;
+    case NF_F16:
+        return nf_add_step(state, (nf_pass_step){.op = NF_OP_ROUND_F16});
+    case NF_BF16:
+        return nf_add_step(state, (nf_pass_step){.op = NF_OP_ROUND_BF16});
+    }
+    return NF_OK;
 }
 
 /* The tensor in scratch that holds what step `index` stores until all reads are done. */

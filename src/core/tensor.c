@@ -10,20 +10,14 @@ typedef struct reach {
 
 size_t nf_dtype_size(nf_dtype dtype)
 {
-    return dtype >= NF_F32 && dtype <= NF_BF16 ? (size_t)nf_element_bytes(dtype) : 0;
+    return (size_t)nf_element_bytes(dtype);
 }
 
 const char *nf_dtype_name(nf_dtype dtype)
 {
-    switch (dtype) {
-    case NF_F32:
-        return "f32";
-    case NF_F16:
-        return "f16";
-    case NF_BF16:
-        return "bf16";
-    }
-    return "unknown";
+#define NAME(ID, name, long_name, bytes) [ID] = (name),
+    static const char *const names[] = {NF_DTYPES(NAME)};
+    return nf_is_dtype(dtype) ? names[dtype] : "unknown";
 }
 
 static const char *memory_name(int memory)
@@ -73,9 +67,8 @@ nf_status nf_check_shape(const nf_tensor *tensor)
 
 static nf_status check_dtype(int dtype)
 {
-    if (dtype < NF_F32 || dtype > NF_BF16)
-        return nf_fail(NF_ERROR_INVALID, "has dtype %d; it must be NF_F32, NF_F16 or NF_BF16",
-                       dtype);
+    if (!nf_is_dtype(dtype))
+        return nf_fail(NF_ERROR_INVALID, "has dtype %d; it must be " NF_DTYPE_CHOICES, dtype);
     return NF_OK;
 }
 

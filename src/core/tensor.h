@@ -6,6 +6,7 @@
 #define NF_CORE_TENSOR_H
 
 #include "core/context.h"
+#include "core/dtypes.h"
 
 /* The most elements in a shape, and bytes in an offset or a span. It leaves room to add a few of
  * them, or to multiply by an element's size, without overflow. */
@@ -61,11 +62,6 @@ typedef struct nf_short_text {
 } nf_short_text;
 
 nf_short_text nf_sizes_text(int rank, const int64_t *sizes) __attribute__((cold));
-
-static inline int64_t nf_element_bytes(nf_dtype dtype)
-{
-    return dtype == NF_F32 ? 4 : 2;
-}
 
 static inline int64_t nf_multiply_sizes(int count, const int64_t *sizes)
 {
