@@ -15,6 +15,23 @@ static const struct activation {
     {"softplus", {.op = REF_SOFTPLUS, .a = 1, .b = 20}},
     {"softplus_with_a_low_threshold", {.op = REF_SOFTPLUS, .a = 2.5f, .b = 3}},
     {"softplus_with_a_negative_beta", {.op = REF_SOFTPLUS, .a = -0.5f, .b = 20}},
+    {"pow_0", {.op = REF_POW, .a = 0}},
+    {"pow_1", {.op = REF_POW, .a = 1}},
+    {"pow_2", {.op = REF_POW, .a = 2}},
+    {"pow_3", {.op = REF_POW, .a = 3}},
+    {"pow_half", {.op = REF_POW, .a = 0.5f}},
+    {"pow_minus_half", {.op = REF_POW, .a = -0.5f}},
+    {"pow_minus_1", {.op = REF_POW, .a = -1}},
+    {"pow_minus_2", {.op = REF_POW, .a = -2}},
+    {"pow_5", {.op = REF_POW, .a = 5}},
+    {"pow_minus_7", {.op = REF_POW, .a = -7}},
+    {"pow_a_third", {.op = REF_POW, .a = 1.0f / 3}},
+    {"pow_1.5", {.op = REF_POW, .a = 1.5f}},
+    {"pow_minus_0.75", {.op = REF_POW, .a = -0.75f}},
+    {"pow_31.9", {.op = REF_POW, .a = 31.9f}},
+    {"pow_1001", {.op = REF_POW, .a = 1001}},
+    {"pow_tiny", {.op = REF_POW, .a = 1e-10f}},
+    {"pow_huge", {.op = REF_POW, .a = -1e15f}},
 };
 
 static double from_bits(uint32_t bits)
@@ -24,13 +41,22 @@ static double from_bits(uint32_t bits)
     return value;
 }
 
+/* A device that takes them for 0 has no logarithm or reciprocal of them. */
+static void drop_flushed_subnormals(ref_array *x)
+{
+    if (!device_flushes_subnormals())
+        return;
+    for (int64_t i = 0; i < ref_count(&x->shape); i++)
+        x->value[i] *= fabs(x->value[i]) >= 0x1p-126;
+}
+
 /* A third each: all exponents, where exp runs out of range, and where the curves bend. The ends
  * hold the special values, so that they meet both a vector lane and a tail. */
 static void sweep_f32(ref_array *x)
 {
     static const double special[] = {
-        NAN, INFINITY, -INFINITY, 0, -0.0, 0x1.fffffep127, -0x1.fffffep127, 0x1p-149, 3,
-        -3,  20,       -0.5,      6, 2};
+        NAN,  INFINITY, -INFINITY, 0, -0.0, 0x1.fffffep127, -0x1.fffffep127, 0x1p-149, 3, -3, 20,
+        -0.5, 6,        2,         1, -1};
     int64_t count = ref_count(&x->shape), third = count / 3;
     for (int64_t i = 0; i < third; i++) {
         double share = (double)i / (double)third;
@@ -40,12 +66,19 @@ static void sweep_f32(ref_array *x)
     }
     for (size_t i = 0; i < COUNT(special); i++)
         x->value[i] = x->value[count - 1 - (int64_t)i] = special[i];
+    drop_flushed_subnormals(x);
 }
 
 static void fill_with_all(ref_array *x, nf_dtype dtype)
 {
     for (int64_t i = 0; i < ref_count(&x->shape); i++)
         x->value[i] = ref_read(&(uint16_t){(uint16_t)i}, dtype, 0);
+}
+
+static void all_bf16_arguments(ref_array *x)
+{
+    fill_with_all(x, NF_BF16);
+    drop_flushed_subnormals(x);
 }
 
 static void all_f16(ref_array *x)
@@ -81,7 +114,7 @@ static void meets_its_bound_on_every_half_value(const void *row)
         .x = {SHAPE(1 << 16), .edit = all_f16}, .dtype = NF_F16, CHAIN({.step = activation->step})};
     check_case(&c);
     c.dtype = NF_BF16;
-    c.x.edit = all_bf16;
+    c.x.edit = all_bf16_arguments;
     check_case(&c);
 }
 

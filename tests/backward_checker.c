@@ -68,6 +68,12 @@ static void check_differences(test_case c, int samples)
     trial_close(t);
 }
 
+static void make_positive(ref_array *x)
+{
+    for (int64_t i = 0; i < ref_count(&x->shape); i++)
+        x->value[i] = fabs(x->value[i]) + 0.25;
+}
+
 static void every_step_matches_its_finite_differences(void)
 {
     for (ref_op op = REF_LAYER_NORM; op <= REF_LINEAR; op++) {
@@ -84,6 +90,8 @@ static void every_step_matches_its_finite_differences(void)
         if (op == REF_BATCH_NORM)
             step.running_mean.along = step.running_var.along = EVERY_AXIS;
         test_case c = {ref_op_name(op), .x = {SHAPE(3, 4, 5), .spread = 2}, CHAIN(step)};
+        if (op >= REF_SQRT && op <= REF_POW && op != REF_ERF)
+            c.x.edit = make_positive;
         check_differences(c, 60);
         if (REF_IS_ACTIVATION(op)) {
             step.step.gate = NF_FIRST_HALF + op % 2;

@@ -37,6 +37,8 @@ static const struct bad_chain {
     {"exceed", {"reversed_hardtanh", IMAGE, CHAIN(OP(HARDTANH, .step.a = 1, .step.b = -1))}},
     {"exceed", {"reversed_gate", .x = {SHAPE(2, 4)}, CHAIN(GATE(HARDTANH, 0, FIRST, .step.a = 1))}},
     {"beta", {"softplus_with_beta_0", IMAGE, CHAIN(OP(SOFTPLUS))}},
+    {"exponent", {"pow_of_nan", IMAGE, CHAIN(OP(POW, .step.a = NAN))}},
+    {"exponent", {"pow_of_infinity", IMAGE, CHAIN(OP(POW, .step.a = INFINITY))}},
     {"dtype", {"round_to_no_dtype", IMAGE, CHAIN(OP(ROUND))}},
     {"records", {"records_of_softmax", IMAGE, CHAIN(OP(SOFTMAX, OVER(LAST), .step.stats = REF_SAVE_STATS,
                                                        .records = {SHAPE(2, 6, 4)}))}},

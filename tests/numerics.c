@@ -195,12 +195,7 @@ static void backward_of_division_survives_a_huge_quotient(void)
 
 static void skip_if_the_device_flushes(void)
 {
-    const test_case c = {.x = {SHAPE(1), .data = NUMBERS(0x1p-120)}, CHAIN(SCALAR(MUL, 0x1p-20f))};
-    trial *t = trial_open(&c);
-    require(trial_run(t));
-    const bool flushes = ref_read(t->y->result, NF_F32, 0) == 0;
-    trial_close(t);
-    if (flushes && target.device.backend == NF_BACKEND_OPENCL)
+    if (device_flushes_subnormals())
         end_skipped("the device has no subnormal numbers");
 }
 

@@ -150,17 +150,19 @@ static void conv_transpose(const onnx_case *from, case_step *step)
     onnx_pair(from, "dilations", step->step.dilation);
 }
 
-/* 124 cases. */
+/* 132 cases. Those of Pow have a tensor of exponents. */
 static const struct onnx_operator {
     const char *name;
     int case_count;
     ref_op op;
     translator *translate;
 } operators[] = {
+    {"Abs", 1, REF_ABS, activation},
     {"BatchNormalization", 3, REF_BATCH_NORM, norm},
     {"Clip", 6, REF_CLAMP, clip},
     {"ConvTranspose", 4, REF_CONV_TRANSPOSE2D, conv_transpose},
     {"Elu", 2, REF_ELU, activation},
+    {"Erf", 1, REF_ERF, activation},
     {"Gelu", 3, REF_GELU, activation},
     {"Gemm", 8, REF_LINEAR, gemm},
     {"GlobalAveragePool", 2, REF_MEAN, pool},
@@ -170,11 +172,13 @@ static const struct onnx_operator {
     {"InstanceNormalization", 2, REF_INSTANCE_NORM, norm},
     {"LayerNormalization", 13, REF_LAYER_NORM, norm},
     {"LeakyRelu", 2, REF_LEAKY_RELU, activation},
+    {"Log", 2, REF_LOG, activation},
     {"LogSoftmax", 5, REF_LOG_SOFTMAX, along_one_axis},
     {"LpNormalization", 4, REF_L2_NORMALIZE, along_one_axis},
     {"Mish", 1, REF_MISH, activation},
     {"PRelu", 2, REF_PRELU, prelu},
     {"RMSNormalization", 13, REF_RMS_NORM, norm},
+    {"Reciprocal", 2, REF_RECIPROCAL, activation},
     {"ReduceLogSumExp", 6, REF_LOGSUMEXP, reduction},
     {"ReduceMax", 6, REF_AMAX, reduction},
     {"ReduceMean", 6, REF_MEAN, reduction},
@@ -186,6 +190,7 @@ static const struct onnx_operator {
     {"Softmax", 5, REF_SOFTMAX, along_one_axis},
     {"Softplus", 2, REF_SOFTPLUS, activation},
     {"Softsign", 2, REF_SOFTSIGN, activation},
+    {"Sqrt", 2, REF_SQRT, activation},
     {"Swish", 1, REF_SILU, activation},
     {"Tanh", 2, REF_TANH, activation},
 };

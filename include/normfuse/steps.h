@@ -150,6 +150,17 @@ NF_API nf_step nf_minimum_scalar(float operand);
 NF_API nf_step nf_maximum_scalar(float operand);
 NF_API nf_step nf_neg(void);
 NF_API nf_step nf_exp(void);
+NF_API nf_step nf_abs(void);
+NF_API nf_step nf_square(void);
+NF_API nf_step nf_sqrt(void);
+NF_API nf_step nf_rsqrt(void); /* 1 / sqrt(v) */
+NF_API nf_step nf_reciprocal(void);
+NF_API nf_step nf_log(void);
+NF_API nf_step nf_log1p(void); /* log(1 + v), accurate near 0 */
+NF_API nf_step nf_erf(void);
+
+/* v to a finite power. A negative v gives NaN unless the exponent is an integer. */
+NF_API nf_step nf_pow(float exponent);
 
 /* v * (offset + weight), as in Gemma's RMSNorm. */
 NF_API nf_step nf_mul_offset(float offset, const nf_tensor *weight);

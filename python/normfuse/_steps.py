@@ -11,6 +11,7 @@ from normfuse._errors import InvalidArgumentError, UnsupportedError
 
 __all__ = [
     "Step",
+    "abs",
     "add",
     "amax",
     "amin",
@@ -20,6 +21,7 @@ __all__ = [
     "conv_transpose2d",
     "div",
     "elu",
+    "erf",
     "exp",
     "gate",
     "geglu",
@@ -33,6 +35,8 @@ __all__ = [
     "layer_norm",
     "leaky_relu",
     "linear",
+    "log",
+    "log1p",
     "log_softmax",
     "logsumexp",
     "maximum",
@@ -45,11 +49,14 @@ __all__ = [
     "mul_offset",
     "neg",
     "normalize",
+    "pow",
     "prelu",
+    "reciprocal",
     "reglu",
     "relu",
     "rms_norm",
     "round_to",
+    "rsqrt",
     "save_stats",
     "selu",
     "sigmoid",
@@ -57,6 +64,8 @@ __all__ = [
     "softmax",
     "softplus",
     "softsign",
+    "sqrt",
+    "square",
     "store",
     "sub",
     "sum",
@@ -315,6 +324,51 @@ def neg() -> Step:
 def exp() -> Step:
     """exp(v)."""
     return Step("exp")
+
+
+def abs() -> Step:
+    """The magnitude of v."""
+    return Step("abs")
+
+
+def square() -> Step:
+    """v * v."""
+    return Step("square")
+
+
+def sqrt() -> Step:
+    """The square root of v."""
+    return Step("sqrt")
+
+
+def rsqrt() -> Step:
+    """1 / sqrt(v)."""
+    return Step("rsqrt")
+
+
+def reciprocal() -> Step:
+    """1 / v."""
+    return Step("reciprocal")
+
+
+def log() -> Step:
+    """The natural logarithm of v."""
+    return Step("log")
+
+
+def log1p() -> Step:
+    """log(1 + v), accurate near 0."""
+    return Step("log1p")
+
+
+def erf() -> Step:
+    """The error function of v."""
+    return Step("erf")
+
+
+def pow(exponent: float) -> Step:
+    """v to the power of a finite number."""
+    return Step("pow", (), (exponent,))
 
 
 def relu() -> Step:

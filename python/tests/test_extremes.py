@@ -38,6 +38,17 @@ UNARY: dict[str, tuple[nf.Step, Callable[[Tensor], Tensor]]] = {
     "hardswish": (nf.hardswish(), F.hardswish),
 }
 
+FUNCTIONS: dict[str, tuple[nf.Step, Callable[[Tensor], Tensor]]] = {
+    **{
+        name: (getattr(nf, name)(), getattr(torch, name))
+        for name in ("abs", "square", "sqrt", "rsqrt", "reciprocal", "log", "log1p", "erf")
+    },
+    **{
+        f"pow_{exponent}": (nf.pow(exponent), partial(torch.pow, exponent=exponent))
+        for exponent in (0, 1, 2, 3, 4, 7, 0.5, 0.25, 1.5, -0.5, -0.75, -1, -2, -3)
+    },
+}
+
 BINARY: dict[str, tuple[Callable[[Tensor], nf.Step], Callable[[Tensor, Tensor], Tensor]]] = {
     "add": (nf.add, torch.add),
     "sub": (nf.sub, torch.sub),
@@ -94,6 +105,29 @@ def assert_finite_wherever_pytorch_is(
 def test_activations_are_finite_wherever_pytorchs_are(name: str, device: str) -> None:
     x, dy = every_combination(2, device)
     assert_finite_wherever_pytorch_is(*UNARY[name], [x], dy)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions_are_finite_wherever_pytorchs_are(name: str, device: str) -> None:
+    x, dy = every_combination(2, device)
+    assert_finite_wherever_pytorch_is(*FUNCTIONS[name], [x], dy)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions_give_pytorchs_results_at_special_values(name: str, device: str) -> None:
+    step, formula = FUNCTIONS[name]
+    values = [-0.0, -torch.inf, 0, 1, -1, 2, -2, SUBNORMAL, -SUBNORMAL, torch.inf, torch.nan]
+    x = torch.tensor(values, requires_grad=True)
+    want = formula(x)
+    (slope,) = torch.autograd.grad(want.sum(), x)
+    x = x.detach().to(device)
+    got = nf.run(x, [step]).cpu()
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=SUBNORMAL, equal_nan=True)
+    assert torch.equal(got.signbit()[want == 0], want.signbit()[want == 0])
+    (dx,) = nf.backward(x, [step], torch.ones_like(x), [x])
+    # At -0 and -inf, PyTorch's slopes of these two depend on its choice between pow and sqrt.
+    kept = slice(2 if name in ("pow_-0.5", "pow_1.5") else 0, None)
+    torch.testing.assert_close(dx.cpu()[kept], slope[kept], rtol=1e-4, atol=1e-44, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", BINARY)

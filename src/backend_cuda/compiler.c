@@ -96,7 +96,7 @@ static nf_cuda_kernel_state fail(nf_cuda_kernel *kernel, const char *name)
 {
     *kernel = (nf_cuda_kernel){.state = NF_CUDA_KERNEL_FAILED};
     keep_reason(kernel->reason);
-    nf_log("%s is not compiled: %s", name, kernel->reason);
+    nf_log_line("%s is not compiled: %s", name, kernel->reason);
     return kernel->state;
 }
 

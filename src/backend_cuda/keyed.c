@@ -31,7 +31,7 @@ static nf_cuda_kernel_state request(const nf_cuda_device *device, const nf_keyed
     char source[NF_KEY_TEXT_BYTES];
     write_source(kernel, &(nf_text){.data = source, .capacity = sizeof source});
     if (effort != NF_EFFORT_CACHE)
-        nf_log("asking for the kernel of\n%s", source);
+        nf_log_line("asking for the kernel of\n%s", source);
     return nf_cuda_request_kernel(device, compiled, kernel->name, source, efforts[effort]);
 }
 

@@ -163,7 +163,7 @@ static nf_status fail_with_log(const nvrtc *rtc, nf_nvrtc_program program, int r
     }
     nf_set_error("NVRTC %d.%d failed with %s%s%s", rtc->major, rtc->minor,
                  rtc->call.nvrtcGetErrorString(result), line[0] ? ": " : "", line);
-    nf_log("%s", nf_last_error());
+    nf_log_line("%s", nf_last_error());
     free(log);
     return NF_ERROR_DEVICE;
 }
@@ -201,8 +201,8 @@ nf_status nf_nvrtc_compile(const nf_nvrtc_target *target, const char *name, cons
     nvrtc rtc;
     nf_nvrtc_program program = NULL;
     NF_TRY(open_nvrtc(target, &rtc));
-    nf_log("compiling %s for sm_%d with NVRTC %d.%d", name, target->architecture, rtc.major,
-           rtc.minor);
+    nf_log_line("compiling %s for sm_%d with NVRTC %d.%d", name, target->architecture, rtc.major,
+                rtc.minor);
     const int result = rtc.call.nvrtcCreateProgram(&program, text, name, nf_cuda_header_count,
                                                    nf_cuda_header_texts, nf_cuda_header_names);
     if (result != 0)

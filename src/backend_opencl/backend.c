@@ -163,7 +163,7 @@ static nf_status choose_language(nf_opencl_device *device)
                        : major == '2' ? "-cl-std=CL2.0 -DNF_SUBGROUPS"
                                       : "-cl-std=CL3.0 -DNF_SUBGROUPS";
     if (used)
-        nf_log("the OpenCL kernels reduce in subgroups");
+        nf_log_line("the OpenCL kernels reduce in subgroups");
     return NF_OK;
 }
 

@@ -73,7 +73,7 @@ static nf_status fail_with_build_log(const nf_opencl_device *device, cl_program 
     if (log != NULL)
         (void)nf_opencl.clGetProgramBuildInfo(program, device->id, CL_PROGRAM_BUILD_LOG, size, log,
                                               NULL);
-    nf_log("build log of %s:\n%s", symbol, log ? log : "");
+    nf_log_line("build log of %s:\n%s", symbol, log ? log : "");
     nf_set_error("building %s failed with OpenCL error %d: %s", symbol, result, log ? log : "");
     free(log);
     return NF_ERROR_DEVICE;
@@ -116,7 +116,7 @@ static cl_int build_on_a_large_stack(build b)
 static nf_status compile(const nf_opencl_device *device, const nf_opencl_recipe *recipe,
                          cl_program *program)
 {
-    nf_log("building the OpenCL kernel %s", recipe->symbol);
+    nf_log_line("building the OpenCL kernel %s", recipe->symbol);
     const char *source = recipe->source;
     cl_int result = CL_SUCCESS;
     *program = nf_opencl.clCreateProgramWithSource(device->context, 1, &source, NULL, &result);

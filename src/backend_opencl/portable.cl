@@ -17,6 +17,16 @@ NF_FN float gradual_exp2(float v)
     return exp2(v);
 }
 
+NF_FN float gradual_sqrt(float v)
+{
+    return sqrt(v);
+}
+
+NF_FN float gradual_divide(float a, float b)
+{
+    return a / b;
+}
+
 NF_FN float max_or_nan(float a, float b)
 {
     return a < b || isnan(b) ? b : a;

@@ -21,7 +21,7 @@ static void open_clblast(void)
 {
     static const nf_symbol symbol = {"CLBlastSgemm", 0};
     if (nf_open_library("libclblast.so.1", &symbol, 1, &clblast) != NF_OK)
-        nf_log("products run without CLBlast: %s", nf_last_error());
+        nf_log_line("products run without CLBlast: %s", nf_last_error());
 }
 
 /* On NVIDIA's GPUs, for which they are tuned, the built-in kernels are the faster. */
@@ -151,7 +151,7 @@ nf_status nf_opencl_run_product(nf_queue *queue, const nf_product *product, nf_a
     const int status = add_runs(queue, product, scratch);
     if (status != 0) {
         /* Its kernels may want larger work-groups than the device has. Only scratch is written. */
-        nf_log("CLBlast failed with status %d; running the built-in product", status);
+        nf_log_line("CLBlast failed with status %d; running the built-in product", status);
         return nf_gpu_run_product(queue, product, scratch);
     }
     const nf_pass epilogue = epilogue_of(product, scratch);

@@ -101,6 +101,8 @@ static nf_status check_scalars(const nf_step_kind *kind, const nf_step *step)
         return nf_fail(NF_ERROR_INVALID, "beta is %g; it must be finite and not 0", a);
     if (op == NF_OP_SOFTPLUS && isnan(b))
         return nf_fail(NF_ERROR_INVALID, "threshold is NaN; it must be a number");
+    if (op == NF_OP_POW && !isfinite(a))
+        return nf_fail(NF_ERROR_INVALID, "exponent is %g; it must be finite", a);
     return NF_OK;
 }
 

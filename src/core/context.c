@@ -129,7 +129,7 @@ static nf_status open_any_gpu(nf_context *context, const nf_candidate *candidate
         }
         if (is_known && open_device(context, candidate, index, options) == NF_OK) {
             if (index > 0)
-                nf_log("passing over %s", all_reasons);
+                nf_log_line("passing over %s", all_reasons);
             return NF_OK;
         }
         nf_text_append(&reasons, "%s%s:%d: %s", index ? "; " : "", name, index, nf_last_error());
@@ -166,7 +166,7 @@ static nf_status open_first_usable(nf_context *context, const nf_preference *pre
                                      : open_device(context, candidate, candidate->index, options);
         if (status == NF_OK) {
             const nf_device_info *info = &context->device->info;
-            nf_log("using %s:%d, %s (%s)", name, info->index, info->name, info->features);
+            nf_log_line("using %s:%d, %s (%s)", name, info->index, info->name, info->features);
             explain_untried(context, preference);
             return NF_OK;
         }
@@ -177,7 +177,7 @@ static nf_status open_first_usable(nf_context *context, const nf_preference *pre
         if (status == NF_ERROR_OUT_OF_MEMORY && i + 1 == preference->count)
             return status;
 
-        nf_log("passing over %s: %s", name, nf_last_error());
+        nf_log_line("passing over %s: %s", name, nf_last_error());
         snprintf(context->passed_over[candidate->backend - NF_BACKEND_CPU], NF_REASON_BYTES, "%s",
                  nf_last_error());
         nf_text_append(&reasons, "%s%s is unavailable: %s", i ? "; " : "", name, nf_last_error());

@@ -7,8 +7,28 @@
 
 /* Pointwise steps ------------------------------------------------------------------------------ */
 
+nf_pass_step nf_power_step(float exponent)
+{
+    static const struct {
+        float exponent;
+        nf_pass_step step;
+    } cheaper[] = {
+        {0, {.op = NF_OP_FILL, .a = 1}}, {1, {.op = NF_OP_MUL, .b = 1}},
+        {2, {.op = NF_OP_SQUARE}},       {3, {.op = NF_OP_CUBE}},
+        {0.5F, {.op = NF_OP_SQRT}},      {-0.5F, {.op = NF_OP_RSQRT}},
+        {-1, {.op = NF_OP_RECIPROCAL}},
+    };
+    for (size_t i = 0; i < sizeof cheaper / sizeof *cheaper; i++) {
+        if (cheaper[i].exponent == exponent)
+            return cheaper[i].step;
+    }
+    return (nf_pass_step){.op = NF_OP_POW, .a = exponent, .b = powf(-1, exponent)};
+}
+
 static nf_status add_scalar_step(nf_lowering *state, int kind, const nf_step *step)
 {
+    if (kind == NF_STEP_POW)
+        return nf_add_step(state, nf_power_step(step->scalars[NF_SCALAR_A]));
     const nf_pass_step lowered = {.op = (enum nf_op)nf_step_kinds[kind].lowers_to,
                                   .a = step->scalars[NF_SCALAR_A],
                                   .b = step->scalars[NF_SCALAR_B],

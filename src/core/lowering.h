@@ -59,6 +59,9 @@ nf_status nf_add_statistic(nf_lowering *state, enum nf_statistic statistic, floa
 /* lower.c: lowers the plan's chain, and leaves its last draft unfinished in `state`. */
 nf_status nf_lower_chain(nf_plan *plan, nf_lowering *state);
 
+/* lower.c: the operation that raises the value to a finite power. */
+nf_pass_step nf_power_step(float exponent);
+
 /* lower_product.c */
 nf_status nf_lower_product(nf_lowering *state, int index);
 

@@ -53,7 +53,7 @@ void nf_set_error(const char *format, ...)
     memcpy(last_error, message, sizeof message);
 }
 
-void nf_log(const char *format, ...)
+void nf_log_line(const char *format, ...)
 {
     const char *setting = getenv("NORMFUSE_LOG");
     if (!setting || strcmp(setting, "1") != 0)

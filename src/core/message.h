@@ -27,7 +27,7 @@ void nf_set_error(const char *format, ...) NF_PRINTF(1) __attribute__((cold));
 #define nf_fail(status, ...) (nf_set_error(__VA_ARGS__), (status))
 
 /* Prints a line to standard error if NORMFUSE_LOG asks for it. */
-void nf_log(const char *format, ...) NF_PRINTF(1);
+void nf_log_line(const char *format, ...) NF_PRINTF(1);
 
 /* `length` counts all that was appended, even what `data` had no room for. */
 typedef struct nf_text {

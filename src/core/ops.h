@@ -26,6 +26,17 @@
     X(HARDSWISH, hardswish, "v * min(max(v + 3, 0), 6) / 6",                                       \
       "v <= -3 ? 0 : v < 3 ? g * (v / 3 + 1 / 2) : g")                                             \
     X(EXP, exp, "exp(v)", "g * exp(v)")                                                            \
+    X(ABS, abs, "abs(v)", "g * sign(v), where the sign of 0 and of NaN is 0")                      \
+    X(SQUARE, square, "v^2", "g * (2 * v)")                                                        \
+    X(CUBE, cube, "v^3", "g * (3 * v^2)")                                                          \
+    X(SQRT, sqrt, "sqrt(v)", "g / (2 * sqrt(v))")                                                  \
+    X(RSQRT, rsqrt, "1 / sqrt(v)", "g * (-r^3 / 2), with r = 1 / sqrt(v)")                         \
+    X(RECIPROCAL, reciprocal, "1 / v", "-g * r^2, with r = 1 / v")                                 \
+    X(POW, pow, "v^a, for a finite a that is not 0 or 1; b is (-1)^a, which may be NaN",           \
+      "g * (a * v^(a - 1))")                                                                       \
+    X(LOG, log, "log(v)", "g / v")                                                                 \
+    X(LOG1P, log1p, "log(1 + v)", "g / (1 + v)")                                                   \
+    X(ERF, erf, "erf(v)", "g * 2 / sqrt(pi) * exp(-v^2)")                                          \
     X(ROUND_F16, round_f16, "v rounded to f16", "g")                                               \
     X(ROUND_BF16, round_bf16, "v rounded to bf16", "g")                                            \
     X(FILL, fill, "a", "0")

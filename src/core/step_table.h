@@ -96,7 +96,16 @@ typedef enum nf_form {
     X(REGLU, reglu, CUSTOM, GATE, none, 0)                                                         \
     X(LINEAR, linear, CUSTOM, PRODUCT, factors, 0)                                                 \
     X(CONV_TRANSPOSE2D, conv_transpose2d, CUSTOM, PRODUCT, factors, 0)                             \
-    X(HARDTANH, hardtanh, A_B, ACTIVATION, none, NF_OP_CLAMP)
+    X(HARDTANH, hardtanh, A_B, ACTIVATION, none, NF_OP_CLAMP)                                      \
+    X(ABS, abs, NOTHING, SCALAR, none, NF_OP_ABS)                                                  \
+    X(SQUARE, square, NOTHING, SCALAR, none, NF_OP_SQUARE)                                         \
+    X(SQRT, sqrt, NOTHING, SCALAR, none, NF_OP_SQRT)                                               \
+    X(RSQRT, rsqrt, NOTHING, SCALAR, none, NF_OP_RSQRT)                                            \
+    X(RECIPROCAL, reciprocal, NOTHING, SCALAR, none, NF_OP_RECIPROCAL)                             \
+    X(LOG, log, NOTHING, SCALAR, none, NF_OP_LOG)                                                  \
+    X(LOG1P, log1p, NOTHING, SCALAR, none, NF_OP_LOG1P)                                            \
+    X(ERF, erf, NOTHING, SCALAR, none, NF_OP_ERF)                                                  \
+    X(POW, pow, A, SCALAR, none, NF_OP_POW)
 
 #define NF_STEP_ENUMERATOR(ID, name, parameters, form, tensors, lowers_to) NF_STEP_##ID,
 enum { NF_STEP_ZEROED, NF_STEP_KINDS(NF_STEP_ENUMERATOR) NF_STEP_KIND_COUNT };

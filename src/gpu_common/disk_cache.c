@@ -91,7 +91,7 @@ static uint64_t read_limit(void)
     const long long mib = strtoll(text, &end, 10);
     if (end != text && *end == '\0' && mib >= 0 && mib <= INT32_MAX)
         return (uint64_t)mib * MIB;
-    nf_log("NORMFUSE_CACHE_MIB is \"%.64s\", which is no size; using %d", text, DEFAULT_MIB);
+    nf_log_line("NORMFUSE_CACHE_MIB is \"%.64s\", which is no size; using %d", text, DEFAULT_MIB);
     return (uint64_t)DEFAULT_MIB * MIB;
 }
 

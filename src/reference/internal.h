@@ -97,6 +97,12 @@ static inline double ref_log1p_exp(double x)
     return x > 0 ? x + log1p(exp(-x)) : log1p(exp(x));
 }
 
+/* Whether the function and its slope have only a relative allowance, at subnormal inputs too. */
+static inline bool ref_is_relative(ref_op op)
+{
+    return op >= REF_ABS && op <= REF_POW;
+}
+
 ref_number ref_activate(ref_op op, double a, double b, ref_number v);
 
 typedef struct ref_slope {

@@ -19,15 +19,16 @@ static ref_slope slope_of(ref_op op, double a, double b, double x)
 static ref_number through(ref_op op, double a, double b, ref_number v, ref_number g)
 {
     ref_slope at = slope_of(op, a, b, v.value);
-    double reach = v.value != 0 && fabs(v.value) < FLT_MIN ? v.bound + REF_FLOOR : v.bound;
+    bool may_flush = v.value != 0 && fabs(v.value) < FLT_MIN && !ref_is_relative(op);
+    double reach = may_flush ? v.bound + REF_FLOOR : v.bound;
     double drift = reach == 0 ? 0
                               : ref_max(fabs(slope_of(op, a, b, v.value - reach).value - at.value),
                                         fabs(slope_of(op, a, b, v.value + reach).value - at.value));
     if (at.blocks && drift == 0)
         return (ref_number){0, 0};
+    double least = ref_is_relative(op) ? REF_FLOOR : SLOPE_FLOOR;
     double cancelled = ref_max(at.terms - fabs(at.value), 0);
-    return ref_times(
-        g, (ref_number){at.value, drift + REF_GRADIENT_ALLOWANCE * cancelled + SLOPE_FLOOR});
+    return ref_times(g, (ref_number){at.value, drift + REF_GRADIENT_ALLOWANCE * cancelled + least});
 }
 
 typedef struct gradient_pair {

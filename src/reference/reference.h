@@ -102,6 +102,15 @@ double ref_normal(uint64_t *state);  /* bell-shaped in (-3.5, 3.5), with mean 0 
     X(ROUND, round)                                                                                \
     X(STORE, store)                                                                                \
     UNARY(EXP, exp, plain)                                                                         \
+    UNARY(ABS, abs, plain)                                                                         \
+    UNARY(SQUARE, square, plain)                                                                   \
+    UNARY(SQRT, sqrt, plain)                                                                       \
+    UNARY(RSQRT, rsqrt, plain)                                                                     \
+    UNARY(RECIPROCAL, reciprocal, plain)                                                           \
+    UNARY(LOG, log, plain)                                                                         \
+    UNARY(LOG1P, log1p, plain)                                                                     \
+    UNARY(ERF, erf, plain)                                                                         \
+    UNARY(POW, pow, scalar)                                                                        \
     UNARY(RELU, relu, plain)                                                                       \
     UNARY(LEAKY_RELU, leaky_relu, scalar)                                                          \
     UNARY(CLAMP, clamp, two_scalars)                                                               \

@@ -6,11 +6,35 @@ static double clamp(double x, double min, double max)
     return ref_min(ref_max(x, min), max);
 }
 
+/* PyTorch takes square roots as such, and they differ from C's pow at -0 and -inf. */
+static double power(double x, double exponent)
+{
+    return exponent == 0.5 ? sqrt(x) : exponent == -0.5 ? 1 / sqrt(x) : pow(x, exponent);
+}
+
 static double evaluate(ref_op op, double a, double b, double x)
 {
     switch (op) {
     case REF_EXP:
         return exp(x);
+    case REF_ABS:
+        return fabs(x);
+    case REF_SQUARE:
+        return x * x;
+    case REF_SQRT:
+        return sqrt(x);
+    case REF_RSQRT:
+        return 1 / sqrt(x);
+    case REF_RECIPROCAL:
+        return 1 / x;
+    case REF_LOG:
+        return log(x);
+    case REF_LOG1P:
+        return log1p(x);
+    case REF_ERF:
+        return erf(x);
+    case REF_POW:
+        return power(x, a);
     case REF_RELU:
         return ref_max(x, 0);
     case REF_LEAKY_RELU:
@@ -47,6 +71,23 @@ static double evaluate(ref_op op, double a, double b, double x)
     }
 }
 
+static double allowance(ref_op op, double a, double x, double r)
+{
+    if (op == REF_ABS)
+        return 0;
+    if (op == REF_SQUARE)
+        return 0x1p-23 * r;
+    if (op == REF_POW && fabs(a) > 32)
+        return 5e-5 * fabs(r);
+    return 1e-5 * fabs(r) + (ref_is_relative(op) ? 0 : 1e-6 * ref_min(1, fabs(x)));
+}
+
+/* Differences across a pole say nothing of the values between. */
+static bool spans_a_pole(ref_op op, double a, ref_number v)
+{
+    return fabs(v.value) < v.bound && (op == REF_RECIPROCAL || (op == REF_POW && a < 0));
+}
+
 ref_number ref_activate(ref_op op, double a, double b, ref_number v)
 {
     double x = v.value, bound = v.bound;
@@ -55,7 +96,7 @@ ref_number ref_activate(ref_op op, double a, double b, ref_number v)
     double carried = bound == 0 ? 0
                                 : ref_max(fabs(evaluate(op, a, b, x - bound) - r),
                                           fabs(evaluate(op, a, b, x + bound) - r));
-    return (ref_number){r, carried + 1e-5 * fabs(r) + 1e-6 * ref_min(1, fabs(x))};
+    return (ref_number){r, spans_a_pole(op, a, v) ? INFINITY : carried + allowance(op, a, x, r)};
 }
 
 /* Slopes --------------------------------------------------------------------------------------- */
@@ -89,12 +130,47 @@ static ref_slope sigmoid_slope(ref_op op, double x, double size)
     return (ref_slope){h + x * s * (1 - h * h), h + size * s * (1 + h * h), false};
 }
 
+/* A factor that is formed in f32 before it meets the gradient. */
+static double in_f32_range(double factor)
+{
+    return isinf(ref_round(factor, NF_F32)) ? factor * INFINITY : factor;
+}
+
+static ref_slope power_slope(double x, double exponent)
+{
+    if (exponent == 0)
+        return ref_passing_if(false, 0);
+    if (exponent == 0.5)
+        return (ref_slope){.value = 0.5 / sqrt(x)};
+    if (exponent == -0.5)
+        return (ref_slope){.value = in_f32_range(-0.5 * pow(sqrt(x), -3))};
+    return (ref_slope){.value = in_f32_range(exponent * in_f32_range(pow(x, exponent - 1)))};
+}
+
 ref_slope ref_unary_slope(ref_op op, double a, double b, double x)
 {
     double size = ref_min(fabs(x), SATURATED);
     switch (op) {
     case REF_EXP:
         return (ref_slope){.value = exp(x) > FLT_MAX ? INFINITY : exp(x)};
+    case REF_ABS:
+        return (ref_slope){.value = (x > 0) - (x < 0)};
+    case REF_SQUARE:
+        return power_slope(x, 2);
+    case REF_SQRT:
+        return power_slope(x, 0.5);
+    case REF_RSQRT:
+        return power_slope(x, -0.5);
+    case REF_RECIPROCAL:
+        return power_slope(x, -1);
+    case REF_LOG:
+        return (ref_slope){.value = 1 / x};
+    case REF_LOG1P:
+        return (ref_slope){.value = 1 / (1 + x)};
+    case REF_ERF:
+        return (ref_slope){.value = 2 / sqrt(M_PI) * exp(-x * x)};
+    case REF_POW:
+        return power_slope(x, a);
     case REF_RELU:
         return ref_passing_if(!(x <= 0), 1);
     case REF_LEAKY_RELU:

@@ -444,3 +444,13 @@ uint64_t trial_digest(const trial *t)
     }
     return digest;
 }
+
+bool device_flushes_subnormals(void)
+{
+    const test_case c = {.x = {SHAPE(1), .data = NUMBERS(0x1p-120)}, CHAIN(SCALAR(MUL, 0x1p-20f))};
+    trial *t = trial_open(&c);
+    require(trial_run(t));
+    const bool flushes = ref_read(t->y->result, NF_F32, 0) == 0;
+    trial_close(t);
+    return flushes && target.device.backend == NF_BACKEND_OPENCL;
+}

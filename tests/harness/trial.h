@@ -75,4 +75,7 @@ uint64_t trial_digest(const trial *t);
  * digest differs. */
 void trial_rerun(trial *t, int cpu_threads, uint64_t digest, const char *fault);
 
+/* Only an OpenCL device may. */
+bool device_flushes_subnormals(void);
+
 #endif

@@ -7,6 +7,7 @@
 #include <float.h>
 
 #define LOG2_E 1.44269504F
+#define LN_2 0.693147181F
 
 /* Horner's rule, from the highest power down. */
 NF_INLINE vec polynomial(vec v, const float *coefficients, int count)
@@ -73,6 +74,11 @@ NF_INLINE vec vec_minus_abs(vec v)
     return (vec)((vec_bits)v | 0x80000000);
 }
 
+NF_INLINE vec vec_with_sign(vec size, vec v)
+{
+    return (vec)((vec_bits)vec_abs(size) | ((vec_bits)v & 0x80000000));
+}
+
 NF_INLINE vec vec_clamp(vec v, float low, float high)
 {
     return vec_min(vec_splat(high), vec_max(vec_splat(low), v));
@@ -120,8 +126,10 @@ NF_INLINE vec vec_sigmoid(vec v)
     return below / vec_fma(p.scale, above, below);
 }
 
+/* Logarithms ----------------------------------------------------------------------------------- */
+
 /* log(1 + v) for v from 0 to 1, as the series of 2 atanh(v / (2 + v)). */
-NF_INLINE vec vec_log1p(vec v)
+NF_INLINE vec vec_small_log1p(vec v)
 {
     static const float series[] = {2.0F / 11, 2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3, 2};
     const vec share = 1.0F / (v + 2.0F);
@@ -129,15 +137,63 @@ NF_INLINE vec vec_log1p(vec v)
     return v * (share * polynomial(s * s, series, 6));
 }
 
-/* For v that is 0, normal and positive, infinite or NaN. */
+/* log(v) is exponent * log(2) + rest, with abs(rest) <= log(2) / 2. */
+typedef struct logarithm {
+    vec exponent, rest;
+} logarithm;
+
+/* For a positive, finite v. Its mantissa m is taken from sqrt(1/2) to sqrt(2), so that nothing
+ * cancels near 1, and log(m) is the series of 2 atanh((m - 1) / (m + 1)). */
+NF_INLINE logarithm split_log(vec v)
+{
+    static const float series[] = {2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3, 2};
+    const uint32_t least = float_bits(0.707106781F);
+    const vec smallest = vec_splat(FLT_MIN);
+    const vec normal = v * vec_if_less(v, smallest, vec_splat(0x1p23F), vec_splat(1));
+    const vec bias = vec_if_less(v, smallest, vec_splat(0x1p23F + 150), vec_splat(0x1p23F + 127));
+    const vec_bits bits = (vec_bits)normal + (float_bits(1) - least);
+    const vec m = (vec)((bits & 0x7fffff) + least), s = (m - 1.0F) / (m + 1.0F);
+    return (logarithm){(vec)(bits >> 23 | float_bits(0x1p23F)) - bias,
+                       s * polynomial(s * s, series, 5)};
+}
+
+/* `then` where v is positive and finite. */
+NF_INLINE vec vec_if_ordinary(vec v, vec then, vec otherwise)
+{
+    return vec_if_less(vec_splat(0), v, vec_if_less(v, vec_splat(INFINITY), then, otherwise),
+                       otherwise);
+}
+
 NF_INLINE vec vec_log(vec v)
 {
-    const vec_bits bits = (vec_bits)v;
-    const vec exponent = (vec)(bits >> 23 | float_bits(0x1p23F)) - (0x1p23F + 127);
-    const vec mantissa = (vec)((bits & 0x7fffff) | float_bits(1));
-    const vec finite = vec_fma(exponent, vec_splat(1 / LOG2_E), vec_log1p(mantissa - 1.0F));
-    return vec_if_less(v, vec_splat(FLT_MIN), vec_splat(-INFINITY),
-                       vec_if_less(v, vec_splat(INFINITY), finite, v));
+    const logarithm l = split_log(v);
+    const vec unless_negative = vec_if_less(v, vec_splat(1), vec_splat(-INFINITY), v);
+    return vec_if_ordinary(v, vec_fma(l.exponent, vec_splat(LN_2), l.rest),
+                           vec_if_less(v, vec_splat(0), vec_splat(NAN), unless_negative));
+}
+
+/* v^p for a v that is not negative, and a finite p that is not 0. One float would hold
+ * p * log2(v) only to 1e-5, so its larger part is exact: 12 bits of p times v's exponent. The
+ * result is scaled in two halves, to reach both the subnormals and infinity. */
+NF_INLINE vec vec_positive_pow(vec v, float p)
+{
+    const logarithm l = split_log(v);
+    const vec high = (vec)((vec_bits)vec_splat(p) & 0xfffff000), head = high * l.exponent;
+    const vec tail = vec_fma(p - high, l.exponent, l.rest * LOG2_E * p);
+    const vec shifted = vec_clamp(head + tail, -200, 200) + (SHIFTER + 2 * 127);
+    const vec fraction = vec_clamp(head - (shifted - (SHIFTER + 2 * 127)) + tail, -1, 1);
+    const vec_bits both = (vec_bits)shifted & 0x1ff, half = both >> 1;
+    const vec result = power_mantissa(fraction, 1) * (vec)(half << 23) * (vec)((both - half) << 23);
+    return vec_if_ordinary(v, result, vec_max(vec_splat(0), (v - 1.0F) * (p * INFINITY)));
+}
+
+/* `sign` is (-1)^p. Where that is NaN, -0 and -inf count as positive, as in C's pow. */
+NF_INLINE vec vec_pow(vec v, float p, float sign)
+{
+    const vec size = vec_abs(v), result = vec_positive_pow(size, p);
+    const vec factor = vec_splat(sign), one = vec_splat(1);
+    const vec if_negative = vec_if_ordinary(size, factor, vec_if_nan(factor, one, factor));
+    return result * vec_if_less(vec_with_sign(one, v), one, if_negative, one);
 }
 
 #endif

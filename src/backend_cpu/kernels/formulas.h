@@ -176,7 +176,7 @@ BACK(mish)
 UNARY(softplus)
 {
     const vec z = v * s.a;
-    const vec smooth = vec_max(vec_splat(0), z) + vec_log1p(vec_low_exp(vec_minus_abs(z)));
+    const vec smooth = vec_max(vec_splat(0), z) + vec_small_log1p(vec_low_exp(vec_minus_abs(z)));
     return vec_if_less(vec_splat(s.b), z, v, smooth / s.a);
 }
 
@@ -226,6 +226,120 @@ UNARY(exp)
 BACK(exp)
 {
     return g * vec_exp(v);
+}
+
+UNARY(abs)
+{
+    return vec_abs(v);
+}
+
+BACK(abs)
+{
+    return g * vec_sign(v);
+}
+
+UNARY(square)
+{
+    return v * v;
+}
+
+BACK(square)
+{
+    return g * (v + v);
+}
+
+UNARY(cube)
+{
+    return v * v * v;
+}
+
+BACK(cube)
+{
+    return g * (3.0F * (v * v));
+}
+
+UNARY(sqrt)
+{
+    return vec_sqrt(v);
+}
+
+BACK(sqrt)
+{
+    return g / (2.0F * vec_sqrt(v));
+}
+
+UNARY(rsqrt)
+{
+    return 1.0F / vec_sqrt(v);
+}
+
+BACK(rsqrt)
+{
+    const vec r = op_rsqrt(v, s);
+    return g * (-0.5F * r * r * r);
+}
+
+UNARY(reciprocal)
+{
+    return 1.0F / v;
+}
+
+BACK(reciprocal)
+{
+    const vec r = 1.0F / v;
+    return -g * (r * r);
+}
+
+UNARY(pow)
+{
+    return vec_pow(v, s.a, s.b);
+}
+
+BACK(pow)
+{
+    return g * (s.a * vec_pow(v, s.a - 1, -s.b));
+}
+
+UNARY(log)
+{
+    return vec_log(v);
+}
+
+BACK(log)
+{
+    return g / v;
+}
+
+UNARY(log1p)
+{
+    /* What the sum loses in rounding comes back times the logarithm's slope. */
+    const vec sum = 1.0F + v, lost = (v - (sum - 1.0F)) / sum;
+    return vec_with_sign(vec_log(sum) + vec_if_ordinary(sum, lost, vec_splat(0)), v);
+}
+
+BACK(log1p)
+{
+    return g / (1.0F + v);
+}
+
+UNARY(erf)
+{
+    /* Taylor's series below 1/2. From there to 4, where erf rounds to 1, a minimax fit of
+     * log2(1 - erf(x)) / x leaves a relative error of 4e-7. */
+    static const float series[] = {0.00522397763F, -0.0268661706F, 0.112837917F, -0.376126389F,
+                                   1.12837917F};
+    static const float fit[] = {-0.00279075365F, 0.0288612079F, -0.14745593F, -0.919335917F,
+                                -1.62769388F};
+    const vec x = vec_min(vec_splat(4), vec_abs(v));
+    const vec raised = vec_max(vec_splat(0x1p-20F), x); /* or its square might be denormal */
+    const vec small = x * polynomial(raised * raised, series, 5);
+    const vec large = 1.0F - vec_low_power(raised * polynomial(raised, fit, 5), 1);
+    return vec_with_sign(vec_if_less(x, vec_splat(0.5F), small, large), v);
+}
+
+BACK(erf)
+{
+    return g * (1.12837917F * vec_low_exp(-v * v));
 }
 
 UNARY(round_f16)

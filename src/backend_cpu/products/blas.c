@@ -64,7 +64,7 @@ static void open_library(void)
     void *library = nf_library_open(library_file);
     const char *reason = library ? bind_library(library) : nf_library_error();
     if (reason)
-        nf_log("cpu: products do without OpenBLAS: %s", reason);
+        nf_log_line("cpu: products do without OpenBLAS: %s", reason);
 }
 
 const char *nf_cpu_blas_name(void)

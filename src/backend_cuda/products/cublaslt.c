@@ -78,7 +78,7 @@ static library *open_library(const nf_device *device)
     library *lt = calloc(1, sizeof *lt);
     for (size_t i = 0; lt != NULL && i < sizeof files / sizeof *files; i++) {
         if (start(device, files[i], lt) != NF_OK) {
-            nf_log("passed over %s: %s", files[i], nf_last_error());
+            nf_log_line("passed over %s: %s", files[i], nf_last_error());
             continue;
         }
         const size_t version = lt->call.cublasLtGetVersion();

@@ -2,6 +2,7 @@
  * derivative, which makes v's gradient from g, the result's. */
 
 #define NF_LOG2_E 1.44269504f
+#define NF_LN_2 0.693147181f
 
 /* Below this, exp(v) - 1 cancels too much and a short series is exact enough. */
 #define NF_SERIES_LIMIT 0.125f
@@ -26,6 +27,25 @@ NF_FN float gradual_exp(float v)
 NF_FN float logistic(float v, float factor)
 {
     return fast_reciprocal(NF_UNLIFT + fast_exp2(fma(v, factor, -NF_LIFT))) * NF_UNLIFT;
+}
+
+NF_FN bool is_positive_and_finite(float v)
+{
+    return bits_of_float(v) - 1u < 0x7f7fffffu;
+}
+
+/* log(v) is *exponent * log(2) plus the result, for a positive, finite v. Its mantissa m is taken
+ * from sqrt(1/2) to sqrt(2), so that nothing cancels near 1, and log(m) is the series of
+ * 2 atanh((m - 1) / (m + 1)). */
+NF_FN float split_log(float v, float *exponent)
+{
+    const nf_u32 least = 0x3f3504f3u;
+    const bool subnormal = v < 0x1p-126f;
+    const nf_u32 bits = bits_of_float(subnormal ? v * 0x1p23f : v) + (0x3f800000u - least);
+    *exponent = (float)((int)(bits >> 23) - (subnormal ? 150 : 127));
+    const float m = float_of_bits((bits & 0x7fffffu) + least);
+    const float s = (m - 1.0f) * fast_reciprocal(m + 1.0f), q = s * s;
+    return s * fma(q, fma(q, fma(q, fma(q, 2.0f / 9, 2.0f / 7), 2.0f / 5), 2.0f / 3), 2.0f);
 }
 
 NF_FN float op_relu(float v, float a, float b)
@@ -225,6 +245,134 @@ NF_FN float op_exp(float v, float a, float b)
 NF_FN float back_exp(float g, float v, float a, float b)
 {
     return g * gradual_exp(v);
+}
+
+NF_FN float op_abs(float v, float a, float b)
+{
+    return fabs(v);
+}
+
+NF_FN float back_abs(float g, float v, float a, float b)
+{
+    return g * (v > 0.0f ? 1.0f : v < 0.0f ? -1.0f : 0.0f);
+}
+
+NF_FN float op_square(float v, float a, float b)
+{
+    return v * v;
+}
+
+NF_FN float back_square(float g, float v, float a, float b)
+{
+    return g * (v + v);
+}
+
+NF_FN float op_cube(float v, float a, float b)
+{
+    return v * v * v;
+}
+
+NF_FN float back_cube(float g, float v, float a, float b)
+{
+    return g * (3.0f * (v * v));
+}
+
+NF_FN float op_sqrt(float v, float a, float b)
+{
+    return gradual_sqrt(v);
+}
+
+NF_FN float back_sqrt(float g, float v, float a, float b)
+{
+    return g * (0.5f * rsqrt(v));
+}
+
+NF_FN float op_rsqrt(float v, float a, float b)
+{
+    return rsqrt(v);
+}
+
+NF_FN float back_rsqrt(float g, float v, float a, float b)
+{
+    const float r = rsqrt(v);
+    return g * (-0.5f * r * r * r);
+}
+
+NF_FN float op_reciprocal(float v, float a, float b)
+{
+    return gradual_divide(1.0f, v);
+}
+
+NF_FN float back_reciprocal(float g, float v, float a, float b)
+{
+    const float r = fast_reciprocal(v);
+    return -g * (r * r);
+}
+
+/* One float would hold a * log2(v) only to 1e-5, so its larger part is exact: 12 bits of a times
+ * v's exponent. The result is scaled in two halves, to reach both the subnormals and infinity. */
+NF_FN float op_pow(float v, float a, float b)
+{
+    const float size = fabs(v), high = float_of_bits(bits_of_float(a) & 0xfffff000u);
+    float exponent;
+    const float rest = split_log(size, &exponent);
+    const float head = high * exponent, tail = fma(a - high, exponent, rest * NF_LOG2_E * a);
+    const float whole = rint(fmin(fmax(head + tail, -200.0f), 200.0f));
+    const nf_u32 both = (nf_u32)((int)whole + 2 * 127), first = both >> 1;
+    const float scaled = fast_exp2(head - whole + tail) * float_of_bits(first << 23) *
+                         float_of_bits((both - first) << 23);
+
+    /* The powers of 0 and infinity are those two. As in C, they take a sign but no NaN from b. */
+    const bool ordinary = is_positive_and_finite(size);
+    const float result = ordinary ? scaled : a > 0.0f ? size : fast_reciprocal(size);
+    return bits_of_float(v) >> 31 && (ordinary || !isnan(b)) ? result * b : result;
+}
+
+NF_FN float back_pow(float g, float v, float a, float b)
+{
+    return g * (a * op_pow(v, a - 1.0f, -b));
+}
+
+NF_FN float op_log(float v, float a, float b)
+{
+    float exponent;
+    const float rest = split_log(v, &exponent);
+    const float otherwise = v == 0.0f ? -INFINITY : v < 0.0f ? NAN : v;
+    return is_positive_and_finite(v) ? fma(exponent, NF_LN_2, rest) : otherwise;
+}
+
+NF_FN float back_log(float g, float v, float a, float b)
+{
+    return gradual_divide(g, v);
+}
+
+/* What the sum loses in rounding comes back times the logarithm's slope. */
+NF_FN float op_log1p(float v, float a, float b)
+{
+    const float sum = 1.0f + v, lost = (v - (sum - 1.0f)) * fast_reciprocal(sum);
+    return copysign(op_log(sum, a, b) + (is_positive_and_finite(sum) ? lost : 0.0f), v);
+}
+
+NF_FN float back_log1p(float g, float v, float a, float b)
+{
+    return gradual_divide(g, 1.0f + v);
+}
+
+/* Taylor's series below 1/2. From there on, a minimax fit of log2(1 - erf(x)) / x leaves a relative
+ * error of 4e-7. It keeps falling, so it needs no clamp. */
+NF_FN float op_erf(float v, float a, float b)
+{
+    const float x = fabs(v), q = v * v;
+    float series = fma(q, 0.00522397763f, -0.0268661706f);
+    series = fma(q, fma(q, fma(q, series, 0.112837917f), -0.376126389f), 1.12837917f);
+    float fit = fma(x, -0.00279075365f, 0.0288612079f);
+    fit = fma(x, fma(x, fma(x, fit, -0.14745593f), -0.919335917f), -1.62769388f);
+    return x < 0.5f ? v * series : copysign(1.0f - fast_exp2(x * fit), v);
+}
+
+NF_FN float back_erf(float g, float v, float a, float b)
+{
+    return g * (1.12837917f * gradual_exp(-v * v));
 }
 
 NF_FN float op_round_f16(float v, float a, float b)

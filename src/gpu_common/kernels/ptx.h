@@ -23,6 +23,19 @@ NF_FN float gradual_exp2(float v)
     return v;
 }
 
+/* These are within 2 units in the last place, keep subnormals, and call no subroutine. */
+NF_FN float gradual_sqrt(float v)
+{
+    __asm__("sqrt.approx.f32 %0, %0;" : "+f"(v));
+    return v;
+}
+
+NF_FN float gradual_divide(float a, float b)
+{
+    __asm__("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
 NF_FN float max_or_nan(float a, float b)
 {
 #if NF_PTX >= 800
