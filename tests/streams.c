@@ -1,7 +1,7 @@
 /* Streams of one's own, threads and fork. */
 #include "harness/trial.h"
 
-#include "core/timing.h"
+#include "core/runtime/timing.h"
 
 #include <dlfcn.h>
 #include <pthread.h>

@@ -2,7 +2,7 @@
 
 #include "fill.h"
 
-#include "core/message.h"
+#include "core/runtime/message.h"
 
 #include <string.h>
 

@@ -5,7 +5,7 @@
 #include "measure.h"
 #include "sweep.h"
 
-#include "core/message.h"
+#include "core/runtime/message.h"
 
 #include <limits.h>
 #include <string.h>

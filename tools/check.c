@@ -1,6 +1,6 @@
 #include "check.h"
 
-#include "core/message.h"
+#include "core/runtime/message.h"
 
 #include <inttypes.h>
 #include <math.h>

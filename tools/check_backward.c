@@ -2,7 +2,7 @@
  * slice in all of its places along axis 0. */
 #include "check.h"
 
-#include "core/message.h"
+#include "core/runtime/message.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
 /* It goes to the driver on its own, so the library holds no kernel for a benchmark's sake. */
 #include "empty_launch.h"
 
-#include "core/message.h"
-#include "core/platform.h"
+#include "core/runtime/message.h"
+#include "core/runtime/platform.h"
 
 static const char source[] = ".version 6.3\n.target sm_75\n.address_size 64\n"
                              ".visible .entry empty() { ret; }\n";

@@ -1,8 +1,8 @@
 /* One block is made on the host, and the device repeats it by doubling. */
 #include "fill.h"
 
-#include "core/message.h"
-#include "core/timing.h"
+#include "core/runtime/message.h"
+#include "core/runtime/timing.h"
 #include "reference/reference.h"
 
 #include <errno.h>

@@ -1,7 +1,7 @@
 /* normfuse info: each back end, its devices or why it has none, and the choice. */
 #include "command.h"
 
-#include "core/context.h"
+#include "core/runtime/context.h"
 
 static const nf_backend backends[] = {NF_BACKEND_CUDA, NF_BACKEND_OPENCL, NF_BACKEND_CPU};
 enum { BACKEND_COUNT = sizeof backends / sizeof *backends };

@@ -2,7 +2,7 @@
 #include "command.h"
 #include "sweep.h"
 
-#include "core/message.h"
+#include "core/runtime/message.h"
 
 #include <stdarg.h>
 #include <string.h>

@@ -2,8 +2,8 @@
 
 #include "fill.h"
 
-#include "core/message.h"
-#include "core/timing.h"
+#include "core/runtime/message.h"
+#include "core/runtime/timing.h"
 
 #include <math.h>
 #include <stdlib.h>

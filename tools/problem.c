@@ -3,7 +3,7 @@
 #include "backward.h"
 #include "fill.h"
 
-#include "core/message.h"
+#include "core/runtime/message.h"
 
 #include <string.h>
 

@@ -3,7 +3,7 @@
 #include "empty_launch.h"
 #include "measure.h"
 
-#include "core/context.h"
+#include "core/runtime/context.h"
 
 #include <math.h>
 

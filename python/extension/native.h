@@ -7,7 +7,7 @@
 
 #include <Python.h>
 
-#include "core/dtypes.h"
+#include "core/tensor/dtypes.h"
 
 #include <normfuse/normfuse.h>
 

@@ -1,7 +1,7 @@
 /* Steps from Python. A Step's `_spec` is (name, operands, numbers, axes, inner step's spec). */
 #include "native.h"
 
-#include "core/step_table.h"
+#include "core/check/step_table.h"
 
 #include <math.h>
 

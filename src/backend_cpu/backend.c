@@ -7,8 +7,8 @@
 #include "backend_cpu/job.h"
 #include "backend_cpu/products/job.h"
 #include "backend_cpu/scalar.h"
-#include "core/platform.h"
-#include "core/timing.h"
+#include "core/runtime/platform.h"
+#include "core/runtime/timing.h"
 
 #include <stdio.h>
 #include <stdlib.h>

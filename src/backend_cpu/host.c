@@ -2,7 +2,7 @@
 
 #include "backend_cpu/scalar.h"
 #include "backend_cpu/threads.h"
-#include "core/platform.h"
+#include "core/runtime/platform.h"
 
 #include <sched.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
 /* This file is compiled for the baseline, and reaches kernels only through their tables. */
 #include "backend_cpu/isa.h"
 
-#include "core/message.h"
+#include "core/runtime/message.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -4,7 +4,7 @@
 #define NF_CPU_PLAN_H
 
 #include "backend_cpu/kernels.h"
-#include "core/message.h"
+#include "core/runtime/message.h"
 
 /* Floats that a thread can hold between a statistic and its use: one full panel of columns. */
 enum { NF_CPU_HELD_VALUES = NF_CPU_COLUMN_LENGTH * NF_CPU_PANEL_GROUPS };

@@ -3,7 +3,7 @@
 
 #include "backend_cpu/job.h"
 #include "backend_cpu/scalar.h"
-#include "core/process.h"
+#include "core/runtime/process.h"
 
 #include <stdlib.h>
 

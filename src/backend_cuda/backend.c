@@ -1,7 +1,7 @@
 /* The CUDA back end's table, devices and memory. */
 #include "backend_cuda/compiler.h"
 #include "backend_cuda/products/products.h"
-#include "core/platform.h"
+#include "core/runtime/platform.h"
 
 #include <stdio.h>
 #include <stdlib.h>

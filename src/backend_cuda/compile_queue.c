@@ -1,7 +1,7 @@
 #include "backend_cuda/compile_queue.h"
 
-#include "core/platform.h"
-#include "core/process.h"
+#include "core/runtime/platform.h"
+#include "core/runtime/process.h"
 
 #include <pthread.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #ifndef NF_BACKEND_CUDA_DRIVER_H
 #define NF_BACKEND_CUDA_DRIVER_H
 
-#include "core/message.h"
+#include "core/runtime/message.h"
 
 #include <cuda.h>
 

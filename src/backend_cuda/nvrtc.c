@@ -1,6 +1,6 @@
 #include "backend_cuda/nvrtc.h"
 
-#include "core/platform.h"
+#include "core/runtime/platform.h"
 #include "gpu_common/library.h"
 
 #include <stdio.h>

@@ -2,7 +2,7 @@
 #ifndef NF_BACKEND_OPENCL_DRIVER_H
 #define NF_BACKEND_OPENCL_DRIVER_H
 
-#include "core/message.h"
+#include "core/runtime/message.h"
 
 #define CL_TARGET_OPENCL_VERSION 120
 #include <CL/cl.h>

@@ -1,6 +1,6 @@
 /* OpenCL command queues: transfers, waiting and timing. */
 #include "backend_opencl/device.h"
-#include "core/timing.h"
+#include "core/runtime/timing.h"
 
 #include <stdlib.h>
 

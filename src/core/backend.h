@@ -3,8 +3,8 @@
 #define NF_CORE_BACKEND_H
 
 #include "core/backward_pass.h"
-#include "core/message.h"
 #include "core/product.h"
+#include "core/runtime/message.h"
 
 /* A back end's own device and queue structs begin with these. */
 typedef struct nf_device {

@@ -4,7 +4,7 @@
 #ifndef NF_GPU_COMMON_DISK_CACHE_H
 #define NF_GPU_COMMON_DISK_CACHE_H
 
-#include "core/message.h"
+#include "core/runtime/message.h"
 
 #include <stdbool.h>
 

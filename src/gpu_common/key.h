@@ -4,7 +4,7 @@
 #ifndef NF_GPU_COMMON_KEY_H
 #define NF_GPU_COMMON_KEY_H
 
-#include "core/message.h"
+#include "core/runtime/message.h"
 #include "gpu_common/launch.h"
 
 #include <stdbool.h>

@@ -1,6 +1,6 @@
 #include "gpu_common/library.h"
 
-#include "core/platform.h"
+#include "core/runtime/platform.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
 #ifndef NF_GPU_COMMON_LIBRARY_H
 #define NF_GPU_COMMON_LIBRARY_H
 
-#include "core/message.h"
+#include "core/runtime/message.h"
 
 typedef struct nf_symbol {
     const char *name;

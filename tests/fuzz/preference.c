@@ -1,7 +1,7 @@
 /* Fuzzes the parser of NORMFUSE_BACKEND against its grammar, written as regular expressions. */
 #include "fuzz.h"
 
-#include "core/preference.h"
+#include "core/runtime/preference.h"
 
 #include <regex.h>
 #include <stdlib.h>

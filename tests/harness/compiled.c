@@ -1,6 +1,6 @@
 #include "harness/compiled.h"
 
-#include "core/context.h"
+#include "core/runtime/context.h"
 
 static nf_context *compiling, *interpreting;
 

@@ -1,7 +1,7 @@
 #include "machines/calls.h"
 
-#include "core/message.h"
-#include "core/timing.h"
+#include "core/runtime/message.h"
+#include "core/runtime/timing.h"
 
 /* clang-format off */
 const test_case routes[] = {

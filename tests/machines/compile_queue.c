@@ -5,7 +5,7 @@
 #ifdef NF_HAVE_CUDA
 #include "backend_cuda/compile_queue.h"
 #include "backend_cuda/compiler.h"
-#include "core/context.h"
+#include "core/runtime/context.h"
 
 #include <unistd.h>
 

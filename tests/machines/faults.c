@@ -1,5 +1,5 @@
 /* Each call of the library, with each of the driver calls and allocations in it failing in turn. */
-#include "core/message.h"
+#include "core/runtime/message.h"
 #include "machines/calls.h"
 #include "machines/gpus.h"
 

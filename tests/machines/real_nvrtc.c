@@ -1,7 +1,7 @@
 /* The machine's own NVRTC, under the fake driver, which reads the cubins that it makes. */
 #include "machines/unusual.h"
 
-#include "core/context.h"
+#include "core/runtime/context.h"
 
 #include <unistd.h>
 

@@ -1,5 +1,5 @@
 /* The overlap tests against a count of bytes, and what aliasing does to a plan. */
-#include "core/overlap.h"
+#include "core/tensor/overlap.h"
 #include "recorder.h"
 
 enum { ARENA_BYTES = 2048, TRIALS = 100000 };

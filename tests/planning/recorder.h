@@ -3,7 +3,7 @@
 #ifndef NF_TESTS_PLANNING_RECORDER_H
 #define NF_TESTS_PLANNING_RECORDER_H
 
-#include "core/context.h"
+#include "core/runtime/context.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -1,8 +1,8 @@
 #include "backend_cpu/products/blas.h"
 
 #include "backend_cpu/products/openblas.h"
-#include "core/message.h"
-#include "core/platform.h"
+#include "core/runtime/message.h"
+#include "core/runtime/platform.h"
 
 #include <limits.h>
 #include <pthread.h>

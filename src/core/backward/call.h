@@ -7,9 +7,9 @@
 #ifndef NF_CORE_BACKWARD_CALL_H
 #define NF_CORE_BACKWARD_CALL_H
 
-#include "core/access.h"
 #include "core/backward/gradients.h"
-#include "core/plan.h"
+#include "core/check/access.h"
+#include "core/plan/plan.h"
 
 /* A place in the chain whose tensor has a gradient. */
 typedef struct nf_link {

@@ -1,7 +1,7 @@
 /* From a backward draft to passes: one where the back end can take it, and slower ways otherwise.
  */
-#include "core/axes.h"
 #include "core/backward/call.h"
+#include "core/tensor/axes.h"
 
 /* Broadcast gradients that a pass writes to scratch at full size, for a forward pass to sum. */
 typedef struct expansion {

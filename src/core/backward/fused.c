@@ -3,7 +3,7 @@
  * A gradient has its tensor's shape. So the forward lowering, given the gradients in their tensors'
  * places, yields their views too: broadcast, halved by a gate or split into groups. */
 #include "core/backward/call.h"
-#include "core/lowering.h"
+#include "core/plan/lowering.h"
 
 /* The order in which the lowering makes operands of a step's tensors. */
 static const int operand_slots[] = {NF_RUNNING_MEAN, NF_RUNNING_VAR, NF_WEIGHT, NF_BIAS};

@@ -1,6 +1,6 @@
 /* nf_backward and its relatives. */
 #include "core/backward/call.h"
-#include "core/options.h"
+#include "core/runtime/options.h"
 
 _Static_assert(sizeof(nf_backward_call) <= sizeof(((nf_stream *)0)->backward_call),
                "a stream has room for a backward call");

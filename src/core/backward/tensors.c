@@ -1,7 +1,7 @@
 /* The tensors of a backward call, and the forward chains that it runs between them. */
-#include "core/axes.h"
 #include "core/backward/call.h"
-#include "core/lowering.h"
+#include "core/plan/lowering.h"
+#include "core/tensor/axes.h"
 
 const nf_link *nf_find_link(const nf_backward_call *call, int step, int slot)
 {

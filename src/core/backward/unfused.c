@@ -1,6 +1,6 @@
 /* The steps whose gradients are forward chains: Linear, logsumexp, amax and amin. */
 #include "core/backward/call.h"
-#include "core/lowering.h"
+#include "core/plan/lowering.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
 /* A product's shape, factors and epilogue, in the form that kernels read. */
-#include "core/tensor.h"
+#include "core/tensor/tensor.h"
 #include "gpu_common/products/plan.h"
 
 _Static_assert(sizeof(nf_product_launch) + (NF_BUFFER_COUNT + 1) * sizeof(uint64_t) <= 1024,

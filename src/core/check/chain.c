@@ -1,0 +1,406 @@
+/* Checks each step's arguments, and follows the value's shape through the chain. */
+#include "core/check/chain.h"
+
+#include "core/tensor/axes.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+/* One step under examination. */
+typedef struct step_check {
+    const nf_step *step;
+    const nf_step_kind *kind;
+    nf_shape *value; /* changed in place */
+    unsigned axes, weight_axes;
+} step_check;
+
+static nf_short_text shape_text(const nf_shape *shape)
+{
+    return nf_sizes_text(shape->rank, shape->size);
+}
+
+/* `chosen` may be `shape` itself. */
+static void select_sizes(const nf_shape *shape, unsigned axes, nf_shape *chosen)
+{
+    int rank = 0;
+    for (int axis = 0; axis < shape->rank; axis++) {
+        if (nf_has_axis(axes, axis))
+            chosen->size[rank++] = shape->size[axis];
+    }
+    chosen->rank = rank;
+}
+
+static nf_status check_struct(const nf_step *step)
+{
+    const nf_step_kind *kind = nf_kind_of(step);
+    if (step->flags & NF_STATS_FLAGS && !kind->tensor_names[NF_RECORDS])
+        return nf_fail(NF_ERROR_INVALID,
+                       "it has no statistics records; only layer_norm, rms_norm, group_norm, "
+                       "instance_norm and batch_norm_training do");
+    if (step->flags & NF_STATS_TWICE)
+        return nf_fail(NF_ERROR_INVALID,
+                       "a norm takes only one of nf_save_stats, nf_use_stats and nf_compute_stats");
+    if (step->flags & NF_ALLOW_TF32 && kind->form != NF_FORM_PRODUCT)
+        return nf_fail(NF_ERROR_INVALID, "nf_allow_tf32 takes only linear and conv_transpose2d");
+    if (step->reserved[0] | step->reserved[1] | step->reserved[2])
+        return nf_fail(NF_ERROR_INVALID, "its reserved fields are set; they must be zero");
+
+    const uint32_t stats = step->flags & NF_STATS_FLAGS;
+    bool sound = !(step->flags & ~(uint32_t)(NF_KEEP_AXES | NF_STATS_FLAGS | NF_ALLOW_TF32)) &&
+                 !(stats & (stats - 1)) &&
+                 (!step->tensors[NF_RECORDS] || stats & (NF_SAVE_STATS | NF_USE_STATS));
+    for (int slot = 0; sound && slot < NF_STEP_TENSORS; slot++) {
+        if (!step->tensors[slot])
+            continue;
+        sound = kind->tensor_names[slot] != NULL;
+        if (sound)
+            NF_TRY(nf_named(kind->tensor_names[slot], nf_check_shape(step->tensors[slot])));
+    }
+    return sound ? NF_OK : nf_fail(NF_ERROR_INVALID, "it was changed after its constructor");
+}
+
+static nf_status require_tensor(const step_check *check, int slot)
+{
+    if (!check->step->tensors[slot])
+        return nf_fail(NF_ERROR_INVALID, "%s is NULL", check->kind->tensor_names[slot]);
+    return NF_OK;
+}
+
+/* An absent tensor passes. */
+static inline nf_status require_shape(const step_check *check, int slot, const nf_shape *shape,
+                                      const char *rule)
+{
+    const nf_tensor *tensor = check->step->tensors[slot];
+    if (tensor && !nf_has_shape(shape, tensor->rank, tensor->shape))
+        return nf_fail(
+            NF_ERROR_INVALID, "%s has shape %s; it must be %s, %s", check->kind->tensor_names[slot],
+            nf_sizes_text(tensor->rank, tensor->shape).text, shape_text(shape).text, rule);
+    return NF_OK;
+}
+
+static nf_status resolve_step_axes(step_check *check)
+{
+    nf_axes axes;
+    memcpy(&axes, &check->step->integers[NF_AXES_CODE], sizeof axes);
+    return nf_resolve_axes(axes, check->value->rank, &check->axes);
+}
+
+/* Pointwise steps ------------------------------------------------------------------------------ */
+
+static nf_status check_scalars(const nf_step_kind *kind, const nf_step *step)
+{
+    const int op = kind->lowers_to;
+    const float a = step->scalars[NF_SCALAR_A];
+    const float b = step->scalars[NF_SCALAR_B];
+    if (op == NF_OP_CLAMP && (isnan(a) || isnan(b)))
+        return nf_fail(NF_ERROR_INVALID, "min is %g and max is %g; neither may be NaN", a, b);
+    if (kind == &nf_step_kinds[NF_STEP_HARDTANH] && a > b)
+        return nf_fail(NF_ERROR_INVALID, "min is %g; it must not exceed max, %g", a, b);
+    if (op == NF_OP_SOFTPLUS && (a == 0 || !isfinite(a)))
+        return nf_fail(NF_ERROR_INVALID, "beta is %g; it must be finite and not 0", a);
+    if (op == NF_OP_SOFTPLUS && isnan(b))
+        return nf_fail(NF_ERROR_INVALID, "threshold is NaN; it must be a number");
+    if (op == NF_OP_POW && !isfinite(a))
+        return nf_fail(NF_ERROR_INVALID, "exponent is %g; it must be finite", a);
+    return NF_OK;
+}
+
+static nf_status broadcast(const step_check *check, int slot, bool may_grow)
+{
+    const nf_tensor *operand = check->step->tensors[slot];
+    nf_shape *value = check->value;
+    if (!operand || nf_has_shape(value, operand->rank, operand->shape))
+        return NF_OK;
+
+    nf_shape both = {.rank = operand->rank > value->rank ? operand->rank : value->rank};
+    bool fits = true;
+    for (int back = 1; back <= both.rank; back++) {
+        const int64_t ours = back <= value->rank ? value->size[value->rank - back] : 1;
+        const int64_t theirs = back <= operand->rank ? operand->shape[operand->rank - back] : 1;
+        fits = fits && (ours == theirs || ours == 1 || theirs == 1);
+        both.size[both.rank - back] = ours == 1 ? theirs : ours;
+    }
+    if (!fits || (!may_grow && !nf_has_shape(value, both.rank, both.size)))
+        return nf_fail(
+            NF_ERROR_INVALID, "%s has shape %s, which does not broadcast %s the value's %s",
+            check->kind->tensor_names[slot], nf_sizes_text(operand->rank, operand->shape).text,
+            may_grow ? "with" : "to", shape_text(value).text);
+    *value = both;
+    return nf_named("the broadcast value", nf_check_sizes(both.rank, both.size));
+}
+
+static nf_status check_prelu(step_check *check)
+{
+    NF_TRY(require_tensor(check, NF_WEIGHT));
+    const nf_tensor *weight = check->step->tensors[NF_WEIGHT];
+    if (weight->rank != 1) {
+        check->weight_axes = nf_first_axes(check->value->rank);
+        return broadcast(check, NF_WEIGHT, false);
+    }
+    if (weight->shape[0] == 1)
+        return NF_OK;
+
+    check->weight_axes = 1U << NF_CHANNEL_AXIS;
+    const int64_t channels = check->value->rank > 1 ? check->value->size[NF_CHANNEL_AXIS] : 1;
+    return require_shape(check, NF_WEIGHT, &(nf_shape){1, {channels}}, "the channels, or (1)");
+}
+
+static nf_status check_round(const step_check *check)
+{
+    const int dtype = check->step->integers[NF_ROUND_DTYPE];
+    if (!nf_is_dtype(dtype))
+        return nf_fail(NF_ERROR_INVALID, "dtype is %d; it must be " NF_DTYPE_CHOICES, dtype);
+    return NF_OK;
+}
+
+static nf_status check_gate(step_check *check)
+{
+    const int32_t *integers = check->step->integers;
+    const int32_t activation = integers[NF_GATE_ACTIVATION];
+    if (!nf_is_step_kind(activation) || nf_step_kinds[activation].form != NF_FORM_ACTIVATION)
+        return nf_fail(NF_ERROR_INVALID,
+                       "activation is %s; it must be an activation other than prelu",
+                       nf_is_step_kind(activation) ? nf_step_kinds[activation].name : "no step");
+    NF_TRY(check_scalars(&nf_step_kinds[activation], check->step));
+
+    const int32_t half = integers[NF_GATE_HALF];
+    if (half != NF_FIRST_HALF && half != NF_SECOND_HALF)
+        return nf_fail(NF_ERROR_INVALID,
+                       "activated is %d; it must be NF_FIRST_HALF or NF_SECOND_HALF", half);
+
+    int axis;
+    NF_TRY(nf_resolve_axis(integers[NF_GATE_AXIS], check->value->rank, &axis));
+    if (check->value->size[axis] % 2 != 0)
+        return nf_fail(NF_ERROR_INVALID, "axis %d has size %" PRId64 "; it must be even",
+                       integers[NF_GATE_AXIS], check->value->size[axis]);
+    check->axes = 1U << axis;
+    check->value->size[axis] /= 2;
+    return NF_OK;
+}
+
+/* Statistics ----------------------------------------------------------------------------------- */
+
+static nf_status check_groups(const step_check *check)
+{
+    const int groups = check->step->integers[NF_GROUPS];
+    const int64_t channels = check->value->size[NF_CHANNEL_AXIS];
+    if (groups < 1 || channels % groups != 0)
+        return nf_fail(NF_ERROR_INVALID,
+                       "groups is %d; it must be positive and divide the %" PRId64 " channels",
+                       groups, channels);
+    return NF_OK;
+}
+
+/* Records make the value one part of a larger whole, and a part may be a single value. */
+static nf_status require_several_values(const step_check *check)
+{
+    nf_shape group;
+    select_sizes(check->value, check->axes, &group);
+    if (nf_multiply_sizes(group.rank, group.size) == 1 &&
+        !(check->step->flags & (NF_USE_STATS | NF_ONLY_STATS)))
+        return nf_fail(NF_ERROR_INVALID,
+                       "the value has shape %s, a single value per channel; it needs more than one",
+                       shape_text(check->value).text);
+    return NF_OK;
+}
+
+static nf_status check_running(const step_check *check)
+{
+    const nf_step *step = check->step;
+    if (!isfinite(step->scalars[NF_MOMENTUM]))
+        return nf_fail(NF_ERROR_INVALID, "momentum is %g; it must be finite",
+                       step->scalars[NF_MOMENTUM]);
+    if (check->kind->form == NF_FORM_FROZEN_NORM || step->tensors[NF_RUNNING_MEAN] ||
+        step->tensors[NF_RUNNING_VAR]) {
+        NF_TRY(require_tensor(check, NF_RUNNING_MEAN));
+        NF_TRY(require_tensor(check, NF_RUNNING_VAR));
+    }
+    return NF_OK;
+}
+
+static nf_status resolve_channel_norm(step_check *check)
+{
+    const nf_form form = check->kind->form;
+    const int least_rank = form == NF_FORM_INSTANCE_NORM ? 3 : 2;
+    if (check->value->rank < least_rank)
+        return nf_fail(NF_ERROR_INVALID, "the value has shape %s; its rank must be at least %d",
+                       shape_text(check->value).text, least_rank);
+
+    check->weight_axes = 1U << NF_CHANNEL_AXIS;
+    check->axes = nf_first_axes(check->value->rank) & ~nf_first_axes(2);
+    if (form == NF_FORM_GROUP_NORM)
+        return check_groups(check);
+    if (form != NF_FORM_INSTANCE_NORM) {
+        check->axes |= 1U;
+        NF_TRY(check_running(check));
+    }
+    return form == NF_FORM_FROZEN_NORM ? NF_OK : require_several_values(check);
+}
+
+static nf_status check_records(const step_check *check)
+{
+    nf_shape records = {0};
+    select_sizes(check->value, ~check->axes, &records);
+    if (check->kind->form == NF_FORM_GROUP_NORM)
+        records.size[NF_CHANNEL_AXIS] = check->step->integers[NF_GROUPS];
+    if (records.rank == NF_MAX_RANK)
+        return nf_fail(NF_ERROR_UNSUPPORTED, "its records would have rank %d; the limit is %d",
+                       NF_MAX_RANK + 1, NF_MAX_RANK);
+    records.size[records.rank++] = NF_RECORD_FLOATS;
+
+    if (check->step->flags & NF_ONLY_STATS) {
+        *check->value = records;
+        return nf_named("the result", nf_check_sizes(records.rank, records.size));
+    }
+    NF_TRY(require_tensor(check, NF_RECORDS));
+    return require_shape(check, NF_RECORDS, &records, "four floats for each group");
+}
+
+static nf_status check_norm(step_check *check)
+{
+    const float eps = check->step->scalars[NF_EPS];
+    if (!isfinite(eps) || eps < 0)
+        return nf_fail(NF_ERROR_INVALID, "eps is %g; it must be finite and not negative", eps);
+
+    const bool by_axes = check->kind->form == NF_FORM_AXIS_NORM;
+    NF_TRY(by_axes ? resolve_step_axes(check) : resolve_channel_norm(check));
+    if (by_axes)
+        check->weight_axes = check->axes;
+
+    nf_shape sizes;
+    select_sizes(check->value, check->weight_axes, &sizes);
+    const char *rule = by_axes ? "the sizes of the normalized axes" : "the channels";
+    for (int slot = NF_WEIGHT; slot <= NF_RUNNING_VAR; slot++)
+        NF_TRY(require_shape(check, slot, &sizes, rule));
+    return check->step->flags & NF_STATS_FLAGS ? check_records(check) : NF_OK;
+}
+
+static nf_status check_reduction(step_check *check)
+{
+    NF_TRY(resolve_step_axes(check));
+    if (!(check->step->flags & NF_KEEP_AXES)) {
+        select_sizes(check->value, ~check->axes, check->value);
+        return NF_OK;
+    }
+    for (int axis = 0; axis < check->value->rank; axis++) {
+        if (nf_has_axis(check->axes, axis))
+            check->value->size[axis] = 1;
+    }
+    return NF_OK;
+}
+
+static nf_status check_merge(const step_check *check)
+{
+    nf_shape *value = check->value;
+    if (value->rank < 2 || value->size[value->rank - 1] != NF_RECORD_FLOATS)
+        return nf_fail(NF_ERROR_INVALID, "x has shape %s; it must be records, (parts, ..., 4)",
+                       shape_text(value).text);
+    select_sizes(value, ~1U, value);
+    return NF_OK;
+}
+
+/* The chain ------------------------------------------------------------------------------------ */
+
+static nf_status check_by_form(step_check *check)
+{
+    switch (check->kind->form) {
+    case NF_FORM_ACTIVATION:
+    case NF_FORM_SCALAR:
+        return check_scalars(check->kind, check->step);
+    case NF_FORM_OPERAND:
+        NF_TRY(require_tensor(check, NF_OPERAND));
+        return broadcast(check, NF_OPERAND, true);
+    case NF_FORM_MODULATE:
+        NF_TRY(broadcast(check, NF_WEIGHT, true));
+        return broadcast(check, NF_BIAS, true);
+    case NF_FORM_PRELU:
+        return check_prelu(check);
+    case NF_FORM_ROUND:
+        return check_round(check);
+    case NF_FORM_STORE:
+        NF_TRY(require_tensor(check, NF_OPERAND));
+        return require_shape(check, NF_OPERAND, check->value, "the value's");
+    case NF_FORM_GATE:
+        return check_gate(check);
+    case NF_FORM_REDUCTION:
+        return check_reduction(check);
+    case NF_FORM_MERGE:
+        return check_merge(check);
+    case NF_FORM_PRODUCT:
+        NF_TRY(require_tensor(check, NF_WEIGHT));
+        return nf_check_product(check->step, check->value, &check->weight_axes);
+    default:
+        return check_norm(check);
+    }
+}
+
+static nf_status check_step(nf_chain *chain, int index)
+{
+    const nf_step *step = &chain->steps[index];
+    step_check check = {step, nf_kind_of(step), &chain->shapes[index + 1], 0, 0};
+    NF_TRY(check_struct(step));
+    if (step->flags & NF_ONLY_STATS && index != chain->count - 1)
+        return nf_fail(NF_ERROR_INVALID, "nf_compute_stats must be the chain's last step");
+    if (check.kind->form == NF_FORM_MERGE && chain->count != 1)
+        return nf_fail(NF_ERROR_INVALID, "it must be the chain's only step");
+
+    *check.value = chain->shapes[index];
+    NF_TRY(check_by_form(&check));
+    chain->axes[index] = (uint8_t)check.axes;
+    chain->weight_axes[index] = (uint8_t)check.weight_axes;
+    return NF_OK;
+}
+
+nf_status nf_check_chain(const nf_tensor *x, const nf_step *steps, size_t count, nf_chain *chain)
+{
+    NF_TRY(nf_named("x", nf_check_shape(x)));
+    if (count > NF_MAX_STEPS)
+        return nf_fail(NF_ERROR_UNSUPPORTED, "the chain has %zu steps; the limit is %d", count,
+                       NF_MAX_STEPS);
+    if (count > 0 && !steps)
+        return nf_fail(NF_ERROR_INVALID, "steps is NULL, but count is %zu", count);
+
+    chain->x = x;
+    chain->steps = steps;
+    chain->count = (int)count;
+    chain->shapes[0].rank = x->rank;
+    memcpy(chain->shapes[0].size, x->shape, sizeof x->shape);
+
+    for (int i = 0; i < chain->count; i++) {
+        if (!nf_is_step_kind(steps[i].kind))
+            return nf_fail(NF_ERROR_INVALID,
+                           "step %d has the unknown kind %d; steps must come from constructors", i,
+                           steps[i].kind);
+        const nf_status status = check_step(chain, i);
+        if (status != NF_OK)
+            return nf_fail(status, "step %d (%s): %s", i, nf_kind_of(&steps[i])->name,
+                           nf_last_error());
+    }
+    return NF_OK;
+}
+
+nf_status nf_check_output(nf_chain *chain, const char *name, const nf_tensor *y)
+{
+    const nf_shape *result = &chain->shapes[chain->count];
+    NF_TRY(nf_named(name, nf_check_shape(y)));
+    if (!nf_has_shape(result, y->rank, y->shape))
+        return nf_fail(NF_ERROR_INVALID, "%s has shape %s; it must be %s, which the steps give",
+                       name, nf_sizes_text(y->rank, y->shape).text, shape_text(result).text);
+    chain->y = y;
+    return NF_OK;
+}
+
+nf_status nf_output_shape(const nf_tensor *x, const nf_step *steps, size_t count, int *rank,
+                          int64_t shape[NF_MAX_RANK])
+{
+    if (!rank || !shape)
+        return nf_fail(NF_ERROR_INVALID, "%s is NULL", rank ? "shape" : "rank");
+    nf_chain chain;
+    NF_TRY(nf_check_chain(x, steps, count, &chain));
+
+    const nf_shape *result = &chain.shapes[chain.count];
+    *rank = result->rank;
+    memcpy(shape, result->size, (size_t)result->rank * sizeof *shape);
+    return NF_OK;
+}

@@ -1,0 +1,242 @@
+/* The constructors of steps. They check nothing: chain.c does, where it can report. */
+#include "core/check/step_table.h"
+#include "core/runtime/options.h"
+
+#include <string.h>
+
+#define SELU_ALPHA 1.6732632423543772
+#define SELU_SCALE 1.0507009873554805
+
+static nf_step with_scalars(int kind, float a, float b)
+{
+    return (nf_step){.kind = kind, .scalars = {[NF_SCALAR_A] = a, [NF_SCALAR_B] = b}};
+}
+
+static nf_step plain(int kind)
+{
+    return (nf_step){.kind = kind};
+}
+
+static nf_step with_operand(int kind, const nf_tensor *operand)
+{
+    return (nf_step){.kind = kind, .tensors[NF_OPERAND] = operand};
+}
+
+static nf_step affine_norm(int kind, const nf_tensor *weight, const nf_tensor *bias, float eps)
+{
+    return (nf_step){
+        .kind = kind, .scalars[NF_EPS] = eps, .tensors = {[NF_WEIGHT] = weight, [NF_BIAS] = bias}};
+}
+
+static nf_step over_axes(nf_step step, nf_axes axes)
+{
+    memcpy(&step.integers[NF_AXES_CODE], &axes, sizeof axes);
+    return step;
+}
+
+static nf_step with_running(nf_step step, const nf_tensor *mean, const nf_tensor *var)
+{
+    step.tensors[NF_RUNNING_MEAN] = mean;
+    step.tensors[NF_RUNNING_VAR] = var;
+    return step;
+}
+
+static nf_step with_records(nf_step step, uint32_t flag, const nf_tensor *records)
+{
+    step.flags |= step.flags & NF_STATS_FLAGS ? NF_STATS_TWICE : flag;
+    step.tensors[NF_RECORDS] = records;
+    return step;
+}
+
+static nf_step reduction(int kind, nf_axes axes, bool keep_axes)
+{
+    return over_axes((nf_step){.kind = kind, .flags = keep_axes ? NF_KEEP_AXES : 0}, axes);
+}
+
+static nf_step gate(int kind, nf_step activation, int axis, nf_half activated)
+{
+    nf_step step =
+        with_scalars(kind, activation.scalars[NF_SCALAR_A], activation.scalars[NF_SCALAR_B]);
+    step.flags = activation.flags;
+    step.integers[NF_GATE_AXIS] = axis;
+    step.integers[NF_GATE_HALF] = (int32_t)activated;
+    step.integers[NF_GATE_ACTIVATION] = activation.kind;
+    return step;
+}
+
+/* Constructors that follow from the table ------------------------------------------------------ */
+
+#define DEFINE(name, parameters, step)                                                             \
+    nf_step name parameters                                                                        \
+    {                                                                                              \
+        return step;                                                                               \
+    }
+#define DEFINE_NOTHING(name, kind) DEFINE(name, (void), plain(kind))
+#define DEFINE_A(name, kind) DEFINE(name, (float a), with_scalars(kind, a, 0))
+#define DEFINE_B(name, kind) DEFINE(name, (float b), with_scalars(kind, 0, b))
+#define DEFINE_A_B(name, kind) DEFINE(name, (float a, float b), with_scalars(kind, a, b))
+#define DEFINE_TENSOR(name, kind) DEFINE(name, (const nf_tensor *t), with_operand(kind, t))
+#define DEFINE_AXES(name, kind) DEFINE(name, (nf_axes axes), over_axes(plain(kind), axes))
+#define DEFINE_AXES_EPS(name, kind)                                                                \
+    DEFINE(name, (nf_axes axes, float eps), over_axes(affine_norm(kind, NULL, NULL, eps), axes))
+#define DEFINE_AXES_KEEP(name, kind)                                                               \
+    DEFINE(name, (nf_axes axes, bool keep_axes), reduction(kind, axes, keep_axes))
+#define DEFINE_CUSTOM(name, kind)
+
+#define CONSTRUCTOR(ID, name, parameters, form, tensors, lowers_to)                                \
+    DEFINE_##parameters(nf_##name, NF_STEP_##ID)
+
+NF_STEP_KINDS(CONSTRUCTOR)
+
+/* Norms ---------------------------------------------------------------------------------------- */
+
+nf_step nf_layer_norm(nf_axes axes, const nf_tensor *weight, const nf_tensor *bias, float eps)
+{
+    return over_axes(affine_norm(NF_STEP_LAYER_NORM, weight, bias, eps), axes);
+}
+
+nf_step nf_rms_norm(nf_axes axes, const nf_tensor *weight, float eps)
+{
+    return over_axes(affine_norm(NF_STEP_RMS_NORM, weight, NULL, eps), axes);
+}
+
+nf_step nf_group_norm(int groups, const nf_tensor *weight, const nf_tensor *bias, float eps)
+{
+    nf_step step = affine_norm(NF_STEP_GROUP_NORM, weight, bias, eps);
+    step.integers[NF_GROUPS] = groups;
+    return step;
+}
+
+nf_step nf_instance_norm(const nf_tensor *weight, const nf_tensor *bias, float eps)
+{
+    return affine_norm(NF_STEP_INSTANCE_NORM, weight, bias, eps);
+}
+
+nf_step nf_batch_norm(const nf_tensor *running_mean, const nf_tensor *running_var,
+                      const nf_tensor *weight, const nf_tensor *bias, float eps)
+{
+    return with_running(affine_norm(NF_STEP_BATCH_NORM, weight, bias, eps), running_mean,
+                        running_var);
+}
+
+nf_step nf_batch_norm_training(const nf_tensor *running_mean, const nf_tensor *running_var,
+                               const nf_tensor *weight, const nf_tensor *bias, float momentum,
+                               float eps)
+{
+    nf_step step = affine_norm(NF_STEP_BATCH_NORM_TRAINING, weight, bias, eps);
+    step.scalars[NF_MOMENTUM] = momentum;
+    return with_running(step, running_mean, running_var);
+}
+
+/* Statistics records --------------------------------------------------------------------------- */
+
+nf_step nf_save_stats(nf_step norm, const nf_tensor *records)
+{
+    return with_records(norm, NF_SAVE_STATS, records);
+}
+
+nf_step nf_use_stats(nf_step norm, const nf_tensor *records)
+{
+    return with_records(norm, NF_USE_STATS, records);
+}
+
+nf_step nf_compute_stats(nf_step norm)
+{
+    return with_records(norm, NF_ONLY_STATS, NULL);
+}
+
+/* Products ------------------------------------------------------------------------------------- */
+
+nf_step nf_linear(const nf_tensor *weight, const nf_tensor *bias)
+{
+    return (nf_step){.kind = NF_STEP_LINEAR, .tensors = {[NF_WEIGHT] = weight, [NF_BIAS] = bias}};
+}
+
+nf_step nf_conv_transpose2d(const nf_tensor *weight, const nf_tensor *bias,
+                            const nf_conv_options *options)
+{
+    nf_step step = {.kind = NF_STEP_CONV_TRANSPOSE2D,
+                    .tensors = {[NF_WEIGHT] = weight, [NF_BIAS] = bias}};
+    nf_conv_options read;
+    _Static_assert(sizeof read <= sizeof step.integers, "a step holds its options");
+    if (!nf_try_read_options(options, &read, sizeof read))
+        return step;
+
+    read.size = sizeof read;
+    read.groups = read.groups ? read.groups : 1;
+    for (int axis = 0; axis < 2; axis++) {
+        read.stride[axis] = read.stride[axis] ? read.stride[axis] : 1;
+        read.dilation[axis] = read.dilation[axis] ? read.dilation[axis] : 1;
+    }
+    memcpy(&step.integers[NF_CONV_OPTIONS], &read, sizeof read);
+    return step;
+}
+
+nf_step nf_allow_tf32(nf_step product)
+{
+    product.flags |= NF_ALLOW_TF32;
+    return product;
+}
+
+/* Arithmetic ----------------------------------------------------------------------------------- */
+
+nf_step nf_neg(void)
+{
+    return with_scalars(NF_STEP_NEG, 0, -1);
+}
+
+nf_step nf_mul_offset(float offset, const nf_tensor *weight)
+{
+    nf_step step = with_operand(NF_STEP_MUL_OFFSET, weight);
+    step.scalars[NF_SCALAR_A] = offset;
+    return step;
+}
+
+nf_step nf_modulate(const nf_tensor *scale, const nf_tensor *shift)
+{
+    return (nf_step){.kind = NF_STEP_MODULATE, .tensors = {[NF_WEIGHT] = scale, [NF_BIAS] = shift}};
+}
+
+nf_step nf_round(nf_dtype dtype)
+{
+    return (nf_step){.kind = NF_STEP_ROUND, .integers[NF_ROUND_DTYPE] = (int32_t)dtype};
+}
+
+/* Activations ---------------------------------------------------------------------------------- */
+
+nf_step nf_elu(float alpha)
+{
+    return with_scalars(NF_STEP_ELU, alpha, 1);
+}
+
+nf_step nf_selu(void)
+{
+    return with_scalars(NF_STEP_SELU, (float)(SELU_SCALE * SELU_ALPHA), (float)SELU_SCALE);
+}
+
+/* Gates ---------------------------------------------------------------------------------------- */
+
+nf_step nf_gate(nf_step activation, int axis, nf_half activated)
+{
+    return gate(NF_STEP_GATE, activation, axis, activated);
+}
+
+nf_step nf_glu(int axis)
+{
+    return gate(NF_STEP_GLU, nf_sigmoid(), axis, NF_SECOND_HALF);
+}
+
+nf_step nf_swiglu(int axis)
+{
+    return gate(NF_STEP_SWIGLU, nf_silu(), axis, NF_FIRST_HALF);
+}
+
+nf_step nf_geglu(int axis)
+{
+    return gate(NF_STEP_GEGLU, nf_gelu(), axis, NF_FIRST_HALF);
+}
+
+nf_step nf_reglu(int axis)
+{
+    return gate(NF_STEP_REGLU, nf_relu(), axis, NF_FIRST_HALF);
+}

@@ -1,0 +1,315 @@
+/* Lowers a checked chain's steps into drafts, and starts a new draft wherever one pass can't go on:
+ * at a second statistic, when it is full, or when the value's shape changes under it. */
+#include "core/plan/lowering.h"
+#include "core/tensor/axes.h"
+
+#include <math.h>
+
+/* Pointwise steps ------------------------------------------------------------------------------ */
+
+nf_pass_step nf_power_step(float exponent)
+{
+    static const struct {
+        float exponent;
+        nf_pass_step step;
+    } cheaper[] = {
+        {0, {.op = NF_OP_FILL, .a = 1}}, {1, {.op = NF_OP_MUL, .b = 1}},
+        {2, {.op = NF_OP_SQUARE}},       {3, {.op = NF_OP_CUBE}},
+        {0.5F, {.op = NF_OP_SQRT}},      {-0.5F, {.op = NF_OP_RSQRT}},
+        {-1, {.op = NF_OP_RECIPROCAL}},
+    };
+    for (size_t i = 0; i < sizeof cheaper / sizeof *cheaper; i++) {
+        if (cheaper[i].exponent == exponent)
+            return cheaper[i].step;
+    }
+    return (nf_pass_step){.op = NF_OP_POW, .a = exponent, .b = powf(-1, exponent)};
+}
+
+static nf_status add_scalar_step(nf_lowering *state, int kind, const nf_step *step)
+{
+    if (kind == NF_STEP_POW)
+        return nf_add_step(state, nf_power_step(step->scalars[NF_SCALAR_A]));
+    const nf_pass_step lowered = {.op = (enum nf_op)nf_step_kinds[kind].lowers_to,
+                                  .a = step->scalars[NF_SCALAR_A],
+                                  .b = step->scalars[NF_SCALAR_B],
+                                  .strict = kind == NF_STEP_HARDTANH};
+    return nf_add_step(state, lowered);
+}
+
+static nf_status broadcast_to(nf_lowering *state, const nf_shape *shape)
+{
+    const nf_shape *old = state->shape;
+    const int added = shape->rank - old->rank;
+    bool grows = false;
+    for (int axis = 0; axis < shape->rank; axis++)
+        grows = grows || shape->size[axis] != (axis < added ? 1 : old->size[axis - added]);
+
+    if (grows) {
+        if (state->draft.statistic != NF_STAT_NONE || state->has_store || state->is_fill ||
+            state->has_product)
+            NF_TRY(nf_spill(state));
+        nf_place_in_order(state, shape);
+    } else if (state->draft.statistic == NF_STAT_NONE) {
+        nf_place_in_order(state, shape);
+    } else {
+        /* New axes of size 1 need no place; the spare one has that size until the draft ends. */
+        for (int axis = shape->rank - 1; axis >= 0; axis--)
+            state->place[axis] = axis < added ? NF_SPLIT_AXIS : state->place[axis - added];
+        state->shape = shape;
+    }
+    return NF_OK;
+}
+
+static nf_status lower_round(nf_lowering *state, nf_dtype dtype)
+{
+    switch (dtype) {
+    case NF_F32:
+        break;
+    case NF_F16:
+        return nf_add_step(state, (nf_pass_step){.op = NF_OP_ROUND_F16});
+    case NF_BF16:
+        return nf_add_step(state, (nf_pass_step){.op = NF_OP_ROUND_BF16});
+    }
+    return NF_OK;
+}
+
+/* The tensor in scratch that holds what step `index` stores until all reads are done. */
+static nf_status late_store_tensor(nf_plan *plan, int index, nf_tensor *held)
+{
+    const uint64_t earlier = plan->chain.late_stores & ((UINT64_C(1) << index) - 1);
+    *held = *plan->chain.steps[index].tensors[NF_OPERAND];
+    nf_make_strides_dense(held);
+
+    nf_address address;
+    NF_TRY(nf_use_buffer(plan, NF_BUFFER_LATE_STORES + __builtin_popcountll(earlier),
+                         nf_elements(held) * nf_element_bytes(held->dtype), &address));
+    held->data = address.data;
+    held->offset = (uint64_t)address.offset;
+    return NF_OK;
+}
+
+static nf_status lower_store(nf_lowering *state, int index)
+{
+    const nf_chain *chain = &state->plan->chain;
+    const nf_tensor *target = chain->steps[index].tensors[NF_OPERAND];
+    nf_tensor held;
+    if (chain->late_stores >> index & 1) {
+        NF_TRY(late_store_tensor(state->plan, index, &held));
+        target = &held;
+    }
+    NF_TRY(nf_add_operand(state, NF_OP_STORE, 0, target, NF_ALL_AXES));
+    state->has_store = true;
+    return NF_OK;
+}
+
+static nf_status copy_late_store(nf_lowering *state, int index)
+{
+    const nf_chain *chain = &state->plan->chain;
+    nf_tensor held;
+    NF_TRY(late_store_tensor(state->plan, index, &held));
+    nf_begin_draft(state, &chain->shapes[index]);
+    nf_attach(state, NF_VIEW_X, &held, NF_ALL_AXES);
+    nf_attach(state, NF_VIEW_Y, chain->steps[index].tensors[NF_OPERAND], NF_ALL_AXES);
+    return nf_finish_draft(state);
+}
+
+/* The halves are views of the draft's x, so nothing may have been done to it yet. */
+static nf_status lower_gate(nf_lowering *state, int index)
+{
+    const nf_chain *chain = &state->plan->chain;
+    const nf_step *step = &chain->steps[index];
+    nf_draft *draft = &state->draft;
+    if (!nf_draft_is_plain(state))
+        NF_TRY(nf_spill(state));
+
+    nf_place_in_order(state, &chain->shapes[index + 1]);
+    state->is_halved = true;
+    const int axis = state->place[__builtin_ctz(chain->axes[index])];
+    nf_draft_view *x = &draft->views[NF_VIEW_X];
+    const int64_t half_bytes = draft->size[axis] * x->stride[axis] * nf_element_bytes(x->dtype);
+    if (draft->size[axis] == 1)
+        x->stride[axis] = 0;
+
+    nf_draft_view other = *x;
+    (step->integers[NF_GATE_HALF] == NF_FIRST_HALF ? &other : x)->offset += half_bytes;
+
+    /* As two operations, GLU's gradient would form dy times the other half, which can overflow
+     * before the sigmoid's slope brings it back. PyTorch's other gates are two operations too. */
+    const bool is_glu = step->integers[NF_GATE_ACTIVATION] == NF_STEP_SIGMOID;
+    if (!is_glu)
+        NF_TRY(add_scalar_step(state, step->integers[NF_GATE_ACTIVATION], step));
+    nf_draft_add_step(draft, (nf_pass_step){.op = is_glu ? NF_OP_GLU : NF_OP_MUL}, &other);
+    return NF_OK;
+}
+
+/* Statistics ----------------------------------------------------------------------------------- */
+
+static nf_status add_statistic(nf_lowering *state, const nf_step *step, unsigned axes)
+{
+    return nf_add_statistic(state, (enum nf_statistic)nf_kind_of(step)->lowers_to,
+                            step->scalars[NF_EPS], axes);
+}
+
+static nf_status lower_records(nf_lowering *state, const nf_step *step, unsigned axes)
+{
+    const nf_tensor *records =
+        step->flags & NF_ONLY_STATS ? state->plan->chain.y : step->tensors[NF_RECORDS];
+    nf_attach(state, NF_VIEW_RECORDS, records, ~axes);
+    state->draft.records_given = step->flags & NF_USE_STATS;
+    if (!state->draft.records_given && nf_is_empty(state->shape))
+        return nf_emit_empty_records(state->plan, records);
+    return NF_OK;
+}
+
+static nf_status lower_running(nf_lowering *state, const nf_step *step)
+{
+    if (step->flags & NF_USE_STATS)
+        return nf_emit_running_update(state->plan, step);
+    nf_attach(state, NF_VIEW_RUNNING_MEAN, step->tensors[NF_RUNNING_MEAN], 1U << NF_CHANNEL_AXIS);
+    nf_attach(state, NF_VIEW_RUNNING_VAR, step->tensors[NF_RUNNING_VAR], 1U << NF_CHANNEL_AXIS);
+    state->draft.momentum = step->scalars[NF_MOMENTUM];
+    return NF_OK;
+}
+
+static nf_status lower_affine(nf_lowering *state, const nf_step *step, unsigned axes)
+{
+    NF_TRY(nf_add_operand(state, NF_OP_MUL, 0, step->tensors[NF_WEIGHT], axes));
+    return nf_add_operand(state, NF_OP_ADD, 0, step->tensors[NF_BIAS], axes);
+}
+
+static nf_status lower_norm(nf_lowering *state, int index)
+{
+    const nf_chain *chain = &state->plan->chain;
+    const nf_step *step = &chain->steps[index];
+    NF_TRY(add_statistic(state, step, chain->axes[index]));
+    if (nf_kind_of(step)->form == NF_FORM_GROUP_NORM) {
+        state->groups = step->integers[NF_GROUPS];
+        state->channels = state->place[NF_CHANNEL_AXIS];
+    }
+
+    if (step->flags & NF_STATS_FLAGS)
+        NF_TRY(lower_records(state, step, chain->axes[index]));
+    if (step->flags & NF_ONLY_STATS)
+        return NF_OK;
+    if (step->tensors[NF_RUNNING_MEAN])
+        NF_TRY(lower_running(state, step));
+    return lower_affine(state, step, chain->weight_axes[index]);
+}
+
+static nf_status lower_frozen_norm(nf_lowering *state, const nf_step *step, unsigned axes)
+{
+    const float eps = step->scalars[NF_EPS];
+    NF_TRY(nf_add_operand(state, NF_OP_SUB, 0, step->tensors[NF_RUNNING_MEAN], axes));
+    NF_TRY(nf_add_operand(state, NF_OP_DIV_STD, eps, step->tensors[NF_RUNNING_VAR], axes));
+    return lower_affine(state, step, axes);
+}
+
+static float reduction_of_nothing(int statistic)
+{
+    switch (statistic) {
+    case NF_STAT_SUM:
+        return 0;
+    case NF_STAT_MEAN:
+        return NAN;
+    case NF_STAT_MIN:
+        return INFINITY;
+    default:
+        return -INFINITY;
+    }
+}
+
+static nf_status lower_reduction(nf_lowering *state, int index)
+{
+    const nf_chain *chain = &state->plan->chain;
+    const nf_step *step = &chain->steps[index];
+    if (state->shape == &chain->shapes[index + 1])
+        return NF_OK; /* the convolution before it has done it */
+    if (nf_is_empty(state->shape)) {
+        /* The draft so far is empty too, so dropping it loses no output. */
+        nf_begin_fill(state, &chain->shapes[index + 1],
+                      reduction_of_nothing(nf_kind_of(step)->lowers_to));
+        return NF_OK;
+    }
+
+    /* Reducing single values changes none, which is not worth a pass of its own. */
+    if (state->draft.statistic == NF_STAT_NONE ||
+        nf_count_along(state->shape, chain->axes[index]) > 1)
+        NF_TRY(add_statistic(state, step, chain->axes[index]));
+    for (int axis = 0, kept = 0; axis < state->shape->rank; axis++) {
+        if (step->flags & NF_KEEP_AXES || !nf_has_axis(chain->axes[index], axis))
+            state->place[kept++] = state->place[axis];
+    }
+    state->shape = &chain->shapes[index + 1];
+    return NF_OK;
+}
+
+/* The chain ------------------------------------------------------------------------------------ */
+
+static nf_status lower_step(nf_lowering *state, int index)
+{
+    const nf_chain *chain = &state->plan->chain;
+    const nf_step *step = &chain->steps[index];
+    const nf_step_kind *kind = nf_kind_of(step);
+    const nf_tensor *operand = step->tensors[NF_OPERAND];
+    switch (kind->form) {
+    case NF_FORM_ACTIVATION:
+    case NF_FORM_SCALAR:
+        return add_scalar_step(state, step->kind, step);
+    case NF_FORM_OPERAND:
+        NF_TRY(broadcast_to(state, &chain->shapes[index + 1]));
+        return nf_add_operand(state, (enum nf_op)kind->lowers_to, step->scalars[NF_SCALAR_A],
+                              operand, NF_ALL_AXES);
+    case NF_FORM_MODULATE:
+        NF_TRY(broadcast_to(state, &chain->shapes[index + 1]));
+        NF_TRY(nf_add_operand(state, NF_OP_MUL_OFFSET, 1, step->tensors[NF_WEIGHT], NF_ALL_AXES));
+        return nf_add_operand(state, NF_OP_ADD, 0, step->tensors[NF_BIAS], NF_ALL_AXES);
+    case NF_FORM_PRELU:
+        return nf_add_operand(state, NF_OP_PRELU, 0, operand, chain->weight_axes[index]);
+    case NF_FORM_ROUND:
+        return lower_round(state, (nf_dtype)step->integers[NF_ROUND_DTYPE]);
+    case NF_FORM_STORE:
+        return lower_store(state, index);
+    case NF_FORM_GATE:
+        return lower_gate(state, index);
+    case NF_FORM_FROZEN_NORM:
+        return lower_frozen_norm(state, step, chain->weight_axes[index]);
+    case NF_FORM_REDUCTION:
+        return lower_reduction(state, index);
+    case NF_FORM_PRODUCT:
+        return nf_is_pooled_convolution(chain, index) ? nf_lower_pooled_convolution(state, index)
+                                                      : nf_lower_product(state, index);
+    default:
+        return lower_norm(state, index);
+    }
+}
+
+nf_status nf_lower_chain(nf_plan *plan, nf_lowering *state)
+{
+    const nf_chain *chain = &plan->chain;
+    state->plan = plan;
+    nf_begin_draft(state, &chain->shapes[0]);
+    nf_attach(state, NF_VIEW_X, chain->x, NF_ALL_AXES);
+    for (int i = 0; i < chain->count; i++)
+        NF_TRY(lower_step(state, i));
+    if (!nf_chain_computes_stats(chain))
+        nf_attach(state, NF_VIEW_Y, chain->y, NF_ALL_AXES);
+    return NF_OK;
+}
+
+nf_status nf_walk_passes(nf_plan *plan, nf_visitor *visit)
+{
+    const nf_chain *chain = &plan->chain;
+    plan->visit = visit;
+    if (chain->writes_nothing)
+        return NF_OK;
+    if (nf_chain_merges(chain))
+        return nf_emit_merge(plan);
+
+    nf_lowering state;
+    NF_TRY(nf_lower_chain(plan, &state));
+    NF_TRY(nf_finish_draft(&state));
+
+    for (uint64_t rest = chain->late_stores; rest; rest &= rest - 1)
+        NF_TRY(copy_late_store(&state, __builtin_ctzll(rest)));
+    return NF_OK;
+}

@@ -1,0 +1,238 @@
+/* The life of a draft: it begins, takes steps, and ends in y or in scratch. */
+#include "core/plan/lowering.h"
+
+#include "core/tensor/axes.h"
+
+#include <string.h>
+
+void nf_place_in_order(nf_lowering *state, const nf_shape *shape)
+{
+    state->shape = shape;
+    for (int axis = 0; axis < shape->rank; axis++) {
+        state->place[axis] = NF_MAX_RANK - shape->rank + axis;
+        state->draft.size[state->place[axis]] = shape->size[axis];
+    }
+}
+
+void nf_begin_draft(nf_lowering *state, const nf_shape *shape)
+{
+    nf_draft_clear(&state->draft);
+    nf_place_in_order(state, shape);
+    state->source = NF_NO_BUFFER;
+    state->groups = 0;
+    state->has_store = state->is_halved = state->is_fill = state->has_product = false;
+}
+
+void nf_begin_fill(nf_lowering *state, const nf_shape *shape, float value)
+{
+    nf_begin_draft(state, shape);
+    nf_draft_add_step(&state->draft, (nf_pass_step){.op = NF_OP_FILL, .a = value}, NULL);
+    state->is_fill = true;
+}
+
+void nf_attach(nf_lowering *state, int index, const nf_tensor *tensor, unsigned axes)
+{
+    nf_draft_view *view = nf_draft_add_view(&state->draft, index);
+    view->data = tensor->data;
+    view->offset = (int64_t)tensor->offset;
+    view->dtype = tensor->dtype;
+    memset(view->stride, 0, sizeof view->stride);
+
+    int rank = index == NF_VIEW_RECORDS ? tensor->rank - 1 : tensor->rank;
+    for (int axis = state->shape->rank; axis-- > 0 && rank > 0;) {
+        if (nf_has_axis(axes, axis) && tensor->shape[--rank] > 1)
+            view->stride[state->place[axis]] = tensor->strides[rank];
+    }
+}
+
+static void order_by_layout(const nf_lowering *state, nf_layout layout, nf_axis_order *order)
+{
+    const nf_shape *shape = state->shape;
+    if (layout == NF_LIKE_INPUT && !state->has_product) {
+        nf_order_axes(&state->draft, shape->rank ? state->place[0] : NF_NO_AXIS, order);
+        return;
+    }
+
+    const nf_layout chosen = layout == NF_LIKE_INPUT ? state->product_layout : layout;
+    const int channels = chosen == NF_CHANNELS_LAST ? shape->rank - 3 : NF_NO_AXIS;
+    order->count = 0;
+    for (int axis = 0; axis < shape->rank; axis++) {
+        if (axis != channels && shape->size[axis] > 1)
+            order->axes[order->count++] = state->place[axis];
+    }
+    if (channels >= 0 && shape->size[channels] > 1)
+        order->axes[order->count++] = state->place[channels];
+}
+
+/* Products ------------------------------------------------------------------------------------- */
+
+static nf_status emit_product(nf_lowering *state, const nf_draft *epilogue)
+{
+    nf_collapse_product(epilogue, &state->product, &state->plan->launch);
+    return state->plan->visit(state->plan);
+}
+
+/* The product writes its bare sums to scratch, and the draft becomes a pass that reads them. */
+static nf_status detach_product(nf_lowering *state)
+{
+    nf_draft bare;
+    nf_draft_clear(&bare);
+    for (int axis = 0; axis < NF_DRAFT_AXES; axis++)
+        bare.size[axis] = state->draft.size[axis];
+
+    nf_axis_order order;
+    nf_draft_view *sums = nf_draft_add_view(&bare, NF_VIEW_Y);
+    order_by_layout(state, NF_LIKE_INPUT, &order);
+    state->source = nf_other_buffer(state->source);
+    NF_TRY(nf_dense_view(state->plan, state->source, NF_F32, &bare, &order, 0, sums));
+
+    *nf_draft_add_view(&state->draft, NF_VIEW_X) = *sums;
+    state->has_product = false;
+    return emit_product(state, &bare);
+}
+
+/* An epilogue can't write over the product's x, and a Linear's sees only a matrix. */
+static nf_status settle_product(nf_lowering *state)
+{
+    if (!state->has_product)
+        return NF_OK;
+    const bool writes_outside = state->has_store || nf_has_axis(state->draft.present, NF_VIEW_Y);
+    const bool in_place =
+        writes_outside && state->source == NF_NO_BUFFER && state->plan->chain.overwrites_x;
+    const bool fits =
+        state->product.kind != NF_PRODUCT_LINEAR || nf_row_axis(&state->draft) != NF_NO_AXIS;
+    return in_place || !fits ? detach_product(state) : NF_OK;
+}
+
+/* Endings -------------------------------------------------------------------------------------- */
+
+void nf_split_groups(nf_lowering *state)
+{
+    if (!state->groups || state->draft.size[state->channels] == 0)
+        return;
+
+    nf_draft *draft = &state->draft;
+    const int channels = state->channels;
+    const int groups = state->groups;
+    const int64_t channels_per_group = draft->size[channels] / groups;
+    draft->size[channels] = groups;
+    draft->size[NF_SPLIT_AXIS] = channels_per_group;
+    draft->reduced |= 1U << NF_SPLIT_AXIS;
+
+    /* Records already count groups along that axis. */
+    for (unsigned rest = draft->present & ~(1U << NF_VIEW_RECORDS); rest; rest &= rest - 1) {
+        int64_t *stride = draft->views[__builtin_ctz(rest)].stride;
+        stride[NF_SPLIT_AXIS] = stride[channels];
+        stride[channels] *= channels_per_group;
+    }
+}
+
+static nf_status emit_draft(nf_lowering *state)
+{
+    nf_draft *draft = &state->draft;
+    if (state->has_product)
+        return emit_product(state, draft);
+    if (state->is_fill)
+        *nf_draft_add_view(draft, NF_VIEW_X) = draft->views[NF_VIEW_Y];
+    nf_split_groups(state);
+    return nf_emit(state->plan, draft);
+}
+
+nf_status nf_finish_draft(nf_lowering *state)
+{
+    NF_TRY(settle_product(state));
+    return emit_draft(state);
+}
+
+/* Chooses where the value goes between passes: over its source if they lie alike. */
+static nf_status choose_buffer(nf_lowering *state, nf_dtype dtype, nf_layout layout, int *buffer,
+                               nf_draft_view *y)
+{
+    const nf_draft *draft = &state->draft;
+    const unsigned gone = NF_STAT_REDUCES(draft->statistic) ? draft->reduced : 0;
+    nf_axis_order order;
+    order_by_layout(state, layout, &order);
+
+    bool in_place = state->source != NF_NO_BUFFER && !state->is_halved && !state->has_product &&
+                    !gone && draft->views[NF_VIEW_X].dtype == dtype;
+    int64_t stride = 1;
+    for (int i = order.count - 1; in_place && i >= 0; i--) {
+        in_place = draft->views[NF_VIEW_X].stride[order.axes[i]] == stride;
+        stride *= draft->size[order.axes[i]];
+    }
+    *buffer = in_place ? state->source : nf_other_buffer(state->source);
+    return nf_dense_view(state->plan, *buffer, dtype, draft, &order, gone, y);
+}
+
+nf_status nf_spill_as(nf_lowering *state, nf_dtype dtype, nf_layout layout)
+{
+    int buffer;
+    nf_draft_view y;
+    NF_TRY(settle_product(state));
+    NF_TRY(choose_buffer(state, dtype, layout, &buffer, &y));
+    *nf_draft_add_view(&state->draft, NF_VIEW_Y) = y;
+    NF_TRY(emit_draft(state));
+
+    const nf_shape *shape = state->shape;
+    nf_draft_view x = {y.data, y.offset, y.dtype, {0}};
+    for (int axis = 0; axis < shape->rank; axis++)
+        x.stride[NF_MAX_RANK - shape->rank + axis] = y.stride[state->place[axis]];
+    nf_begin_draft(state, shape);
+    *nf_draft_add_view(&state->draft, NF_VIEW_X) = x;
+    state->source = buffer;
+    return NF_OK;
+}
+
+nf_status nf_spill(nf_lowering *state)
+{
+    return nf_spill_as(state, NF_F32, NF_LIKE_INPUT);
+}
+
+/* Steps ---------------------------------------------------------------------------------------- */
+
+static nf_status make_room(nf_lowering *state, bool for_operand)
+{
+    const nf_draft *draft = &state->draft;
+    const bool full = state->is_fill || draft->step_count == NF_PASS_MAX_STEPS ||
+                      (for_operand && draft->operand_count == NF_PASS_MAX_OPERANDS);
+    return full ? nf_spill(state) : NF_OK;
+}
+
+nf_status nf_add_step(nf_lowering *state, nf_pass_step step)
+{
+    NF_TRY(make_room(state, false));
+    nf_draft_add_step(&state->draft, step, NULL);
+    return NF_OK;
+}
+
+nf_status nf_add_operand(nf_lowering *state, enum nf_op op, float a, const nf_tensor *operand,
+                         unsigned axes)
+{
+    if (!operand)
+        return NF_OK;
+    NF_TRY(make_room(state, true));
+    nf_draft *draft = &state->draft;
+    const int index = draft->operand_count++;
+    draft->steps[draft->step_count++] = (nf_pass_step){.op = op, .operand = index, .a = a};
+    nf_attach(state, NF_VIEW_OPERANDS + index, operand, axes);
+    return NF_OK;
+}
+
+nf_status nf_add_statistic(nf_lowering *state, enum nf_statistic statistic, float eps,
+                           unsigned axes)
+{
+    nf_draft *draft = &state->draft;
+    if (state->has_product)
+        NF_TRY(detach_product(state));
+    if (draft->statistic != NF_STAT_NONE || state->is_fill)
+        NF_TRY(nf_spill(state));
+
+    draft->statistic = statistic;
+    draft->steps_before = draft->step_count;
+    draft->eps = eps;
+    for (int axis = 0; axis < state->shape->rank; axis++)
+        draft->reduced |= (unsigned)nf_has_axis(axes, axis) << state->place[axis];
+    if (state->shape->rank > 0 && !nf_has_axis(axes, 0))
+        draft->batch_axis = state->place[0];
+    return NF_OK;
+}

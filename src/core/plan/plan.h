@@ -1,0 +1,105 @@
+/* Planning: from a checked chain to its passes.
+ *
+ * No list of passes is kept, so that planning needs no heap however long the chain. The planner
+ * hands each pass to a visitor, and a call with several passes plans once to measure them and
+ * again to run them. A call with one runs the pass that the first walk left behind. */
+#ifndef NF_CORE_PLAN_PLAN_H
+#define NF_CORE_PLAN_PLAN_H
+
+#include "core/check/chain.h"
+#include "core/plan/draft.h"
+
+/* The core's buffers in scratch. */
+enum {
+    NF_BUFFER_VALUE,        /* two, for the value between passes */
+    NF_BUFFER_GATHERED = 2, /* a statistic's input, where its axes don't collapse */
+    NF_BUFFER_REDUCED,      /* and a reduction's result there */
+    NF_BUFFER_GRADIENT,     /* backward: two, for the gradient between segments */
+    NF_BUFFER_KEPT = 6,     /* backward: pieces that last for the call */
+    NF_BUFFER_TEMPORARY,    /* backward: pieces that last for a segment */
+    NF_BUFFER_LATE_STORES,  /* one for each store that must wait for a later read */
+    NF_MAX_BUFFERS = NF_BUFFER_LATE_STORES + NF_MAX_STEPS
+};
+
+typedef struct nf_plan nf_plan;
+typedef nf_status nf_visitor(nf_plan *plan);
+typedef nf_status nf_walker(nf_plan *plan, nf_visitor *visit);
+
+struct nf_plan {
+    nf_stream *stream;
+    nf_walker *walk; /* visits each of the call's passes in order, and stops at a failure */
+    nf_chain chain;
+    nf_launch launch; /* the pass being visited */
+    nf_visitor *visit;
+    nf_text *text; /* for nf_explain's visitor; otherwise NULL */
+
+    /* Scratch is the core's buffers and then the back end's part. Until a run has its scratch,
+     * this is a stand-in that must not be followed. */
+    nf_address scratch;
+    int buffer_count;
+    int64_t buffer_bytes[NF_MAX_BUFFERS];
+
+    /* From the first walk. */
+    int pass_count;
+    size_t core_bytes, backend_bytes;
+};
+
+/* run.c: checks a call and measures its passes. `scratch` is the caller's, or NULL. */
+nf_status nf_plan_call(nf_stream *stream, const nf_tensor *x, const nf_step *steps, size_t count,
+                       const nf_tensor *y, const nf_tensor *scratch, nf_plan *plan);
+
+/* run.c and explain.c: a call's first walk, and what can follow it. */
+nf_status nf_measure_plan(nf_plan *plan, nf_stream *stream, nf_walker *walk);
+nf_status nf_prepare_plan(nf_plan *plan);
+nf_status nf_run_plan(nf_plan *plan, const nf_tensor *scratch);
+nf_status nf_explain_plan(nf_plan *plan, char *text, size_t capacity, size_t *length);
+
+static inline size_t nf_plan_scratch_bytes(const nf_plan *plan)
+{
+    return plan->core_bytes + plan->backend_bytes;
+}
+
+/* lower.c: the walker of a forward call. */
+nf_status nf_walk_passes(nf_plan *plan, nf_visitor *visit);
+
+/* records.c: each visits one pass, apart from the draft that the chain is building. */
+nf_status nf_emit_empty_records(nf_plan *plan, const nf_tensor *records);
+nf_status nf_emit_merge(nf_plan *plan);
+nf_status nf_emit_running_update(nf_plan *plan, const nf_step *step); /* by its given records */
+
+/* emit.c: visits the passes that compute a finished draft; none if it is empty. */
+nf_status nf_emit(nf_plan *plan, const nf_draft *draft);
+
+/* Where a buffer lies; it grows to `bytes`. Addresses are final once a walk has seen all sizes. */
+nf_status nf_use_buffer(nf_plan *plan, int buffer, int64_t bytes, nf_address *address);
+
+/* A view of a buffer, dense in `order`, leaving out the axes of the mask `skipped`. */
+nf_status nf_dense_view(nf_plan *plan, int buffer, nf_dtype dtype, const nf_draft *draft,
+                        const nf_axis_order *order, unsigned skipped, nf_draft_view *view);
+
+/* A buffer that is handed out piece by piece. */
+typedef struct nf_pieces {
+    int buffer;
+    int64_t taken; /* bytes */
+} nf_pieces;
+
+nf_status nf_take_piece(nf_plan *plan, nf_pieces *pieces, int64_t bytes, nf_address *address);
+nf_status nf_dense_piece(nf_plan *plan, nf_pieces *pieces, nf_dtype dtype, const nf_draft *draft,
+                         const nf_axis_order *order, unsigned skipped, nf_draft_view *view);
+
+/* An order in which a dense copy of the draft's input is sure to collapse. */
+void nf_order_for_gathering(const nf_draft *draft, nf_axis_order *order);
+
+/* Starts a draft with every size 1, no views and no steps. */
+void nf_draft_clear(nf_draft *draft);
+
+static inline nf_draft_view *nf_draft_add_view(nf_draft *draft, int view)
+{
+    draft->present |= 1U << view;
+    return &draft->views[view];
+}
+
+/* The draft must have room. `operand` may be NULL. */
+void nf_draft_add_step(nf_draft *draft, nf_pass_step step, const nf_draft_view *operand);
+
+#endif
