@@ -2,9 +2,9 @@
 #include "core/backend.h"
 
 #include "backend_cpu/backward/job.h"
+#include "backend_cpu/forward/job.h"
 #include "backend_cpu/host.h"
 #include "backend_cpu/isa.h"
-#include "backend_cpu/job.h"
 #include "backend_cpu/products/job.h"
 #include "backend_cpu/scalar.h"
 #include "core/runtime/platform.h"

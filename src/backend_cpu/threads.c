@@ -1,7 +1,7 @@
 /* The only file that knows OpenMP. */
 #include "backend_cpu/threads.h"
 
-#include "backend_cpu/job.h"
+#include "backend_cpu/forward/job.h"
 #include "backend_cpu/scalar.h"
 #include "core/runtime/process.h"
 

@@ -3,7 +3,7 @@
 #define NF_CPU_BACKWARD_JOB_H
 
 #include "backend_cpu/backward/plan.h"
-#include "backend_cpu/job.h"
+#include "backend_cpu/forward/job.h"
 
 typedef struct nf_cpu_backward_job {
     nf_cpu_job base; /* that of the plan's `statistic` */

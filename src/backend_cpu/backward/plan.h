@@ -11,7 +11,7 @@
 #define NF_CPU_BACKWARD_PLAN_H
 
 #include "backend_cpu/backward/boxes.h"
-#include "backend_cpu/plan.h"
+#include "backend_cpu/forward/plan.h"
 #include "core/backward_pass.h"
 
 /* A broadcast gradient's partial sums: `parts` dense f32 copies of it. */

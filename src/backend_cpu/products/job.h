@@ -4,7 +4,7 @@
 #ifndef NF_CPU_PRODUCTS_JOB_H
 #define NF_CPU_PRODUCTS_JOB_H
 
-#include "backend_cpu/job.h"
+#include "backend_cpu/forward/job.h"
 #include "backend_cpu/products/blas.h"
 #include "backend_cpu/scalar.h"
 #include "core/product.h"

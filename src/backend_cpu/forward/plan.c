@@ -1,4 +1,4 @@
-#include "backend_cpu/plan.h"
+#include "backend_cpu/forward/plan.h"
 
 #include "backend_cpu/scalar.h"
 

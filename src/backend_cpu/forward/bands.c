@@ -1,6 +1,6 @@
 /* Short rows. A band of neighbouring groups is summarized as one panel and finished while it is
  * in cache. Steps before the statistic run once: their results are held until then. */
-#include "backend_cpu/job.h"
+#include "backend_cpu/forward/job.h"
 #include "backend_cpu/scalar.h"
 
 /* Opens a walk of x at a group, and says whether sweeps can read x where it lies: its dense runs

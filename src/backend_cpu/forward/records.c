@@ -1,5 +1,5 @@
 /* Statistics records and running statistics: reading, writing and merging them. */
-#include "backend_cpu/job.h"
+#include "backend_cpu/forward/job.h"
 #include "backend_cpu/scalar.h"
 
 static char *group_address(const nf_pass *pass, const nf_view *view, int64_t group)

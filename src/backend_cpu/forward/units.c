@@ -1,6 +1,6 @@
 /* Long rows and columns: units that are summarized piece by piece, and then read again. The
  * resident and the split method differ only in which thread takes a piece. */
-#include "backend_cpu/job.h"
+#include "backend_cpu/forward/job.h"
 #include "backend_cpu/scalar.h"
 
 /* The workspace's tables of summaries, from the smallest scope to the largest. */

@@ -1,11 +1,11 @@
 /* A pass being run: what its threads share, what each one owns, and the parts that every method
  * is made of. */
-#ifndef NF_CPU_JOB_H
-#define NF_CPU_JOB_H
+#ifndef NF_BACKEND_CPU_FORWARD_JOB_H
+#define NF_BACKEND_CPU_FORWARD_JOB_H
 
 #include "backend_cpu/backward/workspace.h"
 #include "backend_cpu/chain.h"
-#include "backend_cpu/plan.h"
+#include "backend_cpu/forward/plan.h"
 #include "backend_cpu/threads.h"
 
 #include <stdatomic.h>

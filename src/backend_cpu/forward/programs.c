@@ -1,6 +1,6 @@
 /* From the steps of a pass to chains. Applying a statistic is a few more instructions, so it runs
  * in one loop with the weight, the bias and whatever follows them. */
-#include "backend_cpu/job.h"
+#include "backend_cpu/forward/job.h"
 #include "backend_cpu/scalar.h"
 
 nf_cpu_box nf_cpu_whole_box(const nf_cpu_job *job)

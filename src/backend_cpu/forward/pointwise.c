@@ -1,5 +1,5 @@
 /* Passes without a statistic: one chain over all values. */
-#include "backend_cpu/job.h"
+#include "backend_cpu/forward/job.h"
 #include "backend_cpu/scalar.h"
 
 /* Threads part at multiples of this many values, so that they seldom share a line of y. */

@@ -1,7 +1,7 @@
 /* How a pass is cut up. What decides the order of additions (method family, piece length, fold)
  * follows from the shape of one sample alone. The rest may depend on the batch and the threads. */
-#ifndef NF_CPU_PLAN_H
-#define NF_CPU_PLAN_H
+#ifndef NF_BACKEND_CPU_FORWARD_PLAN_H
+#define NF_BACKEND_CPU_FORWARD_PLAN_H
 
 #include "backend_cpu/kernels.h"
 #include "core/runtime/message.h"
