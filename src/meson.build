@@ -7,7 +7,7 @@ backend_summary = {}
 
 subdir('core')
 subdir('backend_cpu')
-subdir('gpu_common')
+subdir('gpu')
 subdir('backend_cuda')
 subdir('backend_opencl')
 

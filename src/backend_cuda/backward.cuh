@@ -2,25 +2,25 @@
 
 /* Each file builds on those before it. */
 /* clang-format off */
-#include "gpu_common/backward/launch.h"
+#include "gpu/backward/launch.h"
 #include "backend_cuda/key.cuh"
 #include "backend_cuda/target.cuh"
-#include "gpu_common/kernels/memory.h"
-#include "gpu_common/kernels/formulas.h"
-#include "gpu_common/kernels/steps.h"
-#include "gpu_common/kernels/records.h"
-#include "gpu_common/kernels/statistics.h"
-#include "gpu_common/kernels/merge.h"
-#include "gpu_common/backward/kernels/derivatives.h"
-#include "gpu_common/backward/kernels/fold.h"
-#include "gpu_common/backward/kernels/merge.h"
+#include "gpu/device/memory.h"
+#include "gpu/device/formulas.h"
+#include "gpu/device/steps.h"
+#include "gpu/device/records.h"
+#include "gpu/device/statistics.h"
+#include "gpu/device/merge.h"
+#include "gpu/device/backward/derivatives.h"
+#include "gpu/device/backward/fold.h"
+#include "gpu/device/backward/merge.h"
 
 template <NF_KEY_PARAMETERS> struct keyed {
-#include "gpu_common/backward/kernels/tiles.h"
-#include "gpu_common/backward/kernels/chain.h"
-#include "gpu_common/backward/kernels/statistic.h"
-#include "gpu_common/backward/kernels/sums.h"
-#include "gpu_common/backward/kernels/walk.h"
+#include "gpu/device/backward/tiles.h"
+#include "gpu/device/backward/chain.h"
+#include "gpu/device/backward/statistic.h"
+#include "gpu/device/backward/sums.h"
+#include "gpu/device/backward/walk.h"
 };
 /* clang-format on */
 
@@ -36,6 +36,6 @@ template <NF_KEY_PARAMETERS> struct keyed {
         __VA_ARGS__(&launch, &buffers, (float *)shared);                                           \
     }
 
-/* The arguments are a row of gpu_common/built_in.h. The interpreter's key has the one code 0. */
+/* The arguments are a row of gpu/built_in.h. The interpreter's key has the one code 0. */
 #define NF_DEFINE_KERNEL(name, body, vector, mode, ...)                                            \
     NF_DEFINE(name, mode, nf_back_launch, keyed<mode, __VA_ARGS__>::body)

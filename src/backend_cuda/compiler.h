@@ -1,7 +1,7 @@
 /* Kernels that are compiled at run time: from the text of a translation unit to a loaded function,
  * through the disk cache or NVRTC.
  *
- * The text may include any header under src/gpu_common or src/backend_cuda by its path from src/,
+ * The text may include any header under src/gpu or src/backend_cuda by its path from src/,
  * the project's headers that those include, and <math.h>, <stdbool.h>, <stddef.h> and <stdint.h>.
  * It must define an `extern "C"` kernel of the given name.
  *

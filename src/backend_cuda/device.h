@@ -4,7 +4,7 @@
 
 #include "backend_cuda/driver.h"
 #include "backend_cuda/nvrtc.h"
-#include "gpu_common/gpu.h"
+#include "gpu/gpu.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

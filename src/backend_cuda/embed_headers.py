@@ -8,7 +8,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 SOURCE = HERE.parent
-FOLDERS = [SOURCE / "gpu_common", HERE]
+FOLDERS = [SOURCE / "gpu", HERE]
 STAND_INS = HERE / "c_headers"
 
 

@@ -2,25 +2,25 @@
 
 /* Each file builds on those before it. */
 /* clang-format off */
-#include "gpu_common/launch.h"
+#include "gpu/launch.h"
 #include "backend_cuda/key.cuh"
 #include "backend_cuda/target.cuh"
-#include "gpu_common/kernels/memory.h"
-#include "gpu_common/kernels/formulas.h"
-#include "gpu_common/kernels/steps.h"
-#include "gpu_common/kernels/records.h"
-#include "gpu_common/kernels/statistics.h"
-#include "gpu_common/kernels/merge.h"
+#include "gpu/device/memory.h"
+#include "gpu/device/formulas.h"
+#include "gpu/device/steps.h"
+#include "gpu/device/records.h"
+#include "gpu/device/statistics.h"
+#include "gpu/device/merge.h"
 #include "backend_cuda/cluster.cuh"
 
 template <NF_KEY_PARAMETERS> struct keyed {
-#include "gpu_common/kernels/chain.h"
-#include "gpu_common/kernels/sectors.h"
-#include "gpu_common/kernels/rows.h"
-#include "gpu_common/kernels/parts.h"
-#include "gpu_common/kernels/strips.h"
-#include "gpu_common/kernels/table.h"
-#include "gpu_common/kernels/columns.h"
+#include "gpu/device/forward/chain.h"
+#include "gpu/device/forward/sectors.h"
+#include "gpu/device/forward/rows.h"
+#include "gpu/device/forward/parts.h"
+#include "gpu/device/forward/strips.h"
+#include "gpu/device/forward/table.h"
+#include "gpu/device/forward/columns.h"
     NF_FN void merge(const nf_launch *launch, const nf_buffers *buffers, float *shared)
     {
         ::merge(launch, buffers, shared);
@@ -37,7 +37,7 @@ template <NF_KEY_PARAMETERS> struct keyed {
     256, NF_VEC < 8 || (mode) == NF_MODE_PARTIAL || (mode) == NF_MODE_GIVEN ? 3 : 2
 #define NF_BOUNDS_merge(mode) 256, 1
 
-/* The arguments are a row of gpu_common/built_in.h. The interpreter's key has the one code 0. */
+/* The arguments are a row of gpu/built_in.h. The interpreter's key has the one code 0. */
 #define NF_DEFINE_KERNEL(name, body, vector, mode, ...)                                            \
     extern "C" __global__ void __launch_bounds__(NF_BOUNDS_##body(mode))                           \
         nf_##name(const __grid_constant__ nf_launch launch)                                        \

@@ -1,6 +1,6 @@
 /* Loading the embedded kernels, each at its first use, and launching them. */
 #include "backend_cuda/device.h"
-#include "gpu_common/plan.h"
+#include "gpu/forward/plan.h"
 
 extern const char nf_cuda_fatbin_1[], nf_cuda_fatbin_4[], nf_cuda_fatbin_8[],
     nf_cuda_fatbin_back_1[], nf_cuda_fatbin_back_4[], nf_cuda_fatbin_back_8[],

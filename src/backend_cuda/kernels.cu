@@ -1,8 +1,8 @@
 /* The forward kernels that ship for one vector length, NF_VEC. Each length is a module of its own.
  */
 #include "backend_cuda/forward.cuh"
-#include "gpu_common/built_in.h"
-#include "gpu_common/general.h"
+#include "gpu/built_in.h"
+#include "gpu/general.h"
 
 #define NF_DEFINE_GENERAL(name, body, vector, mode)                                                \
     NF_DEFINE_KERNEL(name, body, vector, mode, NF_STAT_NONE, 0, 0)

@@ -1,4 +1,4 @@
-/* A key (gpu_common/key.h) as template arguments. The shared source is included in the body of a
+/* A key (gpu/key.h) as template arguments. The shared source is included in the body of a
  * template with these parameters; OpenCL compiles it once for each key, with macros instead. */
 
 #define NF_KEY_PARAMETERS int NF_MODE, int NF_STATISTIC, int NF_STEPS_BEFORE, nf_u32... nf_codes

@@ -85,7 +85,7 @@ foreach vector : ['8', '1', '4']
 endforeach
 cuda_modules += {
   'products': ['products.cu', [], gpu_product_files],
-  'pipes': ['pipes.cu', [], [gpu_kernel_files, '../gpu_common/pipe.h', 'grid.cuh', 'pipes.cuh']],
+  'pipes': ['pipes.cu', [], [gpu_kernel_files, '../gpu/forward/pipe.h', 'grid.cuh', 'pipes.cuh']],
 }
 foreach name, module : cuda_modules
   arguments = nvcc_args[name in ['8', 'back_8', 'products'] ? 'full' : 'lean']

@@ -1,7 +1,7 @@
 #include "backend_cuda/nvrtc.h"
 
 #include "core/runtime/platform.h"
-#include "gpu_common/library.h"
+#include "gpu/library.h"
 
 #include <stdio.h>
 #include <stdlib.h>

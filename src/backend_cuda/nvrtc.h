@@ -3,7 +3,7 @@
 #define NF_BACKEND_CUDA_NVRTC_H
 
 #include "core/backend.h"
-#include "gpu_common/disk_cache.h"
+#include "gpu/disk_cache.h"
 
 typedef struct nf_nvrtc_target {
     int architecture; /* such as 90 */

@@ -1,7 +1,7 @@
 /* The pipes that ship, and the launch that comes before any pipe. */
 #if __CUDA_ARCH__ >= 900
 #include "backend_cuda/pipes.cuh"
-#include "gpu_common/built_in.h"
+#include "gpu/built_in.h"
 
 extern "C" __global__ void __launch_bounds__(NF_PIPE_THREADS)
     nf_clear_records(const nf_clear_launch launch)

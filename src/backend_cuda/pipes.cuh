@@ -1,10 +1,10 @@
-/* Pipes (gpu_common/pipe.h), from compute capability 9.0. Each block runs the shared source of one
+/* Pipes (gpu/forward/pipe.h), from compute capability 9.0. Each block runs the shared source of one
  * of the split pass's three kernels, so the bits are the same as theirs.
  *
  * A block waits only for blocks with lower numbers, which are running or done if blocks start in
  * order. CUDA doesn't promise that order, so the host uses pipes only on the architecture where it
  * has been tested, and every wait ends at NF_MAX_POLLS. */
-#include "gpu_common/pipe.h"
+#include "gpu/forward/pipe.h"
 
 #include "backend_cuda/key.cuh"
 #include "backend_cuda/target.cuh"
@@ -32,19 +32,19 @@ template <int NF_VEC, NF_KEY_PARAMETERS> struct stage {
 
 /* Each file builds on those before it. */
 /* clang-format off */
-#include "gpu_common/kernels/memory.h"
-#include "gpu_common/kernels/formulas.h"
-#include "gpu_common/kernels/steps.h"
-#include "gpu_common/kernels/records.h"
-#include "gpu_common/kernels/statistics.h"
-#include "gpu_common/kernels/merge.h"
-#include "gpu_common/kernels/chain.h"
-#include "gpu_common/kernels/sectors.h"
-#include "gpu_common/kernels/rows.h"
-#include "gpu_common/kernels/parts.h"
-#include "gpu_common/kernels/strips.h"
-#include "gpu_common/kernels/table.h"
-#include "gpu_common/kernels/columns.h"
+#include "gpu/device/memory.h"
+#include "gpu/device/formulas.h"
+#include "gpu/device/steps.h"
+#include "gpu/device/records.h"
+#include "gpu/device/statistics.h"
+#include "gpu/device/merge.h"
+#include "gpu/device/forward/chain.h"
+#include "gpu/device/forward/sectors.h"
+#include "gpu/device/forward/rows.h"
+#include "gpu/device/forward/parts.h"
+#include "gpu/device/forward/strips.h"
+#include "gpu/device/forward/table.h"
+#include "gpu/device/forward/columns.h"
     /* clang-format on */
 
     NF_FN nf_u32 block_index()
@@ -196,7 +196,7 @@ static NF_FN void run_pipe(const nf_pipe_launch *pipe, float *shared)
 #define NF_IN_COLUMNS_pipe_rows false
 #define NF_IN_COLUMNS_pipe_columns true
 
-/* The arguments are a row of gpu_common/built_in.h. */
+/* The arguments are a row of gpu/built_in.h. */
 #define NF_DEFINE_KERNEL(name, body, vector, mode, ...)                                            \
     extern "C" __global__ void __launch_bounds__(NF_PIPE_THREADS, NF_IN_COLUMNS_##body ? 3 : 4)    \
         nf_##name(const __grid_constant__ nf_pipe_launch pipe)                                     \

@@ -3,15 +3,15 @@
 
 /* Each file builds on those before it. */
 /* clang-format off */
-#include "gpu_common/general.h"
-#include "gpu_common/products/launch.h"
+#include "gpu/general.h"
+#include "gpu/products/launch.h"
 #include "backend_cuda/target.cuh"
-#include "gpu_common/kernels/memory.h"
-#include "gpu_common/kernels/formulas.h"
-#include "gpu_common/products/sums.h"
-#include "gpu_common/products/direct.h"
-#include "gpu_common/products/tiles.h"
-#include "gpu_common/products/few_rows.h"
+#include "gpu/device/memory.h"
+#include "gpu/device/formulas.h"
+#include "gpu/device/products/sums.h"
+#include "gpu/device/products/direct.h"
+#include "gpu/device/products/tiles.h"
+#include "gpu/device/products/few_rows.h"
 /* clang-format on */
 
 /* Each body's largest block and the blocks that must fit a multiprocessor. With two big tiles, one

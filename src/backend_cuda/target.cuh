@@ -119,4 +119,4 @@ NF_FN void wait_for_last_launch()
 #endif
 }
 
-#include "gpu_common/kernels/ptx.h"
+#include "gpu/device/ptx.h"

@@ -3,7 +3,7 @@
 #define NF_BACKEND_OPENCL_DEVICE_H
 
 #include "backend_opencl/driver.h"
-#include "gpu_common/gpu.h"
+#include "gpu/gpu.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -19,7 +19,7 @@ typedef struct nf_opencl_device {
     const char
         *language; /* the build options that say which OpenCL C, and whether with subgroups */
     nf_blas blas;
-    unsigned ptx; /* NF_PTX of gpu_common/kernels/ptx.h */
+    unsigned ptx; /* NF_PTX of gpu/device/ptx.h */
 
     pthread_mutex_t building;
     pthread_mutex_t launching; /* a kernel's arguments are shared from setting them to queuing it */

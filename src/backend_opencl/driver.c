@@ -1,6 +1,6 @@
 #include "backend_opencl/driver.h"
 
-#include "gpu_common/library.h"
+#include "gpu/library.h"
 
 #include <pthread.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-/* The primitives of gpu_common/kernels/ptx.h, in plain OpenCL C for every other device. */
+/* The primitives of gpu/device/ptx.h, in plain OpenCL C for every other device. */
 #if !NF_PTX
 
 /* OpenCL promises nothing of the native functions' accuracy. */

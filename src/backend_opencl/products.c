@@ -1,8 +1,8 @@
 /* Products: by CLBlast where it is present and suits, and else by the built-in kernels. */
 #include "backend_opencl/clblast.h"
 #include "backend_opencl/device.h"
-#include "gpu_common/library.h"
-#include "gpu_common/plan.h"
+#include "gpu/forward/plan.h"
+#include "gpu/library.h"
 
 enum {
     /* CLBlast keeps one running sum over all of k, which misses the accuracy bound. So it gets k in

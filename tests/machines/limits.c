@@ -1,7 +1,7 @@
 /* Every call, on every kind of GPU, over shapes from one value to tens of gigabytes. The fakes hold
  * each launch to the GPU's limits, and the calls that follow nf_prepare to the rules of a capture.
  */
-#include "gpu_common/gpu.h"
+#include "gpu/gpu.h"
 #include "harness/geometry.h"
 #include "machines/calls.h"
 #include "machines/gpus.h"

@@ -4,7 +4,7 @@
 #include "backend_cuda/products/cublaslt.h"
 
 #include "backend_cuda/products/products.h"
-#include "gpu_common/library.h"
+#include "gpu/library.h"
 
 #include <stdio.h>
 #include <stdlib.h>

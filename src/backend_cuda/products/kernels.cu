@@ -4,10 +4,10 @@
 
 /* Each file builds on those before it. */
 /* clang-format off */
-#include "gpu_common/launch.h"
+#include "gpu/launch.h"
 #include "backend_cuda/target.cuh"
-#include "gpu_common/kernels/memory.h"
-#include "gpu_common/kernels/formulas.h"
+#include "gpu/device/memory.h"
+#include "gpu/device/formulas.h"
 #include "backend_cuda/products/arguments.h"
 
 /* A plain cast: with __cvta_global_to_generic, nvcc 13.0 never finishes compiling these kernels. */

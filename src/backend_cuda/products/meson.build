@@ -11,7 +11,7 @@ if '90' in cuda_architectures
     ],
     depend_files: [
       gpu_interface_files, gpu_ptx_file,
-      '../../gpu_common/kernels/memory.h', '../../gpu_common/kernels/formulas.h', '../target.cuh',
+      '../../gpu/device/memory.h', '../../gpu/device/formulas.h', '../target.cuh',
       'arguments.h', 'epilogue.cuh', 'hopper.cuh', 'multiply.cuh', 'repair.cuh', 'split.cuh', 'strips.cuh',
     ],
   )

@@ -1,0 +1,212 @@
+/* A backward pass and its walk, in the form that kernels read, and the key of those kernels. */
+#include "gpu/backward/plan.h"
+
+_Static_assert(sizeof(nf_back_launch) + (NF_BACK_TENSORS + 1) * sizeof(uint64_t) <= 1024 &&
+                   sizeof(nf_merge_launch) <= sizeof(nf_back_launch),
+               "OpenCL promises only 1024 bytes of kernel arguments");
+_Static_assert((int)NF_BACK_STEPS == NF_BACKWARD_MAX_STEPS &&
+                   NF_BACK_TENSORS == NF_BACK_OPERANDS + NF_BACKWARD_MAX_TENSORS &&
+                   NF_MERGE_JOBS == 2 + NF_BACKWARD_MAX_TENSORS / 2,
+               "a launch holds a whole pass");
+_Static_assert(sizeof(nf_merge_job) == offsetof(nf_merge_job, padding) + sizeof(nf_u32) &&
+                   sizeof(nf_merge_launch) == offsetof(nf_merge_launch, padding) + sizeof(nf_u32),
+               "Mesa needs the padding spelled out");
+
+static void bind_view(const nf_back_pass *back, const nf_view *view, int index,
+                      nf_gpu_launch *launch)
+{
+    nf_back_tensor *tensor = &launch->backward.tensors[index];
+    launch->buffers[index] = view->data;
+    tensor->offset = nf_offset_of(back->device, view);
+    for (int axis = 0; axis < NF_PASS_AXES; axis++)
+        tensor->stride[axis] = view->stride[axis] * (int64_t)nf_dtype_size(view->dtype);
+    tensor->stride[NF_R1] *= back->vector;
+    const enum nf_access access =
+        nf_access_of(back->device, &back->pass.forward, view, back->vector);
+    launch->backward.forms[index] = (unsigned char)NF_FORM(access, view->dtype);
+}
+
+void nf_bind_gradient(const nf_back_pass *back, const nf_gradient_view *gradient, int tensor,
+                      nf_gpu_launch *launch)
+{
+    bind_view(back, &gradient->view, tensor, launch);
+    launch->backward.forms[tensor] |= gradient->accumulates ? NF_FORM_ACCUMULATES : 0;
+}
+
+void nf_bind_partials(const nf_gpu_device *device, const nf_partials *partials, nf_address scratch,
+                      int tensor, nf_gpu_launch *launch)
+{
+    launch->buffers[tensor] = scratch.data;
+    launch->backward.forms[tensor] = (unsigned char)partials->form;
+    launch->backward.tensors[tensor] = partials->tensor;
+    launch->backward.tensors[tensor].offset +=
+        nf_offset_of(device, &(nf_view){.data = scratch.data, .offset = scratch.offset});
+}
+
+/* Records and sums: floats, with a place for each group. */
+static void bind_groups(const nf_back_pass *back, const nf_view *groups, int index,
+                        nf_gpu_launch *launch)
+{
+    const int64_t *stride = groups->stride;
+    const nf_view view = {groups->data, groups->offset, NF_F32, {stride[0], stride[1], stride[2]}};
+    if (view.data)
+        bind_view(back, &view, index, launch);
+}
+
+static bool needs_input(enum nf_op op)
+{
+    return op != NF_OP_ADD && op != NF_OP_SUB && op != NF_OP_STORE && op != NF_OP_DIV_STD &&
+           op != NF_OP_ROUND_F16 && op != NF_OP_ROUND_BF16 && op != NF_OP_FILL;
+}
+
+/* Operands take the first tensors after the fixed ones, in their order. */
+static void bind_steps(const nf_back_pass *back, const nf_walk *walk, nf_gpu_launch *launch)
+{
+    const nf_pass *pass = &back->pass.forward;
+    bool needed = false; /* the result of step i */
+    for (int i = pass->step_count - 1; i >= 0; i--) {
+        const nf_pass_step *from = &pass->steps[i];
+        nf_back_step *step = &launch->backward.steps[i];
+        needed = needed || (i < pass->steps_before && pass->statistic != NF_STAT_NONE);
+        step->op = (unsigned char)(from->strict ? NF_OP_STRICT_CLAMP : (int)from->op);
+        step->a = from->a;
+        step->b = from->b;
+        step->flags = (needed && from->op != NF_OP_STORE ? NF_STEP_COMPUTES : 0) |
+                      (needs_input(from->op) ? NF_STEP_KEEPS : 0);
+        needed = needed || needs_input(from->op);
+        if (from->operand == NF_NO_OPERAND)
+            continue;
+        const nf_view *operand = &pass->operands[from->operand];
+        step->operand = (unsigned char)(NF_BACK_OPERANDS + from->operand);
+        step->flags |= walk->length > 1 && operand->stride[walk->axis] != 0 ? NF_STEP_STREAMS : 0;
+        bind_view(back, operand, step->operand, launch);
+    }
+    launch->backward.step_count = (unsigned char)pass->step_count;
+    launch->backward.steps_before = (unsigned char)pass->steps_before;
+}
+
+static void bind_shape(const nf_back_pass *back, const nf_walk *walk, nf_gpu_launch *launch)
+{
+    nf_back_launch *argument = &launch->backward;
+    const int64_t strips = nf_ceil_div(nf_walk_positions(walk), walk->span);
+    const int64_t slots = walk->parts * walk->height;
+    const int64_t tile_step = walk->across ? walk->positions[walk->tile_axis] : slots;
+    const int64_t kept = back->vector * (walk->across ? NF_BACK_VECTORS(back->vector) : 1);
+    launch->kernel = walk->kernel;
+    launch->blocks = (nf_u32)(strips * walk->parts);
+    launch->threads = (nf_u32)walk->threads;
+    launch->shared_bytes = (nf_u32)(walk->threads * kept * (int64_t)sizeof(float));
+
+    argument->walk_axis = (unsigned char)walk->axis;
+    argument->tile_axis = (unsigned char)walk->tile_axis;
+    argument->lanes = nf_divisor_of(walk->lanes);
+    argument->height = nf_divisor_of(walk->height);
+    argument->strips = nf_divisor_of(strips);
+    argument->span = (nf_u32)walk->span;
+    argument->positions = (nf_u32)nf_walk_positions(walk);
+    argument->k1 = nf_divisor_of(walk->positions[NF_K1]);
+    argument->k2 = nf_divisor_of(walk->positions[NF_K2]);
+    argument->team = nf_divisor_of(walk->team);
+    argument->inner = nf_divisor_of(walk->positions[NF_R1]);
+    argument->items = (nf_u32)nf_walk_items(walk);
+    argument->reducers = walk->resident ? (nf_u32)walk->team : 1;
+    argument->width = nf_divisor_of(nf_max(back->width, 1));
+    argument->slots = (nf_u32)slots;
+    argument->full = (nf_u32)(walk->length / slots);
+    argument->rest = (nf_u32)(walk->length % slots);
+    argument->tile_step = (nf_u32)tile_step;
+    argument->tile_full = (nf_u32)(nf_vectors_along(back, walk->tile_axis) / tile_step);
+    argument->tile_rest = (nf_u32)(nf_vectors_along(back, walk->tile_axis) % tile_step);
+}
+
+void nf_bind_walk(const nf_back_pass *back, const nf_walk *walk, unsigned work,
+                  nf_gpu_launch *launch)
+{
+    const nf_pass *pass = &back->pass.forward;
+    nf_back_launch *argument = &launch->backward;
+    work |= (walk->across ? NF_WORK_ACROSS : 0) | (back->width ? NF_WORK_COLUMNS : 0);
+    argument->work = (unsigned char)work;
+    argument->statistic = (unsigned char)pass->statistic;
+    argument->length = (float)(pass->size[NF_R0] * (back->width ? back->width : pass->size[NF_R1]));
+    argument->eps = pass->eps;
+    bind_shape(back, walk, launch);
+    bind_view(back, &pass->x, NF_BACK_X, launch);
+    bind_view(back, &pass->y, NF_BACK_DY, launch);
+    bind_groups(back, &pass->records, NF_BACK_RECORDS, launch);
+    bind_groups(back, &back->pass.sums, NF_BACK_SUMS, launch);
+    bind_steps(back, walk, launch);
+}
+
+/* Keys ----------------------------------------------------------------------------------------- */
+
+/* Registers for held operands and kept sums together. More would spill. */
+enum { HELD_VALUES = 48 };
+
+static nf_u32 code_of_form(int op, unsigned form)
+{
+    return NF_CODE(op, NF_CODE_ACCESS(form), NF_CODE_TYPE(form));
+}
+
+/* The registers that it takes to hold an operand of this form, or to keep such a sum. */
+static int values_of_form(const nf_key *key, unsigned form)
+{
+    const int vectors = key->mode & NF_WORK_ACROSS ? NF_BACK_VECTORS(key->vector) : 1;
+    return vectors * (NF_CODE_ACCESS(form) == NF_ACCESS_SCALAR ? 1 : key->vector);
+}
+
+static bool needs_operand(const nf_back_launch *argument, int index)
+{
+    const nf_back_step *step = &argument->steps[index];
+    const bool is_derived = index >= argument->steps_before || (argument->work & NF_WORK_PASSES);
+    return step->operand != 0 && ((step->flags & NF_STEP_COMPUTES) ||
+                                  (is_derived && step->op != NF_OP_ADD && step->op != NF_OP_SUB));
+}
+
+/* A step's code without its gradient. Holding its operand takes from `room`. */
+static nf_u32 code_of_step(const nf_back_launch *argument, const nf_key *key, int index, int *room)
+{
+    const nf_back_step *step = &argument->steps[index];
+    const unsigned form = argument->forms[step->operand];
+    if (!needs_operand(argument, index))
+        return code_of_form(step->op, 0);
+    if (step->flags & NF_STEP_STREAMS)
+        return code_of_form(step->op, form) | NF_CODE_STREAMS;
+    if (values_of_form(key, form) > *room)
+        return code_of_form(step->op, form);
+    *room -= values_of_form(key, form);
+    const bool is_scalar = NF_CODE_ACCESS(form) == NF_ACCESS_SCALAR;
+    return NF_CODE(step->op, is_scalar ? NF_ACCESS_UNIFORM : NF_ACCESS_REPEATED, NF_TYPE_ANY);
+}
+
+/* Whether a gradient accumulates, and how a block folds a kept one, are left to the launch. */
+static unsigned gradient_in_key(const nf_back_launch *argument, int index)
+{
+    const int tensor = argument->steps[index].gradient;
+    const unsigned form = tensor ? argument->forms[tensor] : 0;
+    return form & NF_FORM_KEPT ? NF_FORM_KEPT | NF_FORM(NF_CODE_ACCESS(form), NF_TYPE_ANY)
+                               : NF_FORM(NF_CODE_ACCESS(form), NF_CODE_TYPE(form));
+}
+
+void nf_backward_key(const nf_gpu_launch *launch, nf_key *key)
+{
+    const nf_back_launch *argument = &launch->backward;
+    key->body = NF_BODY_backward;
+    key->vector = (unsigned char)nf_kernels[launch->kernel].vector;
+    key->mode = argument->work & (unsigned char)~NF_WORK_OF_LAUNCH;
+    key->statistic = argument->statistic;
+    key->steps_before = argument->steps_before;
+    key->count = (unsigned char)(NF_BACK_FIRST_STEP + argument->step_count);
+    key->codes[NF_BACK_X] = code_of_form(NF_OP_LOAD, argument->forms[NF_BACK_X]);
+    key->codes[NF_BACK_DY] = code_of_form(NF_OP_LOAD, argument->forms[NF_BACK_DY]);
+    key->codes[NF_BACK_DX] = code_of_form(
+        NF_OP_WRITE, argument->work & NF_WORK_PASSES ? argument->forms[NF_BACK_DX] : 0);
+
+    int room = HELD_VALUES;
+    for (int i = 0; i < argument->step_count; i++) {
+        const unsigned gradient = gradient_in_key(argument, i);
+        room -= gradient & NF_FORM_KEPT ? values_of_form(key, gradient) : 0;
+    }
+    for (int i = 0; i < argument->step_count; i++)
+        key->codes[NF_BACK_FIRST_STEP + i] =
+            code_of_step(argument, key, i, &room) | NF_WITH_GRADIENT(gradient_in_key(argument, i));
+}

@@ -1,0 +1,150 @@
+/* The arguments of the backward kernels. Host code, CUDA and OpenCL C all include it.
+ *
+ * A thread stays at one position on four of the pass's axes and *walks* along the fifth, a tile at
+ * each trip. What is summed along the walk stays in its registers. When the walk ends, the block
+ * folds those sums and writes them to scratch, and a merge adds up the blocks'.
+ */
+#ifndef NF_GPU_BACKWARD_LAUNCH_H
+#define NF_GPU_BACKWARD_LAUNCH_H
+
+#ifndef __OPENCL_VERSION__
+#include "gpu/launch.h"
+#endif
+
+/* Half of a forward tile in 16 bits: a thread also holds the gradient, operands and their sums. */
+#define NF_BACK_VECTORS(vector) ((vector) == 1 ? 8 : 16 / (vector))
+
+/* The largest blocks, and the threads that share a multiprocessor: 128 registers for each. */
+enum { NF_ROWS_THREADS = 512, NF_WALK_THREADS = 256, NF_BACK_OCCUPANCY = 512 };
+
+/* What a launch does. The first two are constants of every kernel. */
+enum nf_work {
+    NF_WORK_ACROSS = 1,      /* a tile lies in one group, and the walk goes from group to group */
+    NF_WORK_COLUMNS = 2,     /* each value of a vector has its own group */
+    NF_WORK_SUMS = 4,        /* it adds up S0 and S1 */
+    NF_WORK_PASSES = 8,      /* it takes the gradient through the statistic and the steps before */
+    NF_WORK_MEASURES = 16,   /* it computes the statistic, and reads no records */
+    NF_WORK_CONSTANT = 32,   /* the records are constants */
+    NF_WORK_GIVEN_SUMS = 64, /* S0 and S1 are of as many values as the record counts */
+    NF_WORK_REVERSE = 128    /* it goes from the end, which the launch before left in L2 */
+};
+
+/* The work that the two interpreters are compiled for, and that which a key leaves to its launch.
+ */
+enum {
+    NF_MODE_ROWS = NF_WORK_ACROSS,
+    NF_MODE_WALK = NF_WORK_COLUMNS,
+    NF_WORK_OF_LAUNCH = NF_WORK_GIVEN_SUMS | NF_WORK_REVERSE
+};
+
+/* A launch's tensors. A walk that adds up S0 and S1 has no dx, and leaves them in two tensors. */
+enum {
+    NF_BACK_X,
+    NF_BACK_DY,
+    NF_BACK_DX,
+    NF_BACK_RECORDS,
+    NF_BACK_SUMS,
+    NF_BACK_OPERANDS, /* and their gradients */
+    NF_BACK_TENSORS = NF_BACK_OPERANDS + 8,
+    NF_BACK_S0 = NF_BACK_SUMS,
+    NF_BACK_S1 = NF_BACK_DX
+};
+#define NF_EACH_BUFFER(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12)
+
+/* A tensor's *form* is its access and type, as in a step's code, and these; 0 if it is absent.
+ * Where a gradient's access is SCALAR, it takes the sum of each vector. */
+enum {
+    NF_FORM_ACCUMULATES = 32,
+    NF_FORM_KEPT = 64,      /* partial sums, which stay in registers until the walk ends */
+    NF_FORM_ALONG_RUN = 128 /* the block folds those along R1, and not along the walk */
+};
+#define NF_FORM(access, type) ((access) << 2 | (type))
+
+/* Each step can have a sum kept for it, and so can S0 and S1. */
+enum { NF_BACK_STEPS = 8, NF_KEPT_S0 = NF_BACK_STEPS, NF_KEPT_S1, NF_KEPT_COUNT };
+
+enum { NF_OP_STRICT_CLAMP = NF_OP_WRITE + 1 }; /* passes no gradient at its limits */
+
+/* A backward key's codes are those of x, dy and dx, and then one for each step. A step's access
+ * says how the kernel gets its operand:
+ *
+ *     NONE                it has none, or no result depends on it
+ *     REPEATED, UNIFORM   it is *held*: read once for the whole walk, in any dtype
+ *     any other           on each trip; with NF_CODE_STREAMS ahead of its use
+ *
+ * The code also has the form of the operand's gradient. */
+enum { NF_BACK_FIRST_STEP = NF_BACK_DX + 1 };
+#define NF_WITH_GRADIENT(form) ((form) << 16)
+#define NF_CODE_GRADIENT(code) ((code) >> 16)
+
+enum {
+    NF_STEP_COMPUTES = 1, /* something later needs its result */
+    NF_STEP_KEEPS = 2,    /* its derivative needs its input */
+    NF_STEP_STREAMS = 4   /* its operand changes along the walk */
+};
+
+typedef struct nf_back_step {
+    unsigned char op, flags;
+    unsigned char operand, gradient; /* tensors; 0 for none */
+    float a, b;
+} nf_back_step;
+
+/* In bytes, as in nf_launch_tensor. */
+typedef struct nf_back_tensor {
+    nf_i64 offset;
+    nf_i64 stride[NF_AT_COUNT];
+} nf_back_tensor;
+
+typedef struct nf_back_launch {
+    unsigned char work, statistic, steps_before, step_count;
+    unsigned char walk_axis, tile_axis;
+    unsigned short kept; /* a bit for each sum that is kept */
+    float length, eps;
+
+    /* A block is [layers][height][lanes] threads. Those above each other share a position, and
+     * take turns along the walk. Its `span` positions are one of `strips` in all `positions`. */
+    nf_divisor lanes, height, strips;
+    nf_u32 span, positions;
+
+    /* Positions run over [K0][K1][K2][team]. The first `items` of a team lie at [R0][inner]. */
+    nf_divisor k1, k2, team, inner;
+    nf_u32 items;
+    nf_u32 reducers;  /* the team, if it holds a whole group, and else 1 */
+    nf_divisor width; /* in columns, the values of a vector that share a group */
+
+    /* A thread starts at its slot on the walk's axis, and stops at every `slots`-th place from
+     * there: `full` times, and once more if its slot is below `rest`. */
+    nf_u32 slots, full, rest;
+    /* The same for the vectors of a tile that lies across the walk. */
+    nf_u32 tile_step, tile_full, tile_rest;
+
+    unsigned char forms[NF_BACK_TENSORS];
+    nf_back_step steps[NF_BACK_STEPS];
+    nf_back_tensor tensors[NF_BACK_TENSORS];
+} nf_back_launch;
+
+/* The merge ------------------------------------------------------------------------------------ */
+
+enum {
+    NF_MERGE_JOBS = 6, /* S0, S1 and four gradients */
+    NF_MERGE_AXES = 4, /* a sum leaves no more */
+    NF_TERMS_AT_ONCE = 8
+};
+
+/* Sums floats that lie in scratch, buffer 0, as [terms / run][outputs][run]. Job i writes buffer
+ * i + 1. Its blocks are [height][lanes] threads, with a lane for each output. */
+typedef struct nf_merge_job {
+    nf_i64 from, to, stride[NF_MERGE_AXES];
+    nf_divisor size[NF_MERGE_AXES - 1]; /* of the outputs' axes but the first */
+    nf_divisor run;
+    nf_u32 outputs, terms;
+    nf_u32 first_block, lanes_log2, form;
+    nf_u32 padding; /* Mesa 22 leaves a struct's implicit padding out of its size */
+} nf_merge_job;
+
+typedef struct nf_merge_launch {
+    nf_merge_job jobs[NF_MERGE_JOBS];
+    nf_u32 job_count, padding;
+} nf_merge_launch;
+
+#endif

@@ -1,0 +1,113 @@
+/* Planning a backward pass: the shapes of its walks, then their arguments and kernels.
+ *
+ * A shape fixes the order of every sum. That of S0 and S1 depends only on the device, x's dtype and
+ * the sizes that fix the forward shape. A walk is cut into parts by its own length, never by the
+ * other axes', so a gradient that is not summed over samples has the same bits in any batch too.
+ */
+#ifndef NF_GPU_BACKWARD_PLAN_H
+#define NF_GPU_BACKWARD_PLAN_H
+
+#include "gpu/forward/plan.h"
+
+/* A pass as kernels see it. */
+typedef struct nf_back_pass {
+    nf_backward_pass pass; /* in columns, with K2 and R1 as one run along R1 */
+    nf_gpu_device *device;
+    int64_t width; /* in columns, the R1 that the pass had; else 0 */
+    int vector;
+} nf_back_pass;
+
+typedef struct nf_walk {
+    nf_kernel kernel; /* the general one */
+    bool across;      /* NF_WORK_ACROSS */
+    bool resident;    /* and a team holds its whole group */
+    int axis;
+    int64_t length;                  /* in vectors; 1 if threads stay where they are */
+    int64_t positions[NF_PASS_AXES]; /* at which threads start */
+    int tile_axis;
+    int64_t team; /* threads for each group, idle ones included */
+    int64_t threads, lanes, height, span, parts;
+} nf_walk;
+
+static inline int64_t nf_vectors_along(const nf_back_pass *back, int axis)
+{
+    return back->pass.forward.size[axis] / (axis == NF_R1 ? back->vector : 1);
+}
+
+static inline int64_t nf_walk_items(const nf_walk *walk)
+{
+    return walk->positions[NF_R0] * walk->positions[NF_R1];
+}
+
+static inline int64_t nf_walk_positions(const nf_walk *walk)
+{
+    return walk->positions[NF_K0] * walk->positions[NF_K1] * walk->positions[NF_K2] * walk->team;
+}
+
+/* Whether threads can keep a sum over the axes in the mask `summed` all along the walk. */
+static inline bool nf_walk_keeps(const nf_walk *walk, unsigned summed)
+{
+    return walk->length == 1 || (summed >> walk->axis & 1);
+}
+
+/* The axes along which an operand's gradient is summed; none if it isn't wanted. */
+static inline unsigned nf_operand_sum(const nf_back_pass *back, int operand)
+{
+    const nf_view *view = &back->pass.gradients[operand].view;
+    return view->data ? nf_summed_axes(&back->pass.forward, view) : 0;
+}
+
+/* Takes `bytes` from the end of a pass's scratch, which stays aligned for whole vectors. */
+static inline void nf_reserve_scratch(int64_t *scratch_bytes, int64_t bytes)
+{
+    enum { ALIGNMENT = 16 };
+    *scratch_bytes += nf_round_up(bytes, ALIGNMENT);
+}
+
+/* shape.c -------------------------------------------------------------------------------------- */
+
+void nf_view_backward(nf_gpu_device *device, const nf_backward_pass *pass, nf_back_pass *back);
+
+/* The walk that computes the gradients of the mask of `operands` with the fewest partial sums. It
+ * is resident if the groups are short enough. With no operands it can add up S0 and S1. */
+nf_status nf_choose_walk(const nf_back_pass *back, unsigned operands, nf_walk *walk);
+
+/* How many values each partial sum of a gradient takes in, up to the number that is plenty. */
+int64_t nf_values_in_partial(const nf_back_pass *back, const nf_walk *walk, unsigned summed);
+
+/* partials.c ----------------------------------------------------------------------------------- */
+
+/* Sums that a walk leaves in scratch, for a merge to add up. */
+typedef struct nf_partials {
+    nf_back_tensor tensor; /* its offset counts from the start of scratch */
+    unsigned form;
+    unsigned summed;
+    int64_t extent[NF_PASS_AXES]; /* in floats */
+} nf_partials;
+
+/* Lays them out at *scratch_bytes, which grows by their size. */
+nf_partials nf_place_partials(const nf_back_pass *back, const nf_walk *walk, unsigned summed,
+                              int64_t *scratch_bytes);
+
+/* Adds a job to a merge launch, which starts zeroed. `group` adjacent floats along R1 go to one
+ * element of the target, even if R1 isn't summed. */
+nf_status nf_add_merge_job(nf_gpu_device *device, const nf_partials *partials, int64_t group,
+                           nf_address scratch, const nf_gradient_view *target,
+                           nf_gpu_launch *merge);
+
+/* arguments.c ---------------------------------------------------------------------------------- */
+
+/* Fills a zeroed launch with all but its outputs. `work` is a mask of nf_work. */
+void nf_bind_walk(const nf_back_pass *back, const nf_walk *walk, unsigned work,
+                  nf_gpu_launch *launch);
+
+/* These make one of the launch's tensors a gradient that is written in full, or partial sums. */
+void nf_bind_gradient(const nf_back_pass *back, const nf_gradient_view *gradient, int tensor,
+                      nf_gpu_launch *launch);
+void nf_bind_partials(const nf_gpu_device *device, const nf_partials *partials, nf_address scratch,
+                      int tensor, nf_gpu_launch *launch);
+
+/* The key of a walk's finished launch. */
+void nf_backward_key(const nf_gpu_launch *launch, nf_key *key);
+
+#endif

@@ -1,0 +1,163 @@
+/* What a kernel knows of its chain. The interpreter knows nothing until run time. A kernel that is
+ * compiled for a key (gpu/key.h) has the constants NF_MODE, NF_STATISTIC, NF_STEPS_BEFORE,
+ * NF_CODE_COUNT and NF_KEY(i), which is step i's code, or 0 past the last.
+ *
+ * Its steps are spelled out with NF_EACH_CODE and not in loops: a compiler drops what a step
+ * doesn't need before it optimizes only if it sees the step's code at once. */
+
+enum {
+    NF_COMPILED = NF_KEY(0) != 0,
+    NF_X_TYPE = NF_CODE_TYPE(NF_KEY(0)),
+    /* Registers for vectors that are read once and held. Further ones are read where they are used.
+     */
+    NF_HELD_VALUES = 16
+};
+
+NF_FN int mode_of(const nf_launch *launch)
+{
+    return NF_COMPILED ? NF_MODE : (int)launch->mode;
+}
+
+NF_FN int statistic_of(const nf_launch *launch)
+{
+    return NF_COMPILED ? NF_STATISTIC : (int)launch->statistic;
+}
+
+NF_FN bool measures(const nf_launch *launch)
+{
+    return mode_of(launch) != NF_MODE_POINTWISE && mode_of(launch) != NF_MODE_GIVEN;
+}
+
+/* Whether the statistic is of 16-bit values, just as they were read. */
+NF_FN bool is_coarse(const nf_launch *launch)
+{
+    if (NF_COMPILED)
+        return NF_STEPS_BEFORE == 1 && (int)NF_X_TYPE != (int)NF_TYPE_F32;
+    return launch->steps_before == 1 && NF_CODE_TYPE(launch->steps[0].code) != NF_TYPE_F32;
+}
+
+/* Whether the steps after the statistic run on whole tiles in this launch. */
+NF_FN bool applies(const nf_launch *launch)
+{
+    if (mode_of(launch) == NF_MODE_PARTIAL)
+        return false;
+    return NF_COMPILED ? NF_CODE_COUNT > NF_STEPS_BEFORE : (launch->flags & NF_FLAG_APPLIES) != 0;
+}
+
+/* Whether the write of y is left to write_staged(). */
+NF_FN bool is_staged(const nf_launch *launch)
+{
+    return NF_PTX && NF_VEC == 1 && mode_of(launch) == NF_MODE_RESIDENT &&
+           (launch->flags & NF_FLAG_STAGED);
+}
+
+NF_FN int type_of_y(const nf_launch *launch)
+{
+    return NF_CODE_TYPE(NF_COMPILED ? NF_KEY(NF_CODE_COUNT - 1)
+                                    : launch->steps[launch->step_count - 1].code);
+}
+
+/* The tensor of a compiled step: the number of steps before it that have one. */
+NF_FN int tensor_of_step(int index)
+{
+#define NF_COUNT(i) +(NF_CODE_ACCESS(NF_KEY(i)) != NF_ACCESS_NONE && (i) < index)
+    return 0 NF_EACH_CODE(NF_COUNT);
+#undef NF_COUNT
+}
+
+NF_FN int tensor_of_y(const nf_launch *launch)
+{
+    return NF_COMPILED ? tensor_of_step(NF_CODE_COUNT - 1)
+                       : launch->steps[launch->step_count - 1].tensor;
+}
+
+/* Whether a compiled step's operand is read by hold_operands(). */
+NF_FN bool is_held(int index, nf_u32 code)
+{
+#define NF_COUNT(i)                                                                                \
+    +(NF_CODE_ACCESS(NF_KEY(i)) == NF_ACCESS_REPEATED && (i) >= NF_STEPS_BEFORE && (i) <= index)
+    const int vectors = 0 NF_EACH_CODE(NF_COUNT);
+#undef NF_COUNT
+    return index >= NF_STEPS_BEFORE &&
+           (NF_CODE_ACCESS(code) == NF_ACCESS_UNIFORM ||
+            (NF_CODE_ACCESS(code) == NF_ACCESS_REPEATED && vectors * NF_VEC <= NF_HELD_VALUES));
+}
+
+NF_FN void hold_operand(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
+                        int index, nf_u32 code, nf_held *held)
+{
+    if (is_held(index, code))
+        fetch(NF_CODE_ACCESS(code), type_of_step(launch, index, code),
+              cursor_of(launch, buffers, tensor_of_step(index), place), 0, held[index].t);
+}
+
+/* A compiled chain reads its small operands after the statistic, such as a channel's weight, at the
+ * start: the wait for them then overlaps the wait for x. `held` has a place for each code. */
+NF_FN void hold_operands(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
+                         nf_held *held)
+{
+#define NF_HOLD(i)                                                                                 \
+    if (NF_KEY(i) != 0 && NF_MODE != NF_MODE_PARTIAL)                                              \
+        hold_operand(launch, buffers, place, i, NF_KEY(i), held);
+    NF_EACH_CODE(NF_HOLD)
+#undef NF_HOLD
+}
+
+/* Runs the steps [first, end) of a compiled chain. Both must be constants. */
+#define NF_RUN_STEP(i)                                                                             \
+    if (NF_KEY(i) != 0 && (i) >= first && (i) < end)                                               \
+        compiled_step(launch, buffers, place, i, NF_KEY(i), tensor_of_step(i),                     \
+                      is_held(i, NF_KEY(i)) ? held + (i) : 0, dry, v);
+NF_FN void run_compiled(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
+                        int first, int end, const nf_held *held, bool dry, float *v)
+{
+    NF_EACH_CODE(NF_RUN_STEP)
+}
+#undef NF_RUN_STEP
+
+/* Runs the steps before the statistic, or those `after` it, which end with the write of y
+ * unless that is staged. */
+NF_FN void run_steps(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
+                     bool after, const nf_held *held, bool dry, float *v)
+{
+    if (!NF_COMPILED) {
+        interpret(launch, buffers, place, after ? launch->steps_before : 0,
+                  after ? launch->step_count - is_staged(launch) : launch->steps_before, dry, v);
+    } else if (!after) {
+        run_compiled(launch, buffers, place, 0, NF_STEPS_BEFORE, held, dry, v);
+    } else {
+        run_compiled(launch, buffers, place, NF_STEPS_BEFORE, NF_CODE_COUNT - 1, held, dry, v);
+        if (!is_staged(launch))
+            run_compiled(launch, buffers, place, NF_CODE_COUNT - 1, NF_CODE_COUNT, held, dry, v);
+    }
+}
+
+/* The place in the order of work of the block with this number. */
+NF_FN nf_u32 ordered_block(const nf_launch *launch, nf_u32 block)
+{
+    return launch->flags & NF_FLAG_REVERSE ? block_count() - 1 - block : block;
+}
+
+/* Asks L2 for a tile. Adjacent threads ask for single values together, each for another. */
+NF_FN void prefetch_tensor(const nf_launch *launch, const nf_buffers *buffers, int tensor,
+                           const nf_place *place)
+{
+    const nf_cursor from = cursor_of(launch, buffers, tensor, place);
+    NF_UNROLL
+    for (int i = 0; i < (NF_VEC == 1 ? 1 : NF_VECTORS); i++) {
+        const int j = NF_VEC == 1 ? (int)(thread_index() % NF_VECTORS) : i;
+        if (j < from.valid)
+            prefetch_line(from.base + j * from.delta);
+    }
+}
+
+/* The same for each operand that streams among the compiled steps [first, end). */
+NF_FN void prefetch_operands(const nf_launch *launch, const nf_buffers *buffers,
+                             const nf_place *place, int first, int end)
+{
+#define NF_ASK(i)                                                                                  \
+    if ((NF_KEY(i) & NF_CODE_STREAMS) && (i) >= first && (i) < end)                                \
+        prefetch_tensor(launch, buffers, tensor_of_step(i), place);
+    NF_EACH_CODE(NF_ASK)
+#undef NF_ASK
+}

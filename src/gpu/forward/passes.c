@@ -1,0 +1,139 @@
+/* A pass as launches: one, or for a split group the parts' records, their merge, and the apply. */
+#include "gpu/forward/plan.h"
+
+#include <string.h>
+
+enum { MAX_LAUNCHES = 3, RECORD_FLOATS = sizeof(nf_stats) / sizeof(float) };
+
+typedef struct plan {
+    int count;
+    nf_gpu_launch launches[MAX_LAUNCHES];
+    enum nf_mode mode; /* of the first launch, or the one that a pipe stands for */
+    nf_pipe_launch pipe;
+} plan;
+
+static nf_gpu_launch *add_launch(plan *p)
+{
+    return memset(&p->launches[p->count++], 0, sizeof(nf_gpu_launch));
+}
+
+static nf_status shape(const nf_queue *queue, const nf_pass *pass, bool given,
+                       nf_gpu_launch *launch)
+{
+    nf_gpu_device *device = nf_gpu_device_of(queue);
+    if (pass->statistic == NF_STAT_MERGE)
+        return nf_shape_merge(device, pass, pass->size[NF_R0], launch);
+    if (pass->geometry == NF_GEOMETRY_COLUMNS && pass->statistic != NF_STAT_NONE)
+        NF_TRY(nf_shape_columns(device, pass, given, launch));
+    return launch->blocks ? NF_OK : nf_shape_rows(queue, pass, given, launch);
+}
+
+/* Scratch holds each group's parts in turn, and after them all the merged records. */
+static nf_view records_in_scratch(const nf_pass *pass, nf_address at, int64_t per_group)
+{
+    const int64_t group = per_group * RECORD_FLOATS, line = pass->size[NF_K2] * group;
+    return (nf_view){
+        at.data, at.offset, NF_F32, {pass->size[NF_K1] * line, line, group, RECORD_FLOATS, 0}};
+}
+
+static int64_t bytes_of_records(const nf_pass *pass, int64_t per_group)
+{
+    return nf_pass_groups(pass) * per_group * (int64_t)sizeof(nf_stats);
+}
+
+/* Follows the launch that writes the parts' records. */
+static nf_status plan_split(const nf_queue *queue, const nf_pass *pass, nf_address scratch, plan *p)
+{
+    nf_gpu_device *device = nf_gpu_device_of(queue);
+    const int64_t parts = p->launches[0].argument.parts.value;
+    nf_pass merging = *pass;
+    merging.x = records_in_scratch(pass, scratch, parts);
+    nf_bind_pass(device, pass, &merging.x, &p->launches[0]);
+
+    scratch.offset += bytes_of_records(pass, parts);
+    const nf_view merged =
+        pass->records.data ? pass->records : records_in_scratch(pass, scratch, 1);
+    nf_gpu_launch *merge = add_launch(p);
+    NF_TRY(nf_shape_merge(device, pass, parts, merge));
+    nf_bind_pass(device, &merging, &merged, merge);
+    merge->overlaps = true;
+    if (!nf_pass_applies(pass))
+        return NF_OK;
+
+    nf_gpu_launch *apply = add_launch(p);
+    NF_TRY(shape(queue, pass, true, apply));
+    nf_bind_pass(device, pass, &merged, apply);
+    apply->argument.flags |= NF_FLAG_REVERSE;
+    apply->overlaps = true;
+    return NF_OK;
+}
+
+/* Plans the launches and finds their kernels. */
+static nf_status plan_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch,
+                           nf_purpose purpose, plan *p)
+{
+    nf_gpu_device *device = nf_gpu_device_of(queue);
+    p->count = 0;
+    nf_gpu_launch *first = add_launch(p);
+    NF_TRY(shape(queue, pass, pass->records_given, first));
+    p->mode = (enum nf_mode)first->argument.mode;
+    if (p->mode == NF_MODE_PARTIAL)
+        NF_TRY(plan_split(queue, pass, scratch, p));
+    else
+        nf_bind_pass(device, pass, &pass->records, first);
+    if (p->count == MAX_LAUNCHES && device->pipe_cache != 0)
+        NF_TRY(nf_use_pipe(queue, pass, purpose, p->launches, &p->count, &p->pipe));
+    for (nf_gpu_launch *launch = p->launches; launch < p->launches + p->count; launch++) {
+        if (launch->keyed || !nf_runs_chain(launch))
+            continue;
+        nf_key key;
+        nf_forward_key(launch, &key);
+        NF_TRY(nf_provide_kernel(queue, &key, purpose, launch));
+    }
+    return NF_OK;
+}
+
+nf_status nf_gpu_measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scratch_bytes)
+{
+    *scratch_bytes = 0;
+    if (pass->geometry == NF_GEOMETRY_ROWS && nf_is_surely_whole(queue, pass))
+        return NF_OK;
+    nf_gpu_launch first = {0};
+    NF_TRY(shape(queue, pass, pass->records_given, &first));
+    if (first.argument.mode == NF_MODE_PARTIAL)
+        *scratch_bytes = (size_t)bytes_of_records(pass, first.argument.parts.value + 1);
+    return NF_OK;
+}
+
+nf_status nf_gpu_load_pass(nf_queue *queue, const nf_pass *pass)
+{
+    plan p;
+    return plan_pass(queue, pass, (nf_address){0}, NF_TO_LOAD, &p);
+}
+
+nf_status nf_gpu_run_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch)
+{
+    nf_gpu_device *device = nf_gpu_device_of(queue);
+    plan p;
+    NF_TRY(plan_pass(queue, pass, scratch, NF_TO_RUN, &p));
+    for (int i = 0; i < p.count; i++)
+        NF_TRY(device->driver->launch(queue, &p.launches[i]));
+    return NF_OK;
+}
+
+void nf_gpu_describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text)
+{
+    static const char *const modes[] = {[NF_MODE_POINTWISE] = "streamed",
+                                        [NF_MODE_RESIDENT] = "resident",
+                                        [NF_MODE_CLUSTER] = "resident in a cluster",
+                                        [NF_MODE_PARTIAL] = "split",
+                                        [NF_MODE_GIVEN] = "streamed"};
+    plan p;
+    if (plan_pass(queue, pass, (nf_address){0}, NF_TO_LOAD, &p) != NF_OK) {
+        nf_text_append(text, "no kernel: %s", nf_last_error());
+        return;
+    }
+    nf_text_append(text, "%s", modes[p.mode]);
+    for (int i = 0; i < p.count; i++)
+        nf_describe_launch(nf_gpu_device_of(queue), &p.launches[i], text);
+}

@@ -1,0 +1,142 @@
+/* Planning a launch: first its shape, from the pass's sizes, and then its steps and tensors.
+ *
+ * The shape fixes the order of every sum. So that a sample gives the same bits anywhere, nothing
+ * that decides that order may depend on K0, K1, alignment or, in rows, K2.
+ */
+#ifndef NF_GPU_FORWARD_PLAN_H
+#define NF_GPU_FORWARD_PLAN_H
+
+#include "gpu/gpu.h"
+
+/* Kernels count threads and positions in 32 bits, and divide them as numbers below this. */
+#define NF_GPU_INDEX_LIMIT ((int64_t)1 << 31)
+
+static inline int64_t nf_ceil_div(int64_t a, int64_t b)
+{
+    return (a + b - 1) / b;
+}
+
+static inline int64_t nf_round_up(int64_t a, int64_t multiple)
+{
+    return nf_ceil_div(a, multiple) * multiple;
+}
+
+static inline int64_t nf_min(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline int64_t nf_max(int64_t a, int64_t b)
+{
+    return a > b ? a : b;
+}
+
+static inline int nf_ceil_log2(int64_t n)
+{
+    return n <= 1 ? 0 : 64 - __builtin_clzll((uint64_t)n - 1);
+}
+
+static inline int64_t nf_ceil_power_of_two(int64_t n)
+{
+    return (int64_t)1 << nf_ceil_log2(n);
+}
+
+/* Granlund and Montgomery's multiplier, less its top bit, which the kernel adds back. */
+static inline nf_divisor nf_divisor_of(int64_t value)
+{
+    const uint64_t excess = (uint64_t)(nf_ceil_power_of_two(value) - value);
+    return (nf_divisor){(nf_u32)value, excess ? (nf_u32)((excess << 32) / (uint64_t)value + 1) : 0,
+                        (nf_u32)nf_ceil_log2(value)};
+}
+
+/* The values in a vector of x, where runs have this length. */
+static inline int nf_vector_length(const nf_pass *pass, int64_t run)
+{
+    return pass->x.dtype != NF_F32 && run % 8 == 0 ? 8 : run % 4 == 0 ? 4 : 1;
+}
+
+/* Whether a view's K2 and R1 are one run. */
+static inline bool nf_is_one_run(const nf_pass *pass, const nf_view *view)
+{
+    return pass->size[NF_R1] == 1 || pass->size[NF_K2] == 1 ||
+           view->stride[NF_K2] == pass->size[NF_R1] * view->stride[NF_R1];
+}
+
+/* Where a view starts, as a kernel's argument says it. */
+static inline int64_t nf_offset_of(const nf_gpu_device *device, const nf_view *view)
+{
+    return view->offset + (device->has_pointers ? (int64_t)(uintptr_t)view->data : 0);
+}
+
+/* Code that loads every vector of a tile also serves a tensor in which they are all the same. */
+static inline nf_u32 nf_widened(nf_u32 code)
+{
+    const nf_u32 access = NF_CODE_ACCESS(code);
+    const nf_u32 wider = access == NF_ACCESS_REPEATED  ? NF_ACCESS_VECTOR
+                         : access == NF_ACCESS_UNIFORM ? NF_ACCESS_SCALAR
+                                                       : access;
+    return NF_CODE(NF_CODE_OP(code), wider, NF_CODE_TYPE(code));
+}
+
+/* Whether steps follow the statistic on whole tiles. */
+static inline bool nf_pass_applies(const nf_pass *pass)
+{
+    return pass->y.data != NULL && !NF_STAT_REDUCES(pass->statistic);
+}
+
+/* Shapes ----------------------------------------------------------------------------------------
+ * These take a zeroed launch. They choose its general kernel, grid and mode, and fill in the
+ * geometry in its argument. With `given` the launch normalizes by records. */
+
+nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
+                        nf_gpu_launch *launch);
+
+/* Whether rows are too short to split and too few to refuse. That saves small calls a shaping. */
+bool nf_is_surely_whole(const nf_queue *queue, const nf_pass *pass);
+
+/* Leaves `blocks` 0 for a pass that must run as rows instead. */
+nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool given,
+                           nf_gpu_launch *launch);
+
+nf_status nf_shape_merge(nf_gpu_device *device, const nf_pass *pass, int64_t parts,
+                         nf_gpu_launch *launch);
+
+/* Kernels and arguments -------------------------------------------------------------------------
+ */
+
+/* Sets the launch's kernel to the general one of this kind, loads it and gives its largest block.
+ */
+nf_status nf_use_general_kernel(nf_gpu_device *device, nf_body body, int vector,
+                                nf_gpu_launch *launch, int64_t *max_threads);
+
+/* Whether a launch takes tiles through steps, and so has a key. */
+static inline bool nf_runs_chain(const nf_gpu_launch *launch)
+{
+    const nf_body body = nf_kernels[launch->kernel].body;
+    return body != NF_BODY_merge && body != NF_BODY_merge_sums && body != NF_BODY_clear_records;
+}
+
+/* Appends a comma, the launch's kernel, its grid and where the kernel comes from. */
+void nf_describe_launch(const nf_gpu_device *device, const nf_gpu_launch *launch, nf_text *text);
+
+/* The tiles that a thread takes of a group that the grid kernel could hold, or else 0. A block
+ * takes one tile a thread in each of the group's `rounds`. */
+int64_t nf_tiles_in_grid(const nf_gpu_device *device, const nf_pass *pass, int64_t rounds);
+
+/* Replaces the three finished launches of a split pass with those of a pipe, if that pays and its
+ * kernel is ready. They point to `pipe`. */
+nf_status nf_use_pipe(nf_queue *queue, const nf_pass *pass, nf_purpose purpose,
+                      nf_gpu_launch *launches, int *count, nf_pipe_launch *pipe);
+
+/* How vectors along R1 lie in a view, apart from the steps between them. */
+enum nf_access nf_access_of(const nf_gpu_device *device, const nf_pass *pass, const nf_view *view,
+                            int vector);
+
+/* Fills in the steps and tensors of a shaped launch. It writes or reads `records`, if any. */
+void nf_bind_pass(const nf_gpu_device *device, const nf_pass *pass, const nf_view *records,
+                  nf_gpu_launch *launch);
+
+/* The key of a bound launch that runs a chain. */
+void nf_forward_key(const nf_gpu_launch *launch, nf_key *key);
+
+#endif

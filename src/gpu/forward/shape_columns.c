@@ -1,0 +1,125 @@
+/* The launch shape of the columns kernel. */
+#include "gpu/forward/plan.h"
+
+enum {
+    /* Each part of a group spans at least this many bytes of x, which keeps its records, with the
+     * merged one, under 1% of x. */
+    MIN_PART_BYTES = 2560,
+    /* Tiles that a thread should have to itself before more threads go down the columns. */
+    MIN_TILES = 2,
+    /* Strips are wide, for long runs in memory. Those that measure are less so, since a part must
+     * be tall, and the taller the narrower its groups: blocks would be too large and too few. */
+    APPLIED_STRIP_BYTES = 512,
+    MEASURED_STRIP_BYTES = 256,
+    NARROW_STRIP_BYTES = 128,
+    NARROW_GROUP = 4,
+    /* Tiles for each thread of a block that measures, to pay for its table. Blocks that apply take
+     * one, so those that run together cover a short stretch of x. */
+    MEASURED_TILES = 3,
+    RESIDENT_TILES = 8, /* a group is split only from twice this many */
+    /* Blocks that measure on a multiprocessor at once. */
+    MEASURING_BLOCKS = 3,
+};
+
+/* Whether K2 and R1 are one run in each tensor that tiles touch. */
+static bool has_flat_columns(const nf_pass *pass)
+{
+    const bool applies = nf_pass_applies(pass);
+    for (int i = 0; i < (applies ? pass->step_count : pass->steps_before); i++) {
+        const int operand = pass->steps[i].operand;
+        if (operand != NF_NO_OPERAND && !nf_is_one_run(pass, &pass->operands[operand]))
+            return false;
+    }
+    return nf_is_one_run(pass, &pass->x) && (!applies || nf_is_one_run(pass, &pass->y));
+}
+
+/* The fewest vectors that end where a group ends. */
+static int64_t vectors_of_whole_groups(int64_t width, int vector)
+{
+    return width / nf_min(width & -width, vector);
+}
+
+static int64_t lanes_of_strips(int64_t row_vectors, int64_t strips, int64_t unit, int64_t threads)
+{
+    return nf_min(nf_round_up(nf_ceil_div(row_vectors, strips), unit), threads / unit * unit);
+}
+
+/* The share of the blocks' threads that have a vector. */
+static double busy_share(int64_t row_vectors, int64_t lanes, int64_t max_height, int64_t threads)
+{
+    const int64_t height = nf_min(threads / lanes, max_height),
+                  strips = nf_ceil_div(row_vectors, lanes);
+    return (double)(row_vectors * height) / (double)(strips * threads);
+}
+
+/* Threads side by side: a multiple of `unit` near `wanted` that cuts the row into even strips. They
+ * are a little wider than that, unless it leaves many of a block's threads idle. */
+static int64_t strip_lanes(int64_t row_vectors, int64_t wanted, int64_t unit, int64_t max_height,
+                           int64_t threads)
+{
+    const int64_t strips = nf_max(row_vectors / wanted, 1);
+    const int64_t wide = lanes_of_strips(row_vectors, strips, unit, threads),
+                  narrow = lanes_of_strips(row_vectors, strips + 1, unit, threads);
+    const double gain = busy_share(row_vectors, narrow, max_height, threads) /
+                        busy_share(row_vectors, wide, max_height, threads);
+    return gain > 1.15 ? narrow : wide;
+}
+
+nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool given,
+                           nf_gpu_launch *launch)
+{
+    const int64_t rows = pass->size[NF_R0], width = pass->size[NF_R1];
+    const int64_t columns = pass->size[NF_K2] * width;
+    if (!has_flat_columns(pass) || nf_max(rows, columns) >= NF_GPU_INDEX_LIMIT / 2)
+        return NF_OK;
+    const int vector = nf_vector_length(pass, columns);
+    const int64_t vectors = NF_VECTORS_PER_TILE(vector),
+                  unit = vectors_of_whole_groups(width, vector);
+    int64_t threads = 0;
+    NF_TRY(nf_use_general_kernel(device, NF_BODY_columns, vector, launch, &threads));
+    if (unit > threads)
+        return NF_OK;
+
+    const int64_t bytes = (int64_t)nf_dtype_size(pass->x.dtype);
+    const int64_t min_part_rows = given ? 1 : nf_ceil_div(MIN_PART_BYTES, width * bytes);
+    const int64_t strip_bytes = given                  ? APPLIED_STRIP_BYTES
+                                : width < NARROW_GROUP ? NARROW_STRIP_BYTES
+                                                       : MEASURED_STRIP_BYTES;
+    const int64_t useful_height = nf_max(rows / (MIN_TILES * vectors), 1);
+    const int64_t wanted = nf_max(strip_bytes / (vector * bytes), threads / useful_height);
+    const int64_t max_height = nf_ceil_div(rows, vectors);
+    const int64_t lanes = strip_lanes(columns / vector, wanted, unit, max_height, threads);
+    const int64_t height = nf_min(threads / lanes, max_height);
+
+    const int64_t sweep = height * vectors; /* rows that the block covers with one tile a thread */
+    const int64_t tiles = given                               ? 1
+                          : rows < 2 * sweep * RESIDENT_TILES ? RESIDENT_TILES
+                                                              : MEASURED_TILES;
+    const int64_t part_rows = nf_max(sweep * tiles, min_part_rows);
+    const int64_t block_rows = nf_round_up(nf_ceil_div(rows, nf_max(rows / part_rows, 1)), sweep);
+    const int64_t parts = nf_ceil_div(rows, block_rows),
+                  strips = nf_ceil_div(columns / vector, lanes);
+    const int64_t blocks = pass->size[NF_K0] * pass->size[NF_K1] * parts * strips;
+    if (blocks >= NF_GPU_INDEX_LIMIT)
+        return NF_OK;
+
+    launch->blocks = (nf_u32)blocks;
+    launch->threads = (nf_u32)threads;
+    launch->shared_bytes = (nf_u32)((given ? lanes : threads) * vector * (int64_t)sizeof(nf_stats));
+    nf_launch *argument = &launch->argument;
+    argument->mode = given ? NF_MODE_GIVEN : parts > 1 ? NF_MODE_PARTIAL : NF_MODE_RESIDENT;
+    argument->k1 = nf_divisor_of(pass->size[NF_K1]);
+    argument->k2 = nf_divisor_of(lanes * vector / width);
+    argument->parts = nf_divisor_of(parts);
+    argument->groups = (nf_u32)pass->size[NF_K2];
+    argument->width = (nf_u32)width;
+    argument->lanes = nf_divisor_of(lanes);
+    argument->inner = nf_divisor_of(columns / vector);
+    argument->outer = nf_divisor_of(strips);
+    argument->items = (nf_u32)rows;
+    argument->ahead = (unsigned short)(MEASURING_BLOCKS * device->base.info.compute_units);
+    argument->full = (nf_u32)block_rows;
+    argument->step_axes = 1u << NF_R0;
+    argument->step = (nf_u32)height;
+    return NF_OK;
+}

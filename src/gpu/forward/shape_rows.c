@@ -1,0 +1,345 @@
+/* Launch shapes of the rows kernels and the merge, which both give each group a team of threads. */
+#include "gpu/forward/plan.h"
+
+#include <limits.h>
+
+enum {
+    /* Up to this many vectors, the long kernel's threads would read a row in scattered pieces. */
+    SHORT_ROW_VECTORS = 16,
+    /* Vectors in a 128-byte line: steps of a multiple keep a warp's accesses in whole lines. */
+    LINE_VECTORS = 8,
+    /* From this many tiles along R1, a warp's accesses are contiguous when it steps along R1. */
+    LONG_RUN_TILES = 32,
+    /* Operands that all groups share stay in L2 by themselves below this many values. */
+    CACHED_OPERAND = 1 << 19,
+    /* Records that each thread of a merge loads at once. */
+    MERGE_LOADS = 4,
+    /* Threads in a block of several teams, and in one that takes a part of a group. Small blocks
+     * leave a multiprocessor others to run while one waits at a barrier. */
+    PACKED_THREADS = 128,
+    PART_THREADS = 256,
+    /* Tiles that a thread takes of a part, to spread the cost of merging the block's records. */
+    PART_TILES = 2,
+    /* How far L2 is asked ahead, for each multiprocessor: about what memory delivers while a block
+     * starts. Much more is evicted before it is used. */
+    BYTES_AHEAD = 12 << 10,
+    CLUSTER_BYTES_AHEAD = 24 << 10,
+    /* From this many chunks, the idle threads of the last one cost little. */
+    MIN_CHUNKS = 8,
+    /* Fewer threads to a row of single values scatter each of a warp's stores over many sectors,
+     * unless they are staged. */
+    MIN_ODD_TEAM = 4,
+    /* Larger teams fill sectors well enough without staging. */
+    MAX_STAGED_TEAM = 16,
+};
+
+/* How a group, or the kept axes, are cut into tiles. */
+typedef struct tiling {
+    int64_t size[NF_PASS_AXES]; /* with R1 in vectors */
+    int axis;                   /* along which tiles step */
+    int64_t step;
+    int64_t chunks; /* along R1, of NF_CHUNK_TILES each; 0 if it is not cut */
+    int64_t team;   /* threads that reduce together */
+    int64_t lanes;  /* threads of a group */
+    int64_t threads;
+    enum nf_mode mode;
+    bool is_turned;
+} tiling;
+
+static int64_t positions(const tiling *t, int axis)
+{
+    return axis == t->axis ? t->step : t->size[axis];
+}
+
+static int64_t tiles_in_group(const tiling *t)
+{
+    return positions(t, NF_R0) * positions(t, NF_R1);
+}
+
+/* Without a statistic no sum has an order to keep, so misaligned tensors take one value a time. */
+static int vector_for(const nf_gpu_device *device, const nf_pass *pass)
+{
+    const int vector = nf_vector_length(pass, pass->size[NF_R1]);
+    /* The interpreter's tile of single values is twice that of four 16-bit ones. It is only their
+     * stores that are slow. */
+    if (vector == 4 && pass->x.dtype != NF_F32 && NF_STAT_REDUCES(pass->statistic) &&
+        nf_pass_group_length(pass) > SHORT_ROW_VECTORS * vector)
+        return 1;
+    if (pass->statistic != NF_STAT_NONE)
+        return vector;
+    bool strided = nf_access_of(device, pass, &pass->x, vector) == NF_ACCESS_STRIDED ||
+                   nf_access_of(device, pass, &pass->y, vector) == NF_ACCESS_STRIDED;
+    for (int i = 0; i < pass->operand_count; i++)
+        strided |= nf_access_of(device, pass, &pass->operands[i], vector) == NF_ACCESS_STRIDED;
+    return strided ? 1 : vector;
+}
+
+static int64_t packed_threads(const nf_gpu_device *device, int64_t max_threads)
+{
+    return device->warp ? PACKED_THREADS : max_threads;
+}
+
+/* Steps along the outermost kept axis that leaves few vectors idle, since weights seldom vary
+ * along it. */
+static void tile_short_rows(const nf_gpu_device *device, const nf_pass *pass, int64_t vectors,
+                            int64_t max_threads, tiling *t)
+{
+    double best = 0.0;
+    for (int axis = NF_K0; axis <= NF_K2; axis++) {
+        const double filled = (double)t->size[axis] / (double)nf_round_up(t->size[axis], vectors);
+        if (filled > 1.1 * best) {
+            best = filled;
+            t->axis = axis;
+        }
+    }
+    t->step = nf_ceil_div(t->size[t->axis], vectors);
+    t->lanes = t->team = nf_ceil_power_of_two(tiles_in_group(t));
+    t->threads = packed_threads(device, max_threads);
+    t->mode = pass->records_given ? NF_MODE_GIVEN : NF_MODE_RESIDENT;
+}
+
+static void choose_step(int64_t vectors, bool may_stage, tiling *t)
+{
+    const int64_t down = nf_ceil_div(t->size[NF_R0], vectors),
+                  along = nf_ceil_div(t->size[NF_R1], vectors);
+    const bool steps_down = along < LONG_RUN_TILES && t->size[NF_R0] > 1 &&
+                            4 * down * t->size[NF_R1] <= 5 * along * t->size[NF_R0];
+    t->axis = steps_down ? NF_R0 : NF_R1;
+    t->step = steps_down ? down : along;
+    if (vectors == NF_VECTORS_PER_TILE(1) && t->size[NF_R0] == 1 && along < MIN_ODD_TEAM &&
+        !may_stage)
+        t->step = nf_min(MIN_ODD_TEAM, nf_ceil_div(t->size[NF_R1], vectors / 2));
+    if (t->axis == NF_R1 && along >= 2 * LONG_RUN_TILES)
+        t->step = nf_round_up(along, LINE_VECTORS);
+}
+
+/* One block holds the group if it can, else a cluster, else each block takes a part. */
+static nf_status choose_teams(const nf_queue *queue, int64_t max_threads, tiling *t)
+{
+    const nf_gpu_device *device = nf_gpu_device_of(queue);
+    const int64_t tiles = tiles_in_group(t), warp = device->warp;
+    if (tiles <= (device->has_clusters ? NF_SHARING_THREADS : max_threads)) {
+        t->mode = NF_MODE_RESIDENT;
+        if (warp && tiles > warp / 2) {
+            /* Teams of part of a warp more share a block, so that few lanes are idle. */
+            t->team = nf_round_up(tiles, tiles <= 2 * warp   ? warp / 4
+                                         : tiles <= 4 * warp ? warp / 2
+                                                             : warp);
+            t->threads = t->team == warp ? PACKED_THREADS
+                                         : t->team * warp / nf_min(t->team & -t->team, warp);
+        } else {
+            t->team = nf_ceil_power_of_two(tiles);
+            t->threads = packed_threads(device, max_threads);
+        }
+        t->lanes = t->team;
+        if (t->axis == NF_R1 && t->size[NF_R0] == 1)
+            t->step = nf_min(t->team, t->size[NF_R1]);
+        return NF_OK;
+    }
+    nf_u32 max_cluster = 0;
+    if (device->has_clusters && tiles <= (int64_t)NF_PORTABLE_CLUSTER * NF_SHARING_THREADS)
+        NF_TRY(device->driver->cluster_limit(queue, &max_cluster));
+    if (max_cluster && warp && tiles <= (int64_t)max_cluster * NF_SHARING_THREADS) {
+        const int64_t blocks = nf_min(nf_ceil_div(tiles, PART_THREADS), max_cluster);
+        t->mode = NF_MODE_CLUSTER;
+        t->threads = nf_round_up(nf_ceil_div(tiles, blocks), warp);
+        t->team = t->threads;
+        t->lanes = nf_round_up(tiles, t->threads);
+        return NF_OK;
+    }
+    t->mode = NF_MODE_PARTIAL;
+    return NF_OK;
+}
+
+/* Cuts a group into even parts. Here `team` is the tiles that a thread takes. */
+static nf_status tile_parts(nf_gpu_device *device, const nf_pass *pass, int vector, tiling *t,
+                            nf_gpu_launch *launch)
+{
+    NF_TRY(nf_use_general_kernel(device, NF_BODY_row_parts, vector, launch, &t->threads));
+    const int64_t rounds = nf_ceil_div(tiles_in_group(t), t->threads);
+    const int64_t held = nf_tiles_in_grid(device, pass, rounds);
+    t->team = held ? held : nf_ceil_div(rounds, nf_ceil_div(rounds, PART_TILES));
+    t->lanes = nf_ceil_div(rounds, t->team) * t->threads;
+    return NF_OK;
+}
+
+/* In a long run, a block's tiles then lie together. */
+static void cut_into_chunks(tiling *t)
+{
+    if (t->axis != NF_R1 || t->step < MIN_CHUNKS * (int64_t)NF_CHUNK_TILES)
+        return;
+    t->chunks = nf_ceil_div(t->step, NF_CHUNK_TILES);
+    t->step = t->chunks * NF_CHUNK_TILES;
+}
+
+static nf_status tile_long_rows(const nf_queue *queue, const nf_pass *pass, bool given,
+                                int64_t vectors, int64_t max_threads, tiling *t)
+{
+    const bool measures = pass->statistic != NF_STAT_NONE && !given;
+    choose_step(vectors, measures && nf_gpu_device_of(queue)->warp, t);
+    if (measures) {
+        NF_TRY(choose_teams(queue, max_threads, t));
+        if (t->mode == NF_MODE_PARTIAL)
+            cut_into_chunks(t);
+        return NF_OK;
+    }
+    t->is_turned = vectors == NF_VECTORS_PER_TILE(1) && t->axis == NF_R1 &&
+                   t->step >= 2 * LONG_RUN_TILES && pass->y.stride[NF_R1] == 1;
+    if (t->is_turned)
+        t->step = nf_round_up(t->step, NF_SECTOR_VALUES);
+    cut_into_chunks(t);
+    t->mode = given ? NF_MODE_GIVEN : NF_MODE_POINTWISE;
+    t->team = 1;
+    t->threads = nf_min(PART_THREADS, max_threads);
+    t->lanes = tiles_in_group(t);
+    if (t->lanes > 8 * t->threads)
+        t->lanes = nf_round_up(t->lanes, t->threads);
+    return NF_OK;
+}
+
+static bool groups_share_big_operand(const nf_pass *pass)
+{
+    for (int i = 0; i < pass->operand_count; i++) {
+        const int64_t *stride = pass->operands[i].stride;
+        const int64_t values =
+            (stride[NF_R0] ? pass->size[NF_R0] : 1) * (stride[NF_R1] ? pass->size[NF_R1] : 1);
+        if (stride[NF_K2] == 0 && pass->size[NF_K2] > 1 && values >= CACHED_OPERAND)
+            return true;
+    }
+    return false;
+}
+
+static unsigned short groups_ahead(const nf_gpu_device *device, const nf_pass *pass,
+                                   enum nf_mode mode)
+{
+    const int64_t bytes = (int64_t)device->base.info.compute_units *
+                          (mode == NF_MODE_CLUSTER ? CLUSTER_BYTES_AHEAD : BYTES_AHEAD);
+    const int64_t group = nf_pass_group_length(pass) * (int64_t)nf_dtype_size(pass->x.dtype);
+    return (unsigned short)nf_min(nf_ceil_div(bytes, group), USHRT_MAX);
+}
+
+/* Whether y's rows lie end to end. */
+static bool has_dense_y(const nf_pass *pass)
+{
+    int64_t stride = pass->size[NF_R1];
+    for (int axis = NF_K2; axis >= NF_K0; axis--) {
+        if (pass->size[axis] > 1 && pass->y.stride[axis] != stride)
+            return false;
+        stride *= pass->size[axis];
+    }
+    return true;
+}
+
+/* Teams of single values that fill no sector write through shared memory. */
+static void stage_small_teams(const nf_gpu_device *device, const nf_pass *pass, const tiling *t,
+                              nf_gpu_launch *launch)
+{
+    if (!device->warp || t->mode != NF_MODE_RESIDENT || t->team > MAX_STAGED_TEAM ||
+        !nf_pass_applies(pass) || pass->size[NF_R0] != 1 || pass->y.stride[NF_R1] != 1)
+        return;
+    const int64_t values = t->threads / t->team * pass->size[NF_R1];
+    launch->argument.flags |= NF_FLAG_STAGED | (has_dense_y(pass) ? NF_FLAG_DENSE : 0);
+    launch->shared_bytes = (nf_u32)(values * (int64_t)sizeof(float));
+}
+
+/* Lays the teams of all groups end to end over the grid. */
+static nf_status lay_out_teams(const tiling *t, nf_gpu_launch *launch)
+{
+    const int64_t groups = positions(t, NF_K0) * positions(t, NF_K1) * positions(t, NF_K2);
+    const int64_t tiles = nf_max(t->lanes, tiles_in_group(t));
+    if (groups > (NF_GPU_INDEX_LIMIT - t->threads) / tiles)
+        return nf_fail(
+            NF_ERROR_UNSUPPORTED,
+            "%lld groups of %lld threads are more than the 2^31 threads that a GPU pass may have",
+            (long long)groups, (long long)tiles);
+    nf_launch *argument = &launch->argument;
+    launch->threads = (nf_u32)t->threads;
+    launch->blocks = (nf_u32)nf_ceil_div(groups * t->lanes, t->threads);
+    argument->groups = (nf_u32)groups;
+    argument->k1 = nf_divisor_of(positions(t, NF_K1));
+    argument->k2 = nf_divisor_of(positions(t, NF_K2));
+    argument->width = (nf_u32)t->team;
+    argument->lanes = nf_divisor_of(t->lanes);
+    argument->parts = nf_divisor_of(nf_ceil_div(t->lanes, t->threads));
+    return NF_OK;
+}
+
+/* Tiles along R1 hold at least 16 values, and no tiling takes twice as many as those. */
+bool nf_is_surely_whole(const nf_queue *queue, const nf_pass *pass)
+{
+    const nf_gpu_device *device = nf_gpu_device_of(queue);
+    const int64_t tiles = 2 * pass->size[NF_R0] * nf_ceil_div(pass->size[NF_R1], 16);
+    nf_u32 blocks = 0;
+    if (!device->has_clusters || nf_pass_groups(pass) > USHRT_MAX)
+        return false;
+    return tiles <= NF_SHARING_THREADS || (device->driver->cluster_limit(queue, &blocks) == NF_OK &&
+                                           tiles <= (int64_t)blocks * NF_SHARING_THREADS);
+}
+
+nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
+                        nf_gpu_launch *launch)
+{
+    nf_gpu_device *device = nf_gpu_device_of(queue);
+    const int vector = vector_for(device, pass);
+    const int64_t vectors = NF_VECTORS_PER_TILE(vector);
+    tiling t = {0};
+    for (int axis = 0; axis < NF_PASS_AXES; axis++)
+        t.size[axis] = axis == NF_R1 ? pass->size[axis] / vector : pass->size[axis];
+
+    const bool is_short = vector > 1 && pass->statistic != NF_STAT_NONE &&
+                          t.size[NF_R0] * t.size[NF_R1] <= SHORT_ROW_VECTORS;
+    int64_t max_threads = 0;
+    NF_TRY(nf_use_general_kernel(device, is_short ? NF_BODY_short_rows : NF_BODY_long_rows, vector,
+                                 launch, &max_threads));
+    if (is_short)
+        tile_short_rows(device, pass, vectors, max_threads, &t);
+    else
+        NF_TRY(tile_long_rows(queue, pass, given, vectors, max_threads, &t));
+    if (t.mode == NF_MODE_PARTIAL)
+        NF_TRY(tile_parts(device, pass, vector, &t, launch));
+    NF_TRY(lay_out_teams(&t, launch));
+
+    nf_launch *argument = &launch->argument;
+    argument->mode = t.mode;
+    argument->inner = nf_divisor_of(positions(&t, NF_R1));
+    argument->items = (nf_u32)tiles_in_group(&t);
+    argument->step_axes = 1u << t.axis;
+    argument->step = (nf_u32)t.step;
+    argument->full = (nf_u32)(t.size[t.axis] / t.step);
+    argument->rest = (nf_u32)(t.size[t.axis] % t.step);
+    if (t.chunks) {
+        const int64_t last = t.size[NF_R1] - (t.chunks - 1) * NF_CHUNK_TILES * vectors;
+        argument->flags |= NF_FLAG_CHUNKS;
+        argument->step = NF_CHUNK_TILES;
+        argument->full = (nf_u32)(last / NF_CHUNK_TILES);
+        argument->rest = (nf_u32)(last % NF_CHUNK_TILES);
+    }
+    argument->flags |= t.is_turned ? NF_FLAG_TURNED : 0;
+    argument->ahead = groups_ahead(device, pass, t.mode);
+    if (t.mode == NF_MODE_CLUSTER) {
+        launch->cluster = argument->parts.value;
+    } else if (t.lanes % t.threads == 0 && groups_share_big_operand(pass)) {
+        argument->flags |= NF_FLAG_ACROSS;
+        argument->outer = nf_divisor_of(argument->groups);
+    }
+    const bool in_squads = device->warp && t.mode != NF_MODE_PARTIAL;
+    const int64_t line = in_squads ? device->warp : t.threads * (is_short ? vectors : 1);
+    launch->shared_bytes = (nf_u32)(NF_SHARED_PER_ROW * line * (int64_t)sizeof(float));
+    if (vector == 1)
+        stage_small_teams(device, pass, &t, launch);
+    return NF_OK;
+}
+
+nf_status nf_shape_merge(nf_gpu_device *device, const nf_pass *pass, int64_t parts,
+                         nf_gpu_launch *launch)
+{
+    if (parts >= NF_GPU_INDEX_LIMIT)
+        return nf_fail(NF_ERROR_UNSUPPORTED, "a GPU merges fewer than 2^31 parts, not %lld",
+                       (long long)parts);
+    tiling t = {.size = {pass->size[NF_K0], pass->size[NF_K1], pass->size[NF_K2]}, .axis = NF_R0};
+    NF_TRY(nf_use_general_kernel(device, NF_BODY_merge, 1, launch, &t.threads));
+    t.lanes = t.team = nf_min(nf_ceil_power_of_two(nf_ceil_div(parts, MERGE_LOADS)), t.threads);
+    launch->argument.items = (nf_u32)parts;
+    launch->shared_bytes = (nf_u32)(t.threads * (int64_t)sizeof(nf_stats));
+    return lay_out_teams(&t, launch);
+}

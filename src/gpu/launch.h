@@ -1,0 +1,172 @@
+/* The argument that every GPU kernel takes. Host code, CUDA and OpenCL C all include it.
+ *
+ * A thread works on a *tile*: a few vectors of adjacent values, held in registers. It starts at one
+ * position on the pass's five axes and takes equal steps along one of them, so in every tensor its
+ * vectors lie at `base + j * delta`. Kernels differ only in which position they give a thread.
+ */
+#ifndef NF_GPU_LAUNCH_H
+#define NF_GPU_LAUNCH_H
+
+#ifdef __OPENCL_VERSION__
+typedef uint nf_u32;
+typedef long nf_i64;
+typedef ulong nf_u64;
+#else
+#include "core/ops.h"
+
+#include <stdint.h>
+typedef uint32_t nf_u32;
+typedef int64_t nf_i64;
+typedef uint64_t nf_u64;
+#endif
+
+/* A vector is 16 bytes of x (4 or 8 values), or one value where the length doesn't divide. */
+#define NF_VECTORS_PER_TILE(vector) ((vector) == 1 ? 32 : 4)
+
+/* The pass's axes and the dtypes, again, for kernels, which can't include the host's headers. */
+enum { NF_AT_K0, NF_AT_K1, NF_AT_K2, NF_AT_R0, NF_AT_R1, NF_AT_COUNT };
+enum { NF_TYPE_ANY, NF_TYPE_F32, NF_TYPE_F16, NF_TYPE_BF16 };
+
+/* How a tile's values lie in a tensor. */
+enum nf_access {
+    NF_ACCESS_NONE,     /* the step has no tensor */
+    NF_ACCESS_VECTOR,   /* each vector is contiguous and aligned */
+    NF_ACCESS_REPEATED, /* and they are all the same vector */
+    NF_ACCESS_SCALAR,   /* each vector is one value, broadcast */
+    NF_ACCESS_UNIFORM,  /* and they are all the same value */
+    NF_ACCESS_STRIDED   /* anything else: value by value */
+};
+
+/* On the GPU, reading x and writing y are steps too. */
+enum { NF_OP_LOAD = NF_OP_COUNT, NF_OP_WRITE };
+
+/* A step's *code* holds its operation and its tensor's access and type, and is never 0. */
+enum { NF_CODE_BITS = 11 };
+#define NF_CODE(op, access, type) (((op) + 1) << 5 | (access) << 2 | (type))
+#define NF_CODE_OP(code) ((int)((code) >> 5 & 63) - 1)
+#define NF_CODE_ACCESS(code) ((code) >> 2 & 7)
+#define NF_CODE_TYPE(code) ((code)&3)
+#define NF_WITH(op, access, type) NF_CODE(NF_OP_##op, NF_ACCESS_##access, NF_TYPE_##type)
+#define NF_PLAIN(op) NF_WITH(op, NONE, ANY)
+
+/* In a key (key.h) a code may have this bit too: its operand comes from memory and not from a
+ * cache, so the kernel prefetches it. */
+enum { NF_CODE_STREAMS = 1 << NF_CODE_BITS };
+
+/* The most codes in a key, and X(i) for the index of each. */
+enum { NF_KEY_CODES = 36 };
+/* clang-format off */
+#define NF_EACH_CODE(X) \
+    X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15) X(16) X(17) \
+    X(18) X(19) X(20) X(21) X(22) X(23) X(24) X(25) X(26) X(27) X(28) X(29) X(30) X(31) X(32) X(33) \
+    X(34) X(35)
+/* clang-format on */
+
+/* The common steps, as X(op, access, type). The interpreter has a handler for each, written out for
+ * a whole tile; all other steps share a slower one, number 0. */
+/* clang-format off */
+#define NF_EACH_TYPE(X, op) X(op, VECTOR, F32) X(op, VECTOR, F16) X(op, VECTOR, BF16)
+#define NF_HANDLERS(X) \
+    NF_EACH_TYPE(X, LOAD) NF_EACH_TYPE(X, WRITE) NF_EACH_TYPE(X, STORE) \
+    NF_EACH_TYPE(X, ADD) NF_EACH_TYPE(X, MUL) NF_EACH_TYPE(X, MUL_OFFSET) \
+    X(ADD, REPEATED, ANY) X(SUB, REPEATED, ANY) X(MUL, REPEATED, ANY) X(DIV_STD, REPEATED, ANY) \
+    X(ADD, UNIFORM, ANY) X(SUB, UNIFORM, ANY) X(MUL, UNIFORM, ANY) X(DIV_STD, UNIFORM, ANY) \
+    X(ADD, SCALAR, ANY) X(MUL, SCALAR, ANY) \
+    X(ADD, NONE, ANY) X(SUB, NONE, ANY) X(MUL, NONE, ANY) X(RELU, NONE, ANY) X(SILU, NONE, ANY) \
+    X(GELU, NONE, ANY) X(GELU_TANH, NONE, ANY) X(ROUND_F16, NONE, ANY) X(ROUND_BF16, NONE, ANY)
+/* clang-format on */
+
+#define NF_HANDLER(op, access, type) NF_HANDLER_##op##_##access##_##type
+#define NF_HANDLER_ENUMERATOR(op, access, type) NF_HANDLER(op, access, type),
+enum { NF_HANDLER_OF_ANY_STEP, NF_HANDLERS(NF_HANDLER_ENUMERATOR) };
+
+/* Where a kernel gets its statistics. */
+enum nf_mode {
+    NF_MODE_POINTWISE, /* there are none */
+    NF_MODE_RESIDENT,  /* from the whole group, which one block holds */
+    NF_MODE_CLUSTER,   /* from the whole group, which a cluster of blocks holds */
+    NF_MODE_PARTIAL,   /* from one part of the group; it writes the part's record and stops */
+    NF_MODE_GIVEN      /* from the records */
+};
+
+enum {
+    NF_FLAG_APPLIES = 1,  /* the pass has a y of x's shape, written by this launch or a later one */
+    NF_FLAG_SAVES = 2,    /* write each group's record */
+    NF_FLAG_RUNNING = 4,  /* move the running statistics */
+    NF_FLAG_REVERSE = 8,  /* take blocks last to first: the launch before left those in L2 */
+    NF_FLAG_ACROSS = 16,  /* take the same part of every group in turn: they share big operands */
+    NF_FLAG_CHUNKS = 32,  /* R1 is cut into chunks of NF_CHUNK_TILES; only the last is not full */
+    NF_FLAG_TURNED = 64,  /* tiles of single values trade places, so that warps fill y's sectors */
+    NF_FLAG_STAGED = 128, /* a block gathers its rows in shared memory, and writes y from there */
+    NF_FLAG_DENSE = 256   /* and y's rows lie end to end */
+};
+
+enum {
+    NF_LAUNCH_STEPS = 18,  /* the pass's, with the load and the store */
+    NF_LAUNCH_TENSORS = 9, /* one for each step that has a tensor, in the steps' order */
+    NF_BUFFER_RECORDS = NF_LAUNCH_TENSORS,
+    NF_BUFFER_RUNNING, /* the mean, then the variance */
+    NF_BUFFER_COUNT = NF_BUFFER_RUNNING + 2
+};
+
+/* How a team of threads combines a value from each. FIRST takes the first thread's. */
+enum { NF_REDUCE_FIRST, NF_REDUCE_SUM, NF_REDUCE_MAX };
+
+enum { NF_CHUNK_TILES = 256 };
+
+/* The 16-bit values in a sector, the 32 bytes that a GPU's cache writes as one. */
+enum { NF_SECTOR_VALUES = 16 };
+
+/* Floats of shared memory that the rows kernels use for each thread and row it works on. */
+enum { NF_SHARED_PER_ROW = 4 };
+
+/* Divides numbers below 2^31 with a multiplication. */
+typedef struct nf_divisor {
+    nf_u32 value, magic, shift;
+} nf_divisor;
+
+/* All in bytes. Positions along R1 count vectors. On CUDA `offset` includes the pointer. */
+typedef struct nf_launch_tensor {
+    nf_i64 offset;
+    nf_i64 stride[NF_AT_COUNT];
+    nf_i64 delta; /* from one vector of a tile to the next */
+} nf_launch_tensor;
+
+typedef struct nf_launch_step {
+    unsigned short code;
+    unsigned char handler, tensor;
+    float a, b;
+} nf_launch_step;
+
+typedef struct nf_launch {
+    nf_u32 mode, statistic, flags;
+    nf_u32 steps_before, step_count;
+    float length; /* values in a group */
+    float eps, momentum;
+
+    nf_divisor k1, k2; /* positions along K1 and K2; in columns, k2 is the groups in a strip */
+    nf_divisor parts;  /* blocks that share a group */
+    nf_u32 groups;     /* rows: kept positions; columns: the size of K2 */
+    nf_u32 width;      /* rows: threads that reduce together; columns: the size of R1 */
+
+    /* Rows: threads of a group, idle ones included; its positions along R1; the groups again.
+     * Columns: threads side by side; vectors in a row; strips of that many threads in a row. */
+    nf_divisor lanes, inner, outer;
+
+    /* Rows: a group has `items` tiles. Each takes steps of `step` along the axis whose bit is in
+     * `step_axes`, and has `full` vectors, or one more if it starts before `rest`. With chunks,
+     * those two describe the last chunk.
+     * Parts of rows: likewise, and `width` is the tiles that a thread takes.
+     * Columns: R0 has `items` rows, a block takes `full` of them, and it is `step` threads high.
+     * Merge: a group has `items` records, and `groups`, `width` and `lanes` are as in rows. */
+    nf_u32 items, step_axes, step, full, rest;
+
+    unsigned short running_types; /* the mean's, plus four times the variance's */
+    unsigned short ahead; /* how far ahead L2 is asked: in rows along K2, in columns in blocks */
+    nf_launch_step steps[NF_LAUNCH_STEPS];
+    nf_launch_tensor tensors[NF_LAUNCH_TENSORS];
+    nf_i64 records_offset, records_stride[3];
+    nf_i64 running_offset[2], running_stride[2];
+} nf_launch;
+
+#endif
