@@ -45,6 +45,6 @@ if meson.is_subproject()
   subdir_done()
 endif
 subdir('src/reference')
-subdir('tools')
+subdir('cli')
 subdir('examples')
 subdir('tests')

@@ -41,13 +41,13 @@ def positive(text: str) -> int:
 
 
 def parse_arguments() -> argparse.Namespace:
-    built = Path(__file__).resolve().parent.parent / "build/tools/normfuse"
+    built = Path(__file__).resolve().parent.parent / "build/cli/normfuse"
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="workloads (default: the device's table)")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
     add("--opencl", action="store_true", help="also time the OpenCL back end, beside CUDA")
-    add("--normfuse", type=Path, default=built, help="the command (default: build/tools/normfuse)")
+    add("--normfuse", type=Path, default=built, help="the command (default: build/cli/normfuse)")
     add("--dtype", choices=["f32", "f16", "bf16"], help="instead of each workload's own")
     add("--threads", type=positive, help="CPU threads for all (default: normfuse's choice)")
     add("--isa", choices=list(roster.ISA_CAPS), help="cap the CPU's instruction set for all")

@@ -22,7 +22,7 @@ DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 DY = 1  # its number among the inputs of a backward workload
 
-# As in tools/measure.c.
+# As in cli/measure.c.
 FLUSH_BYTES = 256 << 20
 BATCH_SECONDS = 1e-3
 

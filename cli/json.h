@@ -1,6 +1,6 @@
 /* Writes one JSON document to a file, the same in every locale. */
-#ifndef NF_TOOLS_JSON_H
-#define NF_TOOLS_JSON_H
+#ifndef NF_CLI_JSON_H
+#define NF_CLI_JSON_H
 
 #include <stdbool.h>
 #include <stdint.h>

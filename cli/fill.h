@@ -1,6 +1,6 @@
 /* Fills gigabytes of device memory with test data in milliseconds. */
-#ifndef NF_TOOLS_FILL_H
-#define NF_TOOLS_FILL_H
+#ifndef NF_CLI_FILL_H
+#define NF_CLI_FILL_H
 
 #include <normfuse/normfuse.h>
 

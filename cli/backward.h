@@ -1,6 +1,6 @@
 /* What a backward workload adds to a problem. Only problem.c calls these. */
-#ifndef NF_TOOLS_BACKWARD_H
-#define NF_TOOLS_BACKWARD_H
+#ifndef NF_CLI_BACKWARD_H
+#define NF_CLI_BACKWARD_H
 
 #include "problem.h"
 

@@ -1,6 +1,6 @@
 /* The benchmark's rows, as data: the command runs them and bench/ rebuilds them in PyTorch. */
-#ifndef NF_TOOLS_WORKLOADS_H
-#define NF_TOOLS_WORKLOADS_H
+#ifndef NF_CLI_WORKLOADS_H
+#define NF_CLI_WORKLOADS_H
 
 #include "reference/reference.h"
 

@@ -1,6 +1,6 @@
 /* Checks a problem that is too large to check whole. */
-#ifndef NF_TOOLS_CHECK_H
-#define NF_TOOLS_CHECK_H
+#ifndef NF_CLI_CHECK_H
+#define NF_CLI_CHECK_H
 
 #include "problem.h"
 

@@ -1,6 +1,6 @@
 /* What the command line asks for, and the subcommands that carry it out. */
-#ifndef NF_TOOLS_COMMAND_H
-#define NF_TOOLS_COMMAND_H
+#ifndef NF_CLI_COMMAND_H
+#define NF_CLI_COMMAND_H
 
 #include "json.h"
 #include "workloads.h"

@@ -1,6 +1,6 @@
 /* Times a problem beside a copy of the same traffic. */
-#ifndef NF_TOOLS_MEASURE_H
-#define NF_TOOLS_MEASURE_H
+#ifndef NF_CLI_MEASURE_H
+#define NF_CLI_MEASURE_H
 
 #include "problem.h"
 

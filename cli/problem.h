@@ -1,6 +1,6 @@
 /* A workload as tensors and steps. */
-#ifndef NF_TOOLS_PROBLEM_H
-#define NF_TOOLS_PROBLEM_H
+#ifndef NF_CLI_PROBLEM_H
+#define NF_CLI_PROBLEM_H
 
 #include "workloads.h"
 

@@ -1,6 +1,6 @@
 /* The points of `normfuse bench --sweep`, which looks for cliffs, and the limits that they meet. */
-#ifndef NF_TOOLS_SWEEP_H
-#define NF_TOOLS_SWEEP_H
+#ifndef NF_CLI_SWEEP_H
+#define NF_CLI_SWEEP_H
 
 #include "measure.h"
 

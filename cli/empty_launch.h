@@ -1,6 +1,6 @@
 /* The yardstick for a small CUDA call: the host's time to launch a kernel that does nothing. */
-#ifndef NF_TOOLS_EMPTY_LAUNCH_H
-#define NF_TOOLS_EMPTY_LAUNCH_H
+#ifndef NF_CLI_EMPTY_LAUNCH_H
+#define NF_CLI_EMPTY_LAUNCH_H
 
 #include <normfuse/normfuse.h>
 
