@@ -44,7 +44,7 @@ subdir('packaging')
 if meson.is_subproject()
   subdir_done()
 endif
-subdir('src/reference')
+subdir('tests/reference')
 subdir('cli')
 subdir('examples')
 subdir('tests')

@@ -9,7 +9,7 @@ command_parts = static_library(
   'problem.c',
   'sweep.c',
   'workloads.c',
-  include_directories: private_include,
+  dependencies: reference_dep,
 )
 command_dep = declare_dependency(
   include_directories: '.',

@@ -74,7 +74,7 @@ machines = executable(
   'threads.c',
   'unusual.c',
   objects: suite.extract_objects(
-    'cases.c', 'harness/buffer.c', 'harness/geometry.c', 'harness/gradients.c',
+    'forward/cases.c', 'harness/buffer.c', 'harness/geometry.c', 'harness/gradients.c',
     'harness/suite.c', 'harness/trial.c',
   ),
   c_args: machine_args,

@@ -1,6 +1,6 @@
 /* What the reference's own files share. */
-#ifndef NF_REFERENCE_INTERNAL_H
-#define NF_REFERENCE_INTERNAL_H
+#ifndef NF_TESTS_REFERENCE_INTERNAL_H
+#define NF_TESTS_REFERENCE_INTERNAL_H
 
 #include "reference/reference.h"
 

@@ -1,5 +1,5 @@
 reference_dep = declare_dependency(
-  include_directories: private_include,
+  include_directories: [private_include, '..'],
   dependencies: m_dep,
   link_with: static_library(
     'reference',
@@ -13,6 +13,6 @@ reference_dep = declare_dependency(
     'products.c',
     'step.c',
     'unary.c',
-    include_directories: private_include,
+    include_directories: [private_include, '..'],
   ),
 )
