@@ -1,4 +1,4 @@
-/* Reads ONNX conformance cases in the text form that docs/testing.md describes. */
+/* Reads ONNX conformance cases in the text form that docs/internals/testing.md describes. */
 #ifndef NF_TESTS_ONNX_FILE_H
 #define NF_TESTS_ONNX_FILE_H
 

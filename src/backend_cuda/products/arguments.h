@@ -1,5 +1,5 @@
-/* What the tensor-core kernels take. Host code and CUDA both include it. docs/cuda-products.md has
- * the method. */
+/* What the tensor-core kernels take. Host code and CUDA both include it.
+ * docs/internals/cuda-products.md has the method. */
 #ifndef NF_BACKEND_CUDA_PRODUCTS_ARGUMENTS_H
 #define NF_BACKEND_CUDA_PRODUCTS_ARGUMENTS_H
 

@@ -1,4 +1,5 @@
-/* The routes that only CUDA has for a Linear. docs/cuda-products.md says which is taken when. */
+/* The routes that only CUDA has for a Linear. docs/internals/cuda-products.md says which is taken
+ * when. */
 #ifndef NF_BACKEND_CUDA_PRODUCTS_PRODUCTS_H
 #define NF_BACKEND_CUDA_PRODUCTS_PRODUCTS_H
 
