@@ -3,6 +3,8 @@
 A step's tensors are slots here: tuples whose first item is an index into a list.
 """
 
+import functools
+import zlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -153,6 +155,16 @@ class Tape:
         self.kept = [*operands, *records]
         self.is_convolution = any(name_of(step) == "conv_transpose2d" for step in steps)
 
+    @functools.cached_property
+    def mark(self) -> Tensor:
+        """An empty tensor whose shape stands for the steps.
+
+        A checkpoint hands each node the tensors that its recomputation saved at the same places,
+        and compares only their shapes. With this one first, it notices a run cut otherwise.
+        """
+        names = " ".join(map(name_of, self.steps))
+        return torch.empty(0, zlib.crc32(names.encode()), dtype=torch.uint8, device="cpu")
+
     def copy_volatile(self, slots: list[Any]) -> dict[int, Tensor]:
         """Puts copies in the slots that need one, and gives the originals.
 
@@ -258,7 +270,8 @@ class _Chain(torch.autograd.Function):
         ctx: Any, tape: Tape, slots: list[Any], forward: Callable[[list[Any]], None], *inputs: Any
     ) -> tuple[Tensor, ...]:
         forward(slots)
-        ctx.save_for_backward(*(slots[slot] for slot in tape.kept))
+        marks = [tape.mark] if _private.saved_tensor_hooks(True) else []
+        ctx.save_for_backward(*marks, *(slots[slot] for slot in tape.kept))
         outputs = tuple(slots[output.slot] for output in tape.outputs)
         ctx.tape, ctx.dtypes = tape, [y.dtype for y in outputs]
         ctx.set_materialize_grads(False)
@@ -271,5 +284,5 @@ class _Chain(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[3:]
-        return (None, None, None, *ctx.tape.gradients(ctx.saved_tensors, ctx.dtypes, given, needed))
+        needed, kept = ctx.needs_input_grad[3:], ctx.saved_tensors[-len(ctx.tape.kept) :]
+        return (None, None, None, *ctx.tape.gradients(kept, ctx.dtypes, given, needed))

@@ -36,6 +36,10 @@ def kind_of(module: nn.Module) -> tuple[Any, ...]:
     )
 
 
+def is_lazy(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
+
+
 def hooked_parts(module: nn.Module) -> dict[str, nn.Module]:
     return {
         name: part for name, part in module.named_modules() if name and _private.has_hooks(part)

@@ -48,7 +48,7 @@ def _kind(value: Any) -> object:
         return type(value), value.dtype, value.device
     if isinstance(value, list | tuple):
         return tuple(map(_kind, value))
-    return type(value), value
+    return type(value), repr(value) if type(value) is float else value  # -0.0 equals 0.0
 
 
 def _entry(operations: Sequence[Operation], reason: str = "") -> Entry:
@@ -146,7 +146,8 @@ class Chain:
         try:
             key: object = _native.layouts(values) or tuple(map(_kind, values))
             if trains or self._products or any_autocast():
-                key = (key, trains, autocast_state(), *map(allows_tf32, self._products))
+                roles = trains and tuple(map(_training.gradient_role, values))
+                key = (key, roles, autocast_state(), *map(allows_tf32, self._products))
             way = self._ways.get(key)
         except (RuntimeError, TypeError):
             return self._leave("an input is sparse or nested, or is no tensor or number")

@@ -29,7 +29,7 @@ class _StandIn:
         return self if instance is None else MethodType(self, instance)
 
     def __getattribute__(self, name: str) -> Any:
-        own = name in ("__wrapped__", "run", "__call__", "__get__", "__class__")
+        own = name in ("__wrapped__", "run", "__call__", "__get__")
         return object.__getattribute__(self, name) if own else getattr(self.__wrapped__, name)
 
     def __setattr__(self, name: str, value: object) -> None:

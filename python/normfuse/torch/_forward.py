@@ -46,6 +46,13 @@ class Family:
     def __reduce__(self) -> tuple[Any, ...]:
         return Family, (self.strict,)
 
+    def frames_for(self, function: Any, module: nn.Module) -> _frames.Frames:
+        key = (function, _blocks.kind_of(module))
+        if key not in self.frames or not self.frames[key].is_current():
+            prepare = functools.partial(attach, family=self)
+            self.frames[key] = _frames.Frames(function, self.strict, prepare)
+        return self.frames[key]
+
 
 class State:
     """A fused module's own. It holds neither the module nor a tensor."""
@@ -110,7 +117,7 @@ def is_plain(module: Any) -> bool:
     ):
         return False
     forward = module.forward
-    if not isinstance(forward, MethodType):
+    if not isinstance(forward, MethodType) or forward.__self__ is not module:
         return False
     # Another tool's wrapper takes over our function's attributes, but is not that function.
     function = forward.__func__
@@ -129,7 +136,7 @@ def _logged(state: State, function: Any, run: Callable[..., Any]) -> Callable[..
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         outer = running.log
         log = running.log = []
-        state.latest = (next(_clock), log)
+        before, state.latest = state.latest, (next(_clock), log)
         try:
             if _private.is_observed() or _private.is_transformed():
                 is_export = torch.compiler.is_exporting() or is_exporting_to_onnx()
@@ -138,6 +145,9 @@ def _logged(state: State, function: Any, run: Callable[..., Any]) -> Callable[..
                     warn_once(why_unseen())
                 return function(module, *args, **kwargs)
             return run(module, args, kwargs)
+        except BaseException:  # a checkpoint ends its recomputation so, in mid-call
+            state.latest = before
+            raise
         finally:
             running.log = outer
 
@@ -190,11 +200,15 @@ def _make_route(module: nn.Module, state: State, function: Any) -> Callable[...,
         return _logged(state, function, _unless_watched(run, function, strict))
 
     def through_dynamo(inner: Any) -> Callable[..., Any]:
-        key = (inner, _blocks.kind_of(module))
-        if key not in family.frames:
-            prepare = functools.partial(attach, family=family)
-            family.frames[key] = _frames.Frames(inner, strict, prepare)
-        return logged(inner, family.frames[key])
+        frames: _frames.Frames | None = None
+
+        def run(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            nonlocal frames
+            if frames is None or not frames.is_current():
+                frames = family.frames_for(inner, block)
+            return frames(block, args, kwargs)
+
+        return logged(inner, run)
 
     if function is SyncBatchNorm.forward:
         return _logged(state, function, lambda norm, args, kwargs: function(norm, *args, **kwargs))
@@ -241,6 +255,8 @@ def _reduce(module: nn.Module, protocol: int) -> Any:
     if _is_ours(forward) and forward.__func__.normfuse_own is None:
         del vars(plain)["forward"]
     make, arguments, *rest = plain.__reduce_ex__(protocol)
+    if hasattr(plain, "__del__"):  # it would release what the module still holds
+        plain.__class__ = nn.Module
     return (revive, (vars(module)[STATE].family, make, arguments), *rest)
 
 

@@ -19,7 +19,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from normfuse import UnsupportedError
-from normfuse.torch import _backend, _blocks, _private
+from normfuse.torch import _backend, _blocks, _fidelity, _private
 from normfuse.torch._clones import clone
 from normfuse.torch._known import is_pytorchs
 from normfuse.torch._private import Dynamo
@@ -85,48 +85,19 @@ def _why_cut(call: _Call, dynamos: str | None) -> str:
     return f"Dynamo can't trace it: {_first_line(dynamos)}" if dynamos else "Dynamo can't trace it"
 
 
-def _autocast_depth() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
-
-
-def _restoring_modes(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A graph has its forward's `with` blocks as plain calls, which an exception would skip."""
-
-    def run(*values: Any) -> Any:
-        devices = ("cpu", "cuda")
-        autocast = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices]
-        is_grad_enabled, depth = torch.is_grad_enabled(), _autocast_depth()
-        try:
-            return function(*values)
-        except BaseException:
-            torch.set_grad_enabled(is_grad_enabled)
-            for device, is_enabled, dtype in autocast:
-                torch.set_autocast_enabled(device, is_enabled)
-                torch.set_autocast_dtype(device, dtype)
-            for _ in range(_autocast_depth() - depth):
-                torch.autocast_decrement_nesting()
-            torch.clear_autocast_cache()
-            raise
-
-    return run
-
-
 def _compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     call = _thread.call
     assert call is not None
-    # Dynamo would run the Python of such a backward now, once, and not at each backward.
-    if any(_private.is_higher_order(node.target) for node in graph.graph.nodes):
-        raise UnsupportedError("it calls an autograd.Function, a checkpoint or other nested code")
+    compiler = _compiler()
+    assert isinstance(compiler, _Compiler)
+    if unfaithful := _fidelity.why_unfaithful(graph, compiler.dynamo):
+        raise UnsupportedError(unfaithful)
     matched = _backend.match_graph(graph, call.frames.strict)
-    function, left = matched.function, matched.left
+    function, left = _fidelity.restoring_modes(graph, matched.function), matched.left
     reason = _private.break_reason(graph)
     call.gains = bool(matched.chains) or reason is not None
     if reason is not None or _thread.compiling is not call.frames.code:
         left = [*left, whole_forward(f"a part runs as Python, since {_why_cut(call, reason)}")]
-
-    if any(_private.changes_mode(node.target) for node in graph.graph.nodes):
-        function = _restoring_modes(function)
 
     def run(*values: Any) -> Any:
         result = function(*values)
@@ -178,11 +149,20 @@ class Frames:
         # Dynamo remembers by name which sizes vary, and those of another kind say nothing of ours.
         self.clone = clone(own, f"{own.__code__.co_name}_{next(_serial)}")
         self.code = self.clone.__code__
+        self._cloned = (own, own.__code__, own.__defaults__, own.__kwdefaults__)
         self.graphs: dict[int, dict[object, list[int]]] = {}  # by code and mode, the blocks' ids
         self.refusals: dict[object, str] = {}
+        self.gaining: set[object] = set()  # as the keys of refusals
         # A graph that ends at a hook holds without it too, so blocks with hooks have their own.
         self.with_hooks: Frames | None = None
         self.is_for_hooks = False
+
+    def is_current(self) -> bool:
+        """False once the function has other code or defaults, as after a notebook's reload."""
+        own, code, defaults, keywords = self._cloned
+        return (
+            own.__code__ is code and own.__defaults__ is defaults and own.__kwdefaults__ is keywords
+        )
 
     def leave(self, module: nn.Module, reason: str) -> None:
         if self.strict:
@@ -197,6 +177,8 @@ class Frames:
             if type(tensor) not in PLAIN_TYPES or tensor.is_nested:
                 kind = "nested tensor" if tensor.is_nested else type(tensor).__name__
                 return f"normfuse can't take a {kind}"
+        if _blocks.is_lazy(module):  # Dynamo would initialize it, and then rewind the generator
+            return "its parameters are not initialized yet"
         hooked = _blocks.hooked_parts(module)
         if hooked and code is self.code and not self.is_for_hooks:
             raise _Hooked
@@ -222,7 +204,11 @@ class Frames:
             call.refusals[refusal] = result
         else:
             self.graphs.setdefault(id(code), {})[mode] = [*blocks, id(module)]
-            if not call.gains and not blocks and not self.strict:
+            if call.gains:
+                self.gaining.add(refusal)
+            # A forward's first call may have returned early, so it takes two to give up on it.
+            is_settled = bool(blocks) or code is not self.code
+            if is_settled and refusal not in self.gaining and not self.strict:
                 call.refusals[refusal] = "it has nothing to fuse"
         return result
 
@@ -233,7 +219,10 @@ class Frames:
         outer, _thread.compiling = _thread.compiling, code
         try:
             with compiler.dynamo.compiling(_blocks.cache_methods(call.arguments)):
-                return run(compiler.converters[is_whole]) or _why_cut(call, None)
+                result = run(compiler.converters[is_whole])
+            if result is None:
+                return _why_cut(call, None)
+            return _fidelity.RANDOM if _private.replays_draws(result) else result
         except Exception as error:  # where the call is wrong, Python will raise the true error
             cause = getattr(error, "inner_exception", error)
             return str(cause) if isinstance(cause, UnsupportedError) else _why_cut(call, str(cause))

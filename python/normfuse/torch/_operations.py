@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from normfuse.torch import _checked
+from normfuse.torch import _checked, _private
 from normfuse.torch._lowering import BINARY, LOWERINGS
 from normfuse.torch._spellings import python_arguments, read_call
 
@@ -70,7 +70,8 @@ def _recognize(node: Node) -> Operation | None:
         return None
     name, arguments, in_place = call
     if name == "dropout":
-        is_off = arguments["training"] is False or arguments["p"] == 0
+        is_valid = isinstance(arguments["p"], int | float) and 0 <= arguments["p"] <= 1
+        is_off = is_valid and (arguments["training"] is False or arguments["p"] == 0)
         return Operation("identity", {"input": arguments["input"]}, [node]) if is_off else None
     if name == "type_as":
         name, arguments["dtype"] = "to", arguments.pop("other")
@@ -153,7 +154,8 @@ def ignores_contents(node: Node) -> bool:
 
 def may_be_view(node: Node) -> bool:
     name = name_of(node)
-    return node.op != "call_module" and (name in _VIEWS or name in _COPIES)
+    is_view = name in _VIEWS or name in _COPIES or _private.may_give_view(name)
+    return node.op != "call_module" and is_view
 
 
 def is_pytorchs(node: Node) -> bool:

@@ -5,7 +5,9 @@ absence is listed in `missing`: a fused model then runs in PyTorch, and a direct
 """
 
 import contextlib
+import functools
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -47,6 +49,9 @@ is_profiling: Callable[[], bool] = _find("torch._C:_autograd._profiler_enabled",
 current_stream: Callable[[int], int] = _find(
     "torch._C:_cuda_getCurrentRawStream",
     lambda device: torch.cuda.current_stream(device).cuda_stream,
+)
+saved_tensor_hooks: Callable[[bool], object] = _find(
+    "torch._C:_autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: True
 )
 dlpack_exchange: object = _find("torch:Tensor.__dlpack_c_exchange_api__")
 
@@ -156,6 +161,12 @@ def schemas(name: str) -> list[Any]:
     return [overload._schema for overload in overloads if hasattr(overload, "_schema")]
 
 
+@functools.cache
+def may_give_view(name: str) -> bool:
+    results = (result.alias_info for schema in schemas(name) for result in schema.returns)
+    return any(alias is not None and not alias.is_write for alias in results)
+
+
 # Dynamo. Importing it takes seconds, so only `Dynamo` does.
 
 _set_strategy = _need("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
@@ -196,6 +207,19 @@ def changes_mode(target: object) -> bool:
     return getattr(target, "__name__", "") in ("_enter_autocast", "_set_grad_enabled")
 
 
+def changes_other_setting(target: object) -> bool:
+    """The same for any other context manager or switch that Dynamo puts in a graph."""
+    name = getattr(target, "__name__", "")
+    is_switch = re.search(r"^_?(set|enter|sdpa)_|increment_nesting|saved_tensors_hooks", name)
+    return bool(is_switch) and not changes_mode(target)
+
+
+def replays_draws(result: Any) -> bool:
+    """Whether the code that Dynamo made draws from `random` ahead of time, or rewinds it."""
+    names = result.guarded_code.code.co_names
+    return any(name.startswith("__gen_rand_values") or name == "setstate" for name in names)
+
+
 def break_reason(graph: GraphModule) -> str | None:
     """Why the graph ends before its frame does, if it does."""
     reason = getattr(graph, "compile_subgraph_reason", None)
@@ -229,6 +253,8 @@ class Dynamo:
         self.set_callback: Callable[[Any], Any] = need(".eval_frame:set_eval_frame")
         self._config = need(":config")
         self._lock = need(".convert_frame:compile_lock")
+        self._translator = need(".symbolic_convert:InstructionTranslator.current_tx")
+        self._generator = need(".variables.misc:RandomVariable")
         for name in ("graph_break", "config.skip_nnmodule_hook_guards"):
             need(f":{name}")
         settings = {
@@ -236,6 +262,7 @@ class Dynamo:
             "trace_numpy": False,  # it would take NumPy's random numbers from PyTorch's generator
             "optimize_ddp": False,  # each chain is a node of autograd's already
             "nested_graph_breaks": False,
+            "rewrite_assert_with_torch_assert": False,  # it would raise another class of error
             "allow_unspec_int_on_nn_module": True,  # a layer's index, or a count of calls
             "suppress_errors": False,
             "record_runtime_overhead": False,  # two more calls before each graph
@@ -257,6 +284,16 @@ class Dynamo:
             "torch._compile",
         )
         return self._always if is_dynamos else self._once
+
+    def has_drawn(self) -> bool:
+        """Whether the frame in compilation has used Python's `random`."""
+        output = self._translator().output
+        tracked = output.side_effects.id_to_variable.values()
+        return bool(output.random_calls) or any(type(v) is self._generator for v in tracked)
+
+    def traced_code(self) -> list[CodeType]:
+        """That of the frame in compilation, and of all that it has inlined."""
+        return list(self._translator().output.tracing_context.traced_code)
 
     def converter(self, backend: Callable[..., Any], *, whole: bool) -> Callable[..., Any]:
         """Dynamo's own callback. Its result is None where it gives up on the frame."""

@@ -21,7 +21,7 @@ _KEEP_RESULT = frozenset(("relu", "sigmoid", "tanh", "exp", "softmax", "log_soft
 
 # In place, these copy their input to keep it.
 _COPY_IN_PLACE = frozenset(("silu", "mish", "hardswish", "hardsigmoid", "hardtanh", "relu6"))
-_KEEP_FACTORS = frozenset((*_aliases.CONVOLUTIONS, *_aliases.MATRIX_PRODUCTS))
+_KEEP_FACTORS = frozenset(("mul", "div", "linear", "matmul", "mm", "bmm"))
 
 _NORMS = frozenset((*NORMS, "rms_over", "standardize"))
 
@@ -60,28 +60,45 @@ def pays(operations: Sequence[Operation]) -> bool:
     return not _KEEP_NOTHING.issuperset(operation.name for operation in work)
 
 
+def _needs_gradient(node: Any) -> bool:
+    """Known modules' graphs have no example values, and there a parameter is taken to need one."""
+    if not isinstance(node, Node):
+        return False
+    return bool(
+        getattr(node.meta.get("example_value"), "requires_grad", "example_value" not in node.meta)
+    )
+
+
 def _is_kept_by_pytorch(node: Node) -> bool:
     """Whether PyTorch keeps the value for backward too, so that no model overwrites it."""
     for user in node.users:
         operation = _operations.recognize(user)
-        if operation is None:
-            keeps = _operations.name_of(user) in _KEEP_FACTORS
-        elif operation.name in BOOKKEEPING:
-            keeps = operation.name != "dtype" and _is_kept_by_pytorch(user)
-        elif operation.name in ("mul", "div"):
-            keeps = all(isinstance(operation.arguments[key], Node) for key in ("input", "other"))
+        name = operation.name if operation else _operations.name_of(user)
+        if name in _KEEP_FACTORS:  # each for the gradient of the other
+            factors = [*user.args, *user.kwargs.values()][:2]
+            others = [factor for factor in factors if factor is not node] or factors
+            keeps = any(factor is node for factor in factors) and any(map(_needs_gradient, others))
+        elif operation is None:
+            keeps = name in _aliases.CONVOLUTIONS and _needs_gradient(user)
+        elif name in BOOKKEEPING:
+            keeps = name != "dtype" and _is_kept_by_pytorch(user)
         else:
-            keeps = not operation.in_place and operation.name not in _KEEP_NOTHING | _KEEP_RESULT
+            is_keeper = not operation.in_place and name not in _KEEP_NOTHING | _KEEP_RESULT
+            keeps = is_keeper and _needs_gradient(user)
         if keeps:
             return True
     return False
 
 
+def gradient_role(value: Any) -> tuple[bool, bool]:
+    """Whether it needs a gradient, and whether PyTorch refuses to overwrite it for that."""
+    needs = bool(getattr(value, "requires_grad", False))
+    return needs, needs and value.is_leaf and not isinstance(value, torch.nn.Parameter)
+
+
 def _may_change(node: Node, after: Node, value: Any = None) -> bool:
     """Whether a model that PyTorch can train may overwrite the tensor before backward."""
-    is_fixed = isinstance(value, torch.nn.Parameter) or (
-        isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad
-    )
+    is_fixed = gradient_role(value)[1]
     is_exposed = not is_fixed and _aliases.is_seen_outside(node) and not _is_kept_by_pytorch(node)
     return is_exposed or _aliases.is_written_after(node, after)
 

@@ -1,0 +1,96 @@
+"""Where a graph of Dynamo's would not do what its Python does."""
+
+import dis
+import re
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from normfuse.torch import _private
+from normfuse.torch._private import Dynamo
+
+RANDOM = "it draws from Python's random numbers"
+
+_PYTORCH = str(Path(torch.__file__).parent)
+
+
+def _lines_in_try(code: CodeType) -> Iterator[int | None]:
+    """Those whose exceptions reach an `except`, a `finally` or contextlib.suppress."""
+    bytecode: Any = dis.Bytecode(code)
+    if not bytecode.exception_entries:
+        return
+    instructions = list(bytecode)
+    following = {a.offset: b.opname for a, b in pairwise(instructions)}
+    starts = {i.offset for i in instructions if i.opname == "PUSH_EXC_INFO"}
+    if "suppress" not in code.co_names:
+        starts = {offset for offset in starts if following[offset] != "WITH_EXCEPT_START"}
+
+    def is_handled(offset: int) -> bool:
+        """A `with` passes the exception on to whatever covers its own handler."""
+        for entry in bytecode.exception_entries:
+            if entry.start <= offset < entry.end:
+                return entry.target in starts or (
+                    entry.target > offset and is_handled(entry.target)
+                )
+        return False
+
+    yield from (i.positions.lineno for i in instructions if is_handled(i.offset))
+
+
+def _runs_in_try(graph: GraphModule, traced: list[CodeType]) -> bool:
+    own = {code for code in traced if not code.co_filename.startswith(_PYTORCH + "/")}
+    guarded = {(code.co_filename, str(line)) for code in own for line in _lines_in_try(code)}
+    operations = (node for node in graph.graph.nodes if node.op.startswith("call"))
+    return bool(guarded) and any(
+        guarded.intersection(re.findall(r'File "(.+)", line (\d+)', node.stack_trace or ""))
+        for node in operations
+    )
+
+
+def why_unfaithful(graph: GraphModule, dynamo: Dynamo) -> str:
+    """Of the graph that Dynamo is compiling; empty if it can stand for its Python."""
+    targets = [node.target for node in graph.graph.nodes if node.op == "call_function"]
+    # Dynamo would run the Python of such a backward now, once, and not at each backward.
+    if any(map(_private.is_higher_order, targets)):
+        return "it calls an autograd.Function, a checkpoint or other nested code"
+    if any(map(_private.changes_other_setting, targets)):
+        return "it switches a setting, which an error would leave switched"
+    if dynamo.has_drawn():
+        return RANDOM
+    if _runs_in_try(graph, dynamo.traced_code()):
+        return "it handles exceptions, and a graph can't"
+    return ""
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def restoring_modes(graph: GraphModule, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph has its forward's `with` blocks as plain calls, which an exception would skip."""
+    if not any(_private.changes_mode(node.target) for node in graph.graph.nodes):
+        return function
+
+    def run(*values: Any) -> Any:
+        devices = ("cpu", "cuda")
+        autocast = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices]
+        is_grad_enabled, depth = torch.is_grad_enabled(), _autocast_depth()
+        try:
+            return function(*values)
+        except BaseException:
+            torch.set_grad_enabled(is_grad_enabled)
+            for device, is_enabled, dtype in autocast:
+                torch.set_autocast_enabled(device, is_enabled)
+                torch.set_autocast_dtype(device, dtype)
+            for _ in range(_autocast_depth() - depth):
+                torch.autocast_decrement_nesting()
+            torch.clear_autocast_cache()
+            raise
+
+    return run
