@@ -31,6 +31,8 @@ suite = executable(
   'products/routes.c',
   'forward/promises.c',
   'api/queries.c',
+  'forward/generator.c',
+  'forward/programs.c',
   'forward/random.c',
   'forward/records.c',
   'api/selection.c',

@@ -14,6 +14,7 @@ extern "C" {
 #endif
 
 #define NF_MAX_STEPS 64
+#define NF_MAX_KEPT 16
 
 /* Copy it freely, but make it only with the functions below: the fields' meaning is private. */
 typedef struct nf_step {
@@ -99,13 +100,23 @@ NF_API nf_step nf_merge_stats(void);
 
 /* Reductions -----------------------------------------------------------------------------------
  * The axes are dropped, or stay with size 1. Over no values the sum is 0, the mean NaN, the
- * minimum +inf, and the maximum and logsumexp -inf. */
+ * minimum +inf, and the maximum and logsumexp -inf. A result that keeps its axes broadcasts back
+ * over its group: nf_keep(0), nf_amax(last, true), nf_reciprocal(), nf_mul(nf_kept(0)). */
 
 NF_API nf_step nf_sum(nf_axes axes, bool keep_axes);
 NF_API nf_step nf_mean(nf_axes axes, bool keep_axes);
 NF_API nf_step nf_amax(nf_axes axes, bool keep_axes);
 NF_API nf_step nf_amin(nf_axes axes, bool keep_axes);
 NF_API nf_step nf_logsumexp(nf_axes axes, bool keep_axes);
+
+/* sum((v - mean)^2) / max(count - correction, 0), and its square root. The correction is finite;
+ * PyTorch's default is 1. Over no values both are NaN. */
+NF_API nf_step nf_var(nf_axes axes, float correction, bool keep_axes);
+NF_API nf_step nf_std(nf_axes axes, float correction, bool keep_axes);
+
+/* sum(abs(v)^order)^(1 / order), for any order but 0 and NaN. INFINITY gives the largest magnitude,
+ * or 0 over no values, and -INFINITY the smallest. */
+NF_API nf_step nf_vector_norm(nf_axes axes, float order, bool keep_axes);
 
 /* Products -------------------------------------------------------------------------------------
  * The sums are f32 whatever the dtypes. The bias may be NULL. No output of the call may overlap
@@ -173,8 +184,24 @@ NF_API nf_step nf_round(nf_dtype dtype);
 
 /* Writes the value to `target`, which has its shape, and passes on what was stored: the value
  * rounded to the target's dtype. A later step that reads `target` gets what it held before the
- * call, so a block that adds the stored residual back takes two calls. */
+ * call. To use the stored value again, keep it. */
 NF_API nf_step nf_store(const nf_tensor *target);
+
+/* Kept values ----------------------------------------------------------------------------------
+ * With these a chain can say any graph. x * sigmoid(1.702 * x) is:
+ *
+ *     nf_keep(0), nf_mul_scalar(1.702f), nf_sigmoid(), nf_mul(nf_kept(0))
+ */
+
+/* Remembers the value, in f32, under a number below NF_MAX_KEPT, in place of any earlier one. */
+NF_API nf_step nf_keep(int number);
+
+/* Stands for the value that was last kept under `number`, before the step that takes it. It can be
+ * any operand, weight or bias but a product's, and nothing else. The pointer is valid for ever. */
+NF_API const nf_tensor *nf_kept(int number);
+
+/* Drops the value, and goes on from `source`: a tensor of any shape, or a kept value. */
+NF_API nf_step nf_load(const nf_tensor *source);
 
 /* Activations ---------------------------------------------------------------------------------- */
 

@@ -6,6 +6,7 @@
 
 torch_hooks torch;
 PyObject *invalid_error, *unsupported_error, *export_dlpack, *check_buffer, *ndarray_type;
+PyObject *kept_type;
 static PyObject *base_error;
 
 bool refuse(PyObject *type, const char *format, ...)
@@ -260,6 +261,7 @@ static bool import_from_python(void)
                     (unsupported_error = PyObject_GetAttrString(errors, "UnsupportedError")) &&
                     (export_dlpack = PyObject_GetAttrString(arrays, "export_dlpack")) &&
                     (check_buffer = PyObject_GetAttrString(arrays, "check_buffer")) &&
+                    (kept_type = PyObject_GetAttrString(arrays, "Kept")) &&
                     (ndarray_type = PyObject_GetAttrString(arrays, "NDARRAY"));
     Py_XDECREF(errors);
     Py_XDECREF(arrays);

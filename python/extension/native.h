@@ -53,6 +53,7 @@ typedef struct torch_hooks {
 /* module.c */
 extern torch_hooks torch;
 extern PyObject *invalid_error, *unsupported_error, *export_dlpack, *check_buffer, *ndarray_type;
+extern PyObject *kept_type;
 bool succeeded(nf_status status);
 bool refuse(PyObject *type, const char *format, ...);
 /* Puts the culprit before the pending exception's message, unless that is another library's. */

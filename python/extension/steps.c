@@ -31,6 +31,7 @@ enum { MAX_NUMBERS = 9, MAX_NESTING = 4 };
     X(modulate, 0, nf_modulate(t[0], t[1]))                                                        \
     X(round_to, 0, nf_round((nf_dtype)whole(n[0])))                                                \
     X(store, 1, nf_store(t[0]))                                                                    \
+    X(keep, 0, nf_keep(whole(n[0])))                                                               \
     X(elu, 0, nf_elu(n[0]))                                                                        \
     X(selu, 0, nf_selu())                                                                          \
     X(gate, 0, nf_gate(inner, whole(n[0]), (nf_half)whole(n[1])))                                  \
@@ -51,6 +52,7 @@ enum { LAST_CORE_KIND = NF_STEP_KIND_COUNT - 1, CUSTOM_STEPS(AS_KIND) STEP_KINDS
 #define CALL_AXES(constructor) constructor(axes)
 #define CALL_AXES_EPS(constructor) constructor(axes, n[0])
 #define CALL_AXES_KEEP(constructor) constructor(axes, n[0] != 0)
+#define CALL_AXES_A_KEEP(constructor) constructor(axes, n[0], n[1] != 0)
 #define CALL_CUSTOM(constructor) ((nf_step){0})
 
 #define CORE_ROW(ID, name, parameters, form, tensors, lowers_to) [NF_STEP_##ID] = {#name, 0},
@@ -154,13 +156,24 @@ static bool read_numbers(PyObject *tuple, double numbers[MAX_NUMBERS])
     return ok;
 }
 
+static const nf_tensor *read_operand(call_state *call, PyObject *operand, bool is_written)
+{
+    if ((PyObject *)Py_TYPE(operand) != kept_type)
+        return add_operand(call, operand, is_written);
+    PyObject *attribute = PyObject_GetAttrString(operand, "number");
+    double number = 0;
+    const bool ok = attribute && read_number(attribute, &number);
+    Py_XDECREF(attribute);
+    return ok ? nf_kept(whole(number)) : NULL;
+}
+
 static bool read_operands(call_state *call, PyObject *tuple, unsigned written,
                           const nf_tensor **operands)
 {
     const Py_ssize_t count = PyTuple_Size(tuple);
     for (Py_ssize_t i = 0; i < count && i < MAX_STEP_OPERANDS; i++) {
         PyObject *operand = PyTuple_GetItem(tuple, i);
-        if (operand != Py_None && !(operands[i] = add_operand(call, operand, written >> i & 1)))
+        if (operand != Py_None && !(operands[i] = read_operand(call, operand, written >> i & 1)))
             return count > 1 && blame("array %zd of %zd", i + 1, count);
     }
     return count >= 0;

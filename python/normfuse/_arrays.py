@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +19,13 @@ NDARRAY = np.ndarray
 _DLPACK_CUDA = 2
 _LEGACY_DEFAULT_STREAM = 1
 _DTYPE_CODES = {"float32": 1, "float16": 2, "bfloat16": 3}
+
+
+@dataclass(frozen=True)
+class Kept:
+    """Stands for a kept value, in place of an array."""
+
+    number: int
 
 
 def dtype_name(dtype: DType) -> str:

@@ -6,7 +6,7 @@ from numbers import Real
 from operator import index
 from typing import Any, Literal, TypeAlias
 
-from normfuse._arrays import Array, DType, dtype_code
+from normfuse._arrays import Array, DType, Kept, dtype_code
 from normfuse._errors import InvalidArgumentError, UnsupportedError
 
 __all__ = [
@@ -32,9 +32,12 @@ __all__ = [
     "hardswish",
     "hardtanh",
     "instance_norm",
+    "keep",
+    "kept",
     "layer_norm",
     "leaky_relu",
     "linear",
+    "load",
     "log",
     "log1p",
     "log_softmax",
@@ -66,12 +69,15 @@ __all__ = [
     "softsign",
     "sqrt",
     "square",
+    "std",
     "store",
     "sub",
     "sum",
     "swiglu",
     "tanh",
     "use_stats",
+    "var",
+    "vector_norm",
 ]
 
 # One axis, several, or None for all.
@@ -111,12 +117,16 @@ def name_of(step: Step) -> str:
     return str(spec[0])
 
 
-def arrays_of(step: Step) -> Iterator[tuple[str, Array]]:
-    """Each array of the step and of the steps that it wraps, with that step's name."""
+def operands_of(step: Step) -> Iterator[tuple[str, Array]]:
+    """Each array or kept value of the step and of the steps that it wraps, with that step's name."""
     spec = step._spec
     while spec is not None:
-        yield from ((spec[0], array) for array in spec[1] if array is not None)
+        yield from ((spec[0], operand) for operand in spec[1] if operand is not None)
         spec = spec[4]
+
+
+def arrays_of(step: Step) -> Iterator[tuple[str, Array]]:
+    return (pair for pair in operands_of(step) if type(pair[1]) is not Kept)
 
 
 def with_arrays(step: Step, replace: Callable[[str, int, Array], Array]) -> Step:
@@ -124,7 +134,8 @@ def with_arrays(step: Step, replace: Callable[[str, int, Array], Array]) -> Step
 
     def copy(name: str, arrays: tuple[Array, ...], numbers: Any, dim: Dim, inner: Any) -> Step:
         new = (
-            array if array is None else replace(name, i, array) for i, array in enumerate(arrays)
+            array if array is None or type(array) is Kept else replace(name, i, array)
+            for i, array in enumerate(arrays)
         )
         return Step(name, tuple(new), numbers, dim, inner and copy(*inner))
 
@@ -266,6 +277,21 @@ def logsumexp(dim: Dim = None, keepdim: bool = False) -> Step:
     return Step("logsumexp", (), (keepdim,), dim)
 
 
+def var(dim: Dim = None, keepdim: bool = False, *, correction: float = 1) -> Step:
+    """sum((v - mean)^2) / max(count - correction, 0) over `dim`."""
+    return Step("var", (), (correction, keepdim), dim)
+
+
+def std(dim: Dim = None, keepdim: bool = False, *, correction: float = 1) -> Step:
+    """The square root of `var`."""
+    return Step("std", (), (correction, keepdim), dim)
+
+
+def vector_norm(ord: float = 2, dim: Dim = None, keepdim: bool = False) -> Step:
+    """sum(abs(v)^ord)^(1 / ord) over `dim`, for any order but 0."""
+    return Step("vector_norm", (), (ord, keepdim), dim)
+
+
 def add(other: Array | float) -> Step:
     """v + other, with broadcasting."""
     return _arithmetic("add", other)
@@ -314,6 +340,21 @@ def round_to(dtype: DType) -> Step:
 def store(target: Array) -> Step:
     """Writes the value to `target`, and passes on what was stored."""
     return Step("store", (target,))
+
+
+def keep(number: int = 0) -> Step:
+    """Remembers the value, in f32, under a number from 0 to 15."""
+    return Step("keep", (), (index(number),))
+
+
+def kept(number: int = 0) -> Kept:
+    """The value last kept under `number`, for a later step's operand, weight or bias."""
+    return Kept(index(number))
+
+
+def load(source: Array | Kept) -> Step:
+    """Drops the value, and goes on from an array of any shape or a kept value."""
+    return Step("load", (source,))
 
 
 def neg() -> Step:

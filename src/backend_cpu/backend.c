@@ -179,6 +179,15 @@ static nf_status measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scra
     return NF_OK;
 }
 
+/* Only bands stay in cache for any number of statistics. */
+static nf_status holds_pass(nf_queue *queue, const nf_pass *pass, bool *holds)
+{
+    nf_cpu_plan plan;
+    plan_pass(queue, pass, &plan);
+    *holds = plan.method == NF_CPU_BANDS;
+    return NF_OK;
+}
+
 void nf_cpu_run_job(const nf_cpu_job *job)
 {
     static void (*const methods[])(const nf_cpu_job *) = {[NF_CPU_POINTWISE] = nf_cpu_run_pointwise,
@@ -224,6 +233,11 @@ static nf_status measure_backward(nf_queue *queue, const nf_backward_pass *pass,
     plan_backward(queue, pass, &plan);
     *scratch_bytes = plan.scratch_bytes;
     return NF_OK;
+}
+
+static nf_status holds_backward(nf_queue *queue, const nf_backward_pass *pass, bool *holds)
+{
+    return holds_pass(queue, &pass->forward, holds);
 }
 
 static nf_status run_backward(nf_queue *queue, const nf_backward_pass *pass, nf_address scratch)
@@ -376,6 +390,8 @@ const nf_backend_table nf_cpu_backend = {
     .measure_backward = measure_backward,
     .run_backward = run_backward,
     .describe_backward = describe_backward,
+    .holds_pass = holds_pass,
+    .holds_backward = holds_backward,
     .measure_product = measure_product,
     .load_product = load_product,
     .run_product = run_product,

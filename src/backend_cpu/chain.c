@@ -240,6 +240,14 @@ void nf_cpu_chain_add_array(nf_cpu_chain *chain, int op, float *array, enum nf_c
     bind(chain, cursor, op, 0, true);
 }
 
+void nf_cpu_chain_add_slot(nf_cpu_chain *chain, const nf_pass_step *step)
+{
+    const int op = step->op == NF_OP_KEEP ? NF_OP_STORE : (int)step->op;
+    emit(chain, op, NF_F32, step->a, 0)->data = (char *)chain->slots[step->slot - 1];
+    chain->longest_span = min_i64(chain->longest_span, NF_CPU_STAGED_SPAN);
+    chain->row = 0;
+}
+
 void nf_cpu_chain_add_prefetch(nf_cpu_chain *chain, const nf_view *view, int64_t ahead)
 {
     nf_cpu_cursor *cursor = next_cursor(chain);

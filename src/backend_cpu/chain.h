@@ -9,8 +9,8 @@ enum {
     /* The longest span while an operand goes through a stage: several stages must fit in L1. */
     NF_CPU_STAGED_SPAN = 1024,
     NF_CPU_MAX_PERIOD = NF_CPU_PANEL_GROUPS, /* of a pattern that is staged once and reused */
-    /* The operands, x, y and three coefficients. */
-    NF_CPU_MAX_STAGES = NF_PASS_MAX_OPERANDS + 5,
+    /* The operands, x, y and three coefficients for each statistic. */
+    NF_CPU_MAX_STAGES = NF_PASS_MAX_OPERANDS + 2 + 3 * NF_PASS_MAX_STATISTICS,
     /* Besides, each tensor may be prefetched. */
     NF_CPU_MAX_CURSORS = NF_CPU_MAX_STAGES + NF_PASS_MAX_OPERANDS + 2
 };
@@ -82,6 +82,7 @@ typedef struct nf_cpu_chain {
     nf_cpu_cursor cursors[NF_CPU_MAX_CURSORS];
     _Alignas(NF_CPU_LINE) float stages[NF_CPU_MAX_STAGES]
                                       [NF_CPU_STAGED_SPAN + NF_CPU_MAX_PERIOD + 5 * NF_CPU_SLACK];
+    _Alignas(NF_CPU_LINE) float slots[NF_PASS_MAX_SLOTS][NF_CPU_STAGED_SPAN + NF_CPU_SLACK];
 } nf_cpu_chain;
 
 /* Building: open, then add a LOAD and whatever follows it. */
@@ -94,6 +95,9 @@ void nf_cpu_chain_add(nf_cpu_chain *chain, int op, const nf_view *view, float a,
 /* Adds an instruction on a workspace array, with an element for each group or for each value. */
 enum nf_cpu_array { NF_CPU_PER_GROUP, NF_CPU_PER_VALUE };
 void nf_cpu_chain_add_array(nf_cpu_chain *chain, int op, float *array, enum nf_cpu_array kind);
+
+/* Adds a step that keeps the value in a slot, or takes one. A slot holds a span. */
+void nf_cpu_chain_add_slot(nf_cpu_chain *chain, const nf_pass_step *step);
 
 /* Adds a prefetch of the view `ahead` bytes on, if it has long dense runs. */
 void nf_cpu_chain_add_prefetch(nf_cpu_chain *chain, const nf_view *view, int64_t ahead);

@@ -22,7 +22,7 @@ enum {
 /* Beyond core/ops.h. NORMALIZE is (v - t0) * t1 + t2: it comes three in a row, one for each
  * operand, all of one kind. STORE leaves the value as it is, and STREAM is a STORE that bypasses
  * the cache. LOW_EXP is a faster EXP for values that are not positive, as in softmax. */
-enum { NF_CPU_OP_LOAD = NF_OP_COUNT, NF_CPU_OP_NORMALIZE, NF_CPU_OP_LOW_EXP, NF_CPU_OP_STREAM };
+enum { NF_CPU_OP_NORMALIZE = NF_OP_COUNT, NF_CPU_OP_LOW_EXP, NF_CPU_OP_STREAM };
 
 /* An instruction's operand is NF_CPU_SCALAR, which is `b`, or an array of an nf_dtype. */
 enum { NF_CPU_SCALAR = 0 };
@@ -39,8 +39,11 @@ typedef struct nf_cpu_prefetch {
     int64_t ahead;
 } nf_cpu_prefetch;
 
-/* Besides the steps: a rounding for each store, three for the statistic, a load and a store. */
-enum { NF_CPU_MAX_INSTRUCTIONS = NF_PASS_MAX_STEPS + NF_PASS_MAX_OPERANDS + 5 };
+/* Besides the steps: a rounding for each store, three for each statistic, a load and a store. */
+enum {
+    NF_CPU_MAX_INSTRUCTIONS =
+        NF_PASS_MAX_STEPS + NF_PASS_MAX_OPERANDS + 3 * NF_PASS_MAX_STATISTICS + 2
+};
 
 /* The first instruction is a LOAD, and the last a STORE or STREAM. */
 typedef struct nf_cpu_program {
@@ -73,7 +76,7 @@ typedef struct nf_cpu_panel {
 /* What is known of some values of each of several groups:
  *
  *     statistic              center     total
- *     moments                mean       sum of squared deviations
+ *     moments, variance      mean       sum of squared deviations
  *     softmax, logsumexp     maximum    sum of exp(v - maximum)
  *     the others             0          the sum of v, abs(v) or v^2, or the extreme value
  */
@@ -88,7 +91,7 @@ static inline nf_cpu_summaries nf_cpu_summaries_from(nf_cpu_summaries all, int64
 
 /* What is left to do for each group. Moments give (v - shift) * scale + offset, RMS v * scale, L1
  * and L2 v / scale, softmax exp(v - shift) * scale, log_softmax v - shift - offset, and a
- * reduction's result is `scale`. */
+ * reduction's result is `scale`. A variance's mean is shift + offset. */
 typedef struct nf_cpu_coefficients {
     float *shift, *scale, *offset;
 } nf_cpu_coefficients;

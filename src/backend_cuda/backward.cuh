@@ -16,6 +16,7 @@
 #include "gpu/device/backward/merge.h"
 
 template <NF_KEY_PARAMETERS> struct keyed {
+#include "gpu/device/inner.h"
 #include "gpu/device/backward/tiles.h"
 #include "gpu/device/backward/chain.h"
 #include "gpu/device/backward/statistic.h"

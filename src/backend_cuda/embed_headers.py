@@ -3,6 +3,7 @@
 
 import hashlib
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -35,7 +36,8 @@ def main() -> None:
     output, depfile = sys.argv[1:]
     headers = find_headers()
     names = ",\n".join(f'"{name}"' for name in headers)
-    texts = ",\n".join(literal(path.read_bytes()) for path in headers.values())
+    read = runpy.run_path(str(SOURCE / "gpu" / "embed.py"))["read"]
+    texts = ",\n".join(literal(read(path)) for path in headers.values())
     digest = hashlib.sha256((names + texts).encode()).hexdigest()
     Path(output).write_text(
         f"const int nf_cuda_header_count = {len(headers)};\n"
@@ -46,7 +48,7 @@ def main() -> None:
     )
     # A folder changes when a file is added to it.
     inputs = sorted({*headers.values(), *(path.parent for path in headers.values())})
-    target, *escaped = (Path(path).as_posix().replace(" ", "\\ ") for path in [output, *inputs])
+    target, *escaped = (path.as_posix().replace(" ", "\\ ") for path in [Path(output), *inputs])
     Path(depfile).write_text(f"{target}: {' '.join(escaped)}\n", encoding="utf-8")
 
 

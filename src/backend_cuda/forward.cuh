@@ -14,6 +14,7 @@
 #include "backend_cuda/cluster.cuh"
 
 template <NF_KEY_PARAMETERS> struct keyed {
+#include "gpu/device/inner.h"
 #include "gpu/device/forward/chain.h"
 #include "gpu/device/forward/sectors.h"
 #include "gpu/device/forward/rows.h"
@@ -30,16 +31,17 @@ template <NF_KEY_PARAMETERS> struct keyed {
 
 /* The more tiles are in flight, the better memory is kept busy, so registers are capped at what
  * each kernel can do with: its largest block, and how many of those must fit a multiprocessor. */
-#define NF_BOUNDS_long_rows(mode) 1024, 1
-#define NF_BOUNDS_row_parts(mode) 256, 4
-#define NF_BOUNDS_short_rows(mode) 256, 3
-#define NF_BOUNDS_columns(mode)                                                                    \
-    256, NF_VEC < 8 || (mode) == NF_MODE_PARTIAL || (mode) == NF_MODE_GIVEN ? 3 : 2
-#define NF_BOUNDS_merge(mode) 256, 1
+#define NF_BOUNDS_long_rows(mode, slots) (slots) ? NF_THREADS_WITH_SLOTS : 1024, 1
+#define NF_BOUNDS_row_parts(mode, slots) 256, (slots) ? 2 : 4
+#define NF_BOUNDS_short_rows(mode, slots) 256, (slots) ? 2 : 3
+#define NF_BOUNDS_columns(mode, slots)                                                             \
+    256, !(slots) && (NF_VEC < 8 || (mode) == NF_MODE_PARTIAL || (mode) == NF_MODE_GIVEN) ? 3 : 2
+#define NF_BOUNDS_merge(mode, slots) 256, 1
 
 /* The arguments are a row of gpu/built_in.h. The interpreter's key has the one code 0. */
 #define NF_DEFINE_KERNEL(name, body, vector, mode, ...)                                            \
-    extern "C" __global__ void __launch_bounds__(NF_BOUNDS_##body(mode))                           \
+    extern "C" __global__ void __launch_bounds__(                                                  \
+        NF_BOUNDS_##body(mode, (keyed<mode, __VA_ARGS__>::NF_HAS_SLOTS)))                          \
         nf_##name(const __grid_constant__ nf_launch launch)                                        \
     {                                                                                              \
         [[maybe_unused]] extern __shared__ float4 shared[];                                        \

@@ -157,7 +157,7 @@ struct grid : stage<4, NF_MODE_GIVEN, NF_STAT_MOMENTS, 1, NF_WITH(LOAD, VECTOR, 
     /* Every block merges the row's records for itself. */
     NF_FN nf_affine settle(nf_u32 row)
     {
-        const nf_launch *launch = &pipe->merge;
+        const nf_launch *launch = (const nf_launch *)pipe->merge;
         const nf_place place = place_of_group(launch, row);
         merge_group(launch, nullptr, NF_FAMILY_MOMENTS, &place, threadIdx.x < launch->width,
                     threadIdx.x, (float *)shared);

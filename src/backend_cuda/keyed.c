@@ -45,7 +45,7 @@ nf_kernel_state nf_cuda_compile_keyed(nf_gpu_device *gpu, nf_keyed_kernel *kerne
     switch (request((const nf_cuda_device *)gpu, kernel, effort)) {
     case NF_CUDA_KERNEL_LOADED:
         kernel->function = compiled->function;
-        kernel->max_threads = UINT_MAX; /* its launch bounds are the interpreter's */
+        kernel->max_threads = UINT_MAX; /* no launch is shaped beyond its bounds */
         return NF_KERNEL_READY;
     case NF_CUDA_KERNEL_FAILED:
         (void)snprintf(kernel->reason, sizeof kernel->reason, "%s", compiled->reason);

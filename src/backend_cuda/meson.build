@@ -26,7 +26,12 @@ endif
 
 if have_cuda
   known = run_command(nvcc, '--list-gpu-code', check: true).stdout().split()
-  foreach architecture : get_option('gpu_architectures')
+  # 8.7 and 11.0 are Jetsons, whose processors are Arm's.
+  usual = ['75', '80', '90', '100', '120']
+  if host_machine.cpu_family() == 'aarch64'
+    usual = ['75', '80', '87', '90', '100', '110', '120']
+  endif
+  foreach architecture : get_option('gpu_architectures') == [] ? usual : get_option('gpu_architectures')
     if 'sm_' + architecture in known
       cuda_architectures += architecture
     else
@@ -76,6 +81,10 @@ foreach kind, forms : {'full': [80, 90], 'lean': [90]}
   nvcc_args += {kind: arguments}
 endforeach
 
+# Pipes run only on 9.0, so other GPUs never load their module.
+pipe_architecture = '90' in cuda_architectures ? '90' : cuda_architectures[-1]
+nvcc_args += {'pipes': nvcc_common_args + '-gencode=arch=compute_@0@,code=sm_@0@'.format(pipe_architecture)}
+
 # Each module's source, its flags, and the files that it includes.
 cuda_modules = {}
 foreach vector : ['8', '1', '4']
@@ -88,7 +97,7 @@ cuda_modules += {
   'pipes': ['pipes.cu', [], [gpu_kernel_files, '../gpu/forward/pipe.h', 'grid.cuh', 'pipes.cuh']],
 }
 foreach name, module : cuda_modules
-  arguments = nvcc_args[name in ['8', 'back_8', 'products'] ? 'full' : 'lean']
+  arguments = nvcc_args.get(name, nvcc_args[name in ['8', 'back_8', 'products'] ? 'full' : 'lean'])
   fatbin = custom_target(
     input: module[0],
     output: 'kernels_@0@.fatbin'.format(name),

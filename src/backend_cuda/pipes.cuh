@@ -38,6 +38,7 @@ template <int NF_VEC, NF_KEY_PARAMETERS> struct stage {
 #include "gpu/device/records.h"
 #include "gpu/device/statistics.h"
 #include "gpu/device/merge.h"
+#include "gpu/device/inner.h"
 #include "gpu/device/forward/chain.h"
 #include "gpu/device/forward/sectors.h"
 #include "gpu/device/forward/rows.h"
@@ -136,7 +137,7 @@ template <int NF_VEC, NF_KEY_PARAMETERS> struct stage {
     /* The merge kernel, for some groups of one unit. */
     NF_FN void merge_unit(const nf_pipe_launch *pipe, nf_u32 unit, float *shared)
     {
-        const nf_launch *launch = &pipe->merge;
+        const nf_launch *launch = (const nf_launch *)pipe->merge;
         const nf_buffers buffers;
         nf_u32 group = block * block_size() + thread_index();
         const nf_u32 lane = take(&group, launch->lanes);

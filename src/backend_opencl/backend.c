@@ -103,6 +103,13 @@ static nf_status recognize_platform(nf_opencl_device *device)
     device->is_pocl = strcmp(name, "Portable Computing Language") == 0;
     device->is_rusticl = strcmp(name, "rusticl") == 0;
     device->is_llvmpipe = device->is_rusticl && strstr(device->gpu.base.info.name, "llvmpipe");
+
+    /* PoCL reports the least that OpenCL allows, and on a CPU it has no limit. */
+    size_t argument_bytes = 0;
+    NF_TRY(nf_opencl_property(device->id, CL_DEVICE_MAX_PARAMETER_SIZE, sizeof argument_bytes,
+                              &argument_bytes));
+    device->gpu.base.takes_small_passes = !nf_opencl_takes_any_pass(argument_bytes) &&
+                                          !(device->is_pocl && !device->gpu.base.info.is_gpu);
     return NF_OK;
 }
 
@@ -311,6 +318,8 @@ const nf_backend_table nf_opencl_backend = {
     .load_backward = nf_gpu_load_backward,
     .run_backward = nf_gpu_run_backward,
     .describe_backward = nf_gpu_describe_backward,
+    .holds_pass = nf_gpu_holds_pass,
+    .holds_backward = nf_gpu_holds_backward,
     .measure_product = nf_opencl_measure_product,
     .load_product = nf_opencl_load_product,
     .run_product = nf_opencl_run_product,

@@ -37,6 +37,21 @@ cl_program nf_opencl_load_program(const nf_opencl_device *device, const nf_openc
 void nf_opencl_save_program(const nf_opencl_device *device, const nf_opencl_recipe *recipe,
                             cl_program program);
 
+/* arguments.c */
+enum { NF_OPENCL_SMALL_BYTES = 1024 };
+
+typedef struct nf_opencl_arguments {
+    void *buffers[NF_BACK_TENSORS];
+    const void *data; /* the launch's struct, or `room` */
+    size_t bytes;
+    unsigned char room[NF_OPENCL_SMALL_BYTES];
+} nf_opencl_arguments;
+
+bool nf_opencl_takes_any_pass(size_t argument_bytes);
+cl_uint nf_opencl_buffer_count(const nf_opencl_device *device, nf_body body);
+void nf_opencl_arguments_of(const nf_opencl_device *device, const nf_gpu_launch *launch,
+                            nf_opencl_arguments *arguments);
+
 /* kernels.c */
 extern const nf_gpu_driver nf_opencl_driver;
 

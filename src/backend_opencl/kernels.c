@@ -16,24 +16,20 @@ enum {
     MIN_THREADS = 16,
 };
 
-/* What a kernel is built from, and the arguments that it takes. */
+/* What a kernel is built from, and the type of its struct. */
 typedef struct signature {
     const char *source, *type;
-    size_t bytes;
-    cl_uint buffers;
 } signature;
 
 static signature signature_of(nf_body body)
 {
-#define NF_SIGNATURE(source, type, buffers) ((signature){source, #type, sizeof(type), buffers})
     if (body == NF_BODY_merge_sums)
-        return NF_SIGNATURE(nf_opencl_backward_source, nf_merge_launch, NF_BACK_TENSORS);
+        return (signature){nf_opencl_backward_source, "nf_merge_launch"};
     if (body == NF_BODY_backward)
-        return NF_SIGNATURE(nf_opencl_backward_source, nf_back_launch, NF_BACK_TENSORS);
+        return (signature){nf_opencl_backward_source, "nf_back_launch"};
     if (nf_is_product_body(body))
-        return NF_SIGNATURE(nf_opencl_product_source, nf_product_launch, NF_BUFFER_COUNT);
-    return NF_SIGNATURE(nf_opencl_source, nf_launch, NF_BUFFER_COUNT);
-#undef NF_SIGNATURE
+        return (signature){nf_opencl_product_source, "nf_product_launch"};
+    return (signature){nf_opencl_source, "nf_launch"};
 }
 
 /* NVIDIA needs telling how many blocks are to share a multiprocessor's registers. */
@@ -41,6 +37,10 @@ static const char *register_cap(const nf_key *key)
 {
     if (key->body == NF_BODY_big_tiles || key->body == NF_BODY_backward)
         return " -cl-nv-maxrregcount=128";
+    for (int i = 0; i < key->count; i++) {
+        if (NF_CODE_ACCESS(key->codes[i]) == NF_ACCESS_SLOT)
+            return " -cl-nv-maxrregcount=128";
+    }
     const bool is_rows = key->body == NF_BODY_long_rows || key->body == NF_BODY_row_parts;
     return is_rows && key->codes[0] != 0 ? " -cl-nv-maxrregcount=64" : "";
 }
@@ -54,10 +54,10 @@ static nf_status build_options(const nf_opencl_device *device, const char *name,
         options, capacity,
         "%s -w -DNF_NAME=%s -DNF_BODY=%s -DNF_VEC=%d -DNF_MODE=%d -DNF_STATISTIC=%d "
         "-DNF_STEPS_BEFORE=%d -DNF_CODE_COUNT=%d -DNF_PTX=%u -DNF_COMPACT=%d -DNF_LAUNCH=%s "
-        "-DNF_SUBGROUP_SIZE=%u%s%s%s%s",
+        "-DNF_SMALL=%d -DNF_SUBGROUP_SIZE=%u%s%s%s%s",
         device->language, name, nf_body_name(key->body), key->vector, key->mode, key->statistic,
         key->steps_before, key->count, device->ptx, !(type & CL_DEVICE_TYPE_GPU),
-        signature_of(key->body).type, device->subgroup_size,
+        signature_of(key->body).type, device->gpu.base.takes_small_passes, device->subgroup_size,
         device->is_rusticl ? " -DNF_RUSTICL" : "", device->is_llvmpipe ? " -DNF_LLVMPIPE" : "",
         device->is_pocl ? " -DNF_POCL" : "", device->is_nvidia ? register_cap(key) : "");
     return NF_OK;
@@ -129,15 +129,19 @@ static nf_status compile(const nf_opencl_device *device, const nf_opencl_recipe 
     return status;
 }
 
-/* The body's source after a definition of the key's codes, which the caller frees; or NULL. */
-static char *source_of(const nf_key *key)
+/* The body's source after definitions of its buffers and the key's codes, which the caller frees;
+ * or NULL. */
+static char *source_of(const nf_opencl_device *device, const nf_key *key)
 {
     const char *body = signature_of(key->body).source;
-    nf_text text = {.capacity = NF_KEY_TEXT_BYTES + strlen(body)};
+    nf_text text = {.capacity = 2 * (size_t)NF_KEY_TEXT_BYTES + strlen(body)};
     text.data = malloc(text.capacity);
     if (text.data == NULL)
         return NULL;
-    nf_text_append(&text, "#define NF_KEY(i) (");
+    nf_text_append(&text, "#define NF_EACH_BUFFER(X)");
+    for (cl_uint i = 0; i < nf_opencl_buffer_count(device, key->body); i++)
+        nf_text_append(&text, " X(%u)", i);
+    nf_text_append(&text, "\n#define NF_KEY(i) (");
     for (int i = 0; i < key->count; i++)
         nf_text_append(&text, "(i) == %d ? 0x%xu : ", i, key->codes[i]);
     nf_text_append(&text, "0u)\n%s", body);
@@ -162,7 +166,7 @@ static nf_status build_kernel(const nf_opencl_device *device, const char *name, 
 {
     char options[512];
     NF_TRY(build_options(device, name, key, options, sizeof options));
-    char *source = source_of(key);
+    char *source = source_of(device, key);
     if (source == NULL)
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for a kernel's source");
     cl_program program = NULL;
@@ -278,19 +282,22 @@ static void release_keyed(nf_gpu_device *gpu, nf_keyed_kernel *keyed)
 
 static cl_int enqueue(nf_queue *queue, cl_kernel kernel, const nf_gpu_launch *launch)
 {
-    const signature takes = signature_of(nf_kernels[launch->kernel].body);
-    static void *const no_buffers[NF_BACK_TENSORS];
-    void *const *buffers = nf_opencl_rehearses(queue) ? no_buffers : launch->buffers;
+    const nf_opencl_device *device = (const nf_opencl_device *)queue->device;
+    const cl_uint count = nf_opencl_buffer_count(device, nf_kernels[launch->kernel].body);
+    nf_opencl_arguments arguments;
+    nf_opencl_arguments_of(device, launch, &arguments);
+    if (nf_opencl_rehearses(queue))
+        memset(arguments.buffers, 0, sizeof arguments.buffers);
     cl_int result = CL_SUCCESS;
-    for (cl_uint i = 0; i < takes.buffers && result == CL_SUCCESS; i++)
-        result = nf_opencl.clSetKernelArg(kernel, i, sizeof(cl_mem), &buffers[i]);
+    for (cl_uint i = 0; i < count && result == CL_SUCCESS; i++)
+        result = nf_opencl.clSetKernelArg(kernel, i, sizeof(cl_mem), &arguments.buffers[i]);
     if (result == CL_SUCCESS)
-        result = nf_opencl.clSetKernelArg(kernel, takes.buffers, takes.bytes, &launch->argument);
+        result = nf_opencl.clSetKernelArg(kernel, count, arguments.bytes, arguments.data);
     if (result == CL_SUCCESS)
-        result = nf_opencl.clSetKernelArg(kernel, takes.buffers + 1, launch->shared_bytes, NULL);
+        result = nf_opencl.clSetKernelArg(kernel, count + 1, launch->shared_bytes, NULL);
     cl_mem flag = nf_opencl_loop_flag(queue);
     if (result == CL_SUCCESS && flag != NULL)
-        result = nf_opencl.clSetKernelArg(kernel, takes.buffers + 2, sizeof(cl_mem), &flag);
+        result = nf_opencl.clSetKernelArg(kernel, count + 2, sizeof(cl_mem), &flag);
     if (result != CL_SUCCESS)
         return result;
     const size_t local = launch->threads, global = local * launch->blocks;

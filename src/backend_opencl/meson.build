@@ -21,6 +21,6 @@ foreach name, parts : opencl_programs
     command: [embed, '@OUTPUT@', 'nf_opencl_' + name, '@INPUT@'],
   )
 endforeach
-library_sources += gpu_sources + files('backend.c', 'cache.c', 'driver.c', 'kernels.c', 'products.c', 'queue.c')
+library_sources += gpu_sources + files('arguments.c', 'backend.c', 'cache.c', 'driver.c', 'kernels.c', 'products.c', 'queue.c')
 library_args += '-DNF_HAVE_OPENCL'
 library_deps += dl_dep

@@ -23,10 +23,7 @@
 #define NF_BETWEEN_BARRIERS NF_FN
 #endif
 
-#ifndef NF_EACH_BUFFER /* the backward kernels have one more */
-#define NF_EACH_BUFFER(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11)
-#endif
-
+/* The host defines NF_EACH_BUFFER(X), with X(i) for each buffer that the kernel takes. */
 typedef struct nf_buffers {
 #define NF_FIELD(i) __global char *buffer##i;
     NF_EACH_BUFFER(NF_FIELD)

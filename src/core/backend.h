@@ -9,6 +9,7 @@
 /* A back end's own device and queue structs begin with these. */
 typedef struct nf_device {
     nf_device_info info;
+    bool takes_small_passes; /* and no others; see pass.h */
 } nf_device;
 
 typedef struct nf_queue {
@@ -118,6 +119,11 @@ typedef struct nf_backend_table {
     nf_status (*load_backward)(nf_queue *queue, const nf_backward_pass *pass);
     nf_status (*run_backward)(nf_queue *queue, const nf_backward_pass *pass, nf_address scratch);
     void (*describe_backward)(nf_queue *queue, const nf_backward_pass *pass, nf_text *text);
+
+    /* Whether a pass's groups stay on chip, as inner statistics need. Its answer depends only on
+     * what fixes the order of sums. */
+    nf_status (*holds_pass)(nf_queue *queue, const nf_pass *pass, bool *holds);
+    nf_status (*holds_backward)(nf_queue *queue, const nf_backward_pass *pass, bool *holds);
 
     /* Products, by the same rules as passes. */
     nf_status (*measure_product)(nf_queue *queue, const nf_product *product, size_t *scratch_bytes);

@@ -12,7 +12,15 @@
  *     SOFTMAX       n * (g - S1)
  *     LOG_SOFTMAX   g - exp(n) * S0
  *
- * No other statistic occurs: the core expresses reductions by these and by forward passes.
+ * A reduction always spreads. With r as its result, the gradient of v is:
+ *
+ *     SUM, MEAN     S0, and S0 / N
+ *     MAX, MIN      v == r ? S0 / (the count of such values) : 0, and NaN if r is
+ *     LOGSUMEXP     S0 * softmax(v)
+ *     VARIANCE      S0 * 2 * (v - mean) / max(N - eps, 0)
+ *
+ * The gradient of a slot is the sum over the steps that take it, from the last to the first. It
+ * joins g at the KEEP.
  *
  * The core has checked everything. No size is 0, and at least one gradient or the sums are wanted.
  * All that is written is disjoint from all else, except that dx may be the identical view of dy or
@@ -25,12 +33,8 @@
 
 #include "core/pass.h"
 
-enum {
-    /* A kernel keeps the input of each step until the gradient comes back to it. */
-    NF_BACKWARD_MAX_STEPS = 8,
-    /* Operands and their gradients together, sized for OpenCL's 1024 bytes of arguments. */
-    NF_BACKWARD_MAX_TENSORS = 8
-};
+/* The limits of a small pass (pass.h). Its tensors are operands and their gradients together. */
+enum { NF_SMALL_BACKWARD_STEPS = 8, NF_SMALL_BACKWARD_TENSORS = 8 };
 
 /* Any dtype and any strides. Along an axis longer than 1 where its stride is 0 it is *broadcast*:
  * it takes the sum along that axis, in f32, in a fixed order, with one rounding at the end. */
@@ -51,6 +55,7 @@ typedef struct nf_backward_pass {
      * - y is dy. It is read, and may be broadcast.
      * - A STORE leaves the value alone. Its operand is read, and added to g on the way back.
      * - `records` are always given. Without them the back end computes the statistic again.
+     *   A pass with inner statistics has none.
      * - There are no running statistics.
      * - Without a statistic the axes are in x's order in memory. */
     nf_pass forward;

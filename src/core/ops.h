@@ -41,7 +41,7 @@
     X(ROUND_BF16, round_bf16, "v rounded to bf16", "g")                                            \
     X(FILL, fill, "a", "0")
 
-/* Here t is the element of the step's tensor, or b in a step without one. The derivative has
+/* Here t is the element of the step's tensor or slot, or else b. The derivative has
  * two parts: v's gradient, and t's. */
 #define NF_BINARY_OPS(X)                                                                           \
     X(ADD, add, "v + t", "g; g")                                                                   \
@@ -55,13 +55,16 @@
     X(MAXIMUM, maximum, "max(v, t), NaN if either is",                                             \
       "v == t ? g / 2 : v < t ? 0 : g; v == t ? g / 2 : v > t ? 0 : g")                            \
     X(PRELU, prelu, "v > 0 ? v : t * v", "v > 0 ? g : g * t; v > 0 ? 0 : g * v")                   \
-    X(GLU, glu, "s * t, with s = sigmoid(v)", "(g * (s - s^2)) * t; g * s")
+    X(GLU, glu, "s * t, with s = sigmoid(v)", "(g * (s - s^2)) * t; g * s")                        \
+    X(LOAD, load, "t", "0; g")
 
 #define NF_OP_ENUMERATOR(ID, name, formula, derivative) NF_OP_##ID,
 enum nf_op {
     NF_UNARY_OPS(NF_OP_ENUMERATOR) NF_BINARY_OPS(NF_OP_ENUMERATOR)
     /* Writes v to the step's tensor, and passes on v rounded to that tensor's dtype. */
     NF_OP_STORE,
+    NF_OP_KEEP,      /* copies v to the step's slot */
+    NF_OP_STATISTIC, /* an inner statistic, whose eps is a */
     NF_OP_COUNT,
     NF_OP_FIRST_BINARY = NF_OP_ADD
 };
@@ -84,11 +87,15 @@ enum nf_statistic {
     NF_STAT_MAX,
     NF_STAT_MIN,
     NF_STAT_LOGSUMEXP, /* -inf if all are -inf, +inf if one is +inf */
+    NF_STAT_VARIANCE,  /* m2 / max(n - eps, 0) */
 
     /* Each "value" of x is a record of four floats, and the group's records are merged. */
     NF_STAT_MERGE
 };
 
-#define NF_STAT_REDUCES(statistic) ((statistic) >= NF_STAT_SUM && (statistic) <= NF_STAT_LOGSUMEXP)
+#define NF_STAT_REDUCES(statistic) ((statistic) >= NF_STAT_SUM && (statistic) <= NF_STAT_VARIANCE)
+
+/* What one pass can have. */
+enum { NF_PASS_MAX_SLOTS = 8, NF_PASS_MAX_STATISTICS = 4 };
 
 #endif

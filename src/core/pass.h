@@ -1,6 +1,10 @@
 /* A pass, the only unit of work that a back end sees:
  *
- *     load x, pointwise steps, at most one statistic, pointwise steps, store y
+ *     load x, steps, at most one main statistic, steps, store y
+ *
+ * Steps are pointwise. They may keep the value in a *slot*, which is written once and which later
+ * steps take as their operand. Where the back end holds whole groups, the steps before the main
+ * statistic may include *inner* ones over the same groups, which have no records.
  *
  * The core has checked everything. No size is 0. A tensor that is written is disjoint from all
  * others, or is the identical view of one that is read *earlier* in the pass. A back end that goes
@@ -14,16 +18,20 @@
 
 #include <normfuse/normfuse.h>
 
-/* Sized so that a pass fits OpenCL's smallest limit on kernel arguments, 1024 bytes. */
-enum { NF_PASS_MAX_STEPS = 16, NF_PASS_MAX_OPERANDS = 7 };
+enum { NF_PASS_MAX_STEPS = 40, NF_PASS_MAX_OPERANDS = 12 };
+
+/* A *small* pass fits OpenCL's smallest limit on kernel arguments, 1024 bytes. A product's epilogue
+ * is always small. */
+enum { NF_SMALL_PASS_STEPS = 16, NF_SMALL_PASS_OPERANDS = 7 };
 
 /* Every pass has three kept and two reduced axes; unused ones have size 1 and stride 0. A group is
  * the R0 * R1 values at one (K0, K1, K2). The kept axes in use are the last ones, K2 innermost. A
  * pass without a statistic uses all five alike, in y's order in memory, R1 innermost. */
 enum nf_pass_axis { NF_K0, NF_K1, NF_K2, NF_R0, NF_R1, NF_PASS_AXES };
 
-/* How x lies in memory. This only says which loop order is fast: in either geometry every tensor
- * may have any strides. Like R0 and R1, and K2 in columns, it never depends on the batch size. */
+/* How x lies in memory, or in a pass that transposes short rows, y. This only says which loop order
+ * is fast: in either geometry every tensor may have any strides. Like R0 and R1, and K2 in columns,
+ * it never depends on the batch size. */
 enum nf_geometry {
     /* R1 is innermost. Rows are [K][R0][R1], mostly with R0 of 1; segments are [R0][K][R1]. */
     NF_GEOMETRY_ROWS,
@@ -48,15 +56,19 @@ typedef struct nf_pass_step {
     enum nf_op op;
     int operand; /* index into `operands`, or NF_NO_OPERAND; the steps use 0, 1, 2... once each */
     float a, b;
-    bool strict; /* a CLAMP that passes no gradient at its limits */
+    bool strict;       /* a CLAMP that passes no gradient at its limits */
+    uint8_t slot;      /* that it keeps the value in or takes as its operand, from 1; or 0 */
+    uint8_t statistic; /* of NF_OP_STATISTIC; an inner reduction always spreads */
 } nf_pass_step;
 
 typedef struct nf_pass {
     enum nf_geometry geometry;
     int64_t size[NF_PASS_AXES];
 
-    /* Without y the pass ends at its statistic. After a reduction, y and the operands have stride
-     * 0 along R0 and R1. */
+    /* Without y the pass ends at its statistic. After a reduction that doesn't spread, y and the
+     * operands have stride 0 along R0 and R1, and no step has a slot. Where the back end holds
+     * whole groups, other outputs may have those strides too, if a group's values are all equal
+     * there. */
     nf_view x, y;
     nf_view operands[NF_PASS_MAX_OPERANDS];
     int operand_count;
@@ -65,9 +77,11 @@ typedef struct nf_pass {
     nf_pass_step steps[NF_PASS_MAX_STEPS];
     int step_count;   /* the rest are not initialized */
     int steps_before; /* those before the statistic; all of them if there is none */
+    int slot_count, inner_count;
 
     enum nf_statistic statistic;
     float eps;
+    bool spreads; /* it is a reduction, and each value of the group becomes the result */
 
     /* MOMENTS, RMS and MERGE: each group's nf_stats, to write or, if given, to normalize by. The
      * view points at `count`, its strides are in floats, and it may be aligned to only 4 bytes.
@@ -89,6 +103,18 @@ static inline int64_t nf_pass_groups(const nf_pass *pass)
 static inline int64_t nf_pass_group_length(const nf_pass *pass)
 {
     return pass->size[NF_R0] * pass->size[NF_R1];
+}
+
+/* Whether the pass goes on from its statistic with one value for each group. */
+static inline bool nf_pass_reduces(const nf_pass *pass)
+{
+    return NF_STAT_REDUCES(pass->statistic) && !pass->spreads;
+}
+
+/* Whether it goes on to y with all values. */
+static inline bool nf_pass_applies(const nf_pass *pass)
+{
+    return pass->y.data != NULL && !nf_pass_reduces(pass);
 }
 
 #endif

@@ -25,7 +25,9 @@
 
 #define NF_BACK_INTERPRETERS(X, V) \
     X(back_rows_##V, backward, V, NF_MODE_ROWS) \
-    X(back_walk_##V, backward, V, NF_MODE_WALK)
+    X(back_walk_##V, backward, V, NF_MODE_WALK) \
+    X(back_long_rows_##V, backward, V, NF_MODE_ROWS | NF_MODE_LONG) \
+    X(back_long_walk_##V, backward, V, NF_MODE_WALK | NF_MODE_LONG)
 
 #define NF_GENERAL_KERNELS(X) \
     NF_GENERAL_OF_1(X) NF_GENERAL_OF_4(X) NF_GENERAL_OF_8(X) NF_PRODUCT_KERNELS(X) \

@@ -94,6 +94,7 @@ static inline nf_gpu_device *nf_gpu_device_of(const nf_queue *queue)
 }
 
 nf_status nf_gpu_measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scratch_bytes);
+nf_status nf_gpu_holds_pass(nf_queue *queue, const nf_pass *pass, bool *holds);
 nf_status nf_gpu_load_pass(nf_queue *queue, const nf_pass *pass);
 nf_status nf_gpu_run_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch);
 void nf_gpu_describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text);
@@ -101,6 +102,7 @@ void nf_gpu_describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text);
 nf_status nf_gpu_unreducible(nf_queue *queue, const nf_backward_pass *pass, unsigned *operands);
 nf_status nf_gpu_measure_backward(nf_queue *queue, const nf_backward_pass *pass,
                                   size_t *scratch_bytes);
+nf_status nf_gpu_holds_backward(nf_queue *queue, const nf_backward_pass *pass, bool *holds);
 nf_status nf_gpu_load_backward(nf_queue *queue, const nf_backward_pass *pass);
 nf_status nf_gpu_run_backward(nf_queue *queue, const nf_backward_pass *pass, nf_address scratch);
 void nf_gpu_describe_backward(nf_queue *queue, const nf_backward_pass *pass, nf_text *text);

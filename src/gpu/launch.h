@@ -20,6 +20,12 @@ typedef int64_t nf_i64;
 typedef uint64_t nf_u64;
 #endif
 
+/* OpenCL kernels for a device that takes only small passes (core/pass.h) are built with this set.
+ * Their arguments have shorter arrays, which come last. */
+#ifndef NF_SMALL
+#define NF_SMALL 0
+#endif
+
 /* A vector is 16 bytes of x (4 or 8 values), or one value where the length doesn't divide. */
 #define NF_VECTORS_PER_TILE(vector) ((vector) == 1 ? 32 : 4)
 
@@ -34,11 +40,12 @@ enum nf_access {
     NF_ACCESS_REPEATED, /* and they are all the same vector */
     NF_ACCESS_SCALAR,   /* each vector is one value, broadcast */
     NF_ACCESS_UNIFORM,  /* and they are all the same value */
-    NF_ACCESS_STRIDED   /* anything else: value by value */
+    NF_ACCESS_STRIDED,  /* any other tensor: value by value */
+    NF_ACCESS_SLOT      /* no tensor, but the slot that the code numbers */
 };
 
-/* On the GPU, reading x and writing y are steps too. */
-enum { NF_OP_LOAD = NF_OP_COUNT, NF_OP_WRITE };
+/* On the GPU, reading x is a LOAD, and writing y is a step too. */
+enum { NF_OP_WRITE = NF_OP_COUNT };
 
 /* A step's *code* holds its operation and its tensor's access and type, and is never 0. */
 enum { NF_CODE_BITS = 11 };
@@ -53,13 +60,19 @@ enum { NF_CODE_BITS = 11 };
  * cache, so the kernel prefetches it. */
 enum { NF_CODE_STREAMS = 1 << NF_CODE_BITS };
 
+/* The code of a step with a slot also has the slot's index, and an inner statistic's its kind. */
+#define NF_WITH_NUMBER(number) ((number) << (NF_CODE_BITS + 1))
+#define NF_CODE_NUMBER(code) ((int)((code) >> (NF_CODE_BITS + 1) & 15))
+#define NF_HAS_TENSOR(code)                                                                        \
+    (NF_CODE_ACCESS(code) != NF_ACCESS_NONE && NF_CODE_ACCESS(code) != NF_ACCESS_SLOT)
+
 /* The most codes in a key, and X(i) for the index of each. */
-enum { NF_KEY_CODES = 36 };
+enum { NF_KEY_CODES = 43 };
 /* clang-format off */
 #define NF_EACH_CODE(X) \
     X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15) X(16) X(17) \
     X(18) X(19) X(20) X(21) X(22) X(23) X(24) X(25) X(26) X(27) X(28) X(29) X(30) X(31) X(32) X(33) \
-    X(34) X(35)
+    X(34) X(35) X(36) X(37) X(38) X(39) X(40) X(41) X(42)
 /* clang-format on */
 
 /* The common steps, as X(op, access, type). The interpreter has a handler for each, written out for
@@ -102,8 +115,9 @@ enum {
 };
 
 enum {
-    NF_LAUNCH_STEPS = 18,  /* the pass's, with the load and the store */
-    NF_LAUNCH_TENSORS = 9, /* one for each step that has a tensor, in the steps' order */
+    NF_LAUNCH_STEPS = NF_SMALL ? 18 : 42, /* the pass's, with the load and the store */
+    NF_LAUNCH_TENSORS =
+        NF_SMALL ? 9 : 14, /* one for each step that has a tensor, in the steps' order */
     NF_BUFFER_RECORDS = NF_LAUNCH_TENSORS,
     NF_BUFFER_RUNNING, /* the mean, then the variance */
     NF_BUFFER_COUNT = NF_BUFFER_RUNNING + 2
@@ -113,6 +127,9 @@ enum {
 enum { NF_REDUCE_FIRST, NF_REDUCE_SUM, NF_REDUCE_MAX };
 
 enum { NF_CHUNK_TILES = 256 };
+
+/* The largest block of a pass with slots, whose threads need more registers. */
+enum { NF_THREADS_WITH_SLOTS = 512 };
 
 /* The 16-bit values in a sector, the 32 bytes that a GPU's cache writes as one. */
 enum { NF_SECTOR_VALUES = 16 };
@@ -140,8 +157,9 @@ typedef struct nf_launch_step {
 
 typedef struct nf_launch {
     nf_u32 mode, statistic, flags;
-    nf_u32 steps_before, step_count;
-    float length; /* values in a group */
+    unsigned char steps_before, step_count, inner_count, padding;
+    unsigned char ends[NF_PASS_MAX_STATISTICS]; /* of the steps before each statistic */
+    float length;                               /* values in a group */
     float eps, momentum;
 
     nf_divisor k1, k2; /* positions along K1 and K2; in columns, k2 is the groups in a strip */
@@ -163,10 +181,10 @@ typedef struct nf_launch {
 
     unsigned short running_types; /* the mean's, plus four times the variance's */
     unsigned short ahead; /* how far ahead L2 is asked: in rows along K2, in columns in blocks */
-    nf_launch_step steps[NF_LAUNCH_STEPS];
-    nf_launch_tensor tensors[NF_LAUNCH_TENSORS];
     nf_i64 records_offset, records_stride[3];
     nf_i64 running_offset[2], running_stride[2];
+    nf_launch_tensor tensors[NF_LAUNCH_TENSORS];
+    nf_launch_step steps[NF_LAUNCH_STEPS];
 } nf_launch;
 
 #endif

@@ -34,6 +34,7 @@ gpu_base_files = files(
   'device/merge.h',
 )
 gpu_kernel_files = gpu_base_files + files(
+  'device/inner.h',
   'device/forward/chain.h',
   'device/forward/sectors.h',
   'device/forward/rows.h',
@@ -48,6 +49,7 @@ gpu_backward_files = gpu_base_files + files(
   'device/backward/derivatives.h',
   'device/backward/fold.h',
   'device/backward/merge.h',
+  'device/inner.h',
   'device/backward/tiles.h',
   'device/backward/chain.h',
   'device/backward/statistic.h',

@@ -112,7 +112,7 @@ static nf_status advance(const request *r, nf_keyed_kernel *kernel)
         return NF_OK;
     nf_status status = NF_OK;
     int state = atomic_load(&kernel->state);
-    if (state == NF_KERNEL_PENDING && kernel->is_built_in) {
+    if (state == NF_KERNEL_PENDING && kernel->is_built_in && driver->load_built_in) {
         status = driver->load_built_in(r->device, kernel);
         state = status == NF_OK ? NF_KERNEL_READY : NF_KERNEL_PENDING;
     } else if (state == NF_KERNEL_PENDING) {

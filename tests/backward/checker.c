@@ -14,6 +14,7 @@ static long double loss_of(const trial *t)
 {
     long double loss = 0;
     ref_array v = ref_copy(&t->x->before);
+    ref_program program = {0};
     for (size_t i = 0; i < t->count; i++) {
         ref_step step = t->c->steps[i].step;
         if (step.op == REF_STORE && t->tensor_gradients[i][REF_OPERAND])
@@ -26,8 +27,9 @@ static long double loss_of(const trial *t)
         if (step.op == REF_BATCH_NORM_TRAINING)
             arrays[REF_RUNNING_MEAN] = arrays[REF_RUNNING_VAR] = NULL;
         step.stats = step.stats == REF_SAVE_STATS ? REF_OWN_STATS : step.stats;
-        ref_apply(&step, arrays, &v);
+        ref_program_apply(&program, &step, arrays, &v);
     }
+    ref_program_free(&program);
     add_products(&v, &t->y->before, &loss);
     ref_free(&v);
     return loss;
@@ -77,12 +79,12 @@ static void make_positive(ref_array *x)
 static void every_step_matches_its_finite_differences(void)
 {
     for (ref_op op = REF_LAYER_NORM; op <= REF_LINEAR; op++) {
-        if (op == REF_MERGE_STATS || op == REF_ROUND)
+        if (op == REF_MERGE_STATS || op == REF_ROUND || op == REF_KEEP)
             continue;
         case_step step = {.step = {op, .axes = AXIS(0) | LAST, .groups = 2, .eps = 0.1f, .a = -0.7f,
                                    .b = 1.5f, .outputs = 3}};
         bool takes_operand = REF_IS_NORM(op) || (op >= REF_ADD && op <= REF_PRELU) ||
-                             op == REF_STORE || op == REF_LINEAR;
+                             op == REF_STORE || op == REF_LOAD || op == REF_LINEAR;
         if (takes_operand)
             step.operand.along = op == REF_STORE ? EVERY_AXIS : AXIS(1);
         if ((REF_IS_NORM(op) && op != REF_RMS_NORM) || op == REF_MODULATE || op == REF_LINEAR)

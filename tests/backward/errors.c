@@ -113,7 +113,7 @@ static void overlapping_gradient_is_refused(void)
 static void dx_over_dy_across_a_change_of_shape_is_refused(void)
 {
     test_case c = {IMAGE, .x.gradient.name = 'g', .y.gradient.name = 'g',
-                   CHAIN(OP(MEAN, OVER(LAST), KEEP), WITH(MUL, SHAPE(5)))};
+                   CHAIN(OP(MEAN, OVER(AXIS(0))), WITH(MUL, SHAPE(2, 1, 1)))};
     trial *t = trial_open_unpredicted(&c);
     expect_invalid(trial_call(t, NULL), "shape");
     trial_close_untouched(t);

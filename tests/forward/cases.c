@@ -133,7 +133,7 @@ const test_case cases[] = {
     {"gate_of_a_gate", .x = {SHAPE(4, 20)}, CHAIN(GATE(SILU, 1, FIRST), GATE(TANH, 0, SECOND))},
 
     /* Several passes */
-    {"sandwich_of_norms", .x = {SHAPE(5, 300)}, .passes = 2,
+    {"sandwich_of_norms", .x = {SHAPE(5, 300)}, .passes = 1,
      CHAIN(RMS_NORM(LAST), WITH(ADD, FULL), WITH(STORE, FULL), RMS_NORM(LAST))},
     {"statistics_over_different_axes", .x = {SHAPE(4, 6, 10)},
      CHAIN(TRAINING_NORM(), OP(SOFTMAX, OVER(AXIS(1))), GROUP_NORM(2), OP(AMIN, OVER(AXIS(0))))},

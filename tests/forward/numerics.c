@@ -301,8 +301,12 @@ static void softmax_keeps_subnormal_results(const void *geometry)
         d.c.x.data = (numbers)NUMBERS(-86, -87.5, -88, -91, -95, -100, -103, -105, -INFINITY);
         d.c.x.edit = put_likely_value_first;
         d.c.y.dtype = d.c.x.gradient.dtype = NF_F32;
+        /* A gradient of 1 reaches the statistic, so that it passes back the probabilities. */
+        const numbers one = NUMBERS(1), zero = NUMBERS(0);
         if (d.c.backward)
-            d.c.y.data = (numbers)NUMBERS(1);
+            d.c.y.data = one;
+        if (d.c.backward && d.steps[1].step.op == REF_MODULATE)
+            d.steps[1].operand.data = zero;
         check_tiny_results(&d.c, NULL, 1);
     }
 }

@@ -143,7 +143,8 @@ static ref_array terms_of(request *r, const tensor *t)
     return terms;
 }
 
-static void pull_back(request *r, size_t index, const ref_array *value, ref_array *g)
+static void pull_back(request *r, ref_program *program, size_t index, const ref_array *value,
+                      ref_array *g)
 {
     ref_step step = r->call->plain[index];
     ref_array *gradients[REF_SLOTS] = {0};
@@ -154,7 +155,7 @@ static void pull_back(request *r, size_t index, const ref_array *value, ref_arra
     }
     step_arrays arrays;
     call_load_arrays(r->call, index, &arrays);
-    ref_pull_back(&step, arrays.slots, gradients, value, g);
+    ref_program_pull_back(program, &step, arrays.slots, gradients, value, g);
     call_free_arrays(&arrays);
     r->judged &= is_promised(g, false);
 }
@@ -163,20 +164,23 @@ static void predict(request *r)
 {
     const call *c = r->call;
     ref_array values[NF_MAX_STEPS + 1] = {tensor_before(c->x)};
+    ref_program program = {0};
     r->judged &= is_promised(&values[0], false);
     for (size_t i = 0; i < c->count; i++) {
         step_arrays arrays;
         call_load_arrays(c, i, &arrays);
         values[i + 1] = ref_copy(&values[i]);
-        ref_apply(&c->plain[i], arrays.slots, &values[i + 1]);
+        ref_program_apply(&program, &c->plain[i], arrays.slots, &values[i + 1]);
         r->judged &= arrays.are_promised && is_promised(&values[i + 1], false);
         call_free_arrays(&arrays);
     }
 
     ref_array g = terms_of(r, r->dy);
     size_t left = c->count;
-    for (; left > 0 && c->plain[left - 1].op != REF_CONV_TRANSPOSE2D; left--)
-        pull_back(r, left - 1, &values[left - 1], &g);
+    for (; left > 0 && (c->plain[left - 1].op != REF_CONV_TRANSPOSE2D || program.is_dropped);
+         left--)
+        pull_back(r, &program, left - 1, &values[left - 1], &g);
+    ref_program_free(&program);
     gradient *of_x = gradient_of(r, c->x);
     if (of_x && left > 0)
         call_fault(c, "a gradient through a convolution was accepted");

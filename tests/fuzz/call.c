@@ -167,6 +167,21 @@ static ref_shape choose_operand_shape(input *in, const ref_shape *value)
     return shape;
 }
 
+static bool takes_kept(const call *c)
+{
+    bool has_keep = false;
+    for (size_t i = 0; i < c->count; i++)
+        has_keep |= c->plain[i].op == REF_KEEP;
+    return one_in(c->arena.in, has_keep ? 2 : 64);
+}
+
+/* A number as ref_step holds it. */
+static int choose_kept(const call *c)
+{
+    static const int others[] = {2, 3, NF_MAX_KEPT, NF_MAX_KEPT + 1, -1, INT32_MAX};
+    return one_in(c->arena.in, 6) ? PICK(c->arena.in, others) : 1;
+}
+
 static void decode_pointwise(call *c, ref_step *step)
 {
     input *in = c->arena.in;
@@ -176,11 +191,13 @@ static void decode_pointwise(call *c, ref_step *step)
     step->a = choose_scalar(c, is_clamp ? -0.75f : 1.25f);
     step->b = choose_scalar(c, is_clamp ? 1.5f : 20);
     step->dtype = choose_integer(in, NF_F32 + below(in, 3));
-    if (op == REF_STORE)
+    if (op == REF_KEEP || (op <= REF_LOAD && op != REF_NEG && op != REF_ROUND && takes_kept(c)))
+        step->kept[REF_OPERAND] = choose_kept(c);
+    else if (op == REF_STORE)
         add_tensor(c, REF_OPERAND, *value, OUTPUT);
     else if (op == REF_PRELU && value->rank > 1 && !one_in(in, 2))
         add_tensor(c, REF_OPERAND, (ref_shape){1, {value->size[1]}}, ANY_VALUES);
-    else if (op <= REF_PRELU && !one_in(in, op <= REF_MAXIMUM ? 3 : 16))
+    else if ((op <= REF_PRELU || op == REF_LOAD) && !one_in(in, op <= REF_MAXIMUM ? 3 : 16))
         add_tensor(c, REF_OPERAND, choose_operand_shape(in, value), ANY_VALUES);
     if (op == REF_MODULATE && !one_in(in, 4))
         add_tensor(c, REF_BIAS, choose_operand_shape(in, value), ANY_VALUES);
@@ -196,7 +213,8 @@ static nf_step decode_step(call *c, ref_op op)
     ref_step *step = &c->plain[c->count];
     *step = (ref_step){.op = op};
     memset(c->tensors[c->count], 0, sizeof c->tensors[0]);
-    if (op <= REF_LOGSUMEXP) {
+    if (op <= REF_LAST_REDUCTION) {
+        step->a = choose_scalar(c, op == REF_VECTOR_NORM ? 2 : 1);
         step->axes = choose_axes(in, c->result.rank);
         step->keep_axes = one_in(in, 2);
         step->eps = choose_scalar(c, 1e-5f);
@@ -223,13 +241,15 @@ static ref_op choose_op(const call *c)
 {
     input *in = c->arena.in;
     const bool has_room = c->arena.tensor_count + REF_SLOTS <= MAX_TENSORS / 2;
-    const int family = has_room ? below(in, 8) : 0;
+    const int family = has_room ? below(in, 10) : 0;
     if (family < 2)
         return REF_FIRST_UNARY + below(in, REF_LAST_UNARY - REF_FIRST_UNARY + 1);
-    if (family < 4)
-        return REF_ADD + below(in, REF_STORE - REF_ADD + 1);
+    if (family == 9)
+        return REF_KEEP;
+    if (family < 4 || family == 8)
+        return REF_ADD + below(in, REF_LOAD - REF_ADD + 1);
     if (family < 7)
-        return REF_LAYER_NORM + below(in, REF_LOGSUMEXP - REF_LAYER_NORM + 1);
+        return REF_LAYER_NORM + below(in, REF_LAST_REDUCTION - REF_LAYER_NORM + 1);
     return REF_LINEAR + below(in, 2);
 }
 

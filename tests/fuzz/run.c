@@ -15,7 +15,8 @@ static bool uses_broken_tensor(const call *c, const tensor *y)
 
 /* Applies a step to `v`, and checks what the step itself wrote. Clears *judged once the promise
  * no longer holds. */
-static void follow_step(const call *c, size_t index, ref_array *v, bool *judged)
+static void follow_step(const call *c, ref_program *program, size_t index, ref_array *v,
+                        bool *judged)
 {
     const ref_step *step = &c->plain[index];
     step_arrays arrays;
@@ -26,7 +27,7 @@ static void follow_step(const call *c, size_t index, ref_array *v, bool *judged)
     const bool keeps_mean = step->stats != REF_OWN_STATS || step->op == REF_BATCH_NORM_TRAINING;
     const bool is_exact = index == 0 && !keeps_mean;
     *judged = *judged && is_promised(v, is_exact) && arrays.are_promised;
-    ref_apply(step, arrays.slots, v);
+    ref_program_apply(program, step, arrays.slots, v);
     *judged = *judged && is_promised(v, is_exact);
 
     for (int slot = 0; slot < REF_SLOTS; slot++) {
@@ -41,8 +42,10 @@ static outcome check_results(const call *c, const tensor *y)
 {
     bool judged = !c->has_extreme_scalar && !c->arena.has_garbage;
     ref_array v = tensor_before(c->x);
+    ref_program program = {0};
     for (size_t i = 0; i < c->count; i++)
-        follow_step(c, i, &v, &judged);
+        follow_step(c, &program, i, &v, &judged);
+    ref_program_free(&program);
     judged = judged && is_promised(&v, true);
     call_check_output(c, y, &v, call_gives_records(c), judged);
     ref_free(&v);

@@ -7,7 +7,7 @@
 #include <pthread.h>
 
 static const test_case needs_scratch = {.x = {SHAPE(64, 4096)},
-                                        CHAIN(LAYER_NORM(LAST), OP(AMAX, OVER(LAST)))};
+                                        CHAIN(LAYER_NORM(LAST), OP(AMAX, OVER(AXIS(0))))};
 
 /* x holds NaN during the capture, and the stream's scratch is outgrown before the replay. */
 static void check_replay(nf_context *context, const test_case *c)
@@ -160,18 +160,18 @@ static void mislabelled_memory_is_refused(void)
 
 /* Backward ------------------------------------------------------------------------------------- */
 
-/* Each is named for its last walk's kernel. */
+/* Each is named for its last walk's kernel, which is built in for one dtype or for all. */
 /* clang-format off */
 static const test_case built_in_layers[] = {
     {"layer_norm", .x = {SHAPE(9, 136)}, CHAIN(LAYER_NORM(LAST, SAVE_STATS))},
-    {"add_layer_norm", .x = {SHAPE(9, 136)}, CHAIN(WITH(ADD, FULL), LAYER_NORM(LAST, SAVE_STATS))},
+    {"add_layer_norm", NF_BF16, .x = {SHAPE(9, 136)}, CHAIN(WITH(ADD, FULL), LAYER_NORM(LAST, SAVE_STATS))},
     {"rms_norm", .x = {SHAPE(9, 136)}, CHAIN(RMS_NORM(LAST, SAVE_STATS))},
     {"softmax", .x = {SHAPE(9, 136)}, CHAIN(OP(SOFTMAX, OVER(LAST)))},
     {"swiglu", .x = {SHAPE(9, 136)}, CHAIN(OP(SILU), WITH(MUL, FULL))},
-    {"apply_norm_silu", .x = {SHAPE(1, 4, 4104)}, CHAIN(GROUP_NORM(2), OP(SILU))},
-    {"apply_norm_relu", .x = {SHAPE(2, 2, 4104)}, CHAIN(TRAINING_NORM(), OP(RELU))},
-    {"apply_columns_silu", .x = {SHAPE(2, 40, 70), CHANNELS_LAST}, CHAIN(GROUP_NORM(4), OP(SILU))},
-    {"apply_columns_relu", .x = {SHAPE(2, 16, 70), CHANNELS_LAST}, CHAIN(TRAINING_NORM(), OP(RELU))},
+    {"apply_norm_silu", NF_BF16, .x = {SHAPE(1, 4, 4104)}, CHAIN(GROUP_NORM(2), OP(SILU))},
+    {"apply_norm_relu", NF_BF16, .x = {SHAPE(2, 2, 4104)}, CHAIN(TRAINING_NORM(), OP(RELU))},
+    {"apply_columns_silu", NF_BF16, .x = {SHAPE(2, 40, 70), CHANNELS_LAST}, CHAIN(GROUP_NORM(4), OP(SILU))},
+    {"apply_columns_relu", NF_BF16, .x = {SHAPE(2, 16, 70), CHANNELS_LAST}, CHAIN(TRAINING_NORM(), OP(RELU))},
 };
 /* clang-format on */
 
@@ -196,6 +196,8 @@ static void built_in_backward_kernels_give_the_interpreters_bits(void)
 {
     for (size_t i = 0; i < COUNT(built_in_layers) * COUNT(all_dtypes); i++) {
         test_case c = built_in_layers[i / COUNT(all_dtypes)];
+        if (c.dtype && c.dtype != all_dtypes[i % COUNT(all_dtypes)])
+            continue;
         c.dtype = all_dtypes[i % COUNT(all_dtypes)];
         c.backward = true;
         const uint64_t built_in = digest_of_run(&c, true);

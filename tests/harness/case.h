@@ -78,6 +78,8 @@ typedef struct test_case {
     bool backward;        /* runs nf_backward in place of nf_run, and `y` describes dy */
     bool nan_is_infinity; /* where a gradient is not finite, any value that is not finite will do */
 
+    int backward_passes; /* unless 0, what nf_backward_explain must report */
+
     /* Beyond the reference's bounds, and only forward: */
     int passes;     /* unless 0, what nf_explain must report */
     bool exact;     /* y is the rounded reference, with no allowance */
@@ -162,6 +164,8 @@ static const nf_dtype all_dtypes[] = {NF_F32, NF_BF16, NF_F16};
 #define CONV(count, height, width, ...)                                                            \
     BARE_CONV(count, height, width, .bias.along = EVERY_AXIS, __VA_ARGS__)
 #define WITH(ID, ...) OP(ID, .operand = {__VA_ARGS__})
+#define KEEP_AS(number) OP(KEEP, .step.kept = {(number) + 1})
+#define WITH_KEPT(ID, number) OP(ID, .step.kept = {(number) + 1})
 #define SCALAR(ID, value) OP(ID, .step.a = (value))
 #define GATE(ID, axis, half, ...)                                                                  \
     OP(ID, .step.gate_axis = (axis), .step.gate = NF_##half##_HALF, __VA_ARGS__)

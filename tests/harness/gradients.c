@@ -66,7 +66,8 @@ void supply_records(buffer *records)
     buffer_write_image(records, saved->value);
 }
 
-static void pull_back_step(trial *t, size_t index, const ref_array *input, ref_array *g)
+static void pull_back_step(trial *t, ref_program *program, size_t index, const ref_array *input,
+                           ref_array *g)
 {
     ref_step step = t->c->steps[index].step;
     step.sums_given = t->c->steps[index].records.gradient.mode == GRADIENT_GIVEN;
@@ -81,11 +82,11 @@ static void pull_back_step(trial *t, size_t index, const ref_array *input, ref_a
             gradients[slot] = &gradient->want;
         }
     }
-    ref_pull_back(&step, arrays, gradients, input, g);
+    ref_program_pull_back(program, &step, arrays, gradients, input, g);
     ref_free(&given);
 }
 
-void predict_gradients(trial *t, const ref_array *inputs)
+void predict_gradients(trial *t, ref_program *program, const ref_array *inputs)
 {
     for (int i = 0; i < t->buffer_count; i++) {
         buffer *b = t->buffers[i];
@@ -94,7 +95,7 @@ void predict_gradients(trial *t, const ref_array *inputs)
     }
     ref_array g = ref_gradient_terms(&t->y->before);
     for (size_t i = t->count; i-- > 0 && t->c->steps[i].step.op != REF_CONV_TRANSPOSE2D;)
-        pull_back_step(t, i, &inputs[i], &g);
+        pull_back_step(t, program, i, &inputs[i], &g);
     t->looseness = looseness_of(&g);
     if (t->x->gradient)
         ref_accumulate(&t->x->gradient->want, &g);

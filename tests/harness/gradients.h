@@ -8,7 +8,7 @@
 void plan_gradients(trial *t);
 
 /* Takes dy back from the value that each step was given, and sets what each gradient must be. */
-void predict_gradients(trial *t, const ref_array *inputs);
+void predict_gradients(trial *t, ref_program *program, const ref_array *inputs);
 
 /* Puts the records that the reference has saved where backward reads them. */
 void supply_records(buffer *records);

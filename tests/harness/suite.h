@@ -50,6 +50,7 @@ void add_row_test(const char *name, const char *row_name, void (*run)(const void
     X(numerics)                                                                                    \
     X(activations)                                                                                 \
     X(aliasing)                                                                                    \
+    X(programs)                                                                                    \
     X(records)                                                                                     \
     X(backward_checker)                                                                            \
     X(backward_cases)                                                                              \

@@ -120,17 +120,27 @@ static buffer *plan_tensor(trial *t, const case_step *from, enum ref_slot slot,
     return b;
 }
 
-static void plan_step(trial *t, const case_step *from, ref_shape *value)
+/* `kept` has the shapes of the kept values. */
+static void plan_step(trial *t, const case_step *from, ref_shape *value, ref_shape *kept)
 {
     const nf_tensor *views[REF_SLOTS] = {0};
     ref_shape result = ref_result_shape(&from->step, value);
     for (int slot = 0; slot < REF_SLOTS; slot++) {
-        if (!spec_is_present(&from->tensors[slot]))
+        const int number = slot <= REF_BIAS ? from->step.kept[slot] - 1 : -1;
+        ref_shape *shape = number >= 0 && number < NF_MAX_KEPT ? &kept[number] : NULL;
+        if (spec_is_present(&from->tensors[slot])) {
+            buffer *b = t->tensors[t->count][slot] = plan_tensor(t, from, slot, value);
+            views[slot] = &b->view;
+            shape = &b->spec.shape;
+        }
+        if (!shape)
             continue;
-        buffer *b = t->tensors[t->count][slot] = plan_tensor(t, from, slot, value);
-        views[slot] = &b->view;
-        if (from->step.op >= REF_ADD && from->step.op <= REF_MODULATE)
-            result = ref_broadcast_shape(&result, &b->spec.shape);
+        if (from->step.op == REF_KEEP)
+            *shape = *value;
+        else if (from->step.op == REF_LOAD)
+            result = *shape;
+        else if (from->step.op >= REF_ADD && from->step.op <= REF_MODULATE)
+            result = ref_broadcast_shape(&result, shape);
     }
     t->steps[t->count++] = ref_make_step(&from->step, views);
     *value = result;
@@ -146,8 +156,9 @@ trial *trial_plan(const test_case *c)
 
     tensor_spec y = c->y;
     y.shape = c->x.shape;
+    ref_shape kept[NF_MAX_KEPT] = {0};
     for (const case_step *step = c->steps; step && step->step.op != REF_END; step++) {
-        plan_step(t, step, &y.shape);
+        plan_step(t, step, &y.shape, kept);
         records |= step->step.stats == REF_COMPUTE_STATS;
     }
     if (c->backward) {
@@ -181,7 +192,7 @@ void trial_fill(trial *t)
         buffer_fill(t->buffers[i], i, ref_random(&state));
 }
 
-static void predict_step(trial *t, size_t index, ref_array *v)
+static void predict_step(trial *t, ref_program *program, size_t index, ref_array *v)
 {
     ref_step step = t->c->steps[index].step;
     ref_array *arrays[REF_SLOTS] = {0};
@@ -196,7 +207,7 @@ static void predict_step(trial *t, size_t index, ref_array *v)
             step.dtype = b->spec.dtype;
         arrays[slot] = writes ? &b->want : &b->before;
     }
-    ref_apply(&step, arrays, v);
+    ref_program_apply(program, &step, arrays, v);
     if (t->c->backward && step.stats == REF_SAVE_STATS)
         supply_records(t->tensors[index][REF_RECORDS]);
     for (int64_t i = 0, count = ref_count(&v->shape); i < count && !isnan(t->peak); i++)
@@ -217,12 +228,14 @@ double looseness_of(const ref_array *want)
 static void predict_backward(trial *t, ref_array v)
 {
     ref_array inputs[NF_MAX_STEPS + 1];
+    ref_program program = {0};
     for (size_t i = 0; i < t->count; i++) {
         inputs[i] = ref_copy(&v);
-        predict_step(t, i, &v);
+        predict_step(t, &program, i, &v);
     }
     ref_free(&v);
-    predict_gradients(t, inputs);
+    predict_gradients(t, &program, inputs);
+    ref_program_free(&program);
     for (size_t i = 0; i < t->count; i++)
         ref_free(&inputs[i]);
 }
@@ -234,8 +247,10 @@ void trial_predict(trial *t)
         predict_backward(t, v);
         return;
     }
+    ref_program program = {0};
     for (size_t i = 0; i < t->count; i++)
-        predict_step(t, i, &v);
+        predict_step(t, &program, i, &v);
+    ref_program_free(&program);
     t->looseness = looseness_of(&v);
     if (t->c->exact)
         memset(v.bound, 0, (size_t)ref_count(&v.shape) * sizeof *v.bound);
@@ -364,9 +379,15 @@ static const char *check_claims(const trial *t)
         shape.rank != want->rank ||
         memcmp(shape.size, want->size, (size_t)want->rank * sizeof(int64_t)) != 0)
         return "nf_output_shape disagrees with the reference";
+    return NULL;
+}
+
+static const char *check_passes(const trial *t)
+{
+    const int passes = t->c->backward ? t->c->backward_passes : t->c->passes;
     char text[16];
-    if (t->c->passes && (nf_explain(RUN_ARGUMENTS(t), text, sizeof text, NULL) != NF_OK ||
-                         strtol(text, NULL, 10) != t->c->passes))
+    if (passes &&
+        (trial_explain(t, text, sizeof text) != NF_OK || strtol(text, NULL, 10) != passes))
         return "the number of passes is not what the case states";
     return NULL;
 }
@@ -376,6 +397,7 @@ bool trial_check(trial *t)
     if (!check_buffers(t, true))
         return false;
     const char *fault = t->c->backward ? NULL : check_claims(t);
+    fault = fault ? fault : check_passes(t);
     if (fault)
         trial_report(t, fault);
     return !fault;

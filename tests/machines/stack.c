@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 
 /* As docs/api.md states them. */
-enum { FORWARD_BYTES = 40 << 10, BACKWARD_BYTES = 56 << 10 };
+enum { FORWARD_BYTES = 48 << 10, BACKWARD_BYTES = 64 << 10 };
 
 enum { STACK_BYTES = 1 << 20, PAINT = 0xa5 };
 
@@ -71,7 +71,7 @@ static void calls_keep_to_the_stated_stack(const void *backend)
         add_opencl_gpu(NULL);
     const size_t forward = deepest_call((probe){.backend = backend});
     const size_t backward = deepest_call((probe){.backend = backend, .backward = true});
-    printf("nf_run takes %zu bytes of stack, and nf_backward %zu\n", forward, backward);
+    fprintf(stderr, "nf_run takes %zu bytes of stack, and nf_backward %zu\n", forward, backward);
     require(forward <= FORWARD_BYTES && backward <= BACKWARD_BYTES);
 }
 

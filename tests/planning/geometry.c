@@ -88,18 +88,19 @@ static nf_step draw_statistic(int rank, const nf_tensor *weight)
 
 /* What a back end may choose its algorithm by, for each statistic of the latest call. */
 typedef struct choices {
-    int64_t of[2][4];
+    int64_t of[2][5];
 } choices;
 
 static choices recorded_choices(const nf_step *steps, const nf_tensor *x, const nf_tensor *y)
 {
     choices found = {0};
     assert_int_equal(record(x, steps, 2, y), NF_OK);
-    assert_in_range(recorder.runs, 2, MAX_RECORDED);
+    assert_in_range(recorder.runs, 1, MAX_RECORDED);
     for (int i = 0; i < recorder.runs; i++) {
         const nf_pass *pass = &recorder.passes[i];
         const int64_t column = pass->geometry == NF_GEOMETRY_COLUMNS ? pass->size[NF_K2] : 0;
-        const int64_t choice[] = {pass->geometry, column, pass->size[NF_R0], pass->size[NF_R1]};
+        const int64_t choice[] = {pass->geometry, column, pass->size[NF_R0], pass->size[NF_R1],
+                                  pass->inner_count};
         if (pass->statistic != NF_STAT_NONE)
             memcpy(found.of[pass->eps != 0], choice, sizeof choice);
     }

@@ -137,15 +137,28 @@ static nf_status run_backward(nf_queue *queue, const nf_backward_pass *pass, nf_
     }
     assert_true(gradients > 0 || pass->dx.view.data || pass->sums.data);
     assert_true(!pass->dx.view.data || nf_summed_axes(forward, &pass->dx.view) == 0);
-    assert_in_range(forward->operand_count + gradients, 0, NF_BACKWARD_MAX_TENSORS);
-    assert_in_range(forward->step_count, 0, NF_BACKWARD_MAX_STEPS);
-    assert_in_range(forward->statistic, NF_STAT_NONE, NF_STAT_LOG_SOFTMAX);
+    assert_in_range(forward->operand_count + gradients, 0, NF_SMALL_BACKWARD_TENSORS);
+    assert_in_range(forward->step_count, 0, NF_SMALL_BACKWARD_STEPS);
+    assert_int_not_equal(forward->statistic, NF_STAT_MERGE);
+    assert_false(nf_pass_reduces(forward));
     assert_int_equal(forward->records_given, forward->records.data != NULL);
     assert_null(forward->running_mean.data);
 
     recorder.backward = *pass;
     recorder.backward_runs++;
     return run_pass(queue, forward, scratch);
+}
+
+static nf_status holds_pass(nf_queue *queue, const nf_pass *pass, bool *holds)
+{
+    (void)queue;
+    *holds = pass->geometry == NF_GEOMETRY_ROWS;
+    return NF_OK;
+}
+
+static nf_status holds_backward(nf_queue *queue, const nf_backward_pass *pass, bool *holds)
+{
+    return holds_pass(queue, &pass->forward, holds);
 }
 
 static const nf_backend_table table = {
@@ -166,12 +179,14 @@ static const nf_backend_table table = {
     .measure_backward = measure_backward,
     .load_backward = load_backward,
     .run_backward = run_backward,
+    .holds_pass = holds_pass,
+    .holds_backward = holds_backward,
 };
 
 int start_recorder(void **state)
 {
     (void)state;
-    static nf_device device;
+    static nf_device device = {.takes_small_passes = true};
     recorder = (recording){.context = calloc(1, sizeof(nf_context))};
     if (!recorder.context)
         return -1;

@@ -258,8 +258,28 @@ static void softmax(ref_op op, ref_array *group)
     }
 }
 
-static void reduce(ref_op op, const ref_array *group, ref_array *out, int64_t k)
+double ref_degrees_of_freedom(const ref_step *step, const ref_array *group)
 {
+    const double count = (double)group->shape.size[0];
+    return count > 0 ? ref_max(count - step->a, 0) : 0;
+}
+
+void ref_centre(ref_array *group)
+{
+    const moments m = with_allowance(measure(group, true));
+    for (int64_t j = 0; j < group->shape.size[0]; j++)
+        ref_set(group, j, group->value[j] - m.mean, group->bound[j] + m.mean_bound);
+}
+
+static void reduce(const ref_step *step, const ref_array *group, ref_array *out, int64_t k)
+{
+    const ref_op op = step->op;
+    if (op == REF_VAR) {
+        const moments m = with_allowance(measure(group, true));
+        const double divisor = ref_degrees_of_freedom(step, group);
+        ref_set(out, k, m.m2 / divisor, (m.m2_bound + m.count * REF_FLOOR) / divisor);
+        return;
+    }
     double r = 0, bound = 0;
     if (op == REF_SUM || op == REF_MEAN) {
         for (int64_t j = 0; j < group->shape.size[0]; j++) {
@@ -296,10 +316,10 @@ static void scatter(ref_op op, ref_array *const arrays[REF_SLOTS], const ref_arr
     for (int64_t j = 0; j < group->shape.size[0]; j++, ref_advance(&parts->members)) {
         int64_t i = parts->groups.offset + parts->members.offset;
         int64_t at = ref_weight_index(op, &v->shape, i, j);
-        double weight = ref_value_or(arrays[REF_OPERAND], at, 1);
-        double bias = ref_value_or(arrays[REF_BIAS], at, 0);
-        ref_set(v, i, group->value[j] * weight + bias,
-                group->bound[j] * fabs(weight) + NORM_ALLOWANCE * fabs(bias));
+        const ref_number bias = ref_at_or(arrays[REF_BIAS], at, 0);
+        const ref_number r =
+            ref_plus(ref_weighted(ref_at(group, j), ref_at_or(arrays[REF_OPERAND], at, 1)), bias);
+        ref_set(v, i, r.value, r.bound + NORM_ALLOWANCE * fabs(bias.value));
     }
 }
 
@@ -330,7 +350,7 @@ void ref_apply_to_groups(const ref_step *step, ref_array *const arrays[REF_SLOTS
         if (step->stats == REF_COMPUTE_STATS)
             write_record(&out, k, measure(&group, step->op != REF_RMS_NORM));
         else if (reduces)
-            reduce(step->op, &group, &out, k);
+            reduce(step, &group, &out, k);
         else
             ref_normalize(step, arrays, k, &group);
         if (!reduces)

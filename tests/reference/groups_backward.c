@@ -15,6 +15,12 @@ typedef struct sums {
     ref_number g, g_n;
 } sums;
 
+static void copy_input(group *one)
+{
+    memcpy(one->n.value, one->v.value, (size_t)one->length * sizeof(double));
+    memcpy(one->n.bound, one->v.bound, (size_t)one->length * sizeof(double));
+}
+
 /* Norms and softmax ---------------------------------------------------------------------------- */
 
 /* Takes g back through the weight and the bias. */
@@ -28,7 +34,7 @@ static sums pull_affine(ref_op op, const ref_array *weight, ref_array *const gra
         ref_number n = ref_at(&one->n, j), incoming = ref_at(g, i);
         ref_add_to(gradients[REF_BIAS], at, incoming);
         ref_add_to(gradients[REF_OPERAND], at, ref_times(incoming, n));
-        incoming = ref_scaled(incoming, ref_value_or(weight, at, 1));
+        incoming = ref_weighted(incoming, ref_at_or(weight, at, 1));
         ref_put(&one->g, j, incoming);
         total.g = ref_plus(total.g, incoming);
         total.g_n = ref_plus(total.g_n, ref_times(incoming, n));
@@ -83,8 +89,7 @@ static ref_scale normalize(ref_step step, ref_array *const arrays[REF_SLOTS], gr
         memcpy(inputs, arrays, sizeof inputs);
     if (step.stats == REF_SAVE_STATS)
         step.stats = REF_OWN_STATS;
-    memcpy(one->n.value, one->v.value, (size_t)one->length * sizeof(double));
-    memcpy(one->n.bound, one->v.bound, (size_t)one->length * sizeof(double));
+    copy_input(one);
     return ref_normalize(&step, inputs, one->index, &one->n);
 }
 
@@ -132,12 +137,18 @@ static void share_extreme(double sign, group *one)
     }
 }
 
-static void pull_reduction(ref_op op, ref_number g, group *one)
+static void pull_reduction(const ref_step *step, ref_number g, group *one)
 {
-    if (op == REF_LOGSUMEXP)
+    const ref_op op = step->op;
+    if (op == REF_LOGSUMEXP) {
         normalize((ref_step){.op = REF_SOFTMAX}, (ref_array *[REF_SLOTS]){0}, one);
-    else if (op == REF_AMAX || op == REF_AMIN)
+    } else if (op == REF_AMAX || op == REF_AMIN) {
         share_extreme(op == REF_AMAX ? 1 : -1, one);
+    } else if (op == REF_VAR) {
+        copy_input(one);
+        ref_centre(&one->n);
+        g = ref_scaled(g, 2 / ref_degrees_of_freedom(step, &one->v));
+    }
     ref_number even = ref_scaled(g, op == REF_MEAN ? 1 / (double)one->length : 1);
     for (int64_t j = 0; j < one->length; j++)
         ref_put(&one->g, j, op <= REF_MEAN ? even : ref_times(g, ref_at(&one->n, j)));
@@ -155,7 +166,7 @@ void ref_pull_groups(const ref_step *step, ref_array *const arrays[REF_SLOTS],
     for (int64_t groups = ref_count(&parts.groups.shape); one.index < groups; one.index++) {
         ref_gather(v, &parts, &one.v);
         if (REF_IS_REDUCTION(step->op))
-            pull_reduction(step->op, ref_at(g, one.index), &one);
+            pull_reduction(step, ref_at(g, one.index), &one);
         else
             pull_norm(step, arrays, gradients, g, &parts, &one);
         for (int64_t j = 0; j < one.length; j++, ref_advance(&parts.members))

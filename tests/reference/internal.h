@@ -30,11 +30,6 @@ static inline double ref_max(double a, double b)
     return a > b || isnan(a) ? a : b;
 }
 
-static inline double ref_value_or(const ref_array *array, int64_t i, double otherwise)
-{
-    return array ? array->value[i] : otherwise;
-}
-
 /* Numbers with bounds ---------------------------------------------------------------------------
  * Arithmetic on them carries the bounds, and adds no allowance. */
 
@@ -47,6 +42,11 @@ typedef struct ref_number {
 static inline ref_number ref_at(const ref_array *array, int64_t i)
 {
     return (ref_number){array->value[i], array->bound[i]};
+}
+
+static inline ref_number ref_at_or(const ref_array *array, int64_t i, double otherwise)
+{
+    return array ? ref_at(array, i) : (ref_number){otherwise, 0};
 }
 
 static inline void ref_put(ref_array *array, int64_t i, ref_number x)
@@ -73,6 +73,19 @@ static inline ref_number ref_times(ref_number a, ref_number b)
 static inline ref_number ref_scaled(ref_number a, double factor)
 {
     return (ref_number){a.value * factor, a.bound * fabs(factor)};
+}
+
+/* As ref_times, but an exact factor adds no bound even to a value that is not finite. */
+static inline ref_number ref_weighted(ref_number a, ref_number factor)
+{
+    return factor.bound == 0 ? ref_scaled(a, factor.value) : ref_times(a, factor);
+}
+
+static inline ref_number ref_inverse(ref_number a)
+{
+    const double size = fabs(a.value);
+    return (ref_number){1 / a.value,
+                        a.bound == 0 ? 0 : a.bound / (size * ref_max(size - a.bound, 0))};
 }
 
 /* Does nothing without an array. */
@@ -161,6 +174,10 @@ typedef struct ref_scale {
 ref_scale ref_normalize(const ref_step *step, ref_array *const arrays[REF_SLOTS], int64_t k,
                         ref_array *group);
 
+/* The variance's divisor, and each value's distance from the mean. */
+double ref_degrees_of_freedom(const ref_step *step, const ref_array *group);
+void ref_centre(ref_array *group);
+
 /* Steps by family ------------------------------------------------------------------------------ */
 
 /* Walks `over` with the offsets of a dense array of shape `of`, which broadcasts to it. */
@@ -170,6 +187,9 @@ void ref_apply_pointwise(const ref_step *step, ref_array *const arrays[REF_SLOTS
 void ref_apply_to_groups(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v);
 void ref_apply_product(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v);
 
+void ref_apply_composite(const ref_step *step, ref_array *v);
+
+void ref_pull_composite(const ref_step *step, const ref_array *v, ref_array *g);
 void ref_pull_pointwise(const ref_step *step, ref_array *const arrays[REF_SLOTS],
                         ref_array *const gradients[REF_SLOTS], const ref_array *v,
                         const ref_array *g, ref_array *dv);

@@ -19,33 +19,45 @@ static void multiply(ref_array *v, int64_t i, double t, double t_bound)
     set_arithmetic(v, i, x * t, v->bound[i] * (fabs(t) + t_bound) + fabs(x) * t_bound);
 }
 
-static void combine(ref_op op, double offset, ref_array *v, int64_t i, double t)
+/* The bound of max(x, t). One that surely loses has no part in it. */
+static double bound_of_greater(ref_number x, ref_number t)
 {
-    double x = v->value[i], bound = v->bound[i];
+    if (x.value + x.bound < t.value - t.bound)
+        return t.bound;
+    return t.value + t.bound < x.value - x.bound ? x.bound : ref_max(x.bound, t.bound);
+}
+
+static void combine(ref_op op, double offset, ref_array *v, int64_t i, ref_number operand)
+{
+    const ref_number before = ref_at(v, i);
+    const double x = before.value, bound = before.bound, t = operand.value;
     switch (op) {
     case REF_ADD:
-        set_arithmetic(v, i, x + t, bound);
+        set_arithmetic(v, i, x + t, bound + operand.bound);
         break;
     case REF_SUB:
-        set_arithmetic(v, i, x - t, bound);
+        set_arithmetic(v, i, x - t, bound + operand.bound);
         break;
     case REF_MUL:
-        multiply(v, i, t, 0);
+        multiply(v, i, t, operand.bound);
         break;
     case REF_DIV:
-        set_arithmetic(v, i, x / t, bound / fabs(t));
+        set_arithmetic(v, i, x / t, ref_weighted(before, ref_inverse(operand)).bound);
         break;
     case REF_MINIMUM:
-        ref_set(v, i, ref_min(x, t), x - bound > t ? 0 : bound);
+        ref_set(v, i, ref_min(x, t),
+                bound_of_greater(ref_scaled(before, -1), ref_scaled(operand, -1)));
         break;
     case REF_MAXIMUM:
-        ref_set(v, i, ref_max(x, t), x + bound < t ? 0 : bound);
+        ref_set(v, i, ref_max(x, t), bound_of_greater(before, operand));
         break;
     case REF_MUL_OFFSET:
-        multiply(v, i, offset + t, ARITHMETIC_ALLOWANCE * fabs(offset + t));
+        multiply(v, i, offset + t, operand.bound + ARITHMETIC_ALLOWANCE * fabs(offset + t));
         break;
     default:
         activate(REF_LEAKY_RELU, t, 0, v, i);
+        if (operand.bound > 0 && x < bound)
+            ref_set(v, i, v->value[i], v->bound[i] + (bound - x) * operand.bound);
     }
 }
 
@@ -85,7 +97,7 @@ static void apply_binary(ref_op op, double a, const ref_array *operand, ref_arra
     broadcast(v, &shape);
     ref_cursor at = ref_broadcast_cursor(&shape, &v->shape);
     for (int64_t i = 0, count = ref_count(&v->shape); i < count; i++, ref_advance(&at))
-        combine(op, a, v, i, ref_value_or(operand, at.offset, a));
+        combine(op, a, v, i, ref_at_or(operand, at.offset, a));
 }
 
 /* Rounding is monotonic, so the ends of the bound give all that it can become. That is usually

@@ -35,28 +35,42 @@ typedef struct gradient_pair {
     ref_number value, operand;
 } gradient_pair;
 
-static gradient_pair pull_pair(ref_op op, double offset, ref_number v, double t, ref_number g)
+static gradient_pair pull_prelu(ref_number v, ref_number t, ref_number g)
 {
+    gradient_pair pair = {.value = through(REF_LEAKY_RELU, t.value, 0, v, g)};
+    if (v.value > v.bound)
+        return pair;
+    if (t.bound > 0)
+        pair.value.bound += (fabs(g.value) + g.bound) * t.bound;
+    pair.operand = ref_times(g, (ref_number){ref_min(v.value, 0), v.bound});
+    return pair;
+}
+
+static gradient_pair pull_pair(ref_op op, double offset, ref_number v, ref_number t, ref_number g)
+{
+    const ref_number inverse = ref_inverse(t);
     switch (op) {
     case REF_ADD:
         return (gradient_pair){g, g};
     case REF_SUB:
         return (gradient_pair){g, ref_scaled(g, -1)};
     case REF_MUL:
-        return (gradient_pair){ref_scaled(g, t), ref_times(g, v)};
+        return (gradient_pair){ref_weighted(g, t), ref_times(g, v)};
     case REF_MUL_OFFSET:
-        return (gradient_pair){ref_scaled(g, offset + t), ref_times(g, v)};
+        t.value += offset;
+        return (gradient_pair){ref_weighted(g, t), ref_times(g, v)};
     case REF_DIV:
-        return (gradient_pair){ref_scaled(g, 1 / t), ref_scaled(ref_times(g, v), -1 / (t * t))};
+        return (gradient_pair){
+            ref_weighted(g, inverse),
+            ref_weighted(ref_times(g, v), ref_scaled(ref_weighted(inverse, inverse), -1))};
     case REF_MINIMUM:
     case REF_MAXIMUM:
-        return (gradient_pair){through(op, t, 0, v, g),
-                               through(op == REF_MINIMUM ? REF_MAXIMUM : REF_MINIMUM, t, 0, v, g)};
-    default: /* PReLU */
-        return (gradient_pair){through(REF_LEAKY_RELU, t, 0, v, g),
-                               v.value > v.bound
-                                   ? (ref_number){0, 0}
-                                   : ref_times(g, (ref_number){ref_min(v.value, 0), v.bound})};
+        v.bound += t.bound;
+        return (gradient_pair){
+            through(op, t.value, 0, v, g),
+            through(op == REF_MINIMUM ? REF_MAXIMUM : REF_MINIMUM, t.value, 0, v, g)};
+    default:
+        return pull_prelu(v, t, g);
     }
 }
 
@@ -69,7 +83,7 @@ static void pull_binary(ref_op op, double a, const ref_array *operand, ref_array
     ref_cursor from = ref_broadcast_cursor(&v->shape, &g->shape);
     for (int64_t i = 0, count = ref_count(&g->shape); i < count; i++) {
         gradient_pair pair = pull_pair(op, a, ref_at(v, from.offset),
-                                       ref_value_or(operand, at.offset, a), ref_at(g, i));
+                                       ref_at_or(operand, at.offset, a), ref_at(g, i));
         ref_add_to(dv, from.offset, pair.value);
         ref_add_to(gradient, at.offset, pair.operand);
         ref_advance(&at);

@@ -143,7 +143,7 @@ void ref_apply_product(const ref_step *step, ref_array *const arrays[REF_SLOTS],
 
     double relative = allowance == HALF_ALLOWANCE ? 0 : 1e-5;
     for (int64_t i = 0, count = ref_count(&out.shape); i < count; i++) {
-        double bias = ref_value_or(arrays[REF_BIAS], i / plane % step->outputs, 0);
+        double bias = ref_at_or(arrays[REF_BIAS], i / plane % step->outputs, 0).value;
         double r = out.value[i] + bias;
         ref_set(&out, i, r, out.bound[i] + allowance * fabs(bias) + relative * fabs(r));
     }

@@ -88,6 +88,9 @@ double ref_normal(uint64_t *state);  /* bell-shaped in (-3.5, 3.5), with mean 0 
     X(AMAX, amax)                                                                                  \
     X(AMIN, amin)                                                                                  \
     X(LOGSUMEXP, logsumexp)                                                                        \
+    X(VAR, var)                                                                                    \
+    X(STD, std)                                                                                    \
+    X(VECTOR_NORM, vector_norm)                                                                    \
     X(MERGE_STATS, merge_stats)                                                                    \
     X(ADD, add)                                                                                    \
     X(SUB, sub)                                                                                    \
@@ -101,6 +104,8 @@ double ref_normal(uint64_t *state);  /* bell-shaped in (-3.5, 3.5), with mean 0 
     X(NEG, neg)                                                                                    \
     X(ROUND, round)                                                                                \
     X(STORE, store)                                                                                \
+    X(KEEP, keep)                                                                                  \
+    X(LOAD, load)                                                                                  \
     UNARY(EXP, exp, plain)                                                                         \
     UNARY(ABS, abs, plain)                                                                         \
     UNARY(SQUARE, square, plain)                                                                   \
@@ -137,7 +142,8 @@ typedef enum ref_op {
 } ref_op;
 
 #define REF_IS_NORM(op) ((op) >= REF_LAYER_NORM && (op) <= REF_BATCH_NORM)
-#define REF_IS_REDUCTION(op) ((op) >= REF_SUM && (op) <= REF_LOGSUMEXP)
+#define REF_LAST_REDUCTION REF_VECTOR_NORM
+#define REF_IS_REDUCTION(op) ((op) >= REF_SUM && (op) <= REF_LAST_REDUCTION)
 #define REF_FIRST_UNARY REF_EXP
 #define REF_LAST_UNARY (REF_LINEAR - 1)
 #define REF_IS_ACTIVATION(op) ((op) >= REF_RELU && (op) <= REF_LAST_UNARY)
@@ -166,6 +172,10 @@ typedef struct ref_step {
     nf_half gate;    /* if not 0, the activation is a gate along `gate_axis` */
     int gate_axis;
 
+    /* Unless 0, the operand and the bias are the kept values of these numbers plus 1. A keep has
+     * its own number in the first. */
+    int kept[2];
+
     /* Products. A stride, dilation or `groups` of 0 means 1. */
     int64_t outputs; /* features or channels */
     int taps[2], stride[2], padding[2], output_padding[2], dilation[2];
@@ -185,7 +195,7 @@ enum ref_slot {
 const char *ref_op_name(ref_op op);
 
 /* The library's step, made by its public constructors. */
-nf_step ref_make_step(const ref_step *step, const nf_tensor *const tensors[REF_SLOTS]);
+nf_step ref_make_step(const ref_step *step, const nf_tensor *const given[REF_SLOTS]);
 
 /* The shape that a norm's tensor must have for a value of shape `value`. */
 ref_shape ref_norm_shape(const ref_step *norm, enum ref_slot slot, const ref_shape *value);
@@ -197,8 +207,8 @@ ref_shape ref_product_operand_shape(const ref_step *step, enum ref_slot slot,
 /* The shape that the step makes of `value`, before any operand broadcasts it. */
 ref_shape ref_result_shape(const ref_step *step, const ref_shape *value);
 
-/* Replaces *v by the step's result. Arrays that the step reads count as exact. Those that it writes
- * have their shape already, and receive what to expect; a store's target may be NULL. */
+/* Replaces *v by the step's result. Arrays that the step writes have their shape already, and
+ * receive what to expect; a store's target may be NULL. Keeps and loads need a ref_program. */
 void ref_apply(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v);
 
 /* Gradients ------------------------------------------------------------------------------------
@@ -218,6 +228,24 @@ void ref_pull_back(const ref_step *step, ref_array *const arrays[REF_SLOTS],
 
 /* Adds `terms` to `sum`, which has as many values. */
 void ref_accumulate(ref_array *sum, const ref_array *terms);
+
+/* Kept values ----------------------------------------------------------------------------------
+ * A program starts zeroed. It takes all steps in order, and then perhaps all in reverse. */
+
+typedef struct ref_program {
+    int position;
+    int keepers[NF_MAX_KEPT];         /* the last step that kept each number */
+    int sources[NF_MAX_STEPS + 1][2]; /* the keepers of each step's operand and bias */
+    ref_array values[NF_MAX_STEPS + 1], gradients[NF_MAX_STEPS + 1]; /* by keeper */
+    bool is_dropped; /* on the way back: no gradient reaches the value */
+} ref_program;
+
+void ref_program_apply(ref_program *program, const ref_step *step,
+                       ref_array *const arrays[REF_SLOTS], ref_array *v);
+void ref_program_pull_back(ref_program *program, const ref_step *step,
+                           ref_array *const arrays[REF_SLOTS],
+                           ref_array *const gradients[REF_SLOTS], const ref_array *v, ref_array *g);
+void ref_program_free(ref_program *program);
 
 /* Comparing ------------------------------------------------------------------------------------ */
 

@@ -10,9 +10,16 @@ const char *ref_op_name(ref_op op)
     return names[op];
 }
 
+static bool is_composite(const ref_step *step)
+{
+    return step->op == REF_STD || step->op == REF_VECTOR_NORM;
+}
+
 void ref_apply(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v)
 {
-    if (step->op <= REF_MERGE_STATS)
+    if (is_composite(step))
+        ref_apply_composite(step, v);
+    else if (step->op <= REF_MERGE_STATS)
         ref_apply_to_groups(step, arrays, v);
     else if (REF_IS_PRODUCT(step->op))
         ref_apply_product(step, arrays, v);
@@ -31,8 +38,12 @@ ref_array ref_gradient_terms(const ref_array *given)
 void ref_pull_back(const ref_step *step, ref_array *const arrays[REF_SLOTS],
                    ref_array *const gradients[REF_SLOTS], const ref_array *v, ref_array *g)
 {
+    if (is_composite(step)) {
+        ref_pull_composite(step, v, g);
+        return;
+    }
     ref_array dv = ref_zeros(v->shape);
-    if (step->op <= REF_LOGSUMEXP)
+    if (step->op <= REF_LAST_REDUCTION)
         ref_pull_groups(step, arrays, gradients, v, g, &dv);
     else if (step->op == REF_LINEAR)
         ref_pull_linear(step, arrays, gradients, v, g, &dv);
@@ -89,6 +100,7 @@ static const struct constructor {
     nf_step (*over_axes)(nf_axes);
     nf_step (*with_eps)(nf_axes, float);
     nf_step (*reduction)(nf_axes, bool);
+    nf_step (*reduction_with)(nf_axes, float, bool);
 } constructors[] = {[REF_L1_NORMALIZE] = {.with_eps = nf_l1_normalize},
                     [REF_L2_NORMALIZE] = {.with_eps = nf_l2_normalize},
                     [REF_SOFTMAX] = {.over_axes = nf_softmax},
@@ -98,6 +110,9 @@ static const struct constructor {
                     [REF_AMAX] = {.reduction = nf_amax},
                     [REF_AMIN] = {.reduction = nf_amin},
                     [REF_LOGSUMEXP] = {.reduction = nf_logsumexp},
+                    [REF_VAR] = {.reduction_with = nf_var},
+                    [REF_STD] = {.reduction_with = nf_std},
+                    [REF_VECTOR_NORM] = {.reduction_with = nf_vector_norm},
                     [REF_MERGE_STATS] = {.plain = nf_merge_stats},
                     [REF_ADD] = {.tensor = nf_add, .scalar = nf_add_scalar},
                     [REF_SUB] = {.tensor = nf_sub, .scalar = nf_sub_scalar},
@@ -108,6 +123,7 @@ static const struct constructor {
                     [REF_PRELU] = {.tensor = nf_prelu},
                     [REF_NEG] = {.plain = nf_neg},
                     [REF_STORE] = {.tensor = nf_store},
+                    [REF_LOAD] = {.tensor = nf_load},
                     REF_OPS(NO_ROW, UNARY_ROW)};
 
 static nf_step make_bare_step(const ref_step *step, const nf_tensor *const tensors[REF_SLOTS])
@@ -120,6 +136,8 @@ static nf_step make_bare_step(const ref_step *step, const nf_tensor *const tenso
         return nf_mul_offset(step->a, operand);
     if (step->op == REF_MODULATE)
         return nf_modulate(operand, tensors[REF_BIAS]);
+    if (step->op == REF_KEEP)
+        return nf_keep(step->kept[REF_OPERAND] - 1);
     if (step->op == REF_ROUND)
         return nf_round(step->dtype);
     if (make->tensor && (operand || !make->scalar))
@@ -134,11 +152,17 @@ static nf_step make_bare_step(const ref_step *step, const nf_tensor *const tenso
         return make->with_eps(make_axes(step->axes), step->eps);
     if (make->reduction)
         return make->reduction(make_axes(step->axes), step->keep_axes);
+    if (make->reduction_with)
+        return make->reduction_with(make_axes(step->axes), step->a, step->keep_axes);
     return make->plain();
 }
 
-nf_step ref_make_step(const ref_step *step, const nf_tensor *const tensors[REF_SLOTS])
+nf_step ref_make_step(const ref_step *step, const nf_tensor *const given[REF_SLOTS])
 {
+    const nf_tensor *tensors[REF_SLOTS];
+    for (int slot = 0; slot < REF_SLOTS; slot++)
+        tensors[slot] =
+            slot <= REF_BIAS && step->kept[slot] ? nf_kept(step->kept[slot] - 1) : given[slot];
     nf_step bare = (REF_IS_PRODUCT(step->op) ? ref_make_product : make_bare_step)(step, tensors);
     switch (step->stats) {
     case REF_SAVE_STATS:

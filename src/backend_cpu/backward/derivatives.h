@@ -6,7 +6,7 @@
 
 /* Defines an operation's two derivatives: towards its input, and towards its operand. */
 #define BACK_TO_BOTH(name, to_input, to_operand)                                                   \
-    NF_INLINE vec back_##name(vec g, UNUSED vec v, UNUSED vec t, UNUSED scalars s)                 \
+    NF_INLINE vec back_##name(UNUSED vec g, UNUSED vec v, UNUSED vec t, UNUSED scalars s)          \
     {                                                                                              \
         return to_input;                                                                           \
     }                                                                                              \
@@ -37,5 +37,6 @@ BACK_TO_BOTH(minimum, share_of_lesser(g, v, t), share_of_lesser(g, t, v))
 BACK_TO_BOTH(maximum, share_of_lesser(g, t, v), share_of_lesser(g, v, t))
 BACK_TO_BOTH(prelu, vec_if_less(vec_splat(0), v, g, (g * t)), UNLESS(v > 0.0F, (g * v)))
 BACK_TO_BOTH(glu, (g * glu_slope(vec_sigmoid(v))) * t, (g * vec_sigmoid(v)))
+BACK_TO_BOTH(load, vec_splat(0), g)
 
 #endif

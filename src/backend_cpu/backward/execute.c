@@ -55,8 +55,10 @@ NF_INLINE void normalize(const nf_cpu_order *in, source shift, slice b, vec *r)
     EACH_J r[j] = vec_fma(r[j] - at(shift, j), at(scale, j), at(offset, j));
 }
 
-NF_INLINE void sum(const nf_cpu_order *in, slice b, const vec *r, const vec *factor,
-                   total *totals){WITH_F32(add_terms(t, &totals[in->t->total], b, r, factor))}
+NF_INLINE void sum(const nf_cpu_order *in, slice b, const vec *r, const vec *factor, total *totals)
+{
+    WITH_F32(add_terms(t, &totals[in->t->total], b, r, factor))
+}
 
 #define SCALARS ((scalars){in->a, in->b})
 #define WITH_INPUT(statement)                                                                      \
@@ -84,6 +86,7 @@ NF_INLINE void sum(const nf_cpu_order *in, slice b, const vec *r, const vec *fac
         WITH_INPUT(WITH_F32(EACH_J r[j] = back_to_operand_##name(r[j], at(v, j), at(t, j))))       \
         break;
 
+/* NOLINTNEXTLINE(readability-function-size): the tables' cases must share one jump */
 NF_INLINE void dispatch(const nf_cpu_order *in, slice b, vec *r)
 {
     switch (in->op) {
@@ -104,7 +107,7 @@ NF_INLINE void run_block(const nf_cpu_order *in, slice b, total *totals)
     vec r[BLOCK_VECTORS] = {0};
     for (;;) {
         const nf_cpu_order *const first = in;
-        if (in->op == NF_CPU_OP_LOAD) {
+        if (in->op == NF_OP_LOAD) {
             WITH_ANY(EACH_J r[j] = at(t, j))
             in++;
         }
@@ -112,7 +115,7 @@ NF_INLINE void run_block(const nf_cpu_order *in, slice b, total *totals)
             WITH_F32(normalize(in, t, b, r))
             in++;
         }
-        if (in->op == NF_CPU_OP_KEEP) {
+        if (in->op == NF_OP_KEEP) {
             put((source){in->t->data, .kind = NF_F32}, (slice){0, b.vectors, b.vectors * LANES}, r,
                 false);
             in++;

@@ -32,7 +32,10 @@ static nf_cpu_summaries summarize_rows(nf_cpu_visitor *visitor, const nf_cpu_box
     nf_cpu_walk_open(&x, &job->pass->x, band);
     nf_cpu_panel panel = {x.origin, x.dtype, (int)groups, .width = (int)length};
     if (job->pass->steps_before > 0 || x.rank > 1 || x.stride[0] != element_bytes(x.dtype)) {
-        if (!visitor->before_is_open)
+        if (job->pass->inner_count)
+            nf_cpu_find_inner_statistics(job, workspace, whole, nf_cpu_first_group(whole, band),
+                                         groups);
+        if (!visitor->before_is_open || job->pass->inner_count)
             nf_cpu_open_before(job, workspace, whole, false);
         visitor->before_is_open = true;
         nf_cpu_chain_run(&workspace->before, nf_cpu_first_group(whole, band) * length,
@@ -74,7 +77,7 @@ nf_cpu_summaries nf_cpu_enter_band(nf_cpu_visitor *visitor, const nf_cpu_box *ba
     const nf_cpu_summaries summaries = visitor->job->records.data
                                            ? read_records(visitor, band, groups)
                                            : summarize(visitor, band, groups);
-    const nf_cpu_coefficients coefficients = nf_cpu_coefficient_table(visitor->workspace);
+    const nf_cpu_coefficients coefficients = nf_cpu_coefficient_table(visitor->workspace, 0);
     job->kernels->finish(job->pass->statistic, job->pass->eps, &summaries, groups, &coefficients);
     return summaries;
 }
@@ -112,24 +115,49 @@ void nf_cpu_write_sums(const nf_view *view, const nf_cpu_box *band, nf_cpu_group
     }
 }
 
-/* Every statistic's gradient is g + f0 - f1 * term, and then scaled. */
-void nf_cpu_set_factors(nf_cpu_visitor *visitor, const nf_cpu_summaries *summaries,
+/* What multiplies each value's weight, which programs.c describes. */
+static double factor_of_reduction(enum nf_statistic statistic, float correction, double count,
+                                  double total, double s0, double s1)
+{
+    switch (statistic) {
+    case NF_STAT_SUM:
+        return s0;
+    case NF_STAT_MEAN:
+        return s0 / count;
+    case NF_STAT_VARIANCE:
+        return 2 * s0 / (count > correction ? count - correction : 0);
+    case NF_STAT_LOGSUMEXP:
+        return isfinite(total) ? s0 / total : NAN;
+    default:
+        return isnan(total) ? NAN : s0 / s1;
+    }
+}
+
+/* A norm's gradient is g + f0 - f1 * term, and then scaled. A reduction's is f0 times a weight. */
+void nf_cpu_set_factors(nf_cpu_visitor *visitor, int number, const nf_cpu_summaries *summaries,
                         nf_cpu_group_sums sums, int64_t groups)
 {
-    const nf_pass *pass = visitor->job->base.pass;
-    float *f0 = visitor->workspace->backward.factors[0],
-          *f1 = visitor->workspace->backward.factors[1];
+    const nf_pass *pass = &visitor->job->pass->forward;
+    const int inner = number ? nf_cpu_inner_step(pass, number) : 0;
+    const enum nf_statistic statistic = number ? pass->steps[inner].statistic : pass->statistic;
+    const float eps = number ? pass->steps[inner].a : pass->eps;
+    float *f0 = visitor->workspace->backward.factors[number][0],
+          *f1 = visitor->workspace->backward.factors[number][1];
     const double *s0 = sums.of[0], *s1 = sums.of[1];
-    if (pass->statistic == NF_STAT_MOMENTS || pass->statistic == NF_STAT_RMS) {
+    if (NF_STAT_REDUCES(statistic)) {
+        for (int64_t i = 0; i < groups; i++)
+            f0[i] = (float)factor_of_reduction(statistic, eps, summaries->count[i],
+                                               summaries->total[i], (float)s0[i], (float)s1[i]);
+    } else if (statistic == NF_STAT_MOMENTS || statistic == NF_STAT_RMS) {
         for (int64_t i = 0; i < groups; i++) {
             f0[i] = -(float)s0[i] / (float)summaries->count[i];
             f1[i] = (float)s1[i] / (float)summaries->count[i];
         }
-    } else if (pass->statistic == NF_STAT_L1 || pass->statistic == NF_STAT_L2) {
+    } else if (statistic == NF_STAT_L1 || statistic == NF_STAT_L2) {
         for (int64_t i = 0; i < groups; i++) {
             const double total = summaries->total[i];
-            const float norm = (float)(pass->statistic == NF_STAT_L1 ? total : sqrt(total));
-            f1[i] = norm < pass->eps ? 0 : (float)s1[i];
+            const float norm = (float)(statistic == NF_STAT_L1 ? total : sqrt(total));
+            f1[i] = norm < eps ? 0 : (float)s1[i];
         }
     } else {
         for (int64_t i = 0; i < groups; i++) {

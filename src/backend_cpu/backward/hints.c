@@ -124,18 +124,18 @@ void nf_cpu_add_lookouts(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
     nf_cpu_backward_program *program = &visit->program;
     const bool by_bands = plan->twice && !plan->split;
     program->lookout_count = 0;
-    for (uint32_t rest = plan->prefetches ? visitor->bound : 0; rest; rest &= rest - 1) {
-        const int role = __builtin_ctz(rest);
+    for (uint64_t rest = plan->prefetches ? visitor->bound : 0; rest; rest &= rest - 1) {
+        const int role = __builtin_ctzll(rest);
         const nf_cpu_binding *binding = &visitor->bindings[role];
         const bool input =
             role <= NF_CPU_DY || (role >= NF_CPU_OPERANDS && role < NF_CPU_GRADIENTS);
         if (!input || binding->stage || visitor->ports[role].kind == NF_CPU_SCALAR ||
             nf_summed_axes(&plan->statistic, &binding->view) ||
-            (by_bands ? (role == NF_CPU_X) != (visit == &visitor->first)
+            (by_bands ? (role == NF_CPU_X) != (visit == visitor->visits)
                       : !(visit->roles >> role & 1)))
             continue;
         const int64_t ahead = (by_bands ? to_next_band : a_little_on)(plan, &binding->view);
-        visit->roles |= 1U << role;
+        visit->roles |= UINT64_C(1) << role;
         program->lookouts[program->lookout_count++] =
             (nf_cpu_lookout){&visitor->ports[role], ahead * element_bytes(binding->view.dtype)};
     }

@@ -25,13 +25,31 @@ void nf_cpu_visit_box(nf_cpu_visitor *visitor, const nf_cpu_visit *visit, const 
 
 /* Programs ------------------------------------------------------------------------------------- */
 
-/* The first visit finds S0, S1 and the gradients after the statistic, and the second the rest.
- * Unless the plan says `twice`, the first does it all. */
-enum { NF_CPU_FIRST_VISIT = 1, NF_CPU_SECOND_VISIT = 2 };
+/* Each visit finds S0 and S1 of one statistic, from the last back, and the gradients after it. A
+ * last visit finds the rest. Unless the plan says `twice`, the first does it all. */
+static inline int nf_cpu_visit_count(const nf_cpu_backward_job *job)
+{
+    return job->plan.twice ? job->pass->forward.inner_count + 2 : 1;
+}
 
-/* Readies a visitor for the visits in the mask. */
+/* The number of the statistic whose sums a visit finds, if that is not the last. */
+static inline int nf_cpu_statistic_of_visit(const nf_pass *pass, int visit)
+{
+    return visit == 0 ? 0 : pass->inner_count + 1 - visit;
+}
+
+/* The index of the step that is an inner statistic. */
+static inline int nf_cpu_inner_step(const nf_pass *pass, int number)
+{
+    int index = -1;
+    while (number > 0)
+        number -= pass->steps[++index].op == NF_OP_STATISTIC;
+    return index;
+}
+
+/* Readies a visitor for the visits from `first` up to `end`. */
 void nf_cpu_open_visitor(nf_cpu_visitor *visitor, const nf_cpu_backward_job *job,
-                         nf_cpu_workspace *workspace, unsigned visits);
+                         nf_cpu_workspace *workspace, int first, int end);
 
 /* Hints, which change no result. The first says whether the pass has the steps of an nf_cpu_layer.
  */
@@ -54,7 +72,7 @@ nf_cpu_group_sums nf_cpu_empty_sums(nf_cpu_workspace *workspace, int64_t groups)
 void nf_cpu_read_sums(const nf_view *view, const nf_cpu_box *band, nf_cpu_group_sums sums);
 void nf_cpu_write_sums(const nf_view *view, const nf_cpu_box *band, nf_cpu_group_sums sums);
 
-void nf_cpu_set_factors(nf_cpu_visitor *visitor, const nf_cpu_summaries *summaries,
+void nf_cpu_set_factors(nf_cpu_visitor *visitor, int number, const nf_cpu_summaries *summaries,
                         nf_cpu_group_sums sums, int64_t groups);
 
 /* The number of a band's first group. The others follow it. */

@@ -9,7 +9,7 @@ enum {
     NF_CPU_TAPE_LENGTH = 128, /* the longest block of any instruction set */
     NF_CPU_MAX_SUMS = NF_PASS_MAX_OPERANDS + 2,
     /* A step takes up to two instructions on the way out and six on the way back. */
-    NF_CPU_MAX_ORDERS = 8 * NF_BACKWARD_MAX_STEPS + 16
+    NF_CPU_MAX_ORDERS = 8 * NF_PASS_MAX_STEPS + 16 * NF_PASS_MAX_STATISTICS
 };
 
 /* Where an instruction finds a tile's values. */
@@ -23,13 +23,13 @@ typedef struct nf_cpu_port {
 } nf_cpu_port;
 
 /* Instructions work on r, a block of values in registers: first the value on its way out, and then
- * the gradient on its way back. Those of core/ops.h and kernels.h keep their meaning. Only LOAD,
- * ADD, MUL and STORE take a `t` of 16-bit elements, and `v` is always an f32 array. */
+ * the gradient on its way back. Those of core/ops.h and kernels.h keep their meaning, and KEEP
+ * writes a tape. Only LOAD, ADD, MUL and STORE take a `t` of 16-bit elements, and `v` is always an
+ * f32 array. */
 enum {
-    NF_CPU_OP_KEEP = NF_CPU_OP_STREAM + 1, /* t = r, for a tape */
-    NF_CPU_OP_SUM,                         /* t += r */
-    NF_CPU_OP_SUM_PRODUCT,                 /* t += r * v */
-    NF_CPU_OP_SUB_PRODUCT,                 /* r -= t * v */
+    NF_CPU_OP_SUM = NF_CPU_OP_STREAM + 1, /* t += r */
+    NF_CPU_OP_SUM_PRODUCT,                /* t += r * v */
+    NF_CPU_OP_SUB_PRODUCT,                /* r -= t * v */
     NF_CPU_OP_SIGN,
     /* Added to an operation whose input was v, these make r its input's or operand's gradient. */
     NF_CPU_OP_BACK,

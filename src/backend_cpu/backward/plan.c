@@ -159,8 +159,9 @@ static void choose_method(const nf_backward_pass *pass, int64_t cache_bytes,
     const int64_t idle = divide_up(plan->blocks, plan->threads) * plan->threads - plan->blocks;
     const bool fits = band_bytes * plan->threads <= (double)cache_bytes;
     const bool revisits = plan->twice || !forward->records_given;
-    plan->split = plan->pieces > 1 && (idle > plan->blocks / 4 || !fits || !revisits ||
-                                       forward->statistic == NF_STAT_NONE);
+    plan->split =
+        plan->pieces > 1 && !forward->inner_count &&
+        (idle > plan->blocks / 4 || !fits || !revisits || forward->statistic == NF_STAT_NONE);
 }
 
 static size_t reserve(nf_cpu_backward_plan *plan, int64_t floats)

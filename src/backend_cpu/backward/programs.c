@@ -2,16 +2,36 @@
  * derivative reads, and goes back only as far as some gradient is wanted. */
 #include "backend_cpu/backward/job.h"
 
-enum { TAPE_OF_N = NF_BACKWARD_MAX_STEPS, TAPE_OF_TERM, SPARE_TAPE };
+/* After those of the steps' inputs. */
+enum {
+    TAPES_OF_N = NF_PASS_MAX_STEPS,
+    TAPES_OF_TERMS = TAPES_OF_N + NF_PASS_MAX_STATISTICS,
+    TAPES_OF_SLOTS = TAPES_OF_TERMS + NF_PASS_MAX_STATISTICS, /* for their gradients */
+    SPARE_TAPE = TAPES_OF_SLOTS + NF_PASS_MAX_SLOTS
+};
 
+/* One of the pass's statistics, and what the program does at it. */
+typedef struct statistic {
+    enum nf_statistic kind;
+    int number;
+    bool sums, crosses;
+    const nf_cpu_port *n; /* its output; or each value's weight in a reduction, unless all equal */
+    const nf_cpu_port *term; /* what S1 or S0 is multiplied by, if that is not n */
+} statistic;
+
+/* Masks have a bit for each step. */
 typedef struct builder {
     nf_cpu_visitor *visitor;
     const nf_backward_pass *pass;
     nf_cpu_visit *visit;
-    unsigned wanted;          /* the steps whose operands' gradients this program makes */
+    uint64_t wanted;          /* the steps whose operands' gradients this program makes */
     const nf_cpu_port *value; /* an f32 array that equals the registers, if there is one */
-    const nf_cpu_port *inputs[NF_BACKWARD_MAX_STEPS];
-    const nf_cpu_port *n, *term; /* the latter is what S1 or S0 is multiplied by */
+    const nf_cpu_port *inputs[NF_PASS_MAX_STEPS];
+    statistic statistics[NF_PASS_MAX_STATISTICS];
+
+    /* By slot. Its value is the input of the step that keeps it. */
+    int keepers[NF_PASS_MAX_SLOTS + 1];
+    const nf_cpu_port *slot_gradients[NF_PASS_MAX_SLOTS + 1]; /* NULL until one has a share */
 } builder;
 
 /* Ports ---------------------------------------------------------------------------------------- */
@@ -19,7 +39,7 @@ typedef struct builder {
 static const nf_cpu_port *port_of(builder *b, int role, const nf_view *view, unsigned use)
 {
     nf_cpu_bind(b->visitor, role, view, use);
-    b->visit->roles |= 1U << role;
+    b->visit->roles |= UINT64_C(1) << role;
     return &b->visitor->ports[role];
 }
 
@@ -32,15 +52,19 @@ static const nf_cpu_port *array_of(builder *b, int role, float *array, unsigned 
     return port_of(b, role, &view, use);
 }
 
-static const nf_cpu_port *table(builder *b, int role)
+static const nf_cpu_port *table(builder *b, const statistic *s, int role)
 {
     nf_cpu_workspace *workspace = b->visitor->workspace;
-    const nf_cpu_coefficients c = nf_cpu_coefficient_table(workspace);
+    const nf_cpu_coefficients c = nf_cpu_coefficient_table(workspace, s->number);
     nf_cpu_backward_workspace *own = &workspace->backward;
-    float *const tables[] = {c.shift,           c.scale,         c.offset,
-                             own->factors[0],   own->factors[1], own->piece_sums[0],
-                             own->piece_sums[1]};
-    return array_of(b, role, tables[role - NF_CPU_SHIFT], NF_CPU_KEPT,
+    float *const tables[NF_CPU_TABLES] = {c.shift,
+                                          c.scale,
+                                          c.offset,
+                                          own->factors[s->number][0],
+                                          own->factors[s->number][1],
+                                          own->piece_sums[0],
+                                          own->piece_sums[1]};
+    return array_of(b, role + NF_CPU_TABLES * s->number, tables[role - NF_CPU_SHIFT], NF_CPU_KEPT,
                     role >= NF_CPU_S0 ? NF_CPU_ADDS : NF_CPU_READS);
 }
 
@@ -54,14 +78,16 @@ static const nf_cpu_port *held(builder *b, int role)
 static const nf_cpu_port *operand_of(builder *b, int index)
 {
     const nf_pass_step *step = &b->pass->forward.steps[index];
+    if (step->slot)
+        return b->inputs[b->keepers[step->slot]];
     if (step->operand == NF_NO_OPERAND) {
         b->visitor->constants[index] = (nf_cpu_port){(char *)&step->b, .kind = NF_CPU_SCALAR};
         return &b->visitor->constants[index];
     }
     /* The compiled loops take their weights in f32. */
-    const bool widens =
-        (step->op == NF_OP_ADD || step->op == NF_OP_MUL || step->op == NF_OP_STORE) &&
-        !nf_cpu_is_layer(b->pass);
+    const bool widens = (step->op == NF_OP_ADD || step->op == NF_OP_MUL ||
+                         step->op == NF_OP_STORE || step->op == NF_OP_LOAD) &&
+                        !nf_cpu_is_layer(b->pass);
     return port_of(b, NF_CPU_OPERANDS + step->operand, &b->pass->forward.operands[step->operand],
                    NF_CPU_READS | (widens ? NF_CPU_ANY_DTYPE : 0));
 }
@@ -88,19 +114,32 @@ static void emit_step(builder *b, int index, int direction)
 
 static void load(builder *b, const nf_cpu_port *port)
 {
-    emit(b, NF_CPU_OP_LOAD, port, NULL);
+    emit(b, NF_OP_LOAD, port, NULL);
     b->value = port->kind == NF_F32 ? port : NULL;
+}
+
+static const nf_cpu_port *write_tape(builder *b, int tape)
+{
+    nf_cpu_port *port = &b->visitor->tapes[tape];
+    *port = (nf_cpu_port){(char *)b->visitor->workspace->backward.tapes[tape], .kind = NF_F32};
+    emit(b, NF_OP_KEEP, port, NULL);
+    return port;
 }
 
 static const nf_cpu_port *keep(builder *b, int tape)
 {
-    if (!b->value) {
-        nf_cpu_port *port = &b->visitor->tapes[tape];
-        *port = (nf_cpu_port){(char *)b->visitor->workspace->backward.tapes[tape], .kind = NF_F32};
-        emit(b, NF_CPU_OP_KEEP, port, NULL);
-        b->value = port;
-    }
+    if (!b->value)
+        b->value = write_tape(b, tape);
     return b->value;
+}
+
+static void emit_constant(builder *b, int op, int constant)
+{
+    static const float values[] = {-1, 0, 1};
+    static const nf_cpu_port ports[] = {{(char *)&values[0], .kind = NF_CPU_SCALAR},
+                                        {(char *)&values[1], .kind = NF_CPU_SCALAR},
+                                        {(char *)&values[2], .kind = NF_CPU_SCALAR}};
+    emit(b, op, &ports[constant + 1], NULL);
 }
 
 static void hold(builder *b, int role)
@@ -140,6 +179,129 @@ static void write_gradient(builder *b, int role, const nf_gradient_view *gradien
     emit(b, NF_OP_STORE, port, NULL);
 }
 
+/* Statistics ----------------------------------------------------------------------------------- */
+
+static void scale(builder *b, const statistic *s)
+{
+    const bool divides = s->kind == NF_STAT_L1 || s->kind == NF_STAT_L2;
+    emit(b, divides ? NF_OP_DIV : NF_OP_MUL, table(b, s, NF_CPU_SCALE), NULL);
+}
+
+static void normalize(builder *b, const statistic *s)
+{
+    switch (s->kind) {
+    case NF_STAT_MOMENTS:
+        emit(b, NF_CPU_OP_NORMALIZE, table(b, s, NF_CPU_SHIFT), NULL);
+        table(b, s, NF_CPU_SCALE);
+        table(b, s, NF_CPU_OFFSET);
+        break;
+    case NF_STAT_LOG_SOFTMAX:
+        emit(b, NF_OP_SUB, table(b, s, NF_CPU_SHIFT), NULL);
+        emit(b, NF_OP_SUB, table(b, s, NF_CPU_OFFSET), NULL);
+        break;
+    case NF_STAT_SOFTMAX:
+        emit(b, NF_OP_SUB, table(b, s, NF_CPU_SHIFT), NULL);
+        emit(b, NF_CPU_OP_LOW_EXP, NULL, NULL);
+        scale(b, s);
+        break;
+    default:
+        scale(b, s);
+    }
+}
+
+/* Keeps a function of the registers as the statistic's term, and leaves them as they were. */
+static void keep_term(builder *b, statistic *s, int op, int tape)
+{
+    const nf_cpu_port *value = keep(b, tape);
+    emit(b, op, NULL, NULL);
+    s->term = keep(b, TAPES_OF_TERMS + s->number);
+    load(b, value);
+}
+
+static void keep_n(builder *b, statistic *s)
+{
+    s->n = keep(b, TAPES_OF_N + s->number);
+    if (s->crosses && s->kind == NF_STAT_LOG_SOFTMAX)
+        keep_term(b, s, NF_CPU_OP_LOW_EXP, TAPES_OF_N + s->number);
+}
+
+/* An extreme's S1 counts the values that equal it. */
+static void weigh_values(builder *b, statistic *s)
+{
+    const bool is_extreme = s->kind == NF_STAT_MAX || s->kind == NF_STAT_MIN;
+    if (is_extreme && (s->sums || s->crosses)) {
+        emit(b, NF_OP_SUB, table(b, s, NF_CPU_SCALE), NULL);
+        emit(b, NF_CPU_OP_SIGN, NULL, NULL);
+        emit(b, NF_OP_ABS, NULL, NULL);
+        emit_constant(b, NF_OP_MUL, -1);
+        emit_constant(b, NF_OP_ADD, 1);
+        if (s->sums)
+            sum_into(b, table(b, s, NF_CPU_S1), NULL);
+    } else if (s->crosses && s->kind == NF_STAT_VARIANCE) {
+        emit(b, NF_OP_SUB, table(b, s, NF_CPU_SHIFT), NULL);
+        emit(b, NF_OP_SUB, table(b, s, NF_CPU_OFFSET), NULL);
+    } else if (s->crosses && s->kind == NF_STAT_LOGSUMEXP) {
+        emit(b, NF_OP_SUB, table(b, s, NF_CPU_SHIFT), NULL);
+        emit(b, NF_CPU_OP_LOW_EXP, NULL, NULL);
+    } else {
+        return;
+    }
+    keep_n(b, s);
+}
+
+/* Takes the value through a statistic, and keeps what the way back reads. */
+static void go_through(builder *b, statistic *s, bool holds_n)
+{
+    if (NF_STAT_REDUCES(s->kind)) {
+        weigh_values(b, s);
+        load(b, table(b, s, NF_CPU_SCALE));
+        return;
+    }
+    if (s->crosses && s->kind == NF_STAT_L1)
+        keep_term(b, s, NF_CPU_OP_SIGN, SPARE_TAPE);
+    normalize(b, s);
+    if (holds_n)
+        hold(b, NF_CPU_HELD_N);
+    keep_n(b, s);
+}
+
+static void sum_groups(builder *b, const statistic *s)
+{
+    const bool both = s->kind == NF_STAT_MOMENTS || b->pass->sums_source == NF_SUMS_ZERO;
+    const bool only_s0 = s->kind == NF_STAT_LOG_SOFTMAX || NF_STAT_REDUCES(s->kind);
+    if (both || only_s0)
+        sum_into(b, table(b, s, NF_CPU_S0), NULL);
+    if (both || !only_s0)
+        sum_into(b, table(b, s, NF_CPU_S1), s->n);
+}
+
+/* See nf_cpu_set_factors. */
+static void cross(builder *b, const statistic *s)
+{
+    if (s->kind == NF_STAT_SOFTMAX || NF_STAT_REDUCES(s->kind)) {
+        emit(b, s->kind == NF_STAT_SOFTMAX ? NF_OP_ADD : NF_OP_LOAD, table(b, s, NF_CPU_FACTOR_0),
+             NULL);
+        if (s->n)
+            emit(b, NF_OP_MUL, s->n, NULL);
+        return;
+    }
+    if (b->pass->sums_source != NF_SUMS_ZERO) {
+        if (s->kind == NF_STAT_MOMENTS)
+            emit(b, NF_OP_ADD, table(b, s, NF_CPU_FACTOR_0), NULL);
+        emit(b, NF_CPU_OP_SUB_PRODUCT, table(b, s, NF_CPU_FACTOR_1), s->term ? s->term : s->n);
+    }
+    if (s->kind != NF_STAT_LOG_SOFTMAX)
+        scale(b, s);
+}
+
+static statistic *statistic_at(builder *b, int index)
+{
+    int number = 0;
+    for (int i = 0; i <= index; i++)
+        number += b->pass->forward.steps[i].op == NF_OP_STATISTIC;
+    return &b->statistics[number];
+}
+
 /* Steps ---------------------------------------------------------------------------------------- */
 
 static bool passes_unchanged(enum nf_op op)
@@ -153,64 +315,71 @@ static bool scales(enum nf_op op)
     return op == NF_OP_MUL || op == NF_OP_MUL_OFFSET || op == NF_OP_DIV || op == NF_OP_DIV_STD;
 }
 
-/* The steps from `begin` to `end` whose input the way back reads. */
-static unsigned inputs_read(const builder *b, int begin, int end)
+/* The steps from `begin` to `end` whose input the way back reads, if it goes `back` so far. */
+static uint64_t inputs_read(const builder *b, int begin, int end, bool back)
 {
-    unsigned steps = 0;
+    uint64_t steps = 0;
     for (int i = begin; i < end; i++) {
         const enum nf_op op = b->pass->forward.steps[i].op;
-        const bool linear = passes_unchanged(op) || op == NF_OP_STORE;
-        steps |= (unsigned)(scales(op) ? b->wanted >> i & 1 : !linear) << i;
+        const bool linear =
+            passes_unchanged(op) || op == NF_OP_STORE || op == NF_OP_LOAD || op == NF_OP_STATISTIC;
+        const bool reads = back && (scales(op) ? b->wanted >> i & 1 : !linear);
+        steps |= (uint64_t)(reads || op == NF_OP_KEEP) << i;
     }
     return steps;
 }
 
 /* Goes out from step `begin`, at least to `end`, and keeps the inputs of the steps in `kept`. */
-static void go_out(builder *b, int begin, int end, unsigned kept)
+static void go_out(builder *b, int begin, int end, uint64_t kept)
 {
     for (int i = begin;; i++) {
         if (kept >> i & 1)
             b->inputs[i] = keep(b, i);
         if (i >= end && kept >> (i + 1) == 0)
             return;
-        if (b->pass->forward.steps[i].op != NF_OP_STORE)
+        const enum nf_op op = b->pass->forward.steps[i].op;
+        if (op == NF_OP_STATISTIC)
+            go_through(b, statistic_at(b, i), false);
+        else if (op != NF_OP_STORE && op != NF_OP_KEEP)
             emit_step(b, i, 0);
     }
 }
 
-/* For a subtracted operand, whose step has kept no input. */
-static void negate(builder *b)
+static void add_to_slot_gradient(builder *b, int slot)
 {
-    static const float minus_one = -1;
-    static const nf_cpu_port port = {(char *)&minus_one, .kind = NF_CPU_SCALAR};
-    emit(b, NF_OP_MUL, &port, NULL);
+    if (b->slot_gradients[slot])
+        emit(b, NF_OP_ADD, b->slot_gradients[slot], NULL);
+    b->slot_gradients[slot] = write_tape(b, TAPES_OF_SLOTS + slot - 1);
 }
 
 static void make_operand_gradient(builder *b, int index, bool goes_on)
 {
     const nf_pass_step *step = &b->pass->forward.steps[index];
     const nf_cpu_backward_job *job = b->visitor->job;
-    const nf_gradient_view *gradient = &b->pass->gradients[step->operand];
+    const nf_gradient_view *gradient = step->slot ? NULL : &b->pass->gradients[step->operand];
     const int role = NF_CPU_GRADIENTS + step->operand;
     const bool product = step->op == NF_OP_MUL || step->op == NF_OP_MUL_OFFSET;
     const nf_cpu_port *factor = product ? b->inputs[index] : NULL, *sums = NULL;
-    if (job->plan.partials[step->operand].axes) {
+    if (gradient && job->plan.partials[step->operand].axes) {
         const nf_view partials = nf_cpu_partials_at(job, step->operand, &job->plan.whole);
         sums = port_of(b, role, &partials, NF_CPU_ADDS);
     }
-    const bool plain = step->op == NF_OP_ADD;
-    const bool spoils = sums ? !plain && !product : !plain || gradient->accumulates;
-    const nf_cpu_port *g = spoils && goes_on ? keep(b, SPARE_TAPE) : NULL;
-    if (step->op == NF_OP_SUB)
-        negate(b);
+    const bool plain = step->op == NF_OP_ADD || step->op == NF_OP_LOAD;
+    const bool adds = gradient ? gradient->accumulates : b->slot_gradients[step->slot] != NULL;
+    const bool spoils = sums ? !plain && !product : !plain || adds;
+    const nf_cpu_port *g = spoils && goes_on && step->op != NF_OP_LOAD ? keep(b, SPARE_TAPE) : NULL;
+    if (step->op == NF_OP_SUB) /* which has kept no input */
+        emit_constant(b, NF_OP_MUL, -1);
     else if (!plain && !product)
         emit_step(b, index, NF_CPU_OP_BACK_TO_OPERAND);
     else if (product && !sums)
         emit(b, NF_OP_MUL, factor, NULL);
     if (sums)
         sum_into(b, sums, factor);
-    else
+    else if (gradient)
         write_gradient(b, role, gradient);
+    else
+        add_to_slot_gradient(b, step->slot);
     if (g)
         load(b, g);
 }
@@ -220,121 +389,45 @@ static void make_operand_gradient(builder *b, int index, bool goes_on)
 static void go_back(builder *b, int begin, int end, bool all_the_way)
 {
     for (int i = end - 1; i >= begin; i--) {
-        const enum nf_op op = b->pass->forward.steps[i].op;
-        const bool goes_on = all_the_way || (b->wanted & ((1U << i) - 1));
+        const nf_pass_step *step = &b->pass->forward.steps[i];
+        const bool goes_on = all_the_way || (b->wanted & ((UINT64_C(1) << i) - 1));
         if (b->wanted >> i & 1)
             make_operand_gradient(b, i, goes_on);
         if (!goes_on)
             return;
-        if (op == NF_OP_STORE)
+        if (step->op == NF_OP_STORE)
             emit(b, NF_OP_ADD, operand_of(b, i), NULL);
-        else if (!passes_unchanged(op))
-            emit_step(b, i, scales(op) ? 0 : NF_CPU_OP_BACK);
+        else if (step->op == NF_OP_KEEP)
+            emit(b, NF_OP_ADD, b->slot_gradients[step->slot], NULL);
+        else if (step->op == NF_OP_LOAD)
+            emit_constant(b, NF_OP_LOAD, 0);
+        else if (step->op == NF_OP_STATISTIC)
+            cross(b, statistic_at(b, i));
+        else if (!passes_unchanged(step->op))
+            emit_step(b, i, scales(step->op) ? 0 : NF_CPU_OP_BACK);
     }
-}
-
-/* The statistic -------------------------------------------------------------------------------- */
-
-static void scale(builder *b)
-{
-    const enum nf_statistic statistic = b->pass->forward.statistic;
-    const bool divides = statistic == NF_STAT_L1 || statistic == NF_STAT_L2;
-    emit(b, divides ? NF_OP_DIV : NF_OP_MUL, table(b, NF_CPU_SCALE), NULL);
-}
-
-static void normalize(builder *b)
-{
-    switch (b->pass->forward.statistic) {
-    case NF_STAT_MOMENTS:
-        emit(b, NF_CPU_OP_NORMALIZE, table(b, NF_CPU_SHIFT), NULL);
-        table(b, NF_CPU_SCALE);
-        table(b, NF_CPU_OFFSET);
-        break;
-    case NF_STAT_LOG_SOFTMAX:
-        emit(b, NF_OP_SUB, table(b, NF_CPU_SHIFT), NULL);
-        emit(b, NF_OP_SUB, table(b, NF_CPU_OFFSET), NULL);
-        break;
-    case NF_STAT_SOFTMAX:
-        emit(b, NF_OP_SUB, table(b, NF_CPU_SHIFT), NULL);
-        emit(b, NF_CPU_OP_LOW_EXP, NULL, NULL);
-        scale(b);
-        break;
-    default:
-        scale(b);
-    }
-}
-
-/* Keeps a function of the registers as the statistic's term, and leaves them as they were. */
-static void keep_term(builder *b, int op, int tape)
-{
-    const nf_cpu_port *value = keep(b, tape);
-    emit(b, op, NULL, NULL);
-    b->term = keep(b, TAPE_OF_TERM);
-    load(b, value);
-}
-
-/* Goes out from x to n. If the way back `crosses` the statistic, it keeps what that reads. */
-static void go_out_to_n(builder *b, bool crosses, bool holds_n)
-{
-    const nf_pass *forward = &b->pass->forward;
-    const unsigned kept = crosses ? inputs_read(b, 0, forward->steps_before) : 0;
-    const bool has_n = holds_n && crosses;
-    if (kept || !has_n) {
-        load(b, port_of(b, NF_CPU_X, &forward->x, NF_CPU_READS | NF_CPU_ANY_DTYPE));
-        go_out(b, 0, has_n ? 0 : forward->steps_before, kept);
-    }
-    if (has_n) {
-        load(b, held(b, NF_CPU_HELD_N));
-    } else {
-        if (crosses && forward->statistic == NF_STAT_L1)
-            keep_term(b, NF_CPU_OP_SIGN, SPARE_TAPE);
-        normalize(b);
-        if (holds_n)
-            hold(b, NF_CPU_HELD_N);
-    }
-    b->n = keep(b, TAPE_OF_N);
-    if (crosses && forward->statistic == NF_STAT_LOG_SOFTMAX)
-        keep_term(b, NF_CPU_OP_LOW_EXP, TAPE_OF_N);
-}
-
-static void sum_groups(builder *b)
-{
-    const enum nf_statistic statistic = b->pass->forward.statistic;
-    const bool both = statistic == NF_STAT_MOMENTS || b->pass->sums_source == NF_SUMS_ZERO;
-    if (both || statistic == NF_STAT_LOG_SOFTMAX)
-        sum_into(b, table(b, NF_CPU_S0), NULL);
-    if (both || statistic != NF_STAT_LOG_SOFTMAX)
-        sum_into(b, table(b, NF_CPU_S1), b->n);
-}
-
-/* See nf_cpu_set_factors. */
-static void cross_statistic(builder *b)
-{
-    const enum nf_statistic statistic = b->pass->forward.statistic;
-    if (statistic == NF_STAT_SOFTMAX) {
-        emit(b, NF_OP_ADD, table(b, NF_CPU_FACTOR_0), NULL);
-        emit(b, NF_OP_MUL, b->n, NULL);
-        return;
-    }
-    if (b->pass->sums_source != NF_SUMS_ZERO) {
-        if (statistic == NF_STAT_MOMENTS)
-            emit(b, NF_OP_ADD, table(b, NF_CPU_FACTOR_0), NULL);
-        emit(b, NF_CPU_OP_SUB_PRODUCT, table(b, NF_CPU_FACTOR_1), b->term ? b->term : b->n);
-    }
-    if (statistic != NF_STAT_LOG_SOFTMAX)
-        scale(b);
 }
 
 /* Programs ------------------------------------------------------------------------------------- */
 
-static unsigned wanted_steps(const nf_backward_pass *pass, int begin, int end)
+/* The steps from `begin` to `end` whose tensors have gradients, and all that take a slot which is
+ * kept from `begin` on. */
+static uint64_t wanted_steps(const builder *b, int begin, int end)
 {
-    unsigned steps = 0;
-    for (int i = begin; i < end; i++) {
-        const int operand = pass->forward.steps[i].operand;
-        steps |= (unsigned)(operand != NF_NO_OPERAND && pass->gradients[operand].view.data) << i;
+    uint64_t steps = 0;
+    for (int i = begin; i < b->pass->forward.step_count; i++) {
+        const nf_pass_step *step = &b->pass->forward.steps[i];
+        const bool wanted = step->slot ? step->op != NF_OP_KEEP && b->keepers[step->slot] >= begin
+                                       : i < end && step->operand != NF_NO_OPERAND &&
+                                             b->pass->gradients[step->operand].view.data;
+        steps |= (uint64_t)wanted << i;
     }
     return steps;
+}
+
+static void load_x(builder *b)
+{
+    load(b, port_of(b, NF_CPU_X, &b->pass->forward.x, NF_CPU_READS | NF_CPU_ANY_DTYPE));
 }
 
 static void load_dy(builder *b)
@@ -353,10 +446,10 @@ static void finish(builder *b)
 static void build_pointwise(builder *b)
 {
     const nf_pass *forward = &b->pass->forward;
-    b->wanted = wanted_steps(b->pass, 0, forward->step_count);
-    const unsigned kept = inputs_read(b, 0, forward->step_count);
+    b->wanted = wanted_steps(b, 0, forward->step_count);
+    const uint64_t kept = inputs_read(b, 0, forward->step_count, true);
     if (kept) {
-        load(b, port_of(b, NF_CPU_X, &forward->x, NF_CPU_READS | NF_CPU_ANY_DTYPE));
+        load_x(b);
         go_out(b, 0, 0, kept);
     }
     load_dy(b);
@@ -366,67 +459,124 @@ static void build_pointwise(builder *b)
 /* Whether the way back through these steps takes longer than storing and loading its result. */
 static bool is_dear(const builder *b, int begin, int end)
 {
-    const unsigned steps = inputs_read(b, begin, end);
+    const uint64_t steps = inputs_read(b, begin, end, true);
     return steps &&
-           (steps & (steps - 1) || b->pass->forward.steps[__builtin_ctz(steps)].op != NF_OP_RELU);
+           (steps & (steps - 1) || b->pass->forward.steps[__builtin_ctzll(steps)].op != NF_OP_RELU);
 }
 
-static void build_visit(builder *b, bool first)
+/* Goes out from x through the main statistic. The way back will reach step `begin`. */
+static void go_out_to_n(builder *b, int begin, bool holds_n)
+{
+    statistic *s = &b->statistics[0];
+    const int before = b->pass->forward.steps_before;
+    const uint64_t kept = inputs_read(b, 0, begin, false) | inputs_read(b, begin, before, true);
+    const bool has_n = holds_n && s->crosses;
+    if (kept || !has_n) {
+        load_x(b);
+        go_out(b, 0, has_n ? 0 : before, kept);
+    }
+    if (has_n) {
+        load(b, held(b, NF_CPU_HELD_N));
+        keep_n(b, s);
+    } else {
+        go_through(b, s, holds_n);
+    }
+}
+
+/* Says what the visit does at each statistic, and gives the one that it sums, if any. */
+static statistic *assign_statistics(builder *b, int visit)
+{
+    const nf_pass *forward = &b->pass->forward;
+    const nf_cpu_backward_plan *plan = &b->visitor->job->plan;
+    statistic *summed = NULL;
+    for (int at = 0; at <= forward->inner_count; at++) {
+        const int number = nf_cpu_statistic_of_visit(forward, at);
+        statistic *s = &b->statistics[number];
+        s->number = number;
+        s->kind = number ? forward->steps[nf_cpu_inner_step(forward, number)].statistic
+                         : forward->statistic;
+        s->sums = at == visit && plan->sums;
+        s->crosses = (at < visit || !plan->twice) && nf_passes_statistic(b->pass);
+        summed = s->sums ? s : summed;
+    }
+    return summed;
+}
+
+/* The first step that a visit goes back through. */
+static int reach_of_visit(const nf_pass *forward, int visit)
+{
+    return visit == 0 ? forward->steps_before
+                      : nf_cpu_inner_step(forward, nf_cpu_statistic_of_visit(forward, visit)) + 1;
+}
+
+static void build_visit(builder *b, int visit)
 {
     const nf_pass *forward = &b->pass->forward;
     const nf_cpu_backward_plan *plan = &b->visitor->job->plan;
     const int before = forward->steps_before, count = forward->step_count;
-    const bool crosses = !(first && plan->twice) && nf_passes_statistic(b->pass);
+    const statistic *summed = assign_statistics(b, visit), *last = &b->statistics[0];
+    const int begin = last->crosses && visit == 0 ? 0 : reach_of_visit(forward, visit);
 
     /* What is dear to recompute waits in the workspace, if it fits. */
     const int64_t values = values_along(plan->band, NF_CPU_KEPT) * nf_pass_group_length(forward);
-    const int64_t room = plan->twice && !plan->split ? NF_CPU_HELD_BAND : 0;
+    const bool may_hold =
+        plan->twice && !plan->split && !forward->slot_count && !forward->inner_count;
+    const int64_t room = may_hold ? NF_CPU_HELD_BAND : 0;
     const bool holds_n = forward->statistic == NF_STAT_SOFTMAX && 2 * values <= room;
     const bool holds_g = is_dear(b, before, count) && values <= room;
 
-    b->wanted = wanted_steps(b->pass, crosses ? 0 : before, first ? count : before);
-    go_out_to_n(b, crosses, holds_n);
-    if (holds_g && !first) {
+    b->wanted = wanted_steps(b, begin, visit == 0 ? count : reach_of_visit(forward, visit - 1));
+    go_out_to_n(b, begin, holds_n);
+    if (holds_g && visit > 0) {
         load(b, held(b, NF_CPU_HELD_G));
     } else {
-        go_out(b, before, before, inputs_read(b, before, count));
+        go_out(b, before, before, inputs_read(b, before, count, true));
         load_dy(b);
-        go_back(b, before, count, crosses || plan->sums);
+        go_back(b, before, count, last->crosses || plan->sums);
     }
-    if (first && plan->sums)
-        sum_groups(b);
-    if (first && holds_g)
+    if (summed == last)
+        sum_groups(b, last);
+    if (visit == 0 && holds_g)
         hold(b, NF_CPU_HELD_G);
-    if (crosses) {
-        cross_statistic(b);
+    if (!last->crosses)
+        return;
+    cross(b, last);
+    if (summed && summed != last) {
+        go_back(b, begin, before, true);
+        sum_groups(b, summed);
+    } else {
         finish(b);
     }
 }
 
-static void build(nf_cpu_visitor *visitor, nf_cpu_visit *visit)
+static void build(nf_cpu_visitor *visitor, int number)
 {
+    nf_cpu_visit *visit = &visitor->visits[number];
     builder b = {.visitor = visitor, .pass = visitor->job->pass, .visit = visit};
+    const nf_pass *forward = &b.pass->forward;
+    for (int i = 0; i < forward->step_count; i++) {
+        if (forward->steps[i].op == NF_OP_KEEP)
+            b.keepers[forward->steps[i].slot] = i;
+    }
     visit->roles = 0;
     visit->program.length = visit->program.total_count = 0;
-    if (b.pass->forward.statistic == NF_STAT_NONE)
+    if (forward->statistic == NF_STAT_NONE)
         build_pointwise(&b);
     else
-        build_visit(&b, visit == &visitor->first);
+        build_visit(&b, number);
     emit(&b, NF_CPU_OP_END, NULL, NULL);
     nf_cpu_find_layer(visitor, visit);
     nf_cpu_add_lookouts(visitor, visit);
 }
 
 void nf_cpu_open_visitor(nf_cpu_visitor *visitor, const nf_cpu_backward_job *job,
-                         nf_cpu_workspace *workspace, unsigned visits)
+                         nf_cpu_workspace *workspace, int first, int end)
 {
     visitor->job = job;
     visitor->workspace = workspace;
     visitor->bound = 0;
     visitor->stage_count = 0;
     visitor->before_is_open = false;
-    if (visits & NF_CPU_FIRST_VISIT)
-        build(visitor, &visitor->first);
-    if (visits & NF_CPU_SECOND_VISIT)
-        build(visitor, &visitor->second);
+    for (int visit = first; visit < end; visit++)
+        build(visitor, visit);
 }

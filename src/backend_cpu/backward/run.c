@@ -7,12 +7,12 @@ static const nf_cpu_backward_job *job_of(const nf_cpu_job *base)
     return (const nf_cpu_backward_job *)base;
 }
 
-/* The first visit to a piece of a band. It leaves the piece's S0 and S1 in the workspace. */
-static void visit_first(nf_cpu_visitor *visitor, const nf_cpu_box *piece, int64_t groups)
+/* Leaves the piece's S0 and S1 in the workspace, if the visit finds any. */
+static void visit_piece(nf_cpu_visitor *visitor, int visit, const nf_cpu_box *piece, int64_t groups)
 {
-    for (int which = 0; which < 2 && visitor->job->plan.sums; which++)
+    for (int which = 0; which < 2 && groups > 0; which++)
         memset(visitor->workspace->backward.piece_sums[which], 0, (size_t)groups * sizeof(float));
-    nf_cpu_visit_box(visitor, &visitor->first, piece);
+    nf_cpu_visit_box(visitor, &visitor->visits[visit], piece);
 }
 
 /* Readies the tables for a band, with the factors too if its sums are known. */
@@ -25,41 +25,50 @@ static nf_cpu_summaries enter(nf_cpu_visitor *visitor, const nf_cpu_box *band, i
     if (job->sums.data) {
         const nf_cpu_group_sums sums = nf_cpu_empty_sums(visitor->workspace, groups);
         nf_cpu_read_sums(&job->sums, band, sums);
-        nf_cpu_set_factors(visitor, &summaries, sums, groups);
+        nf_cpu_set_factors(visitor, 0, &summaries, sums, groups);
     }
     return summaries;
 }
 
 /* Resident ------------------------------------------------------------------------------------- */
 
-static void run_band(nf_cpu_visitor *visitor, const nf_cpu_box *band)
+/* Gives the sums of so many groups: all of the band's, or 0 if the visit finds none. */
+static nf_cpu_group_sums visit_band(nf_cpu_visitor *visitor, int visit, const nf_cpu_box *band,
+                                    int64_t groups)
 {
     const nf_cpu_backward_job *job = visitor->job;
     const nf_cpu_backward_plan *plan = &job->plan;
-    const int64_t groups = values_along(band->size, NF_CPU_KEPT);
-    const nf_cpu_summaries summaries = enter(visitor, band, groups);
-    const nf_cpu_group_sums sums = nf_cpu_empty_sums(visitor->workspace, plan->sums ? groups : 0);
+    const nf_cpu_group_sums sums = nf_cpu_empty_sums(visitor->workspace, groups);
     nf_cpu_box piece = part_at(band, plan->task, NF_CPU_REDUCED, 0);
     do {
         if (plan->pieces > 1)
             nf_cpu_use_partials(visitor, &piece);
-        visit_first(visitor, &piece, groups);
-        for (int which = 0; which < 2 && plan->sums; which++) {
+        visit_piece(visitor, visit, &piece, groups);
+        for (int which = 0; which < 2 && groups > 0; which++) {
             job->base.kernels->backward->add_up(
                 sums.of[which], visitor->workspace->backward.piece_sums[which], 1, 0, groups);
         }
     } while (next_part(&piece, band, plan->task, NF_CPU_REDUCED));
+    return sums;
+}
 
-    if (plan->twice) {
-        nf_cpu_set_factors(visitor, &summaries, sums, groups);
-        do {
-            if (plan->pieces > 1)
-                nf_cpu_use_partials(visitor, &piece);
-            nf_cpu_visit_box(visitor, &visitor->second, &piece);
-        } while (next_part(&piece, band, plan->task, NF_CPU_REDUCED));
-    } else if (plan->sums) {
-        nf_cpu_write_sums(&job->pass->sums, band, sums);
+static void run_band(nf_cpu_visitor *visitor, const nf_cpu_box *band)
+{
+    const nf_cpu_backward_job *job = visitor->job;
+    const int64_t groups = values_along(band->size, NF_CPU_KEPT);
+    const nf_cpu_summaries of_main = enter(visitor, band, groups);
+    const int last = nf_cpu_visit_count(job) - 1;
+    for (int visit = 0; visit < last; visit++) {
+        const int number = nf_cpu_statistic_of_visit(&job->pass->forward, visit);
+        const nf_cpu_summaries summaries =
+            number ? nf_cpu_inner_summaries(visitor->workspace, number) : of_main;
+        nf_cpu_set_factors(visitor, number, &summaries, visit_band(visitor, visit, band, groups),
+                           groups);
     }
+    const bool writes_sums = job->plan.sums && !job->plan.twice;
+    const nf_cpu_group_sums sums = visit_band(visitor, last, band, writes_sums ? groups : 0);
+    if (writes_sums)
+        nf_cpu_write_sums(&job->pass->sums, band, sums);
 }
 
 static void run_blocks(const nf_cpu_job *base, nf_cpu_workspace *workspace, int64_t begin,
@@ -67,8 +76,7 @@ static void run_blocks(const nf_cpu_job *base, nf_cpu_workspace *workspace, int6
 {
     const nf_cpu_backward_plan *plan = &job_of(base)->plan;
     nf_cpu_visitor *visitor = &workspace->backward.visitor;
-    nf_cpu_open_visitor(visitor, job_of(base), workspace,
-                        NF_CPU_FIRST_VISIT | (plan->twice ? NF_CPU_SECOND_VISIT : 0));
+    nf_cpu_open_visitor(visitor, job_of(base), workspace, 0, nf_cpu_visit_count(job_of(base)));
     nf_cpu_box block = part_at(&plan->whole, plan->task, NF_CPU_KEPT, begin);
     for (int64_t index = begin; index < end; index++) {
         nf_cpu_box task = part_at(&block, plan->task, NF_CPU_REDUCED, 0);
@@ -119,12 +127,9 @@ static void run_task(nf_cpu_visitor *visitor, int64_t index, bool first)
     do {
         const int64_t groups = values_along(piece.size, NF_CPU_KEPT);
         enter(visitor, &piece, groups);
-        if (!first) {
-            nf_cpu_visit_box(visitor, &visitor->second, &piece);
-            continue;
-        }
-        visit_first(visitor, &piece, groups);
-        for (int which = 0; which < 2 && plan->sums; which++) {
+        const bool sums = first && plan->sums;
+        visit_piece(visitor, first ? 0 : 1, &piece, sums ? groups : 0);
+        for (int which = 0; which < 2 && sums; which++) {
             memcpy(piece_sums(job, which, &piece) + skipped,
                    visitor->workspace->backward.piece_sums[which], (size_t)groups * sizeof(float));
         }
@@ -135,7 +140,7 @@ static void visit_tasks_first(const nf_cpu_job *base, nf_cpu_workspace *workspac
                               int64_t end)
 {
     nf_cpu_visitor *visitor = &workspace->backward.visitor;
-    nf_cpu_open_visitor(visitor, job_of(base), workspace, NF_CPU_FIRST_VISIT);
+    nf_cpu_open_visitor(visitor, job_of(base), workspace, 0, 1);
     for (int64_t index = begin; index < end; index++)
         run_task(visitor, index, true);
 }
@@ -145,7 +150,7 @@ static void visit_tasks_again(const nf_cpu_job *base, nf_cpu_workspace *workspac
                               int64_t end)
 {
     nf_cpu_visitor *visitor = &workspace->backward.visitor;
-    nf_cpu_open_visitor(visitor, job_of(base), workspace, NF_CPU_SECOND_VISIT);
+    nf_cpu_open_visitor(visitor, job_of(base), workspace, 1, 2);
     for (int64_t index = end - 1; index >= begin; index--)
         run_task(visitor, index, false);
 }

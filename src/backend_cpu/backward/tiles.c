@@ -5,7 +5,7 @@ void nf_cpu_bind(nf_cpu_visitor *visitor, int role, const nf_view *view, unsigne
 {
     if (visitor->bound >> role & 1)
         return;
-    visitor->bound |= 1U << role;
+    visitor->bound |= UINT64_C(1) << role;
     nf_cpu_binding *binding = &visitor->bindings[role];
     binding->view = *view;
     binding->use = use;
@@ -74,11 +74,11 @@ static void feed(nf_cpu_visitor *visitor, int role, char *start, const nf_cpu_bo
         port->data = start;
 }
 
-static void scatter_stages(const nf_cpu_visitor *visitor, uint32_t roles, const nf_cpu_box *tile,
+static void scatter_stages(const nf_cpu_visitor *visitor, uint64_t roles, const nf_cpu_box *tile,
                            int count)
 {
     for (; roles; roles &= roles - 1) {
-        const nf_cpu_binding *binding = &visitor->bindings[__builtin_ctz(roles)];
+        const nf_cpu_binding *binding = &visitor->bindings[__builtin_ctzll(roles)];
         nf_cpu_walk walk;
         nf_cpu_walk_open(&walk, &binding->view, tile);
         visitor->job->base.kernels->scatter(&walk, binding->stage, count);
@@ -107,9 +107,9 @@ static void visit_series(nf_cpu_visitor *visitor, const nf_cpu_visit *visit, nf_
     int count = across * (int)extent;
     mover movers[NF_CPU_ROLES], *last = movers;
     slider sliders[NF_CPU_ROLES], *last_slider = sliders;
-    uint32_t scattered = 0;
-    for (uint32_t rest = visit->roles; rest; rest &= rest - 1) {
-        const int role = __builtin_ctz(rest);
+    uint64_t scattered = 0;
+    for (uint64_t rest = visit->roles; rest; rest &= rest - 1) {
+        const int role = __builtin_ctzll(rest);
         const nf_cpu_binding *binding = &visitor->bindings[role];
         const nf_view *view = &binding->view;
         const int64_t size = element_bytes(view->dtype);
@@ -122,7 +122,7 @@ static void visit_series(nf_cpu_visitor *visitor, const nf_cpu_visit *visit, nf_
         else if (step != 0)
             *last++ = (mover){start, step, role};
         if (binding->stage && binding->use & NF_CPU_WRITES)
-            scattered |= 1U << role;
+            scattered |= UINT64_C(1) << role;
     }
     for (;;) {
         visitor->job->base.kernels->backward->execute(&visit->program, count);
@@ -150,8 +150,8 @@ void nf_cpu_visit_box(nf_cpu_visitor *visitor, const nf_cpu_visit *visit, const 
     do
         visit_series(visitor, visit, tile, axis, box->start[axis] + box->size[axis]);
     while (next_part(&tile, box, extent, NF_CPU_ALL_AXES & ~(1U << axis)));
-    for (uint32_t rest = visit->roles; rest; rest &= rest - 1) {
-        nf_cpu_binding *binding = &visitor->bindings[__builtin_ctz(rest)];
+    for (uint64_t rest = visit->roles; rest; rest &= rest - 1) {
+        nf_cpu_binding *binding = &visitor->bindings[__builtin_ctzll(rest)];
         if (binding->use & NF_CPU_ADDS)
             fold_terms(job->base.kernels, binding);
     }

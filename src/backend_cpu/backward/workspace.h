@@ -8,10 +8,11 @@ enum {
     NF_CPU_LONGEST_TILE = 4096,
     NF_CPU_HELD_BAND = 1 << 18, /* floats: a group of a diffusion model, as large as an L2 cache */
     NF_CPU_LONG_RUN = 256,      /* values that pay for a tile of their own */
-    /* x, dy, dx, three coefficients, two sums that are read and two that are written. */
-    NF_CPU_BACKWARD_STAGES = NF_BACKWARD_MAX_TENSORS + 10,
-    /* Each step's input, two for the statistic, and one to set the gradient aside. */
-    NF_CPU_TAPES = NF_BACKWARD_MAX_STEPS + 3
+    /* Of each statistic: three coefficients, two sums that are read and two that are written. */
+    NF_CPU_TABLES = 7,
+    NF_CPU_BACKWARD_STAGES = 3 + 2 * NF_PASS_MAX_OPERANDS + NF_CPU_TABLES * NF_PASS_MAX_STATISTICS,
+    /* Each step's input, two for each statistic, each slot's gradient, and one to set g aside. */
+    NF_CPU_TAPES = NF_PASS_MAX_STEPS + 2 * NF_PASS_MAX_STATISTICS + NF_PASS_MAX_SLOTS + 1
 };
 
 /* What a program reads and writes. Tables have an element for each group of a band. */
@@ -25,8 +26,9 @@ enum nf_cpu_role {
     NF_CPU_FACTOR_0, /* the factors made of S0 and S1, */
     NF_CPU_FACTOR_1,
     NF_CPU_S0, /* and those sums while they are added up */
-    NF_CPU_S1,
-    NF_CPU_HELD_N, /* a band's n and g, kept from the first visit for the second */
+    NF_CPU_S1, /* those of the inner statistics follow */
+    /* A band's n and g, kept from the first visit for the second. */
+    NF_CPU_HELD_N = NF_CPU_SHIFT + NF_CPU_TABLES * NF_PASS_MAX_STATISTICS,
     NF_CPU_HELD_G,
     NF_CPU_OPERANDS,
     NF_CPU_GRADIENTS = NF_CPU_OPERANDS + NF_PASS_MAX_OPERANDS,
@@ -56,18 +58,18 @@ typedef struct nf_cpu_binding {
 /* A program, and the roles that it uses. */
 typedef struct nf_cpu_visit {
     nf_cpu_backward_program program;
-    uint32_t roles;
+    uint64_t roles;
 } nf_cpu_visit;
 
 /* One thread's state. */
 typedef struct nf_cpu_visitor {
     const struct nf_cpu_backward_job *job;
     struct nf_cpu_workspace *workspace;
-    uint32_t bound; /* roles */
+    uint64_t bound; /* roles */
     int stage_count;
     nf_cpu_binding bindings[NF_CPU_ROLES];
-    nf_cpu_port ports[NF_CPU_ROLES], tapes[NF_CPU_TAPES], constants[NF_BACKWARD_MAX_STEPS];
-    nf_cpu_visit first, second;
+    nf_cpu_port ports[NF_CPU_ROLES], tapes[NF_CPU_TAPES], constants[NF_PASS_MAX_STEPS];
+    nf_cpu_visit visits[NF_PASS_MAX_STATISTICS + 1];
     bool before_is_open; /* the workspace's chain */
 } nf_cpu_visitor;
 
@@ -75,7 +77,8 @@ typedef struct nf_cpu_backward_workspace {
     nf_cpu_visitor visitor;
     _Alignas(NF_CPU_LINE) float tapes[NF_CPU_TAPES][NF_CPU_TAPE_LENGTH];
     /* For each group of a band: S0 and S1 of one piece, and the factors made of the whole's. */
-    float piece_sums[2][NF_CPU_PANEL_GROUPS], factors[2][NF_CPU_PANEL_GROUPS + NF_CPU_SLACK];
+    float piece_sums[2][NF_CPU_PANEL_GROUPS];
+    float factors[NF_PASS_MAX_STATISTICS][2][NF_CPU_PANEL_GROUPS + NF_CPU_SLACK];
     float stages[NF_CPU_BACKWARD_STAGES][NF_CPU_LONGEST_TILE + 2 * NF_CPU_SLACK];
     float held[NF_CPU_HELD_BAND];
 } nf_cpu_backward_workspace;

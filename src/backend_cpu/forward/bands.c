@@ -60,7 +60,7 @@ static const nf_view *find_holder(const nf_cpu_job *job)
     }
     /* Vectors that straddle lines would cost more than that saves. */
     const bool aligned =
-        nf_cpu_normalizes(pass) && (uintptr_t)value_at(&pass->y, 0) % NF_CPU_LINE == 0;
+        nf_pass_applies(pass) && (uintptr_t)value_at(&pass->y, 0) % NF_CPU_LINE == 0;
     return aligned && can_hold(job, &pass->y) && !is_read_after(pass, &pass->y) ? &pass->y : NULL;
 }
 
@@ -78,9 +78,21 @@ static const nf_view *find_addend(const nf_pass *pass, const nf_view *holder)
     return alike && is_dense(pass, &pass->x) && is_dense(pass, addend) ? addend : NULL;
 }
 
+static bool takes_slot_across_statistic(const nf_pass *pass)
+{
+    int kept = 0;
+    for (int i = 0; i < pass->step_count; i++) {
+        kept += i < pass->steps_before && pass->steps[i].op == NF_OP_KEEP;
+        if (i >= pass->steps_before && pass->steps[i].slot && pass->steps[i].slot <= kept)
+            return true;
+    }
+    return false;
+}
+
 /* How a band's values reach the sweeps. */
 typedef struct route {
     bool in_place, holds;
+    bool repeats;          /* `after` needs a slot, and so starts from x again */
     nf_cpu_walk x;         /* if in place */
     const nf_view *holder; /* NULL if they are held in the workspace, or not at all */
     const nf_view *addend; /* unless NULL, the sweep does the work of `before` */
@@ -91,8 +103,9 @@ static void choose_route(const nf_cpu_job *job, const nf_cpu_box *box, int64_t g
     const nf_pass *pass = job->pass;
     r->in_place = pass->steps_before == 0 && open_in_place(job, box, group, &r->x);
     r->holds = !r->in_place && !pass->records_given;
-    r->holder = r->holds ? find_holder(job) : NULL;
-    r->addend = r->holds && nf_cpu_normalizes(pass) ? find_addend(pass, r->holder) : NULL;
+    r->repeats = pass->slot_count > 0 && takes_slot_across_statistic(pass);
+    r->holder = r->holds && !r->repeats && !pass->inner_count ? find_holder(job) : NULL;
+    r->addend = r->holds && nf_pass_applies(pass) ? find_addend(pass, r->holder) : NULL;
 }
 
 static void open_chains(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
@@ -102,16 +115,18 @@ static void open_chains(const nf_cpu_job *job, nf_cpu_workspace *workspace, cons
     if (r->holder && !r->addend)
         nf_cpu_open_before_into(job, workspace, box, r->holder);
     else if (r->holds && !r->addend)
-        nf_cpu_open_before(job, workspace, box, true);
+        nf_cpu_open_before(job, workspace, box, !r->repeats);
 
-    if (pass->y.data && pass->statistic == NF_STAT_SOFTMAX)
+    if (r->repeats)
+        nf_cpu_open_after(job, workspace, box, NF_CPU_FROM_X);
+    else if (pass->y.data && pass->statistic == NF_STAT_SOFTMAX)
         nf_cpu_open_after(job, workspace, box, NF_CPU_FROM_EXPONENTIALS);
-    else if (r->holder && nf_cpu_normalizes(pass))
+    else if (r->holder && nf_pass_applies(pass))
         nf_cpu_open_after_from(job, workspace, box, r->holder);
     else if (pass->y.data)
         nf_cpu_open_after(job, workspace, box, r->holds ? NF_CPU_FROM_HELD : NF_CPU_FROM_X);
 
-    if (nf_cpu_normalizes(pass))
+    if (nf_pass_applies(pass))
         nf_cpu_prefetch_along(job, &workspace->after, NF_K2, job->plan.band);
     else if (r->holds)
         nf_cpu_prefetch_onward(job, &workspace->before);
@@ -144,9 +159,9 @@ static void run_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
     const nf_pass *pass = job->pass;
     const nf_cpu_box box = nf_cpu_whole_box(job);
     const nf_cpu_summaries summaries = nf_cpu_summary_table(workspace, 0);
-    const nf_cpu_coefficients coefficients = nf_cpu_coefficient_table(workspace);
+    const nf_cpu_coefficients coefficients = nf_cpu_coefficient_table(workspace, 0);
     const int64_t length = nf_pass_group_length(pass);
-    const int64_t outputs = NF_STAT_REDUCES(pass->statistic) ? 1 : length;
+    const int64_t outputs = nf_pass_reduces(pass) ? 1 : length;
 
     route r;
     choose_route(job, &box, begin, &r);
@@ -163,6 +178,10 @@ static void run_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
 
     for (int64_t first = begin; first < end; first += panel.rows) {
         panel.rows = (int)min_i64(job->plan.band, end - first);
+        if (pass->inner_count) {
+            nf_cpu_find_inner_statistics(job, workspace, &box, first, panel.rows);
+            nf_cpu_open_before(job, workspace, &box, !r.repeats);
+        }
         fetch_band(pass, workspace, &r, first * length, &panel);
         if (!pass->records_given)
             job->kernels->summarize(pass->statistic, &panel, &summaries);

@@ -12,12 +12,16 @@
 
 enum { NF_CPU_TABLE_LENGTH = NF_CPU_PANEL_GROUPS + NF_CPU_SLACK };
 
+/* Statistics are numbered: 0 is the main one, and the inner ones count from 1 in their order. The
+ * main one may use this many tables of summaries, and each inner one has another. */
+enum { NF_CPU_MAIN_SUMMARIES = 4 };
+
 /* One thread's memory. It belongs to the queue, and a pass touches only the pages it needs. */
 struct nf_cpu_workspace {
     nf_cpu_chain before, after; /* the statistic */
     _Alignas(NF_CPU_LINE) float held[NF_CPU_HELD_VALUES + NF_CPU_SLACK];
-    float coefficients[3][NF_CPU_TABLE_LENGTH];
-    double summaries[4][3][NF_CPU_TABLE_LENGTH];
+    float coefficients[NF_PASS_MAX_STATISTICS][3][NF_CPU_TABLE_LENGTH];
+    double summaries[NF_CPU_MAIN_SUMMARIES + NF_PASS_MAX_STATISTICS - 1][3][NF_CPU_TABLE_LENGTH];
     nf_cpu_backward_workspace backward;
     _Alignas(NF_CPU_LINE) atomic_int next_slice; /* of its part of a balanced job */
 };
@@ -28,9 +32,14 @@ static inline nf_cpu_summaries nf_cpu_summary_table(nf_cpu_workspace *workspace,
     return (nf_cpu_summaries){table[0], table[1], table[2]};
 }
 
-static inline nf_cpu_coefficients nf_cpu_coefficient_table(nf_cpu_workspace *workspace)
+static inline nf_cpu_summaries nf_cpu_inner_summaries(nf_cpu_workspace *workspace, int number)
 {
-    float(*table)[NF_CPU_TABLE_LENGTH] = workspace->coefficients;
+    return nf_cpu_summary_table(workspace, NF_CPU_MAIN_SUMMARIES + number - 1);
+}
+
+static inline nf_cpu_coefficients nf_cpu_coefficient_table(nf_cpu_workspace *workspace, int number)
+{
+    float(*table)[NF_CPU_TABLE_LENGTH] = workspace->coefficients[number];
     return (nf_cpu_coefficients){table[0], table[1], table[2]};
 }
 
@@ -73,12 +82,6 @@ nf_cpu_summaries nf_cpu_summarize_box(const nf_cpu_job *job, nf_cpu_workspace *w
 
 nf_cpu_box nf_cpu_whole_box(const nf_cpu_job *job);
 
-/* Whether the pass writes a value of y for each value of x, and so goes over them twice. */
-static inline bool nf_cpu_normalizes(const nf_pass *pass)
-{
-    return pass->y.data && !NF_STAT_REDUCES(pass->statistic);
-}
-
 bool nf_cpu_same_start(const nf_view *a, const nf_view *b);
 
 /* Work in place has just read the lines it writes, so there is no read for streaming to save. */
@@ -93,11 +96,15 @@ static inline bool nf_cpu_is_streamed(const nf_cpu_job *job, const nf_view *outp
 void nf_cpu_open_before(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
                         bool writes);
 
+/* Fills the tables of the inner statistics for some groups of rows. It reopens `before`. */
+void nf_cpu_find_inner_statistics(const nf_cpu_job *job, nf_cpu_workspace *workspace,
+                                  const nf_cpu_box *box, int64_t first, int64_t groups);
+
 /* What `after` starts from. */
 enum nf_cpu_source { NF_CPU_FROM_X, NF_CPU_FROM_HELD, NF_CPU_FROM_EXPONENTIALS };
 
-/* Opens `after`, which applies the workspace's coefficients and ends in y. After a reduction it
- * ignores the source, and has one value for each group of the box. */
+/* Opens `after`, which applies the workspace's coefficients and ends in y. If the pass reduces,
+ * it ignores the source, and has one value for each group of the box. */
 void nf_cpu_open_after(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
                        enum nf_cpu_source source);
 

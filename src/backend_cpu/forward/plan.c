@@ -212,6 +212,6 @@ void nf_cpu_describe_plan(const nf_pass *pass, const nf_cpu_plan *plan, nf_text 
     if (plan->units && plan->geometry == NF_GEOMETRY_COLUMNS)
         nf_text_append(text, ", strips of %lld", (long long)plan->strip);
     nf_text_append(text, ", %d thread%s", plan->threads, plan->threads == 1 ? "" : "s");
-    if (plan->streams && pass->y.data && !NF_STAT_REDUCES(pass->statistic))
+    if (plan->streams && nf_pass_applies(pass))
         nf_text_append(text, ", streaming stores");
 }

@@ -30,28 +30,6 @@ static void add_store(const nf_cpu_job *job, nf_cpu_chain *chain, const nf_view 
     nf_cpu_chain_add(chain, op, output, 0, 0);
 }
 
-static void add_steps(const nf_cpu_job *job, nf_cpu_chain *chain, int begin, int end, bool writes)
-{
-    const nf_pass *pass = job->pass;
-    for (const nf_pass_step *step = pass->steps + begin; step < pass->steps + end; step++) {
-        if (step->operand == NF_NO_OPERAND) {
-            nf_cpu_chain_add(chain, step->op, NULL, step->a, step->b);
-            continue;
-        }
-        const nf_view *view = &pass->operands[step->operand];
-        if (step->op != NF_OP_STORE) {
-            nf_cpu_chain_add(chain, step->op, view, step->a, 0);
-            continue;
-        }
-        if (writes)
-            add_store(job, chain, view);
-        if (view->dtype != NF_F32) {
-            nf_cpu_chain_add(chain, view->dtype == NF_F16 ? NF_OP_ROUND_F16 : NF_OP_ROUND_BF16,
-                             NULL, 0, 0);
-        }
-    }
-}
-
 static void add_coefficients(enum nf_statistic statistic, nf_cpu_chain *chain,
                              nf_cpu_coefficients c, bool has_exponentials)
 {
@@ -80,29 +58,91 @@ static void add_coefficients(enum nf_statistic statistic, nf_cpu_chain *chain,
         nf_cpu_chain_add_array(chain, NF_OP_SUB, c.offset, NF_CPU_PER_GROUP);
         break;
     default:
-        break;
+        if (NF_STAT_REDUCES(statistic))
+            nf_cpu_chain_add_array(chain, NF_OP_LOAD, c.scale, NF_CPU_PER_GROUP);
     }
 }
 
-static void open_from_x(const nf_cpu_job *job, nf_cpu_chain *chain, const nf_cpu_box *box,
-                        bool writes)
+static void add_steps(const nf_cpu_job *job, nf_cpu_workspace *workspace, nf_cpu_chain *chain,
+                      int begin, int end, bool writes)
+{
+    const nf_pass *pass = job->pass;
+    int inner = 0;
+    for (const nf_pass_step *step = pass->steps + begin; step < pass->steps + end; step++) {
+        if (step->op == NF_OP_STATISTIC) {
+            add_coefficients(step->statistic, chain, nf_cpu_coefficient_table(workspace, ++inner),
+                             false);
+            continue;
+        }
+        if (step->slot) {
+            nf_cpu_chain_add_slot(chain, step);
+            continue;
+        }
+        if (step->operand == NF_NO_OPERAND) {
+            nf_cpu_chain_add(chain, step->op, NULL, step->a, step->b);
+            continue;
+        }
+        const nf_view *view = &pass->operands[step->operand];
+        if (step->op != NF_OP_STORE) {
+            nf_cpu_chain_add(chain, step->op, view, step->a, 0);
+            continue;
+        }
+        if (writes)
+            add_store(job, chain, view);
+        if (view->dtype != NF_F32) {
+            nf_cpu_chain_add(chain, view->dtype == NF_F16 ? NF_OP_ROUND_F16 : NF_OP_ROUND_BF16,
+                             NULL, 0, 0);
+        }
+    }
+}
+
+/* Opens a chain with the steps up to `end`. */
+static void open_from_x(const nf_cpu_job *job, nf_cpu_workspace *workspace, nf_cpu_chain *chain,
+                        const nf_cpu_box *box, int end, bool writes)
 {
     nf_cpu_chain_open(chain, job->kernels, box);
-    nf_cpu_chain_add(chain, NF_CPU_OP_LOAD, &job->pass->x, 0, 0);
-    add_steps(job, chain, 0, job->pass->steps_before, writes);
+    nf_cpu_chain_add(chain, NF_OP_LOAD, &job->pass->x, 0, 0);
+    add_steps(job, workspace, chain, 0, end, writes);
+}
+
+static void open_into_held(const nf_cpu_job *job, nf_cpu_workspace *workspace,
+                           const nf_cpu_box *box, int end, bool writes)
+{
+    open_from_x(job, workspace, &workspace->before, box, end, writes);
+    nf_cpu_chain_add_array(&workspace->before, NF_OP_STORE, workspace->held, NF_CPU_PER_VALUE);
 }
 
 void nf_cpu_open_before(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
                         bool writes)
 {
-    open_from_x(job, &workspace->before, box, writes);
-    nf_cpu_chain_add_array(&workspace->before, NF_OP_STORE, workspace->held, NF_CPU_PER_VALUE);
+    open_into_held(job, workspace, box, job->pass->steps_before, writes);
+}
+
+/* Each starts again from x, which is in cache by then. */
+void nf_cpu_find_inner_statistics(const nf_cpu_job *job, nf_cpu_workspace *workspace,
+                                  const nf_cpu_box *box, int64_t first, int64_t groups)
+{
+    const nf_pass *pass = job->pass;
+    const int64_t length = nf_pass_group_length(pass);
+    const nf_cpu_panel panel = {(const char *)workspace->held, NF_F32, (int)groups, (int)length,
+                                .pitch = length * (int64_t)sizeof(float)};
+    for (int i = 0, number = 0; i < pass->steps_before; i++) {
+        const nf_pass_step *step = &pass->steps[i];
+        if (step->op != NF_OP_STATISTIC)
+            continue;
+        const nf_cpu_summaries summaries = nf_cpu_inner_summaries(workspace, ++number);
+        const nf_cpu_coefficients coefficients = nf_cpu_coefficient_table(workspace, number);
+        open_into_held(job, workspace, box, i, false);
+        nf_cpu_chain_run(&workspace->before, first * length, groups * length);
+        job->kernels->summarize(step->statistic, &panel, &summaries);
+        job->kernels->finish(step->statistic, step->a, &summaries, groups, &coefficients);
+    }
 }
 
 void nf_cpu_open_before_into(const nf_cpu_job *job, nf_cpu_workspace *workspace,
                              const nf_cpu_box *box, const nf_view *holder)
 {
-    open_from_x(job, &workspace->before, box, true);
+    open_from_x(job, workspace, &workspace->before, box, job->pass->steps_before, true);
     if (holder == &job->pass->y)
         nf_cpu_chain_add(&workspace->before, NF_OP_STORE, holder, 0, 0);
 }
@@ -112,8 +152,10 @@ static void add_rest(const nf_cpu_job *job, nf_cpu_workspace *workspace, bool ha
 {
     const nf_pass *pass = job->pass;
     nf_cpu_chain *chain = &workspace->after;
-    add_coefficients(pass->statistic, chain, nf_cpu_coefficient_table(workspace), has_exponentials);
-    add_steps(job, chain, pass->steps_before, pass->step_count, true);
+    if (!nf_pass_reduces(pass))
+        add_coefficients(pass->statistic, chain, nf_cpu_coefficient_table(workspace, 0),
+                         has_exponentials);
+    add_steps(job, workspace, chain, pass->steps_before, pass->step_count, true);
     add_store(job, chain, &pass->y);
 }
 
@@ -121,19 +163,19 @@ void nf_cpu_open_after(const nf_cpu_job *job, nf_cpu_workspace *workspace, const
                        enum nf_cpu_source source)
 {
     nf_cpu_chain *chain = &workspace->after;
-    if (NF_STAT_REDUCES(job->pass->statistic)) {
+    if (nf_pass_reduces(job->pass)) {
         nf_cpu_box groups = *box;
         groups.size[NF_R0] = groups.size[NF_R1] = 1;
         nf_cpu_chain_open(chain, job->kernels, &groups);
-        nf_cpu_chain_add_array(chain, NF_CPU_OP_LOAD, nf_cpu_coefficient_table(workspace).scale,
+        nf_cpu_chain_add_array(chain, NF_OP_LOAD, nf_cpu_coefficient_table(workspace, 0).scale,
                                NF_CPU_PER_GROUP);
     } else if (source == NF_CPU_FROM_X) {
-        open_from_x(job, chain, box, true);
+        open_from_x(job, workspace, chain, box, job->pass->steps_before, true);
     } else {
         float *values =
             source == NF_CPU_FROM_HELD ? workspace->held : nf_cpu_exponentials(workspace);
         nf_cpu_chain_open(chain, job->kernels, box);
-        nf_cpu_chain_add_array(chain, NF_CPU_OP_LOAD, values, NF_CPU_PER_VALUE);
+        nf_cpu_chain_add_array(chain, NF_OP_LOAD, values, NF_CPU_PER_VALUE);
     }
     add_rest(job, workspace, source == NF_CPU_FROM_EXPONENTIALS);
 }
@@ -142,7 +184,7 @@ void nf_cpu_open_after_from(const nf_cpu_job *job, nf_cpu_workspace *workspace,
                             const nf_cpu_box *box, const nf_view *holder)
 {
     nf_cpu_chain_open(&workspace->after, job->kernels, box);
-    nf_cpu_chain_add(&workspace->after, NF_CPU_OP_LOAD, holder, 0, 0);
+    nf_cpu_chain_add(&workspace->after, NF_OP_LOAD, holder, 0, 0);
     add_rest(job, workspace, false);
 }
 
@@ -171,7 +213,7 @@ void nf_cpu_prefetch_along(const nf_cpu_job *job, nf_cpu_chain *chain, enum nf_p
     if (!job->plan.prefetches)
         return;
     prefetch_view(pass, chain, &pass->x, axis, count);
-    const int steps = nf_cpu_normalizes(pass) ? pass->step_count : pass->steps_before;
+    const int steps = nf_pass_applies(pass) ? pass->step_count : pass->steps_before;
     for (const nf_pass_step *step = pass->steps; step < pass->steps + steps; step++) {
         if (step->operand != NF_NO_OPERAND && step->op != NF_OP_STORE)
             prefetch_view(pass, chain, &pass->operands[step->operand], axis, count);

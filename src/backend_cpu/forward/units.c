@@ -96,7 +96,7 @@ static void summarize_panel(reader *r, int64_t position, int64_t rows, int64_t w
             panel.ahead = panel.by_column ? rows * panel.pitch : NF_CPU_PREFETCH_BYTES;
     } else {
         if (!r->chain_is_open) {
-            nf_cpu_open_before(job, r->workspace, &r->unit->box, !nf_cpu_normalizes(pass));
+            nf_cpu_open_before(job, r->workspace, &r->unit->box, !nf_pass_applies(pass));
             nf_cpu_prefetch_onward(job, &r->workspace->before);
             r->chain_is_open = true;
         }
@@ -184,13 +184,13 @@ static void run_units(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
                       int64_t end)
 {
     const nf_cpu_summaries whole = nf_cpu_summary_table(workspace, OF_UNIT);
-    const nf_cpu_coefficients coefficients = nf_cpu_coefficient_table(workspace);
+    const nf_cpu_coefficients coefficients = nf_cpu_coefficient_table(workspace, 0);
     for (int64_t index = begin; index < end; index++) {
         const unit u = unit_at(job, index);
         if (!job->pass->records_given)
             summarize_unit(job, workspace, &u, &whole);
         nf_cpu_conclude(job, &whole, u.first_group, u.groups, &coefficients);
-        if (nf_cpu_normalizes(job->pass)) {
+        if (nf_pass_applies(job->pass)) {
             nf_cpu_open_after(job, workspace, &u.box, NF_CPU_FROM_X);
             /* Memory stays busy if the next unit arrives while this one is written. */
             if (index + 1 == job->plan.units)
@@ -254,11 +254,11 @@ static void conclude_units(const nf_cpu_job *job, nf_cpu_workspace *workspace, i
             const nf_cpu_summaries next = shared_summaries(job, &u, piece);
             job->kernels->merge(pass->statistic, &whole, &next, 1, u.groups);
         }
-        const nf_cpu_coefficients coefficients = nf_cpu_normalizes(pass)
+        const nf_cpu_coefficients coefficients = nf_pass_applies(pass)
                                                      ? shared_coefficients(job, &u)
-                                                     : nf_cpu_coefficient_table(workspace);
+                                                     : nf_cpu_coefficient_table(workspace, 0);
         nf_cpu_conclude(job, &whole, u.first_group, u.groups, &coefficients);
-        if (NF_STAT_REDUCES(pass->statistic))
+        if (nf_pass_reduces(pass) && pass->y.data)
             write_reduction(job, workspace, &u);
     }
 }
@@ -266,7 +266,7 @@ static void conclude_units(const nf_cpu_job *job, nf_cpu_workspace *workspace, i
 static void open_normalizing(const nf_cpu_job *job, nf_cpu_workspace *workspace, const unit *u)
 {
     const nf_cpu_coefficients from = shared_coefficients(job, u);
-    const nf_cpu_coefficients to = nf_cpu_coefficient_table(workspace);
+    const nf_cpu_coefficients to = nf_cpu_coefficient_table(workspace, 0);
     memcpy(to.shift, from.shift, u->groups * sizeof(float));
     memcpy(to.offset, from.offset, u->groups * sizeof(float));
     memcpy(to.scale, from.scale, u->groups * sizeof(float));
@@ -312,6 +312,6 @@ void nf_cpu_run_split(const nf_cpu_job *job)
         nf_cpu_share_out(job, tasks, summarize_pieces);
     nf_cpu_parallel(job, nf_cpu_useful_threads(plan->threads, tasks * plan->strip), plan->units,
                     conclude_units);
-    if (nf_cpu_normalizes(pass))
+    if (nf_pass_applies(pass))
         nf_cpu_share_out(job, tasks, plan->across ? normalize_across : normalize_along);
 }

@@ -39,7 +39,7 @@ NF_INLINE void store_as(const nf_cpu_instruction *in, nf_dtype dtype, block b, c
     }
 }
 
-NF_INLINE void load_as(const nf_cpu_instruction *in, int kind, block b, vec *v)
+NF_INLINE void fetch_as(const nf_cpu_instruction *in, int kind, block b, vec *v)
 {
     EACH_VECTOR_J
     v[j] = operand(in, kind, b, j);

@@ -30,7 +30,7 @@ enum {
         FOR_DTYPE(kind, statement)
 
 NF_INLINE void load(const nf_cpu_instruction *in, block b,
-                    vec *v){FOR_KIND(in->kind, load_as(in, k, b, v))}
+                    vec *v){FOR_KIND(in->kind, fetch_as(in, k, b, v))}
 
 NF_INLINE void store(const nf_cpu_instruction *in, block b, const vec *v, bool stream)
 {

@@ -109,7 +109,7 @@ NF_INLINE void store_block(const nf_cpu_instruction *in, nf_dtype dtype, block b
             const nf_cpu_instruction *in = own;                                                    \
             vec v[FORM_VECTORS];                                                                   \
             prefetch_inputs(inputs, prefetches, NF_##T, b);                                        \
-            load_as(in++, NF_##FROM, b, v);                                                        \
+            fetch_as(in++, NF_##FROM, b, v);                                                       \
             form(RUN, NF_##T) store_block(in, NF_##TO, b, v, streams);                             \
         }                                                                                          \
         if (at < end)                                                                              \
@@ -128,7 +128,7 @@ _Static_assert(NF_CPU_OP_STREAM < 64 && NF_BF16 < 4, "an instruction's code fits
 #define OPEN(ID, name, kind) (
 #define SIGN(ID, name, kind) << 8 | CODE(NF_OP_##ID, kind))
 #define CASE(form, FROM, T, TO)                                                                    \
-    case form(OPEN, T) CODE(NF_CPU_OP_LOAD, NF_##FROM) form(SIGN, NF_##T) << 8 |                   \
+    case form(OPEN, T) CODE(NF_OP_LOAD, NF_##FROM) form(SIGN, NF_##T) << 8 |                       \
         CODE(NF_OP_STORE, NF_##TO):                                                                \
         return run_##form##_##FROM##_##TO;
 

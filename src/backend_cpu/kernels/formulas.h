@@ -438,4 +438,10 @@ BINARY(glu)
     return vec_sigmoid(v) * t;
 }
 
+BINARY(load)
+{
+    (void)v;
+    return t;
+}
+
 #endif

@@ -92,6 +92,9 @@ NF_INLINE void scatter_runs(runs r, nf_dtype dtype, const float *from)
                                vec_read(from + i + LANES), (int)(r.length - i), false);
             }
         }
+    } else if (r.stride == 0) { /* a group's one value */
+        for (int64_t run = 0; run < r.count; run++)
+            write_element(r.data + run * r.pitch, dtype, from[run * r.length]);
     } else if (is_transposed(r)) {
         for (int64_t i = 0; i < r.length; i++) {
             for (int64_t run = 0; run < r.count; run++)

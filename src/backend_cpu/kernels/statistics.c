@@ -132,6 +132,11 @@ static void redo_overflowed_sums(const nf_cpu_panel *panel, const float *sums, d
     }
 }
 
+static bool has_moments(enum nf_statistic statistic)
+{
+    return statistic == NF_STAT_MOMENTS || statistic == NF_STAT_VARIANCE;
+}
+
 static bool is_exponential(enum nf_statistic statistic)
 {
     return statistic == NF_STAT_SOFTMAX || statistic == NF_STAT_LOG_SOFTMAX ||
@@ -166,7 +171,7 @@ void KERNEL(summarize)(enum nf_statistic statistic, const nf_cpu_panel *panel,
         memset(a.center + groups, 0, NF_CPU_SLACK * sizeof(float));
     for (int i = 0; i < groups; i++)
         count[i] = length;
-    if (statistic == NF_STAT_MOMENTS) {
+    if (has_moments(statistic)) {
         summarize_moments(panel, &a, center, total);
     } else if (is_exponential(statistic)) {
         summarize_exponentials(panel, &a, center, total);
@@ -233,9 +238,9 @@ void KERNEL(merge)(enum nf_statistic statistic, const nf_cpu_summaries *into,
                    const nf_cpu_summaries *from, int64_t stride, int64_t groups)
 {
     double *count = into->count, *center = into->center, *total = into->total;
-    if (statistic == NF_STAT_MOMENTS && stride == 1)
+    if (has_moments(statistic) && stride == 1)
         merge_each(merge_moments, count, center, total, *from, 1, groups);
-    else if (statistic == NF_STAT_MOMENTS)
+    else if (has_moments(statistic))
         merge_each(merge_moments, count, center, total, *from, stride, groups);
     else if (is_exponential(statistic))
         merge_each(merge_exponentials, count, center, total, *from, stride, groups);
@@ -301,12 +306,24 @@ static void finish_reduction(enum nf_statistic statistic, nf_cpu_summaries s, in
         result[i] = (float)(statistic == NF_STAT_MEAN ? s.total[i] / s.count[i] : s.total[i]);
 }
 
+static void finish_variance(float correction, nf_cpu_summaries s, int64_t groups,
+                            float *restrict shift, float *restrict result, float *restrict offset)
+{
+    for (int64_t i = 0; i < groups; i++) {
+        shift[i] = (float)s.center[i];
+        offset[i] = (float)(s.center[i] - shift[i]);
+        result[i] = (float)(s.total[i] / (s.count[i] > correction ? s.count[i] - correction : 0));
+    }
+}
+
 void KERNEL(finish)(enum nf_statistic statistic, float eps, const nf_cpu_summaries *summaries,
                     int64_t groups, const nf_cpu_coefficients *coefficients)
 {
     const nf_cpu_coefficients c = *coefficients;
     if (is_exponential(statistic))
         finish_exponentials(statistic, *summaries, groups, c.shift, c.scale, c.offset);
+    else if (statistic == NF_STAT_VARIANCE)
+        finish_variance(eps, *summaries, groups, c.shift, c.scale, c.offset);
     else if (NF_STAT_REDUCES(statistic))
         finish_reduction(statistic, *summaries, groups, c.scale);
     else

@@ -1,15 +1,18 @@
 /* Planning a backward call.
  *
- * The chain is cut into *segments*. Most are fused: one backward pass recomputes their steps and
- * takes the gradient back through them. A Linear, and a reduction other than a sum or mean, is a
- * segment of its own, whose gradients are forward chains. The call first computes each segment's
- * input, and then goes through the segments from the last to the first. */
+ * The chain is cut into segments (plan/segments.h). For a fused one, one backward pass recomputes
+ * its steps and takes the gradient back through them. A Linear, and an amax, amin or logsumexp that
+ * doesn't spread, is a segment of its own, whose gradients are forward chains. The call first
+ * computes each segment's input, and then goes through the segments from the last to the first.
+ *
+ * Steps whose results reach neither y nor a store with a given gradient are skipped. Otherwise
+ * their gradient of 0 could meet an infinite slope, and make NaN. */
 #ifndef NF_CORE_BACKWARD_CALL_H
 #define NF_CORE_BACKWARD_CALL_H
 
 #include "core/backward/gradients.h"
 #include "core/check/access.h"
-#include "core/plan/plan.h"
+#include "core/plan/segments.h"
 
 /* A place in the chain whose tensor has a gradient. */
 typedef struct nf_link {
@@ -20,14 +23,39 @@ typedef struct nf_link {
     nf_address staged;
 } nf_link;
 
-/* Only the first `count` entries of its arrays are ever set. */
-typedef struct nf_segment_list {
-    int count;
-    int first[NF_MAX_STEPS + 1]; /* and the chain's end after the last */
-    nf_tensor inputs[NF_MAX_STEPS];
-} nf_segment_list;
+/* Where a gradient goes. */
+typedef struct nf_target {
+    bool wanted, accumulates;
+    nf_tensor tensor;
+} nf_target;
 
-/* It is large, and only the first `link_count` links are ever set. */
+/* A fused segment as the chain that its backward pass recomputes. */
+typedef struct nf_retrace {
+    int count;
+    nf_step steps[NF_PASS_MAX_STEPS + NF_PASS_MAX_STATISTICS];
+    nf_step twins[NF_PASS_MAX_STEPS + NF_PASS_MAX_STATISTICS]; /* with gradients for tensors */
+
+    int operand_count;
+    nf_target targets[NF_PASS_MAX_OPERANDS], sums;
+    unsigned wanted, accumulating; /* masks of a draft's views */
+    nf_sums_source sums_source;
+} nf_retrace;
+
+/* The gradients of values that cross segments, by the step that keeps each. */
+typedef struct nf_crossing_gradients {
+    uint64_t begun; /* those that a later segment has written */
+    uint64_t busy;  /* those that the present one writes */
+    nf_tensor tensors[NF_MAX_STEPS];
+
+    /* One pass can't write a tensor twice, so further shares are added after it. */
+    int share_count;
+    struct nf_share {
+        int keeper;
+        nf_tensor tensor;
+    } shares[NF_PASS_MAX_OPERANDS];
+} nf_crossing_gradients;
+
+/* It is large, and its arrays are only ever set as far as their counts. */
 typedef struct nf_backward_call {
     nf_plan plan;   /* first, for the walker; its chain is whichever is being lowered */
     nf_chain chain; /* the caller's, with dy as y */
@@ -36,22 +64,25 @@ typedef struct nf_backward_call {
     nf_link links[NF_MAX_STEPS * 3 + 1]; /* those of one gradient are adjacent */
     int first_wanted;                    /* the earliest step with a gradient to write; -1 for x */
 
-    nf_segment_list segments;
-    nf_pieces kept, temporary;
+    nf_cutter cutter;
+    int segment_count;
+    nf_segment segments[NF_MAX_STEPS];
+    nf_tensor inputs[NF_MAX_STEPS]; /* the value before each */
+    nf_crossing_gradients crossing;
+    nf_pieces lasting, temporary;
+    union {
+        nf_excerpt excerpt;
+        nf_retrace retrace;
+    };
 } nf_backward_call;
 
-/* Where a gradient goes. */
-typedef struct nf_target {
-    bool wanted, accumulates;
-    nf_tensor tensor;
-} nf_target;
-
-/* The steps from `first` up to `end`, with the tensors on both sides. */
-typedef struct nf_segment {
-    int first, end;
+/* A segment with the tensors on both sides. Its steps before `start` only lead to x. */
+typedef struct nf_passage {
+    int first, start, end;
     const nf_tensor *x, *dy;
     const nf_target *dx;
-} nf_segment;
+    int source_of_dy; /* the keep or store whose gradient dy is, where a load follows; or -1 */
+} nf_passage;
 
 /* check.c: checks everything, and fills the call but for its plan. `scratch` may be NULL. */
 nf_status nf_check_backward(const nf_stream *stream, const nf_tensor *x, const nf_step *steps,
@@ -63,17 +94,13 @@ nf_status nf_check_backward(const nf_stream *stream, const nf_tensor *x, const n
 nf_status nf_walk_backward(nf_plan *plan, nf_visitor *visit);
 
 /* fused.c */
-int nf_fused_end(const nf_backward_call *call, int first); /* of the longest segment from there */
-nf_status nf_emit_fused(nf_backward_call *call, const nf_segment *segment);
+nf_status nf_emit_fused(nf_backward_call *call, const nf_passage *passage);
 /* x's gradient through one step without a statistic, whose operand needs none. */
 nf_status nf_emit_step_gradient(nf_backward_call *call, const nf_tensor *x, nf_step step,
                                 const nf_tensor *dy, const nf_tensor *dx);
-/* The step as backward computes it again, writing nothing. */
-nf_step nf_step_to_repeat(const nf_step *step);
 
-/* unfused.c */
-bool nf_is_unfused(const nf_step *step);
-nf_status nf_emit_unfused(nf_backward_call *call, const nf_segment *segment);
+/* unfused.c: a single step that is a product, amax, amin or logsumexp, or has no values. */
+nf_status nf_emit_unfused(nf_backward_call *call, const nf_passage *passage);
 
 /* emit.c: visits the passes that compute a backward draft, which it changes. */
 nf_status nf_emit_backward(nf_backward_call *call, nf_draft *draft);
@@ -84,10 +111,14 @@ const nf_link *nf_find_link(const nf_backward_call *call, int step, int slot);  
 const nf_tensor *nf_given_gradient(const nf_backward_call *call, int step, int slot); /* or NULL */
 void nf_link_target(const nf_link *link, nf_target *target); /* `link` may be NULL */
 
-/* A dense tensor in scratch. Its axes lie in the order of `like`'s, but with the first outermost;
- * they are row-major if `like` is NULL or has another rank. */
-nf_status nf_scratch_tensor(nf_plan *plan, nf_pieces *pieces, nf_dtype dtype, const nf_shape *shape,
-                            const nf_tensor *like, nf_tensor *tensor);
+/* Where the segment from step `first` on puts the gradient of a step's tensor. Ask only once. */
+nf_status nf_find_target(nf_backward_call *call, int first, int step, int slot, nf_target *target);
+
+/* Ends a segment's work on the gradients of crossing values. */
+nf_status nf_add_crossing_shares(nf_backward_call *call);
+
+/* What joins the value's gradient at a keep or a store, or NULL. */
+const nf_tensor *nf_joining_gradient(const nf_backward_call *call, int step);
 
 /* The result of step `index`, a reduction, as if it had kept its axes. */
 nf_tensor nf_with_kept_axes(const nf_chain *chain, int index, const nf_tensor *result);

@@ -15,7 +15,7 @@ static bool is_store(const nf_step *step)
 static bool is_input(const nf_step *step, int slot)
 {
     const bool is_running = slot == NF_RUNNING_MEAN || slot == NF_RUNNING_VAR;
-    return step->tensors[slot] && !is_store(step) &&
+    return step->tensors[slot] && !nf_is_kept(step->tensors[slot]) && !is_store(step) &&
            !(is_running && nf_kind_of(step)->form == NF_FORM_BATCH_NORM);
 }
 
@@ -82,6 +82,8 @@ static nf_status link_gradient(nf_backward_call *call, const nf_gradient *gradie
         return NF_OK;
     if (!of)
         return nf_fail(NF_ERROR_INVALID, "`of` is NULL");
+    if (nf_is_kept(of))
+        return nf_fail(NF_ERROR_INVALID, "`of` is a kept value; only tensors have gradients");
 
     const nf_chain *chain = &call->chain;
     const int first = call->link_count;

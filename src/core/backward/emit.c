@@ -146,6 +146,7 @@ static void copy_steps(const nf_draft *whole, int first, int end, bool backward,
 static void copy_statistic(const nf_draft *whole, nf_draft *part)
 {
     part->statistic = whole->statistic;
+    part->spreads = whole->spreads;
     part->eps = whole->eps;
     part->reduced = whole->reduced;
     part->batch_axis = whole->batch_axis;
@@ -199,6 +200,10 @@ nf_status nf_emit_backward(nf_backward_call *call, nf_draft *draft)
     expansion expanded;
     bool collapsed;
     NF_TRY(settle(call, draft, &expanded, &collapsed));
+    if (collapsed)
+        NF_TRY(nf_check_held(&call->plan, draft));
+    else if (draft->slot_count || draft->inner_count)
+        return NF_FUSE_LESS;
     NF_TRY(collapsed ? call->plan.visit(&call->plan) : emit_gathered(call, draft));
     return sum_expanded(&call->plan, draft, &expanded);
 }

@@ -1,45 +1,73 @@
 /* The walk of a backward call: forwards to each segment's input, and back through the segments. */
 #include "core/backward/call.h"
 
-static bool begins_unfused(const nf_chain *chain, int first)
+#include <string.h>
+
+static uint64_t find_live_steps(const nf_backward_call *call)
 {
-    return first < chain->count && nf_is_unfused(&chain->steps[first]);
+    const nf_chain *chain = &call->chain;
+    uint64_t live = 0;
+    bool is_needed = true; /* the result of step i */
+    for (int i = chain->count - 1; i >= 0; i--) {
+        const int kind = chain->steps[i].kind;
+        if (kind == NF_STEP_KEEP && !(chain->users[i] & live))
+            continue;
+        is_needed |= kind == NF_STEP_KEEP || (kind == NF_STEP_STORE && call->cutter.gradients[i]);
+        live |= is_needed ? nf_step_bit(i) : 0;
+        is_needed &= kind != NF_STEP_LOAD;
+    }
+    return live;
 }
 
 /* A chain of no steps has one segment too. */
-static void cut(const nf_backward_call *call, nf_segment_list *list)
+static void cut(nf_backward_call *call)
 {
+    nf_cutter *cutter = &call->cutter;
+    cutter->plan = &call->plan;
+    cutter->chain = &call->chain;
+    cutter->is_backward = true;
+    cutter->pieces = &call->lasting;
+    memset(cutter->gradients, 0, sizeof cutter->gradients);
+    for (const nf_link *link = call->links; link < &call->links[call->link_count]; link++) {
+        if (link->slot != NF_SLOT_X && link->slot != NF_RECORDS)
+            cutter->gradients[link->step]++;
+    }
+    cutter->live = find_live_steps(call);
+
     int first = 0;
-    list->count = 0;
+    call->segment_count = 0;
     do {
-        list->first[list->count++] = first;
-        first = begins_unfused(&call->chain, first) ? first + 1 : nf_fused_end(call, first);
+        call->segments[call->segment_count] = nf_cut_segment(cutter, first);
+        first = call->segments[call->segment_count++].end;
     } while (first < call->chain.count);
-    list->first[list->count] = first;
 }
 
-/* Computes the input of segment `index` by the one before it. */
-static nf_status compute_input(nf_backward_call *call, nf_segment_list *list, int index)
+/* Runs segment `index` forward, for the input of the next one and the values that cross. */
+static nf_status compute_result(nf_backward_call *call, int index)
 {
-    const nf_chain *chain = &call->chain;
-    const int first = list->first[index - 1];
-    const int end = list->first[index];
-    nf_step steps[NF_BACKWARD_MAX_STEPS];
-    for (int i = first; i < end; i++)
-        steps[i - first] = nf_step_to_repeat(&chain->steps[i]);
-
-    const nf_tensor *before = &list->inputs[index - 1];
-    const bool is_matrix =
-        chain->steps[first].kind == NF_STEP_LINEAR || chain->steps[end].kind == NF_STEP_LINEAR;
-    NF_TRY(nf_scratch_tensor(&call->plan, &call->kept, NF_F32, &chain->shapes[end],
-                             is_matrix ? NULL : before, &list->inputs[index]));
-    return nf_emit_chain(call, before, steps, end - first, &list->inputs[index]);
+    const nf_segment *segment = &call->segments[index];
+    nf_excerpt *excerpt = &call->excerpt;
+    nf_tensor *result = &call->inputs[index + 1];
+    bool runs;
+    NF_TRY(nf_take_excerpt(&call->cutter, segment, &call->inputs[index], excerpt));
+    NF_TRY(nf_place_result(&call->cutter, segment, excerpt, &call->lasting, result, &runs));
+    return runs ? nf_emit_chain(call, excerpt->x, excerpt->steps, excerpt->count, result) : NF_OK;
 }
 
-static nf_status choose_dx(nf_backward_call *call, const nf_segment_list *list, int index,
-                           nf_target *dx)
+/* Finds the x of segment `index`, and where its gradient goes. */
+static nf_status find_input(nf_backward_call *call, int index, nf_passage *passage, nf_target *dx)
 {
-    const int first = list->first[index];
+    const nf_segment *segment = &call->segments[index];
+    const int first = segment->first, load = nf_leading_load(&call->cutter, first, segment->end);
+    const uint64_t live = nf_live_steps(&call->cutter, first, segment->end);
+    *passage = (nf_passage){first,        live ? __builtin_ctzll(live) : segment->end,
+                            segment->end, &call->inputs[index],
+                            .dx = dx,     .source_of_dy = -1};
+    if (load >= 0) {
+        passage->start++;
+        passage->x = nf_tensor_in(&call->cutter, first, load, NF_OPERAND);
+        return nf_find_target(call, first, load, NF_OPERAND, dx);
+    }
     if (index == 0 || call->first_wanted >= first) {
         nf_link_target(nf_find_link(call, -1, NF_SLOT_X), dx);
         return NF_OK;
@@ -47,24 +75,45 @@ static nf_status choose_dx(nf_backward_call *call, const nf_segment_list *list, 
     dx->wanted = true;
     dx->accumulates = false;
     return nf_scratch_tensor(&call->plan, &(nf_pieces){NF_BUFFER_GRADIENT + index % 2, 0}, NF_F32,
-                             &call->chain.shapes[first], &list->inputs[index], &dx->tensor);
+                             &call->chain.shapes[first], passage->x, &dx->tensor);
 }
 
-static nf_status go_back(nf_backward_call *call, const nf_segment_list *list)
+static nf_status go_back(nf_backward_call *call)
 {
+    const nf_cutter *cutter = &call->cutter;
     nf_target sides[2];
     const nf_tensor *dy = call->chain.y;
-    for (int i = list->count - 1; i >= 0; i--) {
-        nf_target *dx = &sides[i % 2];
-        NF_TRY(choose_dx(call, list, i, dx));
-
-        const nf_segment segment = {list->first[i], list->first[i + 1], &list->inputs[i], dy, dx};
-        call->temporary = (nf_pieces){NF_BUFFER_TEMPORARY, 0};
-        NF_TRY(begins_unfused(&call->chain, segment.first) ? nf_emit_unfused(call, &segment)
-                                                           : nf_emit_fused(call, &segment));
-        if (!dx->wanted)
+    for (int i = call->segment_count - 1; i >= 0; i--) {
+        const nf_segment *segment = &call->segments[i];
+        if (call->first_wanted >= segment->end)
             break;
-        dy = &dx->tensor;
+        nf_passage passage;
+        call->temporary = (nf_pieces){NF_BUFFER_TEMPORARY, 0};
+        NF_TRY(find_input(call, i, &passage, &sides[i % 2]));
+        passage.dy = dy;
+        if (nf_leading_load(cutter, segment->end, call->chain.count) >= 0) {
+            passage.source_of_dy = 63 - __builtin_clzll(nf_live_steps(cutter, 0, segment->end));
+            passage.dy = nf_joining_gradient(call, passage.source_of_dy);
+            if (!passage.dy)
+                break; /* nothing before it is wanted */
+        }
+        NF_TRY(segment->is_fused ? nf_emit_fused(call, &passage) : nf_emit_unfused(call, &passage));
+        NF_TRY(nf_add_crossing_shares(call));
+        dy = &passage.dx->tensor;
+    }
+    return NF_OK;
+}
+
+/* Nothing depends on the tensors of steps that are skipped, or on an x that a load drops. */
+static nf_status zero_unused(nf_backward_call *call)
+{
+    const bool drops_x = nf_leading_load(&call->cutter, 0, call->chain.count) >= 0;
+    for (const nf_link *link = call->links; link < &call->links[call->link_count]; link++) {
+        if (link->slot == NF_SLOT_X ? drops_x : !(call->cutter.live >> link->step & 1)) {
+            nf_target target;
+            nf_link_target(link, &target);
+            NF_TRY(nf_emit_zeros(call, &target));
+        }
     }
     return NF_OK;
 }
@@ -76,7 +125,7 @@ static nf_status make_room_for_shares(nf_backward_call *call)
     for (nf_link *link = call->links; link < &call->links[call->link_count]; link++) {
         const int64_t elements = nf_elements(link->gradient->tensors[NF_GRADIENT_TENSOR]);
         if (link->is_staged)
-            NF_TRY(nf_take_piece(&call->plan, &call->kept, elements * nf_element_bytes(NF_F32),
+            NF_TRY(nf_take_piece(&call->plan, &call->lasting, elements * nf_element_bytes(NF_F32),
                                  &link->staged));
     }
     return NF_OK;
@@ -112,14 +161,16 @@ nf_status nf_walk_backward(nf_plan *plan, nf_visitor *visit)
     if (call->chain.writes_nothing)
         return NF_OK;
 
-    call->kept = (nf_pieces){NF_BUFFER_KEPT, 0};
+    call->lasting = (nf_pieces){NF_BUFFER_LASTING, 0};
+    call->crossing.begun = call->crossing.busy = 0;
+    call->crossing.share_count = 0;
     NF_TRY(make_room_for_shares(call));
 
-    nf_segment_list *list = &call->segments;
-    cut(call, list);
-    list->inputs[0] = *call->chain.x;
-    for (int i = 1; i < list->count; i++)
-        NF_TRY(compute_input(call, list, i));
-    NF_TRY(go_back(call, list));
+    cut(call);
+    call->inputs[0] = *call->chain.x;
+    for (int i = 0; i + 1 < call->segment_count; i++)
+        NF_TRY(compute_result(call, i));
+    NF_TRY(go_back(call));
+    NF_TRY(zero_unused(call));
     return add_shares(call);
 }

@@ -41,22 +41,53 @@ void nf_link_target(const nf_link *link, nf_target *target)
     }
 }
 
-nf_status nf_scratch_tensor(nf_plan *plan, nf_pieces *pieces, nf_dtype dtype, const nf_shape *shape,
-                            const nf_tensor *like, nf_tensor *tensor)
+nf_status nf_find_target(nf_backward_call *call, int first, int step, int slot, nf_target *target)
 {
-    NF_TRY(nf_describe_tensor(dtype, shape->rank, shape->size, tensor));
-    if (like && like->rank == shape->rank) {
-        /* A sample lies the same way in any batch. */
-        tensor->strides[0] = INT64_MAX;
-        for (int axis = 1; axis < shape->rank; axis++)
-            tensor->strides[axis] = like->shape[axis] > 1 ? like->strides[axis] : 0;
-        nf_make_strides_dense(tensor);
-    }
+    const int keeper = nf_keeper_of(&call->chain, step, slot);
+    nf_link_target(nf_find_link(call, step, slot), target);
+    if (keeper < 0 || keeper >= first || keeper <= call->first_wanted)
+        return NF_OK;
 
-    nf_address address;
-    NF_TRY(nf_take_piece(plan, pieces, nf_elements(tensor) * nf_element_bytes(dtype), &address));
-    move_to(tensor, address);
+    nf_crossing_gradients *crossing = &call->crossing;
+    const nf_shape *shape = &call->chain.shapes[keeper];
+    const nf_tensor *value = &call->cutter.tensors[keeper];
+    nf_tensor *tensor = &crossing->tensors[keeper];
+    if (crossing->busy >> keeper & 1) {
+        struct nf_share *share = &crossing->shares[crossing->share_count++];
+        share->keeper = keeper;
+        tensor = &share->tensor;
+        NF_TRY(nf_scratch_tensor(&call->plan, &call->temporary, NF_F32, shape, value, tensor));
+    } else if (crossing->begun >> keeper & 1) {
+        target->accumulates = true;
+    } else {
+        NF_TRY(nf_scratch_tensor(&call->plan, &call->lasting, NF_F32, shape, value, tensor));
+    }
+    crossing->busy |= nf_step_bit(keeper);
+    target->wanted = true;
+    target->tensor = *tensor;
     return NF_OK;
+}
+
+nf_status nf_add_crossing_shares(nf_backward_call *call)
+{
+    nf_crossing_gradients *crossing = &call->crossing;
+    for (int i = 0; i < crossing->share_count; i++) {
+        const struct nf_share *share = &crossing->shares[i];
+        nf_step room;
+        NF_TRY(nf_emit_into(call, &share->tensor, &room, 0,
+                            &(nf_target){true, true, crossing->tensors[share->keeper]}));
+    }
+    crossing->begun |= crossing->busy;
+    crossing->busy = 0;
+    crossing->share_count = 0;
+    return NF_OK;
+}
+
+const nf_tensor *nf_joining_gradient(const nf_backward_call *call, int step)
+{
+    if (call->chain.steps[step].kind == NF_STEP_STORE)
+        return nf_given_gradient(call, step, NF_OPERAND);
+    return call->crossing.begun >> step & 1 ? &call->crossing.tensors[step] : NULL;
 }
 
 nf_tensor nf_with_kept_axes(const nf_chain *chain, int index, const nf_tensor *result)

@@ -1,14 +1,9 @@
-/* The steps whose gradients are forward chains: Linear, logsumexp, amax and amin. */
+/* The steps whose gradients are forward chains: Linear, logsumexp, amax and amin. Also any step
+ * without values. */
 #include "core/backward/call.h"
 #include "core/plan/lowering.h"
 
 #include <string.h>
-
-bool nf_is_unfused(const nf_step *step)
-{
-    return nf_kind_of(step)->form == NF_FORM_PRODUCT || step->kind == NF_STEP_LOGSUMEXP ||
-           step->kind == NF_STEP_AMAX || step->kind == NF_STEP_AMIN;
-}
 
 /* Linear --------------------------------------------------------------------------------------- */
 
@@ -67,41 +62,41 @@ static nf_status emit_product(nf_backward_call *call, const nf_step *forward, co
     return nf_emit_into(call, left, steps, 1, target);
 }
 
-static nf_status emit_linear(nf_backward_call *call, const nf_segment *segment)
+static nf_status emit_linear(nf_backward_call *call, const nf_passage *passage)
 {
-    const nf_step *step = &call->chain.steps[segment->first];
+    const nf_step *step = &call->chain.steps[passage->start];
     nf_target weight;
     nf_target bias;
-    nf_link_target(nf_find_link(call, segment->first, NF_WEIGHT), &weight);
-    nf_link_target(nf_find_link(call, segment->first, NF_BIAS), &bias);
+    nf_link_target(nf_find_link(call, passage->start, NF_WEIGHT), &weight);
+    nf_link_target(nf_find_link(call, passage->start, NF_BIAS), &bias);
 
     if (bias.wanted) {
         static const int leading[NF_MAX_RANK] = {0, 1, 2, 3, 4, 5, 6, 7};
-        nf_step steps[2] = {nf_sum(nf_axis_list(segment->dy->rank - 1, leading), false)};
-        NF_TRY(nf_emit_into(call, segment->dy, steps, 1, &bias));
+        nf_step steps[2] = {nf_sum(nf_axis_list(passage->dy->rank - 1, leading), false)};
+        NF_TRY(nf_emit_into(call, passage->dy, steps, 1, &bias));
     }
     if (weight.wanted) {
         nf_tensor x;
         nf_tensor dy;
-        NF_TRY(as_matrix(call, segment->x, &x));
-        NF_TRY(as_matrix(call, segment->dy, &dy));
+        NF_TRY(as_matrix(call, passage->x, &x));
+        NF_TRY(as_matrix(call, passage->dy, &dy));
         x = transposed(&x);
         dy = transposed(&dy);
         NF_TRY(emit_product(call, step, &dy, &x, &weight));
     }
     /* Last, because dx may be dy. */
     const nf_tensor factor = transposed(step->tensors[NF_WEIGHT]);
-    return emit_product(call, step, segment->dy, &factor, segment->dx);
+    return emit_product(call, step, passage->dy, &factor, passage->dx);
 }
 
 /* Reductions ----------------------------------------------------------------------------------- */
 
 /* Equal numbers where x is its group's extreme and 0 elsewhere; NaN in a group that holds one. That
  * is the gradient of maximum(x, the extreme), for a dy that is 1 or else the extreme's NaN. */
-static nf_status mark_extremes(nf_backward_call *call, const nf_segment *segment,
+static nf_status mark_extremes(nf_backward_call *call, const nf_passage *passage,
                                const nf_tensor *kept, nf_tensor *marks)
 {
-    const nf_tensor *x = segment->x;
+    const nf_tensor *x = passage->x;
     const nf_shape groups = nf_shape_of(kept);
     const nf_shape values = nf_shape_of(x);
     nf_tensor extremes;
@@ -110,7 +105,7 @@ static nf_status mark_extremes(nf_backward_call *call, const nf_segment *segment
     NF_TRY(nf_scratch_tensor(&call->plan, &call->temporary, NF_F32, &groups, x, &ones));
     NF_TRY(nf_scratch_tensor(&call->plan, &call->temporary, NF_F32, &values, x, marks));
 
-    nf_step steps[] = {call->chain.steps[segment->first], nf_store(&extremes), nf_clamp(1, 1)};
+    nf_step steps[] = {call->chain.steps[passage->start], nf_store(&extremes), nf_clamp(1, 1)};
     steps[0].flags |= NF_KEEP_AXES;
     NF_TRY(nf_emit_chain(call, x, steps, 3, &ones));
     const nf_step tie =
@@ -119,27 +114,42 @@ static nf_status mark_extremes(nf_backward_call *call, const nf_segment *segment
 }
 
 /* dy times each value's share in its group's result. */
-static nf_status emit_reduction(nf_backward_call *call, const nf_segment *segment)
+static nf_status emit_reduction(nf_backward_call *call, const nf_passage *passage)
 {
-    if (nf_elements(segment->x) == 0)
+    if (!passage->dx->wanted)
         return NF_OK;
 
-    const nf_step *step = &call->chain.steps[segment->first];
-    const nf_tensor dy = nf_with_kept_axes(&call->chain, segment->first, segment->dy);
+    const nf_step *step = &call->chain.steps[passage->start];
+    const nf_tensor dy = nf_with_kept_axes(&call->chain, passage->start, passage->dy);
     nf_axes axes;
     memcpy(&axes, &step->integers[NF_AXES_CODE], sizeof axes);
     nf_step steps[3] = {nf_softmax(axes), nf_mul(&dy)};
     if (step->kind == NF_STEP_LOGSUMEXP)
-        return nf_emit_into(call, segment->x, steps, 2, segment->dx);
+        return nf_emit_into(call, passage->x, steps, 2, passage->dx);
 
     nf_tensor marks;
-    NF_TRY(mark_extremes(call, segment, &dy, &marks));
+    NF_TRY(mark_extremes(call, passage, &dy, &marks));
     steps[0] = nf_l1_normalize(axes, 0);
-    return nf_emit_into(call, &marks, steps, 2, segment->dx);
+    return nf_emit_into(call, &marks, steps, 2, passage->dx);
 }
 
-nf_status nf_emit_unfused(nf_backward_call *call, const nf_segment *segment)
+/* Every gradient is a sum of nothing. */
+static nf_status emit_empty(nf_backward_call *call, const nf_passage *passage)
 {
-    const bool is_linear = call->chain.steps[segment->first].kind == NF_STEP_LINEAR;
-    return is_linear ? emit_linear(call, segment) : emit_reduction(call, segment);
+    for (int slot = 0; passage->start < passage->end && slot < NF_STEP_TENSORS; slot++) {
+        nf_target target;
+        NF_TRY(nf_find_target(call, passage->first, passage->start, slot, &target));
+        NF_TRY(nf_emit_zeros(call, &target));
+    }
+    return nf_emit_zeros(call, passage->dx);
+}
+
+nf_status nf_emit_unfused(nf_backward_call *call, const nf_passage *passage)
+{
+    const nf_chain *chain = &call->chain;
+    if (passage->start < passage->end && chain->steps[passage->start].kind == NF_STEP_LINEAR)
+        return emit_linear(call, passage);
+    if (nf_is_empty(&chain->shapes[passage->start]) || nf_is_empty(&chain->shapes[passage->end]))
+        return emit_empty(call, passage);
+    return emit_reduction(call, passage);
 }

@@ -49,7 +49,7 @@ static void list_accesses(nf_use_list *list)
     for (int i = 0; i < chain->count - only_stats; i++) {
         const nf_step *step = &chain->steps[i];
         for (int slot = 0; slot < NF_STEP_TENSORS; slot++) {
-            if (step->tensors[slot])
+            if (step->tensors[slot] && !nf_is_kept(step->tensors[slot]))
                 nf_add_use(list, step->tensors[slot], i, slot, mode_of(step, slot));
         }
     }
@@ -79,6 +79,20 @@ static nf_status check_entry(const nf_stream *stream, nf_located *located, nf_us
     return entry->mode & NF_USE_WRITTEN ? nf_check_writable(tensor) : NF_OK;
 }
 
+/* Whether a program's step leaves each position of the tensor where it was, so that the value can
+ * come back to the tensor's shape, which it never exceeds. */
+static bool stays_within(const nf_chain *chain, int index, const nf_tensor *tensor)
+{
+    const nf_step *step = &chain->steps[index];
+    const nf_form form = nf_kind_of(step)->form;
+    if (!chain->is_program || form == NF_FORM_GATE || form == NF_FORM_PRODUCT ||
+        (form == NF_FORM_REDUCTION && !(step->flags & NF_KEEP_AXES)))
+        return false;
+    nf_shape both = chain->shapes[index + 1];
+    return nf_broadcast_shape(&both, tensor->rank, tensor->shape) &&
+           nf_has_shape(&both, tensor->rank, tensor->shape);
+}
+
 /* The first step that changes the shape after one access and up to another, or -1. */
 static int find_shape_change(const nf_chain *chain, const nf_use *a, const nf_use *b)
 {
@@ -86,7 +100,8 @@ static int find_shape_change(const nf_chain *chain, const nf_use *a, const nf_us
     const int to = a->step < b->step ? b->step : a->step;
     for (int i = from + 1; i <= to && i < chain->count; i++) {
         const nf_shape *after = &chain->shapes[i + 1];
-        if (!nf_has_shape(&chain->shapes[i], after->rank, after->size))
+        if (!nf_has_shape(&chain->shapes[i], after->rank, after->size) &&
+            !stays_within(chain, i, a->tensor))
             return i;
     }
     return -1;
@@ -101,10 +116,10 @@ static nf_status allow_in_place(nf_chain *chain, const nf_use *output, const nf_
             "%s overlaps %s, but step %d (%s) changes the shape, so it can't be in place",
             name_of(chain, output).text, name_of(chain, input).text, change,
             nf_kind_of(&chain->steps[change])->name);
-    if (input->slot == NF_SLOT_X || output->slot == NF_SLOT_X)
-        chain->overwrites_x = true;
-    else if (input->step > output->step)
-        chain->late_stores |= UINT64_C(1) << output->step;
+    const bool of_x = input->slot == NF_SLOT_X || output->slot == NF_SLOT_X;
+    chain->overwrites_x |= of_x || chain->is_program;
+    if (!of_x && input->step > output->step)
+        chain->late_stores |= nf_step_bit(output->step);
     return NF_OK;
 }
 

@@ -31,6 +31,11 @@ static void select_sizes(const nf_shape *shape, unsigned axes, nf_shape *chosen)
     chosen->rank = rank;
 }
 
+static bool may_be_kept(const nf_step_kind *kind, int slot)
+{
+    return slot <= NF_BIAS && kind->form != NF_FORM_STORE && kind->form != NF_FORM_PRODUCT;
+}
+
 static nf_status check_struct(const nf_step *step)
 {
     const nf_step_kind *kind = nf_kind_of(step);
@@ -54,7 +59,7 @@ static nf_status check_struct(const nf_step *step)
         if (!step->tensors[slot])
             continue;
         sound = kind->tensor_names[slot] != NULL;
-        if (sound)
+        if (sound && !(nf_is_kept(step->tensors[slot]) && may_be_kept(kind, slot)))
             NF_TRY(nf_named(kind->tensor_names[slot], nf_check_shape(step->tensors[slot])));
     }
     return sound ? NF_OK : nf_fail(NF_ERROR_INVALID, "it was changed after its constructor");
@@ -106,6 +111,20 @@ static nf_status check_scalars(const nf_step_kind *kind, const nf_step *step)
     return NF_OK;
 }
 
+bool nf_broadcast_shape(nf_shape *shape, int rank, const int64_t *sizes)
+{
+    nf_shape both = {.rank = rank > shape->rank ? rank : shape->rank};
+    bool fits = true;
+    for (int back = 1; back <= both.rank; back++) {
+        const int64_t ours = back <= shape->rank ? shape->size[shape->rank - back] : 1;
+        const int64_t theirs = back <= rank ? sizes[rank - back] : 1;
+        fits = fits && (ours == theirs || ours == 1 || theirs == 1);
+        both.size[both.rank - back] = ours == 1 ? theirs : ours;
+    }
+    *shape = both;
+    return fits;
+}
+
 static nf_status broadcast(const step_check *check, int slot, bool may_grow)
 {
     const nf_tensor *operand = check->step->tensors[slot];
@@ -113,14 +132,8 @@ static nf_status broadcast(const step_check *check, int slot, bool may_grow)
     if (!operand || nf_has_shape(value, operand->rank, operand->shape))
         return NF_OK;
 
-    nf_shape both = {.rank = operand->rank > value->rank ? operand->rank : value->rank};
-    bool fits = true;
-    for (int back = 1; back <= both.rank; back++) {
-        const int64_t ours = back <= value->rank ? value->size[value->rank - back] : 1;
-        const int64_t theirs = back <= operand->rank ? operand->shape[operand->rank - back] : 1;
-        fits = fits && (ours == theirs || ours == 1 || theirs == 1);
-        both.size[both.rank - back] = ours == 1 ? theirs : ours;
-    }
+    nf_shape both = *value;
+    const bool fits = nf_broadcast_shape(&both, operand->rank, operand->shape);
     if (!fits || (!may_grow && !nf_has_shape(value, both.rank, both.size)))
         return nf_fail(
             NF_ERROR_INVALID, "%s has shape %s, which does not broadcast %s the value's %s",
@@ -278,6 +291,12 @@ static nf_status check_norm(step_check *check)
 
 static nf_status check_reduction(step_check *check)
 {
+    const float a = check->step->scalars[NF_SCALAR_A];
+    if (check->kind->lowers_to == NF_STAT_VARIANCE && !isfinite(a))
+        return nf_fail(NF_ERROR_INVALID, "correction is %g; it must be finite", a);
+    if (check->step->kind == NF_STEP_VECTOR_NORM && !isfinite(1 / a))
+        return nf_fail(NF_ERROR_INVALID, "order is %g; it must be a number other than 0", a);
+
     NF_TRY(resolve_step_axes(check));
     if (!(check->step->flags & NF_KEEP_AXES)) {
         select_sizes(check->value, ~check->axes, check->value);
@@ -298,6 +317,46 @@ static nf_status check_merge(const step_check *check)
                        shape_text(value).text);
     select_sizes(value, ~1U, value);
     return NF_OK;
+}
+
+/* Kept values ---------------------------------------------------------------------------------- */
+
+static nf_status check_keep(const step_check *check)
+{
+    const int number = check->step->integers[NF_KEPT_NUMBER];
+    if (number < 0 || number >= NF_MAX_KEPT)
+        return nf_fail(NF_ERROR_INVALID, "number is %d; it must be 0 to %d", number,
+                       NF_MAX_KEPT - 1);
+    return NF_OK;
+}
+
+static nf_status check_load(const step_check *check)
+{
+    NF_TRY(require_tensor(check, NF_OPERAND));
+    const nf_tensor *source = check->step->tensors[NF_OPERAND];
+    check->value->rank = source->rank;
+    memcpy(check->value->size, source->shape, sizeof source->shape);
+    return NF_OK;
+}
+
+/* Links step `index` to the step that kept its tensor in `slot`, and gives the value's shape. */
+static nf_status find_keeper(nf_chain *chain, int index, int slot, nf_tensor *value)
+{
+    const uint64_t number = chain->steps[index].tensors[slot]->offset;
+    if (number >= NF_MAX_KEPT)
+        return nf_fail(NF_ERROR_INVALID, "is a kept value whose number is not 0 to %d",
+                       NF_MAX_KEPT - 1);
+    for (int i = index - 1; i >= 0; i--) {
+        if (chain->keeps >> i & 1 && chain->steps[i].integers[NF_KEPT_NUMBER] == (int)number) {
+            chain->takers |= nf_step_bit(index);
+            chain->users[i] |= nf_step_bit(index);
+            chain->keepers[index][slot] = (int8_t)i;
+            value->rank = chain->shapes[i].rank;
+            memcpy(value->shape, chain->shapes[i].size, sizeof value->shape);
+            return NF_OK;
+        }
+    }
+    return nf_fail(NF_ERROR_INVALID, "is kept value %d, which no earlier step keeps", (int)number);
 }
 
 /* The chain ------------------------------------------------------------------------------------ */
@@ -321,6 +380,10 @@ static nf_status check_by_form(step_check *check)
     case NF_FORM_STORE:
         NF_TRY(require_tensor(check, NF_OPERAND));
         return require_shape(check, NF_OPERAND, check->value, "the value's");
+    case NF_FORM_KEEP:
+        return check_keep(check);
+    case NF_FORM_LOAD:
+        return check_load(check);
     case NF_FORM_GATE:
         return check_gate(check);
     case NF_FORM_REDUCTION:
@@ -335,6 +398,42 @@ static nf_status check_by_form(step_check *check)
     }
 }
 
+/* Checks the step with tensors of the kept values' shapes in their places. */
+static nf_status check_taker(nf_chain *chain, int index, step_check *check)
+{
+    nf_step step = chain->steps[index];
+    nf_tensor values[NF_BIAS + 1];
+    for (int slot = 0; slot <= NF_BIAS; slot++) {
+        if (!nf_is_kept(step.tensors[slot]))
+            continue;
+        NF_TRY(nf_named(check->kind->tensor_names[slot],
+                        find_keeper(chain, index, slot, &values[slot])));
+        step.tensors[slot] = &values[slot];
+    }
+    check->step = &step;
+    const nf_status status = check_by_form(check);
+    check->step = &chain->steps[index];
+    return status;
+}
+
+/* Notes what a checked step means for the chain. *statistic is the latest step with one, or -1. */
+static void note_step(nf_chain *chain, int index, int *statistic)
+{
+    const nf_step *step = &chain->steps[index];
+    const nf_shape *after = &chain->shapes[index + 1];
+    if (step->kind == NF_STEP_KEEP) {
+        chain->keeps |= nf_step_bit(index);
+        chain->users[index] = 0;
+    }
+    chain->is_program |= step->kind == NF_STEP_KEEP || step->kind == NF_STEP_LOAD;
+    if (nf_has_statistic(step)) {
+        chain->is_program |= *statistic >= 0 && nf_can_share_pass(chain, *statistic, index);
+        *statistic = index;
+    } else if (*statistic >= 0 && chain->steps[*statistic].flags & NF_KEEP_AXES) {
+        chain->is_program |= nf_has_shape(&chain->shapes[*statistic], after->rank, after->size);
+    }
+}
+
 static nf_status check_step(nf_chain *chain, int index)
 {
     const nf_step *step = &chain->steps[index];
@@ -346,7 +445,8 @@ static nf_status check_step(nf_chain *chain, int index)
         return nf_fail(NF_ERROR_INVALID, "it must be the chain's only step");
 
     *check.value = chain->shapes[index];
-    NF_TRY(check_by_form(&check));
+    const bool takes = nf_is_kept(step->tensors[NF_WEIGHT]) || nf_is_kept(step->tensors[NF_BIAS]);
+    NF_TRY(takes ? check_taker(chain, index, &check) : check_by_form(&check));
     chain->axes[index] = (uint8_t)check.axes;
     chain->weight_axes[index] = (uint8_t)check.weight_axes;
     return NF_OK;
@@ -366,8 +466,10 @@ nf_status nf_check_chain(const nf_tensor *x, const nf_step *steps, size_t count,
     chain->count = (int)count;
     chain->shapes[0].rank = x->rank;
     memcpy(chain->shapes[0].size, x->shape, sizeof x->shape);
+    chain->keeps = chain->takers = 0;
+    chain->is_program = false;
 
-    for (int i = 0; i < chain->count; i++) {
+    for (int i = 0, statistic = -1; i < chain->count; i++) {
         if (!nf_is_step_kind(steps[i].kind))
             return nf_fail(NF_ERROR_INVALID,
                            "step %d has the unknown kind %d; steps must come from constructors", i,
@@ -376,6 +478,7 @@ nf_status nf_check_chain(const nf_tensor *x, const nf_step *steps, size_t count,
         if (status != NF_OK)
             return nf_fail(status, "step %d (%s): %s", i, nf_kind_of(&steps[i])->name,
                            nf_last_error());
+        note_step(chain, i, &statistic);
     }
     return NF_OK;
 }

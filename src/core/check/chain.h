@@ -19,9 +19,16 @@ typedef struct nf_chain {
     uint8_t
         weight_axes[NF_MAX_STEPS]; /* those of a norm's or PReLU's weight, or a product's bias */
 
+    /* Masks have a bit for each step. */
+    uint64_t keeps, takers;       /* the steps that keep a value, and that take one */
+    uint64_t users[NF_MAX_STEPS]; /* for a step that keeps: those that take its value */
+    int8_t keepers[NF_MAX_STEPS][NF_BIAS + 1]; /* for a taker: the steps that kept its tensors */
+    /* It keeps or loads, or one pass might hold two statistics or broadcast a reduction back. */
+    bool is_program;
+
     /* From nf_check_access. */
     uint64_t late_stores; /* bit i: step i stores to a tensor that a later step reads */
-    bool overwrites_x;    /* in backward: x's gradient is in place */
+    bool overwrites_x;    /* in a program, any input; in backward, x's gradient is in place */
     bool writes_nothing;
 } nf_chain;
 
@@ -41,6 +48,26 @@ nf_conv_options nf_conv_options_of(const nf_step *step);
 /* access.c: checks every tensor's memory, and how they overlap. `scratch` may be NULL. */
 nf_status nf_check_access(const nf_stream *stream, nf_chain *chain, const nf_tensor *scratch);
 
+static inline uint64_t nf_step_bit(int index)
+{
+    return UINT64_C(1) << index;
+}
+
+/* The mask of the steps from `first` up to `end`. */
+static inline uint64_t nf_step_range(int first, int end)
+{
+    return first == end ? 0 : UINT64_MAX >> (64 - (end - first)) << first;
+}
+
+/* The step that kept what step `index` has in that slot, or -1 unless that is a kept value. */
+static inline int nf_keeper_of(const nf_chain *chain, int index, int slot)
+{
+    return nf_is_kept(chain->steps[index].tensors[slot]) ? chain->keepers[index][slot] : -1;
+}
+
+/* Broadcasts `shape` against these sizes, and says whether they fit. */
+bool nf_broadcast_shape(nf_shape *shape, int rank, const int64_t *sizes);
+
 /* Whether the chain is nf_merge_stats. */
 static inline bool nf_chain_merges(const nf_chain *chain)
 {
@@ -59,6 +86,20 @@ static inline bool nf_has_shape(const nf_shape *shape, int rank, const int64_t *
     for (int axis = 0; same && axis < rank; axis++)
         same = shape->size[axis] == sizes[axis];
     return same;
+}
+
+static inline bool nf_can_be_one_of_several(const nf_step *statistic)
+{
+    return statistic->kind != NF_STEP_GROUP_NORM && !(statistic->flags & NF_STATS_FLAGS) &&
+           !statistic->tensors[NF_RUNNING_MEAN];
+}
+
+/* Whether one pass can take the statistics of both steps. */
+static inline bool nf_can_share_pass(const nf_chain *chain, int first, int second)
+{
+    return chain->axes[first] == chain->axes[second] &&
+           nf_can_be_one_of_several(&chain->steps[first]) &&
+           nf_can_be_one_of_several(&chain->steps[second]);
 }
 
 #endif

@@ -6,6 +6,7 @@ static tensor_names none = {NULL};
 static tensor_names operand = {"operand"};
 static tensor_names weight = {"weight"};
 static tensor_names target = {"target"};
+static tensor_names source = {"source"};
 static tensor_names modulation = {"scale", "shift"};
 static tensor_names factors = {"weight", "bias"};
 static tensor_names weighted = {"weight", [NF_RECORDS] = "records"};

@@ -15,6 +15,8 @@ typedef enum nf_form {
     NF_FORM_PRELU,
     NF_FORM_ROUND,
     NF_FORM_STORE,
+    NF_FORM_KEEP,
+    NF_FORM_LOAD,
     NF_FORM_GATE,
     NF_FORM_AXIS_NORM, /* a statistic over the step's axes, then weight and bias */
     NF_FORM_GROUP_NORM,
@@ -37,6 +39,7 @@ typedef enum nf_form {
  *     AXES        (axes)
  *     AXES_EPS    (axes, eps)
  *     AXES_KEEP   (axes, keep_axes)
+ *     AXES_A_KEEP (axes, a, keep_axes)
  *     CUSTOM      anything else, written out in steps.c and in python/extension/steps.c */
 #define NF_STEP_KINDS(X)                                                                           \
     X(LAYER_NORM, layer_norm, CUSTOM, AXIS_NORM, affine, NF_STAT_MOMENTS)                          \
@@ -105,7 +108,12 @@ typedef enum nf_form {
     X(LOG, log, NOTHING, SCALAR, none, NF_OP_LOG)                                                  \
     X(LOG1P, log1p, NOTHING, SCALAR, none, NF_OP_LOG1P)                                            \
     X(ERF, erf, NOTHING, SCALAR, none, NF_OP_ERF)                                                  \
-    X(POW, pow, A, SCALAR, none, NF_OP_POW)
+    X(POW, pow, A, SCALAR, none, NF_OP_POW)                                                        \
+    X(VAR, var, AXES_A_KEEP, REDUCTION, none, NF_STAT_VARIANCE)                                    \
+    X(STD, std, AXES_A_KEEP, REDUCTION, none, NF_STAT_VARIANCE)                                    \
+    X(VECTOR_NORM, vector_norm, AXES_A_KEEP, REDUCTION, none, NF_STAT_SUM)                         \
+    X(KEEP, keep, CUSTOM, KEEP, none, NF_OP_KEEP)                                                  \
+    X(LOAD, load, TENSOR, LOAD, source, NF_OP_LOAD)
 
 #define NF_STEP_ENUMERATOR(ID, name, parameters, form, tensors, lowers_to) NF_STEP_##ID,
 enum { NF_STEP_ZEROED, NF_STEP_KINDS(NF_STEP_ENUMERATOR) NF_STEP_KIND_COUNT };
@@ -129,6 +137,7 @@ enum {
     NF_AXES_CODE = 0, /* and 1 */
     NF_GROUPS = 2,
     NF_ROUND_DTYPE = 0,
+    NF_KEPT_NUMBER = 0,
     NF_GATE_AXIS = 0,
     NF_GATE_HALF = 1,
     NF_GATE_ACTIVATION = 2, /* a kind, whose scalars the gate has */
@@ -163,6 +172,12 @@ static inline bool nf_is_step_kind(int32_t kind)
 static inline const nf_step_kind *nf_kind_of(const nf_step *step)
 {
     return &nf_step_kinds[step->kind];
+}
+
+static inline bool nf_has_statistic(const nf_step *step)
+{
+    const nf_form form = nf_kind_of(step)->form;
+    return form >= NF_FORM_AXIS_NORM && form <= NF_FORM_REDUCTION && form != NF_FORM_FROZEN_NORM;
 }
 
 #endif

@@ -1,6 +1,7 @@
 /* The constructors of steps. They check nothing: chain.c does, where it can report. */
 #include "core/check/step_table.h"
 #include "core/runtime/options.h"
+#include "core/tensor/tensor.h"
 
 #include <string.h>
 
@@ -48,9 +49,11 @@ static nf_step with_records(nf_step step, uint32_t flag, const nf_tensor *record
     return step;
 }
 
-static nf_step reduction(int kind, nf_axes axes, bool keep_axes)
+static nf_step reduction(int kind, nf_axes axes, float a, bool keep_axes)
 {
-    return over_axes((nf_step){.kind = kind, .flags = keep_axes ? NF_KEEP_AXES : 0}, axes);
+    nf_step step = over_axes(with_scalars(kind, a, 0), axes);
+    step.flags = keep_axes ? NF_KEEP_AXES : 0;
+    return step;
 }
 
 static nf_step gate(int kind, nf_step activation, int axis, nf_half activated)
@@ -80,7 +83,9 @@ static nf_step gate(int kind, nf_step activation, int axis, nf_half activated)
 #define DEFINE_AXES_EPS(name, kind)                                                                \
     DEFINE(name, (nf_axes axes, float eps), over_axes(affine_norm(kind, NULL, NULL, eps), axes))
 #define DEFINE_AXES_KEEP(name, kind)                                                               \
-    DEFINE(name, (nf_axes axes, bool keep_axes), reduction(kind, axes, keep_axes))
+    DEFINE(name, (nf_axes axes, bool keep_axes), reduction(kind, axes, 0, keep_axes))
+#define DEFINE_AXES_A_KEEP(name, kind)                                                             \
+    DEFINE(name, (nf_axes axes, float a, bool keep_axes), reduction(kind, axes, a, keep_axes))
 #define DEFINE_CUSTOM(name, kind)
 
 #define CONSTRUCTOR(ID, name, parameters, form, tensors, lowers_to)                                \
@@ -200,6 +205,28 @@ nf_step nf_modulate(const nf_tensor *scale, const nf_tensor *shift)
 nf_step nf_round(nf_dtype dtype)
 {
     return (nf_step){.kind = NF_STEP_ROUND, .integers[NF_ROUND_DTYPE] = (int32_t)dtype};
+}
+
+/* Kept values ---------------------------------------------------------------------------------- */
+
+nf_step nf_keep(int number)
+{
+    return (nf_step){.kind = NF_STEP_KEEP, .integers[NF_KEPT_NUMBER] = number};
+}
+
+const nf_tensor *nf_kept(int number)
+{
+#define ONE(n)                                                                                     \
+    {                                                                                              \
+        .rank = NF_RANK_OF_KEPT, .offset = (n)                                                     \
+    }
+#define FOUR(n) ONE(n), ONE((n) + 1), ONE((n) + 2), ONE((n) + 3)
+    /* The last one stands for every number that is out of range. */
+    static const nf_tensor kept[] = {FOUR(0), FOUR(4), FOUR(8), FOUR(12), ONE(NF_MAX_KEPT)};
+#undef FOUR
+#undef ONE
+    _Static_assert(sizeof kept / sizeof *kept == NF_MAX_KEPT + 1, "each number has its tensor");
+    return &kept[number >= 0 && number < NF_MAX_KEPT ? number : NF_MAX_KEPT];
 }
 
 /* Activations ---------------------------------------------------------------------------------- */

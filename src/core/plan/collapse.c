@@ -135,7 +135,8 @@ static void add_batch_axis(const nf_draft *draft, enum nf_geometry geometry, run
 }
 
 /* The innermost run always stays. */
-static void loop_over_smallest(const nf_draft *draft, run_list *list, int room, nf_launch *launch)
+static void loop_over_smallest(const nf_draft *draft, run_list *list, int room,
+                               nf_planned_launch *launch)
 {
     while (list->count > room) {
         int smallest = 0;
@@ -164,7 +165,7 @@ static nf_gradient_view *gradient_of(nf_backward_pass *pass, int index)
     return index == NF_VIEW_DX ? &pass->dx : &pass->gradients[index - NF_VIEW_GRADIENTS];
 }
 
-static nf_view *view_of(nf_launch *launch, int index)
+static nf_view *view_of(nf_planned_launch *launch, int index)
 {
     static const size_t offsets[NF_VIEW_OPERANDS] = {
         [NF_VIEW_X] = offsetof(nf_pass, x),
@@ -198,9 +199,9 @@ static void place_runs(const run_list *list, int last, placement *placed)
             (struct placed_run){list->runs[i], last + 1 - list->count + i};
 }
 
-static void write_views(const nf_draft *draft, const placement *placed, nf_launch *launch)
+static void write_views(const nf_draft *draft, const placement *placed, nf_planned_launch *launch)
 {
-    for (int index = 0; index < NF_FORWARD_VIEWS; index++)
+    for (int index = 0; index < NF_VIEW_OPERANDS + draft->operand_count; index++)
         *view_of(launch, index) = (nf_view){0};
     for (unsigned rest = draft->present; rest; rest &= rest - 1) {
         const int index = __builtin_ctz(rest);
@@ -214,7 +215,7 @@ static void write_views(const nf_draft *draft, const placement *placed, nf_launc
     }
 }
 
-static void begin_backward(const nf_draft *draft, nf_launch *launch)
+static void begin_backward(const nf_draft *draft, nf_planned_launch *launch)
 {
     launch->kind = NF_LAUNCH_BACKWARD;
     launch->backward = (nf_backward_pass){.sums_source = draft->sums_source};
@@ -224,7 +225,7 @@ static void begin_backward(const nf_draft *draft, nf_launch *launch)
 
 /* Field by field, since clearing a whole pass first would show in the time of a small call. */
 static void write_pass(const nf_draft *draft, enum nf_geometry geometry, const placement *placed,
-                       nf_launch *launch)
+                       nf_planned_launch *launch)
 {
     nf_pass *pass = &launch->pass;
     launch->kind = NF_LAUNCH_PASS;
@@ -241,13 +242,16 @@ static void write_pass(const nf_draft *draft, enum nf_geometry geometry, const p
     pass->step_count = draft->step_count;
     pass->steps_before = draft->statistic == NF_STAT_NONE ? draft->step_count : draft->steps_before;
     memcpy(pass->steps, draft->steps, (size_t)draft->step_count * sizeof *pass->steps);
+    pass->slot_count = draft->slot_count;
+    pass->inner_count = draft->inner_count;
     pass->statistic = draft->statistic;
+    pass->spreads = draft->spreads;
     pass->eps = draft->eps;
     pass->records_given = draft->records_given;
     pass->momentum = draft->momentum;
 }
 
-static void collapse_pointwise(const nf_draft *draft, nf_launch *launch)
+static void collapse_pointwise(const nf_draft *draft, nf_planned_launch *launch)
 {
     nf_axis_order order = {0};
     run_list all;
@@ -263,7 +267,28 @@ static void collapse_pointwise(const nf_draft *draft, nf_launch *launch)
     write_pass(draft, NF_GEOMETRY_ROWS, &placed, launch);
 }
 
-bool nf_collapse(const nf_draft *draft, nf_launch *launch)
+static bool runs_along(const nf_draft *draft, int view, int axis)
+{
+    return nf_has_axis(draft->present, view) && draft->views[view].stride[axis] == 1;
+}
+
+/* Where x lies in columns and the result in short rows, the pass follows the result: the cache
+ * gathers scattered reads, but not scattered writes. */
+static void follow_result(const nf_draft *draft, nf_axis_order *order)
+{
+    enum { LONGEST_GATHERED_ROW = 4096 };
+    const unsigned reduced = draft->reduced & long_axes(draft, NF_NO_AXIS);
+    const int axis = reduced ? __builtin_ctz(reduced) : NF_NO_AXIS;
+    if (axis == NF_NO_AXIS || reduced != 1U << axis || axis == draft->batch_axis ||
+        order->axes[order->count - 1] == axis || draft->size[axis] > LONGEST_GATHERED_ROW ||
+        !runs_along(draft, NF_VIEW_Y, axis) ||
+        (nf_has_axis(draft->present, NF_VIEW_DX) && !runs_along(draft, NF_VIEW_DX, axis)))
+        return;
+    order->count = draft->batch_axis != NF_NO_AXIS && draft->size[draft->batch_axis] > 1;
+    sort_axes(long_axes(draft, draft->batch_axis), draft->views[NF_VIEW_Y].stride, order);
+}
+
+bool nf_collapse(const nf_draft *draft, nf_planned_launch *launch)
 {
     launch->loop_count = 0;
     if (draft->statistic == NF_STAT_NONE) {
@@ -276,6 +301,7 @@ bool nf_collapse(const nf_draft *draft, nf_launch *launch)
     run_list reduced;
     const unsigned batch = draft->batch_axis == NF_NO_AXIS ? 0 : 1U << draft->batch_axis;
     nf_order_axes(draft, draft->batch_axis, &order);
+    follow_result(draft, &order);
     merge_axes(draft, &order, ~(draft->reduced | batch), &kept);
     merge_axes(draft, &order, draft->reduced, &reduced);
     if (reduced.count > REDUCED_AXES)
@@ -315,7 +341,8 @@ int nf_row_axis(const nf_draft *draft)
     return merge_rows(draft, &rows) ? rows.axis : NF_NO_AXIS;
 }
 
-void nf_collapse_product(const nf_draft *draft, const nf_product *product, nf_launch *launch)
+void nf_collapse_product(const nf_draft *draft, const nf_product *product,
+                         nf_planned_launch *launch)
 {
     run_list axes = {0};
     int first = NF_LAST_AXIS - 3;
@@ -336,9 +363,11 @@ void nf_collapse_product(const nf_draft *draft, const nf_product *product, nf_la
     launch->product.epilogue = epilogue;
 }
 
-bool nf_launch_advance(nf_launch *launch, int64_t *position)
+bool nf_launch_advance(nf_planned_launch *launch, int64_t *position)
 {
-    const int views = launch->kind == NF_LAUNCH_BACKWARD ? NF_MAX_VIEWS : NF_FORWARD_VIEWS;
+    const int views = launch->kind == NF_LAUNCH_BACKWARD
+                          ? NF_MAX_VIEWS
+                          : NF_VIEW_OPERANDS + launch->pass.operand_count;
     for (int i = 0; i < launch->loop_count; i++) {
         const struct nf_loop *loop = &launch->loops[i];
         const bool wraps = ++position[i] == loop->size;

@@ -41,19 +41,25 @@ typedef struct nf_draft {
     int operand_count;
 
     nf_pass_step steps[NF_PASS_MAX_STEPS];
-    int step_count, steps_before;
+    int step_count, steps_before, slot_count, inner_count;
 
     enum nf_statistic statistic;
     float eps, momentum;
-    bool records_given;
+    bool records_given, spreads;
 
     bool is_backward;
     unsigned accumulating; /* a mask of views */
     nf_sums_source sums_source;
 } nf_draft;
 
+/* Whether the draft goes on from its statistic with one value for each group. */
+static inline bool nf_draft_reduces(const nf_draft *draft)
+{
+    return NF_STAT_REDUCES(draft->statistic) && !draft->spreads;
+}
+
 /* A pass, to be run once for each position along the kept axes that it had no room for. */
-typedef struct nf_launch {
+typedef struct nf_planned_launch {
     enum { NF_LAUNCH_PASS, NF_LAUNCH_BACKWARD, NF_LAUNCH_PRODUCT /* which runs once */ } kind;
     union {
         nf_pass pass;
@@ -65,7 +71,7 @@ typedef struct nf_launch {
         int64_t size;
         int64_t bytes[NF_MAX_VIEWS]; /* from one position to the next */
     } loops[NF_DRAFT_AXES - 3];
-} nf_launch;
+} nf_planned_launch;
 
 /* Axes longer than 1, outermost first. */
 typedef struct nf_axis_order {
@@ -79,7 +85,7 @@ typedef struct nf_axis_order {
 void nf_order_axes(const nf_draft *draft, int outermost, nf_axis_order *order);
 
 /* Fails if more than two reduced axes remain. No size may be 0. */
-bool nf_collapse(const nf_draft *draft, nf_launch *launch);
+bool nf_collapse(const nf_draft *draft, nf_planned_launch *launch);
 
 /* If all views walk the axes before NF_LAST_AXIS as the rows of one matrix, the axis that has the
  * rows' strides; else NF_NO_AXIS. */
@@ -87,10 +93,11 @@ int nf_row_axis(const nf_draft *draft);
 
 /* Makes a draft without x or a statistic the product's epilogue. A Linear's must have a row axis.
  */
-void nf_collapse_product(const nf_draft *draft, const nf_product *product, nf_launch *launch);
+void nf_collapse_product(const nf_draft *draft, const nf_product *product,
+                         nf_planned_launch *launch);
 
 /* Moves the launch's pass to its next position. After the last it moves it back to the first and
  * returns false. `position` has an entry for each loop, and starts zeroed. */
-bool nf_launch_advance(nf_launch *launch, int64_t *position);
+bool nf_launch_advance(nf_planned_launch *launch, int64_t *position);
 
 #endif

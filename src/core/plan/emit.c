@@ -13,9 +13,10 @@ void nf_draft_clear(nf_draft *draft)
     draft->batch_axis = NF_NO_AXIS;
     draft->present = 0;
     draft->operand_count = draft->step_count = draft->steps_before = 0;
+    draft->slot_count = draft->inner_count = 0;
     draft->statistic = NF_STAT_NONE;
     draft->eps = draft->momentum = 0;
-    draft->records_given = draft->is_backward = false;
+    draft->records_given = draft->spreads = draft->is_backward = false;
     draft->accumulating = 0;
     draft->sums_source = NF_SUMS_OWN;
 }
@@ -87,6 +88,25 @@ nf_status nf_dense_view(nf_plan *plan, int buffer, nf_dtype dtype, const nf_draf
                         const nf_axis_order *order, unsigned skipped, nf_draft_view *view)
 {
     return nf_dense_piece(plan, &(nf_pieces){buffer, 0}, dtype, draft, order, skipped, view);
+}
+
+nf_status nf_scratch_tensor(nf_plan *plan, nf_pieces *pieces, nf_dtype dtype, const nf_shape *shape,
+                            const nf_tensor *like, nf_tensor *tensor)
+{
+    NF_TRY(nf_describe_tensor(dtype, shape->rank, shape->size, tensor));
+    if (like && like->rank == shape->rank) {
+        /* A sample lies the same way in any batch. */
+        tensor->strides[0] = INT64_MAX;
+        for (int axis = 1; axis < shape->rank; axis++)
+            tensor->strides[axis] = like->shape[axis] > 1 ? like->strides[axis] : 0;
+        nf_make_strides_dense(tensor);
+    }
+
+    nf_address address;
+    NF_TRY(nf_take_piece(plan, pieces, nf_elements(tensor) * nf_element_bytes(dtype), &address));
+    tensor->data = address.data;
+    tensor->offset = (uint64_t)address.offset;
+    return NF_OK;
 }
 
 /* Memory's order spares the copy a transposition, so it stays if it has at most two runs of
@@ -173,9 +193,47 @@ static nf_status emit_gathered(nf_plan *plan, const nf_draft *draft)
     return visit_steps(plan, draft, true, &result, &draft->views[NF_VIEW_Y]);
 }
 
+static bool repeats_in_groups(const nf_draft *draft, int view)
+{
+    for (unsigned rest = draft->reduced; rest; rest &= rest - 1) {
+        const int axis = __builtin_ctz(rest);
+        if (draft->size[axis] > 1 && draft->views[view].stride[axis] == 0)
+            return true;
+    }
+    return false;
+}
+
+static bool needs_whole_groups(const nf_draft *draft)
+{
+    if (draft->inner_count > 0 || !draft->spreads || draft->is_backward)
+        return draft->inner_count > 0;
+    for (const nf_pass_step *step = draft->steps; step < draft->steps + draft->step_count; step++) {
+        if (step->op == NF_OP_STORE && repeats_in_groups(draft, NF_VIEW_OPERANDS + step->operand))
+            return true;
+    }
+    return repeats_in_groups(draft, NF_VIEW_Y);
+}
+
+nf_status nf_check_held(const nf_plan *plan, const nf_draft *draft)
+{
+    if (!needs_whole_groups(draft))
+        return NF_OK;
+    const nf_backend_table *table = plan->stream->context->table;
+    nf_queue *queue = plan->stream->queue;
+    bool holds = false;
+    NF_TRY(draft->is_backward ? table->holds_backward(queue, &plan->launch.backward, &holds)
+                              : table->holds_pass(queue, &plan->launch.pass, &holds));
+    return holds ? NF_OK : NF_FUSE_LESS;
+}
+
 nf_status nf_emit(nf_plan *plan, const nf_draft *draft)
 {
     if (nf_multiply_sizes(NF_DRAFT_AXES, draft->size) == 0)
         return NF_OK;
-    return nf_collapse(draft, &plan->launch) ? plan->visit(plan) : emit_gathered(plan, draft);
+    if (!nf_collapse(draft, &plan->launch))
+        return draft->slot_count || draft->inner_count || draft->spreads
+                   ? NF_FUSE_LESS
+                   : emit_gathered(plan, draft);
+    NF_TRY(nf_check_held(plan, draft));
+    return plan->visit(plan);
 }

@@ -5,8 +5,8 @@
 
 #define OP_NAME(ID, name, formula, derivative) [NF_OP_##ID] = #name,
 
-static const char *const op_names[NF_OP_COUNT] = {[NF_OP_STORE] = "store",
-                                                  NF_UNARY_OPS(OP_NAME) NF_BINARY_OPS(OP_NAME)};
+static const char *const op_names[NF_OP_COUNT] = {
+    [NF_OP_STORE] = "store", [NF_OP_KEEP] = "keep", NF_UNARY_OPS(OP_NAME) NF_BINARY_OPS(OP_NAME)};
 
 static const char *const statistic_names[] = {
     [NF_STAT_MOMENTS] = "normalize",
@@ -20,6 +20,7 @@ static const char *const statistic_names[] = {
     [NF_STAT_MAX] = "amax",
     [NF_STAT_MIN] = "amin",
     [NF_STAT_LOGSUMEXP] = "logsumexp",
+    [NF_STAT_VARIANCE] = "var",
     [NF_STAT_MERGE] = "merge",
 };
 
@@ -48,7 +49,7 @@ static void append_sizes(nf_text *text, const nf_pass *pass, int first, int last
     }
 }
 
-static void append_geometry(nf_text *text, const nf_launch *launch)
+static void append_geometry(nf_text *text, const nf_planned_launch *launch)
 {
     const nf_pass *pass = &launch->pass;
     nf_text_append(text, "%s, ", geometry_name(pass));
@@ -68,12 +69,24 @@ static void append_geometry(nf_text *text, const nf_launch *launch)
         nf_text_append(text, ", repeated %" PRId64 " times", launches);
 }
 
+static void append_statistic_name(nf_text *text, int statistic, bool spreads)
+{
+    nf_text_append(text, ", %s%s", statistic_names[statistic],
+                   spreads && NF_STAT_REDUCES(statistic) ? " broadcast back" : "");
+}
+
 static void append_steps(nf_text *text, const nf_pass *pass, int first, int end)
 {
     for (int i = first; i < end; i++) {
         const nf_pass_step *step = &pass->steps[i];
+        if (step->op == NF_OP_STATISTIC) {
+            append_statistic_name(text, step->statistic, true);
+            continue;
+        }
         nf_text_append(text, ", %s", op_names[step->op]);
-        if (step->operand != NF_NO_OPERAND)
+        if (step->slot)
+            nf_text_append(text, " #%d", step->slot);
+        else if (step->operand != NF_NO_OPERAND)
             nf_text_append(text, " %s", nf_dtype_name(pass->operands[step->operand].dtype));
         else if (step->op >= NF_OP_FIRST_BINARY)
             nf_text_append(text, " %g", step->b);
@@ -83,7 +96,7 @@ static void append_steps(nf_text *text, const nf_pass *pass, int first, int end)
 static void append_statistic(nf_text *text, const nf_pass *pass)
 {
     if (pass->y.data || pass->statistic == NF_STAT_MERGE)
-        nf_text_append(text, ", %s", statistic_names[pass->statistic]);
+        append_statistic_name(text, pass->statistic, pass->spreads);
     if (pass->records.data)
         nf_text_append(text, pass->records_given ? " by given records" : ", write records");
     if (pass->running_mean.data)
@@ -122,7 +135,7 @@ static void explain_product(const nf_plan *plan)
 }
 
 /* The geometry, and the steps up to y. */
-static void append_reading(nf_text *text, const nf_launch *launch)
+static void append_reading(nf_text *text, const nf_planned_launch *launch)
 {
     const nf_pass *pass = &launch->pass;
     append_geometry(text, launch);

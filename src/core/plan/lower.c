@@ -1,6 +1,7 @@
 /* Lowers a checked chain's steps into drafts, and starts a new draft wherever one pass can't go on:
  * at a second statistic, when it is full, or when the value's shape changes under it. */
 #include "core/plan/lowering.h"
+#include "core/plan/segments.h"
 #include "core/tensor/axes.h"
 
 #include <math.h>
@@ -36,8 +37,23 @@ static nf_status add_scalar_step(nf_lowering *state, int kind, const nf_step *st
     return nf_add_step(state, lowered);
 }
 
+/* In a fused segment a smaller value is repeated over the draft's size, which only grows. */
+static void widen_to(nf_lowering *state, const nf_shape *shape)
+{
+    state->shape = shape;
+    for (int axis = 0; axis < shape->rank; axis++) {
+        state->place[axis] = NF_MAX_RANK - shape->rank + axis;
+        if (shape->size[axis] > 1)
+            state->draft.size[state->place[axis]] = shape->size[axis];
+    }
+}
+
 static nf_status broadcast_to(nf_lowering *state, const nf_shape *shape)
 {
+    if (state->is_fused && !state->is_reduced) {
+        widen_to(state, shape);
+        return NF_OK;
+    }
     const nf_shape *old = state->shape;
     const int added = shape->rank - old->rank;
     bool grows = false;
@@ -73,11 +89,10 @@ static nf_status lower_round(nf_lowering *state, nf_dtype dtype)
     return NF_OK;
 }
 
-/* The tensor in scratch that holds what step `index` stores until all reads are done. */
-static nf_status late_store_tensor(nf_plan *plan, int index, nf_tensor *held)
+nf_status nf_late_store_tensor(nf_plan *plan, const nf_chain *chain, int index, nf_tensor *held)
 {
-    const uint64_t earlier = plan->chain.late_stores & ((UINT64_C(1) << index) - 1);
-    *held = *plan->chain.steps[index].tensors[NF_OPERAND];
+    const uint64_t earlier = chain->late_stores & nf_step_range(0, index);
+    *held = *chain->steps[index].tensors[NF_OPERAND];
     nf_make_strides_dense(held);
 
     nf_address address;
@@ -94,7 +109,7 @@ static nf_status lower_store(nf_lowering *state, int index)
     const nf_tensor *target = chain->steps[index].tensors[NF_OPERAND];
     nf_tensor held;
     if (chain->late_stores >> index & 1) {
-        NF_TRY(late_store_tensor(state->plan, index, &held));
+        NF_TRY(nf_late_store_tensor(state->plan, chain, index, &held));
         target = &held;
     }
     NF_TRY(nf_add_operand(state, NF_OP_STORE, 0, target, NF_ALL_AXES));
@@ -106,11 +121,18 @@ static nf_status copy_late_store(nf_lowering *state, int index)
 {
     const nf_chain *chain = &state->plan->chain;
     nf_tensor held;
-    NF_TRY(late_store_tensor(state->plan, index, &held));
+    NF_TRY(nf_late_store_tensor(state->plan, chain, index, &held));
     nf_begin_draft(state, &chain->shapes[index]);
     nf_attach(state, NF_VIEW_X, &held, NF_ALL_AXES);
     nf_attach(state, NF_VIEW_Y, chain->steps[index].tensors[NF_OPERAND], NF_ALL_AXES);
     return nf_finish_draft(state);
+}
+
+static nf_status lower_keep(nf_lowering *state, const nf_step *step)
+{
+    const uint8_t slot = (uint8_t)++state->draft.slot_count;
+    state->slots[step->integers[NF_KEPT_NUMBER]] = slot;
+    return nf_add_step(state, (nf_pass_step){.op = NF_OP_KEEP, .slot = slot});
 }
 
 /* The halves are views of the draft's x, so nothing may have been done to it yet. */
@@ -204,45 +226,6 @@ static nf_status lower_frozen_norm(nf_lowering *state, const nf_step *step, unsi
     return lower_affine(state, step, axes);
 }
 
-static float reduction_of_nothing(int statistic)
-{
-    switch (statistic) {
-    case NF_STAT_SUM:
-        return 0;
-    case NF_STAT_MEAN:
-        return NAN;
-    case NF_STAT_MIN:
-        return INFINITY;
-    default:
-        return -INFINITY;
-    }
-}
-
-static nf_status lower_reduction(nf_lowering *state, int index)
-{
-    const nf_chain *chain = &state->plan->chain;
-    const nf_step *step = &chain->steps[index];
-    if (state->shape == &chain->shapes[index + 1])
-        return NF_OK; /* the convolution before it has done it */
-    if (nf_is_empty(state->shape)) {
-        /* The draft so far is empty too, so dropping it loses no output. */
-        nf_begin_fill(state, &chain->shapes[index + 1],
-                      reduction_of_nothing(nf_kind_of(step)->lowers_to));
-        return NF_OK;
-    }
-
-    /* Reducing single values changes none, which is not worth a pass of its own. */
-    if (state->draft.statistic == NF_STAT_NONE ||
-        nf_count_along(state->shape, chain->axes[index]) > 1)
-        NF_TRY(add_statistic(state, step, chain->axes[index]));
-    for (int axis = 0, kept = 0; axis < state->shape->rank; axis++) {
-        if (step->flags & NF_KEEP_AXES || !nf_has_axis(chain->axes[index], axis))
-            state->place[kept++] = state->place[axis];
-    }
-    state->shape = &chain->shapes[index + 1];
-    return NF_OK;
-}
-
 /* The chain ------------------------------------------------------------------------------------ */
 
 static nf_status lower_step(nf_lowering *state, int index)
@@ -255,6 +238,9 @@ static nf_status lower_step(nf_lowering *state, int index)
     case NF_FORM_ACTIVATION:
     case NF_FORM_SCALAR:
         return add_scalar_step(state, step->kind, step);
+    case NF_FORM_KEEP:
+        return lower_keep(state, step);
+    case NF_FORM_LOAD:
     case NF_FORM_OPERAND:
         NF_TRY(broadcast_to(state, &chain->shapes[index + 1]));
         return nf_add_operand(state, (enum nf_op)kind->lowers_to, step->scalars[NF_SCALAR_A],
@@ -274,7 +260,7 @@ static nf_status lower_step(nf_lowering *state, int index)
     case NF_FORM_FROZEN_NORM:
         return lower_frozen_norm(state, step, chain->weight_axes[index]);
     case NF_FORM_REDUCTION:
-        return lower_reduction(state, index);
+        return nf_lower_reduction(state, index);
     case NF_FORM_PRODUCT:
         return nf_is_pooled_convolution(chain, index) ? nf_lower_pooled_convolution(state, index)
                                                       : nf_lower_product(state, index);
@@ -283,10 +269,13 @@ static nf_status lower_step(nf_lowering *state, int index)
     }
 }
 
-nf_status nf_lower_chain(nf_plan *plan, nf_lowering *state)
+nf_status nf_lower_chain(nf_plan *plan, bool is_fused, bool spreads, nf_lowering *state)
 {
     const nf_chain *chain = &plan->chain;
     state->plan = plan;
+    state->is_fused = is_fused;
+    state->spreads = spreads;
+    state->is_reduced = false;
     nf_begin_draft(state, &chain->shapes[0]);
     nf_attach(state, NF_VIEW_X, chain->x, NF_ALL_AXES);
     for (int i = 0; i < chain->count; i++)
@@ -306,8 +295,13 @@ nf_status nf_walk_passes(nf_plan *plan, nf_visitor *visit)
         return nf_emit_merge(plan);
 
     nf_lowering state;
-    NF_TRY(nf_lower_chain(plan, &state));
-    NF_TRY(nf_finish_draft(&state));
+    if (chain->is_program) {
+        state.plan = plan;
+        NF_TRY(nf_walk_program(plan));
+    } else {
+        NF_TRY(nf_lower_chain(plan, false, false, &state));
+        NF_TRY(nf_finish_draft(&state));
+    }
 
     for (uint64_t rest = chain->late_stores; rest; rest &= rest - 1)
         NF_TRY(copy_late_store(&state, __builtin_ctzll(rest)));

@@ -193,8 +193,11 @@ nf_status nf_spill(nf_lowering *state)
 static nf_status make_room(nf_lowering *state, bool for_operand)
 {
     const nf_draft *draft = &state->draft;
-    const bool full = state->is_fill || draft->step_count == NF_PASS_MAX_STEPS ||
-                      (for_operand && draft->operand_count == NF_PASS_MAX_OPERANDS);
+    const bool small = state->has_product || state->plan->stream->queue->device->takes_small_passes;
+    const int steps = small ? NF_SMALL_PASS_STEPS : NF_PASS_MAX_STEPS;
+    const int operands = small ? NF_SMALL_PASS_OPERANDS : NF_PASS_MAX_OPERANDS;
+    const bool full = state->is_fill || draft->step_count == steps ||
+                      (for_operand && draft->operand_count == operands);
     return full ? nf_spill(state) : NF_OK;
 }
 
@@ -210,6 +213,9 @@ nf_status nf_add_operand(nf_lowering *state, enum nf_op op, float a, const nf_te
 {
     if (!operand)
         return NF_OK;
+    if (nf_is_kept(operand))
+        return nf_add_step(state,
+                           (nf_pass_step){.op = op, .a = a, .slot = state->slots[operand->offset]});
     NF_TRY(make_room(state, true));
     nf_draft *draft = &state->draft;
     const int index = draft->operand_count++;
@@ -218,16 +224,31 @@ nf_status nf_add_operand(nf_lowering *state, enum nf_op op, float a, const nf_te
     return NF_OK;
 }
 
+/* The draft's statistic becomes an inner one, which is a step. */
+static void make_inner(nf_draft *draft)
+{
+    nf_pass_step *step = &draft->steps[draft->steps_before];
+    memmove(step + 1, step, (size_t)(draft->step_count++ - draft->steps_before) * sizeof *step);
+    *step = (nf_pass_step){.op = NF_OP_STATISTIC,
+                           .operand = NF_NO_OPERAND,
+                           .a = draft->eps,
+                           .statistic = (uint8_t)draft->statistic};
+    draft->inner_count++;
+}
+
 nf_status nf_add_statistic(nf_lowering *state, enum nf_statistic statistic, float eps,
                            unsigned axes)
 {
     nf_draft *draft = &state->draft;
     if (state->has_product)
         NF_TRY(detach_product(state));
-    if (draft->statistic != NF_STAT_NONE || state->is_fill)
+    if (draft->statistic != NF_STAT_NONE && state->is_fused)
+        make_inner(draft);
+    else if (draft->statistic != NF_STAT_NONE || state->is_fill)
         NF_TRY(nf_spill(state));
 
     draft->statistic = statistic;
+    draft->spreads = NF_STAT_REDUCES(statistic) && state->spreads;
     draft->steps_before = draft->step_count;
     draft->eps = eps;
     for (int axis = 0; axis < state->shape->rank; axis++)

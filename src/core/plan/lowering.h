@@ -30,6 +30,12 @@ typedef struct nf_lowering {
     nf_layout product_layout;
     nf_product product;
 
+    /* The chain is a fused segment (segments.h), so the draft takes all of it, at the size of its
+     * largest value. Unless it `spreads`, its last reduction leaves a value for each group. */
+    bool is_fused, spreads;
+    bool is_reduced;            /* that reduction has been lowered */
+    uint8_t slots[NF_MAX_KEPT]; /* by the kept value's number */
+
     nf_shape pooled; /* a pooled convolution's result, with H and W of 1 */
 } nf_lowering;
 
@@ -57,7 +63,20 @@ nf_status nf_add_statistic(nf_lowering *state, enum nf_statistic statistic, floa
                            unsigned axes);
 
 /* lower.c: lowers the plan's chain, and leaves its last draft unfinished in `state`. */
-nf_status nf_lower_chain(nf_plan *plan, nf_lowering *state);
+nf_status nf_lower_chain(nf_plan *plan, bool is_fused, bool spreads, nf_lowering *state);
+
+/* lower.c: the tensor in scratch that holds what step `index` stores until all reads are done. */
+nf_status nf_late_store_tensor(nf_plan *plan, const nf_chain *chain, int index, nf_tensor *held);
+
+/* lower_reduction.c: a reduction is a statistic, with operations before and after it. */
+typedef struct nf_recipe {
+    enum nf_statistic statistic;
+    int before, count;
+    nf_pass_step steps[5];
+} nf_recipe;
+
+nf_recipe nf_recipe_of(const nf_step *reduction);
+nf_status nf_lower_reduction(nf_lowering *state, int index);
 
 /* lower.c: the operation that raises the value to a finite power. */
 nf_pass_step nf_power_step(float exponent);

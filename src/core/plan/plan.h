@@ -15,21 +15,33 @@ enum {
     NF_BUFFER_GATHERED = 2, /* a statistic's input, where its axes don't collapse */
     NF_BUFFER_REDUCED,      /* and a reduction's result there */
     NF_BUFFER_GRADIENT,     /* backward: two, for the gradient between segments */
-    NF_BUFFER_KEPT = 6,     /* backward: pieces that last for the call */
+    NF_BUFFER_LASTING = 6,  /* backward: pieces that last for the call */
     NF_BUFFER_TEMPORARY,    /* backward: pieces that last for a segment */
+    NF_BUFFER_SEGMENT,      /* two, for the value between a program's segments */
+    NF_BUFFER_KEPT = 10,    /* pieces for the values that a program keeps across segments */
     NF_BUFFER_LATE_STORES,  /* one for each store that must wait for a later read */
     NF_MAX_BUFFERS = NF_BUFFER_LATE_STORES + NF_MAX_STEPS
 };
 
+/* How much a pass of a program may hold. Only a finished pass shows whether the back end can take
+ * it. If not, the walk ends with NF_FUSE_LESS, and the call is planned again at the next level. */
+typedef enum nf_fusion {
+    NF_FUSE_ALL,
+    NF_FUSE_ONE_STATISTIC,  /* and every output has an element for each value */
+    NF_FUSE_PLAIN_STATISTIC /* and a pass with a statistic neither has slots nor spreads */
+} nf_fusion;
+
+#define NF_FUSE_LESS ((nf_status)0x7f) /* it never reaches a caller */
+
 typedef struct nf_plan nf_plan;
 typedef nf_status nf_visitor(nf_plan *plan);
-typedef nf_status nf_walker(nf_plan *plan, nf_visitor *visit);
+typedef nf_status nf_traversal(nf_plan *plan, nf_visitor *visit);
 
 struct nf_plan {
     nf_stream *stream;
-    nf_walker *walk; /* visits each of the call's passes in order, and stops at a failure */
+    nf_traversal *walk; /* visits each of the call's passes in order, and stops at a failure */
     nf_chain chain;
-    nf_launch launch; /* the pass being visited */
+    nf_planned_launch launch; /* the pass being visited */
     nf_visitor *visit;
     nf_text *text; /* for nf_explain's visitor; otherwise NULL */
 
@@ -40,6 +52,7 @@ struct nf_plan {
     int64_t buffer_bytes[NF_MAX_BUFFERS];
 
     /* From the first walk. */
+    nf_fusion fusion;
     int pass_count;
     size_t core_bytes, backend_bytes;
 };
@@ -49,7 +62,7 @@ nf_status nf_plan_call(nf_stream *stream, const nf_tensor *x, const nf_step *ste
                        const nf_tensor *y, const nf_tensor *scratch, nf_plan *plan);
 
 /* run.c and explain.c: a call's first walk, and what can follow it. */
-nf_status nf_measure_plan(nf_plan *plan, nf_stream *stream, nf_walker *walk);
+nf_status nf_measure_plan(nf_plan *plan, nf_stream *stream, nf_traversal *walk);
 nf_status nf_prepare_plan(nf_plan *plan);
 nf_status nf_run_plan(nf_plan *plan, const nf_tensor *scratch);
 nf_status nf_explain_plan(nf_plan *plan, char *text, size_t capacity, size_t *length);
@@ -70,6 +83,10 @@ nf_status nf_emit_running_update(nf_plan *plan, const nf_step *step); /* by its 
 /* emit.c: visits the passes that compute a finished draft; none if it is empty. */
 nf_status nf_emit(nf_plan *plan, const nf_draft *draft);
 
+/* Fails with NF_FUSE_LESS if the plan's launch, which is this draft's, needs the back end to hold
+ * whole groups, and it doesn't. */
+nf_status nf_check_held(const nf_plan *plan, const nf_draft *draft);
+
 /* Where a buffer lies; it grows to `bytes`. Addresses are final once a walk has seen all sizes. */
 nf_status nf_use_buffer(nf_plan *plan, int buffer, int64_t bytes, nf_address *address);
 
@@ -86,6 +103,11 @@ typedef struct nf_pieces {
 nf_status nf_take_piece(nf_plan *plan, nf_pieces *pieces, int64_t bytes, nf_address *address);
 nf_status nf_dense_piece(nf_plan *plan, nf_pieces *pieces, nf_dtype dtype, const nf_draft *draft,
                          const nf_axis_order *order, unsigned skipped, nf_draft_view *view);
+
+/* A dense tensor in scratch. Its axes lie in the order of `like`'s, but with the first outermost;
+ * they are row-major if `like` is NULL or has another rank. */
+nf_status nf_scratch_tensor(nf_plan *plan, nf_pieces *pieces, nf_dtype dtype, const nf_shape *shape,
+                            const nf_tensor *like, nf_tensor *tensor);
 
 /* An order in which a dense copy of the draft's input is sure to collapse. */
 void nf_order_for_gathering(const nf_draft *draft, nf_axis_order *order);

@@ -41,8 +41,8 @@ struct nf_stream {
     nf_scratch_block *scratch;
     nf_stream *next;
 
-    /* Room for an nf_backward_call, which would take a quarter of a small thread's stack. */
-    _Alignas(max_align_t) unsigned char backward_call[32 << 10];
+    /* Room for planning, which would take most of a small thread's stack. */
+    _Alignas(max_align_t) unsigned char backward_call[96 << 10], program_walk[36 << 10];
 };
 
 /* backends.c: the table of a back end that has device `index`, or why there is none. */

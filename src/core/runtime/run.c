@@ -77,16 +77,22 @@ nf_status nf_plan_call(nf_stream *stream, const nf_tensor *x, const nf_step *ste
     return nf_measure_plan(plan, stream, nf_walk_passes);
 }
 
-nf_status nf_measure_plan(nf_plan *plan, nf_stream *stream, nf_walker *walk)
+nf_status nf_measure_plan(nf_plan *plan, nf_stream *stream, nf_traversal *walk)
 {
     static _Alignas(64) char stand_in;
     plan->walk = walk;
     plan->stream = stream;
     plan->text = NULL;
     plan->scratch = (nf_address){&stand_in, 0};
-    plan->buffer_count = plan->pass_count = 0;
-    plan->core_bytes = plan->backend_bytes = 0;
-    NF_TRY(walk(plan, measure_launch));
+    for (plan->fusion = NF_FUSE_ALL;; plan->fusion++) {
+        plan->buffer_count = plan->pass_count = 0;
+        plan->core_bytes = plan->backend_bytes = 0;
+        const nf_status status = walk(plan, measure_launch);
+        if (status == NF_OK)
+            break;
+        if (status != NF_FUSE_LESS)
+            return status;
+    }
     if (plan->backend_bytes > SIZE_MAX - plan->core_bytes)
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "the chain's scratch overflows any memory");
     return NF_OK;
@@ -116,13 +122,13 @@ static nf_status rehearse(nf_plan *plan)
 {
     nf_stream *const stream = plan->stream;
     const nf_context *context = stream->context;
-    nf_stream rehearsal = {.context = stream->context};
+    nf_queue *const queue = stream->queue, *rehearsal = NULL;
     NF_TRY(context->table->open_queue(context->device, &(nf_queue_request){.rehearses = true},
-                                      &rehearsal.queue));
-    plan->stream = &rehearsal;
+                                      &rehearsal));
+    stream->queue = rehearsal;
     const nf_status status = plan->walk(plan, run_launch);
-    plan->stream = stream;
-    context->table->close_queue(rehearsal.queue);
+    stream->queue = queue;
+    context->table->close_queue(rehearsal);
     return status;
 }
 

@@ -62,6 +62,8 @@ nf_status nf_check_shape(const nf_tensor *tensor)
 {
     if (!tensor)
         return nf_fail(NF_ERROR_INVALID, "is NULL");
+    if (nf_is_kept(tensor))
+        return nf_fail(NF_ERROR_INVALID, "is a kept value; it must be a tensor");
     return nf_check_sizes(tensor->rank, tensor->shape);
 }
 

@@ -49,6 +49,14 @@ nf_status nf_check_memory(const nf_stream *stream, const nf_tensor *tensor, nf_l
 /* Describes a row-major tensor that has no memory yet. */
 nf_status nf_describe_tensor(nf_dtype dtype, int rank, const int64_t *shape, nf_tensor *tensor);
 
+/* What nf_kept gives has this rank, and its number as its offset. */
+enum { NF_RANK_OF_KEPT = -0x6b657074 };
+
+static inline bool nf_is_kept(const nf_tensor *tensor)
+{
+    return tensor && tensor->rank == NF_RANK_OF_KEPT;
+}
+
 /* The rest take checked tensors. */
 bool nf_is_row_major(const nf_tensor *tensor);
 void nf_set_row_major_strides(nf_tensor *tensor);

@@ -1,15 +1,13 @@
 /* A backward pass and its walk, in the form that kernels read, and the key of those kernels. */
 #include "gpu/backward/plan.h"
 
-_Static_assert(sizeof(nf_back_launch) + (NF_BACK_TENSORS + 1) * sizeof(uint64_t) <= 1024 &&
-                   sizeof(nf_merge_launch) <= sizeof(nf_back_launch),
-               "OpenCL promises only 1024 bytes of kernel arguments");
-_Static_assert((int)NF_BACK_STEPS == NF_BACKWARD_MAX_STEPS &&
-                   NF_BACK_TENSORS == NF_BACK_OPERANDS + NF_BACKWARD_MAX_TENSORS &&
-                   NF_MERGE_JOBS == 2 + NF_BACKWARD_MAX_TENSORS / 2,
-               "a launch holds a whole pass");
-_Static_assert(sizeof(nf_merge_job) == offsetof(nf_merge_job, padding) + sizeof(nf_u32) &&
-                   sizeof(nf_merge_launch) == offsetof(nf_merge_launch, padding) + sizeof(nf_u32),
+_Static_assert((int)NF_BACK_STEPS == NF_PASS_MAX_STEPS &&
+                   NF_BACK_TENSORS == NF_BACK_OPERANDS + 2 * NF_PASS_MAX_OPERANDS &&
+                   NF_BACK_TENSORS <= sizeof(((nf_back_launch *)0)->forms) &&
+                   NF_MERGE_JOBS == NF_KEPT_GRADIENTS + NF_PASS_MAX_OPERANDS &&
+                   NF_BACK_FIRST_STEP + NF_BACK_STEPS <= NF_KEY_CODES,
+               "a launch and a key hold a whole pass");
+_Static_assert(sizeof(nf_merge_job) == offsetof(nf_merge_job, padding) + sizeof(nf_u32),
                "Mesa needs the padding spelled out");
 
 static void bind_view(const nf_back_pass *back, const nf_view *view, int index,
@@ -56,13 +54,28 @@ static void bind_groups(const nf_back_pass *back, const nf_view *groups, int ind
 static bool needs_input(enum nf_op op)
 {
     return op != NF_OP_ADD && op != NF_OP_SUB && op != NF_OP_STORE && op != NF_OP_DIV_STD &&
-           op != NF_OP_ROUND_F16 && op != NF_OP_ROUND_BF16 && op != NF_OP_FILL;
+           op != NF_OP_ROUND_F16 && op != NF_OP_ROUND_BF16 && op != NF_OP_FILL &&
+           op != NF_OP_LOAD && op != NF_OP_KEEP && op != NF_OP_STATISTIC;
+}
+
+bool nf_is_long(const nf_backward_pass *pass)
+{
+    const nf_pass *forward = &pass->forward;
+    int inputs = 0, gradients = 0;
+    for (int i = 0; i < forward->step_count; i++)
+        inputs += needs_input(forward->steps[i].op);
+    for (int i = 0; i < forward->operand_count; i++)
+        gradients += pass->gradients[i].view.data != NULL;
+    return inputs > NF_SHORT_INPUTS || gradients > NF_SHORT_GRADIENTS ||
+           forward->slot_count > NF_SHORT_SLOTS || forward->inner_count >= NF_SHORT_STATISTICS;
 }
 
 /* Operands take the first tensors after the fixed ones, in their order. */
 static void bind_steps(const nf_back_pass *back, const nf_walk *walk, nf_gpu_launch *launch)
 {
     const nf_pass *pass = &back->pass.forward;
+    nf_back_launch *argument = &launch->backward;
+    int inner = pass->inner_count;
     bool needed = false; /* the result of step i */
     for (int i = pass->step_count - 1; i >= 0; i--) {
         const nf_pass_step *from = &pass->steps[i];
@@ -73,7 +86,11 @@ static void bind_steps(const nf_back_pass *back, const nf_walk *walk, nf_gpu_lau
         step->b = from->b;
         step->flags = (needed && from->op != NF_OP_STORE ? NF_STEP_COMPUTES : 0) |
                       (needs_input(from->op) ? NF_STEP_KEEPS : 0);
-        needed = needed || needs_input(from->op);
+        needed = needed || needs_input(from->op) || from->op == NF_OP_KEEP;
+        step->flags |= from->slot ? NF_STEP_SLOT : 0;
+        step->operand = from->slot ? (unsigned char)(from->slot - 1) : from->statistic;
+        if (from->op == NF_OP_STATISTIC)
+            argument->ends[--inner] = (unsigned char)i;
         if (from->operand == NF_NO_OPERAND)
             continue;
         const nf_view *operand = &pass->operands[from->operand];
@@ -81,8 +98,10 @@ static void bind_steps(const nf_back_pass *back, const nf_walk *walk, nf_gpu_lau
         step->flags |= walk->length > 1 && operand->stride[walk->axis] != 0 ? NF_STEP_STREAMS : 0;
         bind_view(back, operand, step->operand, launch);
     }
-    launch->backward.step_count = (unsigned char)pass->step_count;
-    launch->backward.steps_before = (unsigned char)pass->steps_before;
+    argument->step_count = (unsigned char)pass->step_count;
+    argument->steps_before = argument->ends[pass->inner_count] = (unsigned char)pass->steps_before;
+    argument->inner_count = (unsigned char)pass->inner_count;
+    argument->first_gradient = (unsigned char)(NF_BACK_OPERANDS + pass->operand_count);
 }
 
 static void bind_shape(const nf_back_pass *back, const nf_walk *walk, nf_gpu_launch *launch)
@@ -158,8 +177,9 @@ static bool needs_operand(const nf_back_launch *argument, int index)
 {
     const nf_back_step *step = &argument->steps[index];
     const bool is_derived = index >= argument->steps_before || (argument->work & NF_WORK_PASSES);
-    return step->operand != 0 && ((step->flags & NF_STEP_COMPUTES) ||
-                                  (is_derived && step->op != NF_OP_ADD && step->op != NF_OP_SUB));
+    return step->operand != 0 &&
+           ((step->flags & NF_STEP_COMPUTES) || (is_derived && step->op != NF_OP_ADD &&
+                                                 step->op != NF_OP_SUB && step->op != NF_OP_LOAD));
 }
 
 /* A step's code without its gradient. Holding its operand takes from `room`. */
@@ -167,6 +187,10 @@ static nf_u32 code_of_step(const nf_back_launch *argument, const nf_key *key, in
 {
     const nf_back_step *step = &argument->steps[index];
     const unsigned form = argument->forms[step->operand];
+    if (step->flags & NF_STEP_SLOT)
+        return NF_CODE(step->op, NF_ACCESS_SLOT, 0) | NF_WITH_NUMBER(step->operand);
+    if (step->op == NF_OP_STATISTIC)
+        return NF_PLAIN(STATISTIC) | NF_WITH_NUMBER(step->operand);
     if (!needs_operand(argument, index))
         return code_of_form(step->op, 0);
     if (step->flags & NF_STEP_STREAMS)

@@ -37,6 +37,11 @@ enum {
     NF_WORK_OF_LAUNCH = NF_WORK_GIVEN_SUMS | NF_WORK_REVERSE
 };
 
+/* An interpreter keeps its tiles on the stack, which a GPU reserves for every thread that it can
+ * run. So each comes twice: with room for this much, and with NF_MODE_LONG for any pass. */
+enum { NF_SHORT_INPUTS = 10, NF_SHORT_GRADIENTS = 4, NF_SHORT_SLOTS = 3, NF_SHORT_STATISTICS = 2 };
+enum { NF_MODE_LONG = NF_WORK_REVERSE };
+
 /* A launch's tensors. A walk that adds up S0 and S1 has no dx, and leaves them in two tensors. */
 enum {
     NF_BACK_X,
@@ -45,11 +50,10 @@ enum {
     NF_BACK_RECORDS,
     NF_BACK_SUMS,
     NF_BACK_OPERANDS, /* and their gradients */
-    NF_BACK_TENSORS = NF_BACK_OPERANDS + 8,
+    NF_BACK_TENSORS = NF_BACK_OPERANDS + (NF_SMALL ? 8 : 24),
     NF_BACK_S0 = NF_BACK_SUMS,
     NF_BACK_S1 = NF_BACK_DX
 };
-#define NF_EACH_BUFFER(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12)
 
 /* A tensor's *form* is its access and type, as in a step's code, and these; 0 if it is absent.
  * Where a gradient's access is SCALAR, it takes the sum of each vector. */
@@ -60,8 +64,10 @@ enum {
 };
 #define NF_FORM(access, type) ((access) << 2 | (type))
 
-/* Each step can have a sum kept for it, and so can S0 and S1. */
-enum { NF_BACK_STEPS = 8, NF_KEPT_S0 = NF_BACK_STEPS, NF_KEPT_S1, NF_KEPT_COUNT };
+enum { NF_BACK_STEPS = NF_SMALL ? 8 : 40 };
+
+/* The numbers of the sums that may be kept. The gradients' follow in their order. */
+enum { NF_KEPT_S0, NF_KEPT_S1, NF_KEPT_GRADIENTS };
 
 enum { NF_OP_STRICT_CLAMP = NF_OP_WRITE + 1 }; /* passes no gradient at its limits */
 
@@ -70,6 +76,7 @@ enum { NF_OP_STRICT_CLAMP = NF_OP_WRITE + 1 }; /* passes no gradient at its limi
  *
  *     NONE                it has none, or no result depends on it
  *     REPEATED, UNIFORM   it is *held*: read once for the whole walk, in any dtype
+ *     SLOT                it is the slot that the code numbers
  *     any other           on each trip; with NF_CODE_STREAMS ahead of its use
  *
  * The code also has the form of the operand's gradient. */
@@ -80,12 +87,14 @@ enum { NF_BACK_FIRST_STEP = NF_BACK_DX + 1 };
 enum {
     NF_STEP_COMPUTES = 1, /* something later needs its result */
     NF_STEP_KEEPS = 2,    /* its derivative needs its input */
-    NF_STEP_STREAMS = 4   /* its operand changes along the walk */
+    NF_STEP_STREAMS = 4,  /* its operand changes along the walk */
+    NF_STEP_SLOT = 8      /* its `operand` is the index of a slot */
 };
 
 typedef struct nf_back_step {
     unsigned char op, flags;
-    unsigned char operand, gradient; /* tensors; 0 for none */
+    unsigned char operand,
+        gradient; /* tensors; 0 for none. An inner statistic has its kind as operand */
     float a, b;
 } nf_back_step;
 
@@ -98,7 +107,8 @@ typedef struct nf_back_tensor {
 typedef struct nf_back_launch {
     unsigned char work, statistic, steps_before, step_count;
     unsigned char walk_axis, tile_axis;
-    unsigned short kept; /* a bit for each sum that is kept */
+    unsigned short kept;                        /* a bit for each sum that is kept */
+    unsigned char ends[NF_PASS_MAX_STATISTICS]; /* of the steps before each statistic */
     float length, eps;
 
     /* A block is [layers][height][lanes] threads. Those above each other share a position, and
@@ -118,15 +128,16 @@ typedef struct nf_back_launch {
     /* The same for the vectors of a tile that lies across the walk. */
     nf_u32 tile_step, tile_full, tile_rest;
 
-    unsigned char forms[NF_BACK_TENSORS];
-    nf_back_step steps[NF_BACK_STEPS];
+    unsigned char inner_count, first_gradient; /* the latter is a tensor */
+    unsigned char forms[30];                   /* by tensor */
     nf_back_tensor tensors[NF_BACK_TENSORS];
+    nf_back_step steps[NF_BACK_STEPS];
 } nf_back_launch;
 
 /* The merge ------------------------------------------------------------------------------------ */
 
 enum {
-    NF_MERGE_JOBS = 6, /* S0, S1 and four gradients */
+    NF_MERGE_JOBS = NF_KEPT_GRADIENTS + (NF_SMALL ? 4 : 12),
     NF_MERGE_AXES = 4, /* a sum leaves no more */
     NF_TERMS_AT_ONCE = 8
 };
@@ -143,8 +154,8 @@ typedef struct nf_merge_job {
 } nf_merge_job;
 
 typedef struct nf_merge_launch {
-    nf_merge_job jobs[NF_MERGE_JOBS];
     nf_u32 job_count, padding;
+    nf_merge_job jobs[NF_MERGE_JOBS];
 } nf_merge_launch;
 
 #endif

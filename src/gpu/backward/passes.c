@@ -129,14 +129,16 @@ static nf_status add_group_sums(plan *p, const pair *to)
 static nf_status add_gradients(plan *p, const pair *to, unsigned operands)
 {
     const nf_backward_pass *pass = &p->back.pass;
-    int tensor = NF_BACK_OPERANDS + pass->forward.operand_count;
+    const int first = to->launch->backward.first_gradient;
+    int tensor = first;
     for (int i = 0; i < pass->forward.step_count; i++) {
         const int operand = pass->forward.steps[i].operand;
         if (operand == NF_NO_OPERAND || !(operands >> operand & 1))
             continue;
         const unsigned summed = nf_operand_sum(&p->back, operand);
         if (summed)
-            NF_TRY(add_sum(p, to, i, tensor, summed, 1, &pass->gradients[operand]));
+            NF_TRY(add_sum(p, to, NF_KEPT_GRADIENTS + tensor - first, tensor, summed, 1,
+                           &pass->gradients[operand]));
         else
             nf_bind_gradient(&p->back, &pass->gradients[operand], tensor, to->launch);
         to->launch->backward.steps[i].gradient = (unsigned char)tensor++;
@@ -228,6 +230,16 @@ nf_status nf_gpu_measure_backward(nf_queue *queue, const nf_backward_pass *pass,
     if (p.measures)
         NF_TRY(nf_gpu_measure_pass(queue, &p.statistic, &forward));
     *scratch_bytes = (size_t)p.scratch_bytes + forward;
+    return NF_OK;
+}
+
+nf_status nf_gpu_holds_backward(nf_queue *queue, const nf_backward_pass *pass, bool *holds)
+{
+    nf_back_pass back;
+    nf_walk walk;
+    nf_view_backward(nf_gpu_device_of(queue), pass, &back);
+    NF_TRY(nf_choose_walk(&back, 0, &walk));
+    *holds = walk.resident;
     return NF_OK;
 }
 

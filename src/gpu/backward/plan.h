@@ -97,6 +97,9 @@ nf_status nf_add_merge_job(nf_gpu_device *device, const nf_partials *partials, i
 
 /* arguments.c ---------------------------------------------------------------------------------- */
 
+/* Whether the pass needs an interpreter with NF_MODE_LONG. */
+bool nf_is_long(const nf_backward_pass *pass);
+
 /* Fills a zeroed launch with all but its outputs. `work` is a mask of nf_work. */
 void nf_bind_walk(const nf_back_pass *back, const nf_walk *walk, unsigned work,
                   nf_gpu_launch *launch);

@@ -262,7 +262,8 @@ static void lay_out_across(const nf_back_pass *back, unsigned operands, int64_t 
 static nf_status load_general(const nf_back_pass *back, bool across, nf_kernel *kernel,
                               int64_t *max_threads)
 {
-    const nf_u32 mode = across ? NF_MODE_ROWS : NF_MODE_WALK;
+    const nf_u32 mode =
+        (across ? NF_MODE_ROWS : NF_MODE_WALK) | (nf_is_long(&back->pass) ? NF_MODE_LONG : 0);
     nf_kernel found = NF_KERNEL_back_merge;
     while (nf_kernels[found].vector != back->vector || nf_kernels[found].mode != mode)
         found++;

@@ -97,18 +97,25 @@ NF_FN float back_sigmoid(float g, float v, float a, float b)
     return g * fma(-s, s, s);
 }
 
+/* exp(-abs(v)), whose square may be subnormal. */
+NF_FN float tanh_decay(float v)
+{
+    return fast_exp2(fabs(v) * -NF_LOG2_E);
+}
+
 NF_FN float op_tanh(float v, float a, float b)
 {
     const float square = v * v;
     const float series = v * fma(square, fma(square, 2.0f / 15, -1.0f / 3), 1.0f);
-    const float e = fast_exp2(fabs(v) * (-2.0f * NF_LOG2_E));
-    const float ratio = copysign((1.0f - e) * fast_reciprocal(1.0f + e), v);
+    const float d = tanh_decay(v);
+    const float ratio = copysign(fma(-d, d, 1.0f) * fast_reciprocal(fma(d, d, 1.0f)), v);
     return fabs(v) < NF_SERIES_LIMIT ? series : ratio;
 }
 
 NF_FN float back_tanh(float g, float v, float a, float b)
 {
-    return 4.0f * back_sigmoid(g, 2.0f * v, a, b);
+    const float d = tanh_decay(v), sech = 2.0f * d * fast_reciprocal(fma(d, d, 1.0f));
+    return g * sech * sech;
 }
 
 /* The polynomial is log2 of the normal distribution's tail, fitted to use at most 42% of an
@@ -474,7 +481,6 @@ NF_BETWEEN_BARRIERS void compute(int op, int count, float *v, float a, const flo
     switch (op) {
         NF_UNARY_OPS(NF_CASE)
         NF_BINARY_OPS(NF_CASE)
-        NF_CASE(LOAD, load, "t", "")
     default:
         break;
     }

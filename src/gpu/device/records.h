@@ -7,7 +7,8 @@ typedef struct nf_record {
     float count, center, low, sum;
 } nf_record;
 
-/* A norm gives (v - shift) * scale + offset, and softmax exp(v - shift) * 2^NF_LIFT * scale. */
+/* A norm gives (v - shift) * scale + offset, and softmax exp(v - shift) * 2^NF_LIFT * scale. A
+ * reduction that spreads gives `offset`, and has its record's `center` and `low` in the others. */
 typedef struct nf_affine {
     float shift, scale, offset;
 } nf_affine;
@@ -20,7 +21,7 @@ enum { NF_FAMILY_MOMENTS, NF_FAMILY_SUM, NF_FAMILY_MAX, NF_FAMILY_EXP };
 
 NF_FN int family_of(int statistic)
 {
-    if (statistic == NF_STAT_MOMENTS || statistic == NF_STAT_MERGE)
+    if (statistic == NF_STAT_MOMENTS || statistic == NF_STAT_VARIANCE || statistic == NF_STAT_MERGE)
         return NF_FAMILY_MOMENTS;
     if (statistic == NF_STAT_MAX || statistic == NF_STAT_MIN)
         return NF_FAMILY_MAX;
@@ -103,11 +104,36 @@ NF_FN nf_record merge_records(int family, nf_record a, nf_record b)
     return merged;
 }
 
+NF_FN float mean_of(nf_record record, float length)
+{
+    const bool fits = isfinite(record.sum);
+    const float mean = divide(fits ? record.sum : record.low, length);
+    if (fits || !isfinite(mean))
+        return mean;
+    return op_clamp(mean * (1.0f / NF_SHRINK), -NF_LARGEST_FLOAT, NF_LARGEST_FLOAT);
+}
+
+NF_FN float reduction_of(int statistic, nf_record record, float length, float correction)
+{
+    if (statistic == NF_STAT_VARIANCE)
+        return length > correction ? divide(record.sum, length - correction)
+                                   : record.sum * INFINITY;
+    if (statistic == NF_STAT_SUM || statistic == NF_STAT_MEAN)
+        return statistic == NF_STAT_SUM ? record.sum : mean_of(record, length);
+    if (statistic == NF_STAT_LOGSUMEXP && !isinf(record.center))
+        return record.center + log(record.sum);
+    return statistic == NF_STAT_MIN ? -record.center : record.center;
+}
+
 NF_FN nf_affine affine_of(int statistic, nf_record record, float eps)
 {
     nf_affine affine = {0.0f, 1.0f, -0.0f};
     const float variance = record.sum * fast_reciprocal(record.count);
-    if (statistic == NF_STAT_MOMENTS) {
+    if (NF_STAT_REDUCES(statistic)) {
+        affine.shift = record.center;
+        affine.scale = record.low;
+        affine.offset = reduction_of(statistic, record, record.count, eps);
+    } else if (statistic == NF_STAT_MOMENTS) {
         affine.shift = record.center;
         affine.scale = rsqrt(variance + eps);
         affine.offset = -record.low * affine.scale;
@@ -124,24 +150,6 @@ NF_FN nf_affine affine_of(int statistic, nf_record record, float eps)
             1.0f / max_or_nan(statistic == NF_STAT_L2 ? sqrt(record.sum) : record.sum, eps);
     }
     return affine;
-}
-
-NF_FN float mean_of(nf_record record, float length)
-{
-    const bool fits = isfinite(record.sum);
-    const float mean = divide(fits ? record.sum : record.low, length);
-    if (fits || !isfinite(mean))
-        return mean;
-    return op_clamp(mean * (1.0f / NF_SHRINK), -NF_LARGEST_FLOAT, NF_LARGEST_FLOAT);
-}
-
-NF_FN float reduction_of(int statistic, nf_record record, float length)
-{
-    if (statistic == NF_STAT_SUM || statistic == NF_STAT_MEAN)
-        return statistic == NF_STAT_SUM ? record.sum : mean_of(record, length);
-    if (statistic == NF_STAT_LOGSUMEXP && !isinf(record.center))
-        return record.center + log(record.sum);
-    return statistic == NF_STAT_MIN ? -record.center : record.center;
 }
 
 /* Records are aligned to only 4 bytes. In a pipe, which has its own forms of these three, a record
@@ -232,9 +240,14 @@ NF_FN void finish_reduction(const nf_launch *launch, const nf_buffers *buffers,
     }
 }
 
+NF_FN bool reduces(const nf_launch *launch, int statistic)
+{
+    return NF_STAT_REDUCES(statistic) && !(launch->flags & NF_FLAG_APPLIES);
+}
+
 NF_FN bool has_group_outputs(const nf_launch *launch, int statistic)
 {
-    return NF_STAT_REDUCES(statistic) || (launch->flags & (NF_FLAG_SAVES | NF_FLAG_RUNNING));
+    return reduces(launch, statistic) || (launch->flags & (NF_FLAG_SAVES | NF_FLAG_RUNNING));
 }
 
 /* Writes all that a pass gives once for each group. One thread calls it for the group. */
@@ -248,6 +261,7 @@ NF_BETWEEN_BARRIERS void write_group_outputs(const nf_launch *launch, const nf_b
         move_running(launch, buffers, 1, place->at[NF_AT_K2],
                      divide(record.sum, record.count - 1.0f));
     }
-    if (NF_STAT_REDUCES(statistic))
-        finish_reduction(launch, buffers, place, reduction_of(statistic, record, launch->length));
+    if (reduces(launch, statistic))
+        finish_reduction(launch, buffers, place,
+                         reduction_of(statistic, record, launch->length, launch->eps));
 }

@@ -82,7 +82,7 @@ NF_FN void sum_terms(int rows, int statistic, const float *centers, const float 
 NF_BETWEEN_BARRIERS void thread_sums(int rows, int statistic, const float *centers, const float *v,
                                      int valid, float *sums)
 {
-    if (statistic == NF_STAT_MOMENTS)
+    if (family_of(statistic) == NF_FAMILY_MOMENTS)
         sum_terms(rows, NF_STAT_MOMENTS, centers, v, valid, sums);
     else if (statistic == NF_STAT_RMS || statistic == NF_STAT_L2)
         sum_terms(rows, NF_STAT_RMS, centers, v, valid, sums);
@@ -222,7 +222,11 @@ NF_FN void team_records(const nf_team *team, int rows, int statistic, bool coars
 NF_BETWEEN_BARRIERS void normalize_tile(int statistic, const nf_affine *affines, int rows,
                                         int columns, float *v)
 {
-    if (statistic == NF_STAT_SOFTMAX) {
+    if (NF_STAT_REDUCES(statistic)) {
+        NF_UNROLL
+        for (int n = 0; n < NF_TILE; n++)
+            v[n] = affines[n / NF_VEC % rows + n % columns].offset;
+    } else if (statistic == NF_STAT_SOFTMAX) {
         NF_UNROLL
         for (int n = 0; n < NF_TILE; n++) {
             const nf_affine by = affines[n / NF_VEC % rows + n % columns];

@@ -11,6 +11,11 @@ enum {
     NF_QUARTER = NF_TILE / 4
 };
 
+/* The interpreter indexes these at run time, so there they lie on the stack. */
+typedef struct nf_slots {
+    float tiles[NF_PASS_MAX_SLOTS][NF_TILE];
+} nf_slots;
+
 /* A tile's vectors in one tensor. */
 typedef struct nf_cursor {
     nf_pointer base;
@@ -74,6 +79,9 @@ NF_FN void put(int access, int type, nf_cursor to, int j, const float *v)
             if (j < to.valid)
                 store_value(type, start + i * to.stride, v[i]);
         }
+    } else if (NF_VEC > 1 && is_broadcast(access)) { /* all of a group write the same value */
+        if (j < to.valid)
+            store_value(type, start, v[0]);
     } else {
         store_vector(type, start, j < to.valid, v);
     }
@@ -171,8 +179,21 @@ NF_BETWEEN_BARRIERS void whole_tile(int op, int access, int type, nf_cursor curs
     }
 }
 
+/* Keeps `count` values in a slot, or reads them into t. */
+NF_FN void use_slot(int op, int count, float *slot, const float *v, float *t)
+{
+    NF_UNROLL
+    for (int i = 0; i < count; i++) {
+        if (op == NF_OP_KEEP)
+            slot[i] = v[i];
+        else
+            t[i] = slot[i];
+    }
+}
+
 /* Any step at all, a quarter of the tile at a time. */
-NF_FN void by_quarters(int op, int access, int type, nf_cursor cursor, float a, float b, float *v)
+NF_FN void by_quarters(int op, int access, int type, nf_cursor cursor, float a, float b,
+                       float *slot, float *v)
 {
     NF_NO_UNROLL
     for (int first = 0; first < NF_VECTORS; first += NF_VECTORS / 4) {
@@ -186,9 +207,11 @@ NF_FN void by_quarters(int op, int access, int type, nf_cursor cursor, float a, 
         for (int j = 0; j < NF_VECTORS / 4; j++) {
             if (writes(op))
                 put(NF_ACCESS_STRIDED, type, cursor, first + j, head + j * NF_VEC);
-            else if (access != NF_ACCESS_NONE)
+            else if (access != NF_ACCESS_NONE && access != NF_ACCESS_SLOT)
                 fetch(access, type, cursor, first + j, t + j * NF_VEC);
         }
+        if (access == NF_ACCESS_SLOT)
+            use_slot(op, NF_QUARTER, slot + first * NF_VEC, head, t);
         compute(arithmetic_of(op, type), NF_QUARTER, head, a, t);
         NF_UNROLL
         for (int i = 0; i < NF_TILE - NF_QUARTER; i++)
@@ -201,7 +224,8 @@ NF_FN void by_quarters(int op, int access, int type, nf_cursor cursor, float a, 
 
 /* Runs the steps [first, end). Single values are never broadcast, and need no such handlers. */
 NF_BETWEEN_BARRIERS void interpret(const nf_launch *launch, const nf_buffers *buffers,
-                                   const nf_place *place, int first, int end, bool dry, float *v)
+                                   const nf_place *place, int first, int end, bool dry,
+                                   nf_slots *slots, float *v)
 {
 #define NF_CASE(op, access, known)                                                                 \
     case NF_HANDLER(op, access, known):                                                            \
@@ -220,7 +244,7 @@ NF_BETWEEN_BARRIERS void interpret(const nf_launch *launch, const nf_buffers *bu
         default:
             by_quarters(op, NF_CODE_ACCESS(step.code), type,
                         cursor_for(launch, buffers, op, step.tensor, place, dry), step.a, step.b,
-                        v);
+                        slots->tiles[NF_CODE_NUMBER(step.code) % NF_PASS_MAX_SLOTS], v);
         }
     }
 #undef NF_CASE
@@ -241,11 +265,15 @@ NF_FN int type_of_step(const nf_launch *launch, int index, nf_u32 code)
  * operand has been read into it. */
 NF_FN void compiled_step(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
                          int index, nf_u32 code, int tensor, const nf_held *held, bool dry,
-                         float *v)
+                         nf_slots *slots, float *v)
 {
     const int op = NF_CODE_OP(code);
     const float a = launch->steps[index].a, b = launch->steps[index].b;
-    if (held) {
+    if (NF_CODE_ACCESS(code) == NF_ACCESS_SLOT) {
+        float t[NF_TILE] = {0};
+        use_slot(op, NF_TILE, slots->tiles[NF_CODE_NUMBER(code)], v, t);
+        compute(op, NF_TILE, v, a, t);
+    } else if (held) {
         NF_UNROLL
         for (int j = 0; j < NF_VECTORS; j++)
             compute(op, NF_VEC, v + j * NF_VEC, a, held->t);

@@ -3,8 +3,6 @@
 
 #include <stdlib.h>
 
-_Static_assert(sizeof(nf_launch) + (NF_BUFFER_COUNT + 1) * sizeof(uint64_t) <= 1024,
-               "OpenCL promises only 1024 bytes of kernel arguments");
 _Static_assert(NF_LAUNCH_STEPS == NF_PASS_MAX_STEPS + 2 &&
                    NF_LAUNCH_TENSORS == NF_PASS_MAX_OPERANDS + 2,
                "a launch holds a whole pass");
@@ -92,13 +90,29 @@ static void bind_step(binder *b, int op, const nf_view *view, float first, float
     step->handler = (unsigned char)(exact ? exact : handler_of(nf_widened(step->code)));
 }
 
+/* A step without a tensor, which has a number in its code. */
+static void bind_numbered_step(binder *b, const nf_pass_step *step)
+{
+    nf_launch *argument = &b->launch->argument;
+    const int code =
+        step->slot ? NF_CODE((int)step->op, NF_ACCESS_SLOT, 0) | NF_WITH_NUMBER(step->slot - 1)
+                   : NF_PLAIN(STATISTIC) | NF_WITH_NUMBER(step->statistic);
+    if (!step->slot)
+        argument->ends[argument->inner_count++] = argument->step_count;
+    argument->steps[argument->step_count++] =
+        (nf_launch_step){.code = (unsigned short)code, .a = step->a};
+}
+
 static void bind_steps(binder *b, int first, int end)
 {
     for (int i = first; i < end; i++) {
         const nf_pass_step *step = &b->pass->steps[i];
         const nf_view *view =
             step->operand == NF_NO_OPERAND ? NULL : &b->pass->operands[step->operand];
-        bind_step(b, (int)step->op, view, step->a, step->b);
+        if (step->slot || step->op == NF_OP_STATISTIC)
+            bind_numbered_step(b, step);
+        else
+            bind_step(b, (int)step->op, view, step->a, step->b);
     }
 }
 
@@ -137,9 +151,9 @@ void nf_bind_pass(const nf_gpu_device *device, const nf_pass *pass, const nf_vie
 
     bind_step(&b, NF_OP_LOAD, &pass->x, 0.0f, 0.0f);
     bind_steps(&b, 0, pass->steps_before);
-    argument->steps_before = argument->step_count;
+    argument->steps_before = argument->ends[argument->inner_count] = argument->step_count;
     if (pass->y.data != NULL) {
-        b.per_group = NF_STAT_REDUCES(pass->statistic);
+        b.per_group = nf_pass_reduces(pass);
         bind_steps(&b, pass->steps_before, pass->step_count);
         bind_step(&b, NF_OP_WRITE, &pass->y, 0.0f, 0.0f);
     }
@@ -164,7 +178,7 @@ static nf_u32 code_in_key(const nf_gpu_launch *launch, nf_u32 index)
     const nf_kernel_info *kernel = &nf_kernels[launch->kernel];
     const nf_u32 code = launch->argument.steps[index].code, access = NF_CODE_ACCESS(code);
     const int op = NF_CODE_OP(code);
-    if (op == NF_OP_LOAD || op == NF_OP_STORE || op == NF_OP_WRITE)
+    if (index == 0 || op == NF_OP_STORE || op == NF_OP_WRITE)
         return nf_widened(code);
     if (access == NF_ACCESS_UNIFORM ||
         (access == NF_ACCESS_REPEATED && (kernel->vector == 1 || kernel->body == NF_BODY_columns)))
@@ -181,8 +195,8 @@ void nf_forward_key(const nf_gpu_launch *launch, nf_key *key)
     key->vector = (unsigned char)nf_kernels[launch->kernel].vector;
     key->mode = (unsigned char)argument->mode;
     key->statistic = (unsigned char)argument->statistic;
-    key->steps_before = (unsigned char)argument->steps_before;
-    key->count = (unsigned char)(applies ? argument->step_count : argument->steps_before);
+    key->steps_before = argument->steps_before;
+    key->count = applies ? argument->step_count : argument->steps_before;
     for (nf_u32 i = 0; i < key->count; i++)
         key->codes[i] = code_in_key(launch, i);
 }

@@ -105,6 +105,16 @@ nf_status nf_gpu_measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scra
     return NF_OK;
 }
 
+/* Only a block of the rows kernels goes from one statistic to the next. */
+nf_status nf_gpu_holds_pass(nf_queue *queue, const nf_pass *pass, bool *holds)
+{
+    nf_gpu_launch launch = {0};
+    NF_TRY(shape(queue, pass, pass->records_given, &launch));
+    *holds = launch.argument.mode == NF_MODE_RESIDENT &&
+             nf_kernels[launch.kernel].body != NF_BODY_columns;
+    return NF_OK;
+}
+
 nf_status nf_gpu_load_pass(nf_queue *queue, const nf_pass *pass)
 {
     plan p;

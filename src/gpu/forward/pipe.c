@@ -134,7 +134,7 @@ static void bind_stages(const nf_gpu_launch *launches, int64_t groups, nf_pipe_l
 {
     pipe->measure = launches[MEASURE].argument;
     pipe->measure.ahead = 0;
-    pipe->merge = launches[MERGE].argument;
+    memcpy(pipe->merge, &launches[MERGE].argument, sizeof pipe->merge);
     pipe->apply = launches[APPLY].argument;
     pipe->apply.flags &= ~(nf_u32)NF_FLAG_REVERSE;
     const int64_t parts = pipe->measure.parts.value;
@@ -164,7 +164,8 @@ nf_status nf_use_pipe(nf_queue *queue, const nf_pass *pass, nf_purpose purpose,
     const int64_t in_unit = is_columns(&launches[MEASURE]) ? pass->size[NF_K2] : 1;
     const int64_t group_bytes = nf_pass_group_length(pass) * (int64_t)nf_dtype_size(pass->x.dtype);
     nf_key key;
-    if (groups == in_unit || groups * group_bytes < of_cache(device, MIN_X) ||
+    if (pass->slot_count > 0 || groups == in_unit ||
+        groups * group_bytes < of_cache(device, MIN_X) ||
         in_unit * group_bytes > of_cache(device, MAX_UNIT) || !find_pipe_key(launches, &key))
         return NF_OK;
 

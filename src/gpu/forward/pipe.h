@@ -23,7 +23,11 @@ enum {
 };
 
 typedef struct nf_pipe_launch {
-    nf_launch measure, merge, apply;
+    nf_launch measure, apply;
+    /* The merge's nf_launch as far as its one tensor: a kernel's argument has at most 4 KiB. */
+    nf_u64 merge[(sizeof(nf_launch) - sizeof(nf_launch_step[NF_LAUNCH_STEPS]) -
+                  sizeof(nf_launch_tensor[NF_LAUNCH_TENSORS - 1])) /
+                 sizeof(nf_u64)];
     nf_divisor period, cell;          /* in blocks */
     nf_divisor slots;                 /* in a period */
     nf_u32 units, groups;             /* and the groups of each unit */

@@ -75,13 +75,7 @@ static inline nf_u32 nf_widened(nf_u32 code)
     const nf_u32 wider = access == NF_ACCESS_REPEATED  ? NF_ACCESS_VECTOR
                          : access == NF_ACCESS_UNIFORM ? NF_ACCESS_SCALAR
                                                        : access;
-    return NF_CODE(NF_CODE_OP(code), wider, NF_CODE_TYPE(code));
-}
-
-/* Whether steps follow the statistic on whole tiles. */
-static inline bool nf_pass_applies(const nf_pass *pass)
-{
-    return pass->y.data != NULL && !NF_STAT_REDUCES(pass->statistic);
+    return code ^ (access ^ wider) << 2;
 }
 
 /* Shapes ----------------------------------------------------------------------------------------

@@ -62,7 +62,7 @@ static int vector_for(const nf_gpu_device *device, const nf_pass *pass)
     const int vector = nf_vector_length(pass, pass->size[NF_R1]);
     /* The interpreter's tile of single values is twice that of four 16-bit ones. It is only their
      * stores that are slow. */
-    if (vector == 4 && pass->x.dtype != NF_F32 && NF_STAT_REDUCES(pass->statistic) &&
+    if (vector == 4 && pass->x.dtype != NF_F32 && nf_pass_reduces(pass) &&
         nf_pass_group_length(pass) > SHORT_ROW_VECTORS * vector)
         return 1;
     if (pass->statistic != NF_STAT_NONE)
@@ -291,6 +291,8 @@ nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
     int64_t max_threads = 0;
     NF_TRY(nf_use_general_kernel(device, is_short ? NF_BODY_short_rows : NF_BODY_long_rows, vector,
                                  launch, &max_threads));
+    if (pass->slot_count > 0)
+        max_threads = nf_min(max_threads, NF_THREADS_WITH_SLOTS);
     if (is_short)
         tile_short_rows(device, pass, vectors, max_threads, &t);
     else

@@ -2,11 +2,10 @@
 #include "core/tensor/tensor.h"
 #include "gpu/products/plan.h"
 
-_Static_assert(sizeof(nf_product_launch) + (NF_BUFFER_COUNT + 1) * sizeof(uint64_t) <= 1024,
+_Static_assert(sizeof(nf_product_launch) + (NF_PRODUCT_BUFFERS + 1) * sizeof(uint64_t) <= 1024,
                "OpenCL promises only 1024 bytes of kernel arguments");
-_Static_assert(NF_EPILOGUE_STEPS == NF_PASS_MAX_STEPS + 1 &&
-                   NF_EPILOGUE_TENSORS == NF_PASS_MAX_OPERANDS + 1 &&
-                   (int)NF_BUFFER_WEIGHT < NF_BUFFER_COUNT,
+_Static_assert(NF_EPILOGUE_STEPS == NF_SMALL_PASS_STEPS + 1 &&
+                   NF_EPILOGUE_TENSORS == NF_SMALL_PASS_OPERANDS + 1,
                "a launch holds a whole product");
 
 /* Kernels add two sizes in 31 bits. */

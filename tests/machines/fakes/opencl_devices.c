@@ -119,6 +119,8 @@ cl_int clGetDeviceInfo(cl_device_id device, cl_device_info name, size_t capacity
     case SUBGROUP_SIZES_INTEL:
         require(has_extension(gpu, "cl_intel_required_subgroup_size"));
         return reply((const size_t[]){8, 16, 32}, 3 * sizeof(size_t), capacity, value, needed);
+    case CL_DEVICE_MAX_PARAMETER_SIZE:
+        return REPLY(size_t, 1024);
     case CL_DEVICE_TYPE:
         return REPLY(cl_device_type, gpu->is_cpu ? CL_DEVICE_TYPE_CPU : CL_DEVICE_TYPE_GPU);
     case CL_DEVICE_PLATFORM:

@@ -1,35 +1,37 @@
 /* A tile's way through the steps and back, interpreted or compiled in from the same functions. */
 
-/* The interpreter holds nothing of a step's tensors from trip to trip. */
-enum { NF_HELD_STEPS = NF_COMPILED ? NF_BACK_STEPS : 1 };
+/* What the kernel has room for. The interpreter holds nothing of a step's tensors between trips. */
+enum {
+    NF_IS_SHORT = !NF_COMPILED && !(NF_MODE & NF_MODE_LONG),
+    NF_HELD_STEPS =
+        NF_CODE_COUNT > (int)NF_BACK_FIRST_STEP ? NF_CODE_COUNT - NF_BACK_FIRST_STEP : 1,
+    NF_INPUTS = NF_COMPILED   ? (int)NF_HELD_STEPS
+                : NF_IS_SHORT ? (int)NF_SHORT_INPUTS
+                              : (int)NF_BACK_STEPS,
+    NF_SUMS = NF_IS_SHORT ? NF_KEPT_GRADIENTS + NF_SHORT_GRADIENTS : (int)NF_MERGE_JOBS,
+    NF_SLOTS = NF_IS_SHORT ? (int)NF_SHORT_SLOTS : (int)NF_PASS_MAX_SLOTS,
+    NF_STATISTICS = NF_COMPILED || !NF_ACROSS ? NF_INNER_COUNT + 1
+                    : NF_IS_SHORT             ? (int)NF_SHORT_STATISTICS
+                                              : (int)NF_PASS_MAX_STATISTICS
+};
 
 /* The interpreter indexes these at run time, so there they lie on the stack. In a compiled kernel
  * they are registers, and those that no step needs cost nothing. */
-typedef struct nf_memory {
-    float inputs[NF_BACK_STEPS][NF_VALUES];
+typedef struct nf_tape {
+    float inputs[NF_INPUTS][NF_VALUES]; /* by step; in the interpreter, a stack of `depth` */
     float operands[NF_HELD_STEPS][NF_VALUES];
-    float kept[NF_KEPT_COUNT][NF_WIDTH];
-    float normalized[NF_VALUES], unnormalized[NF_VALUES];
+    float kept[NF_SUMS][NF_WIDTH];
+    float slots[NF_SLOTS][NF_VALUES], slot_gradients[NF_SLOTS][NF_VALUES];
+    float normalized[NF_STATISTICS][NF_VALUES], unnormalized[NF_STATISTICS][NF_VALUES];
+    int depth;
     nf_track x, dy, dx, records;
     nf_track operand_tracks[NF_HELD_STEPS], gradient_tracks[NF_HELD_STEPS];
-} nf_memory;
+} nf_tape;
 
-/* These call F(index, code) for a compiled kernel's steps, last to first if `back`. They aren't
- * loops, for the reason in the forward chain.h. */
+/* With NF_EACH_CODE, these go over a compiled kernel's steps. They aren't loops, for the reason in
+ * the forward chain.h. */
 #define NF_STEP_CODE(i) NF_KEY(NF_BACK_FIRST_STEP + (i))
-#define NF_IF_STEP(F, i, first, end)                                                               \
-    (NF_STEP_CODE(i) != 0 && (i) >= (first) && (i) < (end) ? (void)(F(i, NF_STEP_CODE(i)))         \
-                                                           : (void)0)
-#define NF_NTH_STEP(F, n, back, first, end)                                                        \
-    NF_IF_STEP(F, ((back) ? NF_BACK_STEPS - 1 - (n) : (n)), first, end)
-#define NF_STEPS(F, back, first, end)                                                              \
-    NF_NTH_STEP(F, 0, back, first, end), NF_NTH_STEP(F, 1, back, first, end),                      \
-        NF_NTH_STEP(F, 2, back, first, end), NF_NTH_STEP(F, 3, back, first, end),                  \
-        NF_NTH_STEP(F, 4, back, first, end), NF_NTH_STEP(F, 5, back, first, end),                  \
-        NF_NTH_STEP(F, 6, back, first, end), NF_NTH_STEP(F, 7, back, first, end)
-#define NF_EACH_BEFORE(F, back) NF_STEPS(F, back, 0, NF_STEPS_BEFORE)
-#define NF_EACH_AFTER(F, back) NF_STEPS(F, back, NF_STEPS_BEFORE, NF_BACK_STEPS)
-#define NF_EACH_STEP(F) NF_STEPS(F, 0, 0, NF_BACK_STEPS)
+#define NF_IF_STEP(i) if (NF_STEP_CODE(i) != 0)
 
 NF_FN void copy_tile(const float *from, float *to)
 {
@@ -44,7 +46,25 @@ NF_FN bool keeps_sum(nf_u32 code)
     return (NF_CODE_GRADIENT(code) & NF_FORM_KEPT) != 0;
 }
 
-NF_FN void hold_operand(const nf_walker *w, int index, nf_u32 code, nf_memory *m)
+/* The number of the sum that is kept for a step's gradient, if one is. */
+NF_FN int sum_of_step(const nf_back_launch *launch, int index)
+{
+    if (!NF_COMPILED)
+        return NF_KEPT_GRADIENTS + launch->steps[index].gradient - launch->first_gradient;
+#define NF_COUNT(i) +(NF_CODE_GRADIENT(NF_STEP_CODE(i)) != 0 && (i) < index)
+    return NF_KEPT_GRADIENTS NF_EACH_CODE(NF_COUNT);
+#undef NF_COUNT
+}
+
+/* The index of the step's slot, or -1. */
+NF_FN int slot_of(nf_back_step step, nf_u32 code)
+{
+    if (NF_COMPILED)
+        return NF_CODE_ACCESS(code) == NF_ACCESS_SLOT ? NF_CODE_NUMBER(code) : -1;
+    return step.flags & NF_STEP_SLOT ? step.operand : -1;
+}
+
+NF_FN void hold_operand(const nf_walker *w, int index, nf_u32 code, nf_tape *m)
 {
     if (!is_read_once(NF_CODE_ACCESS(code)))
         return;
@@ -60,7 +80,7 @@ NF_FN void hold_operand(const nf_walker *w, int index, nf_u32 code, nf_memory *m
         m->operands[index][i] = t[i % NF_WIDTH];
 }
 
-/* Field by field, or NVIDIA's OpenCL compiler leaves all of nf_memory on the stack. */
+/* Field by field, or NVIDIA's OpenCL compiler leaves all of nf_tape on the stack. */
 NF_FN void copy_track(const nf_track *from, nf_track *to)
 {
     to->first.base = from->first.base;
@@ -71,9 +91,9 @@ NF_FN void copy_track(const nf_track *from, nf_track *to)
     to->form = from->form;
 }
 
-NF_FN void find_step_tracks(const nf_walker *w, int index, nf_u32 code, nf_memory *m)
+NF_FN void find_step_tracks(const nf_walker *w, int index, nf_u32 code, nf_tape *m)
 {
-    if (NF_CODE_ACCESS(code) != NF_ACCESS_NONE && !is_read_once(NF_CODE_ACCESS(code))) {
+    if (NF_HAS_TENSOR(code) && !is_read_once(NF_CODE_ACCESS(code))) {
         const nf_track operand = track_in(w, w->launch->steps[index].operand);
         copy_track(&operand, &m->operand_tracks[index]);
     }
@@ -84,15 +104,14 @@ NF_FN void find_step_tracks(const nf_walker *w, int index, nf_u32 code, nf_memor
 }
 
 /* It touches no tensor, so it need not wait for the launch before. */
-NF_BETWEEN_BARRIERS void find_tracks(const nf_walker *w, nf_memory *m)
+NF_BETWEEN_BARRIERS void find_tracks(const nf_walker *w, nf_tape *m)
 {
     m->x = track_in(w, NF_BACK_X);
     m->dy = track_in(w, NF_BACK_DY);
     m->dx = track_in(w, NF_BACK_DX);
     m->records = track_in(w, NF_BACK_RECORDS);
-#define NF_FIND(index, code) find_step_tracks(w, index, code, m)
-    if (NF_COMPILED)
-        NF_EACH_STEP(NF_FIND);
+#define NF_FIND(i) NF_IF_STEP(i) find_step_tracks(w, i, NF_STEP_CODE(i), m);
+    NF_EACH_CODE(NF_FIND)
 #undef NF_FIND
 }
 
@@ -103,14 +122,14 @@ NF_FN nf_track held_track(const nf_track *held)
     return track;
 }
 
-NF_FN nf_track operand_track(const nf_walker *w, int index, const nf_memory *m)
+NF_FN nf_track operand_track(const nf_walker *w, int index, const nf_tape *m)
 {
     if (NF_COMPILED)
         return held_track(&m->operand_tracks[index]);
     return track_in(w, w->launch->steps[index].operand);
 }
 
-NF_FN nf_track gradient_track(const nf_walker *w, int index, const nf_memory *m)
+NF_FN nf_track gradient_track(const nf_walker *w, int index, const nf_tape *m)
 {
     if (NF_COMPILED)
         return held_track(&m->gradient_tracks[index]);
@@ -118,30 +137,29 @@ NF_FN nf_track gradient_track(const nf_walker *w, int index, const nf_memory *m)
 }
 
 /* Before the walk: clears the sums, and a compiled kernel reads the operands that it holds. */
-NF_BETWEEN_BARRIERS void start_chain(const nf_walker *w, nf_memory *m)
+NF_BETWEEN_BARRIERS void start_chain(const nf_walker *w, nf_tape *m)
 {
     NF_UNROLL
-    for (int sum = 0; sum < NF_KEPT_COUNT; sum++) {
+    for (int sum = 0; sum < NF_SUMS; sum++) {
         if (NF_COMPILED || NF_COMPACT || (w->launch->kept >> sum & 1)) {
             NF_UNROLL
             for (int i = 0; i < NF_WIDTH; i++)
                 m->kept[sum][i] = 0.0f;
         }
     }
-#define NF_HOLD(index, code) hold_operand(w, index, code, m)
-    if (NF_COMPILED)
-        NF_EACH_STEP(NF_HOLD);
+#define NF_HOLD(i) NF_IF_STEP(i) hold_operand(w, i, NF_STEP_CODE(i), m);
+    NF_EACH_CODE(NF_HOLD)
 #undef NF_HOLD
 }
 
 NF_FN void prefetch_operand(const nf_walker *w, int index, bool streams, nf_trip trip,
-                            const nf_memory *m)
+                            const nf_tape *m)
 {
     if (streams)
         prefetch_vectors(tile_of(operand_track(w, index, m), trip), NF_DEPTH);
 }
 
-NF_FN void prefetch_trip(const nf_walker *w, nf_trip trip, const nf_memory *m)
+NF_FN void prefetch_trip(const nf_walker *w, nf_trip trip, const nf_tape *m)
 {
     const nf_back_launch *launch = w->launch;
     if (NF_COMPACT)
@@ -150,40 +168,42 @@ NF_FN void prefetch_trip(const nf_walker *w, nf_trip trip, const nf_memory *m)
     prefetch_vectors(tile_of(m->dy, trip), NF_DEPTH);
     if (NF_ACROSS && !does(launch, NF_WORK_MEASURES))
         prefetch_vectors(tile_of(m->records, trip), 1);
-#define NF_ASK(index, code) prefetch_operand(w, index, ((code)&NF_CODE_STREAMS) != 0, trip, m)
-    if (NF_COMPILED) {
-        NF_EACH_STEP(NF_ASK);
-    } else {
+#define NF_ASK(i)                                                                                  \
+    NF_IF_STEP(i) prefetch_operand(w, i, (NF_STEP_CODE(i) & NF_CODE_STREAMS) != 0, trip, m);
+    NF_EACH_CODE(NF_ASK)
+#undef NF_ASK
+    if (!NF_COMPILED) {
         NF_NO_UNROLL
         for (int index = 0; index < launch->step_count; index++)
             prefetch_operand(w, index, launch->steps[index].flags & NF_STEP_STREAMS, trip, m);
     }
-#undef NF_ASK
 }
 
-NF_FN void stream_operand(int index, nf_u32 code, nf_trip trip, nf_memory *m)
+NF_FN void stream_operand(int index, nf_u32 code, nf_trip trip, nf_tape *m)
 {
     if (code & NF_CODE_STREAMS)
         read_tile(held_track(&m->operand_tracks[index]), code, trip, m->operands[index]);
 }
 
 /* Reads x and dy, and in a compiled kernel the operands that stream. */
-NF_BETWEEN_BARRIERS void start_trip(nf_trip trip, nf_memory *m, float *v, float *g)
+NF_BETWEEN_BARRIERS void start_trip(nf_trip trip, nf_tape *m, float *v, float *g)
 {
     read_tile(m->x, NF_KEY(NF_BACK_X), trip, v);
     read_tile(m->dy, NF_KEY(NF_BACK_DY), trip, g);
-#define NF_STREAM(index, code) stream_operand(index, code, trip, m)
-    if (NF_COMPILED)
-        NF_EACH_STEP(NF_STREAM);
+    m->depth = 0;
+#define NF_STREAM(i) NF_IF_STEP(i) stream_operand(i, NF_STEP_CODE(i), trip, m);
+    NF_EACH_CODE(NF_STREAM)
 #undef NF_STREAM
 }
 
 /* The step's operand if it is `needed`, or else its b. The interpreter reads it again each time. */
 NF_FN void operand_of(const nf_walker *w, int index, nf_u32 code, bool needed, nf_trip trip,
-                      const nf_memory *m, float *t)
+                      const nf_tape *m, float *t)
 {
     const nf_back_step step = w->launch->steps[index];
-    if (is_read_once(NF_CODE_ACCESS(code)) || (code & NF_CODE_STREAMS)) {
+    if (slot_of(step, code) >= 0) {
+        copy_tile(m->slots[slot_of(step, code)], t);
+    } else if (is_read_once(NF_CODE_ACCESS(code)) || (code & NF_CODE_STREAMS)) {
         copy_tile(m->operands[index], t);
     } else if (needed && (NF_COMPILED ? NF_CODE_ACCESS(code) : step.operand) != 0) {
         read_tile(operand_track(w, index, m), code, trip, t);
@@ -194,13 +214,26 @@ NF_FN void operand_of(const nf_walker *w, int index, nf_u32 code, bool needed, n
     }
 }
 
-NF_FN void step_forward(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_memory *m,
+NF_FN void add_to_tile(const float *from, float *to)
+{
+    NF_UNROLL
+    for (int i = 0; i < NF_VALUES; i++)
+        to[i] += from[i];
+}
+
+NF_FN void step_forward(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_tape *m,
                         float *v)
 {
     const nf_back_step step = w->launch->steps[index];
     const int op = NF_COMPILED ? NF_CODE_OP(code) : step.op;
+    if (op == NF_OP_KEEP) {
+        const float zeros[NF_VALUES] = {0};
+        copy_tile(v, m->slots[slot_of(step, code)]);
+        copy_tile(zeros, m->slot_gradients[slot_of(step, code)]);
+        return;
+    }
     if (NF_COMPILED || (step.flags & NF_STEP_KEEPS))
-        copy_tile(v, m->inputs[index]);
+        copy_tile(v, m->inputs[NF_COMPILED ? index : m->depth++]);
     if (NF_COMPILED || (step.flags & NF_STEP_COMPUTES)) {
         float t[NF_VALUES];
         operand_of(w, index, code, true, trip, m, t);
@@ -208,59 +241,72 @@ NF_FN void step_forward(const nf_walker *w, int index, nf_u32 code, nf_trip trip
     }
 }
 
-NF_FN void step_back(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_memory *m,
-                     float *g)
+/* t is the gradient of the step's tensor, which may not be wanted. */
+NF_FN void deliver(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_tape *m, float *t)
 {
-    const nf_back_step step = w->launch->steps[index];
-    const int op = NF_COMPILED ? NF_CODE_OP(code) : step.op;
-    float v[NF_VALUES] = {0}, t[NF_VALUES];
-    if (NF_COMPILED || (step.flags & NF_STEP_KEEPS))
-        copy_tile(m->inputs[index], v);
-    operand_of(w, index, code, op != NF_OP_ADD && op != NF_OP_SUB, trip, m, t);
-    derive(op, NF_VALUES, g, v, step.a, t);
-
-    const nf_u32 form = NF_COMPILED ? NF_CODE_GRADIENT(code) : w->launch->forms[step.gradient];
-    const bool kept = NF_COMPILED ? keeps_sum(code) : w->launch->kept >> index & 1;
-    if (kept && NF_VEC > 1 && is_broadcast(NF_CODE_ACCESS(form)))
-        add_collapsed_tile(t, trip.valid, m->kept[index]);
-    else if (kept)
-        add_tile(t, trip.valid, m->kept[index]);
-    else if ((NF_COMPILED ? form : step.gradient) != 0)
+    const int tensor = w->launch->steps[index].gradient, sum = sum_of_step(w->launch, index);
+    const nf_u32 form = NF_COMPILED ? NF_CODE_GRADIENT(code) : w->launch->forms[tensor];
+    if ((NF_COMPILED ? (int)form : tensor) == 0)
+        return;
+    if (!(form & NF_FORM_KEPT))
         write_tile(gradient_track(w, index, m), form, trip, t);
+    else if (NF_VEC > 1 && is_broadcast(NF_CODE_ACCESS(form)))
+        add_collapsed_tile(t, trip.valid, m->kept[sum]);
+    else
+        add_tile(t, trip.valid, m->kept[sum]);
 }
 
-/* Takes v through the steps before the statistic, or those `after` it. */
-NF_BETWEEN_BARRIERS void run_forward(const nf_walker *w, bool after, nf_trip trip, nf_memory *m,
+NF_FN void step_back(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_tape *m, float *g)
+{
+    const nf_back_step step = w->launch->steps[index];
+    const int op = NF_COMPILED ? NF_CODE_OP(code) : step.op, slot = slot_of(step, code);
+    if (op == NF_OP_KEEP) {
+        add_to_tile(m->slot_gradients[slot], g);
+        return;
+    }
+    float v[NF_VALUES] = {0}, t[NF_VALUES];
+    if (NF_COMPILED || (step.flags & NF_STEP_KEEPS))
+        copy_tile(m->inputs[NF_COMPILED ? index : --m->depth], v);
+    operand_of(w, index, code, op != NF_OP_ADD && op != NF_OP_SUB && op != NF_OP_LOAD, trip, m, t);
+    derive(op, NF_VALUES, g, v, step.a, t);
+    if (slot >= 0)
+        add_to_tile(t, m->slot_gradients[slot]);
+    else
+        deliver(w, index, code, trip, m, t);
+}
+
+/* Takes v through the steps before statistic `number`, or through those after the last. */
+NF_BETWEEN_BARRIERS void run_forward(const nf_walker *w, int number, nf_trip trip, nf_tape *m,
                                      float *v)
 {
-#define NF_RUN(index, code) step_forward(w, index, code, trip, m, v)
-    if (NF_COMPILED && after) {
-        NF_EACH_AFTER(NF_RUN, 0);
-    } else if (NF_COMPILED) {
-        NF_EACH_BEFORE(NF_RUN, 0);
-    } else {
-        const int end = after ? w->launch->step_count : w->launch->steps_before;
-        NF_NO_UNROLL
-        for (int index = after ? w->launch->steps_before : 0; index < end; index++)
-            NF_RUN(index, 0);
-    }
+    const int first = start_of_steps(w->launch, number), end = end_of_steps(w->launch, number);
+#define NF_RUN(i)                                                                                  \
+    if (NF_STEP_CODE(i) != 0 && (i) >= first && (i) < end)                                         \
+        step_forward(w, i, NF_STEP_CODE(i), trip, m, v);
+    NF_EACH_CODE(NF_RUN)
 #undef NF_RUN
+    if (!NF_COMPILED) {
+        NF_NO_UNROLL
+        for (int index = first; index < end; index++)
+            step_forward(w, index, 0, trip, m, v);
+    }
 }
 
 /* Takes g back through them. */
-NF_BETWEEN_BARRIERS void run_back(const nf_walker *w, bool after, nf_trip trip, nf_memory *m,
+NF_BETWEEN_BARRIERS void run_back(const nf_walker *w, int number, nf_trip trip, nf_tape *m,
                                   float *g)
 {
-#define NF_RUN(index, code) step_back(w, index, code, trip, m, g)
-    if (NF_COMPILED && after) {
-        NF_EACH_AFTER(NF_RUN, 1);
-    } else if (NF_COMPILED) {
-        NF_EACH_BEFORE(NF_RUN, 1);
-    } else {
-        const int first = after ? w->launch->steps_before : 0;
-        NF_NO_UNROLL
-        for (int end = after ? w->launch->step_count : w->launch->steps_before; end > first; end--)
-            NF_RUN(end - 1, 0);
-    }
+    const int first = start_of_steps(w->launch, number), end = end_of_steps(w->launch, number);
+#define NF_RUN(i)                                                                                  \
+    if (NF_STEP_CODE(i) != 0 && (i) >= first && (i) < end)                                         \
+        step_back(w, i, NF_STEP_CODE(i), trip, m, g);
+#define NF_RUN_FROM_END(n) NF_RUN(NF_KEY_CODES - 1 - (n))
+    NF_EACH_CODE(NF_RUN_FROM_END)
+#undef NF_RUN_FROM_END
 #undef NF_RUN
+    if (!NF_COMPILED) {
+        NF_NO_UNROLL
+        for (int index = end - 1; index >= first; index--)
+            step_back(w, index, 0, trip, m, g);
+    }
 }

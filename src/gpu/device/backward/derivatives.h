@@ -30,8 +30,8 @@ NF_FN float back_mul_offset(float g, float v, float a, float *t)
 NF_FN float back_div(float g, float v, float a, float *t)
 {
     const float divisor = *t;
-    *t = -g * (v / divisor / divisor);
-    return g / divisor;
+    *t = -g * gradual_divide(gradual_divide(v, divisor), divisor);
+    return gradual_divide(g, divisor);
 }
 
 NF_FN float back_div_std(float g, float v, float a, float *t)
@@ -65,6 +65,12 @@ NF_FN float back_glu(float g, float v, float a, float *t)
     const float other = *t, s = op_sigmoid(v, a, 0.0f);
     *t = g * s;
     return (g * fma(-s, s, s)) * other;
+}
+
+NF_FN float back_load(float g, float v, float a, float *t)
+{
+    *t = g;
+    return 0.0f;
 }
 
 NF_FN float back_store(float g, float v, float a, float *t)
@@ -117,6 +123,33 @@ typedef struct nf_norm {
     float c0, c1;
 } nf_norm;
 
+NF_FN bool is_extreme(int statistic)
+{
+    return family_of(statistic) == NF_FAMILY_MAX;
+}
+
+/* A reduction's gradient is each value's weight times a factor of the group's. */
+NF_FN float weight_in_reduction(int statistic, nf_affine by, float v)
+{
+    if (is_extreme(statistic))
+        return v == by.offset ? 1.0f : 0.0f;
+    if (statistic == NF_STAT_LOGSUMEXP)
+        return gradual_exp(v - by.shift);
+    return statistic == NF_STAT_VARIANCE ? (v - by.shift) - by.scale : 1.0f;
+}
+
+/* An extreme's s1 is the sum of the weights. */
+NF_FN float factor_of_reduction(int statistic, nf_record record, float count, float correction,
+                                float s0, float s1)
+{
+    const float divisor = is_extreme(statistic)            ? s1
+                          : statistic == NF_STAT_LOGSUMEXP ? record.sum
+                          : statistic == NF_STAT_VARIANCE  ? 0.5f * fmax(count - correction, 0.0f)
+                          : statistic == NF_STAT_MEAN      ? count
+                                                           : 1.0f;
+    return divide(s0, divisor);
+}
+
 NF_FN void weigh_sums(int statistic, nf_record record, float count, float eps, float s0, float s1,
                       nf_norm *norm)
 {
@@ -126,5 +159,7 @@ NF_FN void weigh_sums(int statistic, nf_record record, float count, float eps, f
                          : statistic == NF_STAT_L2 ? sqrt(record.sum) < eps
                                                    : false;
     norm->c0 = statistic == NF_STAT_MOMENTS || statistic == NF_STAT_LOG_SOFTMAX ? s0 * share : 0.0f;
+    if (NF_STAT_REDUCES(statistic))
+        norm->c0 = factor_of_reduction(statistic, record, count, eps, s0, s1);
     norm->c1 = floored ? 0.0f : s1 * share;
 }

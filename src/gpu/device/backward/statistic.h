@@ -45,20 +45,21 @@ NF_BETWEEN_BARRIERS void hold_norms(const nf_walker *w, nf_norm *norms)
 }
 
 /* The record of the group that the team holds. */
-NF_FN nf_record measure_group(const nf_walker *w, const nf_team *team, nf_trip trip, const float *v)
+NF_FN nf_record measure_group(const nf_walker *w, const nf_team *team, int statistic, nf_trip trip,
+                              const float *v)
 {
     float padded[NF_TILE] = {0};
     nf_record NF_INDEXABLE(record);
     copy_tile(v, padded);
     /* Unlike min, this shows NVIDIA's compiler that the padding needs no code. */
     const int valid = trip.valid < NF_DEPTH ? trip.valid & (NF_DEPTH - 1) : NF_DEPTH;
-    team_records(team, 1, statistic_of(w->launch), false, padded, valid, w->launch->length,
-                 &NF_VALUE_OF(record));
+    team_records(team, 1, statistic, false, padded, valid, w->launch->length, &NF_VALUE_OF(record));
     return NF_VALUE_OF(record);
 }
 
-NF_BETWEEN_BARRIERS void normalize_values(int statistic, const nf_norm *norms, nf_memory *m,
-                                          float *v)
+/* In a reduction, what counts as normalized is each value's weight. */
+NF_BETWEEN_BARRIERS void normalize_values(int statistic, int number, const nf_norm *norms,
+                                          nf_tape *m, float *v)
 {
     nf_affine affines[NF_GROUPS];
     float padded[NF_TILE] = {0};
@@ -66,15 +67,22 @@ NF_BETWEEN_BARRIERS void normalize_values(int statistic, const nf_norm *norms, n
     for (int i = 0; i < NF_GROUPS; i++)
         affines[i] = norms[i].affine;
     if (statistic == NF_STAT_L1)
-        copy_tile(v, m->unnormalized);
+        copy_tile(v, m->unnormalized[number]);
     copy_tile(v, padded);
     normalize_tile(statistic, affines, 1, NF_GROUPS, padded);
+    if (NF_STAT_REDUCES(statistic)) {
+        NF_UNROLL
+        for (int i = 0; i < NF_VALUES; i++)
+            m->normalized[number][i] = weight_in_reduction(statistic, affines[i % NF_GROUPS], v[i]);
+    } else {
+        copy_tile(padded, m->normalized[number]);
+    }
     copy_tile(padded, v);
-    copy_tile(padded, m->normalized);
 }
 
 /* The tile's share of S0 and S1, where it lies in one group. */
-NF_BETWEEN_BARRIERS void sum_across(const float *g, const float *n, int valid, float *sums)
+NF_BETWEEN_BARRIERS void sum_across(int statistic, const float *g, const float *n, int valid,
+                                    float *sums)
 {
     sums[0] = sums[1] = 0.0f;
     NF_UNROLL
@@ -82,36 +90,37 @@ NF_BETWEEN_BARRIERS void sum_across(const float *g, const float *n, int valid, f
         float products = 0.0f;
         NF_UNROLL
         for (int i = j * NF_VEC; i < (j + 1) * NF_VEC; i++)
-            products = fma(g[i], n[i], products);
+            products = fma(is_extreme(statistic) ? 1.0f : g[i], n[i], products);
         sums[0] += j < valid ? pairwise_sum(g + j * NF_VEC, NF_VEC) : 0.0f;
         sums[1] += j < valid ? products : 0.0f;
     }
 }
 
 /* The same where it lies along the walk. */
-NF_BETWEEN_BARRIERS void sum_along(const float *g, int valid, nf_memory *m)
+NF_BETWEEN_BARRIERS void sum_along(int statistic, const float *g, int valid, nf_tape *m)
 {
     add_tile(g, valid, m->kept[NF_KEPT_S0]);
     NF_UNROLL
     for (int i = 0; i < NF_VALUES; i++) {
         float *sum = &m->kept[NF_KEPT_S1][i % NF_WIDTH];
         if (i / NF_VEC < valid)
-            *sum = fma(g[i], m->normalized[i], *sum);
+            *sum = fma(is_extreme(statistic) ? 1.0f : g[i], m->normalized[0][i], *sum);
     }
 }
 
 /* A team that holds a group has its sums at once. They go to the caller if the records are
  * constants. */
-NF_FN void sum_group(const nf_walker *w, const nf_team *team, nf_trip trip, nf_record record,
-                     const nf_memory *m, const float *g, nf_norm *norm)
+NF_FN void sum_group(const nf_walker *w, const nf_team *team, int number, nf_trip trip,
+                     nf_record record, const nf_tape *m, const float *g, nf_norm *norm)
 {
     const nf_back_launch *launch = w->launch;
     float sums[2];
-    sum_across(g, m->normalized, trip.valid, sums);
+    sum_across(kind_of(launch, number), g, m->normalized[number], trip.valid, sums);
     team_reduce(team, NF_REDUCE_SUM, NF_SLOT_OF_SUMS + 2 * (trip.index & 1), 2, sums);
     if (!does(launch, NF_WORK_SUMS))
         return;
-    weigh_sums(statistic_of(launch), record, launch->length, launch->eps, sums[0], sums[1], norm);
+    weigh_sums(kind_of(launch, number), record, launch->length, eps_of(launch, number), sums[0],
+               sums[1], norm);
     if (does(launch, NF_WORK_CONSTANT) && w->item == 0 && trip.valid > 0) {
         NF_GLOBAL float *to = of_group(w, NF_BACK_SUMS, trip, 0);
         to[0] = sums[0];
@@ -120,39 +129,46 @@ NF_FN void sum_group(const nf_walker *w, const nf_team *team, nf_trip trip, nf_r
 }
 
 /* The formulas of core/backward_pass.h. `statistic` must be a constant; NONE stands for records
- * that are constants, and MOMENTS also for RMS and L2, whose c0 is 0. */
-NF_FN void through(int statistic, const nf_norm *norms, const nf_memory *m, float *g)
+ * that are constants, and MOMENTS also for RMS and L2, whose c0 is 0. SUM stands for all
+ * reductions. */
+NF_FN void through(int statistic, int number, const nf_norm *norms, const nf_tape *m, float *g)
 {
     NF_UNROLL
     for (int i = 0; i < NF_VALUES; i++) {
         const nf_norm by = norms[i % NF_GROUPS];
         if (statistic == NF_STAT_NONE) {
             g[i] *= by.affine.scale;
+        } else if (statistic == NF_STAT_SUM) {
+            g[i] = by.c0 * m->normalized[number][i];
         } else if (statistic == NF_STAT_SOFTMAX) {
-            g[i] = m->normalized[i] * (g[i] - by.c1);
+            g[i] = m->normalized[number][i] * (g[i] - by.c1);
         } else if (statistic == NF_STAT_LOG_SOFTMAX) {
-            g[i] = fma(-gradual_exp(m->normalized[i]), by.c0, g[i]);
+            g[i] = fma(-gradual_exp(m->normalized[number][i]), by.c0, g[i]);
         } else if (statistic == NF_STAT_L1) {
-            const float v = m->unnormalized[i], sign = v > 0.0f ? 1.0f : v < 0.0f ? -1.0f : 0.0f;
+            const float v = m->unnormalized[number][i], sign = v > 0.0f   ? 1.0f
+                                                               : v < 0.0f ? -1.0f
+                                                                          : 0.0f;
             g[i] = by.affine.scale * fma(-sign, by.c1, g[i]);
         } else {
-            g[i] = by.affine.scale * fma(-m->normalized[i], by.c1, g[i] - by.c0);
+            g[i] = by.affine.scale * fma(-m->normalized[number][i], by.c1, g[i] - by.c0);
         }
     }
 }
 
-NF_BETWEEN_BARRIERS void pass_statistic(const nf_back_launch *launch, const nf_norm *norms,
-                                        const nf_memory *m, float *g)
+NF_BETWEEN_BARRIERS void pass_statistic(const nf_back_launch *launch, int number,
+                                        const nf_norm *norms, const nf_tape *m, float *g)
 {
-    const int statistic = statistic_of(launch);
-    if (statistic == NF_STAT_SOFTMAX)
-        through(NF_STAT_SOFTMAX, norms, m, g);
+    const int statistic = kind_of(launch, number);
+    if (NF_STAT_REDUCES(statistic))
+        through(NF_STAT_SUM, number, norms, m, g);
+    else if (statistic == NF_STAT_SOFTMAX)
+        through(NF_STAT_SOFTMAX, number, norms, m, g);
     else if (statistic == NF_STAT_LOG_SOFTMAX)
-        through(NF_STAT_LOG_SOFTMAX, norms, m, g);
+        through(NF_STAT_LOG_SOFTMAX, number, norms, m, g);
     else if (statistic == NF_STAT_L1)
-        through(NF_STAT_L1, norms, m, g);
+        through(NF_STAT_L1, number, norms, m, g);
     else if (does(launch, NF_WORK_CONSTANT))
-        through(NF_STAT_NONE, norms, m, g);
+        through(NF_STAT_NONE, number, norms, m, g);
     else
-        through(NF_STAT_MOMENTS, norms, m, g);
+        through(NF_STAT_MOMENTS, number, norms, m, g);
 }

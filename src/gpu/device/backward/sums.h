@@ -75,15 +75,18 @@ NF_FN void pick_sum(bool picked, const float *from, float *to)
 }
 
 /* A compiled kernel's sums are registers, which it can choose among but not index. */
-NF_FN void enter_kept_sum(const nf_fold *fold, int wanted, const nf_memory *m)
+NF_FN void enter_kept_sum(const nf_back_launch *launch, const nf_fold *fold, int wanted,
+                          const nf_tape *m)
 {
     if (!NF_COMPILED || NF_COMPACT) {
         enter_sums(fold, m->kept[wanted]);
         return;
     }
     float sums[NF_WIDTH] = {0};
-#define NF_PICK(index, code) pick_sum(keeps_sum(code) && wanted == (index), m->kept[index], sums)
-    NF_EACH_STEP(NF_PICK);
+#define NF_PICK(i)                                                                                 \
+    if (NF_CODE_GRADIENT(NF_STEP_CODE(i)) & NF_FORM_KEPT)                                          \
+        pick_sum(wanted == sum_of_step(launch, i), m->kept[sum_of_step(launch, i)], sums);
+    NF_EACH_CODE(NF_PICK)
 #undef NF_PICK
     pick_sum(NF_KEEPS_GROUP_SUMS && wanted == NF_KEPT_S0, m->kept[NF_KEPT_S0], sums);
     pick_sum(NF_KEEPS_GROUP_SUMS && wanted == NF_KEPT_S1, m->kept[NF_KEPT_S1], sums);
@@ -91,14 +94,15 @@ NF_FN void enter_kept_sum(const nf_fold *fold, int wanted, const nf_memory *m)
 }
 
 /* The first barrier ends whatever used shared memory before. */
-NF_FN void save_sum(const nf_walker *w, int index, const nf_memory *m, NF_SHARED float *shared)
+NF_FN void save_sum(const nf_walker *w, int index, const nf_tape *m, NF_SHARED float *shared)
 {
-    const int tensor = index == NF_KEPT_S0   ? NF_BACK_S0
-                       : index == NF_KEPT_S1 ? NF_BACK_S1
-                                             : w->launch->steps[index].gradient;
+    const int tensor = index == NF_KEPT_S0 ? NF_BACK_S0
+                       : index == NF_KEPT_S1
+                           ? NF_BACK_S1
+                           : w->launch->first_gradient + index - NF_KEPT_GRADIENTS;
     const nf_fold fold = fold_of(w, tensor, shared);
     block_barrier();
-    enter_kept_sum(&fold, index, m);
+    enter_kept_sum(w->launch, &fold, index, m);
     block_barrier();
     fold_onto_heads(&fold.line, fold.vectors * (fold.collapses ? 1 : NF_VEC));
     block_barrier();
@@ -108,19 +112,17 @@ NF_FN void save_sum(const nf_walker *w, int index, const nf_memory *m, NF_SHARED
 /* Whether the kernel has any sums to keep. */
 NF_FN bool may_keep_sums(void)
 {
-    bool any = !NF_COMPILED || NF_KEEPS_GROUP_SUMS;
-#define NF_NOTE(index, code) any |= keeps_sum(code)
-    NF_EACH_STEP(NF_NOTE);
-#undef NF_NOTE
-    return any;
+#define NF_OR_KEEPS(i) || (NF_CODE_GRADIENT(NF_STEP_CODE(i)) & NF_FORM_KEPT)
+    return !NF_COMPILED || NF_KEEPS_GROUP_SUMS NF_EACH_CODE(NF_OR_KEEPS);
+#undef NF_OR_KEEPS
 }
 
-NF_FN void save_sums(const nf_walker *w, const nf_memory *m, NF_SHARED float *shared)
+NF_FN void save_sums(const nf_walker *w, const nf_tape *m, NF_SHARED float *shared)
 {
     nf_u32 left = w->launch->kept;
     if (!may_keep_sums() || (left == 0 && !NF_COMPACT))
         return;
-    /* With none, a compact kernel goes through the barriers for step 0, and writes nothing. */
+    /* With none, a compact kernel goes through the barriers for S0, and writes nothing. */
     NF_NO_UNROLL_DO
     do {
         save_sum(w, left == 0 ? 0 : popcount(~left & (left - 1)), m, shared);

@@ -41,6 +41,47 @@ NF_FN int statistic_of(const nf_back_launch *launch)
     return NF_COMPILED ? NF_STATISTIC : (int)launch->statistic;
 }
 
+/* Statistics are numbered in their order, so the main one's number is this. */
+NF_FN int inner_count(const nf_back_launch *launch)
+{
+    return NF_COMPILED || !NF_ACROSS ? NF_INNER_COUNT : launch->inner_count;
+}
+
+/* The end of the steps before a statistic. Those after the last end with the pass. */
+NF_FN int end_of_steps(const nf_back_launch *launch, int number)
+{
+    if (number > inner_count(launch))
+        return NF_COMPILED ? NF_CODE_COUNT - NF_BACK_FIRST_STEP : launch->step_count;
+    if (!NF_COMPILED)
+        return launch->ends[number];
+    const int code = number == 0   ? (int)NF_INNER_0
+                     : number == 1 ? (int)NF_INNER_1
+                                   : (int)NF_INNER_2;
+    return number == NF_INNER_COUNT ? NF_STEPS_BEFORE : code - NF_BACK_FIRST_STEP;
+}
+
+NF_FN int start_of_steps(const nf_back_launch *launch, int number)
+{
+    return number == 0 ? 0 : end_of_steps(launch, number - 1) + (number <= inner_count(launch));
+}
+
+NF_FN int kind_of(const nf_back_launch *launch, int number)
+{
+    if (number == inner_count(launch))
+        return statistic_of(launch);
+    if (!NF_COMPILED)
+        return launch->steps[launch->ends[number]].operand;
+    return NF_CODE_NUMBER(number == 0   ? NF_KEY(NF_INNER_0)
+                          : number == 1 ? NF_KEY(NF_INNER_1)
+                                        : NF_KEY(NF_INNER_2));
+}
+
+NF_FN float eps_of(const nf_back_launch *launch, int number)
+{
+    return number == inner_count(launch) ? launch->eps
+                                         : launch->steps[end_of_steps(launch, number)].a;
+}
+
 NF_FN nf_walker walker_of(const nf_back_launch *launch, const nf_buffers *buffers, nf_u32 thread)
 {
     nf_walker w;

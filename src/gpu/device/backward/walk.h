@@ -1,85 +1,142 @@
 /* The backward kernel: a walk, on each trip of which a tile goes forward and comes back. */
 
-/* What a thread knows of its tile's groups. */
+/* What a thread knows of its tile's groups, for each statistic. */
 typedef struct nf_groups {
     nf_team team;
-    nf_record record; /* where the tile lies across the walk */
-    nf_norm norms[NF_GROUPS];
+    nf_record records[NF_STATISTICS]; /* where the tile lies across the walk */
+    nf_norm norms[NF_STATISTICS][NF_GROUPS];
 } nf_groups;
 
-/* Between the steps before the statistic and those after it. */
-NF_FN void reach_statistic(const nf_walker *w, nf_trip trip, nf_groups *groups, nf_memory *m,
-                           float *v)
+/* Frees shared memory for the next statistic. */
+NF_FN void end_statistic(const nf_back_launch *launch)
+{
+    if (NF_ACROSS && ((NF_COMPACT && !NF_COMPILED) || inner_count(launch) > 0))
+        block_barrier();
+}
+
+/* Between the steps before a statistic and those after it. */
+NF_FN void reach_statistic(const nf_walker *w, int number, nf_trip trip, nf_groups *groups,
+                           nf_tape *m, float *v)
 {
     const nf_back_launch *launch = w->launch;
+    const int statistic = kind_of(launch, number);
     if (NF_ACROSS) {
         const bool measures = does(launch, NF_WORK_MEASURES);
         if (measures || NF_COMPACT)
-            groups->record =
-                pick_record(measures, measure_group(w, &groups->team, trip, v), groups->record);
-        groups->norms[0].affine = affine_of(statistic_of(launch), groups->record, launch->eps);
+            groups->records[number] = pick_record(
+                measures, measure_group(w, &groups->team, statistic, trip, v), groups->records[0]);
+        groups->norms[number][0].affine =
+            affine_of(statistic, groups->records[number], eps_of(launch, number));
     }
-    if (statistic_of(launch) != NF_STAT_NONE)
-        normalize_values(statistic_of(launch), groups->norms, m, v);
+    end_statistic(launch);
+    if (statistic != NF_STAT_NONE)
+        normalize_values(statistic, number, groups->norms[number], m, v);
 }
 
 /* The same place on the way back. */
-NF_FN void leave_statistic(const nf_walker *w, nf_trip trip, nf_groups *groups, nf_memory *m,
-                           float *g)
+NF_FN void leave_statistic(const nf_walker *w, int number, nf_trip trip, nf_groups *groups,
+                           nf_tape *m, float *g)
 {
     const nf_back_launch *launch = w->launch;
+    nf_norm *norms = groups->norms[number];
     if (NF_ACROSS && (does(launch, NF_WORK_SUMS) || NF_COMPACT))
-        sum_group(w, &groups->team, trip, groups->record, m, g, groups->norms);
+        sum_group(w, &groups->team, number, trip, groups->records[number], m, g, norms);
+    end_statistic(launch);
     if (NF_ACROSS && reads_sums(launch) && trip.valid > 0)
-        read_sums(w, trip, 0, groups->record, groups->norms);
+        read_sums(w, trip, 0, groups->records[number], norms);
     if (!NF_ACROSS && does(launch, NF_WORK_SUMS))
-        sum_along(g, trip.valid, m);
+        sum_along(statistic_of(launch), g, trip.valid, m);
     if (does(launch, NF_WORK_PASSES) && statistic_of(launch) != NF_STAT_NONE)
-        pass_statistic(launch, groups->norms, m, g);
+        pass_statistic(launch, number, norms, m, g);
 }
 
-NF_FN void take_trip(const nf_walker *w, nf_trip trip, nf_groups *groups, nf_memory *m)
+NF_FN void go_compiled(const nf_walker *w, nf_trip trip, nf_groups *groups, nf_tape *m, float *v,
+                       float *g)
+{
+    const bool passes = does(w->launch, NF_WORK_PASSES);
+#define NF_OUT(number)                                                                             \
+    if ((number) <= NF_INNER_COUNT) {                                                              \
+        run_forward(w, number, trip, m, v);                                                        \
+        reach_statistic(w, number, trip, groups, m, v);                                            \
+    }
+#define NF_RETURN(number)                                                                          \
+    if ((number) == NF_INNER_COUNT || ((number) < NF_INNER_COUNT && passes)) {                     \
+        leave_statistic(w, number, trip, groups, m, g);                                            \
+        if (passes)                                                                                \
+            run_back(w, number, trip, m, g);                                                       \
+    }
+    NF_OUT(0) NF_OUT(1) NF_OUT(2) NF_OUT(3) run_forward(w, NF_INNER_COUNT + 1, trip, m, v);
+    run_back(w, NF_INNER_COUNT + 1, trip, m, g);
+    NF_RETURN(3) NF_RETURN(2) NF_RETURN(1) NF_RETURN(0)
+#undef NF_RETURN
+#undef NF_OUT
+}
+
+/* Loops, so that the kernel holds each interpreter once. */
+NF_FN void go_interpreted(const nf_walker *w, nf_trip trip, nf_groups *groups, nf_tape *m, float *v,
+                          float *g)
+{
+    const int last = inner_count(w->launch);
+    NF_NO_UNROLL
+    for (int number = 0; number <= last + 1; number++) {
+        run_forward(w, number, trip, m, v);
+        if (number <= last)
+            reach_statistic(w, NF_ACROSS ? number : 0, trip, groups, m, v);
+    }
+    NF_NO_UNROLL
+    for (int number = last + 1; number >= (does(w->launch, NF_WORK_PASSES) ? 0 : last + 1);
+         number--) {
+        run_back(w, number, trip, m, g);
+        if (number > 0)
+            leave_statistic(w, NF_ACROSS ? number - 1 : 0, trip, groups, m, g);
+    }
+}
+
+/* The same with barriers on every path. */
+NF_FN void go_compact(const nf_walker *w, nf_trip trip, nf_groups *groups, nf_tape *m, float *v,
+                      float *g)
+{
+    const int last = inner_count(w->launch);
+    int number = 0;
+    NF_NO_UNROLL_DO
+    do {
+        run_forward(w, number, trip, m, v);
+        reach_statistic(w, number, trip, groups, m, v);
+    } while (++number <= last);
+    run_forward(w, number, trip, m, v);
+    run_back(w, number, trip, m, g);
+    NF_NO_UNROLL_DO
+    do {
+        leave_statistic(w, --number, trip, groups, m, g);
+        if (does(w->launch, NF_WORK_PASSES))
+            run_back(w, number, trip, m, g);
+    } while (number > 0);
+}
+
+NF_FN void take_trip(const nf_walker *w, nf_trip trip, nf_groups *groups, nf_tape *m)
 {
     const nf_back_launch *launch = w->launch;
     const bool passes = does(launch, NF_WORK_PASSES);
     float v[NF_VALUES], g[NF_VALUES];
-    groups->record = empty_record(NF_FAMILY_MOMENTS);
+    groups->records[0] = empty_record(NF_FAMILY_MOMENTS);
     if (NF_ACROSS && !does(launch, NF_WORK_MEASURES) && trip.valid > 0)
-        groups->record = load_record(tile_of(m->records, trip).base);
+        groups->records[0] = load_record(tile_of(m->records, trip).base);
     start_trip(trip, m, v, g);
-
-    if (NF_COMPILED || NF_COMPACT) {
-        run_forward(w, false, trip, m, v);
-        reach_statistic(w, trip, groups, m, v);
-        run_forward(w, true, trip, m, v);
-        run_back(w, true, trip, m, g);
-        leave_statistic(w, trip, groups, m, g);
-        if (passes)
-            run_back(w, false, trip, m, g);
-    } else {
-        /* The same as loops, so that the kernel holds each interpreter once. */
-        NF_NO_UNROLL
-        for (int after = 0; after <= 1; after++) {
-            run_forward(w, after, trip, m, v);
-            if (!after)
-                reach_statistic(w, trip, groups, m, v);
-        }
-        NF_NO_UNROLL
-        for (int after = 1; after >= (int)!passes; after--) {
-            run_back(w, after, trip, m, g);
-            if (after)
-                leave_statistic(w, trip, groups, m, g);
-        }
-    }
+    if (NF_COMPILED)
+        go_compiled(w, trip, groups, m, v, g);
+    else if (NF_COMPACT)
+        go_compact(w, trip, groups, m, v, g);
+    else
+        go_interpreted(w, trip, groups, m, v, g);
     if (passes && NF_CODE_ACCESS(NF_COMPILED ? NF_KEY(NF_BACK_DX) : m->dx.form) != NF_ACCESS_NONE)
         write_tile(m->dx, NF_KEY(NF_BACK_DX), trip, g);
 }
 
 /* Where no barrier is on the way, a thread takes only the trips that are its own. */
-NF_BETWEEN_BARRIERS void walk_alone(const nf_walker *w, nf_groups *groups, nf_memory *m)
+NF_BETWEEN_BARRIERS void walk_alone(const nf_walker *w, nf_groups *groups, nf_tape *m)
 {
     if (statistic_of(w->launch) != NF_STAT_NONE)
-        hold_norms(w, groups->norms);
+        hold_norms(w, groups->norms[0]);
     NF_NO_UNROLL
     for (nf_u32 done = 0; done < w->trips; done++) {
         const nf_trip trip = trip_after(w, done);
@@ -90,8 +147,7 @@ NF_BETWEEN_BARRIERS void walk_alone(const nf_walker *w, nf_groups *groups, nf_me
 }
 
 /* Every thread takes all of the block's trips, of which there is at least one. */
-NF_FN void walk_in_teams(const nf_walker *w, NF_SHARED float *shared, nf_groups *groups,
-                         nf_memory *m)
+NF_FN void walk_in_teams(const nf_walker *w, NF_SHARED float *shared, nf_groups *groups, nf_tape *m)
 {
     const nf_u32 reducers = w->launch->reducers;
     groups->team = team_of(reducers, reducers > 1 ? w->item : 0, shared);
@@ -108,10 +164,10 @@ NF_FN void backward(const nf_back_launch *launch, const nf_buffers *buffers,
 {
     const nf_walker w = walker_of(launch, buffers, thread_index());
     nf_groups groups;
-    nf_memory m;
+    nf_tape m;
     NF_UNROLL
     for (int i = 0; i < NF_GROUPS; i++)
-        groups.norms[i].c0 = groups.norms[i].c1 = 0.0f;
+        groups.norms[0][i].c0 = groups.norms[0][i].c1 = 0.0f;
     find_tracks(&w, &m);
     NF_UNROLL
     for (int ahead = 0; ahead < NF_TRIPS_AHEAD; ahead++)

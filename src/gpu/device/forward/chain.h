@@ -5,8 +5,11 @@
  * Its steps are spelled out with NF_EACH_CODE and not in loops: a compiler drops what a step
  * doesn't need before it optimizes only if it sees the step's code at once. */
 
+#define NF_OR_SLOT(i) || NF_CODE_ACCESS(NF_KEY(i)) == NF_ACCESS_SLOT
+
 enum {
     NF_COMPILED = NF_KEY(0) != 0,
+    NF_HAS_SLOTS = false NF_EACH_CODE(NF_OR_SLOT),
     NF_X_TYPE = NF_CODE_TYPE(NF_KEY(0)),
     /* Registers for vectors that are read once and held. Further ones are read where they are used.
      */
@@ -60,7 +63,7 @@ NF_FN int type_of_y(const nf_launch *launch)
 /* The tensor of a compiled step: the number of steps before it that have one. */
 NF_FN int tensor_of_step(int index)
 {
-#define NF_COUNT(i) +(NF_CODE_ACCESS(NF_KEY(i)) != NF_ACCESS_NONE && (i) < index)
+#define NF_COUNT(i) +(NF_HAS_TENSOR(NF_KEY(i)) && (i) < index)
     return 0 NF_EACH_CODE(NF_COUNT);
 #undef NF_COUNT
 }
@@ -107,9 +110,10 @@ NF_FN void hold_operands(const nf_launch *launch, const nf_buffers *buffers, con
 #define NF_RUN_STEP(i)                                                                             \
     if (NF_KEY(i) != 0 && (i) >= first && (i) < end)                                               \
         compiled_step(launch, buffers, place, i, NF_KEY(i), tensor_of_step(i),                     \
-                      is_held(i, NF_KEY(i)) ? held + (i) : 0, dry, v);
+                      is_held(i, NF_KEY(i)) ? held + (i) : 0, dry, slots, v);
 NF_FN void run_compiled(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
-                        int first, int end, const nf_held *held, bool dry, float *v)
+                        int first, int end, const nf_held *held, bool dry, nf_slots *slots,
+                        float *v)
 {
     NF_EACH_CODE(NF_RUN_STEP)
 }
@@ -118,17 +122,20 @@ NF_FN void run_compiled(const nf_launch *launch, const nf_buffers *buffers, cons
 /* Runs the steps before the statistic, or those `after` it, which end with the write of y
  * unless that is staged. */
 NF_FN void run_steps(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
-                     bool after, const nf_held *held, bool dry, float *v)
+                     bool after, const nf_held *held, bool dry, nf_slots *slots, float *v)
 {
     if (!NF_COMPILED) {
         interpret(launch, buffers, place, after ? launch->steps_before : 0,
-                  after ? launch->step_count - is_staged(launch) : launch->steps_before, dry, v);
+                  after ? launch->step_count - is_staged(launch) : launch->steps_before, dry, slots,
+                  v);
     } else if (!after) {
-        run_compiled(launch, buffers, place, 0, NF_STEPS_BEFORE, held, dry, v);
+        run_compiled(launch, buffers, place, 0, NF_STEPS_BEFORE, held, dry, slots, v);
     } else {
-        run_compiled(launch, buffers, place, NF_STEPS_BEFORE, NF_CODE_COUNT - 1, held, dry, v);
+        run_compiled(launch, buffers, place, NF_STEPS_BEFORE, NF_CODE_COUNT - 1, held, dry, slots,
+                     v);
         if (!is_staged(launch))
-            run_compiled(launch, buffers, place, NF_CODE_COUNT - 1, NF_CODE_COUNT, held, dry, v);
+            run_compiled(launch, buffers, place, NF_CODE_COUNT - 1, NF_CODE_COUNT, held, dry, slots,
+                         v);
     }
 }
 

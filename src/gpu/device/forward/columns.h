@@ -18,13 +18,14 @@ NF_FN void measure_columns(const nf_launch *launch, const nf_buffers *buffers,
     for (nf_u32 row = strip->place.at[NF_AT_R0]; row < strip->end; row += advance) {
         const nf_place place = tile_at(launch, strip, row);
         float v[NF_TILE] = {0};
+        nf_slots slots;
         prefetch_tile(launch, buffers, strip, row + advance, !NF_READS_EARLY, NF_STEPS_BEFORE);
         if (NF_READS_EARLY) {
             unpack_tile(&packed, v);
             start_tile(launch, buffers, strip, row + advance, &packed);
-            run_compiled(launch, buffers, &place, 1, NF_STEPS_BEFORE, 0, dry, v);
+            run_compiled(launch, buffers, &place, 1, NF_STEPS_BEFORE, 0, dry, &slots, v);
         } else {
-            run_steps(launch, buffers, &place, false, 0, dry, v);
+            run_steps(launch, buffers, &place, false, 0, dry, &slots, v);
         }
         add_to_tally(statistic, tally, v, place.valid);
     }
@@ -38,15 +39,16 @@ NF_FN void apply_columns(const nf_launch *launch, const nf_buffers *buffers, con
     for (nf_u32 row = strip->place.at[NF_AT_R0]; row < strip->end; row += advance) {
         const nf_place place = tile_at(launch, strip, row);
         float v[NF_TILE] = {0};
+        nf_slots slots;
         prefetch_tile(launch, buffers, strip, row + advance, true, NF_CODE_COUNT);
         if (NF_READS_EARLY) {
             unpack_tile(packed, v);
-            run_compiled(launch, buffers, &place, 1, NF_STEPS_BEFORE, held, false, v);
+            run_compiled(launch, buffers, &place, 1, NF_STEPS_BEFORE, held, false, &slots, v);
         } else {
-            run_steps(launch, buffers, &place, false, held, false, v);
+            run_steps(launch, buffers, &place, false, held, false, &slots, v);
         }
         normalize_tile(statistic_of(launch), affines, 1, NF_VEC, v);
-        run_steps(launch, buffers, &place, true, held, false, v);
+        run_steps(launch, buffers, &place, true, held, false, &slots, v);
         if (NF_READS_EARLY && row + advance < strip->end)
             start_tile(launch, buffers, strip, row + advance, packed);
     }
@@ -118,10 +120,11 @@ NF_FN void interpret_twice(const nf_launch *launch, const nf_buffers *buffers,
             const nf_place place = tile_at(launch, strip, row);
             const bool dry = !second && (launch->flags & NF_FLAG_APPLIES);
             float v[NF_TILE] = {0};
+            nf_slots slots;
             prefetch_tile(launch, buffers, strip, row + advance, true, 0);
             NF_NO_UNROLL
             for (int after = 0; after <= second; after++) {
-                run_steps(launch, buffers, &place, after, 0, dry, v);
+                run_steps(launch, buffers, &place, after, 0, dry, &slots, v);
                 if (!second)
                     add_to_tally(statistic, &tally, v, place.valid);
                 else if (!after)

@@ -119,11 +119,32 @@ NF_FN float values_in_part(const nf_launch *launch, nf_u32 part)
     return (float)((tiles * launch->full + ends[1] - ends[0]) * NF_VEC);
 }
 
-NF_FN void measure_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED float *shared,
-                        int rows, const nf_place *place, nf_u32 part, const float *v,
-                        nf_record *records)
+/* One of a pass's statistics. */
+typedef struct nf_stage {
+    int statistic;
+    float eps;
+    bool is_inner;
+} nf_stage;
+
+NF_FN nf_stage main_stage(const nf_launch *launch)
 {
-    const int mode = mode_of(launch), statistic = statistic_of(launch);
+    const nf_stage stage = {statistic_of(launch), launch->eps, false};
+    return stage;
+}
+
+/* The statistic that follows the steps before `end`, where that step's code is `code`. */
+NF_FN nf_stage stage_at(const nf_launch *launch, int end, nf_u32 code, bool is_inner)
+{
+    const nf_stage stage = {is_inner ? NF_CODE_NUMBER(code) : statistic_of(launch),
+                            is_inner ? launch->steps[end].a : launch->eps, is_inner};
+    return stage;
+}
+
+NF_FN void measure_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED float *shared,
+                        int rows, nf_u32 part, const nf_place *place, nf_stage stage,
+                        const float *v, nf_record *records)
+{
+    const int mode = mode_of(launch), statistic = stage.statistic;
     const bool whole = rows > 1 || mode == NF_MODE_RESIDENT;
     nf_u32 thread = thread_index();
     const nf_u32 lane = whole ? take(&thread, launch->lanes) : measures(launch) ? thread : 0;
@@ -134,27 +155,85 @@ NF_FN void measure_rows(const nf_launch *launch, const nf_buffers *buffers, NF_S
     if (!whole && mode == NF_MODE_CLUSTER)
         records[0] = cluster_record(family_of(statistic), part, launch->parts.value, records[0]);
 #endif
-    if (team.lane == 0 && measures(launch) && (whole || part == 0) &&
+    if (team.lane == 0 && measures(launch) && (whole || part == 0) && !stage.is_inner &&
         has_group_outputs(launch, statistic))
         write_rows_outputs(launch, buffers, rows, place, records);
 }
 
+/* The barrier frees shared memory for the next statistic. */
 NF_FN void rows_statistic(const nf_launch *launch, const nf_buffers *buffers,
-                          NF_SHARED float *shared, int rows, const nf_place *place, nf_u32 part,
-                          float *v)
+                          NF_SHARED float *shared, int rows, nf_u32 part, const nf_place *place,
+                          nf_stage stage, float *v)
 {
     nf_record records[NF_VECTORS];
     if (measures(launch) || NF_COMPACT)
-        measure_rows(launch, buffers, shared, rows, place, part, v, records);
+        measure_rows(launch, buffers, shared, rows, part, place, stage, v, records);
+    if (stage.is_inner || (NF_COMPACT && !NF_COMPILED))
+        block_barrier();
     if (mode_of(launch) == NF_MODE_GIVEN)
         read_given_rows(launch, buffers, rows, place, records);
-    if (mode_of(launch) == NF_MODE_POINTWISE || !applies(launch))
+    if (mode_of(launch) == NF_MODE_POINTWISE || !(applies(launch) || stage.is_inner))
         return;
     nf_affine affines[NF_VECTORS];
     NF_UNROLL
     for (int r = 0; r < rows; r++)
-        affines[r] = affine_of(statistic_of(launch), records[r], launch->eps);
-    normalize_tile(statistic_of(launch), affines, rows, 1, v);
+        affines[r] = affine_of(stage.statistic, records[r], stage.eps);
+    normalize_tile(stage.statistic, affines, rows, 1, v);
+}
+
+NF_FN void compiled_rows(const nf_launch *launch, const nf_buffers *buffers,
+                         NF_SHARED float *shared, int rows, nf_u32 part, const nf_place *place,
+                         float *v)
+{
+    enum {
+        LAST = NF_INNER_COUNT > 2   ? (int)NF_INNER_2
+               : NF_INNER_COUNT > 1 ? (int)NF_INNER_1
+               : NF_INNER_COUNT > 0 ? (int)NF_INNER_0
+                                    : -1
+    };
+    nf_held held[NF_CODE_COUNT];
+    nf_slots slots;
+    prefetch_operands(launch, buffers, place, NF_STEPS_BEFORE, NF_CODE_COUNT);
+#define NF_UP_TO(first, end)                                                                       \
+    if ((int)(end) < (int)NF_KEY_CODES) {                                                          \
+        run_compiled(launch, buffers, place, first, end, held, false, &slots, v);                  \
+        rows_statistic(launch, buffers, shared, rows, part, place,                                 \
+                       stage_at(launch, (end) % NF_LAUNCH_STEPS, NF_KEY(end), true), v);           \
+    }
+    NF_UP_TO(0, NF_INNER_0)
+    NF_UP_TO(NF_INNER_0 + 1, NF_INNER_1)
+    NF_UP_TO(NF_INNER_1 + 1, NF_INNER_2)
+#undef NF_UP_TO
+    run_compiled(launch, buffers, place, LAST + 1, NF_STEPS_BEFORE, held, false, &slots, v);
+    hold_operands(launch, buffers, place, held);
+    rows_statistic(launch, buffers, shared, rows, part, place, main_stage(launch), v);
+    if (applies(launch))
+        run_steps(launch, buffers, place, true, held, false, &slots, v);
+}
+
+/* A loop, so that the kernel holds the interpreter once. A compact one can't leave it before the
+ * barriers. */
+NF_FN void interpreted_rows(const nf_launch *launch, const nf_buffers *buffers,
+                            NF_SHARED float *shared, int rows, nf_u32 part, const nf_place *place,
+                            float *v)
+{
+    const int inner = launch->inner_count, last = inner + (!NF_COMPACT && applies(launch));
+    nf_slots slots;
+    int number = 0, first = 0;
+    NF_NO_UNROLL_DO
+    do {
+        const int end =
+            number <= inner ? launch->ends[number] : launch->step_count - is_staged(launch);
+        interpret(launch, buffers, place, first, end, false, &slots, v);
+        const bool is_inner = number < inner;
+        if (NF_COMPACT || number <= inner)
+            rows_statistic(launch, buffers, shared, rows, part, place,
+                           stage_at(launch, end, is_inner ? launch->steps[end].code : 0, is_inner),
+                           v);
+        first = end + is_inner;
+    } while (++number <= last);
+    if (NF_COMPACT && applies(launch))
+        run_steps(launch, buffers, place, true, 0, false, &slots, v);
 }
 
 NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED float *shared,
@@ -167,29 +246,16 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
     nf_u32 block = block_in_rows(launch, rows), group = block * block_size() + thread_index();
     const nf_u32 item = take(&group, launch->lanes), part = take(&block, launch->parts);
     const nf_place place = place_in_rows(launch, rows, group, turned(launch, group, item));
-    nf_held held[NF_CODE_COUNT];
     float v[NF_TILE] = {0};
     if (mode_of(launch) == NF_MODE_GIVEN)
         wait_for_last_launch();
     if (rows == 1 && measures(launch))
         prefetch_later_group(launch, buffers, place);
 
-    if (NF_COMPILED || NF_COMPACT) {
-        prefetch_operands(launch, buffers, &place, NF_STEPS_BEFORE, NF_CODE_COUNT);
-        run_steps(launch, buffers, &place, false, held, false, v);
-        hold_operands(launch, buffers, &place, held);
-        rows_statistic(launch, buffers, shared, rows, &place, part, v);
-        if (applies(launch))
-            run_steps(launch, buffers, &place, true, held, false, v);
-    } else {
-        /* The same as a loop, so that the kernel holds the interpreter once. */
-        NF_NO_UNROLL
-        for (int after = 0; after <= (int)applies(launch); after++) {
-            run_steps(launch, buffers, &place, after, held, false, v);
-            if (!after)
-                rows_statistic(launch, buffers, shared, rows, &place, part, v);
-        }
-    }
+    if (NF_COMPILED)
+        compiled_rows(launch, buffers, shared, rows, part, &place, v);
+    else
+        interpreted_rows(launch, buffers, shared, rows, part, &place, v);
     if (is_staged(launch))
         write_staged(launch, buffers, shared, place.valid, v);
 }

@@ -1,0 +1,166 @@
+/* Runs a program segment by segment, each as a chain of its own. */
+#include "core/plan/lowering.h"
+#include "core/plan/segments.h"
+
+const nf_tensor *nf_tensor_in(const nf_cutter *cutter, int first, int index, int slot)
+{
+    const int keeper = nf_keeper_of(cutter->chain, index, slot);
+    return keeper >= 0 && keeper < first ? &cutter->tensors[keeper]
+                                         : cutter->chain->steps[index].tensors[slot];
+}
+
+nf_step nf_step_in(const nf_cutter *cutter, int first, int index)
+{
+    nf_step step = cutter->chain->steps[index];
+    for (int slot = 0; slot <= NF_BIAS; slot++)
+        step.tensors[slot] = nf_tensor_in(cutter, first, index, slot);
+    if (!cutter->is_backward)
+        return step;
+
+    if (step.kind == NF_STEP_STORE)
+        return nf_round((nf_dtype)step.tensors[NF_OPERAND]->dtype);
+    if (step.kind == NF_STEP_BATCH_NORM_TRAINING)
+        step.tensors[NF_RUNNING_MEAN] = step.tensors[NF_RUNNING_VAR] = NULL;
+    if (step.flags & NF_SAVE_STATS)
+        step.flags ^= NF_SAVE_STATS | NF_USE_STATS;
+    return step;
+}
+
+/* A value that crosses needs no copy if it lies in memory already, and nothing overwrites it. */
+static nf_status keep_in_scratch(nf_cutter *cutter, int index, int end, nf_excerpt *excerpt)
+{
+    nf_tensor *value = &cutter->tensors[index];
+    if (excerpt->count == 0 && (cutter->is_backward || !cutter->chain->overwrites_x)) {
+        *value = *excerpt->x;
+    } else if (!nf_live_steps(cutter, index + 1, end)) {
+        excerpt->last_keep = index;
+    } else {
+        NF_TRY(nf_scratch_tensor(cutter->plan, cutter->pieces, NF_F32,
+                                 &cutter->chain->shapes[index], excerpt->x, value));
+        excerpt->steps[excerpt->count++] = nf_store(value);
+    }
+    return NF_OK;
+}
+
+nf_status nf_take_excerpt(nf_cutter *cutter, const nf_segment *segment, const nf_tensor *input,
+                          nf_excerpt *excerpt)
+{
+    const nf_chain *chain = cutter->chain;
+    const int first = segment->first, end = segment->end;
+    const int load = nf_leading_load(cutter, first, end);
+    excerpt->x = load >= 0 ? nf_tensor_in(cutter, first, load, NF_OPERAND) : input;
+    excerpt->count = 0;
+    excerpt->last_keep = -1;
+    for (uint64_t rest = nf_live_steps(cutter, load >= 0 ? load + 1 : first, end); rest;
+         rest &= rest - 1) {
+        const int i = __builtin_ctzll(rest);
+        nf_step step = nf_step_in(cutter, first, i);
+        if (step.kind == NF_STEP_KEEP && nf_is_taken(cutter, i, end, chain->count))
+            NF_TRY(keep_in_scratch(cutter, i, end, excerpt));
+        if (step.kind == NF_STEP_STORE && chain->late_stores >> i & 1) {
+            NF_TRY(nf_late_store_tensor(cutter->plan, chain, i, &cutter->tensors[i]));
+            step = nf_store(&cutter->tensors[i]);
+        }
+        if (step.kind != NF_STEP_KEEP || nf_is_taken(cutter, i, i, end))
+            excerpt->steps[excerpt->count++] = step;
+    }
+    return NF_OK;
+}
+
+/* The narrowest dtype that holds the result exactly, so that a 16-bit product stays one. */
+static nf_dtype exact_dtype(const nf_excerpt *excerpt)
+{
+    if (excerpt->count == 0)
+        return (nf_dtype)excerpt->x->dtype;
+    const nf_step *last = &excerpt->steps[excerpt->count - 1];
+    if (last->kind == NF_STEP_STORE)
+        return (nf_dtype)last->tensors[NF_OPERAND]->dtype;
+    return last->kind == NF_STEP_ROUND ? (nf_dtype)last->integers[NF_ROUND_DTYPE] : NF_F32;
+}
+
+nf_status nf_place_result(nf_cutter *cutter, const nf_segment *segment, const nf_excerpt *excerpt,
+                          nf_pieces *pieces, nf_tensor *result, bool *runs)
+{
+    const nf_chain *chain = cutter->chain;
+    *runs = excerpt->count > 0 || excerpt->last_keep >= 0;
+    if (!*runs) {
+        *result = *excerpt->x;
+        return NF_OK;
+    }
+
+    const nf_step *next = &chain->steps[segment->end];
+    const bool lasts = excerpt->last_keep >= 0 || next->kind == NF_STEP_KEEP;
+    const bool is_matrix = next->kind == NF_STEP_LINEAR ||
+                           (excerpt->count > 0 && excerpt->steps[0].kind == NF_STEP_LINEAR);
+    const int last = 63 - __builtin_clzll(nf_live_steps(cutter, segment->first, segment->end));
+    NF_TRY(nf_scratch_tensor(cutter->plan, lasts ? cutter->pieces : pieces,
+                             cutter->is_backward ? NF_F32 : exact_dtype(excerpt),
+                             &chain->shapes[last + 1], is_matrix ? NULL : excerpt->x, result));
+    if (excerpt->last_keep >= 0)
+        cutter->tensors[excerpt->last_keep] = *result;
+    return NF_OK;
+}
+
+static nf_status emit_excerpt(nf_plan *plan, const nf_segment *segment, const nf_excerpt *excerpt,
+                              const nf_tensor *y)
+{
+    NF_TRY(nf_check_chain(excerpt->x, excerpt->steps, (size_t)excerpt->count, &plan->chain));
+    plan->chain.y = y;
+    plan->chain.late_stores = 0;
+    nf_lowering state;
+    NF_TRY(nf_lower_chain(plan, segment->is_fused, segment->is_fused && segment->spreads, &state));
+    return nf_finish_draft(&state);
+}
+
+static nf_status emit_segments(nf_cutter *cutter, nf_excerpt *excerpt)
+{
+    const nf_chain *chain = cutter->chain;
+    nf_tensor value = *chain->x;
+    for (int first = 0, passes = 0;;) {
+        const nf_segment segment = nf_cut_segment(cutter, first);
+        NF_TRY(nf_take_excerpt(cutter, &segment, &value, excerpt));
+        if (segment.end == chain->count)
+            return emit_excerpt(cutter->plan, &segment, excerpt, chain->y);
+
+        nf_tensor result;
+        bool runs;
+        NF_TRY(nf_place_result(cutter, &segment, excerpt,
+                               &(nf_pieces){NF_BUFFER_SEGMENT + passes % 2, 0}, &result, &runs));
+        if (runs)
+            NF_TRY(emit_excerpt(cutter->plan, &segment, excerpt, &result));
+        passes += runs;
+        value = result;
+        first = segment.end;
+    }
+}
+
+typedef struct program_walk {
+    nf_chain whole; /* whose place in the plan each excerpt takes in turn */
+    nf_cutter cutter;
+    nf_excerpt excerpt;
+    nf_pieces kept;
+} program_walk;
+
+_Static_assert(sizeof(program_walk) <= sizeof(((nf_stream *)0)->program_walk),
+               "a stream has room for a program's walk");
+
+nf_status nf_walk_program(nf_plan *plan)
+{
+    program_walk *walk = (program_walk *)plan->stream->program_walk;
+    const nf_chain *whole = &walk->whole;
+    nf_cutter *cutter = &walk->cutter;
+    walk->whole = plan->chain;
+    walk->kept = (nf_pieces){NF_BUFFER_KEPT, 0};
+    cutter->plan = plan;
+    cutter->chain = whole;
+    cutter->live = nf_step_range(0, whole->count);
+    cutter->is_backward = false;
+    cutter->pieces = &walk->kept;
+    for (uint64_t rest = whole->keeps; rest; rest &= rest - 1) {
+        if (!whole->users[__builtin_ctzll(rest)])
+            cutter->live &= ~(rest & -rest);
+    }
+    const nf_status status = emit_segments(cutter, &walk->excerpt);
+    plan->chain = *whole;
+    return status;
+}

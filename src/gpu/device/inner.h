@@ -1,0 +1,18 @@
+/* Where a compiled kernel's inner statistics are among its codes, or else NF_KEY_CODES. */
+
+#define NF_IS_INNER(i) (NF_CODE_OP(NF_KEY(i)) == NF_OP_STATISTIC)
+#define NF_IF_FIRST(i) NF_IS_INNER(i) ? (i):
+#define NF_IF_SECOND(i) NF_IS_INNER(i) && (i) > NF_INNER_0 ? (i):
+#define NF_IF_THIRD(i) NF_IS_INNER(i) && (i) > NF_INNER_1 ? (i):
+enum { NF_INNER_0 = NF_EACH_CODE(NF_IF_FIRST)(int) NF_KEY_CODES };
+enum { NF_INNER_1 = NF_EACH_CODE(NF_IF_SECOND)(int) NF_KEY_CODES };
+enum { NF_INNER_2 = NF_EACH_CODE(NF_IF_THIRD)(int) NF_KEY_CODES };
+#undef NF_IF_THIRD
+#undef NF_IF_SECOND
+#undef NF_IF_FIRST
+#undef NF_IS_INNER
+
+enum {
+    NF_INNER_COUNT = (NF_INNER_0 < (int)NF_KEY_CODES) + (NF_INNER_1 < (int)NF_KEY_CODES) +
+                     (NF_INNER_2 < (int)NF_KEY_CODES)
+};
