@@ -123,7 +123,8 @@ def test_functions_give_pytorchs_results_at_special_values(name: str, device: st
     x = x.detach().to(device)
     got = nf.run(x, [step]).cpu()
     torch.testing.assert_close(got, want, rtol=1e-5, atol=SUBNORMAL, equal_nan=True)
-    assert torch.equal(got.signbit()[want == 0], want.signbit()[want == 0])
+    is_zero = formula(torch.tensor(values, dtype=torch.float64)) == 0  # and not merely rounded so
+    assert torch.equal(got.signbit()[is_zero], want.signbit()[is_zero])
     (dx,) = nf.backward(x, [step], torch.ones_like(x), [x])
     # At -0 and -inf, PyTorch's slopes of these two depend on its choice between pow and sqrt.
     kept = slice(2 if name in ("pow_-0.5", "pow_1.5") else 0, None)

@@ -27,6 +27,10 @@ FUNCTIONS = [
     if info.name.removeprefix("nn.functional.") in NF.__all__
     and "cudnn" not in info.variant_test_name
 ]
+# What `fuse` takes, and `functional` has no function for.
+MATCHED_NAMES = ("abs", "square", "sqrt", "rsqrt", "reciprocal", "log", "log1p", "erf", "pow")
+MATCHED_NAMES += ("var", "std", "norm", "linalg.norm", "linalg.vector_norm")
+MATCHED = [info for info in op_db if info.name in MATCHED_NAMES and not info.variant_test_name]
 MODULES = [
     info for info in module_db if _known.known_class(info.module_cls, info.module_cls.forward)
 ]
@@ -109,6 +113,18 @@ def test_a_strict_fuse_takes_the_samples(info: Any, step: int, device: str) -> N
         fused = fused_copy(Model(lambda m, args, kwargs: function(*args, **kwargs)), strict=True)
         assert_same(outcome(lambda *a, fused=fused, **k: fused(a, k), *arguments), exact)
         assert chains(fused)
+
+
+@pytest.mark.parametrize("step", [5, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("info", MATCHED, ids=lambda info: info.full_name)
+def test_a_fused_model_gives_pytorchs_results(info: Any, step: int, device: str) -> None:
+    function, samples, matched = info.op, list(samples_of(info, device)), 0
+    for arguments in samples[:: step if len(samples) > 20 else 1]:
+        exact = outcome(function, *widened(arguments))
+        fused = fused_copy(Model(lambda m, args, kwargs: function(*args, **kwargs) * 1.0))
+        assert_same(outcome(lambda *a, fused=fused, **k: fused(a, k), *arguments), exact)
+        matched += bool(chains(fused))
+    assert matched > 0 or info.name == "pow"  # whose samples have tensors as exponents
 
 
 @pytest.mark.parametrize(

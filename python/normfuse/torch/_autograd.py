@@ -13,8 +13,9 @@ from torch import Tensor
 
 import normfuse as nf
 from normfuse import Step, _native
+from normfuse._arrays import Kept
 from normfuse._backward import GIVEN, WRITE
-from normfuse._steps import arrays_of, name_of, with_arrays
+from normfuse._steps import arrays_of, name_of, operands_of, with_arrays
 from normfuse.torch import _private, _reference
 from normfuse.torch._tensors import launch
 
@@ -116,7 +117,7 @@ def _convolution_gradients(
 class _Output(NamedTuple):
     slot: int
     steps: int  # how many come before it
-    inputs: int  # how many it depends on
+    sources: frozenset[int]  # the slots that it depends on
 
 
 class Tape:
@@ -139,20 +140,30 @@ class Tape:
         self.volatile = {*volatile, *(slot for step in steps for slot in _read_statistics(step))}
         self.outputs: list[_Output] = []
         operands, records = {x: None}, []
-        extra = max(len(summands) - 1, 0)
+        sources, held = frozenset([x]), dict[int, frozenset[int]]()
         for position, step in enumerate(self.steps):
-            for name, slot in arrays_of(step):
-                if name == "store":
-                    self.outputs.append(_Output(slot[0], position, len(operands) + extra))
+            if name_of(step) == "keep":
+                held[step._spec[2][0]] = sources
+            elif name_of(step) == "load":
+                sources = frozenset()
+            for name, slot in operands_of(step):
+                if type(slot) is Kept:
+                    sources |= held[slot.number]
+                elif name == "store":
+                    self.outputs.append(_Output(slot[0], position, sources))
                 elif name == "save_stats":
                     records.append(slot[0])
                 else:
                     operands[slot[0]] = None
-        self.outputs.append(_Output(y, len(steps), len(operands) + extra))
+                    sources |= {slot[0]}
+        self.outputs.append(_Output(y, len(steps), sources))
+        extra = max(len(summands) - 1, 0)
         self.inputs = [*summands, *list(operands)[1:]] if summands else list(operands)
-        self._sources = [x] * extra + list(operands)  # whose gradient each input takes
+        self.sources = [x] * extra + list(operands)  # whose gradient each input takes
         self._kept_inputs = list(operands)[bool(summands) :]
         self.kept = [*operands, *records]
+        self.has_partial_outputs = any(o.sources != set(operands) for o in self.outputs)
+        self.transposes = False  # y is contiguous and x is not; then so is PyTorch's dx
         self.is_convolution = any(name_of(step) == "conv_transpose2d" for step in steps)
 
     @functools.cached_property
@@ -201,8 +212,11 @@ class Tape:
         count = len(given)
         while count and given[count - 1] is None:
             count -= 1
-        sources = self._sources[: self.outputs[count - 1].inputs] if count else []
-        wanted = dict.fromkeys(slot for slot, flag in zip(sources, needed, strict=False) if flag)
+        pairs = zip(self.outputs, given, strict=True)
+        reached = {slot for output, dy in pairs if dy is not None for slot in output.sources}
+        wanted = dict.fromkeys(
+            s for s, flag in zip(self.sources, needed, strict=True) if flag and s in reached
+        )
         if not wanted:
             return [None] * len(needed)
         slots: list[Any] = [None] * (max(self.kept) + 1)
@@ -225,7 +239,7 @@ class Tape:
         else:
             found = self._by_kernels(steps, slots, arrivals, wanted)
         return [
-            found.get(s) if flag else None for s, flag in zip(self._sources, needed, strict=True)
+            found.get(s) if flag else None for s, flag in zip(self.sources, needed, strict=True)
         ]
 
     def _by_pytorch(
@@ -258,7 +272,8 @@ class Tape:
             steps[place] = nf.store(target := (len(slots),))
             slots.append(gradient.new_empty_strided(gradient.shape, (0,) * gradient.dim()))
             requests.append((GIVEN, target, gradient))
-        made = {slot: torch.empty_like(slots[slot]) for slot in wanted}
+        layouts = {self.x: torch.contiguous_format} if self.transposes else {}
+        made = {s: torch.empty_like(slots[s], memory_format=layouts.get(s)) for s in wanted}
         requests += [(WRITE, (slot,), gradient) for slot, gradient in made.items()]
         launch("chain_backward", steps, _native.backward, (self.x,), steps, dy, requests, slots)
         return made
@@ -275,10 +290,10 @@ class _Chain(torch.autograd.Function):
         outputs = tuple(slots[output.slot] for output in tape.outputs)
         ctx.tape, ctx.dtypes = tape, [y.dtype for y in outputs]
         ctx.set_materialize_grads(False)
-        if len(outputs) > 1:
-            needed = [tensor.requires_grad for tensor in inputs]
+        if tape.has_partial_outputs:
+            needed = {s for s, t in zip(tape.sources, inputs, strict=True) if t.requires_grad}
             ctx.mark_non_differentiable(
-                *(slots[output.slot] for output in tape.outputs if not any(needed[: output.inputs]))
+                *(slots[output.slot] for output in tape.outputs if not needed & output.sources)
             )
         return outputs
 

@@ -19,6 +19,7 @@ from normfuse.torch._functions import call_by_name, call_in_turn
 from normfuse.torch._matcher import Matched, match
 from normfuse.torch._reference import counterpart
 from normfuse.torch._report import Report
+from normfuse.torch._slices import move_slices_up
 
 _log = logging.getLogger("normfuse")
 
@@ -71,6 +72,7 @@ def match_graph(module: GraphModule, strict: bool) -> Matched:
             node.meta["is_fused"] = True
         elif node.target is call_in_turn:
             _spell_out(node)
+    move_slices_up(graph)
     return match(graph, strict=strict)
 
 

@@ -9,7 +9,7 @@ import torch
 from normfuse import UnsupportedError, _native
 from normfuse.torch import _training, functional
 from normfuse.torch._codegen import compile_nodes, map_nodes
-from normfuse.torch._lowering import BINARY, PRODUCTS, NoSingleChain
+from normfuse.torch._lowering import BINARY, FUNCTIONS, PRODUCTS, NoSingleChain
 from normfuse.torch._operations import BOOKKEEPING, Operation
 from normfuse.torch._plan import Refusal, is_usable, make_plan
 from normfuse.torch._private import allows_tf32, any_autocast, is_intercepted, is_transformed
@@ -25,7 +25,7 @@ from normfuse.torch._tensors import (
 # A model that sees ever new shapes must not grow without bound.
 _MAX_PLANS = 128
 
-_SHOWN_AS = {"rms_over": "rms_norm", "standardize": "layer_norm"}
+_SHOWN_AS = {"rms_over": "rms_norm", "standardize": "layer_norm", "linalg_norm": "norm"}
 
 
 class _Way(NamedTuple):
@@ -38,7 +38,7 @@ def is_worth_fusing(operations: Sequence[Operation], strict: bool) -> bool:
     work = [op.name for op in operations if op.name not in ("identity", "dtype")]
     if strict or len(work) != 1:
         return bool(work)
-    return work[0] not in (*BINARY, *PRODUCTS, *BOOKKEEPING, "neg")
+    return work[0] not in (*BINARY, *PRODUCTS, *BOOKKEEPING, *FUNCTIONS, "pow")
 
 
 def _kind(value: Any) -> object:

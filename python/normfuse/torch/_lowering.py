@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import normfuse as nf
-from normfuse import InvalidArgumentError, Step, UnsupportedError
+from normfuse import InvalidArgumentError, Step, UnsupportedError, _steps
 from normfuse._steps import Dim, Pair
 from normfuse.torch._private import allows_tf32
 
@@ -27,19 +27,15 @@ LOWERINGS: dict[str, Lowering] = {}
 NORMS = ("layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm")
 PRODUCTS = ("linear", "conv_transpose2d")
 BINARY = ("add", "sub", "mul", "div", "minimum", "maximum")
-_WITHOUT_ARGUMENTS = (
-    "neg",
-    "exp",
-    "relu",
-    "selu",
-    "sigmoid",
-    "tanh",
-    "silu",
-    "mish",
-    "softsign",
-    "hardsigmoid",
-    "hardswish",
-)
+FUNCTIONS = ("neg", "abs", "square", "sqrt", "rsqrt", "reciprocal", "log", "log1p", "erf")
+
+# A step that takes no arguments is PyTorch's function of the same name.
+_WITHOUT_ARGUMENTS = [
+    name
+    for name in _steps.__all__
+    if (hasattr(torch, name) or hasattr(nn.functional, name))
+    and not inspect.signature(getattr(nf, name)).parameters
+]
 
 
 class NoSingleChain(UnsupportedError):
@@ -184,6 +180,8 @@ def _binary(step: Callable[[Tensor], Step]) -> Lowering:
             raise UnsupportedError("it has an alpha or a rounding_mode")
         if not isinstance(other, Real) and not hasattr(other, "slot"):
             raise UnsupportedError(f"an operand is a {type(other).__name__}")
+        if step is nf.div and input.is_cuda and isinstance(other, Real) and other != 0:
+            return [nf.mul(1 / other)]  # as PyTorch does there
         return [step(other)]
 
     return lower
@@ -202,6 +200,66 @@ LOWERINGS |= {
 }
 LOWERINGS |= {name: _binary(getattr(nf, name)) for name in BINARY}
 LOWERINGS |= {name: _plain(getattr(nf, name)) for name in _WITHOUT_ARGUMENTS}
+
+
+@_lowering
+def _pow(input: Tensor, exponent: float) -> list[Step]:
+    if not isinstance(exponent, Real) or not math.isfinite(exponent):
+        raise UnsupportedError("its exponent is no finite number")
+    return [nf.pow(exponent)]
+
+
+def _count_along(input: Tensor, axes: Dim) -> int:
+    listed = [axes] if isinstance(axes, int) else axes
+    return math.prod(input.shape if listed is None else (input.shape[i] for i in listed))
+
+
+def _spread(step: Callable[..., Step]) -> Lowering:
+    def lower(
+        input: Tensor,
+        dim: Dim = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        correction: float | None = None,
+    ) -> list[Step]:
+        axes, correction = _axes(input, dim), unbiased if correction is None else correction
+        if _count_along(input, axes) <= max(correction, 0) or 0 in input.shape:
+            raise UnsupportedError("it has no degrees of freedom, of which PyTorch warns")
+        return [step(axes, keepdim, correction=correction)]
+
+    return lower
+
+
+LOWERINGS |= {step.__name__: _spread(step) for step in (nf.var, nf.std)}
+
+
+@_lowering
+def _vector_norm(
+    input: Tensor, ord: float = 2, dim: Dim = None, keepdim: bool = False
+) -> list[Step]:
+    if not isinstance(ord, Real) or ord == 0 or 0 in input.shape:
+        raise UnsupportedError(f"normfuse has no norm of order {ord!r} for this input")
+    return [nf.vector_norm(ord, _axes(input, dim), keepdim)]
+
+
+def _is_at_most_a_matrix(dim: Dim) -> bool:
+    return not isinstance(dim, Sequence) or len(dim) in (1, 2)
+
+
+@_lowering
+def _norm(input: Tensor, p: Any = "fro", dim: Dim = None, keepdim: bool = False) -> list[Step]:
+    is_euclidean = p is None or (p == "fro" and _is_at_most_a_matrix(dim))
+    return _vector_norm(input, 2 if is_euclidean else p, dim, keepdim)
+
+
+@_lowering
+def _linalg_norm(
+    input: Tensor, ord: Any = None, dim: Dim = None, keepdim: bool = False
+) -> list[Step]:
+    axes = len(input.shape) if dim is None else len(dim) if isinstance(dim, Sequence) else 1
+    if axes != 1 and not (ord is None and _is_at_most_a_matrix(dim)):
+        raise UnsupportedError("it is the norm of a matrix")
+    return _vector_norm(input, 2 if ord is None else ord, dim, keepdim)
 
 
 @_lowering

@@ -1,10 +1,11 @@
 """Finds the chains in an FX graph, for `fuse` and for torch.compile alike.
 
-A chain runs where its last operation stood, so its earlier ones move down. They may pass only
-nodes that neither use their results nor write anything; one that writes may pass no reader either.
+A chain is a connected graph of operations that we know. It runs where its last operation stood, so
+its earlier ones move down. They may pass only nodes that neither use their results nor write
+anything; one that writes may pass no reader either.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +15,16 @@ from normfuse import UnsupportedError
 from normfuse.torch import _aliases, _operations
 from normfuse.torch._chain import Chain, is_worth_fusing
 from normfuse.torch._codegen import compile_nodes
-from normfuse.torch._lowering import BINARY
+from normfuse.torch._lowering import BINARY, PRODUCTS
 from normfuse.torch._operations import Operation
 from normfuse.torch._patterns import find_pattern
 from normfuse.torch._report import Entry, place_of
 
-# An operation makes at most three steps with its store, and a chain holds 64.
-_MAX_OPERATIONS = 21
+# A chain holds 64 steps. An operation makes at most three with its store, and a branch two more.
+_MAX_STEPS, _OPERATION_STEPS, _BRANCH_STEPS = 64, 3, 2
+
+# The arguments that a chain may have computed itself.
+_COMPUTABLE = ("input", "other", "weight", "bias", "dtype")
 
 
 def _recognize_all(nodes: list[Node]) -> dict[Node, Operation]:
@@ -47,7 +51,7 @@ def _recognize_all(nodes: list[Node]) -> dict[Node, Operation]:
             for part in pattern.nodes:
                 found.pop(part, None)
             found[node] = pattern
-        elif _operations.is_supported(operation):
+        else:
             found[node] = operation
     return found
 
@@ -63,61 +67,99 @@ def _use_latest(node: Node, overwritten: dict[Node, Node]) -> None:
             node.replace_input_with(source, latest)
 
 
+def _is_barrier(operation: Operation) -> bool:
+    """Only the latest value leads into it, and no earlier one passes it."""
+    return operation.has_effects or operation.name in PRODUCTS
+
+
 class _Run:
     """A chain that may still grow."""
 
-    def __init__(self, first: Operation) -> None:
-        self.operations = [first]
-        self.results = {first.result: first}
-        self.tail = first.result
+    def __init__(self) -> None:
+        self.operations: list[Operation] = []
+        self.results: set[Node] = set()
+        self.at_hand: set[Node] = set()  # the results since the last barrier
+        self.tail: Node | None = None
+        self.steps = 0
 
-    def carrier_for(self, operation: Operation) -> str | None:
-        """The argument by which the operation would continue the chain, if it can."""
-        inside = {
+    def given_to(self, operation: Operation) -> dict[str, Node]:
+        """The arguments whose elements it has computed."""
+        return {
             key: value
             for key, value in operation.arguments.items()
             if isinstance(value, Node) and value in self.results and key != "dtype"
         }
-        if len(inside) != 1 or len(self.operations) == _MAX_OPERATIONS:
-            return None
-        ((key, value),) = inside.items()
-        if operation.name == "dtype":
-            return key
-        commutes = operation.name in BINARY and operation.name != "div"
-        return key if value is self.tail and (key == "input" or commutes) else None
 
-    def add(self, operation: Operation) -> None:
+    def leads_into(self, operation: Operation) -> bool:
+        """Whether the operation takes its latest value, and no other."""
+        given = self.given_to(operation)
+        keys = ("input", "other") if operation.name in BINARY else ("input",)
+        return len(given) == 1 and any(given.get(key) is self.tail for key in keys)
+
+    def can_feed(self, operation: Operation) -> bool:
+        given = self.given_to(operation).items()
+        return all(key in _COMPUTABLE and value in self.at_hand for key, value in given)
+
+    def add(self, operation: Operation, others: Sequence["_Run"], steps: int) -> None:
+        for other in others:
+            self.operations += other.operations
+            self.results |= other.results
+            self.at_hand |= other.at_hand
         self.operations.append(operation)
-        self.results[operation.result] = operation
+        self.operations.sort(key=lambda each: each.result)
+        self.results.add(operation.result)
+        self.steps = steps
+        if _is_barrier(operation):
+            self.at_hand.clear()
         if operation.name != "dtype":
             self.tail = operation.result
+            self.at_hand.add(operation.result)
 
     def can_pass(self, inputs: list[Node], writes: bool, reads: bool) -> bool:
         has_effects = any(operation.has_effects for operation in self.operations)
         return not (writes or (has_effects and reads) or any(n in self.results for n in inputs))
 
 
+def _steps_with(operation: Operation, runs: Sequence[_Run]) -> int:
+    """At most how many the runs make, once the operation has joined them."""
+    branches = sum(len(run.given_to(operation)) or 1 for run in runs)
+    branches -= any(run.leads_into(operation) for run in runs)
+    own = 0 if operation.name == "dtype" else _OPERATION_STEPS + branches * _BRANCH_STEPS
+    return own + sum(run.steps for run in runs)
+
+
+def _joined_by(operation: Operation, growing: Sequence[_Run]) -> list[_Run]:
+    """The runs that become one with the operation: all that feed it, or else one, or none."""
+    feeding = [run for run in reversed(growing) if not run.results.isdisjoint(operation.inputs)]
+    if operation.name == "dtype":
+        return feeding
+    choices = [[run] for run in feeding if run.leads_into(operation)]
+    with_barriers = sum(any(map(_is_barrier, run.operations)) for run in feeding)
+    if with_barriers <= 1 and not _is_barrier(operation):
+        choices = [feeding, *choices] if all(r.can_feed(operation) for r in feeding) else choices
+    return next((runs for runs in choices if _steps_with(operation, runs) < _MAX_STEPS), [])
+
+
 def _group(nodes: list[Node], operations: dict[Node, Operation]) -> list[list[Operation]]:
     absorbed = {part for operation in operations.values() for part in operation.nodes[:-1]}
-    runs: list[_Run] = []
+    runs: dict[_Run, None] = {}
     growing: list[_Run] = []
     for node in nodes:
         if node in absorbed:
             continue
         operation = operations.get(node)
-        taker = None
-        for run in reversed(growing) if operation else ():
-            if operation and (carrier := run.carrier_for(operation)):
-                operation.carrier, taker = carrier, run
-                run.add(operation)
-                break
+        joined = _joined_by(operation, growing) if operation else []
         inputs = operation.inputs if operation else node.all_input_nodes
         writes = operation.has_effects if operation else _operations.may_have_effects(node)
         reads = not _operations.ignores_contents(node)
-        growing = [run for run in growing if run is taker or run.can_pass(inputs, writes, reads)]
-        if operation and not taker and operation.name != "dtype":
-            runs.append(_Run(operation))
-            growing.append(runs[-1])
+        growing = [r for r in growing if r not in joined and r.can_pass(inputs, writes, reads)]
+        if operation and (joined or operation.name != "dtype"):
+            run, *others = joined or [_Run()]
+            run.add(operation, others, _steps_with(operation, joined))
+            for other in others:
+                del runs[other]
+            runs[run] = None
+            growing.append(run)
     return [run.operations for run in runs]
 
 

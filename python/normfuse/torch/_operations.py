@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from normfuse.torch import _checked, _private
-from normfuse.torch._lowering import BINARY, LOWERINGS
+from normfuse.torch._lowering import BINARY
 from normfuse.torch._spellings import python_arguments, read_call
 
 BOOKKEEPING = ("to", "identity", "dtype")
@@ -21,7 +21,6 @@ class Operation:
     arguments: dict[str, Any]  # by the lowering's names; nodes stand for values of the graph
     nodes: list[Node]  # several for a pattern; the last gives the result
     in_place: bool = False  # on its "input"
-    carrier: str = "input"  # the argument that is the chain's running value
 
     @property
     def result(self) -> Node:
@@ -55,14 +54,14 @@ def name_of(node: Node) -> str:
 
 
 def recognize(node: Node) -> Operation | None:
-    """The operation, which may be one that only patterns can use. The node keeps the answer."""
+    """The node keeps the answer."""
     if "operation" not in node.meta:
-        node.meta["operation"] = _recognize(node)
+        node.meta["operation"] = read_operation(node)
     operation: Operation | None = node.meta["operation"]
     return operation
 
 
-def _recognize(node: Node) -> Operation | None:
+def read_operation(node: Node) -> Operation | None:
     if node.target is getattr and node.args[1] == "dtype":
         return Operation("dtype", {"input": node.args[0]}, [node])
     call = read_call(node) if is_tensor(node) and not _only_counts(node) else None
@@ -81,11 +80,9 @@ def _recognize(node: Node) -> Operation | None:
         return None
     if name in BINARY and (arguments["alpha"] != 1 or arguments["rounding_mode"] is not None):
         return None
+    if name == "pow" and not isinstance(arguments["input"], Node):
+        return None
     return Operation(name, arguments, [node], in_place)
-
-
-def is_supported(operation: Operation) -> bool:
-    return operation.name in LOWERINGS or operation.name in BOOKKEEPING
 
 
 def _words(text: str) -> frozenset[str]:

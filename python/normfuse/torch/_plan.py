@@ -6,7 +6,7 @@ slot are one tensor in PyTorch, as after an in-place operation or a cast that ch
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -18,11 +18,15 @@ from normfuse.torch import _probe
 from normfuse.torch._codegen import compile_nodes, map_nodes
 from normfuse.torch._lowering import BINARY, LOWERINGS, NORMS, PRODUCTS, NoSingleChain
 from normfuse.torch._operations import Operation
+from normfuse.torch._schedule import Form, Source, Stage, Value, schedule
 from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, autocast_dtype, launch
 
 READS_WRITTEN = "it reads a tensor that it has changed in place"
 
 _CPU = torch.device("cpu")
+
+# What gives t - v and t / v from v. The second is how PyTorch divides a number by a tensor.
+_SWAPPED = {"sub": ([nf.neg()], "add"), "div": ([nf.reciprocal()], "mul")}
 
 
 class Refusal(Exception):
@@ -32,18 +36,6 @@ class Refusal(Exception):
         super().__init__(str(cause))
         self.index = index
         self.cause = cause
-
-
-class Value(NamedTuple):
-    slot: int  # first, because that is where the extension looks
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    @property
-    def is_cuda(self) -> bool:
-        return self.device.type == "cuda"
 
 
 @dataclass
@@ -105,7 +97,8 @@ class _Planner:
         self.plan = Plan()
         self.input_count = len(inputs)
         self.slots = list(values)
-        self.stages: list[tuple[list[Step], Value]] = []  # each operation's steps and result
+        self.stages: list[Stage] = []
+        self.latest: dict[int, Stage] = {}  # by the slot that it writes
         self.known: dict[Node, Any] = dict(zip(inputs, values, strict=True))
         for slot, (node, value) in enumerate(zip(inputs, values, strict=True)):
             if isinstance(value, torch.Tensor) and is_usable(value):
@@ -115,7 +108,7 @@ class _Planner:
     def new_value(
         self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> Value:
-        self.slots.append(None)
+        self.slots.append(torch.empty((), dtype=dtype, device=_CPU).expand(shape))  # for its shape
         return Value(len(self.slots) - 1, tuple(shape), tuple(strides), dtype, device)
 
     def arguments_of(self, operation: Operation) -> dict[str, Any]:
@@ -128,25 +121,19 @@ class _Planner:
             raise UnsupportedError("its tensors are on different devices")
         return arguments
 
-    def lower(self, operation: Operation, arguments: dict[str, Any]) -> tuple[Value, list[Step]]:
-        """The value that the operation works on, and its steps."""
-        name, carrier = operation.name, operation.carrier
-        if name in BINARY and name != "div" and not self.stages:  # start from the larger operand
-            sizes = {
-                key: torch.Size(value.shape).numel() if type(value) is Value else -1
-                for key, value in arguments.items()
-            }
-            carrier = "other" if sizes["other"] > sizes["input"] else "input"
-        value = arguments[carrier]
-        if type(value) is not Value:
+    def lower(self, operation: Operation, arguments: dict[str, Any]) -> list[Form]:
+        name, value, other = operation.name, arguments["input"], arguments.get("other")
+        forms = []
+        if type(value) is Value:
+            if operation.module and operation.module.check(value.shape):
+                raise NoSingleChain("its input has no batch axis")
+            forms.append(Form(value, LOWERINGS[name](**arguments)))
+        if name in BINARY and type(other) is Value and not (name == "div" and forms):
+            first, then = _SWAPPED.get(name, ([], name))
+            forms.append(Form(other, [*first, *LOWERINGS[then](other, value)]))
+        if not forms:
             raise UnsupportedError(f"its input is a {type(value).__name__}")
-        if operation.module and operation.module.check(value.shape):
-            raise NoSingleChain("its input has no batch axis")
-        if carrier == "input":
-            return value, LOWERINGS[name](**arguments)
-        if name == "sub":
-            return value, [nf.neg(), *LOWERINGS["add"](value, arguments["input"])]
-        return value, LOWERINGS[name](value, arguments["input"])
+        return forms
 
     def add_cast(self, arguments: dict[str, Any]) -> Value:
         value, target = arguments["input"], arguments["dtype"]
@@ -157,7 +144,8 @@ class _Planner:
             return value
         strides = dense_strides(value.shape, value.strides)
         result = self.new_value(value.shape, strides, dtype, value.device)
-        self.add_stage(value, [] if dtype == torch.float32 else [nf.round_to(dtype)], result)
+        steps = [] if dtype == torch.float32 else [nf.round_to(dtype)]
+        self.add_stage([Form(value, steps)], result, [value])
         return result
 
     def add_product(self, operation: Operation, arguments: dict[str, Any]) -> Value:
@@ -168,14 +156,14 @@ class _Planner:
         dtype = dtype or value.dtype
         if self.slots[weight.slot].data_ptr() % weight.dtype.itemsize:
             raise UnsupportedError("its weight is not aligned, and a copy at each call is too slow")
-        steps = self.lower(operation, arguments)[1]
+        steps = self.lower(operation, arguments)[0].steps
         shape = _native.output_shape(value.shape, steps, self.slots)
         self.note_reads([weight, arguments["bias"]])
         if weight.dtype != dtype:
             cast = self.new_value(weight.shape, weight.strides, dtype, weight.device)
             self.plan.casts.append((weight.slot, cast))
-            steps = self.lower(operation, arguments | {"weight": cast})[1]
-        if dtype != torch.float32 and (self.stages or value.dtype != dtype):
+            steps = self.lower(operation, arguments | {"weight": cast})[0].steps
+        if dtype != torch.float32 and (value.slot in self.latest or value.dtype != dtype):
             steps.insert(0, nf.round_to(dtype))
         channels_last = (
             len(shape) == 4
@@ -186,7 +174,7 @@ class _Planner:
         )
         strides = _probe.strides_in_order(shape, channels_last=channels_last)
         result = self.new_value(shape, strides, dtype, value.device)
-        self.add_stage(value, steps, result)
+        self.add_stage([Form(value, steps)], result, [value], is_product=True)
         return result
 
     def probe(self, operation: Operation, arguments: dict[str, Any], value: Value) -> torch.Tensor:
@@ -235,7 +223,8 @@ class _Planner:
         return self.new_value(shape, strides, sample.dtype, value.device)
 
     def add_step(self, operation: Operation, arguments: dict[str, Any]) -> Value:
-        value, steps = self.lower(operation, arguments)
+        forms = self.lower(operation, arguments)
+        value, steps = forms[0]
         shape = _native.output_shape(value.shape, steps, self.slots)
         result: Value
         if operation.in_place:
@@ -244,21 +233,23 @@ class _Planner:
                 raise UnsupportedError("its result doesn't fit the tensor that it writes")
         else:
             result = self.new_result(operation, arguments, value, shape)
-        operands = _values_in(arguments)
-        operands.remove(value)
-        self.note_reads(operands)
+        statistics = [arguments.pop(key, None) for key in ("running_mean", "running_var")]
+        self.note_reads(statistics)
+        self.add_stage(forms, result, _values_in(arguments))
         if result.slot < self.input_count:
             self.plan.written.add(result.slot)
-        self.add_stage(value, steps, result)
         return result
 
     def note_reads(self, operands: Sequence[Value | None]) -> None:
         self.plan.hazards += [(slot, v.slot) for slot in self.plan.written for v in operands if v]
 
-    def add_stage(self, value: Value, steps: list[Step], result: Value) -> None:
-        if not self.stages:
-            self.plan.x = value
-        self.stages.append((steps, result))
+    def add_stage(
+        self, forms: list[Form], result: Value, values: list[Value], is_product: bool = False
+    ) -> None:
+        self.note_reads([value for value in values if value.slot not in self.latest])
+        sources: dict[int, Source] = {v.slot: self.latest.get(v.slot, v) for v in values}
+        self.latest[result.slot] = Stage(forms, result, sources, is_product)
+        self.stages.append(self.latest[result.slot])
 
     def add(self, operation: Operation) -> None:
         arguments = self.arguments_of(operation)
@@ -280,19 +271,17 @@ class _Planner:
         plan = self.plan
         plan.outputs = [self.known[node] for node in outputs]
         plan.blanks = [None] * (len(self.slots) - self.input_count)
+        if not self.stages:
+            return plan
         kept = plan.written | {item.slot for item in plan.outputs if type(item) is Value}
-        last = {result.slot: index for index, (_, result) in enumerate(self.stages)}
-        for index, (steps, result) in enumerate(self.stages):
-            plan.steps += steps
-            if index == len(self.stages) - 1:
-                plan.y = result
-            elif result.slot in kept and last[result.slot] == index:
-                plan.steps.append(nf.store(result))
-            else:
-                continue
+        *earlier, last = self.stages
+        stored = [s for s in earlier if s.result.slot in kept and self.latest[s.result.slot] is s]
+        plan.x, plan.steps = schedule(self.stages, stored)
+        plan.y = last.result
+        for result in (stage.result for stage in (*stored, last)):
             if result.slot < self.input_count:
                 continue
-            if plan.x is not None and result[1:] == plan.x[1:]:
+            if result[1:] == plan.x[1:]:
                 plan.likes.append((result.slot, plan.x.slot))
             else:
                 plan.fresh.append(result)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normfuse import Step
+from normfuse._arrays import Kept
 from normfuse.torch._tensors import DTYPES
 
 Axes: TypeAlias = tuple[int, ...] | None
@@ -57,6 +58,10 @@ def _reduction(function: Callable[..., Tensor]) -> _Formula:
     return lambda v, axes, keepdim: function(v, _listed(v, axes), bool(keepdim)) if v.dim() else v
 
 
+def _spread(function: Callable[..., Tensor]) -> _Formula:
+    return lambda v, axes, c, keepdim: function(v, axes, correction=c, keepdim=bool(keepdim))
+
+
 def _softmax(function: Callable[..., Tensor]) -> _Formula:
     return lambda v, axes: function(v, axes[0] if axes else 0)
 
@@ -75,6 +80,9 @@ _FORMULAS: dict[str, _Formula] = {
     "batch_norm_training": _batch_norm_training,
     "l1_normalize": _normalize(1),
     "l2_normalize": _normalize(2),
+    "vector_norm": lambda v, axes, p, keep: torch.linalg.vector_norm(v, p, axes, bool(keep)),
+    "load": lambda v, _, source: source,
+    **{f.__name__: _spread(f) for f in (torch.var, torch.std)},
     "round_to": lambda v, _, code: v.to(DTYPES[code - 1]).float(),
     "gelu_tanh": lambda v, _: F.gelu(v, approximate="tanh"),
     "conv_transpose2d": _conv_transpose2d,
@@ -93,16 +101,21 @@ def counterpart(name: str) -> Callable[..., Tensor]:
     return function
 
 
-def _apply(spec: tuple[Any, ...], v: Tensor, slots: Sequence[Any]) -> Tensor:
+def _apply(
+    spec: tuple[Any, ...], v: Tensor, slots: Sequence[Any], kept: dict[int, Tensor]
+) -> Tensor:
     name, arrays, numbers, axes, inner = spec
     if name == "gate":
         halves = torch.unflatten(v, numbers[0], (2, v.shape[numbers[0]] // 2))
         first, second = halves.unbind(numbers[0] % v.dim())
         activated, other = (first, second) if numbers[1] == 1 else (second, first)
-        return torch.mul(_apply(inner, activated, slots), other)
+        return torch.mul(_apply(inner, activated, slots, kept), other)
     if name in ("save_stats", "allow_tf32"):
-        return _apply(inner, v, slots)
-    tensors = [slot and slots[slot[0]].float() for slot in arrays]
+        return _apply(inner, v, slots, kept)
+    if name == "keep":
+        kept[numbers[0]] = v
+        return v
+    tensors = [kept[a.number] if type(a) is Kept else a and slots[a[0]].float() for a in arrays]
     if name in _FORMULAS:
         return _FORMULAS[name](v, axes, *tensors, *numbers)
     return counterpart(name)(v, *tensors, *numbers)
@@ -110,8 +123,8 @@ def _apply(spec: tuple[Any, ...], v: Tensor, slots: Sequence[Any]) -> Tensor:
 
 def evaluate(x: Tensor, steps: Sequence[Step], slots: Sequence[Any]) -> list[Tensor]:
     """x and the value after each step, in f32. No step may be a store, and none writes anything."""
-    values = [x.float()]
+    values, kept = [x.float()], dict[int, Tensor]()
     with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
         for step in steps:
-            values.append(_apply(step._spec, values[-1], slots))
+            values.append(_apply(step._spec, values[-1], slots, kept))
     return values

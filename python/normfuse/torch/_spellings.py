@@ -20,16 +20,12 @@ from normfuse.torch._lowering import LOWERINGS
 
 _REQUIRED = inspect.Parameter.empty
 
-# What we know of each operation. Those without a lowering are followed by the planner itself, or
-# are pieces of patterns.
+# What we know of each operation. Those without a lowering are followed by the planner itself.
 _SIGNATURES: dict[str, Callable[..., object]] = {
     **LOWERINGS,
     "to": lambda input, dtype: None,
     "type_as": lambda input, other: None,
     "dropout": lambda input, p, training, inplace=False: None,
-    "pow": lambda input, exponent: None,
-    "var": lambda input, dim, unbiased=True, keepdim=False, correction=None: None,
-    **dict.fromkeys(("rsqrt", "sqrt", "square", "erf"), lambda input: None),
 }
 
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
@@ -40,6 +36,7 @@ _ALIASES = {
     "true_divide": "div",
     "truediv": "div",
     "negative": "neg",
+    "absolute": "abs",
     "clip": "clamp",
     "expit": "sigmoid",
     "dropout1d": "dropout",
@@ -58,12 +55,14 @@ def _function_names() -> dict[object, str]:
         for spelling in (name, name + "_"):
             homes = (home for home in (F, torch, torch.special) if spelling in vars(home))
             names |= {vars(home)[spelling]: spelling for home in homes}
-    return names
+    return names | {torch.linalg.vector_norm: "vector_norm", torch.linalg.norm: "linalg_norm"}
 
 
 _FUNCTIONS = _function_names()
 _SYMBOLS: dict[object, str] = {
     operator.neg: "neg",
+    operator.abs: "abs",
+    abs: "abs",
     **{key: name for name in _OPERATORS for key in (getattr(operator, name), f"__{name}__")},
     **{
         key: name + "_"
@@ -97,6 +96,8 @@ def _python_parameters(function: Callable[..., object]) -> list[_Parameter]:
 @functools.cache
 def _overloads(target: Any) -> list[list[_Parameter]]:
     """Of a function, or of the method with this name."""
+    if target == "norm":  # a method that is written in Python
+        return _overloads(torch.norm)
     if inspect.isfunction(target):
         return [_python_parameters(target)]
     return [
@@ -136,8 +137,10 @@ def _readings(node: Node, name: str) -> Iterator[dict[str, Any]]:
     known = {p.name for p in _python_parameters(_SIGNATURES[name])} | {"inplace"}
     for parameters in _overloads(node.target):
         bound = _bind(parameters, node.args, kwargs)
+        if bound is None or type(bound.get("unbiased", True)) is not bool:  # x.var(1) gives an axis
+            continue
         others = (p for p in parameters if p.name not in known and p.name not in _WITHOUT_MEANING)
-        if bound is not None and all(_is_same(bound[p.name], p.default) for p in others):
+        if all(_is_same(bound[p.name], p.default) for p in others):
             yield {key: value for key, value in bound.items() if key in known}
 
 

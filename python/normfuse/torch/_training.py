@@ -9,15 +9,17 @@ from torch.fx import Node
 import normfuse as nf
 from normfuse import Error, InvalidArgumentError, UnsupportedError
 from normfuse._arrays import dense_strides
-from normfuse._steps import with_arrays
+from normfuse._steps import arrays_of, name_of, with_arrays
 from normfuse.torch import _aliases, _autograd, _operations, _probe
 from normfuse.torch._lowering import NORMS, PRODUCTS
 from normfuse.torch._operations import BOOKKEEPING, Operation
-from normfuse.torch._plan import READS_WRITTEN, Refusal, Value, make_plan
+from normfuse.torch._plan import READS_WRITTEN, Plan, Refusal, make_plan
+from normfuse.torch._schedule import Value
 
 # For these PyTorch keeps nothing; and for these the result, which the next layer keeps anyway.
 _KEEP_NOTHING = frozenset(("add", "sub", "neg", "sum", "mean", "adaptive_avg_pool2d"))
 _KEEP_RESULT = frozenset(("relu", "sigmoid", "tanh", "exp", "softmax", "log_softmax"))
+_KEEP_RESULT |= {"sqrt", "rsqrt", "reciprocal"}
 
 # In place, these copy their input to keep it.
 _COPY_IN_PLACE = frozenset(("silu", "mish", "hardswish", "hardsigmoid", "hardtanh", "relu6"))
@@ -35,18 +37,27 @@ def cut(operations: Sequence[Operation], outputs: Sequence[Node]) -> list[list[O
     """
     parts: list[list[Operation]] = [[]]
     has_ended = is_write_seen = False
+    latest = None
     for operation in operations:
         if operation.name not in ("identity", "dtype"):
-            overwrites = operation.in_place and operation.carrier == "input"
+            overwrites = operation.in_place and operation.arguments["input"] is latest
             has_ended |= operation.name in PRODUCTS or (is_write_seen and not overwrites)
             if has_ended and parts[-1]:
                 parts.append([])
             has_ended = operation.name in PRODUCTS
             is_write_seen = operation.in_place and _aliases.is_seen_outside(operation.result)
         parts[-1].append(operation)
+        latest = latest if operation.name == "dtype" else operation.result
         if operation.name != "dtype" and operation.result in outputs:
             has_ended |= _aliases.may_be_asked_for_gradient(operation.result)
     return parts
+
+
+def _converts(operation: Operation) -> bool:
+    """Whether it is known to change the dtype, which takes PyTorch a pass and a tensor more."""
+    ends = (operation.arguments["input"], operation.result)
+    values = [getattr(node, "meta", {}).get("example_value") for node in ends]
+    return len({value.dtype for value in values if isinstance(value, torch.Tensor)}) > 1
 
 
 def pays(operations: Sequence[Operation]) -> bool:
@@ -56,7 +67,7 @@ def pays(operations: Sequence[Operation]) -> bool:
         is_private = _aliases.is_private(work[0].arguments["input"], work[0].nodes)
         return is_private and work[0].name in _COPY_IN_PLACE
     if len(work) == 1 and work[0].name in _KEEP_RESULT:
-        return False
+        return any(map(_converts, operations))
     return not _KEEP_NOTHING.issuperset(operation.name for operation in work)
 
 
@@ -122,6 +133,12 @@ def _begins_with_residual(operations: Sequence[Operation], known: dict[Node, Any
     return is_alike and not _may_change(first.result, first.result)
 
 
+def _first_stores_sum(plan: Plan) -> bool:
+    """Whether its first steps add an input to x, and store that as the last output."""
+    names = [(name_of(step), len(list(arrays_of(step)))) for step in plan.steps[:2]]
+    return names == [("add", 1), ("store", 1)] and plan.steps[1]._spec[1][0] == plan.outputs[-1]
+
+
 class TrainingPlan:
     """A plan that writes no input, because backward reads them, and that saves its records.
 
@@ -140,7 +157,10 @@ class TrainingPlan:
         _check_derivatives(operations, known)
         keeps_sum = _begins_with_residual(operations, known)
         kept = [*outputs, operations[0].result] if keeps_sum else outputs
-        plan = self.plan = make_plan(operations, inputs, kept, values)
+        plan = make_plan(operations, inputs, kept, values)
+        if keeps_sum and not _first_stores_sum(plan):
+            keeps_sum, plan = False, make_plan(operations, inputs, outputs, values)
+        self.plan = plan
         self.input_count = len(inputs)
         self.outputs = plan.outputs[: len(outputs)]
         self.casts, plan.casts = plan.casts, []  # autograd must see them
@@ -158,6 +178,8 @@ class TrainingPlan:
             self.tape = _autograd.Tape(total, plan.steps[1:], plan.y.slot, terms, volatile)
         elif plan.x is not None and plan.y is not None:
             self.tape = _autograd.Tape(plan.x.slot, plan.steps, plan.y.slot, (), volatile)
+            is_in_order = [_probe.is_in_order(v.shape, v.strides) for v in (plan.x, plan.y)]
+            self.tape.transposes = plan.x.shape == plan.y.shape and is_in_order == [False, True]
 
     def _new_value(
         self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
@@ -183,10 +205,12 @@ class TrainingPlan:
         return {slot: value.slot for slot, value in new.items()}
 
     def _add_records(self, values: Sequence[Any]) -> None:
+        """Records would keep two statistics of the same rows out of one pass."""
         x, steps = self.plan.x, self.plan.steps
+        axes = [step._spec[3] for step in steps]
         for index, step in enumerate(steps):
             assert x is not None
-            if _autograd.keeps_records(step):
+            if _autograd.keeps_records(step) and (not axes[index] or axes.count(axes[index]) == 1):
                 shape = _autograd.records_shape(x.shape, steps[: index + 1], list(values))
                 strides = _probe.strides_in_order(shape)
                 records = self._new_value(shape, strides, torch.float32, x.device)
