@@ -118,7 +118,7 @@ def name_of(step: Step) -> str:
 
 
 def operands_of(step: Step) -> Iterator[tuple[str, Array]]:
-    """Each array or kept value of the step and of the steps that it wraps, with that step's name."""
+    """Each array or kept value of the step and of those that it wraps, with its step's name."""
     spec = step._spec
     while spec is not None:
         yield from ((spec[0], operand) for operand in spec[1] if operand is not None)
