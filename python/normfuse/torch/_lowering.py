@@ -72,6 +72,11 @@ def _axes(input: Tensor, dim: Dim) -> Dim:
     return None if axes == () or (not input.shape and axes in ((0,), (-1,))) else dim
 
 
+def _count_along(input: Tensor, axes: Dim) -> int:
+    listed = [axes] if isinstance(axes, int) else axes
+    return math.prod(input.shape if listed is None else (input.shape[i] for i in listed))
+
+
 def _cast_first(dtype: torch.dtype | None) -> list[Step]:
     return [] if dtype in (None, torch.float32) else [nf.round_to(dtype)]
 
@@ -163,10 +168,8 @@ def _reduction(step: Callable[[Dim, bool], Step]) -> Lowering:
     ) -> list[Step]:
         axes = _axes(input, dim)
         steps = [*_cast_first(dtype), step(axes, keepdim)]
-        if step in (nf.amax, nf.amin) and 0 in input.shape:
-            listed = range(len(input.shape)) if axes is None else axes
-            if any(input.shape[i] == 0 for i in ([listed] if isinstance(listed, int) else listed)):
-                raise _AxisError(f"{step.__name__} needs a value in each reduced axis")
+        if step in (nf.amax, nf.amin) and 0 in input.shape and _count_along(input, axes) == 0:
+            raise _AxisError(f"{step.__name__} needs a value in each reduced axis")
         return steps
 
     return lower
@@ -207,11 +210,6 @@ def _pow(input: Tensor, exponent: float) -> list[Step]:
     if not isinstance(exponent, Real) or not math.isfinite(exponent):
         raise UnsupportedError("its exponent is no finite number")
     return [nf.pow(exponent)]
-
-
-def _count_along(input: Tensor, axes: Dim) -> int:
-    listed = [axes] if isinstance(axes, int) else axes
-    return math.prod(input.shape if listed is None else (input.shape[i] for i in listed))
 
 
 def _spread(step: Callable[..., Step]) -> Lowering:

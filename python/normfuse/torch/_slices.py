@@ -70,14 +70,16 @@ def move_slices_up(graph: Graph) -> None:
     if torch.is_grad_enabled():
         return
     for node in list(reversed(graph.nodes)):
-        operation = read_operation(node)
+        paths = _pieces_of(node)
+        operation = read_operation(node) if paths else None
         if not operation or operation.in_place or operation.name not in _POINTWISE:
             continue
         wholes = [n for n in node.all_input_nodes if _shape_of(n) == _shape_of(node)]
-        paths = _pieces_of(node) if wholes and _shape_of(node) else []
+        if not wholes or not _shape_of(node):
+            continue
         for path in paths:
             with graph.inserting_before(node):
                 path[-1].replace_all_uses_with(_cut_operands(graph, node, wholes[0], path))
             graph.erase_node(path[-1])
-        for dead in [*node.users, node] if paths else ():
+        for dead in [*node.users, node]:
             graph.erase_node(dead)
