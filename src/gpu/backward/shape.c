@@ -28,7 +28,7 @@ enum {
     PACKED_THREADS = 256,
     SQUAD = 16,
     /* Groups that a team takes in turn if that saves only reading the operands again. */
-    TEAM_TRIPS = 4,
+    TEAM_TRIPS = 8,
 };
 
 static int64_t floor_power_of_two(int64_t n)

@@ -112,9 +112,15 @@ NF_FN float op_tanh(float v, float a, float b)
     return fabs(v) < NF_SERIES_LIMIT ? series : ratio;
 }
 
+NF_FN float sech_of(float v)
+{
+    const float d = tanh_decay(v);
+    return 2.0f * d * fast_reciprocal(fma(d, d, 1.0f));
+}
+
 NF_FN float back_tanh(float g, float v, float a, float b)
 {
-    const float d = tanh_decay(v), sech = 2.0f * d * fast_reciprocal(fma(d, d, 1.0f));
+    const float sech = sech_of(v);
     return g * sech * sech;
 }
 

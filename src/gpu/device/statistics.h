@@ -46,6 +46,12 @@ NF_BETWEEN_BARRIERS void thread_maxima(int rows, float sign, const float *v, int
     }
 }
 
+/* exp(v - shift) * 2^NF_LIFT */
+NF_FN float lifted_exp(float v, float shift)
+{
+    return fast_exp2(fma(v - shift, NF_LOG2_E, NF_LIFT));
+}
+
 /* Sums what the statistic sums: for moments, the deviations from `centers` times NF_SHRINK,
  * since a center that is an outlier counts once for each value. */
 NF_FN void sum_terms(int rows, int statistic, const float *centers, const float *v, int valid,
@@ -68,7 +74,7 @@ NF_FN void sum_terms(int rows, int statistic, const float *centers, const float 
         } else if (family_of(statistic) == NF_FAMILY_EXP) {
             NF_UNROLL
             for (int i = 0; i < NF_VEC; i++)
-                terms[i] = fast_exp(vector[i] - exp_shift(centers[j % rows]));
+                terms[i] = lifted_exp(vector[i], exp_shift(centers[j % rows]));
             sum = pairwise_sum(terms, NF_VEC);
         } else {
             sum = vector_sum(statistic, vector);
@@ -192,7 +198,8 @@ NF_FN void team_records(const nf_team *team, int rows, int statistic, bool coars
         team_reduce(team, NF_REDUCE_SUM, rows, rows, sums);
     NF_UNROLL
     for (int r = 0; r < rows; r++) {
-        const nf_record record = {count, centers[r], 0.0f, sums[r]};
+        const nf_record record = {count, centers[r], 0.0f,
+                                  family == NF_FAMILY_EXP ? sums[r] * NF_UNLIFT : sums[r]};
         records[r] = record;
     }
 
@@ -230,7 +237,7 @@ NF_BETWEEN_BARRIERS void normalize_tile(int statistic, const nf_affine *affines,
         NF_UNROLL
         for (int n = 0; n < NF_TILE; n++) {
             const nf_affine by = affines[n / NF_VEC % rows + n % columns];
-            v[n] = fast_exp2(fma(v[n] - by.shift, NF_LOG2_E, NF_LIFT)) * by.scale;
+            v[n] = lifted_exp(v[n], by.shift) * by.scale;
         }
     } else if (family_of(statistic) == NF_FAMILY_SUM) {
         NF_UNROLL

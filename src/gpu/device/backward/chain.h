@@ -221,6 +221,13 @@ NF_FN void add_to_tile(const float *from, float *to)
         to[i] += from[i];
 }
 
+/* A compiled kernel keeps tanh's slope in place of its input: the compiler would not share their
+ * exponential across a barrier. */
+NF_FN bool tapes_sech(int op)
+{
+    return NF_COMPILED && op == NF_OP_TANH;
+}
+
 NF_FN void step_forward(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_tape *m,
                         float *v)
 {
@@ -234,6 +241,11 @@ NF_FN void step_forward(const nf_walker *w, int index, nf_u32 code, nf_trip trip
     }
     if (NF_COMPILED || (step.flags & NF_STEP_KEEPS))
         copy_tile(v, m->inputs[NF_COMPILED ? index : m->depth++]);
+    if (tapes_sech(op)) {
+        NF_UNROLL
+        for (int i = 0; i < NF_VALUES; i++)
+            m->inputs[index][i] = sech_of(v[i]);
+    }
     if (NF_COMPILED || (step.flags & NF_STEP_COMPUTES)) {
         float t[NF_VALUES];
         operand_of(w, index, code, true, trip, m, t);
@@ -267,6 +279,12 @@ NF_FN void step_back(const nf_walker *w, int index, nf_u32 code, nf_trip trip, n
     float v[NF_VALUES] = {0}, t[NF_VALUES];
     if (NF_COMPILED || (step.flags & NF_STEP_KEEPS))
         copy_tile(m->inputs[NF_COMPILED ? index : --m->depth], v);
+    if (tapes_sech(op)) {
+        NF_UNROLL
+        for (int i = 0; i < NF_VALUES; i++)
+            g[i] = g[i] * v[i] * v[i];
+        return;
+    }
     operand_of(w, index, code, op != NF_OP_ADD && op != NF_OP_SUB && op != NF_OP_LOAD, trip, m, t);
     derive(op, NF_VALUES, g, v, step.a, t);
     if (slot >= 0)

@@ -44,6 +44,12 @@ NF_BETWEEN_BARRIERS void hold_norms(const nf_walker *w, nf_norm *norms)
     }
 }
 
+/* Unlike min, this shows NVIDIA's compiler that a tile's padding needs no code. */
+NF_FN int valid_in_padded(nf_trip trip)
+{
+    return trip.valid < NF_DEPTH ? trip.valid & (NF_DEPTH - 1) : NF_DEPTH;
+}
+
 /* The record of the group that the team holds. */
 NF_FN nf_record measure_group(const nf_walker *w, const nf_team *team, int statistic, nf_trip trip,
                               const float *v)
@@ -51,10 +57,32 @@ NF_FN nf_record measure_group(const nf_walker *w, const nf_team *team, int stati
     float padded[NF_TILE] = {0};
     nf_record NF_INDEXABLE(record);
     copy_tile(v, padded);
-    /* Unlike min, this shows NVIDIA's compiler that the padding needs no code. */
-    const int valid = trip.valid < NF_DEPTH ? trip.valid & (NF_DEPTH - 1) : NF_DEPTH;
-    team_records(team, 1, statistic, false, padded, valid, w->launch->length, &NF_VALUE_OF(record));
+    team_records(team, 1, statistic, false, padded, valid_in_padded(trip), w->launch->length,
+                 &NF_VALUE_OF(record));
     return NF_VALUE_OF(record);
+}
+
+/* Measures and applies a softmax with the same bits, but takes each exponential only once. */
+NF_FN nf_record softmax_in_team(const nf_walker *w, const nf_team *team, float eps, nf_trip trip,
+                                float *v)
+{
+    float padded[NF_TILE] = {0};
+    const int valid = valid_in_padded(trip);
+    nf_record record = {w->launch->length, 0.0f, 0.0f, 0.0f};
+    copy_tile(v, padded);
+    thread_maxima(1, 1.0f, padded, valid, &record.center);
+    team_reduce(team, NF_REDUCE_MAX, 0, 1, &record.center);
+    NF_UNROLL
+    for (int i = 0; i < NF_VALUES; i++)
+        padded[i] = lifted_exp(v[i], exp_shift(record.center));
+    sum_terms(1, NF_STAT_SUM, 0, padded, valid, &record.sum);
+    team_reduce(team, NF_REDUCE_SUM, 1, 1, &record.sum);
+    record.sum *= NF_UNLIFT;
+    const float scale = affine_of(NF_STAT_SOFTMAX, record, eps).scale;
+    NF_UNROLL
+    for (int i = 0; i < NF_VALUES; i++)
+        v[i] = padded[i] * scale;
+    return record;
 }
 
 /* In a reduction, what counts as normalized is each value's weight. */
@@ -108,6 +136,11 @@ NF_BETWEEN_BARRIERS void sum_along(int statistic, const float *g, int valid, nf_
     }
 }
 
+NF_FN bool ignores_s0(int statistic)
+{
+    return statistic >= NF_STAT_RMS && statistic <= NF_STAT_SOFTMAX;
+}
+
 /* A team that holds a group has its sums at once. They go to the caller if the records are
  * constants. */
 NF_FN void sum_group(const nf_walker *w, const nf_team *team, int number, nf_trip trip,
@@ -116,7 +149,8 @@ NF_FN void sum_group(const nf_walker *w, const nf_team *team, int number, nf_tri
     const nf_back_launch *launch = w->launch;
     float sums[2];
     sum_across(kind_of(launch, number), g, m->normalized[number], trip.valid, sums);
-    team_reduce(team, NF_REDUCE_SUM, NF_SLOT_OF_SUMS + 2 * (trip.index & 1), 2, sums);
+    const int first = NF_COMPILED && !does(launch, NF_WORK_CONSTANT) && ignores_s0(kind_of(launch, number));
+    team_reduce(team, NF_REDUCE_SUM, NF_SLOT_OF_SUMS + 2 * (trip.index & 1), 2 - first, sums + first);
     if (!does(launch, NF_WORK_SUMS))
         return;
     weigh_sums(kind_of(launch, number), record, launch->length, eps_of(launch, number), sums[0],

@@ -20,6 +20,12 @@ NF_FN void reach_statistic(const nf_walker *w, int number, nf_trip trip, nf_grou
 {
     const nf_back_launch *launch = w->launch;
     const int statistic = kind_of(launch, number);
+    if (NF_ACROSS && NF_COMPILED && statistic == NF_STAT_SOFTMAX && does(launch, NF_WORK_MEASURES)) {
+        groups->records[number] = softmax_in_team(w, &groups->team, eps_of(launch, number), trip, v);
+        copy_tile(v, m->normalized[number]);
+        end_statistic(launch);
+        return;
+    }
     if (NF_ACROSS) {
         const bool measures = does(launch, NF_WORK_MEASURES);
         if (measures || NF_COMPACT)
