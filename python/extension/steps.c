@@ -55,7 +55,7 @@ enum { LAST_CORE_KIND = NF_STEP_KIND_COUNT - 1, CUSTOM_STEPS(AS_KIND) STEP_KINDS
 #define CALL_AXES_A_KEEP(constructor) constructor(axes, n[0], n[1] != 0)
 #define CALL_CUSTOM(constructor) ((nf_step){0})
 
-#define CORE_ROW(ID, name, parameters, form, tensors, lowers_to) [NF_STEP_##ID] = {#name, 0},
+#define CORE_ROW(ID, name, parameters, category, tensors, lowers_to) [NF_STEP_##ID] = {#name, 0},
 #define CUSTOM_ROW(name, written, step) [STEP_##name] = {#name, written},
 static const struct {
     const char *name;
@@ -100,7 +100,7 @@ static nf_step conv_transpose2d(const nf_tensor *weight, const nf_tensor *bias, 
 static nf_step make_step(int kind, const nf_tensor *const *t, const double *n, nf_axes axes,
                          nf_step inner)
 {
-#define CORE_CASE(ID, name, parameters, form, tensors, lowers_to)                                  \
+#define CORE_CASE(ID, name, parameters, category, tensors, lowers_to)                              \
     case NF_STEP_##ID:                                                                             \
         return CALL_##parameters(nf_##name);
 #define CUSTOM_CASE(name, written, step)                                                           \

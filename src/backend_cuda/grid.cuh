@@ -47,9 +47,10 @@ struct grid : stage<4, NF_MODE_GIVEN, NF_STAT_MOMENTS, 1, NF_WITH(LOAD, VECTOR, 
     {
         const nf_launch *launch = &pipe->measure;
         const nf_u32 round = tile % NF_GRID_TILES;
-        const nf_u32 item = (block * launch->width + round) * NF_PIPE_THREADS + threadIdx.x;
+        const nf_u32 item =
+            (block * launch->shape.rows.own_tiles + round) * NF_PIPE_THREADS + threadIdx.x;
         nf_place place = place_in_rows(launch, 1, tile / NF_GRID_TILES, item);
-        place.valid = round < launch->width ? place.valid : 0;
+        place.valid = round < launch->shape.rows.own_tiles ? place.valid : 0;
         return cursor_of(launch, nullptr, tensor, &place);
     }
 
@@ -159,8 +160,8 @@ struct grid : stage<4, NF_MODE_GIVEN, NF_STAT_MOMENTS, 1, NF_WITH(LOAD, VECTOR, 
     {
         const nf_launch *launch = (const nf_launch *)pipe->merge;
         const nf_place place = place_of_group(launch, row);
-        merge_group(launch, nullptr, NF_FAMILY_MOMENTS, &place, threadIdx.x < launch->width,
-                    threadIdx.x, (float *)shared);
+        merge_group(launch, nullptr, NF_FAMILY_MOMENTS, &place,
+                    threadIdx.x < launch->shape.rows.team, threadIdx.x, (float *)shared);
         const nf_record record = *(const nf_record *)shared;
         if (block == 0 && threadIdx.x == 0)
             write_group_outputs(launch, nullptr, NF_STAT_MOMENTS, &place, record);

@@ -140,7 +140,7 @@ template <int NF_VEC, NF_KEY_PARAMETERS> struct stage {
         const nf_launch *launch = (const nf_launch *)pipe->merge;
         const nf_buffers buffers;
         nf_u32 group = block * block_size() + thread_index();
-        const nf_u32 lane = take(&group, launch->lanes);
+        const nf_u32 lane = take(&group, launch->shape.rows.lanes);
         const bool inside = group < pipe->groups;
         const nf_place place = place_of_group(launch, unit * pipe->groups + group);
         const nf_record record =

@@ -119,11 +119,11 @@ NF_FN void reduce_by_subgroups(const nf_team *team, int how, __local float *own,
 enum { NF_FOLDED = 16 };
 
 /* Combines each of `count` values over the team, and gives every thread the same result. A kernel
- * uses each of the slots [slot, slot + count) once, which saves a barrier. */
-NF_FN void team_reduce(const nf_team *team, int how, int slot, int count, float *values)
+ * uses each of the bins [bin, bin + count) once, which saves a barrier. */
+NF_FN void team_reduce(const nf_team *team, int how, int bin, int count, float *values)
 {
     const nf_u32 size = block_size(), lane = team->lane;
-    __local float *own = team->shared + slot * size + (thread_index() - lane);
+    __local float *own = team->shared + bin * size + (thread_index() - lane);
 #ifdef NF_SUBGROUPS
     if (count <= 2) {
         reduce_by_subgroups(team, how, own, count, values);

@@ -155,32 +155,49 @@ typedef struct nf_launch_step {
     float a, b;
 } nf_launch_step;
 
+/* The shape of the rows kernels, and of the merge, whose items are records. */
+typedef struct nf_rows_shape {
+    nf_divisor groups; /* it divides only with NF_FLAG_ACROSS */
+    nf_divisor lanes;  /* threads of a group, idle ones included */
+    nf_divisor inner;  /* positions along R1 at which tiles start */
+    nf_u32 team;       /* threads that reduce together */
+    nf_u32 items;      /* tiles in a group */
+    /* A tile has `full` vectors, or one more if it starts before `rest`. With chunks, these
+     * describe the last chunk. */
+    nf_u32 full, rest;
+    unsigned short own_tiles;    /* that a thread takes of a split group */
+    unsigned short groups_ahead; /* how far along K2 it prefetches */
+} nf_rows_shape;
+
+/* A block is `lanes` threads wide, and as high as the launch's `step`. */
+typedef struct nf_columns_shape {
+    nf_divisor lanes;
+    nf_divisor strips;       /* in a row */
+    nf_u32 vectors;          /* in a row */
+    nf_u32 groups;           /* the size of K2 */
+    nf_u32 strip_groups;     /* how many of them a strip has */
+    nf_u32 group_width;      /* the size of R1 */
+    nf_u32 rows, block_rows; /* the size of R0, and how much of it a block takes */
+    nf_u32 blocks_ahead;     /* how far it prefetches */
+} nf_columns_shape;
+
 typedef struct nf_launch {
     nf_u32 mode, statistic, flags;
-    unsigned char steps_before, step_count, inner_count, padding;
+    unsigned char steps_before, step_count, inner_count;
+    unsigned char running_types;                /* the mean's, plus four times the variance's */
     unsigned char ends[NF_PASS_MAX_STATISTICS]; /* of the steps before each statistic */
     float length;                               /* values in a group */
     float eps, momentum;
 
-    nf_divisor k1, k2; /* positions along K1 and K2; in columns, k2 is the groups in a strip */
+    nf_divisor k1, k2; /* positions along K1 and K2 */
     nf_divisor parts;  /* blocks that share a group */
-    nf_u32 groups;     /* rows: kept positions; columns: the size of K2 */
-    nf_u32 width;      /* rows: threads that reduce together; columns: the size of R1 */
+    /* A tile's vectors lie `step` apart, along the axis whose bit is in `step_axes`. */
+    nf_u32 step_axes, step;
+    union {
+        nf_rows_shape rows;
+        nf_columns_shape columns;
+    } shape;
 
-    /* Rows: threads of a group, idle ones included; its positions along R1; the groups again.
-     * Columns: threads side by side; vectors in a row; strips of that many threads in a row. */
-    nf_divisor lanes, inner, outer;
-
-    /* Rows: a group has `items` tiles. Each takes steps of `step` along the axis whose bit is in
-     * `step_axes`, and has `full` vectors, or one more if it starts before `rest`. With chunks,
-     * those two describe the last chunk.
-     * Parts of rows: likewise, and `width` is the tiles that a thread takes.
-     * Columns: R0 has `items` rows, a block takes `full` of them, and it is `step` threads high.
-     * Merge: a group has `items` records, and `groups`, `width` and `lanes` are as in rows. */
-    nf_u32 items, step_axes, step, full, rest;
-
-    unsigned short running_types; /* the mean's, plus four times the variance's */
-    unsigned short ahead; /* how far ahead L2 is asked: in rows along K2, in columns in blocks */
     nf_i64 records_offset, records_stride[3];
     nf_i64 running_offset[2], running_stride[2];
     nf_launch_tensor tensors[NF_LAUNCH_TENSORS];

@@ -19,7 +19,7 @@ const test_case routes[] = {
     {"backward_linear", .x = {SHAPE(1024, 2048)}, .backward = true, CHAIN(LINEAR(2048))},
     {"backward_sums_in_scratch", .x = {SHAPE(6, 5, 33)}, .backward = true,
      CHAIN(WITH(MUL, ALONG(AXIS(0) | LAST)), WITH(ADD, ALONG(AXIS(1) | LAST)), WITH(SUB, ALONG(AXIS(0) | AXIS(1))))},
-    {"backward_in_segments", .x = {SHAPE(8, 64), .name = 'x'}, .backward = true,
+    {"backward_in_sections", .x = {SHAPE(8, 64), .name = 'x'}, .backward = true,
      CHAIN(LINEAR(128), GATE(SILU, -1, FIRST), WITH(ADD, FULL, .name = 'x'), OP(AMAX, OVER(LAST)))},
 };
 /* clang-format on */

@@ -1,9 +1,9 @@
 /* Planning a backward call.
  *
- * The chain is cut into segments (plan/segments.h). For a fused one, one backward pass recomputes
+ * The chain is cut into sections (plan/sections.h). For a fused one, one backward pass recomputes
  * its steps and takes the gradient back through them. A Linear, and an amax, amin or logsumexp that
- * doesn't spread, is a segment of its own, whose gradients are forward chains. The call first
- * computes each segment's input, and then goes through the segments from the last to the first.
+ * doesn't spread, is a section of its own, whose gradients are forward chains. The call first
+ * computes each section's input, and then goes through the sections from the last to the first.
  *
  * Steps whose results reach neither y nor a store with a given gradient are skipped. Otherwise
  * their gradient of 0 could meet an infinite slope, and make NaN. */
@@ -12,12 +12,12 @@
 
 #include "core/backward/gradients.h"
 #include "core/check/access.h"
-#include "core/plan/segments.h"
+#include "core/plan/sections.h"
 
 /* A place in the chain whose tensor has a gradient. */
 typedef struct nf_link {
     const nf_gradient *gradient;
-    int16_t step, slot; /* as in nf_use */
+    int16_t step, role; /* as in nf_use */
     /* Its share goes to scratch, to be added to the others' in f32 and rounded once. */
     bool is_staged;
     nf_address staged;
@@ -29,7 +29,7 @@ typedef struct nf_target {
     nf_tensor tensor;
 } nf_target;
 
-/* A fused segment as the chain that its backward pass recomputes. */
+/* A fused section as the chain that its backward pass recomputes. */
 typedef struct nf_retrace {
     int count;
     nf_step steps[NF_PASS_MAX_STEPS + NF_PASS_MAX_STATISTICS];
@@ -41,9 +41,9 @@ typedef struct nf_retrace {
     nf_sums_source sums_source;
 } nf_retrace;
 
-/* The gradients of values that cross segments, by the step that keeps each. */
+/* The gradients of values that cross sections, by the step that keeps each. */
 typedef struct nf_crossing_gradients {
-    uint64_t begun; /* those that a later segment has written */
+    uint64_t begun; /* those that a later section has written */
     uint64_t busy;  /* those that the present one writes */
     nf_tensor tensors[NF_MAX_STEPS];
 
@@ -65,8 +65,8 @@ typedef struct nf_backward_call {
     int first_wanted;                    /* the earliest step with a gradient to write; -1 for x */
 
     nf_cutter cutter;
-    int segment_count;
-    nf_segment segments[NF_MAX_STEPS];
+    int section_count;
+    nf_section sections[NF_MAX_STEPS];
     nf_tensor inputs[NF_MAX_STEPS]; /* the value before each */
     nf_crossing_gradients crossing;
     nf_pieces lasting, temporary;
@@ -76,7 +76,7 @@ typedef struct nf_backward_call {
     };
 } nf_backward_call;
 
-/* A segment with the tensors on both sides. Its steps before `start` only lead to x. */
+/* A section with the tensors on both sides. Its steps before `start` only lead to x. */
 typedef struct nf_passage {
     int first, start, end;
     const nf_tensor *x, *dy;
@@ -90,7 +90,7 @@ nf_status nf_check_backward(const nf_stream *stream, const nf_tensor *x, const n
                             size_t gradient_count, const nf_tensor *scratch,
                             nf_backward_call *call);
 
-/* segments.c: the walker of the plan in an nf_backward_call. */
+/* sections.c: the walker of the plan in an nf_backward_call. */
 nf_status nf_walk_backward(nf_plan *plan, nf_visitor *visit);
 
 /* fused.c */
@@ -107,14 +107,14 @@ nf_status nf_emit_backward(nf_backward_call *call, nf_draft *draft);
 
 /* tensors.c ------------------------------------------------------------------------------------ */
 
-const nf_link *nf_find_link(const nf_backward_call *call, int step, int slot);        /* or NULL */
-const nf_tensor *nf_given_gradient(const nf_backward_call *call, int step, int slot); /* or NULL */
+const nf_link *nf_find_link(const nf_backward_call *call, int step, int role);        /* or NULL */
+const nf_tensor *nf_given_gradient(const nf_backward_call *call, int step, int role); /* or NULL */
 void nf_link_target(const nf_link *link, nf_target *target); /* `link` may be NULL */
 
-/* Where the segment from step `first` on puts the gradient of a step's tensor. Ask only once. */
-nf_status nf_find_target(nf_backward_call *call, int first, int step, int slot, nf_target *target);
+/* Where the section from step `first` on puts the gradient of a step's tensor. Ask only once. */
+nf_status nf_find_target(nf_backward_call *call, int first, int step, int role, nf_target *target);
 
-/* Ends a segment's work on the gradients of crossing values. */
+/* Ends a section's work on the gradients of crossing values. */
 nf_status nf_add_crossing_shares(nf_backward_call *call);
 
 /* What joins the value's gradient at a keep or a store, or NULL. */

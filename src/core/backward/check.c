@@ -3,20 +3,20 @@
 
 static nf_short_text name_of(const nf_chain *chain, const nf_link *link, bool is_gradient)
 {
-    return nf_name_of(chain, link->step, link->slot, is_gradient);
+    return nf_name_of(chain, link->step, link->role, is_gradient);
 }
 
 static bool is_store(const nf_step *step)
 {
-    return nf_kind_of(step)->form == NF_FORM_STORE;
+    return nf_kind_of(step)->category == NF_CATEGORY_STORE;
 }
 
-/* Whether backward reads the tensor in that slot. */
-static bool is_input(const nf_step *step, int slot)
+/* Whether backward reads the tensor in that role. */
+static bool is_input(const nf_step *step, int role)
 {
-    const bool is_running = slot == NF_RUNNING_MEAN || slot == NF_RUNNING_VAR;
-    return step->tensors[slot] && !nf_is_kept(step->tensors[slot]) && !is_store(step) &&
-           !(is_running && nf_kind_of(step)->form == NF_FORM_BATCH_NORM);
+    const bool is_running = role == NF_RUNNING_MEAN || role == NF_RUNNING_VAR;
+    return step->tensors[role] && !nf_is_kept(step->tensors[role]) && !is_store(step) &&
+           !(is_running && nf_kind_of(step)->category == NF_CATEGORY_BATCH_NORM);
 }
 
 /* Links ---------------------------------------------------------------------------------------- */
@@ -25,10 +25,10 @@ static bool is_input(const nf_step *step, int slot)
 static const char *objection_to(const nf_chain *chain, const nf_link *link)
 {
     const bool given = link->gradient->mode == NF_GRADIENT_GIVEN;
-    const nf_step *step = link->slot == NF_SLOT_X ? NULL : &chain->steps[link->step];
-    if (link->slot == NF_RUNNING_MEAN || link->slot == NF_RUNNING_VAR)
+    const nf_step *step = link->role == NF_ROLE_X ? NULL : &chain->steps[link->step];
+    if (link->role == NF_RUNNING_MEAN || link->role == NF_RUNNING_VAR)
         return "running statistics have no gradient";
-    if (link->slot == NF_RECORDS)
+    if (link->role == NF_RECORDS)
         return step->flags & NF_USE_STATS ? NULL : "only the records of nf_use_stats have sums";
     if (step && is_store(step))
         return given ? NULL : "a store's gradient is an input, which takes nf_grad_given";
@@ -36,14 +36,14 @@ static const char *objection_to(const nf_chain *chain, const nf_link *link)
                  : NULL;
 }
 
-static nf_status add_link(nf_backward_call *call, const nf_gradient *gradient, int step, int slot)
+static nf_status add_link(nf_backward_call *call, const nf_gradient *gradient, int step, int role)
 {
-    const nf_link link = {gradient, (int16_t)step, (int16_t)slot, false, {0}};
+    const nf_link link = {gradient, (int16_t)step, (int16_t)role, false, {0}};
     const char *objection = objection_to(&call->chain, &link);
     if (objection)
         return nf_fail(NF_ERROR_INVALID, "it is of %s, but %s",
                        name_of(&call->chain, &link, false).text, objection);
-    if (nf_find_link(call, step, slot))
+    if (nf_find_link(call, step, role))
         return nf_fail(NF_ERROR_INVALID, "an earlier one is also of %s",
                        name_of(&call->chain, &link, false).text);
 
@@ -61,14 +61,14 @@ static nf_status check_shape(const nf_chain *chain, const nf_link *link)
         return nf_named(name_of(chain, link, true).text, status);
 
     nf_shape shape = nf_shape_of(link->gradient->tensors[NF_GRADIENT_OF]);
-    if (link->slot == NF_RECORDS)
+    if (link->role == NF_RECORDS)
         shape.size[shape.rank - 1] = NF_SUMS_FLOATS;
     if (nf_has_shape(&shape, tensor->rank, tensor->shape))
         return NF_OK;
     return nf_fail(NF_ERROR_INVALID, "%s has shape %s; it must be %s, %s",
                    name_of(chain, link, true).text, nf_sizes_text(tensor->rank, tensor->shape).text,
                    nf_sizes_text(shape.rank, shape.size).text,
-                   link->slot == NF_RECORDS ? "two sums for each group" : "its tensor's");
+                   link->role == NF_RECORDS ? "two sums for each group" : "its tensor's");
 }
 
 static nf_status link_gradient(nf_backward_call *call, const nf_gradient *gradient)
@@ -88,11 +88,11 @@ static nf_status link_gradient(nf_backward_call *call, const nf_gradient *gradie
     const nf_chain *chain = &call->chain;
     const int first = call->link_count;
     if (of == chain->x)
-        NF_TRY(add_link(call, gradient, -1, NF_SLOT_X));
+        NF_TRY(add_link(call, gradient, -1, NF_ROLE_X));
     for (int i = 0; i < chain->count; i++) {
-        for (int slot = 0; slot < NF_STEP_TENSORS; slot++) {
-            if (chain->steps[i].tensors[slot] == of)
-                NF_TRY(add_link(call, gradient, i, slot));
+        for (int role = 0; role < NF_STEP_TENSORS; role++) {
+            if (chain->steps[i].tensors[role] == of)
+                NF_TRY(add_link(call, gradient, i, role));
         }
     }
     if (call->link_count == first)
@@ -102,7 +102,7 @@ static nf_status link_gradient(nf_backward_call *call, const nf_gradient *gradie
     for (nf_link *link = &call->links[first]; link < &call->links[call->link_count]; link++) {
         NF_TRY(check_shape(chain, link));
         const bool adds_sums =
-            link->slot == NF_RECORDS && gradient->mode == NF_GRADIENT_ACCUMULATED;
+            link->role == NF_RECORDS && gradient->mode == NF_GRADIENT_ACCUMULATED;
         link->is_staged =
             gradient->mode != NF_GRADIENT_GIVEN && (call->link_count > first + 1 || adds_sums);
     }
@@ -148,7 +148,7 @@ static nf_status check_store(const nf_use_list *inputs, int index)
             return nf_fail(NF_ERROR_INVALID,
                            "step %d (store) overwrote %s, which backward needs; after an in-place "
                            "store, pass the stored tensor as x, with the steps after it",
-                           index, nf_name_of(chain, use->step, use->slot, false).text);
+                           index, nf_name_of(chain, use->step, use->role, false).text);
     }
     return NF_OK;
 }
@@ -158,19 +158,19 @@ static nf_status check_store(const nf_use_list *inputs, int index)
 static void list_inputs(nf_use_list *list)
 {
     const nf_chain *chain = list->chain;
-    nf_add_use(list, chain->x, -1, NF_SLOT_X, 0);
+    nf_add_use(list, chain->x, -1, NF_ROLE_X, 0);
     for (int i = 0; i < chain->count; i++) {
-        for (int slot = 0; slot < NF_STEP_TENSORS; slot++) {
-            if (is_input(&chain->steps[i], slot))
-                nf_add_use(list, chain->steps[i].tensors[slot], i, slot,
-                           slot == NF_RECORDS ? NF_USE_RECORDS : 0);
+        for (int role = 0; role < NF_STEP_TENSORS; role++) {
+            if (is_input(&chain->steps[i], role))
+                nf_add_use(list, chain->steps[i].tensors[role], i, role,
+                           role == NF_RECORDS ? NF_USE_RECORDS : 0);
         }
     }
 }
 
 static void list_gradients(const nf_backward_call *call, nf_use_list *list)
 {
-    nf_add_use(list, call->chain.y, call->chain.count, NF_SLOT_DY, NF_USE_ELEMENTWISE);
+    nf_add_use(list, call->chain.y, call->chain.count, NF_ROLE_DY, NF_USE_ELEMENTWISE);
     for (int i = 0; i < call->link_count; i++) {
         const nf_link *link = &call->links[i];
         const bool given = link->gradient->mode == NF_GRADIENT_GIVEN;
@@ -178,11 +178,11 @@ static void list_gradients(const nf_backward_call *call, nf_use_list *list)
             continue;
 
         unsigned mode = NF_USE_GRADIENT | (given ? 0 : NF_USE_WRITTEN);
-        if (link->slot == NF_RECORDS)
+        if (link->role == NF_RECORDS)
             mode |= NF_USE_RECORDS;
-        else if (given || link->slot == NF_SLOT_X)
+        else if (given || link->role == NF_ROLE_X)
             mode |= NF_USE_ELEMENTWISE;
-        nf_add_use(list, link->gradient->tensors[NF_GRADIENT_TENSOR], link->step, link->slot, mode);
+        nf_add_use(list, link->gradient->tensors[NF_GRADIENT_TENSOR], link->step, link->role, mode);
     }
 }
 

@@ -1,4 +1,4 @@
-/* The backward draft of a fused segment.
+/* The backward draft of a fused section.
  *
  * A gradient has its tensor's shape. So the forward lowering, given the gradients in their tensors'
  * places, yields their views too: broadcast, halved by a gate or split into groups. */
@@ -6,8 +6,8 @@
 #include "core/plan/lowering.h"
 
 /* The order in which the lowering makes operands of a step's tensors. */
-static const int operand_slots[] = {NF_RUNNING_MEAN, NF_RUNNING_VAR, NF_WEIGHT, NF_BIAS};
-enum { OPERAND_SLOTS = sizeof operand_slots / sizeof *operand_slots };
+static const int operand_roles[] = {NF_RUNNING_MEAN, NF_RUNNING_VAR, NF_WEIGHT, NF_BIAS};
+enum { OPERAND_ROLES = sizeof operand_roles / sizeof *operand_roles };
 
 static nf_retrace *begin_retrace(nf_backward_call *call)
 {
@@ -56,26 +56,26 @@ static nf_status append_step(nf_backward_call *call, const nf_passage *passage, 
                              nf_retrace *retrace)
 {
     const nf_step *step = &call->chain.steps[index];
-    const nf_form form = nf_kind_of(step)->form;
-    if (form == NF_FORM_KEEP || form == NF_FORM_STORE) {
-        if (form == NF_FORM_STORE || nf_is_taken(&call->cutter, index, index, passage->end))
+    const nf_category category = nf_kind_of(step)->category;
+    if (category == NF_CATEGORY_KEEP || category == NF_CATEGORY_STORE) {
+        if (category == NF_CATEGORY_STORE || nf_is_taken(&call->cutter, index, index, passage->end))
             append(retrace, nf_step_in(&call->cutter, passage->first, index));
         append_joining(call, passage, index, retrace);
         return NF_OK;
     }
 
     nf_step *twin = append(retrace, nf_step_in(&call->cutter, passage->first, index));
-    for (int i = 0; i < OPERAND_SLOTS; i++) {
-        const int slot = operand_slots[i];
-        if (!twin->tensors[slot] || nf_is_kept(twin->tensors[slot]))
+    for (int i = 0; i < OPERAND_ROLES; i++) {
+        const int role = operand_roles[i];
+        if (!twin->tensors[role] || nf_is_kept(twin->tensors[role]))
             continue;
         nf_target *target = &retrace->targets[retrace->operand_count];
-        NF_TRY(nf_find_target(call, passage->first, index, slot, target));
+        NF_TRY(nf_find_target(call, passage->first, index, role, target));
         want(retrace, NF_VIEW_GRADIENTS + retrace->operand_count++, target);
         if (target->wanted)
-            twin->tensors[slot] = &target->tensor;
+            twin->tensors[role] = &target->tensor;
     }
-    if (form == NF_FORM_GATE)
+    if (category == NF_CATEGORY_GATE)
         want(retrace, NF_VIEW_GRADIENTS + retrace->operand_count++, passage->dx);
     if (step->flags & NF_USE_STATS)
         link_sums(call, index, twin, retrace);
@@ -143,7 +143,7 @@ nf_status nf_emit_fused(nf_backward_call *call, const nf_passage *passage)
     for (uint64_t rest = nf_live_steps(&call->cutter, passage->start, passage->end); rest;) {
         const int i = __builtin_ctzll(rest);
         rest &= rest - 1;
-        if (!rest && nf_kind_of(&chain->steps[i])->form == NF_FORM_REDUCTION) {
+        if (!rest && nf_kind_of(&chain->steps[i])->category == NF_CATEGORY_REDUCTION) {
             dy = nf_with_kept_axes(chain, i, passage->dy);
             append_last_reduction(chain, i, retrace);
         } else {

@@ -3,18 +3,18 @@
 #include "core/plan/lowering.h"
 #include "core/tensor/axes.h"
 
-const nf_link *nf_find_link(const nf_backward_call *call, int step, int slot)
+const nf_link *nf_find_link(const nf_backward_call *call, int step, int role)
 {
     for (int i = 0; i < call->link_count; i++) {
-        if (call->links[i].step == step && call->links[i].slot == slot)
+        if (call->links[i].step == step && call->links[i].role == role)
             return &call->links[i];
     }
     return NULL;
 }
 
-const nf_tensor *nf_given_gradient(const nf_backward_call *call, int step, int slot)
+const nf_tensor *nf_given_gradient(const nf_backward_call *call, int step, int role)
 {
-    const nf_link *link = nf_find_link(call, step, slot);
+    const nf_link *link = nf_find_link(call, step, role);
     const bool given = link && link->gradient->mode == NF_GRADIENT_GIVEN;
     return given ? link->gradient->tensors[NF_GRADIENT_TENSOR] : NULL;
 }
@@ -41,10 +41,10 @@ void nf_link_target(const nf_link *link, nf_target *target)
     }
 }
 
-nf_status nf_find_target(nf_backward_call *call, int first, int step, int slot, nf_target *target)
+nf_status nf_find_target(nf_backward_call *call, int first, int step, int role, nf_target *target)
 {
-    const int keeper = nf_keeper_of(&call->chain, step, slot);
-    nf_link_target(nf_find_link(call, step, slot), target);
+    const int keeper = nf_keeper_of(&call->chain, step, role);
+    nf_link_target(nf_find_link(call, step, role), target);
     if (keeper < 0 || keeper >= first || keeper <= call->first_wanted)
         return NF_OK;
 

@@ -136,9 +136,9 @@ static nf_status emit_reduction(nf_backward_call *call, const nf_passage *passag
 /* Every gradient is a sum of nothing. */
 static nf_status emit_empty(nf_backward_call *call, const nf_passage *passage)
 {
-    for (int slot = 0; passage->start < passage->end && slot < NF_STEP_TENSORS; slot++) {
+    for (int role = 0; passage->start < passage->end && role < NF_STEP_TENSORS; role++) {
         nf_target target;
-        NF_TRY(nf_find_target(call, passage->first, passage->start, slot, &target));
+        NF_TRY(nf_find_target(call, passage->first, passage->start, role, &target));
         NF_TRY(nf_emit_zeros(call, &target));
     }
     return nf_emit_zeros(call, passage->dx);

@@ -7,36 +7,36 @@
 
 enum { SCRATCH_ALIGNMENT = 16 };
 
-nf_short_text nf_name_of(const nf_chain *chain, int step, int slot, bool is_gradient)
+nf_short_text nf_name_of(const nf_chain *chain, int step, int role, bool is_gradient)
 {
     static const char *const fixed[] = {"x", "y", "dy", "scratch"};
     const char *suffix = is_gradient ? "'s gradient" : "";
     nf_short_text name;
-    if (slot < 0) {
-        snprintf(name.text, sizeof name.text, "%s%s", fixed[NF_SLOT_X - slot], suffix);
+    if (role < 0) {
+        snprintf(name.text, sizeof name.text, "%s%s", fixed[NF_ROLE_X - role], suffix);
     } else {
         const nf_step_kind *kind = nf_kind_of(&chain->steps[step]);
         snprintf(name.text, sizeof name.text, "step %d (%s): %s%s", step, kind->name,
-                 kind->tensor_names[slot], suffix);
+                 kind->tensor_names[role], suffix);
     }
     return name;
 }
 
 static nf_short_text name_of(const nf_chain *chain, const nf_use *entry)
 {
-    return nf_name_of(chain, entry->step, entry->slot, entry->mode & NF_USE_GRADIENT);
+    return nf_name_of(chain, entry->step, entry->role, entry->mode & NF_USE_GRADIENT);
 }
 
-static unsigned mode_of(const nf_step *step, int slot)
+static unsigned mode_of(const nf_step *step, int role)
 {
-    const nf_form form = nf_kind_of(step)->form;
-    if (slot == NF_RECORDS)
+    const nf_category category = nf_kind_of(step)->category;
+    if (role == NF_RECORDS)
         return step->flags & NF_SAVE_STATS ? NF_USE_RECORDS | NF_USE_WRITTEN : NF_USE_RECORDS;
-    if (slot >= NF_RUNNING_MEAN && form == NF_FORM_BATCH_NORM)
+    if (role >= NF_RUNNING_MEAN && category == NF_CATEGORY_BATCH_NORM)
         return NF_USE_WRITTEN;
-    if (slot == NF_WEIGHT && form == NF_FORM_PRODUCT)
+    if (role == NF_WEIGHT && category == NF_CATEGORY_PRODUCT)
         return 0;
-    return form == NF_FORM_STORE ? NF_USE_ELEMENTWISE | NF_USE_WRITTEN : NF_USE_ELEMENTWISE;
+    return category == NF_CATEGORY_STORE ? NF_USE_ELEMENTWISE | NF_USE_WRITTEN : NF_USE_ELEMENTWISE;
 }
 
 static void list_accesses(nf_use_list *list)
@@ -45,15 +45,15 @@ static void list_accesses(nf_use_list *list)
     const bool merges = nf_chain_merges(chain);
     const bool only_stats = nf_chain_computes_stats(chain); /* that step uses no tensor */
 
-    nf_add_use(list, chain->x, -1, NF_SLOT_X, merges ? NF_USE_RECORDS : NF_USE_ELEMENTWISE);
+    nf_add_use(list, chain->x, -1, NF_ROLE_X, merges ? NF_USE_RECORDS : NF_USE_ELEMENTWISE);
     for (int i = 0; i < chain->count - only_stats; i++) {
         const nf_step *step = &chain->steps[i];
-        for (int slot = 0; slot < NF_STEP_TENSORS; slot++) {
-            if (step->tensors[slot] && !nf_is_kept(step->tensors[slot]))
-                nf_add_use(list, step->tensors[slot], i, slot, mode_of(step, slot));
+        for (int role = 0; role < NF_STEP_TENSORS; role++) {
+            if (step->tensors[role] && !nf_is_kept(step->tensors[role]))
+                nf_add_use(list, step->tensors[role], i, role, mode_of(step, role));
         }
     }
-    nf_add_use(list, chain->y, chain->count, NF_SLOT_Y,
+    nf_add_use(list, chain->y, chain->count, NF_ROLE_Y,
                NF_USE_WRITTEN | (merges || only_stats ? NF_USE_RECORDS : NF_USE_ELEMENTWISE));
 }
 
@@ -64,17 +64,17 @@ static nf_status check_entry(const nf_stream *stream, nf_located *located, nf_us
     if (entry->mode & NF_USE_RECORDS && tensor->dtype != NF_F32)
         return nf_fail(NF_ERROR_INVALID, "has dtype %s; records must be f32",
                        nf_dtype_name(tensor->dtype));
-    if ((entry->mode & NF_USE_RECORDS || entry->slot == NF_SLOT_SCRATCH) &&
+    if ((entry->mode & NF_USE_RECORDS || entry->role == NF_ROLE_SCRATCH) &&
         !nf_is_row_major(tensor))
         return nf_fail(NF_ERROR_INVALID, "has shape %s and strides %s; it must be contiguous",
                        nf_sizes_text(tensor->rank, tensor->shape).text,
                        nf_sizes_text(tensor->rank, tensor->strides).text);
-    if (entry->slot == NF_SLOT_SCRATCH && entry->extent.first % SCRATCH_ALIGNMENT != 0)
+    if (entry->role == NF_ROLE_SCRATCH && entry->extent.first % SCRATCH_ALIGNMENT != 0)
         return nf_fail(NF_ERROR_INVALID, "is not aligned to %d bytes", SCRATCH_ALIGNMENT);
     if (entry->mode & NF_USE_WRITTEN && entry->extent.end != 0 && located->location.read_only)
         return nf_fail(NF_ERROR_INVALID, "is written, and its buffer is read-only");
     /* A later launch may read back any other output. */
-    if (entry->slot != NF_SLOT_Y && entry->extent.end != 0 && located->location.write_only)
+    if (entry->role != NF_ROLE_Y && entry->extent.end != 0 && located->location.write_only)
         return nf_fail(NF_ERROR_INVALID, "has a write-only buffer, which only y may");
     return entry->mode & NF_USE_WRITTEN ? nf_check_writable(tensor) : NF_OK;
 }
@@ -84,9 +84,9 @@ static nf_status check_entry(const nf_stream *stream, nf_located *located, nf_us
 static bool stays_within(const nf_chain *chain, int index, const nf_tensor *tensor)
 {
     const nf_step *step = &chain->steps[index];
-    const nf_form form = nf_kind_of(step)->form;
-    if (!chain->is_program || form == NF_FORM_GATE || form == NF_FORM_PRODUCT ||
-        (form == NF_FORM_REDUCTION && !(step->flags & NF_KEEP_AXES)))
+    const nf_category category = nf_kind_of(step)->category;
+    if (!chain->is_program || category == NF_CATEGORY_GATE || category == NF_CATEGORY_PRODUCT ||
+        (category == NF_CATEGORY_REDUCTION && !(step->flags & NF_KEEP_AXES)))
         return false;
     nf_shape both = chain->shapes[index + 1];
     return nf_broadcast_shape(&both, tensor->rank, tensor->shape) &&
@@ -116,7 +116,7 @@ static nf_status allow_in_place(nf_chain *chain, const nf_use *output, const nf_
             "%s overlaps %s, but step %d (%s) changes the shape, so it can't be in place",
             name_of(chain, output).text, name_of(chain, input).text, change,
             nf_kind_of(&chain->steps[change])->name);
-    const bool of_x = input->slot == NF_SLOT_X || output->slot == NF_SLOT_X;
+    const bool of_x = input->role == NF_ROLE_X || output->role == NF_ROLE_X;
     chain->overwrites_x |= of_x || chain->is_program;
     if (!of_x && input->step > output->step)
         chain->late_stores |= nf_step_bit(output->step);
@@ -166,7 +166,7 @@ nf_status nf_check_uses(const nf_stream *stream, nf_use_list *list, const nf_ten
     nf_chain *chain = list->chain;
     if (scratch) {
         NF_TRY(nf_named("scratch", nf_check_shape(scratch)));
-        nf_add_use(list, scratch, chain->count, NF_SLOT_SCRATCH, NF_USE_WRITTEN);
+        nf_add_use(list, scratch, chain->count, NF_ROLE_SCRATCH, NF_USE_WRITTEN);
     }
 
     nf_located located = {0};
@@ -178,7 +178,7 @@ nf_status nf_check_uses(const nf_stream *stream, nf_use_list *list, const nf_ten
         const nf_status status = check_entry(stream, &located, entry);
         if (status != NF_OK)
             return nf_named(name_of(chain, entry).text, status);
-        if (entry->mode & NF_USE_WRITTEN && entry->slot != NF_SLOT_SCRATCH &&
+        if (entry->mode & NF_USE_WRITTEN && entry->role != NF_ROLE_SCRATCH &&
             entry->extent.end != 0)
             chain->writes_nothing = false;
     }

@@ -31,9 +31,10 @@ static void select_sizes(const nf_shape *shape, unsigned axes, nf_shape *chosen)
     chosen->rank = rank;
 }
 
-static bool may_be_kept(const nf_step_kind *kind, int slot)
+static bool may_be_kept(const nf_step_kind *kind, int role)
 {
-    return slot <= NF_BIAS && kind->form != NF_FORM_STORE && kind->form != NF_FORM_PRODUCT;
+    return role <= NF_BIAS && kind->category != NF_CATEGORY_STORE &&
+           kind->category != NF_CATEGORY_PRODUCT;
 }
 
 static nf_status check_struct(const nf_step *step)
@@ -46,7 +47,7 @@ static nf_status check_struct(const nf_step *step)
     if (step->flags & NF_STATS_TWICE)
         return nf_fail(NF_ERROR_INVALID,
                        "a norm takes only one of nf_save_stats, nf_use_stats and nf_compute_stats");
-    if (step->flags & NF_ALLOW_TF32 && kind->form != NF_FORM_PRODUCT)
+    if (step->flags & NF_ALLOW_TF32 && kind->category != NF_CATEGORY_PRODUCT)
         return nf_fail(NF_ERROR_INVALID, "nf_allow_tf32 takes only linear and conv_transpose2d");
     if (step->reserved[0] | step->reserved[1] | step->reserved[2])
         return nf_fail(NF_ERROR_INVALID, "its reserved fields are set; they must be zero");
@@ -55,31 +56,31 @@ static nf_status check_struct(const nf_step *step)
     bool sound = !(step->flags & ~(uint32_t)(NF_KEEP_AXES | NF_STATS_FLAGS | NF_ALLOW_TF32)) &&
                  !(stats & (stats - 1)) &&
                  (!step->tensors[NF_RECORDS] || stats & (NF_SAVE_STATS | NF_USE_STATS));
-    for (int slot = 0; sound && slot < NF_STEP_TENSORS; slot++) {
-        if (!step->tensors[slot])
+    for (int role = 0; sound && role < NF_STEP_TENSORS; role++) {
+        if (!step->tensors[role])
             continue;
-        sound = kind->tensor_names[slot] != NULL;
-        if (sound && !(nf_is_kept(step->tensors[slot]) && may_be_kept(kind, slot)))
-            NF_TRY(nf_named(kind->tensor_names[slot], nf_check_shape(step->tensors[slot])));
+        sound = kind->tensor_names[role] != NULL;
+        if (sound && !(nf_is_kept(step->tensors[role]) && may_be_kept(kind, role)))
+            NF_TRY(nf_named(kind->tensor_names[role], nf_check_shape(step->tensors[role])));
     }
     return sound ? NF_OK : nf_fail(NF_ERROR_INVALID, "it was changed after its constructor");
 }
 
-static nf_status require_tensor(const step_check *check, int slot)
+static nf_status require_tensor(const step_check *check, int role)
 {
-    if (!check->step->tensors[slot])
-        return nf_fail(NF_ERROR_INVALID, "%s is NULL", check->kind->tensor_names[slot]);
+    if (!check->step->tensors[role])
+        return nf_fail(NF_ERROR_INVALID, "%s is NULL", check->kind->tensor_names[role]);
     return NF_OK;
 }
 
 /* An absent tensor passes. */
-static inline nf_status require_shape(const step_check *check, int slot, const nf_shape *shape,
+static inline nf_status require_shape(const step_check *check, int role, const nf_shape *shape,
                                       const char *rule)
 {
-    const nf_tensor *tensor = check->step->tensors[slot];
+    const nf_tensor *tensor = check->step->tensors[role];
     if (tensor && !nf_has_shape(shape, tensor->rank, tensor->shape))
         return nf_fail(
-            NF_ERROR_INVALID, "%s has shape %s; it must be %s, %s", check->kind->tensor_names[slot],
+            NF_ERROR_INVALID, "%s has shape %s; it must be %s, %s", check->kind->tensor_names[role],
             nf_sizes_text(tensor->rank, tensor->shape).text, shape_text(shape).text, rule);
     return NF_OK;
 }
@@ -125,9 +126,9 @@ bool nf_broadcast_shape(nf_shape *shape, int rank, const int64_t *sizes)
     return fits;
 }
 
-static nf_status broadcast(const step_check *check, int slot, bool may_grow)
+static nf_status broadcast(const step_check *check, int role, bool may_grow)
 {
-    const nf_tensor *operand = check->step->tensors[slot];
+    const nf_tensor *operand = check->step->tensors[role];
     nf_shape *value = check->value;
     if (!operand || nf_has_shape(value, operand->rank, operand->shape))
         return NF_OK;
@@ -137,7 +138,7 @@ static nf_status broadcast(const step_check *check, int slot, bool may_grow)
     if (!fits || (!may_grow && !nf_has_shape(value, both.rank, both.size)))
         return nf_fail(
             NF_ERROR_INVALID, "%s has shape %s, which does not broadcast %s the value's %s",
-            check->kind->tensor_names[slot], nf_sizes_text(operand->rank, operand->shape).text,
+            check->kind->tensor_names[role], nf_sizes_text(operand->rank, operand->shape).text,
             may_grow ? "with" : "to", shape_text(value).text);
     *value = both;
     return nf_named("the broadcast value", nf_check_sizes(both.rank, both.size));
@@ -171,7 +172,8 @@ static nf_status check_gate(step_check *check)
 {
     const int32_t *integers = check->step->integers;
     const int32_t activation = integers[NF_GATE_ACTIVATION];
-    if (!nf_is_step_kind(activation) || nf_step_kinds[activation].form != NF_FORM_ACTIVATION)
+    if (!nf_is_step_kind(activation) ||
+        nf_step_kinds[activation].category != NF_CATEGORY_ACTIVATION)
         return nf_fail(NF_ERROR_INVALID,
                        "activation is %s; it must be an activation other than prelu",
                        nf_is_step_kind(activation) ? nf_step_kinds[activation].name : "no step");
@@ -224,7 +226,7 @@ static nf_status check_running(const step_check *check)
     if (!isfinite(step->scalars[NF_MOMENTUM]))
         return nf_fail(NF_ERROR_INVALID, "momentum is %g; it must be finite",
                        step->scalars[NF_MOMENTUM]);
-    if (check->kind->form == NF_FORM_FROZEN_NORM || step->tensors[NF_RUNNING_MEAN] ||
+    if (check->kind->category == NF_CATEGORY_FROZEN_NORM || step->tensors[NF_RUNNING_MEAN] ||
         step->tensors[NF_RUNNING_VAR]) {
         NF_TRY(require_tensor(check, NF_RUNNING_MEAN));
         NF_TRY(require_tensor(check, NF_RUNNING_VAR));
@@ -234,28 +236,28 @@ static nf_status check_running(const step_check *check)
 
 static nf_status resolve_channel_norm(step_check *check)
 {
-    const nf_form form = check->kind->form;
-    const int least_rank = form == NF_FORM_INSTANCE_NORM ? 3 : 2;
+    const nf_category category = check->kind->category;
+    const int least_rank = category == NF_CATEGORY_INSTANCE_NORM ? 3 : 2;
     if (check->value->rank < least_rank)
         return nf_fail(NF_ERROR_INVALID, "the value has shape %s; its rank must be at least %d",
                        shape_text(check->value).text, least_rank);
 
     check->weight_axes = 1U << NF_CHANNEL_AXIS;
     check->axes = nf_first_axes(check->value->rank) & ~nf_first_axes(2);
-    if (form == NF_FORM_GROUP_NORM)
+    if (category == NF_CATEGORY_GROUP_NORM)
         return check_groups(check);
-    if (form != NF_FORM_INSTANCE_NORM) {
+    if (category != NF_CATEGORY_INSTANCE_NORM) {
         check->axes |= 1U;
         NF_TRY(check_running(check));
     }
-    return form == NF_FORM_FROZEN_NORM ? NF_OK : require_several_values(check);
+    return category == NF_CATEGORY_FROZEN_NORM ? NF_OK : require_several_values(check);
 }
 
 static nf_status check_records(const step_check *check)
 {
     nf_shape records = {0};
     select_sizes(check->value, ~check->axes, &records);
-    if (check->kind->form == NF_FORM_GROUP_NORM)
+    if (check->kind->category == NF_CATEGORY_GROUP_NORM)
         records.size[NF_CHANNEL_AXIS] = check->step->integers[NF_GROUPS];
     if (records.rank == NF_MAX_RANK)
         return nf_fail(NF_ERROR_UNSUPPORTED, "its records would have rank %d; the limit is %d",
@@ -276,7 +278,7 @@ static nf_status check_norm(step_check *check)
     if (!isfinite(eps) || eps < 0)
         return nf_fail(NF_ERROR_INVALID, "eps is %g; it must be finite and not negative", eps);
 
-    const bool by_axes = check->kind->form == NF_FORM_AXIS_NORM;
+    const bool by_axes = check->kind->category == NF_CATEGORY_AXIS_NORM;
     NF_TRY(by_axes ? resolve_step_axes(check) : resolve_channel_norm(check));
     if (by_axes)
         check->weight_axes = check->axes;
@@ -284,8 +286,8 @@ static nf_status check_norm(step_check *check)
     nf_shape sizes;
     select_sizes(check->value, check->weight_axes, &sizes);
     const char *rule = by_axes ? "the sizes of the normalized axes" : "the channels";
-    for (int slot = NF_WEIGHT; slot <= NF_RUNNING_VAR; slot++)
-        NF_TRY(require_shape(check, slot, &sizes, rule));
+    for (int role = NF_WEIGHT; role <= NF_RUNNING_VAR; role++)
+        NF_TRY(require_shape(check, role, &sizes, rule));
     return check->step->flags & NF_STATS_FLAGS ? check_records(check) : NF_OK;
 }
 
@@ -339,10 +341,10 @@ static nf_status check_load(const step_check *check)
     return NF_OK;
 }
 
-/* Links step `index` to the step that kept its tensor in `slot`, and gives the value's shape. */
-static nf_status find_keeper(nf_chain *chain, int index, int slot, nf_tensor *value)
+/* Links step `index` to the step that kept its tensor in `role`, and gives the value's shape. */
+static nf_status find_keeper(nf_chain *chain, int index, int role, nf_tensor *value)
 {
-    const uint64_t number = chain->steps[index].tensors[slot]->offset;
+    const uint64_t number = chain->steps[index].tensors[role]->offset;
     if (number >= NF_MAX_KEPT)
         return nf_fail(NF_ERROR_INVALID, "is a kept value whose number is not 0 to %d",
                        NF_MAX_KEPT - 1);
@@ -350,7 +352,7 @@ static nf_status find_keeper(nf_chain *chain, int index, int slot, nf_tensor *va
         if (chain->keeps >> i & 1 && chain->steps[i].integers[NF_KEPT_NUMBER] == (int)number) {
             chain->takers |= nf_step_bit(index);
             chain->users[i] |= nf_step_bit(index);
-            chain->keepers[index][slot] = (int8_t)i;
+            chain->keepers[index][role] = (int8_t)i;
             value->rank = chain->shapes[i].rank;
             memcpy(value->shape, chain->shapes[i].size, sizeof value->shape);
             return NF_OK;
@@ -361,36 +363,36 @@ static nf_status find_keeper(nf_chain *chain, int index, int slot, nf_tensor *va
 
 /* The chain ------------------------------------------------------------------------------------ */
 
-static nf_status check_by_form(step_check *check)
+static nf_status check_by_category(step_check *check)
 {
-    switch (check->kind->form) {
-    case NF_FORM_ACTIVATION:
-    case NF_FORM_SCALAR:
+    switch (check->kind->category) {
+    case NF_CATEGORY_ACTIVATION:
+    case NF_CATEGORY_SCALAR:
         return check_scalars(check->kind, check->step);
-    case NF_FORM_OPERAND:
+    case NF_CATEGORY_OPERAND:
         NF_TRY(require_tensor(check, NF_OPERAND));
         return broadcast(check, NF_OPERAND, true);
-    case NF_FORM_MODULATE:
+    case NF_CATEGORY_MODULATE:
         NF_TRY(broadcast(check, NF_WEIGHT, true));
         return broadcast(check, NF_BIAS, true);
-    case NF_FORM_PRELU:
+    case NF_CATEGORY_PRELU:
         return check_prelu(check);
-    case NF_FORM_ROUND:
+    case NF_CATEGORY_ROUND:
         return check_round(check);
-    case NF_FORM_STORE:
+    case NF_CATEGORY_STORE:
         NF_TRY(require_tensor(check, NF_OPERAND));
         return require_shape(check, NF_OPERAND, check->value, "the value's");
-    case NF_FORM_KEEP:
+    case NF_CATEGORY_KEEP:
         return check_keep(check);
-    case NF_FORM_LOAD:
+    case NF_CATEGORY_LOAD:
         return check_load(check);
-    case NF_FORM_GATE:
+    case NF_CATEGORY_GATE:
         return check_gate(check);
-    case NF_FORM_REDUCTION:
+    case NF_CATEGORY_REDUCTION:
         return check_reduction(check);
-    case NF_FORM_MERGE:
+    case NF_CATEGORY_MERGE:
         return check_merge(check);
-    case NF_FORM_PRODUCT:
+    case NF_CATEGORY_PRODUCT:
         NF_TRY(require_tensor(check, NF_WEIGHT));
         return nf_check_product(check->step, check->value, &check->weight_axes);
     default:
@@ -403,15 +405,15 @@ static nf_status check_taker(nf_chain *chain, int index, step_check *check)
 {
     nf_step step = chain->steps[index];
     nf_tensor values[NF_BIAS + 1];
-    for (int slot = 0; slot <= NF_BIAS; slot++) {
-        if (!nf_is_kept(step.tensors[slot]))
+    for (int role = 0; role <= NF_BIAS; role++) {
+        if (!nf_is_kept(step.tensors[role]))
             continue;
-        NF_TRY(nf_named(check->kind->tensor_names[slot],
-                        find_keeper(chain, index, slot, &values[slot])));
-        step.tensors[slot] = &values[slot];
+        NF_TRY(nf_named(check->kind->tensor_names[role],
+                        find_keeper(chain, index, role, &values[role])));
+        step.tensors[role] = &values[role];
     }
     check->step = &step;
-    const nf_status status = check_by_form(check);
+    const nf_status status = check_by_category(check);
     check->step = &chain->steps[index];
     return status;
 }
@@ -441,12 +443,12 @@ static nf_status check_step(nf_chain *chain, int index)
     NF_TRY(check_struct(step));
     if (step->flags & NF_ONLY_STATS && index != chain->count - 1)
         return nf_fail(NF_ERROR_INVALID, "nf_compute_stats must be the chain's last step");
-    if (check.kind->form == NF_FORM_MERGE && chain->count != 1)
+    if (check.kind->category == NF_CATEGORY_MERGE && chain->count != 1)
         return nf_fail(NF_ERROR_INVALID, "it must be the chain's only step");
 
     *check.value = chain->shapes[index];
     const bool takes = nf_is_kept(step->tensors[NF_WEIGHT]) || nf_is_kept(step->tensors[NF_BIAS]);
-    NF_TRY(takes ? check_taker(chain, index, &check) : check_by_form(&check));
+    NF_TRY(takes ? check_taker(chain, index, &check) : check_by_category(&check));
     chain->axes[index] = (uint8_t)check.axes;
     chain->weight_axes[index] = (uint8_t)check.weight_axes;
     return NF_OK;

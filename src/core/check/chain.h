@@ -59,10 +59,10 @@ static inline uint64_t nf_step_range(int first, int end)
     return first == end ? 0 : UINT64_MAX >> (64 - (end - first)) << first;
 }
 
-/* The step that kept what step `index` has in that slot, or -1 unless that is a kept value. */
-static inline int nf_keeper_of(const nf_chain *chain, int index, int slot)
+/* The step that kept what step `index` has in that role, or -1 unless that is a kept value. */
+static inline int nf_keeper_of(const nf_chain *chain, int index, int role)
 {
-    return nf_is_kept(chain->steps[index].tensors[slot]) ? chain->keepers[index][slot] : -1;
+    return nf_is_kept(chain->steps[index].tensors[role]) ? chain->keepers[index][role] : -1;
 }
 
 /* Broadcasts `shape` against these sizes, and says whether they fit. */

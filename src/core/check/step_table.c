@@ -14,7 +14,7 @@ static tensor_names affine = {"weight", "bias", [NF_RECORDS] = "records"};
 static tensor_names frozen = {"weight", "bias", "running_mean", "running_var"};
 static tensor_names running = {"weight", "bias", "running_mean", "running_var", "records"};
 
-#define ROW(ID, name, parameters, form, tensors, lowers_to)                                        \
-    [NF_STEP_##ID] = {#name, (tensors), NF_FORM_##form, (lowers_to)},
+#define ROW(ID, name, parameters, category, tensors, lowers_to)                                    \
+    [NF_STEP_##ID] = {#name, (tensors), NF_CATEGORY_##category, (lowers_to)},
 
 const nf_step_kind nf_step_kinds[NF_STEP_KIND_COUNT] = {NF_STEP_KINDS(ROW)};

@@ -6,30 +6,30 @@
 
 #include <normfuse/normfuse.h>
 
-/* Steps of one form are checked and lowered alike. */
-typedef enum nf_form {
-    NF_FORM_ACTIVATION, /* one operation with the step's scalars; a gate may use it */
-    NF_FORM_SCALAR,     /* likewise, but no gate may */
-    NF_FORM_OPERAND,    /* one operation with a tensor that broadcasts */
-    NF_FORM_MODULATE,
-    NF_FORM_PRELU,
-    NF_FORM_ROUND,
-    NF_FORM_STORE,
-    NF_FORM_KEEP,
-    NF_FORM_LOAD,
-    NF_FORM_GATE,
-    NF_FORM_AXIS_NORM, /* a statistic over the step's axes, then weight and bias */
-    NF_FORM_GROUP_NORM,
-    NF_FORM_INSTANCE_NORM,
-    NF_FORM_BATCH_NORM,
-    NF_FORM_FROZEN_NORM, /* pointwise, from running statistics */
-    NF_FORM_REDUCTION,
-    NF_FORM_MERGE,
-    NF_FORM_PRODUCT
-} nf_form;
+/* Steps of one category are checked and lowered alike. */
+typedef enum nf_category {
+    NF_CATEGORY_ACTIVATION, /* one operation with the step's scalars; a gate may use it */
+    NF_CATEGORY_SCALAR,     /* likewise, but no gate may */
+    NF_CATEGORY_OPERAND,    /* one operation with a tensor that broadcasts */
+    NF_CATEGORY_MODULATE,
+    NF_CATEGORY_PRELU,
+    NF_CATEGORY_ROUND,
+    NF_CATEGORY_STORE,
+    NF_CATEGORY_KEEP,
+    NF_CATEGORY_LOAD,
+    NF_CATEGORY_GATE,
+    NF_CATEGORY_AXIS_NORM, /* a statistic over the step's axes, then weight and bias */
+    NF_CATEGORY_GROUP_NORM,
+    NF_CATEGORY_INSTANCE_NORM,
+    NF_CATEGORY_BATCH_NORM,
+    NF_CATEGORY_FROZEN_NORM, /* pointwise, from running statistics */
+    NF_CATEGORY_REDUCTION,
+    NF_CATEGORY_MERGE,
+    NF_CATEGORY_PRODUCT
+} nf_category;
 
-/* X(ID, name, parameters, form, its tensors' names in step_table.c, the nf_op or nf_statistic that
- * it lowers to). New rows go last, so that a kind keeps its number.
+/* X(ID, name, parameters, category, its tensors' names in step_table.c, the nf_op or nf_statistic
+ * that it lowers to). New rows go last, so that a kind keeps its number.
  *
  * The constructor nf_<name> and the Python extension's call of it follow from `parameters`:
  *
@@ -115,7 +115,7 @@ typedef enum nf_form {
     X(KEEP, keep, CUSTOM, KEEP, none, NF_OP_KEEP)                                                  \
     X(LOAD, load, TENSOR, LOAD, source, NF_OP_LOAD)
 
-#define NF_STEP_ENUMERATOR(ID, name, parameters, form, tensors, lowers_to) NF_STEP_##ID,
+#define NF_STEP_ENUMERATOR(ID, name, parameters, category, tensors, lowers_to) NF_STEP_##ID,
 enum { NF_STEP_ZEROED, NF_STEP_KINDS(NF_STEP_ENUMERATOR) NF_STEP_KIND_COUNT };
 
 /* nf_step.tensors. A step's only tensor is the first. */
@@ -158,7 +158,7 @@ enum {
 typedef struct nf_step_kind {
     const char *name;
     const char *const *tensor_names; /* NF_STEP_TENSORS of them; NULL for one it doesn't take */
-    nf_form form;
+    nf_category category;
     int lowers_to;
 } nf_step_kind;
 
@@ -176,8 +176,9 @@ static inline const nf_step_kind *nf_kind_of(const nf_step *step)
 
 static inline bool nf_has_statistic(const nf_step *step)
 {
-    const nf_form form = nf_kind_of(step)->form;
-    return form >= NF_FORM_AXIS_NORM && form <= NF_FORM_REDUCTION && form != NF_FORM_FROZEN_NORM;
+    const nf_category category = nf_kind_of(step)->category;
+    return category >= NF_CATEGORY_AXIS_NORM && category <= NF_CATEGORY_REDUCTION &&
+           category != NF_CATEGORY_FROZEN_NORM;
 }
 
 #endif

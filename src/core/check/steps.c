@@ -88,7 +88,7 @@ static nf_step gate(int kind, nf_step activation, int axis, nf_half activated)
     DEFINE(name, (nf_axes axes, float a, bool keep_axes), reduction(kind, axes, a, keep_axes))
 #define DEFINE_CUSTOM(name, kind)
 
-#define CONSTRUCTOR(ID, name, parameters, form, tensors, lowers_to)                                \
+#define CONSTRUCTOR(ID, name, parameters, category, tensors, lowers_to)                            \
     DEFINE_##parameters(nf_##name, NF_STEP_##ID)
 
 NF_STEP_KINDS(CONSTRUCTOR)

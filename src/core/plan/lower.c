@@ -1,7 +1,7 @@
 /* Lowers a checked chain's steps into drafts, and starts a new draft wherever one pass can't go on:
  * at a second statistic, when it is full, or when the value's shape changes under it. */
 #include "core/plan/lowering.h"
-#include "core/plan/segments.h"
+#include "core/plan/sections.h"
 #include "core/tensor/axes.h"
 
 #include <math.h>
@@ -37,7 +37,7 @@ static nf_status add_scalar_step(nf_lowering *state, int kind, const nf_step *st
     return nf_add_step(state, lowered);
 }
 
-/* In a fused segment a smaller value is repeated over the draft's size, which only grows. */
+/* In a fused section a smaller value is repeated over the draft's size, which only grows. */
 static void widen_to(nf_lowering *state, const nf_shape *shape)
 {
     state->shape = shape;
@@ -204,7 +204,7 @@ static nf_status lower_norm(nf_lowering *state, int index)
     const nf_chain *chain = &state->plan->chain;
     const nf_step *step = &chain->steps[index];
     NF_TRY(add_statistic(state, step, chain->axes[index]));
-    if (nf_kind_of(step)->form == NF_FORM_GROUP_NORM) {
+    if (nf_kind_of(step)->category == NF_CATEGORY_GROUP_NORM) {
         state->groups = step->integers[NF_GROUPS];
         state->channels = state->place[NF_CHANNEL_AXIS];
     }
@@ -234,34 +234,34 @@ static nf_status lower_step(nf_lowering *state, int index)
     const nf_step *step = &chain->steps[index];
     const nf_step_kind *kind = nf_kind_of(step);
     const nf_tensor *operand = step->tensors[NF_OPERAND];
-    switch (kind->form) {
-    case NF_FORM_ACTIVATION:
-    case NF_FORM_SCALAR:
+    switch (kind->category) {
+    case NF_CATEGORY_ACTIVATION:
+    case NF_CATEGORY_SCALAR:
         return add_scalar_step(state, step->kind, step);
-    case NF_FORM_KEEP:
+    case NF_CATEGORY_KEEP:
         return lower_keep(state, step);
-    case NF_FORM_LOAD:
-    case NF_FORM_OPERAND:
+    case NF_CATEGORY_LOAD:
+    case NF_CATEGORY_OPERAND:
         NF_TRY(broadcast_to(state, &chain->shapes[index + 1]));
         return nf_add_operand(state, (enum nf_op)kind->lowers_to, step->scalars[NF_SCALAR_A],
                               operand, NF_ALL_AXES);
-    case NF_FORM_MODULATE:
+    case NF_CATEGORY_MODULATE:
         NF_TRY(broadcast_to(state, &chain->shapes[index + 1]));
         NF_TRY(nf_add_operand(state, NF_OP_MUL_OFFSET, 1, step->tensors[NF_WEIGHT], NF_ALL_AXES));
         return nf_add_operand(state, NF_OP_ADD, 0, step->tensors[NF_BIAS], NF_ALL_AXES);
-    case NF_FORM_PRELU:
+    case NF_CATEGORY_PRELU:
         return nf_add_operand(state, NF_OP_PRELU, 0, operand, chain->weight_axes[index]);
-    case NF_FORM_ROUND:
+    case NF_CATEGORY_ROUND:
         return lower_round(state, (nf_dtype)step->integers[NF_ROUND_DTYPE]);
-    case NF_FORM_STORE:
+    case NF_CATEGORY_STORE:
         return lower_store(state, index);
-    case NF_FORM_GATE:
+    case NF_CATEGORY_GATE:
         return lower_gate(state, index);
-    case NF_FORM_FROZEN_NORM:
+    case NF_CATEGORY_FROZEN_NORM:
         return lower_frozen_norm(state, step, chain->weight_axes[index]);
-    case NF_FORM_REDUCTION:
+    case NF_CATEGORY_REDUCTION:
         return nf_lower_reduction(state, index);
-    case NF_FORM_PRODUCT:
+    case NF_CATEGORY_PRODUCT:
         return nf_is_pooled_convolution(chain, index) ? nf_lower_pooled_convolution(state, index)
                                                       : nf_lower_product(state, index);
     default:

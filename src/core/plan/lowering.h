@@ -30,7 +30,7 @@ typedef struct nf_lowering {
     nf_layout product_layout;
     nf_product product;
 
-    /* The chain is a fused segment (segments.h), so the draft takes all of it, at the size of its
+    /* The chain is a fused section (sections.h), so the draft takes all of it, at the size of its
      * largest value. Unless it `spreads`, its last reduction leaves a value for each group. */
     bool is_fused, spreads;
     bool is_reduced;            /* that reduction has been lowered */

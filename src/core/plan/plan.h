@@ -14,11 +14,11 @@ enum {
     NF_BUFFER_VALUE,        /* two, for the value between passes */
     NF_BUFFER_GATHERED = 2, /* a statistic's input, where its axes don't collapse */
     NF_BUFFER_REDUCED,      /* and a reduction's result there */
-    NF_BUFFER_GRADIENT,     /* backward: two, for the gradient between segments */
+    NF_BUFFER_GRADIENT,     /* backward: two, for the gradient between sections */
     NF_BUFFER_LASTING = 6,  /* backward: pieces that last for the call */
-    NF_BUFFER_TEMPORARY,    /* backward: pieces that last for a segment */
-    NF_BUFFER_SEGMENT,      /* two, for the value between a program's segments */
-    NF_BUFFER_KEPT = 10,    /* pieces for the values that a program keeps across segments */
+    NF_BUFFER_TEMPORARY,    /* backward: pieces that last for a section */
+    NF_BUFFER_SECTION,      /* two, for the value between a program's sections */
+    NF_BUFFER_KEPT = 10,    /* pieces for the values that a program keeps across sections */
     NF_BUFFER_LATE_STORES,  /* one for each store that must wait for a later read */
     NF_MAX_BUFFERS = NF_BUFFER_LATE_STORES + NF_MAX_STEPS
 };

@@ -1,19 +1,19 @@
-/* Runs a program segment by segment, each as a chain of its own. */
+/* Runs a program section by section, each as a chain of its own. */
 #include "core/plan/lowering.h"
-#include "core/plan/segments.h"
+#include "core/plan/sections.h"
 
-const nf_tensor *nf_tensor_in(const nf_cutter *cutter, int first, int index, int slot)
+const nf_tensor *nf_tensor_in(const nf_cutter *cutter, int first, int index, int role)
 {
-    const int keeper = nf_keeper_of(cutter->chain, index, slot);
+    const int keeper = nf_keeper_of(cutter->chain, index, role);
     return keeper >= 0 && keeper < first ? &cutter->tensors[keeper]
-                                         : cutter->chain->steps[index].tensors[slot];
+                                         : cutter->chain->steps[index].tensors[role];
 }
 
 nf_step nf_step_in(const nf_cutter *cutter, int first, int index)
 {
     nf_step step = cutter->chain->steps[index];
-    for (int slot = 0; slot <= NF_BIAS; slot++)
-        step.tensors[slot] = nf_tensor_in(cutter, first, index, slot);
+    for (int role = 0; role <= NF_BIAS; role++)
+        step.tensors[role] = nf_tensor_in(cutter, first, index, role);
     if (!cutter->is_backward)
         return step;
 
@@ -42,11 +42,11 @@ static nf_status keep_in_scratch(nf_cutter *cutter, int index, int end, nf_excer
     return NF_OK;
 }
 
-nf_status nf_take_excerpt(nf_cutter *cutter, const nf_segment *segment, const nf_tensor *input,
+nf_status nf_take_excerpt(nf_cutter *cutter, const nf_section *section, const nf_tensor *input,
                           nf_excerpt *excerpt)
 {
     const nf_chain *chain = cutter->chain;
-    const int first = segment->first, end = segment->end;
+    const int first = section->first, end = section->end;
     const int load = nf_leading_load(cutter, first, end);
     excerpt->x = load >= 0 ? nf_tensor_in(cutter, first, load, NF_OPERAND) : input;
     excerpt->count = 0;
@@ -78,7 +78,7 @@ static nf_dtype exact_dtype(const nf_excerpt *excerpt)
     return last->kind == NF_STEP_ROUND ? (nf_dtype)last->integers[NF_ROUND_DTYPE] : NF_F32;
 }
 
-nf_status nf_place_result(nf_cutter *cutter, const nf_segment *segment, const nf_excerpt *excerpt,
+nf_status nf_place_result(nf_cutter *cutter, const nf_section *section, const nf_excerpt *excerpt,
                           nf_pieces *pieces, nf_tensor *result, bool *runs)
 {
     const nf_chain *chain = cutter->chain;
@@ -88,11 +88,11 @@ nf_status nf_place_result(nf_cutter *cutter, const nf_segment *segment, const nf
         return NF_OK;
     }
 
-    const nf_step *next = &chain->steps[segment->end];
+    const nf_step *next = &chain->steps[section->end];
     const bool lasts = excerpt->last_keep >= 0 || next->kind == NF_STEP_KEEP;
     const bool is_matrix = next->kind == NF_STEP_LINEAR ||
                            (excerpt->count > 0 && excerpt->steps[0].kind == NF_STEP_LINEAR);
-    const int last = 63 - __builtin_clzll(nf_live_steps(cutter, segment->first, segment->end));
+    const int last = 63 - __builtin_clzll(nf_live_steps(cutter, section->first, section->end));
     NF_TRY(nf_scratch_tensor(cutter->plan, lasts ? cutter->pieces : pieces,
                              cutter->is_backward ? NF_F32 : exact_dtype(excerpt),
                              &chain->shapes[last + 1], is_matrix ? NULL : excerpt->x, result));
@@ -101,36 +101,36 @@ nf_status nf_place_result(nf_cutter *cutter, const nf_segment *segment, const nf
     return NF_OK;
 }
 
-static nf_status emit_excerpt(nf_plan *plan, const nf_segment *segment, const nf_excerpt *excerpt,
+static nf_status emit_excerpt(nf_plan *plan, const nf_section *section, const nf_excerpt *excerpt,
                               const nf_tensor *y)
 {
     NF_TRY(nf_check_chain(excerpt->x, excerpt->steps, (size_t)excerpt->count, &plan->chain));
     plan->chain.y = y;
     plan->chain.late_stores = 0;
     nf_lowering state;
-    NF_TRY(nf_lower_chain(plan, segment->is_fused, segment->is_fused && segment->spreads, &state));
+    NF_TRY(nf_lower_chain(plan, section->is_fused, section->is_fused && section->spreads, &state));
     return nf_finish_draft(&state);
 }
 
-static nf_status emit_segments(nf_cutter *cutter, nf_excerpt *excerpt)
+static nf_status emit_sections(nf_cutter *cutter, nf_excerpt *excerpt)
 {
     const nf_chain *chain = cutter->chain;
     nf_tensor value = *chain->x;
     for (int first = 0, passes = 0;;) {
-        const nf_segment segment = nf_cut_segment(cutter, first);
-        NF_TRY(nf_take_excerpt(cutter, &segment, &value, excerpt));
-        if (segment.end == chain->count)
-            return emit_excerpt(cutter->plan, &segment, excerpt, chain->y);
+        const nf_section section = nf_cut_section(cutter, first);
+        NF_TRY(nf_take_excerpt(cutter, &section, &value, excerpt));
+        if (section.end == chain->count)
+            return emit_excerpt(cutter->plan, &section, excerpt, chain->y);
 
         nf_tensor result;
         bool runs;
-        NF_TRY(nf_place_result(cutter, &segment, excerpt,
-                               &(nf_pieces){NF_BUFFER_SEGMENT + passes % 2, 0}, &result, &runs));
+        NF_TRY(nf_place_result(cutter, &section, excerpt,
+                               &(nf_pieces){NF_BUFFER_SECTION + passes % 2, 0}, &result, &runs));
         if (runs)
-            NF_TRY(emit_excerpt(cutter->plan, &segment, excerpt, &result));
+            NF_TRY(emit_excerpt(cutter->plan, &section, excerpt, &result));
         passes += runs;
         value = result;
-        first = segment.end;
+        first = section.end;
     }
 }
 
@@ -160,7 +160,7 @@ nf_status nf_walk_program(nf_plan *plan)
         if (!whole->users[__builtin_ctzll(rest)])
             cutter->live &= ~(rest & -rest);
     }
-    const nf_status status = emit_segments(cutter, &walk->excerpt);
+    const nf_status status = emit_sections(cutter, &walk->excerpt);
     plan->chain = *whole;
     return status;
 }

@@ -1,4 +1,4 @@
-/* Structs that begin with their size, which callers may know in an older or a newer form. */
+/* Structs that begin with their size, which callers may know in an older or a newer category. */
 #ifndef NF_CORE_RUNTIME_OPTIONS_H
 #define NF_CORE_RUNTIME_OPTIONS_H
 

@@ -3,10 +3,10 @@
 
 #include <string.h>
 
-enum form { LIST = 1, RANGE, ALL, OUT_OF_RANGE, REPEATED, BAD_COUNT, NULL_LIST };
+enum category { LIST = 1, RANGE, ALL, OUT_OF_RANGE, REPEATED, BAD_COUNT, NULL_LIST };
 
 typedef struct axis_set {
-    uint16_t form;
+    uint16_t category;
     union {
         uint16_t listed; /* bit NF_MAX_RANK + axis */
         int16_t first;
@@ -36,31 +36,31 @@ nf_axes nf_axis(int axis)
 nf_axes nf_axis_range(int first, int last)
 {
     if (!within(first, NF_MAX_RANK))
-        return pack((axis_set){.form = OUT_OF_RANGE, .value = first});
-    return pack((axis_set){.form = RANGE, .first = (int16_t)first, .value = last});
+        return pack((axis_set){.category = OUT_OF_RANGE, .value = first});
+    return pack((axis_set){.category = RANGE, .first = (int16_t)first, .value = last});
 }
 
 nf_axes nf_axis_list(int count, const int *axes)
 {
     if (count < 0 || count > NF_MAX_RANK)
-        return pack((axis_set){.form = BAD_COUNT, .value = count});
+        return pack((axis_set){.category = BAD_COUNT, .value = count});
     if (count > 0 && !axes)
-        return pack((axis_set){.form = NULL_LIST, .value = count});
+        return pack((axis_set){.category = NULL_LIST, .value = count});
 
     unsigned listed = 0;
     for (int i = 0; i < count; i++) {
         if (!within(axes[i], NF_MAX_RANK))
-            return pack((axis_set){.form = OUT_OF_RANGE, .value = axes[i]});
+            return pack((axis_set){.category = OUT_OF_RANGE, .value = axes[i]});
         if (nf_has_axis(listed, NF_MAX_RANK + axes[i]))
-            return pack((axis_set){.form = REPEATED, .value = axes[i]});
+            return pack((axis_set){.category = REPEATED, .value = axes[i]});
         listed |= 1U << (NF_MAX_RANK + axes[i]);
     }
-    return pack((axis_set){.form = LIST, .listed = (uint16_t)listed});
+    return pack((axis_set){.category = LIST, .listed = (uint16_t)listed});
 }
 
 nf_axes nf_all_axes(void)
 {
-    return pack((axis_set){.form = ALL});
+    return pack((axis_set){.category = ALL});
 }
 
 static nf_status out_of_range(int axis, int rank)
@@ -118,7 +118,7 @@ nf_status nf_resolve_axes(nf_axes axes, int rank, unsigned *mask)
     axis_set set;
     memcpy(&set, &axes, sizeof set);
     *mask = 0;
-    switch (set.form) {
+    switch (set.category) {
     case LIST:
         return resolve_list(set.listed, rank, mask);
     case RANGE:

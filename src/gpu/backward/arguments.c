@@ -3,7 +3,7 @@
 
 _Static_assert((int)NF_BACK_STEPS == NF_PASS_MAX_STEPS &&
                    NF_BACK_TENSORS == NF_BACK_OPERANDS + 2 * NF_PASS_MAX_OPERANDS &&
-                   NF_BACK_TENSORS <= sizeof(((nf_back_launch *)0)->forms) &&
+                   NF_BACK_TENSORS <= sizeof(((nf_back_launch *)0)->formats) &&
                    NF_MERGE_JOBS == NF_KEPT_GRADIENTS + NF_PASS_MAX_OPERANDS &&
                    NF_BACK_FIRST_STEP + NF_BACK_STEPS <= NF_KEY_CODES,
                "a launch and a key hold a whole pass");
@@ -21,21 +21,21 @@ static void bind_view(const nf_back_pass *back, const nf_view *view, int index,
     tensor->stride[NF_R1] *= back->vector;
     const enum nf_access access =
         nf_access_of(back->device, &back->pass.forward, view, back->vector);
-    launch->backward.forms[index] = (unsigned char)NF_FORM(access, view->dtype);
+    launch->backward.formats[index] = (unsigned char)NF_FORMAT(access, view->dtype);
 }
 
 void nf_bind_gradient(const nf_back_pass *back, const nf_gradient_view *gradient, int tensor,
                       nf_gpu_launch *launch)
 {
     bind_view(back, &gradient->view, tensor, launch);
-    launch->backward.forms[tensor] |= gradient->accumulates ? NF_FORM_ACCUMULATES : 0;
+    launch->backward.formats[tensor] |= gradient->accumulates ? NF_FORMAT_ACCUMULATES : 0;
 }
 
 void nf_bind_partials(const nf_gpu_device *device, const nf_partials *partials, nf_address scratch,
                       int tensor, nf_gpu_launch *launch)
 {
     launch->buffers[tensor] = scratch.data;
-    launch->backward.forms[tensor] = (unsigned char)partials->form;
+    launch->backward.formats[tensor] = (unsigned char)partials->format;
     launch->backward.tensors[tensor] = partials->tensor;
     launch->backward.tensors[tensor].offset +=
         nf_offset_of(device, &(nf_view){.data = scratch.data, .offset = scratch.offset});
@@ -108,8 +108,8 @@ static void bind_shape(const nf_back_pass *back, const nf_walk *walk, nf_gpu_lau
 {
     nf_back_launch *argument = &launch->backward;
     const int64_t strips = nf_ceil_div(nf_walk_positions(walk), walk->span);
-    const int64_t slots = walk->parts * walk->height;
-    const int64_t tile_step = walk->across ? walk->positions[walk->tile_axis] : slots;
+    const int64_t seats = walk->parts * walk->height;
+    const int64_t tile_step = walk->across ? walk->positions[walk->tile_axis] : seats;
     const int64_t kept = back->vector * (walk->across ? NF_BACK_VECTORS(back->vector) : 1);
     launch->kernel = walk->kernel;
     launch->blocks = (nf_u32)(strips * walk->parts);
@@ -130,9 +130,9 @@ static void bind_shape(const nf_back_pass *back, const nf_walk *walk, nf_gpu_lau
     argument->items = (nf_u32)nf_walk_items(walk);
     argument->reducers = walk->resident ? (nf_u32)walk->team : 1;
     argument->width = nf_divisor_of(nf_max(back->width, 1));
-    argument->slots = (nf_u32)slots;
-    argument->full = (nf_u32)(walk->length / slots);
-    argument->rest = (nf_u32)(walk->length % slots);
+    argument->seats = (nf_u32)seats;
+    argument->full = (nf_u32)(walk->length / seats);
+    argument->rest = (nf_u32)(walk->length % seats);
     argument->tile_step = (nf_u32)tile_step;
     argument->tile_full = (nf_u32)(nf_vectors_along(back, walk->tile_axis) / tile_step);
     argument->tile_rest = (nf_u32)(nf_vectors_along(back, walk->tile_axis) % tile_step);
@@ -161,16 +161,16 @@ void nf_bind_walk(const nf_back_pass *back, const nf_walk *walk, unsigned work,
 /* Registers for held operands and kept sums together. More would spill. */
 enum { HELD_VALUES = 48 };
 
-static nf_u32 code_of_form(int op, unsigned form)
+static nf_u32 code_of_format(int op, unsigned format)
 {
-    return NF_CODE(op, NF_CODE_ACCESS(form), NF_CODE_TYPE(form));
+    return NF_CODE(op, NF_CODE_ACCESS(format), NF_CODE_TYPE(format));
 }
 
-/* The registers that it takes to hold an operand of this form, or to keep such a sum. */
-static int values_of_form(const nf_key *key, unsigned form)
+/* The registers that it takes to hold an operand of this format, or to keep such a sum. */
+static int values_of_format(const nf_key *key, unsigned format)
 {
     const int vectors = key->mode & NF_WORK_ACROSS ? NF_BACK_VECTORS(key->vector) : 1;
-    return vectors * (NF_CODE_ACCESS(form) == NF_ACCESS_SCALAR ? 1 : key->vector);
+    return vectors * (NF_CODE_ACCESS(format) == NF_ACCESS_SCALAR ? 1 : key->vector);
 }
 
 static bool needs_operand(const nf_back_launch *argument, int index)
@@ -186,19 +186,19 @@ static bool needs_operand(const nf_back_launch *argument, int index)
 static nf_u32 code_of_step(const nf_back_launch *argument, const nf_key *key, int index, int *room)
 {
     const nf_back_step *step = &argument->steps[index];
-    const unsigned form = argument->forms[step->operand];
+    const unsigned format = argument->formats[step->operand];
     if (step->flags & NF_STEP_SLOT)
         return NF_CODE(step->op, NF_ACCESS_SLOT, 0) | NF_WITH_NUMBER(step->operand);
     if (step->op == NF_OP_STATISTIC)
         return NF_PLAIN(STATISTIC) | NF_WITH_NUMBER(step->operand);
     if (!needs_operand(argument, index))
-        return code_of_form(step->op, 0);
+        return code_of_format(step->op, 0);
     if (step->flags & NF_STEP_STREAMS)
-        return code_of_form(step->op, form) | NF_CODE_STREAMS;
-    if (values_of_form(key, form) > *room)
-        return code_of_form(step->op, form);
-    *room -= values_of_form(key, form);
-    const bool is_scalar = NF_CODE_ACCESS(form) == NF_ACCESS_SCALAR;
+        return code_of_format(step->op, format) | NF_CODE_STREAMS;
+    if (values_of_format(key, format) > *room)
+        return code_of_format(step->op, format);
+    *room -= values_of_format(key, format);
+    const bool is_scalar = NF_CODE_ACCESS(format) == NF_ACCESS_SCALAR;
     return NF_CODE(step->op, is_scalar ? NF_ACCESS_UNIFORM : NF_ACCESS_REPEATED, NF_TYPE_ANY);
 }
 
@@ -206,9 +206,9 @@ static nf_u32 code_of_step(const nf_back_launch *argument, const nf_key *key, in
 static unsigned gradient_in_key(const nf_back_launch *argument, int index)
 {
     const int tensor = argument->steps[index].gradient;
-    const unsigned form = tensor ? argument->forms[tensor] : 0;
-    return form & NF_FORM_KEPT ? NF_FORM_KEPT | NF_FORM(NF_CODE_ACCESS(form), NF_TYPE_ANY)
-                               : NF_FORM(NF_CODE_ACCESS(form), NF_CODE_TYPE(form));
+    const unsigned format = tensor ? argument->formats[tensor] : 0;
+    return format & NF_FORMAT_KEPT ? NF_FORMAT_KEPT | NF_FORMAT(NF_CODE_ACCESS(format), NF_TYPE_ANY)
+                                   : NF_FORMAT(NF_CODE_ACCESS(format), NF_CODE_TYPE(format));
 }
 
 void nf_backward_key(const nf_gpu_launch *launch, nf_key *key)
@@ -220,15 +220,15 @@ void nf_backward_key(const nf_gpu_launch *launch, nf_key *key)
     key->statistic = argument->statistic;
     key->steps_before = argument->steps_before;
     key->count = (unsigned char)(NF_BACK_FIRST_STEP + argument->step_count);
-    key->codes[NF_BACK_X] = code_of_form(NF_OP_LOAD, argument->forms[NF_BACK_X]);
-    key->codes[NF_BACK_DY] = code_of_form(NF_OP_LOAD, argument->forms[NF_BACK_DY]);
-    key->codes[NF_BACK_DX] = code_of_form(
-        NF_OP_WRITE, argument->work & NF_WORK_PASSES ? argument->forms[NF_BACK_DX] : 0);
+    key->codes[NF_BACK_X] = code_of_format(NF_OP_LOAD, argument->formats[NF_BACK_X]);
+    key->codes[NF_BACK_DY] = code_of_format(NF_OP_LOAD, argument->formats[NF_BACK_DY]);
+    key->codes[NF_BACK_DX] = code_of_format(
+        NF_OP_WRITE, argument->work & NF_WORK_PASSES ? argument->formats[NF_BACK_DX] : 0);
 
     int room = HELD_VALUES;
     for (int i = 0; i < argument->step_count; i++) {
         const unsigned gradient = gradient_in_key(argument, i);
-        room -= gradient & NF_FORM_KEPT ? values_of_form(key, gradient) : 0;
+        room -= gradient & NF_FORMAT_KEPT ? values_of_format(key, gradient) : 0;
     }
     for (int i = 0; i < argument->step_count; i++)
         key->codes[NF_BACK_FIRST_STEP + i] =

@@ -55,14 +55,14 @@ enum {
     NF_BACK_S1 = NF_BACK_DX
 };
 
-/* A tensor's *form* is its access and type, as in a step's code, and these; 0 if it is absent.
+/* A tensor's *format* is its access and type, as in a step's code, and these; 0 if it is absent.
  * Where a gradient's access is SCALAR, it takes the sum of each vector. */
 enum {
-    NF_FORM_ACCUMULATES = 32,
-    NF_FORM_KEPT = 64,      /* partial sums, which stay in registers until the walk ends */
-    NF_FORM_ALONG_RUN = 128 /* the block folds those along R1, and not along the walk */
+    NF_FORMAT_ACCUMULATES = 32,
+    NF_FORMAT_KEPT = 64,      /* partial sums, which stay in registers until the walk ends */
+    NF_FORMAT_ALONG_RUN = 128 /* the block folds those along R1, and not along the walk */
 };
-#define NF_FORM(access, type) ((access) << 2 | (type))
+#define NF_FORMAT(access, type) ((access) << 2 | (type))
 
 enum { NF_BACK_STEPS = NF_SMALL ? 8 : 40 };
 
@@ -79,9 +79,9 @@ enum { NF_OP_STRICT_CLAMP = NF_OP_WRITE + 1 }; /* passes no gradient at its limi
  *     SLOT                it is the slot that the code numbers
  *     any other           on each trip; with NF_CODE_STREAMS ahead of its use
  *
- * The code also has the form of the operand's gradient. */
+ * The code also has the format of the operand's gradient. */
 enum { NF_BACK_FIRST_STEP = NF_BACK_DX + 1 };
-#define NF_WITH_GRADIENT(form) ((form) << 16)
+#define NF_WITH_GRADIENT(format) ((format) << 16)
 #define NF_CODE_GRADIENT(code) ((code) >> 16)
 
 enum {
@@ -122,14 +122,14 @@ typedef struct nf_back_launch {
     nf_u32 reducers;  /* the team, if it holds a whole group, and else 1 */
     nf_divisor width; /* in columns, the values of a vector that share a group */
 
-    /* A thread starts at its slot on the walk's axis, and stops at every `slots`-th place from
-     * there: `full` times, and once more if its slot is below `rest`. */
-    nf_u32 slots, full, rest;
+    /* A thread starts at its seat on the walk's axis, and stops at every `seats`-th place from
+     * there: `full` times, and once more if its seat is below `rest`. */
+    nf_u32 seats, full, rest;
     /* The same for the vectors of a tile that lies across the walk. */
     nf_u32 tile_step, tile_full, tile_rest;
 
     unsigned char inner_count, first_gradient; /* the latter is a tensor */
-    unsigned char forms[30];                   /* by tensor */
+    unsigned char formats[30];                 /* by tensor */
     nf_back_tensor tensors[NF_BACK_TENSORS];
     nf_back_step steps[NF_BACK_STEPS];
 } nf_back_launch;
@@ -149,7 +149,7 @@ typedef struct nf_merge_job {
     nf_divisor size[NF_MERGE_AXES - 1]; /* of the outputs' axes but the first */
     nf_divisor run;
     nf_u32 outputs, terms;
-    nf_u32 first_block, lanes_log2, form;
+    nf_u32 first_block, lanes_log2, format;
     nf_u32 padding; /* Mesa 22 leaves a struct's implicit padding out of its size */
 } nf_merge_job;
 

@@ -8,13 +8,14 @@ enum {
     LONG_SUM = 64,
 };
 
-static int64_t extent_along(const nf_back_pass *back, const nf_walk *walk, unsigned form, int axis)
+static int64_t extent_along(const nf_back_pass *back, const nf_walk *walk, unsigned format,
+                            int axis)
 {
-    if ((form & NF_FORM_KEPT) && axis == walk->axis && walk->length > 1)
-        return walk->parts * (form & NF_FORM_ALONG_RUN ? walk->height : 1);
-    if (axis != NF_R1 || NF_CODE_ACCESS(form) != NF_ACCESS_SCALAR)
+    if ((format & NF_FORMAT_KEPT) && axis == walk->axis && walk->length > 1)
+        return walk->parts * (format & NF_FORMAT_ALONG_RUN ? walk->height : 1);
+    if (axis != NF_R1 || NF_CODE_ACCESS(format) != NF_ACCESS_SCALAR)
         return back->pass.forward.size[axis];
-    return form & NF_FORM_ALONG_RUN ? 1 : nf_vectors_along(back, axis);
+    return format & NF_FORMAT_ALONG_RUN ? 1 : nf_vectors_along(back, axis);
 }
 
 /* R1 is innermost, then come the other axes that stay, and then the other summed ones. */
@@ -23,21 +24,21 @@ nf_partials nf_place_partials(const nf_back_pass *back, const nf_walk *walk, uns
 {
     const bool collapses = summed >> NF_R1 & 1;
     nf_partials partials = {.tensor.offset = *scratch_bytes, .summed = summed};
-    partials.form = NF_FORM(collapses ? NF_ACCESS_SCALAR : NF_ACCESS_VECTOR, NF_TYPE_F32);
+    partials.format = NF_FORMAT(collapses ? NF_ACCESS_SCALAR : NF_ACCESS_VECTOR, NF_TYPE_F32);
     if (nf_walk_keeps(walk, summed))
-        partials.form |= NF_FORM_KEPT | (collapses && walk->resident ? NF_FORM_ALONG_RUN : 0);
+        partials.format |= NF_FORMAT_KEPT | (collapses && walk->resident ? NF_FORMAT_ALONG_RUN : 0);
 
     int64_t bytes = sizeof(float), *stride = partials.tensor.stride;
     for (unsigned outer = 0; outer <= 1; outer++) {
         for (int axis = NF_R1; axis >= 0; axis--) {
             if ((axis != NF_R1 && (summed >> axis & 1)) != outer)
                 continue;
-            partials.extent[axis] = extent_along(back, walk, partials.form, axis);
+            partials.extent[axis] = extent_along(back, walk, partials.format, axis);
             stride[axis] = bytes;
             bytes *= partials.extent[axis];
         }
     }
-    stride[NF_R1] *= partials.form & NF_FORM_ALONG_RUN ? 0 : collapses ? 1 : back->vector;
+    stride[NF_R1] *= partials.format & NF_FORMAT_ALONG_RUN ? 0 : collapses ? 1 : back->vector;
     nf_reserve_scratch(scratch_bytes, bytes);
     return partials;
 }
@@ -97,7 +98,7 @@ nf_status nf_add_merge_job(nf_gpu_device *device, const nf_partials *partials, i
     job->terms = (nf_u32)terms;
     job->first_block = merge->blocks;
     job->lanes_log2 = (nf_u32)nf_ceil_log2(lanes);
-    job->form = (nf_u32)target->view.dtype | (target->accumulates ? NF_FORM_ACCUMULATES : 0);
+    job->format = (nf_u32)target->view.dtype | (target->accumulates ? NF_FORMAT_ACCUMULATES : 0);
 
     merge->kernel = NF_KERNEL_back_merge;
     merge->blocks = (nf_u32)blocks;

@@ -110,7 +110,7 @@ static nf_status add_sum(plan *p, const pair *to, int index, int tensor, unsigne
 {
     const nf_partials partials = nf_place_partials(&p->back, to->walk, summed, &p->scratch_bytes);
     nf_bind_partials(p->back.device, &partials, p->scratch, tensor, to->launch);
-    to->launch->backward.kept |= partials.form & NF_FORM_KEPT ? 1U << index : 0;
+    to->launch->backward.kept |= partials.format & NF_FORMAT_KEPT ? 1U << index : 0;
     return nf_add_merge_job(p->back.device, &partials, group, p->scratch, target, to->merge);
 }
 

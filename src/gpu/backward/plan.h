@@ -80,7 +80,7 @@ int64_t nf_values_in_partial(const nf_back_pass *back, const nf_walk *walk, unsi
 /* Sums that a walk leaves in scratch, for a merge to add up. */
 typedef struct nf_partials {
     nf_back_tensor tensor; /* its offset counts from the start of scratch */
-    unsigned form;
+    unsigned format;
     unsigned summed;
     int64_t extent[NF_PASS_AXES]; /* in floats */
 } nf_partials;

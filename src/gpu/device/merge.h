@@ -8,7 +8,7 @@ NF_FN nf_record merge_own_parts(const nf_launch *launch, int family, nf_pointer 
                                 nf_u32 lane)
 {
     const nf_i64 stride = launch->tensors[0].stride[NF_AT_R0];
-    const nf_u32 parts = launch->items, width = launch->width;
+    const nf_u32 parts = launch->shape.rows.items, width = launch->shape.rows.team;
     nf_record total = empty_record(family);
     for (nf_u32 part = lane; part < parts;) {
         nf_record run = empty_record(family);
@@ -66,15 +66,15 @@ NF_FN nf_record merge_group(const nf_launch *launch, const nf_buffers *buffers, 
     nf_record own = empty_record(family);
     if (inside)
         own = merge_own_parts(launch, family, address_of(launch, buffers, 0, place), lane);
-    return merge_across_team(family, launch->width, lane, own, shared);
+    return merge_across_team(family, launch->shape.rows.team, lane, own, shared);
 }
 
 NF_FN void merge(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED float *shared)
 {
     const int family = family_of(launch->statistic);
     nf_u32 group = block_index() * block_size() + thread_index();
-    const nf_u32 lane = take(&group, launch->lanes);
-    const bool inside = group < launch->groups;
+    const nf_u32 lane = take(&group, launch->shape.rows.lanes);
+    const bool inside = group < launch->shape.rows.groups.value;
     const nf_place place = place_of_group(launch, group);
 
     let_next_launch_start();

@@ -156,8 +156,8 @@ NF_FN void squad_reduce(int how, nf_u32 width, int count, float *values)
 }
 
 /* Combines each of `count` values over the team, and gives every thread the same result. A kernel
- * uses each of the slots [slot, slot + count) once, which saves a barrier. */
-NF_FN void team_reduce(const nf_team *team, int how, int slot, int count, float *values)
+ * uses each of the bins [bin, bin + count) once, which saves a barrier. */
+NF_FN void team_reduce(const nf_team *team, int how, int bin, int count, float *values)
 {
     squad_reduce(how, team->squad_width, count, values);
     /* Only the long kernel has teams of several squads, and it reduces at most two values. */
@@ -165,14 +165,14 @@ NF_FN void team_reduce(const nf_team *team, int how, int slot, int count, float 
         return;
 
     const float neutral = how == NF_REDUCE_SUM ? 0.0f : -INFINITY;
-    NF_SHARED float *slots = team->shared + slot * NF_WARP;
+    NF_SHARED float *bins = team->shared + bin * NF_WARP;
     NF_UNROLL
     for (int i = 0; i < count; i++) {
         if (team->cell >= 0)
-            slots[i * NF_WARP + team->cell] = team->leads ? values[i] : neutral;
+            bins[i * NF_WARP + team->cell] = team->leads ? values[i] : neutral;
     }
     block_barrier();
-    NF_SHARED const float *line = slots + team->line;
+    NF_SHARED const float *line = bins + team->line;
     NF_UNROLL
     for (int i = 0; i < count; i++)
         values[i] =

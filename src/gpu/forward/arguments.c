@@ -135,7 +135,7 @@ static void bind_group_outputs(const binder *b, const nf_view *records)
         b->launch->buffers[NF_BUFFER_RUNNING + i] = view->data;
         argument->running_offset[i] = nf_offset_of(b->device, view);
         argument->running_stride[i] = view->stride[NF_K2] * (int64_t)nf_dtype_size(view->dtype);
-        argument->running_types |= (unsigned short)(view->dtype << 2 * i);
+        argument->running_types |= (unsigned char)(view->dtype << 2 * i);
     }
 }
 

@@ -70,7 +70,7 @@ static bool find_pipe_key(const nf_gpu_launch *launches, nf_key *key)
 static bool goes_by_units(const nf_gpu_launch *launch)
 {
     return launch->threads == NF_PIPE_THREADS && !(launch->argument.flags & NF_FLAG_ACROSS) &&
-           (is_columns(launch) || launch->argument.lanes.value % NF_PIPE_THREADS == 0);
+           (is_columns(launch) || launch->argument.shape.rows.lanes.value % NF_PIPE_THREADS == 0);
 }
 
 /* Returns the number of blocks, or 0 if the launches can't be ordered by units. */
@@ -81,8 +81,8 @@ static int64_t lay_out_periods(const nf_gpu_device *device, const nf_gpu_launch 
         return 0;
     const int64_t measures = launches[MEASURE].blocks / pipe->units;
     const int64_t applies = launches[APPLY].blocks / pipe->units;
-    const int64_t merges =
-        nf_ceil_div((int64_t)pipe->groups * launches[MERGE].argument.width, NF_PIPE_THREADS);
+    const int64_t merges = nf_ceil_div(
+        (int64_t)pipe->groups * launches[MERGE].argument.shape.rows.team, NF_PIPE_THREADS);
     const int64_t in_cell = nf_ceil_div(applies, measures), slots = measures * in_cell;
     const int64_t period = merges + measures + slots;
 
@@ -125,7 +125,8 @@ static int64_t lay_out_grid(const nf_gpu_device *device, const nf_pass *pass,
                 return 0;
         }
     }
-    const bool fits = nf_tiles_in_grid(device, pass, nf_ceil_div(measure->items, NF_PIPE_THREADS));
+    const bool fits =
+        nf_tiles_in_grid(device, pass, nf_ceil_div(measure->shape.rows.items, NF_PIPE_THREADS));
     return fits && measure->step_axes == 1U << NF_R1 ? measure->parts.value : 0;
 }
 
@@ -133,7 +134,10 @@ static int64_t lay_out_grid(const nf_gpu_device *device, const nf_pass *pass,
 static void bind_stages(const nf_gpu_launch *launches, int64_t groups, nf_pipe_launch *pipe)
 {
     pipe->measure = launches[MEASURE].argument;
-    pipe->measure.ahead = 0;
+    if (is_columns(&launches[MEASURE]))
+        pipe->measure.shape.columns.blocks_ahead = 0;
+    else
+        pipe->measure.shape.rows.groups_ahead = 0;
     memcpy(pipe->merge, &launches[MERGE].argument, sizeof pipe->merge);
     pipe->apply = launches[APPLY].argument;
     pipe->apply.flags &= ~(nf_u32)NF_FLAG_REVERSE;

@@ -109,16 +109,17 @@ nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool give
     nf_launch *argument = &launch->argument;
     argument->mode = given ? NF_MODE_GIVEN : parts > 1 ? NF_MODE_PARTIAL : NF_MODE_RESIDENT;
     argument->k1 = nf_divisor_of(pass->size[NF_K1]);
-    argument->k2 = nf_divisor_of(lanes * vector / width);
+    argument->shape.columns.strip_groups = (nf_u32)(lanes * vector / width);
     argument->parts = nf_divisor_of(parts);
-    argument->groups = (nf_u32)pass->size[NF_K2];
-    argument->width = (nf_u32)width;
-    argument->lanes = nf_divisor_of(lanes);
-    argument->inner = nf_divisor_of(columns / vector);
-    argument->outer = nf_divisor_of(strips);
-    argument->items = (nf_u32)rows;
-    argument->ahead = (unsigned short)(MEASURING_BLOCKS * device->base.info.compute_units);
-    argument->full = (nf_u32)block_rows;
+    argument->shape.columns.groups = (nf_u32)pass->size[NF_K2];
+    argument->shape.columns.group_width = (nf_u32)width;
+    argument->shape.columns.lanes = nf_divisor_of(lanes);
+    argument->shape.columns.vectors = (nf_u32)(columns / vector);
+    argument->shape.columns.strips = nf_divisor_of(strips);
+    argument->shape.columns.rows = (nf_u32)rows;
+    argument->shape.columns.blocks_ahead =
+        (nf_u32)(MEASURING_BLOCKS * device->base.info.compute_units);
+    argument->shape.columns.block_rows = (nf_u32)block_rows;
     argument->step_axes = 1u << NF_R0;
     argument->step = (nf_u32)height;
     return NF_OK;

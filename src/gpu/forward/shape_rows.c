@@ -38,9 +38,10 @@ typedef struct tiling {
     int64_t size[NF_PASS_AXES]; /* with R1 in vectors */
     int axis;                   /* along which tiles step */
     int64_t step;
-    int64_t chunks; /* along R1, of NF_CHUNK_TILES each; 0 if it is not cut */
-    int64_t team;   /* threads that reduce together */
-    int64_t lanes;  /* threads of a group */
+    int64_t chunks;    /* along R1, of NF_CHUNK_TILES each; 0 if it is not cut */
+    int64_t team;      /* threads that reduce together */
+    int64_t lanes;     /* threads of a group */
+    int64_t own_tiles; /* that a thread takes of a part */
     int64_t threads;
     enum nf_mode mode;
     bool is_turned;
@@ -151,15 +152,15 @@ static nf_status choose_teams(const nf_queue *queue, int64_t max_threads, tiling
     return NF_OK;
 }
 
-/* Cuts a group into even parts. Here `team` is the tiles that a thread takes. */
+/* Cuts a group into even parts. */
 static nf_status tile_parts(nf_gpu_device *device, const nf_pass *pass, int vector, tiling *t,
                             nf_gpu_launch *launch)
 {
     NF_TRY(nf_use_general_kernel(device, NF_BODY_row_parts, vector, launch, &t->threads));
     const int64_t rounds = nf_ceil_div(tiles_in_group(t), t->threads);
     const int64_t held = nf_tiles_in_grid(device, pass, rounds);
-    t->team = held ? held : nf_ceil_div(rounds, nf_ceil_div(rounds, PART_TILES));
-    t->lanes = nf_ceil_div(rounds, t->team) * t->threads;
+    t->own_tiles = held ? held : nf_ceil_div(rounds, nf_ceil_div(rounds, PART_TILES));
+    t->lanes = nf_ceil_div(rounds, t->own_tiles) * t->threads;
     return NF_OK;
 }
 
@@ -255,11 +256,12 @@ static nf_status lay_out_teams(const tiling *t, nf_gpu_launch *launch)
     nf_launch *argument = &launch->argument;
     launch->threads = (nf_u32)t->threads;
     launch->blocks = (nf_u32)nf_ceil_div(groups * t->lanes, t->threads);
-    argument->groups = (nf_u32)groups;
+    argument->shape.rows.groups.value = (nf_u32)groups;
     argument->k1 = nf_divisor_of(positions(t, NF_K1));
     argument->k2 = nf_divisor_of(positions(t, NF_K2));
-    argument->width = (nf_u32)t->team;
-    argument->lanes = nf_divisor_of(t->lanes);
+    argument->shape.rows.team = (nf_u32)t->team;
+    argument->shape.rows.own_tiles = (unsigned short)t->own_tiles;
+    argument->shape.rows.lanes = nf_divisor_of(t->lanes);
     argument->parts = nf_divisor_of(nf_ceil_div(t->lanes, t->threads));
     return NF_OK;
 }
@@ -303,26 +305,26 @@ nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
 
     nf_launch *argument = &launch->argument;
     argument->mode = t.mode;
-    argument->inner = nf_divisor_of(positions(&t, NF_R1));
-    argument->items = (nf_u32)tiles_in_group(&t);
+    argument->shape.rows.inner = nf_divisor_of(positions(&t, NF_R1));
+    argument->shape.rows.items = (nf_u32)tiles_in_group(&t);
     argument->step_axes = 1u << t.axis;
     argument->step = (nf_u32)t.step;
-    argument->full = (nf_u32)(t.size[t.axis] / t.step);
-    argument->rest = (nf_u32)(t.size[t.axis] % t.step);
+    argument->shape.rows.full = (nf_u32)(t.size[t.axis] / t.step);
+    argument->shape.rows.rest = (nf_u32)(t.size[t.axis] % t.step);
     if (t.chunks) {
         const int64_t last = t.size[NF_R1] - (t.chunks - 1) * NF_CHUNK_TILES * vectors;
         argument->flags |= NF_FLAG_CHUNKS;
         argument->step = NF_CHUNK_TILES;
-        argument->full = (nf_u32)(last / NF_CHUNK_TILES);
-        argument->rest = (nf_u32)(last % NF_CHUNK_TILES);
+        argument->shape.rows.full = (nf_u32)(last / NF_CHUNK_TILES);
+        argument->shape.rows.rest = (nf_u32)(last % NF_CHUNK_TILES);
     }
     argument->flags |= t.is_turned ? NF_FLAG_TURNED : 0;
-    argument->ahead = groups_ahead(device, pass, t.mode);
+    argument->shape.rows.groups_ahead = groups_ahead(device, pass, t.mode);
     if (t.mode == NF_MODE_CLUSTER) {
         launch->cluster = argument->parts.value;
     } else if (t.lanes % t.threads == 0 && groups_share_big_operand(pass)) {
         argument->flags |= NF_FLAG_ACROSS;
-        argument->outer = nf_divisor_of(argument->groups);
+        argument->shape.rows.groups = nf_divisor_of(argument->shape.rows.groups.value);
     }
     const bool in_squads = device->warp && t.mode != NF_MODE_PARTIAL;
     const int64_t line = in_squads ? device->warp : t.threads * (is_short ? vectors : 1);
@@ -341,7 +343,7 @@ nf_status nf_shape_merge(nf_gpu_device *device, const nf_pass *pass, int64_t par
     tiling t = {.size = {pass->size[NF_K0], pass->size[NF_K1], pass->size[NF_K2]}, .axis = NF_R0};
     NF_TRY(nf_use_general_kernel(device, NF_BODY_merge, 1, launch, &t.threads));
     t.lanes = t.team = nf_min(nf_ceil_power_of_two(nf_ceil_div(parts, MERGE_LOADS)), t.threads);
-    launch->argument.items = (nf_u32)parts;
+    launch->argument.shape.rows.items = (nf_u32)parts;
     launch->shared_bytes = (nf_u32)(t.threads * (int64_t)sizeof(nf_stats));
     return lay_out_teams(&t, launch);
 }

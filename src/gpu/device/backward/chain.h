@@ -43,7 +43,7 @@ NF_FN void copy_tile(const float *from, float *to)
 /* Whether a compiled kernel sums the gradient of this step's operand along the walk. */
 NF_FN bool keeps_sum(nf_u32 code)
 {
-    return (NF_CODE_GRADIENT(code) & NF_FORM_KEPT) != 0;
+    return (NF_CODE_GRADIENT(code) & NF_FORMAT_KEPT) != 0;
 }
 
 /* The number of the sum that is kept for a step's gradient, if one is. */
@@ -68,13 +68,13 @@ NF_FN void hold_operand(const nf_walker *w, int index, nf_u32 code, nf_tape *m)
 {
     if (!is_read_once(NF_CODE_ACCESS(code)))
         return;
-    const int tensor = w->launch->steps[index].operand, form = w->launch->forms[tensor];
+    const int tensor = w->launch->steps[index].operand, format = w->launch->formats[tensor];
     const nf_cursor from = cursor_at(w, tensor, 0, w->vectors);
     float t[NF_WIDTH];
     if (NF_CODE_ACCESS(code) == NF_ACCESS_UNIFORM)
-        fetch_any_type(NF_ACCESS_SCALAR, NF_CODE_TYPE(form), from, NF_WIDTH / NF_VEC, t);
+        fetch_any_type(NF_ACCESS_SCALAR, NF_CODE_TYPE(format), from, NF_WIDTH / NF_VEC, t);
     else
-        fetch_any(form, from, NF_WIDTH / NF_VEC, t);
+        fetch_any(format, from, NF_WIDTH / NF_VEC, t);
     NF_UNROLL
     for (int i = 0; i < NF_VALUES; i++)
         m->operands[index][i] = t[i % NF_WIDTH];
@@ -88,7 +88,7 @@ NF_FN void copy_track(const nf_track *from, nf_track *to)
     to->first.stride = from->first.stride;
     to->first.valid = from->first.valid;
     to->advance = from->advance;
-    to->form = from->form;
+    to->format = from->format;
 }
 
 NF_FN void find_step_tracks(const nf_walker *w, int index, nf_u32 code, nf_tape *m)
@@ -257,12 +257,12 @@ NF_FN void step_forward(const nf_walker *w, int index, nf_u32 code, nf_trip trip
 NF_FN void deliver(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_tape *m, float *t)
 {
     const int tensor = w->launch->steps[index].gradient, sum = sum_of_step(w->launch, index);
-    const nf_u32 form = NF_COMPILED ? NF_CODE_GRADIENT(code) : w->launch->forms[tensor];
-    if ((NF_COMPILED ? (int)form : tensor) == 0)
+    const nf_u32 format = NF_COMPILED ? NF_CODE_GRADIENT(code) : w->launch->formats[tensor];
+    if ((NF_COMPILED ? (int)format : tensor) == 0)
         return;
-    if (!(form & NF_FORM_KEPT))
-        write_tile(gradient_track(w, index, m), form, trip, t);
-    else if (NF_VEC > 1 && is_broadcast(NF_CODE_ACCESS(form)))
+    if (!(format & NF_FORMAT_KEPT))
+        write_tile(gradient_track(w, index, m), format, trip, t);
+    else if (NF_VEC > 1 && is_broadcast(NF_CODE_ACCESS(format)))
         add_collapsed_tile(t, trip.valid, m->kept[sum]);
     else
         add_tile(t, trip.valid, m->kept[sum]);

@@ -34,10 +34,10 @@ NF_BETWEEN_BARRIERS void write_total(const nf_merge_job *job, const nf_buffers *
     for (int axis = NF_MERGE_AXES - 1; axis > 0; axis--)
         offset += take(&output, job->size[axis - 1]) * job->stride[axis];
     const nf_pointer to = buffer_at(buffers, buffer, offset + output * job->stride[0]);
-    const int type = NF_CODE_TYPE(job->form);
+    const int type = NF_CODE_TYPE(job->format);
     float total;
     add_heads(line, 0, 1, &total);
-    if (job->form & NF_FORM_ACCUMULATES)
+    if (job->format & NF_FORMAT_ACCUMULATES)
         total += load_value(type, to);
     store_value(type, to, total);
 }

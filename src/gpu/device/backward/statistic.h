@@ -1,9 +1,9 @@
 /* A tile at the statistic: on the way there, its sums S0 and S1, and on the way back. Value i goes
  * by norms[i % NF_GROUPS]. */
 
-/* team_reduce's slots. The first four are team_records', and the sums take the others in turns, so
+/* team_reduce's bins. The first four are team_records', and the sums take the others in turns, so
  * that a trip needs no barrier but theirs. */
-enum { NF_SLOT_OF_SUMS = 4 };
+enum { NF_BIN_OF_SUMS = 4 };
 
 /* A group's record or sums. Along a walk in columns, K2 is part of the position along R1. */
 NF_FN NF_GLOBAL float *of_group(const nf_walker *w, int index, nf_trip trip, int column)
@@ -149,8 +149,10 @@ NF_FN void sum_group(const nf_walker *w, const nf_team *team, int number, nf_tri
     const nf_back_launch *launch = w->launch;
     float sums[2];
     sum_across(kind_of(launch, number), g, m->normalized[number], trip.valid, sums);
-    const int first = NF_COMPILED && !does(launch, NF_WORK_CONSTANT) && ignores_s0(kind_of(launch, number));
-    team_reduce(team, NF_REDUCE_SUM, NF_SLOT_OF_SUMS + 2 * (trip.index & 1), 2 - first, sums + first);
+    const int first =
+        NF_COMPILED && !does(launch, NF_WORK_CONSTANT) && ignores_s0(kind_of(launch, number));
+    team_reduce(team, NF_REDUCE_SUM, NF_BIN_OF_SUMS + 2 * (trip.index & 1), 2 - first,
+                sums + first);
     if (!does(launch, NF_WORK_SUMS))
         return;
     weigh_sums(kind_of(launch, number), record, launch->length, eps_of(launch, number), sums[0],

@@ -14,19 +14,19 @@ typedef struct nf_fold {
 NF_FN nf_fold fold_of(const nf_walker *w, int tensor, NF_SHARED float *shared)
 {
     const nf_back_launch *launch = w->launch;
-    const int form = launch->forms[tensor];
-    const bool along_run = NF_ACROSS && (form & NF_FORM_ALONG_RUN);
+    const int format = launch->formats[tensor];
+    const bool along_run = NF_ACROSS && (format & NF_FORMAT_ALONG_RUN);
     nf_fold fold;
-    fold.to = cursor_at(w, tensor, along_run ? w->slot : w->part, w->vectors);
-    fold.collapses = NF_CODE_ACCESS(form) == NF_ACCESS_SCALAR;
+    fold.to = cursor_at(w, tensor, along_run ? w->seat : w->part, w->vectors);
+    fold.collapses = NF_CODE_ACCESS(format) == NF_ACCESS_SCALAR;
     fold.vectors = NF_ACROSS && fold.to.delta != 0 ? NF_DEPTH : 1;
     fold.line.cell = shared + thread_index();
     fold.line.block = block_size();
     fold.line.rank = along_run ? w->at[NF_AT_R1] : w->height;
     fold.line.distance = along_run ? 1 : launch->lanes.value;
-    fold.line.count = w->vectors == 0 || !(form & NF_FORM_KEPT) ? 0
-                      : along_run                               ? launch->inner.value
-                                                                : launch->height.value;
+    fold.line.count = w->vectors == 0 || !(format & NF_FORMAT_KEPT) ? 0
+                      : along_run                                   ? launch->inner.value
+                                                                    : launch->height.value;
     return fold;
 }
 
@@ -84,7 +84,7 @@ NF_FN void enter_kept_sum(const nf_back_launch *launch, const nf_fold *fold, int
     }
     float sums[NF_WIDTH] = {0};
 #define NF_PICK(i)                                                                                 \
-    if (NF_CODE_GRADIENT(NF_STEP_CODE(i)) & NF_FORM_KEPT)                                          \
+    if (NF_CODE_GRADIENT(NF_STEP_CODE(i)) & NF_FORMAT_KEPT)                                        \
         pick_sum(wanted == sum_of_step(launch, i), m->kept[sum_of_step(launch, i)], sums);
     NF_EACH_CODE(NF_PICK)
 #undef NF_PICK
@@ -112,7 +112,7 @@ NF_FN void save_sum(const nf_walker *w, int index, const nf_tape *m, NF_SHARED f
 /* Whether the kernel has any sums to keep. */
 NF_FN bool may_keep_sums(void)
 {
-#define NF_OR_KEEPS(i) || (NF_CODE_GRADIENT(NF_STEP_CODE(i)) & NF_FORM_KEPT)
+#define NF_OR_KEEPS(i) || (NF_CODE_GRADIENT(NF_STEP_CODE(i)) & NF_FORMAT_KEPT)
     return !NF_COMPILED || NF_KEEPS_GROUP_SUMS NF_EACH_CODE(NF_OR_KEEPS);
 #undef NF_OR_KEEPS
 }

@@ -17,7 +17,7 @@ typedef struct nf_walker {
     const nf_back_launch *launch;
     const nf_buffers *buffers;
     nf_u32 at[NF_AT_COUNT]; /* 0 along the walk */
-    nf_u32 part, height, slot, item;
+    nf_u32 part, height, seat, item;
     nf_u32 stops; /* its own; 0 for an idle thread */
     nf_u32 trips; /* the block's */
     int vectors;  /* of a tile that lies across the walk; 0 for an idle thread */
@@ -103,11 +103,11 @@ NF_FN nf_walker walker_of(const nf_back_launch *launch, const nf_buffers *buffer
     w.at[NF_AT_K0] = position;
 
     const bool busy = inside && w.item < launch->items;
-    const nf_u32 first_slot = w.part * launch->height.value;
-    const nf_u32 most = launch->full + (first_slot < launch->rest);
+    const nf_u32 first_seat = w.part * launch->height.value;
+    const nf_u32 most = launch->full + (first_seat < launch->rest);
     const nf_u32 start = launch->tile_axis == NF_AT_R1 ? w.at[NF_AT_R1] : w.at[NF_AT_R0];
-    w.slot = first_slot + w.height;
-    w.stops = busy ? launch->full + (w.slot < launch->rest) : 0;
+    w.seat = first_seat + w.height;
+    w.stops = busy ? launch->full + (w.seat < launch->rest) : 0;
     w.trips = NF_ACROSS ? most : (most + NF_DEPTH - 1) / NF_DEPTH;
     w.vectors = !busy ? 0 : NF_ACROSS ? launch->tile_full + (start < launch->tile_rest) : 1;
     return w;
@@ -135,12 +135,12 @@ NF_FN nf_i64 settled(nf_i64 value)
     return value;
 }
 
-/* The thread's position in a tensor, at `slot` on the walk's axis. */
-NF_FN nf_cursor cursor_at(const nf_walker *w, int index, nf_u32 slot, int valid)
+/* The thread's position in a tensor, at `seat` on the walk's axis. */
+NF_FN nf_cursor cursor_at(const nf_walker *w, int index, nf_u32 seat, int valid)
 {
     const nf_back_launch *launch = w->launch;
     const nf_back_tensor *tensor = &launch->tensors[index];
-    nf_i64 offset = tensor->offset + slot * tensor->stride[launch->walk_axis];
+    nf_i64 offset = tensor->offset + seat * tensor->stride[launch->walk_axis];
     NF_UNROLL
     for (int axis = 0; axis < NF_AT_COUNT; axis++)
         offset += w->at[axis] * tensor->stride[axis];
@@ -156,18 +156,18 @@ NF_FN nf_cursor cursor_at(const nf_walker *w, int index, nf_u32 slot, int valid)
 typedef struct nf_track {
     nf_cursor first;
     nf_i64 advance; /* bytes from one trip's to the next's */
-    int form;
+    int format;
 } nf_track;
 
 NF_FN nf_track track_in(const nf_walker *w, int index)
 {
     const nf_back_launch *launch = w->launch;
     nf_track track;
-    track.first = cursor_at(w, index, w->slot, 0);
+    track.first = cursor_at(w, index, w->seat, 0);
     track.advance = NF_ACROSS
-                        ? settled(launch->tensors[index].stride[launch->walk_axis] * launch->slots)
+                        ? settled(launch->tensors[index].stride[launch->walk_axis] * launch->seats)
                         : track.first.delta * NF_DEPTH;
-    track.form = launch->forms[index];
+    track.format = launch->formats[index];
     return track;
 }
 
@@ -210,9 +210,9 @@ NF_FN void fetch_any_type(int access, int type, nf_cursor from, int count, float
 }
 
 /* Chooses once for the tile, so that its loads are in flight together. */
-NF_BETWEEN_BARRIERS void fetch_any(int form, nf_cursor from, int count, float *t)
+NF_BETWEEN_BARRIERS void fetch_any(int format, nf_cursor from, int count, float *t)
 {
-    const int access = NF_CODE_ACCESS(form), type = NF_CODE_TYPE(form);
+    const int access = NF_CODE_ACCESS(format), type = NF_CODE_TYPE(format);
     if (NF_COMPACT)
         fetch_vectors(access, type, from, count, t);
     else if (NF_VEC > 1 && access == NF_ACCESS_SCALAR)
@@ -229,16 +229,16 @@ NF_FN void read_tile(nf_track track, nf_u32 code, nf_trip trip, float *t)
     if (NF_COMPILED)
         fetch_vectors(NF_CODE_ACCESS(code), NF_CODE_TYPE(code), tile_of(track, trip), NF_DEPTH, t);
     else
-        fetch_any(track.form, tile_of(track, trip), NF_DEPTH, t);
+        fetch_any(track.format, tile_of(track, trip), NF_DEPTH, t);
 }
 
 /* Likewise, writes a gradient. */
 NF_BETWEEN_BARRIERS void write_tile(nf_track track, nf_u32 code, nf_trip trip, float *t)
 {
-    const int form = track.form, known = NF_COMPILED ? (int)code : form;
+    const int format = track.format, known = NF_COMPILED ? (int)code : format;
     const int access = NF_CODE_ACCESS(known);
     const nf_cursor to = tile_of(track, trip);
-    if (form & NF_FORM_ACCUMULATES) {
+    if (format & NF_FORMAT_ACCUMULATES) {
         float old[NF_VALUES];
         read_tile(track, code, trip, old);
         NF_UNROLL

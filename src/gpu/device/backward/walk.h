@@ -20,8 +20,10 @@ NF_FN void reach_statistic(const nf_walker *w, int number, nf_trip trip, nf_grou
 {
     const nf_back_launch *launch = w->launch;
     const int statistic = kind_of(launch, number);
-    if (NF_ACROSS && NF_COMPILED && statistic == NF_STAT_SOFTMAX && does(launch, NF_WORK_MEASURES)) {
-        groups->records[number] = softmax_in_team(w, &groups->team, eps_of(launch, number), trip, v);
+    if (NF_ACROSS && NF_COMPILED && statistic == NF_STAT_SOFTMAX &&
+        does(launch, NF_WORK_MEASURES)) {
+        groups->records[number] =
+            softmax_in_team(w, &groups->team, eps_of(launch, number), trip, v);
         copy_tile(v, m->normalized[number]);
         end_statistic(launch);
         return;
@@ -134,7 +136,7 @@ NF_FN void take_trip(const nf_walker *w, nf_trip trip, nf_groups *groups, nf_tap
         go_compact(w, trip, groups, m, v, g);
     else
         go_interpreted(w, trip, groups, m, v, g);
-    if (passes && NF_CODE_ACCESS(NF_COMPILED ? NF_KEY(NF_BACK_DX) : m->dx.form) != NF_ACCESS_NONE)
+    if (passes && NF_CODE_ACCESS(NF_COMPILED ? NF_KEY(NF_BACK_DX) : m->dx.format) != NF_ACCESS_NONE)
         write_tile(m->dx, NF_KEY(NF_BACK_DX), trip, g);
 }
 

@@ -58,7 +58,8 @@ NF_FN void apply_columns(const nf_launch *launch, const nf_buffers *buffers, con
 NF_FN bool needs_no_table(const nf_launch *launch)
 {
     return !NF_COMPACT && mode_of(launch) == NF_MODE_RESIDENT && launch->step == 1 &&
-           launch->width == 1 && !has_group_outputs(launch, statistic_of(launch));
+           launch->shape.columns.group_width == 1 &&
+           !has_group_outputs(launch, statistic_of(launch));
 }
 
 NF_FN void walk_twice(const nf_launch *launch, const nf_buffers *buffers, const nf_strip *strip,

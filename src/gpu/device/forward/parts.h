@@ -9,8 +9,9 @@ NF_BETWEEN_BARRIERS nf_record record_of_own_tiles(const nf_launch *launch,
                                                   nf_u32 part)
 {
     const int statistic = statistic_of(launch), family = family_of(statistic);
-    const nf_u32 first = part * launch->width * block_size();
-    const nf_u32 end = min(first + launch->width * block_size(), launch->items);
+    const nf_u32 first = part * launch->shape.rows.own_tiles * block_size();
+    const nf_u32 end =
+        min(first + launch->shape.rows.own_tiles * block_size(), launch->shape.rows.items);
     nf_record total = empty_record(family);
     NF_NO_UNROLL
     for (nf_u32 item = first + thread_index(); item < end; item += block_size()) {

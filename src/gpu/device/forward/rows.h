@@ -16,7 +16,7 @@ NF_FN nf_u32 block_in_rows(const nf_launch *launch, int rows)
 {
     nf_u32 block = ordered_block(launch, block_index());
     if (rows == 1 && (launch->flags & NF_FLAG_ACROSS)) {
-        const nf_u32 group = take(&block, launch->outer);
+        const nf_u32 group = take(&block, launch->shape.rows.groups);
         block += group * launch->parts.value;
     }
     return block;
@@ -32,9 +32,9 @@ NF_FN bool may_have_chunks(const nf_launch *launch)
 /* The place of tile number `item` of a group, which may be past the last group or tile. */
 NF_FN nf_place place_in_rows(const nf_launch *launch, int rows, nf_u32 group, nf_u32 item)
 {
-    const bool inside = group < launch->groups && item < launch->items;
+    const bool inside = group < launch->shape.rows.groups.value && item < launch->shape.rows.items;
     nf_place place = place_of_group(launch, group);
-    place.at[NF_AT_R1] = take(&item, launch->inner);
+    place.at[NF_AT_R1] = take(&item, launch->shape.rows.inner);
     place.at[NF_AT_R0] = item;
     nf_u32 start = 0;
     NF_UNROLL
@@ -42,12 +42,13 @@ NF_FN nf_place place_in_rows(const nf_launch *launch, int rows, nf_u32 group, nf
         if ((axis <= NF_AT_K2) == (rows > 1))
             start |= if_stepping(launch, axis, place.at[axis]);
     }
-    place.valid = launch->full + (start < launch->rest);
+    place.valid = launch->shape.rows.full + (start < launch->shape.rows.rest);
     if (rows == 1 && may_have_chunks(launch) && (launch->flags & NF_FLAG_CHUNKS)) {
         const nf_u32 lane = start % NF_CHUNK_TILES;
-        const bool is_last = start + NF_CHUNK_TILES >= launch->inner.value;
+        const bool is_last = start + NF_CHUNK_TILES >= launch->shape.rows.inner.value;
         place.at[NF_AT_R1] = (start - lane) * NF_VECTORS + lane;
-        place.valid = is_last ? launch->full + (lane < launch->rest) : NF_VECTORS;
+        place.valid =
+            is_last ? launch->shape.rows.full + (lane < launch->shape.rows.rest) : NF_VECTORS;
     }
     place.valid = inside ? place.valid : 0;
     return place;
@@ -68,7 +69,7 @@ NF_FN nf_place place_of_row(const nf_launch *launch, const nf_place *place, nf_u
  */
 NF_FN void prefetch_later_group(const nf_launch *launch, const nf_buffers *buffers, nf_place place)
 {
-    place.at[NF_AT_K2] += launch->ahead;
+    place.at[NF_AT_K2] += launch->shape.rows.groups_ahead;
     if (NF_PTX && (NF_COMPILED || NF_VEC == 4) && place.at[NF_AT_K2] < launch->k2.value) {
         prefetch_tensor(launch, buffers, 0, &place);
         prefetch_operands(launch, buffers, &place, 0, NF_STEPS_BEFORE);
@@ -105,18 +106,19 @@ NF_FN void write_rows_outputs(const nf_launch *launch, const nf_buffers *buffers
  * with one more. Tiles run along R1 first. */
 NF_FN float values_in_part(const nf_launch *launch, nf_u32 part)
 {
-    nf_u32 ends[2] = {part * block_size(), min((part + 1) * block_size(), launch->items)};
+    nf_u32 ends[2] = {part * block_size(),
+                      min((part + 1) * block_size(), launch->shape.rows.items)};
     const nf_u32 tiles = ends[1] - ends[0];
     NF_UNROLL
     for (int i = 0; i < 2; i++) {
         if (launch->step_axes == 1 << NF_AT_R1) {
-            const nf_u32 along = take(&ends[i], launch->inner);
-            ends[i] = ends[i] * launch->rest + min(along, launch->rest);
+            const nf_u32 along = take(&ends[i], launch->shape.rows.inner);
+            ends[i] = ends[i] * launch->shape.rows.rest + min(along, launch->shape.rows.rest);
         } else {
-            ends[i] = min(ends[i], launch->rest * launch->inner.value);
+            ends[i] = min(ends[i], launch->shape.rows.rest * launch->shape.rows.inner.value);
         }
     }
-    return (float)((tiles * launch->full + ends[1] - ends[0]) * NF_VEC);
+    return (float)((tiles * launch->shape.rows.full + ends[1] - ends[0]) * NF_VEC);
 }
 
 /* One of a pass's statistics. */
@@ -147,8 +149,10 @@ NF_FN void measure_rows(const nf_launch *launch, const nf_buffers *buffers, NF_S
     const int mode = mode_of(launch), statistic = stage.statistic;
     const bool whole = rows > 1 || mode == NF_MODE_RESIDENT;
     nf_u32 thread = thread_index();
-    const nf_u32 lane = whole ? take(&thread, launch->lanes) : measures(launch) ? thread : 0;
-    const nf_team team = team_of(launch->width, lane, shared);
+    const nf_u32 lane = whole              ? take(&thread, launch->shape.rows.lanes)
+                        : measures(launch) ? thread
+                                           : 0;
+    const nf_team team = team_of(launch->shape.rows.team, lane, shared);
     const float count = whole ? launch->length : values_in_part(launch, part);
     team_records(&team, rows, statistic, is_coarse(launch), v, place->valid, count, records);
 #ifdef NF_HAS_CLUSTERS
@@ -244,7 +248,7 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
         cluster_start(launch->parts.value);
 #endif
     nf_u32 block = block_in_rows(launch, rows), group = block * block_size() + thread_index();
-    const nf_u32 item = take(&group, launch->lanes), part = take(&block, launch->parts);
+    const nf_u32 item = take(&group, launch->shape.rows.lanes), part = take(&block, launch->parts);
     const nf_place place = place_in_rows(launch, rows, group, turned(launch, group, item));
     float v[NF_TILE] = {0};
     if (mode_of(launch) == NF_MODE_GIVEN)

@@ -10,7 +10,7 @@ NF_FN nf_u32 turned(const nf_launch *launch, nf_u32 group, nf_u32 item)
         return item;
     nf_place place = place_of_group(launch, group);
     nf_u32 line = item;
-    const nf_u32 start = take(&line, launch->inner);
+    const nf_u32 start = take(&line, launch->shape.rows.inner);
     const nf_u32 lane = launch->flags & NF_FLAG_CHUNKS ? start % NF_CHUNK_TILES : start;
     place.at[NF_AT_R0] = line;
     const nf_u32 bytes = 0u - (nf_u32)offset_of(launch, tensor_of_y(launch), &place);
@@ -39,8 +39,10 @@ NF_FN void write_gathered(const nf_launch *launch, const nf_buffers *buffers,
                           NF_SHARED const float *values, nf_u32 length)
 {
     const int tensor = tensor_of_y(launch), type = type_of_y(launch);
-    const nf_u32 size = type == NF_TYPE_F32 ? 4 : 2, teams = quotient(block_size(), launch->lanes);
-    const nf_u32 first = block_index() * teams, rows = min(teams, launch->groups - first);
+    const nf_u32 size = type == NF_TYPE_F32 ? 4 : 2,
+                 teams = quotient(block_size(), launch->shape.rows.lanes);
+    const nf_u32 first = block_index() * teams,
+                 rows = min(teams, launch->shape.rows.groups.value - first);
     const nf_i64 offset = launch->tensors[tensor].offset + (nf_i64)first * (length * size);
     if ((launch->flags & NF_FLAG_DENSE) && (offset & (4 * size - 1)) == 0 && rows % 4 == 0) {
         write_fours(type, buffer_at(buffers, tensor, offset), values, rows * length);
@@ -63,9 +65,9 @@ NF_FN void write_staged(const nf_launch *launch, const nf_buffers *buffers, NF_S
                         int valid, const float *v)
 {
 #if NF_PTX
-    const nf_u32 length = launch->full * launch->step + launch->rest;
+    const nf_u32 length = launch->shape.rows.full * launch->step + launch->shape.rows.rest;
     nf_u32 row = thread_index();
-    const nf_u32 lane = take(&row, launch->lanes);
+    const nf_u32 lane = take(&row, launch->shape.rows.lanes);
     NF_SHARED float *own = shared + row * length + lane;
     valid = afresh(valid);
     NF_UNROLL

@@ -13,22 +13,25 @@ NF_FN nf_strip strip_of(const nf_launch *launch, nf_u32 number)
 {
     nf_strip strip;
     nf_u32 block = ordered_block(launch, number);
-    const nf_u32 index = take(&block, launch->outer);
+    const nf_u32 index = take(&block, launch->shape.columns.strips);
     strip.part = take(&block, launch->parts);
     strip.height = thread_index();
-    strip.lane = take(&strip.height, launch->lanes);
+    strip.lane = take(&strip.height, launch->shape.columns.lanes);
 
-    strip.first_group = index * launch->k2.value;
-    strip.groups = min(launch->k2.value, launch->groups - strip.first_group);
+    strip.first_group = index * launch->shape.columns.strip_groups;
+    strip.groups =
+        min(launch->shape.columns.strip_groups, launch->shape.columns.groups - strip.first_group);
 
-    const nf_u32 first_row = strip.part * launch->full;
+    const nf_u32 first_row = strip.part * launch->shape.columns.block_rows;
     strip.place.at[NF_AT_K1] = take(&block, launch->k1);
     strip.place.at[NF_AT_K0] = block;
     strip.place.at[NF_AT_K2] = 0;
     strip.place.at[NF_AT_R0] = first_row + strip.height;
-    strip.place.at[NF_AT_R1] = index * launch->lanes.value + strip.lane;
-    const bool busy = strip.height < launch->step && strip.place.at[NF_AT_R1] < launch->inner.value;
-    strip.end = busy ? min(first_row + launch->full, launch->items) : 0;
+    strip.place.at[NF_AT_R1] = index * launch->shape.columns.lanes.value + strip.lane;
+    const bool busy =
+        strip.height < launch->step && strip.place.at[NF_AT_R1] < launch->shape.columns.vectors;
+    strip.end =
+        busy ? min(first_row + launch->shape.columns.block_rows, launch->shape.columns.rows) : 0;
     strip.place.valid = strip.place.at[NF_AT_R0] < strip.end;
     return strip;
 }
@@ -66,9 +69,10 @@ NF_FN void prefetch_tile(const nf_launch *launch, const nf_buffers *buffers, con
  * first tile of a block that will take its place. */
 NF_FN void prefetch_successor(const nf_launch *launch, const nf_buffers *buffers)
 {
-    if (!NF_PTX || launch->ahead == 0 || block_index() + launch->ahead >= block_count())
+    if (!NF_PTX || launch->shape.columns.blocks_ahead == 0 ||
+        block_index() + launch->shape.columns.blocks_ahead >= block_count())
         return;
-    const nf_strip later = strip_of(launch, block_index() + launch->ahead);
+    const nf_strip later = strip_of(launch, block_index() + launch->shape.columns.blocks_ahead);
     prefetch_tile(launch, buffers, &later, later.place.at[NF_AT_R0], true, NF_STEPS_BEFORE);
 }
 

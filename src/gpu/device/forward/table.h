@@ -52,7 +52,7 @@ NF_BETWEEN_BARRIERS nf_record merge_entries(int family, NF_SHARED const nf_recor
 NF_FN void fold_lines(const nf_launch *launch, nf_u32 lines, NF_SHARED nf_record *table)
 {
     enum { LINES_AT_ONCE = 16 };
-    const nf_u32 columns = launch->lanes.value * NF_VEC;
+    const nf_u32 columns = launch->shape.columns.lanes.value * NF_VEC;
     block_barrier();
     do {
         const nf_u32 end = lines * columns;
@@ -73,15 +73,15 @@ NF_FN void settle_groups(const nf_launch *launch, const nf_buffers *buffers, con
     const int mode = mode_of(launch), statistic = statistic_of(launch);
     NF_NO_UNROLL
     for (nf_u32 group = thread_index(); group < strip->groups; group += block_size()) {
-        const nf_u32 first = group * launch->width;
+        const nf_u32 first = group * launch->shape.columns.group_width;
         nf_place place = strip->place;
         place.at[NF_AT_K2] = strip->first_group + group;
         nf_record record;
         if (mode == NF_MODE_GIVEN)
             record = await_record(record_address(launch, buffers, &place, 0));
         else
-            record =
-                merge_entries(family_of(statistic), table, first, first + launch->width, 1, true);
+            record = merge_entries(family_of(statistic), table, first,
+                                   first + launch->shape.columns.group_width, 1, true);
         if (mode == NF_MODE_PARTIAL)
             store_record(record_address(launch, buffers, &place, strip->part), record);
         else if (mode == NF_MODE_RESIDENT)
@@ -90,7 +90,7 @@ NF_FN void settle_groups(const nf_launch *launch, const nf_buffers *buffers, con
             const nf_affine affine = affine_of(statistic, record, launch->eps);
             const nf_record entry = {affine.shift, affine.scale, affine.offset, 0.0f};
             NF_NO_UNROLL
-            for (nf_u32 i = 0; i < launch->width; i++)
+            for (nf_u32 i = 0; i < launch->shape.columns.group_width; i++)
                 table[entry_of(first + i)] = entry;
         }
     }

@@ -1,5 +1,5 @@
-/* How far a segment reaches: what one pass has room for, and which shapes it can follow. */
-#include "core/plan/segments.h"
+/* How far a section reaches: what one pass has room for, and which shapes it can follow. */
+#include "core/plan/sections.h"
 
 #include "core/plan/lowering.h"
 #include "core/tensor/axes.h"
@@ -23,9 +23,9 @@ static int64_t elements(const nf_shape *shape)
     return nf_count_along(shape, NF_ALL_AXES);
 }
 
-static nf_form form_of(const nf_cutter *cutter, int index)
+static nf_category category_of(const nf_cutter *cutter, int index)
 {
-    return nf_kind_of(&cutter->chain->steps[index])->form;
+    return nf_kind_of(&cutter->chain->steps[index])->category;
 }
 
 /* Backward, every value that a last sum or mean takes in just gets the result's gradient. */
@@ -54,7 +54,7 @@ static int find_tail(const candidate *c)
     for (int i = c->end - 1; i >= c->first; i--) {
         if (!(c->cutter->live >> i & 1))
             continue;
-        if (form_of(c->cutter, i) == NF_FORM_REDUCTION)
+        if (category_of(c->cutter, i) == NF_CATEGORY_REDUCTION)
             return i;
         if (!can_follow_reduction(c, i))
             break;
@@ -115,16 +115,16 @@ static bool add_keep(candidate *c, int index)
 static bool add_operands(candidate *c, int index)
 {
     const nf_chain *chain = c->cutter->chain;
-    const nf_form form = form_of(c->cutter, index);
-    const int slots = form == NF_FORM_FROZEN_NORM ? NF_RUNNING_VAR + 1 : NF_BIAS + 1;
+    const nf_category category = category_of(c->cutter, index);
+    const int roles = category == NF_CATEGORY_FROZEN_NORM ? NF_RUNNING_VAR + 1 : NF_BIAS + 1;
     int taken = 0;
-    for (int slot = 0; slot < slots; slot++) {
-        const int keeper = nf_keeper_of(chain, index, slot);
-        if (keeper >= c->first && form != NF_FORM_OPERAND && form != NF_FORM_MODULATE &&
-            form != NF_FORM_LOAD)
+    for (int role = 0; role < roles; role++) {
+        const int keeper = nf_keeper_of(chain, index, role);
+        if (keeper >= c->first && category != NF_CATEGORY_OPERAND &&
+            category != NF_CATEGORY_MODULATE && category != NF_CATEGORY_LOAD)
             return false;
-        taken += chain->steps[index].tensors[slot] != NULL;
-        c->operands += chain->steps[index].tensors[slot] && keeper < c->first;
+        taken += chain->steps[index].tensors[role] != NULL;
+        c->operands += chain->steps[index].tensors[role] && keeper < c->first;
         c->gradients += c->cutter->is_backward && keeper >= 0 && keeper < c->first;
     }
     c->steps += taken ? taken : !nf_has_statistic(&chain->steps[index]);
@@ -146,7 +146,7 @@ static bool add_statistic(candidate *c, int index)
         return false;
     c->steps += c->statistics++ > 0;
     c->statistic = index;
-    if (form_of(c->cutter, index) != NF_FORM_REDUCTION)
+    if (category_of(c->cutter, index) != NF_CATEGORY_REDUCTION)
         return add_operands(c, index);
 
     /* Backward, the result's gradient is shared out over the group, which takes one more step. */
@@ -163,15 +163,15 @@ static bool add_step(candidate *c, int index)
     c->is_plain = false;
     if (nf_has_statistic(&cutter->chain->steps[index]))
         return add_statistic(c, index);
-    switch (form_of(cutter, index)) {
-    case NF_FORM_PRODUCT:
+    switch (category_of(cutter, index)) {
+    case NF_CATEGORY_PRODUCT:
         return false;
-    case NF_FORM_KEEP:
+    case NF_CATEGORY_KEEP:
         return add_keep(c, index);
-    case NF_FORM_STORE:
+    case NF_CATEGORY_STORE:
         c->steps += cutter->is_backward; /* it rounds, and only then takes its given gradient */
         return (cutter->is_backward && !cutter->gradients[index]) || add_store(c, index);
-    case NF_FORM_GATE: /* whose halves are views of x */
+    case NF_CATEGORY_GATE: /* whose halves are views of x */
         c->steps += 2;
         c->operands++;
         c->gradients += cutter->is_backward;
@@ -198,7 +198,7 @@ static bool is_within_limits(const candidate *c)
                                    : c->steps <= NF_SMALL_PASS_STEPS);
 }
 
-/* Segments ------------------------------------------------------------------------------------- */
+/* Sections ------------------------------------------------------------------------------------- */
 
 /* Backward, the gradients of these reductions are forward chains, unless they spread. */
 static bool has_own_gradient(const nf_cutter *cutter, int index)
@@ -208,12 +208,12 @@ static bool has_own_gradient(const nf_cutter *cutter, int index)
            (kind == NF_STEP_AMAX || kind == NF_STEP_AMIN || kind == NF_STEP_LOGSUMEXP);
 }
 
-static bool fuse(const nf_cutter *cutter, nf_segment *segment)
+static bool fuse(const nf_cutter *cutter, nf_section *section)
 {
     const nf_chain *chain = cutter->chain;
-    const int load = nf_leading_load(cutter, segment->first, segment->end);
-    const int start = load >= 0 ? load + 1 : segment->first;
-    candidate c = {cutter,          segment->first,  segment->end, .size = chain->shapes[start],
+    const int load = nf_leading_load(cutter, section->first, section->end);
+    const int start = load >= 0 ? load + 1 : section->first;
+    candidate c = {cutter,          section->first,  section->end, .size = chain->shapes[start],
                    .statistic = -1, .is_plain = true};
     c.tail = find_tail(&c);
     if (nf_is_empty(&c.size) || (c.tail < c.end && has_own_gradient(cutter, c.tail)))
@@ -225,7 +225,7 @@ static bool fuse(const nf_cutter *cutter, nf_segment *segment)
         if (nf_is_empty(&chain->shapes[last + 1]) || !add_step(&c, last) || !is_within_limits(&c))
             return false;
     }
-    segment->spreads = c.tail == c.end || cutter->is_backward;
+    section->spreads = c.tail == c.end || cutter->is_backward;
     return c.tail < c.end || (c.end == chain->count && nf_chain_computes_stats(chain)) ||
            can_write(&c, &chain->shapes[last + 1]);
 }
@@ -236,28 +236,28 @@ static int end_of_epilogue(const nf_cutter *cutter, int product)
 {
     int end = product + 1;
     for (; end < cutter->chain->count; end++) {
-        const nf_form form = form_of(cutter, end);
-        if (form == NF_FORM_REDUCTION && nf_is_pooled_convolution(cutter->chain, end - 1))
+        const nf_category category = category_of(cutter, end);
+        if (category == NF_CATEGORY_REDUCTION && nf_is_pooled_convolution(cutter->chain, end - 1))
             continue;
-        if (form == NF_FORM_KEEP || form == NF_FORM_LOAD || form == NF_FORM_PRODUCT ||
-            nf_has_statistic(&cutter->chain->steps[end]))
+        if (category == NF_CATEGORY_KEEP || category == NF_CATEGORY_LOAD ||
+            category == NF_CATEGORY_PRODUCT || nf_has_statistic(&cutter->chain->steps[end]))
             break;
     }
     return end;
 }
 
-nf_segment nf_cut_segment(const nf_cutter *cutter, int first)
+nf_section nf_cut_section(const nf_cutter *cutter, int first)
 {
     const int count = cutter->chain->count;
     const uint64_t live = nf_live_steps(cutter, first, count);
     const int shortest = live ? __builtin_ctzll(live) + 1 : count;
-    if (live && !cutter->is_backward && form_of(cutter, shortest - 1) == NF_FORM_PRODUCT)
-        return (nf_segment){first, end_of_epilogue(cutter, shortest - 1), false, false};
+    if (live && !cutter->is_backward && category_of(cutter, shortest - 1) == NF_CATEGORY_PRODUCT)
+        return (nf_section){first, end_of_epilogue(cutter, shortest - 1), false, false};
 
     for (int end = count; end >= shortest; end--) {
-        nf_segment segment = {first, end, true, false};
-        if (fuse(cutter, &segment))
-            return segment;
+        nf_section section = {first, end, true, false};
+        if (fuse(cutter, &section))
+            return section;
     }
-    return (nf_segment){first, shortest, false, false};
+    return (nf_section){first, shortest, false, false};
 }

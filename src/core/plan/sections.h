@@ -1,10 +1,10 @@
-/* Cutting a chain into *segments*, runs of steps that pass their value on through scratch.
+/* Cutting a chain into *sections*, runs of steps that pass their value on through scratch.
  *
- * Programs are planned so, and so is every backward call. Most segments are *fused*: they are one
- * pass, whose size is that of their largest value. A value that is kept in one segment and taken in
+ * Programs are planned so, and so is every backward call. Most sections are *fused*: they are one
+ * pass, whose size is that of their largest value. A value that is kept in one section and taken in
  * another *crosses*: it lies in scratch, where it is an operand like any other. */
-#ifndef NF_CORE_PLAN_SEGMENTS_H
-#define NF_CORE_PLAN_SEGMENTS_H
+#ifndef NF_CORE_PLAN_SECTIONS_H
+#define NF_CORE_PLAN_SECTIONS_H
 
 #include "core/plan/plan.h"
 
@@ -12,7 +12,7 @@
 typedef struct nf_cutter {
     nf_plan *plan;
     const nf_chain *chain;
-    uint64_t live; /* the steps that count; a segment skips the others */
+    uint64_t live; /* the steps that count; a section skips the others */
 
     bool is_backward;
     uint8_t gradients[NF_MAX_STEPS]; /* how many each step writes, or a store is given */
@@ -21,14 +21,14 @@ typedef struct nf_cutter {
     nf_tensor tensors[NF_MAX_STEPS]; /* such a value by the step that keeps it; or a late store's */
 } nf_cutter;
 
-typedef struct nf_segment {
+typedef struct nf_section {
     int first, end;
     bool is_fused;
     bool spreads; /* its last statistic, if that is a reduction */
-} nf_segment;
+} nf_section;
 
-/* segments.c: the longest segment that starts at step `first`. */
-nf_segment nf_cut_segment(const nf_cutter *cutter, int first);
+/* sections.c: the longest section that starts at step `first`. */
+nf_section nf_cut_section(const nf_cutter *cutter, int first);
 
 static inline uint64_t nf_live_steps(const nf_cutter *cutter, int first, int end)
 {
@@ -41,7 +41,7 @@ static inline bool nf_is_taken(const nf_cutter *cutter, int keeper, int first, i
     return (cutter->chain->users[keeper] & nf_live_steps(cutter, first, end)) != 0;
 }
 
-/* The segment's first live step if that is a load, whose source is then its x; or else -1. */
+/* The section's first live step if that is a load, whose source is then its x; or else -1. */
 static inline int nf_leading_load(const nf_cutter *cutter, int first, int end)
 {
     const uint64_t live = nf_live_steps(cutter, first, end);
@@ -51,7 +51,7 @@ static inline int nf_leading_load(const nf_cutter *cutter, int first, int end)
 
 /* programs.c ----------------------------------------------------------------------------------- */
 
-/* A segment as a chain of its own. */
+/* A section as a chain of its own. */
 typedef struct nf_excerpt {
     const nf_tensor *x;
     int count;
@@ -59,20 +59,20 @@ typedef struct nf_excerpt {
     int last_keep; /* the step whose crossing value is the result itself, or -1 */
 } nf_excerpt;
 
-/* The tensor in a step's slot: the caller's, a value that has crossed into the segment from step
- * `first` on, or a kept value of that segment. */
-const nf_tensor *nf_tensor_in(const nf_cutter *cutter, int first, int index, int slot);
+/* The tensor in a step's role: the caller's, a value that has crossed into the section from step
+ * `first` on, or a kept value of that section. */
+const nf_tensor *nf_tensor_in(const nf_cutter *cutter, int first, int index, int role);
 
-/* The step as the segment has it. Backward computes it again, and so it writes nothing. */
+/* The step as the section has it. Backward computes it again, and so it writes nothing. */
 nf_step nf_step_in(const nf_cutter *cutter, int first, int index);
 
-/* `input` is the value before the segment. This finds scratch for the values that cross. */
-nf_status nf_take_excerpt(nf_cutter *cutter, const nf_segment *segment, const nf_tensor *input,
+/* `input` is the value before the section. This finds scratch for the values that cross. */
+nf_status nf_take_excerpt(nf_cutter *cutter, const nf_section *section, const nf_tensor *input,
                           nf_excerpt *excerpt);
 
-/* Finds scratch for the result of a segment that isn't the last, in `pieces` unless it crosses.
+/* Finds scratch for the result of a section that isn't the last, in `pieces` unless it crosses.
  * *runs is false if the result is the excerpt's x as it lies. */
-nf_status nf_place_result(nf_cutter *cutter, const nf_segment *segment, const nf_excerpt *excerpt,
+nf_status nf_place_result(nf_cutter *cutter, const nf_section *section, const nf_excerpt *excerpt,
                           nf_pieces *pieces, nf_tensor *result, bool *runs);
 
 /* Visits the passes of the plan's chain, which is a program, but for its late stores. */

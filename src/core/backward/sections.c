@@ -1,4 +1,4 @@
-/* The walk of a backward call: forwards to each segment's input, and back through the segments. */
+/* The walk of a backward call: forwards to each section's input, and back through the sections. */
 #include "core/backward/call.h"
 
 #include <string.h>
@@ -19,7 +19,7 @@ static uint64_t find_live_steps(const nf_backward_call *call)
     return live;
 }
 
-/* A chain of no steps has one segment too. */
+/* A chain of no steps has one section too. */
 static void cut(nf_backward_call *call)
 {
     nf_cutter *cutter = &call->cutter;
@@ -29,39 +29,39 @@ static void cut(nf_backward_call *call)
     cutter->pieces = &call->lasting;
     memset(cutter->gradients, 0, sizeof cutter->gradients);
     for (const nf_link *link = call->links; link < &call->links[call->link_count]; link++) {
-        if (link->slot != NF_SLOT_X && link->slot != NF_RECORDS)
+        if (link->role != NF_ROLE_X && link->role != NF_RECORDS)
             cutter->gradients[link->step]++;
     }
     cutter->live = find_live_steps(call);
 
     int first = 0;
-    call->segment_count = 0;
+    call->section_count = 0;
     do {
-        call->segments[call->segment_count] = nf_cut_segment(cutter, first);
-        first = call->segments[call->segment_count++].end;
+        call->sections[call->section_count] = nf_cut_section(cutter, first);
+        first = call->sections[call->section_count++].end;
     } while (first < call->chain.count);
 }
 
-/* Runs segment `index` forward, for the input of the next one and the values that cross. */
+/* Runs section `index` forward, for the input of the next one and the values that cross. */
 static nf_status compute_result(nf_backward_call *call, int index)
 {
-    const nf_segment *segment = &call->segments[index];
+    const nf_section *section = &call->sections[index];
     nf_excerpt *excerpt = &call->excerpt;
     nf_tensor *result = &call->inputs[index + 1];
     bool runs;
-    NF_TRY(nf_take_excerpt(&call->cutter, segment, &call->inputs[index], excerpt));
-    NF_TRY(nf_place_result(&call->cutter, segment, excerpt, &call->lasting, result, &runs));
+    NF_TRY(nf_take_excerpt(&call->cutter, section, &call->inputs[index], excerpt));
+    NF_TRY(nf_place_result(&call->cutter, section, excerpt, &call->lasting, result, &runs));
     return runs ? nf_emit_chain(call, excerpt->x, excerpt->steps, excerpt->count, result) : NF_OK;
 }
 
-/* Finds the x of segment `index`, and where its gradient goes. */
+/* Finds the x of section `index`, and where its gradient goes. */
 static nf_status find_input(nf_backward_call *call, int index, nf_passage *passage, nf_target *dx)
 {
-    const nf_segment *segment = &call->segments[index];
-    const int first = segment->first, load = nf_leading_load(&call->cutter, first, segment->end);
-    const uint64_t live = nf_live_steps(&call->cutter, first, segment->end);
-    *passage = (nf_passage){first,        live ? __builtin_ctzll(live) : segment->end,
-                            segment->end, &call->inputs[index],
+    const nf_section *section = &call->sections[index];
+    const int first = section->first, load = nf_leading_load(&call->cutter, first, section->end);
+    const uint64_t live = nf_live_steps(&call->cutter, first, section->end);
+    *passage = (nf_passage){first,        live ? __builtin_ctzll(live) : section->end,
+                            section->end, &call->inputs[index],
                             .dx = dx,     .source_of_dy = -1};
     if (load >= 0) {
         passage->start++;
@@ -69,7 +69,7 @@ static nf_status find_input(nf_backward_call *call, int index, nf_passage *passa
         return nf_find_target(call, first, load, NF_OPERAND, dx);
     }
     if (index == 0 || call->first_wanted >= first) {
-        nf_link_target(nf_find_link(call, -1, NF_SLOT_X), dx);
+        nf_link_target(nf_find_link(call, -1, NF_ROLE_X), dx);
         return NF_OK;
     }
     dx->wanted = true;
@@ -83,21 +83,21 @@ static nf_status go_back(nf_backward_call *call)
     const nf_cutter *cutter = &call->cutter;
     nf_target sides[2];
     const nf_tensor *dy = call->chain.y;
-    for (int i = call->segment_count - 1; i >= 0; i--) {
-        const nf_segment *segment = &call->segments[i];
-        if (call->first_wanted >= segment->end)
+    for (int i = call->section_count - 1; i >= 0; i--) {
+        const nf_section *section = &call->sections[i];
+        if (call->first_wanted >= section->end)
             break;
         nf_passage passage;
         call->temporary = (nf_pieces){NF_BUFFER_TEMPORARY, 0};
         NF_TRY(find_input(call, i, &passage, &sides[i % 2]));
         passage.dy = dy;
-        if (nf_leading_load(cutter, segment->end, call->chain.count) >= 0) {
-            passage.source_of_dy = 63 - __builtin_clzll(nf_live_steps(cutter, 0, segment->end));
+        if (nf_leading_load(cutter, section->end, call->chain.count) >= 0) {
+            passage.source_of_dy = 63 - __builtin_clzll(nf_live_steps(cutter, 0, section->end));
             passage.dy = nf_joining_gradient(call, passage.source_of_dy);
             if (!passage.dy)
                 break; /* nothing before it is wanted */
         }
-        NF_TRY(segment->is_fused ? nf_emit_fused(call, &passage) : nf_emit_unfused(call, &passage));
+        NF_TRY(section->is_fused ? nf_emit_fused(call, &passage) : nf_emit_unfused(call, &passage));
         NF_TRY(nf_add_crossing_shares(call));
         dy = &passage.dx->tensor;
     }
@@ -109,7 +109,7 @@ static nf_status zero_unused(nf_backward_call *call)
 {
     const bool drops_x = nf_leading_load(&call->cutter, 0, call->chain.count) >= 0;
     for (const nf_link *link = call->links; link < &call->links[call->link_count]; link++) {
-        if (link->slot == NF_SLOT_X ? drops_x : !(call->cutter.live >> link->step & 1)) {
+        if (link->role == NF_ROLE_X ? drops_x : !(call->cutter.live >> link->step & 1)) {
             nf_target target;
             nf_link_target(link, &target);
             NF_TRY(nf_emit_zeros(call, &target));
@@ -168,7 +168,7 @@ nf_status nf_walk_backward(nf_plan *plan, nf_visitor *visit)
 
     cut(call);
     call->inputs[0] = *call->chain.x;
-    for (int i = 0; i + 1 < call->segment_count; i++)
+    for (int i = 0; i + 1 < call->section_count; i++)
         NF_TRY(compute_result(call, i));
     NF_TRY(go_back(call));
     NF_TRY(zero_unused(call));
