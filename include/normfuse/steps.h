@@ -71,6 +71,9 @@ NF_API nf_step nf_l2_normalize(nf_axes axes, float eps); /* v / max(sqrt(sum(v *
 NF_API nf_step nf_softmax(nf_axes axes);
 NF_API nf_step nf_log_softmax(nf_axes axes);
 
+/* nf_softmax, but a group that is all -inf gives zeros, and no gradient, in place of NaN. */
+NF_API nf_step nf_safe_softmax(nf_axes axes);
+
 /* Statistics records ---------------------------------------------------------------------------
  * A tensor of records is f32 and contiguous, and its last axis of 4 holds an nf_stats. The axes
  * before it are the groups': those not normalized for LayerNorm and RMSNorm, (N, groups) for
@@ -117,6 +120,38 @@ NF_API nf_step nf_std(nf_axes axes, float correction, bool keep_axes);
 /* sum(abs(v)^order)^(1 / order), for any order but 0 and NaN. INFINITY gives the largest magnitude,
  * or 0 over no values, and -INFINITY the smallest. */
 NF_API nf_step nf_vector_norm(nf_axes axes, float order, bool keep_axes);
+
+/* The position of the first extreme along `axis`, or of the first NaN. The axis has 1 to 2^24
+ * values, so that f32 holds the result exactly. They have no backward. */
+NF_API nf_step nf_argmax(int axis, bool keep_axis);
+NF_API nf_step nf_argmin(int axis, bool keep_axis);
+
+/* The value at that position, which alone gets the gradient. The position is written to `indices`,
+ * which is NF_I32 or NF_I64 and has the result's shape, or is NULL. nf_backward reads it. */
+NF_API nf_step nf_max(int axis, bool keep_axis, const nf_tensor *indices);
+NF_API nf_step nf_min(int axis, bool keep_axis, const nf_tensor *indices);
+
+/* Pooling --------------------------------------------------------------------------------------
+ * Over the last 1, 2 or 3 `dimensions` of a value that has at most two axes before them. No output
+ * may overlap a tensor that is read up to this step. */
+
+/* Each array starts with the first pooled axis. A stride of 0 is the kernel's size, and a dilation
+ * of 0 is 1. Padding is at most half of the kernel's size. */
+typedef struct nf_pool_options {
+    size_t size;
+    int32_t kernel[3], stride[3], padding[3];
+    int32_t dilation[3];     /* only for the maximum */
+    int32_t ceil_mode;       /* a last window may overhang the padding */
+    int32_t exclude_padding; /* from an average's count */
+    int32_t divisor;         /* unless 0, in place of that count */
+    int32_t reserved;
+} nf_pool_options;
+
+/* `options` and `sizes`, the result's, are read here and not kept. */
+NF_API nf_step nf_max_pool(int dimensions, const nf_pool_options *options);
+NF_API nf_step nf_avg_pool(int dimensions, const nf_pool_options *options);
+NF_API nf_step nf_adaptive_max_pool(int dimensions, const int32_t *sizes);
+NF_API nf_step nf_adaptive_avg_pool(int dimensions, const int32_t *sizes);
 
 /* Products -------------------------------------------------------------------------------------
  * The sums are f32 whatever the dtypes. The bias may be NULL. No output of the call may overlap
@@ -179,12 +214,12 @@ NF_API nf_step nf_mul_offset(float offset, const nf_tensor *weight);
 /* v * (1 + scale) + shift, as in adaLN. Either may be NULL. */
 NF_API nf_step nf_modulate(const nf_tensor *scale, const nf_tensor *shift);
 
-/* Rounds the value to the nearest number of `dtype`, ties to even. */
+/* Rounds the value to the nearest number of a floating `dtype`, ties to even. */
 NF_API nf_step nf_round(nf_dtype dtype);
 
 /* Writes the value to `target`, which has its shape, and passes on what was stored: the value
- * rounded to the target's dtype. A later step that reads `target` gets what it held before the
- * call. To use the stored value again, keep it. */
+ * rounded to the target's dtype, if that is a floating one. A later step that reads `target` gets
+ * what it held before the call. To use the stored value again, keep it. */
 NF_API nf_step nf_store(const nf_tensor *target);
 
 /* Kept values ----------------------------------------------------------------------------------
@@ -239,6 +274,71 @@ NF_API nf_step nf_glu(int axis);    /* a * sigmoid(b), as in PyTorch */
 NF_API nf_step nf_swiglu(int axis); /* silu(a) * b, as in Llama's fused gate and up projection */
 NF_API nf_step nf_geglu(int axis);  /* gelu(a) * b */
 NF_API nf_step nf_reglu(int axis);  /* relu(a) * b */
+
+/* Masks ----------------------------------------------------------------------------------------
+ * These select, so a NaN that is masked has no effect. A mask or condition is NF_BOOL, or a kept
+ * value that is true where it is not 0. It broadcasts as an operand does. */
+
+NF_API nf_step nf_masked_fill(const nf_tensor *mask, float value);           /* mask ? value : v */
+NF_API nf_step nf_where(const nf_tensor *condition, const nf_tensor *other); /* it ? v : other */
+NF_API nf_step nf_where_scalar(const nf_tensor *condition, float other);
+
+/* On (..., queries, keys): query i sees the keys up to i + offset, and all others become `value`.
+ * Unless `window` is 0, it sees only the last so many of those. */
+NF_API nf_step nf_causal_mask(int64_t offset, int64_t window, float value);
+
+/* Multiplies a share p of the values by 0, and the others by 1 / (1 - p). `seed` is one NF_I64,
+ * which is read on the device. With it, a value's row-major position alone decides, in any layout
+ * and on any back end: see operators.md. Give each dropout a seed of its own, and nf_backward the
+ * same one. */
+NF_API nf_step nf_dropout(float p, const nf_tensor *seed);
+
+/* Rotary embeddings ----------------------------------------------------------------------------
+ * These turn pairs (a, b) along the last axis. Every device takes an axis of up to 1024. */
+
+typedef enum nf_pairing {
+    NF_HALVES = 1,     /* value i and value i + half of the rotated width, as in Llama */
+    NF_INTERLEAVED = 2 /* neighbours, as in GPT-J */
+} nf_pairing;
+
+/* Pair i becomes (a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]). The tables have one shape,
+ * whose last axis is half the rotated width; values past that width stay as they are. Their other
+ * axes broadcast to the value's. Or else they are (rows, half), and `positions`, which is NF_I32 or
+ * NF_I64 and broadcasts to the value's shape without its last axis, chooses the rows. A position
+ * out of range is an error on the CPU, and gives NaN elsewhere. The tables get no gradient. */
+NF_API nf_step nf_rope(const nf_tensor *cos, const nf_tensor *sin, const nf_tensor *positions,
+                       nf_pairing pairing);
+
+/* Every pair becomes (-b, a). The last axis is even. */
+NF_API nf_step nf_rotate_half(nf_pairing pairing);
+
+/* Cross entropy -------------------------------------------------------------------------------- */
+
+typedef enum nf_reduction { NF_NO_REDUCTION = 1, NF_MEAN = 2, NF_SUM = 3 } nf_reduction;
+
+/* The chain's last step. The value is the logits, with at most 2^24 classes along `axis`. `labels`
+ * is NF_I32 or NF_I64, and has the other axes. `weight` is (classes) or NULL, and gets no gradient.
+ * PyTorch's defaults are NF_MEAN, -100 and 0. Any other label out of range is an error on the CPU,
+ * and gives NaN elsewhere.
+ *
+ * With nf_save_stats, whose records have the labels' axes, nf_backward reads the logits only once.
+ * A record's `mean` is then the largest logit, and its `m2` the sum of exp(logit - that). If x's is
+ * the only gradient and the steps before are activations or scalar steps, it may be x itself. */
+NF_API nf_step nf_cross_entropy(int axis, const nf_tensor *labels, const nf_tensor *weight,
+                                nf_reduction reduction, int64_t ignore_index,
+                                float label_smoothing);
+
+/* Quantization ---------------------------------------------------------------------------------
+ * The chain's last step, without a backward. y has `dtype`, whose limit qmax is 127 for NF_I8, 448
+ * for NF_F8_E4M3 and 57344 for NF_F8_E5M2. It gets v / scale within -qmax and qmax, with ties to
+ * even. A NaN stays one, or in NF_I8 becomes -128. */
+
+NF_API nf_step nf_quantize(nf_dtype dtype, const nf_tensor *scale); /* which broadcasts to v */
+
+/* Each `group` values along the last axis, or for 0 all of them, have the scale
+ * max(amax(abs(v)) / qmax, floor), which is NaN if one of them is. It is written to `scales`, whose
+ * shape is the value's with the count of groups last. `floor` is positive and finite. */
+NF_API nf_step nf_quantize_dynamic(nf_dtype dtype, int group, float floor, const nf_tensor *scales);
 
 #ifdef __cplusplus
 }

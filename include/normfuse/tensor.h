@@ -10,7 +10,21 @@ extern "C" {
 
 #define NF_MAX_RANK 8
 
-typedef enum nf_dtype { NF_F32 = 1, NF_F16 = 2, NF_BF16 = 3 } nf_dtype;
+/* The first three are the *floating* dtypes, which gradients, norms' weights and products need. x,
+ * y, a store's target and an arithmetic operand may have any. Reading gives the nearest f32.
+ * Writing rounds to nearest, ties to even; the dtypes after the first three saturate, and an
+ * integer's NaN is its least value. */
+typedef enum nf_dtype {
+    NF_F32 = 1,
+    NF_F16 = 2,
+    NF_BF16 = 3,
+    NF_I32 = 4,
+    NF_I64 = 5,
+    NF_BOOL = 6, /* a byte; any but 0 reads as 1, and any value but 0 is written as 1 */
+    NF_I8 = 7,
+    NF_F8_E4M3 = 8, /* without infinities, up to 448: PyTorch's float8_e4m3fn */
+    NF_F8_E5M2 = 9  /* up to 57344 */
+} nf_dtype;
 
 typedef enum nf_memory {
     NF_MEMORY_HOST = 1,  /* `data` is a pointer */

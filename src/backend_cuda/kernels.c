@@ -165,7 +165,7 @@ static CUresult ask_about_clusters(const nf_cuda_device *device, nf_u32 *blocks)
     int size = 0;
     const CUresult result = nf_cuda.cuOccupancyMaxPotentialClusterSize(
         &size, device->functions[NF_KERNEL_rows_1], &config);
-    *blocks = (nf_u32)nf_max(nf_min(size, NF_PORTABLE_CLUSTER), 1);
+    *blocks = (nf_u32)nf_larger(nf_smaller(size, NF_PORTABLE_CLUSTER), 1);
     return result;
 }
 

@@ -55,8 +55,8 @@ static bool goes_to_clblast(const nf_queue *queue, const nf_product *product)
 {
     const nf_linear_shape *shape = &product->linear;
     return product->kind == NF_PRODUCT_LINEAR &&
-           nf_min(nf_min(shape->m, shape->n), shape->k) >= MIN_SIDE && shape->k <= MAX_DEPTH &&
-           shape->m * shape->n <= MAX_SUMS &&
+           nf_smaller(nf_smaller(shape->m, shape->n), shape->k) >= MIN_SIDE &&
+           shape->k <= MAX_DEPTH && shape->m * shape->n <= MAX_SUMS &&
            leading_stride(&product->x, shape->m, shape->k) != 0 &&
            leading_stride(&product->weight, shape->n, shape->k) != 0 &&
            has_clblast((const nf_opencl_device *)queue->device);
@@ -89,7 +89,7 @@ static int add_run(nf_queue *queue, const nf_product *product, int64_t depth, nf
     return clblast.sgemm(CLBLAST_COLUMN_MAJOR,
                          weight->stride[1] == 1 ? CLBLAST_TRANSPOSED : CLBLAST_AS_IS,
                          x->stride[1] == 1 ? CLBLAST_AS_IS : CLBLAST_TRANSPOSED, (size_t)n,
-                         (size_t)m, (size_t)nf_min(NF_RUN_TERMS, k - depth), 1.0f, weight->data,
+                         (size_t)m, (size_t)nf_smaller(NF_RUN_TERMS, k - depth), 1.0f, weight->data,
                          start_of_run(weight, depth), (size_t)leading_stride(weight, n, k), x->data,
                          start_of_run(x, depth), (size_t)leading_stride(x, m, k), 1.0f, sums.data,
                          (size_t)sums.offset / sizeof(float), (size_t)n, &native, NULL);

@@ -120,8 +120,8 @@ typedef struct nf_backend_table {
     nf_status (*run_backward)(nf_queue *queue, const nf_backward_pass *pass, nf_address scratch);
     void (*describe_backward)(nf_queue *queue, const nf_backward_pass *pass, nf_text *text);
 
-    /* Whether a pass's groups stay on chip, as inner statistics need. Its answer depends only on
-     * what fixes the order of sums. */
+    /* Whether a pass's groups stay on chip, as inner statistics and rotations need. Its answer
+     * depends only on what fixes the order of sums. */
     nf_status (*holds_pass)(nf_queue *queue, const nf_pass *pass, bool *holds);
     nf_status (*holds_backward)(nf_queue *queue, const nf_backward_pass *pass, bool *holds);
 

@@ -19,12 +19,16 @@
  *     LOGSUMEXP     S0 * softmax(v)
  *     VARIANCE      S0 * 2 * (v - mean) / max(N - eps, 0)
  *
+ * A rotation's gradient is g rotated the other way. There is no backward pass in windows. x, dy and
+ * all gradients are floating.
+ *
  * The gradient of a slot is the sum over the steps that take it, from the last to the first. It
  * joins g at the KEEP.
  *
  * The core has checked everything. No size is 0, and at least one gradient or the sums are wanted.
  * All that is written is disjoint from all else, except that dx may be the identical view of dy or
- * of a STORE's operand: so it is written only when those have been read for the last time.
+ * of a STORE's operand, or without a statistic and other gradients of x: so it is written only when
+ * those have been read for the last time.
  *
  * Every run gives the same bits, at any thread count or alignment. Gradients that are not summed
  * over samples have the same bits in any batch, as y has. */

@@ -2,6 +2,13 @@
 #ifndef NF_CORE_OPS_H
 #define NF_CORE_OPS_H
 
+/* For the functions of such headers. */
+#ifdef __CUDACC__
+#define NF_EVERYWHERE __device__ __forceinline__ static
+#else
+#define NF_EVERYWHERE static inline
+#endif
+
 /* Pointwise operations, as X(ID, name, formula, derivative). v is the value, and a and b are the
  * step's scalars. The derivative makes v's gradient from g, the result's; at a kink it is
  * PyTorch's. Each kernel language has one function per formula and derivative, named after it. */
@@ -56,15 +63,27 @@
       "v == t ? g / 2 : v < t ? 0 : g; v == t ? g / 2 : v > t ? 0 : g")                            \
     X(PRELU, prelu, "v > 0 ? v : t * v", "v > 0 ? g : g * t; v > 0 ? 0 : g * v")                   \
     X(GLU, glu, "s * t, with s = sigmoid(v)", "(g * (s - s^2)) * t; g * s")                        \
-    X(LOAD, load, "t", "0; g")
+    X(LOAD, load, "t", "0; g")                                                                     \
+    X(FILL_WHERE, fill_where, "t != 0 ? a : v", "t != 0 ? 0 : g; 0")                               \
+    X(FILL_UNLESS, fill_unless, "t == 0 ? a : v", "t == 0 ? 0 : g; 0")                             \
+    X(FILL_NEGATIVE, fill_negative, "t < 0 ? a : v", "t < 0 ? 0 : g; 0")                           \
+    X(DROP, drop, "v * (t < a ? 0 : 1)", "g * (t < a ? 0 : 1); 0")                                 \
+    X(MISS, miss, "t == v || t is NaN ? 0 : inf", "0; 0")
 
 #define NF_OP_ENUMERATOR(ID, name, formula, derivative) NF_OP_##ID,
 enum nf_op {
     NF_UNARY_OPS(NF_OP_ENUMERATOR) NF_BINARY_OPS(NF_OP_ENUMERATOR)
-    /* Writes v to the step's tensor, and passes on v rounded to that tensor's dtype. */
+    /* Writes v to the step's tensor, and passes on v rounded to that tensor's dtype if that is
+       floating. */
     NF_OP_STORE,
     NF_OP_KEEP,      /* copies v to the step's slot */
     NF_OP_STATISTIC, /* an inner statistic, whose eps is a */
+    /* Does nothing. Its tensor is for what comes next: the seed of an NF_RANDOM operand, the tables
+     * of a rotation, or a pooling's winners. */
+    NF_OP_ARGUMENT,
+    /* Only forward. If 0 <= v < a, the element that lies v times the step's `pitch` elements after
+     * its tensor's own; else NaN. */
+    NF_OP_LOOKUP,
     NF_OP_COUNT,
     NF_OP_FIRST_BINARY = NF_OP_ADD
 };
@@ -74,12 +93,14 @@ enum nf_statistic {
     NF_STAT_NONE,
 
     /* These give a value for each value. */
-    NF_STAT_MOMENTS,     /* (v - mean) / sqrt(m2 / n + eps) */
-    NF_STAT_RMS,         /* v / sqrt(m2 / n + mean^2 + eps); its own records have mean 0 */
-    NF_STAT_L1,          /* v / max(sum(abs(v)), eps), NaN if the sum is */
-    NF_STAT_L2,          /* v / max(sqrt(sum(v^2)), eps), NaN if the sum is */
-    NF_STAT_SOFTMAX,     /* all NaN if the group holds NaN or +inf, or is all -inf */
-    NF_STAT_LOG_SOFTMAX, /* likewise */
+    NF_STAT_MOMENTS, /* (v - mean) / sqrt(m2 / n + eps) */
+    NF_STAT_RMS,     /* v / sqrt(m2 / n + mean^2 + eps); its own records have mean 0 */
+    NF_STAT_L1,      /* v / max(sum(abs(v)), eps), NaN if the sum is */
+    NF_STAT_L2,      /* v / max(sqrt(sum(v^2)), eps), NaN if the sum is */
+    /* These are all NaN if the group holds NaN or +inf, or is all -inf. But in that last case a
+     * softmax whose eps is not 0 is all 0. */
+    NF_STAT_SOFTMAX,
+    NF_STAT_LOG_SOFTMAX,
 
     /* The reductions give one value for each group, NaN if the group holds one. */
     NF_STAT_SUM,
@@ -90,9 +111,18 @@ enum nf_statistic {
     NF_STAT_VARIANCE,  /* m2 / max(n - eps, 0) */
 
     /* Each "value" of x is a record of four floats, and the group's records are merged. */
-    NF_STAT_MERGE
+    NF_STAT_MERGE,
+
+    /* The rotations turn the group's first eps pairs (a, b), and leave its other values: see
+     * pass.h. Pair i is the values i and i + eps, or 2 * i and 2 * i + 1. */
+    NF_STAT_ROTATE_HALVES,
+    NF_STAT_ROTATE_PAIRS,
+
+    NF_STAT_POOL /* in NF_GEOMETRY_WINDOWS */
 };
 
+#define NF_STAT_ROTATES(statistic)                                                                 \
+    ((statistic) == NF_STAT_ROTATE_HALVES || (statistic) == NF_STAT_ROTATE_PAIRS)
 #define NF_STAT_REDUCES(statistic) ((statistic) >= NF_STAT_SUM && (statistic) <= NF_STAT_VARIANCE)
 
 /* What one pass can have. */

@@ -6,6 +6,14 @@
  * steps take as their operand. Where the back end holds whole groups, the steps before the main
  * statistic may include *inner* ones over the same groups, which have no records.
  *
+ * A *rotation* is a statistic, main or inner, that needs its groups held. They are rows along R1.
+ * Directly before it come no ARGUMENT steps, or those of cos and sin, or those of positions, cos
+ * and sin. Without tables a pair (a, b) becomes (-b, a). With them, pair i becomes (fma(a, c, -(b *
+ * s)), fma(b, c, a * s)), where c and s lie at i along the tables' R1. A position p moves each
+ * table by p times its step's `pitch`; unless 0 <= p < its step's a, c and s are NaN.
+ *
+ * x, y and the operands may have any dtype, and those that are read may be generated (dtypes.h).
+ *
  * The core has checked everything. No size is 0. A tensor that is written is disjoint from all
  * others, or is the identical view of one that is read *earlier* in the pass. A back end that goes
  * over a group twice therefore only rounds at a store the first time, and writes the second time,
@@ -15,6 +23,8 @@
 #define NF_CORE_PASS_H
 
 #include "core/ops.h"
+#include "core/tensor/dtypes.h"
+#include "core/windows.h"
 
 #include <normfuse/normfuse.h>
 
@@ -37,7 +47,11 @@ enum nf_geometry {
     NF_GEOMETRY_ROWS,
     /* [K0][K1][R0][K2][R1], where K2 * R1 is one run of x. R1 is 1 in plain columns, and in
      * grouped columns at most NF_MAX_GROUP_WIDTH. */
-    NF_GEOMETRY_COLUMNS
+    NF_GEOMETRY_COLUMNS,
+    /* A pooling, whose axes are (N, C, D, H, W) in any order in memory. The sizes are y's. x and
+     * the operands before the statistic lie on the windows' other side, and none of those is
+     * written. There are no inner statistics, and no slot is kept across the statistic. */
+    NF_GEOMETRY_WINDOWS
 };
 
 /* A group that is wider than this fills whole cache lines, so it runs well as segments. */
@@ -56,6 +70,7 @@ typedef struct nf_pass_step {
     enum nf_op op;
     int operand; /* index into `operands`, or NF_NO_OPERAND; the steps use 0, 1, 2... once each */
     float a, b;
+    int32_t pitch;     /* of a LOOKUP, or of a table that positions index */
     bool strict;       /* a CLAMP that passes no gradient at its limits */
     uint8_t slot;      /* that it keeps the value in or takes as its operand, from 1; or 0 */
     uint8_t statistic; /* of NF_OP_STATISTIC; an inner reduction always spreads */
@@ -85,6 +100,8 @@ typedef struct nf_pass {
 
     /* MOMENTS, RMS and MERGE: each group's nf_stats, to write or, if given, to normalize by. The
      * view points at `count`, its strides are in floats, and it may be aligned to only 4 bytes.
+     * LOG_SOFTMAX without y writes them too, with the maximum as `mean` and the sum of
+     * exp(v - maximum), which is 0 if all are -inf, as `m2`.
      * In MERGE, x is such a view too, with the parts along R0, and there are no steps and no y. */
     nf_view records;
     bool records_given;
@@ -93,6 +110,8 @@ typedef struct nf_pass {
      * unbiased variance of each group whose count is at least 2. K2 is then the only kept axis. */
     nf_view running_mean, running_var;
     float momentum;
+
+    nf_pool pool; /* in NF_GEOMETRY_WINDOWS */
 } nf_pass;
 
 static inline int64_t nf_pass_groups(const nf_pass *pass)

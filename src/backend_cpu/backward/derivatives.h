@@ -38,5 +38,10 @@ BACK_TO_BOTH(maximum, share_of_lesser(g, t, v), share_of_lesser(g, v, t))
 BACK_TO_BOTH(prelu, vec_if_less(vec_splat(0), v, g, (g * t)), UNLESS(v > 0.0F, (g * v)))
 BACK_TO_BOTH(glu, (g * glu_slope(vec_sigmoid(v))) * t, (g * vec_sigmoid(v)))
 BACK_TO_BOTH(load, vec_splat(0), g)
+BACK_TO_BOTH(fill_where, WHERE(t == 0.0F, g), vec_splat(0))
+BACK_TO_BOTH(fill_unless, UNLESS(t == 0.0F, g), vec_splat(0))
+BACK_TO_BOTH(fill_negative, UNLESS(t < 0.0F, g), vec_splat(0))
+BACK_TO_BOTH(drop, op_drop(g, t, s), vec_splat(0))
+BACK_TO_BOTH(miss, vec_splat(0), vec_splat(0))
 
 #endif

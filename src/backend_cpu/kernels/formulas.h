@@ -438,6 +438,34 @@ BINARY(glu)
     return vec_sigmoid(v) * t;
 }
 
+BINARY(fill_where)
+{
+    return vec_if_less(vec_splat(0), vec_abs(t), vec_splat(s.a),
+                       vec_if_less(t, vec_splat(1), v, vec_splat(s.a)));
+}
+
+BINARY(fill_unless)
+{
+    return vec_if_less(vec_splat(0), vec_abs(t), v,
+                       vec_if_less(t, vec_splat(1), vec_splat(s.a), v));
+}
+
+BINARY(fill_negative)
+{
+    return vec_if_less(t, vec_splat(0), vec_splat(s.a), v);
+}
+
+BINARY(drop)
+{
+    return v * vec_if_less(t, vec_splat(s.a), vec_splat(0), vec_splat(1));
+}
+
+BINARY(miss)
+{
+    const vec far = vec_splat(INFINITY);
+    return UNLESS(t != t, UNLESS(t == v, far));
+}
+
 BINARY(load)
 {
     (void)v;

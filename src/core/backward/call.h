@@ -1,9 +1,10 @@
 /* Planning a backward call.
  *
  * The chain is cut into sections (plan/sections.h). For a fused one, one backward pass recomputes
- * its steps and takes the gradient back through them. A Linear, and an amax, amin or logsumexp that
- * doesn't spread, is a section of its own, whose gradients are forward chains. The call first
- * computes each section's input, and then goes through the sections from the last to the first.
+ * its steps and takes the gradient back through them. A Linear, a pooling, and an amax, amin or
+ * logsumexp that doesn't spread, is a section of its own, whose gradients are forward chains. The
+ * call first computes each section's input, and then goes through the sections from the last to the
+ * first.
  *
  * Steps whose results reach neither y nor a store with a given gradient are skipped. Otherwise
  * their gradient of 0 could meet an infinite slope, and make NaN. */
@@ -58,7 +59,11 @@ typedef struct nf_crossing_gradients {
 /* It is large, and its arrays are only ever set as far as their counts. */
 typedef struct nf_backward_call {
     nf_plan plan;   /* first, for the walker; its chain is whichever is being lowered */
-    nf_chain chain; /* the caller's, with dy as y */
+    nf_chain chain; /* the caller's, with dy as y; in a walk, with its composite steps expanded */
+    nf_chain given; /* the caller's, if it has such steps */
+    bool is_expanded;
+    const nf_gradient *gradients;
+    size_t gradient_count;
 
     int link_count;
     nf_link links[NF_MAX_STEPS * 3 + 1]; /* those of one gradient are adjacent */
@@ -68,6 +73,7 @@ typedef struct nf_backward_call {
     int section_count;
     nf_section sections[NF_MAX_STEPS];
     nf_tensor inputs[NF_MAX_STEPS]; /* the value before each */
+    nf_tensor converted;            /* the present one's, as f32, if it isn't floating */
     nf_crossing_gradients crossing;
     nf_pieces lasting, temporary;
     union {
@@ -90,6 +96,9 @@ nf_status nf_check_backward(const nf_stream *stream, const nf_tensor *x, const n
                             size_t gradient_count, const nf_tensor *scratch,
                             nf_backward_call *call);
 
+/* check.c: finds the places of the call's gradients in its chain. */
+nf_status nf_link_gradients(nf_backward_call *call);
+
 /* sections.c: the walker of the plan in an nf_backward_call. */
 nf_status nf_walk_backward(nf_plan *plan, nf_visitor *visit);
 
@@ -99,7 +108,8 @@ nf_status nf_emit_fused(nf_backward_call *call, const nf_passage *passage);
 nf_status nf_emit_step_gradient(nf_backward_call *call, const nf_tensor *x, nf_step step,
                                 const nf_tensor *dy, const nf_tensor *dx);
 
-/* unfused.c: a single step that is a product, amax, amin or logsumexp, or has no values. */
+/* unfused.c: a single step that is a product, pooling, amax, amin or logsumexp, or has no values.
+ */
 nf_status nf_emit_unfused(nf_backward_call *call, const nf_passage *passage);
 
 /* emit.c: visits the passes that compute a backward draft, which it changes. */
@@ -130,13 +140,5 @@ nf_status nf_emit_chain(nf_backward_call *call, const nf_tensor *x, const nf_ste
 nf_status nf_emit_into(nf_backward_call *call, const nf_tensor *x, nf_step *steps, int count,
                        const nf_target *target);
 nf_status nf_emit_zeros(nf_backward_call *call, const nf_target *target);
-
-static inline nf_shape nf_shape_of(const nf_tensor *tensor)
-{
-    nf_shape shape = {.rank = tensor->rank};
-    for (int axis = 0; axis < tensor->rank; axis++)
-        shape.size[axis] = tensor->shape[axis];
-    return shape;
-}
 
 #endif

@@ -26,12 +26,17 @@ static const char *objection_to(const nf_chain *chain, const nf_link *link)
 {
     const bool given = link->gradient->mode == NF_GRADIENT_GIVEN;
     const nf_step *step = link->role == NF_ROLE_X ? NULL : &chain->steps[link->step];
+    if (step && nf_kind_of(step)->roles[link->role].is_constant)
+        return "that is a constant, which has no gradient";
     if (link->role == NF_RUNNING_MEAN || link->role == NF_RUNNING_VAR)
         return "running statistics have no gradient";
     if (link->role == NF_RECORDS)
         return step->flags & NF_USE_STATS ? NULL : "only the records of nf_use_stats have sums";
     if (step && is_store(step))
         return given ? NULL : "a store's gradient is an input, which takes nf_grad_given";
+    const int dtype = link->gradient->tensors[NF_GRADIENT_OF]->dtype;
+    if (nf_is_dtype(dtype) && !nf_is_floating(dtype))
+        return "only a floating tensor has a gradient";
     return given ? "nf_grad_given takes only a store's target or the records of nf_use_stats"
                  : NULL;
 }
@@ -109,13 +114,28 @@ static nf_status link_gradient(nf_backward_call *call, const nf_gradient *gradie
     return NF_OK;
 }
 
+nf_status nf_link_gradients(nf_backward_call *call)
+{
+    call->link_count = 0;
+    call->first_wanted = call->chain.count;
+    for (size_t i = 0; i < call->gradient_count; i++) {
+        const nf_status status = link_gradient(call, &call->gradients[i]);
+        if (status != NF_OK)
+            return nf_fail(status, "gradient %zu: %s", i, nf_last_error());
+    }
+    return NF_OK;
+}
+
 /* Steps ---------------------------------------------------------------------------------------- */
 
 static nf_status check_differentiable(const nf_backward_call *call, int index)
 {
     const nf_step *step = &call->chain.steps[index];
     const bool of_records = step->kind == NF_STEP_MERGE_STATS || step->flags & NF_ONLY_STATS;
-    if (!of_records && (step->kind != NF_STEP_CONV_TRANSPOSE2D || index < call->first_wanted))
+    const bool blocks = step->kind == NF_STEP_CONV_TRANSPOSE2D || step->kind == NF_STEP_ARGMAX ||
+                        step->kind == NF_STEP_ARGMIN;
+    if (!of_records && nf_kind_of(step)->category != NF_CATEGORY_QUANTIZE &&
+        (!blocks || index < call->first_wanted))
         return NF_OK;
     return nf_fail(NF_ERROR_UNSUPPORTED, "step %d (%s): %s has no backward", index,
                    nf_kind_of(step)->name, step->flags & NF_ONLY_STATS ? "nf_compute_stats" : "it");
@@ -155,10 +175,21 @@ static nf_status check_store(const nf_use_list *inputs, int index)
 
 /* Memory --------------------------------------------------------------------------------------- */
 
+/* Then one pointwise pass reads x for the last time, and writes its gradient. */
+static bool may_overwrite_x(const nf_chain *chain)
+{
+    bool may = chain->count > 0 && chain->steps[chain->count - 1].kind == NF_STEP_CROSS_ENTROPY;
+    for (int i = 0; may && i < chain->count - 1; i++) {
+        const nf_category category = nf_kind_of(&chain->steps[i])->category;
+        may = category <= NF_CATEGORY_SCALAR || category == NF_CATEGORY_ROUND;
+    }
+    return may;
+}
+
 static void list_inputs(nf_use_list *list)
 {
     const nf_chain *chain = list->chain;
-    nf_add_use(list, chain->x, -1, NF_ROLE_X, 0);
+    nf_add_use(list, chain->x, -1, NF_ROLE_X, may_overwrite_x(chain) ? NF_USE_ELEMENTWISE : 0);
     for (int i = 0; i < chain->count; i++) {
         for (int role = 0; role < NF_STEP_TENSORS; role++) {
             if (is_input(&chain->steps[i], role))
@@ -206,16 +237,16 @@ nf_status nf_check_backward(const nf_stream *stream, const nf_tensor *x, const n
             NF_TRY(check_store(&list, i));
     }
 
-    call->link_count = 0;
-    call->first_wanted = chain->count;
-    for (size_t i = 0; i < gradient_count; i++) {
-        const nf_status status = link_gradient(call, &gradients[i]);
-        if (status != NF_OK)
-            return nf_fail(status, "gradient %zu: %s", i, nf_last_error());
-    }
+    call->gradients = gradients;
+    call->gradient_count = gradient_count;
+    NF_TRY(nf_link_gradients(call));
     for (int i = 0; i < chain->count; i++)
         NF_TRY(check_differentiable(call, i));
 
     list_gradients(call, &list);
-    return nf_check_uses(stream, &list, scratch);
+    NF_TRY(nf_check_uses(stream, &list, scratch));
+    call->is_expanded = chain->composites != 0;
+    if (call->is_expanded)
+        call->given = *chain;
+    return NF_OK;
 }

@@ -110,7 +110,7 @@ static nf_status emit_retrace(nf_backward_call *call, nf_retrace *retrace, const
     want(retrace, NF_VIEW_DX, dx);
     if (!retrace->wanted)
         return NF_OK;
-    NF_TRY(nf_check_chain(x, retrace->steps, (size_t)retrace->count, &plan->chain));
+    NF_TRY(nf_check_own_chain(x, retrace->steps, retrace->count, &plan->chain));
     plan->chain.y = dy;
     plan->chain.late_stores = 0;
 

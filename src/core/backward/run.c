@@ -33,6 +33,8 @@ nf_status nf_backward_with(nf_stream *stream, const nf_tensor *x, const nf_step 
     nf_plan *plan;
     NF_TRY(
         plan_call(stream, x, steps, count, dy, gradients, gradient_count, settings.scratch, &plan));
+    const nf_backward_call *call = (const nf_backward_call *)plan;
+    NF_TRY(nf_check_indices(call->is_expanded ? &call->given : &call->chain));
     return nf_run_plan(plan, settings.scratch);
 }
 

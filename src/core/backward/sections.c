@@ -1,5 +1,6 @@
 /* The walk of a backward call: forwards to each section's input, and back through the sections. */
 #include "core/backward/call.h"
+#include "core/expand/expansion.h"
 
 #include <string.h>
 
@@ -78,6 +79,17 @@ static nf_status find_input(nf_backward_call *call, int index, nf_passage *passa
                              &call->chain.shapes[first], passage->x, &dx->tensor);
 }
 
+static nf_status make_x_floating(nf_backward_call *call, nf_passage *passage)
+{
+    const nf_tensor *x = passage->x;
+    if (nf_is_floating(x->dtype))
+        return NF_OK;
+    const nf_shape shape = nf_shape_of(x);
+    passage->x = &call->converted;
+    NF_TRY(nf_scratch_tensor(&call->plan, &call->temporary, NF_F32, &shape, x, &call->converted));
+    return nf_emit_chain(call, x, NULL, 0, &call->converted);
+}
+
 static nf_status go_back(nf_backward_call *call)
 {
     const nf_cutter *cutter = &call->cutter;
@@ -97,6 +109,7 @@ static nf_status go_back(nf_backward_call *call)
             if (!passage.dy)
                 break; /* nothing before it is wanted */
         }
+        NF_TRY(make_x_floating(call, &passage));
         NF_TRY(section->is_fused ? nf_emit_fused(call, &passage) : nf_emit_unfused(call, &passage));
         NF_TRY(nf_add_crossing_shares(call));
         dy = &passage.dx->tensor;
@@ -161,6 +174,10 @@ nf_status nf_walk_backward(nf_plan *plan, nf_visitor *visit)
     if (call->chain.writes_nothing)
         return NF_OK;
 
+    if (call->is_expanded) {
+        NF_TRY(nf_expand_backward(plan, &call->given, &call->chain));
+        NF_TRY(nf_link_gradients(call));
+    }
     call->lasting = (nf_pieces){NF_BUFFER_LASTING, 0};
     call->crossing.begun = call->crossing.busy = 0;
     call->crossing.share_count = 0;

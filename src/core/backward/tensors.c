@@ -109,9 +109,9 @@ nf_status nf_emit_chain(nf_backward_call *call, const nf_tensor *x, const nf_ste
                         const nf_tensor *y)
 {
     nf_plan *plan = &call->plan;
-    NF_TRY(nf_check_chain(x, steps, (size_t)count, &plan->chain));
+    NF_TRY(nf_check_own_chain(x, steps, count, &plan->chain));
     plan->chain.y = y;
-    plan->chain.late_stores = 0;
+    plan->chain.composites = plan->chain.late_stores = 0;
     plan->chain.overwrites_x = call->chain.overwrites_x;
     plan->chain.writes_nothing = nf_elements(y) == 0;
     return nf_walk_passes(plan, plan->visit);

@@ -1,5 +1,5 @@
-/* The steps whose gradients are forward chains: Linear, logsumexp, amax and amin. Also any step
- * without values. */
+/* The steps whose gradients are forward chains: Linear, pooling, logsumexp, amax and amin. Also any
+ * step without values. */
 #include "core/backward/call.h"
 #include "core/plan/lowering.h"
 
@@ -89,6 +89,67 @@ static nf_status emit_linear(nf_backward_call *call, const nf_passage *passage)
     return emit_product(call, step, passage->dy, &factor, passage->dx);
 }
 
+/* Pooling -------------------------------------------------------------------------------------- */
+
+static void begin_from(nf_backward_call *call, const nf_shape *shape, const nf_tensor *x,
+                       nf_lowering *state)
+{
+    state->plan = &call->plan;
+    state->is_fused = state->spreads = false;
+    nf_begin_draft(state, shape);
+    nf_attach(state, NF_VIEW_X, x, NF_ALL_AXES);
+}
+
+/* Each window's winning tap. bf16 holds the numbers up to 256, and f32 those up to 2^24. */
+static nf_status find_winners(nf_backward_call *call, const nf_passage *passage, nf_pool pool,
+                              nf_tensor *winners)
+{
+    const nf_step *step = &call->chain.steps[passage->start];
+    const nf_shape *shapes = &call->chain.shapes[passage->start];
+    double taps = 1;
+    for (const nf_windows *axis = pool.axes; axis < pool.axes + NF_POOLED_AXES; axis++)
+        taps *= axis->size ? axis->size : axis->length / axis->count + 2;
+    if (taps > 0x1p24)
+        return nf_fail(NF_ERROR_UNSUPPORTED,
+                       "%s has windows of %.0f values; its backward takes up to 2^24",
+                       nf_kind_of(step)->name, taps);
+    NF_TRY(nf_scratch_tensor(&call->plan, &call->temporary, taps <= 256 ? NF_BF16 : NF_F32,
+                             &shapes[1], passage->x, winners));
+
+    nf_lowering state;
+    pool.pooling = NF_POOL_WINNER;
+    begin_from(call, &shapes[0], passage->x, &state);
+    nf_add_pool(&state, &pool, nf_pooled_dimensions(step), &shapes[1]);
+    nf_attach(&state, NF_VIEW_Y, winners, NF_ALL_AXES);
+    return nf_finish_draft(&state);
+}
+
+static nf_status emit_pool(nf_backward_call *call, const nf_passage *passage)
+{
+    if (!passage->dx->wanted)
+        return NF_OK;
+    const nf_step *step = &call->chain.steps[passage->start];
+    const nf_shape *shapes = &call->chain.shapes[passage->start];
+    nf_pool pool = nf_pool_of(step, &shapes[0]);
+    nf_tensor winners;
+    if (pool.pooling == NF_POOL_MAX)
+        NF_TRY(find_winners(call, passage, pool, &winners));
+
+    nf_lowering state;
+    pool.is_transposed = true;
+    begin_from(call, &shapes[1], passage->dy, &state);
+    if (pool.pooling == NF_POOL_MAX)
+        NF_TRY(nf_add_operand(&state, NF_OP_ARGUMENT, 0, &winners, NF_ALL_AXES));
+    nf_add_pool(&state, &pool, nf_pooled_dimensions(step), &shapes[0]);
+    if (pool.pooling == NF_POOL_SUM)
+        NF_TRY(nf_add_step(&state,
+                           (nf_pass_step){.op = NF_OP_DIV, .b = step->scalars[NF_POOL_DIVISOR]}));
+    if (passage->dx->accumulates)
+        NF_TRY(nf_add_operand(&state, NF_OP_ADD, 0, &passage->dx->tensor, NF_ALL_AXES));
+    nf_attach(&state, NF_VIEW_Y, &passage->dx->tensor, NF_ALL_AXES);
+    return nf_finish_draft(&state);
+}
+
 /* Reductions ----------------------------------------------------------------------------------- */
 
 /* Equal numbers where x is its group's extreme and 0 elsewhere; NaN in a group that holds one. That
@@ -151,5 +212,7 @@ nf_status nf_emit_unfused(nf_backward_call *call, const nf_passage *passage)
         return emit_linear(call, passage);
     if (nf_is_empty(&chain->shapes[passage->start]) || nf_is_empty(&chain->shapes[passage->end]))
         return emit_empty(call, passage);
+    if (nf_kind_of(&chain->steps[passage->start])->category == NF_CATEGORY_POOL)
+        return emit_pool(call, passage);
     return emit_reduction(call, passage);
 }

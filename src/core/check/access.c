@@ -17,7 +17,7 @@ nf_short_text nf_name_of(const nf_chain *chain, int step, int role, bool is_grad
     } else {
         const nf_step_kind *kind = nf_kind_of(&chain->steps[step]);
         snprintf(name.text, sizeof name.text, "step %d (%s): %s%s", step, kind->name,
-                 kind->tensor_names[role], suffix);
+                 kind->roles[role].name, suffix);
     }
     return name;
 }
@@ -32,6 +32,8 @@ static unsigned mode_of(const nf_step *step, int role)
     const nf_category category = nf_kind_of(step)->category;
     if (role == NF_RECORDS)
         return step->flags & NF_SAVE_STATS ? NF_USE_RECORDS | NF_USE_WRITTEN : NF_USE_RECORDS;
+    if (nf_kind_of(step)->roles[role].is_constant)
+        return nf_kind_of(step)->roles[role].is_written ? NF_USE_WRITTEN : 0;
     if (role >= NF_RUNNING_MEAN && category == NF_CATEGORY_BATCH_NORM)
         return NF_USE_WRITTEN;
     if (role == NF_WEIGHT && category == NF_CATEGORY_PRODUCT)
@@ -57,10 +59,45 @@ static void list_accesses(nf_use_list *list)
                NF_USE_WRITTEN | (merges || only_stats ? NF_USE_RECORDS : NF_USE_ELEMENTWISE));
 }
 
-static nf_status check_entry(const nf_stream *stream, nf_located *located, nf_use *entry)
+static unsigned dtypes_of(const nf_chain *chain, const nf_use *entry)
+{
+    if (entry->mode & NF_USE_RECORDS)
+        return NF_ALL_DTYPES;
+    if (entry->mode & NF_USE_GRADIENT || entry->role == NF_ROLE_DY)
+        return NF_FLOATING_DTYPES;
+    if (entry->role >= 0)
+        return nf_kind_of(&chain->steps[entry->step])->roles[entry->role].dtypes;
+    if (entry->role != NF_ROLE_Y || chain->count == 0)
+        return NF_ALL_DTYPES;
+    const nf_step *last = &chain->steps[chain->count - 1];
+    return nf_kind_of(last)->category == NF_CATEGORY_QUANTIZE
+               ? 1U << last->integers[NF_QUANTIZED_DTYPE]
+               : NF_ALL_DTYPES;
+}
+
+/* Kernels hold the distance between the elements that an index chooses in 32 bits. */
+static bool has_small_strides(const nf_tensor *tensor)
+{
+    bool small = true;
+    for (int axis = 0; axis < tensor->rank; axis++)
+        small =
+            small && (tensor->shape[axis] <= 1 || nf_magnitude(tensor->strides[axis]) <= INT32_MAX);
+    return small;
+}
+
+static nf_status check_entry(const nf_stream *stream, const nf_chain *chain, nf_located *located,
+                             nf_use *entry)
 {
     const nf_tensor *tensor = entry->tensor;
     NF_TRY(nf_check_memory(stream, tensor, located, &entry->extent));
+    if (!(dtypes_of(chain, entry) >> tensor->dtype & 1))
+        return nf_fail(NF_ERROR_INVALID, "has dtype %s; it must be %s",
+                       nf_dtype_name(tensor->dtype), nf_dtypes_text(dtypes_of(chain, entry)).text);
+    if (entry->role >= 0 && entry->role < NF_INDICES && chain->indexed >> entry->step & 1 &&
+        !has_small_strides(tensor))
+        return nf_fail(NF_ERROR_UNSUPPORTED,
+                       "has strides %s; the limit for a table that is indexed is 2^31",
+                       nf_sizes_text(tensor->rank, tensor->strides).text);
     if (entry->mode & NF_USE_RECORDS && tensor->dtype != NF_F32)
         return nf_fail(NF_ERROR_INVALID, "has dtype %s; records must be f32",
                        nf_dtype_name(tensor->dtype));
@@ -86,7 +123,9 @@ static bool stays_within(const nf_chain *chain, int index, const nf_tensor *tens
     const nf_step *step = &chain->steps[index];
     const nf_category category = nf_kind_of(step)->category;
     if (!chain->is_program || category == NF_CATEGORY_GATE || category == NF_CATEGORY_PRODUCT ||
-        (category == NF_CATEGORY_REDUCTION && !(step->flags & NF_KEEP_AXES)))
+        category == NF_CATEGORY_CROSS_ENTROPY ||
+        ((category == NF_CATEGORY_REDUCTION || category == NF_CATEGORY_EXTREME) &&
+         !(step->flags & NF_KEEP_AXES)))
         return false;
     nf_shape both = chain->shapes[index + 1];
     return nf_broadcast_shape(&both, tensor->rank, tensor->shape) &&
@@ -100,6 +139,8 @@ static int find_shape_change(const nf_chain *chain, const nf_use *a, const nf_us
     const int to = a->step < b->step ? b->step : a->step;
     for (int i = from + 1; i <= to && i < chain->count; i++) {
         const nf_shape *after = &chain->shapes[i + 1];
+        if (nf_kind_of(&chain->steps[i])->category == NF_CATEGORY_POOL)
+            return i;
         if (!nf_has_shape(&chain->shapes[i], after->rank, after->size) &&
             !stays_within(chain, i, a->tensor))
             return i;
@@ -112,10 +153,11 @@ static nf_status allow_in_place(nf_chain *chain, const nf_use *output, const nf_
     const int change = find_shape_change(chain, output, input);
     if (change >= 0)
         return nf_fail(
-            NF_ERROR_INVALID,
-            "%s overlaps %s, but step %d (%s) changes the shape, so it can't be in place",
+            NF_ERROR_INVALID, "%s overlaps %s, but step %d (%s) %s, so it can't be in place",
             name_of(chain, output).text, name_of(chain, input).text, change,
-            nf_kind_of(&chain->steps[change])->name);
+            nf_kind_of(&chain->steps[change])->name,
+            nf_kind_of(&chain->steps[change])->category == NF_CATEGORY_POOL ? "reads neighbours"
+                                                                            : "changes the shape");
     const bool of_x = input->role == NF_ROLE_X || output->role == NF_ROLE_X;
     chain->overwrites_x |= of_x || chain->is_program;
     if (!of_x && input->step > output->step)
@@ -175,7 +217,7 @@ nf_status nf_check_uses(const nf_stream *stream, nf_use_list *list, const nf_ten
     chain->writes_nothing = true;
     for (int i = 0; i < list->count; i++) {
         nf_use *entry = &list->entries[i];
-        const nf_status status = check_entry(stream, &located, entry);
+        const nf_status status = check_entry(stream, chain, &located, entry);
         if (status != NF_OK)
             return nf_named(name_of(chain, entry).text, status);
         if (entry->mode & NF_USE_WRITTEN && entry->role != NF_ROLE_SCRATCH &&

@@ -1,5 +1,5 @@
 /* Checks each step's arguments, and follows the value's shape through the chain. */
-#include "core/check/chain.h"
+#include "core/check/step_check.h"
 
 #include "core/tensor/axes.h"
 
@@ -7,43 +7,19 @@
 #include <math.h>
 #include <string.h>
 
-/* One step under examination. */
-typedef struct step_check {
-    const nf_step *step;
-    const nf_step_kind *kind;
-    nf_shape *value; /* changed in place */
-    unsigned axes, weight_axes;
-} step_check;
-
-static nf_short_text shape_text(const nf_shape *shape)
-{
-    return nf_sizes_text(shape->rank, shape->size);
-}
-
-/* `chosen` may be `shape` itself. */
-static void select_sizes(const nf_shape *shape, unsigned axes, nf_shape *chosen)
-{
-    int rank = 0;
-    for (int axis = 0; axis < shape->rank; axis++) {
-        if (nf_has_axis(axes, axis))
-            chosen->size[rank++] = shape->size[axis];
-    }
-    chosen->rank = rank;
-}
-
 static bool may_be_kept(const nf_step_kind *kind, int role)
 {
-    return role <= NF_BIAS && kind->category != NF_CATEGORY_STORE &&
-           kind->category != NF_CATEGORY_PRODUCT;
+    return role <= NF_BIAS && !kind->roles[role].is_constant &&
+           kind->category != NF_CATEGORY_STORE && kind->category != NF_CATEGORY_PRODUCT;
 }
 
 static nf_status check_struct(const nf_step *step)
 {
     const nf_step_kind *kind = nf_kind_of(step);
-    if (step->flags & NF_STATS_FLAGS && !kind->tensor_names[NF_RECORDS])
+    if (step->flags & NF_STATS_FLAGS && !kind->roles[NF_RECORDS].name)
         return nf_fail(NF_ERROR_INVALID,
                        "it has no statistics records; only layer_norm, rms_norm, group_norm, "
-                       "instance_norm and batch_norm_training do");
+                       "instance_norm, batch_norm_training and cross_entropy do");
     if (step->flags & NF_STATS_TWICE)
         return nf_fail(NF_ERROR_INVALID,
                        "a norm takes only one of nf_save_stats, nf_use_stats and nf_compute_stats");
@@ -53,43 +29,19 @@ static nf_status check_struct(const nf_step *step)
         return nf_fail(NF_ERROR_INVALID, "its reserved fields are set; they must be zero");
 
     const uint32_t stats = step->flags & NF_STATS_FLAGS;
-    bool sound = !(step->flags & ~(uint32_t)(NF_KEEP_AXES | NF_STATS_FLAGS | NF_ALLOW_TF32)) &&
-                 !(stats & (stats - 1)) &&
+    const uint32_t known =
+        NF_KEEP_AXES | NF_STATS_FLAGS | NF_ALLOW_TF32 |
+        (kind->category == NF_CATEGORY_POOL ? NF_CEIL_MODE | NF_EXCLUDE_PADDING : 0);
+    bool sound = !(step->flags & ~known) && !(stats & (stats - 1)) &&
                  (!step->tensors[NF_RECORDS] || stats & (NF_SAVE_STATS | NF_USE_STATS));
     for (int role = 0; sound && role < NF_STEP_TENSORS; role++) {
         if (!step->tensors[role])
             continue;
-        sound = kind->tensor_names[role] != NULL;
+        sound = kind->roles[role].name != NULL;
         if (sound && !(nf_is_kept(step->tensors[role]) && may_be_kept(kind, role)))
-            NF_TRY(nf_named(kind->tensor_names[role], nf_check_shape(step->tensors[role])));
+            NF_TRY(nf_named(kind->roles[role].name, nf_check_shape(step->tensors[role])));
     }
     return sound ? NF_OK : nf_fail(NF_ERROR_INVALID, "it was changed after its constructor");
-}
-
-static nf_status require_tensor(const step_check *check, int role)
-{
-    if (!check->step->tensors[role])
-        return nf_fail(NF_ERROR_INVALID, "%s is NULL", check->kind->tensor_names[role]);
-    return NF_OK;
-}
-
-/* An absent tensor passes. */
-static inline nf_status require_shape(const step_check *check, int role, const nf_shape *shape,
-                                      const char *rule)
-{
-    const nf_tensor *tensor = check->step->tensors[role];
-    if (tensor && !nf_has_shape(shape, tensor->rank, tensor->shape))
-        return nf_fail(
-            NF_ERROR_INVALID, "%s has shape %s; it must be %s, %s", check->kind->tensor_names[role],
-            nf_sizes_text(tensor->rank, tensor->shape).text, shape_text(shape).text, rule);
-    return NF_OK;
-}
-
-static nf_status resolve_step_axes(step_check *check)
-{
-    nf_axes axes;
-    memcpy(&axes, &check->step->integers[NF_AXES_CODE], sizeof axes);
-    return nf_resolve_axes(axes, check->value->rank, &check->axes);
 }
 
 /* Pointwise steps ------------------------------------------------------------------------------ */
@@ -112,63 +64,32 @@ static nf_status check_scalars(const nf_step_kind *kind, const nf_step *step)
     return NF_OK;
 }
 
-bool nf_broadcast_shape(nf_shape *shape, int rank, const int64_t *sizes)
+static nf_status check_prelu(nf_step_check *check)
 {
-    nf_shape both = {.rank = rank > shape->rank ? rank : shape->rank};
-    bool fits = true;
-    for (int back = 1; back <= both.rank; back++) {
-        const int64_t ours = back <= shape->rank ? shape->size[shape->rank - back] : 1;
-        const int64_t theirs = back <= rank ? sizes[rank - back] : 1;
-        fits = fits && (ours == theirs || ours == 1 || theirs == 1);
-        both.size[both.rank - back] = ours == 1 ? theirs : ours;
-    }
-    *shape = both;
-    return fits;
-}
-
-static nf_status broadcast(const step_check *check, int role, bool may_grow)
-{
-    const nf_tensor *operand = check->step->tensors[role];
-    nf_shape *value = check->value;
-    if (!operand || nf_has_shape(value, operand->rank, operand->shape))
-        return NF_OK;
-
-    nf_shape both = *value;
-    const bool fits = nf_broadcast_shape(&both, operand->rank, operand->shape);
-    if (!fits || (!may_grow && !nf_has_shape(value, both.rank, both.size)))
-        return nf_fail(
-            NF_ERROR_INVALID, "%s has shape %s, which does not broadcast %s the value's %s",
-            check->kind->tensor_names[role], nf_sizes_text(operand->rank, operand->shape).text,
-            may_grow ? "with" : "to", shape_text(value).text);
-    *value = both;
-    return nf_named("the broadcast value", nf_check_sizes(both.rank, both.size));
-}
-
-static nf_status check_prelu(step_check *check)
-{
-    NF_TRY(require_tensor(check, NF_WEIGHT));
+    NF_TRY(nf_require_tensor(check, NF_WEIGHT));
     const nf_tensor *weight = check->step->tensors[NF_WEIGHT];
     if (weight->rank != 1) {
         check->weight_axes = nf_first_axes(check->value->rank);
-        return broadcast(check, NF_WEIGHT, false);
+        return nf_check_broadcast(check, NF_WEIGHT, false);
     }
     if (weight->shape[0] == 1)
         return NF_OK;
 
     check->weight_axes = 1U << NF_CHANNEL_AXIS;
     const int64_t channels = check->value->rank > 1 ? check->value->size[NF_CHANNEL_AXIS] : 1;
-    return require_shape(check, NF_WEIGHT, &(nf_shape){1, {channels}}, "the channels, or (1)");
+    return nf_require_shape(check, NF_WEIGHT, &(nf_shape){1, {channels}}, "the channels, or (1)");
 }
 
-static nf_status check_round(const step_check *check)
+static nf_status check_round(const nf_step_check *check)
 {
     const int dtype = check->step->integers[NF_ROUND_DTYPE];
-    if (!nf_is_dtype(dtype))
-        return nf_fail(NF_ERROR_INVALID, "dtype is %d; it must be " NF_DTYPE_CHOICES, dtype);
+    if (!nf_is_floating(dtype))
+        return nf_fail(NF_ERROR_INVALID, "dtype is %d; it must be %s", dtype,
+                       nf_dtypes_text(NF_FLOATING_DTYPES).text);
     return NF_OK;
 }
 
-static nf_status check_gate(step_check *check)
+static nf_status check_gate(nf_step_check *check)
 {
     const int32_t *integers = check->step->integers;
     const int32_t activation = integers[NF_GATE_ACTIVATION];
@@ -194,136 +115,9 @@ static nf_status check_gate(step_check *check)
     return NF_OK;
 }
 
-/* Statistics ----------------------------------------------------------------------------------- */
-
-static nf_status check_groups(const step_check *check)
-{
-    const int groups = check->step->integers[NF_GROUPS];
-    const int64_t channels = check->value->size[NF_CHANNEL_AXIS];
-    if (groups < 1 || channels % groups != 0)
-        return nf_fail(NF_ERROR_INVALID,
-                       "groups is %d; it must be positive and divide the %" PRId64 " channels",
-                       groups, channels);
-    return NF_OK;
-}
-
-/* Records make the value one part of a larger whole, and a part may be a single value. */
-static nf_status require_several_values(const step_check *check)
-{
-    nf_shape group;
-    select_sizes(check->value, check->axes, &group);
-    if (nf_multiply_sizes(group.rank, group.size) == 1 &&
-        !(check->step->flags & (NF_USE_STATS | NF_ONLY_STATS)))
-        return nf_fail(NF_ERROR_INVALID,
-                       "the value has shape %s, a single value per channel; it needs more than one",
-                       shape_text(check->value).text);
-    return NF_OK;
-}
-
-static nf_status check_running(const step_check *check)
-{
-    const nf_step *step = check->step;
-    if (!isfinite(step->scalars[NF_MOMENTUM]))
-        return nf_fail(NF_ERROR_INVALID, "momentum is %g; it must be finite",
-                       step->scalars[NF_MOMENTUM]);
-    if (check->kind->category == NF_CATEGORY_FROZEN_NORM || step->tensors[NF_RUNNING_MEAN] ||
-        step->tensors[NF_RUNNING_VAR]) {
-        NF_TRY(require_tensor(check, NF_RUNNING_MEAN));
-        NF_TRY(require_tensor(check, NF_RUNNING_VAR));
-    }
-    return NF_OK;
-}
-
-static nf_status resolve_channel_norm(step_check *check)
-{
-    const nf_category category = check->kind->category;
-    const int least_rank = category == NF_CATEGORY_INSTANCE_NORM ? 3 : 2;
-    if (check->value->rank < least_rank)
-        return nf_fail(NF_ERROR_INVALID, "the value has shape %s; its rank must be at least %d",
-                       shape_text(check->value).text, least_rank);
-
-    check->weight_axes = 1U << NF_CHANNEL_AXIS;
-    check->axes = nf_first_axes(check->value->rank) & ~nf_first_axes(2);
-    if (category == NF_CATEGORY_GROUP_NORM)
-        return check_groups(check);
-    if (category != NF_CATEGORY_INSTANCE_NORM) {
-        check->axes |= 1U;
-        NF_TRY(check_running(check));
-    }
-    return category == NF_CATEGORY_FROZEN_NORM ? NF_OK : require_several_values(check);
-}
-
-static nf_status check_records(const step_check *check)
-{
-    nf_shape records = {0};
-    select_sizes(check->value, ~check->axes, &records);
-    if (check->kind->category == NF_CATEGORY_GROUP_NORM)
-        records.size[NF_CHANNEL_AXIS] = check->step->integers[NF_GROUPS];
-    if (records.rank == NF_MAX_RANK)
-        return nf_fail(NF_ERROR_UNSUPPORTED, "its records would have rank %d; the limit is %d",
-                       NF_MAX_RANK + 1, NF_MAX_RANK);
-    records.size[records.rank++] = NF_RECORD_FLOATS;
-
-    if (check->step->flags & NF_ONLY_STATS) {
-        *check->value = records;
-        return nf_named("the result", nf_check_sizes(records.rank, records.size));
-    }
-    NF_TRY(require_tensor(check, NF_RECORDS));
-    return require_shape(check, NF_RECORDS, &records, "four floats for each group");
-}
-
-static nf_status check_norm(step_check *check)
-{
-    const float eps = check->step->scalars[NF_EPS];
-    if (!isfinite(eps) || eps < 0)
-        return nf_fail(NF_ERROR_INVALID, "eps is %g; it must be finite and not negative", eps);
-
-    const bool by_axes = check->kind->category == NF_CATEGORY_AXIS_NORM;
-    NF_TRY(by_axes ? resolve_step_axes(check) : resolve_channel_norm(check));
-    if (by_axes)
-        check->weight_axes = check->axes;
-
-    nf_shape sizes;
-    select_sizes(check->value, check->weight_axes, &sizes);
-    const char *rule = by_axes ? "the sizes of the normalized axes" : "the channels";
-    for (int role = NF_WEIGHT; role <= NF_RUNNING_VAR; role++)
-        NF_TRY(require_shape(check, role, &sizes, rule));
-    return check->step->flags & NF_STATS_FLAGS ? check_records(check) : NF_OK;
-}
-
-static nf_status check_reduction(step_check *check)
-{
-    const float a = check->step->scalars[NF_SCALAR_A];
-    if (check->kind->lowers_to == NF_STAT_VARIANCE && !isfinite(a))
-        return nf_fail(NF_ERROR_INVALID, "correction is %g; it must be finite", a);
-    if (check->step->kind == NF_STEP_VECTOR_NORM && !isfinite(1 / a))
-        return nf_fail(NF_ERROR_INVALID, "order is %g; it must be a number other than 0", a);
-
-    NF_TRY(resolve_step_axes(check));
-    if (!(check->step->flags & NF_KEEP_AXES)) {
-        select_sizes(check->value, ~check->axes, check->value);
-        return NF_OK;
-    }
-    for (int axis = 0; axis < check->value->rank; axis++) {
-        if (nf_has_axis(check->axes, axis))
-            check->value->size[axis] = 1;
-    }
-    return NF_OK;
-}
-
-static nf_status check_merge(const step_check *check)
-{
-    nf_shape *value = check->value;
-    if (value->rank < 2 || value->size[value->rank - 1] != NF_RECORD_FLOATS)
-        return nf_fail(NF_ERROR_INVALID, "x has shape %s; it must be records, (parts, ..., 4)",
-                       shape_text(value).text);
-    select_sizes(value, ~1U, value);
-    return NF_OK;
-}
-
 /* Kept values ---------------------------------------------------------------------------------- */
 
-static nf_status check_keep(const step_check *check)
+static nf_status check_keep(const nf_step_check *check)
 {
     const int number = check->step->integers[NF_KEPT_NUMBER];
     if (number < 0 || number >= NF_MAX_KEPT)
@@ -332,9 +126,9 @@ static nf_status check_keep(const step_check *check)
     return NF_OK;
 }
 
-static nf_status check_load(const step_check *check)
+static nf_status check_load(const nf_step_check *check)
 {
-    NF_TRY(require_tensor(check, NF_OPERAND));
+    NF_TRY(nf_require_tensor(check, NF_OPERAND));
     const nf_tensor *source = check->step->tensors[NF_OPERAND];
     check->value->rank = source->rank;
     memcpy(check->value->size, source->shape, sizeof source->shape);
@@ -363,25 +157,30 @@ static nf_status find_keeper(nf_chain *chain, int index, int role, nf_tensor *va
 
 /* The chain ------------------------------------------------------------------------------------ */
 
-static nf_status check_by_category(step_check *check)
+static nf_status check_by_category(nf_step_check *check)
 {
     switch (check->kind->category) {
     case NF_CATEGORY_ACTIVATION:
     case NF_CATEGORY_SCALAR:
         return check_scalars(check->kind, check->step);
     case NF_CATEGORY_OPERAND:
-        NF_TRY(require_tensor(check, NF_OPERAND));
-        return broadcast(check, NF_OPERAND, true);
+        NF_TRY(nf_require_tensor(check, NF_OPERAND));
+        return nf_check_broadcast(check, NF_OPERAND, true);
+    case NF_CATEGORY_WHERE:
+        NF_TRY(nf_require_tensor(check, NF_OPERAND));
+        NF_TRY(nf_require_tensor(check, NF_OTHER));
+        /* fall through */
+    case NF_CATEGORY_DROP:
     case NF_CATEGORY_MODULATE:
-        NF_TRY(broadcast(check, NF_WEIGHT, true));
-        return broadcast(check, NF_BIAS, true);
+        NF_TRY(nf_check_broadcast(check, NF_WEIGHT, true));
+        return nf_check_broadcast(check, NF_BIAS, true);
     case NF_CATEGORY_PRELU:
         return check_prelu(check);
     case NF_CATEGORY_ROUND:
         return check_round(check);
     case NF_CATEGORY_STORE:
-        NF_TRY(require_tensor(check, NF_OPERAND));
-        return require_shape(check, NF_OPERAND, check->value, "the value's");
+        NF_TRY(nf_require_tensor(check, NF_OPERAND));
+        return nf_require_shape(check, NF_OPERAND, check->value, "the value's");
     case NF_CATEGORY_KEEP:
         return check_keep(check);
     case NF_CATEGORY_LOAD:
@@ -389,26 +188,40 @@ static nf_status check_by_category(step_check *check)
     case NF_CATEGORY_GATE:
         return check_gate(check);
     case NF_CATEGORY_REDUCTION:
-        return check_reduction(check);
+        return nf_check_reduction(check);
+    case NF_CATEGORY_EXTREME:
+        return nf_check_extreme(check);
+    case NF_CATEGORY_ROTATION:
+        return nf_check_rotation(check);
+    case NF_CATEGORY_POOL:
+        return nf_check_pool(check);
+    case NF_CATEGORY_CAUSAL_MASK:
+        return nf_check_causal_mask(check);
+    case NF_CATEGORY_DROPOUT:
+        return nf_check_dropout(check);
+    case NF_CATEGORY_CROSS_ENTROPY:
+        return nf_check_cross_entropy(check);
+    case NF_CATEGORY_QUANTIZE:
+        return nf_check_quantize(check);
     case NF_CATEGORY_MERGE:
-        return check_merge(check);
+        return nf_check_merge(check);
     case NF_CATEGORY_PRODUCT:
-        NF_TRY(require_tensor(check, NF_WEIGHT));
+        NF_TRY(nf_require_tensor(check, NF_WEIGHT));
         return nf_check_product(check->step, check->value, &check->weight_axes);
     default:
-        return check_norm(check);
+        return nf_check_norm(check);
     }
 }
 
 /* Checks the step with tensors of the kept values' shapes in their places. */
-static nf_status check_taker(nf_chain *chain, int index, step_check *check)
+static nf_status check_taker(nf_chain *chain, int index, nf_step_check *check)
 {
     nf_step step = chain->steps[index];
     nf_tensor values[NF_BIAS + 1];
     for (int role = 0; role <= NF_BIAS; role++) {
         if (!nf_is_kept(step.tensors[role]))
             continue;
-        NF_TRY(nf_named(check->kind->tensor_names[role],
+        NF_TRY(nf_named(check->kind->roles[role].name,
                         find_keeper(chain, index, role, &values[role])));
         step.tensors[role] = &values[role];
     }
@@ -427,7 +240,15 @@ static void note_step(nf_chain *chain, int index, int *statistic)
         chain->keeps |= nf_step_bit(index);
         chain->users[index] = 0;
     }
-    chain->is_program |= step->kind == NF_STEP_KEEP || step->kind == NF_STEP_LOAD;
+    const nf_category category = nf_kind_of(step)->category;
+    if (category >= NF_CATEGORY_WHERE ||
+        (category == NF_CATEGORY_POOL && nf_pools_all(step, &chain->shapes[index])))
+        chain->composites |= nf_step_bit(index);
+    if (step->tensors[NF_INDICES] &&
+        (category == NF_CATEGORY_ROTATION || category == NF_CATEGORY_CROSS_ENTROPY))
+        chain->indexed |= nf_step_bit(index);
+    chain->is_program |= category == NF_CATEGORY_KEEP || category == NF_CATEGORY_LOAD ||
+                         category == NF_CATEGORY_WHERE || category >= NF_CATEGORY_EXTREME;
     if (nf_has_statistic(step)) {
         chain->is_program |= *statistic >= 0 && nf_can_share_pass(chain, *statistic, index);
         *statistic = index;
@@ -439,10 +260,12 @@ static void note_step(nf_chain *chain, int index, int *statistic)
 static nf_status check_step(nf_chain *chain, int index)
 {
     const nf_step *step = &chain->steps[index];
-    step_check check = {step, nf_kind_of(step), &chain->shapes[index + 1], 0, 0};
+    nf_step_check check = {step, nf_kind_of(step), &chain->shapes[index + 1], 0, 0};
     NF_TRY(check_struct(step));
     if (step->flags & NF_ONLY_STATS && index != chain->count - 1)
         return nf_fail(NF_ERROR_INVALID, "nf_compute_stats must be the chain's last step");
+    if (check.kind->category >= NF_CATEGORY_CROSS_ENTROPY && index != chain->count - 1)
+        return nf_fail(NF_ERROR_INVALID, "it must be the chain's last step");
     if (check.kind->category == NF_CATEGORY_MERGE && chain->count != 1)
         return nf_fail(NF_ERROR_INVALID, "it must be the chain's only step");
 
@@ -454,7 +277,8 @@ static nf_status check_step(nf_chain *chain, int index)
     return NF_OK;
 }
 
-nf_status nf_check_chain(const nf_tensor *x, const nf_step *steps, size_t count, nf_chain *chain)
+static nf_status check_chain(const nf_tensor *x, const nf_step *steps, size_t count, bool is_own,
+                             nf_chain *chain)
 {
     NF_TRY(nf_named("x", nf_check_shape(x)));
     if (count > NF_MAX_STEPS)
@@ -468,11 +292,11 @@ nf_status nf_check_chain(const nf_tensor *x, const nf_step *steps, size_t count,
     chain->count = (int)count;
     chain->shapes[0].rank = x->rank;
     memcpy(chain->shapes[0].size, x->shape, sizeof x->shape);
-    chain->keeps = chain->takers = 0;
+    chain->keeps = chain->takers = chain->composites = chain->indexed = 0;
     chain->is_program = false;
 
     for (int i = 0, statistic = -1; i < chain->count; i++) {
-        if (!nf_is_step_kind(steps[i].kind))
+        if (!is_own && !nf_is_step_kind(steps[i].kind))
             return nf_fail(NF_ERROR_INVALID,
                            "step %d has the unknown kind %d; steps must come from constructors", i,
                            steps[i].kind);
@@ -485,13 +309,23 @@ nf_status nf_check_chain(const nf_tensor *x, const nf_step *steps, size_t count,
     return NF_OK;
 }
 
+nf_status nf_check_chain(const nf_tensor *x, const nf_step *steps, size_t count, nf_chain *chain)
+{
+    return check_chain(x, steps, count, false, chain);
+}
+
+nf_status nf_check_own_chain(const nf_tensor *x, const nf_step *steps, int count, nf_chain *chain)
+{
+    return check_chain(x, steps, (size_t)count, true, chain);
+}
+
 nf_status nf_check_output(nf_chain *chain, const char *name, const nf_tensor *y)
 {
     const nf_shape *result = &chain->shapes[chain->count];
     NF_TRY(nf_named(name, nf_check_shape(y)));
     if (!nf_has_shape(result, y->rank, y->shape))
         return nf_fail(NF_ERROR_INVALID, "%s has shape %s; it must be %s, which the steps give",
-                       name, nf_sizes_text(y->rank, y->shape).text, shape_text(result).text);
+                       name, nf_sizes_text(y->rank, y->shape).text, nf_shape_text(result).text);
     chain->y = y;
     return NF_OK;
 }

@@ -4,6 +4,7 @@
 
 #include "core/check/step_table.h"
 #include "core/tensor/tensor.h"
+#include "core/windows.h"
 
 enum { NF_CHANNEL_AXIS = 1, NF_RECORD_FLOATS = sizeof(nf_stats) / sizeof(float) };
 
@@ -23,6 +24,8 @@ typedef struct nf_chain {
     uint64_t keeps, takers;       /* the steps that keep a value, and that take one */
     uint64_t users[NF_MAX_STEPS]; /* for a step that keeps: those that take its value */
     int8_t keepers[NF_MAX_STEPS][NF_BIAS + 1]; /* for a taker: the steps that kept its tensors */
+    uint64_t composites;                       /* the steps that core/expand/ spells in others */
+    uint64_t indexed;                          /* those with labels or positions */
     /* It keeps or loads, or one pass might hold two statistics or broadcast a reduction back. */
     bool is_program;
 
@@ -35,6 +38,21 @@ typedef struct nf_chain {
 /* chain.c: checks the steps' arguments and the shapes of all tensors but y. It reads no field of
  * a tensor but its rank and shape. */
 nf_status nf_check_chain(const nf_tensor *x, const nf_step *steps, size_t count, nf_chain *chain);
+
+/* The same for a chain that the core has made, which may have the core's own kinds. */
+nf_status nf_check_own_chain(const nf_tensor *x, const nf_step *steps, int count, nf_chain *chain);
+
+/* indexed.c: checks the labels and positions that lie in host memory, once that has passed. */
+nf_status nf_check_indices(const nf_chain *chain);
+
+/* pooling.c: a checked pooling's windows over a value, and whether one window is all of it. */
+nf_pool nf_pool_of(const nf_step *step, const nf_shape *value);
+bool nf_pools_all(const nf_step *step, const nf_shape *value);
+
+static inline int nf_pooled_dimensions(const nf_step *step)
+{
+    return (int)step->scalars[NF_POOL_DIMENSIONS];
+}
 
 /* Adds y, or dy, to a checked chain. */
 nf_status nf_check_output(nf_chain *chain, const char *name, const nf_tensor *y);
@@ -88,10 +106,15 @@ static inline bool nf_has_shape(const nf_shape *shape, int rank, const int64_t *
     return same;
 }
 
+static inline bool nf_has_running_statistics(const nf_step *step)
+{
+    return step->kind == NF_STEP_BATCH_NORM_TRAINING && step->tensors[NF_RUNNING_MEAN];
+}
+
 static inline bool nf_can_be_one_of_several(const nf_step *statistic)
 {
     return statistic->kind != NF_STEP_GROUP_NORM && !(statistic->flags & NF_STATS_FLAGS) &&
-           !statistic->tensors[NF_RUNNING_MEAN];
+           !nf_has_running_statistics(statistic);
 }
 
 /* Whether one pass can take the statistics of both steps. */

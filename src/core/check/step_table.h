@@ -6,6 +6,8 @@
 
 #include <normfuse/normfuse.h>
 
+#include <string.h>
+
 /* Steps of one category are checked and lowered alike. */
 typedef enum nf_category {
     NF_CATEGORY_ACTIVATION, /* one operation with the step's scalars; a gate may use it */
@@ -22,13 +24,24 @@ typedef enum nf_category {
     NF_CATEGORY_GROUP_NORM,
     NF_CATEGORY_INSTANCE_NORM,
     NF_CATEGORY_BATCH_NORM,
+    NF_CATEGORY_ROTATION,
     NF_CATEGORY_FROZEN_NORM, /* pointwise, from running statistics */
     NF_CATEGORY_REDUCTION,
     NF_CATEGORY_MERGE,
-    NF_CATEGORY_PRODUCT
+    NF_CATEGORY_PRODUCT,
+    NF_CATEGORY_POOL,
+    NF_CATEGORY_DROP,
+
+    /* The composite steps, which core/expand/ spells in the others. */
+    NF_CATEGORY_WHERE,
+    NF_CATEGORY_CAUSAL_MASK,
+    NF_CATEGORY_DROPOUT,
+    NF_CATEGORY_EXTREME, /* its position, or the value there */
+    NF_CATEGORY_CROSS_ENTROPY,
+    NF_CATEGORY_QUANTIZE
 } nf_category;
 
-/* X(ID, name, parameters, category, its tensors' names in step_table.c, the nf_op or nf_statistic
+/* X(ID, name, parameters, category, its tensors' roles in step_table.c, the nf_op or nf_statistic
  * that it lowers to). New rows go last, so that a kind keeps its number.
  *
  * The constructor nf_<name> and the Python extension's call of it follow from `parameters`:
@@ -113,10 +126,41 @@ typedef enum nf_category {
     X(STD, std, AXES_A_KEEP, REDUCTION, none, NF_STAT_VARIANCE)                                    \
     X(VECTOR_NORM, vector_norm, AXES_A_KEEP, REDUCTION, none, NF_STAT_SUM)                         \
     X(KEEP, keep, CUSTOM, KEEP, none, NF_OP_KEEP)                                                  \
-    X(LOAD, load, TENSOR, LOAD, source, NF_OP_LOAD)
+    X(LOAD, load, TENSOR, LOAD, source, NF_OP_LOAD)                                                \
+    X(SAFE_SOFTMAX, safe_softmax, CUSTOM, AXIS_NORM, none, NF_STAT_SOFTMAX)                        \
+    X(MASKED_FILL, masked_fill, CUSTOM, OPERAND, mask, NF_OP_FILL_WHERE)                           \
+    X(WHERE, where, CUSTOM, WHERE, choice, 0)                                                      \
+    X(WHERE_SCALAR, where_scalar, CUSTOM, OPERAND, condition, NF_OP_FILL_UNLESS)                   \
+    X(CAUSAL_MASK, causal_mask, CUSTOM, CAUSAL_MASK, none, 0)                                      \
+    X(DROPOUT, dropout, CUSTOM, DROPOUT, seed, 0)                                                  \
+    X(ROPE, rope, CUSTOM, ROTATION, tables, 0)                                                     \
+    X(ROTATE_HALF, rotate_half, CUSTOM, ROTATION, none, 0)                                         \
+    X(ARGMAX, argmax, CUSTOM, EXTREME, none, NF_STAT_MAX)                                          \
+    X(ARGMIN, argmin, CUSTOM, EXTREME, none, NF_STAT_MIN)                                          \
+    X(MAX, max, CUSTOM, EXTREME, indices, NF_STAT_MAX)                                             \
+    X(MIN, min, CUSTOM, EXTREME, indices, NF_STAT_MIN)                                             \
+    X(MAX_POOL, max_pool, CUSTOM, POOL, none, NF_STAT_MAX)                                         \
+    X(AVG_POOL, avg_pool, CUSTOM, POOL, none, NF_STAT_MEAN)                                        \
+    X(ADAPTIVE_MAX_POOL, adaptive_max_pool, CUSTOM, POOL, none, NF_STAT_MAX)                       \
+    X(ADAPTIVE_AVG_POOL, adaptive_avg_pool, CUSTOM, POOL, none, NF_STAT_MEAN)                      \
+    X(CROSS_ENTROPY, cross_entropy, CUSTOM, CROSS_ENTROPY, labelled, 0)                            \
+    X(QUANTIZE, quantize, CUSTOM, QUANTIZE, scale, 0)                                              \
+    X(QUANTIZE_DYNAMIC, quantize_dynamic, CUSTOM, QUANTIZE, scales, 0)
+
+/* Kinds that only the core's own chains have. Their tensors are not checked. */
+#define NF_OWN_STEP_KINDS(X)                                                                       \
+    X(FILL_NEGATIVE, fill_negative, CUSTOM, OPERAND, operand, NF_OP_FILL_NEGATIVE)                 \
+    X(MISS, miss, CUSTOM, OPERAND, operand, NF_OP_MISS)                                            \
+    X(LOOKUP, lookup, CUSTOM, OPERAND, operand, NF_OP_LOOKUP)                                      \
+    X(DROP, drop, CUSTOM, DROP, drawn, NF_OP_DROP)                                                 \
+    X(MEASURE_LOGITS, measure_logits, CUSTOM, AXIS_NORM, weighted, NF_STAT_LOG_SOFTMAX)
 
 #define NF_STEP_ENUMERATOR(ID, name, parameters, category, tensors, lowers_to) NF_STEP_##ID,
 enum { NF_STEP_ZEROED, NF_STEP_KINDS(NF_STEP_ENUMERATOR) NF_STEP_KIND_COUNT };
+enum {
+    NF_LAST_PUBLIC_KIND = NF_STEP_KIND_COUNT - 1,
+    NF_OWN_STEP_KINDS(NF_STEP_ENUMERATOR) NF_ALL_KINDS
+};
 
 /* nf_step.tensors. A step's only tensor is the first. */
 enum {
@@ -126,11 +170,24 @@ enum {
     NF_RUNNING_MEAN,
     NF_RUNNING_VAR,
     NF_RECORDS,
-    NF_STEP_TENSORS
+    NF_STEP_TENSORS,
+    NF_COS = 0,
+    NF_SIN = 1,
+    NF_OTHER = 1,  /* of a where */
+    NF_DRAWN = 1,  /* what a drop compares, after its seed */
+    NF_INDICES = 2 /* positions or labels */
 };
 
 /* nf_step.scalars: those of ops.h's formulas, or a norm's. */
-enum { NF_SCALAR_A = 0, NF_SCALAR_B = 1, NF_EPS = 0, NF_MOMENTUM = 1 };
+enum {
+    NF_SCALAR_A = 0,
+    NF_SCALAR_B = 1,
+    NF_EPS = 0,
+    NF_MOMENTUM = 1,
+    /* A pooling's integers are full. Its dimensions are NaN if its options could not be read. */
+    NF_POOL_DIVISOR = 0,
+    NF_POOL_DIMENSIONS = 1
+};
 
 /* nf_step.integers */
 enum {
@@ -141,7 +198,19 @@ enum {
     NF_GATE_AXIS = 0,
     NF_GATE_HALF = 1,
     NF_GATE_ACTIVATION = 2, /* a kind, whose scalars the gate has */
-    NF_CONV_OPTIONS = 0     /* an nf_conv_options, whose size is 0 if the caller's can't be read */
+    NF_PAIRING = 0,
+    NF_PITCH = 0, /* of a lookup */
+    NF_CAUSAL_OFFSET = 0,
+    NF_CAUSAL_WINDOW = 2,
+    NF_IGNORE_INDEX = 2, /* these take two each */
+    NF_LOSS_REDUCTION = 4,
+    NF_QUANTIZED_DTYPE = 0,
+    NF_QUANTIZED_GROUP = 1,
+    NF_POOL_KERNEL = 0, /* or an adaptive result's size; these take three each */
+    NF_POOL_STRIDE = 3,
+    NF_POOL_PADDING = 6,
+    NF_POOL_DILATION = 9,
+    NF_CONV_OPTIONS = 0 /* an nf_conv_options, whose size is 0 if the caller's can't be read */
 };
 
 /* nf_step.flags */
@@ -152,17 +221,27 @@ enum {
     NF_ONLY_STATS = 8,
     NF_STATS_TWICE = 16, /* more than one of those three was applied */
     NF_STATS_FLAGS = NF_SAVE_STATS | NF_USE_STATS | NF_ONLY_STATS | NF_STATS_TWICE,
-    NF_ALLOW_TF32 = 32
+    NF_ALLOW_TF32 = 32,
+    NF_CEIL_MODE = 64,
+    NF_EXCLUDE_PADDING = 128
 };
+
+/* How a step uses one of its tensors. */
+typedef struct nf_role {
+    const char *name;      /* NULL for a tensor that the step doesn't take */
+    unsigned short dtypes; /* the mask of those that it may have */
+    bool is_constant;      /* it is no kept value, has no gradient, and no output may overlap it */
+    bool is_written;       /* it is an output, with another shape than the value */
+} nf_role;
 
 typedef struct nf_step_kind {
     const char *name;
-    const char *const *tensor_names; /* NF_STEP_TENSORS of them; NULL for one it doesn't take */
+    const nf_role *roles; /* NF_STEP_TENSORS of them */
     nf_category category;
     int lowers_to;
 } nf_step_kind;
 
-extern const nf_step_kind nf_step_kinds[NF_STEP_KIND_COUNT];
+extern const nf_step_kind nf_step_kinds[NF_ALL_KINDS];
 
 static inline bool nf_is_step_kind(int32_t kind)
 {
@@ -172,6 +251,13 @@ static inline bool nf_is_step_kind(int32_t kind)
 static inline const nf_step_kind *nf_kind_of(const nf_step *step)
 {
     return &nf_step_kinds[step->kind];
+}
+
+static inline int64_t nf_long_integer(const nf_step *step, int index)
+{
+    int64_t value;
+    memcpy(&value, &step->integers[index], sizeof value);
+    return value;
 }
 
 static inline bool nf_has_statistic(const nf_step *step)

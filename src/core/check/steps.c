@@ -2,7 +2,9 @@
 #include "core/check/step_table.h"
 #include "core/runtime/options.h"
 #include "core/tensor/tensor.h"
+#include "core/windows.h"
 
+#include <math.h>
 #include <string.h>
 
 #define SELU_ALPHA 1.6732632423543772
@@ -266,4 +268,161 @@ nf_step nf_geglu(int axis)
 nf_step nf_reglu(int axis)
 {
     return gate(NF_STEP_REGLU, nf_relu(), axis, NF_FIRST_HALF);
+}
+
+/* Selections ----------------------------------------------------------------------------------- */
+
+static nf_step with_operand_and_a(int kind, const nf_tensor *operand, float a)
+{
+    return (nf_step){.kind = kind, .scalars[NF_SCALAR_A] = a, .tensors[NF_OPERAND] = operand};
+}
+
+nf_step nf_safe_softmax(nf_axes axes)
+{
+    return over_axes(affine_norm(NF_STEP_SAFE_SOFTMAX, NULL, NULL, 1), axes);
+}
+
+nf_step nf_masked_fill(const nf_tensor *mask, float value)
+{
+    return with_operand_and_a(NF_STEP_MASKED_FILL, mask, value);
+}
+
+nf_step nf_where(const nf_tensor *condition, const nf_tensor *other)
+{
+    return (nf_step){.kind = NF_STEP_WHERE,
+                     .tensors = {[NF_OPERAND] = condition, [NF_OTHER] = other}};
+}
+
+nf_step nf_where_scalar(const nf_tensor *condition, float other)
+{
+    return with_operand_and_a(NF_STEP_WHERE_SCALAR, condition, other);
+}
+
+nf_step nf_causal_mask(int64_t offset, int64_t window, float value)
+{
+    nf_step step = with_scalars(NF_STEP_CAUSAL_MASK, value, 0);
+    memcpy(&step.integers[NF_CAUSAL_OFFSET], &offset, sizeof offset);
+    memcpy(&step.integers[NF_CAUSAL_WINDOW], &window, sizeof window);
+    return step;
+}
+
+nf_step nf_dropout(float p, const nf_tensor *seed)
+{
+    return with_operand_and_a(NF_STEP_DROPOUT, seed, p);
+}
+
+static nf_step extreme(int kind, int axis, bool keep_axis, const nf_tensor *indices)
+{
+    nf_step step = reduction(kind, nf_axis(axis), 0, keep_axis);
+    step.tensors[NF_OPERAND] = indices;
+    return step;
+}
+
+nf_step nf_argmax(int axis, bool keep_axis)
+{
+    return extreme(NF_STEP_ARGMAX, axis, keep_axis, NULL);
+}
+
+nf_step nf_argmin(int axis, bool keep_axis)
+{
+    return extreme(NF_STEP_ARGMIN, axis, keep_axis, NULL);
+}
+
+nf_step nf_max(int axis, bool keep_axis, const nf_tensor *indices)
+{
+    return extreme(NF_STEP_MAX, axis, keep_axis, indices);
+}
+
+nf_step nf_min(int axis, bool keep_axis, const nf_tensor *indices)
+{
+    return extreme(NF_STEP_MIN, axis, keep_axis, indices);
+}
+
+/* Pooling -------------------------------------------------------------------------------------- */
+
+static nf_step pool(int kind, int dimensions, const nf_pool_options *options)
+{
+    nf_pool_options read;
+    if (!options || !nf_try_read_options(options, &read, sizeof read) || read.reserved)
+        return with_scalars(kind, 0, NAN);
+
+    nf_step step = with_scalars(kind, (float)read.divisor, (float)dimensions);
+    step.flags =
+        (read.ceil_mode ? NF_CEIL_MODE : 0) | (read.exclude_padding ? NF_EXCLUDE_PADDING : 0);
+    for (int i = 0; i < NF_POOLED_AXES; i++) {
+        step.integers[NF_POOL_KERNEL + i] = read.kernel[i];
+        step.integers[NF_POOL_STRIDE + i] = read.stride[i] ? read.stride[i] : read.kernel[i];
+        step.integers[NF_POOL_PADDING + i] = read.padding[i];
+        step.integers[NF_POOL_DILATION + i] = read.dilation[i] ? read.dilation[i] : 1;
+    }
+    return step;
+}
+
+static nf_step adaptive_pool(int kind, int dimensions, const int32_t *sizes)
+{
+    nf_step step = with_scalars(kind, 0, sizes ? (float)dimensions : NAN);
+    for (int i = 0; sizes && dimensions <= NF_POOLED_AXES && i < dimensions; i++)
+        step.integers[NF_POOL_KERNEL + i] = sizes[i];
+    return step;
+}
+
+nf_step nf_max_pool(int dimensions, const nf_pool_options *options)
+{
+    return pool(NF_STEP_MAX_POOL, dimensions, options);
+}
+
+nf_step nf_avg_pool(int dimensions, const nf_pool_options *options)
+{
+    return pool(NF_STEP_AVG_POOL, dimensions, options);
+}
+
+nf_step nf_adaptive_max_pool(int dimensions, const int32_t *sizes)
+{
+    return adaptive_pool(NF_STEP_ADAPTIVE_MAX_POOL, dimensions, sizes);
+}
+
+nf_step nf_adaptive_avg_pool(int dimensions, const int32_t *sizes)
+{
+    return adaptive_pool(NF_STEP_ADAPTIVE_AVG_POOL, dimensions, sizes);
+}
+
+/* Rotary embeddings, cross entropy and quantization -------------------------------------------- */
+
+nf_step nf_rope(const nf_tensor *cos, const nf_tensor *sin, const nf_tensor *positions,
+                nf_pairing pairing)
+{
+    return (nf_step){.kind = NF_STEP_ROPE,
+                     .integers[NF_PAIRING] = (int32_t)pairing,
+                     .tensors = {[NF_COS] = cos, [NF_SIN] = sin, [NF_INDICES] = positions}};
+}
+
+nf_step nf_rotate_half(nf_pairing pairing)
+{
+    return (nf_step){.kind = NF_STEP_ROTATE_HALF, .integers[NF_PAIRING] = (int32_t)pairing};
+}
+
+nf_step nf_cross_entropy(int axis, const nf_tensor *labels, const nf_tensor *weight,
+                         nf_reduction reduction, int64_t ignore_index, float label_smoothing)
+{
+    nf_step step = over_axes(with_operand_and_a(NF_STEP_CROSS_ENTROPY, weight, label_smoothing),
+                             nf_axis(axis));
+    step.tensors[NF_INDICES] = labels;
+    step.integers[NF_LOSS_REDUCTION] = (int32_t)reduction;
+    memcpy(&step.integers[NF_IGNORE_INDEX], &ignore_index, sizeof ignore_index);
+    return step;
+}
+
+nf_step nf_quantize(nf_dtype dtype, const nf_tensor *scale)
+{
+    nf_step step = with_operand(NF_STEP_QUANTIZE, scale);
+    step.integers[NF_QUANTIZED_DTYPE] = (int32_t)dtype;
+    return step;
+}
+
+nf_step nf_quantize_dynamic(nf_dtype dtype, int group, float floor, const nf_tensor *scales)
+{
+    nf_step step = with_operand_and_a(NF_STEP_QUANTIZE_DYNAMIC, scales, floor);
+    step.integers[NF_QUANTIZED_DTYPE] = (int32_t)dtype;
+    step.integers[NF_QUANTIZED_GROUP] = group;
+    return step;
 }

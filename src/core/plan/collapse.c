@@ -267,6 +267,18 @@ static void collapse_pointwise(const nf_draft *draft, nf_planned_launch *launch)
     write_pass(draft, NF_GEOMETRY_ROWS, &placed, launch);
 }
 
+static void collapse_windows(const nf_draft *draft, nf_planned_launch *launch)
+{
+    placement placed = {0};
+    for (int i = 0; i < draft->pooled_dimensions + 2; i++) {
+        const int axis = NF_LAST_AXIS - i, leading = i - draft->pooled_dimensions;
+        placed.runs[placed.count++] = (struct placed_run){
+            {draft->size[axis], axis}, leading < 0 ? NF_R1 - i : NF_K1 - leading};
+    }
+    write_pass(draft, NF_GEOMETRY_WINDOWS, &placed, launch);
+    launch->pass.pool = draft->pool;
+}
+
 static bool runs_along(const nf_draft *draft, int view, int axis)
 {
     return nf_has_axis(draft->present, view) && draft->views[view].stride[axis] == 1;
@@ -295,6 +307,10 @@ bool nf_collapse(const nf_draft *draft, nf_planned_launch *launch)
         collapse_pointwise(draft, launch);
         return true;
     }
+    if (draft->statistic == NF_STAT_POOL) {
+        collapse_windows(draft, launch);
+        return true;
+    }
 
     nf_axis_order order;
     run_list kept;
@@ -307,7 +323,7 @@ bool nf_collapse(const nf_draft *draft, nf_planned_launch *launch)
     if (reduced.count > REDUCED_AXES)
         return false;
 
-    const bool columns = lies_in_columns(&order, &kept, &reduced);
+    const bool columns = lies_in_columns(&order, &kept, &reduced) && !nf_draft_rotates(draft);
     const enum nf_geometry geometry = columns ? NF_GEOMETRY_COLUMNS : NF_GEOMETRY_ROWS;
     add_batch_axis(draft, geometry, &kept);
     loop_over_smallest(draft, &kept, KEPT_AXES, launch);

@@ -47,6 +47,9 @@ typedef struct nf_draft {
     float eps, momentum;
     bool records_given, spreads;
 
+    nf_pool pool;
+    int pooled_dimensions; /* the last so many axes; the sizes are those of the result */
+
     bool is_backward;
     unsigned accumulating; /* a mask of views */
     nf_sums_source sums_source;
@@ -56,6 +59,14 @@ typedef struct nf_draft {
 static inline bool nf_draft_reduces(const nf_draft *draft)
 {
     return NF_STAT_REDUCES(draft->statistic) && !draft->spreads;
+}
+
+static inline bool nf_draft_rotates(const nf_draft *draft)
+{
+    bool rotates = NF_STAT_ROTATES(draft->statistic);
+    for (int i = 0; draft->inner_count > 0 && i < draft->steps_before; i++)
+        rotates = rotates || NF_STAT_ROTATES(draft->steps[i].statistic);
+    return rotates;
 }
 
 /* A pass, to be run once for each position along the kept axes that it had no room for. */

@@ -2,6 +2,8 @@
 #include "core/plan/plan.h"
 #include "core/tensor/axes.h"
 
+#include <inttypes.h>
+
 /* Each buffer starts as aligned as the scratch itself, for any vector or memory transaction. */
 enum { BUFFER_ALIGNMENT = 256 };
 
@@ -205,8 +207,10 @@ static bool repeats_in_groups(const nf_draft *draft, int view)
 
 static bool needs_whole_groups(const nf_draft *draft)
 {
-    if (draft->inner_count > 0 || !draft->spreads || draft->is_backward)
-        return draft->inner_count > 0;
+    if (draft->inner_count > 0 || NF_STAT_ROTATES(draft->statistic))
+        return true;
+    if (!draft->spreads || draft->is_backward)
+        return false;
     for (const nf_pass_step *step = draft->steps; step < draft->steps + draft->step_count; step++) {
         if (step->op == NF_OP_STORE && repeats_in_groups(draft, NF_VIEW_OPERANDS + step->operand))
             return true;
@@ -223,6 +227,12 @@ nf_status nf_check_held(const nf_plan *plan, const nf_draft *draft)
     bool holds = false;
     NF_TRY(draft->is_backward ? table->holds_backward(queue, &plan->launch.backward, &holds)
                               : table->holds_pass(queue, &plan->launch.pass, &holds));
+    if (!holds && plan->fusion == NF_FUSE_PLAIN_STATISTIC)
+        return nf_fail(
+            NF_ERROR_UNSUPPORTED,
+            "rope and rotate_half need a row on chip, and this device can't hold one of %" PRId64
+            " values; every device holds 1024",
+            nf_pass_group_length(&plan->launch.pass));
     return holds ? NF_OK : NF_FUSE_LESS;
 }
 

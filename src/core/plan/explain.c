@@ -5,8 +5,11 @@
 
 #define OP_NAME(ID, name, formula, derivative) [NF_OP_##ID] = #name,
 
-static const char *const op_names[NF_OP_COUNT] = {
-    [NF_OP_STORE] = "store", [NF_OP_KEEP] = "keep", NF_UNARY_OPS(OP_NAME) NF_BINARY_OPS(OP_NAME)};
+static const char *const op_names[NF_OP_COUNT] = {[NF_OP_STORE] = "store",
+                                                  [NF_OP_KEEP] = "keep",
+                                                  [NF_OP_ARGUMENT] = "with",
+                                                  [NF_OP_LOOKUP] = "look up",
+                                                  NF_UNARY_OPS(OP_NAME) NF_BINARY_OPS(OP_NAME)};
 
 static const char *const statistic_names[] = {
     [NF_STAT_MOMENTS] = "normalize",
@@ -22,12 +25,16 @@ static const char *const statistic_names[] = {
     [NF_STAT_LOGSUMEXP] = "logsumexp",
     [NF_STAT_VARIANCE] = "var",
     [NF_STAT_MERGE] = "merge",
+    [NF_STAT_ROTATE_HALVES] = "rotate halves",
+    [NF_STAT_ROTATE_PAIRS] = "rotate pairs",
 };
 
 static const char *geometry_name(const nf_pass *pass)
 {
     if (pass->statistic == NF_STAT_NONE)
         return "pointwise";
+    if (pass->geometry == NF_GEOMETRY_WINDOWS)
+        return "windows";
     if (pass->geometry == NF_GEOMETRY_COLUMNS)
         return pass->size[NF_R1] > 1 ? "grouped columns" : "columns";
 
@@ -53,7 +60,7 @@ static void append_geometry(nf_text *text, const nf_planned_launch *launch)
 {
     const nf_pass *pass = &launch->pass;
     nf_text_append(text, "%s, ", geometry_name(pass));
-    if (pass->statistic == NF_STAT_NONE) {
+    if (pass->statistic == NF_STAT_NONE || pass->statistic == NF_STAT_POOL) {
         append_sizes(text, pass, NF_K0, NF_R1);
     } else {
         nf_text_append(text, "kept ");
@@ -95,7 +102,15 @@ static void append_steps(nf_text *text, const nf_pass *pass, int first, int end)
 
 static void append_statistic(nf_text *text, const nf_pass *pass)
 {
-    if (pass->y.data || pass->statistic == NF_STAT_MERGE)
+    static const char *const poolings[] = {[NF_POOL_MAX] = "max_pool",
+                                           [NF_POOL_WINNER] = "find winners",
+                                           [NF_POOL_SUM] = "sum_pool",
+                                           [NF_POOL_MEAN] = "avg_pool",
+                                           [NF_POOL_PADDED_MEAN] = "avg_pool"};
+    if (pass->statistic == NF_STAT_POOL)
+        nf_text_append(text, ", %s%s", poolings[pass->pool.pooling],
+                       pass->pool.is_transposed ? " transposed" : "");
+    else if (pass->y.data || pass->statistic == NF_STAT_MERGE)
         append_statistic_name(text, pass->statistic, pass->spreads);
     if (pass->records.data)
         nf_text_append(text, pass->records_given ? " by given records" : ", write records");

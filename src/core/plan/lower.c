@@ -1,5 +1,6 @@
 /* Lowers a checked chain's steps into drafts, and starts a new draft wherever one pass can't go on:
  * at a second statistic, when it is full, or when the value's shape changes under it. */
+#include "core/expand/expansion.h"
 #include "core/plan/lowering.h"
 #include "core/plan/sections.h"
 #include "core/tensor/axes.h"
@@ -78,15 +79,30 @@ static nf_status broadcast_to(nf_lowering *state, const nf_shape *shape)
 
 static nf_status lower_round(nf_lowering *state, nf_dtype dtype)
 {
-    switch (dtype) {
-    case NF_F32:
-        break;
-    case NF_F16:
-        return nf_add_step(state, (nf_pass_step){.op = NF_OP_ROUND_F16});
-    case NF_BF16:
-        return nf_add_step(state, (nf_pass_step){.op = NF_OP_ROUND_BF16});
-    }
+    if (dtype == NF_F32)
+        return NF_OK;
+    return nf_add_step(state,
+                       (nf_pass_step){.op = dtype == NF_F16 ? NF_OP_ROUND_F16 : NF_OP_ROUND_BF16});
+}
+
+static nf_status lower_operand(nf_lowering *state, int index)
+{
+    const nf_chain *chain = &state->plan->chain;
+    const nf_step *step = &chain->steps[index];
+    NF_TRY(broadcast_to(state, &chain->shapes[index + 1]));
+    NF_TRY(nf_add_operand(state, (enum nf_op)nf_kind_of(step)->lowers_to,
+                          step->scalars[NF_SCALAR_A], step->tensors[NF_OPERAND], NF_ALL_AXES));
+    if (step->kind == NF_STEP_LOOKUP)
+        state->draft.steps[state->draft.step_count - 1].pitch = step->integers[NF_PITCH];
     return NF_OK;
+}
+
+static nf_status lower_drop(nf_lowering *state, const nf_step *step)
+{
+    NF_TRY(state->has_product ? nf_spill(state) : nf_make_room(state, 2, 2));
+    NF_TRY(nf_add_operand(state, NF_OP_ARGUMENT, 0, step->tensors[NF_OPERAND], NF_ALL_AXES));
+    return nf_add_operand(state, NF_OP_DROP, step->scalars[NF_SCALAR_A], step->tensors[NF_DRAWN],
+                          NF_ALL_AXES);
 }
 
 nf_status nf_late_store_tensor(nf_plan *plan, const nf_chain *chain, int index, nf_tensor *held)
@@ -117,6 +133,21 @@ static nf_status lower_store(nf_lowering *state, int index)
     return NF_OK;
 }
 
+/* A plain copy of integers or 8-bit numbers moves bytes, which f32 holds exactly. */
+static void copy_exactly(nf_draft *draft)
+{
+    const nf_dtype dtype = draft->views[NF_VIEW_X].dtype;
+    if (nf_is_floating(dtype) || draft->views[NF_VIEW_Y].dtype != dtype)
+        return;
+    draft->size[NF_SPLIT_AXIS] = nf_element_bytes(dtype);
+    for (nf_draft_view *view = &draft->views[NF_VIEW_X]; view <= &draft->views[NF_VIEW_Y]; view++) {
+        for (int axis = 0; axis < NF_SPLIT_AXIS; axis++)
+            view->stride[axis] *= nf_element_bytes(dtype);
+        view->stride[NF_SPLIT_AXIS] = nf_element_bytes(dtype) > 1;
+        view->dtype = NF_I8;
+    }
+}
+
 static nf_status copy_late_store(nf_lowering *state, int index)
 {
     const nf_chain *chain = &state->plan->chain;
@@ -125,6 +156,7 @@ static nf_status copy_late_store(nf_lowering *state, int index)
     nf_begin_draft(state, &chain->shapes[index]);
     nf_attach(state, NF_VIEW_X, &held, NF_ALL_AXES);
     nf_attach(state, NF_VIEW_Y, chain->steps[index].tensors[NF_OPERAND], NF_ALL_AXES);
+    copy_exactly(&state->draft);
     return nf_finish_draft(state);
 }
 
@@ -242,9 +274,13 @@ static nf_status lower_step(nf_lowering *state, int index)
         return lower_keep(state, step);
     case NF_CATEGORY_LOAD:
     case NF_CATEGORY_OPERAND:
-        NF_TRY(broadcast_to(state, &chain->shapes[index + 1]));
-        return nf_add_operand(state, (enum nf_op)kind->lowers_to, step->scalars[NF_SCALAR_A],
-                              operand, NF_ALL_AXES);
+        return lower_operand(state, index);
+    case NF_CATEGORY_DROP:
+        return lower_drop(state, step);
+    case NF_CATEGORY_ROTATION:
+        return nf_lower_rotation(state, index);
+    case NF_CATEGORY_POOL:
+        return nf_lower_pool(state, index);
     case NF_CATEGORY_MODULATE:
         NF_TRY(broadcast_to(state, &chain->shapes[index + 1]));
         NF_TRY(nf_add_operand(state, NF_OP_MUL_OFFSET, 1, step->tensors[NF_WEIGHT], NF_ALL_AXES));
@@ -262,6 +298,8 @@ static nf_status lower_step(nf_lowering *state, int index)
     case NF_CATEGORY_REDUCTION:
         return nf_lower_reduction(state, index);
     case NF_CATEGORY_PRODUCT:
+        if (nf_draft_is_plain(state) && !nf_is_floating(state->draft.views[NF_VIEW_X].dtype))
+            NF_TRY(nf_spill(state));
         return nf_is_pooled_convolution(chain, index) ? nf_lower_pooled_convolution(state, index)
                                                       : nf_lower_product(state, index);
     default:
@@ -291,6 +329,8 @@ nf_status nf_walk_passes(nf_plan *plan, nf_visitor *visit)
     plan->visit = visit;
     if (chain->writes_nothing)
         return NF_OK;
+    if (chain->composites)
+        return nf_walk_composite(plan);
     if (nf_chain_merges(chain))
         return nf_emit_merge(plan);
 
@@ -300,6 +340,8 @@ nf_status nf_walk_passes(nf_plan *plan, nf_visitor *visit)
         NF_TRY(nf_walk_program(plan));
     } else {
         NF_TRY(nf_lower_chain(plan, false, false, &state));
+        if (chain->count == 0)
+            copy_exactly(&state.draft);
         NF_TRY(nf_finish_draft(&state));
     }
 

@@ -2,28 +2,6 @@
  * draft whose steps are the product's epilogue. */
 #include "core/plan/lowering.h"
 
-/* The narrowest dtype that holds the value exactly, so that a 16-bit product stays one. */
-static nf_dtype exact_dtype(const nf_lowering *state)
-{
-    const nf_draft *draft = &state->draft;
-    if (nf_draft_is_plain(state))
-        return draft->views[NF_VIEW_X].dtype;
-    if (draft->step_count == draft->steps_before)
-        return NF_F32;
-
-    const nf_pass_step *last = &draft->steps[draft->step_count - 1];
-    switch (last->op) {
-    case NF_OP_ROUND_F16:
-        return NF_F16;
-    case NF_OP_ROUND_BF16:
-        return NF_BF16;
-    case NF_OP_STORE:
-        return draft->views[NF_VIEW_OPERANDS + last->operand].dtype;
-    default:
-        return NF_F32;
-    }
-}
-
 static nf_factor weight_factor(const nf_tensor *weight)
 {
     nf_factor factor = {weight->data, (int64_t)weight->offset, weight->dtype, {0}};
@@ -35,7 +13,7 @@ static nf_factor weight_factor(const nf_tensor *weight)
 static nf_status describe_linear(nf_lowering *state, const nf_tensor *weight, nf_product *product)
 {
     if (!nf_draft_is_plain(state) || nf_row_axis(&state->draft) == NF_NO_AXIS)
-        NF_TRY(nf_spill_as(state, exact_dtype(state), NF_ROW_MAJOR));
+        NF_TRY(nf_spill_as(state, nf_exact_dtype(state), NF_ROW_MAJOR));
 
     const nf_draft_view *x = &state->draft.views[NF_VIEW_X];
     const int64_t row_stride = x->stride[nf_row_axis(&state->draft)];
@@ -61,7 +39,7 @@ static nf_status describe_convolution(nf_lowering *state, const nf_step *step,
                                       const nf_shape *result, nf_product *product)
 {
     if (!nf_draft_is_plain(state))
-        NF_TRY(nf_spill_as(state, exact_dtype(state), NF_LIKE_INPUT));
+        NF_TRY(nf_spill_as(state, nf_exact_dtype(state), NF_LIKE_INPUT));
 
     const nf_tensor *weight = step->tensors[NF_WEIGHT];
     const nf_conv_options options = nf_conv_options_of(step);

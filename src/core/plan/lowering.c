@@ -101,7 +101,9 @@ static nf_status settle_product(nf_lowering *state)
         writes_outside && state->source == NF_NO_BUFFER && state->plan->chain.overwrites_x;
     const bool fits =
         state->product.kind != NF_PRODUCT_LINEAR || nf_row_axis(&state->draft) != NF_NO_AXIS;
-    return in_place || !fits ? detach_product(state) : NF_OK;
+    const bool converts = nf_has_axis(state->draft.present, NF_VIEW_Y) &&
+                          !nf_is_floating(state->draft.views[NF_VIEW_Y].dtype);
+    return in_place || !fits || converts ? detach_product(state) : NF_OK;
 }
 
 /* Endings -------------------------------------------------------------------------------------- */
@@ -154,7 +156,8 @@ static nf_status choose_buffer(nf_lowering *state, nf_dtype dtype, nf_layout lay
     order_by_layout(state, layout, &order);
 
     bool in_place = state->source != NF_NO_BUFFER && !state->is_halved && !state->has_product &&
-                    !gone && draft->views[NF_VIEW_X].dtype == dtype;
+                    !gone && draft->statistic != NF_STAT_POOL &&
+                    draft->views[NF_VIEW_X].dtype == dtype;
     int64_t stride = 1;
     for (int i = order.count - 1; in_place && i >= 0; i--) {
         in_place = draft->views[NF_VIEW_X].stride[order.axes[i]] == stride;
@@ -183,6 +186,20 @@ nf_status nf_spill_as(nf_lowering *state, nf_dtype dtype, nf_layout layout)
     return NF_OK;
 }
 
+nf_dtype nf_exact_dtype(const nf_lowering *state)
+{
+    const nf_draft *draft = &state->draft;
+    nf_dtype dtype = nf_draft_is_plain(state) ? draft->views[NF_VIEW_X].dtype : NF_F32;
+    if (draft->step_count > draft->steps_before) {
+        const nf_pass_step *last = &draft->steps[draft->step_count - 1];
+        if (last->op == NF_OP_STORE)
+            dtype = draft->views[NF_VIEW_OPERANDS + last->operand].dtype;
+        else if (last->op == NF_OP_ROUND_F16 || last->op == NF_OP_ROUND_BF16)
+            dtype = last->op == NF_OP_ROUND_F16 ? NF_F16 : NF_BF16;
+    }
+    return nf_is_floating(dtype) ? dtype : NF_F32;
+}
+
 nf_status nf_spill(nf_lowering *state)
 {
     return nf_spill_as(state, NF_F32, NF_LIKE_INPUT);
@@ -190,20 +207,20 @@ nf_status nf_spill(nf_lowering *state)
 
 /* Steps ---------------------------------------------------------------------------------------- */
 
-static nf_status make_room(nf_lowering *state, bool for_operand)
+nf_status nf_make_room(nf_lowering *state, int steps, int operands)
 {
     const nf_draft *draft = &state->draft;
     const bool small = state->has_product || state->plan->stream->queue->device->takes_small_passes;
-    const int steps = small ? NF_SMALL_PASS_STEPS : NF_PASS_MAX_STEPS;
-    const int operands = small ? NF_SMALL_PASS_OPERANDS : NF_PASS_MAX_OPERANDS;
-    const bool full = state->is_fill || draft->step_count == steps ||
-                      (for_operand && draft->operand_count == operands);
+    const bool full =
+        state->is_fill ||
+        draft->step_count + steps > (small ? NF_SMALL_PASS_STEPS : NF_PASS_MAX_STEPS) ||
+        draft->operand_count + operands > (small ? NF_SMALL_PASS_OPERANDS : NF_PASS_MAX_OPERANDS);
     return full ? nf_spill(state) : NF_OK;
 }
 
 nf_status nf_add_step(nf_lowering *state, nf_pass_step step)
 {
-    NF_TRY(make_room(state, false));
+    NF_TRY(nf_make_room(state, 1, 0));
     nf_draft_add_step(&state->draft, step, NULL);
     return NF_OK;
 }
@@ -216,7 +233,9 @@ nf_status nf_add_operand(nf_lowering *state, enum nf_op op, float a, const nf_te
     if (nf_is_kept(operand))
         return nf_add_step(state,
                            (nf_pass_step){.op = op, .a = a, .slot = state->slots[operand->offset]});
-    NF_TRY(make_room(state, true));
+    if (state->has_product && !nf_is_floating(operand->dtype))
+        NF_TRY(nf_spill(state));
+    NF_TRY(nf_make_room(state, 1, 1));
     nf_draft *draft = &state->draft;
     const int index = draft->operand_count++;
     draft->steps[draft->step_count++] = (nf_pass_step){.op = op, .operand = index, .a = a};

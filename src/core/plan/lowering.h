@@ -55,7 +55,11 @@ void nf_attach(nf_lowering *state, int index, const nf_tensor *tensor, unsigned 
 nf_status nf_spill(nf_lowering *state);
 nf_status nf_spill_as(nf_lowering *state, nf_dtype dtype, nf_layout layout);
 
-/* These spill first where the draft has no room. An absent operand adds no step to the second. */
+/* The narrowest floating dtype that holds the value exactly, so that a 16-bit product stays one. */
+nf_dtype nf_exact_dtype(const nf_lowering *state);
+
+/* These spill first where the draft has no room. An absent operand adds no step. */
+nf_status nf_make_room(nf_lowering *state, int steps, int operands);
 nf_status nf_add_step(nf_lowering *state, nf_pass_step step);
 nf_status nf_add_operand(nf_lowering *state, enum nf_op op, float a, const nf_tensor *operand,
                          unsigned axes);
@@ -80,6 +84,13 @@ nf_status nf_lower_reduction(nf_lowering *state, int index);
 
 /* lower.c: the operation that raises the value to a finite power. */
 nf_pass_step nf_power_step(float exponent);
+
+/* lower_windows.c. The draft takes the pooling of the value's last `dimensions` axes. */
+nf_status nf_lower_pool(nf_lowering *state, int index);
+void nf_add_pool(nf_lowering *state, const nf_pool *pool, int dimensions, const nf_shape *result);
+
+/* lower_rotation.c */
+nf_status nf_lower_rotation(nf_lowering *state, int index);
 
 /* lower_product.c */
 nf_status nf_lower_product(nf_lowering *state, int index);

@@ -19,6 +19,7 @@ enum {
     NF_BUFFER_TEMPORARY,    /* backward: pieces that last for a section */
     NF_BUFFER_SECTION,      /* two, for the value between a program's sections */
     NF_BUFFER_KEPT = 10,    /* pieces for the values that a program keeps across sections */
+    NF_BUFFER_EXPANSION,    /* pieces for what composite steps compute on the side */
     NF_BUFFER_LATE_STORES,  /* one for each store that must wait for a later read */
     NF_MAX_BUFFERS = NF_BUFFER_LATE_STORES + NF_MAX_STEPS
 };

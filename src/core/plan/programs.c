@@ -9,21 +9,25 @@ const nf_tensor *nf_tensor_in(const nf_cutter *cutter, int first, int index, int
                                          : cutter->chain->steps[index].tensors[role];
 }
 
-nf_step nf_step_in(const nf_cutter *cutter, int first, int index)
+nf_step nf_without_effects(nf_step step)
 {
-    nf_step step = cutter->chain->steps[index];
-    for (int role = 0; role <= NF_BIAS; role++)
-        step.tensors[role] = nf_tensor_in(cutter, first, index, role);
-    if (!cutter->is_backward)
-        return step;
-
-    if (step.kind == NF_STEP_STORE)
-        return nf_round((nf_dtype)step.tensors[NF_OPERAND]->dtype);
+    if (step.kind == NF_STEP_STORE) {
+        const int dtype = step.tensors[NF_OPERAND]->dtype;
+        return nf_round(nf_is_floating(dtype) ? (nf_dtype)dtype : NF_F32);
+    }
     if (step.kind == NF_STEP_BATCH_NORM_TRAINING)
         step.tensors[NF_RUNNING_MEAN] = step.tensors[NF_RUNNING_VAR] = NULL;
     if (step.flags & NF_SAVE_STATS)
         step.flags ^= NF_SAVE_STATS | NF_USE_STATS;
     return step;
+}
+
+nf_step nf_step_in(const nf_cutter *cutter, int first, int index)
+{
+    nf_step step = cutter->chain->steps[index];
+    for (int role = 0; role <= NF_BIAS; role++)
+        step.tensors[role] = nf_tensor_in(cutter, first, index, role);
+    return cutter->is_backward ? nf_without_effects(step) : step;
 }
 
 /* A value that crosses needs no copy if it lies in memory already, and nothing overwrites it. */
@@ -67,15 +71,14 @@ nf_status nf_take_excerpt(nf_cutter *cutter, const nf_section *section, const nf
     return NF_OK;
 }
 
-/* The narrowest dtype that holds the result exactly, so that a 16-bit product stays one. */
-static nf_dtype exact_dtype(const nf_excerpt *excerpt)
+nf_dtype nf_exact_dtype_after(const nf_tensor *x, const nf_step *steps, int count)
 {
-    if (excerpt->count == 0)
-        return (nf_dtype)excerpt->x->dtype;
-    const nf_step *last = &excerpt->steps[excerpt->count - 1];
-    if (last->kind == NF_STEP_STORE)
-        return (nf_dtype)last->tensors[NF_OPERAND]->dtype;
-    return last->kind == NF_STEP_ROUND ? (nf_dtype)last->integers[NF_ROUND_DTYPE] : NF_F32;
+    int dtype = count == 0 ? x->dtype : NF_F32;
+    if (count > 0 && steps[count - 1].kind == NF_STEP_STORE)
+        dtype = steps[count - 1].tensors[NF_OPERAND]->dtype;
+    if (count > 0 && steps[count - 1].kind == NF_STEP_ROUND)
+        dtype = steps[count - 1].integers[NF_ROUND_DTYPE];
+    return nf_is_floating(dtype) ? (nf_dtype)dtype : NF_F32;
 }
 
 nf_status nf_place_result(nf_cutter *cutter, const nf_section *section, const nf_excerpt *excerpt,
@@ -94,7 +97,9 @@ nf_status nf_place_result(nf_cutter *cutter, const nf_section *section, const nf
                            (excerpt->count > 0 && excerpt->steps[0].kind == NF_STEP_LINEAR);
     const int last = 63 - __builtin_clzll(nf_live_steps(cutter, section->first, section->end));
     NF_TRY(nf_scratch_tensor(cutter->plan, lasts ? cutter->pieces : pieces,
-                             cutter->is_backward ? NF_F32 : exact_dtype(excerpt),
+                             cutter->is_backward
+                                 ? NF_F32
+                                 : nf_exact_dtype_after(excerpt->x, excerpt->steps, excerpt->count),
                              &chain->shapes[last + 1], is_matrix ? NULL : excerpt->x, result));
     if (excerpt->last_keep >= 0)
         cutter->tensors[excerpt->last_keep] = *result;
@@ -104,7 +109,7 @@ nf_status nf_place_result(nf_cutter *cutter, const nf_section *section, const nf
 static nf_status emit_excerpt(nf_plan *plan, const nf_section *section, const nf_excerpt *excerpt,
                               const nf_tensor *y)
 {
-    NF_TRY(nf_check_chain(excerpt->x, excerpt->steps, (size_t)excerpt->count, &plan->chain));
+    NF_TRY(nf_check_own_chain(excerpt->x, excerpt->steps, excerpt->count, &plan->chain));
     plan->chain.y = y;
     plan->chain.late_stores = 0;
     nf_lowering state;

@@ -8,7 +8,7 @@
 typedef struct candidate {
     const nf_cutter *cutter;
     int first, end;
-    int tail; /* the reduction after which there is one value for each group, or `end` */
+    int tail; /* the reduction or pooling after which there is one value for each group, or `end` */
 
     int steps, operands, gradients, slots, statistics;
     nf_shape size;  /* of the pass */
@@ -54,7 +54,8 @@ static int find_tail(const candidate *c)
     for (int i = c->end - 1; i >= c->first; i--) {
         if (!(c->cutter->live >> i & 1))
             continue;
-        if (category_of(c->cutter, i) == NF_CATEGORY_REDUCTION)
+        if (category_of(c->cutter, i) == NF_CATEGORY_REDUCTION ||
+            category_of(c->cutter, i) == NF_CATEGORY_POOL)
             return i;
         if (!can_follow_reduction(c, i))
             break;
@@ -116,7 +117,9 @@ static bool add_operands(candidate *c, int index)
 {
     const nf_chain *chain = c->cutter->chain;
     const nf_category category = category_of(c->cutter, index);
-    const int roles = category == NF_CATEGORY_FROZEN_NORM ? NF_RUNNING_VAR + 1 : NF_BIAS + 1;
+    const int roles = category == NF_CATEGORY_FROZEN_NORM || category == NF_CATEGORY_ROTATION
+                          ? NF_RUNNING_VAR + 1
+                          : NF_BIAS + 1;
     int taken = 0;
     for (int role = 0; role < roles; role++) {
         const int keeper = nf_keeper_of(chain, index, role);
@@ -166,6 +169,10 @@ static bool add_step(candidate *c, int index)
     switch (category_of(cutter, index)) {
     case NF_CATEGORY_PRODUCT:
         return false;
+    case NF_CATEGORY_POOL:
+        c->steps++; /* for a divisor */
+        return !cutter->is_backward && index == c->tail && c->statistics == 0 && !c->has_store &&
+               nf_has_shape(&cutter->chain->shapes[index], c->size.rank, c->size.size);
     case NF_CATEGORY_KEEP:
         return add_keep(c, index);
     case NF_CATEGORY_STORE:
@@ -240,7 +247,8 @@ static int end_of_epilogue(const nf_cutter *cutter, int product)
         if (category == NF_CATEGORY_REDUCTION && nf_is_pooled_convolution(cutter->chain, end - 1))
             continue;
         if (category == NF_CATEGORY_KEEP || category == NF_CATEGORY_LOAD ||
-            category == NF_CATEGORY_PRODUCT || nf_has_statistic(&cutter->chain->steps[end]))
+            category == NF_CATEGORY_PRODUCT || category == NF_CATEGORY_POOL ||
+            nf_has_statistic(&cutter->chain->steps[end]))
             break;
     }
     return end;

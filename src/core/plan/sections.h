@@ -63,7 +63,13 @@ typedef struct nf_excerpt {
  * `first` on, or a kept value of that section. */
 const nf_tensor *nf_tensor_in(const nf_cutter *cutter, int first, int index, int role);
 
-/* The step as the section has it. Backward computes it again, and so it writes nothing. */
+/* The step as backward computes it again: it writes nothing, and uses the records that it saved. */
+nf_step nf_without_effects(nf_step step);
+
+/* The narrowest floating dtype that holds a chain's result exactly. */
+nf_dtype nf_exact_dtype_after(const nf_tensor *x, const nf_step *steps, int count);
+
+/* The step as the section has it. */
 nf_step nf_step_in(const nf_cutter *cutter, int first, int index);
 
 /* `input` is the value before the section. This finds scratch for the values that cross. */

@@ -42,7 +42,8 @@ struct nf_stream {
     nf_stream *next;
 
     /* Room for planning, which would take most of a small thread's stack. */
-    _Alignas(max_align_t) unsigned char backward_call[96 << 10], program_walk[36 << 10];
+    _Alignas(max_align_t) unsigned char backward_call[108 << 10],
+        program_walk[36 << 10], expansion[56 << 10];
 };
 
 /* backends.c: the table of a back end that has device `index`, or why there is none. */

@@ -158,6 +158,7 @@ static nf_status run_chain(nf_stream *stream, const nf_tensor *x, const nf_step 
 {
     nf_plan plan;
     NF_TRY(nf_plan_call(stream, x, steps, count, y, scratch, &plan));
+    NF_TRY(nf_check_indices(&plan.chain));
     return nf_run_plan(&plan, scratch);
 }
 

@@ -1,6 +1,7 @@
 #include "core/tensor/tensor.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 /* The bytes of a tensor that lie before element 0, and from element 0 on. */
 typedef struct reach {
@@ -10,14 +11,29 @@ typedef struct reach {
 
 size_t nf_dtype_size(nf_dtype dtype)
 {
-    return (size_t)nf_element_bytes(dtype);
+    return nf_is_dtype(dtype) ? (size_t)nf_element_bytes(dtype) : 0;
 }
 
 const char *nf_dtype_name(nf_dtype dtype)
 {
 #define NAME(ID, name, long_name, bytes) [ID] = (name),
     static const char *const names[] = {NF_DTYPES(NAME)};
+    if (nf_is_generated(dtype))
+        return dtype == NF_POSITION ? "positions" : "random bits";
     return nf_is_dtype(dtype) ? names[dtype] : "unknown";
+}
+
+nf_short_text nf_dtypes_text(unsigned dtypes)
+{
+#define ENUMERATOR(ID, name, long_name, bytes) [ID] = #ID,
+    static const char *const names[] = {NF_DTYPES(ENUMERATOR)};
+    nf_short_text list = {""};
+    for (int length = 0; dtypes; dtypes &= dtypes - 1) {
+        const char *comma = length == 0 ? "" : dtypes & (dtypes - 1) ? ", " : " or ";
+        length += snprintf(list.text + length, sizeof list.text - (size_t)length, "%s%s", comma,
+                           names[__builtin_ctz(dtypes)]);
+    }
+    return list;
 }
 
 static const char *memory_name(int memory)
@@ -70,7 +86,8 @@ nf_status nf_check_shape(const nf_tensor *tensor)
 static nf_status check_dtype(int dtype)
 {
     if (!nf_is_dtype(dtype))
-        return nf_fail(NF_ERROR_INVALID, "has dtype %d; it must be " NF_DTYPE_CHOICES, dtype);
+        return nf_fail(NF_ERROR_INVALID, "has dtype %d; it must be %s", dtype,
+                       nf_dtypes_text(NF_ALL_DTYPES).text);
     return NF_OK;
 }
 

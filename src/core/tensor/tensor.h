@@ -71,12 +71,23 @@ typedef struct nf_short_text {
 
 nf_short_text nf_sizes_text(int rank, const int64_t *sizes) __attribute__((cold));
 
+/* Likewise "NF_I32 or NF_I64", for a mask of dtypes. */
+nf_short_text nf_dtypes_text(unsigned dtypes) __attribute__((cold));
+
 static inline int64_t nf_multiply_sizes(int count, const int64_t *sizes)
 {
     int64_t product = 1;
     for (int i = 0; i < count; i++)
         product *= sizes[i];
     return product;
+}
+
+static inline nf_shape nf_shape_of(const nf_tensor *tensor)
+{
+    nf_shape shape = {.rank = tensor->rank};
+    for (int axis = 0; axis < tensor->rank; axis++)
+        shape.size[axis] = tensor->shape[axis];
+    return shape;
 }
 
 static inline int64_t nf_elements(const nf_tensor *tensor)

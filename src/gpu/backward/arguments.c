@@ -129,7 +129,7 @@ static void bind_shape(const nf_back_pass *back, const nf_walk *walk, nf_gpu_lau
     argument->inner = nf_divisor_of(walk->positions[NF_R1]);
     argument->items = (nf_u32)nf_walk_items(walk);
     argument->reducers = walk->resident ? (nf_u32)walk->team : 1;
-    argument->width = nf_divisor_of(nf_max(back->width, 1));
+    argument->width = nf_divisor_of(nf_larger(back->width, 1));
     argument->seats = (nf_u32)seats;
     argument->full = (nf_u32)(walk->length / seats);
     argument->rest = (nf_u32)(walk->length % seats);

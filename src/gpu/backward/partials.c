@@ -46,9 +46,9 @@ nf_partials nf_place_partials(const nf_back_pass *back, const nf_walk *walk, uns
 /* It depends on the terms alone, since it fixes their order. */
 static int64_t merge_height(int64_t terms, int64_t threads)
 {
-    const int64_t height = nf_max(nf_min(nf_ceil_div(terms, NF_TERMS_AT_ONCE), MERGE_HEIGHT),
-                                  nf_ceil_div(terms, LONG_SUM));
-    return nf_min(nf_ceil_power_of_two(height), threads);
+    const int64_t height = nf_larger(nf_smaller(nf_ceil_div(terms, NF_TERMS_AT_ONCE), MERGE_HEIGHT),
+                                     nf_ceil_div(terms, LONG_SUM));
+    return nf_smaller(nf_ceil_power_of_two(height), threads);
 }
 
 /* Lists the axes that stay, and returns the number of outputs. */
@@ -64,7 +64,7 @@ static int64_t bind_outputs(const nf_partials *partials, int64_t run, const nf_v
         if ((partials->summed >> axis & 1) || size == 1)
             continue;
         if (next > 0)
-            job->size[next - 1] = nf_divisor_of(nf_min(size, NF_GPU_INDEX_LIMIT));
+            job->size[next - 1] = nf_divisor_of(nf_smaller(size, NF_GPU_INDEX_LIMIT));
         job->stride[next--] = target->stride[axis] * (int64_t)nf_dtype_size(target->dtype);
         outputs *= size;
     }
@@ -84,7 +84,7 @@ nf_status nf_add_merge_job(nf_gpu_device *device, const nf_partials *partials, i
         terms *= partials->summed >> axis & 1 ? partials->extent[axis] : 1;
     const int64_t lanes = threads / merge_height(terms, threads);
     const int64_t blocks = merge->blocks + nf_ceil_div(outputs, lanes);
-    if (nf_max(nf_max(outputs, terms), blocks) >= NF_GPU_INDEX_LIMIT)
+    if (nf_larger(nf_larger(outputs, terms), blocks) >= NF_GPU_INDEX_LIMIT)
         return nf_fail(
             NF_ERROR_UNSUPPORTED,
             "a GPU merges fewer than 2^31 sums of fewer than 2^31 parts, not %lld of %lld",

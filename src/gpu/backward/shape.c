@@ -41,7 +41,7 @@ static int64_t floor_power_of_two(int64_t n)
 
 static int64_t clamp(int64_t n, int64_t low, int64_t high)
 {
-    return nf_min(nf_max(n, low), high);
+    return nf_smaller(nf_larger(n, low), high);
 }
 
 /* Columns -------------------------------------------------------------------------------------- */
@@ -139,7 +139,7 @@ int64_t nf_values_in_partial(const nf_back_pass *back, const nf_walk *walk, unsi
     if (!nf_walk_keeps(walk, summed))
         return vector;
     const bool along_run = walk->resident && (summed >> NF_R1 & 1);
-    return nf_min(along_run ? back->pass.forward.size[NF_R1] : walk->length * vector, PLENTY);
+    return nf_smaller(along_run ? back->pass.forward.size[NF_R1] : walk->length * vector, PLENTY);
 }
 
 typedef struct choice {
@@ -172,7 +172,7 @@ static void consider_axes(choice *c, int first, int last, bool across, int64_t m
         int axis = __builtin_ctz(left);
         for (int other = axis + 1; other <= last; other++) {
             if ((left >> other & 1) && nf_vectors_along(c->back, other) >=
-                                           nf_min(nf_vectors_along(c->back, axis), LONG_AXIS))
+                                           nf_smaller(nf_vectors_along(c->back, axis), LONG_AXIS))
                 axis = other;
         }
         left &= ~(1U << axis);
@@ -200,16 +200,16 @@ static void lay_out_along(const nf_back_pass *back, unsigned operands, int64_t t
     const int64_t vector = back->vector, length = walk->length;
     const bool streams = pass->statistic == NF_STAT_NONE && !sums_any(back, operands, 0);
     const int64_t fewest = (streams ? STREAMED_VALUES : WALK_VALUES) / vector;
-    const int64_t most = streams ? fewest : nf_min(MAX_WALK_VALUES / vector, MAX_STOPS);
+    const int64_t most = streams ? fewest : nf_smaller(MAX_WALK_VALUES / vector, MAX_STOPS);
     if (walk->axis == NF_R1) {
         const int64_t line = LINE_BYTES / (vector * (int64_t)nf_dtype_size(pass->x.dtype));
-        const int64_t busy = nf_min(line, length / NF_BACK_VECTORS(vector));
+        const int64_t busy = nf_smaller(line, length / NF_BACK_VECTORS(vector));
         walk->lanes = 1;
-        walk->height = nf_min(floor_power_of_two(nf_max(length / fewest, busy)), threads);
+        walk->height = nf_smaller(floor_power_of_two(nf_larger(length / fewest, busy)), threads);
     } else {
         const int64_t row = walk->positions[NF_R1];
-        walk->lanes = nf_min(nf_ceil_div(row, nf_max(row / STRIP_LANES, 1)), threads);
-        walk->height = nf_min(threads / walk->lanes, nf_ceil_div(length, fewest));
+        walk->lanes = nf_smaller(nf_ceil_div(row, nf_larger(row / STRIP_LANES, 1)), threads);
+        walk->height = nf_smaller(threads / walk->lanes, nf_ceil_div(length, fewest));
     }
     const int64_t stops = nf_ceil_div(length, walk->height);
     walk->threads = threads;
@@ -220,16 +220,16 @@ static void lay_out_along(const nf_back_pass *back, unsigned operands, int64_t t
 /* Teams stand side by side until they fill a strip, if the walk passes over an inner kept axis. */
 static void stack_teams(const nf_back_pass *back, int64_t max_threads, nf_walk *walk)
 {
-    const int64_t packed = nf_min(PACKED_THREADS, max_threads);
+    const int64_t packed = nf_smaller(PACKED_THREADS, max_threads);
     const int64_t teams = floor_power_of_two(packed / walk->team);
     int64_t inner = 1;
     for (int axis = walk->axis + 1; axis <= NF_K2; axis++)
         inner *= back->pass.forward.size[axis];
     const int64_t abreast =
-        floor_power_of_two(nf_min(nf_min(inner, teams), STRIP_LANES / walk->team));
+        floor_power_of_two(nf_smaller(nf_smaller(inner, teams), STRIP_LANES / walk->team));
     walk->threads = teams * walk->team;
     walk->lanes = abreast * walk->team;
-    walk->height = floor_power_of_two(nf_min(teams / abreast, walk->length));
+    walk->height = floor_power_of_two(nf_smaller(teams / abreast, walk->length));
 }
 
 /* Where every position has sums of its own, as under LayerNorm, a part's are as large as a few
@@ -240,21 +240,21 @@ static void lay_out_across(const nf_back_pass *back, unsigned operands, int64_t 
     if (walk->resident) {
         stack_teams(back, max_threads, walk);
     } else {
-        walk->lanes = walk->threads = nf_min(PACKED_THREADS, max_threads);
+        walk->lanes = walk->threads = nf_smaller(PACKED_THREADS, max_threads);
         walk->height = 1;
     }
     walk->span = walk->threads / walk->height;
 
     const int64_t blocks =
         back->device->base.info.compute_units * (NF_BACK_OCCUPANCY / walk->threads);
-    const int64_t filling = nf_max(blocks / nf_ceil_div(walk->team, walk->threads), 1);
+    const int64_t filling = nf_larger(blocks / nf_ceil_div(walk->team, walk->threads), 1);
     const int64_t stops = nf_ceil_div(walk->length, walk->height);
     int64_t trips = nf_ceil_div(stops, filling);
     if (sums_any(back, operands, 1U << NF_R1)) {
-        const int64_t groups = nf_min((int64_t)sqrt((double)walk->length), PLENTY);
+        const int64_t groups = nf_smaller((int64_t)sqrt((double)walk->length), PLENTY);
         trips = clamp(trips, nf_ceil_div(groups, walk->height), MAX_STOPS);
     } else {
-        trips = nf_min(trips, TEAM_TRIPS);
+        trips = nf_smaller(trips, TEAM_TRIPS);
     }
     walk->parts = nf_ceil_div(stops, trips);
 }
@@ -308,7 +308,7 @@ nf_status nf_choose_walk(const nf_back_pass *back, unsigned operands, nf_walk *w
         NF_TRY(load_general(back, walk->across, &walk->kernel, &threads));
         (walk->across ? lay_out_across : lay_out_along)(back, operands, threads, walk);
         const int64_t strips = nf_ceil_div(nf_walk_positions(walk), walk->span);
-        if (walk->parts * nf_max(strips, walk->height) < NF_GPU_INDEX_LIMIT)
+        if (walk->parts * nf_larger(strips, walk->height) < NF_GPU_INDEX_LIMIT)
             return NF_OK;
     }
     return nf_fail(NF_ERROR_UNSUPPORTED,

@@ -473,6 +473,31 @@ NF_FN float op_load(float v, float a, float t)
     return t;
 }
 
+NF_FN float op_fill_where(float v, float a, float t)
+{
+    return t != 0.0f ? a : v;
+}
+
+NF_FN float op_fill_unless(float v, float a, float t)
+{
+    return t == 0.0f ? a : v;
+}
+
+NF_FN float op_fill_negative(float v, float a, float t)
+{
+    return t < 0.0f ? a : v;
+}
+
+NF_FN float op_drop(float v, float a, float t)
+{
+    return v * (t < a ? 0.0f : 1.0f);
+}
+
+NF_FN float op_miss(float v, float a, float t)
+{
+    return t == v || isnan(t) ? 0.0f : INFINITY;
+}
+
 /* Applies `op` to `count` values. t holds each one's operand, or the step's b. A store does
  * nothing here. */
 NF_BETWEEN_BARRIERS void compute(int op, int count, float *v, float a, const float *t)

@@ -27,8 +27,8 @@ enum nf_access nf_access_of(const nf_gpu_device *device, const nf_pass *pass, co
     int64_t starts = nf_offset_of(device, view);
     for (int axis = 0; axis < NF_R1; axis++)
         starts |= pass->size[axis] > 1 ? view->stride[axis] * bytes : 0;
-    return starts & (nf_min(vector * bytes, WIDEST_ACCESS) - 1) ? NF_ACCESS_STRIDED
-                                                                : NF_ACCESS_VECTOR;
+    return starts & (nf_smaller(vector * bytes, WIDEST_ACCESS) - 1) ? NF_ACCESS_STRIDED
+                                                                    : NF_ACCESS_VECTOR;
 }
 
 typedef struct binder {

@@ -88,7 +88,7 @@ static int64_t lay_out_periods(const nf_gpu_device *device, const nf_gpu_launch 
 
     const bool fits = unit_bytes <= of_cache(device, WHOLE_UNIT);
     const int64_t lag_bytes =
-        fits ? nf_max(of_cache(device, LAG) - unit_bytes / 2, of_cache(device, MIN_LAG))
+        fits ? nf_larger(of_cache(device, LAG) - unit_bytes / 2, of_cache(device, MIN_LAG))
              : of_cache(device, LONG_LAG);
     const int64_t lag = slots + nf_ceil_div(lag_bytes * slots, unit_bytes);
     const int64_t kept = of_cache(device, KEPT) * measures / unit_bytes;
@@ -100,7 +100,7 @@ static int64_t lay_out_periods(const nf_gpu_device *device, const nf_gpu_launch 
     pipe->merges = (nf_u32)merges;
     pipe->applies = (nf_u32)applies;
     pipe->lag = (nf_u32)lag;
-    pipe->first_kept = (nf_u32)nf_max(measures - kept, 0);
+    pipe->first_kept = (nf_u32)nf_larger(measures - kept, 0);
     pipe->reverses = !fits;
     const int64_t end = lag + pipe->units * slots;
     return end / slots * period + merges + nf_ceil_div(end % slots, in_cell) * (1 + in_cell);
@@ -186,7 +186,7 @@ nf_status nf_use_pipe(nf_queue *queue, const nf_pass *pass, nf_purpose purpose,
                            .shared_bytes = is_grid ? NF_GRID_SHARED_BYTES : 0,
                            .pipe = pipe};
     for (int i = MEASURE; i <= APPLY; i++)
-        piped.shared_bytes = (nf_u32)nf_max(piped.shared_bytes, launches[i].shared_bytes);
+        piped.shared_bytes = (nf_u32)nf_larger(piped.shared_bytes, launches[i].shared_bytes);
     NF_TRY(nf_provide_kernel(queue, &key, purpose, &piped));
     nf_u32 at_once = piped.blocks, max_threads = 0;
     if (piped.keyed && is_grid)

@@ -21,12 +21,12 @@ static inline int64_t nf_round_up(int64_t a, int64_t multiple)
     return nf_ceil_div(a, multiple) * multiple;
 }
 
-static inline int64_t nf_min(int64_t a, int64_t b)
+static inline int64_t nf_smaller(int64_t a, int64_t b)
 {
     return a < b ? a : b;
 }
 
-static inline int64_t nf_max(int64_t a, int64_t b)
+static inline int64_t nf_larger(int64_t a, int64_t b)
 {
     return a > b ? a : b;
 }

@@ -36,18 +36,18 @@ static bool has_flat_columns(const nf_pass *pass)
 /* The fewest vectors that end where a group ends. */
 static int64_t vectors_of_whole_groups(int64_t width, int vector)
 {
-    return width / nf_min(width & -width, vector);
+    return width / nf_smaller(width & -width, vector);
 }
 
 static int64_t lanes_of_strips(int64_t row_vectors, int64_t strips, int64_t unit, int64_t threads)
 {
-    return nf_min(nf_round_up(nf_ceil_div(row_vectors, strips), unit), threads / unit * unit);
+    return nf_smaller(nf_round_up(nf_ceil_div(row_vectors, strips), unit), threads / unit * unit);
 }
 
 /* The share of the blocks' threads that have a vector. */
 static double busy_share(int64_t row_vectors, int64_t lanes, int64_t max_height, int64_t threads)
 {
-    const int64_t height = nf_min(threads / lanes, max_height),
+    const int64_t height = nf_smaller(threads / lanes, max_height),
                   strips = nf_ceil_div(row_vectors, lanes);
     return (double)(row_vectors * height) / (double)(strips * threads);
 }
@@ -57,7 +57,7 @@ static double busy_share(int64_t row_vectors, int64_t lanes, int64_t max_height,
 static int64_t strip_lanes(int64_t row_vectors, int64_t wanted, int64_t unit, int64_t max_height,
                            int64_t threads)
 {
-    const int64_t strips = nf_max(row_vectors / wanted, 1);
+    const int64_t strips = nf_larger(row_vectors / wanted, 1);
     const int64_t wide = lanes_of_strips(row_vectors, strips, unit, threads),
                   narrow = lanes_of_strips(row_vectors, strips + 1, unit, threads);
     const double gain = busy_share(row_vectors, narrow, max_height, threads) /
@@ -70,7 +70,7 @@ nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool give
 {
     const int64_t rows = pass->size[NF_R0], width = pass->size[NF_R1];
     const int64_t columns = pass->size[NF_K2] * width;
-    if (!has_flat_columns(pass) || nf_max(rows, columns) >= NF_GPU_INDEX_LIMIT / 2)
+    if (!has_flat_columns(pass) || nf_larger(rows, columns) >= NF_GPU_INDEX_LIMIT / 2)
         return NF_OK;
     const int vector = nf_vector_length(pass, columns);
     const int64_t vectors = NF_VECTORS_PER_TILE(vector),
@@ -85,18 +85,19 @@ nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool give
     const int64_t strip_bytes = given                  ? APPLIED_STRIP_BYTES
                                 : width < NARROW_GROUP ? NARROW_STRIP_BYTES
                                                        : MEASURED_STRIP_BYTES;
-    const int64_t useful_height = nf_max(rows / (MIN_TILES * vectors), 1);
-    const int64_t wanted = nf_max(strip_bytes / (vector * bytes), threads / useful_height);
+    const int64_t useful_height = nf_larger(rows / (MIN_TILES * vectors), 1);
+    const int64_t wanted = nf_larger(strip_bytes / (vector * bytes), threads / useful_height);
     const int64_t max_height = nf_ceil_div(rows, vectors);
     const int64_t lanes = strip_lanes(columns / vector, wanted, unit, max_height, threads);
-    const int64_t height = nf_min(threads / lanes, max_height);
+    const int64_t height = nf_smaller(threads / lanes, max_height);
 
     const int64_t sweep = height * vectors; /* rows that the block covers with one tile a thread */
     const int64_t tiles = given                               ? 1
                           : rows < 2 * sweep * RESIDENT_TILES ? RESIDENT_TILES
                                                               : MEASURED_TILES;
-    const int64_t part_rows = nf_max(sweep * tiles, min_part_rows);
-    const int64_t block_rows = nf_round_up(nf_ceil_div(rows, nf_max(rows / part_rows, 1)), sweep);
+    const int64_t part_rows = nf_larger(sweep * tiles, min_part_rows);
+    const int64_t block_rows =
+        nf_round_up(nf_ceil_div(rows, nf_larger(rows / part_rows, 1)), sweep);
     const int64_t parts = nf_ceil_div(rows, block_rows),
                   strips = nf_ceil_div(columns / vector, lanes);
     const int64_t blocks = pass->size[NF_K0] * pass->size[NF_K1] * parts * strips;

@@ -109,7 +109,7 @@ static void choose_step(int64_t vectors, bool may_stage, tiling *t)
     t->step = steps_down ? down : along;
     if (vectors == NF_VECTORS_PER_TILE(1) && t->size[NF_R0] == 1 && along < MIN_ODD_TEAM &&
         !may_stage)
-        t->step = nf_min(MIN_ODD_TEAM, nf_ceil_div(t->size[NF_R1], vectors / 2));
+        t->step = nf_smaller(MIN_ODD_TEAM, nf_ceil_div(t->size[NF_R1], vectors / 2));
     if (t->axis == NF_R1 && along >= 2 * LONG_RUN_TILES)
         t->step = nf_round_up(along, LINE_VECTORS);
 }
@@ -127,21 +127,21 @@ static nf_status choose_teams(const nf_queue *queue, int64_t max_threads, tiling
                                          : tiles <= 4 * warp ? warp / 2
                                                              : warp);
             t->threads = t->team == warp ? PACKED_THREADS
-                                         : t->team * warp / nf_min(t->team & -t->team, warp);
+                                         : t->team * warp / nf_smaller(t->team & -t->team, warp);
         } else {
             t->team = nf_ceil_power_of_two(tiles);
             t->threads = packed_threads(device, max_threads);
         }
         t->lanes = t->team;
         if (t->axis == NF_R1 && t->size[NF_R0] == 1)
-            t->step = nf_min(t->team, t->size[NF_R1]);
+            t->step = nf_smaller(t->team, t->size[NF_R1]);
         return NF_OK;
     }
     nf_u32 max_cluster = 0;
     if (device->has_clusters && tiles <= (int64_t)NF_PORTABLE_CLUSTER * NF_SHARING_THREADS)
         NF_TRY(device->driver->cluster_limit(queue, &max_cluster));
     if (max_cluster && warp && tiles <= (int64_t)max_cluster * NF_SHARING_THREADS) {
-        const int64_t blocks = nf_min(nf_ceil_div(tiles, PART_THREADS), max_cluster);
+        const int64_t blocks = nf_smaller(nf_ceil_div(tiles, PART_THREADS), max_cluster);
         t->mode = NF_MODE_CLUSTER;
         t->threads = nf_round_up(nf_ceil_div(tiles, blocks), warp);
         t->team = t->threads;
@@ -191,7 +191,7 @@ static nf_status tile_long_rows(const nf_queue *queue, const nf_pass *pass, bool
     cut_into_chunks(t);
     t->mode = given ? NF_MODE_GIVEN : NF_MODE_POINTWISE;
     t->team = 1;
-    t->threads = nf_min(PART_THREADS, max_threads);
+    t->threads = nf_smaller(PART_THREADS, max_threads);
     t->lanes = tiles_in_group(t);
     if (t->lanes > 8 * t->threads)
         t->lanes = nf_round_up(t->lanes, t->threads);
@@ -216,7 +216,7 @@ static unsigned short groups_ahead(const nf_gpu_device *device, const nf_pass *p
     const int64_t bytes = (int64_t)device->base.info.compute_units *
                           (mode == NF_MODE_CLUSTER ? CLUSTER_BYTES_AHEAD : BYTES_AHEAD);
     const int64_t group = nf_pass_group_length(pass) * (int64_t)nf_dtype_size(pass->x.dtype);
-    return (unsigned short)nf_min(nf_ceil_div(bytes, group), USHRT_MAX);
+    return (unsigned short)nf_smaller(nf_ceil_div(bytes, group), USHRT_MAX);
 }
 
 /* Whether y's rows lie end to end. */
@@ -247,7 +247,7 @@ static void stage_small_teams(const nf_gpu_device *device, const nf_pass *pass, 
 static nf_status lay_out_teams(const tiling *t, nf_gpu_launch *launch)
 {
     const int64_t groups = positions(t, NF_K0) * positions(t, NF_K1) * positions(t, NF_K2);
-    const int64_t tiles = nf_max(t->lanes, tiles_in_group(t));
+    const int64_t tiles = nf_larger(t->lanes, tiles_in_group(t));
     if (groups > (NF_GPU_INDEX_LIMIT - t->threads) / tiles)
         return nf_fail(
             NF_ERROR_UNSUPPORTED,
@@ -294,7 +294,7 @@ nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
     NF_TRY(nf_use_general_kernel(device, is_short ? NF_BODY_short_rows : NF_BODY_long_rows, vector,
                                  launch, &max_threads));
     if (pass->slot_count > 0)
-        max_threads = nf_min(max_threads, NF_THREADS_WITH_SLOTS);
+        max_threads = nf_smaller(max_threads, NF_THREADS_WITH_SLOTS);
     if (is_short)
         tile_short_rows(device, pass, vectors, max_threads, &t);
     else
@@ -342,7 +342,7 @@ nf_status nf_shape_merge(nf_gpu_device *device, const nf_pass *pass, int64_t par
                        (long long)parts);
     tiling t = {.size = {pass->size[NF_K0], pass->size[NF_K1], pass->size[NF_K2]}, .axis = NF_R0};
     NF_TRY(nf_use_general_kernel(device, NF_BODY_merge, 1, launch, &t.threads));
-    t.lanes = t.team = nf_min(nf_ceil_power_of_two(nf_ceil_div(parts, MERGE_LOADS)), t.threads);
+    t.lanes = t.team = nf_smaller(nf_ceil_power_of_two(nf_ceil_div(parts, MERGE_LOADS)), t.threads);
     launch->argument.shape.rows.items = (nf_u32)parts;
     launch->shared_bytes = (nf_u32)(t.threads * (int64_t)sizeof(nf_stats));
     return lay_out_teams(&t, launch);

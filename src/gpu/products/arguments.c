@@ -43,7 +43,7 @@ static nf_status bind_axis(const nf_convolution_shape *shape, int i, nf_launch_a
 {
     /* These have no effect on a lone input or tap, and may then be of any size. */
     const int64_t padded = shape->out_size[i] + 2 * shape->padding[i];
-    const int64_t stride = nf_min(shape->stride[i], padded);
+    const int64_t stride = nf_smaller(shape->stride[i], padded);
     const int64_t dilation = shape->taps[i] > 1 ? shape->dilation[i] : 1;
     NF_TRY(check_size("outputs and padding along an axis", padded));
     const int64_t common = nf_common_divisor(stride, dilation);
@@ -55,7 +55,7 @@ static nf_status bind_axis(const nf_convolution_shape *shape, int i, nf_launch_a
                              .period = (nf_u32)(stride / common),
                              .retreat = (nf_u32)(dilation / common),
                              .stride = nf_divisor_of(stride),
-                             .phases = nf_divisor_of(nf_min(stride, shape->out_size[i]))};
+                             .phases = nf_divisor_of(nf_smaller(stride, shape->out_size[i]))};
     return NF_OK;
 }
 

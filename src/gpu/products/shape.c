@@ -87,14 +87,14 @@ static nf_status try_body(nf_gpu_device *device, nf_body body, nf_gpu_launch *la
     int64_t limit = 0, threads = 0, floats = 0;
     NF_TRY(nf_use_general_kernel(device, body, NF_PIECE, launch, &limit));
     if (body == NF_BODY_direct_product) {
-        threads = nf_min(DIRECT_THREADS, limit);
+        threads = nf_smaller(DIRECT_THREADS, limit);
         floats = 1; /* OpenCL allows no empty argument */
     } else if (body == NF_BODY_one_row || body == NF_BODY_few_rows) {
         const int64_t sums = rows_in_block(body) * NF_STRIP;
-        threads = nf_min(ROWS_THREADS, limit);
+        threads = nf_smaller(ROWS_THREADS, limit);
         if (device->warp != 0) {
             const int64_t pieces = nf_ceil_div(launch->product.in_channels, NF_PIECE);
-            threads = nf_min(threads, nf_round_up(pieces, device->warp));
+            threads = nf_smaller(threads, nf_round_up(pieces, device->warp));
         }
         threads = threads >= sums ? threads : 0;
         floats = threads * (sums + 1);
@@ -126,7 +126,7 @@ static nf_status take_samples(int64_t samples, int64_t each, nf_gpu_launch *laun
         return nf_fail(NF_ERROR_UNSUPPORTED,
                        "one sample needs %lld positions, and a product on a GPU has under 2^31",
                        (long long)each);
-    launch->product.samples = (nf_u32)nf_min(samples, most);
+    launch->product.samples = (nf_u32)nf_smaller(samples, most);
     return NF_OK;
 }
 
@@ -134,7 +134,7 @@ static nf_status shape_tiles(int64_t samples, int64_t size, nf_gpu_launch *launc
 {
     nf_product_launch *argument = &launch->product;
     const int64_t pixels = pixels_in_phase(argument), across = tiles_across(argument, size);
-    NF_TRY(take_samples(samples, nf_max(pixels, nf_ceil_div(pixels, size) * across), launch));
+    NF_TRY(take_samples(samples, nf_larger(pixels, nf_ceil_div(pixels, size) * across), launch));
     argument->height.pixels = nf_divisor_of(outputs_in_phase(&argument->height));
     argument->width.pixels = nf_divisor_of(outputs_in_phase(&argument->width));
     argument->pixels = (nf_u32)(argument->samples * pixels);

@@ -73,6 +73,21 @@ NF_FN float back_load(float g, float v, float a, float *t)
     return 0.0f;
 }
 
+/* Masks are linear in v, and get no gradient themselves. */
+#define NF_MASK(name, gradient)                                                                    \
+    NF_FN float back_##name(float g, float v, float a, float *t)                                   \
+    {                                                                                              \
+        const float passed = gradient;                                                             \
+        *t = 0.0f;                                                                                 \
+        return passed;                                                                             \
+    }
+NF_MASK(fill_where, op_fill_where(g, 0.0f, *t))
+NF_MASK(fill_unless, op_fill_unless(g, 0.0f, *t))
+NF_MASK(fill_negative, op_fill_negative(g, 0.0f, *t))
+NF_MASK(drop, op_drop(g, a, *t))
+NF_MASK(miss, 0.0f)
+#undef NF_MASK
+
 NF_FN float back_store(float g, float v, float a, float *t)
 {
     return g + *t;
