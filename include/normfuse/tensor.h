@@ -32,6 +32,10 @@ typedef enum nf_memory {
     NF_MEMORY_OPENCL = 3 /* `data` is a cl_mem */
 } nf_memory;
 
+typedef enum nf_tensor_flag {
+    NF_READ_ONLY = 1 /* a call that would write the tensor is NF_ERROR_INVALID; views inherit it */
+} nf_tensor_flag;
+
 /* A view of memory. Element (i0, i1, ...) lies `offset` bytes plus the sum of i * strides elements
  * after `data`, aligned to its own size. Shapes are logical (N, C, ...): channels-last is a matter
  * of strides. Strides may be negative, and zero in a tensor that is only read. To fill one in by
@@ -46,7 +50,8 @@ typedef struct nf_tensor {
     int64_t shape[NF_MAX_RANK];
     int64_t strides[NF_MAX_RANK];
     uint64_t allocation;  /* what nf_tensor_free releases; 0 in views and wrapped memory */
-    uint64_t reserved[3]; /* zero */
+    uint64_t reserved[2]; /* zero */
+    uint64_t flags;       /* nf_tensor_flag bits */
 } nf_tensor;
 
 /* Bytes per element; 0 for an unknown dtype. */
@@ -74,6 +79,12 @@ NF_API nf_status nf_tensor_alloc_like(nf_context *context, nf_dtype dtype, const
 NF_API nf_status nf_tensor_import(nf_stream *stream, void *host, nf_dtype dtype, int rank,
                                   const int64_t *shape, nf_tensor *tensor);
 
+/* nf_tensor_import for an array that is only read, such as weights in a mapped file. The tensor is
+ * NF_READ_ONLY on every back end, so the CPU copies the array only if it is not aligned. The array
+ * must outlive the tensor, and not change. */
+NF_API nf_status nf_tensor_import_read_only(nf_stream *stream, const void *host, nf_dtype dtype,
+                                            int rank, const int64_t *shape, nf_tensor *tensor);
+
 /* Views memory that you own. NULL `strides` mean row-major. */
 NF_API nf_status nf_tensor_wrap(nf_memory memory, int device, void *data, nf_dtype dtype, int rank,
                                 const int64_t *shape, const int64_t *strides, nf_tensor *tensor);
@@ -82,6 +93,10 @@ NF_API nf_status nf_tensor_wrap(nf_memory memory, int device, void *data, nf_dty
  * wrapped memory and zeroed structs own nothing. An allocation that is already freed, or is
  * another context's, is NF_ERROR_INVALID. */
 NF_API nf_status nf_tensor_free(nf_context *context, nf_tensor *tensor);
+
+/* Sets every element, and nothing between them. Like nf_run it is queued on the stream. NF_I32 and
+ * NF_I64 get the integer nearest to `value`; other dtypes are written from the nearest f32. */
+NF_API nf_status nf_tensor_fill(nf_stream *stream, const nf_tensor *tensor, double value);
 
 /* Transfers ------------------------------------------------------------------------------------
  * Both wait for the stream and block until done. The host array is row-major over the logical
@@ -100,6 +115,19 @@ NF_API nf_status nf_download(nf_stream *stream, const nf_tensor *tensor, void *h
 /* `length` positions of `axis`, from `start`. */
 NF_API nf_status nf_tensor_slice(const nf_tensor *tensor, int axis, int64_t start, int64_t length,
                                  nf_tensor *view);
+
+/* Position `index` of `axis`, without that axis. Like a slice's start, the index is not negative.
+ */
+NF_API nf_status nf_tensor_select(const nf_tensor *tensor, int axis, int64_t index,
+                                  nf_tensor *view);
+
+/* The positions of `axis` in reverse order. */
+NF_API nf_status nf_tensor_flip(const nf_tensor *tensor, int axis, nf_tensor *view);
+
+/* Broadcasts to `shape` by NumPy's rules; -1 keeps the size of an axis that the tensor has. A view
+ * that repeats elements can only be read. */
+NF_API nf_status nf_tensor_expand(const nf_tensor *tensor, int rank, const int64_t *shape,
+                                  nf_tensor *view);
 
 /* The same elements in another shape; one size may be -1. Fails where that would need a copy. */
 NF_API nf_status nf_tensor_reshape(const nf_tensor *tensor, int rank, const int64_t *shape,

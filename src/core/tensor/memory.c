@@ -108,16 +108,17 @@ nf_status nf_tensor_alloc_like(nf_context *context, nf_dtype dtype, const nf_ten
     return allocate(context, &made, tensor);
 }
 
-/* An array that kernels could not read and write in place is copied, as on a device. */
+/* An array that kernels could not use in place is copied, as on a device. */
 static bool can_alias(const nf_context *context, const nf_tensor *array)
 {
     return context->table->memory == NF_MEMORY_HOST &&
            (uintptr_t)array->data % nf_dtype_size(array->dtype) == 0 &&
-           nf_host_can_write(array->data, nf_tensor_bytes(array));
+           (array->flags & NF_READ_ONLY ? nf_host_can_read(array->data, nf_tensor_bytes(array))
+                                        : nf_host_can_write(array->data, nf_tensor_bytes(array)));
 }
 
-nf_status nf_tensor_import(nf_stream *stream, void *host, nf_dtype dtype, int rank,
-                           const int64_t *shape, nf_tensor *tensor)
+static nf_status import_array(nf_stream *stream, void *host, nf_dtype dtype, int rank,
+                              const int64_t *shape, uint64_t flags, nf_tensor *tensor)
 {
     NF_TRY(nf_check_stream(stream));
     if (!tensor)
@@ -129,6 +130,7 @@ nf_status nf_tensor_import(nf_stream *stream, void *host, nf_dtype dtype, int ra
     if (!host && nf_elements(&made) > 0)
         return nf_fail(NF_ERROR_INVALID, "host is NULL, and the tensor is not empty");
 
+    made.flags = flags;
     if (!can_alias(context, &made)) {
         NF_TRY(nf_tensor_alloc(context, dtype, rank, shape, &made));
         const nf_status status = nf_upload(stream, &made, host, nf_tensor_bytes(&made));
@@ -136,9 +138,22 @@ nf_status nf_tensor_import(nf_stream *stream, void *host, nf_dtype dtype, int ra
             nf_tensor_free(context, &made);
             return status;
         }
+        made.flags = flags;
     }
     *tensor = made;
     return NF_OK;
+}
+
+nf_status nf_tensor_import(nf_stream *stream, void *host, nf_dtype dtype, int rank,
+                           const int64_t *shape, nf_tensor *tensor)
+{
+    return import_array(stream, host, dtype, rank, shape, 0, tensor);
+}
+
+nf_status nf_tensor_import_read_only(nf_stream *stream, const void *host, nf_dtype dtype, int rank,
+                                     const int64_t *shape, nf_tensor *tensor)
+{
+    return import_array(stream, (void *)host, dtype, rank, shape, NF_READ_ONLY, tensor);
 }
 
 nf_status nf_tensor_free(nf_context *context, nf_tensor *tensor)

@@ -150,6 +150,8 @@ static nf_overlap find_self_overlap(const nf_tensor *tensor)
 
 nf_status nf_check_writable(const nf_tensor *tensor)
 {
+    if (tensor->flags & NF_READ_ONLY)
+        return nf_fail(NF_ERROR_INVALID, "is read-only, so it can't be written");
     if (nf_is_row_major(tensor))
         return NF_OK;
     const nf_overlap found = find_self_overlap(tensor);

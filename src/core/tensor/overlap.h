@@ -22,7 +22,8 @@ bool nf_is_same_view(const nf_tensor *a, const nf_extent *a_extent, const nf_ten
 nf_overlap nf_find_overlap(const nf_tensor *a, const nf_extent *a_extent, const nf_tensor *b,
                            const nf_extent *b_extent);
 
-/* Fails if two elements share memory. The message reads on after the tensor's name. */
+/* Fails if the tensor is read-only, or two elements share memory. The message reads on after the
+ * tensor's name. */
 nf_status nf_check_writable(const nf_tensor *tensor);
 
 #endif

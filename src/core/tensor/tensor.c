@@ -96,8 +96,9 @@ static inline nf_status check_fields(const nf_tensor *tensor)
     if (tensor->dtype == 0 && tensor->memory == 0 && !tensor->data)
         return nf_fail(NF_ERROR_INVALID, "has no dtype and no memory: it was freed, or never made");
     NF_TRY(check_dtype(tensor->dtype));
-    if (tensor->reserved[0] | tensor->reserved[1] | tensor->reserved[2])
-        return nf_fail(NF_ERROR_INVALID, "has reserved fields that are set; they must be zero");
+    if (tensor->reserved[0] | tensor->reserved[1] | (tensor->flags & ~(uint64_t)NF_READ_ONLY))
+        return nf_fail(NF_ERROR_INVALID,
+                       "has reserved fields or flags that are set; they must be zero");
     if (tensor->offset > (uint64_t)NF_MAX_EXTENT)
         return nf_fail(NF_ERROR_INVALID, "has offset %" PRIu64 ", which overflows 2^60",
                        tensor->offset);

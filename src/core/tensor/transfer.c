@@ -1,8 +1,35 @@
-/* Uploads and downloads. Back ends move runs of bytes; any other view goes through a staging
- * tensor and a chain of no steps. */
+/* Uploads, downloads and fills. Back ends move runs of bytes; any other view goes through a staging
+ * tensor and chains of no steps. */
 #include "core/runtime/platform.h"
 #include "core/tensor/overlap.h"
 #include "core/tensor/tensor.h"
+
+#include <math.h>
+#include <string.h>
+
+/* One byte of each element. A chain's value is f32, which holds a byte exactly. */
+static nf_tensor byte_plane(const nf_tensor *tensor, int byte)
+{
+    nf_tensor plane = *tensor;
+    plane.dtype = NF_I8;
+    plane.offset += (uint64_t)byte;
+    for (int axis = 0; axis < tensor->rank; axis++)
+        plane.strides[axis] *= tensor->shape[axis] > 1 ? nf_element_bytes(tensor->dtype) : 0;
+    return plane;
+}
+
+/* Only floating dtypes come back from f32 as they were: a large integer would be rounded, and an
+ * 8-bit infinity would saturate. */
+static nf_status copy_elements(nf_stream *stream, const nf_tensor *from, const nf_tensor *to)
+{
+    if (nf_is_floating(from->dtype))
+        return nf_run(stream, from, NULL, 0, to);
+    for (int byte = 0; byte < nf_element_bytes(from->dtype); byte++) {
+        const nf_tensor x = byte_plane(from, byte), y = byte_plane(to, byte);
+        NF_TRY(nf_run(stream, &x, NULL, 0, &y));
+    }
+    return NF_OK;
+}
 
 /* As after nf_tensor_import on the CPU. */
 static bool is_alias(const nf_tensor *tensor, const void *host)
@@ -61,15 +88,15 @@ nf_status nf_upload(nf_stream *stream, const nf_tensor *tensor, const void *host
     NF_TRY(check_transfer(stream, tensor, host, bytes));
     if (!is_alias(tensor, host) && !nf_host_can_read(host, bytes))
         return nf_fail(NF_ERROR_INVALID, "host is not readable memory: %p", host);
+    NF_TRY(nf_named("tensor", nf_check_writable(tensor)));
     if (nf_is_row_major(tensor))
         return upload_run(stream, tensor, host, bytes);
-    NF_TRY(nf_named("tensor", nf_check_writable(tensor)));
 
     nf_tensor staging;
     NF_TRY(nf_tensor_alloc(stream->context, tensor->dtype, tensor->rank, tensor->shape, &staging));
     nf_status status = upload_run(stream, &staging, host, bytes);
     if (status == NF_OK)
-        status = nf_run(stream, &staging, NULL, 0, tensor);
+        status = copy_elements(stream, &staging, tensor);
     if (status == NF_OK)
         status = nf_stream_wait(stream);
     nf_tensor_free(stream->context, &staging);
@@ -86,9 +113,45 @@ nf_status nf_download(nf_stream *stream, const nf_tensor *tensor, void *host, si
 
     nf_tensor staging;
     NF_TRY(nf_tensor_alloc(stream->context, tensor->dtype, tensor->rank, tensor->shape, &staging));
-    nf_status status = nf_run(stream, tensor, NULL, 0, &staging);
+    nf_status status = copy_elements(stream, tensor, &staging);
     if (status == NF_OK)
         status = download_run(stream, &staging, host, bytes);
     nf_tensor_free(stream->context, &staging);
     return status;
+}
+
+/* Any value to the power 0 is 1, a NaN too, so what the memory held has no effect. */
+static nf_status fill_from_f32(nf_stream *stream, const nf_tensor *tensor, float value)
+{
+    return nf_run(stream, tensor, (nf_step[]){nf_pow(0), nf_mul_scalar(value)}, 2, tensor);
+}
+
+/* For an integer that f32 can't hold, such as a seed. It is within the dtype's range. */
+static nf_status fill_by_bytes(nf_stream *stream, const nf_tensor *tensor, int64_t value)
+{
+    int8_t bytes[sizeof value];
+    if (tensor->dtype == NF_I32)
+        memcpy(bytes, &(int32_t){(int32_t)value}, sizeof(int32_t));
+    else
+        memcpy(bytes, &value, sizeof value);
+    for (int byte = 0; byte < nf_element_bytes(tensor->dtype); byte++) {
+        const nf_tensor plane = byte_plane(tensor, byte);
+        NF_TRY(fill_from_f32(stream, &plane, bytes[byte]));
+    }
+    return NF_OK;
+}
+
+nf_status nf_tensor_fill(nf_stream *stream, const nf_tensor *tensor, double value)
+{
+    nf_extent extent;
+    NF_TRY(nf_check_stream(stream));
+    NF_TRY(nf_named("tensor", nf_check_tensor(stream, tensor, &extent)));
+    NF_TRY(nf_named("tensor", nf_check_writable(tensor)));
+    if (!nf_is_among(tensor->dtype, NF_INDEX_DTYPES))
+        return fill_from_f32(stream, tensor, (float)value);
+
+    const double integer = rint(value);
+    const bool in_range = fabs(integer) < (tensor->dtype == NF_I32 ? 0x1p31 : 0x1p63);
+    return in_range && (float)integer != integer ? fill_by_bytes(stream, tensor, (int64_t)integer)
+                                                 : fill_from_f32(stream, tensor, (float)integer);
 }

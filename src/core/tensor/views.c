@@ -53,7 +53,7 @@ static nf_status move_origin(nf_tensor *tensor, int64_t bytes)
     }
     /* Negative strides led to before `data`, where an offset can't point. */
     if (tensor->memory == NF_MEMORY_OPENCL || (uintptr_t)tensor->data <= (uint64_t)-offset)
-        return nf_fail(NF_ERROR_INVALID, "the slice starts %" PRId64 " bytes before its memory",
+        return nf_fail(NF_ERROR_INVALID, "the view starts %" PRId64 " bytes before its memory",
                        -offset);
     tensor->data = (char *)tensor->data + offset;
     tensor->offset = 0;
@@ -78,6 +78,69 @@ nf_status nf_tensor_slice(const nf_tensor *tensor, int axis, int64_t start, int6
     made.shape[sliced] = length;
     if (nf_elements(&made) > 0)
         NF_TRY(move_origin(&made, start * made.strides[sliced] * nf_element_bytes(made.dtype)));
+    *view = made;
+    return NF_OK;
+}
+
+nf_status nf_tensor_select(const nf_tensor *tensor, int axis, int64_t index, nf_tensor *view)
+{
+    nf_tensor made;
+    int dropped;
+    NF_TRY(begin_view(tensor, view, &made));
+    NF_TRY(nf_resolve_axis(axis, made.rank, &dropped));
+    if (index < 0 || index >= made.shape[dropped])
+        return nf_fail(NF_ERROR_INVALID,
+                       "index %" PRId64 " is outside axis %d, whose size is %" PRId64, index, axis,
+                       made.shape[dropped]);
+    NF_TRY(nf_tensor_slice(&made, dropped, index, 1, &made));
+
+    clear_axes(&made, tensor->rank - 1);
+    for (int to = 0; to < made.rank; to++) {
+        made.shape[to] = tensor->shape[to + (to >= dropped)];
+        made.strides[to] = tensor->strides[to + (to >= dropped)];
+    }
+    *view = made;
+    return NF_OK;
+}
+
+nf_status nf_tensor_flip(const nf_tensor *tensor, int axis, nf_tensor *view)
+{
+    nf_tensor made;
+    int flipped;
+    NF_TRY(begin_view(tensor, view, &made));
+    NF_TRY(nf_resolve_axis(axis, made.rank, &flipped));
+
+    const int64_t size = made.shape[flipped];
+    if (size > 1 && nf_elements(&made) > 0) {
+        NF_TRY(nf_tensor_slice(&made, flipped, size - 1, 1, &made));
+        made.shape[flipped] = size;
+        made.strides[flipped] = -made.strides[flipped];
+    }
+    *view = made;
+    return NF_OK;
+}
+
+nf_status nf_tensor_expand(const nf_tensor *tensor, int rank, const int64_t *shape, nf_tensor *view)
+{
+    nf_tensor made;
+    NF_TRY(begin_view(tensor, view, &made));
+    if (rank < 0 || rank > NF_MAX_RANK || !shape)
+        NF_TRY(nf_named("the view", nf_check_sizes(rank, NULL)));
+
+    bool fits = rank >= tensor->rank;
+    clear_axes(&made, rank);
+    for (int axis = 0; shape && axis < rank; axis++) {
+        const int from = axis - (rank - tensor->rank);
+        const bool stays = from >= 0 && (shape[axis] == -1 || shape[axis] == tensor->shape[from]);
+        fits = fits && (stays || from < 0 || tensor->shape[from] == 1);
+        made.shape[axis] = stays ? tensor->shape[from] : shape[axis];
+        made.strides[axis] = stays ? tensor->strides[from] : 0;
+    }
+    NF_TRY(nf_named("the view", nf_check_shape(&made)));
+    if (!fits)
+        return nf_fail(NF_ERROR_INVALID, "shape %s does not broadcast to %s",
+                       nf_sizes_text(tensor->rank, tensor->shape).text,
+                       nf_sizes_text(rank, made.shape).text);
     *view = made;
     return NF_OK;
 }
