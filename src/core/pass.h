@@ -89,8 +89,8 @@ typedef struct nf_pass {
     int operand_count;
 
     /* A norm's weight and bias are the MUL and ADD that follow the statistic. */
-    nf_pass_step steps[NF_PASS_MAX_STEPS];
-    int step_count;   /* the rest are not initialized */
+    nf_pass_step steps[NF_PASS_MAX_STEPS + 1]; /* with a spare, to make a main rotation a step */
+    int step_count;                            /* the rest are not initialized */
     int steps_before; /* those before the statistic; all of them if there is none */
     int slot_count, inner_count;
 
