@@ -6,7 +6,7 @@
 #include "backend_cpu/host.h"
 #include "backend_cpu/isa.h"
 #include "backend_cpu/products/job.h"
-#include "backend_cpu/scalar.h"
+#include "backend_cpu/rotation.h"
 #include "core/runtime/platform.h"
 #include "core/runtime/timing.h"
 
@@ -168,9 +168,17 @@ static nf_cpu_job job_on(nf_queue *queue)
 
 /* Passes --------------------------------------------------------------------------------------- */
 
-static void plan_pass(const nf_queue *queue, const nf_pass *pass, nf_cpu_plan *plan)
+/* Gives the pass that the plan is for, which is in `copy` if it has rotations. */
+static const nf_pass *plan_pass(const nf_queue *queue, const nf_pass *pass, nf_pass *copy,
+                                nf_cpu_plan *plan)
 {
+    if (nf_cpu_rotates(pass)) {
+        *copy = *pass;
+        nf_cpu_demote_rotations(copy);
+        pass = copy;
+    }
     nf_cpu_plan_pass(pass, threads_of(queue), device_of(queue)->cache_bytes, plan);
+    return pass;
 }
 
 static nf_status measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scratch_bytes)
@@ -183,8 +191,9 @@ static nf_status measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scra
 static nf_status holds_pass(nf_queue *queue, const nf_pass *pass, bool *holds)
 {
     nf_cpu_plan plan;
-    plan_pass(queue, pass, &plan);
-    *holds = plan.method == NF_CPU_BANDS;
+    nf_cpu_plan_pass(pass, threads_of(queue), device_of(queue)->cache_bytes, &plan);
+    *holds = plan.method == NF_CPU_BANDS &&
+             (!nf_cpu_rotates(pass) || nf_pass_group_length(pass) <= NF_CPU_LONGEST_ROTATION);
     return NF_OK;
 }
 
@@ -201,10 +210,10 @@ void nf_cpu_run_job(const nf_cpu_job *job)
 static nf_status run_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch)
 {
     nf_cpu_job job; /* not job_on, which would clear the plan a second time */
-    job.pass = pass;
+    nf_pass copy;
     job.kernels = device_of(queue)->isa->kernels;
     job.workspaces = ((cpu_queue *)queue)->workspaces;
-    plan_pass(queue, pass, &job.plan);
+    job.pass = plan_pass(queue, pass, &copy, &job.plan);
     job.scratch = job.plan.scratch_bytes ? address_of(scratch) : NULL;
     nf_cpu_run_job(&job);
     return NF_OK;
@@ -213,24 +222,33 @@ static nf_status run_pass(nf_queue *queue, const nf_pass *pass, nf_address scrat
 static void describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text)
 {
     nf_cpu_plan plan;
-    plan_pass(queue, pass, &plan);
-    nf_cpu_describe_plan(pass, &plan, text);
+    nf_pass copy;
+    nf_cpu_describe_plan(plan_pass(queue, pass, &copy, &plan), &plan, text);
     nf_text_append(text, ", %s", device_of(queue)->isa->name);
 }
 
 /* Backward passes ------------------------------------------------------------------------------ */
 
-static void plan_backward(const nf_queue *queue, const nf_backward_pass *pass,
-                          nf_cpu_backward_plan *plan)
+static const nf_backward_pass *plan_backward(const nf_queue *queue, const nf_backward_pass *pass,
+                                             nf_backward_pass *copy, nf_cpu_backward_plan *plan)
 {
+    const bool rotates = nf_cpu_rotates(&pass->forward);
+    if (rotates) {
+        *copy = *pass;
+        nf_cpu_demote_rotations(&copy->forward);
+        pass = copy;
+    }
     nf_cpu_plan_backward(pass, threads_of(queue), device_of(queue)->cache_bytes, plan);
+    plan->rotates = rotates;
+    return pass;
 }
 
 static nf_status measure_backward(nf_queue *queue, const nf_backward_pass *pass,
                                   size_t *scratch_bytes)
 {
     nf_cpu_backward_plan plan;
-    plan_backward(queue, pass, &plan);
+    nf_backward_pass copy;
+    plan_backward(queue, pass, &copy, &plan);
     *scratch_bytes = plan.scratch_bytes;
     return NF_OK;
 }
@@ -242,8 +260,9 @@ static nf_status holds_backward(nf_queue *queue, const nf_backward_pass *pass, b
 
 static nf_status run_backward(nf_queue *queue, const nf_backward_pass *pass, nf_address scratch)
 {
-    nf_cpu_backward_job job = {.base = job_on(queue), .pass = pass};
-    plan_backward(queue, pass, &job.plan);
+    nf_cpu_backward_job job = {.base = job_on(queue)};
+    nf_backward_pass copy;
+    job.pass = plan_backward(queue, pass, &copy, &job.plan);
     if (job.plan.scratch_bytes)
         job.base.scratch = address_of(scratch);
     nf_cpu_run_backward(&job);
@@ -253,7 +272,8 @@ static nf_status run_backward(nf_queue *queue, const nf_backward_pass *pass, nf_
 static void describe_backward(nf_queue *queue, const nf_backward_pass *pass, nf_text *text)
 {
     nf_cpu_backward_plan plan;
-    plan_backward(queue, pass, &plan);
+    nf_backward_pass copy;
+    plan_backward(queue, pass, &copy, &plan);
     nf_cpu_describe_backward(&plan, text);
     nf_text_append(text, ", %s", device_of(queue)->isa->name);
 }

@@ -1,3 +1,4 @@
+/* Building a chain. spans.c runs it. */
 #include "backend_cpu/chain.h"
 
 #include "backend_cpu/scalar.h"
@@ -7,9 +8,7 @@ enum {
     MIN_DENSE_RUN = 128,
     MIN_BROADCAST_RUN = 256,
     MIN_UNREPEATED_RUN = 512,
-    WHOLE_BLOCKS = 128, /* values that leave no tail in any instruction set */
-    /* A shorter span has too few whole lines for streaming to pay. */
-    MIN_STREAMED_BYTES = 8 * NF_CPU_LINE
+    WHOLE_BLOCKS = 128 /* values that leave no tail in any instruction set */
 };
 
 const enum nf_pass_axis nf_cpu_innermost_first[][NF_PASS_AXES] = {
@@ -60,7 +59,9 @@ static inline void open_view(nf_cpu_walk *walk, const nf_view *view, const nf_cp
     int64_t start = 0;
     for (int axis = 0; axis < NF_PASS_AXES; axis++)
         start += box->start[axis] * view->stride[axis];
-    start_walk(walk, (char *)view->data + (view->offset + start * element), view->dtype);
+    walk->first = view->offset + start * element;
+    start_walk(walk, nf_is_generated(view->dtype) ? view->data : (char *)view->data + walk->first,
+               view->dtype);
     for (int i = 0; i < axes->count; i++)
         add_axis(walk, i == 0, box->size[axes->axis[i]], view->stride[axes->axis[i]] * element);
 }
@@ -85,6 +86,15 @@ static void open_array(nf_cpu_walk *walk, float *array, enum nf_cpu_array kind,
     }
 }
 
+float nf_cpu_read_code(const nf_cpu_kernels *kernels, char *element, nf_dtype dtype)
+{
+    float value[NF_CPU_SLACK];
+    nf_cpu_walk walk;
+    start_walk(&walk, element, dtype);
+    kernels->gather(&walk, value, 1);
+    return value[0];
+}
+
 /* Building ------------------------------------------------------------------------------------- */
 
 static bool has_runs(const nf_cpu_walk *walk, int64_t stride, int64_t length)
@@ -94,7 +104,7 @@ static bool has_runs(const nf_cpu_walk *walk, int64_t stride, int64_t length)
 
 static bool has_dense_runs(const nf_cpu_walk *walk, int64_t length)
 {
-    return has_runs(walk, element_bytes(walk->dtype), length);
+    return walk_is_dense(walk) && has_runs(walk, walk->stride[0], length);
 }
 
 /* If the view repeats a short pattern, as a per-channel weight does, splits its walk into that
@@ -129,21 +139,35 @@ static bool find_pattern(nf_cpu_cursor *cursor)
     return true;
 }
 
-static enum nf_cpu_access choose_access(nf_cpu_cursor *cursor, bool writes)
+/* A rotation takes too long to set up for each short run. */
+static int64_t shortest_run(const nf_cpu_chain *chain)
+{
+    return chain->grain > 1 ? MIN_UNREPEATED_RUN : MIN_DENSE_RUN;
+}
+
+static bool suits(int op, nf_dtype dtype)
+{
+    return dtype == NF_F32 || !NF_CPU_TAKES_ONLY_F32(op);
+}
+
+static enum nf_cpu_access choose_access(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int op)
 {
     const nf_cpu_walk *walk = &cursor->walk;
-    if (writes)
-        return has_dense_runs(walk, MIN_DENSE_RUN) ? NF_CPU_DIRECT : NF_CPU_SCATTERED;
-    if (has_runs(walk, 0, walk->size[0] % WHOLE_BLOCKS ? MIN_BROADCAST_RUN : WHOLE_BLOCKS))
+    const int64_t shortest = shortest_run(chain);
+    const bool is_direct = has_dense_runs(walk, shortest) && suits(op, walk->dtype);
+    if (op == NF_OP_STORE || op == NF_CPU_OP_STREAM)
+        return is_direct ? NF_CPU_DIRECT : NF_CPU_SCATTERED;
+    const int64_t repeats = walk->size[0] % WHOLE_BLOCKS ? MIN_BROADCAST_RUN : WHOLE_BLOCKS;
+    if (has_runs(walk, 0, max_i64(repeats, shortest)) && !nf_is_generated(walk->dtype))
         return NF_CPU_BROADCAST;
     if (!has_dense_runs(walk, MIN_UNREPEATED_RUN) && find_pattern(cursor))
         return NF_CPU_PERIODIC;
-    return has_dense_runs(walk, MIN_DENSE_RUN) ? NF_CPU_DIRECT : NF_CPU_GATHERED;
+    return is_direct ? NF_CPU_DIRECT : NF_CPU_GATHERED;
 }
 
 static nf_cpu_instruction *emit(nf_cpu_chain *chain, int op, int kind, float a, float b)
 {
-    nf_cpu_instruction *instruction = &chain->program.instructions[chain->program.length++];
+    nf_cpu_instruction *instruction = &chain->program->instructions[chain->program->length++];
     *instruction = (nf_cpu_instruction){.op = op, .kind = kind, .a = a, .b = b};
     return instruction;
 }
@@ -191,8 +215,8 @@ static inline void bind(nf_cpu_chain *chain, nf_cpu_cursor *cursor, int op, floa
     chain->cursor_count++;
     cursor->local = local;
     cursor->access = NF_CPU_DIRECT;
-    if (walk->rank > 1 || walk->stride[0] != element_bytes(walk->dtype)) {
-        cursor->access = choose_access(cursor, op == NF_OP_STORE || op == NF_CPU_OP_STREAM);
+    if (walk->rank > 1 || !walk_is_dense(walk) || !suits(op, walk->dtype)) {
+        cursor->access = choose_access(chain, cursor, op);
         narrow_row(chain, cursor);
         if (cursor->access == NF_CPU_BROADCAST) {
             kind = NF_CPU_SCALAR;
@@ -214,7 +238,10 @@ void nf_cpu_chain_open(nf_cpu_chain *chain, const nf_cpu_kernels *kernels, const
     chain->box = *box;
     list_axes(box, &chain->axes);
     chain->position = 0;
-    chain->program.length = chain->program.prefetch_count = 0;
+    chain->program = chain->programs;
+    chain->program->length = chain->program->prefetch_count = 0;
+    chain->break_count = 0;
+    chain->grain = 1;
     chain->cursor_count = chain->stage_count = chain->stream_count = 0;
     chain->longest_span = INT64_MAX;
     chain->moves = false;
@@ -248,239 +275,31 @@ void nf_cpu_chain_add_slot(nf_cpu_chain *chain, const nf_pass_step *step)
     chain->row = 0;
 }
 
+void nf_cpu_chain_add_break(nf_cpu_chain *chain, const nf_pass *pass, const nf_pass_step *step)
+{
+    emit(chain, NF_OP_STORE, NF_F32, 0, 0)->data = (char *)chain->carried;
+    chain->breaks[chain->break_count++] =
+        (nf_cpu_break){pass, step, chain->kernels->choose(chain->program)};
+    chain->program++;
+    chain->program->length = chain->program->prefetch_count = 0;
+    emit(chain, NF_OP_LOAD, NF_F32, 0, 0)->data = (char *)chain->carried;
+    chain->longest_span = min_i64(chain->longest_span, NF_CPU_STAGED_SPAN);
+    chain->stream_count = 0; /* only the last program streams */
+    chain->moves = true;
+    chain->row = 0;
+}
+
 void nf_cpu_chain_add_prefetch(nf_cpu_chain *chain, const nf_view *view, int64_t ahead)
 {
     nf_cpu_cursor *cursor = next_cursor(chain);
     nf_cpu_walk_open(&cursor->walk, view, &chain->box);
-    if (ahead == 0 || !has_dense_runs(&cursor->walk, MIN_DENSE_RUN))
+    if (ahead == 0 || !has_dense_runs(&cursor->walk, shortest_run(chain)))
         return;
     chain->cursor_count++;
     cursor->local = false;
     cursor->access = NF_CPU_DIRECT;
     narrow_row(chain, cursor);
-    nf_cpu_prefetch *prefetch = &chain->program.prefetches[chain->program.prefetch_count++];
+    nf_cpu_prefetch *prefetch = &chain->program->prefetches[chain->program->prefetch_count++];
     *prefetch = (nf_cpu_prefetch){{.kind = (int)view->dtype}, ahead};
     cursor->instruction = &prefetch->array;
-}
-
-/* Running -------------------------------------------------------------------------------------- */
-
-static float *stage_pattern(const nf_cpu_chain *chain, nf_cpu_cursor *cursor)
-{
-    const nf_cpu_walk *walk = &cursor->walk;
-    if (cursor->staged_offset != walk->offset) {
-        nf_cpu_walk pattern = cursor->pattern;
-        pattern.offset = cursor->staged_offset = walk->offset;
-        /* A span may start anywhere in the period. */
-        chain->kernels->gather(&pattern, cursor->stage,
-                               min_i64(walk->size[0], NF_CPU_STAGED_SPAN + cursor->period));
-    }
-    return cursor->stage + walk->index[0] % cursor->period;
-}
-
-/* Points the cursor's instruction at the next `span` elements. */
-static void feed(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int64_t span)
-{
-    nf_cpu_walk *walk = &cursor->walk;
-    nf_cpu_instruction *instruction = cursor->instruction;
-    if (cursor->access <= NF_CPU_BROADCAST)
-        instruction->data = walk->origin + walk->offset;
-    else if (cursor->access == NF_CPU_PERIODIC)
-        instruction->data = (char *)stage_pattern(chain, cursor);
-    else
-        instruction->data = (char *)cursor->stage;
-    if (cursor->access == NF_CPU_BROADCAST)
-        instruction->b = read_element(instruction->data, walk->dtype);
-    if (cursor->access == NF_CPU_GATHERED)
-        chain->kernels->gather(walk, cursor->stage, span);
-}
-
-static int64_t next_span(const nf_cpu_chain *chain, int64_t count)
-{
-    int64_t span = count;
-    for (int i = 0; i < chain->cursor_count; i++) {
-        if (chain->cursors[i].access <= NF_CPU_PERIODIC)
-            span = min_i64(span, walk_left(&chain->cursors[i].walk, 0));
-    }
-    if (span <= chain->longest_span || chain->stream_count == 0)
-        return min_i64(span, chain->longest_span);
-    /* The cut is free to fall between two of the output's lines. */
-    const nf_cpu_walk *output = &chain->streams[chain->stream_count - 1]->walk;
-    const int64_t past = (int64_t)((uintptr_t)(output->origin + output->offset) % NF_CPU_LINE);
-    return chain->longest_span - past / element_bytes(output->dtype);
-}
-
-/* Whether each span is a whole run of the cursor, rather than a part of one. */
-static bool takes_runs(const nf_cpu_cursor *cursor, int64_t span)
-{
-    return span == cursor->walk.size[0] && cursor->walk.rank > 1;
-}
-
-/* Gives how many spans make a series within `count` values. */
-static int64_t measure_series(const nf_cpu_chain *chain, int64_t span, int64_t count)
-{
-    if (chain->moves || count < 2 * span)
-        return 1;
-    for (int i = 0; i < chain->cursor_count; i++) {
-        const nf_cpu_cursor *cursor = &chain->cursors[i];
-        const nf_cpu_walk *walk = &cursor->walk;
-        const bool runs = takes_runs(cursor, span);
-        if (cursor->access == NF_CPU_PERIODIC && (runs || span % cursor->period != 0))
-            return 1;
-        count = min_i64(count, runs ? walk_left(walk, 1) * span : walk_left(walk, 0));
-    }
-    return count / span;
-}
-
-static int64_t step_of(const nf_cpu_cursor *cursor, int64_t span)
-{
-    return takes_runs(cursor, span) ? cursor->walk.stride[1] : span * cursor->walk.stride[0];
-}
-
-static void list_movers(const nf_cpu_chain *chain, int64_t span, nf_cpu_series *series)
-{
-    int arrays = 0, scalars = 0;
-    for (int i = 0; i < chain->cursor_count; i++) {
-        const nf_cpu_cursor *cursor = &chain->cursors[i];
-        const struct nf_cpu_mover mover = {cursor->instruction, step_of(cursor, span),
-                                           cursor->walk.dtype};
-        if (mover.step != 0 && cursor->access == NF_CPU_BROADCAST)
-            series->scalars[scalars++] = mover;
-        else if (mover.step != 0)
-            series->arrays[arrays++] = mover;
-    }
-    series->array_count = arrays;
-    series->scalar_count = scalars;
-}
-
-static inline void step_in_series(const nf_cpu_series *series)
-{
-    const struct nf_cpu_mover *m = series->arrays, *end = m + series->array_count;
-    for (; m < end; m++)
-        m->instruction->data += m->step;
-    for (m = series->scalars, end = m + series->scalar_count; m < end; m++) {
-        m->instruction->data += m->step;
-        m->instruction->b = read_element(m->instruction->data, m->dtype);
-    }
-}
-
-static void pass_over(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int64_t span, int64_t spans)
-{
-    if (cursor->access == NF_CPU_SCATTERED)
-        chain->kernels->scatter(&cursor->walk, cursor->stage, span);
-    else if (cursor->access == NF_CPU_GATHERED)
-        return;
-    else if (takes_runs(cursor, span))
-        walk_advance(&cursor->walk, 1, spans);
-    else
-        walk_advance(&cursor->walk, 0, span * spans);
-}
-
-/* Streams the whole lines of the last output, and of the others that are aligned like it. Values
- * don't depend on one another, so where the span is cut changes no bits. */
-static void execute_streaming(const nf_cpu_chain *chain, int64_t span)
-{
-    const nf_cpu_cursor *last = chain->streams[chain->stream_count - 1];
-    const char *data = last->instruction->data;
-    const int64_t size = element_bytes(last->walk.dtype), bytes = span * size;
-    if (bytes < MIN_STREAMED_BYTES) {
-        chain->execute(&chain->program, 0, span, false);
-        return;
-    }
-    const int64_t head = (int64_t)(-(uintptr_t)data % NF_CPU_LINE);
-    const int64_t tail = (bytes - head) % NF_CPU_LINE;
-    for (int i = 0; i < chain->stream_count; i++) {
-        nf_cpu_instruction *store = chain->streams[i]->instruction;
-        const nf_dtype dtype = chain->streams[i]->walk.dtype;
-        const bool alike = element_bytes(dtype) == size &&
-                           ((uintptr_t)store->data - (uintptr_t)data) % NF_CPU_LINE == 0;
-        store->op = alike ? NF_CPU_OP_STREAM : NF_OP_STORE;
-        if (tail) /* or the miss on this line would hold up the stores behind it */
-            __builtin_prefetch(store->data + (span - 1) * element_bytes(dtype), 1);
-    }
-    const int64_t begin = head / size, end = span - tail / size;
-    if (head)
-        chain->execute(&chain->program, 0, begin, false);
-    chain->execute(&chain->program, begin, end, true);
-    if (tail)
-        chain->execute(&chain->program, end, span, false);
-}
-
-static inline void execute_span(const nf_cpu_chain *chain, int64_t span)
-{
-    if (chain->stream_count)
-        execute_streaming(chain, span);
-    else
-        chain->execute(&chain->program, 0, span, false);
-}
-
-/* Runs the spans after the first. */
-static inline void continue_series(const nf_cpu_chain *chain, const nf_cpu_series *series,
-                                   int64_t span, int64_t spans)
-{
-    for (int64_t i = 1; i < spans; i++) {
-        step_in_series(series);
-        execute_span(chain, span);
-    }
-}
-
-/* Points the instructions at the start of a row. That takes no odometer, so the cursors stay. */
-static void feed_row(const nf_cpu_chain *chain, int64_t row)
-{
-    const nf_cpu_cursor *const end = chain->cursors + chain->cursor_count;
-    for (const nf_cpu_cursor *cursor = chain->cursors; cursor < end; cursor++) {
-        const nf_cpu_walk *walk = &cursor->walk;
-        const int64_t step = walk->rank == 2 ? walk->stride[1] : chain->row * walk->stride[0];
-        char *data = walk->origin + (cursor->local ? 0 : row * step);
-        cursor->instruction->data = data;
-        if (cursor->access == NF_CPU_BROADCAST)
-            cursor->instruction->b = read_element(data, walk->dtype);
-    }
-}
-
-static void run_spans(nf_cpu_chain *chain, int64_t position, int64_t count)
-{
-    nf_cpu_cursor *const cursors = chain->cursors, *const end = cursors + chain->cursor_count;
-    for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++) {
-        if (position != chain->position)
-            walk_seek(&cursor->walk, position);
-        if (cursor->local)
-            cursor->walk.offset = 0;
-    }
-    chain->position = position + count;
-
-    while (count > 0) {
-        const int64_t span = next_span(chain, count), spans = measure_series(chain, span, count);
-        for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++)
-            feed(chain, cursor, span);
-        execute_span(chain, span);
-        if (spans > 1) {
-            nf_cpu_series series;
-            list_movers(chain, span, &series);
-            continue_series(chain, &series, span, spans);
-        }
-        for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++)
-            pass_over(chain, cursor, span, spans);
-        count -= span * spans;
-    }
-}
-
-void nf_cpu_chain_run(nf_cpu_chain *chain, int64_t position, int64_t count)
-{
-    const int64_t row = chain->row;
-    if (!chain->execute) {
-        chain->execute = chain->kernels->choose(&chain->program);
-        if (row > 1)
-            list_movers(chain, row, &chain->rows);
-    }
-    if (row == 1) {
-        feed_row(chain, position);
-        execute_span(chain, count);
-    } else if (row > 1 && count >= row && position % row == 0 && count % row == 0) {
-        feed_row(chain, position / row);
-        execute_span(chain, row);
-        continue_series(chain, &chain->rows, row, count / row);
-    } else {
-        run_spans(chain, position, count);
-    }
 }

@@ -12,7 +12,8 @@ enum {
     /* The operands, x, y and three coefficients for each statistic. */
     NF_CPU_MAX_STAGES = NF_PASS_MAX_OPERANDS + 2 + 3 * NF_PASS_MAX_STATISTICS,
     /* Besides, each tensor may be prefetched. */
-    NF_CPU_MAX_CURSORS = NF_CPU_MAX_STAGES + NF_PASS_MAX_OPERANDS + 2
+    NF_CPU_MAX_CURSORS = NF_CPU_MAX_STAGES + NF_PASS_MAX_OPERANDS + 2,
+    NF_CPU_MAX_BREAKS = NF_PASS_MAX_OPERANDS + NF_PASS_MAX_STATISTICS
 };
 
 /* A part of a pass, visited in the order of its geometry. */
@@ -32,6 +33,29 @@ typedef struct nf_cpu_axes {
 
 /* Starts a walk at the box's first value, with every axis merged that can be. */
 void nf_cpu_walk_open(nf_cpu_walk *walk, const nf_view *view, const nf_cpu_box *box);
+
+/* Reads one element in memory whose dtype is not floating. */
+float nf_cpu_read_code(const nf_cpu_kernels *kernels, char *element, nf_dtype dtype);
+
+/* Reads one element in memory, of any dtype. */
+static inline float nf_cpu_read_scalar(const nf_cpu_kernels *kernels, char *element, nf_dtype dtype)
+{
+    return nf_is_floating(dtype) ? read_element(element, dtype)
+                                 : nf_cpu_read_code(kernels, element, dtype);
+}
+
+/* A step's tensor as a walk takes it: random bits come with their seed as their `data`. */
+static inline const nf_view *nf_cpu_operand(const nf_pass *pass, const nf_pass_step *step,
+                                            nf_view *seeded)
+{
+    const nf_view *view = &pass->operands[step->operand];
+    if (view->dtype != NF_RANDOM)
+        return view;
+    const nf_view *seed = &pass->operands[step[-1].operand];
+    *seeded = *view;
+    seeded->data = (char *)seed->data + seed->offset;
+    return seeded;
+}
 
 /* How a view gets to or from its instruction. */
 enum nf_cpu_access {
@@ -64,28 +88,40 @@ typedef struct nf_cpu_series {
     } arrays[NF_CPU_MAX_CURSORS], scalars[NF_CPU_MAX_CURSORS];
 } nf_cpu_series;
 
+/* A step that reads other places than the value's own, as a rotation or a lookup does, *breaks* the
+ * program in two. The first part leaves a span in memory, and the second takes it up. */
+typedef struct nf_cpu_break {
+    const nf_pass *pass;
+    const nf_pass_step *step;
+    nf_cpu_executor *execute; /* of the program before it */
+} nf_cpu_break;
+
 typedef struct nf_cpu_chain {
     const nf_cpu_kernels *kernels;
     nf_cpu_box box;
     nf_cpu_axes axes;
     int64_t position; /* where the cursors stand */
-    int cursor_count, stage_count, stream_count;
+    int cursor_count, stage_count, stream_count, break_count;
     int64_t longest_span;
-    bool moves; /* something is gathered or scattered */
+    int64_t grain; /* each run and span is a multiple of this: 1, or with rotations a row */
+    bool moves;    /* something is gathered or scattered, or there is a break */
     /* If all views are used where they lie and the whole box is one series, the length of its
      * spans, or 1 if each view is a single run. Otherwise 0. */
     int64_t row;
     nf_cpu_cursor *streams[NF_PASS_MAX_OPERANDS + 1];
     nf_cpu_executor *execute; /* chosen at the first run */
-    nf_cpu_program program;
-    nf_cpu_series rows; /* found at the first run, if `row` is over 1 */
+    nf_cpu_program *program;  /* the last */
+    nf_cpu_series rows;       /* found at the first run, if `row` is over 1 */
     nf_cpu_cursor cursors[NF_CPU_MAX_CURSORS];
+    nf_cpu_break breaks[NF_CPU_MAX_BREAKS];
+    nf_cpu_program programs[NF_CPU_MAX_BREAKS + 1];
     _Alignas(NF_CPU_LINE) float stages[NF_CPU_MAX_STAGES]
                                       [NF_CPU_STAGED_SPAN + NF_CPU_MAX_PERIOD + 5 * NF_CPU_SLACK];
     _Alignas(NF_CPU_LINE) float slots[NF_PASS_MAX_SLOTS][NF_CPU_STAGED_SPAN + NF_CPU_SLACK];
+    _Alignas(NF_CPU_LINE) float carried[NF_CPU_STAGED_SPAN + NF_CPU_SLACK]; /* over a break */
 } nf_cpu_chain;
 
-/* Building: open, then add a LOAD and whatever follows it. */
+/* Building: open, set the grain if it is not 1, then add a LOAD and whatever follows it. */
 void nf_cpu_chain_open(nf_cpu_chain *chain, const nf_cpu_kernels *kernels, const nf_cpu_box *box);
 
 /* Adds an instruction. `view` is NULL where there is no operand, or it is the scalar b. A STREAM
@@ -98,6 +134,8 @@ void nf_cpu_chain_add_array(nf_cpu_chain *chain, int op, float *array, enum nf_c
 
 /* Adds a step that keeps the value in a slot, or takes one. A slot holds a span. */
 void nf_cpu_chain_add_slot(nf_cpu_chain *chain, const nf_pass_step *step);
+
+void nf_cpu_chain_add_break(nf_cpu_chain *chain, const nf_pass *pass, const nf_pass_step *step);
 
 /* Adds a prefetch of the view `ahead` bytes on, if it has long dense runs. */
 void nf_cpu_chain_add_prefetch(nf_cpu_chain *chain, const nf_view *view, int64_t ahead);

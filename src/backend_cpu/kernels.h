@@ -24,7 +24,10 @@ enum {
  * the cache. LOW_EXP is a faster EXP for values that are not positive, as in softmax. */
 enum { NF_CPU_OP_NORMALIZE = NF_OP_COUNT, NF_CPU_OP_LOW_EXP, NF_CPU_OP_STREAM };
 
-/* An instruction's operand is NF_CPU_SCALAR, which is `b`, or an array of an nf_dtype. */
+/* Masks and dropout have no use for an operand of 16-bit elements, so they save the code for it. */
+#define NF_CPU_TAKES_ONLY_F32(op) ((int)(op) >= NF_OP_FILL_WHERE && (int)(op) <= NF_OP_MISS)
+
+/* An instruction's operand is NF_CPU_SCALAR, which is `b`, or an array of a floating dtype. */
 enum { NF_CPU_SCALAR = 0 };
 
 typedef struct nf_cpu_instruction {
@@ -96,6 +99,18 @@ typedef struct nf_cpu_coefficients {
     float *shift, *scale, *offset;
 } nf_cpu_coefficients;
 
+/* Rotations ------------------------------------------------------------------------------------ */
+
+/* Dense rows of f32, whose pairs are turned in place by dense tables of a floating dtype. */
+typedef struct nf_cpu_turn {
+    float *values;
+    int rows, width, pairs;
+    bool interleaved, backwards;
+    nf_dtype dtype;
+    const char *tables[2]; /* cos and sin, or NULL for a quarter turn */
+    int64_t pitches[2];    /* bytes from one row's to the next's */
+} nf_cpu_turn;
+
 typedef struct nf_cpu_product_kernels nf_cpu_product_kernels;   /* in products/kernels.h */
 typedef struct nf_cpu_backward_kernels nf_cpu_backward_kernels; /* in backward/kernels.h */
 
@@ -106,7 +121,7 @@ typedef struct nf_cpu_kernels {
     /* Call before another thread reads what this one streamed. */
     void (*fence)(void);
 
-    /* Move the walk's next `count` elements to or from a workspace array. */
+    /* Move the walk's next `count` elements, of any dtype, to or from a workspace array. */
     void (*gather)(nf_cpu_walk *walk, float *to, int64_t count);
     void (*scatter)(nf_cpu_walk *walk, const float *from, int64_t count);
     void (*copy)(char *to, const char *from, int64_t bytes); /* streams */
@@ -119,6 +134,8 @@ typedef struct nf_cpu_kernels {
                   const nf_cpu_summaries *from, int64_t stride, int64_t groups);
     void (*finish)(enum nf_statistic statistic, float eps, const nf_cpu_summaries *summaries,
                    int64_t groups, const nf_cpu_coefficients *coefficients);
+
+    void (*turn)(const nf_cpu_turn *turn);
 
     const nf_cpu_product_kernels *products;
     const nf_cpu_backward_kernels *backward;

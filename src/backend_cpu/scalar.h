@@ -2,6 +2,8 @@
 #ifndef NF_CPU_SCALAR_H
 #define NF_CPU_SCALAR_H
 
+#include "core/tensor/dtypes.h"
+
 #include <normfuse/normfuse.h>
 
 #include <math.h>
@@ -22,9 +24,13 @@ static inline int64_t divide_up(int64_t a, int64_t b)
     return (a + b - 1) / b;
 }
 
+/* nf_element_bytes without a branch or a load: each dtype has four bits of one constant. */
 static inline int64_t element_bytes(nf_dtype dtype)
 {
-    return dtype == NF_F32 ? 4 : 2;
+#define NF_CPU_BYTES(ID, name, long_name, bytes) | (int64_t)(bytes) << 4 * (ID)
+    const int64_t generated = INT64_C(1) << 4 * NF_POSITION | INT64_C(1) << 4 * NF_RANDOM;
+    return (generated NF_DTYPES(NF_CPU_BYTES)) >> 4 * dtype & 15;
+#undef NF_CPU_BYTES
 }
 
 static inline uint32_t float_bits(float value)
@@ -69,6 +75,7 @@ static inline uint16_t float_to_bf16(float value)
     return (uint16_t)((isnan(value) ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
+/* These two take the floating dtypes. The others go through the kernels' gather and scatter. */
 static inline float read_element(const void *from, nf_dtype dtype)
 {
     if (dtype == NF_F32) {
@@ -86,6 +93,12 @@ static inline void write_element(void *to, nf_dtype dtype, float value)
         *(float *)to = value;
     else
         *(uint16_t *)to = dtype == NF_F16 ? float_to_f16(value) : float_to_bf16(value);
+}
+
+/* Of NF_I32 or NF_I64. */
+static inline int64_t read_index(const void *from, nf_dtype dtype)
+{
+    return dtype == NF_I32 ? *(const int32_t *)from : *(const int64_t *)from;
 }
 
 #endif

@@ -2,11 +2,13 @@
 #ifndef NF_CPU_WALK_H
 #define NF_CPU_WALK_H
 
+#include "backend_cpu/scalar.h"
 #include "core/pass.h"
 
 /* Axis 0 is the innermost. A *run* is one sweep along it. */
 typedef struct nf_cpu_walk {
-    char *origin;
+    char *origin;  /* if the tensor is generated, its seed or NULL, */
+    int64_t first; /* and this is the address of its first element */
     nf_dtype dtype;
     int rank;
     int64_t offset; /* of the current element from `origin`; in bytes, as the strides are */
@@ -41,6 +43,12 @@ static inline void walk_seek(nf_cpu_walk *walk, int64_t position)
         walk->offset += walk->index[axis] * walk->stride[axis];
         position = carries ? position / walk->size[axis] : 0;
     }
+}
+
+/* Whether its runs are arrays that the kernels can use where they lie. */
+static inline bool walk_is_dense(const nf_cpu_walk *walk)
+{
+    return walk->stride[0] == element_bytes(walk->dtype) && nf_is_floating(walk->dtype);
 }
 
 #endif

@@ -164,25 +164,27 @@ NF_INLINE float sum_of_lanes(vec v)
     return v[0];
 }
 
-static __attribute__((noinline)) int run_blocks(const nf_cpu_backward_program *program, int count,
-                                                total *totals)
+static __attribute__((noinline)) int run_blocks(const nf_cpu_backward_program *program, int first,
+                                                int count, total *totals)
 {
     enum { LENGTH = BLOCK_VECTORS * LANES };
+    const int lookouts = first == 0 ? program->lookout_count : 0;
+    const nf_cpu_order *orders = program->orders + first;
     slice b = {0, BLOCK_VECTORS, LENGTH};
     for (; b.at + LENGTH <= count; b.at += LENGTH) {
-        for (int i = 0; i < program->lookout_count; i++) {
+        for (int i = 0; i < lookouts; i++) {
             const nf_cpu_lookout *lookout = &program->lookouts[i];
             if (lookout->port->kind == NF_F32)
                 prefetch_block(lookout->port->data, lookout->ahead, NF_F32, b);
             else
                 prefetch_block(lookout->port->data, lookout->ahead, NF_BF16, b);
         }
-        run_block(program->orders, b, totals);
+        run_block(orders, b, totals);
     }
     return (int)b.at;
 }
 
-static void execute(const nf_cpu_backward_program *program, int count)
+static void execute(const nf_cpu_backward_program *program, int first, int count)
 {
     total totals[NF_CPU_MAX_SUMS];
     NF_UNROLLED
@@ -191,9 +193,10 @@ static void execute(const nf_cpu_backward_program *program, int count)
             totals[i] = (total){{vec_splat(0), vec_splat(0)}};
     }
     const bool compiled = program->layer.sums || program->layer.crosses;
-    const int done = (compiled ? KERNEL(run_layer) : run_blocks)(program, count, totals);
+    const int done = compiled ? KERNEL(run_layer)(program, count, totals)
+                              : run_blocks(program, first, count, totals);
     if (done < count)
-        run_tail(program->orders, done, count, totals);
+        run_tail(program->orders + first, done, count, totals);
     for (int i = 0; i < program->total_count; i++)
         *(float *)program->totals[i]->data += sum_of_lanes(totals[i].ways[0] + totals[i].ways[1]);
 }

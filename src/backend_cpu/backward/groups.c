@@ -31,7 +31,7 @@ static nf_cpu_summaries summarize_rows(nf_cpu_visitor *visitor, const nf_cpu_box
     nf_cpu_walk x;
     nf_cpu_walk_open(&x, &job->pass->x, band);
     nf_cpu_panel panel = {x.origin, x.dtype, (int)groups, .width = (int)length};
-    if (job->pass->steps_before > 0 || x.rank > 1 || x.stride[0] != element_bytes(x.dtype)) {
+    if (job->pass->steps_before > 0 || x.rank > 1 || !walk_is_dense(&x)) {
         if (job->pass->inner_count)
             nf_cpu_find_inner_statistics(job, workspace, whole, nf_cpu_first_group(whole, band),
                                          groups);
@@ -70,7 +70,7 @@ nf_cpu_summaries nf_cpu_enter_band(nf_cpu_visitor *visitor, const nf_cpu_box *ba
         nf_cpu_binding *binding = &visitor->bindings[role];
         if (visitor->bound >> role & 1) {
             binding->view.offset = -elements_to(band->start, binding->view.stride) * 4;
-            binding->staged = NULL;
+            binding->staged_count = 0;
         }
     }
     const int64_t groups = values_along(band->size, NF_CPU_KEPT);
@@ -115,7 +115,7 @@ void nf_cpu_write_sums(const nf_view *view, const nf_cpu_box *band, nf_cpu_group
     }
 }
 
-/* What multiplies each value's weight, which programs.c describes. */
+/* What multiplies each value's weight, which statistics.c describes. */
 static double factor_of_reduction(enum nf_statistic statistic, float correction, double count,
                                   double total, double s0, double s1)
 {
@@ -138,9 +138,8 @@ void nf_cpu_set_factors(nf_cpu_visitor *visitor, int number, const nf_cpu_summar
                         nf_cpu_group_sums sums, int64_t groups)
 {
     const nf_pass *pass = &visitor->job->pass->forward;
-    const int inner = number ? nf_cpu_inner_step(pass, number) : 0;
-    const enum nf_statistic statistic = number ? pass->steps[inner].statistic : pass->statistic;
-    const float eps = number ? pass->steps[inner].a : pass->eps;
+    float eps;
+    const enum nf_statistic statistic = nf_cpu_kind_of_statistic(pass, number, &eps);
     float *f0 = visitor->workspace->backward.factors[number][0],
           *f1 = visitor->workspace->backward.factors[number][1];
     const double *s0 = sums.of[0], *s1 = sums.of[1];

@@ -47,6 +47,14 @@ static inline int nf_cpu_inner_step(const nf_pass *pass, int number)
     return index;
 }
 
+static inline enum nf_statistic nf_cpu_kind_of_statistic(const nf_pass *pass, int number,
+                                                         float *eps)
+{
+    const nf_pass_step *step = number ? &pass->steps[nf_cpu_inner_step(pass, number)] : NULL;
+    *eps = step ? step->a : pass->eps;
+    return step ? step->statistic : pass->statistic;
+}
+
 /* Readies a visitor for the visits from `first` up to `end`. */
 void nf_cpu_open_visitor(nf_cpu_visitor *visitor, const nf_cpu_backward_job *job,
                          nf_cpu_workspace *workspace, int first, int end);

@@ -6,10 +6,11 @@
 #include "core/backward_pass.h"
 
 enum {
-    NF_CPU_TAPE_LENGTH = 128, /* the longest block of any instruction set */
+    NF_CPU_TAPE_LENGTH = 128,                 /* the longest block of any instruction set */
+    NF_CPU_MAX_STEPS = NF_PASS_MAX_STEPS + 1, /* with a main rotation */
     NF_CPU_MAX_SUMS = NF_PASS_MAX_OPERANDS + 2,
     /* A step takes up to two instructions on the way out and six on the way back. */
-    NF_CPU_MAX_ORDERS = 8 * NF_PASS_MAX_STEPS + 16 * NF_PASS_MAX_STATISTICS
+    NF_CPU_MAX_ORDERS = 8 * NF_CPU_MAX_STEPS + 16 * NF_PASS_MAX_STATISTICS
 };
 
 /* Where an instruction finds a tile's values. */
@@ -63,15 +64,16 @@ typedef struct nf_cpu_lookout {
 
 typedef struct nf_cpu_backward_program {
     int length, total_count, lookout_count;
-    nf_cpu_order orders[NF_CPU_MAX_ORDERS]; /* the last is END */
+    nf_cpu_order orders[NF_CPU_MAX_ORDERS]; /* each part ends with END */
     const nf_cpu_port *totals[NF_CPU_MAX_SUMS];
     nf_cpu_lookout lookouts[NF_PASS_MAX_OPERANDS + 2];
     nf_cpu_layer layer;
 } nf_cpu_backward_program;
 
 struct nf_cpu_backward_kernels {
-    /* Runs a program on a tile. The order of additions depends on `count` alone. */
-    void (*execute)(const nf_cpu_backward_program *program, int count);
+    /* Runs the part of a program that starts at order `first` on a tile. The order of additions
+     * depends on `count` alone. */
+    void (*execute)(const nf_cpu_backward_program *program, int first, int count);
 
     /* Adds a tile of terms to the dense sums that the walk visits, and zeroes the terms. */
     void (*fold)(const nf_cpu_walk *sums, float *terms);

@@ -30,9 +30,10 @@ typedef struct nf_cpu_backward_plan {
     int64_t tile[NF_PASS_AXES], band[NF_PASS_AXES], task[NF_PASS_AXES];
     int64_t blocks, pieces;
 
-    bool sums;  /* S0 and S1 are computed */
-    bool twice; /* and the gradient needs them, so it goes over each group twice */
-    bool split; /* threads share the pieces of a band */
+    bool sums;    /* S0 and S1 are computed */
+    bool twice;   /* and the gradient needs them, so it goes over each group twice */
+    bool split;   /* threads share the pieces of a band */
+    bool rotates; /* some steps are rotations, so tapes hold whole tiles */
     int threads;
     bool prefetches, streams;
 

@@ -4,10 +4,11 @@
 
 /* After those of the steps' inputs. */
 enum {
-    TAPES_OF_N = NF_PASS_MAX_STEPS,
+    TAPES_OF_N = NF_CPU_MAX_STEPS,
     TAPES_OF_TERMS = TAPES_OF_N + NF_PASS_MAX_STATISTICS,
     TAPES_OF_SLOTS = TAPES_OF_TERMS + NF_PASS_MAX_STATISTICS, /* for their gradients */
-    SPARE_TAPE = TAPES_OF_SLOTS + NF_PASS_MAX_SLOTS
+    SPARE_TAPE = TAPES_OF_SLOTS + NF_PASS_MAX_SLOTS,
+    TAPE_OF_ROTATIONS
 };
 
 /* One of the pass's statistics, and what the program does at it. */
@@ -26,7 +27,7 @@ typedef struct builder {
     nf_cpu_visit *visit;
     uint64_t wanted;          /* the steps whose operands' gradients this program makes */
     const nf_cpu_port *value; /* an f32 array that equals the registers, if there is one */
-    const nf_cpu_port *inputs[NF_PASS_MAX_STEPS];
+    const nf_cpu_port *inputs[NF_CPU_MAX_STEPS];
     statistic statistics[NF_PASS_MAX_STATISTICS];
 
     /* By slot. Its value is the input of the step that keeps it. */
@@ -88,7 +89,9 @@ static const nf_cpu_port *operand_of(builder *b, int index)
     const bool widens = (step->op == NF_OP_ADD || step->op == NF_OP_MUL ||
                          step->op == NF_OP_STORE || step->op == NF_OP_LOAD) &&
                         !nf_cpu_is_layer(b->pass);
-    return port_of(b, NF_CPU_OPERANDS + step->operand, &b->pass->forward.operands[step->operand],
+    nf_view seeded;
+    return port_of(b, NF_CPU_OPERANDS + step->operand,
+                   nf_cpu_operand(&b->pass->forward, step, &seeded),
                    NF_CPU_READS | (widens ? NF_CPU_ANY_DTYPE : 0));
 }
 
@@ -102,7 +105,7 @@ static nf_cpu_order *emit(builder *b, int op, const nf_cpu_port *t, const nf_cpu
     return order;
 }
 
-static void emit_step(builder *b, int index, int direction)
+static nf_cpu_order *emit_step(builder *b, int index, int direction)
 {
     const nf_pass_step *step = &b->pass->forward.steps[index];
     const nf_cpu_port *t = step->op >= NF_OP_FIRST_BINARY ? operand_of(b, index) : NULL;
@@ -110,6 +113,7 @@ static void emit_step(builder *b, int index, int direction)
     const bool narrows = step->strict && direction == NF_CPU_OP_BACK;
     order->a = narrows ? nextafterf(step->a, INFINITY) : step->a;
     order->b = narrows ? nextafterf(step->b, -INFINITY) : step->b;
+    return order;
 }
 
 static void load(builder *b, const nf_cpu_port *port)
@@ -121,8 +125,11 @@ static void load(builder *b, const nf_cpu_port *port)
 static const nf_cpu_port *write_tape(builder *b, int tape)
 {
     nf_cpu_port *port = &b->visitor->tapes[tape];
-    *port = (nf_cpu_port){(char *)b->visitor->workspace->backward.tapes[tape], .kind = NF_F32};
-    emit(b, NF_OP_KEEP, port, NULL);
+    const bool is_long = b->visitor->job->plan.rotates;
+    float *values = b->visitor->workspace->backward.tapes;
+    values += (int64_t)tape * (is_long ? NF_CPU_LONG_TAPE : NF_CPU_TAPE_LENGTH);
+    *port = (nf_cpu_port){(char *)values, is_long ? sizeof(float) : 0, .kind = NF_F32};
+    emit(b, is_long ? NF_OP_STORE : NF_OP_KEEP, port, NULL);
     return port;
 }
 
@@ -306,13 +313,21 @@ static statistic *statistic_at(builder *b, int index)
 
 static bool passes_unchanged(enum nf_op op)
 {
-    return op == NF_OP_ADD || op == NF_OP_SUB || op == NF_OP_ROUND_F16 || op == NF_OP_ROUND_BF16;
+    return op == NF_OP_ADD || op == NF_OP_SUB || op == NF_OP_ROUND_F16 || op == NF_OP_ROUND_BF16 ||
+           op == NF_OP_ARGUMENT;
+}
+
+/* The way back through such a step is the same step, with 0 to fill with. */
+static bool fills(enum nf_op op)
+{
+    return op == NF_OP_FILL_WHERE || op == NF_OP_FILL_UNLESS || op == NF_OP_FILL_NEGATIVE;
 }
 
 /* Such a step is its own derivative. */
 static bool scales(enum nf_op op)
 {
-    return op == NF_OP_MUL || op == NF_OP_MUL_OFFSET || op == NF_OP_DIV || op == NF_OP_DIV_STD;
+    return op == NF_OP_MUL || op == NF_OP_MUL_OFFSET || op == NF_OP_DIV || op == NF_OP_DIV_STD ||
+           op == NF_OP_DROP;
 }
 
 /* The steps from `begin` to `end` whose input the way back reads, if it goes `back` so far. */
@@ -321,12 +336,23 @@ static uint64_t inputs_read(const builder *b, int begin, int end, bool back)
     uint64_t steps = 0;
     for (int i = begin; i < end; i++) {
         const enum nf_op op = b->pass->forward.steps[i].op;
-        const bool linear =
-            passes_unchanged(op) || op == NF_OP_STORE || op == NF_OP_LOAD || op == NF_OP_STATISTIC;
-        const bool reads = back && (scales(op) ? b->wanted >> i & 1 : !linear);
+        const bool linear = passes_unchanged(op) || op == NF_OP_STORE || op == NF_OP_LOAD ||
+                            op == NF_OP_STATISTIC || op == NF_CPU_OP_ROTATE;
+        const bool reads = back && (scales(op) || fills(op) ? b->wanted >> i & 1 : !linear);
         steps |= (uint64_t)(reads || op == NF_OP_KEEP) << i;
     }
     return steps;
+}
+
+/* Ends a part of the program. The next part starts from the tile, once that has been turned. */
+static void rotate(builder *b, int index, bool backwards)
+{
+    nf_cpu_visit *visit = b->visit;
+    const nf_cpu_port *tape = write_tape(b, TAPE_OF_ROTATIONS);
+    emit(b, NF_CPU_OP_END, NULL, NULL);
+    visit->rotations[visit->rotation_count++] = (struct nf_cpu_rotation){
+        &b->pass->forward.steps[index], (float *)tape->data, backwards, visit->program.length};
+    emit(b, NF_OP_LOAD, tape, NULL);
 }
 
 /* Goes out from step `begin`, at least to `end`, and keeps the inputs of the steps in `kept`. */
@@ -340,7 +366,9 @@ static void go_out(builder *b, int begin, int end, uint64_t kept)
         const enum nf_op op = b->pass->forward.steps[i].op;
         if (op == NF_OP_STATISTIC)
             go_through(b, statistic_at(b, i), false);
-        else if (op != NF_OP_STORE && op != NF_OP_KEEP)
+        else if (op == NF_CPU_OP_ROTATE)
+            rotate(b, i, false);
+        else if (op < NF_OP_STORE)
             emit_step(b, i, 0);
     }
 }
@@ -403,6 +431,10 @@ static void go_back(builder *b, int begin, int end, bool all_the_way)
             emit_constant(b, NF_OP_LOAD, 0);
         else if (step->op == NF_OP_STATISTIC)
             cross(b, statistic_at(b, i));
+        else if (step->op == NF_CPU_OP_ROTATE)
+            rotate(b, i, true);
+        else if (fills(step->op))
+            emit_step(b, i, 0)->a = 0;
         else if (!passes_unchanged(step->op))
             emit_step(b, i, scales(step->op) ? 0 : NF_CPU_OP_BACK);
     }
@@ -459,7 +491,11 @@ static void build_pointwise(builder *b)
 /* Whether the way back through these steps takes longer than storing and loading its result. */
 static bool is_dear(const builder *b, int begin, int end)
 {
-    const uint64_t steps = inputs_read(b, begin, end, true);
+    uint64_t steps = inputs_read(b, begin, end, true);
+    for (int i = begin; i < end; i++) {
+        const enum nf_op op = b->pass->forward.steps[i].op;
+        steps |= (uint64_t)(op == NF_CPU_OP_ROTATE || op == NF_OP_DROP) << i;
+    }
     return steps &&
            (steps & (steps - 1) || b->pass->forward.steps[__builtin_ctzll(steps)].op != NF_OP_RELU);
 }
@@ -493,8 +529,8 @@ static statistic *assign_statistics(builder *b, int visit)
         const int number = nf_cpu_statistic_of_visit(forward, at);
         statistic *s = &b->statistics[number];
         s->number = number;
-        s->kind = number ? forward->steps[nf_cpu_inner_step(forward, number)].statistic
-                         : forward->statistic;
+        float eps;
+        s->kind = nf_cpu_kind_of_statistic(forward, number, &eps);
         s->sums = at == visit && plan->sums;
         s->crosses = (at < visit || !plan->twice) && nf_passes_statistic(b->pass);
         summed = s->sums ? s : summed;
@@ -559,6 +595,7 @@ static void build(nf_cpu_visitor *visitor, int number)
             b.keepers[forward->steps[i].slot] = i;
     }
     visit->roles = 0;
+    visit->rotation_count = 0;
     visit->program.length = visit->program.total_count = 0;
     if (forward->statistic == NF_STAT_NONE)
         build_pointwise(&b);

@@ -10,7 +10,7 @@ void nf_cpu_bind(nf_cpu_visitor *visitor, int role, const nf_view *view, unsigne
     binding->view = *view;
     binding->use = use;
     binding->stage = NULL;
-    binding->staged = NULL;
+    binding->staged_count = 0;
 
     const nf_cpu_backward_plan *plan = &visitor->job->plan;
     const nf_cpu_box tile = part_at(&plan->whole, plan->tile, NF_CPU_ALL_AXES, 0);
@@ -20,12 +20,13 @@ void nf_cpu_bind(nf_cpu_visitor *visitor, int role, const nf_view *view, unsigne
     nf_cpu_walk_open(&walk, view, &tile);
 
     /* In a larger batch, a short tile would hold several sums. Its order must be that one's. */
-    const bool may_be_scalar = !(use & NF_CPU_ADDS) || count >= NF_CPU_LONG_RUN;
+    const bool may_be_scalar =
+        use & NF_CPU_ADDS ? count >= NF_CPU_LONG_RUN : !nf_is_generated(view->dtype);
     const bool may_be_direct = view->dtype == NF_F32 || use & NF_CPU_ANY_DTYPE;
     nf_cpu_port *port = &visitor->ports[role];
     if (walk.rank == 1 && walk.stride[0] == 0 && may_be_scalar) {
         *port = (nf_cpu_port){(char *)&binding->scalar, .kind = NF_CPU_SCALAR};
-    } else if (walk.rank == 1 && walk.stride[0] == size && may_be_direct) {
+    } else if (walk.rank == 1 && walk_is_dense(&walk) && may_be_direct) {
         *port = (nf_cpu_port){
             .kind = (int)view->dtype, .advance = size, .streams = use & NF_CPU_STREAMS};
     } else {
@@ -38,14 +39,14 @@ void nf_cpu_bind(nf_cpu_visitor *visitor, int role, const nf_view *view, unsigne
 
 static void fold_terms(const nf_cpu_kernels *kernels, nf_cpu_binding *binding)
 {
-    if (binding->staged)
+    if (binding->staged_count)
         kernels->backward->fold(&binding->terms, binding->stage);
-    binding->staged = NULL;
+    binding->staged_count = 0;
 }
 
 /* While tiles fall on the same elements, as they do for a weight, a stage stays as it is: values
  * are gathered once, and terms pile up in it. */
-static void restage(const nf_cpu_kernels *kernels, nf_cpu_binding *binding, const char *start,
+static void restage(const nf_cpu_kernels *kernels, nf_cpu_binding *binding, int64_t start,
                     const nf_cpu_box *tile, int count)
 {
     if (start == binding->staged && count <= binding->staged_count)
@@ -62,16 +63,37 @@ static void restage(const nf_cpu_kernels *kernels, nf_cpu_binding *binding, cons
     binding->staged_count = count;
 }
 
-static void feed(nf_cpu_visitor *visitor, int role, char *start, const nf_cpu_box *tile, int count)
+static bool lies_in_place(const nf_cpu_binding *binding, const nf_cpu_port *port)
+{
+    return !binding->stage && (port->kind != NF_CPU_SCALAR || binding->view.dtype == NF_F32);
+}
+
+static void feed(nf_cpu_visitor *visitor, int role, int64_t start, const nf_cpu_box *tile,
+                 int count)
 {
     nf_cpu_binding *binding = &visitor->bindings[role];
     nf_cpu_port *port = &visitor->ports[role];
+    const nf_cpu_kernels *kernels = visitor->job->base.kernels;
+    const nf_view *view = &binding->view;
     if (binding->stage)
-        restage(visitor->job->base.kernels, binding, start, tile, count);
-    else if (port->kind == NF_CPU_SCALAR && binding->view.dtype != NF_F32)
-        binding->scalar = read_element(start, binding->view.dtype);
+        restage(kernels, binding, start, tile, count);
+    else if (lies_in_place(binding, port))
+        port->data = (char *)view->data + start;
     else
-        port->data = start;
+        binding->scalar = nf_cpu_read_scalar(kernels, (char *)view->data + start, view->dtype);
+}
+
+static inline void execute(const nf_cpu_visitor *visitor, const nf_cpu_visit *visit,
+                           const nf_cpu_box *tile, int count)
+{
+    const nf_cpu_kernels *kernels = visitor->job->base.kernels;
+    kernels->backward->execute(&visit->program, 0, count);
+    for (int i = 0; i < visit->rotation_count; i++) {
+        const struct nf_cpu_rotation *r = &visit->rotations[i];
+        nf_cpu_rotate(kernels, &visitor->job->pass->forward, r->step, tile, 0,
+                      count / tile->size[NF_R1], r->values, r->backwards);
+        kernels->backward->execute(&visit->program, r->next, count);
+    }
 }
 
 static void scatter_stages(const nf_cpu_visitor *visitor, uint64_t roles, const nf_cpu_box *tile,
@@ -87,8 +109,7 @@ static void scatter_stages(const nf_cpu_visitor *visitor, uint64_t roles, const 
 
 /* A role that moves from each tile of a series to the next. */
 typedef struct mover {
-    char *start;
-    int64_t step;
+    int64_t start, step;
     int role;
 } mover;
 
@@ -113,11 +134,10 @@ static void visit_series(nf_cpu_visitor *visitor, const nf_cpu_visit *visit, nf_
         const nf_cpu_binding *binding = &visitor->bindings[role];
         const nf_view *view = &binding->view;
         const int64_t size = element_bytes(view->dtype);
-        char *start =
-            (char *)view->data + (view->offset + elements_to(tile.start, view->stride) * size);
+        const int64_t start = view->offset + elements_to(tile.start, view->stride) * size;
         feed(visitor, role, start, &tile, count);
         const int64_t step = view->stride[axis] * extent * size;
-        if (step != 0 && visitor->ports[role].data == start)
+        if (step != 0 && lies_in_place(binding, &visitor->ports[role]))
             *last_slider++ = (slider){&visitor->ports[role], step};
         else if (step != 0)
             *last++ = (mover){start, step, role};
@@ -125,7 +145,7 @@ static void visit_series(nf_cpu_visitor *visitor, const nf_cpu_visit *visit, nf_
             scattered |= UINT64_C(1) << role;
     }
     for (;;) {
-        visitor->job->base.kernels->backward->execute(&visit->program, count);
+        execute(visitor, visit, &tile, count);
         scatter_stages(visitor, scattered, &tile, count);
         tile.start[axis] += extent;
         if (tile.start[axis] >= end)

@@ -3,6 +3,7 @@
 #define NF_CPU_BACKWARD_WORKSPACE_H
 
 #include "backend_cpu/backward/kernels.h"
+#include "backend_cpu/rotation.h"
 
 enum {
     NF_CPU_LONGEST_TILE = 4096,
@@ -11,8 +12,11 @@ enum {
     /* Of each statistic: three coefficients, two sums that are read and two that are written. */
     NF_CPU_TABLES = 7,
     NF_CPU_BACKWARD_STAGES = 3 + 2 * NF_PASS_MAX_OPERANDS + NF_CPU_TABLES * NF_PASS_MAX_STATISTICS,
-    /* Each step's input, two for each statistic, each slot's gradient, and one to set g aside. */
-    NF_CPU_TAPES = NF_PASS_MAX_STEPS + 2 * NF_PASS_MAX_STATISTICS + NF_PASS_MAX_SLOTS + 1
+    /* Each step's input, two for each statistic, each slot's gradient, one to set g aside, and one
+       to rotate in. */
+    NF_CPU_TAPES = NF_CPU_MAX_STEPS + 2 * NF_PASS_MAX_STATISTICS + NF_PASS_MAX_SLOTS + 2,
+    /* A tape that must outlast a rotation holds a tile, not a block. */
+    NF_CPU_LONG_TAPE = NF_CPU_LONGEST_ROTATION + NF_CPU_SLACK
 };
 
 /* What a program reads and writes. Tables have an element for each group of a band. */
@@ -49,9 +53,9 @@ typedef struct nf_cpu_binding {
     nf_view view;
     unsigned use;
     float *stage;
-    float scalar;       /* a 16-bit scalar, widened */
-    const char *staged; /* where the tile that is in the stage starts in the view, or NULL */
-    int staged_count;
+    float scalar;      /* a scalar of another dtype, as f32 */
+    int64_t staged;    /* bytes from the view's `data` to the tile that is in the stage */
+    int staged_count;  /* 0 if there is none */
     nf_cpu_walk terms; /* ADDS: where the terms in the stage belong */
 } nf_cpu_binding;
 
@@ -59,6 +63,13 @@ typedef struct nf_cpu_binding {
 typedef struct nf_cpu_visit {
     nf_cpu_backward_program program;
     uint64_t roles;
+    int rotation_count;
+    struct nf_cpu_rotation { /* between two parts of the program */
+        const nf_pass_step *step;
+        float *values;
+        bool backwards;
+        int next; /* order */
+    } rotations[2 * NF_PASS_MAX_STATISTICS];
 } nf_cpu_visit;
 
 /* One thread's state. */
@@ -68,14 +79,14 @@ typedef struct nf_cpu_visitor {
     uint64_t bound; /* roles */
     int stage_count;
     nf_cpu_binding bindings[NF_CPU_ROLES];
-    nf_cpu_port ports[NF_CPU_ROLES], tapes[NF_CPU_TAPES], constants[NF_PASS_MAX_STEPS];
+    nf_cpu_port ports[NF_CPU_ROLES], tapes[NF_CPU_TAPES], constants[NF_CPU_MAX_STEPS];
     nf_cpu_visit visits[NF_PASS_MAX_STATISTICS + 1];
     bool before_is_open; /* the workspace's chain */
 } nf_cpu_visitor;
 
 typedef struct nf_cpu_backward_workspace {
     nf_cpu_visitor visitor;
-    _Alignas(NF_CPU_LINE) float tapes[NF_CPU_TAPES][NF_CPU_TAPE_LENGTH];
+    _Alignas(NF_CPU_LINE) float tapes[NF_CPU_TAPES * NF_CPU_LONG_TAPE];
     /* For each group of a band: S0 and S1 of one piece, and the factors made of the whole's. */
     float piece_sums[2][NF_CPU_PANEL_GROUPS];
     float factors[NF_PASS_MAX_STATISTICS][2][NF_CPU_PANEL_GROUPS + NF_CPU_SLACK];

@@ -11,7 +11,7 @@ static bool open_in_place(const nf_cpu_job *job, const nf_cpu_box *box, int64_t 
     const int64_t length = nf_pass_group_length(job->pass);
     nf_cpu_walk_open(x, &job->pass->x, box);
     walk_seek(x, group * length);
-    return x->stride[0] == element_bytes(x->dtype) && x->size[0] % length == 0 &&
+    return walk_is_dense(x) && x->size[0] % length == 0 &&
            (x->rank == 1 || 4 * x->size[0] >= job->plan.band * length);
 }
 
@@ -74,7 +74,8 @@ static const nf_view *find_addend(const nf_pass *pass, const nf_view *holder)
         first->operand == NF_NO_OPERAND || nf_pass_group_length(pass) <= NF_CPU_LONG_ROW)
         return NULL;
     const nf_view *addend = &pass->operands[first->operand];
-    const bool alike = addend->dtype == pass->x.dtype && addend->dtype != NF_F16;
+    const bool alike =
+        addend->dtype == pass->x.dtype && (addend->dtype == NF_F32 || addend->dtype == NF_BF16);
     return alike && is_dense(pass, &pass->x) && is_dense(pass, addend) ? addend : NULL;
 }
 

@@ -1,6 +1,6 @@
 #include "backend_cpu/forward/plan.h"
 
-#include "backend_cpu/scalar.h"
+#include "backend_cpu/rotation.h"
 
 enum {
     VALUES_PER_THREAD = 16384, /* a few microseconds, which is what waking a thread costs */
@@ -42,7 +42,7 @@ int nf_cpu_useful_threads(int threads, int64_t values)
 /* In floating point, since broadcast sizes may multiply to anything. */
 static double view_bytes(const nf_pass *pass, const nf_view *view, enum nf_pass_axis first_axis)
 {
-    double bytes = (double)element_bytes(view->dtype);
+    double bytes = nf_is_generated(view->dtype) ? 0 : (double)element_bytes(view->dtype);
     for (int axis = first_axis; axis < NF_PASS_AXES; axis++)
         bytes *= view->stride[axis] ? (double)pass->size[axis] : 1;
     return bytes;
@@ -177,6 +177,8 @@ void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_
     *plan = (nf_cpu_plan){.geometry = geometry_of(pass), .fold = 1};
     plan->threads = nf_cpu_useful_threads(threads, values);
     plan_traffic(pass, values, cache_bytes, plan);
+    for (int i = 0; i < pass->step_count; i++)
+        plan->rotates |= pass->steps[i].op == NF_CPU_OP_ROTATE;
 
     if (has_units(pass, plan->geometry))
         plan_units(pass, cache_bytes, plan);

@@ -24,6 +24,7 @@ typedef struct nf_cpu_plan {
     enum nf_cpu_method method;
     enum nf_geometry geometry; /* the order of the loops, which need not be the pass's */
     int threads;
+    bool rotates;    /* some of its steps are rotations: see rotation.h */
     bool across;     /* split rows share an operand, so each piece is taken of every row in turn */
     bool prefetches; /* the pass is too large for the caches of its cores */
     bool streams;    /* and for the shared cache too */

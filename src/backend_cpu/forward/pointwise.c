@@ -1,20 +1,27 @@
 /* Passes without a statistic: one chain over all values. */
 #include "backend_cpu/forward/job.h"
-#include "backend_cpu/scalar.h"
+#include "backend_cpu/rotation.h"
 
 /* Threads part at multiples of this many values, so that they seldom share a line of y. */
-enum { GRAIN = 1024 };
+enum { GRAIN = NF_CPU_LONGEST_ROTATION };
 
 static int64_t value_count(const nf_pass *pass)
 {
     return nf_pass_groups(pass) * nf_pass_group_length(pass);
 }
 
+/* A rotation takes whole rows. */
+static int64_t grain_of(const nf_cpu_job *job)
+{
+    return job->plan.rotates ? GRAIN - GRAIN % job->pass->size[NF_R1] : GRAIN;
+}
+
 static void run_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_t begin,
                       int64_t end)
 {
     const nf_cpu_box box = nf_cpu_whole_box(job);
-    const int64_t first = begin * GRAIN, last = min_i64(end * GRAIN, value_count(job->pass));
+    const int64_t grain = grain_of(job);
+    const int64_t first = begin * grain, last = min_i64(end * grain, value_count(job->pass));
     nf_cpu_open_after(job, workspace, &box, NF_CPU_FROM_X);
     nf_cpu_prefetch_onward(job, &workspace->after);
     nf_cpu_chain_run(&workspace->after, first, last - first);
@@ -22,5 +29,5 @@ static void run_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
 
 void nf_cpu_run_pointwise(const nf_cpu_job *job)
 {
-    nf_cpu_share_out(job, divide_up(value_count(job->pass), GRAIN), run_share);
+    nf_cpu_share_out(job, divide_up(value_count(job->pass), grain_of(job)), run_share);
 }

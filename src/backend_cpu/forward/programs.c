@@ -1,7 +1,7 @@
 /* From the steps of a pass to chains. Applying a statistic is a few more instructions, so it runs
  * in one loop with the weight, the bias and whatever follows them. */
 #include "backend_cpu/forward/job.h"
-#include "backend_cpu/scalar.h"
+#include "backend_cpu/rotation.h"
 
 nf_cpu_box nf_cpu_whole_box(const nf_cpu_job *job)
 {
@@ -12,7 +12,7 @@ nf_cpu_box nf_cpu_whole_box(const nf_cpu_job *job)
 
 bool nf_cpu_same_start(const nf_view *a, const nf_view *b)
 {
-    return (const char *)a->data + a->offset == (const char *)b->data + b->offset;
+    return (uintptr_t)a->data + (uintptr_t)a->offset == (uintptr_t)b->data + (uintptr_t)b->offset;
 }
 
 bool nf_cpu_is_read_too(const nf_pass *pass, const nf_view *output)
@@ -63,44 +63,51 @@ static void add_coefficients(enum nf_statistic statistic, nf_cpu_chain *chain,
     }
 }
 
+static void add_store_step(const nf_cpu_job *job, nf_cpu_chain *chain, const nf_view *target,
+                           bool writes)
+{
+    if (writes)
+        add_store(job, chain, target);
+    if (target->dtype == NF_F16 || target->dtype == NF_BF16)
+        nf_cpu_chain_add(chain, target->dtype == NF_F16 ? NF_OP_ROUND_F16 : NF_OP_ROUND_BF16, NULL,
+                         0, 0);
+}
+
 static void add_steps(const nf_cpu_job *job, nf_cpu_workspace *workspace, nf_cpu_chain *chain,
                       int begin, int end, bool writes)
 {
     const nf_pass *pass = job->pass;
     int inner = 0;
     for (const nf_pass_step *step = pass->steps + begin; step < pass->steps + end; step++) {
-        if (step->op == NF_OP_STATISTIC) {
+        nf_view seeded;
+        if (step->op == NF_OP_STATISTIC)
             add_coefficients(step->statistic, chain, nf_cpu_coefficient_table(workspace, ++inner),
                              false);
-            continue;
-        }
-        if (step->slot) {
+        else if (step->op == NF_OP_LOOKUP || step->op == NF_CPU_OP_ROTATE)
+            nf_cpu_chain_add_break(chain, pass, step);
+        else if (step->slot)
             nf_cpu_chain_add_slot(chain, step);
-            continue;
-        }
-        if (step->operand == NF_NO_OPERAND) {
+        else if (step->operand == NF_NO_OPERAND)
             nf_cpu_chain_add(chain, step->op, NULL, step->a, step->b);
-            continue;
-        }
-        const nf_view *view = &pass->operands[step->operand];
-        if (step->op != NF_OP_STORE) {
-            nf_cpu_chain_add(chain, step->op, view, step->a, 0);
-            continue;
-        }
-        if (writes)
-            add_store(job, chain, view);
-        if (view->dtype != NF_F32) {
-            nf_cpu_chain_add(chain, view->dtype == NF_F16 ? NF_OP_ROUND_F16 : NF_OP_ROUND_BF16,
-                             NULL, 0, 0);
-        }
+        else if (step->op == NF_OP_STORE)
+            add_store_step(job, chain, &pass->operands[step->operand], writes);
+        else if (step->op != NF_OP_ARGUMENT)
+            nf_cpu_chain_add(chain, step->op, nf_cpu_operand(pass, step, &seeded), step->a, 0);
     }
+}
+
+static void open_chain(const nf_cpu_job *job, nf_cpu_chain *chain, const nf_cpu_box *box)
+{
+    nf_cpu_chain_open(chain, job->kernels, box);
+    if (job->plan.rotates)
+        chain->grain = box->size[NF_R1];
 }
 
 /* Opens a chain with the steps up to `end`. */
 static void open_from_x(const nf_cpu_job *job, nf_cpu_workspace *workspace, nf_cpu_chain *chain,
                         const nf_cpu_box *box, int end, bool writes)
 {
-    nf_cpu_chain_open(chain, job->kernels, box);
+    open_chain(job, chain, box);
     nf_cpu_chain_add(chain, NF_OP_LOAD, &job->pass->x, 0, 0);
     add_steps(job, workspace, chain, 0, end, writes);
 }
@@ -174,7 +181,7 @@ void nf_cpu_open_after(const nf_cpu_job *job, nf_cpu_workspace *workspace, const
     } else {
         float *values =
             source == NF_CPU_FROM_HELD ? workspace->held : nf_cpu_exponentials(workspace);
-        nf_cpu_chain_open(chain, job->kernels, box);
+        open_chain(job, chain, box);
         nf_cpu_chain_add_array(chain, NF_OP_LOAD, values, NF_CPU_PER_VALUE);
     }
     add_rest(job, workspace, source == NF_CPU_FROM_EXPONENTIALS);
@@ -183,7 +190,7 @@ void nf_cpu_open_after(const nf_cpu_job *job, nf_cpu_workspace *workspace, const
 void nf_cpu_open_after_from(const nf_cpu_job *job, nf_cpu_workspace *workspace,
                             const nf_cpu_box *box, const nf_view *holder)
 {
-    nf_cpu_chain_open(&workspace->after, job->kernels, box);
+    open_chain(job, &workspace->after, box);
     nf_cpu_chain_add(&workspace->after, NF_OP_LOAD, holder, 0, 0);
     add_rest(job, workspace, false);
 }
@@ -215,7 +222,7 @@ void nf_cpu_prefetch_along(const nf_cpu_job *job, nf_cpu_chain *chain, enum nf_p
     prefetch_view(pass, chain, &pass->x, axis, count);
     const int steps = nf_pass_applies(pass) ? pass->step_count : pass->steps_before;
     for (const nf_pass_step *step = pass->steps; step < pass->steps + steps; step++) {
-        if (step->operand != NF_NO_OPERAND && step->op != NF_OP_STORE)
+        if (step->operand != NF_NO_OPERAND && step->op < NF_OP_STORE)
             prefetch_view(pass, chain, &pass->operands[step->operand], axis, count);
     }
 }

@@ -42,6 +42,9 @@ static void move_towards(const nf_pass *pass, const nf_view *running, int64_t gr
 static void publish(const nf_pass *pass, const nf_cpu_summaries *s, int64_t first, int64_t groups)
 {
     for (int64_t i = 0; i < groups; i++) {
+        /* The maximum is kept finite, but exp(inf - inf) is NaN. */
+        if (pass->statistic == NF_STAT_LOG_SOFTMAX && s->total[i] == INFINITY)
+            s->total[i] = NAN;
         if (pass->records.data)
             write_record(group_address(pass, &pass->records, first + i), s, i);
         if (s->count[i] >= 2) {

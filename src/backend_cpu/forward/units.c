@@ -70,7 +70,7 @@ static reader open_reader(const nf_cpu_job *job, nf_cpu_workspace *workspace, co
 /* Finds the panel's rows in x: within one dense run, or as one run each. */
 static bool find_in_x(nf_cpu_walk *x, int64_t position, nf_cpu_panel *panel)
 {
-    if (x->stride[0] != element_bytes(x->dtype))
+    if (!walk_is_dense(x))
         return false;
     walk_seek(x, position);
     if (walk_left(x, 0) >= (int64_t)panel->rows * panel->width)

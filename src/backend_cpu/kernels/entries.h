@@ -15,6 +15,12 @@ void KERNEL(fence)(void);
 void KERNEL(gather)(nf_cpu_walk *walk, float *to, int64_t count);
 void KERNEL(scatter)(nf_cpu_walk *walk, const float *from, int64_t count);
 void KERNEL(copy)(char *to, const char *from, int64_t bytes);
+void KERNEL(turn)(const nf_cpu_turn *turn);
+
+/* The parts of gather and scatter for dtypes that are not floating. */
+void KERNEL(decode)(nf_cpu_walk *walk, float *to, int64_t count);
+void KERNEL(encode)(nf_cpu_walk *walk, const float *from, int64_t count);
+void KERNEL(generate)(nf_cpu_walk *walk, float *to, int64_t count);
 
 void KERNEL(summarize)(enum nf_statistic statistic, const nf_cpu_panel *panel,
                        const nf_cpu_summaries *summaries);

@@ -59,7 +59,10 @@ NF_UNARY_OPS(RUN_UNARY)
 #define RUN_BINARY(ID, name, formula, derivative)                                                  \
     NF_INLINE void run_##name(const nf_cpu_instruction *in, block b, vec *v)                       \
     {                                                                                              \
-        FOR_KIND(in->kind, name##_as(in, k, b, v))                                                 \
+        if (NF_CPU_TAKES_ONLY_F32(NF_OP_##ID) && in->kind != NF_CPU_SCALAR)                        \
+            name##_as(in, NF_F32, b, v);                                                           \
+        else                                                                                       \
+            FOR_KIND(in->kind, name##_as(in, k, b, v))                                             \
     }
 NF_BINARY_OPS(RUN_BINARY)
 

@@ -438,16 +438,20 @@ BINARY(glu)
     return vec_sigmoid(v) * t;
 }
 
+NF_INLINE vec vec_if_zero(vec t, vec then, vec otherwise)
+{
+    const vec_ints is_zero = t == 0.0F;
+    return (vec)(((vec_ints)then & is_zero) | ((vec_ints)otherwise & ~is_zero));
+}
+
 BINARY(fill_where)
 {
-    return vec_if_less(vec_splat(0), vec_abs(t), vec_splat(s.a),
-                       vec_if_less(t, vec_splat(1), v, vec_splat(s.a)));
+    return vec_if_zero(t, v, vec_splat(s.a));
 }
 
 BINARY(fill_unless)
 {
-    return vec_if_less(vec_splat(0), vec_abs(t), v,
-                       vec_if_less(t, vec_splat(1), vec_splat(s.a), v));
+    return vec_if_zero(t, vec_splat(s.a), v);
 }
 
 BINARY(fill_negative)
@@ -462,8 +466,7 @@ BINARY(drop)
 
 BINARY(miss)
 {
-    const vec far = vec_splat(INFINITY);
-    return UNLESS(t != t, UNLESS(t == v, far));
+    return vec_if_nan(t, vec_splat(0), UNLESS(t == v, vec_splat(INFINITY)));
 }
 
 BINARY(load)

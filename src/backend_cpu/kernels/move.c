@@ -111,6 +111,10 @@ NF_INLINE void scatter_runs(runs r, nf_dtype dtype, const float *from)
 
 void KERNEL(gather)(nf_cpu_walk *walk, float *to, int64_t count)
 {
+    if (!nf_is_floating(walk->dtype)) {
+        (nf_is_generated(walk->dtype) ? KERNEL(generate) : KERNEL(decode))(walk, to, count);
+        return;
+    }
     for (int64_t done = 0; done < count;) {
         const runs r = take_runs(walk, count - done);
         if (walk->dtype == NF_F32)
@@ -125,6 +129,10 @@ void KERNEL(gather)(nf_cpu_walk *walk, float *to, int64_t count)
 
 void KERNEL(scatter)(nf_cpu_walk *walk, const float *from, int64_t count)
 {
+    if (!nf_is_floating(walk->dtype)) {
+        KERNEL(encode)(walk, from, count);
+        return;
+    }
     for (int64_t done = 0; done < count;) {
         const runs r = take_runs(walk, count - done);
         if (walk->dtype == NF_F32)

@@ -283,8 +283,8 @@ static void take_logarithms(float *values, int64_t count)
     }
 }
 
-static void finish_exponentials(enum nf_statistic statistic, nf_cpu_summaries s, int64_t groups,
-                                float *restrict shift, float *restrict scale,
+static void finish_exponentials(enum nf_statistic statistic, float eps, nf_cpu_summaries s,
+                                int64_t groups, float *restrict shift, float *restrict scale,
                                 float *restrict offset)
 {
     /* An infinite value makes logsumexp infinite, but all of a softmax NaN. */
@@ -297,6 +297,8 @@ static void finish_exponentials(enum nf_statistic statistic, nf_cpu_summaries s,
         take_logarithms(offset, groups);
     for (int64_t i = 0; i < groups; i++)
         scale[i] = statistic == NF_STAT_SOFTMAX ? 1 / offset[i] : shift[i] + offset[i];
+    for (int64_t i = 0; statistic == NF_STAT_SOFTMAX && eps != 0 && i < groups; i++)
+        scale[i] = offset[i] == 0 ? 0 : scale[i];
 }
 
 static void finish_reduction(enum nf_statistic statistic, nf_cpu_summaries s, int64_t groups,
@@ -321,7 +323,7 @@ void KERNEL(finish)(enum nf_statistic statistic, float eps, const nf_cpu_summari
 {
     const nf_cpu_coefficients c = *coefficients;
     if (is_exponential(statistic))
-        finish_exponentials(statistic, *summaries, groups, c.shift, c.scale, c.offset);
+        finish_exponentials(statistic, eps, *summaries, groups, c.shift, c.scale, c.offset);
     else if (statistic == NF_STAT_VARIANCE)
         finish_variance(eps, *summaries, groups, c.shift, c.scale, c.offset);
     else if (NF_STAT_REDUCES(statistic))

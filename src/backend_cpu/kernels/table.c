@@ -10,6 +10,7 @@ const nf_cpu_kernels KERNEL(kernels) = {
     .summarize = KERNEL(summarize),
     .merge = KERNEL(merge),
     .finish = KERNEL(finish),
+    .turn = KERNEL(turn),
     .products = &KERNEL(product_kernels),
     .backward = &KERNEL(backward_kernels),
 };

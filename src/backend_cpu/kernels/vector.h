@@ -8,6 +8,8 @@
 #include "backend_cpu/scalar.h"
 
 typedef uint32_t vec_bits __attribute__((vector_size(sizeof(vec))));
+typedef int32_t vec_ints __attribute__((vector_size(sizeof(vec))));
+typedef uint64_t vec_longs __attribute__((vector_size(sizeof(vec))));
 enum { VECTOR_BYTES = sizeof(vec) };
 
 NF_INLINE vec vec_abs(vec v)
@@ -15,12 +17,17 @@ NF_INLINE vec vec_abs(vec v)
     return (vec)((vec_bits)v & 0x7fffffff);
 }
 
-/* The first `count` lanes of `v`, and the rest of `otherwise`. */
-NF_INLINE vec vec_first(int count, vec v, vec otherwise)
+NF_INLINE vec vec_lane_numbers(void)
 {
     static const float lane[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     _Static_assert(sizeof lane >= sizeof(vec), "a number for each lane");
-    return vec_if_less(vec_read(lane), vec_splat((float)count), v, otherwise);
+    return vec_read(lane);
+}
+
+/* The first `count` lanes of `v`, and the rest of `otherwise`. */
+NF_INLINE vec vec_first(int count, vec v, vec otherwise)
+{
+    return vec_if_less(vec_lane_numbers(), vec_splat((float)count), v, otherwise);
 }
 
 NF_INLINE vec vec_widen(vec raw, nf_dtype dtype)

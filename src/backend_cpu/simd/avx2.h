@@ -139,4 +139,26 @@ NF_INLINE vec vec_pack_bf16(vec a, vec b)
     return (vec)_mm256_permute4x64_epi64(_mm256_or_si256(rounded, nan), 0xd8);
 }
 
+NF_INLINE vec vec_read_bytes(const void *from)
+{
+    return (vec)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
+}
+
+NF_INLINE void vec_write_bytes(void *to, vec v)
+{
+    const __m256i fours = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
+    _mm_storel_epi64(
+        to, _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1)));
+}
+
+NF_INLINE vec vec_doubled(vec v)
+{
+    return _mm256_permutevar8x32_ps(v, _mm256_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3));
+}
+
+NF_INLINE vec vec_wide_product(vec v, uint32_t factor)
+{
+    return (vec)_mm256_mul_epu32((__m256i)v, _mm256_set1_epi64x(factor));
+}
+
 #endif

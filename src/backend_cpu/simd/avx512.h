@@ -127,6 +127,27 @@ NF_INLINE vec vec_pack_bf16(vec a, vec b)
     return (vec)_mm512_add_epi16(upper, _mm512_srli_epi16(biased, 15));
 }
 
+NF_INLINE vec vec_read_bytes(const void *from)
+{
+    return (vec)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
+}
+
+NF_INLINE void vec_write_bytes(void *to, vec v)
+{
+    _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)v));
+}
+
+NF_INLINE vec vec_doubled(vec v)
+{
+    return _mm512_permutexvar_ps(_mm512_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7),
+                                 v);
+}
+
+NF_INLINE vec vec_wide_product(vec v, uint32_t factor)
+{
+    return (vec)_mm512_mul_epu32((__m512i)v, _mm512_set1_epi64(factor));
+}
+
 /* Adds the products of each lane's upper bf16 and then of its lower ones, rounding after each and
  * flushing denormals. It needs the BF16 extension, which the compiler must not use elsewhere. */
 #define NF_CPU_HAS_DOT_PAIRS

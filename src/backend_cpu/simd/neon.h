@@ -106,4 +106,28 @@ NF_INLINE vec vec_pack_bf16(vec a, vec b)
     return (vec)vcombine_u16(narrow_bf16(a), narrow_bf16(b));
 }
 
+NF_INLINE vec vec_read_bytes(const void *from)
+{
+    uint32_t four;
+    memcpy(&four, from, sizeof four);
+    return (vec)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(four))));
+}
+
+NF_INLINE void vec_write_bytes(void *to, vec v)
+{
+    const uint8x16_t bytes = vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)vdupq_n_u32(0x0c080400));
+    const uint32_t four = vgetq_lane_u32((uint32x4_t)bytes, 0);
+    memcpy(to, &four, sizeof four);
+}
+
+NF_INLINE vec vec_doubled(vec v)
+{
+    return vzip1q_f32(v, v);
+}
+
+NF_INLINE vec vec_wide_product(vec v, uint32_t factor)
+{
+    return (vec)vmull_n_u32(vmovn_u64((uint64x2_t)v), factor);
+}
+
 #endif

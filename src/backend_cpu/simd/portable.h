@@ -93,7 +93,8 @@ NF_INLINE vec vec_if_nan(vec a, vec then, vec otherwise)
 
 /* Half of the lanes of a and b. Adding the even half to the odd half for each pair of LANES vectors
  * at level 0, for each pair of the results at level 1, and so on, must leave the total of vector i
- * in lane i, by the same tree of additions for every i. */
+ * in lane i, by the same tree of additions for every i. Level n parts the lanes by bit n of their
+ * first numbers, and level 0 gives two of a and two of b in each four lanes. */
 NF_INLINE vec vec_unzip(vec a, vec b, int level, bool odd)
 {
     (void)level;
@@ -139,6 +140,33 @@ NF_INLINE vec vec_pack_bf16(vec a, vec b)
 {
     const vec_words p = round_to_bf16(a), q = round_to_bf16(b);
     return (vec)(vec_halves){p[0], p[1], p[2], p[3], q[0], q[1], q[2], q[3]};
+}
+
+/* Reads LANES signed bytes as 32-bit integers, and writes the low byte of each lane. */
+NF_INLINE vec vec_read_bytes(const void *from)
+{
+    const int8_t *b = from;
+    return (vec)(vec_mask){b[0], b[1], b[2], b[3]};
+}
+
+NF_INLINE void vec_write_bytes(void *to, vec v)
+{
+    for (int i = 0; i < LANES; i++)
+        ((uint8_t *)to)[i] = (uint8_t)((vec_words)v)[i];
+}
+
+/* Each lane of the first half of a vector, twice. */
+NF_INLINE vec vec_doubled(vec v)
+{
+    return (vec){v[0], v[0], v[1], v[1]};
+}
+
+/* In lanes of 64 bits: the whole product of the low 32 and `factor`. */
+NF_INLINE vec vec_wide_product(vec v, uint32_t factor)
+{
+    typedef uint64_t vec_pair __attribute__((vector_size(16)));
+    const vec_pair p = (vec_pair)v;
+    return (vec)(vec_pair){(uint64_t)(uint32_t)p[0] * factor, (uint64_t)(uint32_t)p[1] * factor};
 }
 
 #endif

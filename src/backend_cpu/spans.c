@@ -1,0 +1,258 @@
+/* Running a chain, span by span. */
+#include "backend_cpu/chain.h"
+#include "backend_cpu/rotation.h"
+
+/* A shorter span has too few whole lines for streaming to pay. */
+enum { MIN_STREAMED_BYTES = 8 * NF_CPU_LINE };
+
+static float *stage_pattern(const nf_cpu_chain *chain, nf_cpu_cursor *cursor)
+{
+    const nf_cpu_walk *walk = &cursor->walk;
+    if (cursor->staged_offset != walk->offset) {
+        nf_cpu_walk pattern = cursor->pattern;
+        pattern.offset = cursor->staged_offset = walk->offset;
+        /* A span may start anywhere in the period. */
+        chain->kernels->gather(&pattern, cursor->stage,
+                               min_i64(walk->size[0], NF_CPU_STAGED_SPAN + cursor->period));
+    }
+    return cursor->stage + walk->index[0] % cursor->period;
+}
+
+/* Points the cursor's instruction at the next `span` elements. */
+static void feed(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int64_t span)
+{
+    nf_cpu_walk *walk = &cursor->walk;
+    nf_cpu_instruction *instruction = cursor->instruction;
+    if (cursor->access <= NF_CPU_BROADCAST)
+        instruction->data = walk->origin + walk->offset;
+    else if (cursor->access == NF_CPU_PERIODIC)
+        instruction->data = (char *)stage_pattern(chain, cursor);
+    else
+        instruction->data = (char *)cursor->stage;
+    if (cursor->access == NF_CPU_BROADCAST)
+        instruction->b = nf_cpu_read_scalar(chain->kernels, instruction->data, walk->dtype);
+    if (cursor->access == NF_CPU_GATHERED)
+        chain->kernels->gather(walk, cursor->stage, span);
+}
+
+static int64_t next_span(const nf_cpu_chain *chain, int64_t count)
+{
+    int64_t span = count;
+    for (int i = 0; i < chain->cursor_count; i++) {
+        if (chain->cursors[i].access <= NF_CPU_PERIODIC)
+            span = min_i64(span, walk_left(&chain->cursors[i].walk, 0));
+    }
+    if (span > chain->longest_span && chain->grain > 1)
+        return chain->longest_span - chain->longest_span % chain->grain;
+    if (span <= chain->longest_span || chain->stream_count == 0)
+        return min_i64(span, chain->longest_span);
+    /* The cut is free to fall between two of the output's lines. */
+    const nf_cpu_walk *output = &chain->streams[chain->stream_count - 1]->walk;
+    const int64_t past = (int64_t)((uintptr_t)(output->origin + output->offset) % NF_CPU_LINE);
+    return chain->longest_span - past / element_bytes(output->dtype);
+}
+
+/* Whether each span is a whole run of the cursor, rather than a part of one. */
+static bool takes_runs(const nf_cpu_cursor *cursor, int64_t span)
+{
+    return span == cursor->walk.size[0] && cursor->walk.rank > 1;
+}
+
+/* Gives how many spans make a series within `count` values. */
+static int64_t measure_series(const nf_cpu_chain *chain, int64_t span, int64_t count)
+{
+    if (chain->moves || count < 2 * span)
+        return 1;
+    for (int i = 0; i < chain->cursor_count; i++) {
+        const nf_cpu_cursor *cursor = &chain->cursors[i];
+        const nf_cpu_walk *walk = &cursor->walk;
+        const bool runs = takes_runs(cursor, span);
+        if (cursor->access == NF_CPU_PERIODIC && (runs || span % cursor->period != 0))
+            return 1;
+        count = min_i64(count, runs ? walk_left(walk, 1) * span : walk_left(walk, 0));
+    }
+    return count / span;
+}
+
+static int64_t step_of(const nf_cpu_cursor *cursor, int64_t span)
+{
+    return takes_runs(cursor, span) ? cursor->walk.stride[1] : span * cursor->walk.stride[0];
+}
+
+static void list_movers(const nf_cpu_chain *chain, int64_t span, nf_cpu_series *series)
+{
+    int arrays = 0, scalars = 0;
+    for (int i = 0; i < chain->cursor_count; i++) {
+        const nf_cpu_cursor *cursor = &chain->cursors[i];
+        const struct nf_cpu_mover mover = {cursor->instruction, step_of(cursor, span),
+                                           cursor->walk.dtype};
+        if (mover.step != 0 && cursor->access == NF_CPU_BROADCAST)
+            series->scalars[scalars++] = mover;
+        else if (mover.step != 0)
+            series->arrays[arrays++] = mover;
+    }
+    series->array_count = arrays;
+    series->scalar_count = scalars;
+}
+
+static inline void step_in_series(const nf_cpu_chain *chain, const nf_cpu_series *series)
+{
+    const struct nf_cpu_mover *m = series->arrays, *end = m + series->array_count;
+    for (; m < end; m++)
+        m->instruction->data += m->step;
+    for (m = series->scalars, end = m + series->scalar_count; m < end; m++) {
+        m->instruction->data += m->step;
+        m->instruction->b = nf_cpu_read_scalar(chain->kernels, m->instruction->data, m->dtype);
+    }
+}
+
+static void pass_over(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int64_t span, int64_t spans)
+{
+    if (cursor->access == NF_CPU_SCATTERED)
+        chain->kernels->scatter(&cursor->walk, cursor->stage, span);
+    else if (cursor->access == NF_CPU_GATHERED)
+        return;
+    else if (takes_runs(cursor, span))
+        walk_advance(&cursor->walk, 1, spans);
+    else
+        walk_advance(&cursor->walk, 0, span * spans);
+}
+
+/* Streams the whole lines of the last output, and of the others that are aligned like it. Values
+ * don't depend on one another, so where the span is cut changes no bits. */
+static void execute_streaming(const nf_cpu_chain *chain, int64_t span)
+{
+    const nf_cpu_cursor *last = chain->streams[chain->stream_count - 1];
+    const char *data = last->instruction->data;
+    const int64_t size = element_bytes(last->walk.dtype), bytes = span * size;
+    if (bytes < MIN_STREAMED_BYTES) {
+        chain->execute(chain->program, 0, span, false);
+        return;
+    }
+    const int64_t head = (int64_t)(-(uintptr_t)data % NF_CPU_LINE);
+    const int64_t tail = (bytes - head) % NF_CPU_LINE;
+    for (int i = 0; i < chain->stream_count; i++) {
+        nf_cpu_instruction *store = chain->streams[i]->instruction;
+        const nf_dtype dtype = chain->streams[i]->walk.dtype;
+        const bool alike = element_bytes(dtype) == size &&
+                           ((uintptr_t)store->data - (uintptr_t)data) % NF_CPU_LINE == 0;
+        store->op = alike ? NF_CPU_OP_STREAM : NF_OP_STORE;
+        if (tail) /* or the miss on this line would hold up the stores behind it */
+            __builtin_prefetch(store->data + (span - 1) * element_bytes(dtype), 1);
+    }
+    const int64_t begin = head / size, end = span - tail / size;
+    if (head)
+        chain->execute(chain->program, 0, begin, false);
+    chain->execute(chain->program, begin, end, true);
+    if (tail)
+        chain->execute(chain->program, end, span, false);
+}
+
+static inline void execute_span(const nf_cpu_chain *chain, int64_t span)
+{
+    if (chain->stream_count)
+        execute_streaming(chain, span);
+    else
+        chain->execute(chain->program, 0, span, false);
+}
+
+/* Runs the spans after the first. */
+static inline void continue_series(const nf_cpu_chain *chain, const nf_cpu_series *series,
+                                   int64_t span, int64_t spans)
+{
+    for (int64_t i = 1; i < spans; i++) {
+        step_in_series(chain, series);
+        execute_span(chain, span);
+    }
+}
+
+/* Points the instructions at the start of a row. That takes no odometer, so the cursors stay. */
+static void feed_row(const nf_cpu_chain *chain, int64_t row)
+{
+    const nf_cpu_cursor *const end = chain->cursors + chain->cursor_count;
+    for (const nf_cpu_cursor *cursor = chain->cursors; cursor < end; cursor++) {
+        const nf_cpu_walk *walk = &cursor->walk;
+        const int64_t step = walk->rank == 2 ? walk->stride[1] : chain->row * walk->stride[0];
+        char *data = walk->origin + (cursor->local ? 0 : row * step);
+        cursor->instruction->data = data;
+        if (cursor->access == NF_CPU_BROADCAST)
+            cursor->instruction->b = nf_cpu_read_scalar(chain->kernels, data, walk->dtype);
+    }
+}
+
+static void look_up(const nf_cpu_chain *chain, const nf_cpu_break *at, int64_t position,
+                    int64_t span, float *values)
+{
+    nf_cpu_walk walk;
+    nf_cpu_walk_open(&walk, &at->pass->operands[at->step->operand], &chain->box);
+    walk_seek(&walk, position);
+    const int64_t pitch = at->step->pitch * element_bytes(walk.dtype);
+    for (float *v = values; v < values + span; v++, walk_advance(&walk, 0, 1)) {
+        *v = *v >= 0 && *v < at->step->a
+                 ? nf_cpu_read_scalar(chain->kernels,
+                                      walk.origin + (walk.offset + (int64_t)*v * pitch), walk.dtype)
+                 : NAN;
+    }
+}
+
+/* Runs all programs but the last, and the step after each. */
+static void run_breaks(nf_cpu_chain *chain, int64_t position, int64_t span)
+{
+    for (int i = 0; i < chain->break_count; i++) {
+        const nf_cpu_break *at = &chain->breaks[i];
+        at->execute(&chain->programs[i], 0, span, false);
+        if (at->step->op == NF_OP_LOOKUP)
+            look_up(chain, at, position, span, chain->carried);
+        else
+            nf_cpu_rotate(chain->kernels, at->pass, at->step, &chain->box, position / chain->grain,
+                          span / chain->grain, chain->carried, false);
+    }
+}
+
+static void run_spans(nf_cpu_chain *chain, int64_t position, int64_t count)
+{
+    nf_cpu_cursor *const cursors = chain->cursors, *const end = cursors + chain->cursor_count;
+    for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++) {
+        if (position != chain->position)
+            walk_seek(&cursor->walk, position);
+        if (cursor->local)
+            cursor->walk.offset = 0;
+    }
+    chain->position = position + count;
+
+    while (count > 0) {
+        const int64_t span = next_span(chain, count), spans = measure_series(chain, span, count);
+        for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++)
+            feed(chain, cursor, span);
+        run_breaks(chain, chain->position - count, span);
+        execute_span(chain, span);
+        if (spans > 1) {
+            nf_cpu_series series;
+            list_movers(chain, span, &series);
+            continue_series(chain, &series, span, spans);
+        }
+        for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++)
+            pass_over(chain, cursor, span, spans);
+        count -= span * spans;
+    }
+}
+
+void nf_cpu_chain_run(nf_cpu_chain *chain, int64_t position, int64_t count)
+{
+    const int64_t row = chain->row;
+    if (!chain->execute) {
+        chain->execute = chain->kernels->choose(chain->program);
+        if (row > 1)
+            list_movers(chain, row, &chain->rows);
+    }
+    if (row == 1) {
+        feed_row(chain, position);
+        execute_span(chain, count);
+    } else if (row > 1 && count >= row && position % row == 0 && count % row == 0) {
+        feed_row(chain, position / row);
+        execute_span(chain, row);
+        continue_series(chain, &chain->rows, row, count / row);
+    } else {
+        run_spans(chain, position, count);
+    }
+}
