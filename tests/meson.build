@@ -39,6 +39,7 @@ suite = executable(
   'api/streams.c',
   'api/tensors.c',
   'api/threads.c',
+  'api/views.c',
   'harness/buffer.c',
   'harness/compiled.c',
   'harness/cuda_driver.c',

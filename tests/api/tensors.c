@@ -1,67 +1,6 @@
-/* Allocation, views and transfers. */
+/* Allocation, imports and transfers. */
+#include "api/counting.h"
 #include "harness/trial.h"
-
-#define LIST(...) ((const int64_t[]){__VA_ARGS__})
-
-/* A (2, 3, 4) tensor that holds 0 to 23. */
-static nf_tensor counting_tensor(void)
-{
-    float values[24];
-    for (size_t i = 0; i < COUNT(values); i++)
-        values[i] = (float)i;
-    nf_tensor tensor;
-    assert_ok(nf_tensor_alloc(target.context, NF_F32, 3, LIST(2, 3, 4), &tensor));
-    assert_ok(nf_upload(target.stream, &tensor, values, sizeof values));
-    return tensor;
-}
-
-#define assert_holds(tensor, ...)                                                                  \
-    check_holds(tensor, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}))
-
-static void check_holds(const nf_tensor *tensor, const float *want, size_t bytes)
-{
-    float got[24];
-    assert_ok(nf_download(target.stream, tensor, got, bytes));
-    assert_memory_equal(got, want, bytes);
-}
-
-static void views_select_the_right_elements(void)
-{
-    nf_tensor tensor = counting_tensor(), view;
-    assert_ok(nf_tensor_slice(&tensor, -1, 1, 2, &view));
-    assert_holds(&view, 1, 2, 5, 6, 9, 10, 13, 14, 17, 18, 21, 22);
-    assert_ok(nf_tensor_reshape(&view, 2, LIST(-1, 2), &view));
-    assert_ok(nf_tensor_slice(&view, 0, 2, 3, &view));
-    assert_ok(nf_tensor_permute(&view, (int[]){1, 0}, &view));
-    assert_holds(&view, 9, 13, 17, 10, 14, 18);
-    assert_int_equal(view.allocation, 0);
-
-    assert_ok(nf_tensor_per_channel(&view, 4, &view));
-    assert_memory_equal(view.shape, LIST(2, 3, 1, 1), 4 * sizeof(int64_t));
-    assert_holds(&view, 9, 13, 17, 10, 14, 18);
-    assert_ok(nf_tensor_reshape(&tensor, 1, LIST(24), &view));
-    assert_ok(nf_tensor_per_channel(&view, 3, &view));
-    assert_memory_equal(view.shape, LIST(1, 24, 1), 3 * sizeof(int64_t));
-    assert_ok(nf_tensor_free(target.context, &tensor));
-}
-
-static void impossible_views_are_refused(void)
-{
-    nf_tensor tensor = counting_tensor(), permuted, view = {.rank = 7};
-    assert_ok(nf_tensor_permute(&tensor, (int[]){2, 0, 1}, &permuted));
-    expect_invalid(nf_tensor_slice(&tensor, 3, 0, 1, &view), "axis");
-    expect_invalid(nf_tensor_slice(&tensor, 1, 2, 2, &view), "outside");
-    expect_invalid(nf_tensor_slice(&tensor, 1, -1, 1, &view), "outside");
-    expect_invalid(nf_tensor_slice(&tensor, 1, 1, INT64_MAX, &view), "outside");
-    expect_invalid(nf_tensor_reshape(&tensor, 2, LIST(5, -1), &view), "shape");
-    expect_invalid(nf_tensor_reshape(&tensor, 2, LIST(-1, -1), &view), "shape");
-    expect_invalid(nf_tensor_reshape(&permuted, 1, LIST(24), &view), "copy");
-    expect_invalid(nf_tensor_permute(&tensor, (int[]){0, 1, 1}, &view), "twice");
-    expect_invalid(nf_tensor_per_channel(&tensor, 4, &view), "shape");
-    expect_invalid(nf_tensor_slice(NULL, 0, 0, 0, &view), "NULL");
-    assert_memory_equal(&view, &(nf_tensor){.rank = 7}, sizeof view);
-    assert_ok(nf_tensor_free(target.context, &tensor));
-}
 
 static void alloc_like_is_dense_in_the_same_order(void)
 {
@@ -138,6 +77,58 @@ static void import_of_read_only_memory_may_be_written(void)
     assert_ok(nf_tensor_free(target.context, &tensor));
 }
 
+static void read_only_import_aliases_constants_on_the_cpu(void)
+{
+    static const float constants[] = {-1, 2, -3, 4};
+    _Alignas(4) char odd[1 + sizeof constants];
+    memcpy(odd + 1, constants, sizeof constants);
+    const void *const arrays[] = {constants, odd + 1};
+    for (size_t i = 0; i < COUNT(arrays); i++) {
+        nf_tensor tensor, y;
+        assert_ok(
+            nf_tensor_import_read_only(target.stream, arrays[i], NF_F32, 1, LIST(4), &tensor));
+        require((tensor.data == arrays[i]) == (i == 0 && target.device.backend == NF_BACKEND_CPU));
+        require(tensor.flags == NF_READ_ONLY);
+        assert_ok(nf_tensor_alloc_like(target.context, NF_F32, &tensor, &y));
+        assert_ok(nf_run(target.stream, &tensor, (nf_step[]){nf_mul(&tensor)}, 1, &y));
+        assert_holds(&y, 1, 4, 9, 16);
+        assert_ok(nf_tensor_free(target.context, &y));
+        assert_ok(nf_tensor_free(target.context, &tensor));
+    }
+    const void *unmapped = (const void *)sizeof(float); /* NOLINT(performance-no-int-to-ptr) */
+    nf_tensor tensor;
+    expect_invalid(nf_tensor_import_read_only(target.stream, unmapped, NF_F32, 0, NULL, &tensor),
+                   "not readable");
+}
+
+static void nothing_writes_a_read_only_tensor_or_its_views(void)
+{
+    static const float constants[] = {-1, 2, -3, 4};
+    nf_stream *stream = target.stream;
+    nf_tensor tensor, flipped, x, y;
+    assert_ok(nf_tensor_import_read_only(stream, constants, NF_F32, 1, LIST(4), &tensor));
+    assert_ok(nf_tensor_flip(&tensor, 0, &flipped));
+    assert_ok(nf_tensor_alloc_like(target.context, NF_F32, &tensor, &x));
+    assert_ok(nf_tensor_alloc_like(target.context, NF_F32, &tensor, &y));
+
+    const nf_tensor *const outputs[] = {&tensor, &flipped};
+    for (size_t i = 0; i < COUNT(outputs); i++) {
+        const nf_tensor *output = outputs[i];
+        expect_invalid(nf_run(stream, &x, NULL, 0, output), "y is read-only");
+        expect_invalid(nf_run(stream, &x, (nf_step[]){nf_store(output)}, 1, &y), "is read-only");
+        const nf_gradient dx = nf_grad(&x, output);
+        expect_invalid(nf_backward(stream, &x, NULL, 0, &y, &dx, 1), "is read-only");
+        expect_invalid(nf_upload(stream, output, (float[4]){0}, sizeof constants), "is read-only");
+        expect_invalid(nf_tensor_fill(stream, output, 0), "tensor is read-only");
+    }
+    assert_holds(&flipped, 4, -3, 2, -1);
+    flipped.flags = 2;
+    expect_invalid(nf_run(stream, &flipped, NULL, 0, &y), "flags");
+    assert_ok(nf_tensor_free(target.context, &x));
+    assert_ok(nf_tensor_free(target.context, &y));
+    assert_ok(nf_tensor_free(target.context, &tensor));
+}
+
 static void a_transfer_never_changes_its_source(void)
 {
     if (target.device.backend != NF_BACKEND_CPU)
@@ -205,6 +196,28 @@ static void transfers_follow_strides_and_leave_the_gaps(void)
     check_transfers(&(test_case){.dtype = NF_F16});
 }
 
+/* Among the elements are integers that f32 can't hold, and 8-bit infinities and NaNs. */
+static void transfers_of_views_keep_every_bit_of_the_other_dtypes(void)
+{
+    static const nf_dtype dtypes[] = {NF_I32, NF_I64, NF_BOOL, NF_I8, NF_F8_E4M3, NF_F8_E5M2};
+    uint8_t sent[256], stored[sizeof sent], received[sizeof sent];
+    for (size_t i = 0; i < sizeof sent; i++)
+        sent[i] = (uint8_t)i;
+    for (size_t i = 0; i < COUNT(dtypes); i++) {
+        const size_t size = nf_dtype_size(dtypes[i]);
+        nf_tensor tensor, flipped;
+        assert_ok(nf_tensor_alloc(target.context, dtypes[i], 1, LIST(sizeof sent / size), &tensor));
+        assert_ok(nf_tensor_flip(&tensor, 0, &flipped));
+        assert_ok(nf_upload(target.stream, &flipped, sent, sizeof sent));
+        assert_ok(nf_download(target.stream, &tensor, stored, sizeof sent));
+        for (size_t at = 0; at < sizeof sent; at += size)
+            assert_memory_equal(stored + at, sent + sizeof sent - size - at, size);
+        assert_ok(nf_download(target.stream, &flipped, received, sizeof sent));
+        assert_memory_equal(received, sent, sizeof sent);
+        assert_ok(nf_tensor_free(target.context, &tensor));
+    }
+}
+
 static void bad_allocations_and_transfers_are_refused(void)
 {
     nf_context *context = target.context;
@@ -238,16 +251,17 @@ static void allocation_beyond_any_memory_is_an_error(void)
 
 void add_tensors_tests(void)
 {
-    ADD_TEST(views_select_the_right_elements, QUICK);
-    ADD_TEST(impossible_views_are_refused, QUICK);
     ADD_TEST(alloc_like_is_dense_in_the_same_order, QUICK);
     ADD_TEST(only_the_owner_frees_and_only_once, QUICK);
     ADD_TEST(import_aliases_on_the_cpu_and_copies_elsewhere, QUICK);
     ADD_TEST(import_takes_an_array_at_an_odd_address, QUICK);
     ADD_TEST(import_of_read_only_memory_may_be_written, QUICK);
+    ADD_TEST(read_only_import_aliases_constants_on_the_cpu, QUICK);
+    ADD_TEST(nothing_writes_a_read_only_tensor_or_its_views, QUICK);
     ADD_TEST(a_transfer_never_changes_its_source, QUICK);
     ADD_TEST(wrapped_memory_takes_the_given_strides, QUICK);
     ADD_TEST(transfers_follow_strides_and_leave_the_gaps, QUICK);
+    ADD_TEST(transfers_of_views_keep_every_bit_of_the_other_dtypes, QUICK);
     ADD_TEST(bad_allocations_and_transfers_are_refused, QUICK);
     ADD_TEST(allocation_beyond_any_memory_is_an_error, FULL_RUN);
 }

@@ -64,6 +64,7 @@ void add_row_test(const char *name, const char *row_name, void (*run)(const void
     X(products_routes)                                                                             \
     X(onnx)                                                                                        \
     X(queries)                                                                                     \
+    X(views)                                                                                       \
     X(tensors)                                                                                     \
     X(errors)                                                                                      \
     X(selection)                                                                                   \
