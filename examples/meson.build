@@ -81,3 +81,5 @@ if mpiexec.found() and not meson.is_cross_build()
     endforeach
   endif
 endif
+
+subdir('llama')

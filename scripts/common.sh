@@ -74,10 +74,11 @@ need_build_tools() {
 
 # The compiler for C++ checks the header, and PoCL runs OpenCL where there is no GPU. With OpenBLAS
 # and CLBlast, products are tested through them as well as through the built-in kernels, and our
-# declarations against their headers. The fake CUDA driver unpacks the kernels with zstd.
+# declarations against their headers. The fake CUDA driver unpacks the kernels with zstd, and the
+# Llama example reads JSON with Jansson.
 need_test_tools() {
     need_build_tools g++=c++ libcmocka-dev pocl-opencl-icd libopenblas-pthread-dev libclblast-dev \
-        libzstd-dev
+        libzstd-dev libjansson-dev
 }
 
 # What it takes to make a virtual environment and build an extension module in it.

@@ -115,6 +115,7 @@ subdir('abi')
 subdir('docs')
 subdir('fuzz')
 subdir('interfaces')
+subdir('llama')
 subdir('machines')
 subdir('planning')
 
