@@ -66,12 +66,15 @@ endforeach
 
 library_sources += files(
   'backend.c',
+  'backward/builder.c',
   'backward/groups.c',
   'backward/hints.c',
   'backward/partials.c',
   'backward/plan.c',
   'backward/programs.c',
   'backward/run.c',
+  'backward/statistics.c',
+  'backward/steps.c',
   'backward/tiles.c',
   'forward/bands.c',
   'chain.c',
