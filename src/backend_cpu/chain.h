@@ -22,7 +22,7 @@ typedef struct nf_cpu_box {
     int64_t start[NF_PASS_AXES], size[NF_PASS_AXES];
 } nf_cpu_box;
 
-/* That order, by geometry. */
+/* That order, by geometry. In windows the channels are innermost; planes are visited as rows. */
 extern const enum nf_pass_axis nf_cpu_innermost_first[][NF_PASS_AXES];
 
 /* The axes along which a box has more than one value, in that order. */

@@ -113,6 +113,7 @@ typedef struct nf_cpu_turn {
 
 typedef struct nf_cpu_product_kernels nf_cpu_product_kernels;   /* in products/kernels.h */
 typedef struct nf_cpu_backward_kernels nf_cpu_backward_kernels; /* in backward/kernels.h */
+typedef struct nf_cpu_window_kernels nf_cpu_window_kernels;     /* in windows/kernels.h */
 
 typedef struct nf_cpu_kernels {
     nf_cpu_executor *execute; /* the interpreter */
@@ -139,6 +140,7 @@ typedef struct nf_cpu_kernels {
 
     const nf_cpu_product_kernels *products;
     const nf_cpu_backward_kernels *backward;
+    const nf_cpu_window_kernels *windows;
 } nf_cpu_kernels;
 
 /* Each exists only in builds for its architecture. */

@@ -25,6 +25,7 @@ cpu_kernel_sources = files(
   'products/few_rows.c',
   'products/multiply.c',
   'products/pack.c',
+  'windows/kernels.c',
 )
 
 cpu_kernel_args = cc.get_supported_arguments(
@@ -93,6 +94,8 @@ library_sources += files(
   'spans.c',
   'threads.c',
   'forward/units.c',
+  'windows/plan.c',
+  'windows/run.c',
 )
 library_args += '-DNF_HAVE_CPU'
 

@@ -10,7 +10,7 @@
 #ifndef NF_CPU_BACKWARD_PLAN_H
 #define NF_CPU_BACKWARD_PLAN_H
 
-#include "backend_cpu/backward/boxes.h"
+#include "backend_cpu/boxes.h"
 #include "backend_cpu/forward/plan.h"
 #include "core/backward_pass.h"
 

@@ -7,6 +7,7 @@
 #include "backend_cpu/chain.h"
 #include "backend_cpu/forward/plan.h"
 #include "backend_cpu/threads.h"
+#include "backend_cpu/windows/kernels.h"
 
 #include <stdatomic.h>
 
@@ -22,7 +23,10 @@ struct nf_cpu_workspace {
     _Alignas(NF_CPU_LINE) float held[NF_CPU_HELD_VALUES + NF_CPU_SLACK];
     float coefficients[NF_PASS_MAX_STATISTICS][3][NF_CPU_TABLE_LENGTH];
     double summaries[NF_CPU_MAIN_SUMMARIES + NF_PASS_MAX_STATISTICS - 1][3][NF_CPU_TABLE_LENGTH];
-    nf_cpu_backward_workspace backward;
+    union {
+        nf_cpu_backward_workspace backward;
+        nf_cpu_window_workspace windows;
+    };
     _Alignas(NF_CPU_LINE) atomic_int next_slice; /* of its part of a balanced job */
 };
 
@@ -73,6 +77,7 @@ void nf_cpu_run_bands(const nf_cpu_job *job);
 void nf_cpu_run_resident(const nf_cpu_job *job);
 void nf_cpu_run_split(const nf_cpu_job *job);
 void nf_cpu_run_merge(const nf_cpu_job *job);
+void nf_cpu_run_windows(const nf_cpu_job *job);
 
 /* Summarizes one long row or one strip of columns, into a table of the workspace. */
 nf_cpu_summaries nf_cpu_summarize_box(const nf_cpu_job *job, nf_cpu_workspace *workspace,

@@ -171,8 +171,26 @@ static void plan_traffic(const nf_pass *pass, int64_t values, int64_t cache_byte
     plan->streams = bytes > (double)cache_bytes;
 }
 
+static void plan_windows(const nf_pass *pass, int threads, int64_t cache_bytes, nf_cpu_plan *plan)
+{
+    const double outputs = (double)(nf_pass_groups(pass) * nf_pass_group_length(pass));
+    double inputs = (double)(pass->size[NF_K0] * pass->size[NF_K1]);
+    for (const nf_windows *w = pass->pool.axes; w < pass->pool.axes + NF_POOLED_AXES; w++)
+        inputs *= pass->pool.is_transposed ? w->count : w->length;
+    const double bytes = inputs * (double)element_bytes(pass->x.dtype) +
+                         outputs * (double)element_bytes(pass->y.dtype);
+    *plan = (nf_cpu_plan){.method = NF_CPU_WINDOWS, .geometry = NF_GEOMETRY_ROWS};
+    plan->threads = nf_cpu_useful_threads(threads, (int64_t)fmin(inputs + outputs, INT32_MAX));
+    plan->prefetches = bytes > (double)NF_CPU_CORE_CACHE_BYTES * plan->threads;
+    plan->streams = bytes > (double)cache_bytes;
+}
+
 void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_cpu_plan *plan)
 {
+    if (pass->geometry == NF_GEOMETRY_WINDOWS) {
+        plan_windows(pass, threads, cache_bytes, plan);
+        return;
+    }
     const int64_t values = nf_pass_groups(pass) * nf_pass_group_length(pass);
     *plan = (nf_cpu_plan){.geometry = geometry_of(pass), .fold = 1};
     plan->threads = nf_cpu_useful_threads(threads, values);
@@ -192,7 +210,7 @@ void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_
 
 size_t nf_cpu_pass_scratch(const nf_pass *pass, int threads, int64_t cache_bytes)
 {
-    if (!has_units(pass, geometry_of(pass)))
+    if (pass->geometry == NF_GEOMETRY_WINDOWS || !has_units(pass, geometry_of(pass)))
         return 0;
     nf_cpu_plan plan;
     nf_cpu_plan_pass(pass, threads, cache_bytes, &plan);
@@ -201,11 +219,10 @@ size_t nf_cpu_pass_scratch(const nf_pass *pass, int threads, int64_t cache_bytes
 
 void nf_cpu_describe_plan(const nf_pass *pass, const nf_cpu_plan *plan, nf_text *text)
 {
-    static const char *const names[] = {[NF_CPU_POINTWISE] = "pointwise",
-                                        [NF_CPU_BANDS] = "resident",
-                                        [NF_CPU_RESIDENT] = "resident",
-                                        [NF_CPU_SPLIT] = "split",
-                                        [NF_CPU_MERGE] = "merge"};
+    static const char *const names[] = {
+        [NF_CPU_POINTWISE] = "pointwise", [NF_CPU_BANDS] = "resident",
+        [NF_CPU_RESIDENT] = "resident",   [NF_CPU_SPLIT] = "split",
+        [NF_CPU_MERGE] = "merge",         [NF_CPU_WINDOWS] = "tiles"};
     nf_text_append(text, "%s", names[plan->method]);
     if (plan->method == NF_CPU_BANDS)
         nf_text_append(text, " in bands of %lld", (long long)plan->band);

@@ -17,7 +17,8 @@ enum nf_cpu_method {
     NF_CPU_BANDS,    /* short rows, a few at a time, held in cache with their steps applied */
     NF_CPU_RESIDENT, /* a thread takes whole units, and reads each again while it is in cache */
     NF_CPU_SPLIT,    /* threads share the pieces of units, and summaries meet in scratch */
-    NF_CPU_MERGE
+    NF_CPU_MERGE,
+    NF_CPU_WINDOWS /* a pooling: see windows/plan.h */
 };
 
 typedef struct nf_cpu_plan {

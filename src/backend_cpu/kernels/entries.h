@@ -31,6 +31,7 @@ void KERNEL(finish)(enum nf_statistic statistic, float eps, const nf_cpu_summari
 
 extern const nf_cpu_product_kernels KERNEL(product_kernels);
 extern const nf_cpu_backward_kernels KERNEL(backward_kernels);
+extern const nf_cpu_window_kernels KERNEL(window_kernels);
 
 /* What a sweep makes of a group's values v, given its center c. */
 typedef enum sweep_kind {

@@ -13,4 +13,5 @@ const nf_cpu_kernels KERNEL(kernels) = {
     .turn = KERNEL(turn),
     .products = &KERNEL(product_kernels),
     .backward = &KERNEL(backward_kernels),
+    .windows = &KERNEL(window_kernels),
 };

@@ -1,6 +1,6 @@
 /* Cutting a box into parts of one extent along each axis. The last along an axis may be shorter. */
-#ifndef NF_CPU_BACKWARD_BOXES_H
-#define NF_CPU_BACKWARD_BOXES_H
+#ifndef NF_CPU_BOXES_H
+#define NF_CPU_BOXES_H
 
 #include "backend_cpu/chain.h"
 #include "backend_cpu/scalar.h"
