@@ -27,11 +27,14 @@ static bool refuse_rank(Py_ssize_t rank)
     return refuse(unsupported_error, "an array has %zd axes; the limit is %d", rank, NF_MAX_RANK);
 }
 
+#define KNOWN_DTYPES                                                                               \
+    "float32, float16, bfloat16, int32, int64, bool, int8, float8_e4m3fn or float8_e5m2"
+
 static bool refuse_dtype(PyObject *object)
 {
     PyObject *dtype = PyObject_GetAttr(object, names.dtype);
     PyErr_Clear();
-    refuse(unsupported_error, "an array has dtype %S; it must be float32, float16 or bfloat16",
+    refuse(unsupported_error, "an array has dtype %S; it must be " KNOWN_DTYPES,
            dtype ? dtype : Py_None);
     Py_XDECREF(dtype);
     return false;
@@ -101,7 +104,7 @@ static bool view_torch_device(PyObject *object, nf_tensor *tensor)
 /* What other libraries call a dtype. */
 typedef struct foreign_dtype {
     int dlpack_code;
-    const char *buffer_format; /* or NULL */
+    const char *buffer_formats; /* a letter for each that may have its size, or NULL */
 } foreign_dtype;
 
 static foreign_dtype foreign_dtype_of(nf_dtype dtype)
@@ -113,6 +116,16 @@ static foreign_dtype foreign_dtype_of(nf_dtype dtype)
         return (foreign_dtype){DLPACK_FLOAT, "e"};
     case NF_BF16:
         return (foreign_dtype){DLPACK_BFLOAT, NULL};
+    case NF_I32:
+    case NF_I64:
+    case NF_I8:
+        return (foreign_dtype){DLPACK_INT, "bilq"};
+    case NF_BOOL:
+        return (foreign_dtype){DLPACK_BOOL, "?"};
+    case NF_F8_E4M3:
+        return (foreign_dtype){DLPACK_FLOAT8_E4M3FN, NULL};
+    case NF_F8_E5M2:
+        return (foreign_dtype){DLPACK_FLOAT8_E5M2, NULL};
     }
     return (foreign_dtype){-1, NULL};
 }
@@ -191,16 +204,21 @@ static bool view_torch(call_state *call, PyObject *object, nf_tensor *tensor)
     return true;
 }
 
-/* By the name of the object's `dtype`: 0 for one that we don't have, and -1 without a name. */
-static int32_t dtype_by_name(PyObject *object)
+const char *dtype_name(nf_dtype dtype)
 {
 #define LONG_NAME(ID, name, long_name, bytes) [ID] = (long_name),
     static const char *const known[] = {NF_DTYPES(LONG_NAME)};
+    return known[dtype];
+}
+
+/* By the name of the object's `dtype`: 0 for one that we don't have, and -1 without a name. */
+static int32_t dtype_by_name(PyObject *object)
+{
     PyObject *dtype = PyObject_GetAttr(object, names.dtype);
     PyObject *name = dtype ? PyObject_Str(dtype) : NULL;
     int32_t found = name ? 0 : -1;
     for (int32_t i = NF_FIRST_DTYPE; name && i <= NF_LAST_DTYPE; i++) {
-        if (PyUnicode_CompareWithASCIIString(name, known[i]) == 0)
+        if (PyUnicode_CompareWithASCIIString(name, dtype_name(i)) == 0)
             found = i;
     }
     PyErr_Clear();
@@ -209,13 +227,14 @@ static int32_t dtype_by_name(PyObject *object)
     return found;
 }
 
-static int32_t dtype_of_format(const char *format)
+static int32_t dtype_of_format(const char *format, Py_ssize_t bytes)
 {
     if (*format == '@' || *format == '=' || *format == (PY_LITTLE_ENDIAN ? '<' : '>'))
         format++;
     for (int32_t dtype = NF_FIRST_DTYPE; dtype <= NF_LAST_DTYPE; dtype++) {
-        const char *known = foreign_dtype_of(dtype).buffer_format;
-        if (known && strcmp(format, known) == 0)
+        const char *known = foreign_dtype_of(dtype).buffer_formats;
+        if (known && strlen(format) == 1 && strchr(known, *format) &&
+            bytes == nf_element_bytes(dtype))
             return dtype;
     }
     return 0;
@@ -277,10 +296,10 @@ static bool view_dlpack(array_view *array)
     if (!dtype && dtype_by_name(array->object) == 0)
         return refuse_dtype(array->object);
     if (!dtype)
-        return refuse(unsupported_error,
-                      "an array has a dtype of %d bits with DLPack's type code %d; it must be "
-                      "float32, float16 or bfloat16",
-                      source->bits * source->lanes, source->type_code);
+        return refuse(
+            unsupported_error,
+            "an array has a dtype of %d bits with DLPack's type code %d; it must be " KNOWN_DTYPES,
+            source->bits * source->lanes, source->type_code);
     const bool is_cuda = source->device_type == DLPACK_CUDA;
     if (!is_cuda && source->device_type != DLPACK_CPU && source->device_type != DLPACK_PINNED)
         return refuse(unsupported_error, "an array is on DLPack device type %d, not CPU or CUDA",
@@ -294,14 +313,14 @@ static bool view_dlpack(array_view *array)
                        source->rank, source->shape, source->strides, &array->tensor));
 }
 
-/* The buffer's refusal is the pending exception. A buffer has no format for bfloat16, and can't
- * hold device memory; arrays of CuPy and JAX have the slot all the same. */
+/* The buffer's refusal is the pending exception. A buffer has no format for bfloat16 or float8, and
+ * can't hold device memory; arrays of CuPy and JAX have the slot all the same. */
 static bool view_after_refusal(array_view *array)
 {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     const int32_t dtype = dtype_by_name(array->object);
-    const bool is_open = dtype > 0 && !foreign_dtype_of(dtype).buffer_format &&
+    const bool is_open = dtype > 0 && !foreign_dtype_of(dtype).buffer_formats &&
                          PyObject_GetBuffer(array->object, &array->buffer, PyBUF_STRIDES) == 0;
     PyErr_Clear();
     const bool exports = !is_open && PyObject_HasAttrString(array->object, "__dlpack__");
@@ -329,14 +348,13 @@ static bool view_by_buffer_slot(array_view *array)
     if (PyObject_GetBuffer(array->object, &array->buffer, PyBUF_RECORDS_RO) != 0)
         return view_after_refusal(array);
     const char *format = array->buffer.format ? array->buffer.format : "B";
-    const int32_t dtype = dtype_of_format(format);
+    const int32_t dtype = dtype_of_format(format, array->buffer.itemsize);
     if (dtype)
         return view_buffer(array, dtype);
     if (dtype_by_name(array->object) == 0)
         return refuse_dtype(array->object);
     return refuse(unsupported_error,
-                  "an array's buffer has format '%s'; it must be 'f' (float32) or 'e' (float16)",
-                  format);
+                  "an array's buffer has format '%s'; it must be that of " KNOWN_DTYPES, format);
 }
 
 /* Weights mapped from an older safetensors file can lie at any address, which PyTorch tolerates. */

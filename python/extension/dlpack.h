@@ -31,7 +31,8 @@ typedef struct dlpack_exchange {
 } dlpack_exchange;
 
 enum { DLPACK_CPU = 1, DLPACK_CUDA = 2, DLPACK_PINNED = 3 };
-enum { DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4 };
+enum { DLPACK_INT = 0, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4, DLPACK_BOOL = 6 };
+enum { DLPACK_FLOAT8_E4M3FN = 10, DLPACK_FLOAT8_E5M2 = 12 };
 enum { DLPACK_READ_ONLY = 1, DLPACK_COPIED = 2 };
 
 #endif

@@ -69,6 +69,7 @@ static call_state *begin_call(PyObject *slots)
     call->slots = slots;
     call->has_torch = call->requires_grad = call->gives_records = false;
     call->array_count = call->step_count = call->gradient_count = 0;
+    call->result_dtype = 0;
     call->gradients = NULL;
     return call;
 }
@@ -93,8 +94,19 @@ static PyObject *shape_tuple(int rank, const int64_t *shape)
     return tuple;
 }
 
+/* The caller's, or else the last step's. None stands for x's, which would spoil the result unless
+ * it is a floating one. */
+static PyObject *output_dtype(const call_state *call, PyObject *given)
+{
+    if (given == Py_None && nf_is_dtype(call->result_dtype))
+        return PyUnicode_FromString(dtype_name(call->result_dtype));
+    if (given == Py_None && !nf_is_floating(call->arrays[0].tensor.dtype))
+        return PyUnicode_FromString(dtype_name(NF_F32));
+    return Py_NewRef(given);
+}
+
 /* Calls allocate(x, shape, dtype), with None for x's own shape; for records, True follows. */
-static PyObject *allocate_output(const call_state *call, PyObject *allocate, PyObject *dtype)
+static PyObject *allocate_output(const call_state *call, PyObject *allocate, PyObject *given)
 {
     const nf_tensor *x = &call->arrays[0].tensor;
     int rank = 0;
@@ -105,8 +117,12 @@ static PyObject *allocate_output(const call_state *call, PyObject *allocate, PyO
     PyObject *shape = same && !call->gives_records ? Py_NewRef(Py_None) : shape_tuple(rank, sizes);
     if (!shape)
         return NULL;
-    PyObject *y = PyObject_CallFunctionObjArgs(allocate, call->arrays[0].object, shape, dtype,
-                                               call->gives_records ? Py_True : NULL, NULL);
+    PyObject *dtype = output_dtype(call, given);
+    PyObject *y = dtype
+                      ? PyObject_CallFunctionObjArgs(allocate, call->arrays[0].object, shape, dtype,
+                                                     call->gives_records ? Py_True : NULL, NULL)
+                      : NULL;
+    Py_XDECREF(dtype);
     Py_DECREF(shape);
     return y;
 }
@@ -238,13 +254,15 @@ static PyObject *host_device(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ar
 static PyObject *use_torch(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     torch_hooks given = {0};
-    PyObject *exchange;
-    _Static_assert(NF_DTYPE_COUNT == 3, "the call below reads each dtype");
-    if (!PyArg_ParseTuple(arguments, "O!O!OOOOOOO", &PyType_Type, &given.tensor_type, &PyType_Type,
-                          &given.parameter_type, &given.dtypes[0], &given.dtypes[1],
-                          &given.dtypes[2], &given.begin, &given.scratch, &given.written,
-                          &exchange))
+    PyObject *dtypes, *exchange;
+    if (!PyArg_ParseTuple(arguments, "O!O!OOOOO", &PyType_Type, &given.tensor_type, &PyType_Type,
+                          &given.parameter_type, &dtypes, &given.begin, &given.scratch,
+                          &given.written, &exchange))
         return NULL;
+    for (int i = 0; i < NF_DTYPE_COUNT; i++) {
+        if (!(given.dtypes[i] = PyTuple_GetItem(dtypes, i)))
+            return NULL;
+    }
     if (PyCapsule_IsValid(exchange, "dlpack_exchange_api"))
         given.exchange = PyCapsule_GetPointer(exchange, "dlpack_exchange_api");
     Py_INCREF(arguments); /* keeps them all alive */

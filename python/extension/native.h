@@ -33,6 +33,7 @@ typedef struct array_view {
 typedef struct call_state {
     PyObject *slots; /* a list that operands given as (index, ...) refer to, or None */
     bool has_torch, requires_grad, gives_records;
+    int32_t result_dtype; /* what the last step gives by default, or 0 */
     size_t array_count, step_count, gradient_count;
     nf_gradient *gradients; /* `gradient_room` in a backward call, whose y is dy; else NULL */
     nf_step steps[NF_MAX_STEPS];
@@ -62,6 +63,7 @@ bool blame(const char *format, ...);
 /* arrays.c */
 bool init_arrays(void);
 bool read_sizes(PyObject *tuple, int32_t *rank, int64_t sizes[NF_MAX_RANK]);
+const char *dtype_name(nf_dtype dtype); /* NumPy's and PyTorch's */
 bool is_plain_torch(PyObject *object);
 /* Fails without an exception for all but the usual tensors. */
 bool view_torch_quickly(PyObject *object, nf_tensor *tensor);

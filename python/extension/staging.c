@@ -7,13 +7,6 @@
 /* Copies keep their address modulo this, and so their alignment. */
 enum { ALIGNMENT = 16 };
 
-/* Spans are moved as tensors of the smallest element. */
-enum { UNIT = 2 };
-
-#define IS_WHOLE_UNITS(ID, name, long_name, bytes)                                                 \
-    _Static_assert((bytes) % UNIT == 0, name " is staged in whole units");
-NF_DTYPES(IS_WHOLE_UNITS)
-
 typedef struct span {
     char *begin, *end;
     size_t array;
@@ -44,14 +37,14 @@ static int by_begin(const void *a, const void *b)
 static nf_status stage_group(const lease *device, call_state *call, const span *group, size_t count,
                              const char *end, bool is_read, nf_tensor *memory)
 {
-    const int64_t lead = (int64_t)((uintptr_t)group->begin % ALIGNMENT) / UNIT;
-    const int64_t length = (end - group->begin) / UNIT, room = lead + length + 1;
-    nf_status status = nf_tensor_alloc(device->context, NF_F16, 1, &room, memory);
+    const int64_t lead = (int64_t)((uintptr_t)group->begin % ALIGNMENT);
+    const int64_t length = end - group->begin, room = lead + length + 1;
+    nf_status status = nf_tensor_alloc(device->context, NF_I8, 1, &room, memory);
     nf_tensor copy = {0};
     if (status == NF_OK)
         status = nf_tensor_slice(memory, 0, lead, length, &copy);
     if (status == NF_OK && is_read)
-        status = nf_upload(device->stream, &copy, group->begin, (size_t)length * UNIT);
+        status = nf_upload(device->stream, &copy, group->begin, (size_t)length);
     for (size_t i = 0; status == NF_OK && i < count; i++) {
         nf_tensor *tensor = &call->arrays[group[i].array].tensor;
         tensor->offset = copy.offset + (uint64_t)((char *)tensor->data - group->begin);

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-enum { MAX_NUMBERS = 9, MAX_NESTING = 4 };
+enum { MAX_NUMBERS = 16, MAX_NESTING = 4 };
 
 /* The steps that don't follow from the core's table, or that mean more here: a name, the operands
  * that it writes as a bit mask, and the step, from operands t, numbers n, the axes and the inner
@@ -37,7 +37,26 @@ enum { MAX_NUMBERS = 9, MAX_NESTING = 4 };
     X(gate, 0, nf_gate(inner, whole(n[0]), (nf_half)whole(n[1])))                                  \
     X(linear, 0, nf_linear(t[0], t[1]))                                                            \
     X(conv_transpose2d, 0, conv_transpose2d(t[0], t[1], n))                                        \
-    X(allow_tf32, 0, nf_allow_tf32(inner))
+    X(allow_tf32, 0, nf_allow_tf32(inner))                                                         \
+    X(safe_softmax, 0, nf_safe_softmax(axes))                                                      \
+    X(masked_fill, 0, nf_masked_fill(t[0], n[0]))                                                  \
+    X(where, 0, t[1] ? nf_where(t[0], t[1]) : nf_where_scalar(t[0], n[0]))                         \
+    X(causal_mask, 0, nf_causal_mask(wide(n[0]), wide(n[1]), n[2]))                                \
+    X(dropout, 0, nf_dropout(n[0], t[0]))                                                          \
+    X(argmax, 0, nf_argmax(whole(n[0]), n[1] != 0))                                                \
+    X(argmin, 0, nf_argmin(whole(n[0]), n[1] != 0))                                                \
+    X(max, 1, nf_max(whole(n[0]), n[1] != 0, t[0]))                                                \
+    X(min, 1, nf_min(whole(n[0]), n[1] != 0, t[0]))                                                \
+    X(max_pool, 0, sliding_pool(nf_max_pool, n))                                                   \
+    X(avg_pool, 0, sliding_pool(nf_avg_pool, n))                                                   \
+    X(adaptive_max_pool, 0, adaptive_pool(nf_adaptive_max_pool, n))                                \
+    X(adaptive_avg_pool, 0, adaptive_pool(nf_adaptive_avg_pool, n))                                \
+    X(rope, 0, nf_rope(t[0], t[1], t[2], n[0] != 0 ? NF_INTERLEAVED : NF_HALVES))                  \
+    X(rotate_half, 0, nf_rotate_half(n[0] != 0 ? NF_INTERLEAVED : NF_HALVES))                      \
+    X(cross_entropy, 0,                                                                            \
+      nf_cross_entropy(whole(n[0]), t[0], t[1], (nf_reduction)whole(n[1]), wide(n[2]), n[3]))      \
+    X(quantize, 0, nf_quantize((nf_dtype)whole(n[0]), t[0]))                                       \
+    X(quantize_dynamic, 1, nf_quantize_dynamic((nf_dtype)whole(n[0]), whole(n[1]), n[2], t[0]))
 
 /* These are numbered after the core's kinds. */
 #define AS_KIND(name, written, step) STEP_##name,
@@ -84,6 +103,33 @@ static int32_t whole(double number)
     return (int32_t)fmin(fmax(number, INT32_MIN), INT32_MAX);
 }
 
+static int64_t wide(double number)
+{
+    return (int64_t)fmin(fmax(number, -0x1p62), 0x1p62);
+}
+
+/* The numbers are the dimensions, and then the options in their order. */
+static nf_step sliding_pool(nf_step (*constructor)(int, const nf_pool_options *), const double *n)
+{
+    const nf_pool_options options = {
+        .size = sizeof options,
+        .kernel = {whole(n[1]), whole(n[2]), whole(n[3])},
+        .stride = {whole(n[4]), whole(n[5]), whole(n[6])},
+        .padding = {whole(n[7]), whole(n[8]), whole(n[9])},
+        .dilation = {whole(n[10]), whole(n[11]), whole(n[12])},
+        .ceil_mode = n[13] != 0,
+        .exclude_padding = n[14] != 0,
+        .divisor = whole(n[15]),
+    };
+    return constructor(whole(n[0]), &options);
+}
+
+static nf_step adaptive_pool(nf_step (*constructor)(int, const int32_t *), const double *n)
+{
+    const int32_t sizes[] = {whole(n[1]), whole(n[2]), whole(n[3])};
+    return constructor(whole(n[0]), sizes);
+}
+
 static nf_step conv_transpose2d(const nf_tensor *weight, const nf_tensor *bias, const double *n)
 {
     const nf_conv_options options = {
@@ -121,12 +167,12 @@ static bool read_axes(PyObject *tuple, nf_axes *axes)
         return true;
     }
     int32_t count = 0;
-    int64_t wide[NF_MAX_RANK];
+    int64_t given[NF_MAX_RANK];
     int list[NF_MAX_RANK];
-    if (!read_sizes(tuple, &count, wide))
+    if (!read_sizes(tuple, &count, given))
         return false;
     for (int i = 0; i < count; i++)
-        list[i] = whole((double)wide[i]);
+        list[i] = whole((double)given[i]);
     *axes = nf_axis_list(count, list);
     return true;
 }
@@ -179,6 +225,13 @@ static bool read_operands(call_state *call, PyObject *tuple, unsigned written,
     return count >= 0;
 }
 
+static int32_t result_dtype(int kind, const double *numbers)
+{
+    if (kind == STEP_argmax || kind == STEP_argmin)
+        return NF_I64;
+    return kind == STEP_quantize || kind == STEP_quantize_dynamic ? whole(numbers[0]) : 0;
+}
+
 static bool read_step(call_state *call, PyObject *spec, int depth, nf_step *step)
 {
     if (depth > MAX_NESTING)
@@ -203,6 +256,7 @@ static bool read_step(call_state *call, PyObject *spec, int depth, nf_step *step
     for (size_t i = first; kind == STEP_batch_norm_training && i < call->array_count; i++)
         call->arrays[i].keeps_version = true;
     call->gives_records = kind == STEP_compute_stats || kind == NF_STEP_MERGE_STATS;
+    call->result_dtype = result_dtype(kind, numbers);
     *step = make_step(kind, operands, numbers, axes, inner);
     return true;
 }

@@ -18,7 +18,11 @@ NDARRAY = np.ndarray
 
 _DLPACK_CUDA = 2
 _LEGACY_DEFAULT_STREAM = 1
-_DTYPE_CODES = {"float32": 1, "float16": 2, "bfloat16": 3}
+
+FLOATING_DTYPES = ("float32", "float16", "bfloat16")
+QUANTIZED_DTYPES = ("int8", "float8_e4m3fn", "float8_e5m2")
+ALL_DTYPES = (*FLOATING_DTYPES, "int32", "int64", "bool", *QUANTIZED_DTYPES)  # in nf_dtype's order
+_OF_ML_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 
 
 @dataclass(frozen=True)
@@ -28,17 +32,19 @@ class Kept:
     number: int
 
 
-def dtype_name(dtype: DType) -> str:
+def dtype_name(dtype: DType, among: Sequence[str] = ALL_DTYPES) -> str:
     name = str(dtype).rpartition(".")[2]
-    if name not in _DTYPE_CODES and isinstance(dtype, type | str):
+    if name not in ALL_DTYPES and isinstance(dtype, type | str):
         name = np.dtype(dtype).name
-    if name not in _DTYPE_CODES:
-        raise UnsupportedError(f"dtype is {name}; it must be float32, float16 or bfloat16")
+    if name not in among:
+        raise UnsupportedError(
+            f"dtype is {name}; it must be {', '.join(among[:-1])} or {among[-1]}"
+        )
     return name
 
 
-def dtype_code(dtype: DType) -> int:
-    return _DTYPE_CODES[dtype_name(dtype)]
+def dtype_code(dtype: DType, among: Sequence[str]) -> int:
+    return ALL_DTYPES.index(dtype_name(dtype, among)) + 1
 
 
 def _is_on_cuda(array: Array) -> bool:
@@ -89,8 +95,8 @@ def allocate(x: Array, shape: Any, dtype: DType, is_records: bool = False) -> Ar
             raise UnsupportedError("a CUDA array that is not PyTorch's needs out=")
         x = _as_numpy(x)
     dtype = None if dtype is None else dtype_name(dtype)
-    if dtype == "bfloat16" and "ml_dtypes" not in sys.modules:
-        raise UnsupportedError("NumPy has no bfloat16 until ml_dtypes is imported")
+    if dtype in _OF_ML_DTYPES and "ml_dtypes" not in sys.modules:
+        raise UnsupportedError(f"NumPy has no {dtype} until ml_dtypes is imported")
     if is_records:
         return np.empty(shape, dtype or np.float32)
     return np.empty_like(x, dtype, "C" if 0 in x.strides else "K", False, shape)

@@ -36,8 +36,9 @@ def allocator(x: Array, out: Array, dtype: DType) -> _Allocate:
 def run(x: Array, steps: Iterable[Step], *, out: Array = None, dtype: DType = None) -> Array:
     """Applies the steps to x, fused, and returns the result.
 
-    The result goes into `out`, which may be x itself. Without one it is a new array of `dtype`, by
-    default x's, with x's order of axes in memory: a tensor for a tensor, else a NumPy array.
+    The result goes into `out`, which may be x itself. Without one it is a new array with x's order
+    of axes in memory: a tensor for a tensor, else a NumPy array. Its default `dtype` is that of a
+    last argmax, argmin or quantization; or else x's if that is a floating one, and float32 if not.
     """
     return _native.run(x, steps, out, allocator(x, out, dtype), dtype, None)
 

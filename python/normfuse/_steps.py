@@ -6,7 +6,7 @@ from numbers import Real
 from operator import index
 from typing import Any, Literal, TypeAlias
 
-from normfuse._arrays import Array, DType, Kept, dtype_code
+from normfuse._arrays import FLOATING_DTYPES, Array, DType, Kept, dtype_code
 from normfuse._errors import InvalidArgumentError, UnsupportedError
 
 __all__ = [
@@ -60,6 +60,7 @@ __all__ = [
     "rms_norm",
     "round_to",
     "rsqrt",
+    "safe_softmax",
     "save_stats",
     "selu",
     "sigmoid",
@@ -154,19 +155,23 @@ def _axes(dim: Pair) -> tuple[int, ...]:
     return axes
 
 
+def is_number(operand: Array | float) -> bool:
+    return isinstance(operand, Real) and not hasattr(operand, "__dlpack__")
+
+
 def _arithmetic(name: str, other: Array | float) -> Step:
     if other is None:
         raise TypeError(f"{name} needs an array or a number, not None")
-    if hasattr(other, "__dlpack__") or not isinstance(other, Real):
-        return Step(name, (other,))
-    return Step(name, (), (float(other),))
+    return Step(name, (), (float(other),)) if is_number(other) else Step(name, (other,))
 
 
-def _pair(name: str, value: Pair, least: int) -> tuple[int, int]:
+def per_axis(name: str, value: Pair, least: int, axes: int = 2) -> tuple[int, ...]:
+    """An option for each axis, from as many integers or from one for all."""
     values = _integers(value)
-    if len(values) not in (1, 2) or min(values) < least:
-        raise InvalidArgumentError(f"{name} is {value}; it must be 1 or 2 integers from {least} up")
-    return values[0], values[-1]
+    if len(values) not in (1, axes) or min(values) < least:
+        count = "an integer" if axes == 1 else f"1 or {axes} integers"
+        raise InvalidArgumentError(f"{name} is {value}; it must be {count} from {least} up")
+    return values * (axes // len(values))
 
 
 def _product(step: Step, allow_tf32: bool) -> Step:
@@ -227,13 +232,18 @@ def softmax(dim: Dim = -1) -> Step:
     return Step("softmax", (), (), dim)
 
 
+def safe_softmax(dim: Dim = -1) -> Step:
+    """A softmax that gives zeros, in place of NaN, for a group that is all -inf."""
+    return Step("safe_softmax", (), (), dim)
+
+
 def log_softmax(dim: Dim = -1) -> Step:
     """v - log(sum(exp(v))) over `dim`."""
     return Step("log_softmax", (), (), dim)
 
 
 def save_stats(norm: Step, records: Array) -> Step:
-    """The norm, which also writes its statistics records."""
+    """The norm or cross entropy, which also writes its statistics records."""
     return Step("save_stats", (records,), inner=norm)
 
 
@@ -334,7 +344,7 @@ def modulate(scale: Array = None, shift: Array = None) -> Step:
 
 def round_to(dtype: DType) -> Step:
     """Rounds the value to the nearest number of `dtype`."""
-    return Step("round_to", (), (dtype_code(dtype),))
+    return Step("round_to", (), (dtype_code(dtype, FLOATING_DTYPES),))
 
 
 def store(target: Array) -> Step:
@@ -543,10 +553,10 @@ def conv_transpose2d(
 ) -> Step:
     """The transposed convolution of (N, C, H, W)."""
     numbers = (
-        *_pair("stride", stride, 1),
-        *_pair("padding", padding, 0),
-        *_pair("output_padding", output_padding, 0),
-        *_pair("dilation", dilation, 1),
-        _pair("groups", index(groups), 1)[0],
+        *per_axis("stride", stride, 1),
+        *per_axis("padding", padding, 0),
+        *per_axis("output_padding", output_padding, 0),
+        *per_axis("dilation", dilation, 1),
+        per_axis("groups", index(groups), 1)[0],
     )
     return _product(Step("conv_transpose2d", (weight, bias), numbers), allow_tf32)

@@ -164,7 +164,7 @@ READ_ONLY = np.broadcast_to(np.float32(1), (2, 6))
         (np.ma.masked_less(normal(2, 6), 0), [], nf.UnsupportedError, "mask"),
         (np.zeros((2, 6)), [], nf.UnsupportedError, "x: .*float64"),
         (np.zeros((2, 6), ">f4"), [], nf.UnsupportedError, "dtype"),
-        (Export(np.zeros((2, 6), np.int32)), [], nf.UnsupportedError, "dtype"),
+        (Export(np.zeros((2, 6), np.int16)), [], nf.UnsupportedError, "dtype"),
         (normal(*[1] * 9), [], nf.UnsupportedError, "9 axes"),
         ([[1.0] * 6] * 2, [], TypeError, "x: this list is no array"),
         (normal(2, 6), [nf.layer_norm(None, 1e-5)], TypeError, "array 2 of 2: this float"),

@@ -11,10 +11,10 @@ from torch import Tensor
 
 import normfuse as nf
 from normfuse import Step, UnsupportedError, _native
-from normfuse._arrays import dtype_name
+from normfuse._arrays import FLOATING_DTYPES, dtype_name
 from normfuse._steps import with_arrays
 from normfuse.torch import _autograd, _operator, _private
-from normfuse.torch._tensors import allocate, launch, why_unseen
+from normfuse.torch._tensors import DTYPES, allocate, launch, why_unseen
 
 
 def _needs_gradient(x: Tensor, steps: Sequence[Step]) -> bool:
@@ -93,6 +93,8 @@ def run(
     """As normfuse.run, for steps without a store."""
     if not isinstance(input, Tensor):
         raise TypeError(f"input is a {type(input).__name__}, not a tensor")
+    if input.dtype not in DTYPES:  # PyTorch has rules of its own for the others
+        dtype_name(input.dtype, FLOATING_DTYPES)
     trains = torch.is_grad_enabled() and _needs_gradient(input, steps)
     is_observed = _private.is_observed() or input.is_meta
     if not trains and not is_observed:

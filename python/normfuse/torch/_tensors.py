@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from normfuse import _native
-from normfuse._arrays import DType, dense_strides, dtype_name
+from normfuse._arrays import ALL_DTYPES, DType, dense_strides, dtype_name
 from normfuse._errors import Error, UnsupportedError
 from normfuse._steps import Step, name_of
 from normfuse.torch import _private
@@ -92,7 +92,7 @@ def _scratch(device: int, size: int) -> torch.Tensor:
 
 _native.use_torch(
     *PLAIN_TYPES,
-    *DTYPES,
+    tuple(getattr(torch, name) for name in ALL_DTYPES),
     _begin,
     _scratch,
     torch.autograd.graph.increment_version,
