@@ -1,5 +1,5 @@
 /* The table of cases. Each is checked against the reference, with guards around every tensor. */
-#include "harness/trial.h"
+#include "harness/table.h"
 
 #define HW (AXIS(2) | AXIS(3))
 #define F32 .dtype = NF_F32
@@ -215,36 +215,7 @@ const test_case cases[] = {
 
 const size_t case_count = COUNT(cases);
 
-static void check_in_each_dtype(const void *row, bool backward)
-{
-    test_case c = *(const test_case *)row;
-    c.backward = backward;
-    if (c.dtype) {
-        check_case(&c);
-        return;
-    }
-    size_t index = (size_t)((const test_case *)row - cases);
-    for (size_t i = 0; i < (target.quick ? 1 : COUNT(all_dtypes)); i++) {
-        c.dtype = all_dtypes[(index + i) % COUNT(all_dtypes)];
-        check_case(&c);
-    }
-}
-
-static void check_forward(const void *row)
-{
-    check_in_each_dtype(row, false);
-}
-
-static void check_backward(const void *row)
-{
-    check_in_each_dtype(row, true);
-}
-
 void add_cases_tests(void)
 {
-    for (size_t i = 0; i < case_count; i++) {
-        tier test_tier = ref_count(&cases[i].x.shape) < 50000 ? QUICK : FULL_RUN;
-        add_row_test(NULL, cases[i].name, check_forward, &cases[i], test_tier);
-        add_row_test("backward", cases[i].name, check_backward, &cases[i], test_tier);
-    }
+    add_table(cases, case_count);
 }

@@ -1,6 +1,6 @@
 /* Chains with kept values: what they give, and how few passes they take. */
 #include "core/runtime/context.h"
-#include "harness/trial.h"
+#include "harness/table.h"
 
 #define ROWS .x = {SHAPE(5, 96)}
 #define ONE_PASS .passes = 1, .backward_passes = 1
@@ -61,30 +61,6 @@ static const test_case programs[] = {
 };
 /* clang-format on */
 
-static void check_program(test_case c)
-{
-    if (c.dtype) {
-        check_case(&c);
-        return;
-    }
-    for (size_t i = 0; i < (target.quick ? 1 : COUNT(all_dtypes)); i++) {
-        c.dtype = all_dtypes[i];
-        check_case(&c);
-    }
-}
-
-static void check_forward(const void *row)
-{
-    check_program(*(const test_case *)row);
-}
-
-static void check_backward(const void *row)
-{
-    test_case c = *(const test_case *)row;
-    c.backward = true;
-    check_program(c);
-}
-
 /* Where a device takes only small passes, the chain is cut, and must still be right. */
 static void a_long_chain_of_many_tensors_is_one_pass(void)
 {
@@ -97,15 +73,12 @@ static void a_long_chain_of_many_tensors_is_one_pass(void)
         draft_add(&d, i == 5 ? (case_step)OP(SOFTMAX, OVER(LAST)) : (case_step)SCALAR(MUL, 1.5f));
     }
     check_case(&d.c);
-    check_backward(&d.c);
+    d.c.backward = true;
+    check_in_each_dtype(d.c);
 }
 
 void add_programs_tests(void)
 {
-    for (size_t i = 0; i < COUNT(programs); i++) {
-        const tier test_tier = ref_count(&programs[i].x.shape) < 50000 ? QUICK : FULL_RUN;
-        add_row_test(NULL, programs[i].name, check_forward, &programs[i], test_tier);
-        add_row_test("backward", programs[i].name, check_backward, &programs[i], test_tier);
-    }
+    add_table(programs, COUNT(programs));
     ADD_TEST(a_long_chain_of_many_tensors_is_one_pass, QUICK);
 }

@@ -26,7 +26,7 @@ void append_list(char *text, size_t capacity, int count, const int64_t *values)
 
 static size_t element_size(const buffer *b)
 {
-    return b->spec.dtype == NF_F32 ? 4 : 2;
+    return nf_dtype_size(b->spec.dtype);
 }
 
 void buffer_lay_out(buffer *b, bool guarded)
@@ -53,6 +53,7 @@ void buffer_lay_out(buffer *b, bool guarded)
     size_t guard = guarded ? GUARD_BYTES : 0;
     b->view.offset = guard + (size_t)first * element_size(b);
     b->bytes = 2 * guard + (size_t)(last + 1) * element_size(b);
+    b->bytes += b->bytes % 2; /* the memory is made of 16-bit words */
 }
 
 /* Its offsets count elements from the start of the memory. */
@@ -71,10 +72,18 @@ void buffer_write_image(buffer *b, const double *values)
         ref_write(b->image, b->spec.dtype, at.offset, values[i]);
 }
 
+static double draw_value(const tensor_spec *spec, uint64_t *seed)
+{
+    if (spec->limit == 0)
+        return spec->mean + spec->spread * ref_normal(seed);
+    const bool strays = spec->stray && ref_random(seed) % 6 == 0;
+    return strays ? (double)spec->stray : (double)(ref_random(seed) % (uint64_t)spec->limit);
+}
+
 void buffer_fill(buffer *b, int id, uint64_t seed)
 {
-    /* NaN in every dtype, so a stray read shows; and no two tensors' are alike, so a stray copy
-     * from one guard to another shows too. */
+    /* NaN in every floating dtype, so a stray read shows; and no two tensors' are alike, so a stray
+     * copy from one guard to another shows too. */
     b->poison = (uint16_t)(0xff81 + id % 62);
     uint16_t *words = b->image = ref_alloc((int64_t)b->bytes, 1);
     for (size_t i = 0; i < b->bytes / 2; i++)
@@ -87,8 +96,8 @@ void buffer_fill(buffer *b, int id, uint64_t seed)
     b->before = ref_zeros(spec->shape);
     double *values = b->before.value;
     for (int64_t i = 0; i < count; i++)
-        values[i] = spec->data.count ? spec->data.values[i % spec->data.count]
-                                     : spec->mean + spec->spread * ref_normal(&seed);
+        values[i] =
+            spec->data.count ? spec->data.values[i % spec->data.count] : draw_value(spec, &seed);
     if (spec->edit)
         spec->edit(&b->before);
     buffer_write_image(b, values);
@@ -141,23 +150,32 @@ nf_status buffer_upload(const buffer *b, nf_stream *stream)
     return nf_upload(stream, &b->memory, b->image, b->bytes);
 }
 
+/* In the other dtypes poison is a number like any other, which the comparison finds. */
+static bool is_poison(const buffer *b, const unsigned char *element)
+{
+    if (b->spec.dtype == NF_BOOL)
+        return *element > 1;
+    return REF_IS_FLOATING(b->spec.dtype) &&
+           memcmp(element + element_size(b) - 2, &b->poison, 2) == 0;
+}
+
 /* Moves the elements from `after` to the result, and leaves the image's in their place. Returns
  * the index of the first that is still poison, or -1. */
 static int64_t extract_result(buffer *b, uint16_t *after)
 {
     int64_t count = ref_count(&b->spec.shape), unwritten = -1;
-    int64_t words = (int64_t)element_size(b) / 2;
+    const size_t size = element_size(b);
     free(b->result);
-    uint16_t *result = b->result = ref_alloc(count, element_size(b));
+    unsigned char *result = b->result = ref_alloc(count, size);
     ref_cursor at = cursor_of(b);
     for (int64_t i = 0; i < count; i++, ref_advance(&at)) {
-        for (int64_t word = 0; word < words; word++) {
-            int64_t place = at.offset * words + word;
-            result[i * words + word] = after[place];
-            after[place] = ((const uint16_t *)b->image)[place];
+        for (size_t byte = 0, place = (size_t)at.offset * size; byte < size; byte++, place++) {
+            result[byte] = ((unsigned char *)after)[place];
+            ((unsigned char *)after)[place] = ((const unsigned char *)b->image)[place];
         }
-        if (unwritten < 0 && result[(i + 1) * words - 1] == b->poison)
+        if (unwritten < 0 && is_poison(b, result))
             unwritten = i;
+        result += size;
     }
     return unwritten;
 }

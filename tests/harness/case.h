@@ -47,8 +47,9 @@ typedef struct tensor_spec {
     layout layout;
     char name; /* tensors of the same name are one tensor, as its first use describes it */
 
-    double mean, spread;            /* of the random data; by default they suit the tensor's use */
-    numbers data;                   /* repeated, in place of random data */
+    double mean, spread;  /* of the random data; by default they suit the tensor's use */
+    numbers data;         /* repeated, in place of random data */
+    int64_t limit, stray; /* unless `limit` is 0: integers below it, or now and then `stray` */
     void (*edit)(ref_array *array); /* changes the data afterwards */
 
     gradient_spec gradient; /* in a backward case; of y's, only the name counts */
@@ -56,9 +57,10 @@ typedef struct tensor_spec {
 
 typedef struct case_step {
     ref_step step;
+    int pairs; /* that RoPE turns, if not all */
     union {
         struct {
-            tensor_spec operand, bias, running_mean, running_var, records;
+            tensor_spec operand, bias, running_mean, running_var, records, indices;
         };
         tensor_spec tensors[REF_SLOTS];
     };
@@ -112,6 +114,7 @@ extern const test_case cases[];
 extern const size_t case_count;
 
 static const nf_dtype all_dtypes[] = {NF_F32, NF_BF16, NF_F16};
+static const nf_dtype other_dtypes[] = {NF_I32, NF_I64, NF_BOOL, NF_I8, NF_F8_E4M3, NF_F8_E5M2};
 
 /* The shorthand of tables ---------------------------------------------------------------------- */
 
@@ -169,5 +172,21 @@ static const nf_dtype all_dtypes[] = {NF_F32, NF_BF16, NF_F16};
 #define SCALAR(ID, value) OP(ID, .step.a = (value))
 #define GATE(ID, axis, half, ...)                                                                  \
     OP(ID, .step.gate_axis = (axis), .step.gate = NF_##half##_HALF, __VA_ARGS__)
+#define SAFE_SOFTMAX(axes) OP(SOFTMAX, OVER(axes), .step.is_safe = true)
+#define MASKED_FILL(value, ...) OP(MASKED_FILL, .step.a = (value), .operand = {__VA_ARGS__})
+#define CAUSAL_MASK(first, length, value)                                                          \
+    OP(CAUSAL_MASK, .step.offset = (first), .step.window = (length), .step.a = (value))
+#define DROPOUT(p, ...) OP(DROPOUT, .step.a = (p), .operand.along = NO_AXIS, __VA_ARGS__)
+/* Its tables, or its positions, vary along `axes`. */
+#define ROPE(axes, ...) OP(ROPE, .operand.along = (axes), .bias.along = (axes), __VA_ARGS__)
+#define ROPE_AT(axes, ...) ROPE(EVERY_AXIS, .indices.along = (axes), __VA_ARGS__)
+#define POOL(ID, count, ...) OP(ID, .step.dimensions = (count), .step.pool = {__VA_ARGS__})
+#define LOSS(axis, how, ignored, ...)                                                              \
+    OP(CROSS_ENTROPY, OVER(AXIS(axis)), .step.reduction = NF_##how,                                \
+       .step.ignore_index = (ignored), .indices.along = EVERY_AXIS, __VA_ARGS__)
+#define QUANTIZE(to, ...) OP(QUANTIZE, .step.dtype = NF_##to, .operand = {__VA_ARGS__})
+#define QUANTIZE_DYNAMIC(to, size, ...)                                                            \
+    OP(QUANTIZE_DYNAMIC, .step.dtype = NF_##to, .step.group = (size), .step.eps = 1e-10f,          \
+       .operand.along = EVERY_AXIS, __VA_ARGS__)
 
 #endif

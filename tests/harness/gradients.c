@@ -30,7 +30,7 @@ static buffer *add_gradient(trial *t, buffer *of, const gradient_spec *wanted, g
 static buffer *gradient_of_input(trial *t, buffer *input)
 {
     const gradient_spec *wanted = &input->spec.gradient;
-    if (!input->gradient && wanted->mode != GRADIENT_NONE)
+    if (!input->gradient && wanted->mode != GRADIENT_NONE && REF_IS_FLOATING(input->spec.dtype))
         input->gradient =
             add_gradient(t, input, wanted, wanted->mode ? wanted->mode : GRADIENT_WRITTEN);
     return input->gradient;
@@ -41,7 +41,7 @@ static buffer *gradient_in_slot(trial *t, size_t index, enum ref_slot slot)
     const case_step *step = &t->c->steps[index];
     const gradient_spec *wanted = &step->tensors[slot].gradient;
     buffer *of = t->tensors[index][slot];
-    if (!of || slot == REF_RUNNING_MEAN || slot == REF_RUNNING_VAR)
+    if (!of || ref_role_of(&step->step, slot).is_constant || !REF_IS_FLOATING(of->spec.dtype))
         return NULL;
     if (step->step.op == REF_STORE)
         return wanted->mode == GRADIENT_NONE ? NULL : add_gradient(t, of, wanted, GRADIENT_GIVEN);

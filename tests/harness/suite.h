@@ -51,6 +51,14 @@ void add_row_test(const char *name, const char *row_name, void (*run)(const void
     X(activations)                                                                                 \
     X(aliasing)                                                                                    \
     X(programs)                                                                                    \
+    X(steps_dropout)                                                                               \
+    X(steps_dtypes)                                                                                \
+    X(steps_extremes)                                                                              \
+    X(steps_loss)                                                                                  \
+    X(steps_masks)                                                                                 \
+    X(steps_pooling)                                                                               \
+    X(steps_quantize)                                                                              \
+    X(steps_rotations)                                                                             \
     X(records)                                                                                     \
     X(backward_checker)                                                                            \
     X(backward_cases)                                                                              \

@@ -1,5 +1,6 @@
 #include "harness/trial.h"
 
+#include "harness/defaults.h"
 #include "harness/gradients.h"
 
 void draft_begin(draft *d, const test_case *from)
@@ -36,14 +37,6 @@ static void make_records_plausible(ref_array *records)
     }
 }
 
-static void set_default_data(tensor_spec *spec, double mean, double spread)
-{
-    if (spec->mean == 0 && spec->spread == 0) {
-        spec->mean = mean;
-        spec->spread = spread;
-    }
-}
-
 buffer *trial_add_buffer(trial *t, tensor_spec spec, const char *label, bool holds_records)
 {
     for (int i = 0; spec.name && i < t->buffer_count; i++)
@@ -67,55 +60,27 @@ buffer *trial_add_buffer(trial *t, tensor_spec spec, const char *label, bool hol
     return b;
 }
 
-/* Like an operand that a user would write, it has no leading axes of size 1. */
-static ref_shape shape_along(unsigned axes, const ref_shape *value)
-{
-    ref_shape shape = {0};
-    for (int axis = 0; axis < value->rank; axis++) {
-        bool varies = axes & (AXIS(axis) | AXIS(axis - value->rank));
-        if (varies || shape.rank > 0)
-            shape.size[shape.rank++] = varies ? value->size[axis] : 1;
-    }
-    return shape;
-}
-
-static bool is_output(const ref_step *step, enum ref_slot slot)
-{
-    return step->op == REF_STORE || (slot == REF_RECORDS && step->stats == REF_SAVE_STATS);
-}
-
 static bool writes_slot(const ref_step *step, enum ref_slot slot)
 {
     bool moves = step->op == REF_BATCH_NORM_TRAINING && step->stats != REF_COMPUTE_STATS &&
                  (slot == REF_RUNNING_MEAN || slot == REF_RUNNING_VAR);
-    return moves || is_output(step, slot);
+    return moves || ref_role_of(step, slot).is_output;
 }
 
 static buffer *plan_tensor(trial *t, const case_step *from, enum ref_slot slot,
                            const ref_shape *value)
 {
-    static const char *const slot_names[] = {"operand", "bias", "mean", "var", "records"};
+    static const char *const slot_names[] = {"operand", "bias",    "mean",
+                                             "var",     "records", "indices"};
     const ref_step *step = &from->step;
-    tensor_spec spec = from->tensors[slot];
-    if (spec.shape.rank == 0 && REF_IS_PRODUCT(step->op))
-        spec.shape = ref_product_operand_shape(step, slot, value);
-    if (slot == REF_OPERAND && REF_IS_PRODUCT(step->op)) {
-        /* Such a weight keeps the result about as large as the value. */
-        double terms = 1 + (double)ref_count(&spec.shape) / (double)(step->outputs + 1);
-        set_default_data(&spec, 1 / terms, 1 / sqrt(terms));
-    }
-    if (spec.shape.rank == 0)
-        spec.shape = REF_IS_NORM(step->op) ? ref_norm_shape(step, slot, value)
-                                           : shape_along(spec.along, value);
+    tensor_spec spec = settle_spec(from, slot, value);
     if (step->op == REF_STORE && t->c->backward)
         spec.name = 0; /* backward needs the inputs that an in-place store would overwrite */
-    if (slot == REF_RUNNING_VAR || step->op == REF_DIV)
-        set_default_data(&spec, 1.5, 0.3);
 
     char label[32];
     snprintf(label, sizeof label, "%s%d", slot_names[slot], (int)t->count);
     buffer *b = trial_add_buffer(t, spec, label, slot == REF_RECORDS);
-    b->is_read |= !is_output(step, slot);
+    b->is_read |= !ref_role_of(step, slot).is_output;
     b->is_written |= writes_slot(step, slot) && !t->c->backward;
     return b;
 }
@@ -139,7 +104,8 @@ static void plan_step(trial *t, const case_step *from, ref_shape *value, ref_sha
             *shape = *value;
         else if (from->step.op == REF_LOAD)
             result = *shape;
-        else if (from->step.op >= REF_ADD && from->step.op <= REF_MODULATE)
+        else if ((from->step.op >= REF_ADD && from->step.op <= REF_MODULATE) ||
+                 REF_IS_MASK(from->step.op))
             result = ref_broadcast_shape(&result, shape);
     }
     t->steps[t->count++] = ref_make_step(&from->step, views);
@@ -160,6 +126,8 @@ trial *trial_plan(const test_case *c)
     for (const case_step *step = c->steps; step && step->step.op != REF_END; step++) {
         plan_step(t, step, &y.shape, kept);
         records |= step->step.stats == REF_COMPUTE_STATS;
+        if (REF_IS_QUANTIZER(step->step.op))
+            y.dtype = step->step.dtype;
     }
     if (c->backward) {
         y.name = y.gradient.name;
@@ -205,11 +173,15 @@ static void predict_step(trial *t, ref_program *program, size_t index, ref_array
             b->want = b->is_read ? ref_copy(&b->before) : ref_zeros(b->spec.shape);
         if (step.op == REF_STORE)
             step.dtype = b->spec.dtype;
+        if (step.op == REF_QUANTIZE_DYNAMIC)
+            step.scales_dtype = b->spec.dtype;
         arrays[slot] = writes ? &b->want : &b->before;
     }
     ref_program_apply(program, &step, arrays, v);
     if (t->c->backward && step.stats == REF_SAVE_STATS)
         supply_records(t->tensors[index][REF_RECORDS]);
+    if (t->c->backward && REF_IS_EXTREME(step.op) && arrays[REF_INDICES])
+        buffer_write_image(t->tensors[index][REF_INDICES], arrays[REF_INDICES]->value);
     for (int64_t i = 0, count = ref_count(&v->shape); i < count && !isnan(t->peak); i++)
         if (!(fabs(v->value[i]) <= t->peak))
             t->peak = fabs(v->value[i]);
@@ -288,7 +260,8 @@ nf_status trial_explain(const trial *t, char *text, size_t capacity)
 void trial_report(const trial *t, const char *fault)
 {
     enum { MAX_TENSORS_SHOWN = 14 };
-    static const char *const dtypes[] = {"", "f32", "f16", "bf16"};
+    static const char *const dtypes[] = {"",    "f32",  "f16", "bf16", "i32",
+                                         "i64", "bool", "i8",  "e4m3", "e5m2"};
     char chain[1024] = "", tensors[1024] = "", kernels[EXPLAIN_TEXT] = "";
     for (size_t i = 0; i < t->count; i++)
         append(chain, sizeof chain, " %s%s", t->c->steps[i].step.gate ? "gate:" : "",
@@ -460,9 +433,9 @@ uint64_t trial_digest(const trial *t)
     uint64_t digest = 0;
     for (int i = 0; i < t->buffer_count; i++) {
         const buffer *b = t->buffers[i];
-        int64_t words = (int64_t)nf_tensor_bytes(&b->view) / 2;
-        for (int64_t word = 0; b->result && word < words; word++)
-            digest = (digest ^ ((const uint16_t *)b->result)[word]) * 0x100000001b3U;
+        const size_t bytes = b->result ? nf_tensor_bytes(&b->view) : 0;
+        for (size_t byte = 0; byte < bytes; byte++)
+            digest = (digest ^ ((const unsigned char *)b->result)[byte]) * 0x100000001b3U;
     }
     return digest;
 }

@@ -74,8 +74,8 @@ machines = executable(
   'threads.c',
   'unusual.c',
   objects: suite.extract_objects(
-    'forward/cases.c', 'harness/buffer.c', 'harness/geometry.c', 'harness/gradients.c',
-    'harness/suite.c', 'harness/trial.c',
+    'forward/cases.c', 'harness/buffer.c', 'harness/defaults.c', 'harness/geometry.c',
+    'harness/gradients.c', 'harness/suite.c', 'harness/table.c', 'harness/trial.c',
   ),
   c_args: machine_args,
   include_directories: machine_includes,

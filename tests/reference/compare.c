@@ -4,7 +4,7 @@
 static void judge(ref_verdict *verdict, const ref_array *want, int64_t i, double got, double low,
                   double high)
 {
-    bool right = isnan(want->value[i]) ? isnan(got) : low <= got && got <= high;
+    bool right = isnan(low) && isnan(want->value[i]) ? isnan(got) : low <= got && got <= high;
     if (right && isfinite(want->bound[i]))
         return;
     if (verdict->wrong == 0)
@@ -17,8 +17,13 @@ ref_verdict ref_compare(const ref_array *want, const void *got, nf_dtype dtype)
     ref_verdict verdict = {0};
     for (int64_t i = 0, count = ref_count(&want->shape); i < count; i++) {
         double bound = ref_max(want->bound[i], REF_FLOOR);
-        judge(&verdict, want, i, ref_read(got, dtype, i), ref_round(want->value[i] - bound, dtype),
-              ref_round(want->value[i] + bound, dtype));
+        double low = ref_round(want->value[i] - bound, dtype);
+        double high = ref_round(want->value[i] + bound, dtype);
+        if (dtype == NF_BOOL) {
+            low = !(fabs(want->value[i]) <= bound);
+            high = want->value[i] != 0 || want->bound[i] > 0;
+        }
+        judge(&verdict, want, i, ref_read(got, dtype, i), low, high);
     }
     return verdict;
 }

@@ -1,4 +1,4 @@
-/* Conversions between double and the three dtypes, by arithmetic and not by the library's code. */
+/* Conversions between double and the dtypes, by arithmetic and not by the library's code. */
 #include "reference/internal.h"
 
 #include <string.h>
@@ -6,10 +6,11 @@
 static const struct format {
     int fraction_bits, min_exponent;
     double max;
+    unsigned sign; /* its bit */
 } formats[] = {
-    [NF_F32] = {23, -126, FLT_MAX},
-    [NF_F16] = {10, -14, 65504},
-    [NF_BF16] = {7, -126, 0x1.fep127},
+    [NF_F32] = {23, -126, FLT_MAX, 0x80000000}, [NF_F16] = {10, -14, 65504, 0x8000},
+    [NF_BF16] = {7, -126, 0x1.fep127, 0x8000},  [NF_F8_E4M3] = {3, -6, 448, 0x80},
+    [NF_F8_E5M2] = {2, -14, 57344, 0x80},
 };
 
 static double power_of_two(int exponent)
@@ -29,8 +30,19 @@ static int exponent_in(const struct format *format, double value)
     return exponent > format->min_exponent ? exponent : format->min_exponent;
 }
 
+/* The largest I64 is 2^63 as a double. */
+static double round_to_integer(double value, nf_dtype dtype)
+{
+    const double limit = dtype == NF_I8 ? 0x1p7 : dtype == NF_I32 ? 0x1p31 : 0x1p63;
+    return fmin(fmax(rint(value), -limit), limit - 1);
+}
+
 double ref_round(double value, nf_dtype dtype)
 {
+    if (dtype == NF_BOOL)
+        return value != 0;
+    if (dtype == NF_I8 || dtype == NF_I32 || dtype == NF_I64)
+        return round_to_integer(value, dtype);
     const struct format *format = &formats[dtype];
     double size = fabs(value);
     if (dtype == NF_F32 && size <= FLT_MAX)
@@ -40,50 +52,83 @@ double ref_round(double value, nf_dtype dtype)
         double shift = power_of_two(exponent_in(format, size) - format->fraction_bits + 52);
         size = (size + shift) - shift;
     }
-    return copysign(size > format->max ? INFINITY : size, value);
+    const double overflow = REF_IS_FLOATING(dtype) ? INFINITY : format->max;
+    return copysign(size > format->max ? overflow : size, value);
 }
 
-static double decode_half(const struct format *format, unsigned bits)
+/* Of the codes past the largest number, one without a fraction is infinity. */
+static double decode(const struct format *format, unsigned bits)
 {
     unsigned one = 1U << format->fraction_bits;
     unsigned fraction = bits & (one - 1);
-    int biased = (int)((bits & 0x7fff) >> format->fraction_bits);
+    int biased = (int)((bits & (format->sign - 1)) >> format->fraction_bits);
     int unit = format->min_exponent - format->fraction_bits;
-    double size;
-    if (biased == 0x7fff >> format->fraction_bits)
+    double size = biased == 0 ? fraction * power_of_two(unit)
+                              : (one + fraction) * power_of_two(unit + biased - 1);
+    if (size > format->max)
         size = fraction ? NAN : INFINITY;
-    else if (biased == 0)
-        size = fraction * power_of_two(unit);
-    else
-        size = (one + fraction) * power_of_two(unit + biased - 1);
-    return size * (1 - (int)(bits >> 14 & 2));
+    return copysign(size, bits & format->sign ? -1 : 1);
 }
 
-static uint16_t encode_half(const struct format *format, double rounded)
+static unsigned encode(const struct format *format, double rounded)
 {
-    unsigned sign = signbit(rounded) ? 0x8000 : 0;
+    unsigned sign = signbit(rounded) ? format->sign : 0, ones = format->sign - 1;
     if (isnan(rounded))
-        return 0x7fff;
+        return ones;
     if (isinf(rounded))
-        return (uint16_t)(sign | 0x7fffU >> format->fraction_bits << format->fraction_bits);
+        return sign | ones >> format->fraction_bits << format->fraction_bits;
     int exponent = exponent_in(format, rounded);
     unsigned units = (unsigned)(fabs(rounded) * power_of_two(format->fraction_bits - exponent));
     unsigned binade = (unsigned)(exponent - format->min_exponent);
-    return (uint16_t)(sign | ((binade << format->fraction_bits) + units));
+    return sign | ((binade << format->fraction_bits) + units);
 }
 
 double ref_read(const void *host, nf_dtype dtype, int64_t index)
 {
-    if (dtype == NF_F32)
+    switch (dtype) {
+    case NF_F32:
         return ((const float *)host)[index];
-    return decode_half(&formats[dtype], ((const uint16_t *)host)[index]);
+    case NF_F16:
+    case NF_BF16:
+        return decode(&formats[dtype], ((const uint16_t *)host)[index]);
+    case NF_I32:
+        return ((const int32_t *)host)[index];
+    case NF_I64:
+        return (double)((const int64_t *)host)[index];
+    case NF_BOOL:
+        return ((const uint8_t *)host)[index] != 0;
+    case NF_I8:
+        return ((const int8_t *)host)[index];
+    case NF_F8_E4M3:
+    case NF_F8_E5M2:
+        return decode(&formats[dtype], ((const uint8_t *)host)[index]);
+    }
+    return NAN;
 }
 
 void ref_write(void *host, nf_dtype dtype, int64_t index, double value)
 {
     double rounded = ref_round(value, dtype);
-    if (dtype == NF_F32)
+    switch (dtype) {
+    case NF_F32:
         ((float *)host)[index] = (float)rounded;
-    else
-        ((uint16_t *)host)[index] = encode_half(&formats[dtype], rounded);
+        break;
+    case NF_F16:
+    case NF_BF16:
+        ((uint16_t *)host)[index] = (uint16_t)encode(&formats[dtype], rounded);
+        break;
+    case NF_I32:
+        ((int32_t *)host)[index] = (int32_t)rounded;
+        break;
+    case NF_I64:
+        ((int64_t *)host)[index] = rounded < 0x1p63 ? (int64_t)rounded : INT64_MAX;
+        break;
+    case NF_BOOL:
+    case NF_I8:
+        ((int8_t *)host)[index] = (int8_t)rounded;
+        break;
+    case NF_F8_E4M3:
+    case NF_F8_E5M2:
+        ((uint8_t *)host)[index] = (uint8_t)encode(&formats[dtype], rounded);
+    }
 }

@@ -56,6 +56,8 @@ ref_shape ref_result_shape(const ref_step *step, const ref_shape *value)
 {
     if (REF_IS_PRODUCT(step->op))
         return ref_product_result_shape(step, value);
+    if (REF_IS_SPECIAL(step->op))
+        return ref_special_result_shape(step, value);
     if (step->stats == REF_COMPUTE_STATS)
         return ref_norm_shape(step, REF_RECORDS, value);
     ref_shape shape = {0};
@@ -214,8 +216,7 @@ static ref_scale normalize_length(const ref_step *step, ref_array *group)
 
 /* Softmax and reductions ----------------------------------------------------------------------- */
 
-/* Sets *bound to how far the result can move. */
-static double extreme(const ref_array *group, double sign, double *bound)
+ref_number ref_extreme(const ref_array *group, double sign)
 {
     double max = -INFINITY, low = -INFINITY, high = -INFINITY;
     for (int64_t j = 0; j < group->shape.size[0]; j++) {
@@ -224,8 +225,7 @@ static double extreme(const ref_array *group, double sign, double *bound)
         low = ref_max(low, x - group->bound[j]);
         high = ref_max(high, x + group->bound[j]);
     }
-    *bound = ref_max(max - low, high - max);
-    return sign * max;
+    return (ref_number){sign * max, ref_max(max - low, high - max)};
 }
 
 /* log(sum(exp(v - max))), which is NaN unless max is finite. */
@@ -242,14 +242,16 @@ static double log_sum(const ref_array *group, double max, double *bound)
     return log(sum);
 }
 
-static void softmax(ref_op op, ref_array *group)
+static void softmax(const ref_step *step, ref_array *group)
 {
     double shared;
-    double max = extreme(group, 1, &shared);
+    double max = ref_extreme(group, 1).value;
     double log_total = log_sum(group, max, &shared);
     for (int64_t j = 0; j < group->shape.size[0]; j++) {
         double r = group->value[j] - max - log_total, carried = group->bound[j] + shared;
-        if (op == REF_LOG_SOFTMAX) {
+        if (step->is_safe && max == -INFINITY) {
+            ref_set(group, j, 0, 0);
+        } else if (step->op == REF_LOG_SOFTMAX) {
             ref_set(group, j, r, carried + 1e-5 * (fabs(r) + 1));
         } else {
             r = exp(r);
@@ -280,22 +282,20 @@ static void reduce(const ref_step *step, const ref_array *group, ref_array *out,
         ref_set(out, k, m.m2 / divisor, (m.m2_bound + m.count * REF_FLOOR) / divisor);
         return;
     }
-    double r = 0, bound = 0;
+    ref_number r = {0, 0};
     if (op == REF_SUM || op == REF_MEAN) {
-        for (int64_t j = 0; j < group->shape.size[0]; j++) {
-            r += group->value[j];
-            bound += group->bound[j] + 1e-6 * fabs(group->value[j]);
-        }
+        for (int64_t j = 0; j < group->shape.size[0]; j++)
+            r = ref_plus(r, ref_term(ref_at(group, j)));
         double divisor = op == REF_MEAN ? (double)group->shape.size[0] : 1;
-        ref_set(out, k, r / divisor, (bound + 1e-5 * fabs(r)) / divisor);
+        ref_set(out, k, r.value / divisor, ref_total(r).bound / divisor);
         return;
     }
-    r = extreme(group, op == REF_AMIN ? -1 : 1, &bound);
-    if (op == REF_LOGSUMEXP && isfinite(r)) {
-        r += log_sum(group, r, &bound);
-        bound += 1e-5 * (fabs(r) + 1);
+    r = ref_extreme(group, op == REF_AMIN ? -1 : 1);
+    if (op == REF_LOGSUMEXP && isfinite(r.value)) {
+        r.value += log_sum(group, r.value, &r.bound);
+        r.bound += 1e-5 * (fabs(r.value) + 1);
     }
-    ref_set(out, k, r, bound);
+    ref_put(out, k, r);
 }
 
 /* Going over the groups ------------------------------------------------------------------------ */
@@ -330,7 +330,7 @@ ref_scale ref_normalize(const ref_step *step, ref_array *const arrays[REF_SLOTS]
         return standardize(step, arrays, k, group);
     if (step->op <= REF_L2_NORMALIZE)
         return normalize_length(step, group);
-    softmax(step->op, group);
+    softmax(step, group);
     return (ref_scale){0};
 }
 

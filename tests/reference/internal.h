@@ -10,6 +10,8 @@
 /* Part of every step's allowance: it lets a device flush subnormal numbers. */
 #define REF_FLOOR 1e-37
 
+#define REF_ARITHMETIC_ALLOWANCE 0x1p-23
+
 /* Sets a step's result, which is an f32: beyond that range it is infinite. */
 static inline void ref_set(ref_array *array, int64_t i, double value, double bound)
 {
@@ -95,6 +97,22 @@ static inline void ref_add_to(ref_array *sum, int64_t i, ref_number term)
         ref_put(sum, i, ref_plus(ref_at(sum, i), term));
 }
 
+static inline ref_number ref_rounded(ref_number x)
+{
+    return (ref_number){x.value, x.bound + REF_ARITHMETIC_ALLOWANCE * fabs(x.value)};
+}
+
+/* A term of a sum, and the finished sum, with their shares of a reduction's allowance. */
+static inline ref_number ref_term(ref_number x)
+{
+    return (ref_number){x.value, x.bound + 1e-6 * fabs(x.value)};
+}
+
+static inline ref_number ref_total(ref_number x)
+{
+    return (ref_number){x.value, x.bound + 1e-5 * fabs(x.value)};
+}
+
 /* Pointwise steps ------------------------------------------------------------------------------ */
 
 #define REF_SELU_SCALE 1.0507009873554805
@@ -117,6 +135,9 @@ static inline bool ref_is_relative(ref_op op)
 }
 
 ref_number ref_activate(ref_op op, double a, double b, ref_number v);
+
+/* What a store to that dtype passes on. */
+ref_number ref_stored(ref_number x, nf_dtype dtype);
 
 typedef struct ref_slope {
     double value;
@@ -174,6 +195,9 @@ typedef struct ref_scale {
 ref_scale ref_normalize(const ref_step *step, ref_array *const arrays[REF_SLOTS], int64_t k,
                         ref_array *group);
 
+/* The maximum, or with a sign of -1 the minimum. */
+ref_number ref_extreme(const ref_array *group, double sign);
+
 /* The variance's divisor, and each value's distance from the mean. */
 double ref_degrees_of_freedom(const ref_step *step, const ref_array *group);
 void ref_centre(ref_array *group);
@@ -202,5 +226,39 @@ void ref_pull_linear(const ref_step *step, ref_array *const arrays[REF_SLOTS],
 
 ref_shape ref_product_result_shape(const ref_step *step, const ref_shape *value);
 nf_step ref_make_product(const ref_step *step, const nf_tensor *const tensors[REF_SLOTS]);
+
+/* Special steps --------------------------------------------------------------------------------
+ * A family fills in `out` or `dv`, which are zeros of the right shape. */
+
+typedef void ref_forward(const ref_step *step, ref_array *const arrays[REF_SLOTS],
+                         const ref_array *v, ref_array *out);
+typedef void ref_backward(const ref_step *step, ref_array *const arrays[REF_SLOTS],
+                          ref_array *const gradients[REF_SLOTS], const ref_array *v,
+                          const ref_array *g, ref_array *dv);
+
+ref_forward ref_apply_mask, ref_apply_dropout, ref_apply_rotation, ref_apply_pool,
+    ref_apply_extreme, ref_apply_loss, ref_apply_quantizer;
+ref_backward ref_pull_mask, ref_pull_dropout, ref_pull_rotation, ref_pull_pool, ref_pull_extreme,
+    ref_pull_loss;
+
+void ref_apply_special(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_array *v);
+ref_backward ref_pull_special;
+ref_shape ref_special_result_shape(const ref_step *step, const ref_shape *value);
+ref_shape ref_pooled_shape(const ref_step *step, const ref_shape *value);
+nf_step ref_make_special(const ref_step *step, const nf_tensor *const tensors[REF_SLOTS]);
+
+/* The index of the group's first extreme. Of several NaNs, the first wins or the last. -1 if the
+ * group is empty. */
+int64_t ref_winner(const ref_array *group, double sign, bool last_nan_wins);
+
+/* Replaces each value by its share of the winner's gradient: 1 or 0, with a bound of 1 for all
+ * that could win if the bounds leave a doubt. */
+void ref_share_by_winner(ref_array *group, double sign, int64_t winner);
+
+/* g, 0, or anything between. */
+static inline ref_number ref_selected(ref_number g, ref_number share)
+{
+    return share.value == 0 && share.bound == 0 ? (ref_number){0, 0} : ref_weighted(g, share);
+}
 
 #endif

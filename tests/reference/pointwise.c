@@ -1,8 +1,6 @@
 /* Steps that treat each value alone: activations, arithmetic, rounding and gates. */
 #include "reference/internal.h"
 
-#define ARITHMETIC_ALLOWANCE 0x1p-23
-
 static void activate(ref_op op, double a, double b, ref_array *v, int64_t i)
 {
     ref_put(v, i, ref_activate(op, a, b, ref_at(v, i)));
@@ -10,7 +8,7 @@ static void activate(ref_op op, double a, double b, ref_array *v, int64_t i)
 
 static void set_arithmetic(ref_array *v, int64_t i, double r, double carried)
 {
-    ref_set(v, i, r, carried + ARITHMETIC_ALLOWANCE * fabs(r));
+    ref_set(v, i, r, carried + REF_ARITHMETIC_ALLOWANCE * fabs(r));
 }
 
 static void multiply(ref_array *v, int64_t i, double t, double t_bound)
@@ -52,7 +50,7 @@ static void combine(ref_op op, double offset, ref_array *v, int64_t i, ref_numbe
         ref_set(v, i, ref_max(x, t), bound_of_greater(before, operand));
         break;
     case REF_MUL_OFFSET:
-        multiply(v, i, offset + t, operand.bound + ARITHMETIC_ALLOWANCE * fabs(offset + t));
+        multiply(v, i, offset + t, operand.bound + REF_ARITHMETIC_ALLOWANCE * fabs(offset + t));
         break;
     default:
         activate(REF_LEAKY_RELU, t, 0, v, i);
@@ -102,19 +100,25 @@ static void apply_binary(ref_op op, double a, const ref_array *operand, ref_arra
 
 /* Rounding is monotonic, so the ends of the bound give all that it can become. That is usually
  * one number, which is how a missing or a truncating conversion shows. */
+ref_number ref_stored(ref_number x, nf_dtype dtype)
+{
+    if (dtype != NF_F16 && dtype != NF_BF16)
+        return x;
+    const double r = ref_round(x.value, dtype);
+    const double low = ref_round(x.value - x.bound, dtype),
+                 high = ref_round(x.value + x.bound, dtype);
+    return (ref_number){r, low == high ? 0 : ref_max(r - low, high - r)};
+}
+
 static void apply_round(nf_dtype dtype, ref_array *target, ref_array *v)
 {
     for (int64_t i = 0, count = ref_count(&v->shape); i < count; i++) {
-        double x = v->value[i], bound = v->bound[i];
         if (target) {
-            target->value[i] = x;
-            target->bound[i] = bound;
+            target->value[i] = v->value[i];
+            target->bound[i] = v->bound[i];
         }
-        if (dtype == NF_F32)
-            continue;
-        double r = ref_round(x, dtype);
-        double low = ref_round(x - bound, dtype), high = ref_round(x + bound, dtype);
-        ref_set(v, i, r, low == high ? 0 : ref_max(r - low, high - r));
+        if (dtype == NF_F16 || dtype == NF_BF16)
+            ref_put(v, i, ref_stored(ref_at(v, i), dtype));
     }
 }
 

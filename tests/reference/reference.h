@@ -52,7 +52,9 @@ static inline void ref_advance(ref_cursor *cursor)
 
 /* Dtypes --------------------------------------------------------------------------------------- */
 
-/* To nearest, ties to even, overflowing to infinity. */
+#define REF_IS_FLOATING(dtype) ((dtype) <= NF_BF16)
+
+/* To nearest, ties to even. The floating dtypes overflow to infinity, and the others saturate. */
 double ref_round(double value, nf_dtype dtype);
 
 /* Element `index` of a host array. Writing rounds. */
@@ -133,7 +135,24 @@ double ref_normal(uint64_t *state);  /* bell-shaped in (-3.5, 3.5), with mean 0 
     UNARY(HARDSIGMOID, hardsigmoid, plain)                                                         \
     UNARY(HARDSWISH, hardswish, plain)                                                             \
     X(LINEAR, linear)                                                                              \
-    X(CONV_TRANSPOSE2D, conv_transpose2d)
+    X(CONV_TRANSPOSE2D, conv_transpose2d)                                                          \
+    X(MASKED_FILL, masked_fill)                                                                    \
+    X(WHERE, where)                                                                                \
+    X(CAUSAL_MASK, causal_mask)                                                                    \
+    X(DROPOUT, dropout)                                                                            \
+    X(ROPE, rope)                                                                                  \
+    X(ROTATE_HALF, rotate_half)                                                                    \
+    X(MAX_POOL, max_pool)                                                                          \
+    X(AVG_POOL, avg_pool)                                                                          \
+    X(ADAPTIVE_MAX_POOL, adaptive_max_pool)                                                        \
+    X(ADAPTIVE_AVG_POOL, adaptive_avg_pool)                                                        \
+    X(MAX, max)                                                                                    \
+    X(MIN, min)                                                                                    \
+    X(ARGMAX, argmax)                                                                              \
+    X(ARGMIN, argmin)                                                                              \
+    X(CROSS_ENTROPY, cross_entropy)                                                                \
+    X(QUANTIZE, quantize)                                                                          \
+    X(QUANTIZE_DYNAMIC, quantize_dynamic)
 
 #define REF_ENUMERATOR(ID, ...) REF_##ID,
 typedef enum ref_op {
@@ -147,7 +166,17 @@ typedef enum ref_op {
 #define REF_FIRST_UNARY REF_EXP
 #define REF_LAST_UNARY (REF_LINEAR - 1)
 #define REF_IS_ACTIVATION(op) ((op) >= REF_RELU && (op) <= REF_LAST_UNARY)
-#define REF_IS_PRODUCT(op) ((op) >= REF_LINEAR)
+#define REF_IS_PRODUCT(op) ((op) == REF_LINEAR || (op) == REF_CONV_TRANSPOSE2D)
+
+/* The *special* steps have tensors, shapes and rules of their own. */
+#define REF_FIRST_SPECIAL REF_MASKED_FILL
+#define REF_LAST_SPECIAL REF_QUANTIZE_DYNAMIC
+#define REF_IS_SPECIAL(op) ((op) >= REF_FIRST_SPECIAL)
+#define REF_IS_MASK(op) ((op) == REF_MASKED_FILL || (op) == REF_WHERE)
+#define REF_IS_POOL(op) ((op) >= REF_MAX_POOL && (op) <= REF_ADAPTIVE_AVG_POOL)
+#define REF_IS_EXTREME(op) ((op) >= REF_MAX && (op) <= REF_ARGMIN)
+#define REF_IS_QUANTIZER(op) ((op) >= REF_QUANTIZE)
+#define REF_HAS_BACKWARD(op) ((op) < REF_ARGMAX || (op) == REF_CROSS_ENTROPY)
 
 /* Sets of axes are unions of these. Negative axes count from the last. */
 #define REF_AXIS(axis) (1U << ((axis) + NF_MAX_RANK))
@@ -166,7 +195,7 @@ typedef struct ref_step {
     int groups;
     float eps, momentum;
     float a, b;     /* the constructor's other floats in order, or the operand if it's no tensor */
-    nf_dtype dtype; /* to round to, or of a store's target */
+    nf_dtype dtype; /* to round or quantize to, or of a store's target */
     ref_stats stats;
     bool sums_given; /* with REF_USE_STATS: backward reads the records' gradient */
     nf_half gate;    /* if not 0, the activation is a gate along `gate_axis` */
@@ -180,15 +209,26 @@ typedef struct ref_step {
     int64_t outputs; /* features or channels */
     int taps[2], stride[2], padding[2], output_padding[2], dilation[2];
     bool tf32;
+
+    bool is_safe;           /* a softmax */
+    int64_t offset, window; /* of a causal mask */
+    bool interleaved;       /* the pairs of a rotation */
+    int dimensions;         /* of a pooling */
+    nf_pool_options pool;   /* without its `size`; an adaptive result's sizes are its kernel */
+    nf_reduction reduction; /* of a loss, whose smoothing is `a` and whose axis is `axes` */
+    int64_t ignore_index;
+    int group; /* of quantized values, whose floor is `eps` */
+    nf_dtype scales_dtype;
 } ref_step;
 
 /* A step's tensors are passed as an array with these indices, NULL where there is none. */
 enum ref_slot {
-    REF_OPERAND, /* also a weight, a modulation's scale or a store's target */
-    REF_BIAS,    /* also a modulation's shift */
+    REF_OPERAND, /* also a weight, a scale, a store's target, a mask, a seed or cos */
+    REF_BIAS,    /* also a modulation's shift, a where's other value or sin */
     REF_RUNNING_MEAN,
     REF_RUNNING_VAR,
     REF_RECORDS,
+    REF_INDICES, /* labels or positions */
     REF_SLOTS
 };
 
@@ -203,6 +243,24 @@ ref_shape ref_norm_shape(const ref_step *norm, enum ref_slot slot, const ref_sha
 /* Likewise for a product's weight or bias. */
 ref_shape ref_product_operand_shape(const ref_step *step, enum ref_slot slot,
                                     const ref_shape *value);
+
+/* Likewise for a special step's tensor. False for one that broadcasts, or is a rotation's. */
+bool ref_special_shape(const ref_step *step, enum ref_slot slot, const ref_shape *value,
+                       ref_shape *shape);
+
+typedef struct ref_role {
+    nf_dtype dtype;   /* the usual one, or 0 for a floating one */
+    bool is_constant; /* it has no gradient */
+    bool is_output;   /* forward writes it without reading it */
+} ref_role;
+
+ref_role ref_role_of(const ref_step *step, enum ref_slot slot);
+
+/* The axis, from 0, of a step that has one in `axes`. */
+int ref_axis_of(const ref_step *step, int rank);
+
+/* Philox-4x32-10: replaces the counter by its random words. */
+void ref_philox(uint32_t counter[4], uint64_t key);
 
 /* The shape that the step makes of `value`, before any operand broadcasts it. */
 ref_shape ref_result_shape(const ref_step *step, const ref_shape *value);
@@ -222,7 +280,7 @@ ref_array ref_gradient_terms(const ref_array *given);
 
 /* Replaces *g, the gradient of the step's result, by that of its input `v`. Adds to each of
  * `gradients` that is not NULL, but reads a store's and given sums. Writes none of `arrays`.
- * A convolution and the steps that give records have no gradient here. */
+ * A convolution and the steps that give records, positions or 8 bits have no gradient here. */
 void ref_pull_back(const ref_step *step, ref_array *const arrays[REF_SLOTS],
                    ref_array *const gradients[REF_SLOTS], const ref_array *v, ref_array *g);
 

@@ -23,6 +23,8 @@ void ref_apply(const ref_step *step, ref_array *const arrays[REF_SLOTS], ref_arr
         ref_apply_to_groups(step, arrays, v);
     else if (REF_IS_PRODUCT(step->op))
         ref_apply_product(step, arrays, v);
+    else if (REF_IS_SPECIAL(step->op))
+        ref_apply_special(step, arrays, v);
     else
         ref_apply_pointwise(step, arrays, v);
 }
@@ -47,6 +49,8 @@ void ref_pull_back(const ref_step *step, ref_array *const arrays[REF_SLOTS],
         ref_pull_groups(step, arrays, gradients, v, g, &dv);
     else if (step->op == REF_LINEAR)
         ref_pull_linear(step, arrays, gradients, v, g, &dv);
+    else if (REF_IS_SPECIAL(step->op))
+        ref_pull_special(step, arrays, gradients, v, g, &dv);
     else
         ref_pull_pointwise(step, arrays, gradients, v, g, &dv);
     ref_free(g);
@@ -132,6 +136,8 @@ static nf_step make_bare_step(const ref_step *step, const nf_tensor *const tenso
     const nf_tensor *operand = tensors[REF_OPERAND];
     if (REF_IS_NORM(step->op))
         return make_norm(step, tensors);
+    if (step->op == REF_SOFTMAX && step->is_safe)
+        return nf_safe_softmax(make_axes(step->axes));
     if (step->op == REF_MUL_OFFSET)
         return nf_mul_offset(step->a, operand);
     if (step->op == REF_MODULATE)
@@ -163,7 +169,9 @@ nf_step ref_make_step(const ref_step *step, const nf_tensor *const given[REF_SLO
     for (int slot = 0; slot < REF_SLOTS; slot++)
         tensors[slot] =
             slot <= REF_BIAS && step->kept[slot] ? nf_kept(step->kept[slot] - 1) : given[slot];
-    nf_step bare = (REF_IS_PRODUCT(step->op) ? ref_make_product : make_bare_step)(step, tensors);
+    nf_step bare = REF_IS_PRODUCT(step->op)   ? ref_make_product(step, tensors)
+                   : REF_IS_SPECIAL(step->op) ? ref_make_special(step, tensors)
+                                              : make_bare_step(step, tensors);
     switch (step->stats) {
     case REF_SAVE_STATS:
         return nf_save_stats(bare, tensors[REF_RECORDS]);
