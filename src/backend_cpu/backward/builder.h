@@ -70,6 +70,12 @@ void nf_cpu_cross(builder *b, const statistic *s);
 
 /* Steps ---------------------------------------------------------------------------------------- */
 
+/* The way back through such a step is the same step, with 0 to fill with. */
+static inline bool fills(enum nf_op op)
+{
+    return op == NF_OP_FILL_WHERE || op == NF_OP_FILL_UNLESS || op == NF_OP_FILL_NEGATIVE;
+}
+
 /* The steps from `begin` to `end` whose input the way back reads, if it goes `back` so far. */
 uint64_t nf_cpu_inputs_read(const builder *b, int begin, int end, bool back);
 

@@ -1,6 +1,46 @@
-/* What makes a finished program faster: compiled loops that can stand in for it, and prefetching.
- */
+/* What makes a finished program faster: pruning, compiled loops that can stand in for it, and
+ * prefetching. */
 #include "backend_cpu/backward/job.h"
+
+/* Pruning -------------------------------------------------------------------------------------- */
+
+_Static_assert(NF_CPU_TAPES <= 64, "a mask has a bit for each tape");
+
+static uint64_t tape_bit(const nf_cpu_visitor *visitor, const nf_cpu_port *port)
+{
+    const uintptr_t tape = ((uintptr_t)port - (uintptr_t)visitor->tapes) / sizeof *port;
+    return tape < NF_CPU_TAPES ? UINT64_C(1) << tape : 0;
+}
+
+/* Drops the instructions whose results nothing reads. Those come with slots: the way out computes
+ * each slot's value, though the way back through a sum doesn't need it. */
+void nf_cpu_prune(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
+{
+    if (visit->rotation_count) /* they know their places in the program */
+        return;
+    nf_cpu_order *const first = visit->program.orders, *const end = first + visit->program.length;
+    nf_cpu_order *kept = end - 1;
+    uint64_t live_tapes = 0;
+    bool registers_live = false;
+    for (const nf_cpu_order *order = kept; order-- > first;) {
+        const int op = order->op;
+        if (op == NF_OP_KEEP) {
+            if (!(live_tapes & tape_bit(visitor, order->t)))
+                continue;
+            live_tapes &= ~tape_bit(visitor, order->t);
+        } else if (registers_live || op == NF_OP_STORE || op == NF_CPU_OP_SUM ||
+                   op == NF_CPU_OP_SUM_PRODUCT) {
+            const bool reads_v = op > NF_CPU_OP_SUM; /* forward steps have one too, unread */
+            live_tapes |= tape_bit(visitor, order->t) | (reads_v ? tape_bit(visitor, order->v) : 0);
+        } else {
+            continue;
+        }
+        registers_live = op != NF_OP_LOAD;
+        *--kept = *order;
+    }
+    visit->program.length = (int)(end - kept);
+    memmove(first, kept, (size_t)visit->program.length * sizeof *first);
+}
 
 /* Layers --------------------------------------------------------------------------------------- */
 

@@ -63,6 +63,7 @@ void nf_cpu_open_visitor(nf_cpu_visitor *visitor, const nf_cpu_backward_job *job
  */
 bool nf_cpu_is_layer(const nf_backward_pass *pass);
 void nf_cpu_find_layer(const nf_cpu_visitor *visitor, nf_cpu_visit *visit);
+void nf_cpu_prune(const nf_cpu_visitor *visitor, nf_cpu_visit *visit);
 void nf_cpu_add_lookouts(const nf_cpu_visitor *visitor, nf_cpu_visit *visit);
 
 /* Groups --------------------------------------------------------------------------------------- */

@@ -2,14 +2,15 @@
  * derivative reads, and goes back only as far as some gradient is wanted. */
 #include "backend_cpu/backward/builder.h"
 
-/* The steps from `begin` to `end` whose tensors have gradients, and all that take a slot which is
- * kept from `begin` on. */
+/* The steps from `begin` to `end` whose tensors have gradients, and all that pass one to a slot
+ * which is kept from `begin` on. */
 static uint64_t wanted_steps(const builder *b, int begin, int end)
 {
     uint64_t steps = 0;
     for (int i = begin; i < b->pass->forward.step_count; i++) {
         const nf_pass_step *step = &b->pass->forward.steps[i];
-        const bool wanted = step->slot ? step->op != NF_OP_KEEP && b->keepers[step->slot] >= begin
+        const bool wanted = step->slot ? step->op != NF_OP_KEEP && !fills(step->op) &&
+                                             b->keepers[step->slot] >= begin
                                        : i < end && step->operand != NF_NO_OPERAND &&
                                              b->pass->gradients[step->operand].view.data;
         steps |= (uint64_t)wanted << i;
@@ -165,6 +166,8 @@ static void build(nf_cpu_visitor *visitor, int number)
     else
         build_visit(&b, number);
     nf_cpu_emit(&b, NF_CPU_OP_END, NULL, NULL);
+    if (forward->slot_count)
+        nf_cpu_prune(visitor, visit);
     nf_cpu_find_layer(visitor, visit);
     nf_cpu_add_lookouts(visitor, visit);
 }

@@ -15,12 +15,6 @@ static bool passes_unchanged(enum nf_op op)
            op == NF_OP_ARGUMENT;
 }
 
-/* The way back through such a step is the same step, with 0 to fill with. */
-static bool fills(enum nf_op op)
-{
-    return op == NF_OP_FILL_WHERE || op == NF_OP_FILL_UNLESS || op == NF_OP_FILL_NEGATIVE;
-}
-
 /* Such a step is its own derivative. */
 static bool scales(enum nf_op op)
 {
@@ -69,10 +63,16 @@ void nf_cpu_go_out(builder *b, int begin, int end, uint64_t kept)
     }
 }
 
-static void add_to_slot_gradient(builder *b, int slot)
+/* Adds its shares so far. A slot that is only a mask never has one. */
+static void join_slot_gradient(builder *b, int slot)
 {
     if (b->slot_gradients[slot])
         nf_cpu_emit(b, NF_OP_ADD, b->slot_gradients[slot], NULL);
+}
+
+static void add_to_slot_gradient(builder *b, int slot)
+{
+    join_slot_gradient(b, slot);
     b->slot_gradients[slot] = nf_cpu_write_tape(b, TAPES_OF_SLOTS + slot - 1);
 }
 
@@ -121,7 +121,7 @@ void nf_cpu_go_back(builder *b, int begin, int end, bool all_the_way)
         if (step->op == NF_OP_STORE)
             nf_cpu_emit(b, NF_OP_ADD, nf_cpu_operand_port(b, i), NULL);
         else if (step->op == NF_OP_KEEP)
-            nf_cpu_emit(b, NF_OP_ADD, b->slot_gradients[step->slot], NULL);
+            join_slot_gradient(b, step->slot);
         else if (step->op == NF_OP_LOAD)
             nf_cpu_emit_constant(b, NF_OP_LOAD, 0);
         else if (step->op == NF_OP_STATISTIC)

@@ -22,19 +22,21 @@ static void count_up(int64_t first, int64_t stride, float *to, int64_t count)
 
 enum {
     WAYS = LANES == 16 ? 4 : 2, /* vectors of counters in flight, to hide a product's latency */
-    COUNTERS = WAYS * LANES / 2,
+    LONGS = LANES / 2,
+    COUNTERS = WAYS * LONGS,
     DRAWS = COUNTERS * NF_POSITIONS_PER_COUNTER,
     LONG_RUN = COUNTERS /* positions that are better drawn together than one by one */
 };
 
-/* Gives the 16-bit draws of the counters in the order of `slot_of`. */
-static void draw(uint64_t seed, const uint64_t counters[COUNTERS], uint16_t draws[DRAWS])
+_Static_assert((int)COUNTERS <= NF_CPU_SLACK, "whole vectors of results fit after an array");
+
+static void philox(uint64_t seed, const vec_longs counters[WAYS], vec_longs results[WAYS][4])
 {
     vec_longs words[WAYS][4];
     NF_UNROLLED
-    for (int64_t way = 0; way < WAYS; way++) {
-        words[way][0] = (vec_longs)vec_read(counters + way * LANES / 2);
-        words[way][1] = words[way][0] >> 32;
+    for (int way = 0; way < WAYS; way++) {
+        words[way][0] = counters[way];
+        words[way][1] = counters[way] >> 32;
         words[way][2] = words[way][3] = (vec_longs){0};
     }
     uint64_t key[2] = {seed, seed >> 32};
@@ -53,32 +55,33 @@ static void draw(uint64_t seed, const uint64_t counters[COUNTERS], uint16_t draw
         key[1] += NF_PHILOX_KEY_STEP_1;
     }
     NF_UNROLLED
-    for (int64_t way = 0; way < WAYS; way++) {
-        const vec low = vec_unzip((vec)words[way][0], (vec)words[way][1], 0, false);
-        const vec high = vec_unzip((vec)words[way][2], (vec)words[way][3], 0, false);
-        vec_write(draws + 4 * way * LANES, vec_unzip(low, high, 0, false));
-        vec_write(draws + (4 * way + 2) * LANES, vec_unzip(low, high, 0, true));
-    }
-}
-
-/* Of each vector's counters, those in even lanes come out first. */
-NF_INLINE int slot_of(int counter)
-{
-    const int lane = counter % (LANES / 2);
-    return counter - lane + lane / 2 + lane % 2 * (LANES / 4);
+    for (int i = 0; i < 4 * WAYS; i++)
+        results[i / 4][i % 4] = words[i / 4][i % 4];
 }
 
 /* Neighbouring positions, eight to a counter. */
 static void draw_run(uint64_t seed, uint64_t position, float *to, int64_t count)
 {
-    uint64_t counters[COUNTERS];
-    uint16_t draws[DRAWS + LANES];
+    /* The results of even lanes will come out before those of odd ones. */
+    vec_longs order = {0};
+    NF_UNROLLED
+    for (int lane = 0; lane < LONGS; lane++)
+        order[lane] = lane / 2 + lane % 2 * (LONGS / 2);
     for (int64_t length; count > 0; count -= length, to += length, position += length) {
-        const int64_t skipped = (int64_t)(position % NF_POSITIONS_PER_COUNTER);
+        vec_longs counters[WAYS], words[WAYS][4];
+        uint16_t draws[DRAWS + LANES];
         NF_UNROLLED
-        for (int i = 0; i < COUNTERS; i++)
-            counters[i] = position / NF_POSITIONS_PER_COUNTER + slot_of(i);
-        draw(seed, counters, draws);
+        for (uint64_t way = 0; way < WAYS; way++)
+            counters[way] = order + (position / NF_POSITIONS_PER_COUNTER + way * LONGS);
+        philox(seed, counters, words);
+        NF_UNROLLED
+        for (int64_t way = 0; way < WAYS; way++) {
+            const vec low = vec_unzip((vec)words[way][0], (vec)words[way][1], 0, false);
+            const vec high = vec_unzip((vec)words[way][2], (vec)words[way][3], 0, false);
+            vec_write(draws + 4 * way * LANES, vec_unzip(low, high, 0, false));
+            vec_write(draws + (4 * way + 2) * LANES, vec_unzip(low, high, 0, true));
+        }
+        const int64_t skipped = (int64_t)(position % NF_POSITIONS_PER_COUNTER);
         length = min_i64(count, DRAWS - skipped);
         for (int64_t i = 0; i < length; i += LANES) {
             const vec_bits high = (vec_bits)vec_widen_bf16(vec_read_half(draws + skipped + i));
@@ -87,25 +90,47 @@ static void draw_run(uint64_t seed, uint64_t position, float *to, int64_t count)
     }
 }
 
-/* Any positions, each with a counter of its own. */
-static void draw_apart(uint64_t seed, nf_cpu_walk *walk, float *to, int count)
+/* Chooses by one bit of each position. */
+NF_INLINE vec_longs by_bit(vec_longs positions, int bit, vec_longs if_clear, vec_longs if_set)
 {
-    uint64_t counters[COUNTERS] = {0};
-    uint16_t draws[DRAWS];
-    int places[COUNTERS];
-    for (int i = 0; i < count;) {
-        const int length = (int)min_i64(count - i, walk_left(walk, 0));
-        uint64_t position = (uint64_t)(walk->first + walk->offset);
-        for (const int end = i + length; i < end; i++, position += (uint64_t)walk->stride[0]) {
-            counters[i] = position / NF_POSITIONS_PER_COUNTER;
-            places[i] = (int)(position % NF_POSITIONS_PER_COUNTER);
-        }
+    return if_clear ^ ((if_clear ^ if_set) & -(positions >> bit & 1));
+}
+
+/* The walk's next positions, each with a counter of its own. */
+static void draw_apart(uint64_t seed, nf_cpu_walk *walk, float *to, int64_t count)
+{
+    typedef uint32_t half_vec __attribute__((vector_size(VECTOR_BYTES / 2)));
+    uint64_t positions[DRAWS + COUNTERS];
+    vec_longs lanes = {0};
+    NF_UNROLLED
+    for (int lane = 0; lane < LONGS; lane++)
+        lanes[lane] = lane * (uint64_t)walk->stride[0];
+    for (int64_t done = 0, length; done < count; done += length) {
+        length = min_i64(count - done, walk_left(walk, 0));
+        vec_longs p = lanes + (uint64_t)(walk->first + walk->offset);
+        for (int64_t i = 0; i < length; i += LONGS, p += LONGS * (uint64_t)walk->stride[0])
+            vec_write(positions + done + i, (vec)p);
         walk_advance(walk, 0, length);
     }
-    draw(seed, counters, draws);
-    for (int i = 0; i < count; i++)
-        to[i] = bits_float(draws[slot_of(i) * NF_POSITIONS_PER_COUNTER + places[i]] |
-                           NF_RANDOM_BASE_BITS);
+    memset(positions + count, 0, COUNTERS * sizeof *positions);
+    for (int64_t at = 0; at < count; at += COUNTERS) {
+        vec_longs p[WAYS], counters[WAYS], words[WAYS][4];
+        NF_UNROLLED
+        for (int64_t way = 0; way < WAYS; way++) {
+            p[way] = (vec_longs)vec_read(positions + at + way * LONGS);
+            counters[way] = p[way] / NF_POSITIONS_PER_COUNTER;
+        }
+        philox(seed, counters, words);
+        for (int64_t way = 0; way < WAYS; way++) {
+            const vec_longs *w = words[way];
+            const vec_longs word =
+                by_bit(p[way], 2, by_bit(p[way], 1, w[0], w[1]), by_bit(p[way], 1, w[2], w[3]));
+            const half_vec drawn =
+                __builtin_convertvector(by_bit(p[way], 0, word, word >> 16), half_vec);
+            const half_vec values = (drawn & (NF_RANDOM_LEVELS - 1)) | NF_RANDOM_BASE_BITS;
+            memcpy(to + at + way * LONGS, &values, sizeof values);
+        }
+    }
 }
 
 void KERNEL(generate)(nf_cpu_walk *walk, float *to, int64_t count)
@@ -116,11 +141,11 @@ void KERNEL(generate)(nf_cpu_walk *walk, float *to, int64_t count)
         length = min_i64(count, walk_left(walk, 0));
         if (walk->dtype == NF_POSITION) {
             count_up(position, walk->stride[0], to, length);
-        } else if (walk->stride[0] == 1 && length >= LONG_RUN) {
+        } else if (walk->stride[0] == 1 && walk->size[0] >= LONG_RUN) {
             draw_run(seed, (uint64_t)position, to, length);
         } else {
-            length = min_i64(count, COUNTERS);
-            draw_apart(seed, walk, to, (int)length);
+            length = min_i64(count, DRAWS);
+            draw_apart(seed, walk, to, length);
             continue;
         }
         walk_advance(walk, 0, length);
