@@ -24,5 +24,5 @@ install_subdir(
   'normfuse',
   install_dir: python.get_install_dir(),
   install_tag: 'python-runtime',
-  exclude_directories: ['__pycache__', 'torch/__pycache__'],
+  exclude_directories: ['__pycache__', 'torch/__pycache__', 'torch/_lowering/__pycache__'],
 )

@@ -13,6 +13,7 @@ MATRIX_PRODUCTS = ["matmul", "mm", "bmm", "addmm", "baddbmm"]
 
 # Functions that normfuse has no step for, and whose result is always a new tensor.
 _ALLOCATING = frozenset([*CONVOLUTIONS, *MATRIX_PRODUCTS, "embedding", "cat", "stack", "clone"])
+_ALLOCATING |= {"max", "min"}  # the pair, whose items are the operation's results
 
 # Methods that look at a tensor's own gradient.
 _ASKING = ("retain_grad", "register_hook", "backward")

@@ -16,10 +16,20 @@ from normfuse import Step, _native
 from normfuse._arrays import Kept
 from normfuse._backward import GIVEN, WRITE
 from normfuse._steps import arrays_of, name_of, operands_of, with_arrays
-from normfuse.torch import _private, _reference
+from normfuse.torch import _affine, _private, _reference
 from normfuse.torch._tensors import launch
 
-_KEEP_RECORDS = ("layer_norm", "rms_norm", "group_norm", "instance_norm", "batch_norm_training")
+_KEEP_RECORDS: tuple[str, ...] = (
+    "layer_norm",
+    "rms_norm",
+    "group_norm",
+    "instance_norm",
+    "batch_norm_training",
+)
+_KEEP_RECORDS += ("cross_entropy",)
+
+# These write their array on the side, and backward may read it.
+_WITH_SIDE_OUTPUT = ("max", "min", "quantize_dynamic")
 
 
 def readable(gradient: Tensor) -> Tensor:
@@ -74,13 +84,24 @@ def records_shape(
     shape: tuple[int, ...], steps: Sequence[Step], slots: list[Any] | None
 ) -> tuple[int, ...]:
     """Of the last step's records."""
-    before = [step for step in steps[:-1] if step._spec[0] not in ("store", "save_stats")]
+    if name_of(steps[-1]) == "cross_entropy":
+        return (*steps[-1]._spec[1][0].shape, 4)
+    before = [
+        with_arrays(step, lambda name, i, slot: None if name in ("max", "min") else slot)
+        for step in steps[:-1]
+        if step._spec[0] not in ("store", "save_stats")
+    ]
     return _native.output_shape(shape, [*before, nf.compute_stats(steps[-1])], slots)
 
 
 def is_running_statistic(name: str, position: int) -> bool:
     """Whether a step's array is one that it updates."""
     return name == "batch_norm_training" and position < 2
+
+
+def is_updated(name: str, position: int) -> bool:
+    """The same, or one that it fills in."""
+    return name in _WITH_SIDE_OUTPUT or is_running_statistic(name, position)
 
 
 def without_running_statistics(step: Step) -> Step:
@@ -151,7 +172,7 @@ class Tape:
                     sources |= held[slot.number]
                 elif name == "store":
                     self.outputs.append(_Output(slot[0], position, sources))
-                elif name == "save_stats":
+                elif name == "save_stats" or name in _WITH_SIDE_OUTPUT:
                     records.append(slot[0])
                 else:
                     operands[slot[0]] = None
@@ -164,6 +185,7 @@ class Tape:
         self.kept = [*operands, *records]
         self.has_partial_outputs = any(o.sources != set(operands) for o in self.outputs)
         self.transposes = False  # y is contiguous and x is not; then so is PyTorch's dx
+        self._may_forget = not summands and _affine.may_be_affine(self.steps)
         self.is_convolution = any(name_of(step) == "conv_transpose2d" for step in steps)
 
     @functools.cached_property
@@ -176,7 +198,16 @@ class Tape:
         names = " ".join(map(name_of, self.steps))
         return torch.empty(0, zlib.crc32(names.encode()), dtype=torch.uint8, device="cpu")
 
-    def copy_volatile(self, slots: list[Any]) -> dict[int, Tensor]:
+    def _unread(self, slots: list[Any]) -> Collection[int]:
+        """The large inputs on whose values no gradient depends."""
+        if not self._may_forget:
+            return ()
+        varying = {slot for slot in self.inputs if slots[slot].requires_grad}
+        if not _affine.is_affine(self.x, self.steps, varying):
+            return ()
+        return [slot for slot in varying if slots[slot].shape == slots[self.x].shape]
+
+    def copy_volatile(self, slots: list[Any], unread: Collection[int] = ()) -> dict[int, Tensor]:
         """Puts copies in the slots that need one, and gives the originals.
 
         Autograd follows the copies, as a double backward needs. It would refuse to keep a tensor
@@ -185,7 +216,7 @@ class Tape:
         originals = {
             slot: slots[slot]
             for slot in self._kept_inputs
-            if slot in self.volatile or slots[slot].is_inference()
+            if slot not in unread and (slot in self.volatile or slots[slot].is_inference())
         }
         for slot, tensor in originals.items():
             slots[slot] = tensor.clone()
@@ -193,9 +224,10 @@ class Tape:
 
     def record(self, slots: list[Any], forward: Callable[[list[Any]], None]) -> None:
         """Calls forward(slots), which fills in the outputs, and gives those their history."""
-        originals = self.copy_volatile(slots)
+        unread = self._unread(slots)
+        originals = self.copy_volatile(slots, unread)
         inputs = [slots[slot] for slot in self.inputs]
-        results = _Chain.apply(self, slots, forward, *inputs)
+        results = _Chain.apply(self, slots, forward, unread, *inputs)
         for output, result in zip(self.outputs, results, strict=True):
             slots[output.slot] = result
         for slot, tensor in originals.items():
@@ -203,7 +235,7 @@ class Tape:
 
     def gradients(
         self,
-        kept: Sequence[Tensor],
+        kept: Sequence[Tensor | _affine.Layout],
         dtypes: Sequence[torch.dtype],
         given: Sequence[Tensor | None],
         needed: Sequence[bool],
@@ -230,6 +262,10 @@ class Tape:
             for output, gradient in zip(self.outputs, given, strict=True)
             if gradient is not None
         }
+        forgotten = {}
+        if self._may_forget:
+            arrivals[len(steps)] = readable(arrivals[len(steps)])
+            forgotten = _affine.stand_in(slots, arrivals[len(steps)])
         found: dict[int, Any]
         if self.is_convolution:
             dy = readable(arrivals[len(steps)])
@@ -237,7 +273,7 @@ class Tape:
         elif needs_pytorch(given) or _private.is_observed():
             found = self._by_pytorch(steps, slots, arrivals, wanted)
         else:
-            found = self._by_kernels(steps, slots, arrivals, wanted)
+            found = self._by_kernels(steps, slots, arrivals, wanted, forgotten)
         return [
             found.get(s) if flag else None for s, flag in zip(self.sources, needed, strict=True)
         ]
@@ -265,6 +301,7 @@ class Tape:
         slots: list[Any],
         arrivals: dict[int, Tensor],
         wanted: Collection[int],
+        forgotten: dict[int, _affine.Layout],
     ) -> dict[int, Tensor]:
         dy, requests = readable(arrivals.pop(len(steps))), []
         for place, gradient in arrivals.items():  # backward reads only a target's shape and dtype
@@ -273,7 +310,12 @@ class Tape:
             slots.append(gradient.new_empty_strided(gradient.shape, (0,) * gradient.dim()))
             requests.append((GIVEN, target, gradient))
         layouts = {self.x: torch.contiguous_format} if self.transposes else {}
-        made = {s: torch.empty_like(slots[s], memory_format=layouts.get(s)) for s in wanted}
+        made = {
+            s: forgotten[s].allocate(s in layouts)
+            if s in forgotten
+            else torch.empty_like(slots[s], memory_format=layouts.get(s))
+            for s in wanted
+        }
         requests += [(WRITE, (slot,), gradient) for slot, gradient in made.items()]
         launch("chain_backward", steps, _native.backward, (self.x,), steps, dy, requests, slots)
         return made
@@ -282,12 +324,19 @@ class Tape:
 class _Chain(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, tape: Tape, slots: list[Any], forward: Callable[[list[Any]], None], *inputs: Any
+        ctx: Any,
+        tape: Tape,
+        slots: list[Any],
+        forward: Callable[[list[Any]], None],
+        unread: Collection[int],
+        *inputs: Any,
     ) -> tuple[Tensor, ...]:
         forward(slots)
         marks = [tape.mark] if _private.saved_tensor_hooks(True) else []
-        ctx.save_for_backward(*marks, *(slots[slot] for slot in tape.kept))
         outputs = tuple(slots[output.slot] for output in tape.outputs)
+        ctx.forgotten = {s: _affine.layout_of(slots[s]) for s in unread}
+        ctx.save_for_backward(*marks, *(slots[s] for s in tape.kept if s not in unread))
+        ctx.marks = len(marks)
         ctx.tape, ctx.dtypes = tape, [y.dtype for y in outputs]
         ctx.set_materialize_grads(False)
         if tape.has_partial_outputs:
@@ -299,5 +348,8 @@ class _Chain(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed, kept = ctx.needs_input_grad[3:], ctx.saved_tensors[-len(ctx.tape.kept) :]
-        return (None, None, None, *ctx.tape.gradients(kept, ctx.dtypes, given, needed))
+        needed, kept = ctx.needs_input_grad[4:], ctx.saved_tensors[ctx.marks :]
+        if ctx.forgotten:
+            saved = iter(kept)
+            kept = [ctx.forgotten.get(slot) or next(saved) for slot in ctx.tape.kept]
+        return (None, None, None, None, *ctx.tape.gradients(kept, ctx.dtypes, given, needed))

@@ -63,7 +63,7 @@ def _record(x: Tensor, steps: list[Step], dtype: torch.dtype | None, overwrites:
 
 
 def _dispatch(x: Tensor, steps: list[Step], dtype: torch.dtype | None, trains: bool) -> Tensor:
-    """Through the operator, which updates copies of the running statistics."""
+    """Through the operator, which updates copies of the running statistics and the like."""
     tensors = [x]
     steps = _in_slots(steps, tensors)
     results: list[dict[str, Any]] = [
@@ -75,7 +75,7 @@ def _dispatch(x: Tensor, steps: list[Step], dtype: torch.dtype | None, trains: b
         return (len(tensors) + len(results) - 1,)
 
     def redirect(name: str, position: int, slot: tuple[int]) -> tuple[int]:
-        return add_result(copy=slot[0]) if _autograd.is_running_statistic(name, position) else slot
+        return add_result(copy=slot[0]) if _autograd.is_updated(name, position) else slot
 
     steps = [with_arrays(step, redirect) for step in steps]
     if trains and _autograd.keeps_records(steps[0]):

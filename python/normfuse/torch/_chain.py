@@ -9,9 +9,16 @@ import torch
 from normfuse import UnsupportedError, _native
 from normfuse.torch import _training, functional
 from normfuse.torch._codegen import compile_nodes, map_nodes
-from normfuse.torch._lowering import BINARY, FUNCTIONS, PRODUCTS, NoSingleChain
+from normfuse.torch._lowering import (
+    BINARY,
+    FUNCTIONS,
+    POSITIONS,
+    PRODUCTS,
+    SELECTIONS,
+    NoSingleChain,
+)
 from normfuse.torch._operations import BOOKKEEPING, Operation
-from normfuse.torch._plan import Refusal, is_usable, make_plan
+from normfuse.torch._plan import MustBegin, Refusal, is_usable, make_plan
 from normfuse.torch._private import allows_tf32, any_autocast, is_intercepted, is_transformed
 from normfuse.torch._report import Entry, place_of, running
 from normfuse.torch._tensors import (
@@ -26,6 +33,7 @@ from normfuse.torch._tensors import (
 _MAX_PLANS = 128
 
 _SHOWN_AS = {"rms_over": "rms_norm", "standardize": "layer_norm", "linalg_norm": "norm"}
+_SHOWN_AS |= {"seeded_dropout": "dropout", "to_8_bits": "to"}
 
 
 class _Way(NamedTuple):
@@ -38,7 +46,15 @@ def is_worth_fusing(operations: Sequence[Operation], strict: bool) -> bool:
     work = [op.name for op in operations if op.name not in ("identity", "dtype")]
     if strict or len(work) != 1:
         return bool(work)
-    return work[0] not in (*BINARY, *PRODUCTS, *BOOKKEEPING, *FUNCTIONS, "pow")
+    return work[0] not in (
+        *BINARY,
+        *PRODUCTS,
+        *BOOKKEEPING,
+        *FUNCTIONS,
+        *SELECTIONS,
+        "pow",
+        "to_8_bits",
+    )
 
 
 def _kind(value: Any) -> object:
@@ -104,22 +120,34 @@ class Chain:
         function, x = getattr(functional, operation.name), arguments.pop("input")
         if operation.module and operation.module.check(x.shape):
             return [function(x.unsqueeze(0), **arguments).squeeze(0)] * len(self.outputs)
-        return [function(x, **arguments)] * len(self.outputs)
+        result = function(input=x, **arguments)
+        if isinstance(result, tuple):
+            return [result[node is operation.indices] for node in self.outputs]
+        return [result] * len(self.outputs)
 
     def _around(self, refusal: Refusal) -> _Way:
         """Takes out the operation that was refused."""
         index, operations = refusal.index, self.operations
         before, refused, after = operations[:index], [operations[index]], operations[index + 1 :]
+        if isinstance(refusal.cause, MustBegin):
+            return self._in_parts([before, [*refused, *after]])
         if not self.strict or not isinstance(refusal.cause, NoSingleChain):
             return self._in_parts([before, after], self._left(str(refusal), refused))
         if before or after:
             return self._in_parts([before, refused, after])
         return _Way(self._by_functional, (self.entry,))
 
+    def _plan_inference(self, values: Sequence[Any]) -> _Way:
+        plan = make_plan(self.operations, self.inputs, self.outputs, values)
+        return _Way(plan.run, (self.entry,) if plan.y else ())
+
     def _plan_training(self, values: Sequence[Any]) -> _Way:
         parts = _training.cut(self.operations, self.outputs)
         if len(parts) > 1:
             return self._in_parts(parts)
+        if self.operations[-1].name in POSITIONS:  # which have no gradient
+            way = self._plan_inference(values)
+            return way._replace(run=torch.no_grad()(way.run))
         if not self.strict and not (is_worth_fusing(parts[0], False) and _training.pays(parts[0])):
             return self._leave("with gradients it has nothing to gain")
         plan = _training.TrainingPlan(self.operations, self.inputs, self.outputs, values)
@@ -137,8 +165,7 @@ class Chain:
         try:
             if trains and usable:
                 return self._plan_training(values)
-            plan = make_plan(self.operations, self.inputs, self.outputs, values)
-            return _Way(plan.run, (self.entry,) if plan.y else ())
+            return self._plan_inference(values)
         except Refusal as refusal:
             return self._around(refusal) if usable else self._leave(str(refusal))
 

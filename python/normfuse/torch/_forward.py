@@ -29,8 +29,8 @@ _INERT = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d),
     *(nn.Dropout, nn.Dropout2d, nn.Flatten, nn.Identity),
 )
-# The forwards in torch.nn that are not known, but call norms and activations.
-_COMPOSED = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+# The forwards in torch.nn that are not known, but call functions that we have steps for.
+_COMPOSED = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, nn.CrossEntropyLoss)
 
 _clock = itertools.count(1)
 

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 import normfuse as nf
 from normfuse import InvalidArgumentError, UnsupportedError
-from normfuse.torch import _private, _probe
+from normfuse.torch import _private, _probe, _selecting
 from normfuse.torch._call import run
+from normfuse.torch._linear_loss import linear_cross_entropy
 from normfuse.torch._lowering import LOWERINGS, PRODUCTS, NoSingleChain
 from normfuse.torch._reference import counterpart
 from normfuse.torch._tensors import DTYPES, autocast_dtype
@@ -64,9 +66,21 @@ def _normalize(input: Tensor, out: Tensor | None, p: float, dim: Any, eps: float
     return run(input, [nf.div(norm)], out, _result_dtype("normalize", out, arguments))
 
 
+def _cross_entropy(input: Tensor, out: None, **arguments: Any) -> Tensor:
+    dtype = _result_dtype("cross_entropy", None, {"input": input, **arguments})
+    return _selecting.cross_entropy_of_probabilities(input, dtype, **arguments)
+
+
 _IN_SEVERAL_CALLS: dict[str, Callable[..., Tensor]] = {
     "instance_norm": _instance_norm,
     "normalize": _normalize,
+    "cross_entropy": _cross_entropy,
+}
+
+# Those that make tensors of their own, or decide their result's dtype.
+_OWN_CALLS: dict[str, Callable[..., Any]] = {
+    **_selecting.CALLS,
+    "linear_cross_entropy": linear_cross_entropy,
 }
 
 
@@ -78,13 +92,17 @@ def _result_dtype(name: str, out: Tensor | None, arguments: dict[str, Any]) -> A
     return dtype
 
 
-def call_by_name(name: str, input: Tensor, out: Tensor | None, arguments: dict[str, Any]) -> Tensor:
+def call_by_name(name: str, input: Tensor, out: Tensor | None, arguments: dict[str, Any]) -> Any:
     """One of PyTorch's functions on our kernels. Dynamo takes this call whole."""
     if not isinstance(input, Tensor):
         raise TypeError(f"input is a {type(input).__name__}, not a tensor")
     if _private.is_observed() and is_exporting_to_onnx():
         result = counterpart(name)(input, **arguments)
         return result if out is None else out.copy_(result)
+    if name in _OWN_CALLS:
+        return _OWN_CALLS[name](input, out, **arguments)
+    if name == "cross_entropy":
+        _selecting.check_loss(input, arguments["target"], arguments["weight"])
     if name in PRODUCTS:
         return _product(name, input, **arguments)
     try:
@@ -92,6 +110,15 @@ def call_by_name(name: str, input: Tensor, out: Tensor | None, arguments: dict[s
     except NoSingleChain:
         return _IN_SEVERAL_CALLS[name](input, out, **arguments)
     return run(input, steps, out, _result_dtype(name, out, {"input": input, **arguments}))
+
+
+def apply_any(name: str, input: Tensor, out: Tensor | None = None, /, **arguments: object) -> Any:
+    if is_dynamo_compiling():
+        from normfuse.torch import _in_dynamo  # noqa: F401
+    return call_by_name(name, input, out, arguments)
+
+
+apply: Callable[..., Tensor] = apply_any
 
 
 def call_in_turn(x: Tensor, calls: list[tuple[str, dict[str, Any]]]) -> Tensor:

@@ -50,10 +50,19 @@ _FUNCTIONS: dict[type[nn.Module], str] = {
     nn.Hardsigmoid: "hardsigmoid inplace",
     nn.Hardswish: "hardswish inplace",
     nn.GLU: "glu dim",
-    nn.AdaptiveAvgPool2d: "adaptive_avg_pool2d output_size",
     nn.Linear: "linear weight bias",
     nn.Dropout: "dropout p training inplace",
     nn.Dropout2d: "dropout2d p training inplace",
+}
+_POOLS = {
+    "MaxPool": "max_pool{}d kernel_size stride padding dilation ceil_mode return_indices",
+    "AvgPool": "avg_pool{}d kernel_size stride padding ceil_mode count_include_pad",
+    "AdaptiveMaxPool": "adaptive_max_pool{}d output_size return_indices",
+    "AdaptiveAvgPool": "adaptive_avg_pool{}d output_size",
+}
+_FUNCTIONS |= {getattr(nn, f"{k}{d}d"): row.format(d) for k, row in _POOLS.items() for d in "123"}
+_FUNCTIONS |= {
+    kind: _FUNCTIONS[kind] + " divisor_override" for kind in (nn.AvgPool2d, nn.AvgPool3d)
 }
 _CONVOLUTIONS: dict[type[nn.Module], str] = {
     nn.Conv1d: "conv1d weight bias stride padding dilation groups",

@@ -15,13 +15,19 @@ from normfuse import UnsupportedError
 from normfuse.torch import _aliases, _operations
 from normfuse.torch._chain import Chain, is_worth_fusing
 from normfuse.torch._codegen import compile_nodes
-from normfuse.torch._lowering import BINARY, PRODUCTS
+from normfuse.torch._lowering import BINARY, LAST, PRODUCTS
 from normfuse.torch._operations import Operation
 from normfuse.torch._patterns import find_pattern
 from normfuse.torch._report import Entry, place_of
+from normfuse.torch._rewrites import rewrite
 
 # A chain holds 64 steps. An operation makes at most three with its store, and a branch two more.
 _MAX_STEPS, _OPERATION_STEPS, _BRANCH_STEPS = 64, 3, 2
+
+# The further steps that the library expands an operation into, in either direction. These also
+# leave it enough kept numbers, since each of a chain's own costs an operation and a branch.
+_COMPOSITE_STEPS = {"where": 7, "masked_fill": 7, "seeded_dropout": 1, "cross_entropy": 18}
+_COMPOSITE_STEPS |= dict.fromkeys(("max", "min", "argmax", "argmin"), 9)
 
 # The arguments that a chain may have computed itself.
 _COMPUTABLE = ("input", "other", "weight", "bias", "dtype")
@@ -93,7 +99,7 @@ class _Run:
     def leads_into(self, operation: Operation) -> bool:
         """Whether the operation takes its latest value, and no other."""
         given = self.given_to(operation)
-        keys = ("input", "other") if operation.name in BINARY else ("input",)
+        keys = ("input", "other") if operation.name in (*BINARY, "where") else ("input",)
         return len(given) == 1 and any(given.get(key) is self.tail for key in keys)
 
     def can_feed(self, operation: Operation) -> bool:
@@ -107,7 +113,7 @@ class _Run:
             self.at_hand |= other.at_hand
         self.operations.append(operation)
         self.operations.sort(key=lambda each: each.result)
-        self.results.add(operation.result)
+        self.results |= {operation.result, operation.indices or operation.result}
         self.steps = steps
         if _is_barrier(operation):
             self.at_hand.clear()
@@ -125,7 +131,7 @@ def _steps_with(operation: Operation, runs: Sequence[_Run]) -> int:
     branches = sum(len(run.given_to(operation)) or 1 for run in runs)
     branches -= any(run.leads_into(operation) for run in runs)
     own = 0 if operation.name == "dtype" else _OPERATION_STEPS + branches * _BRANCH_STEPS
-    return own + sum(run.steps for run in runs)
+    return own + _COMPOSITE_STEPS.get(operation.name, 0) + sum(run.steps for run in runs)
 
 
 def _joined_by(operation: Operation, growing: Sequence[_Run]) -> list[_Run]:
@@ -159,7 +165,7 @@ def _group(nodes: list[Node], operations: dict[Node, Operation]) -> list[list[Op
             for other in others:
                 del runs[other]
             runs[run] = None
-            growing.append(run)
+            growing += [] if operation.name in LAST else [run]
     return [run.operations for run in runs]
 
 
@@ -175,6 +181,7 @@ def match(graph: Graph, *, strict: bool) -> Matched:
 
     Each get_attr and call_module node must hold its object as meta["object"].
     """
+    rewrite(graph)
     nodes = list(graph.nodes)
     operations = _recognize_all(nodes)
     _aliases.analyze(nodes)

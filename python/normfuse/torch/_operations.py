@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from normfuse.torch import _checked, _private
-from normfuse.torch._lowering import BINARY
+from normfuse.torch import _checked, _plain, _private
+from normfuse.torch._dropout import draw_seed
+from normfuse.torch._lowering import BINARY, EXTREMES
 from normfuse.torch._spellings import python_arguments, read_call
 
 BOOKKEEPING = ("to", "identity", "dtype")
@@ -38,6 +39,11 @@ class Operation:
         return first if isinstance(first, _checked.Module) else None
 
     @property
+    def indices(self) -> Node | None:
+        """The second result of a max or min, if it is used."""
+        return self.nodes[1] if self.name in EXTREMES and len(self.nodes) == 3 else None
+
+    @property
     def has_effects(self) -> bool:
         return self.in_place or _moves_statistics(self.name, self.arguments)
 
@@ -64,6 +70,9 @@ def recognize(node: Node) -> Operation | None:
 def read_operation(node: Node) -> Operation | None:
     if node.target is getattr and node.args[1] == "dtype":
         return Operation("dtype", {"input": node.args[0]}, [node])
+    if parts := node.meta.get("extreme"):  # its call, and the items that are taken of the result
+        call = read_call(parts[0])
+        return call and Operation(call.name, call.arguments, parts)
     call = read_call(node) if is_tensor(node) and not _only_counts(node) else None
     if call is None:
         return None
@@ -76,13 +85,26 @@ def read_operation(node: Node) -> Operation | None:
         name, arguments["dtype"] = "to", arguments.pop("other")
     if name == "to" and not isinstance(arguments["dtype"], torch.dtype | Node):
         return None
-    if name == "adaptive_avg_pool2d" and arguments["output_size"] not in (1, (1, 1), [1, 1]):
+    if name in EXTREMES or arguments.get("return_indices", False) is not False:
         return None
+    if name in ("minimum", "maximum") and _is_number(constant := arguments["other"]):
+        return Operation(name, arguments | {"other": constant.args[0]}, [constant, node])
     if name in BINARY and (arguments["alpha"] != 1 or arguments["rounding_mode"] is not None):
         return None
     if name == "pow" and not isinstance(arguments["input"], Node):
         return None
     return Operation(name, arguments, [node], in_place)
+
+
+def _is_number(node: Any) -> bool:
+    """Whether it is a torch.tensor(number) that only one call takes."""
+    return (
+        isinstance(node, Node)
+        and node.target is torch.tensor
+        and [type(argument) for argument in node.args] in ([float], [int])
+        and node.kwargs.keys() <= {"device"}
+        and len(node.users) == 1
+    )
 
 
 def _words(text: str) -> frozenset[str]:
@@ -95,7 +117,7 @@ _NOT_TENSORS = _words(
 )
 _VIEWS = _words(
     "view view_as unsqueeze squeeze permute transpose t T mT expand expand_as chunk split "
-    "unbind narrow select movedim unflatten detach data unpack"
+    "unbind narrow select movedim unflatten detach data unpack numpy_T"
 )
 _COPIES = frozenset(["reshape", "reshape_as", "flatten", "contiguous", "getitem", "__getitem__"])
 
@@ -143,6 +165,8 @@ def ignores_contents(node: Node) -> bool:
     """Whether the node reads no elements of a tensor that anything else uses."""
     if node.op in ("placeholder", "get_attr") or _only_counts(node) or _unwraps_number(node):
         return True
+    if node.target is draw_seed:
+        return True
     name = name_of(node)
     if is_python_operator(node) and not is_tensor(node):
         return name != "setitem"
@@ -156,11 +180,12 @@ def may_be_view(node: Node) -> bool:
 
 
 def is_pytorchs(node: Node) -> bool:
-    """Whether it is a method, an operator, or a function of torch or torch.nn.functional."""
+    """Whether it is a method, an operator, or a function of torch, its functional or _plain."""
     if node.op != "call_function":
         return node.op == "call_method"
     name = name_of(node)
-    return is_python_operator(node) or any(vars(m).get(name) is node.target for m in (torch, F))
+    homes = (vars(torch), vars(F), _plain.FUNCTIONS)
+    return is_python_operator(node) or any(home.get(name) is node.target for home in homes)
 
 
 def is_computation(node: Node) -> bool:

@@ -19,9 +19,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import normfuse as nf
 from normfuse import Step, UnsupportedError, _native
-from normfuse._arrays import dtype_name
-from normfuse._steps import arrays_of
+from normfuse._arrays import FLOATING_DTYPES, dtype_name
+from normfuse._steps import arrays_of, with_arrays
 from normfuse.torch import _autograd, _reference
 from normfuse.torch._tensors import launch
 
@@ -51,6 +52,13 @@ def _step(name: str, slots: Any, numbers: Any, axes: Any, inner: Any) -> Step:
     return Step(name, arrays, tuple(numbers), axes, inner and _step(*inner))
 
 
+def _for_shapes(step: Step) -> Step:
+    """One that gives the same shape, and needs none of the results."""
+    if step._spec[0] in ("dropout", "quantize", "quantize_dynamic"):
+        return nf.mul(1.0)
+    return with_arrays(step, lambda name, i, slot: None if _autograd.is_updated(name, i) else slot)
+
+
 class _Program:
     def __init__(self, text: str) -> None:
         program = json.loads(text)
@@ -60,9 +68,8 @@ class _Program:
             )
         self.steps = [_step(*step) for step in program["steps"]]
         self.results: list[dict[str, Any]] = program["results"]
-        self.plain_steps = [  # which need none of the results
-            _autograd.without_running_statistics(_step(*s[4] if s[0] == "save_stats" else s))
-            for s in program["steps"]
+        self.plain_steps = [
+            _for_shapes(_step(*s[4] if s[0] == "save_stats" else s)) for s in program["steps"]
         ]
         self.records = {  # the position of the step that writes each
             slot[0]: position
@@ -100,6 +107,8 @@ def _records_shape(norm: Step, shape: Sequence[int]) -> list[int]:
     if name in ("layer_norm", "rms_norm"):
         reduced = range(len(shape)) if axes is None else [axis % len(shape) for axis in axes]
         return [*(size for axis, size in enumerate(shape) if axis not in reduced), 4]
+    if name == "cross_entropy":
+        return [*(size for axis, size in enumerate(shape) if axis != numbers[0]), 4]
     groups = numbers[0] if name == "group_norm" else shape[1]
     return [groups, 4] if name == "batch_norm_training" else [shape[0], groups, 4]
 
@@ -115,6 +124,7 @@ def _run(text: str, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _run_fake(text: str, tensors: list[Tensor]) -> list[Tensor]:
+    dtype_name(tensors[0].dtype, FLOATING_DTYPES)
     for tensor in tensors:
         dtype_name(tensor.dtype)
     program = _decode(text)

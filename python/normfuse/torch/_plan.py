@@ -4,7 +4,7 @@ Every tensor is a slot in a list: first the chain's inputs, then what it makes. 
 slot are one tensor in PyTorch, as after an in-place operation or a cast that changes nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +14,19 @@ from torch.fx import Node
 import normfuse as nf
 from normfuse import Error, InvalidArgumentError, Step, UnsupportedError, _native
 from normfuse._arrays import dense_strides
-from normfuse.torch import _probe
+from normfuse.torch import _aliases, _probe
 from normfuse.torch._codegen import compile_nodes, map_nodes
-from normfuse.torch._lowering import BINARY, LOWERINGS, NORMS, PRODUCTS, NoSingleChain
+from normfuse.torch._lowering import (
+    BINARY,
+    LOWERINGS,
+    NORMS,
+    POOLS,
+    POSITIONS,
+    PRODUCTS,
+    ROTATIONS,
+    SELECTIONS,
+    NoSingleChain,
+)
 from normfuse.torch._operations import Operation
 from normfuse.torch._schedule import Form, Source, Stage, Value, schedule
 from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, autocast_dtype, launch
@@ -27,6 +37,21 @@ _CPU = torch.device("cpu")
 
 # What gives t - v and t / v from v. The second is how PyTorch divides a number by a tensor.
 _SWAPPED = {"sub": ([nf.neg()], "add"), "div": ([nf.reciprocal()], "mul")}
+
+# The arguments that are not floating, with the dtype that PyTorch wants of each.
+_OTHER_DTYPES = {
+    "mask": torch.bool,
+    "condition": torch.bool,
+    "target": torch.int64,
+    "seed": torch.int64,
+}
+
+# Every device takes a rotation up to this width, in both directions.
+_MAX_ROTATED = 1024
+
+
+class MustBegin(UnsupportedError):
+    """The operation can be fused, but not with those before it."""
 
 
 class Refusal(Exception):
@@ -79,10 +104,10 @@ class Plan:
         return [slots[item.slot] if type(item) is Value else item for item in self.outputs]
 
 
-def is_usable(tensor: torch.Tensor) -> bool:
+def is_usable(tensor: torch.Tensor, dtypes: Collection[torch.dtype] = DTYPES) -> bool:
     return (
         type(tensor) in PLAIN_TYPES
-        and tensor.dtype in DTYPES
+        and tensor.dtype in dtypes
         and tensor.layout == torch.strided
         and (tensor.is_cpu or tensor.is_cuda)
     )
@@ -92,16 +117,48 @@ def _values_in(arguments: dict[str, Any]) -> list[Value]:
     return [value for value in arguments.values() if type(value) is Value]
 
 
+def _check_tensors(arguments: dict[str, Any]) -> None:
+    for key, value in arguments.items():
+        if key == "target" and type(value) is Value and value.dtype in DTYPES:
+            continue  # probabilities, of which the lowering speaks
+        dtypes = [_OTHER_DTYPES[key]] if key in _OTHER_DTYPES else DTYPES
+        if isinstance(value, torch.Tensor) or (type(value) is Value and value.dtype not in dtypes):
+            kind = type(value).__name__ if isinstance(value, torch.Tensor) else "Tensor"
+            raise UnsupportedError(
+                f"normfuse can't take a {value.dtype} {kind} on {value.device.type}"
+            )
+    if len({value.device for value in _values_in(arguments)}) > 1:
+        raise UnsupportedError("its tensors are on different devices")
+
+
+def _selection(arguments: dict[str, Any]) -> Form:
+    """A masked_fill is a where with its value first."""
+    if "mask" in arguments:
+        condition, chosen, other = arguments["mask"], arguments["value"], arguments["input"]
+        if type(other) is not Value or (type(chosen) is Value and chosen.shape):
+            raise UnsupportedError("it must fill a tensor with one value")
+    else:
+        condition, chosen, other = (arguments[key] for key in ("condition", "input", "other"))
+    if type(chosen) is Value:
+        return Form(chosen, LOWERINGS["where"](chosen, condition, other))
+    if type(other) is not Value:
+        raise NoSingleChain("it chooses between two numbers")
+    return Form(other, LOWERINGS["masked_fill"](other, condition, chosen))
+
+
 class _Planner:
     def __init__(self, inputs: Sequence[Node], values: Sequence[Any]) -> None:
         self.plan = Plan()
         self.input_count = len(inputs)
         self.slots = list(values)
         self.stages: list[Stage] = []
+        self.places: dict[Stage, int] = {}  # the index of each one's operation
         self.latest: dict[int, Stage] = {}  # by the slot that it writes
         self.known: dict[Node, Any] = dict(zip(inputs, values, strict=True))
         for slot, (node, value) in enumerate(zip(inputs, values, strict=True)):
-            if isinstance(value, torch.Tensor) and is_usable(value):
+            if isinstance(value, torch.Tensor) and is_usable(
+                value, (*DTYPES, *_OTHER_DTYPES.values())
+            ):
                 shape = tuple(value.shape)
                 self.known[node] = Value(slot, shape, value.stride(), value.dtype, value.device)
 
@@ -113,16 +170,15 @@ class _Planner:
 
     def arguments_of(self, operation: Operation) -> dict[str, Any]:
         arguments: dict[str, Any] = map_nodes(operation.arguments, self.known.__getitem__)
-        for value in arguments.values():
-            if isinstance(value, torch.Tensor):
-                kind = f"{value.dtype} {type(value).__name__} on {value.device.type}"
-                raise UnsupportedError(f"normfuse can't take a {kind}")
-        if len({value.device for value in _values_in(arguments)}) > 1:
-            raise UnsupportedError("its tensors are on different devices")
+        _check_tensors(arguments)
         return arguments
 
     def lower(self, operation: Operation, arguments: dict[str, Any]) -> list[Form]:
         name, value, other = operation.name, arguments["input"], arguments.get("other")
+        if name in SELECTIONS:
+            return [_selection(arguments)]
+        if name in ROTATIONS and value.shape[-1] > _MAX_ROTATED:
+            raise UnsupportedError(f"it rotates more than {_MAX_ROTATED} values")
         forms = []
         if type(value) is Value:
             if operation.module and operation.module.check(value.shape):
@@ -135,16 +191,16 @@ class _Planner:
             raise UnsupportedError(f"its input is a {type(value).__name__}")
         return forms
 
-    def add_cast(self, arguments: dict[str, Any]) -> Value:
+    def add_cast(self, arguments: dict[str, Any], is_clamped: bool) -> Value:
         value, target = arguments["input"], arguments["dtype"]
         dtype = target.dtype if type(target) is Value else target
-        if type(value) is not Value or dtype not in DTYPES:
+        if type(value) is not Value or not (dtype in DTYPES or is_clamped):
             raise UnsupportedError(f"it converts to {dtype}")
         if dtype == value.dtype:
             return value
         strides = dense_strides(value.shape, value.strides)
         result = self.new_value(value.shape, strides, dtype, value.device)
-        steps = [] if dtype == torch.float32 else [nf.round_to(dtype)]
+        steps = [] if dtype == torch.float32 or is_clamped else [nf.round_to(dtype)]
         self.add_stage([Form(value, steps)], result, [value])
         return result
 
@@ -191,7 +247,8 @@ class _Planner:
             torch.get_autocast_dtype("cpu"),
             enabled=not value.is_cuda and autocast_dtype("cpu") is not None,
         ):
-            if operation.name in NORMS:  # their other arguments must shrink with their tensors
+            # Their other arguments must shrink with their tensors.
+            if operation.name in (*NORMS, *POOLS, "rope"):
                 return _probe.call_tiny(operation.name, {k: tiny(v) for k, v in arguments.items()})
             function = compile_nodes(operation.inputs, operation.nodes, operation.result)
             result: torch.Tensor = function(*(tiny(self.known[n]) for n in operation.inputs))
@@ -201,6 +258,12 @@ class _Planner:
         self, operation: Operation, arguments: dict[str, Any], value: Value, shape: tuple[int, ...]
     ) -> Value:
         """With the dtype and strides that PyTorch's result would have, so that views still work."""
+        if operation.name == "seeded_dropout":
+            return self.new_value(
+                shape, dense_strides(shape, value.strides), value.dtype, value.device
+            )
+        if operation.name in POSITIONS:
+            return self.new_value(shape, _probe.strides_in_order(shape), torch.int64, value.device)
         casts = len(operation.nodes) > 1 or any(type(a) is torch.dtype for a in arguments.values())
         is_plain = all(
             tensor.dtype == value.dtype and _probe.is_in_order(tensor.shape, tensor.strides)
@@ -233,9 +296,16 @@ class _Planner:
                 raise UnsupportedError("its result doesn't fit the tensor that it writes")
         else:
             result = self.new_result(operation, arguments, value, shape)
+        if operation.indices:
+            indices = self.new_value(shape, result.strides, torch.int64, result.device)
+            self.plan.fresh.append(indices)
+            self.known[operation.indices] = indices
+            forms = self.lower(operation, arguments | {"indices": indices})
         statistics = [arguments.pop(key, None) for key in ("running_mean", "running_var")]
         self.note_reads(statistics)
         self.add_stage(forms, result, _values_in(arguments))
+        if operation.name in SELECTIONS:
+            self.stages[-1].starts = [v for v in _values_in(arguments) if v.dtype in DTYPES]
         if result.slot < self.input_count:
             self.plan.written.add(result.slot)
         return result
@@ -251,31 +321,49 @@ class _Planner:
         self.latest[result.slot] = Stage(forms, result, sources, is_product)
         self.stages.append(self.latest[result.slot])
 
-    def add(self, operation: Operation) -> None:
+    def add(self, index: int, operation: Operation) -> None:
         arguments = self.arguments_of(operation)
         result: Any
         if operation.name == "identity":
             result = arguments["input"]
         elif operation.name == "dtype":
             result = arguments["input"].dtype
-        elif operation.name == "to":
-            result = self.add_cast(arguments)
+        elif operation.name in ("to", "to_8_bits"):
+            result = self.add_cast(arguments, operation.name == "to_8_bits")
         elif operation.name in PRODUCTS:
             result = self.add_product(operation, arguments)
         else:
             result = self.add_step(operation, arguments)
         self.known[operation.result] = result
+        if self.stages:
+            self.places.setdefault(self.stages[-1], index)
 
-    def finish(self, outputs: Sequence[Node]) -> Plan:
-        """Each tensor that outlives the chain is written once, by its last stage."""
+    def check_stores(self, operations: Sequence[Operation], stored: Sequence[Stage]) -> None:
+        """A pooling's input may not be overwritten. A loss after a store would copy its logits."""
+        overwrites = [self.places[s] for s in stored if s.result.slot in self.plan.written]
+        for index, operation in enumerate(operations):
+            if operation.name in POOLS and any(place < index for place in overwrites):
+                raise Refusal(index, MustBegin())
+        if stored and operations[-1].name == "cross_entropy":
+            raise Refusal(self.places[stored[-1]] + 1, MustBegin())
+
+    def finish(
+        self, operations: Sequence[Operation], outputs: Sequence[Node], unseen: set[int]
+    ) -> Plan:
+        """Each tensor that outlives the chain is written once, by its last stage.
+
+        Only this chain can see the inputs `unseen`, so they outlive it only as outputs.
+        """
         plan = self.plan
         plan.outputs = [self.known[node] for node in outputs]
         plan.blanks = [None] * (len(self.slots) - self.input_count)
         if not self.stages:
             return plan
-        kept = plan.written | {item.slot for item in plan.outputs if type(item) is Value}
+        kept = (plan.written - unseen) | {item.slot for item in plan.outputs if type(item) is Value}
         *earlier, last = self.stages
+        plan.written &= kept | {last.result.slot}
         stored = [s for s in earlier if s.result.slot in kept and self.latest[s.result.slot] is s]
+        self.check_stores(operations, stored)
         plan.x, plan.steps = schedule(self.stages, stored)
         plan.y = last.result
         for result in (stage.result for stage in (*stored, last)):
@@ -298,8 +386,10 @@ def make_plan(
     planner = _Planner(inputs, values)
     for index, operation in enumerate(operations):
         try:
-            planner.add(operation)
+            planner.add(index, operation)
         # Whatever is wrong with the arguments, PyTorch will say it in its own words.
         except (RuntimeError, ValueError, TypeError, AttributeError, IndexError) as error:
             raise Refusal(index, error) from None
-    return planner.finish(outputs)
+    nodes = {node for operation in operations for node in operation.nodes}
+    unseen = {slot for slot in planner.plan.written if _aliases.is_private(inputs[slot], nodes)}
+    return planner.finish(operations, outputs, unseen)

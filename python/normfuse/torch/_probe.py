@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from normfuse._arrays import dense_strides
+from normfuse.torch._lowering import POOLS
 from normfuse.torch._reference import counterpart
 from normfuse.torch._tensors import autocast_state
 
@@ -57,7 +58,8 @@ def tiny(
     # A gap after the innermost axis, or none, decides whether PyTorch calls it contiguous.
     gaps = 1 if _same_strides(shape, strides, dense_strides(shape, strides)) else 2
     steps = [0 if old == 0 else new * gaps for old, new in zip(strides, dense, strict=True)]
-    memory = torch.ones(gaps * _TINY ** len(sizes), dtype=dtype, device=device)
+    fill = int(dtype.is_floating_point)  # a label must be in range
+    memory = torch.full((gaps * _TINY ** len(sizes),), fill, dtype=dtype, device=device)
     return memory.as_strided(sizes, steps)
 
 
@@ -68,6 +70,10 @@ def call_tiny(name: str, arguments: dict[str, Any]) -> torch.Tensor:
         fitted["normalized_shape"] = shrink(fitted["normalized_shape"])
     elif name == "group_norm":
         fitted["num_groups"] = 1
+    elif name == "rope":
+        fitted |= {key: fitted[key][..., :1] for key in ("cos", "sin")}
+    elif name in POOLS:
+        return counterpart(name)(fitted["input"], _TINY if "output_size" in fitted else 1)
     return counterpart(name)(**fitted)
 
 

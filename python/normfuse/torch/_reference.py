@@ -9,6 +9,8 @@ from torch import Tensor
 
 from normfuse import Step
 from normfuse._arrays import Kept
+from normfuse._indexed import REDUCTIONS
+from normfuse.torch import _dropout, _plain
 from normfuse.torch._tensors import DTYPES
 
 Axes: TypeAlias = tuple[int, ...] | None
@@ -70,6 +72,35 @@ def _extremum(function: Callable[..., Tensor]) -> _Formula:
     return lambda v, _, t: function(v, t if isinstance(t, Tensor) else v.new_full((), t))
 
 
+def _sliding_pool(name: str) -> _Formula:
+    def pool(v: Tensor, _: Axes, d: int, *n: int) -> Tensor:
+        kernel, stride, padding, dilation = (n[i : i + d] for i in range(0, 12, 3))
+        options: list[Any] = (
+            [dilation, bool(n[12])] if name == "max_pool" else [bool(n[12]), not n[13]]
+        )
+        divisor = [n[14]] if n[14] else []
+        return counterpart(f"{name}{d}d")(v, kernel, stride, padding, *options, *divisor)
+
+    return pool
+
+
+def _adaptive_pool(name: str) -> _Formula:
+    return lambda v, _, d, *sizes: counterpart(f"{name}{d}d")(v, sizes[:d])
+
+
+def _extreme(function: Callable[..., Any]) -> _Formula:
+    return lambda v, _, indices, dim, keepdim: function(v, dim, bool(keepdim))[0]
+
+
+def _position(function: Callable[..., Tensor]) -> _Formula:
+    return lambda v, _, dim, keepdim: function(v, dim, bool(keepdim)).float()
+
+
+def _cross_entropy(v: Tensor, _: Axes, target: Tensor, weight: Any, *n: Any) -> Tensor:
+    """Its classes are where PyTorch has them."""
+    return F.cross_entropy(v, target.long(), weight, None, n[2], None, REDUCTIONS[n[1] - 1], n[3])
+
+
 # Any other step is the function of its name in torch.nn.functional or torch.
 _FORMULAS: dict[str, _Formula] = {
     "layer_norm": _layer_norm,
@@ -86,7 +117,14 @@ _FORMULAS: dict[str, _Formula] = {
     "round_to": lambda v, _, code: v.to(DTYPES[code - 1]).float(),
     "gelu_tanh": lambda v, _: F.gelu(v, approximate="tanh"),
     "conv_transpose2d": _conv_transpose2d,
-    **{f.__name__: _softmax(f) for f in (torch.softmax, torch.log_softmax)},
+    **{f.__name__: _softmax(f) for f in (torch.softmax, torch.log_softmax, _plain.safe_softmax)},
+    **{name: _sliding_pool(name) for name in ("max_pool", "avg_pool")},
+    **{name: _adaptive_pool(name) for name in ("adaptive_max_pool", "adaptive_avg_pool")},
+    **{f.__name__: _extreme(f) for f in (torch.max, torch.min)},
+    **{f.__name__: _position(f) for f in (torch.argmax, torch.argmin)},
+    "where": lambda v, _, condition, other, *n: torch.where(condition, v, n[0] if n else other),
+    "dropout": lambda v, _, seed, p: v * _dropout.factors(v.shape, p, seed),
+    "cross_entropy": _cross_entropy,
     **{f.__name__: _extremum(f) for f in (torch.minimum, torch.maximum)},
     **{
         f.__name__: _reduction(f)
@@ -96,9 +134,12 @@ _FORMULAS: dict[str, _Formula] = {
 
 
 def counterpart(name: str) -> Callable[..., Tensor]:
-    """PyTorch's function of this name."""
-    function: Callable[..., Tensor] = getattr(F, name, None) or getattr(torch, name)
-    return function
+    """PyTorch's function of this name, or ours in PyTorch's operations."""
+    return getattr(_plain, name, None) or getattr(F, name, None) or getattr(torch, name)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def _apply(
@@ -115,7 +156,7 @@ def _apply(
     if name == "keep":
         kept[numbers[0]] = v
         return v
-    tensors = [kept[a.number] if type(a) is Kept else a and slots[a[0]].float() for a in arrays]
+    tensors = [kept[a.number] if type(a) is Kept else a and _widened(slots[a[0]]) for a in arrays]
     if name in _FORMULAS:
         return _FORMULAS[name](v, axes, *tensors, *numbers)
     return counterpart(name)(v, *tensors, *numbers)

@@ -49,6 +49,7 @@ class Stage:
     result: Value
     sources: dict[int, Source]  # by slot, for each of its tensors that a kept value can stand for
     is_product: bool = False
+    starts: Sequence[Value] = ()  # other operands that the steps may begin from, and keep
 
     @functools.cached_property
     def weight(self) -> tuple[bool, int, int]:
@@ -65,6 +66,7 @@ def _weight(source: Source) -> tuple[bool, int, int]:
 def _start_of(source: Source) -> Value:
     while isinstance(source, Stage):
         options = [source.sources[form.value.slot] for form in source.forms]
+        options += [source.sources[value.slot] for value in source.starts]
         options += [other for other in source.sources.values() if _weight(other)[0]]
         source = max(options, key=_weight)
     return source

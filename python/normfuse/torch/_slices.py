@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from normfuse.torch._lowering import ACTIVATIONS, BINARY, FUNCTIONS, PRODUCTS
+from normfuse.torch._edits import shape_of
+from normfuse.torch._lowering import PRODUCTS
 from normfuse.torch._operations import BOOKKEEPING, is_pytorchs, name_of, read_operation
-
-_POINTWISE = frozenset((*BINARY, *FUNCTIONS, *ACTIVATIONS.values(), "exp", "pow"))
+from normfuse.torch._views import POINTWISE
 
 
 def _is_slice(node: Node) -> bool:
@@ -40,12 +40,6 @@ def _pieces_of(node: Node) -> list[list[Node]]:
     )
 
 
-def _shape_of(node: Node) -> list[str] | None:
-    """As text, since to compare sizes that are symbols would tie them to their present values."""
-    value = node.meta.get("example_value")
-    return list(map(str, value.shape)) if isinstance(value, torch.Tensor) else None
-
-
 def _copy(graph: Graph, node: Node, replaced: dict[Node, Node]) -> Node:
     copy = graph.node_copy(node, lambda source: replaced.get(source, source))
     copy.meta.pop("example_value", None)
@@ -55,9 +49,9 @@ def _copy(graph: Graph, node: Node, replaced: dict[Node, Node]) -> Node:
 def _cut_operands(graph: Graph, node: Node, whole: Node, path: list[Node]) -> Node:
     """The node's operation on one piece of each operand."""
     pieces = {}
-    for operand in filter(_shape_of, node.all_input_nodes):
+    for operand in filter(shape_of, node.all_input_nodes):
         view = operand
-        if _shape_of(operand) != _shape_of(whole):
+        if shape_of(operand) != shape_of(whole):
             view = graph.call_method("expand_as", (operand, whole))
         for step in path:
             view = _copy(graph, step, {step.all_input_nodes[0]: view})
@@ -72,10 +66,10 @@ def move_slices_up(graph: Graph) -> None:
     for node in list(reversed(graph.nodes)):
         paths = _pieces_of(node)
         operation = read_operation(node) if paths else None
-        if not operation or operation.in_place or operation.name not in _POINTWISE:
+        if not operation or operation.in_place or operation.name not in POINTWISE:
             continue
-        wholes = [n for n in node.all_input_nodes if _shape_of(n) == _shape_of(node)]
-        if not wholes or not _shape_of(node):
+        wholes = [n for n in node.all_input_nodes if shape_of(n) == shape_of(node)]
+        if not wholes or not shape_of(node):
             continue
         for path in paths:
             with graph.inserting_before(node):

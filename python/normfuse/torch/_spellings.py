@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from normfuse.torch import _checked, _private
-from normfuse.torch._lowering import LOWERINGS
+from normfuse.torch import _checked, _plain, _private
+from normfuse.torch._lowering import EXTREMES, LOWERINGS
 
 _REQUIRED = inspect.Parameter.empty
 
@@ -55,6 +55,8 @@ def _function_names() -> dict[object, str]:
         for spelling in (name, name + "_"):
             homes = (home for home in (F, torch, torch.special) if spelling in vars(home))
             names |= {vars(home)[spelling]: spelling for home in homes}
+    del names[torch.adaptive_max_pool1d]  # which gives the indices too
+    names |= {function: name for name, function in _plain.FUNCTIONS.items()}
     return names | {torch.linalg.vector_norm: "vector_norm", torch.linalg.norm: "linalg_norm"}
 
 
@@ -98,6 +100,10 @@ def _overloads(target: Any) -> list[list[_Parameter]]:
     """Of a function, or of the method with this name."""
     if target == "norm":  # a method that is written in Python
         return _overloads(torch.norm)
+    if target == "where":  # the method's tensor is the schema's second argument
+        return [_python_parameters(_plain.where)]
+    if inspect.isfunction(target) and "max_pool" in target.__name__:  # takes *args, and dispatches
+        return [_python_parameters(getattr(F, f"{_FUNCTIONS[target]}_with_indices"))]
     if inspect.isfunction(target):
         return [_python_parameters(target)]
     return [
@@ -162,6 +168,24 @@ def _by_position(node: Node) -> tuple[str, tuple[Any, ...]] | None:
     return ("to", args) if target == "type" else None
 
 
+def _read_extreme(node: Node, name: str) -> Call | None:
+    """max and min are three functions each, which only the types of the arguments tell apart."""
+    kwargs = {_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()}
+    given = dict(zip(("input", "dim", "keepdim"), node.args, strict=False)) | kwargs
+    other = given.get("other", given.get("dim"))
+    if given.keys() == {"input"}:
+        return Call("a" + name, {**given, "dim": None, "keepdim": False, "dtype": None}, False)
+    if type(given.get("dim")) is int and given.keys() <= {"input", "dim", "keepdim"}:
+        return Call(name, {"keepdim": False, **given}, False)
+    is_tensor = isinstance(other, Node) and isinstance(
+        other.meta.get("example_value"), torch.Tensor
+    )
+    if is_tensor and len(given) == 2:
+        options = {"alpha": 1, "rounding_mode": None}
+        return Call(name + "imum", {"input": given["input"], "other": other, **options}, False)
+    return None
+
+
 def read_call(node: Node) -> Call | None:
     if node.op not in ("call_function", "call_method"):
         return None
@@ -173,6 +197,8 @@ def read_call(node: Node) -> Call | None:
     name = _ALIASES.get(spelling.removesuffix("_"), spelling.removesuffix("_"))
     if name not in _SIGNATURES:
         return None
+    if name in EXTREMES:
+        return _read_extreme(node, name)
 
     ours = _python_parameters(_SIGNATURES[name])
     for reading in [{}] if positional else _readings(node, name):

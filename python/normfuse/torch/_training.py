@@ -11,15 +11,30 @@ from normfuse import Error, InvalidArgumentError, UnsupportedError
 from normfuse._arrays import dense_strides
 from normfuse._steps import arrays_of, name_of, with_arrays
 from normfuse.torch import _aliases, _autograd, _operations, _probe
-from normfuse.torch._lowering import NORMS, PRODUCTS
+from normfuse.torch._lowering import (
+    EXTREMES,
+    NORMS,
+    POOLS,
+    POSITIONS,
+    PRODUCTS,
+    ROTATIONS,
+    SELECTIONS,
+)
 from normfuse.torch._operations import BOOKKEEPING, Operation
 from normfuse.torch._plan import READS_WRITTEN, Plan, Refusal, make_plan
 from normfuse.torch._schedule import Value
 
-# For these PyTorch keeps nothing; and for these the result, which the next layer keeps anyway.
-_KEEP_NOTHING = frozenset(("add", "sub", "neg", "sum", "mean", "adaptive_avg_pool2d"))
+# For these PyTorch needs nothing large; and for these the result, which the next layer keeps.
+_KEEP_NOTHING = frozenset(
+    ("add", "sub", "neg", "sum", "mean", "causal_mask", *SELECTIONS, *EXTREMES)
+)
+_KEEP_NOTHING |= {name for name in POOLS if "avg" in name}
 _KEEP_RESULT = frozenset(("relu", "sigmoid", "tanh", "exp", "softmax", "log_softmax"))
 _KEEP_RESULT |= {"sqrt", "rsqrt", "reciprocal"}
+_KEEP_NO_INPUT = _KEEP_NOTHING | _KEEP_RESULT | {"seeded_dropout", "cross_entropy", *ROTATIONS}
+_ALWAYS_KEPT = ("mask", "condition", "target", "cos", "sin")
+
+_STAND_ALONE = (*PRODUCTS, *POSITIONS, "to_8_bits")
 
 # In place, these copy their input to keep it.
 _COPY_IN_PLACE = frozenset(("silu", "mish", "hardswish", "hardsigmoid", "hardtanh", "relu6"))
@@ -33,7 +48,8 @@ def cut(operations: Sequence[Operation], outputs: Sequence[Node]) -> list[list[O
 
     A product stands alone: backward would compute it again for the steps after it, and would take
     its input from those before it in f32, whatever autocast says. The gradient of a value in
-    mid-chain is never whole, so one that the caller may ask for ends a part.
+    mid-chain is never whole, so one that the caller may ask for ends a part. What has no
+    backward stands alone too.
     """
     parts: list[list[Operation]] = [[]]
     has_ended = is_write_seen = False
@@ -41,10 +57,10 @@ def cut(operations: Sequence[Operation], outputs: Sequence[Node]) -> list[list[O
     for operation in operations:
         if operation.name not in ("identity", "dtype"):
             overwrites = operation.in_place and operation.arguments["input"] is latest
-            has_ended |= operation.name in PRODUCTS or (is_write_seen and not overwrites)
+            has_ended |= operation.name in _STAND_ALONE or (is_write_seen and not overwrites)
             if has_ended and parts[-1]:
                 parts.append([])
-            has_ended = operation.name in PRODUCTS
+            has_ended = operation.name in _STAND_ALONE
             is_write_seen = operation.in_place and _aliases.is_seen_outside(operation.result)
         parts[-1].append(operation)
         latest = latest if operation.name == "dtype" else operation.result
@@ -63,6 +79,8 @@ def _converts(operation: Operation) -> bool:
 def pays(operations: Sequence[Operation]) -> bool:
     """False where fusing would save little or no time, and keep more for backward than PyTorch."""
     work = [operation for operation in operations if operation.name not in BOOKKEEPING]
+    if any(operation.name == "seeded_dropout" for operation in work):
+        return True  # without us it would take a pass more, to make the same mask
     if len(work) == 1 and work[0].in_place:
         is_private = _aliases.is_private(work[0].arguments["input"], work[0].nodes)
         return is_private and work[0].name in _COPY_IN_PLACE
@@ -94,7 +112,8 @@ def _is_kept_by_pytorch(node: Node) -> bool:
         elif name in BOOKKEEPING:
             keeps = name != "dtype" and _is_kept_by_pytorch(user)
         else:
-            is_keeper = not operation.in_place and name not in _KEEP_NOTHING | _KEEP_RESULT
+            is_keeper = not operation.in_place and name not in _KEEP_NO_INPUT
+            is_keeper |= any(operation.arguments.get(key) is node for key in _ALWAYS_KEPT)
             keeps = is_keeper and _needs_gradient(user)
         if keeps:
             return True
@@ -120,6 +139,12 @@ def _check_derivatives(operations: Sequence[Operation], known: dict[Node, Any]) 
         if any(isinstance(n, Node) and isinstance(known.get(n), torch.Tensor) for n in limits):
             reason = "at a limit that is a tensor, its gradient would not be PyTorch's"
             raise Refusal(index, UnsupportedError(reason))
+        keys = ("weight",) if operation.name == "cross_entropy" else ("cos", "sin")
+        constants = (known.get(operation.arguments.get(key)) for key in keys)  # type: ignore[arg-type]
+        if any(getattr(constant, "requires_grad", False) for constant in constants):
+            raise Refusal(index, UnsupportedError("normfuse has no gradient for its table"))
+        if operation.name == "to_8_bits":
+            raise Refusal(index, UnsupportedError("a cast to 8 bits has no backward"))
 
 
 def _begins_with_residual(operations: Sequence[Operation], known: dict[Node, Any]) -> bool:

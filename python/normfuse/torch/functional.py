@@ -8,10 +8,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from normfuse._steps import Dim, Pair
-from normfuse.torch._functions import call_by_name
+from normfuse.torch import _functional_pools, _functional_selections
+from normfuse.torch._functional_pools import *  # noqa: F403
+from normfuse.torch._functional_selections import *  # noqa: F403
+from normfuse.torch._functions import apply as _apply
 
 __all__ = [
     "amax",
@@ -38,6 +40,7 @@ __all__ = [
     "relu",
     "relu6",
     "rms_norm",
+    "safe_softmax",
     "selu",
     "sigmoid",
     "silu",
@@ -47,12 +50,8 @@ __all__ = [
     "sum",
     "tanh",
 ]
-
-
-def _apply(name: str, input: Tensor, out: Tensor | None = None, /, **arguments: object) -> Tensor:
-    if is_dynamo_compiling():
-        from normfuse.torch import _in_dynamo  # noqa: F401
-    return call_by_name(name, input, out, arguments)
+__all__ += _functional_pools.__all__
+__all__ += _functional_selections.__all__
 
 
 def layer_norm(
@@ -149,6 +148,11 @@ def softmax(
 ) -> Tensor:
     """As torch.nn.functional.softmax."""
     return _apply("softmax", input, dim=dim, dtype=dtype)
+
+
+def safe_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """A softmax that gives zeros, and no gradient, where all values along `dim` are -inf."""
+    return _apply("safe_softmax", input, dim=dim, dtype=dtype)
 
 
 def log_softmax(

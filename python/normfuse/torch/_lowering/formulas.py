@@ -1,15 +1,11 @@
-"""PyTorch's operations as steps.
-
-Each function is named after an operation and has its signature, so that a call's arguments can be
-bound to it. A tensor here is anything with a shape: the steps only carry it along.
-"""
+"""Norms, reductions, arithmetic, activations and products."""
 
 import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,12 +13,17 @@ from torch import nn
 import normfuse as nf
 from normfuse import InvalidArgumentError, Step, UnsupportedError, _steps
 from normfuse._steps import Dim, Pair
+from normfuse.torch._lowering.registry import (
+    LOWERINGS,
+    AxisError,
+    Lowering,
+    NoSingleChain,
+    Tensor,
+    axes_of,
+    count_along,
+    lowering,
+)
 from normfuse.torch._private import allows_tf32
-
-Tensor: TypeAlias = Any
-Lowering: TypeAlias = Callable[..., list[Step]]
-
-LOWERINGS: dict[str, Lowering] = {}
 
 NORMS = ("layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm")
 PRODUCTS = ("linear", "conv_transpose2d")
@@ -38,19 +39,6 @@ _WITHOUT_ARGUMENTS = [
 ]
 
 
-class NoSingleChain(UnsupportedError):
-    """The operation takes several calls, which `functional` makes."""
-
-
-class _AxisError(InvalidArgumentError, IndexError):
-    """An axis that is empty or doesn't exist, for which PyTorch raises IndexError."""
-
-
-def _lowering(function: Lowering) -> Lowering:
-    LOWERINGS[function.__name__.lstrip("_")] = function
-    return function
-
-
 def _last_axes(input: Tensor, normalized_shape: Sequence[int]) -> Dim:
     if isinstance(normalized_shape, int):
         raise TypeError(f"normalized_shape is {normalized_shape}; it must be a sequence of sizes")
@@ -63,25 +51,11 @@ def _last_axes(input: Tensor, normalized_shape: Sequence[int]) -> Dim:
     return -1 if count == 1 else range(-count, 0)
 
 
-def _axes(input: Tensor, dim: Dim) -> Dim:
-    """To PyTorch no axes mean all, and a scalar has an axis 0."""
-    axes = tuple(dim) if isinstance(dim, Sequence) else (dim,)
-    rank = max(len(input.shape), 1)
-    if any(type(axis) is int and not -rank <= axis < rank for axis in axes):
-        raise _AxisError(f"dim is {dim}; it must be from {-rank} to {rank - 1}")
-    return None if axes == () or (not input.shape and axes in ((0,), (-1,))) else dim
-
-
-def _count_along(input: Tensor, axes: Dim) -> int:
-    listed = [axes] if isinstance(axes, int) else axes
-    return math.prod(input.shape if listed is None else (input.shape[i] for i in listed))
-
-
 def _cast_first(dtype: torch.dtype | None) -> list[Step]:
     return [] if dtype in (None, torch.float32) else [nf.round_to(dtype)]
 
 
-@_lowering
+@lowering
 def _layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -92,14 +66,14 @@ def _layer_norm(
     return [nf.layer_norm(weight, bias, eps, dim=_last_axes(input, normalized_shape))]
 
 
-@_lowering
+@lowering
 def _rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor = None, eps: float | None = None
 ) -> list[Step]:
     return [nf.rms_norm(weight, eps, dim=_last_axes(input, normalized_shape))]
 
 
-@_lowering
+@lowering
 def _group_norm(
     input: Tensor, num_groups: int, weight: Tensor = None, bias: Tensor = None, eps: float = 1e-5
 ) -> list[Step]:
@@ -110,7 +84,7 @@ def _group_norm(
     return [nf.group_norm(num_groups, weight, bias, eps)]
 
 
-@_lowering
+@lowering
 def _instance_norm(
     input: Tensor,
     running_mean: Tensor = None,
@@ -128,7 +102,7 @@ def _instance_norm(
     return [nf.instance_norm(weight, bias, eps)]
 
 
-@_lowering
+@lowering
 def _batch_norm(
     input: Tensor,
     running_mean: Tensor,
@@ -144,11 +118,11 @@ def _batch_norm(
     return [nf.batch_norm(running_mean, running_var, weight, bias, training, momentum, eps)]
 
 
-@_lowering
+@lowering
 def _normalize(input: Tensor, p: float = 2.0, dim: Dim = 1, eps: float = 1e-12) -> list[Step]:
     if p not in (1, 2):
         raise NoSingleChain(f"normfuse has no norm for p = {p}")
-    return [nf.normalize(p, _axes(input, dim), eps)]
+    return [nf.normalize(p, axes_of(input, dim), eps)]
 
 
 def _softmax(step: Callable[[Dim], Step]) -> Lowering:
@@ -157,7 +131,7 @@ def _softmax(step: Callable[[Dim], Step]) -> Lowering:
     ) -> list[Step]:
         if dim is None:  # PyTorch's deprecated guess
             dim = 0 if len(input.shape) in (0, 1, 3) else 1
-        return [*_cast_first(dtype), step(_axes(input, dim))]
+        return [*_cast_first(dtype), step(axes_of(input, dim))]
 
     return lower
 
@@ -166,10 +140,10 @@ def _reduction(step: Callable[[Dim, bool], Step]) -> Lowering:
     def lower(
         input: Tensor, dim: Dim = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
     ) -> list[Step]:
-        axes = _axes(input, dim)
+        axes = axes_of(input, dim)
         steps = [*_cast_first(dtype), step(axes, keepdim)]
-        if step in (nf.amax, nf.amin) and 0 in input.shape and _count_along(input, axes) == 0:
-            raise _AxisError(f"{step.__name__} needs a value in each reduced axis")
+        if step in (nf.amax, nf.amin) and 0 in input.shape and count_along(input, axes) == 0:
+            raise AxisError(f"{step.__name__} needs a value in each reduced axis")
         return steps
 
     return lower
@@ -197,7 +171,9 @@ def _plain(step: Callable[[], Step]) -> Lowering:
     return lower
 
 
-LOWERINGS |= {step.__name__: _softmax(step) for step in (nf.softmax, nf.log_softmax)}
+LOWERINGS |= {
+    step.__name__: _softmax(step) for step in (nf.softmax, nf.safe_softmax, nf.log_softmax)
+}
 LOWERINGS |= {
     step.__name__: _reduction(step) for step in (nf.sum, nf.mean, nf.amax, nf.amin, nf.logsumexp)
 }
@@ -205,7 +181,7 @@ LOWERINGS |= {name: _binary(getattr(nf, name)) for name in BINARY}
 LOWERINGS |= {name: _plain(getattr(nf, name)) for name in _WITHOUT_ARGUMENTS}
 
 
-@_lowering
+@lowering
 def _pow(input: Tensor, exponent: float) -> list[Step]:
     if not isinstance(exponent, Real) or not math.isfinite(exponent):
         raise UnsupportedError("its exponent is no finite number")
@@ -220,8 +196,8 @@ def _spread(step: Callable[..., Step]) -> Lowering:
         keepdim: bool = False,
         correction: float | None = None,
     ) -> list[Step]:
-        axes, correction = _axes(input, dim), unbiased if correction is None else correction
-        if _count_along(input, axes) <= max(correction, 0) or 0 in input.shape:
+        axes, correction = axes_of(input, dim), unbiased if correction is None else correction
+        if count_along(input, axes) <= max(correction, 0) or 0 in input.shape:
             raise UnsupportedError("it has no degrees of freedom, of which PyTorch warns")
         return [step(axes, keepdim, correction=correction)]
 
@@ -231,26 +207,26 @@ def _spread(step: Callable[..., Step]) -> Lowering:
 LOWERINGS |= {step.__name__: _spread(step) for step in (nf.var, nf.std)}
 
 
-@_lowering
+@lowering
 def _vector_norm(
     input: Tensor, ord: float = 2, dim: Dim = None, keepdim: bool = False
 ) -> list[Step]:
     if not isinstance(ord, Real) or ord == 0 or 0 in input.shape:
         raise UnsupportedError(f"normfuse has no norm of order {ord!r} for this input")
-    return [nf.vector_norm(ord, _axes(input, dim), keepdim)]
+    return [nf.vector_norm(ord, axes_of(input, dim), keepdim)]
 
 
 def _is_at_most_a_matrix(dim: Dim) -> bool:
     return not isinstance(dim, Sequence) or len(dim) in (1, 2)
 
 
-@_lowering
+@lowering
 def _norm(input: Tensor, p: Any = "fro", dim: Dim = None, keepdim: bool = False) -> list[Step]:
     is_euclidean = p is None or (p == "fro" and _is_at_most_a_matrix(dim))
     return _vector_norm(input, 2 if is_euclidean else p, dim, keepdim)
 
 
-@_lowering
+@lowering
 def _linalg_norm(
     input: Tensor, ord: Any = None, dim: Dim = None, keepdim: bool = False
 ) -> list[Step]:
@@ -260,12 +236,12 @@ def _linalg_norm(
     return _vector_norm(input, 2 if ord is None else ord, dim, keepdim)
 
 
-@_lowering
+@lowering
 def _leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> list[Step]:
     return [nf.leaky_relu(negative_slope)]
 
 
-@_lowering
+@lowering
 def _prelu(input: Tensor, weight: Tensor) -> list[Step]:
     if len(weight.shape) > 1:
         raise InvalidArgumentError(f"prelu's weight has {len(weight.shape)} axes; the limit is 1")
@@ -295,61 +271,54 @@ def _limits(name: str, min: Any, max: Any) -> list[Step]:
     return [step(limit) for step, limit in limits if limit is not None]
 
 
-@_lowering
+@lowering
 def _clamp(input: Tensor, min: float | None = None, max: float | None = None) -> list[Step]:
     return _limits("clamp", min, max)
 
 
-@_lowering
+@lowering
 def _clamp_min(input: Tensor, min: float) -> list[Step]:
     return _limits("clamp_min", min, None)
 
 
-@_lowering
+@lowering
 def _clamp_max(input: Tensor, max: float) -> list[Step]:
     return _limits("clamp_max", None, max)
 
 
-@_lowering
+@lowering
 def _hardtanh(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> list[Step]:
     return [nf.hardtanh(min_val, max_val)]
 
 
-@_lowering
+@lowering
 def _relu6(input: Tensor, inplace: bool = False) -> list[Step]:
     return [nf.hardtanh(0.0, 6.0)]
 
 
-@_lowering
+@lowering
 def _elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> list[Step]:
     return [nf.elu(alpha)]
 
 
-@_lowering
+@lowering
 def _gelu(input: Tensor, approximate: str = "none") -> list[Step]:
     return [nf.gelu(approximate)]
 
 
-@_lowering
+@lowering
 def _softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> list[Step]:
     return [nf.softplus(beta, threshold)]
 
 
-@_lowering
+@lowering
 def _glu(input: Tensor, dim: int = -1) -> list[Step]:
     return [nf.glu(dim)]
 
 
-@_lowering
-def _adaptive_avg_pool2d(input: Tensor, output_size: Pair) -> list[Step]:
-    if len(input.shape) not in (3, 4) or 0 in input.shape[-2:]:
-        raise InvalidArgumentError("adaptive_avg_pool2d needs 3 or 4 axes, and a plane with values")
-    return [nf.mean((-2, -1), keepdim=True)]
-
-
-@_lowering
+@lowering
 def _linear(input: Tensor, weight: Tensor, bias: Tensor = None) -> list[Step]:
     if len(weight.shape) == 1:
         if input.shape[-1:] != weight.shape:
@@ -358,7 +327,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor = None) -> list[Step]:
     return [nf.linear(weight, bias, allow_tf32=input.is_cuda and allows_tf32("linear"))]
 
 
-@_lowering
+@lowering
 def _conv_transpose2d(
     input: Tensor,
     weight: Tensor,
@@ -377,15 +346,15 @@ def _conv_transpose2d(
 # What the patterns find, which PyTorch has no function for.
 
 
-@_lowering
+@lowering
 def _rms_over(input: Tensor, dim: Dim, eps: float, weight: Tensor = None) -> list[Step]:
     scaling = [] if weight is None else [nf.mul(weight)]
-    return [nf.rms_norm(None, eps, dim=_axes(input, dim)), *scaling]
+    return [nf.rms_norm(None, eps, dim=axes_of(input, dim)), *scaling]
 
 
-@_lowering
+@lowering
 def _standardize(input: Tensor, dim: Dim, eps: float) -> list[Step]:
-    return [nf.layer_norm(None, None, eps, dim=_axes(input, dim))]
+    return [nf.layer_norm(None, None, eps, dim=axes_of(input, dim))]
 
 
 # The modules that keep a value's shape and have no tensor, by their lowering. Each one's attributes

@@ -1,0 +1,203 @@
+"""Puts the spellings that take several nodes, or a random state, into a form that chains can take.
+
+Each new node means the same in PyTorch as what it replaces, since a chain may still be refused.
+"""
+
+import operator
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph, Node
+
+from normfuse.torch import _plain
+from normfuse.torch._dropout import draw_seed, seeded_dropout
+from normfuse.torch._edits import (
+    argument,
+    erase_unused,
+    example_of,
+    is_call,
+    is_undisturbed,
+    replace,
+    shape_of,
+)
+from normfuse.torch._lowering import EXTREMES, PRODUCTS
+from normfuse.torch._operations import BOOKKEEPING, is_python_operator, is_tensor, read_operation
+from normfuse.torch._rotations import rewrite_rotation
+from normfuse.torch._spellings import read_call
+from normfuse.torch._tensors import DTYPES
+from normfuse.torch._views import move_views_up
+
+_RANGES = {
+    torch.int8: (-128, 127),
+    torch.float8_e4m3fn: (-448, 448),
+    torch.float8_e5m2: (-57344, 57344),
+}
+_FIELDS = {0: 0, -2: 0, "values": 0, 1: 1, -1: 1, "indices": 1}
+
+
+def _seed_dropout(graph: Graph, node: Node) -> None:
+    """The seed is a node of its own, so each way of running the graph draws it alike."""
+    call = read_call(node) if node.target in (F.dropout, torch.dropout, torch.dropout_) else None
+    if not call or call.arguments["training"] is not True or call.arguments["p"] == 0:
+        return
+    example = example_of(node)
+    if example is not None and example.dtype not in DTYPES:
+        return
+    if example is None:  # known modules, which stay on their input's device
+        first = next(iter(graph.nodes))
+        with graph.inserting_after(first):
+            device: Any = graph.call_function(getattr, (first, "device"))
+    else:
+        device = example.device
+    with graph.inserting_before(node):
+        seed = graph.call_function(draw_seed, (device,))
+    replace(node, seeded_dropout, call.arguments["input"], call.arguments["p"], seed, call.in_place)
+
+
+def _unpack_extreme(graph: Graph, node: Node) -> None:
+    """Takes each item of max(x, dim) once, right after it. The values' node names all three."""
+    call = read_call(node) if is_call(node, *EXTREMES) else None
+    if not call or call.name not in EXTREMES:
+        return
+    items: tuple[list[Node], list[Node]] = ([], [])
+    for user in node.users:
+        key = user.args[1] if user.target in (operator.getitem, getattr) else None
+        if type(key) not in (int, str) or key not in _FIELDS:
+            return
+        items[_FIELDS[key]].append(user)
+    erase_unused([*items[0], *items[1]])
+    taken = []
+    for field, users in enumerate(items):
+        if used := [user for user in users if user.users]:
+            first, *others = used
+            replace(first, operator.getitem, node, field)
+            node.append(first)
+            for other in others:
+                other.replace_all_uses_with(first)
+                graph.erase_node(other)
+            taken.append(first)
+    if taken and taken[0].args[1] == 0:
+        taken[0].meta["extreme"] = [node, *reversed(taken)]
+    elif taken:
+        arguments = (call.arguments[key] for key in ("input", "dim", "keepdim"))
+        replace(taken[0], getattr(torch, "arg" + call.name), *arguments, parts=[node])
+
+
+def _causal_offset(mask: Any, parts: list[Node]) -> int | None:
+    """If it is a triangle of ones that hides the keys past an offset. Appends its nodes."""
+    is_inverted = False
+    while is_call(mask, "bool", "invert", "logical_not") or (
+        is_call(mask, "eq") and mask.args[1:] == (0,)
+    ):
+        is_inverted ^= not is_call(mask, "bool")
+        parts.append(mask)
+        if is_call(mask, "invert") and getattr(example_of(mask), "dtype", None) != torch.bool:
+            return None
+        mask = mask.args[0]
+    if not is_call(mask, "tril" if is_inverted else "triu"):
+        return None
+    ones, diagonal = mask.args[0], argument(mask, 1, "diagonal", 0)
+    parts.append(mask)
+    while is_call(ones, "bool"):
+        parts.append(ones)
+        ones = ones.args[0]
+    if not is_call(ones, "ones", "new_ones") or type(diagonal) is not int:
+        return None
+    parts.append(ones)
+    return diagonal if is_inverted else diagonal - 1
+
+
+def _find_causal_mask(node: Node) -> None:
+    operation = read_operation(node) if is_call(node, "masked_fill") else None
+    if not operation or not isinstance(operation.arguments["value"], Real):
+        return
+    x, mask, value = operation.arguments.values()
+    parts: list[Node] = []
+    offset, shape = _causal_offset(mask, parts), shape_of(mask)
+    if offset is None or not shape or len(shape) != 2 or shape != (shape_of(x) or [])[-2:]:
+        return
+    if is_undisturbed(min(parts), node):
+        replace(node, _plain.causal_mask, x, offset, None, value, parts=parts)
+
+
+def _is_round(node: Any) -> bool:
+    return (
+        is_call(node, "round") and len(node.args) == 1 and not node.kwargs and len(node.users) == 1
+    )
+
+
+def _find_cast_to_8_bits(node: Node) -> None:
+    """After a clamp, so that it makes no difference whether it saturates. An integer is rounded."""
+    operation = read_operation(node) if is_call(node, "to", "type") else None
+    if not operation or (dtype := operation.arguments["dtype"]) not in _RANGES:
+        return
+    source = operation.arguments["input"]
+    clamped = source.args[0] if _is_round(source) else source
+    clamp = read_operation(clamped) if isinstance(clamped, Node) else None
+    if not clamp or clamp.name != "clamp" or clamp.in_place:
+        return
+    x, low, high = clamp.arguments.values()
+    if not all(
+        isinstance(n, Real) and _RANGES[dtype][0] <= n <= _RANGES[dtype][1] for n in (low, high)
+    ):
+        return
+    if dtype.is_floating_point:
+        replace(node, _plain.to_8_bits, source, dtype)
+    elif clamped is not source and is_undisturbed(source, node):
+        replace(node, _plain.to_8_bits, clamped, dtype, parts=[source])
+    elif (
+        _is_round(x)
+        and len(clamped.users) == 1
+        and low % 1 == high % 1 == 0
+        and is_undisturbed(x, node)
+    ):
+        clamped.replace_input_with(x, x.args[0])
+        replace(node, _plain.to_8_bits, clamped, dtype, parts=[x])
+
+
+def _skip_copy(graph: Graph, node: Node) -> None:
+    """A clone that is only read, while its source stays as it is. A backward would read later."""
+    if not is_call(node, "clone") or len(node.args) > 1 or node.kwargs or torch.is_grad_enabled():
+        return
+    views = [user for user in node.users if is_call(user, "detach")]
+    readers = [user for each in (node, *views) for user in each.users if user not in views]
+    operations = map(read_operation, readers)
+    if not all(
+        o and not o.has_effects and o.name not in (*BOOKKEEPING, *PRODUCTS) for o in operations
+    ):
+        return
+    source: Any = node.args[0]
+    is_dense = example_of(source) is not None and str(example_of(source).stride()) == str(
+        example_of(node).stride()
+    )
+    if readers and is_dense and is_undisturbed(node, max(readers)):
+        for copy in (*views, node):
+            copy.replace_all_uses_with(source)
+            graph.erase_node(copy)
+
+
+def _erase_unused_sizes(graph: Graph) -> None:
+    """To ask for a value's size ends its chain."""
+    for node in reversed(graph.nodes):
+        is_size = is_call(node, "size") or (
+            is_python_operator(node) and isinstance(example_of(node), int | torch.SymInt)
+        )
+        if is_size and not node.users:
+            graph.erase_node(node)
+
+
+def rewrite(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        is_tensor(node)  # which must be asked in order
+    for node in list(graph.nodes):
+        rewrite_rotation(node)
+        _find_causal_mask(node)
+        _find_cast_to_8_bits(node)
+        _skip_copy(graph, node)
+    _erase_unused_sizes(graph)
+    move_views_up(graph)
+    for node in list(graph.nodes):
+        _seed_dropout(graph, node)
+        _unpack_extreme(graph, node)
