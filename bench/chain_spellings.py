@@ -106,6 +106,47 @@ def rms_norm_rope(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor
     return q * cos + torch.cat((-q[..., half:], q[..., :half]), dim=-1) * sin
 
 
+def rope_at_positions(q: Tensor, cos: Tensor, sin: Tensor, positions: Tensor) -> Tensor:
+    """As an engine has it: the tables are a cache with a row for each position."""
+    cos, sin = cos[positions], sin[positions]
+    a, b = q.chunk(2, dim=-1)
+    return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1)
+
+
+def qwen_heads(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    q = llama_rms_norm(x, weight).transpose(1, 2)
+    half = q.shape[-1] // 2
+    rotated = torch.cat((-q[..., half:], q[..., :half]), dim=-1)
+    return q * cos.unsqueeze(1) + rotated * sin.unsqueeze(1)
+
+
+def masked_fill_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    return F.softmax((scores * 0.125).masked_fill(mask, -math.inf), dim=-1)
+
+
+def causal_softmax(scores: Tensor) -> Tensor:
+    seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    return F.softmax((scores * 0.125).masked_fill(~seen, -math.inf), dim=-1)
+
+
+def greedy_token(logits: Tensor) -> Tensor:
+    return (torch.tanh(logits.float() / 30.0) * 30.0).argmax(-1)
+
+
+def to_fp8(x: Tensor) -> Pair:
+    scale = (x.abs().amax(-1, keepdim=True) / 448.0).clamp(min=1e-12)
+    return (x / scale).clamp(-448.0, 448.0).to(torch.float8_e4m3fn), scale
+
+
+def add_rms_norm_fp8(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    h, residual = add_rms_norm(x, residual, weight)
+    return *to_fp8(h.float()), residual
+
+
+def swiglu_fp8_groups(gate: Tensor, up: Tensor) -> Pair:
+    return to_fp8(swiglu(gate, up).float().view(gate.shape[0], -1, 128))
+
+
 def dropout_add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return layer_norm(F.dropout(x, 0.1) + residual, weight, bias)
 
@@ -124,6 +165,12 @@ def adaptive_layer_norm(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 def gated_add_adaln(x: Tensor, update: Tensor, gate: Tensor, scale: Tensor, shift: Tensor) -> Pair:
     x = x + gate.unsqueeze(1) * update
     return adaptive_layer_norm(x, scale, shift), x
+
+
+def interleaved_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    real, imaginary = x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
+    rotated = torch.stack([-imaginary, real], dim=-1).flatten(3)
+    return (x.float() * cos[None, :, None] + rotated.float() * sin[None, :, None]).to(x.dtype)
 
 
 def group_norm_silu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -202,6 +249,15 @@ def batch_norm_relu_pool(x: Tensor, *norm: Tensor) -> Tensor:
     mean, variance, weight, bias = norm
     y = F.relu(F.batch_norm(x, mean, variance, weight, bias, training=True))
     return F.max_pool2d(y, 3, stride=2, padding=1)
+
+
+def relu_max_pool(x: Tensor) -> Tensor:
+    return F.max_pool2d(F.relu(x), 2)
+
+
+def batch_norm_relu_average_pool(x: Tensor, *norm: Tensor) -> Tensor:
+    mean, variance, weight, bias = norm
+    return F.avg_pool2d(F.relu(F.batch_norm(x, mean, variance, weight, bias, training=True)), 2)
 
 
 # Speech

@@ -6,6 +6,7 @@ from typing import Literal
 
 import chain_spellings as spelled
 import torch
+from normfuse.torch import functional
 from torch import Tensor
 
 N = -1  # in a shape, the row's batch
@@ -14,7 +15,7 @@ N = -1  # in a shape, the row's batch
 @dataclass(frozen=True)
 class Input:
     shape: tuple[int, ...]
-    values: Literal["normal", "near one", "mask", "labels"] = "normal"
+    values: Literal["normal", "near one", "mask", "padding", "labels"] = "normal"
     dtype: torch.dtype = torch.bfloat16
     channels_last: bool = False
     has_gradient: bool = True
@@ -24,6 +25,9 @@ class Input:
         shape = [batch if size == N else size for size in self.shape]
         if self.values == "labels":
             return torch.randint(self.classes, shape, device=device)
+        if self.values == "padding":  # at least half of each row is not
+            ends = torch.randint(shape[-1] // 2, shape[-1], (*shape[:-1], 1), device=device)
+            return torch.arange(shape[-1], device=device) >= ends
         values = torch.randn(shape, device=device)
         if self.values == "near one":
             values = (0.25 * values).exp()
@@ -43,6 +47,9 @@ class Row:
     lacks: str = ""
     """A step that normfuse doesn't have. Such a row is timed, and left out of the mean."""
     is_random: bool = False
+    has_backward: bool = True
+    ours: Callable[..., Tensor | tuple[Tensor, ...]] | None = None
+    """The same by `functional`, where PyTorch has no spelling of a step for `fuse` to find."""
 
 
 def data(*shape: int) -> Input:
@@ -106,17 +113,32 @@ ROWS = [
         [data(N, 8, 1024, 1024), mask(N, 1, 1024, 1024)]),
     Row("router", "Qwen3 30B-A3B", spelled.router_softmax, 131072, [data(N, 128)]),
     Row("rms-rope", "Qwen3 8B", spelled.rms_norm_rope, 16384,
-        [data(N, 32, 128), weight(128), constant(data(N, 1, 128)), constant(data(N, 1, 128))],
-        lacks="RoPE"),
+        [data(N, 32, 128), weight(128), constant(data(N, 1, 128)), constant(data(N, 1, 128))]),
+    Row("heads-rope", "Qwen3 8B, with its transpose", spelled.qwen_heads, 8,
+        [data(N, 2048, 32, 128), weight(128), *[constant(data(N, 2048, 128))] * 2]),
+    Row("rope-positions", "Llama 3 8B, served", spelled.rope_at_positions, 16384,
+        [data(N, 32, 128), *[constant(data(8192, 64))] * 2, Input((N, 1), "labels", classes=8192)],
+        ours=functional.rope),
+    Row("fill-softmax", "DistilBERT", spelled.masked_fill_softmax, 32,
+        [data(N, 12, 512, 512), Input((N, 1, 1, 512), "padding")]),
+    Row("causal-softmax", "GPT-2 medium", spelled.causal_softmax, 16, [data(N, 16, 512, 512)]),
+    Row("cap-argmax", "Gemma 2 2B", spelled.greedy_token, 512, [data(N, 256000)],
+        has_backward=False),
+    Row("add-rms-fp8", "Llama 3 8B, served", spelled.add_rms_norm_fp8, 16384,
+        [data(N, 4096), data(N, 4096), weight(4096)], has_backward=False),
+    Row("swiglu-fp8", "DeepSeek V3", spelled.swiglu_fp8_groups, 4096,
+        [data(N, 18432), data(N, 18432)], has_backward=False),
     Row("dropout-add-ln", "BERT large", spelled.dropout_add_layer_norm, 32768,
-        [data(N, 1024), data(N, 1024), *affine(1024)], lacks="dropout", is_random=True),
+        [data(N, 1024), data(N, 1024), *affine(1024)], is_random=True),
     Row("cross-entropy", "Llama 3", spelled.cross_entropy, 1024,
-        [data(N, 128256), Input((N,), "labels", classes=128256)], lacks="cross entropy"),
+        [data(N, 128256), Input((N,), "labels", classes=128256)]),
 
     Row("adaln", "FLUX.1", spelled.adaptive_layer_norm, 4,
         [data(N, 4096, 3072), data(N, 3072), data(N, 3072)]),
     Row("gate-adaln", "DiT XL", spelled.gated_add_adaln, 32,
         [data(N, 1024, 1152), data(N, 1024, 1152), *[data(N, 1152)] * 3]),
+    Row("pairs-rope", "FLUX.1", spelled.interleaved_rope, 4,
+        [data(N, 4608, 24, 128), *in_f32(*[constant(data(4608, 128))] * 2)]),
     Row("time-gn-silu", "SDXL's UNet", spelled.time_group_norm_silu, 16,
         [image(N, 640, 64, 64), data(N, 640), *affine(640)]),
     Row("gn-silu", "Stable Diffusion's VAE", spelled.group_norm_silu, 4,
@@ -143,7 +165,10 @@ ROWS = [
     Row("in-leaky", "nnU-Net", spelled.instance_norm_leaky_relu, 2,
         [data(N, 64, 64, 64, 64), *affine(64)]),
     Row("bn-relu-pool", "ResNet-50", spelled.batch_norm_relu_pool, 64,
-        [image(N, 64, 112, 112), *batch_norm(64)], lacks="pooling"),
+        [image(N, 64, 112, 112), *batch_norm(64)]),
+    Row("relu-max-pool", "VGG-16", spelled.relu_max_pool, 64, [data(N, 128, 112, 112)]),
+    Row("bn-relu-avg-pool", "CLIP ResNet-50", spelled.batch_norm_relu_average_pool, 64,
+        [image(N, 64, 112, 112), *batch_norm(64)]),
 
     Row("half-add-ln", "Conformer L", spelled.half_step_layer_norm, 128,
         [data(N, 500, 512), data(N, 500, 512), *affine(512)]),

@@ -79,6 +79,8 @@ def _function(name: str, contender: str) -> Function:
     function = BY_NAME[name].function
     if contender == "eager":
         return function
+    if contender == "normfuse" and (ours := BY_NAME[name].ours):
+        return ours
     compiler = backend if contender == "normfuse" else "inductor"
     return torch.compile(function, backend=compiler, dynamic=False, fullgraph=True)
 
@@ -87,6 +89,10 @@ def _inputs(row: Row, settings: Settings) -> list[Tensor]:
     torch.manual_seed(0)
     batch = max(1, row.batch // settings.shrink)
     return [each.make(batch, settings.device) for each in row.inputs]
+
+
+def _directions(name: str, settings: Settings) -> list[str]:
+    return [d for d in settings.directions if d == "forward" or BY_NAME[name].has_backward]
 
 
 def _outputs(function: Function, inputs: list[Tensor]) -> list[Tensor]:
@@ -110,6 +116,11 @@ def _norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
 
 
+def _widened(results: list[Tensor]) -> list[Tensor]:
+    """PyTorch has no arithmetic for 8-bit floats, and no norm of integers."""
+    return [y if y.is_floating_point() and y.itemsize > 1 else y.float() for y in results]
+
+
 class _Checker:
     """Holds results to those of the same function in f32."""
 
@@ -119,12 +130,12 @@ class _Checker:
             for x in inputs
         ]
         self.is_random = row.is_random
-        self.wanted = _call(row.function, wide, direction)()
+        self.wanted = _widened(_call(row.function, wide, direction)())
         eager = _call(row.function, inputs, direction)()
         self.dtypes = [y.dtype for y in eager]
         self.allowed = [
             RANDOM_TOLERANCE * _norm(w) if row.is_random else 2 * _norm(y - w) + ROUNDING * _norm(w)
-            for y, w in zip(eager, self.wanted, strict=True)
+            for y, w in zip(_widened(eager), self.wanted, strict=True)
         ]
 
     def check(self, results: list[Tensor]) -> None:
@@ -132,6 +143,7 @@ class _Checker:
         for i, (got, wanted, dtype, allowed) in enumerate(rules):
             if (got.shape, got.dtype) != (wanted.shape, dtype):
                 raise ValueError(f"result {i} is {got.dtype} {[*got.shape]}")
+            (got,) = _widened([got])
             error = abs(_norm(got) - _norm(wanted)) if self.is_random else _norm(got - wanted)
             if not error <= allowed:  # so that NaN fails
                 raise ValueError(f"result {i} is off by {error:.3g}; {allowed:.3g} is allowed")
@@ -183,7 +195,7 @@ def warm_up(name: str, settings: Settings) -> Outcome:
     outcome = Outcome()
     _reports.row = name
     inputs = _inputs(BY_NAME[name], settings)
-    for direction in settings.directions:
+    for direction in _directions(name, settings):
         for contender in settings.contenders:
             with _noting_failure(outcome, f"{contender}, {direction}"):
                 _call(_function(name, contender), inputs, direction)()
@@ -205,7 +217,7 @@ def _measure_direction(row: Row, direction: str, settings: Settings, outcome: Ou
 def measure(name: str, settings: Settings) -> Outcome:
     outcome = Outcome()
     _reports.row = name
-    for direction in settings.directions:
+    for direction in _directions(name, settings):
         with _noting_failure(outcome, direction):
             _measure_direction(BY_NAME[name], direction, settings, outcome)
     if report := _reports.of_row.get(name):

@@ -117,6 +117,7 @@ def print_row(row: Row, outcome: Outcome, directions: tuple[str, ...], explains:
 
 def print_summary(outcomes: dict[str, Outcome], direction: str) -> None:
     counted = [name for name in outcomes if not BY_NAME[name].lacks]
+    counted = [name for name in counted if direction == "forward" or BY_NAME[name].has_backward]
     leads = {name: lead for name in counted if (lead := lead_of(outcomes[name], direction))}
     if leads:
         worst = min(leads, key=leads.__getitem__)
