@@ -26,7 +26,11 @@ FUNCTIONS = [
     for info in op_db
     if info.name.removeprefix("nn.functional.") in NF.__all__
     and "cudnn" not in info.variant_test_name
+    and info.name != "nn.functional.linear_cross_entropy"
 ]
+LINEAR_LOSSES = [info for info in op_db if info.full_name == "nn.functional.linear_cross_entropy"]
+# PyTorch has no samples of these, or not in every version.
+OUR_OWN = {"causal_mask", "quantize", "rope", "safe_softmax", "linear_cross_entropy"}
 # What `fuse` takes, and `functional` has no function for.
 MATCHED_NAMES = ("abs", "square", "sqrt", "rsqrt", "reciprocal", "log", "log1p", "erf", "pow")
 MATCHED_NAMES += ("var", "std", "norm", "linalg.norm", "linalg.vector_norm")
@@ -34,6 +38,7 @@ MATCHED = [info for info in op_db if info.name in MATCHED_NAMES and not info.var
 MODULES = [
     info for info in module_db if _known.known_class(info.module_cls, info.module_cls.forward)
 ]
+MODULES += [info for info in module_db if info.module_cls is nn.CrossEntropyLoss]
 MODULES = [
     info for info in MODULES if not issubclass(info.module_cls, nn.Conv1d | nn.Conv2d | nn.Conv3d)
 ]
@@ -43,8 +48,10 @@ TOLERANCE = 1e-3
 
 
 def is_out_of_scope(arguments: Any) -> bool:
-    """float64, and a negative eps."""
+    """float64, a negative eps, and the indices of a pooling."""
     eps = arguments[-1].get("eps", 0) or 0
+    if arguments[-1].get("return_indices"):
+        return True
     return eps < 0 or any(item is torch.float64 for item in tree_leaves(arguments))
 
 
@@ -64,6 +71,8 @@ def outcome(function: Any, args: Any, kwargs: Any, parameters: Any = ()) -> list
     y = function(
         *tree_map_only(Tensor, lambda t: t.clone() if t.requires_grad else t, args), **kwargs
     )
+    if isinstance(y, tuple):  # with indices
+        y, tensors = y[0], [y[1], *tensors]
     if not y.requires_grad:
         return [y, *tensors]
     torch.manual_seed(1)
@@ -86,19 +95,26 @@ def samples_of(info: Any, device: str) -> Iterator[tuple[Any, Any]]:
             yield arguments
 
 
+def reference_for(info: Any) -> Any:
+    """PyTorch's function. Its dropout has another mask, so ours gives the factors."""
+    if name_of(info) != "dropout":
+        return info.op
+    return lambda x, *a, **k: x * NF.dropout(torch.ones_like(x, dtype=torch.float32), *a, **k)
+
+
 def name_of(info: Any) -> str:
     return info.name.removeprefix("nn.functional.")
 
 
 def test_pytorch_has_samples_of_every_function() -> None:
-    assert set(map(name_of, FUNCTIONS)) == set(NF.__all__)
+    assert set(map(name_of, FUNCTIONS)) == set(NF.__all__) - OUR_OWN
 
 
 @pytest.mark.parametrize("info", FUNCTIONS, ids=lambda info: info.full_name)
 def test_a_function_gives_pytorchs_results(info: Any, device: str) -> None:
     compared = 0
     for arguments in samples_of(info, device):
-        exact = outcome(info.op, *widened(arguments))
+        exact = outcome(reference_for(info), *widened(arguments))
         assert_same(outcome(getattr(NF, name_of(info)), *arguments), exact)
         compared += 1
     assert compared > 0 or info.variant_test_name == "with_dtype"
@@ -107,12 +123,34 @@ def test_a_function_gives_pytorchs_results(info: Any, device: str) -> None:
 @pytest.mark.parametrize("step", [5, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("info", FUNCTIONS, ids=lambda info: info.full_name)
 def test_a_strict_fuse_takes_the_samples(info: Any, step: int, device: str) -> None:
-    function = info.op
-    for arguments in list(samples_of(info, device))[::step]:
-        exact = outcome(function, *widened(arguments))
+    function = getattr(nn.functional, name_of(info), None) or getattr(torch, name_of(info))
+    samples = list(samples_of(info, device))
+    for arguments in samples[:: step * (1 + len(samples) // 100)]:  # each is compiled
+        if name_of(info) == "dropout" and not (
+            arguments[1].get("p", 1) and arguments[1].get("training", 1)
+        ):
+            continue
+        exact = outcome(reference_for(info), *widened(arguments))
         fused = fused_copy(Model(lambda m, args, kwargs: function(*args, **kwargs)), strict=True)
         assert_same(outcome(lambda *a, fused=fused, **k: fused(a, k), *arguments), exact)
         assert chains(fused)
+
+
+@pytest.mark.parametrize("info", LINEAR_LOSSES, ids=lambda info: info.full_name)
+def test_a_linear_loss_gives_pytorchs_results(info: Any, device: str) -> None:
+    compared = 0
+    for (x, weight, target), options in samples_of(info, device):
+        if (
+            weight.dim() == 2
+            and not target.is_floating_point()
+            and not options.pop("options", None)
+        ):
+            arguments = ((x, weight, target), options)
+            assert_same(
+                outcome(NF.linear_cross_entropy, *arguments), outcome(info.op, *widened(arguments))
+            )
+            compared += 1
+    assert compared > 0
 
 
 @pytest.mark.parametrize("step", [5, pytest.param(1, marks=pytest.mark.slow)])
@@ -147,7 +185,7 @@ def test_a_strict_module_gives_pytorchs_results(info: Any, training: bool, devic
         module = info.module_cls(*made.args, **made.kwargs).to(device).train(training)
         if isinstance(module, nn.modules.lazy.LazyModuleMixin):
             module(*given.args, **given.kwargs)
-        is_ours = type(module) is not nn.AdaptiveAvgPool2d or module.output_size in (1, (1, 1))
+        is_ours = not getattr(module, "return_indices", False)
         is_ours &= type(module) not in (nn.Flatten, nn.Identity, nn.Dropout, nn.Dropout2d)
         fused, exact = fused_copy(module, strict=is_ours), copy.deepcopy(module).double()
         expected = outcome(exact, *widened((given.args, given.kwargs)), exact.parameters())
