@@ -30,6 +30,15 @@ static void write_record(char *to, const nf_cpu_summaries *summaries, int64_t i)
     memcpy(to, &record, sizeof record);
 }
 
+/* A summary's maximum is always finite, and its total tells what that hides. */
+static void write_logits_record(char *to, const nf_cpu_summaries *summaries, int64_t i)
+{
+    const float total = isfinite(summaries->total[i]) ? (float)summaries->total[i] : NAN;
+    const float maximum = total > 0 ? (float)summaries->center[i] : total == 0 ? -INFINITY : NAN;
+    const nf_stats record = {(float)summaries->count[i], maximum, 0, total};
+    memcpy(to, &record, sizeof record);
+}
+
 static void move_towards(const nf_pass *pass, const nf_view *running, int64_t group, double target)
 {
     if (!running->data)
@@ -42,10 +51,9 @@ static void move_towards(const nf_pass *pass, const nf_view *running, int64_t gr
 static void publish(const nf_pass *pass, const nf_cpu_summaries *s, int64_t first, int64_t groups)
 {
     for (int64_t i = 0; i < groups; i++) {
-        /* The maximum is kept finite, but exp(inf - inf) is NaN. */
-        if (pass->statistic == NF_STAT_LOG_SOFTMAX && s->total[i] == INFINITY)
-            s->total[i] = NAN;
-        if (pass->records.data)
+        if (pass->statistic == NF_STAT_LOG_SOFTMAX)
+            write_logits_record(group_address(pass, &pass->records, first + i), s, i);
+        else if (pass->records.data)
             write_record(group_address(pass, &pass->records, first + i), s, i);
         if (s->count[i] >= 2) {
             move_towards(pass, &pass->running_mean, first + i, s->center[i]);
