@@ -94,7 +94,7 @@ static const char *spoil_tensor(nf_tensor *tensor, int nth)
         tensor->data = NULL;
         return "NULL";
     case 1:
-        tensor->dtype = 9;
+        tensor->dtype = NF_F8_E5M2 + 1;
         return "dtype";
     case 2:
         tensor->rank = NF_MAX_RANK + 1;

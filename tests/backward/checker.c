@@ -26,6 +26,8 @@ static long double loss_of(const trial *t)
             arrays[slot] = t->tensors[i][slot] ? &t->tensors[i][slot]->before : NULL;
         if (step.op == REF_BATCH_NORM_TRAINING)
             arrays[REF_RUNNING_MEAN] = arrays[REF_RUNNING_VAR] = NULL;
+        if (REF_IS_EXTREME(step.op))
+            arrays[REF_INDICES] = NULL;
         step.stats = step.stats == REF_SAVE_STATS ? REF_OWN_STATS : step.stats;
         ref_program_apply(&program, &step, arrays, &v);
     }
@@ -100,6 +102,31 @@ static void every_step_matches_its_finite_differences(void)
             step.step.gate_axis = 1;
             check_differences((test_case){c.name, .x = c.x, CHAIN(step)}, 60);
         }
+    }
+}
+
+static void every_special_step_matches_its_finite_differences(void)
+{
+    const case_step steps[] = {
+        MASKED_FILL(2, ALONG(AXIS(1))),
+        OP(WHERE, .operand = {FULL}, .bias = {ALONG(LAST)}),
+        CAUSAL_MASK(1, 3, 2),
+        DROPOUT(0.3f),
+        ROPE(AXIS(1), .pairs = 2),
+        ROPE_AT(AXIS(0), .step.interleaved = true),
+        OP(ROTATE_HALF),
+        POOL(MAX_POOL, 2, .kernel = {2, 3}, .stride = {1, 2}, .padding = {1, 1}, .dilation = {2}),
+        POOL(AVG_POOL, 2, .kernel = {3, 3}, .stride = {2, 2}, .padding = {1}, .ceil_mode = 1),
+        POOL(ADAPTIVE_MAX_POOL, 3, .kernel = {2, 3, 4}),
+        POOL(ADAPTIVE_AVG_POOL, 1, .kernel = {4}),
+        OP(MAX, OVER(AXIS(1)), .indices = {FULL}),
+        OP(MIN, OVER(LAST)),
+        LOSS(-1, NO_REDUCTION, 2),
+        LOSS(1, MEAN, -100, .operand = {FULL}, .step.a = 0.3f),
+    };
+    for (size_t i = 0; i < COUNT(steps); i++) {
+        const char *name = ref_op_name(steps[i].step.op);
+        check_differences((test_case){name, .x = {SHAPE(3, 4, 6)}, CHAIN(steps[i])}, 72);
     }
 }
 
@@ -221,6 +248,7 @@ static void a_dropped_gradient_of_a_store_is_outside_the_bounds(void)
 void add_backward_checker_tests(void)
 {
     ADD_TEST(every_step_matches_its_finite_differences, QUICK);
+    ADD_TEST(every_special_step_matches_its_finite_differences, QUICK);
     ADD_TEST(the_table_matches_its_finite_differences, FULL_RUN);
     ADD_TEST(a_missing_term_or_a_wrong_count_is_outside_the_bounds, QUICK);
     ADD_TEST(a_wrong_derivative_is_outside_the_bounds, QUICK);

@@ -9,11 +9,6 @@ static float between(generator *g, double low, double high)
     return (float)(low + (high - low) * ref_uniform(&g->state));
 }
 
-static ref_op op_between(generator *g, ref_op first, ref_op last)
-{
-    return first + below(g, last - first + 1);
-}
-
 static ref_shape random_shape(generator *g, int64_t budget)
 {
     static const int sizes[] = {1, 2, 2, 3, 4, 4, 5, 6, 7, 8, 12, 16, 17, 24, 32, 33, 64, 100, 128};
@@ -64,7 +59,7 @@ static gradient_spec random_gradient(generator *g)
     return spec;
 }
 
-static tensor_spec random_tensor(generator *g, unsigned along, bool is_written)
+tensor_spec random_tensor(generator *g, unsigned along, bool is_written)
 {
     tensor_spec spec = {.along = along};
     if (one_in(g, 3))
@@ -75,7 +70,7 @@ static tensor_spec random_tensor(generator *g, unsigned along, bool is_written)
     return spec;
 }
 
-static unsigned random_axes(generator *g)
+unsigned random_axes(generator *g)
 {
     int rank = g->value.rank;
     if (rank > 0 && one_in(g, 3))
@@ -172,7 +167,7 @@ static void vary_operand(generator *g, tensor_spec *operand)
         operand->shape = growing_shape(g);
         g->value = ref_broadcast_shape(&g->value, &operand->shape);
     } else if (has_shape_of_x(g) && one_in(g, 5)) {
-        operand->name = one_in(g, 2) ? 'x' : 's';
+        operand->name = one_in(g, 2) && REF_IS_FLOATING(g->draft->c.x.dtype) ? 'x' : 's';
     }
 }
 
@@ -191,6 +186,8 @@ static case_step random_arithmetic(generator *g)
     made.operand = random_tensor(g, along, op == REF_STORE);
     if (op <= REF_MUL_OFFSET && op != REF_DIV)
         vary_operand(g, &made.operand);
+    if (!made.operand.name && (op == REF_STORE || (op <= REF_MAXIMUM && op != REF_DIV)))
+        vary_dtype(g, &made.operand);
     if (op == REF_MODULATE)
         made.bias = random_tensor(g, random_axes(g), false);
     return made;
@@ -251,6 +248,9 @@ static case_step random_step(generator *g, int length)
     if (g->kind.with_products && g->value.rank > 0 && ref_count(&g->value) < 30000 &&
         one_in(g, 1 + length / 2))
         return random_product(g);
+    case_step made;
+    if (g->kind.with_special_steps && one_in(g, 2 + length / 12) && draw_special(g, &made))
+        return made;
     if (one_in(g, 2 + length / 5))
         return random_statistic(g);
     return one_in(g, 3) ? random_activation(g) : random_arithmetic(g);
@@ -295,6 +295,9 @@ static void add_use(generator *g, int number)
         made.step.a = 1;
         if (made.step.op == REF_MODULATE && one_in(g, 2))
             made.step.kept[REF_BIAS] = number + 1;
+        if (g->kind.with_special_steps && one_in(g, 4))
+            made = (case_step)OP(WHERE, .operand = {ALONG(random_axes(g) | NO_AXIS)},
+                                 .step.kept = {0, number + 1});
         g->value = ref_broadcast_shape(&g->value, shape);
     }
     add(g, made);
@@ -307,6 +310,7 @@ static void add_load(generator *g)
     for (int axis = 0, shrinks = one_in(g, 2); shrinks && axis < g->value.rank; axis++)
         made.operand.shape.size[axis] = one_in(g, 2) ? 1 : g->value.size[axis];
     g->value = made.operand.shape;
+    vary_dtype(g, &made.operand);
     add(g, made);
 }
 
@@ -352,6 +356,15 @@ static void add_program(generator *g, int length)
 
 /* Whole cases ---------------------------------------------------------------------------------- */
 
+static void end_case(generator *g)
+{
+    case_step made;
+    if (g->kind.with_special_steps && one_in(g, 3) && draw_ending(g, &made))
+        add(g, made);
+    else if (!g->kind.backward)
+        vary_dtype(g, &g->draft->c.y);
+}
+
 void draw_case(generator *g, int length)
 {
     test_case c = {.name = g->draft->name, .dtype = all_dtypes[below(g, 3)]};
@@ -360,6 +373,7 @@ void draw_case(generator *g, int length)
     c.x.name = 'x';
     c.y = random_tensor(g, 0, !g->kind.backward);
     c.backward = g->kind.backward;
+    vary_dtype(g, &c.x);
     bool large = length <= 6 && one_in(g, 12);
     g->value = c.x.shape = random_shape(g, large ? 200000 : 20000 / (length + 2));
     draft_begin(g->draft, &c);
@@ -370,12 +384,15 @@ void draw_case(generator *g, int length)
     }
     while (g->draft->step_count < length)
         add(g, random_step(g, length));
+    end_case(g);
 }
 
 /* Most operands lie in whole vectors, so that the kernels' fast accesses are met often. */
 static case_step random_pointwise(generator *g)
 {
-    case_step made = one_in(g, 3) ? random_activation(g) : random_arithmetic(g);
+    case_step made;
+    if (!g->kind.with_special_steps || one_in(g, 2) || !draw_selection(g, &made))
+        made = one_in(g, 3) ? random_activation(g) : random_arithmetic(g);
     if (!one_in(g, 4))
         made.operand.layout = made.operand.gradient.layout = g->draft->c.x.layout;
     return made;
@@ -407,6 +424,7 @@ void draw_layer(generator *g)
         const unsigned axes = layer.steps[0].step.axes;
         g->axes = axes ? axes : LAST;
         add_program(g, 2 + below(g, 8));
+        end_case(g);
         return;
     }
     const int before = below(g, 4), after = below(g, one_in(g, 8) ? 8 : 4);
@@ -425,4 +443,5 @@ void draw_layer(generator *g)
         }
         add(g, made);
     }
+    end_case(g);
 }

@@ -1,5 +1,6 @@
 /* Seeded random chains on random shapes, strides and dtypes. Chain n is the same on every target,
  * and `--seed n --count 1 random/` runs it alone. */
+#include "core/runtime/context.h"
 #include "forward/generator.h"
 #include "harness/compiled.h"
 #include "harness/routes.h"
@@ -7,6 +8,9 @@
 #include <inttypes.h>
 
 enum { DEFAULT_COUNT = 800, QUICK_COUNT = 30, PRODUCT_SHARE = 4, BACKWARD_SHARE = 2 };
+
+/* Special steps count as several. */
+enum { LONGEST_SPECIAL = 14 };
 
 static bool has_finite_bounds(const ref_array *want)
 {
@@ -34,8 +38,9 @@ static void check_chain(uint64_t seed, int length, chain_kind kind)
     draft d;
     generator g = {.state = seed, .draft = &d, .kind = kind};
     snprintf(d.name, sizeof d.name, "--seed %" PRIu64, seed);
+    const int longest = kind.with_special_steps ? LONGEST_SPECIAL : NF_MAX_STEPS;
     if (length == 0)
-        length = 1 + below(&g, one_in(&g, 8) ? NF_MAX_STEPS : kind.with_kept_values ? 12 : 6);
+        length = 1 + below(&g, one_in(&g, 8) ? longest : kind.with_kept_values ? 12 : 6);
     for (bool done = false; !done;) {
         draw_case(&g, length);
         trial *t = trial_plan(&d.c);
@@ -58,6 +63,15 @@ static void chains_meet_their_bounds(const void *row)
     count /= kind->with_products ? PRODUCT_SHARE : 1;
     for (int64_t i = 0; i < (target.random_count ? target.random_count : count); i++)
         check_chain(target.seed + (uint64_t)i, 0, *kind);
+}
+
+/* As on a device whose kernels take few arguments, so that most chains are cut. */
+static void chains_in_small_passes_meet_their_bounds(const void *row)
+{
+    bool *is_small = &target.context->device->takes_small_passes;
+    *is_small = true;
+    chains_meet_their_bounds(row);
+    *is_small = false;
 }
 
 static void longest_chains_meet_their_bounds(const void *row)
@@ -102,30 +116,48 @@ static void compiled_kernels_give_the_interpreters_bits(const void *row)
         check_compiled_chain(target.seed + (uint64_t)i, *(const chain_kind *)row);
 }
 
+/* Forward and backward. */
+#define KINDS(...)                                                                                 \
+    {                                                                                              \
+        {.backward = false, __VA_ARGS__},                                                          \
+        {                                                                                          \
+            .backward = true, __VA_ARGS__                                                          \
+        }                                                                                          \
+    }
+
 void add_random_tests(void)
 {
-    static const chain_kind plain[] = {{.backward = false}, {.backward = true}};
-    static const chain_kind products[] = {{.with_products = true}, {true, .with_products = true}};
-    static const chain_kind programs[] = {{.with_kept_values = true},
-                                          {true, .with_kept_values = true}};
-    static const chain_kind both[] = {{false, true, true}, {true, true, true}};
-    for (int i = 0; i < 2; i++) {
-        const char *direction = plain[i].backward ? "backward" : NULL;
-        add_row_test(direction, "chains_meet_their_bounds", chains_meet_their_bounds, &plain[i],
-                     QUICK);
-        add_row_test(direction, "chains_with_products_meet_their_bounds", chains_meet_their_bounds,
-                     &products[i], QUICK);
-        add_row_test(direction, "programs_meet_their_bounds", chains_meet_their_bounds,
-                     &programs[i], QUICK);
-        add_row_test(direction, "programs_with_products_meet_their_bounds",
-                     chains_meet_their_bounds, &both[i], QUICK);
-        add_row_test(direction, "longest_chains_meet_their_bounds",
-                     longest_chains_meet_their_bounds, &plain[i], QUICK);
-        if (target.device.backend == NF_BACKEND_CPU)
+    static const struct {
+        const char *name;
+        void (*run)(const void *row);
+        chain_kind kinds[2];
+    } tests[] = {
+        {"chains_meet_their_bounds", chains_meet_their_bounds, KINDS()},
+        {"chains_with_products_meet_their_bounds", chains_meet_their_bounds,
+         KINDS(.with_products = true)},
+        {"programs_meet_their_bounds", chains_meet_their_bounds, KINDS(.with_kept_values = true)},
+        {"programs_with_products_meet_their_bounds", chains_meet_their_bounds,
+         KINDS(.with_products = true, .with_kept_values = true)},
+        {"special_chains_meet_their_bounds", chains_meet_their_bounds,
+         KINDS(.with_special_steps = true)},
+        {"special_programs_meet_their_bounds", chains_meet_their_bounds,
+         KINDS(.with_special_steps = true, .with_products = true, .with_kept_values = true)},
+        {"chains_in_small_passes_meet_their_bounds", chains_in_small_passes_meet_their_bounds,
+         KINDS(.with_special_steps = true, .with_kept_values = true)},
+        {"longest_chains_meet_their_bounds", longest_chains_meet_their_bounds, KINDS()},
+        {"compiled_kernels_give_the_interpreters_bits", compiled_kernels_give_the_interpreters_bits,
+         KINDS()},
+        {"compiled_programs_give_the_interpreters_bits",
+         compiled_kernels_give_the_interpreters_bits, KINDS(.with_kept_values = true)},
+        {"compiled_special_steps_give_the_interpreters_bits",
+         compiled_kernels_give_the_interpreters_bits, KINDS(.with_special_steps = true)},
+    };
+    const bool is_cpu = target.device.backend == NF_BACKEND_CPU;
+    for (size_t i = 0; i < COUNT(tests); i++) {
+        if (tests[i].run == (is_cpu ? compiled_kernels_give_the_interpreters_bits
+                                    : chains_in_small_passes_meet_their_bounds))
             continue;
-        add_row_test(direction, "compiled_kernels_give_the_interpreters_bits",
-                     compiled_kernels_give_the_interpreters_bits, &plain[i], QUICK);
-        add_row_test(direction, "compiled_programs_give_the_interpreters_bits",
-                     compiled_kernels_give_the_interpreters_bits, &programs[i], QUICK);
+        add_row_test(NULL, tests[i].name, tests[i].run, &tests[i].kinds[0], QUICK);
+        add_row_test("backward", tests[i].name, tests[i].run, &tests[i].kinds[1], QUICK);
     }
 }

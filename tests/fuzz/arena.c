@@ -11,7 +11,7 @@ enum {
     SLOT_BYTES = 2 << 20,
     FENCE_BYTES = 64 << 10, /* a multiple of any page size */
     MARGIN_BYTES = 256,     /* watched, on the side that touches no fence */
-    POISON = 0xff           /* NaN in every dtype */
+    POISON = 0xff           /* NaN in every floating dtype */
 };
 
 /* Memory --------------------------------------------------------------------------------------- */
@@ -42,7 +42,7 @@ void arena_begin(arena *a, input *in)
 {
     a->in = in;
     a->tensor_count = a->region_count = 0;
-    a->may_fail = a->has_garbage = false;
+    a->may_fail = a->has_garbage = a->has_outlier = false;
 }
 
 void arena_end(arena *a)
@@ -98,7 +98,7 @@ ref_array tensor_before(const tensor *t)
         return array;
     ref_cursor at = cursor_of(t);
     for (int64_t i = 0, count = ref_count(&t->shape); i < count; i++, ref_advance(&at))
-        array.value[i] = ref_read(t->region->before, t->view.dtype, at.offset);
+        array.value[i] = ref_round(ref_read(t->region->before, t->view.dtype, at.offset), NF_F32);
     return array;
 }
 
@@ -121,6 +121,25 @@ static double record_field(int64_t field, double value, double noise)
     return fields[field];
 }
 
+/* Every number is an f32, as tensor_before gives it. */
+static void fill_indices(arena *a, const tensor *t, numbers kind)
+{
+    const double outliers[] = {-1, (float)kind.limit, 0x1p24, 0x1p32, 0x1p63, -0x1p63};
+    const int64_t count = ref_count(&t->shape);
+    const int64_t outlier_at = one_in(a->in, 8) ? count * below(a->in, 256) / 256 : -1;
+    uint64_t state = (uint64_t)below(a->in, 256);
+    a->has_outlier |= outlier_at >= 0 || kind.limit == 0;
+
+    ref_cursor at = cursor_of(t);
+    for (int64_t i = 0; i < count; i++, ref_advance(&at)) {
+        double value = ref_round(floor(ref_uniform(&state) * (double)kind.limit), NF_F32);
+        if (ref_random(&state) % 6 == 0)
+            value = (double)kind.stray;
+        ref_write(t->region->start, t->view.dtype, at.offset,
+                  i == outlier_at ? PICK(a->in, outliers) : value);
+    }
+}
+
 static void fill(input *in, const tensor *t, content use)
 {
     static const struct {
@@ -141,7 +160,7 @@ static void fill(input *in, const tensor *t, content use)
             value = PICK(in, specials);
         if (use == RECORDS || use == POSITIVE_VALUES)
             value = use == RECORDS ? record_field(i % 4, value, noise) : 0.25 + fabs(value);
-        ref_write(t->region->start, t->view.dtype, at.offset, value);
+        ref_write(t->region->start, t->view.dtype, at.offset, ref_round(value, NF_F32));
     }
 }
 
@@ -203,7 +222,7 @@ static bool overlay(arena *a, tensor *t, int64_t span, int64_t lead)
     return true;
 }
 
-static void place(arena *a, tensor *t, content use)
+static void place(arena *a, tensor *t, content use, numbers kind)
 {
     int64_t lead, span = span_of(t, &lead);
     if (span + 2 * MARGIN_BYTES > SLOT_BYTES) {
@@ -212,15 +231,18 @@ static void place(arena *a, tensor *t, content use)
     }
     if (a->region_count > 0 && one_in(a->in, 32) && overlay(a, t, span, lead)) {
         a->may_fail = true;
-        a->has_garbage |= use == RECORDS || use == POSITIVE_VALUES;
+        a->has_garbage |=
+            use == RECORDS || use == POSITIVE_VALUES || !REF_IS_FLOATING(t->view.dtype);
         return;
     }
     const bool at_end = !one_in(a->in, 4);
-    t->region = add_region(a, (size_t)(span + 3) / 4 * 4 + MARGIN_BYTES, at_end);
+    t->region = add_region(a, (size_t)(span + 7) / 8 * 8 + MARGIN_BYTES, at_end);
     char *first = t->region->start + (at_end ? (int64_t)t->region->bytes - span : 0) + lead;
     t->view.offset = one_in(a->in, 2) ? (uint64_t)(first - t->region->start) : 0;
     t->view.data = first - t->view.offset;
-    if (use < OUTPUT)
+    if (use == INDICES)
+        fill_indices(a, t, kind);
+    else if (use < OUTPUT)
         fill(a->in, t, use);
 }
 
@@ -241,7 +263,7 @@ static ref_shape distort(input *in, ref_shape shape)
 
 static void break_field(input *in, tensor *t)
 {
-    static const int32_t bad_numbers[] = {-1, 9, INT32_MAX, INT32_MIN};
+    static const int32_t bad_numbers[] = {-1, NF_F8_E5M2 + 1, INT32_MAX, INT32_MIN};
     static const int64_t huge[] = {INT64_MAX, INT64_MIN, INT64_C(1) << 61, -(INT64_C(1) << 61)};
     nf_tensor *view = &t->view;
     const int axis = view->rank ? below(in, view->rank) : 0, fault = below(in, 9);
@@ -254,7 +276,7 @@ static void break_field(input *in, tensor *t)
         view->memory = one_in(in, 2) ? PICK(in, bad_numbers) : NF_MEMORY_CUDA + below(in, 2);
     else if (fault == 3)
         view->offset = (uint64_t)PICK(in, huge);
-    else if (fault == 4 && has_elements)
+    else if (fault == 4 && has_elements && nf_dtype_size(view->dtype) > 1)
         view->offset++;
     else if (fault == 5 && has_elements)
         view->data = NULL;
@@ -278,13 +300,14 @@ static tensor *find_alike(arena *a, const ref_shape *shape)
     return NULL;
 }
 
-static void make_tensor(arena *a, tensor *t, content use)
+static void make_tensor(arena *a, tensor *t, content use, numbers kind)
 {
     input *in = a->in;
     const bool is_records = use == SUMS || use == RECORDS || use == OUTPUT_RECORDS;
     const bool is_irregular = t->shape.rank > 0 && one_in(in, 32);
     t->view = (nf_tensor){.memory = NF_MEMORY_HOST, .rank = t->shape.rank};
-    t->view.dtype = NF_F32 + (is_records && !is_irregular ? 0 : below(in, 3));
+    t->view.dtype =
+        kind.dtype ? (int)kind.dtype : NF_F32 + (is_records && !is_irregular ? 0 : below(in, 3));
     memcpy(t->view.shape, t->shape.size, (size_t)t->shape.rank * sizeof(int64_t));
     choose_strides(in, t, is_records || !one_in(in, 2));
     for (int axis = 0; is_irregular && axis < t->shape.rank; axis++) {
@@ -292,10 +315,20 @@ static void make_tensor(arena *a, tensor *t, content use)
             t->view.strides[axis] = one_in(in, 2) ? 0 : below(in, 32) - 8;
     }
     a->may_fail |= is_irregular && use != ANY_VALUES;
-    place(a, t, use);
+    place(a, t, use, kind);
+}
+
+numbers any_numbers(input *in)
+{
+    return (numbers){.dtype = one_in(in, 8) ? NF_I32 + below(in, NF_F8_E5M2 - NF_I32 + 1) : 0};
 }
 
 tensor *arena_tensor(arena *a, ref_shape shape, content use)
+{
+    return arena_tensor_of(a, shape, use, (numbers){0});
+}
+
+tensor *arena_tensor_of(arena *a, ref_shape shape, content use, numbers kind)
 {
     if (a->tensor_count == MAX_TENSORS)
         found("the target made too many tensors");
@@ -310,7 +343,7 @@ tensor *arena_tensor(arena *a, ref_shape shape, content use)
     } else {
         const bool is_distorted = one_in(a->in, 64), is_broken = one_in(a->in, 64);
         *t = (tensor){.shape = is_distorted ? distort(a->in, shape) : shape};
-        make_tensor(a, t, use);
+        make_tensor(a, t, use, kind);
         if (is_broken)
             break_field(a->in, t);
         a->may_fail |= is_distorted || is_broken;

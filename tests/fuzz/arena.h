@@ -15,8 +15,9 @@ enum { MAX_TENSORS = 96, MAX_ELEMENTS = 1 << 16 };
 typedef enum content {
     ANY_VALUES,
     POSITIVE_VALUES,
-    TOTALS, /* any values, which the call adds to */
-    SUMS,   /* likewise, and laid out as records are */
+    INDICES, /* or a mask or a seed */
+    TOTALS,  /* any values, which the call adds to */
+    SUMS,    /* likewise, and laid out as records are */
     RECORDS,
     OUTPUT,
     OUTPUT_RECORDS
@@ -41,6 +42,7 @@ typedef struct arena {
     tensor tensors[MAX_TENSORS];
     region regions[MAX_TENSORS + 1];
     bool may_fail;    /* some tensor was made to break a rule, or possibly so */
+    bool has_outlier; /* a label or position may be out of range */
     bool has_garbage; /* some input holds what was meant for another use */
 } arena;
 
@@ -53,6 +55,18 @@ int64_t volume_of(const ref_shape *shape);
 /* A tensor that usually has this shape, whose volume is at most MAX_ELEMENTS. It may be an earlier
  * one. */
 tensor *arena_tensor(arena *a, ref_shape shape, content use);
+
+/* The same, in any dtype, or for 0 a floating one. INDICES are usually from 0 up to `limit`, and
+ * now and then one is `stray`. */
+typedef struct numbers {
+    nf_dtype dtype;
+    int64_t limit, stray;
+} numbers;
+
+tensor *arena_tensor_of(arena *a, ref_shape shape, content use, numbers kind);
+
+/* Usually floating. */
+numbers any_numbers(input *in);
 
 /* Scratch that ends at a protected page; false if the arena has no room for so much. */
 bool arena_scratch(arena *a, size_t bytes, nf_tensor *scratch);

@@ -37,7 +37,7 @@ static void add_gradient(request *r, const tensor *of, mode how, bool is_sums)
     static nf_gradient (*const make[])(const nf_tensor *, const nf_tensor *) = {
         [WRITTEN] = nf_grad, [ACCUMULATED] = nf_grad_accumulate, [GIVEN] = nf_grad_given};
     arena *a = &r->call->arena;
-    if (a->tensor_count == MAX_TENSORS || gradient_of(r, of))
+    if (a->tensor_count == MAX_TENSORS || gradient_of(r, of) || !REF_IS_FLOATING(of->view.dtype))
         return;
     ref_shape shape = of->shape;
     if (is_sums && shape.rank > 0)
@@ -62,7 +62,7 @@ static void decode_gradients(request *r)
         tensor *const *tensors = c->tensors[i];
         for (int slot = REF_OPERAND; slot <= REF_BIAS; slot++) {
             const mode usual = one_in(in, 4) ? ACCUMULATED : WRITTEN;
-            if (tensors[slot] && !one_in(in, 4))
+            if (tensors[slot] && !ref_role_of(&c->plain[i], slot).is_constant && !one_in(in, 4))
                 add_gradient(r, tensors[slot], c->plain[i].op == REF_STORE ? GIVEN : usual, false);
         }
         if (tensors[REF_RECORDS] && c->plain[i].stats == REF_USE_STATS && one_in(in, 2))
@@ -104,14 +104,16 @@ static bool has_two_roles(const call *c, size_t index, enum ref_slot slot)
     return uses > 1;
 }
 
-/* Decides what may be expected, and has nf_run write the records that backward will read. */
+/* Decides what may be expected, and has nf_run write the records and indices that backward will
+ * read. */
 static void survey(request *r)
 {
     call *c = r->call;
     bool saves = false;
     r->judged = !c->has_extreme_scalar && !c->arena.has_garbage && !call_gives_records(c);
     for (size_t i = 0; i < c->count; i++) {
-        saves |= c->plain[i].stats == REF_SAVE_STATS;
+        saves |= c->plain[i].stats == REF_SAVE_STATS ||
+                 (REF_IS_EXTREME(c->plain[i].op) && c->tensors[i][REF_INDICES]);
         for (int slot = 0; slot < REF_SLOTS; slot++) {
             const tensor *t = c->tensors[i][slot];
             r->judged &= !t || !(t->is_broken || has_two_roles(c, i, slot));
@@ -127,11 +129,16 @@ static void survey(request *r)
     free(values);
 }
 
+static bool blocks_gradient(ref_op op)
+{
+    return op == REF_CONV_TRANSPOSE2D || !REF_HAS_BACKWARD(op);
+}
+
 static bool may_be_unsupported(const call *c)
 {
     bool found_one = call_gives_records(c);
     for (size_t i = 0; i < c->count; i++)
-        found_one |= c->plain[i].op == REF_CONV_TRANSPOSE2D;
+        found_one |= blocks_gradient(c->plain[i].op);
     return found_one;
 }
 
@@ -177,13 +184,12 @@ static void predict(request *r)
 
     ref_array g = terms_of(r, r->dy);
     size_t left = c->count;
-    for (; left > 0 && (c->plain[left - 1].op != REF_CONV_TRANSPOSE2D || program.is_dropped);
-         left--)
+    for (; left > 0 && (!blocks_gradient(c->plain[left - 1].op) || program.is_dropped); left--)
         pull_back(r, &program, left - 1, &values[left - 1], &g);
     ref_program_free(&program);
     gradient *of_x = gradient_of(r, c->x);
     if (of_x && left > 0)
-        call_fault(c, "a gradient through a convolution was accepted");
+        call_fault(c, "a gradient through a step without one was accepted");
     if (of_x)
         ref_accumulate(&of_x->array, &g);
     ref_free(&g);
@@ -224,7 +230,7 @@ static nf_status run_backward(const request *r)
     if (arena_scratch(&c->arena, bytes, &scratch))
         options.scratch = &scratch;
     const nf_status status = nf_backward_with(ARGUMENTS, &options);
-    if (explained != status || measured != status)
+    if (explained != measured || (explained != status && !found_outlier()))
         call_fault(c, "the queries and the call disagree");
     return status;
 }

@@ -1,4 +1,4 @@
-#include "call.h"
+#include "choices.h"
 
 #include <math.h>
 #include <string.h>
@@ -43,7 +43,7 @@ static ref_shape choose_shape(input *in)
     return shape;
 }
 
-static float choose_scalar(call *c, float usual)
+float choose_scalar(call *c, float usual)
 {
     static const float others[] = {0,     -0.0f, 1,      -1,    0.5f,     -2.5f,     3,  20,
                                    1e-5f, 1e4f,  1e-40f, 3e38f, INFINITY, -INFINITY, NAN};
@@ -52,7 +52,7 @@ static float choose_scalar(call *c, float usual)
     return value;
 }
 
-static int choose_integer(input *in, int usual)
+int choose_integer(input *in, int usual)
 {
     static const int others[] = {0, 1, 2, 3, -1, 8, -9, 1 << 16, INT32_MAX, INT32_MIN};
     return one_in(in, 32) ? PICK(in, others) : usual;
@@ -70,7 +70,7 @@ static unsigned choose_axes(input *in, int rank)
     return axes;
 }
 
-static int choose_divisor(input *in, int64_t size)
+int choose_divisor(input *in, int64_t size)
 {
     int divisor = 1 + below(in, 32);
     while (size % divisor != 0)
@@ -78,10 +78,15 @@ static int choose_divisor(input *in, int64_t size)
     return divisor;
 }
 
-static void add_tensor(call *c, enum ref_slot slot, ref_shape shape, content use)
+void add_tensor_of(call *c, enum ref_slot slot, ref_shape shape, content use, numbers kind)
 {
     if (volume_of(&shape) <= MAX_ELEMENTS)
-        c->tensors[c->count][slot] = arena_tensor(&c->arena, shape, use);
+        c->tensors[c->count][slot] = arena_tensor_of(&c->arena, shape, use, kind);
+}
+
+static void add_tensor(call *c, enum ref_slot slot, ref_shape shape, content use)
+{
+    add_tensor_of(c, slot, shape, use, (numbers){0});
 }
 
 static void decode_norm(call *c, ref_step *step)
@@ -155,7 +160,7 @@ static void decode_product(call *c, ref_step *step)
 }
 
 /* The value's last axes, some of them 1; where the value has 1, the operand may be larger. */
-static ref_shape choose_operand_shape(input *in, const ref_shape *value)
+ref_shape choose_operand_shape(input *in, const ref_shape *value)
 {
     if (!one_in(in, 2))
         return *value;
@@ -167,7 +172,7 @@ static ref_shape choose_operand_shape(input *in, const ref_shape *value)
     return shape;
 }
 
-static bool takes_kept(const call *c)
+bool takes_kept(const call *c)
 {
     bool has_keep = false;
     for (size_t i = 0; i < c->count; i++)
@@ -176,7 +181,7 @@ static bool takes_kept(const call *c)
 }
 
 /* A number as ref_step holds it. */
-static int choose_kept(const call *c)
+int choose_kept(const call *c)
 {
     static const int others[] = {2, 3, NF_MAX_KEPT, NF_MAX_KEPT + 1, -1, INT32_MAX};
     return one_in(c->arena.in, 6) ? PICK(c->arena.in, others) : 1;
@@ -187,6 +192,7 @@ static void decode_pointwise(call *c, ref_step *step)
     input *in = c->arena.in;
     const ref_op op = step->op;
     const ref_shape *value = &c->result;
+    const numbers kind = op <= REF_MAXIMUM || op == REF_LOAD ? any_numbers(in) : (numbers){0};
     const bool is_clamp = op == REF_CLAMP || op == REF_HARDTANH;
     step->a = choose_scalar(c, is_clamp ? -0.75f : 1.25f);
     step->b = choose_scalar(c, is_clamp ? 1.5f : 20);
@@ -194,11 +200,11 @@ static void decode_pointwise(call *c, ref_step *step)
     if (op == REF_KEEP || (op <= REF_LOAD && op != REF_NEG && op != REF_ROUND && takes_kept(c)))
         step->kept[REF_OPERAND] = choose_kept(c);
     else if (op == REF_STORE)
-        add_tensor(c, REF_OPERAND, *value, OUTPUT);
+        add_tensor_of(c, REF_OPERAND, *value, OUTPUT, any_numbers(in));
     else if (op == REF_PRELU && value->rank > 1 && !one_in(in, 2))
         add_tensor(c, REF_OPERAND, (ref_shape){1, {value->size[1]}}, ANY_VALUES);
     else if ((op <= REF_PRELU || op == REF_LOAD) && !one_in(in, op <= REF_MAXIMUM ? 3 : 16))
-        add_tensor(c, REF_OPERAND, choose_operand_shape(in, value), ANY_VALUES);
+        add_tensor_of(c, REF_OPERAND, choose_operand_shape(in, value), ANY_VALUES, kind);
     if (op == REF_MODULATE && !one_in(in, 4))
         add_tensor(c, REF_BIAS, choose_operand_shape(in, value), ANY_VALUES);
     if (op >= REF_FIRST_UNARY && one_in(in, 8)) {
@@ -218,11 +224,14 @@ static nf_step decode_step(call *c, ref_op op)
         step->axes = choose_axes(in, c->result.rank);
         step->keep_axes = one_in(in, 2);
         step->eps = choose_scalar(c, 1e-5f);
+        step->is_safe = op == REF_SOFTMAX && one_in(in, 2);
     }
     if (REF_IS_NORM(op))
         decode_norm(c, step);
     else if (REF_IS_PRODUCT(op))
         decode_product(c, step);
+    else if (REF_IS_SPECIAL(op))
+        decode_special(c, step);
     else if (op >= REF_ADD)
         decode_pointwise(c, step);
 
@@ -233,6 +242,8 @@ static nf_step decode_step(call *c, ref_op op)
     }
     if (op == REF_STORE && views[REF_OPERAND])
         step->dtype = views[REF_OPERAND]->dtype;
+    if (op == REF_QUANTIZE_DYNAMIC && views[REF_OPERAND])
+        step->scales_dtype = views[REF_OPERAND]->dtype;
     return ref_make_step(step, views);
 }
 
@@ -241,7 +252,9 @@ static ref_op choose_op(const call *c)
 {
     input *in = c->arena.in;
     const bool has_room = c->arena.tensor_count + REF_SLOTS <= MAX_TENSORS / 2;
-    const int family = has_room ? below(in, 10) : 0;
+    const int family = has_room ? below(in, 14) : 0;
+    if (family >= 10)
+        return REF_FIRST_SPECIAL + below(in, REF_LAST_SPECIAL - REF_FIRST_SPECIAL + 1);
     if (family < 2)
         return REF_FIRST_UNARY + below(in, REF_LAST_UNARY - REF_FIRST_UNARY + 1);
     if (family == 9)
@@ -269,7 +282,7 @@ static bool extend(call *c, ref_op op)
         c->result = after;
         c->count++;
     }
-    return !call_gives_records(c);
+    return !call_gives_records(c) && op < REF_CROSS_ENTROPY;
 }
 
 call *call_decode(input *in)
@@ -285,7 +298,8 @@ call *call_decode(input *in)
     const bool merges = shape.rank > 0 && volume_of(&shape) <= USUAL_ELEMENTS && one_in(in, 32);
     if (merges)
         shape.size[shape.rank - 1] = 4;
-    c->x = arena_tensor(&c->arena, shape, merges ? RECORDS : ANY_VALUES);
+    c->x = merges ? arena_tensor(&c->arena, shape, RECORDS)
+                  : arena_tensor_of(&c->arena, shape, ANY_VALUES, any_numbers(in));
     c->result = c->x->shape;
 
     const bool is_long = volume_of(&shape) <= USUAL_ELEMENTS && one_in(in, 32);

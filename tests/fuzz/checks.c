@@ -30,11 +30,9 @@ bool is_promised(const ref_array *array, bool or_not_finite)
 
 bool step_writes(const ref_step *step, enum ref_slot slot)
 {
-    if (slot == REF_RECORDS)
-        return step->stats == REF_SAVE_STATS;
-    if (slot >= REF_RUNNING_MEAN)
+    if (slot == REF_RUNNING_MEAN || slot == REF_RUNNING_VAR)
         return step->op == REF_BATCH_NORM_TRAINING && step->stats != REF_COMPUTE_STATS;
-    return step->op == REF_STORE;
+    return ref_role_of(step, slot).is_output;
 }
 
 void call_load_arrays(const call *c, size_t index, step_arrays *arrays)
@@ -73,6 +71,20 @@ void call_fault(const call *c, const char *fault)
     found("%s", fault);
 }
 
+bool found_outlier(void)
+{
+    return strstr(nf_last_error(), "a label is") || strstr(nf_last_error(), "a position is");
+}
+
+/* These limits show only once the call is planned. */
+static bool is_over_a_limit(const call *c, nf_status status)
+{
+    enum { ALWAYS_FITS = 8 };
+    return status == NF_ERROR_UNSUPPORTED &&
+           (strstr(nf_last_error(), "need a row on chip") ||
+            (c->count > ALWAYS_FITS && strstr(nf_last_error(), "counts as several")));
+}
+
 bool call_succeeded(const call *c, nf_status status)
 {
     if (status == NF_OK && c->must_fail)
@@ -81,7 +93,8 @@ bool call_succeeded(const call *c, nf_status status)
         return true;
     if (!nf_last_error()[0])
         call_fault(c, "an error has no message");
-    if (!c->must_fail && !c->arena.may_fail)
+    if (!c->must_fail && !c->arena.may_fail && !(c->arena.has_outlier && found_outlier()) &&
+        !is_over_a_limit(c, status))
         call_fault(c, nf_last_error());
     if (!arena_is_unchanged(&c->arena))
         call_fault(c, "a call that failed has written");

@@ -25,6 +25,9 @@ void call_free_arrays(step_arrays *arrays);
 /* Prints the call, then ends the program as `found` does. */
 _Noreturn void call_fault(const call *c, const char *fault);
 
+/* Whether the last error is of an index out of range, which the queries don't look for. */
+bool found_outlier(void);
+
 /* Checks that the status is one that the arguments allow, and that a failure wrote nothing. */
 bool call_succeeded(const call *c, nf_status status);
 

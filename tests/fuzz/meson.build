@@ -1,4 +1,4 @@
-call_sources = ['arena.c', 'call.c', 'checks.c']
+call_sources = ['arena.c', 'call.c', 'checks.c', 'special.c']
 
 # Each target's sources, and how many seeded inputs its test has.
 fuzz_targets = {

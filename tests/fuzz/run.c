@@ -70,17 +70,26 @@ static nf_status run(call *c, const nf_tensor *y)
     if (arena_scratch(&c->arena, bytes, &scratch))
         options.scratch = &scratch;
     const nf_status status = nf_run_with(c->stream, x, c->steps, c->count, y, &options);
-    if (explained != status || measured != status)
+    if (explained != measured || (explained != status && !found_outlier()))
         call_fault(c, "the queries and the run disagree");
     return status;
+}
+
+static const tensor *add_y(call *c)
+{
+    if (call_gives_records(c))
+        return arena_tensor(&c->arena, c->result, OUTPUT_RECORDS);
+    numbers kind = any_numbers(c->arena.in);
+    if (c->count > 0 && REF_IS_QUANTIZER(c->plain[c->count - 1].op) && !c->must_fail)
+        kind.dtype = c->plain[c->count - 1].dtype;
+    return arena_tensor_of(&c->arena, c->result, OUTPUT, kind);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     input in = {data, size};
     call *c = call_decode(&in);
-    const tensor *y =
-        arena_tensor(&c->arena, c->result, call_gives_records(c) ? OUTPUT_RECORDS : OUTPUT);
+    const tensor *y = add_y(c);
     c->must_fail |= uses_broken_tensor(c, y);
     call_get_ready(c);
     record_outcome(call_succeeded(c, run(c, &y->view)) ? check_results(c, y) : REFUSED);

@@ -1,5 +1,6 @@
 /* Kernels that are compiled for a key, on real models' layers. random.c has them on any chain. */
 #include "harness/compiled.h"
+#include "harness/table.h"
 
 #include <unistd.h>
 
@@ -24,6 +25,15 @@ static const test_case layers[] = {
      CHAIN(WITH(ADD, PER_SAMPLE_AND_CHANNEL), GROUP_NORM(8, SAVE_STATS), OP(SILU))},
     {"batch_norm_add_relu_channels_last", NF_F16, .x = {SHAPE(4, 32, 1500), CHANNELS_LAST},
      CHAIN(TRAINING_NORM(), WITH(ADD, FULL, CHANNELS_LAST), OP(RELU))},
+    {"qk_norm_and_rope", NF_BF16, .x = {SHAPE(9, 4, 128)}, CHAIN(RMS_NORM(LAST), ROPE_AT(AXIS(0)))},
+    {"dropout_residual_layer_norm", NF_F16, .x = {SHAPE(9, 768)}, CHAIN(DROPOUT(0.1f), WITH(ADD, FULL), LAYER_NORM(LAST))},
+    {"masked_attention", NF_BF16, .x = {SHAPE(2, 24, 256)},
+     CHAIN(MASKED_FILL(-INFINITY, ALONG(AXIS(0) | LAST)), CAUSAL_MASK(232, 0, -INFINITY), SAFE_SOFTMAX(LAST))},
+    {"resnet_stem", NF_F16, .x = {SHAPE(2, 16, 14, 14), CHANNELS_LAST},
+     CHAIN(BATCH_NORM(), OP(RELU), POOL(MAX_POOL, 2, .kernel = {3, 3}, .stride = {2, 2}, .padding = {1, 1}))},
+    {"capped_loss", NF_BF16, .x = {SHAPE(5, 32000)}, CHAIN(OP(TANH), LOSS(-1, MEAN, -100, SAVE_STATS))},
+    {"quantized_rms_norm", NF_BF16, .x = {SHAPE(9, 2048)},
+     CHAIN(WITH(ADD, FULL), WITH(STORE, FULL), RMS_NORM(LAST), QUANTIZE_DYNAMIC(F8_E4M3, 0))},
 };
 /* clang-format on */
 
@@ -156,8 +166,9 @@ void add_compiled_tests(void)
         backward[i] = layers[i];
         backward[i].backward = true;
         add_row_test(NULL, layers[i].name, layer_gives_the_interpreters_bits, &layers[i], FULL_RUN);
-        add_row_test("backward", layers[i].name, layer_gives_the_interpreters_bits, &backward[i],
-                     FULL_RUN);
+        if (has_backward(&layers[i]))
+            add_row_test("backward", layers[i].name, layer_gives_the_interpreters_bits,
+                         &backward[i], FULL_RUN);
     }
     ADD_TEST(many_shapes_share_few_keys, FULL_RUN);
     ADD_TEST(explain_says_why_a_kernel_is_interpreted, QUICK);

@@ -84,12 +84,12 @@ double onnx_number(const onnx_case *c, const char *attribute, double otherwise)
     return text ? to_number(text) : otherwise;
 }
 
-void onnx_pair(const onnx_case *c, const char *attribute, int pair[2])
+void onnx_integers(const onnx_case *c, const char *attribute, int count, int *integers)
 {
     const char *text = onnx_text(c, attribute, NULL);
-    for (int i = 0; text && i < 2; i++) {
+    for (int i = 0; text && i < count; i++) {
         char *end;
-        pair[i] = (int)strtol(text, &end, 10);
+        integers[i] = (int)strtol(text, &end, 10);
         require(end != text);
         text = end;
     }

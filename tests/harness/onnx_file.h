@@ -22,7 +22,7 @@ void onnx_free(onnx_case *c);
 const char *onnx_text(const onnx_case *c, const char *attribute, const char *otherwise);
 double onnx_number(const onnx_case *c, const char *attribute, double otherwise);
 
-/* Leaves `pair` as it is if the case lacks the attribute. */
-void onnx_pair(const onnx_case *c, const char *attribute, int pair[2]);
+/* Leaves `integers` as they are if the case lacks the attribute. */
+void onnx_integers(const onnx_case *c, const char *attribute, int count, int *integers);
 
 #endif

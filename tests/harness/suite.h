@@ -53,6 +53,7 @@ void add_row_test(const char *name, const char *row_name, void (*run)(const void
     X(programs)                                                                                    \
     X(steps_dropout)                                                                               \
     X(steps_dtypes)                                                                                \
+    X(steps_errors)                                                                                \
     X(steps_extremes)                                                                              \
     X(steps_loss)                                                                                  \
     X(steps_masks)                                                                                 \

@@ -26,7 +26,7 @@ static void check_backward(const void *row)
     check_in_each_dtype(c);
 }
 
-static bool has_backward(const test_case *c)
+bool has_backward(const test_case *c)
 {
     bool has = REF_IS_FLOATING(c->x.dtype) && REF_IS_FLOATING(c->y.dtype);
     for (const case_step *step = c->steps; step && step->step.op != REF_END; step++)

@@ -7,6 +7,8 @@
 /* Runs the case in its dtype, or if it has none in each floating one. */
 void check_in_each_dtype(test_case c);
 
+bool has_backward(const test_case *c);
+
 /* Adds a test for each row, and another for its backward if its steps have one. */
 void add_table(const test_case *rows, size_t count);
 

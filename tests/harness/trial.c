@@ -126,7 +126,7 @@ trial *trial_plan(const test_case *c)
     for (const case_step *step = c->steps; step && step->step.op != REF_END; step++) {
         plan_step(t, step, &y.shape, kept);
         records |= step->step.stats == REF_COMPUTE_STATS;
-        if (REF_IS_QUANTIZER(step->step.op))
+        if (REF_IS_QUANTIZER(step->step.op) && !c->backward)
             y.dtype = step->step.dtype;
     }
     if (c->backward) {

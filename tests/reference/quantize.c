@@ -23,14 +23,15 @@ static void divide_by_own_scales(const ref_step *step, ref_array *scales, const 
                                  ref_array *out)
 {
     const int64_t size = step->group ? step->group : v->shape.size[v->shape.rank - 1];
+    const double least = fmax(step->eps, step->scales_dtype == NF_F16 ? 0x1p-24 : FLT_MIN);
     ref_array magnitudes = ref_zeros((ref_shape){1, {size}});
     for (int64_t k = 0, count = ref_count(&scales->shape); k < count; k++) {
         for (int64_t j = 0; j < size; j++)
             ref_set(&magnitudes, j, fabs(v->value[k * size + j]), v->bound[k * size + j]);
         ref_number scale = ref_rounded(ref_scaled(ref_extreme(&magnitudes, 1), 1 / limit_of(step)));
-        if (size == 0 || scale.value + scale.bound < step->eps)
-            scale = (ref_number){step->eps, 0};
-        scale.value = ref_max(scale.value, step->eps);
+        if (size == 0 || scale.value + scale.bound < least)
+            scale = (ref_number){least, 0};
+        scale.value = ref_max(scale.value, least);
         ref_put(scales, k, scale);
         scale = ref_stored(scale, step->scales_dtype);
         for (int64_t i = k * size; i < (k + 1) * size; i++)

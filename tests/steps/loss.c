@@ -1,4 +1,5 @@
 /* Cross entropy. */
+#include "core/runtime/context.h"
 #include "harness/table.h"
 
 #define ROWS .x = {SHAPE(21, 96)}
@@ -45,6 +46,7 @@ static const test_case table[] = {
     {"after_a_bias_and_a_temperature", ROWS, CHAIN(WITH(ADD, ALONG(LAST)), WITH(DIV, ALONG(AXIS(0))), LOSS(-1, MEAN, -100))},
     {"after_a_cast", ROWS, CHAIN(OP(ROUND, .step.dtype = NF_BF16), LOSS(-1, MEAN, -100))},
     {"after_a_mask", ROWS, CHAIN(MASKED_FILL(-20, ALONG(LAST)), OP(WHERE, .operand = {FULL}, .bias = {FULL}), LOSS(-1, SUM, -100))},
+    {"after_a_choice_of_kept_values", ROWS, CHAIN(KEEP_AS(0), OP(TANH), OP(WHERE, .operand = {FULL}, .step.kept = {0, 1}), LOSS(-1, SUM, -100))},
     {"after_a_causal_mask", ROWS, CHAIN(CAUSAL_MASK(40, 0, -20), LOSS(-1, SUM, -100))},
     {"after_dropout", ROWS, CHAIN(DROPOUT(0.2f), LOSS(-1, SUM, -100))},
     {"after_a_store", ROWS, CHAIN(OP(TANH), WITH(STORE, FULL), LOSS(-1, MEAN, -100, SAVE_STATS))},
@@ -60,7 +62,53 @@ static const test_case table[] = {
 };
 /* clang-format on */
 
+/* The logits are the only bf16 tensor that a pass reads, and no copy of them fits the scratch. */
+static void check_single_read(const test_case *c)
+{
+    trial *t = trial_open(c);
+    char text[EXPLAIN_TEXT];
+    size_t scratch = 0;
+    int reads = 0;
+    assert_ok(trial_explain(t, text, sizeof text));
+    assert_ok(trial_scratch_size(t, &scratch));
+    for (const char *at = text; (at = strstr(at + 1, "read bf16")) != NULL;)
+        reads++;
+    const bool is_cut = c->backward && target.context->device->takes_small_passes;
+    if (trial_run(t) && !is_cut && (reads != 1 || scratch > nf_tensor_bytes(&t->x->view) / 4))
+        trial_report(t, "the logits are not read just once");
+    trial_close(t);
+}
+
+static void the_logits_are_read_once_in_each_direction(void)
+{
+    for (int variant = 0; variant < 4; variant++) {
+        const test_case c = {.x = {SHAPE(16, 32000), .dtype = NF_BF16},
+                             CHAIN(SOFT_CAP, LOSS(-1, MEAN, -100, SAVE_STATS,
+                                                  .operand.along = variant / 2 ? EVERY_AXIS : 0)),
+                             .backward = variant % 2};
+        check_single_read(&c);
+    }
+}
+
+static void dx_may_be_x(void)
+{
+    const test_case in_place[] = {
+        {.x = {SHAPE(21, 96)}, CHAIN(LOSS(-1, MEAN, -100))},
+        {.x = {SHAPE(3, 50257)}, CHAIN(SOFT_CAP, LOSS(-1, MEAN, -100, SAVE_STATS))},
+        {.x = {SHAPE(2, 21, 5, 7)},
+         CHAIN(SOFT_CAP, LOSS(1, NO_REDUCTION, 255, WEIGHTED, SMOOTHED))},
+    };
+    for (size_t i = 0; i < COUNT(in_place); i++) {
+        test_case c = in_place[i];
+        c.backward = true;
+        c.x.name = c.x.gradient.name = 'x';
+        check_in_each_dtype(c);
+    }
+}
+
 void add_steps_loss_tests(void)
 {
     add_table(table, COUNT(table));
+    ADD_TEST(the_logits_are_read_once_in_each_direction, FULL_RUN);
+    ADD_TEST(dx_may_be_x, QUICK);
 }

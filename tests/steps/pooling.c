@@ -61,7 +61,7 @@ static const test_case table[] = {
     {"twice", IMAGES(), CHAIN(POOL(MAX_POOL, 2, HALVING), POOL(AVG_POOL, 2, STEM))},
     {"after_the_value_grows", .x = {SHAPE(8, 1)}, CHAIN(WITH(ADD, SHAPE(3, 1, 10)), POOL(MAX_POOL, 2, STEM))},
     {"before_the_value_grows", .x = {SHAPE(1, 3, 9)}, CHAIN(POOL(MAX_POOL, 2, .kernel = {3, 2}), WITH(ADD, SHAPE(2, 1, 2, 1, 3, 5, 1)))},
-    {"around_a_product", IMAGES(), CHAIN(POOL(AVG_POOL, 2, HALVING), LINEAR(12), POOL(MAX_POOL, 1, HALVING))},
+    {"around_a_product", IMAGES(), CHAIN(POOL(AVG_POOL, 2, HALVING), LINEAR(12), POOL(MAX_POOL, 2, HALVING))},
     {"around_dropout", IMAGES(), CHAIN(DROPOUT(0.3f), POOL(AVG_POOL, 2, STEM), DROPOUT(0.3f))},
     {"after_a_mask", IMAGES(), CHAIN(MASKED_FILL(-INFINITY, FULL), CAUSAL_MASK(4, 0, -9), POOL(MAX_POOL, 2, STEM))},
     {"of_a_value_that_gates_itself", IMAGES(), CHAIN(KEEP_AS(0), OP(SIGMOID), WITH_KEPT(MUL, 0), POOL(AVG_POOL, 2, STEM))},

@@ -43,6 +43,7 @@ static const test_case table[] = {
     {"empty_rows", .x = {SHAPE(3, 0)}, CHAIN(QUANTIZE_DYNAMIC(I8, 0))},
     {"no_groups", .x = {SHAPE(3, 0)}, CHAIN(QUANTIZE_DYNAMIC(I8, 32))},
     {"zeros_have_the_least_scale", .x = {SHAPE(3, 16), .data = NUMBERS(0)}, CHAIN(QUANTIZE_DYNAMIC(F8_E4M3, 0)), .expect = NUMBERS(0)},
+    {"a_scale_of_f16_is_never_0", .x = {SHAPE(3, 16), .data = NUMBERS(0)}, CHAIN(QUANTIZE_DYNAMIC(I8, 0, .operand.dtype = NF_F16)), .expect = NUMBERS(0)},
     {"a_nan_shows_in_its_group", .x = {SHAPE(2, 4), .data = NUMBERS(NAN, 1, 2, -2)}, CHAIN(QUANTIZE_DYNAMIC(I8, 2)), .expect = NUMBERS(-128, -128, 127, -127)},
     {"an_infinity_shows_too", .x = {SHAPE(2, 2), .data = NUMBERS(INFINITY, 1)}, CHAIN(QUANTIZE_DYNAMIC(F8_E4M3, 0)), .expect = NUMBERS(NAN, 0)},
 

@@ -113,6 +113,7 @@ nf_status nf_emit_chain(nf_backward_call *call, const nf_tensor *x, const nf_ste
     plan->chain.y = y;
     plan->chain.composites = plan->chain.late_stores = 0;
     plan->chain.overwrites_x = call->chain.overwrites_x;
+    plan->chain.least_overwritten = call->chain.least_overwritten;
     plan->chain.writes_nothing = nf_elements(y) == 0;
     return nf_walk_passes(plan, plan->visit);
 }

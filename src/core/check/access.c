@@ -160,6 +160,8 @@ static nf_status allow_in_place(nf_chain *chain, const nf_use *output, const nf_
                                                                             : "changes the shape");
     const bool of_x = input->role == NF_ROLE_X || output->role == NF_ROLE_X;
     chain->overwrites_x |= of_x || chain->is_program;
+    if (nf_elements(input->tensor) < chain->least_overwritten)
+        chain->least_overwritten = nf_elements(input->tensor);
     if (!of_x && input->step > output->step)
         chain->late_stores |= nf_step_bit(output->step);
     return NF_OK;
@@ -214,6 +216,7 @@ nf_status nf_check_uses(const nf_stream *stream, nf_use_list *list, const nf_ten
     nf_located located = {0};
     chain->late_stores = 0;
     chain->overwrites_x = false;
+    chain->least_overwritten = INT64_MAX;
     chain->writes_nothing = true;
     for (int i = 0; i < list->count; i++) {
         nf_use *entry = &list->entries[i];

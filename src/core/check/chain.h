@@ -30,8 +30,9 @@ typedef struct nf_chain {
     bool is_program;
 
     /* From nf_check_access. */
-    uint64_t late_stores; /* bit i: step i stores to a tensor that a later step reads */
-    bool overwrites_x;    /* in a program, any input; in backward, x's gradient is in place */
+    uint64_t late_stores;      /* bit i: step i stores to a tensor that a later step reads */
+    bool overwrites_x;         /* in a program, any input; in backward, x's gradient is in place */
+    int64_t least_overwritten; /* the elements of the smallest tensor that is used in place */
     bool writes_nothing;
 } nf_chain;
 

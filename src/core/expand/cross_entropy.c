@@ -196,6 +196,7 @@ static nf_status expand_forward(loss *l)
         NF_TRY(add_up_logits(l, &sums));
 
     nf_step_list *list = nf_begin_side(e, l->labels);
+    nf_reserve_numbers(e, e->main.steps, e->main.count); /* an expanded where has one */
     weigh_rows(l, list);
     repeat_at_labels(l, list);
     NF_PUT(list, nf_sub(l->maximum), keep(l, TERM), nf_load(l->sum), nf_log());
@@ -219,7 +220,7 @@ static nf_status expand_forward(loss *l)
 /* Backward ------------------------------------------------------------------------------------- */
 
 /* Each row's dy, its label's weight, and the factor of exp(v - maximum) in its gradient. That is
- * NaN for a label out of range. */
+ * NaN for a label out of range, and as in PyTorch for a NaN logit, even in an ignored row. */
 static nf_status find_factors(const loss *l, const nf_tensor *dy, const nf_tensor *weights,
                               const nf_tensor *factors)
 {
@@ -229,13 +230,14 @@ static nf_status find_factors(const loss *l, const nf_tensor *dy, const nf_tenso
     if (l->reduction == NF_MEAN)
         NF_PUT(list, nf_div(kept(l, TOTAL)));
     NF_PUT(list, nf_where_scalar(kept(l, COUNTS), 0), nf_store(dy), nf_load(kept(l, LABEL)),
-           lookup(l, l->sum, 0), keep(l, TERM), nf_load(kept(l, WEIGHT)));
+           nf_where_scalar(kept(l, COUNTS), 0), lookup(l, l->sum, 0), keep(l, TERM),
+           nf_load(kept(l, WEIGHT)));
     if (l->weight)
         NF_PUT(list, nf_store(weights));
     if (l->weight && l->smoothing > 0)
         NF_PUT(list, nf_mul_scalar(1 - l->smoothing), keep(l, OTHER), nf_load(l->total_weight),
                nf_mul_scalar(l->smoothing / l->classes), nf_add(kept(l, OTHER)));
-    NF_PUT(list, nf_div(kept(l, TERM)), nf_where_scalar(kept(l, COUNTS), 0));
+    NF_PUT(list, nf_div(kept(l, TERM)));
     return nf_emit_list(l->e, list, factors);
 }
 

@@ -58,6 +58,7 @@ static nf_status check_list(const nf_expansion *e, const nf_step_list *list, con
     chain->composites = 0; /* a pooling that is still there stays one */
     chain->late_stores = list->late_stores;
     chain->overwrites_x = e->given.overwrites_x;
+    chain->least_overwritten = e->given.least_overwritten;
     chain->writes_nothing = false;
     return NF_OK;
 }
@@ -77,6 +78,14 @@ nf_status nf_restart_main(nf_expansion *e, int index)
     NF_TRY(nf_emit_list(e, &e->main, value));
     begin_list(&e->main, value);
     return NF_OK;
+}
+
+void nf_reserve_numbers(nf_expansion *e, const nf_step *steps, int count)
+{
+    for (const nf_step *step = steps; step < steps + count; step++) {
+        if (step->kind == NF_STEP_KEEP)
+            e->spare_numbers &= ~(1U << step->integers[NF_KEPT_NUMBER]);
+    }
 }
 
 int nf_spare_number(nf_expansion *e, int n)
@@ -188,8 +197,7 @@ static nf_status expand(nf_expansion *e, nf_plan *plan, const nf_chain *given, b
     e->tensor_count = 0;
     e->is_exhausted = false;
     e->spare_numbers = (1U << NF_MAX_KEPT) - 1;
-    for (uint64_t rest = given->keeps; rest; rest &= rest - 1)
-        e->spare_numbers &= ~(1U << given->steps[__builtin_ctzll(rest)].integers[NF_KEPT_NUMBER]);
+    nf_reserve_numbers(e, given->steps, given->count);
     begin_list(&e->main, given->x);
     for (int i = 0; i < e->given.count; i++) {
         NF_TRY(expand_step(e, i));

@@ -51,6 +51,9 @@ nf_status nf_emit_list(nf_expansion *e, const nf_step_list *list, const nf_tenso
 /* Runs the main chain so far, up to the caller's step `index`, and begins it again from scratch. */
 nf_status nf_restart_main(nf_expansion *e, int index);
 
+/* The numbers that these steps keep values under are no longer spare. */
+void nf_reserve_numbers(nf_expansion *e, const nf_step *steps, int count);
+
 /* The n-th number that the caller's chain leaves free. */
 int nf_spare_number(nf_expansion *e, int n);
 

@@ -1,6 +1,9 @@
 /* Quantization is a division, and the write of y saturates. Groups are an axis of their own. */
 #include "core/expand/expansion.h"
 
+#include <float.h>
+#include <math.h>
+
 static float limit_of(nf_dtype dtype)
 {
     return dtype == NF_I8 ? 127 : dtype == NF_F8_E4M3 ? 448 : 57344;
@@ -77,10 +80,13 @@ static nf_status divide_by_own_scales(nf_expansion *e, int index, float limit)
         e->y = split(e, e->y, group);
         scales = nf_with_axis(e, scales, scales->rank);
     }
+    /* The division is by the scale as it is stored, which must not round to 0. */
+    const float least =
+        fmaxf(step->scalars[NF_SCALAR_A], scales->dtype == NF_F16 ? 0x1p-24F : FLT_MIN);
     const int values = nf_spare_number(e, 0), scale = nf_spare_number(e, 1);
     NF_PUT(&e->main, nf_keep(values), nf_abs(), nf_amax(nf_axis(-1), true), nf_div_scalar(limit),
-           nf_maximum_scalar(step->scalars[NF_SCALAR_A]), nf_store(scales), nf_keep(scale),
-           nf_load(nf_kept(values)), nf_div(nf_kept(scale)));
+           nf_maximum_scalar(least), nf_store(scales), nf_keep(scale), nf_load(nf_kept(values)),
+           nf_div(nf_kept(scale)));
     return NF_OK;
 }
 

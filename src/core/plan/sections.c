@@ -76,14 +76,14 @@ static bool grow_to(candidate *c, const nf_shape *shape)
     return !c->has_store || elements(&old) == elements(&c->size);
 }
 
-/* Whether the pass can write a value of this shape: one for each position, or for each group. Work
- * in place rules out the latter, since one thread might write what another has yet to read. */
+/* Whether the pass can write a value of this shape: one for each position, or for each group. The
+ * latter must not be in place, since one thread might write what another has yet to read. */
 static bool can_write(const candidate *c, const nf_shape *shape)
 {
     const nf_cutter *cutter = c->cutter;
     if (elements(shape) == elements(&c->size))
         return true;
-    if (!c->spreads || cutter->is_backward || cutter->chain->overwrites_x ||
+    if (!c->spreads || cutter->is_backward || cutter->chain->least_overwritten <= elements(shape) ||
         cutter->plan->fusion != NF_FUSE_ALL || shape->rank != c->size.rank)
         return false;
     for (int axis = 0; axis < shape->rank; axis++) {
