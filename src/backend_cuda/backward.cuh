@@ -7,7 +7,9 @@
 #include "backend_cuda/target.cuh"
 #include "gpu/device/memory.h"
 #include "gpu/device/formulas.h"
+#include "gpu/device/rare.h"
 #include "gpu/device/steps.h"
+#include "gpu/device/rotation.h"
 #include "gpu/device/records.h"
 #include "gpu/device/statistics.h"
 #include "gpu/device/merge.h"
@@ -20,6 +22,7 @@ template <NF_KEY_PARAMETERS> struct keyed {
 #include "gpu/device/backward/tiles.h"
 #include "gpu/device/backward/chain.h"
 #include "gpu/device/backward/statistic.h"
+#include "gpu/device/backward/rotate.h"
 #include "gpu/device/backward/sums.h"
 #include "gpu/device/backward/walk.h"
 };

@@ -7,7 +7,9 @@
 #include "backend_cuda/target.cuh"
 #include "gpu/device/memory.h"
 #include "gpu/device/formulas.h"
+#include "gpu/device/rare.h"
 #include "gpu/device/steps.h"
+#include "gpu/device/rotation.h"
 #include "gpu/device/records.h"
 #include "gpu/device/statistics.h"
 #include "gpu/device/merge.h"
@@ -22,6 +24,7 @@ template <NF_KEY_PARAMETERS> struct keyed {
 #include "gpu/device/forward/strips.h"
 #include "gpu/device/forward/table.h"
 #include "gpu/device/forward/columns.h"
+#include "gpu/device/forward/windows.h"
     NF_FN void merge(const nf_launch *launch, const nf_buffers *buffers, float *shared)
     {
         ::merge(launch, buffers, shared);
@@ -36,6 +39,7 @@ template <NF_KEY_PARAMETERS> struct keyed {
 #define NF_BOUNDS_short_rows(mode, slots) 256, (slots) ? 2 : 3
 #define NF_BOUNDS_columns(mode, slots)                                                             \
     256, !(slots) && (NF_VEC < 8 || (mode) == NF_MODE_PARTIAL || (mode) == NF_MODE_GIVEN) ? 3 : 2
+#define NF_BOUNDS_windows(mode, slots) 256, 2
 #define NF_BOUNDS_merge(mode, slots) 256, 1
 
 /* The arguments are a row of gpu/built_in.h. The interpreter's key has the one code 0. */

@@ -236,7 +236,7 @@ struct grid : stage<4, NF_MODE_GIVEN, NF_STAT_MOMENTS, 1, NF_WITH(LOAD, VECTOR, 
 
     NF_FN nf_i64 address_of_counter(counter which)
     {
-        return pipe->apply.records_offset + which * (nf_i64)sizeof(nf_u32);
+        return pipe->apply.of.groups.records_offset + which * (nf_i64)sizeof(nf_u32);
     }
 
     /* These three give the counter's old value. They are PTX because CUDA 13.0's compiler never

@@ -34,7 +34,9 @@ template <int NF_VEC, NF_KEY_PARAMETERS> struct stage {
 /* clang-format off */
 #include "gpu/device/memory.h"
 #include "gpu/device/formulas.h"
+#include "gpu/device/rare.h"
 #include "gpu/device/steps.h"
+#include "gpu/device/rotation.h"
 #include "gpu/device/records.h"
 #include "gpu/device/statistics.h"
 #include "gpu/device/merge.h"

@@ -16,6 +16,7 @@ enum {
     FORWARD_TAIL = sizeof(nf_launch_step[SMALL_STEPS]),
     BACKWARD_HEAD = offsetof(nf_back_launch, tensors[SMALL_BACK_TENSORS]),
     BACKWARD_TAIL = sizeof(nf_back_step[NF_SMALL_BACKWARD_STEPS]),
+    BACKWARD_FORMATS = sizeof(unsigned short[(SMALL_BACK_TENSORS + 3) / 4 * 4]),
     MERGE_HEAD = offsetof(nf_merge_launch, jobs[SMALL_JOBS])
 };
 
@@ -24,8 +25,8 @@ enum {
 
 _Static_assert(ALL_BYTES(FORWARD_HEAD + FORWARD_TAIL, SMALL_TENSORS + GROUP_BUFFERS) <=
                        NF_OPENCL_SMALL_BYTES &&
-                   ALL_BYTES(BACKWARD_HEAD + BACKWARD_TAIL, SMALL_BACK_TENSORS) <=
-                       NF_OPENCL_SMALL_BYTES &&
+                   ALL_BYTES(BACKWARD_HEAD + BACKWARD_TAIL + BACKWARD_FORMATS,
+                             SMALL_BACK_TENSORS) <= NF_OPENCL_SMALL_BYTES &&
                    ALL_BYTES(MERGE_HEAD, SMALL_BACK_TENSORS) <= NF_OPENCL_SMALL_BYTES,
                "OpenCL promises no more bytes of kernel arguments");
 
@@ -47,13 +48,11 @@ cl_uint nf_opencl_buffer_count(const nf_opencl_device *device, nf_body body)
     return small ? SMALL_TENSORS + GROUP_BUFFERS : NF_BUFFER_COUNT;
 }
 
-static void join(const void *head, size_t head_bytes, const void *tail, size_t tail_bytes,
-                 nf_opencl_arguments *arguments)
+static void append(nf_opencl_arguments *arguments, const void *piece, size_t bytes)
 {
-    memcpy(arguments->room, head, head_bytes);
-    memcpy(arguments->room + head_bytes, tail, tail_bytes);
+    memcpy(arguments->room + arguments->bytes, piece, bytes);
     arguments->data = arguments->room;
-    arguments->bytes = head_bytes + tail_bytes;
+    arguments->bytes += bytes;
 }
 
 void nf_opencl_arguments_of(const nf_opencl_device *device, const nf_gpu_launch *launch,
@@ -63,6 +62,7 @@ void nf_opencl_arguments_of(const nf_opencl_device *device, const nf_gpu_launch 
     const bool small = device->gpu.base.takes_small_passes;
     memcpy(arguments->buffers, launch->buffers, sizeof arguments->buffers);
     arguments->data = &launch->argument;
+    arguments->bytes = 0;
     if (nf_is_product_body(body)) {
         arguments->bytes = sizeof launch->product;
     } else if (body == NF_BODY_merge_sums) {
@@ -71,9 +71,12 @@ void nf_opencl_arguments_of(const nf_opencl_device *device, const nf_gpu_launch 
         arguments->bytes =
             body == NF_BODY_backward ? sizeof launch->backward : sizeof launch->argument;
     } else if (body == NF_BODY_backward) {
-        join(&launch->backward, BACKWARD_HEAD, launch->backward.steps, BACKWARD_TAIL, arguments);
+        append(arguments, &launch->backward, BACKWARD_HEAD);
+        append(arguments, launch->backward.steps, BACKWARD_TAIL);
+        append(arguments, launch->backward.formats, BACKWARD_FORMATS);
     } else {
-        join(&launch->argument, FORWARD_HEAD, launch->argument.steps, FORWARD_TAIL, arguments);
+        append(arguments, &launch->argument, FORWARD_HEAD);
+        append(arguments, launch->argument.steps, FORWARD_TAIL);
         memcpy(&arguments->buffers[SMALL_TENSORS], &launch->buffers[NF_BUFFER_RECORDS],
                sizeof(void *[GROUP_BUFFERS]));
     }

@@ -114,6 +114,15 @@ typedef struct nf_pass {
     nf_pool pool; /* in NF_GEOMETRY_WINDOWS */
 } nf_pass;
 
+/* Whether the main statistic, or an inner one among the steps before it, is a rotation. */
+static inline bool nf_has_rotation(enum nf_statistic main, const nf_pass_step *steps, int count)
+{
+    bool rotates = NF_STAT_ROTATES(main);
+    for (int i = 0; i < count; i++)
+        rotates = rotates || NF_STAT_ROTATES(steps[i].statistic);
+    return rotates;
+}
+
 static inline int64_t nf_pass_groups(const nf_pass *pass)
 {
     return pass->size[NF_K0] * pass->size[NF_K1] * pass->size[NF_K2];

@@ -9,7 +9,8 @@
 #define NF_INTERPRETERS(X, V) \
     X(rows_##V, long_rows, V, 0) \
     X(row_parts_##V, row_parts, V, 0) \
-    X(columns_##V, columns, V, 0)
+    X(columns_##V, columns, V, 0) \
+    X(windows_##V, windows, V, 0)
 
 #define NF_GENERAL_OF_1(X) X(merge, merge, 1, 0) NF_INTERPRETERS(X, 1)
 #define NF_GENERAL_OF_4(X) NF_INTERPRETERS(X, 4) X(short_rows_4, short_rows, 4, 0)

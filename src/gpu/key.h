@@ -12,7 +12,7 @@
 /* The function that a kernel runs. */
 /* clang-format off */
 #define NF_BODIES(X) \
-    X(merge) X(long_rows) X(short_rows) X(row_parts) X(columns) \
+    X(merge) X(long_rows) X(short_rows) X(row_parts) X(columns) X(windows) \
     X(backward) X(merge_sums) \
     X(clear_records) X(pipe_rows) X(pipe_columns) X(grid) \
     X(big_tiles) X(small_tiles) X(one_row) X(few_rows) X(direct_product)

@@ -13,6 +13,8 @@ typedef long nf_i64;
 typedef ulong nf_u64;
 #else
 #include "core/ops.h"
+#include "core/philox.h"
+#include "core/windows.h"
 
 #include <stdint.h>
 typedef uint32_t nf_u32;
@@ -31,7 +33,21 @@ typedef uint64_t nf_u64;
 
 /* The pass's axes and the dtypes, again, for kernels, which can't include the host's headers. */
 enum { NF_AT_K0, NF_AT_K1, NF_AT_K2, NF_AT_R0, NF_AT_R1, NF_AT_COUNT };
-enum { NF_TYPE_ANY, NF_TYPE_F32, NF_TYPE_F16, NF_TYPE_BF16 };
+enum {
+    NF_TYPE_ANY,
+    NF_TYPE_F32,
+    NF_TYPE_F16,
+    NF_TYPE_BF16,
+    /* The *rare* ones (device/rare.h), and of those the generated ones. */
+    NF_TYPE_I32,
+    NF_TYPE_I64,
+    NF_TYPE_BOOL,
+    NF_TYPE_I8,
+    NF_TYPE_F8_E4M3,
+    NF_TYPE_F8_E5M2,
+    NF_TYPE_POSITION,
+    NF_TYPE_RANDOM
+};
 
 /* How a tile's values lie in a tensor. */
 enum nf_access {
@@ -48,11 +64,11 @@ enum nf_access {
 enum { NF_OP_WRITE = NF_OP_COUNT };
 
 /* A step's *code* holds its operation and its tensor's access and type, and is never 0. */
-enum { NF_CODE_BITS = 11 };
-#define NF_CODE(op, access, type) (((op) + 1) << 5 | (access) << 2 | (type))
-#define NF_CODE_OP(code) ((int)((code) >> 5 & 63) - 1)
-#define NF_CODE_ACCESS(code) ((code) >> 2 & 7)
-#define NF_CODE_TYPE(code) ((code)&3)
+enum { NF_CODE_BITS = 13 };
+#define NF_CODE(op, access, type) (((op) + 1) << 7 | (access) << 4 | (type))
+#define NF_CODE_OP(code) ((int)((code) >> 7 & 63) - 1)
+#define NF_CODE_ACCESS(code) ((code) >> 4 & 7)
+#define NF_CODE_TYPE(code) ((code)&15)
 #define NF_WITH(op, access, type) NF_CODE(NF_OP_##op, NF_ACCESS_##access, NF_TYPE_##type)
 #define NF_PLAIN(op) NF_WITH(op, NONE, ANY)
 
@@ -60,11 +76,12 @@ enum { NF_CODE_BITS = 11 };
  * cache, so the kernel prefetches it. */
 enum { NF_CODE_STREAMS = 1 << NF_CODE_BITS };
 
-/* The code of a step with a slot also has the slot's index, and an inner statistic's its kind. */
-#define NF_WITH_NUMBER(number) ((number) << (NF_CODE_BITS + 1))
-#define NF_CODE_NUMBER(code) ((int)((code) >> (NF_CODE_BITS + 1) & 15))
+/* In the type's place a step with a slot has the slot's index, and an inner statistic its kind. */
+#define NF_CODE_NUMBER(code) ((int)NF_CODE_TYPE(code))
 #define NF_HAS_TENSOR(code)                                                                        \
     (NF_CODE_ACCESS(code) != NF_ACCESS_NONE && NF_CODE_ACCESS(code) != NF_ACCESS_SLOT)
+#define NF_IS_RARE(code) (NF_HAS_TENSOR(code) && NF_CODE_TYPE(code) > NF_TYPE_BF16)
+#define NF_IS_GENERATED(code) (NF_HAS_TENSOR(code) && NF_CODE_TYPE(code) >= NF_TYPE_POSITION)
 
 /* The most codes in a key, and X(i) for the index of each. */
 enum { NF_KEY_CODES = 43 };
@@ -111,7 +128,8 @@ enum {
     NF_FLAG_CHUNKS = 32,  /* R1 is cut into chunks of NF_CHUNK_TILES; only the last is not full */
     NF_FLAG_TURNED = 64,  /* tiles of single values trade places, so that warps fill y's sectors */
     NF_FLAG_STAGED = 128, /* a block gathers its rows in shared memory, and writes y from there */
-    NF_FLAG_DENSE = 256   /* and y's rows lie end to end */
+    NF_FLAG_DENSE = 256,  /* and y's rows lie end to end */
+    NF_FLAG_PLANES = 512  /* in windows, adjacent threads lie along W and not along C */
 };
 
 enum {
@@ -152,7 +170,7 @@ typedef struct nf_launch_tensor {
 typedef struct nf_launch_step {
     unsigned short code;
     unsigned char handler, tensor;
-    float a, b;
+    float a, b; /* b has the bits of the step's pitch, if there is one */
 } nf_launch_step;
 
 /* The shape of the rows kernels, and of the merge, whose items are records. */
@@ -181,6 +199,27 @@ typedef struct nf_columns_shape {
     nf_u32 blocks_ahead;     /* how far it prefetches */
 } nf_columns_shape;
 
+/* To the windows kernel the five axes are (N, D, H, W, C). Its tiles step along N or C. */
+typedef struct nf_windows_shape {
+    nf_divisor width, channels; /* positions along W and C */
+    nf_u32 threads;
+    nf_u32 full, rest; /* as in rows */
+} nf_windows_shape;
+
+/* A windows launch has its pooling in its statistic, and so in its key. */
+enum { NF_TRANSPOSED = 8 };
+#define NF_POOL_STATISTIC(pooling, is_transposed)                                                  \
+    (NF_STAT_POOL + (pooling) + (is_transposed)*NF_TRANSPOSED)
+
+/* The most single values in a tile of windows, whose threads also hold results and winners. */
+enum { NF_POOLED_SINGLES = 16 };
+
+/* What a pass reads or writes once for each group. */
+typedef struct nf_group_tensors {
+    nf_i64 records_offset, records_stride[3];
+    nf_i64 running_offset[2], running_stride[2];
+} nf_group_tensors;
+
 typedef struct nf_launch {
     nf_u32 mode, statistic, flags;
     unsigned char steps_before, step_count, inner_count;
@@ -196,10 +235,13 @@ typedef struct nf_launch {
     union {
         nf_rows_shape rows;
         nf_columns_shape columns;
+        nf_windows_shape windows;
     } shape;
 
-    nf_i64 records_offset, records_stride[3];
-    nf_i64 running_offset[2], running_stride[2];
+    union {
+        nf_group_tensors groups;
+        nf_windows windows[NF_POOLED_AXES];
+    } of;
     nf_launch_tensor tensors[NF_LAUNCH_TENSORS];
     nf_launch_step steps[NF_LAUNCH_STEPS];
 } nf_launch;

@@ -19,6 +19,7 @@ gpu_sources = files(
   'provider.c',
   'forward/shape_columns.c',
   'forward/shape_rows.c',
+  'forward/shape_windows.c',
 )
 dl_dep = cc.find_library('dl', required: false)
 
@@ -28,7 +29,9 @@ gpu_ptx_file = files('device/ptx.h')
 gpu_base_files = files(
   'device/memory.h',
   'device/formulas.h',
+  'device/rare.h',
   'device/steps.h',
+  'device/rotation.h',
   'device/records.h',
   'device/statistics.h',
   'device/merge.h',
@@ -42,6 +45,7 @@ gpu_kernel_files = gpu_base_files + files(
   'device/forward/strips.h',
   'device/forward/table.h',
   'device/forward/columns.h',
+  'device/forward/windows.h',
 )
 gpu_backward_interface_file = files('backward/launch.h')
 gpu_list_files = gpu_backward_interface_file + files('built_in.h', 'general.h')
@@ -53,6 +57,7 @@ gpu_backward_files = gpu_base_files + files(
   'device/backward/tiles.h',
   'device/backward/chain.h',
   'device/backward/statistic.h',
+  'device/backward/rotate.h',
   'device/backward/sums.h',
   'device/backward/walk.h',
 )

@@ -9,6 +9,7 @@ typedef int int32_t;
 typedef unsigned uint32_t;
 typedef long long int64_t;
 typedef unsigned long long uint64_t;
+typedef long long intptr_t;
 typedef unsigned long long uintptr_t;
 
 #define INT32_MAX 0x7fffffff

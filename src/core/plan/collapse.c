@@ -323,7 +323,8 @@ bool nf_collapse(const nf_draft *draft, nf_planned_launch *launch)
     if (reduced.count > REDUCED_AXES)
         return false;
 
-    const bool columns = lies_in_columns(&order, &kept, &reduced) && !nf_draft_rotates(draft);
+    const bool columns = lies_in_columns(&order, &kept, &reduced) &&
+                         !nf_has_rotation(draft->statistic, draft->steps, draft->steps_before);
     const enum nf_geometry geometry = columns ? NF_GEOMETRY_COLUMNS : NF_GEOMETRY_ROWS;
     add_batch_axis(draft, geometry, &kept);
     loop_over_smallest(draft, &kept, KEPT_AXES, launch);

@@ -61,14 +61,6 @@ static inline bool nf_draft_reduces(const nf_draft *draft)
     return NF_STAT_REDUCES(draft->statistic) && !draft->spreads;
 }
 
-static inline bool nf_draft_rotates(const nf_draft *draft)
-{
-    bool rotates = NF_STAT_ROTATES(draft->statistic);
-    for (int i = 0; draft->inner_count > 0 && i < draft->steps_before; i++)
-        rotates = rotates || NF_STAT_ROTATES(draft->steps[i].statistic);
-    return rotates;
-}
-
 /* A pass, to be run once for each position along the kept axes that it had no room for. */
 typedef struct nf_planned_launch {
     enum { NF_LAUNCH_PASS, NF_LAUNCH_BACKWARD, NF_LAUNCH_PRODUCT /* which runs once */ } kind;

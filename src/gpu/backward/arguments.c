@@ -3,7 +3,7 @@
 
 _Static_assert((int)NF_BACK_STEPS == NF_PASS_MAX_STEPS &&
                    NF_BACK_TENSORS == NF_BACK_OPERANDS + 2 * NF_PASS_MAX_OPERANDS &&
-                   NF_BACK_TENSORS <= sizeof(((nf_back_launch *)0)->formats) &&
+                   (int)NF_BACK_TENSORS <= NF_BACK_FORMATS &&
                    NF_MERGE_JOBS == NF_KEPT_GRADIENTS + NF_PASS_MAX_OPERANDS &&
                    NF_BACK_FIRST_STEP + NF_BACK_STEPS <= NF_KEY_CODES,
                "a launch and a key hold a whole pass");
@@ -17,11 +17,11 @@ static void bind_view(const nf_back_pass *back, const nf_view *view, int index,
     launch->buffers[index] = view->data;
     tensor->offset = nf_offset_of(back->device, view);
     for (int axis = 0; axis < NF_PASS_AXES; axis++)
-        tensor->stride[axis] = view->stride[axis] * (int64_t)nf_dtype_size(view->dtype);
+        tensor->stride[axis] = view->stride[axis] * nf_element_bytes(view->dtype);
     tensor->stride[NF_R1] *= back->vector;
     const enum nf_access access =
         nf_access_of(back->device, &back->pass.forward, view, back->vector);
-    launch->backward.formats[index] = (unsigned char)NF_FORMAT(access, view->dtype);
+    launch->backward.formats[index] = (unsigned short)NF_FORMAT(access, view->dtype);
 }
 
 void nf_bind_gradient(const nf_back_pass *back, const nf_gradient_view *gradient, int tensor,
@@ -35,7 +35,7 @@ void nf_bind_partials(const nf_gpu_device *device, const nf_partials *partials, 
                       int tensor, nf_gpu_launch *launch)
 {
     launch->buffers[tensor] = scratch.data;
-    launch->backward.formats[tensor] = (unsigned char)partials->format;
+    launch->backward.formats[tensor] = (unsigned short)partials->format;
     launch->backward.tensors[tensor] = partials->tensor;
     launch->backward.tensors[tensor].offset +=
         nf_offset_of(device, &(nf_view){.data = scratch.data, .offset = scratch.offset});
@@ -55,7 +55,8 @@ static bool needs_input(enum nf_op op)
 {
     return op != NF_OP_ADD && op != NF_OP_SUB && op != NF_OP_STORE && op != NF_OP_DIV_STD &&
            op != NF_OP_ROUND_F16 && op != NF_OP_ROUND_BF16 && op != NF_OP_FILL &&
-           op != NF_OP_LOAD && op != NF_OP_KEEP && op != NF_OP_STATISTIC;
+           op != NF_OP_LOAD && op != NF_OP_KEEP && op != NF_OP_STATISTIC && op != NF_OP_ARGUMENT &&
+           !(op >= NF_OP_FILL_WHERE && op <= NF_OP_MISS);
 }
 
 bool nf_is_long(const nf_backward_pass *pass)
@@ -83,7 +84,7 @@ static void bind_steps(const nf_back_pass *back, const nf_walk *walk, nf_gpu_lau
         needed = needed || (i < pass->steps_before && pass->statistic != NF_STAT_NONE);
         step->op = (unsigned char)(from->strict ? NF_OP_STRICT_CLAMP : (int)from->op);
         step->a = from->a;
-        step->b = from->b;
+        step->b = nf_second_scalar(from);
         step->flags = (needed && from->op != NF_OP_STORE ? NF_STEP_COMPUTES : 0) |
                       (needs_input(from->op) ? NF_STEP_KEEPS : 0);
         needed = needed || needs_input(from->op) || from->op == NF_OP_KEEP;
@@ -95,8 +96,14 @@ static void bind_steps(const nf_back_pass *back, const nf_walk *walk, nf_gpu_lau
             continue;
         const nf_view *operand = &pass->operands[from->operand];
         step->operand = (unsigned char)(NF_BACK_OPERANDS + from->operand);
-        step->flags |= walk->length > 1 && operand->stride[walk->axis] != 0 ? NF_STEP_STREAMS : 0;
+        step->flags |= walk->length > 1 && operand->stride[walk->axis] != 0 &&
+                               from->op != NF_OP_ARGUMENT && !nf_is_generated(operand->dtype)
+                           ? NF_STEP_STREAMS
+                           : 0;
         bind_view(back, operand, step->operand, launch);
+        if (nf_has_ragged_rows(pass, i, back->vector))
+            argument->formats[step->operand] =
+                (unsigned short)NF_FORMAT(NF_ACCESS_STRIDED, operand->dtype);
     }
     argument->step_count = (unsigned char)pass->step_count;
     argument->steps_before = argument->ends[pass->inner_count] = (unsigned char)pass->steps_before;
@@ -188,12 +195,14 @@ static nf_u32 code_of_step(const nf_back_launch *argument, const nf_key *key, in
     const nf_back_step *step = &argument->steps[index];
     const unsigned format = argument->formats[step->operand];
     if (step->flags & NF_STEP_SLOT)
-        return NF_CODE(step->op, NF_ACCESS_SLOT, 0) | NF_WITH_NUMBER(step->operand);
+        return NF_CODE(step->op, NF_ACCESS_SLOT, step->operand);
     if (step->op == NF_OP_STATISTIC)
-        return NF_PLAIN(STATISTIC) | NF_WITH_NUMBER(step->operand);
+        return NF_CODE(NF_OP_STATISTIC, NF_ACCESS_NONE, step->operand);
+    if (step->op == NF_OP_ARGUMENT)
+        return code_of_format(step->op, format);
     if (!needs_operand(argument, index))
         return code_of_format(step->op, 0);
-    if (step->flags & NF_STEP_STREAMS)
+    if ((step->flags & NF_STEP_STREAMS) || NF_IS_RARE(format))
         return code_of_format(step->op, format) | NF_CODE_STREAMS;
     if (values_of_format(key, format) > *room)
         return code_of_format(step->op, format);

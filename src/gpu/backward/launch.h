@@ -58,11 +58,13 @@ enum {
 /* A tensor's *format* is its access and type, as in a step's code, and these; 0 if it is absent.
  * Where a gradient's access is SCALAR, it takes the sum of each vector. */
 enum {
-    NF_FORMAT_ACCUMULATES = 32,
-    NF_FORMAT_KEPT = 64,      /* partial sums, which stay in registers until the walk ends */
-    NF_FORMAT_ALONG_RUN = 128 /* the block folds those along R1, and not along the walk */
+    NF_FORMAT_ACCUMULATES = 128,
+    NF_FORMAT_KEPT = 256,     /* partial sums, which stay in registers until the walk ends */
+    NF_FORMAT_ALONG_RUN = 512 /* the block folds those along R1, and not along the walk */
 };
-#define NF_FORMAT(access, type) ((access) << 2 | (type))
+#define NF_FORMAT(access, type) ((access) << 4 | (type))
+
+enum { NF_BACK_FORMATS = (NF_BACK_TENSORS + 3) / 4 * 4 }; /* so that no padding follows them */
 
 enum { NF_BACK_STEPS = NF_SMALL ? 8 : 40 };
 
@@ -77,7 +79,7 @@ enum { NF_OP_STRICT_CLAMP = NF_OP_WRITE + 1 }; /* passes no gradient at its limi
  *     NONE                it has none, or no result depends on it
  *     REPEATED, UNIFORM   it is *held*: read once for the whole walk, in any dtype
  *     SLOT                it is the slot that the code numbers
- *     any other           on each trip; with NF_CODE_STREAMS ahead of its use
+ *     any other           on each trip; with NF_CODE_STREAMS, which a rare one has, at its start
  *
  * The code also has the format of the operand's gradient. */
 enum { NF_BACK_FIRST_STEP = NF_BACK_DX + 1 };
@@ -129,9 +131,10 @@ typedef struct nf_back_launch {
     nf_u32 tile_step, tile_full, tile_rest;
 
     unsigned char inner_count, first_gradient; /* the latter is a tensor */
-    unsigned char formats[30];                 /* by tensor */
+    unsigned char padding[2];
     nf_back_tensor tensors[NF_BACK_TENSORS];
     nf_back_step steps[NF_BACK_STEPS];
+    unsigned short formats[NF_BACK_FORMATS]; /* by tensor */
 } nf_back_launch;
 
 /* The merge ------------------------------------------------------------------------------------ */

@@ -65,7 +65,7 @@ static int64_t bind_outputs(const nf_partials *partials, int64_t run, const nf_v
             continue;
         if (next > 0)
             job->size[next - 1] = nf_divisor_of(nf_smaller(size, NF_GPU_INDEX_LIMIT));
-        job->stride[next--] = target->stride[axis] * (int64_t)nf_dtype_size(target->dtype);
+        job->stride[next--] = target->stride[axis] * nf_element_bytes(target->dtype);
         outputs *= size;
     }
     return outputs;

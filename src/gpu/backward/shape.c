@@ -202,7 +202,7 @@ static void lay_out_along(const nf_back_pass *back, unsigned operands, int64_t t
     const int64_t fewest = (streams ? STREAMED_VALUES : WALK_VALUES) / vector;
     const int64_t most = streams ? fewest : nf_smaller(MAX_WALK_VALUES / vector, MAX_STOPS);
     if (walk->axis == NF_R1) {
-        const int64_t line = LINE_BYTES / (vector * (int64_t)nf_dtype_size(pass->x.dtype));
+        const int64_t line = LINE_BYTES / (vector * nf_element_bytes(pass->x.dtype));
         const int64_t busy = nf_smaller(line, length / NF_BACK_VECTORS(vector));
         walk->lanes = 1;
         walk->height = nf_smaller(floor_power_of_two(nf_larger(length / fewest, busy)), threads);

@@ -16,3 +16,6 @@ enum {
     NF_INNER_COUNT = (NF_INNER_0 < (int)NF_KEY_CODES) + (NF_INNER_1 < (int)NF_KEY_CODES) +
                      (NF_INNER_2 < (int)NF_KEY_CODES)
 };
+
+/* The code that comes `back` places before the one at `index`, or the first. */
+#define NF_CODE_BEFORE(index, back) NF_KEY((int)(index) > (back) ? (int)(index) - (back) : 0)

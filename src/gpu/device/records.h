@@ -143,8 +143,9 @@ NF_FN nf_affine affine_of(int statistic, nf_record record, float eps)
         affine.shift = record.center;
         affine.offset = -log(record.sum);
     } else if (statistic == NF_STAT_SOFTMAX) {
-        affine.shift = record.center;
-        affine.scale = fast_reciprocal(record.sum) * NF_UNLIFT;
+        const bool gives_zeros = eps != 0.0f && record.center == -INFINITY;
+        affine.shift = gives_zeros ? 0.0f : record.center;
+        affine.scale = gives_zeros ? 0.0f : fast_reciprocal(record.sum) * NF_UNLIFT;
     } else {
         affine.scale =
             1.0f / max_or_nan(statistic == NF_STAT_L2 ? sqrt(record.sum) : record.sum, eps);
@@ -203,10 +204,10 @@ NF_FN nf_record await_record(nf_pointer from)
 NF_FN nf_pointer record_address(const nf_launch *launch, const nf_buffers *buffers,
                                 const nf_place *place, nf_u32 part)
 {
-    nf_i64 offset = launch->records_offset + (nf_i64)part * (nf_i64)sizeof(nf_record);
+    nf_i64 offset = launch->of.groups.records_offset + (nf_i64)part * (nf_i64)sizeof(nf_record);
     NF_UNROLL
     for (int axis = 0; axis <= NF_AT_K2; axis++)
-        offset += place->at[axis] * launch->records_stride[axis];
+        offset += place->at[axis] * launch->of.groups.records_stride[axis];
     return buffer_at(buffers, NF_BUFFER_RECORDS, offset);
 }
 
@@ -214,9 +215,9 @@ NF_FN void move_running(const nf_launch *launch, const nf_buffers *buffers, int 
                         nf_u32 channel, float target)
 {
     const int type = launch->running_types >> 2 * which & 3;
-    const nf_pointer at =
-        buffer_at(buffers, NF_BUFFER_RUNNING + which,
-                  launch->running_offset[which] + channel * launch->running_stride[which]);
+    const nf_pointer at = buffer_at(buffers, NF_BUFFER_RUNNING + which,
+                                    launch->of.groups.running_offset[which] +
+                                        channel * launch->of.groups.running_stride[which]);
     const float kept = (1.0f - launch->momentum) * load_value(type, at);
     store_value(type, at, fma(launch->momentum, target, kept));
 }
@@ -231,12 +232,17 @@ NF_FN void finish_reduction(const nf_launch *launch, const nf_buffers *buffers,
         const int op = NF_CODE_OP(step.code), type = NF_CODE_TYPE(step.code);
         const nf_pointer at = address_of(launch, buffers, step.tensor, place);
         float t = step.b;
-        if (writes(op))
+        if (op == NF_OP_ARGUMENT)
+            continue;
+        if (is_rare_step(step.code))
+            t = access_rare(op, type, at, seed_before(launch, buffers, afresh(step.tensor)), step.a,
+                            step.b, v);
+        else if (writes(op))
             store_value(type, at, v);
         else if (NF_CODE_ACCESS(step.code) != NF_ACCESS_NONE)
             t = load_value(type, at);
         if (op != NF_OP_WRITE)
-            compute(arithmetic_of(op, type), 1, &v, step.a, &t);
+            compute(arithmetic_of(arithmetic_of_rare(op), type), 1, &v, step.a, &t);
     }
 }
 

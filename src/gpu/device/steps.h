@@ -11,9 +11,10 @@ enum {
     NF_QUARTER = NF_TILE / 4
 };
 
-/* The interpreter indexes these at run time, so there they lie on the stack. */
+/* The interpreter indexes these at run time, so there they lie on the stack. The last is for its
+ * rare steps. */
 typedef struct nf_slots {
-    float tiles[NF_PASS_MAX_SLOTS][NF_TILE];
+    float tiles[NF_PASS_MAX_SLOTS + 1][NF_TILE];
 } nf_slots;
 
 /* A tile's vectors in one tensor. */
@@ -222,10 +223,62 @@ NF_FN void by_quarters(int op, int access, int type, nf_cursor cursor, float a, 
     }
 }
 
-/* Runs the steps [first, end). Single values are never broadcast, and need no such handlers. */
+/* Whether a step goes through access_rare(). */
+NF_FN bool is_rare_step(nf_u32 code)
+{
+    return NF_IS_RARE(code) || NF_CODE_OP(code) == NF_OP_LOOKUP;
+}
+
+/* What such a step then does with its operand. */
+NF_FN int arithmetic_of_rare(int op)
+{
+    return op == NF_OP_LOOKUP ? NF_OP_LOAD : op;
+}
+
+/* A random operand's seed is the tensor before it. Interpreters pass that number through afresh(),
+ * without which NVIDIA's optimizer never ends. */
+NF_FN nf_pointer seed_before(const nf_launch *launch, const nf_buffers *buffers, int tensor)
+{
+    const int before = max(tensor - 1, 0);
+    return buffer_at(buffers, before, launch->tensors[before].offset);
+}
+
+/* Writes a tile that lies on the stack, or replaces it by the step's operands. */
+NF_BETWEEN_BARRIERS void access_rare_tile(int op, int type, nf_cursor cursor, nf_pointer seed,
+                                          float a, float b, float *tile)
+{
+    NF_NO_UNROLL
+    for (int n = 0; n < cursor.valid * NF_VEC; n++) {
+        const nf_pointer at = cursor.base + n / NF_VEC * cursor.delta + n % NF_VEC * cursor.stride;
+        tile[n] = access_rare(op, type, at, seed, a, b, tile[n]);
+    }
+}
+
+NF_FN void any_step(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
+                    nf_launch_step step, bool dry, nf_slots *slots, float *v)
+{
+    const int op = NF_CODE_OP(step.code), type = NF_CODE_TYPE(step.code);
+    const nf_cursor cursor = cursor_for(launch, buffers, op, step.tensor, place, dry);
+    const bool is_rare = is_rare_step(step.code);
+    float *slot =
+        slots->tiles[is_rare ? NF_PASS_MAX_SLOTS : NF_CODE_NUMBER(step.code) % NF_PASS_MAX_SLOTS];
+    if (op == NF_OP_ARGUMENT)
+        return;
+    if (is_rare) {
+        use_slot(NF_OP_KEEP, NF_TILE, slot, v, 0);
+        access_rare_tile(op, type, cursor, seed_before(launch, buffers, afresh(step.tensor)),
+                         step.a, step.b, slot);
+    }
+    if (!is_rare || !writes(op))
+        by_quarters(arithmetic_of_rare(op), is_rare ? NF_ACCESS_SLOT : NF_CODE_ACCESS(step.code),
+                    type, cursor, step.a, step.b, slot, v);
+}
+
+/* Runs the steps [first, end), with the handlers of the common ones if it `has_handlers`. Single
+ * values are never broadcast, and need none for that. */
 NF_BETWEEN_BARRIERS void interpret(const nf_launch *launch, const nf_buffers *buffers,
                                    const nf_place *place, int first, int end, bool dry,
-                                   nf_slots *slots, float *v)
+                                   bool has_handlers, nf_slots *slots, float *v)
 {
 #define NF_CASE(op, access, known)                                                                 \
     case NF_HANDLER(op, access, known):                                                            \
@@ -238,13 +291,11 @@ NF_BETWEEN_BARRIERS void interpret(const nf_launch *launch, const nf_buffers *bu
     NF_NO_UNROLL
     for (int index = first; index < end; index++) {
         const nf_launch_step step = launch->steps[index];
-        const int op = NF_CODE_OP(step.code), type = NF_CODE_TYPE(step.code);
-        switch (NF_COMPACT ? NF_HANDLER_OF_ANY_STEP : step.handler) {
+        const int type = NF_CODE_TYPE(step.code);
+        switch (NF_COMPACT || !has_handlers ? NF_HANDLER_OF_ANY_STEP : step.handler) {
             NF_HANDLERS(NF_CASE)
         default:
-            by_quarters(op, NF_CODE_ACCESS(step.code), type,
-                        cursor_for(launch, buffers, op, step.tensor, place, dry), step.a, step.b,
-                        slots->tiles[NF_CODE_NUMBER(step.code) % NF_PASS_MAX_SLOTS], v);
+            any_step(launch, buffers, place, step, dry, slots, v);
         }
     }
 #undef NF_CASE
@@ -261,6 +312,31 @@ NF_FN int type_of_step(const nf_launch *launch, int index, nf_u32 code)
     return NF_CODE_TYPE(NF_CODE_TYPE(code) ? code : launch->steps[index].code);
 }
 
+NF_BETWEEN_BARRIERS void compiled_rare_step(nf_u32 code, nf_cursor cursor, nf_pointer seed, float a,
+                                            float b, float *v)
+{
+    const int op = NF_CODE_OP(code), access = NF_CODE_ACCESS(code), type = NF_CODE_TYPE(code);
+    NF_UNROLL
+    for (int j = 0; j < NF_VECTORS; j++) {
+        if (ends_before(j, cursor.valid))
+            break;
+        const nf_pointer at = cursor.base + j * cursor.delta;
+        float t[NF_VEC] = {0}, *vector = v + j * NF_VEC;
+        if (op == NF_OP_LOOKUP) {
+            NF_UNROLL
+            for (int i = 0; i < NF_VEC; i++)
+                t[i] = j < cursor.valid
+                           ? access_rare(op, type, at + i * cursor.stride, seed, a, b, vector[i])
+                           : 0.0f;
+        } else if (!writes(op)) {
+            load_rare_vector(access, type, at, cursor.stride, j < cursor.valid, seed, t);
+        } else if (j < cursor.valid) {
+            store_rare_vector(access, type, at, cursor.stride, vector);
+        }
+        compute(arithmetic_of_rare(op), NF_VEC, vector, a, t);
+    }
+}
+
 /* Step number `index` of a compiled chain, whose `code` is a constant. Unless `held` is null, the
  * operand has been read into it. */
 NF_FN void compiled_step(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
@@ -269,7 +345,12 @@ NF_FN void compiled_step(const nf_launch *launch, const nf_buffers *buffers, con
 {
     const int op = NF_CODE_OP(code);
     const float a = launch->steps[index].a, b = launch->steps[index].b;
-    if (NF_CODE_ACCESS(code) == NF_ACCESS_SLOT) {
+    if (op == NF_OP_ARGUMENT)
+        return;
+    if (is_rare_step(code)) {
+        compiled_rare_step(code, cursor_for(launch, buffers, op, tensor, place, dry),
+                           seed_before(launch, buffers, tensor), a, b, v);
+    } else if (NF_CODE_ACCESS(code) == NF_ACCESS_SLOT) {
         float t[NF_TILE] = {0};
         use_slot(op, NF_TILE, slots->tiles[NF_CODE_NUMBER(code)], v, t);
         compute(op, NF_TILE, v, a, t);

@@ -7,10 +7,14 @@ _Static_assert(NF_LAUNCH_STEPS == NF_PASS_MAX_STEPS + 2 &&
                    NF_LAUNCH_TENSORS == NF_PASS_MAX_OPERANDS + 2,
                "a launch holds a whole pass");
 _Static_assert((int)NF_TYPE_F32 == NF_F32 && (int)NF_TYPE_F16 == NF_F16 &&
-                   (int)NF_TYPE_BF16 == NF_BF16,
+                   (int)NF_TYPE_BF16 == NF_BF16 && (int)NF_TYPE_I32 == NF_I32 &&
+                   (int)NF_TYPE_I64 == NF_I64 && (int)NF_TYPE_BOOL == NF_BOOL &&
+                   (int)NF_TYPE_I8 == NF_I8 && (int)NF_TYPE_F8_E4M3 == NF_F8_E4M3 &&
+                   (int)NF_TYPE_F8_E5M2 == NF_F8_E5M2 && (int)NF_TYPE_POSITION == NF_POSITION &&
+                   (int)NF_TYPE_RANDOM == NF_RANDOM,
                "kernels number dtypes as the host does");
 _Static_assert((int)NF_AT_K2 == NF_K2 && (int)NF_AT_R1 == NF_R1, "and axes");
-_Static_assert(NF_CODE(NF_OP_STRICT_CLAMP, 7, 3) < 1 << NF_CODE_BITS,
+_Static_assert(NF_CODE(NF_OP_STRICT_CLAMP, 7, 15) < 1 << NF_CODE_BITS,
                "a step's code has room for every op");
 _Static_assert((int)NF_LAUNCH_STEPS <= NF_KEY_CODES, "and a key for every step");
 
@@ -21,14 +25,28 @@ enum nf_access nf_access_of(const nf_gpu_device *device, const nf_pass *pass, co
 {
     if (vector == 1)
         return NF_ACCESS_VECTOR;
+    if (view->dtype == NF_POSITION && view->stride[NF_R1] != 0)
+        return NF_ACCESS_VECTOR;
     if (view->stride[NF_R1] != 1)
         return view->stride[NF_R1] == 0 ? NF_ACCESS_SCALAR : NF_ACCESS_STRIDED;
-    const int64_t bytes = (int64_t)nf_dtype_size(view->dtype);
+    const int64_t bytes = nf_element_bytes(view->dtype);
     int64_t starts = nf_offset_of(device, view);
     for (int axis = 0; axis < NF_R1; axis++)
         starts |= pass->size[axis] > 1 ? view->stride[axis] * bytes : 0;
     return starts & (nf_smaller(vector * bytes, WIDEST_ACCESS) - 1) ? NF_ACCESS_STRIDED
                                                                     : NF_ACCESS_VECTOR;
+}
+
+bool nf_has_ragged_rows(const nf_pass *pass, int index, int vector)
+{
+    int end = index;
+    while (end < pass->steps_before && pass->steps[end].op == NF_OP_ARGUMENT)
+        end++;
+    const bool is_main = end == pass->steps_before;
+    if (end == index || !NF_STAT_ROTATES(is_main ? pass->statistic : pass->steps[end].statistic))
+        return false;
+    return (int)(is_main ? pass->eps : pass->steps[end].a) % vector != 0 ||
+           pass->steps[index].pitch % vector != 0;
 }
 
 typedef struct binder {
@@ -52,7 +70,7 @@ static enum nf_access bind_tensor(binder *b, nf_view view)
     }
     b->launch->buffers[b->tensors] = view.data;
     nf_launch_tensor *tensor = &argument->tensors[b->tensors++];
-    const int64_t bytes = (int64_t)nf_dtype_size(view.dtype);
+    const int64_t bytes = nf_element_bytes(view.dtype);
     tensor->offset = nf_offset_of(b->device, &view);
     for (int axis = 0; axis < NF_PASS_AXES; axis++)
         tensor->stride[axis] = view.stride[axis] * bytes;
@@ -73,7 +91,8 @@ static int handler_of(nf_u32 code)
 {
 #define NF_ENTRY(op, access, type) [NF_WITH(op, access, type)] = NF_HANDLER(op, access, type),
     static const unsigned char handlers[1 << NF_CODE_BITS] = {NF_HANDLERS(NF_ENTRY)};
-    return handlers[code] ? handlers[code] : handlers[code - NF_CODE_TYPE(code)];
+    return handlers[code] || NF_IS_RARE(code) ? handlers[code]
+                                              : handlers[code - NF_CODE_TYPE(code)];
 }
 
 static void bind_step(binder *b, int op, const nf_view *view, float first, float second)
@@ -94,9 +113,8 @@ static void bind_step(binder *b, int op, const nf_view *view, float first, float
 static void bind_numbered_step(binder *b, const nf_pass_step *step)
 {
     nf_launch *argument = &b->launch->argument;
-    const int code =
-        step->slot ? NF_CODE((int)step->op, NF_ACCESS_SLOT, 0) | NF_WITH_NUMBER(step->slot - 1)
-                   : NF_PLAIN(STATISTIC) | NF_WITH_NUMBER(step->statistic);
+    const int code = step->slot ? NF_CODE((int)step->op, NF_ACCESS_SLOT, step->slot - 1)
+                                : NF_CODE(NF_OP_STATISTIC, NF_ACCESS_NONE, step->statistic);
     if (!step->slot)
         argument->ends[argument->inner_count++] = argument->step_count;
     argument->steps[argument->step_count++] =
@@ -112,7 +130,12 @@ static void bind_steps(binder *b, int first, int end)
         if (step->slot || step->op == NF_OP_STATISTIC)
             bind_numbered_step(b, step);
         else
-            bind_step(b, (int)step->op, view, step->a, step->b);
+            bind_step(b, (int)step->op, view, step->a, nf_second_scalar(step));
+        nf_launch_step *bound = &b->launch->argument.steps[b->launch->argument.step_count - 1];
+        if (step->op == NF_OP_ARGUMENT &&
+            nf_has_ragged_rows(b->pass, i, nf_kernels[b->launch->kernel].vector))
+            bound->code = (unsigned short)NF_CODE(NF_OP_ARGUMENT, NF_ACCESS_STRIDED,
+                                                  NF_CODE_TYPE(bound->code));
     }
 }
 
@@ -121,9 +144,10 @@ static void bind_group_outputs(const binder *b, const nf_view *records)
     nf_launch *argument = &b->launch->argument;
     if (records->data != NULL) {
         b->launch->buffers[NF_BUFFER_RECORDS] = records->data;
-        argument->records_offset = nf_offset_of(b->device, records);
+        argument->of.groups.records_offset = nf_offset_of(b->device, records);
         for (int axis = 0; axis <= NF_K2; axis++)
-            argument->records_stride[axis] = records->stride[axis] * (int64_t)sizeof(float);
+            argument->of.groups.records_stride[axis] =
+                records->stride[axis] * (int64_t)sizeof(float);
         argument->flags |= NF_FLAG_SAVES;
     }
     if (b->pass->running_mean.data == NULL)
@@ -133,8 +157,8 @@ static void bind_group_outputs(const binder *b, const nf_view *records)
     for (int i = 0; i < 2; i++) {
         const nf_view *view = i == 0 ? &b->pass->running_mean : &b->pass->running_var;
         b->launch->buffers[NF_BUFFER_RUNNING + i] = view->data;
-        argument->running_offset[i] = nf_offset_of(b->device, view);
-        argument->running_stride[i] = view->stride[NF_K2] * (int64_t)nf_dtype_size(view->dtype);
+        argument->of.groups.running_offset[i] = nf_offset_of(b->device, view);
+        argument->of.groups.running_stride[i] = view->stride[NF_K2] * nf_element_bytes(view->dtype);
         argument->running_types |= (unsigned char)(view->dtype << 2 * i);
     }
 }
@@ -168,7 +192,8 @@ static bool streams(const nf_gpu_launch *launch, nf_u32 index)
     const int64_t *stride = argument->tensors[argument->steps[index].tensor].stride;
     if (nf_kernels[launch->kernel].body == NF_BODY_columns)
         return stride[NF_R1] != 0;
-    return index >= argument->steps_before && stride[NF_K2] != 0 && stride[NF_R1] != 0;
+    return nf_kernels[launch->kernel].body != NF_BODY_windows && index >= argument->steps_before &&
+           stride[NF_K2] != 0 && stride[NF_R1] != 0;
 }
 
 /* Leaves out what a kernel gains little from knowing, so that more launches share it: the dtype of
@@ -178,7 +203,9 @@ static nf_u32 code_in_key(const nf_gpu_launch *launch, nf_u32 index)
     const nf_kernel_info *kernel = &nf_kernels[launch->kernel];
     const nf_u32 code = launch->argument.steps[index].code, access = NF_CODE_ACCESS(code);
     const int op = NF_CODE_OP(code);
-    if (index == 0 || op == NF_OP_STORE || op == NF_OP_WRITE)
+    if (index == 0 || op == NF_OP_STORE || op == NF_OP_WRITE || op == NF_OP_ARGUMENT ||
+        op == NF_OP_LOOKUP || NF_IS_GENERATED(code) ||
+        (NF_IS_RARE(code) && access != NF_ACCESS_VECTOR))
         return nf_widened(code);
     if (access == NF_ACCESS_UNIFORM ||
         (access == NF_ACCESS_REPEATED && (kernel->vector == 1 || kernel->body == NF_BODY_columns)))

@@ -5,6 +5,8 @@
 
 enum { MAX_LAUNCHES = 3, RECORD_FLOATS = sizeof(nf_stats) / sizeof(float) };
 
+enum { MAX_SHARED_BYTES = 48 << 10 }; /* that any CUDA kernel may have */
+
 typedef struct plan {
     int count;
     nf_gpu_launch launches[MAX_LAUNCHES];
@@ -21,6 +23,8 @@ static nf_status shape(const nf_queue *queue, const nf_pass *pass, bool given,
                        nf_gpu_launch *launch)
 {
     nf_gpu_device *device = nf_gpu_device_of(queue);
+    if (pass->geometry == NF_GEOMETRY_WINDOWS)
+        return nf_plan_windows(device, pass, launch);
     if (pass->statistic == NF_STAT_MERGE)
         return nf_shape_merge(device, pass, pass->size[NF_R0], launch);
     if (pass->geometry == NF_GEOMETRY_COLUMNS && pass->statistic != NF_STAT_NONE)
@@ -79,7 +83,7 @@ static nf_status plan_pass(nf_queue *queue, const nf_pass *pass, nf_address scra
     p->mode = (enum nf_mode)first->argument.mode;
     if (p->mode == NF_MODE_PARTIAL)
         NF_TRY(plan_split(queue, pass, scratch, p));
-    else
+    else if (pass->geometry != NF_GEOMETRY_WINDOWS)
         nf_bind_pass(device, pass, &pass->records, first);
     if (p->count == MAX_LAUNCHES && device->pipe_cache != 0)
         NF_TRY(nf_use_pipe(queue, pass, purpose, p->launches, &p->count, &p->pipe));
@@ -111,7 +115,8 @@ nf_status nf_gpu_holds_pass(nf_queue *queue, const nf_pass *pass, bool *holds)
     nf_gpu_launch launch = {0};
     NF_TRY(shape(queue, pass, pass->records_given, &launch));
     *holds = launch.argument.mode == NF_MODE_RESIDENT &&
-             nf_kernels[launch.kernel].body != NF_BODY_columns;
+             nf_kernels[launch.kernel].body != NF_BODY_columns &&
+             launch.shared_bytes <= MAX_SHARED_BYTES;
     return NF_OK;
 }
 

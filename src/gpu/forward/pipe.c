@@ -142,10 +142,11 @@ static void bind_stages(const nf_gpu_launch *launches, int64_t groups, nf_pipe_l
     pipe->apply = launches[APPLY].argument;
     pipe->apply.flags &= ~(nf_u32)NF_FLAG_REVERSE;
     const int64_t parts = pipe->measure.parts.value;
-    pipe->apply.records_offset =
-        pipe->measure.records_offset + groups * parts * (int64_t)sizeof(nf_stats);
+    pipe->apply.of.groups.records_offset =
+        pipe->measure.of.groups.records_offset + groups * parts * (int64_t)sizeof(nf_stats);
     for (int axis = 0; axis <= NF_K2; axis++)
-        pipe->apply.records_stride[axis] = pipe->measure.records_stride[axis] / parts;
+        pipe->apply.of.groups.records_stride[axis] =
+            pipe->measure.of.groups.records_stride[axis] / parts;
 }
 
 /* The first launch clears the records, and the second is `piped`, which has its kernel. */
@@ -156,7 +157,7 @@ static void replace_launches(const nf_gpu_launch *piped, int64_t groups, nf_gpu_
     launches[0] = (nf_gpu_launch){.kernel = NF_KERNEL_clear_records,
                                   .blocks = (nf_u32)nf_ceil_div(records, RECORDS_CLEARED_BY_BLOCK),
                                   .threads = NF_PIPE_THREADS,
-                                  .clear = {measure->records_offset, records}};
+                                  .clear = {measure->of.groups.records_offset, records}};
     launches[1] = *piped;
 }
 
@@ -166,7 +167,7 @@ nf_status nf_use_pipe(nf_queue *queue, const nf_pass *pass, nf_purpose purpose,
     nf_gpu_device *device = nf_gpu_device_of(queue);
     const int64_t groups = nf_pass_groups(pass);
     const int64_t in_unit = is_columns(&launches[MEASURE]) ? pass->size[NF_K2] : 1;
-    const int64_t group_bytes = nf_pass_group_length(pass) * (int64_t)nf_dtype_size(pass->x.dtype);
+    const int64_t group_bytes = nf_pass_group_length(pass) * nf_element_bytes(pass->x.dtype);
     nf_key key;
     if (pass->slot_count > 0 || groups == in_unit ||
         groups * group_bytes < of_cache(device, MIN_X) ||

@@ -8,6 +8,8 @@
 
 #include "gpu/gpu.h"
 
+#include <string.h>
+
 /* Kernels count threads and positions in 32 bits, and divide them as numbers below this. */
 #define NF_GPU_INDEX_LIMIT ((int64_t)1 << 31)
 
@@ -75,7 +77,16 @@ static inline nf_u32 nf_widened(nf_u32 code)
     const nf_u32 wider = access == NF_ACCESS_REPEATED  ? NF_ACCESS_VECTOR
                          : access == NF_ACCESS_UNIFORM ? NF_ACCESS_SCALAR
                                                        : access;
-    return code ^ (access ^ wider) << 2;
+    return code ^ (access ^ wider) << 4;
+}
+
+/* A step's b, or in its place the bits of its pitch. */
+static inline float nf_second_scalar(const nf_pass_step *step)
+{
+    float b = step->b;
+    if (step->op == NF_OP_ARGUMENT || step->op == NF_OP_LOOKUP)
+        memcpy(&b, &step->pitch, sizeof b);
+    return b;
 }
 
 /* Shapes ----------------------------------------------------------------------------------------
@@ -91,6 +102,9 @@ bool nf_is_surely_whole(const nf_queue *queue, const nf_pass *pass);
 /* Leaves `blocks` 0 for a pass that must run as rows instead. */
 nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool given,
                            nf_gpu_launch *launch);
+
+/* Shapes a pooling's launch, and binds it too. */
+nf_status nf_plan_windows(nf_gpu_device *device, const nf_pass *pass, nf_gpu_launch *launch);
 
 nf_status nf_shape_merge(nf_gpu_device *device, const nf_pass *pass, int64_t parts,
                          nf_gpu_launch *launch);
@@ -125,6 +139,9 @@ nf_status nf_use_pipe(nf_queue *queue, const nf_pass *pass, nf_purpose purpose,
 /* How vectors along R1 lie in a view, apart from the steps between them. */
 enum nf_access nf_access_of(const nf_gpu_device *device, const nf_pass *pass, const nf_view *view,
                             int vector);
+
+/* Whether step `index` has a rotation's table whose rows are not whole vectors. */
+bool nf_has_ragged_rows(const nf_pass *pass, int index, int vector);
 
 /* Fills in the steps and tensors of a shaped launch. It writes or reads `records`, if any. */
 void nf_bind_pass(const nf_gpu_device *device, const nf_pass *pass, const nf_view *records,

@@ -80,7 +80,7 @@ nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool give
     if (unit > threads)
         return NF_OK;
 
-    const int64_t bytes = (int64_t)nf_dtype_size(pass->x.dtype);
+    const int64_t bytes = nf_element_bytes(pass->x.dtype);
     const int64_t min_part_rows = given ? 1 : nf_ceil_div(MIN_PART_BYTES, width * bytes);
     const int64_t strip_bytes = given                  ? APPLIED_STRIP_BYTES
                                 : width < NARROW_GROUP ? NARROW_STRIP_BYTES

@@ -71,7 +71,8 @@ static int vector_for(const nf_gpu_device *device, const nf_pass *pass)
     bool strided = nf_access_of(device, pass, &pass->x, vector) == NF_ACCESS_STRIDED ||
                    nf_access_of(device, pass, &pass->y, vector) == NF_ACCESS_STRIDED;
     for (int i = 0; i < pass->operand_count; i++)
-        strided |= nf_access_of(device, pass, &pass->operands[i], vector) == NF_ACCESS_STRIDED;
+        strided |= !nf_is_generated(pass->operands[i].dtype) &&
+                   nf_access_of(device, pass, &pass->operands[i], vector) == NF_ACCESS_STRIDED;
     return strided ? 1 : vector;
 }
 
@@ -185,7 +186,8 @@ static nf_status tile_long_rows(const nf_queue *queue, const nf_pass *pass, bool
         return NF_OK;
     }
     t->is_turned = vectors == NF_VECTORS_PER_TILE(1) && t->axis == NF_R1 &&
-                   t->step >= 2 * LONG_RUN_TILES && pass->y.stride[NF_R1] == 1;
+                   t->step >= 2 * LONG_RUN_TILES && pass->y.stride[NF_R1] == 1 &&
+                   nf_is_floating(pass->y.dtype);
     if (t->is_turned)
         t->step = nf_round_up(t->step, NF_SECTOR_VALUES);
     cut_into_chunks(t);
@@ -204,7 +206,8 @@ static bool groups_share_big_operand(const nf_pass *pass)
         const int64_t *stride = pass->operands[i].stride;
         const int64_t values =
             (stride[NF_R0] ? pass->size[NF_R0] : 1) * (stride[NF_R1] ? pass->size[NF_R1] : 1);
-        if (stride[NF_K2] == 0 && pass->size[NF_K2] > 1 && values >= CACHED_OPERAND)
+        if (!nf_is_generated(pass->operands[i].dtype) && stride[NF_K2] == 0 &&
+            pass->size[NF_K2] > 1 && values >= CACHED_OPERAND)
             return true;
     }
     return false;
@@ -215,7 +218,7 @@ static unsigned short groups_ahead(const nf_gpu_device *device, const nf_pass *p
 {
     const int64_t bytes = (int64_t)device->base.info.compute_units *
                           (mode == NF_MODE_CLUSTER ? CLUSTER_BYTES_AHEAD : BYTES_AHEAD);
-    const int64_t group = nf_pass_group_length(pass) * (int64_t)nf_dtype_size(pass->x.dtype);
+    const int64_t group = nf_pass_group_length(pass) * nf_element_bytes(pass->x.dtype);
     return (unsigned short)nf_smaller(nf_ceil_div(bytes, group), USHRT_MAX);
 }
 
@@ -236,7 +239,8 @@ static void stage_small_teams(const nf_gpu_device *device, const nf_pass *pass, 
                               nf_gpu_launch *launch)
 {
     if (!device->warp || t->mode != NF_MODE_RESIDENT || t->team > MAX_STAGED_TEAM ||
-        !nf_pass_applies(pass) || pass->size[NF_R0] != 1 || pass->y.stride[NF_R1] != 1)
+        !nf_pass_applies(pass) || pass->size[NF_R0] != 1 || pass->y.stride[NF_R1] != 1 ||
+        !nf_is_floating(pass->y.dtype))
         return;
     const int64_t values = t->threads / t->team * pass->size[NF_R1];
     launch->argument.flags |= NF_FLAG_STAGED | (has_dense_y(pass) ? NF_FLAG_DENSE : 0);
@@ -329,7 +333,9 @@ nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
     const bool in_squads = device->warp && t.mode != NF_MODE_PARTIAL;
     const int64_t line = in_squads ? device->warp : t.threads * (is_short ? vectors : 1);
     launch->shared_bytes = (nf_u32)(NF_SHARED_PER_ROW * line * (int64_t)sizeof(float));
-    if (vector == 1)
+    if (nf_has_rotation(pass->statistic, pass->steps, pass->steps_before))
+        launch->shared_bytes = (nf_u32)(t.threads * vectors * vector * (int64_t)sizeof(float));
+    else if (vector == 1)
         stage_small_teams(device, pass, &t, launch);
     return NF_OK;
 }

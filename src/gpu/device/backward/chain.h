@@ -169,7 +169,10 @@ NF_FN void prefetch_trip(const nf_walker *w, nf_trip trip, const nf_tape *m)
     if (NF_ACROSS && !does(launch, NF_WORK_MEASURES))
         prefetch_vectors(tile_of(m->records, trip), 1);
 #define NF_ASK(i)                                                                                  \
-    NF_IF_STEP(i) prefetch_operand(w, i, (NF_STEP_CODE(i) & NF_CODE_STREAMS) != 0, trip, m);
+    NF_IF_STEP(i)                                                                                  \
+    prefetch_operand(                                                                              \
+        w, i, (NF_STEP_CODE(i) & NF_CODE_STREAMS) != 0 && !NF_IS_GENERATED(NF_STEP_CODE(i)), trip, \
+        m);
     NF_EACH_CODE(NF_ASK)
 #undef NF_ASK
     if (!NF_COMPILED) {
@@ -179,26 +182,62 @@ NF_FN void prefetch_trip(const nf_walker *w, nf_trip trip, const nf_tape *m)
     }
 }
 
-NF_FN void stream_operand(int index, nf_u32 code, nf_trip trip, nf_tape *m)
+/* A random operand's seed is the tensor before it. */
+NF_FN nf_pointer seed_of_step(const nf_walker *w, int index)
 {
-    if (code & NF_CODE_STREAMS)
-        read_tile(held_track(&m->operand_tracks[index]), code, trip, m->operands[index]);
+    const int operand = w->launch->steps[index].operand;
+    const int before = (NF_COMPILED ? operand : afresh(operand)) - 1;
+    return buffer_at(w->buffers, before, w->launch->tensors[before].offset);
+}
+
+NF_FN void stream_operand(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_tape *m)
+{
+    if (!(code & NF_CODE_STREAMS))
+        return;
+    const nf_track track = held_track(&m->operand_tracks[index]);
+    if (!NF_IS_RARE(code)) {
+        read_tile(track, code, trip, m->operands[index]);
+        return;
+    }
+    const nf_cursor from = tile_of(track, trip);
+    const nf_pointer seed = seed_of_step(w, index);
+    NF_UNROLL
+    for (int j = 0; j < NF_DEPTH; j++)
+        load_rare_vector(NF_CODE_ACCESS(code), NF_CODE_TYPE(code), from.base + j * from.delta,
+                         from.stride, j < from.valid, seed, m->operands[index] + j * NF_VEC);
+}
+
+/* The interpreter reads a rare operand into a tile on its stack. */
+NF_BETWEEN_BARRIERS void read_rare_operand(const nf_walker *w, int index, nf_track track,
+                                           nf_trip trip, float *tile)
+{
+    const int type = NF_CODE_TYPE(track.format);
+    const nf_cursor from = tile_of(track, trip);
+    const nf_pointer seed = seed_of_step(w, index);
+    NF_NO_UNROLL
+    for (int n = 0; n < NF_VALUES; n++)
+        tile[n] =
+            n < from.valid * NF_VEC
+                ? load_rare(type, from.base + n / NF_VEC * from.delta + n % NF_VEC * from.stride,
+                            seed)
+                : 0.0f;
 }
 
 /* Reads x and dy, and in a compiled kernel the operands that stream. */
-NF_BETWEEN_BARRIERS void start_trip(nf_trip trip, nf_tape *m, float *v, float *g)
+NF_BETWEEN_BARRIERS void start_trip(const nf_walker *w, nf_trip trip, nf_tape *m, float *v,
+                                    float *g)
 {
     read_tile(m->x, NF_KEY(NF_BACK_X), trip, v);
     read_tile(m->dy, NF_KEY(NF_BACK_DY), trip, g);
     m->depth = 0;
-#define NF_STREAM(i) NF_IF_STEP(i) stream_operand(i, NF_STEP_CODE(i), trip, m);
+#define NF_STREAM(i) NF_IF_STEP(i) stream_operand(w, i, NF_STEP_CODE(i), trip, m);
     NF_EACH_CODE(NF_STREAM)
 #undef NF_STREAM
 }
 
 /* The step's operand if it is `needed`, or else its b. The interpreter reads it again each time. */
 NF_FN void operand_of(const nf_walker *w, int index, nf_u32 code, bool needed, nf_trip trip,
-                      const nf_tape *m, float *t)
+                      nf_tape *m, float *t)
 {
     const nf_back_step step = w->launch->steps[index];
     if (slot_of(step, code) >= 0) {
@@ -206,7 +245,13 @@ NF_FN void operand_of(const nf_walker *w, int index, nf_u32 code, bool needed, n
     } else if (is_read_once(NF_CODE_ACCESS(code)) || (code & NF_CODE_STREAMS)) {
         copy_tile(m->operands[index], t);
     } else if (needed && (NF_COMPILED ? NF_CODE_ACCESS(code) : step.operand) != 0) {
-        read_tile(operand_track(w, index, m), code, trip, t);
+        const nf_track track = operand_track(w, index, m);
+        if (NF_COMPILED || !NF_IS_RARE(track.format)) {
+            read_tile(track, code, trip, t);
+        } else {
+            read_rare_operand(w, index, track, trip, m->operands[0]);
+            copy_tile(m->operands[0], t);
+        }
     } else {
         NF_UNROLL
         for (int i = 0; i < NF_VALUES; i++)
@@ -233,6 +278,8 @@ NF_FN void step_forward(const nf_walker *w, int index, nf_u32 code, nf_trip trip
 {
     const nf_back_step step = w->launch->steps[index];
     const int op = NF_COMPILED ? NF_CODE_OP(code) : step.op;
+    if (op == NF_OP_ARGUMENT)
+        return;
     if (op == NF_OP_KEEP) {
         const float zeros[NF_VALUES] = {0};
         copy_tile(v, m->slots[slot_of(step, code)]);
@@ -272,6 +319,8 @@ NF_FN void step_back(const nf_walker *w, int index, nf_u32 code, nf_trip trip, n
 {
     const nf_back_step step = w->launch->steps[index];
     const int op = NF_COMPILED ? NF_CODE_OP(code) : step.op, slot = slot_of(step, code);
+    if (op == NF_OP_ARGUMENT)
+        return;
     if (op == NF_OP_KEEP) {
         add_to_tile(m->slot_gradients[slot], g);
         return;

@@ -3,6 +3,7 @@
 /* What a thread knows of its tile's groups, for each statistic. */
 typedef struct nf_groups {
     nf_team team;
+    NF_SHARED float *shared;
     nf_record records[NF_STATISTICS]; /* where the tile lies across the walk */
     nf_norm norms[NF_STATISTICS][NF_GROUPS];
 } nf_groups;
@@ -14,12 +15,26 @@ NF_FN void end_statistic(const nf_back_launch *launch)
         block_barrier();
 }
 
+/* Rotates if that is the statistic, and gives whether nothing else is to be done for it. A compact
+ * interpreter meets the barriers of both kinds. */
+NF_FN bool rotate_instead(const nf_walker *w, int number, float sign, nf_trip trip,
+                          const nf_groups *groups, const nf_tape *m, float *v)
+{
+    const bool rotates = NF_ACROSS && NF_STAT_ROTATES(kind_of(w->launch, number));
+    const bool takes_all_paths = NF_ACROSS && NF_COMPACT && !NF_COMPILED;
+    if ((rotates && (sign < 0.0f || is_result_needed(number))) || takes_all_paths)
+        rotate_in_team(w, groups->shared, number, sign, trip, m, v);
+    return rotates && !takes_all_paths;
+}
+
 /* Between the steps before a statistic and those after it. */
 NF_FN void reach_statistic(const nf_walker *w, int number, nf_trip trip, nf_groups *groups,
                            nf_tape *m, float *v)
 {
     const nf_back_launch *launch = w->launch;
     const int statistic = kind_of(launch, number);
+    if (rotate_instead(w, number, 1.0f, trip, groups, m, v))
+        return;
     if (NF_ACROSS && NF_COMPILED && statistic == NF_STAT_SOFTMAX &&
         does(launch, NF_WORK_MEASURES)) {
         groups->records[number] =
@@ -37,7 +52,7 @@ NF_FN void reach_statistic(const nf_walker *w, int number, nf_trip trip, nf_grou
             affine_of(statistic, groups->records[number], eps_of(launch, number));
     }
     end_statistic(launch);
-    if (statistic != NF_STAT_NONE)
+    if (statistic != NF_STAT_NONE && !NF_STAT_ROTATES(statistic))
         normalize_values(statistic, number, groups->norms[number], m, v);
 }
 
@@ -47,6 +62,8 @@ NF_FN void leave_statistic(const nf_walker *w, int number, nf_trip trip, nf_grou
 {
     const nf_back_launch *launch = w->launch;
     nf_norm *norms = groups->norms[number];
+    if (rotate_instead(w, number, -1.0f, trip, groups, m, g))
+        return;
     if (NF_ACROSS && (does(launch, NF_WORK_SUMS) || NF_COMPACT))
         sum_group(w, &groups->team, number, trip, groups->records[number], m, g, norms);
     end_statistic(launch);
@@ -54,7 +71,8 @@ NF_FN void leave_statistic(const nf_walker *w, int number, nf_trip trip, nf_grou
         read_sums(w, trip, 0, groups->records[number], norms);
     if (!NF_ACROSS && does(launch, NF_WORK_SUMS))
         sum_along(statistic_of(launch), g, trip.valid, m);
-    if (does(launch, NF_WORK_PASSES) && statistic_of(launch) != NF_STAT_NONE)
+    if (does(launch, NF_WORK_PASSES) && statistic_of(launch) != NF_STAT_NONE &&
+        !NF_STAT_ROTATES(kind_of(launch, number)))
         pass_statistic(launch, number, norms, m, g);
 }
 
@@ -129,7 +147,7 @@ NF_FN void take_trip(const nf_walker *w, nf_trip trip, nf_groups *groups, nf_tap
     groups->records[0] = empty_record(NF_FAMILY_MOMENTS);
     if (NF_ACROSS && !does(launch, NF_WORK_MEASURES) && trip.valid > 0)
         groups->records[0] = load_record(tile_of(m->records, trip).base);
-    start_trip(trip, m, v, g);
+    start_trip(w, trip, m, v, g);
     if (NF_COMPILED)
         go_compiled(w, trip, groups, m, v, g);
     else if (NF_COMPACT)
@@ -158,6 +176,7 @@ NF_BETWEEN_BARRIERS void walk_alone(const nf_walker *w, nf_groups *groups, nf_ta
 NF_FN void walk_in_teams(const nf_walker *w, NF_SHARED float *shared, nf_groups *groups, nf_tape *m)
 {
     const nf_u32 reducers = w->launch->reducers;
+    groups->shared = shared;
     groups->team = team_of(reducers, reducers > 1 ? w->item : 0, shared);
     nf_u32 done = 0;
     NF_NO_UNROLL_DO

@@ -31,12 +31,17 @@ NF_FN bool measures(const nf_launch *launch)
     return mode_of(launch) != NF_MODE_POINTWISE && mode_of(launch) != NF_MODE_GIVEN;
 }
 
+NF_FN int type_of_x(const nf_launch *launch)
+{
+    return NF_COMPILED ? (int)NF_X_TYPE : NF_CODE_TYPE(launch->steps[0].code);
+}
+
 /* Whether the statistic is of 16-bit values, just as they were read. */
 NF_FN bool is_coarse(const nf_launch *launch)
 {
-    if (NF_COMPILED)
-        return NF_STEPS_BEFORE == 1 && (int)NF_X_TYPE != (int)NF_TYPE_F32;
-    return launch->steps_before == 1 && NF_CODE_TYPE(launch->steps[0].code) != NF_TYPE_F32;
+    const int type = type_of_x(launch);
+    return (NF_COMPILED ? (int)NF_STEPS_BEFORE : launch->steps_before) == 1 &&
+           (type == NF_TYPE_F16 || type == NF_TYPE_BF16);
 }
 
 /* Whether the steps after the statistic run on whole tiles in this launch. */
@@ -66,6 +71,11 @@ NF_FN int tensor_of_step(int index)
 #define NF_COUNT(i) +(NF_HAS_TENSOR(NF_KEY(i)) && (i) < index)
     return 0 NF_EACH_CODE(NF_COUNT);
 #undef NF_COUNT
+}
+
+NF_FN int tensor_at(const nf_launch *launch, int index)
+{
+    return NF_COMPILED ? tensor_of_step(index) : launch->steps[index].tensor;
 }
 
 NF_FN int tensor_of_y(const nf_launch *launch)
@@ -126,8 +136,8 @@ NF_FN void run_steps(const nf_launch *launch, const nf_buffers *buffers, const n
 {
     if (!NF_COMPILED) {
         interpret(launch, buffers, place, after ? launch->steps_before : 0,
-                  after ? launch->step_count - is_staged(launch) : launch->steps_before, dry, slots,
-                  v);
+                  after ? launch->step_count - is_staged(launch) : launch->steps_before, dry, true,
+                  slots, v);
     } else if (!after) {
         run_compiled(launch, buffers, place, 0, NF_STEPS_BEFORE, held, dry, slots, v);
     } else {
@@ -150,6 +160,8 @@ NF_FN void prefetch_tensor(const nf_launch *launch, const nf_buffers *buffers, i
                            const nf_place *place)
 {
     const nf_cursor from = cursor_of(launch, buffers, tensor, place);
+    if (tensor == 0 && type_of_x(launch) >= NF_TYPE_POSITION)
+        return;
     NF_UNROLL
     for (int i = 0; i < (NF_VEC == 1 ? 1 : NF_VECTORS); i++) {
         const int j = NF_VEC == 1 ? (int)(thread_index() % NF_VECTORS) : i;

@@ -126,20 +126,68 @@ typedef struct nf_stage {
     int statistic;
     float eps;
     bool is_inner;
+    int end;                    /* of the steps before it */
+    nf_u32 positions, cos, sin; /* the codes of the last three of those */
 } nf_stage;
 
-NF_FN nf_stage main_stage(const nf_launch *launch)
+/* The statistic that follows the steps before `end`, where that step's code is `code`. */
+NF_FN nf_stage stage_at(const nf_launch *launch, int end, nf_u32 code, bool is_inner,
+                        nf_u32 positions, nf_u32 cos, nf_u32 sin)
 {
-    const nf_stage stage = {statistic_of(launch), launch->eps, false};
+    const nf_stage stage = {is_inner ? NF_CODE_NUMBER(code) : statistic_of(launch),
+                            is_inner ? launch->steps[end].a : launch->eps,
+                            is_inner,
+                            end,
+                            positions,
+                            cos,
+                            sin};
     return stage;
 }
 
-/* The statistic that follows the steps before `end`, where that step's code is `code`. */
-NF_FN nf_stage stage_at(const nf_launch *launch, int end, nf_u32 code, bool is_inner)
+#define NF_COMPILED_STAGE(end, is_inner)                                                           \
+    stage_at(launch, (end) % NF_LAUNCH_STEPS, NF_KEY(end), is_inner, NF_CODE_BEFORE(end, 3),       \
+             NF_CODE_BEFORE(end, 2), NF_CODE_BEFORE(end, 1))
+
+NF_FN nf_stage interpreted_stage(const nf_launch *launch, int end, bool is_inner)
 {
-    const nf_stage stage = {is_inner ? NF_CODE_NUMBER(code) : statistic_of(launch),
-                            is_inner ? launch->steps[end].a : launch->eps, is_inner};
-    return stage;
+    return stage_at(launch, end, is_inner ? launch->steps[end].code : 0, is_inner,
+                    launch->steps[max(end - 3, 0)].code, launch->steps[max(end - 2, 0)].code,
+                    launch->steps[end - 1].code);
+}
+
+NF_FN void find_table(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
+                      int index, nf_u32 code, nf_table *table)
+{
+    index = max(index, 0);
+    table->code = code;
+    table->cursor = cursor_of(launch, buffers, tensor_at(launch, index), place);
+    table->rows = launch->steps[index].a;
+    table->pitch = launch->steps[index].b;
+}
+
+/* In shared memory a long row lies where its team's tiles would, and short rows vector by vector.
+ */
+NF_FN void rotate_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED float *shared,
+                       int rows, const nf_place *place, nf_stage stage, float *v)
+{
+    const bool has_tables = is_argument(stage.sin);
+    const int first_thread =
+        (int)(quotient(thread_index(), launch->shape.rows.lanes) * launch->shape.rows.lanes.value);
+    nf_rotation r;
+    r.in_halves = stage.statistic == NF_STAT_ROTATE_HALVES;
+    r.pairs = (int)stage.eps;
+    r.sign = 1.0f;
+    r.valid = place->valid;
+    r.position = (int)place->at[NF_AT_R1] * NF_VEC;
+    r.position_step = rows > 1 ? 0 : (int)launch->step * NF_VEC;
+    r.row = first_thread * (rows > 1 ? NF_VEC : (int)NF_TILE);
+    r.row_step = rows > 1 ? (int)block_size() * NF_VEC : 0;
+    find_table(launch, buffers, place, stage.end - 3,
+               has_tables && is_argument(stage.positions) ? stage.positions : 0, &r.positions);
+    find_table(launch, buffers, place, stage.end - 2, has_tables ? stage.cos : 0, &r.cos);
+    find_table(launch, buffers, place, stage.end - 1, has_tables ? stage.sin : 0, &r.sin);
+    rotate_tile(&r, stage.statistic, NF_COMPILED && turns_in_vectors(stage.cos, stage.sin),
+                NF_VECTORS, shared, v);
 }
 
 NF_FN void measure_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED float *shared,
@@ -170,10 +218,18 @@ NF_FN void rows_statistic(const nf_launch *launch, const nf_buffers *buffers,
                           nf_stage stage, float *v)
 {
     nf_record records[NF_VECTORS];
-    if (measures(launch) || NF_COMPACT)
-        measure_rows(launch, buffers, shared, rows, part, place, stage, v, records);
-    if (stage.is_inner || (NF_COMPACT && !NF_COMPILED))
+    const bool rotates = NF_STAT_ROTATES(stage.statistic),
+               takes_all_paths = NF_COMPACT && !NF_COMPILED;
+    if (rotates || takes_all_paths)
+        rotate_rows(launch, buffers, shared, rows, place, stage, v);
+    if (takes_all_paths)
         block_barrier();
+    if (((measures(launch) || NF_COMPACT) && !rotates) || takes_all_paths)
+        measure_rows(launch, buffers, shared, rows, part, place, stage, v, records);
+    if (stage.is_inner || takes_all_paths)
+        block_barrier();
+    if (rotates)
+        return;
     if (mode_of(launch) == NF_MODE_GIVEN)
         read_given_rows(launch, buffers, rows, place, records);
     if (mode_of(launch) == NF_MODE_POINTWISE || !(applies(launch) || stage.is_inner))
@@ -201,8 +257,8 @@ NF_FN void compiled_rows(const nf_launch *launch, const nf_buffers *buffers,
 #define NF_UP_TO(first, end)                                                                       \
     if ((int)(end) < (int)NF_KEY_CODES) {                                                          \
         run_compiled(launch, buffers, place, first, end, held, false, &slots, v);                  \
-        rows_statistic(launch, buffers, shared, rows, part, place,                                 \
-                       stage_at(launch, (end) % NF_LAUNCH_STEPS, NF_KEY(end), true), v);           \
+        rows_statistic(launch, buffers, shared, rows, part, place, NF_COMPILED_STAGE(end, true),   \
+                       v);                                                                         \
     }
     NF_UP_TO(0, NF_INNER_0)
     NF_UP_TO(NF_INNER_0 + 1, NF_INNER_1)
@@ -210,7 +266,8 @@ NF_FN void compiled_rows(const nf_launch *launch, const nf_buffers *buffers,
 #undef NF_UP_TO
     run_compiled(launch, buffers, place, LAST + 1, NF_STEPS_BEFORE, held, false, &slots, v);
     hold_operands(launch, buffers, place, held);
-    rows_statistic(launch, buffers, shared, rows, part, place, main_stage(launch), v);
+    rows_statistic(launch, buffers, shared, rows, part, place,
+                   NF_COMPILED_STAGE(NF_STEPS_BEFORE, false), v);
     if (applies(launch))
         run_steps(launch, buffers, place, true, held, false, &slots, v);
 }
@@ -228,12 +285,11 @@ NF_FN void interpreted_rows(const nf_launch *launch, const nf_buffers *buffers,
     do {
         const int end =
             number <= inner ? launch->ends[number] : launch->step_count - is_staged(launch);
-        interpret(launch, buffers, place, first, end, false, &slots, v);
+        interpret(launch, buffers, place, first, end, false, true, &slots, v);
         const bool is_inner = number < inner;
         if (NF_COMPACT || number <= inner)
             rows_statistic(launch, buffers, shared, rows, part, place,
-                           stage_at(launch, end, is_inner ? launch->steps[end].code : 0, is_inner),
-                           v);
+                           interpreted_stage(launch, end, is_inner), v);
         first = end + is_inner;
     } while (++number <= last);
     if (NF_COMPACT && applies(launch))

@@ -78,7 +78,10 @@ NF_FN void prefetch_successor(const nf_launch *launch, const nf_buffers *buffers
 
 /* A compiled kernel starts to read x early, and leaves the tile packed until it needs it. Single
  * values don't pack, and would take too many registers. */
-enum { NF_READS_EARLY = NF_VEC > 1 && NF_CODE_ACCESS(NF_KEY(0)) == NF_ACCESS_VECTOR };
+enum {
+    NF_READS_EARLY =
+        NF_VEC > 1 && NF_CODE_ACCESS(NF_KEY(0)) == NF_ACCESS_VECTOR && !NF_IS_RARE(NF_KEY(0))
+};
 
 typedef struct nf_packed {
     nf_u32 words[NF_VECTORS][NF_VEC];

@@ -1,0 +1,91 @@
+/* The launch of a pooling. */
+#include "core/tensor/tensor.h"
+#include "gpu/forward/plan.h"
+
+#include <string.h>
+
+enum { BLOCK_THREADS = 128, AXIS_N = NF_K0, AXIS_W = NF_R0, AXIS_C = NF_R1 };
+
+/* From (N, C, D, H, W) to (N, D, H, W, C). */
+static void move_channels_last(int64_t *axes)
+{
+    const int64_t channels = axes[NF_K1];
+    for (int axis = NF_K1; axis < AXIS_C; axis++)
+        axes[axis] = axes[axis + 1];
+    axes[AXIS_C] = channels;
+}
+
+/* The pass as the kernel sees it, with sizes that cover both sides of the windows. */
+static void view_windows(const nf_pass *pass, nf_pass *seen)
+{
+    *seen = *pass;
+    move_channels_last(seen->size);
+    move_channels_last(seen->x.stride);
+    move_channels_last(seen->y.stride);
+    for (int i = 0; i < pass->operand_count; i++)
+        move_channels_last(seen->operands[i].stride);
+    for (int i = 0; i < NF_POOLED_AXES; i++)
+        seen->size[NF_K1 + i] = nf_larger(pass->pool.axes[i].length, pass->pool.axes[i].count);
+}
+
+/* The side with a value for each tap moves the most bytes. */
+static bool lies_in_planes(const nf_pass *seen)
+{
+    const int64_t *stride = seen->pool.is_transposed ? seen->y.stride : seen->x.stride;
+    return stride[AXIS_C] != 1;
+}
+
+/* Samples make the better tiles where they fill one, since adjacent threads then lie together. */
+static int tile_axis(const int64_t *positions, int64_t vectors)
+{
+    const int64_t by_samples = nf_ceil_div(positions[AXIS_N], vectors) * positions[AXIS_C];
+    const int64_t by_channels = nf_ceil_div(positions[AXIS_C], vectors) * positions[AXIS_N];
+    return 4 * by_samples <= 5 * by_channels ? AXIS_N : AXIS_C;
+}
+
+static nf_status shape_windows(nf_gpu_device *device, const nf_pass *pass, const nf_pass *seen,
+                               nf_gpu_launch *launch)
+{
+    const bool in_planes = lies_in_planes(seen);
+    const int vector = in_planes ? 1 : nf_vector_length(seen, seen->size[AXIS_C]);
+    const int64_t vectors = vector == 1 ? NF_POOLED_SINGLES : NF_VECTORS_PER_TILE(vector);
+    int64_t positions[NF_PASS_AXES], max_threads = 0;
+    memcpy(positions, pass->size, sizeof positions);
+    move_channels_last(positions);
+    positions[AXIS_C] /= vector;
+    const int axis = tile_axis(positions, vectors);
+    const int64_t length = positions[axis];
+    positions[axis] = nf_ceil_div(length, vectors);
+
+    NF_TRY(nf_use_general_kernel(device, NF_BODY_windows, vector, launch, &max_threads));
+    const int64_t threads = nf_multiply_sizes(NF_PASS_AXES, positions);
+    if (threads >= NF_GPU_INDEX_LIMIT - max_threads)
+        return nf_fail(NF_ERROR_UNSUPPORTED,
+                       "a pooling needs %lld threads, more than the 2^31 that a GPU pass may have",
+                       (long long)threads);
+    launch->threads = (nf_u32)(device->warp ? BLOCK_THREADS : max_threads);
+    launch->blocks = (nf_u32)nf_ceil_div(threads, launch->threads);
+    launch->shared_bytes = sizeof(float); /* OpenCL takes no empty argument */
+
+    nf_launch *argument = &launch->argument;
+    argument->flags = in_planes ? NF_FLAG_PLANES : 0;
+    argument->k1 = nf_divisor_of(positions[NF_K1]);
+    argument->k2 = nf_divisor_of(positions[NF_K2]);
+    argument->step_axes = 1U << axis;
+    argument->step = (nf_u32)positions[axis];
+    argument->shape.windows = (nf_windows_shape){
+        nf_divisor_of(positions[AXIS_W]), nf_divisor_of(positions[AXIS_C]), (nf_u32)threads,
+        (nf_u32)(length / positions[axis]), (nf_u32)(length % positions[axis])};
+    memcpy(argument->of.windows, pass->pool.axes, sizeof pass->pool.axes);
+    return NF_OK;
+}
+
+nf_status nf_plan_windows(nf_gpu_device *device, const nf_pass *pass, nf_gpu_launch *launch)
+{
+    nf_pass seen;
+    view_windows(pass, &seen);
+    NF_TRY(shape_windows(device, pass, &seen, launch));
+    nf_bind_pass(device, &seen, &seen.records, launch);
+    launch->argument.statistic = NF_POOL_STATISTIC(pass->pool.pooling, pass->pool.is_transposed);
+    return NF_OK;
+}
