@@ -14,6 +14,21 @@ void check_in_each_dtype(test_case c)
     }
 }
 
+void check_single_read(const test_case *c)
+{
+    trial *t = trial_open(c);
+    char text[EXPLAIN_TEXT];
+    size_t scratch = 0;
+    int reads = 0;
+    assert_ok(trial_explain(t, text, sizeof text));
+    assert_ok(trial_scratch_size(t, &scratch));
+    for (const char *at = text; (at = strstr(at + 1, "read bf16")) != NULL;)
+        reads++;
+    if (trial_run(t) && (reads != 1 || scratch > nf_tensor_bytes(&t->x->view) / 4))
+        trial_report(t, "x is not read just once");
+    trial_close(t);
+}
+
 static void check_forward(const void *row)
 {
     check_in_each_dtype(*(const test_case *)row);

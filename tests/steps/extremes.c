@@ -1,4 +1,5 @@
 /* argmax and argmin, and max and min with their indices. */
+#include "core/runtime/context.h"
 #include "harness/table.h"
 
 #define ROWS .x = {SHAPE(5, 96)}
@@ -9,6 +10,11 @@
     .x = {SHAPE(3, 4),                                                                             \
           .data = NUMBERS(1, 5, 5, 1, 2, NAN, 9, NAN, -INFINITY, -INFINITY, -INFINITY, -INFINITY)}
 
+static void plant_nans(ref_array *x)
+{
+    x->value[30001] = x->value[50256] = NAN;
+}
+
 /* clang-format off */
 static const test_case table[] = {
     {"argmax_of_rows", ROWS, POSITIONS, .passes = 1, CHAIN(ALONG_AXIS(ARGMAX, -1))},
@@ -16,6 +22,13 @@ static const test_case table[] = {
     {"argmax_of_long_rows", .x = {SHAPE(3, 9004)}, POSITIONS, CHAIN(ALONG_AXIS(ARGMAX, -1))},
     {"argmax_of_a_vocabulary", .x = {SHAPE(3, 128256)}, POSITIONS, CHAIN(ALONG_AXIS(ARGMAX, -1))},
     {"argmin_of_a_prime_length", .x = {SHAPE(2, 100003)}, POSITIONS, CHAIN(SCALAR(MUL, 2), ALONG_AXIS(ARGMIN, -1, KEEP))},
+    {"argmax_of_a_noisy_vocabulary", .x = {SHAPE(2, 2, 20481)}, POSITIONS,
+     CHAIN(WITH(DIV, ALONG(AXIS(0))), WITH(ADD, ALONG(LAST), .layout.reversed = AXIS(0)), DROPOUT(0.5f), CAUSAL_MASK(19000, 0, -9), ALONG_AXIS(ARGMAX, -1))},
+    {"argmax_of_a_stored_vocabulary_in_place", .x = {SHAPE(2, 32000), .name = 'x'}, POSITIONS,
+     CHAIN(SCALAR(MUL, -1), WITH(STORE, FULL, .name = 'x'), ALONG_AXIS(ARGMAX, -1))},
+    {"argmax_of_a_long_row_that_is_kept", .x = {SHAPE(2, 20000)}, CHAIN(KEEP_AS(0), ALONG_AXIS(ARGMAX, -1, KEEP), WITH_KEPT(MUL, 0))},
+    {"argmax_of_a_wide_product", .x = {SHAPE(2, 8)}, POSITIONS, CHAIN(LINEAR(17000), ALONG_AXIS(ARGMAX, -1))},
+    {"the_first_nan_of_a_long_row_wins", .x = {SHAPE(1, 50257), .edit = plant_nans}, POSITIONS, CHAIN(ALONG_AXIS(ARGMAX, 1)), .expect = NUMBERS(30001)},
     {"argmax_of_columns", .x = {SHAPE(3, 70, 40)}, POSITIONS, CHAIN(ALONG_AXIS(ARGMAX, 1))},
     {"argmax_of_long_columns", .x = {SHAPE(5000, 12)}, POSITIONS, CHAIN(ALONG_AXIS(ARGMAX, 0))},
     {"argmax_of_a_reversed_axis", .x = {SHAPE(5, 40), .layout.reversed = AXIS(1), .limit = 3}, POSITIONS, CHAIN(ALONG_AXIS(ARGMAX, 1))},
@@ -34,6 +47,7 @@ static const test_case table[] = {
     {"max_of_rows", ROWS, .passes = 1, .backward_passes = 1, CHAIN(INDEXED(MAX, -1))},
     {"min_of_short_rows", .x = {SHAPE(70, 5)}, .passes = 1, CHAIN(INDEXED(MIN, 1, KEEP, .indices.dtype = NF_I32))},
     {"max_of_a_vocabulary", .x = {SHAPE(2, 128256)}, CHAIN(INDEXED(MAX, -1))},
+    {"min_of_an_odd_vocabulary_between_steps", .x = {SHAPE(2, 50257)}, CHAIN(OP(NEG), INDEXED(MIN, 1), WITH(ADD, FULL))},
     {"max_of_columns", .x = {SHAPE(3, 70, 40), ACCUMULATED}, CHAIN(INDEXED(MAX, 1, .indices.layout = {"10", .spacing = 2}))},
     {"min_of_long_columns", .x = {SHAPE(5000, 12)}, CHAIN(INDEXED(MIN, 0))},
     {"max_of_a_vector", .x = {SHAPE(33)}, CHAIN(INDEXED(MAX, 0))},
@@ -52,7 +66,17 @@ static const test_case table[] = {
 };
 /* clang-format on */
 
+static void argmax_reads_a_long_row_once(void)
+{
+    if (target.context->device->takes_small_passes)
+        end_skipped("this device takes only small passes");
+    check_single_read(&(test_case){.x = {SHAPE(4, 128256), .dtype = NF_BF16},
+                                   POSITIONS,
+                                   CHAIN(SCALAR(MUL, 2), ALONG_AXIS(ARGMAX, -1))});
+}
+
 void add_steps_extremes_tests(void)
 {
     add_table(table, COUNT(table));
+    ADD_TEST(argmax_reads_a_long_row_once, FULL_RUN);
 }

@@ -9,6 +9,12 @@
 #define LABELS(...) .indices.data = NUMBERS(__VA_ARGS__)
 #define QUARTERS .dtype = NF_F32, .x = {SHAPE(3, 4), .data = NUMBERS(7)}
 
+static void mask_the_end(ref_array *mask)
+{
+    for (int64_t i = 0; i < ref_count(&mask->shape); i++)
+        mask->value[i] = i > 5000;
+}
+
 /* clang-format off */
 static const test_case table[] = {
     {"mean", ROWS, CHAIN(LOSS(-1, MEAN, -100))},
@@ -24,6 +30,10 @@ static const test_case table[] = {
     {"a_vocabulary", .x = {SHAPE(3, 128256), .spread = 4}, .y.dtype = NF_F32, CHAIN(SOFT_CAP, LOSS(-1, MEAN, -100, SAVE_STATS))},
     {"a_smoothed_vocabulary", .x = {SHAPE(3, 128256), .spread = 4}, CHAIN(LOSS(-1, NO_REDUCTION, -100, SMOOTHED, SAVE_STATS))},
     {"a_smoothed_vocabulary_of_odd_size", .x = {SHAPE(3, 50257)}, CHAIN(LOSS(-1, MEAN, -100, WEIGHTED, SMOOTHED))},
+    {"a_smoothed_vocabulary_with_one_more_class", .x = {SHAPE(2, 2, 8193), .mean = -500, .spread = 9},
+     CHAIN(WITH(ADD, ALONG(LAST)), LOSS(-1, NO_REDUCTION, -100, SMOOTHED, SAVE_STATS))},
+    {"a_smoothed_vocabulary_that_is_mostly_masked", .x = {SHAPE(3, 20001)},
+     CHAIN(OP(TANH), MASKED_FILL(-INFINITY, ALONG(LAST), .edit = mask_the_end), LOSS(-1, NO_REDUCTION, -100, SMOOTHED, SAVE_STATS))},
     {"many_rows", .x = {SHAPE(30000, 3)}, CHAIN(LOSS(-1, MEAN, -100, WEIGHTED))},
     {"of_pixels", .x = {SHAPE(2, 21, 8, 12)}, CHAIN(LOSS(1, MEAN, 255, WEIGHTED, SMOOTHED, SAVE_STATS))},
     {"of_pixels_in_channels_last", .x = {SHAPE(2, 21, 5, 7), CHANNELS_LAST}, CHAIN(LOSS(1, NO_REDUCTION, 255, WEIGHTED))},
@@ -62,31 +72,17 @@ static const test_case table[] = {
 };
 /* clang-format on */
 
-/* The logits are the only bf16 tensor that a pass reads, and no copy of them fits the scratch. */
-static void check_single_read(const test_case *c)
-{
-    trial *t = trial_open(c);
-    char text[EXPLAIN_TEXT];
-    size_t scratch = 0;
-    int reads = 0;
-    assert_ok(trial_explain(t, text, sizeof text));
-    assert_ok(trial_scratch_size(t, &scratch));
-    for (const char *at = text; (at = strstr(at + 1, "read bf16")) != NULL;)
-        reads++;
-    const bool is_cut = c->backward && target.context->device->takes_small_passes;
-    if (trial_run(t) && !is_cut && (reads != 1 || scratch > nf_tensor_bytes(&t->x->view) / 4))
-        trial_report(t, "the logits are not read just once");
-    trial_close(t);
-}
-
 static void the_logits_are_read_once_in_each_direction(void)
 {
-    for (int variant = 0; variant < 4; variant++) {
-        const test_case c = {.x = {SHAPE(16, 32000), .dtype = NF_BF16},
-                             CHAIN(SOFT_CAP, LOSS(-1, MEAN, -100, SAVE_STATS,
-                                                  .operand.along = variant / 2 ? EVERY_AXIS : 0)),
-                             .backward = variant % 2};
-        check_single_read(&c);
+    for (int variant = 0; variant < 8; variant++) {
+        const bool is_weighted = variant & 2, is_smoothed = variant & 4;
+        const test_case c = {
+            .x = {SHAPE(16, 32000), .dtype = NF_BF16},
+            CHAIN(SOFT_CAP, LOSS(-1, MEAN, -100, SAVE_STATS, .step.a = is_smoothed ? 0.1f : 0,
+                                 .operand.along = is_weighted ? EVERY_AXIS : 0)),
+            .backward = variant & 1};
+        if (!target.context->device->takes_small_passes || (!c.backward && !is_smoothed))
+            check_single_read(&c);
     }
 }
 

@@ -4,32 +4,18 @@
  *
  * One pass over the logits gives each row's record, and so its lse. The rest is a chain over the
  * rows, which computes the label's logit again from x. Backward is pointwise. */
-#include "core/expand/expansion.h"
+#include "core/expand/loss.h"
 #include "core/plan/lowering.h"
-
-#include <stddef.h>
-
-typedef struct loss {
-    nf_expansion *e;
-    int index, axis;
-    const nf_shape *logits;
-    nf_shape rows;
-    const nf_tensor *labels, *weight;
-    nf_reduction reduction;
-    float classes, ignored, smoothing;
-    const nf_tensor *maximum, *sum; /* of each row: views of the records */
-    const nf_tensor *total_weight;  /* with weights and smoothing */
-} loss;
 
 /* The numbers that a chain over the rows keeps values under, as arguments of nf_spare_number. */
 enum { LABEL, COUNTS, WEIGHT, TOTAL, TERM, OTHER };
 
-static nf_step keep(const loss *l, int what)
+static nf_step keep(const nf_loss *l, int what)
 {
     return nf_keep(nf_spare_number(l->e, what));
 }
 
-static const nf_tensor *kept(const loss *l, int what)
+static const nf_tensor *kept(const nf_loss *l, int what)
 {
     return nf_kept(nf_spare_number(l->e, what));
 }
@@ -37,7 +23,7 @@ static const nf_tensor *kept(const loss *l, int what)
 /* Views ---------------------------------------------------------------------------------------- */
 
 /* A tensor that broadcasts to the logits, at class 0, and its stride along the classes. */
-static const nf_tensor *at_first_class(const loss *l, const nf_tensor *tensor, int64_t *pitch)
+static const nf_tensor *at_first_class(const nf_loss *l, const nf_tensor *tensor, int64_t *pitch)
 {
     const int axis = l->axis - (l->logits->rank - tensor->rank);
     *pitch = axis >= 0 && tensor->shape[axis] > 1 ? tensor->strides[axis] : 0;
@@ -52,68 +38,25 @@ static const nf_tensor *at_first_class(const loss *l, const nf_tensor *tensor, i
     return view;
 }
 
-static nf_step lookup(const loss *l, const nf_tensor *first, int64_t pitch)
+static nf_step lookup(const nf_loss *l, const nf_tensor *first, int64_t pitch)
 {
     nf_step step = nf_own_step(NF_STEP_LOOKUP, first, l->classes);
     step.integers[NF_PITCH] = (int32_t)pitch;
     return step;
 }
 
-static nf_step look_up_class(const loss *l, const nf_tensor *tensor)
+static nf_step look_up_class(const nf_loss *l, const nf_tensor *tensor)
 {
     int64_t pitch;
     const nf_tensor *first = at_first_class(l, tensor, &pitch);
     return lookup(l, first, pitch);
 }
 
-static const nf_tensor *for_each_class(const loss *l, const nf_tensor *of_rows)
-{
-    return nf_with_axis(l->e, of_rows, l->axis);
-}
-
-static const nf_tensor *field_of(const loss *l, const nf_tensor *records, size_t offset)
-{
-    nf_tensor *view = nf_copy_view(l->e, records);
-    view->rank--;
-    view->offset += offset;
-    return view;
-}
-
 /* Both directions ------------------------------------------------------------------------------ */
-
-/* Backward, records that the caller saved are there already. */
-static nf_status measure(loss *l)
-{
-    const nf_tensor *records = l->e->given.steps[l->index].tensors[NF_RECORDS];
-    const bool is_known = records && l->e->is_backward;
-    if (!records) {
-        nf_shape shape = l->rows;
-        shape.size[shape.rank++] = NF_RECORD_FLOATS;
-        NF_TRY(nf_side_tensor(l->e, &shape, &records));
-    }
-    l->maximum = field_of(l, records, offsetof(nf_stats, mean));
-    l->sum = field_of(l, records, offsetof(nf_stats, m2));
-    if (is_known)
-        return NF_OK;
-
-    nf_step step = nf_compute_stats(nf_log_softmax(nf_axis(l->axis)));
-    step.kind = NF_STEP_MEASURE_LOGITS;
-    NF_PUT(nf_repeat_main(l->e), step);
-    return nf_emit_list(l->e, &l->e->side, records);
-}
-
-static nf_status add_up_weights(loss *l)
-{
-    if (!l->weight || l->smoothing == 0)
-        return NF_OK;
-    NF_TRY(nf_side_tensor(l->e, &(nf_shape){0}, &l->total_weight));
-    NF_PUT(nf_begin_side(l->e, l->weight), nf_sum(nf_all_axes(), false));
-    return nf_emit_list(l->e, &l->e->side, l->total_weight);
-}
 
 /* From the labels: keeps LABEL; COUNTS, which is 0 in an ignored row; WEIGHT; and for a mean the
  * TOTAL of those weights. */
-static void weigh_rows(const loss *l, nf_step_list *list)
+static void weigh_rows(const nf_loss *l, nf_step_list *list)
 {
     NF_PUT(list, keep(l, LABEL), nf_sub_scalar(l->ignored), keep(l, COUNTS));
     if (l->weight)
@@ -127,7 +70,7 @@ static void weigh_rows(const loss *l, nf_step_list *list)
 
 /* Forward -------------------------------------------------------------------------------------- */
 
-static bool is_in_reach(const loss *l, const nf_tensor *tensor)
+static bool is_in_reach(const nf_loss *l, const nf_tensor *tensor)
 {
     const int axis = l->axis - (l->logits->rank - tensor->rank);
     return nf_is_kept(tensor) || (!nf_is_generated((nf_dtype)tensor->dtype) &&
@@ -135,7 +78,7 @@ static bool is_in_reach(const loss *l, const nf_tensor *tensor)
 }
 
 /* Whether the main chain so far can run on one logit of each row. */
-static bool can_repeat_at_labels(const loss *l)
+static bool can_repeat_at_labels(const nf_loss *l)
 {
     enum { MOST_STEPS = 24 }; /* to leave room for those of the loss */
     const nf_step_list *list = &l->e->main;
@@ -156,7 +99,7 @@ static bool can_repeat_at_labels(const loss *l)
     return can && steps <= MOST_STEPS;
 }
 
-static void repeat_at_labels(const loss *l, nf_step_list *list)
+static void repeat_at_labels(const nf_loss *l, nf_step_list *list)
 {
     const nf_step_list *before = &l->e->main;
     NF_PUT(list, nf_load(kept(l, LABEL)), look_up_class(l, before->x));
@@ -172,28 +115,13 @@ static void repeat_at_labels(const loss *l, nf_step_list *list)
     }
 }
 
-/* sum(weight * (v - maximum)) */
-static nf_status add_up_logits(const loss *l, const nf_tensor **sums)
-{
-    NF_TRY(nf_side_tensor(l->e, &l->rows, sums));
-    nf_step_list *list = nf_repeat_main(l->e);
-    NF_PUT(list, nf_sub(for_each_class(l, l->maximum)));
-    if (l->weight)
-        NF_PUT(list, nf_mul(l->weight));
-    NF_PUT(list, nf_sum(nf_axis(l->axis), false));
-    return nf_emit_list(l->e, list, *sums);
-}
-
-static nf_status expand_forward(loss *l)
+static nf_status expand_forward(nf_loss *l)
 {
     nf_expansion *e = l->e;
-    const nf_tensor *sums = NULL;
     if (!can_repeat_at_labels(l))
         NF_TRY(nf_restart_main(e, l->index));
-    NF_TRY(measure(l));
-    NF_TRY(add_up_weights(l));
-    if (l->smoothing > 0)
-        NF_TRY(add_up_logits(l, &sums));
+    NF_TRY(nf_measure_logits(l));
+    const nf_tensor *sums = l->shifted_sum;
 
     nf_step_list *list = nf_begin_side(e, l->labels);
     nf_reserve_numbers(e, e->main.steps, e->main.count); /* an expanded where has one */
@@ -221,7 +149,7 @@ static nf_status expand_forward(loss *l)
 
 /* Each row's dy, its label's weight, and the factor of exp(v - maximum) in its gradient. That is
  * NaN for a label out of range, and as in PyTorch for a NaN logit, even in an ignored row. */
-static nf_status find_factors(const loss *l, const nf_tensor *dy, const nf_tensor *weights,
+static nf_status find_factors(const nf_loss *l, const nf_tensor *dy, const nf_tensor *weights,
                               const nf_tensor *factors)
 {
     nf_step_list *list = nf_begin_side(l->e, l->labels);
@@ -244,25 +172,25 @@ static nf_status find_factors(const loss *l, const nf_tensor *dy, const nf_tenso
 /* The main chain goes on with a pointwise function that has the loss's derivative:
  *
  *     factor * exp(v - maximum) - (1 - s) * w * v, at the label only, - s / C * weight * v */
-static nf_status expand_backward(loss *l)
+static nf_status expand_backward(nf_loss *l)
 {
     enum { LOGIT, SO_FAR, DISTANCE };
     nf_expansion *e = l->e;
     const nf_tensor *dy, *weights, *factors;
-    NF_TRY(measure(l));
-    NF_TRY(add_up_weights(l));
+    NF_TRY(nf_measure_logits(l));
     NF_TRY(nf_side_tensor(e, &l->rows, &dy));
     NF_TRY(nf_side_tensor(e, &l->rows, &weights));
     NF_TRY(nf_side_tensor(e, &l->rows, &factors));
     NF_TRY(find_factors(l, dy, weights, factors));
 
     nf_step_list *list = &e->main;
-    NF_PUT(list, keep(l, LOGIT), nf_sub(for_each_class(l, l->maximum)), nf_exp(),
-           nf_mul(for_each_class(l, factors)), keep(l, SO_FAR),
-           nf_load(nf_positions_along(e, l->logits, l->axis)), nf_sub(for_each_class(l, l->labels)),
-           keep(l, DISTANCE), nf_load(kept(l, LOGIT)), nf_mul_scalar(l->smoothing - 1));
+    NF_PUT(list, keep(l, LOGIT), nf_sub(nf_for_each_class(l, l->maximum)), nf_exp(),
+           nf_mul(nf_for_each_class(l, factors)), keep(l, SO_FAR),
+           nf_load(nf_positions_along(e, l->logits, l->axis)),
+           nf_sub(nf_for_each_class(l, l->labels)), keep(l, DISTANCE), nf_load(kept(l, LOGIT)),
+           nf_mul_scalar(l->smoothing - 1));
     if (l->weight)
-        NF_PUT(list, nf_mul(for_each_class(l, weights)));
+        NF_PUT(list, nf_mul(nf_for_each_class(l, weights)));
     NF_PUT(list, nf_masked_fill(kept(l, DISTANCE), 0), nf_add(kept(l, SO_FAR)));
     if (l->smoothing > 0) {
         NF_PUT(list, keep(l, SO_FAR), nf_load(kept(l, LOGIT)),
@@ -281,16 +209,16 @@ nf_status nf_expand_cross_entropy(nf_expansion *e, int index)
 {
     const nf_step *step = &e->given.steps[index];
     const int64_t ignored = nf_long_integer(step, NF_IGNORE_INDEX);
-    loss l = {e,
-              index,
-              __builtin_ctz(e->given.axes[index]),
-              &e->given.shapes[index],
-              nf_shape_of(step->tensors[NF_INDICES]),
-              step->tensors[NF_INDICES],
-              step->tensors[NF_WEIGHT],
-              (nf_reduction)step->integers[NF_LOSS_REDUCTION],
-              .ignored = (float)ignored,
-              .smoothing = step->scalars[NF_SCALAR_A]};
+    nf_loss l = {e,
+                 index,
+                 __builtin_ctz(e->given.axes[index]),
+                 &e->given.shapes[index],
+                 nf_shape_of(step->tensors[NF_INDICES]),
+                 step->tensors[NF_INDICES],
+                 step->tensors[NF_WEIGHT],
+                 (nf_reduction)step->integers[NF_LOSS_REDUCTION],
+                 .ignored = (float)ignored,
+                 .smoothing = step->scalars[NF_SCALAR_A]};
     l.classes = (float)l.logits->size[l.axis];
     for (int axis = l.axis + 1; l.weight && axis < l.logits->rank; axis++)
         l.weight = nf_with_axis(e, l.weight, 1);

@@ -30,6 +30,11 @@ nf_step_list *nf_begin_side(nf_expansion *e, const nf_tensor *x)
     return begin_list(&e->side, x);
 }
 
+void nf_begin_main(nf_expansion *e, const nf_tensor *x)
+{
+    begin_list(&e->main, x);
+}
+
 nf_step_list *nf_repeat_main(nf_expansion *e)
 {
     nf_step_list *side = nf_begin_side(e, e->main.x);
@@ -76,7 +81,7 @@ nf_status nf_restart_main(nf_expansion *e, int index)
                              nf_exact_dtype_after(e->main.x, e->main.steps, e->main.count),
                              &e->given.shapes[index], e->main.x, value));
     NF_TRY(nf_emit_list(e, &e->main, value));
-    begin_list(&e->main, value);
+    nf_begin_main(e, value);
     return NF_OK;
 }
 
@@ -198,7 +203,7 @@ static nf_status expand(nf_expansion *e, nf_plan *plan, const nf_chain *given, b
     e->is_exhausted = false;
     e->spare_numbers = (1U << NF_MAX_KEPT) - 1;
     nf_reserve_numbers(e, given->steps, given->count);
-    begin_list(&e->main, given->x);
+    nf_begin_main(e, given->x);
     for (int i = 0; i < e->given.count; i++) {
         NF_TRY(expand_step(e, i));
         NF_TRY(check_room(e, &e->main));

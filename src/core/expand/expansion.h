@@ -48,6 +48,9 @@ nf_step_list *nf_begin_side(nf_expansion *e, const nf_tensor *x);
 nf_step_list *nf_repeat_main(nf_expansion *e);
 nf_status nf_emit_list(nf_expansion *e, const nf_step_list *list, const nf_tensor *y);
 
+/* Drops the main chain so far, and begins it again from x. */
+void nf_begin_main(nf_expansion *e, const nf_tensor *x);
+
 /* Runs the main chain so far, up to the caller's step `index`, and begins it again from scratch. */
 nf_status nf_restart_main(nf_expansion *e, int index);
 
@@ -71,6 +74,34 @@ static inline nf_step nf_own_step(int kind, const nf_tensor *operand, float a)
     return (nf_step){.kind = kind, .scalars[NF_SCALAR_A] = a, .tensors[NF_OPERAND] = operand};
 }
 
+/* chunks.c ------------------------------------------------------------------------------------- */
+
+/* Equal chunks of the last axis: `count` from chunk `first` on, which begins at value `start`. */
+typedef struct nf_chunks {
+    int64_t first, start, count, size; /* a count of 0 is all that a tensor has */
+} nf_chunks;
+
+/* A row's whole chunks, and perhaps a shorter last one. */
+typedef struct nf_chunking {
+    int count;
+    nf_chunks runs[2];
+    nf_shape results; /* one for each chunk */
+} nf_chunking;
+
+nf_chunking nf_chunking_of(const nf_shape *value);
+
+/* Whether step `index` goes along rows that can be taken in chunks, and whether the main chain so
+ * far can be too. */
+bool nf_suits_chunks(const nf_expansion *e, int index);
+bool nf_can_repeat_in_chunks(const nf_expansion *e, int index);
+
+/* These view the last axis as chunks and their values. */
+const nf_tensor *nf_split_tensor(nf_expansion *e, const nf_tensor *tensor, nf_chunks chunks);
+void nf_split_list(nf_expansion *e, nf_step_list *list, nf_chunks chunks);
+
+/* Those chunks' part of f32 results, with an axis of size 1 for their values. */
+const nf_tensor *nf_results_of(nf_expansion *e, const nf_tensor *results, nf_chunks chunks);
+
 /* Each of these appends the caller's step `index` to the main chain. ----------------------------
  */
 
@@ -78,8 +109,8 @@ static inline nf_step nf_own_step(int kind, const nf_tensor *operand, float a)
 void nf_expand_where(nf_expansion *e, int index);
 void nf_expand_causal_mask(nf_expansion *e, int index);
 void nf_expand_dropout(nf_expansion *e, int index);
-nf_status nf_expand_extreme(nf_expansion *e, int index);
 
+nf_status nf_expand_extreme(nf_expansion *e, int index);
 nf_status nf_expand_quantize(nf_expansion *e, int index);
 nf_status nf_expand_cross_entropy(nf_expansion *e, int index);
 

@@ -17,21 +17,6 @@ static bool can_be_split(const nf_tensor *tensor, int64_t group)
     return tensor->rank < NF_MAX_RANK && (width == 1 || width % group == 0);
 }
 
-/* Views the last axis as groups, and the values of each. */
-static const nf_tensor *split(nf_expansion *e, const nf_tensor *tensor, int64_t group)
-{
-    if (!tensor || nf_is_kept(tensor) || tensor->rank == 0)
-        return tensor;
-    const int last = tensor->rank - 1;
-    nf_tensor *view = nf_with_axis(e, tensor, last);
-    if (tensor->shape[last] > 1) {
-        view->shape[last] = tensor->shape[last] / group;
-        view->strides[last] = tensor->strides[last] * group;
-        view->shape[last + 1] = group;
-    }
-    return view;
-}
-
 static bool is_gate(const nf_step *step)
 {
     return nf_kind_of(step)->category == NF_CATEGORY_GATE;
@@ -55,17 +40,6 @@ static bool can_split_main(const nf_expansion *e, int index, int64_t group)
     return can;
 }
 
-static void split_main(nf_expansion *e, int64_t group)
-{
-    e->main.x = split(e, e->main.x, group);
-    for (nf_step *step = e->main.steps; step < e->main.steps + e->main.count; step++) {
-        for (int role = 0; role <= NF_BIAS; role++)
-            step->tensors[role] = split(e, step->tensors[role], group);
-        if (is_gate(step) && step->integers[NF_GATE_AXIS] < 0)
-            step->integers[NF_GATE_AXIS]--;
-    }
-}
-
 static nf_status divide_by_own_scales(nf_expansion *e, int index, float limit)
 {
     const nf_step *step = &e->given.steps[index];
@@ -76,8 +50,8 @@ static nf_status divide_by_own_scales(nf_expansion *e, int index, float limit)
     if (scales->shape[scales->rank - 1] > 1) {
         if (!can_split_main(e, index, group))
             NF_TRY(nf_restart_main(e, index));
-        split_main(e, group);
-        e->y = split(e, e->y, group);
+        nf_split_list(e, &e->main, (nf_chunks){.size = group});
+        e->y = nf_split_tensor(e, e->y, (nf_chunks){.size = group});
         scales = nf_with_axis(e, scales, scales->rank);
     }
     /* The division is by the scale as it is stored, which must not round to 0. */
