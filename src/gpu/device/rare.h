@@ -8,6 +8,15 @@ NF_FN nf_i64 position_at(nf_pointer at)
     return (nf_i64)(intptr_t)at;
 }
 
+/* CUDA 13's optimizer may never end if it can trace this pointer back to the kernel's argument. */
+NF_FN nf_pointer seed_in(const nf_buffers *buffers, int tensor, nf_i64 offset)
+{
+#if NF_PTX
+    __asm__ volatile("" : "+l"(offset));
+#endif
+    return buffer_at(buffers, tensor, offset);
+}
+
 NF_FN void start_philox(nf_i64 position, nf_u32 *words)
 {
     const nf_u64 counter = (nf_u64)position / NF_POSITIONS_PER_COUNTER;

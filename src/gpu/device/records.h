@@ -235,8 +235,8 @@ NF_FN void finish_reduction(const nf_launch *launch, const nf_buffers *buffers,
         if (op == NF_OP_ARGUMENT)
             continue;
         if (is_rare_step(step.code))
-            t = access_rare(op, type, at, seed_before(launch, buffers, afresh(step.tensor)), step.a,
-                            step.b, v);
+            t = access_rare(op, type, at, seed_before(launch, buffers, step.tensor), step.a, step.b,
+                            v);
         else if (writes(op))
             store_value(type, at, v);
         else if (NF_CODE_ACCESS(step.code) != NF_ACCESS_NONE)

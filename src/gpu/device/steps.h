@@ -235,12 +235,11 @@ NF_FN int arithmetic_of_rare(int op)
     return op == NF_OP_LOOKUP ? NF_OP_LOAD : op;
 }
 
-/* A random operand's seed is the tensor before it. Interpreters pass that number through afresh(),
- * without which NVIDIA's optimizer never ends. */
+/* A random operand's seed is the tensor before it. */
 NF_FN nf_pointer seed_before(const nf_launch *launch, const nf_buffers *buffers, int tensor)
 {
     const int before = max(tensor - 1, 0);
-    return buffer_at(buffers, before, launch->tensors[before].offset);
+    return seed_in(buffers, before, launch->tensors[before].offset);
 }
 
 /* Writes a tile that lies on the stack, or replaces it by the step's operands. */
@@ -266,8 +265,8 @@ NF_FN void any_step(const nf_launch *launch, const nf_buffers *buffers, const nf
         return;
     if (is_rare) {
         use_slot(NF_OP_KEEP, NF_TILE, slot, v, 0);
-        access_rare_tile(op, type, cursor, seed_before(launch, buffers, afresh(step.tensor)),
-                         step.a, step.b, slot);
+        access_rare_tile(op, type, cursor, seed_before(launch, buffers, step.tensor), step.a,
+                         step.b, slot);
     }
     if (!is_rare || !writes(op))
         by_quarters(arithmetic_of_rare(op), is_rare ? NF_ACCESS_SLOT : NF_CODE_ACCESS(step.code),

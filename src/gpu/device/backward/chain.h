@@ -185,9 +185,8 @@ NF_FN void prefetch_trip(const nf_walker *w, nf_trip trip, const nf_tape *m)
 /* A random operand's seed is the tensor before it. */
 NF_FN nf_pointer seed_of_step(const nf_walker *w, int index)
 {
-    const int operand = w->launch->steps[index].operand;
-    const int before = (NF_COMPILED ? operand : afresh(operand)) - 1;
-    return buffer_at(w->buffers, before, w->launch->tensors[before].offset);
+    const int before = w->launch->steps[index].operand - 1;
+    return seed_in(w->buffers, before, w->launch->tensors[before].offset);
 }
 
 NF_FN void stream_operand(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_tape *m)
