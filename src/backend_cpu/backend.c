@@ -172,12 +172,14 @@ static nf_cpu_job job_on(nf_queue *queue)
 static const nf_pass *plan_pass(const nf_queue *queue, const nf_pass *pass, nf_pass *copy,
                                 nf_cpu_plan *plan)
 {
-    if (nf_cpu_rotates(pass)) {
+    const bool rotates = nf_cpu_rotates(pass);
+    if (rotates) {
         *copy = *pass;
         nf_cpu_demote_rotations(copy);
         pass = copy;
     }
     nf_cpu_plan_pass(pass, threads_of(queue), device_of(queue)->cache_bytes, plan);
+    plan->rotates = rotates;
     return pass;
 }
 
@@ -238,7 +240,7 @@ static const nf_backward_pass *plan_backward(const nf_queue *queue, const nf_bac
         pass = copy;
     }
     nf_cpu_plan_backward(pass, threads_of(queue), device_of(queue)->cache_bytes, plan);
-    plan->rotates = rotates;
+    plan->rotates = plan->statistic_plan.rotates = rotates;
     return pass;
 }
 
@@ -259,7 +261,8 @@ static nf_status holds_backward(nf_queue *queue, const nf_backward_pass *pass, b
 
 static nf_status run_backward(nf_queue *queue, const nf_backward_pass *pass, nf_address scratch)
 {
-    nf_cpu_backward_job job = {.base = job_on(queue)};
+    nf_cpu_backward_job job; /* an initializer would clear the whole plan */
+    job.base = job_on(queue);
     nf_backward_pass copy;
     job.pass = plan_backward(queue, pass, &copy, &job.plan);
     if (job.plan.scratch_bytes)

@@ -3,9 +3,15 @@
 
 /* Ports ---------------------------------------------------------------------------------------- */
 
+static bool is_bound(const builder *b, int role)
+{
+    return b->visitor->bound >> role & 1;
+}
+
 const nf_cpu_port *nf_cpu_port_of(builder *b, int role, const nf_view *view, unsigned use)
 {
-    nf_cpu_bind(b->visitor, role, view, use);
+    if (!is_bound(b, role))
+        nf_cpu_bind(b->visitor, role, view, use);
     b->visit->roles |= UINT64_C(1) << role;
     return &b->visitor->ports[role];
 }
@@ -13,6 +19,8 @@ const nf_cpu_port *nf_cpu_port_of(builder *b, int role, const nf_view *view, uns
 /* A workspace array over some axes of a band. */
 static const nf_cpu_port *array_of(builder *b, int role, float *array, unsigned axes, unsigned use)
 {
+    if (is_bound(b, role))
+        return nf_cpu_port_of(b, role, NULL, use);
     const nf_cpu_backward_plan *plan = &b->visitor->job->plan;
     const nf_cpu_box band = part_at(&plan->whole, plan->band, NF_CPU_KEPT, 0);
     const nf_view view = dense_view(array, &band, axes);

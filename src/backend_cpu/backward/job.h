@@ -17,7 +17,7 @@ void nf_cpu_run_backward(nf_cpu_backward_job *job);
 
 /* Tiles ---------------------------------------------------------------------------------------- */
 
-/* Gives a role its port, at its first use. The view may be moved later, but keeps its strides. */
+/* Gives a role that has none its port. The view may be moved later, but keeps its strides. */
 void nf_cpu_bind(nf_cpu_visitor *visitor, int role, const nf_view *view, unsigned use);
 
 /* Runs a program on each tile of a box. All its sums are up to date afterwards. */

@@ -2,6 +2,8 @@
 
 #include "backend_cpu/backward/workspace.h"
 
+#include <stddef.h>
+
 enum {
     /* A tile of several runs stages its small operands, and the stages must fit L1 together. */
     SHORTEST_STAGED_TILE = 512,
@@ -195,7 +197,7 @@ void nf_cpu_plan_backward(const nf_backward_pass *pass, int threads, int64_t cac
                           nf_cpu_backward_plan *plan)
 {
     const nf_pass *forward = &pass->forward;
-    *plan = (nf_cpu_backward_plan){0};
+    memset(plan, 0, offsetof(nf_cpu_backward_plan, statistic));
     cut_to_statistic(forward, &plan->statistic);
     nf_cpu_plan_pass(&plan->statistic, threads, cache_bytes, &plan->statistic_plan);
     plan->whole.geometry = plan->statistic_plan.geometry;

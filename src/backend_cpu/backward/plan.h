@@ -22,10 +22,6 @@ typedef struct nf_cpu_partials {
 } nf_cpu_partials;
 
 typedef struct nf_cpu_backward_plan {
-    /* The forward pass up to its statistic, without stores. */
-    nf_pass statistic;
-    nf_cpu_plan statistic_plan;
-
     nf_cpu_box whole;
     int64_t tile[NF_PASS_AXES], band[NF_PASS_AXES], task[NF_PASS_AXES];
     int64_t blocks, pieces;
@@ -40,6 +36,11 @@ typedef struct nf_cpu_backward_plan {
     nf_cpu_partials partials[NF_PASS_MAX_OPERANDS];
     size_t records_offset, piece_sums_offset, sums_offset; /* of the split method */
     size_t scratch_bytes;
+
+    /* The forward pass up to its statistic, without stores. These come last, and are not cleared.
+     */
+    nf_pass statistic;
+    nf_cpu_plan statistic_plan;
 } nf_cpu_backward_plan;
 
 void nf_cpu_plan_backward(const nf_backward_pass *pass, int threads, int64_t cache_bytes,

@@ -3,8 +3,6 @@
 
 void nf_cpu_bind(nf_cpu_visitor *visitor, int role, const nf_view *view, unsigned use)
 {
-    if (visitor->bound >> role & 1)
-        return;
     visitor->bound |= UINT64_C(1) << role;
     nf_cpu_binding *binding = &visitor->bindings[role];
     binding->view = *view;
@@ -63,24 +61,32 @@ static void restage(const nf_cpu_kernels *kernels, nf_cpu_binding *binding, int6
     binding->staged_count = count;
 }
 
+/* Out of line, which keeps `feed` small enough to go into its loops. */
+static __attribute__((noinline)) void read_scalar(const nf_cpu_kernels *kernels,
+                                                  nf_cpu_binding *binding, int64_t start)
+{
+    binding->scalar =
+        nf_cpu_read_scalar(kernels, (char *)binding->view.data + start, binding->view.dtype);
+}
+
 static bool lies_in_place(const nf_cpu_binding *binding, const nf_cpu_port *port)
 {
     return !binding->stage && (port->kind != NF_CPU_SCALAR || binding->view.dtype == NF_F32);
 }
 
-static void feed(nf_cpu_visitor *visitor, int role, int64_t start, const nf_cpu_box *tile,
-                 int count)
+static inline void feed(nf_cpu_visitor *visitor, int role, int64_t start, const nf_cpu_box *tile,
+                        int count)
 {
     nf_cpu_binding *binding = &visitor->bindings[role];
     nf_cpu_port *port = &visitor->ports[role];
     const nf_cpu_kernels *kernels = visitor->job->base.kernels;
     const nf_view *view = &binding->view;
-    if (binding->stage)
-        restage(kernels, binding, start, tile, count);
-    else if (lies_in_place(binding, port))
+    if (lies_in_place(binding, port))
         port->data = (char *)view->data + start;
+    else if (binding->stage)
+        restage(kernels, binding, start, tile, count);
     else
-        binding->scalar = nf_cpu_read_scalar(kernels, (char *)view->data + start, view->dtype);
+        read_scalar(kernels, binding, start);
 }
 
 static inline void execute(const nf_cpu_visitor *visitor, const nf_cpu_visit *visit,

@@ -1,6 +1,6 @@
 #include "backend_cpu/forward/plan.h"
 
-#include "backend_cpu/rotation.h"
+#include "backend_cpu/scalar.h"
 
 enum {
     VALUES_PER_THREAD = 16384, /* a few microseconds, which is what waking a thread costs */
@@ -195,8 +195,6 @@ void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_
     *plan = (nf_cpu_plan){.geometry = geometry_of(pass), .fold = 1};
     plan->threads = nf_cpu_useful_threads(threads, values);
     plan_traffic(pass, values, cache_bytes, plan);
-    for (int i = 0; i < pass->step_count; i++)
-        plan->rotates |= pass->steps[i].op == NF_CPU_OP_ROTATE;
 
     if (has_units(pass, plan->geometry))
         plan_units(pass, cache_bytes, plan);

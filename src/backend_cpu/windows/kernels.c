@@ -145,14 +145,15 @@ NF_INLINE void write_transposed(vec *v, float *to, int64_t pitch)
         vec_write(to, v[i]);
 }
 
-/* The whole squares of LANES rows. */
+/* The squares of LANES rows. The last row stands in for those that are missing. */
 NF_INLINE void transpose_squares(nf_cpu_panel p, nf_dtype dtype, float *to, int64_t pitch)
 {
-    for (int64_t at = 0; at + LANES <= p.width; at += LANES) {
+    for (int64_t at = 0; at < p.width; at += LANES) {
+        at = min_i64(at, p.width - LANES); /* the last square steps back over some columns */
         vec v[LANES];
         const char *from = p.data + at * element_bytes(dtype);
         NF_UNROLLED
-        for (int i = 0; i < LANES; i++, from += p.pitch) {
+        for (int i = 0; i < LANES; i++, from += i < p.rows ? p.pitch : 0) {
             __asm__("" : "+r"(from)); /* opaque, or GCC keeps and spills a pointer for each row */
             prefetch(from, p.ahead);
             v[i] = vec_load(from, dtype, 0, LANES);
@@ -171,14 +172,14 @@ static void transpose_rows(const nf_cpu_panel *p, float *to, int64_t pitch)
         transpose_squares(*p, NF_BF16, to, pitch);
 }
 
-/* A square that the panel doesn't fill, from column `at` on. */
-static void transpose_edge(const nf_cpu_panel *p, int at, float *to, int64_t pitch)
+/* Fewer columns than fill a square. */
+static void transpose_narrow(const nf_cpu_panel *p, float *to, int64_t pitch)
 {
     vec square[LANES];
     for (int i = 0; i < LANES; i++)
-        square[i] = i < p->rows ? vec_load(p->data + i * p->pitch, p->dtype, at, p->width - at)
-                                : vec_splat(0);
-    write_transposed(square, to + at * pitch, pitch);
+        square[i] =
+            i < p->rows ? vec_load(p->data + i * p->pitch, p->dtype, 0, p->width) : vec_splat(0);
+    write_transposed(square, to, pitch);
 }
 
 static void transpose(const nf_cpu_panel *panel, float *to, int64_t pitch)
@@ -187,11 +188,10 @@ static void transpose(const nf_cpu_panel *panel, float *to, int64_t pitch)
         nf_cpu_panel p = *panel;
         p.data += row * p.pitch;
         p.rows -= row;
-        const int done = p.rows >= LANES ? p.width - p.width % LANES : 0;
-        if (done)
+        if (p.width >= LANES)
             transpose_rows(&p, to + row, pitch);
-        for (int at = done; at < p.width; at += LANES)
-            transpose_edge(&p, at, to + row, pitch);
+        else
+            transpose_narrow(&p, to + row, pitch);
     }
 }
 

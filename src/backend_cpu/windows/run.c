@@ -176,8 +176,8 @@ static void deliver(const worker *w, nf_cpu_box tile)
     if (nf_cpu_lies_in_pixels(w->job->pass, &w->job->pass->y)) {
         tile.geometry = NF_GEOMETRY_WINDOWS;
     } else {
-        const nf_cpu_panel panel = {(const char *)w->own->output, NF_F32, (int)pixels, (int)planes,
-                                    .pitch = w->pitch * (int64_t)sizeof(float)};
+        const nf_cpu_panel panel = {(const char *)w->own->output, NF_F32, (int)pixels,
+                                    (int)w->pitch, .pitch = w->pitch * (int64_t)sizeof(float)};
         w->job->kernels->windows->transpose(&panel, w->own->planes, nf_cpu_padded(pixels));
         from = array_view(w->own->planes, &tile, POOLED, nf_cpu_padded(pixels));
     }
