@@ -25,6 +25,7 @@ NF_INLINE result take(action a, result r, const nf_cpu_pooling *p, struct nf_cpu
                       int64_t channel)
 {
     const vec v = vec_read(p->input + term.offset + channel), tap = vec_splat(term.tap);
+    prefetch(p->input + term.offset + channel, p->ahead);
     switch (a) {
     case RAISE:
         return (result){vec_maximum(v, r.value), r.maximum};

@@ -30,6 +30,7 @@ typedef struct nf_cpu_pooling {
     bool resumes, concludes; /* there are earlier terms in the output; there will be no more */
     const nf_cpu_terms *axes;
     int channels, pitch;          /* of the output's pixels */
+    int64_t ahead;                /* bytes from an input to one worth prefetching */
     const float *input, *winners; /* which lie alike */
     float *output, *maxima;       /* and so do these; the maxima belong to the winners so far */
 } nf_cpu_pooling;

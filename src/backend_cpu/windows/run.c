@@ -105,6 +105,8 @@ static void run_before(const worker *w, const nf_view *from, const nf_cpu_box *b
         nf_cpu_chain_add(chain, NF_OP_LOAD, from, 0, 0);
     }
     nf_cpu_chain_add(chain, NF_OP_STORE, to, 0, 0);
+    if (w->job->plan.prefetches)
+        nf_cpu_chain_add_prefetch(chain, from, NF_CPU_PREFETCH_BYTES);
     nf_cpu_chain_run(chain, 0, values_along(box->size, NF_CPU_ALL_AXES));
 }
 
@@ -187,6 +189,16 @@ static void deliver(const worker *w, nf_cpu_box tile)
 
 /* Tiles ---------------------------------------------------------------------------------------- */
 
+/* To the inputs of the next row of windows, or in one dimension of a few windows on. */
+static int64_t bytes_ahead(const nf_pool *pool, const nf_view *x)
+{
+    enum { FEW = 16 };
+    const int64_t elements = pool->axes[1].length > 1
+                                 ? x->stride[NF_R0] * max_i64(1, pool->axes[1].stride)
+                                 : x->stride[NF_R1] * FEW;
+    return elements * (int64_t)sizeof(float);
+}
+
 static void pool_piece(worker *w, const nf_cpu_box *tile, const nf_cpu_box *piece,
                        nf_cpu_pooling *pooling)
 {
@@ -202,6 +214,7 @@ static void pool_piece(worker *w, const nf_cpu_box *tile, const nf_cpu_box *piec
     const int64_t offset =
         input.offset + elements_to(piece->start, input.stride) * (int64_t)sizeof(float);
     pooling->input = (const float *)((const char *)input.data + offset);
+    pooling->ahead = input.data == w->own->input ? 0 : bytes_ahead(pool, &input);
     w->job->kernels->windows->pool(pooling);
 }
 
