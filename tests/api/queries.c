@@ -179,6 +179,19 @@ static void output_shape_needs_no_memory(void)
     expect_invalid(nf_output_shape(&x, (nf_step[]){nf_glu(3)}, 1, &got.rank, got.size), "even");
 }
 
+/* Its side chains pass their results on through scratch. */
+static void a_loss_keeps_to_the_callers_scratch(void)
+{
+    for (int backward = 0; backward < 2; backward++) {
+        const test_case c = {
+            .x = {SHAPE(3, 6, 9000)},
+            .backward = backward,
+            CHAIN(OP(MAX, OVER(AXIS(1))), LOSS(-1, MEAN, -100, .operand = {FULL}, .step.a = 0.1f))};
+        check_with_own_scratch(&c);
+        queries_and_prepare_run_nothing(&c);
+    }
+}
+
 void add_queries_tests(void)
 {
     ADD_GEOMETRY_TEST(one_pass_needs_little_scratch, collapses, FULL_RUN);
@@ -190,6 +203,7 @@ void add_queries_tests(void)
         ADD_CASE_TEST(unfit_scratch_is_refused, c, QUICK);
         ADD_CASE_TEST(queries_and_prepare_run_nothing, c, QUICK);
     }
+    ADD_TEST(a_loss_keeps_to_the_callers_scratch, QUICK);
     ADD_TEST(scratch_grows_under_queued_work, QUICK);
     ADD_TEST(explain_truncates_like_snprintf, QUICK);
     ADD_TEST(output_shape_needs_no_memory, QUICK);

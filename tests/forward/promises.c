@@ -255,6 +255,27 @@ static void row_of_4096_is_the_same_in_a_batch_of_256(void)
     check_in_batch(&d, 256);
 }
 
+/* Dropout is exempt. */
+static void special_steps_are_the_same_in_any_batch(void)
+{
+    /* clang-format off */
+    const test_case samples[] = {
+        {.x = {SHAPE(1, 9, 4, 64)}, CHAIN(RMS_NORM(LAST), ROPE_AT(AXIS(1)))},
+        {.x = {SHAPE(1, 9, 200)}, CHAIN(CAUSAL_MASK(-2, 0, -INFINITY), SAFE_SOFTMAX(LAST))},
+        {.x = {SHAPE(1, 8, 9, 9), CHANNELS_LAST}, CHAIN(POOL(AVG_POOL, 2, .kernel = {3, 3}, .stride = {2, 2}))},
+        {.x = {SHAPE(1, 500)}, CHAIN(LOSS(1, NO_REDUCTION, -100, .indices.data = NUMBERS(7)))},
+        {.x = {SHAPE(1, 50257)}, CHAIN(LOSS(1, NO_REDUCTION, -100, .indices.data = NUMBERS(7)))},
+        {.x = {SHAPE(1, 50257)}, CHAIN(LOSS(1, NO_REDUCTION, -100, .indices.data = NUMBERS(7), .step.a = 0.1f))},
+    };
+    /* clang-format on */
+    for (size_t i = 0; i < 2 * COUNT(samples); i++) {
+        draft d;
+        draft_begin(&d, &samples[i / 2]);
+        d.c.backward = i % 2;
+        check_in_batch(&d, 40);
+    }
+}
+
 /* Protected pages ------------------------------------------------------------------------------ */
 
 static void check_cases_between_fences(bool backward)
@@ -321,6 +342,7 @@ void add_promises_tests(void)
     ADD_GEOMETRY_TEST(bits_are_the_same_at_any_alignment, NULL, FULL_RUN);
     ADD_GEOMETRY_TEST(bits_of_a_layer_are_the_same_at_any_alignment, is_layer, FULL_RUN);
     ADD_GEOMETRY_TEST(bits_are_the_same_in_any_batch, is_per_sample, FULL_RUN);
+    ADD_TEST(special_steps_are_the_same_in_any_batch, FULL_RUN);
     ADD_TEST(row_of_4096_is_the_same_in_a_batch_of_256, FULL_RUN);
     if (target.device.backend == NF_BACKEND_CPU) {
         ADD_TEST(cases_stay_between_protected_pages, QUICK);

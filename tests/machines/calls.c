@@ -45,8 +45,14 @@ call_site open_site(nf_context *context, const char *backend, const test_case *c
     call_site site = {.backend = backend, .t = trial_plan(c)};
     site.t->context = context;
     site.t->stream = nf_default_stream(context);
-    for (int i = 0; i < site.t->buffer_count; i++)
-        assert_ok(buffer_allocate(site.t->buffers[i], context, NO_FENCE));
+    for (int i = 0; i < site.t->buffer_count; i++) {
+        buffer *b = site.t->buffers[i];
+        assert_ok(buffer_allocate(b, context, NO_FENCE));
+        if (b->spec.limit && b->is_read) { /* the CPU checks labels and positions */
+            buffer_fill(b, i, 0);
+            assert_ok(buffer_upload(b, site.t->stream));
+        }
+    }
     return site;
 }
 
