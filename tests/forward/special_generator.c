@@ -33,7 +33,7 @@ static unsigned one_axis(generator *g)
 
 bool draw_selection(generator *g, case_step *made)
 {
-    *made = (case_step){.step = {op_between(g, REF_MASKED_FILL, REF_DROPOUT)}};
+    *made = (case_step){.step.op = op_between(g, REF_MASKED_FILL, REF_DROPOUT)};
     ref_step *step = &made->step;
     step->a = (float)(1 + below(g, 60)) / 100;
     if (step->op == REF_DROPOUT) {

@@ -2,12 +2,12 @@
 #include "reference/internal.h"
 
 /* Where a row's angles start in the tables, or -1 for a position out of range. */
-static int64_t first_angle(ref_array *const arrays[REF_SLOTS], int64_t at, int64_t pairs)
+static int64_t first_angle(const ref_array *positions, int64_t rows, int64_t at, int64_t pairs)
 {
-    if (!arrays[REF_INDICES])
+    if (!positions)
         return at * pairs;
-    const double position = arrays[REF_INDICES]->value[at];
-    const bool is_known = position >= 0 && position < (double)arrays[REF_OPERAND]->shape.size[0];
+    const double position = positions->value[at];
+    const bool is_known = position >= 0 && position < (double)rows;
     return is_known ? (int64_t)position * pairs : -1;
 }
 
@@ -26,7 +26,7 @@ static void rotate(const ref_step *step, ref_array *const arrays[REF_SLOTS], dou
     ref_cursor at =
         ref_broadcast_cursor(arrays[REF_INDICES] ? &arrays[REF_INDICES]->shape : &tables, &rows);
     for (int64_t row = 0, count = ref_count(&v->shape); row < count; row += width) {
-        const int64_t angles = first_angle(arrays, at.offset, pairs);
+        const int64_t angles = first_angle(arrays[REF_INDICES], tables.size[0], at.offset, pairs);
         for (int64_t i = 0; i < pairs; i++) {
             const int64_t first = row + (step->interleaved ? 2 * i : i);
             const int64_t second = first + (step->interleaved ? 1 : pairs);

@@ -40,8 +40,13 @@ nf_status nf_walk_composite(nf_plan *plan);
 nf_status nf_expand_backward(nf_plan *plan, const nf_chain *given, nf_chain *main);
 
 void nf_put_steps(nf_step_list *list, int count, const nf_step *steps);
+
+/* The block lets a function's arrays share their room on the stack. */
 #define NF_PUT(list, ...)                                                                          \
-    nf_put_steps(list, sizeof((nf_step[]){__VA_ARGS__}) / sizeof(nf_step), (nf_step[]){__VA_ARGS__})
+    do {                                                                                           \
+        const nf_step put[] = {__VA_ARGS__};                                                       \
+        nf_put_steps(list, sizeof put / sizeof *put, put);                                         \
+    } while (0)
 
 /* Begins the side chain from x, or as the main chain so far, without its effects. */
 nf_step_list *nf_begin_side(nf_expansion *e, const nf_tensor *x);

@@ -66,8 +66,8 @@ static nf_status measure_chunks(const nf_loss *l, const partials *p, nf_chunks r
     nf_step_list *list = nf_repeat_main(e);
     nf_split_list(e, list, run);
     NF_PUT(list, nf_keep(values), nf_amax(last, true), nf_store(nf_results_of(e, p->maximum, run)),
-           nf_maximum_scalar(-FLT_MAX), nf_sub(nf_kept(values)), nf_keep(distances), nf_neg(),
-           nf_exp(), nf_sum(last, true), nf_store(nf_results_of(e, p->sum, run)));
+           nf_maximum_scalar(-FLT_MAX), nf_sub(nf_kept(values)), nf_keep(distances));
+    NF_PUT(list, nf_neg(), nf_exp(), nf_sum(last, true), nf_store(nf_results_of(e, p->sum, run)));
     if (!weight)
         NF_PUT(list, nf_pow(0), nf_mul_scalar((float)run.size), nf_store(total));
     NF_PUT(list, nf_load(nf_kept(distances)));
@@ -89,8 +89,9 @@ static nf_status combine_chunks(const nf_loss *l, const partials *p, const nf_te
     const int distances = nf_spare_number(e, 0);
     nf_step_list *list = nf_begin_side(e, p->maximum);
     NF_PUT(list, nf_amax(last, true), store_field(l, records, offsetof(nf_stats, mean)),
-           nf_maximum_scalar(-FLT_MAX), nf_sub(p->maximum), nf_keep(distances), nf_neg(), nf_exp(),
-           nf_mul(p->sum), nf_sum(last, true), store_field(l, records, offsetof(nf_stats, m2)));
+           nf_maximum_scalar(-FLT_MAX), nf_sub(p->maximum), nf_keep(distances));
+    NF_PUT(list, nf_neg(), nf_exp(), nf_mul(p->sum), nf_sum(last, true),
+           store_field(l, records, offsetof(nf_stats, m2)));
     NF_PUT(list, nf_pow(0), nf_mul_scalar(l->classes),
            store_field(l, records, offsetof(nf_stats, count)), nf_mul_scalar(0),
            store_field(l, records, offsetof(nf_stats, mean_low)));
