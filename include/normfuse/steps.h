@@ -294,7 +294,7 @@ NF_API nf_step nf_causal_mask(int64_t offset, int64_t window, float value);
 NF_API nf_step nf_dropout(float p, const nf_tensor *seed);
 
 /* Rotary embeddings ----------------------------------------------------------------------------
- * These turn pairs (a, b) along the last axis. Every device takes an axis of up to 1024. */
+ * These turn pairs (a, b) along the last axis. A GPU must hold that on chip: see limits.md. */
 
 typedef enum nf_pairing {
     NF_HALVES = 1,     /* value i and value i + half of the rotated width, as in Llama */

@@ -231,7 +231,7 @@ nf_status nf_check_held(const nf_plan *plan, const nf_draft *draft)
         return nf_fail(
             NF_ERROR_UNSUPPORTED,
             "rope and rotate_half need a row on chip, and this device can't hold one of %" PRId64
-            " values; every device holds 1024",
+            " values",
             nf_pass_group_length(&plan->launch.pass));
     return holds ? NF_OK : NF_FUSE_LESS;
 }
