@@ -55,6 +55,7 @@ gpu_backward_files = gpu_base_files + files(
   'device/backward/merge.h',
   'device/inner.h',
   'device/backward/tiles.h',
+  'device/backward/operations.h',
   'device/backward/chain.h',
   'device/backward/statistic.h',
   'device/backward/rotate.h',

@@ -295,7 +295,7 @@ NF_FN void step_forward(const nf_walker *w, int index, nf_u32 code, nf_trip trip
     if (NF_COMPILED || (step.flags & NF_STEP_COMPUTES)) {
         float t[NF_VALUES];
         operand_of(w, index, code, true, trip, m, t);
-        compute(op == NF_OP_STRICT_CLAMP ? NF_OP_CLAMP : op, NF_VALUES, v, step.a, t);
+        compute_tile(op == NF_OP_STRICT_CLAMP ? NF_OP_CLAMP : op, v, step.a, t);
     }
 }
 
@@ -334,7 +334,7 @@ NF_FN void step_back(const nf_walker *w, int index, nf_u32 code, nf_trip trip, n
         return;
     }
     operand_of(w, index, code, op != NF_OP_ADD && op != NF_OP_SUB && op != NF_OP_LOAD, trip, m, t);
-    derive(op, NF_VALUES, g, v, step.a, t);
+    derive_tile(op, g, v, step.a, t);
     if (slot >= 0)
         add_to_tile(t, m->slot_gradients[slot]);
     else
