@@ -97,7 +97,7 @@ def test_a_written_input_has_its_whole_gradient() -> None:
 
 def test_a_resnets_tail_is_one_chain(backward_calls: list[Any]) -> None:
     assert_trains_the_same(randomized(models.Cnn(8)), torch.randn(3, 1, 5, 5))
-    assert backward_calls[0].steps == "batch_norm_training add relu"
+    assert backward_calls[0].steps == "batch_norm_training add relu adaptive_avg_pool"
 
 
 def test_a_write_that_nothing_can_see_costs_no_copy() -> None:

@@ -70,14 +70,17 @@ def test_a_private_name_of_dynamo_is_absent() -> None:
 
 def test_private_names_of_pytorch_stand_in_one_file() -> None:
     package = Path(normfuse.__file__).parent
-    trees = {
-        path: ast.parse(path.read_text())
-        for path in (*package.glob("*.py"), *package.glob("torch/*.py"))
-    }
+    trees = {path: ast.parse(path.read_text()) for path in package.rglob("*.py")}
     nodes = [(p, n) for p, tree in trees.items() if p.name != "_private.py" for n in ast.walk(tree)]
     ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     ours |= {n.attr for _, n in nodes if isinstance(n, ast.Attribute) and type(n.ctx) is ast.Store}
-    ours |= {"_fields", "_make", "_check_input_dim"}  # of named tuples, and one that we override
+    ours |= {
+        "_fields",
+        "_make",
+        "_replace",
+        "_asdict",
+        "_check_input_dim",
+    }  # named tuples'; our own
     used = {(path.name, node.attr) for path, node in nodes if isinstance(node, ast.Attribute)}
     for path, node in nodes:
         if isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):

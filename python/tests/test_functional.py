@@ -47,13 +47,15 @@ CALLS: list[tuple[Any, ...]] = [
     ("amax", 1),
     ("amin",),
     ("logsumexp", (2, 3)),
+    *[(f"{kind}_pool{d}d", 2, 1, 1) for kind in ("max", "avg") for d in (2, 3)],
+    *[(f"adaptive_{kind}_pool{d}d", 3) for kind in ("max", "avg") for d in (2, 3)],
     *[(name,) for name in ("relu", "relu6", "selu", "silu", "mish", "gelu", "sigmoid", "tanh")],
     *[(name,) for name in ("softsign", "hardsigmoid", "hardswish")],
 ]
 
 
 def counterpart(name: str) -> Any:
-    return getattr(F, name, None) or getattr(torch, name)
+    return getattr(F, name, None) or getattr(torch, name, None)
 
 
 def make_arguments(call: tuple[Any, ...], device: str, dtype: torch.dtype) -> list[Any]:
@@ -64,7 +66,11 @@ def make_arguments(call: tuple[Any, ...], device: str, dtype: torch.dtype) -> li
 
 
 def test_every_function_is_compared() -> None:
-    assert {call[0] for call in CALLS} == set(NF.__all__)
+    """The others take masks, indices or other ranks, and have test files of their own."""
+    others = {"causal_mask", "cross_entropy", "dropout", "linear_cross_entropy", "masked_fill"}
+    others |= {"argmax", "argmin", "max", "min", "quantize", "rope", "safe_softmax", "where"}
+    others |= {name for name in NF.__all__ if name.endswith("pool1d")}
+    assert {call[0] for call in CALLS} == set(NF.__all__) - others
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -98,7 +104,9 @@ def test_signatures_are_pytorchs(name: str) -> None:
     def outline(function: Any) -> list[tuple[str, Any]]:
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
 
-    assert outline(getattr(NF, name)) == outline(counterpart(name))
+    theirs = getattr(F, f"{name}_with_indices", counterpart(name))  # which it dispatches to
+    ours = [entry for entry in outline(getattr(NF, name)) if entry[0] != "chunk_size"]
+    assert ours == outline(theirs)
 
 
 def test_channels_last_is_kept(device: str) -> None:

@@ -201,8 +201,8 @@ def test_strict_names_what_it_cannot_fuse() -> None:
         fuse(Model(lambda m, x: x.relu().cumsum(0)), strict=True)(x)
     with pytest.raises(nf.UnsupportedError, match="Dynamo can't trace it: Data-dependent"):
         fuse(Model(lambda m, x: x.relu() if x.sum() > 0 else x), strict=True)(x)
-    with pytest.raises(nf.UnsupportedError, match="MaxPool1d"):
-        fuse(nn.Sequential(nn.ReLU(), nn.MaxPool1d(1)), strict=True)(x[None])
+    with pytest.raises(nf.UnsupportedError, match="LPPool1d"):
+        fuse(nn.Sequential(nn.ReLU(), nn.LPPool1d(2, 1)), strict=True)(x[None])
     model = nn.Sequential(nn.Conv1d(3, 3, 1), nn.ReLU())
     with pytest.raises(nf.UnsupportedError, match="conv1d in 0"):
         fuse(model, strict=True)

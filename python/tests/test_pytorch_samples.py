@@ -91,14 +91,17 @@ def assert_same(ours: list[Tensor], exact: list[Tensor]) -> None:
 def samples_of(info: Any, device: str) -> Iterator[tuple[Any, Any]]:
     for sample in info.sample_inputs(device, torch.float32, requires_grad=True):
         arguments = ((sample.input, *sample.args), sample.kwargs)
-        if not is_out_of_scope(arguments):
+        if info.name == "where":  # its samples have the input first
+            arguments = ((sample.args[0], sample.input, sample.args[1]), sample.kwargs)
+        wants_indices = "adaptive_max" in info.name and sample.args[1:] == (True,)
+        if not is_out_of_scope(arguments) and not wants_indices:
             yield arguments
 
 
 def reference_for(info: Any) -> Any:
     """PyTorch's function. Its dropout has another mask, so ours gives the factors."""
     if name_of(info) != "dropout":
-        return info.op
+        return torch.where if info.name == "where" else info.op
     return lambda x, *a, **k: x * NF.dropout(torch.ones_like(x, dtype=torch.float32), *a, **k)
 
 
@@ -140,11 +143,7 @@ def test_a_strict_fuse_takes_the_samples(info: Any, step: int, device: str) -> N
 def test_a_linear_loss_gives_pytorchs_results(info: Any, device: str) -> None:
     compared = 0
     for (x, weight, target), options in samples_of(info, device):
-        if (
-            weight.dim() == 2
-            and not target.is_floating_point()
-            and not options.pop("options", None)
-        ):
+        if weight.dim() == 2 and not target.is_floating_point():
             arguments = ((x, weight, target), options)
             assert_same(
                 outcome(NF.linear_cross_entropy, *arguments), outcome(info.op, *widened(arguments))

@@ -92,7 +92,7 @@ def own_autocast(m: Model, x: Tensor, r: Tensor) -> Tensor:
         lambda m, x, r: F.layer_norm(x.t(), (6,)).view(-1),
         lambda m, x, r: (x.t() * 2).relu().t().view(-1),
         lambda m, x, r: (x.relu() + torch.randn(6).to(x.device)).tanh(),
-        lambda m, x, r: F.dropout(x.relu(), 0.5, True).tanh(),
+        lambda m, x, r: F.dropout1d(x.relu(), 0.5, True).tanh(),
         lambda m, x, r: x.relu() if isinstance(x, Tensor) else x.tanh(),
         lambda m, x, r: x.relu() if torch.is_tensor(x) else x.tanh(),
         lambda m, x, r: (x.relu() * (r > 0)).tanh() + 1,

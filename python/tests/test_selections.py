@@ -107,7 +107,12 @@ def test_what_has_no_step_stays_with_pytorch(function: Any, device: str) -> None
 
 def test_pooling_modules_join_a_sequence(device: str) -> None:
     model = nn.Sequential(
-        *(nn.Conv2d(3, 4, 1), nn.ReLU(True), nn.MaxPool2d(2), nn.Conv2d(4, 4, 1, bias=False)),
+        *(
+            nn.Conv2d(3, 4, 1, bias=False),
+            nn.ReLU(True),
+            nn.MaxPool2d(2),
+            nn.Conv2d(4, 4, 1, bias=False),
+        ),
         *(nn.BatchNorm2d(4), nn.ReLU(True), nn.AvgPool2d(3, 2, 1), nn.AdaptiveMaxPool2d(2)),
     )
     x = torch.randn(5, 3, 12, 14, device=device)

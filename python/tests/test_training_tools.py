@@ -71,10 +71,15 @@ def test_checkpoints(place: str, reentrant: bool, route: Any, backward_calls: li
         model = Model(lambda m, x: checkpoint(m.body, x, use_reentrant=reentrant), body=body)
     other = copy.deepcopy(model)
     ours, theirs = route(other), model
+    # Our dropout has a mask of its own.
+    body[2] = Model(lambda m, x: NF.dropout(x))
     if place == "outside":
         ours, theirs = checkpointed(ours), checkpointed(theirs)
     assert_same_tensors(train_step(ours, other, [x]), train_step(theirs, model, [x]))
-    assert [call.steps for call in backward_calls] == ["group_norm silu", "layer_norm gelu"]
+    assert [call.steps for call in backward_calls] == [
+        "layer_norm gelu dropout group_norm silu",
+        "dropout",
+    ]
     if route is fuse:
         assert kept_bytes(lambda: ours(x)) == x.nbytes
 

@@ -95,6 +95,8 @@ def run(
         raise TypeError(f"input is a {type(input).__name__}, not a tensor")
     if input.dtype not in DTYPES:  # PyTorch has rules of its own for the others
         dtype_name(input.dtype, FLOATING_DTYPES)
+    if out is not None and out.dtype not in DTYPES and out.dtype != dtype:
+        dtype_name(out.dtype, FLOATING_DTYPES)
     trains = torch.is_grad_enabled() and _needs_gradient(input, steps)
     is_observed = _private.is_observed() or input.is_meta
     if not trains and not is_observed:

@@ -43,7 +43,7 @@ def _random_levels(count: int, seed: Tensor) -> Tensor:
 
 def factors_by_pytorch(count: int, p: float, seed: Tensor) -> Tensor:
     (p,) = struct.unpack("f", struct.pack("f", p))  # as the step holds it
-    is_kept = _random_levels(count, seed) >= round(p * _LEVELS)
+    is_kept: Tensor = _random_levels(count, seed) >= round(p * _LEVELS)
     return is_kept.float() * (1 / (1 - p) if p < 1 else 0.0)
 
 

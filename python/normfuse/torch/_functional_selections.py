@@ -146,10 +146,16 @@ def linear_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
+    options: Any = None,
     chunk_size: int | None = None,
 ) -> Tensor:
     """cross_entropy(linear(input, linear_weight, linear_bias).float(), target), which holds the
-    logits of only `chunk_size` tokens at a time. input is (..., width), and target (...)."""
+    logits of only `chunk_size` tokens at a time. input is (..., width), and target (...).
+
+    Of PyTorch's `options`, which say how it computes the same, only batch_chunk_size is read.
+    """
+    if chunk_size is None and options is not None:
+        chunk_size = options.batch_chunk_size
     return apply(
         "linear_cross_entropy",
         input,

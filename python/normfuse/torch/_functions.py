@@ -45,7 +45,7 @@ def _instance_norm(
         raise InvalidArgumentError("instance_norm: give both running statistics, or neither")
     if not running_mean.shape == running_var.shape == input.shape[1:2]:
         raise InvalidArgumentError("instance_norm: the running statistics must have shape (C)")
-    result = call_by_name("instance_norm", input, None, arguments)
+    result: Tensor = call_by_name("instance_norm", input, None, arguments)
     if input.numel() > 0:
         with torch.no_grad():
             # Each plane is a channel of a BatchNorm, whose statistics start at those of its own.

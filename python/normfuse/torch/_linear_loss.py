@@ -74,7 +74,11 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
 def _allocate(x: Tensor, weight: Tensor, needed: list[bool]) -> list[Tensor]:
     """The losses, and the f32 gradients of x, the bias and the weight's blocks; or empty ones."""
     classes, width = weight.shape
-    shapes = [(x.shape[0],), x.shape if needed[0] else (0,), (classes if needed[2] else 0,)]
+    shapes: list[Any] = [
+        (x.shape[0],),
+        x.shape if needed[0] else (0,),
+        (classes if needed[2] else 0,),
+    ]
     shapes += [(b.stop - b.start, width) if needed[1] else (0,) for b in _blocks(classes)]
     return [x.new_empty(shape, dtype=torch.float32) for shape in shapes]
 
@@ -140,7 +144,7 @@ def _fake(x: Tensor, weight: Tensor, *others: Any) -> list[Tensor]:
 
 
 def _compute(tensors: Any, dy: Tensor | None, needed: list[bool], options: _Options) -> list[Any]:
-    function = _operator if _private.is_observed() or tensors[0].is_meta else _in_chunks
+    function: Any = _operator if _private.is_observed() or tensors[0].is_meta else _in_chunks
     with torch.autocast("cuda" if tensors[0].is_cuda else "cpu", enabled=False):
         results: list[Any] = function(*tensors, dy, needed, *options)
     return results
@@ -230,7 +234,7 @@ def _in_pytorch(
     dtype: torch.dtype, reduction: str, options: _Options, *tensors: Any
 ) -> list[Tensor]:
     x, weight, bias, target, class_weight = _cast(tensors, dtype)
-    keywords = options._asdict() | {"weight": class_weight, "reduction": reduction}
+    keywords: dict[str, Any] = options._asdict() | {"weight": class_weight, "reduction": reduction}
     return [_plain.linear_cross_entropy(x, weight, target, bias, **keywords)]
 
 

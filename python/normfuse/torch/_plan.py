@@ -300,7 +300,8 @@ class _Planner:
             indices = self.new_value(shape, result.strides, torch.int64, result.device)
             self.plan.fresh.append(indices)
             self.known[operation.indices] = indices
-            forms = self.lower(operation, arguments | {"indices": indices})
+            step = getattr(nf, operation.name)(arguments["dim"], arguments["keepdim"], indices)
+            forms = [Form(value, [step])]
         statistics = [arguments.pop(key, None) for key in ("running_mean", "running_var")]
         self.note_reads(statistics)
         self.add_stage(forms, result, _values_in(arguments))

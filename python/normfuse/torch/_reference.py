@@ -135,7 +135,9 @@ _FORMULAS: dict[str, _Formula] = {
 
 def counterpart(name: str) -> Callable[..., Tensor]:
     """PyTorch's function of this name, or ours in PyTorch's operations."""
-    return getattr(_plain, name, None) or getattr(F, name, None) or getattr(torch, name)
+    home = next((home for home in (_plain, F) if hasattr(home, name)), torch)
+    function: Callable[..., Tensor] = getattr(home, name)
+    return function
 
 
 def _widened(tensor: Tensor) -> Tensor:

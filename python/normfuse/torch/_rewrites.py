@@ -4,7 +4,6 @@ Each new node means the same in PyTorch as what it replaces, since a chain may s
 """
 
 import operator
-from numbers import Real
 from typing import Any
 
 import torch
@@ -111,7 +110,7 @@ def _causal_offset(mask: Any, parts: list[Node]) -> int | None:
 
 def _find_causal_mask(node: Node) -> None:
     operation = read_operation(node) if is_call(node, "masked_fill") else None
-    if not operation or not isinstance(operation.arguments["value"], Real):
+    if not operation or not isinstance(operation.arguments["value"], int | float):
         return
     x, mask, value = operation.arguments.values()
     parts: list[Node] = []
@@ -140,7 +139,8 @@ def _find_cast_to_8_bits(node: Node) -> None:
         return
     x, low, high = clamp.arguments.values()
     if not all(
-        isinstance(n, Real) and _RANGES[dtype][0] <= n <= _RANGES[dtype][1] for n in (low, high)
+        isinstance(n, int | float) and _RANGES[dtype][0] <= n <= _RANGES[dtype][1]
+        for n in (low, high)
     ):
         return
     if dtype.is_floating_point:
@@ -159,7 +159,7 @@ def _find_cast_to_8_bits(node: Node) -> None:
 
 def _skip_copy(graph: Graph, node: Node) -> None:
     """A clone that is only read, while its source stays as it is. A backward would read later."""
-    if not is_call(node, "clone") or len(node.args) > 1 or node.kwargs or torch.is_grad_enabled():
+    if not is_call(node, "clone") or len(node.args) > 1 or node.kwargs:
         return
     views = [user for user in node.users if is_call(user, "detach")]
     readers = [user for each in (node, *views) for user in each.users if user not in views]
@@ -169,9 +169,10 @@ def _skip_copy(graph: Graph, node: Node) -> None:
     ):
         return
     source: Any = node.args[0]
-    is_dense = example_of(source) is not None and str(example_of(source).stride()) == str(
-        example_of(node).stride()
-    )
+    if any(getattr(example_of(each), "requires_grad", True) for each in (node, *readers)):
+        return
+    strides = [str(example_of(n).stride()) for n in (source, node) if example_of(n) is not None]
+    is_dense = strides == [strides[-1]] * 2
     if readers and is_dense and is_undisturbed(node, max(readers)):
         for copy in (*views, node):
             copy.replace_all_uses_with(source)

@@ -89,7 +89,7 @@ def _extreme(name: str, input: Tensor, out: None, dim: int, keepdim: bool) -> tu
     shape = list(input.shape)
     shape[dim % len(shape) : dim % len(shape) + 1] = [1] * keepdim
     indices = input.new_empty(shape, dtype=torch.int64)
-    return run(input, LOWERINGS[name](input, dim, keepdim, indices)), indices
+    return run(input, [getattr(nf, name)(dim, keepdim, indices)]), indices
 
 
 def _rope(

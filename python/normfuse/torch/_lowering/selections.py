@@ -29,7 +29,7 @@ LAST = (*POSITIONS, "cross_entropy", "to_8_bits")  # nothing follows these in a 
 
 def _fill(name: str, value: Any, dtype: torch.dtype) -> float:
     if not isinstance(value, Real):
-        raise TypeError(f"{name} is given a {type(value).__name__}, not a real number")
+        raise InvalidArgumentError(f"{name} is given a {type(value).__name__}, not a real number")
     if dtype.is_floating_point and torch.finfo(dtype).max < abs(float(value)) < math.inf:
         raise InvalidArgumentError(f"{name}: the value is {value}; it must fit {dtype}")
     return float(value)
@@ -63,14 +63,12 @@ def _seeded_dropout(input: Tensor, p: float, seed: Tensor, inplace: bool = False
 
 
 def _extreme(step: Callable[..., Step]) -> Lowering:
-    def lower(
-        input: Tensor, dim: int | None = None, keepdim: bool = False, indices: Tensor = None
-    ) -> list[Step]:
+    def lower(input: Tensor, dim: int | None = None, keepdim: bool = False) -> list[Step]:
         if count_along(input, axes_of(input, dim)) == 0:
             raise AxisError(f"{step.__name__} needs a value in the reduced axis")
         if not input.shape or (dim is None and len(input.shape) > 1):
             raise NoSingleChain("it has no one axis")
-        return [step(dim or 0, keepdim, *([] if indices is None else [indices]))]
+        return [step(dim or 0, keepdim)]
 
     return lower
 
