@@ -50,9 +50,13 @@ static inline int nf_cpu_inner_step(const nf_pass *pass, int number)
 static inline enum nf_statistic nf_cpu_kind_of_statistic(const nf_pass *pass, int number,
                                                          float *eps)
 {
-    const nf_pass_step *step = number ? &pass->steps[nf_cpu_inner_step(pass, number)] : NULL;
-    *eps = step ? step->a : pass->eps;
-    return step ? step->statistic : pass->statistic;
+    if (number == 0) {
+        *eps = pass->eps;
+        return pass->statistic;
+    }
+    const nf_pass_step *step = &pass->steps[nf_cpu_inner_step(pass, number)];
+    *eps = step->a;
+    return step->statistic;
 }
 
 /* Readies a visitor for the visits from `first` up to `end`. */
