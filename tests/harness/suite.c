@@ -4,7 +4,7 @@
 #include <fnmatch.h>
 #include <stdatomic.h>
 
-enum { MAX_TESTS = 2048, MAX_NAME = 160 };
+enum { MAX_TESTS = 4096, MAX_NAME = 160 };
 
 /* One fault tends to break every length of a sweep, and the first few tell the story. */
 enum { MAX_REPORTS_PER_TEST = 3 };
