@@ -108,12 +108,14 @@ static void check_compiled_chain(uint64_t seed, chain_kind kind)
 
 static void compiled_kernels_give_the_interpreters_bits(const void *row)
 {
-    const int64_t count = target.random_count ? target.random_count
-                          : target.quick      ? QUICK_COMPILED_COUNT
-                                              : COMPILED_COUNT;
+    const chain_kind *kind = row;
+    const int64_t count = target.random_count        ? target.random_count
+                          : target.quick             ? QUICK_COMPILED_COUNT
+                          : kind->with_special_steps ? COMPILED_COUNT / 2 /* of more passes */
+                                                     : COMPILED_COUNT;
     compiling_context();
     for (int64_t i = 0; i < count; i++)
-        check_compiled_chain(target.seed + (uint64_t)i, *(const chain_kind *)row);
+        check_compiled_chain(target.seed + (uint64_t)i, *kind);
 }
 
 /* Forward and backward. */
@@ -149,7 +151,7 @@ void add_random_tests(void)
          KINDS()},
         {"compiled_programs_give_the_interpreters_bits",
          compiled_kernels_give_the_interpreters_bits, KINDS(.with_kept_values = true)},
-        {"compiled_special_steps_give_the_interpreters_bits",
+        {"compiled_special_chains_give_the_interpreters_bits",
          compiled_kernels_give_the_interpreters_bits, KINDS(.with_special_steps = true)},
     };
     const bool is_cpu = target.device.backend == NF_BACKEND_CPU;

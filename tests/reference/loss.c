@@ -71,7 +71,7 @@ static void write_record(ref_array *records, int64_t row, const ref_array *logit
         sum = ref_plus(sum, (ref_number){term, term * expm1(logits->bound[j] + largest.bound)});
     }
     ref_set(records, 4 * row, (double)logits->shape.size[0], 0);
-    ref_put(records, 4 * row + 1, largest);
+    ref_put(records, 4 * row + 1, logits->shape.size[0] > 0 ? largest : (ref_number){0, 0});
     ref_set(records, 4 * row + 2, 0, 0);
     ref_set(records, 4 * row + 3, sum.value, sum.bound + 2e-5 * sum.value);
 }

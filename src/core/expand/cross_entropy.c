@@ -74,7 +74,8 @@ static bool is_in_reach(const nf_loss *l, const nf_tensor *tensor)
 {
     const int axis = l->axis - (l->logits->rank - tensor->rank);
     return nf_is_kept(tensor) || (!nf_is_generated((nf_dtype)tensor->dtype) &&
-                                  (axis < 0 || nf_magnitude(tensor->strides[axis]) <= INT32_MAX));
+                                  (axis < 0 || tensor->shape[axis] <= 1 ||
+                                   nf_magnitude(tensor->strides[axis]) <= INT32_MAX));
 }
 
 /* Whether the main chain so far can run on one logit of each row. */
