@@ -114,7 +114,8 @@ def _is_whole(
     if not a or not b or (a[:3], b[:3]) != ((a.x, interleaved, 0), (a.x, interleaved, 1)):
         return False
     parts += [*a.nodes, *b.nodes]
-    return shape_of(a.x) == shape_of(root) and is_undisturbed(min(parts), root)
+    rows = [(shape_of(node) or [])[:-1] for node in (a.x, root)]
+    return rows[0] == rows[1] and is_undisturbed(min(parts), root)
 
 
 def _terms(node: Any, name: str) -> dict[int, tuple[_Half, Node]]:
