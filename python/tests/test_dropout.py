@@ -133,7 +133,9 @@ def test_compiled_code_has_one_mask_a_call(
     y.sum().backward()
     assert set(y.tolist()) == {0, 4, 16, 20}  # the two masks differ
     assert x.grad.equal(y + y % 16)
-    assert not compiled(x).equal(y) and seeded(compiled, x).equal(y)
+    assert not compiled(x).equal(y)
+    # On CUDA a compiled checkpoint draws from a copy of the generator, made at its first call.
+    assert (is_checkpointed and device == "cuda") or seeded(compiled, x).equal(y)
 
 
 def test_each_replay_of_a_graph_has_a_new_mask(device: str) -> None:

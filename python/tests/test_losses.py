@@ -72,7 +72,8 @@ def test_logits_that_are_returned_end_their_own_chain(device: str) -> None:
 @pytest.mark.parametrize("loss", [NF.cross_entropy, fused_copy(nn.CrossEntropyLoss())])
 def test_backward_has_the_logits_and_their_records(loss: Any, device: str) -> None:
     x, target = torch.randn(6, CLASSES, device=device, requires_grad=True), labels(6, device=device)
-    kept = loss(x, target).grad_fn.saved_tensors
+    y = loss(x, target)
+    kept = y.grad_fn.saved_tensors
     assert [tuple(tensor.shape) for tensor in kept] == [(6, CLASSES), (6,), (6, 4)]
 
 

@@ -70,6 +70,11 @@ NF_FN float combine(int how, float a, float b)
 }
 
 /* Combines `count` adjacent values: 1, 2, or a multiple of 4. */
+NF_FN void team_barrier(nf_u32 width)
+{
+    block_barrier();
+}
+
 NF_FN float combine_run(int how, __local const float *run, nf_u32 count)
 {
     if (count < 4)

@@ -63,6 +63,12 @@ NF_EVERYWHERE nf_span nf_taps_of(nf_windows axis, int window)
     return taps;
 }
 
+/* The usual strides need no division. `n` is not negative. */
+NF_EVERYWHERE int nf_over_stride(int n, nf_windows axis)
+{
+    return axis.stride <= 2 ? n >> (axis.stride - 1) : n / axis.stride;
+}
+
 /* The windows that reach over a position. With a dilation, not all have it as a tap. */
 NF_EVERYWHERE nf_span nf_windows_over(nf_windows axis, int position)
 {
@@ -73,8 +79,8 @@ NF_EVERYWHERE nf_span nf_windows_over(nf_windows axis, int position)
         end = ((position + 1) * axis.count + axis.length - 1) / axis.length;
     } else {
         const int last = position + axis.padding, first = last - (axis.size - 1) * axis.dilation;
-        windows.first = first > 0 ? (first + axis.stride - 1) / axis.stride : 0;
-        end = last / axis.stride + 1;
+        windows.first = first > 0 ? nf_over_stride(first + axis.stride - 1, axis) : 0;
+        end = nf_over_stride(last, axis) + 1;
     }
     end = end < axis.count ? end : axis.count;
     windows.count = end > windows.first ? end - windows.first : 0;

@@ -184,7 +184,7 @@ typedef struct nf_rows_shape {
      * describe the last chunk. */
     nf_u32 full, rest;
     unsigned short own_tiles;    /* that a thread takes of a split group */
-    unsigned short groups_ahead; /* how far along K2 it prefetches */
+    unsigned short groups_ahead; /* how far it prefetches; in long rows, along K2 */
 } nf_rows_shape;
 
 /* A block is `lanes` threads wide, and as high as the launch's `step`. */

@@ -73,6 +73,10 @@ nf_status nf_take_excerpt(nf_cutter *cutter, const nf_section *section, const nf
 
 nf_dtype nf_exact_dtype_after(const nf_tensor *x, const nf_step *steps, int count)
 {
+    while (count > 0 &&
+           (steps[count - 1].kind == NF_STEP_RELU || steps[count - 1].kind == NF_STEP_ABS ||
+            steps[count - 1].kind == NF_STEP_NEG))
+        count--; /* which round nothing */
     int dtype = count == 0 ? x->dtype : NF_F32;
     if (count > 0 && steps[count - 1].kind == NF_STEP_STORE)
         dtype = steps[count - 1].tensors[NF_OPERAND]->dtype;
@@ -97,7 +101,7 @@ nf_status nf_place_result(nf_cutter *cutter, const nf_section *section, const nf
                            (excerpt->count > 0 && excerpt->steps[0].kind == NF_STEP_LINEAR);
     const int last = 63 - __builtin_clzll(nf_live_steps(cutter, section->first, section->end));
     NF_TRY(nf_scratch_tensor(cutter->plan, lasts ? cutter->pieces : pieces,
-                             cutter->is_backward
+                             cutter->is_backward && nf_kind_of(next)->category != NF_CATEGORY_POOL
                                  ? NF_F32
                                  : nf_exact_dtype_after(excerpt->x, excerpt->steps, excerpt->count),
                              &chain->shapes[last + 1], is_matrix ? NULL : excerpt->x, result));

@@ -101,7 +101,7 @@ static void bind_steps(const nf_back_pass *back, const nf_walk *walk, nf_gpu_lau
                            ? NF_STEP_STREAMS
                            : 0;
         bind_view(back, operand, step->operand, launch);
-        if (nf_has_ragged_rows(pass, i, back->vector))
+        if (nf_has_ragged_rows(from, back->vector))
             argument->formats[step->operand] =
                 (unsigned short)NF_FORMAT(NF_ACCESS_STRIDED, operand->dtype);
     }
@@ -202,6 +202,9 @@ static nf_u32 code_of_step(const nf_back_launch *argument, const nf_key *key, in
         return code_of_format(step->op, format);
     if (!needs_operand(argument, index))
         return code_of_format(step->op, 0);
+    if (NF_IS_RARE(format) && !NF_IS_GENERATED(format) && !(step->flags & NF_STEP_STREAMS) &&
+        NF_CODE_ACCESS(format) == NF_ACCESS_SCALAR)
+        return NF_CODE(step->op, NF_ACCESS_UNIFORM, NF_CODE_TYPE(format));
     if ((step->flags & NF_STEP_STREAMS) || NF_IS_RARE(format))
         return code_of_format(step->op, format) | NF_CODE_STREAMS;
     if (values_of_format(key, format) > *room)

@@ -77,9 +77,9 @@ enum { NF_OP_STRICT_CLAMP = NF_OP_WRITE + 1 }; /* passes no gradient at its limi
  * says how the kernel gets its operand:
  *
  *     NONE                it has none, or no result depends on it
- *     REPEATED, UNIFORM   it is *held*: read once for the whole walk, in any dtype
- *     SLOT                it is the slot that the code numbers
- *     any other           on each trip; with NF_CODE_STREAMS, which a rare one has, at its start
+ *     REPEATED, UNIFORM   it is *held*: read once for the whole walk, in any floating dtype or the
+ * rare one named SLOT                it is the slot that the code numbers any other           on
+ * each trip; with NF_CODE_STREAMS, which a rare one needs, at its start
  *
  * The code also has the format of the operand's gradient. */
 enum { NF_BACK_FIRST_STEP = NF_BACK_DX + 1 };

@@ -17,6 +17,8 @@ enum {
     MAX_WALK_VALUES = 512,
     /* Values for each thread of a walk that sums nothing. Short blocks end evenly. */
     STREAMED_VALUES = 64,
+    /* With this many operands a thread is slow to start, and takes more values. */
+    MANY_OPERANDS = 4,
     /* Threads side by side, where the walk goes down rows. */
     STRIP_LANES = 32,
     /* Along a run, the threads of a position read at least a cache line together. */
@@ -199,7 +201,10 @@ static void lay_out_along(const nf_back_pass *back, unsigned operands, int64_t t
     const nf_pass *pass = &back->pass.forward;
     const int64_t vector = back->vector, length = walk->length;
     const bool streams = pass->statistic == NF_STAT_NONE && !sums_any(back, operands, 0);
-    const int64_t fewest = (streams ? STREAMED_VALUES : WALK_VALUES) / vector;
+    const int64_t fewest = (!streams                              ? WALK_VALUES
+                            : pass->operand_count < MANY_OPERANDS ? STREAMED_VALUES
+                                                                  : MAX_WALK_VALUES / 2) /
+                           vector;
     const int64_t most = streams ? fewest : nf_smaller(MAX_WALK_VALUES / vector, MAX_STOPS);
     if (walk->axis == NF_R1) {
         const int64_t line = LINE_BYTES / (vector * nf_element_bytes(pass->x.dtype));
@@ -254,6 +259,9 @@ static void lay_out_across(const nf_back_pass *back, unsigned operands, int64_t 
         const int64_t groups = nf_smaller((int64_t)sqrt((double)walk->length), PLENTY);
         trips = clamp(trips, nf_ceil_div(groups, walk->height), MAX_STOPS);
     } else {
+        /* Without sums there is no order to keep, so the other axes can fill the device. */
+        if (!sums_any(back, operands, 0))
+            trips = nf_ceil_div(stops * nf_ceil_div(nf_walk_positions(walk), walk->span), blocks);
         trips = nf_smaller(trips, TEAM_TRIPS);
     }
     walk->parts = nf_ceil_div(stops, trips);

@@ -108,6 +108,15 @@ NF_FN nf_team team_of(nf_u32 width, nf_u32 lane, NF_SHARED float *shared)
     return team;
 }
 
+/* A barrier for the teams of this width, of which the block consists. */
+NF_FN void team_barrier(nf_u32 width)
+{
+    if (width <= NF_WARP && popcount(width) == 1)
+        __asm__ volatile("bar.warp.sync -1;" : : : "memory");
+    else
+        block_barrier();
+}
+
 NF_FN float combine(int how, float a, float b)
 {
     return how == NF_REDUCE_SUM ? a + b : max_or_nan(a, b);

@@ -151,9 +151,9 @@ NF_FN int bytes_of(int type)
 }
 
 /* Element `index` of a table, from its first. A step has the pitch in its b. */
-NF_FN nf_pointer element_at(int type, nf_pointer first, float index, float pitch)
+NF_FN nf_pointer element_at(int type, nf_pointer first, int index, float pitch)
 {
-    return first + (nf_i64)(int)index * (int)bits_of_float(pitch) * bytes_of(type);
+    return first + (nf_i64)index * (int)bits_of_float(pitch) * bytes_of(type);
 }
 
 /* For a step that is rare or a lookup, on one value v: writes v, or gives the step's operand. */
@@ -163,10 +163,13 @@ NF_FN float access_rare(int op, int type, nf_pointer at, nf_pointer seed, float 
         store_rare(type, at, v);
         return v;
     }
-    if (op == NF_OP_LOOKUP && !(v >= 0.0f && v < a))
+    /* Without a branch on the value, a tile's lookups are in flight together. */
+    const bool misses = op == NF_OP_LOOKUP && !(v >= 0.0f && v < a);
+    if (op == NF_OP_LOOKUP && a == 0.0f)
         return NAN;
-    at = op == NF_OP_LOOKUP ? element_at(type, at, v, b) : at;
-    return type > NF_TYPE_BF16 ? load_rare(type, at, seed) : load_value(type, at);
+    at = op == NF_OP_LOOKUP ? element_at(type, at, misses ? 0 : (int)v, b) : at;
+    const float element = type > NF_TYPE_BF16 ? load_rare(type, at, seed) : load_value(type, at);
+    return misses ? NAN : element;
 }
 
 /* Vectors -------------------------------------------------------------------------------------- */

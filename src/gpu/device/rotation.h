@@ -24,19 +24,19 @@ NF_FN bool is_argument(nf_u32 code)
 }
 
 /* The tables' row for vector j, or -1 if its position is out of range. */
-NF_FN float table_row(const nf_rotation *r, int j)
+NF_FN int table_row(const nf_rotation *r, int j)
 {
     if (r->positions.code == 0)
-        return 0.0f;
+        return 0;
     const nf_pointer at = r->positions.cursor.base + j * r->positions.cursor.delta;
     const nf_i64 row = NF_CODE_TYPE(r->positions.code) == NF_TYPE_I32
                            ? *(NF_GLOBAL const int *)at
                            : *(NF_GLOBAL const nf_i64 *)at;
-    return row >= 0 && row < (int)r->cos.rows ? (float)(int)row : -1.0f;
+    return row >= 0 && row < (int)r->cos.rows ? (int)row : -1;
 }
 
 /* The cursor has gone along the table as far as vector j has along its row. */
-NF_FN nf_pointer entry_at(const nf_rotation *r, nf_table table, int j, float row, int pair)
+NF_FN nf_pointer entry_at(const nf_rotation *r, nf_table table, int j, int row, int pair)
 {
     const nf_cursor from = table.cursor;
     const nf_pointer first =
@@ -98,11 +98,11 @@ NF_BETWEEN_BARRIERS void turn_shared_pairs(const nf_rotation *r, NF_SHARED float
             continue;
         float cosine = 0.0f, sine = 1.0f;
         if (r->cos.code) {
-            const float row = table_row(r, j);
-            cosine = row < 0.0f
+            const int row = table_row(r, j);
+            cosine = row < 0
                          ? NAN
                          : load_value(NF_CODE_TYPE(r->cos.code), entry_at(r, r->cos, j, row, pair));
-            sine = row < 0.0f
+            sine = row < 0
                        ? NAN
                        : load_value(NF_CODE_TYPE(r->sin.code), entry_at(r, r->sin, j, row, pair));
         }
@@ -126,16 +126,16 @@ NF_BETWEEN_BARRIERS void take_tile_back(const nf_rotation *r, int vectors,
 }
 
 /* Whole vectors ---------------------------------------------------------------------------------
- * Tables whose access is VECTOR have a whole number of vectors. */
+ * The pairs are a whole number of vectors. */
 
 /* The entries for vector j, which is at `position`. */
-NF_FN void load_entries(const nf_rotation *r, nf_table table, int j, int position, float row,
+NF_FN void load_entries(const nf_rotation *r, nf_table table, int j, int position, int row,
                         bool inside, float *t)
 {
     const int pair = r->in_halves ? position - (position < r->pairs ? 0 : r->pairs) : position / 2;
     float entries[NF_VEC];
     load_vector(NF_CODE_TYPE(table.code), entry_at(r, table, j, row, pair & -NF_VEC),
-                inside && row >= 0.0f, entries);
+                inside && row >= 0, entries);
     NF_UNROLL
     for (int i = 0; i < NF_VEC; i++)
         t[i] = r->in_halves    ? entries[i]
@@ -143,75 +143,82 @@ NF_FN void load_entries(const nf_rotation *r, nf_table table, int j, int positio
                                : entries[i / 2];
 }
 
+/* The sign that value i of the vector at `position` gives its partner. */
+NF_FN float sign_at(const nf_rotation *r, int position, int i)
+{
+    return (r->in_halves ? position < r->pairs : i % 2 == 0) ? -r->sign : r->sign;
+}
+
 NF_FN void find_partners(const nf_rotation *r, int j, int position, NF_SHARED const float *shared,
                          const float *v, float *partners)
 {
-    NF_SHARED const float *row = shared + r->row + j * r->row_step;
-    if (!r->in_halves) {
-        NF_UNROLL
-        for (int i = 0; i < NF_VEC; i++)
-            partners[i] = i % 2 ? v[i ^ (NF_VEC > 1)] : -v[i ^ (NF_VEC > 1)];
-    } else if (r->cos.code || r->pairs % NF_VEC == 0) {
-        const bool is_first = position < r->pairs;
-        read_shared_vector(row + position + (is_first ? r->pairs : -r->pairs), partners);
-        NF_UNROLL
-        for (int i = 0; i < NF_VEC; i++)
-            partners[i] *= is_first ? -1.0f : 1.0f;
-    } else {
-        NF_UNROLL
-        for (int i = 0; i < NF_VEC; i++)
-            partners[i] = position + i < r->pairs ? -row[position + i + r->pairs]
-                                                  : row[position + i - r->pairs];
+    if (r->in_halves) {
+        read_shared_vector(shared + r->row + j * r->row_step + position +
+                               (position < r->pairs ? r->pairs : -r->pairs),
+                           partners);
+        return;
     }
+    NF_UNROLL
+    for (int i = 0; i < NF_VEC; i++)
+        partners[i] = v[i ^ (NF_VEC > 1)];
+}
+
+/* Whether all of a tile's vectors have the same entries, as those of several heads do. */
+NF_FN bool shares_entries(const nf_rotation *r)
+{
+    return is_read_once(NF_CODE_ACCESS(r->cos.code)) && is_read_once(NF_CODE_ACCESS(r->sin.code)) &&
+           (r->positions.code == 0 || is_read_once(NF_CODE_ACCESS(r->positions.code)));
 }
 
 NF_BETWEEN_BARRIERS void turn_vectors(const nf_rotation *r, int vectors,
                                       NF_SHARED const float *shared, float *v)
 {
     float cosines[NF_VECTORS][NF_VEC] = {{0}}, sines[NF_VECTORS][NF_VEC] = {{0}};
-    bool is_lost[NF_VECTORS] = {false};
-    NF_UNROLL
-    for (int j = 0; j < vectors && r->cos.code; j++) {
-        const int position = r->position + j * r->position_step;
-        const bool inside = j < r->valid && position < 2 * r->pairs;
-        const float row = inside ? table_row(r, j) : 0.0f;
-        load_entries(r, r->cos, j, position, row, inside, cosines[j]);
-        load_entries(r, r->sin, j, position, row, inside, sines[j]);
-        is_lost[j] = row < 0.0f;
-    }
     NF_UNROLL
     for (int j = 0; j < vectors; j++) {
         const int position = r->position + j * r->position_step;
+        const bool inside = j < r->valid && position < 2 * r->pairs;
+        if (r->cos.code && (j == 0 || !shares_entries(r))) {
+            const int row = inside ? table_row(r, j) : 0;
+            load_entries(r, r->cos, j, position, row, inside, cosines[j]);
+            load_entries(r, r->sin, j, position, row, inside, sines[j]);
+            NF_UNROLL
+            for (int i = 0; i < NF_VEC; i++)
+                sines[j][i] *= row < 0 ? NAN : sign_at(r, position, i);
+        }
+    }
+    NF_UNROLL
+    for (int j = 0; j < vectors; j++) {
+        const int position = r->position + j * r->position_step, from = shares_entries(r) ? 0 : j;
         if (j >= r->valid || position >= 2 * r->pairs)
             continue;
-        float partners[NF_VEC];
-        find_partners(r, j, position, shared, v + j * NF_VEC, partners);
+        float partners[NF_VEC], *own = v + j * NF_VEC;
+        find_partners(r, j, position, shared, own, partners);
         NF_UNROLL
-        for (int i = 0; i < NF_VEC; i++) {
-            const float sine = r->cos.code ? sines[j][i] : 1.0f;
-            v[j * NF_VEC + i] = turn(r->cos.code, v[j * NF_VEC + i], partners[i],
-                                     is_lost[j] ? NAN : cosines[j][i], r->sign * sine);
-        }
+        for (int i = 0; i < NF_VEC; i++)
+            own[i] = turn(r->cos.code, own[i], partners[i], cosines[from][i],
+                          r->cos.code ? sines[from][i] : sign_at(r, position, i));
     }
 }
 
 /* Whether a compiled rotation after steps with these codes can go by whole vectors. */
 NF_FN bool turns_in_vectors(nf_u32 cosines, nf_u32 sines)
 {
-    return NF_VEC > 1 && (!is_argument(sines) || (NF_CODE_ACCESS(cosines) == NF_ACCESS_VECTOR &&
-                                                  NF_CODE_ACCESS(sines) == NF_ACCESS_VECTOR));
+    const bool are_whole = NF_CODE_ACCESS(cosines) <= NF_ACCESS_REPEATED &&
+                           NF_CODE_ACCESS(sines) <= NF_ACCESS_REPEATED;
+    return NF_VEC > 1 && (!is_argument(sines) || are_whole);
 }
 
 /* Shared memory must be free, and is so again after one more barrier. For a statistic that is no
  * rotation this only meets the barriers. */
-NF_FN void rotate_tile(const nf_rotation *r, int statistic, bool in_vectors, int vectors,
-                       NF_SHARED float *shared, float *v)
+NF_FN void rotate_tile(const nf_rotation *r, int statistic, bool in_vectors, nf_u32 team,
+                       int vectors, NF_SHARED float *shared, float *v)
 {
     const bool rotates = NF_STAT_ROTATES(statistic);
     if (!in_vectors || statistic == NF_STAT_ROTATE_HALVES) {
         if (rotates)
             share_tile(r, vectors, v, shared);
-        block_barrier();
+        team_barrier(team);
     }
     if (in_vectors) {
         turn_vectors(r, vectors, shared, v);
@@ -219,7 +226,7 @@ NF_FN void rotate_tile(const nf_rotation *r, int statistic, bool in_vectors, int
     }
     if (rotates)
         turn_shared_pairs(r, shared);
-    block_barrier();
+    team_barrier(team);
     if (rotates)
         take_tile_back(r, vectors, shared, v);
 }

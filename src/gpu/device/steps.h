@@ -311,24 +311,30 @@ NF_FN int type_of_step(const nf_launch *launch, int index, nf_u32 code)
     return NF_CODE_TYPE(NF_CODE_TYPE(code) ? code : launch->steps[index].code);
 }
 
+/* Past the tile's end it reads the last vector again, so that no load needs a branch. */
 NF_BETWEEN_BARRIERS void compiled_rare_step(nf_u32 code, nf_cursor cursor, nf_pointer seed, float a,
                                             float b, float *v)
 {
     const int op = NF_CODE_OP(code), access = NF_CODE_ACCESS(code), type = NF_CODE_TYPE(code);
+    if (cursor.valid <= 0 || (op == NF_OP_LOOKUP && a == 0.0f)) {
+        NF_UNROLL
+        for (int i = 0; op == NF_OP_LOOKUP && i < NF_TILE; i++)
+            v[i] = NAN;
+        return;
+    }
     NF_UNROLL
     for (int j = 0; j < NF_VECTORS; j++) {
         if (ends_before(j, cursor.valid))
             break;
-        const nf_pointer at = cursor.base + j * cursor.delta;
+        const nf_pointer at =
+            cursor.base + (NF_IS_GENERATED(code) ? j : min(j, cursor.valid - 1)) * cursor.delta;
         float t[NF_VEC] = {0}, *vector = v + j * NF_VEC;
         if (op == NF_OP_LOOKUP) {
             NF_UNROLL
             for (int i = 0; i < NF_VEC; i++)
-                t[i] = j < cursor.valid
-                           ? access_rare(op, type, at + i * cursor.stride, seed, a, b, vector[i])
-                           : 0.0f;
+                t[i] = access_rare(op, type, at + i * cursor.stride, seed, a, b, vector[i]);
         } else if (!writes(op)) {
-            load_rare_vector(access, type, at, cursor.stride, j < cursor.valid, seed, t);
+            load_rare_vector(access, type, at, cursor.stride, true, seed, t);
         } else if (j < cursor.valid) {
             store_rare_vector(access, type, at, cursor.stride, vector);
         }

@@ -37,18 +37,6 @@ enum nf_access nf_access_of(const nf_gpu_device *device, const nf_pass *pass, co
                                                                     : NF_ACCESS_VECTOR;
 }
 
-bool nf_has_ragged_rows(const nf_pass *pass, int index, int vector)
-{
-    int end = index;
-    while (end < pass->steps_before && pass->steps[end].op == NF_OP_ARGUMENT)
-        end++;
-    const bool is_main = end == pass->steps_before;
-    if (end == index || !NF_STAT_ROTATES(is_main ? pass->statistic : pass->steps[end].statistic))
-        return false;
-    return (int)(is_main ? pass->eps : pass->steps[end].a) % vector != 0 ||
-           pass->steps[index].pitch % vector != 0;
-}
-
 typedef struct binder {
     const nf_gpu_device *device;
     const nf_pass *pass;
@@ -132,8 +120,7 @@ static void bind_steps(binder *b, int first, int end)
         else
             bind_step(b, (int)step->op, view, step->a, nf_second_scalar(step));
         nf_launch_step *bound = &b->launch->argument.steps[b->launch->argument.step_count - 1];
-        if (step->op == NF_OP_ARGUMENT &&
-            nf_has_ragged_rows(b->pass, i, nf_kernels[b->launch->kernel].vector))
+        if (nf_has_ragged_rows(step, nf_kernels[b->launch->kernel].vector))
             bound->code = (unsigned short)NF_CODE(NF_OP_ARGUMENT, NF_ACCESS_STRIDED,
                                                   NF_CODE_TYPE(bound->code));
     }
@@ -203,6 +190,8 @@ static nf_u32 code_in_key(const nf_gpu_launch *launch, nf_u32 index)
     const nf_kernel_info *kernel = &nf_kernels[launch->kernel];
     const nf_u32 code = launch->argument.steps[index].code, access = NF_CODE_ACCESS(code);
     const int op = NF_CODE_OP(code);
+    if (op == NF_OP_ARGUMENT && index < launch->argument.steps_before)
+        return code;
     if (index == 0 || op == NF_OP_STORE || op == NF_OP_WRITE || op == NF_OP_ARGUMENT ||
         op == NF_OP_LOOKUP || NF_IS_GENERATED(code) ||
         (NF_IS_RARE(code) && access != NF_ACCESS_VECTOR))

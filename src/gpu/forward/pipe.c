@@ -170,6 +170,7 @@ nf_status nf_use_pipe(nf_queue *queue, const nf_pass *pass, nf_purpose purpose,
     const int64_t group_bytes = nf_pass_group_length(pass) * nf_element_bytes(pass->x.dtype);
     nf_key key;
     if (pass->slot_count > 0 || groups == in_unit ||
+        nf_kernels[launches[MEASURE].kernel].vector != nf_kernels[launches[APPLY].kernel].vector ||
         groups * group_bytes < of_cache(device, MIN_X) ||
         in_unit * group_bytes > of_cache(device, MAX_UNIT) || !find_pipe_key(launches, &key))
         return NF_OK;

@@ -54,7 +54,19 @@ static inline nf_divisor nf_divisor_of(int64_t value)
 /* The values in a vector of x, where runs have this length. */
 static inline int nf_vector_length(const nf_pass *pass, int64_t run)
 {
-    return pass->x.dtype != NF_F32 && run % 8 == 0 ? 8 : run % 4 == 0 ? 4 : 1;
+    /* A rotation's pairs must be whole vectors too. */
+    run |= NF_STAT_ROTATES(pass->statistic) ? (int64_t)pass->eps : 0;
+    for (int i = 0; pass->inner_count > 0 && i < pass->steps_before; i++)
+        run |= NF_STAT_ROTATES(pass->steps[i].statistic) ? (int64_t)pass->steps[i].a : 0;
+    return nf_element_bytes(pass->x.dtype) <= 2 && run % 8 == 0 ? 8 : run % 4 == 0 ? 4 : 1;
+}
+
+/* The same for a launch that sums nothing, and so is free to suit y. Each store of a wider vector
+ * would fill only half of its sectors. */
+static inline int nf_streaming_vector_length(const nf_pass *pass, int64_t run)
+{
+    const int vector = nf_vector_length(pass, run);
+    return vector == 8 && nf_element_bytes(pass->y.dtype) > 2 ? 4 : vector;
 }
 
 /* Whether a view's K2 and R1 are one run. */
@@ -87,6 +99,12 @@ static inline float nf_second_scalar(const nf_pass_step *step)
     if (step->op == NF_OP_ARGUMENT || step->op == NF_OP_LOOKUP)
         memcpy(&b, &step->pitch, sizeof b);
     return b;
+}
+
+/* Whether the step has a table whose rows don't all start at whole vectors. */
+static inline bool nf_has_ragged_rows(const nf_pass_step *step, int vector)
+{
+    return step->op == NF_OP_ARGUMENT && step->pitch % vector != 0;
 }
 
 /* Shapes ----------------------------------------------------------------------------------------
@@ -139,9 +157,6 @@ nf_status nf_use_pipe(nf_queue *queue, const nf_pass *pass, nf_purpose purpose,
 /* How vectors along R1 lie in a view, apart from the steps between them. */
 enum nf_access nf_access_of(const nf_gpu_device *device, const nf_pass *pass, const nf_view *view,
                             int vector);
-
-/* Whether step `index` has a rotation's table whose rows are not whole vectors. */
-bool nf_has_ragged_rows(const nf_pass *pass, int index, int vector);
 
 /* Fills in the steps and tensors of a shaped launch. It writes or reads `records`, if any. */
 void nf_bind_pass(const nf_gpu_device *device, const nf_pass *pass, const nf_view *records,

@@ -72,7 +72,7 @@ nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool give
     const int64_t columns = pass->size[NF_K2] * width;
     if (!has_flat_columns(pass) || nf_larger(rows, columns) >= NF_GPU_INDEX_LIMIT / 2)
         return NF_OK;
-    const int vector = nf_vector_length(pass, columns);
+    const int vector = (given ? nf_streaming_vector_length : nf_vector_length)(pass, columns);
     const int64_t vectors = NF_VECTORS_PER_TILE(vector),
                   unit = vectors_of_whole_groups(width, vector);
     int64_t threads = 0;

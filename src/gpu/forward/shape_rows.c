@@ -20,6 +20,7 @@ enum {
     PART_THREADS = 256,
     /* Tiles that a thread takes of a part, to spread the cost of merging the block's records. */
     PART_TILES = 2,
+    LOGIT_TILES = 8,
     /* How far L2 is asked ahead, for each multiprocessor: about what memory delivers while a block
      * starts. Much more is evicted before it is used. */
     BYTES_AHEAD = 12 << 10,
@@ -60,10 +61,12 @@ static int64_t tiles_in_group(const tiling *t)
 /* Without a statistic no sum has an order to keep, so misaligned tensors take one value a time. */
 static int vector_for(const nf_gpu_device *device, const nf_pass *pass)
 {
-    const int vector = nf_vector_length(pass, pass->size[NF_R1]);
+    const int vector =
+        (pass->statistic == NF_STAT_NONE ? nf_streaming_vector_length
+                                         : nf_vector_length)(pass, pass->size[NF_R1]);
     /* The interpreter's tile of single values is twice that of four 16-bit ones. It is only their
      * stores that are slow. */
-    if (vector == 4 && pass->x.dtype != NF_F32 && nf_pass_reduces(pass) &&
+    if (vector == 4 && nf_element_bytes(pass->x.dtype) <= 2 && nf_pass_reduces(pass) &&
         nf_pass_group_length(pass) > SHORT_ROW_VECTORS * vector)
         return 1;
     if (pass->statistic != NF_STAT_NONE)
@@ -81,15 +84,26 @@ static int64_t packed_threads(const nf_gpu_device *device, int64_t max_threads)
     return device->warp ? PACKED_THREADS : max_threads;
 }
 
-/* Steps along the outermost kept axis that leaves few vectors idle, since weights seldom vary
- * along it. */
+/* How many operands stay the same along an axis, and so are read once for a tile. */
+static int operands_shared_along(const nf_pass *pass, int axis)
+{
+    int count = 0;
+    for (int i = 0; i < pass->operand_count; i++)
+        count += pass->operands[i].stride[axis] == 0;
+    return count;
+}
+
+/* Steps along a kept axis that leaves few vectors idle: the one along which most operands stay the
+ * same, or else the outermost. */
 static void tile_short_rows(const nf_gpu_device *device, const nf_pass *pass, int64_t vectors,
                             int64_t max_threads, tiling *t)
 {
     double best = 0.0;
     for (int axis = NF_K0; axis <= NF_K2; axis++) {
         const double filled = (double)t->size[axis] / (double)nf_round_up(t->size[axis], vectors);
-        if (filled > 1.1 * best) {
+        if (filled > 1.1 * best ||
+            (1.1 * filled > best &&
+             operands_shared_along(pass, axis) > operands_shared_along(pass, t->axis))) {
             best = filled;
             t->axis = axis;
         }
@@ -115,8 +129,16 @@ static void choose_step(int64_t vectors, bool may_stage, tiling *t)
         t->step = nf_round_up(along, LINE_VECTORS);
 }
 
+/* The records of a loss need no value again, so nothing is gained by holding long groups. Threads
+ * that each take several tiles spend less on meeting. */
+static bool only_measures_logits(const nf_pass *pass)
+{
+    return pass->statistic == NF_STAT_LOG_SOFTMAX && pass->y.data == NULL;
+}
+
 /* One block holds the group if it can, else a cluster, else each block takes a part. */
-static nf_status choose_teams(const nf_queue *queue, int64_t max_threads, tiling *t)
+static nf_status choose_teams(const nf_queue *queue, const nf_pass *pass, int64_t max_threads,
+                              tiling *t)
 {
     const nf_gpu_device *device = nf_gpu_device_of(queue);
     const int64_t tiles = tiles_in_group(t), warp = device->warp;
@@ -139,7 +161,8 @@ static nf_status choose_teams(const nf_queue *queue, int64_t max_threads, tiling
         return NF_OK;
     }
     nf_u32 max_cluster = 0;
-    if (device->has_clusters && tiles <= (int64_t)NF_PORTABLE_CLUSTER * NF_SHARING_THREADS)
+    if (device->has_clusters && !only_measures_logits(pass) &&
+        tiles <= (int64_t)NF_PORTABLE_CLUSTER * NF_SHARING_THREADS)
         NF_TRY(device->driver->cluster_limit(queue, &max_cluster));
     if (max_cluster && warp && tiles <= (int64_t)max_cluster * NF_SHARING_THREADS) {
         const int64_t blocks = nf_smaller(nf_ceil_div(tiles, PART_THREADS), max_cluster);
@@ -160,7 +183,10 @@ static nf_status tile_parts(nf_gpu_device *device, const nf_pass *pass, int vect
     NF_TRY(nf_use_general_kernel(device, NF_BODY_row_parts, vector, launch, &t->threads));
     const int64_t rounds = nf_ceil_div(tiles_in_group(t), t->threads);
     const int64_t held = nf_tiles_in_grid(device, pass, rounds);
-    t->own_tiles = held ? held : nf_ceil_div(rounds, nf_ceil_div(rounds, PART_TILES));
+    t->own_tiles =
+        held ? held
+             : nf_ceil_div(rounds, nf_ceil_div(rounds, only_measures_logits(pass) ? LOGIT_TILES
+                                                                                  : PART_TILES));
     t->lanes = nf_ceil_div(rounds, t->own_tiles) * t->threads;
     return NF_OK;
 }
@@ -180,7 +206,7 @@ static nf_status tile_long_rows(const nf_queue *queue, const nf_pass *pass, bool
     const bool measures = pass->statistic != NF_STAT_NONE && !given;
     choose_step(vectors, measures && nf_gpu_device_of(queue)->warp, t);
     if (measures) {
-        NF_TRY(choose_teams(queue, max_threads, t));
+        NF_TRY(choose_teams(queue, pass, max_threads, t));
         if (t->mode == NF_MODE_PARTIAL)
             cut_into_chunks(t);
         return NF_OK;
@@ -276,7 +302,7 @@ bool nf_is_surely_whole(const nf_queue *queue, const nf_pass *pass)
     const nf_gpu_device *device = nf_gpu_device_of(queue);
     const int64_t tiles = 2 * pass->size[NF_R0] * nf_ceil_div(pass->size[NF_R1], 16);
     nf_u32 blocks = 0;
-    if (!device->has_clusters || nf_pass_groups(pass) > USHRT_MAX)
+    if (!device->has_clusters || only_measures_logits(pass) || nf_pass_groups(pass) > USHRT_MAX)
         return false;
     return tiles <= NF_SHARING_THREADS || (device->driver->cluster_limit(queue, &blocks) == NF_OK &&
                                            tiles <= (int64_t)blocks * NF_SHARING_THREADS);
@@ -323,7 +349,8 @@ nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
         argument->shape.rows.rest = (nf_u32)(last % NF_CHUNK_TILES);
     }
     argument->flags |= t.is_turned ? NF_FLAG_TURNED : 0;
-    argument->shape.rows.groups_ahead = groups_ahead(device, pass, t.mode);
+    argument->shape.rows.groups_ahead =
+        groups_ahead(device, pass, t.mode) / (is_short ? vectors : 1);
     if (t.mode == NF_MODE_CLUSTER) {
         launch->cluster = argument->parts.value;
     } else if (t.lanes % t.threads == 0 && groups_share_big_operand(pass)) {

@@ -47,7 +47,7 @@ static nf_status shape_windows(nf_gpu_device *device, const nf_pass *pass, const
                                nf_gpu_launch *launch)
 {
     const bool in_planes = lies_in_planes(seen);
-    const int vector = in_planes ? 1 : nf_vector_length(seen, seen->size[AXIS_C]);
+    const int vector = in_planes ? 1 : nf_streaming_vector_length(seen, seen->size[AXIS_C]);
     const int64_t vectors = vector == 1 ? NF_POOLED_SINGLES : NF_VECTORS_PER_TILE(vector);
     int64_t positions[NF_PASS_AXES], max_threads = 0;
     memcpy(positions, pass->size, sizeof positions);

@@ -71,7 +71,12 @@ NF_FN void hold_operand(const nf_walker *w, int index, nf_u32 code, nf_tape *m)
     const int tensor = w->launch->steps[index].operand, format = w->launch->formats[tensor];
     const nf_cursor from = cursor_at(w, tensor, 0, w->vectors);
     float t[NF_WIDTH];
-    if (NF_CODE_ACCESS(code) == NF_ACCESS_UNIFORM)
+    if (NF_IS_RARE(code)) {
+        NF_UNROLL
+        for (int j = 0; j < NF_WIDTH / NF_VEC; j++)
+            load_rare_vector(NF_ACCESS_SCALAR, NF_CODE_TYPE(code), from.base + j * from.delta, 0,
+                             j < from.valid, from.base, t + j * NF_VEC);
+    } else if (NF_CODE_ACCESS(code) == NF_ACCESS_UNIFORM)
         fetch_any_type(NF_ACCESS_SCALAR, NF_CODE_TYPE(format), from, NF_WIDTH / NF_VEC, t);
     else
         fetch_any(format, from, NF_WIDTH / NF_VEC, t);
@@ -280,7 +285,10 @@ NF_FN void step_forward(const nf_walker *w, int index, nf_u32 code, nf_trip trip
     if (op == NF_OP_ARGUMENT)
         return;
     if (op == NF_OP_KEEP) {
-        const float zeros[NF_VALUES] = {0};
+        float zeros[NF_VALUES]; /* negative ones, which a compiler need not add */
+        NF_UNROLL
+        for (int i = 0; i < NF_VALUES; i++)
+            zeros[i] = -0.0f;
         copy_tile(v, m->slots[slot_of(step, code)]);
         copy_tile(zeros, m->slot_gradients[slot_of(step, code)]);
         return;

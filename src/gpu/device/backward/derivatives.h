@@ -70,7 +70,7 @@ NF_FN float back_glu(float g, float v, float a, float *t)
 NF_FN float back_load(float g, float v, float a, float *t)
 {
     *t = g;
-    return 0.0f;
+    return -0.0f; /* which a compiler need not add to the next gradient */
 }
 
 /* Masks are linear in v, and get no gradient themselves. */

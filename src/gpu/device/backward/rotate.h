@@ -68,7 +68,7 @@ NF_FN void rotate_in_team(const nf_walker *w, NF_SHARED float *shared, int numbe
     find_table(w, end - 3, positions, trip, m, &r.positions);
     find_table(w, end - 2, cosines, trip, m, &r.cos);
     find_table(w, end - 1, sines, trip, m, &r.sin);
-    rotate_tile(&r, statistic, in_vectors, NF_DEPTH, shared, v);
+    rotate_tile(&r, statistic, in_vectors, launch->reducers, NF_DEPTH, shared, v);
     if (!in_vectors || statistic == NF_STAT_ROTATE_HALVES)
-        block_barrier();
+        team_barrier(launch->reducers);
 }

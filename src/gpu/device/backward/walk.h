@@ -12,7 +12,7 @@ typedef struct nf_groups {
 NF_FN void end_statistic(const nf_back_launch *launch)
 {
     if (NF_ACROSS && ((NF_COMPACT && !NF_COMPILED) || inner_count(launch) > 0))
-        block_barrier();
+        team_barrier(launch->reducers);
 }
 
 /* Rotates if that is the statistic, and gives whether nothing else is to be done for it. A compact

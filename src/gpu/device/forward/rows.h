@@ -165,6 +165,12 @@ NF_FN void find_table(const nf_launch *launch, const nf_buffers *buffers, const 
     table->pitch = launch->steps[index].b;
 }
 
+/* For a barrier, it is enough to know that a short row's team lies within a warp. */
+NF_FN nf_u32 team_of_rows(const nf_launch *launch, int rows)
+{
+    return rows > 1 ? 1 : launch->shape.rows.team;
+}
+
 /* In shared memory a long row lies where its team's tiles would, and short rows vector by vector.
  */
 NF_FN void rotate_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED float *shared,
@@ -187,7 +193,7 @@ NF_FN void rotate_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SH
     find_table(launch, buffers, place, stage.end - 2, has_tables ? stage.cos : 0, &r.cos);
     find_table(launch, buffers, place, stage.end - 1, has_tables ? stage.sin : 0, &r.sin);
     rotate_tile(&r, stage.statistic, NF_COMPILED && turns_in_vectors(stage.cos, stage.sin),
-                NF_VECTORS, shared, v);
+                team_of_rows(launch, rows), NF_VECTORS, shared, v);
 }
 
 NF_FN void measure_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED float *shared,
@@ -227,7 +233,7 @@ NF_FN void rows_statistic(const nf_launch *launch, const nf_buffers *buffers,
     if (((measures(launch) || NF_COMPACT) && !rotates) || takes_all_paths)
         measure_rows(launch, buffers, shared, rows, part, place, stage, v, records);
     if (stage.is_inner || takes_all_paths)
-        block_barrier();
+        team_barrier(team_of_rows(launch, rows));
     if (rotates)
         return;
     if (mode_of(launch) == NF_MODE_GIVEN)
@@ -311,6 +317,11 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
         wait_for_last_launch();
     if (rows == 1 && measures(launch))
         prefetch_later_group(launch, buffers, place);
+    if (rows > 1 && NF_PTX && NF_COMPILED && launch->shape.rows.groups_ahead) {
+        const nf_place later =
+            place_in_rows(launch, rows, group + launch->shape.rows.groups_ahead, item);
+        prefetch_tensor(launch, buffers, 0, &later);
+    }
 
     if (NF_COMPILED)
         compiled_rows(launch, buffers, shared, rows, part, &place, v);

@@ -133,15 +133,15 @@ NF_FN void add_window(const nf_launch *launch, const nf_buffers *buffers, nf_poo
     const int last = (NF_COMPILED ? (int)NF_STEPS_BEFORE : launch->steps_before) - 1;
     const nf_u32 code = NF_COMPILED ? NF_CODE_BEFORE(NF_STEPS_BEFORE, 1) : launch->steps[last].code;
     const nf_cursor from = cursor_of(launch, buffers, tensor_at(launch, last), place);
+    float winners[NF_TILE] = {0};
+    whole_tile(NF_OP_LOAD, NF_COMPILED ? NF_CODE_ACCESS(code) : NF_ACCESS_STRIDED,
+               NF_CODE_TYPE(code) == NF_TYPE_F32 ? NF_TYPE_F32 : NF_TYPE_BF16, from, 0.0f, 0.0f,
+               winners);
+    const float own = is_tap ? (float)number : -1.0f;
     NF_UNROLL
-    for (int j = 0; j < NF_POOLED / NF_VEC; j++) {
-        float winners[NF_VEC];
-        fetch(NF_COMPILED ? NF_CODE_ACCESS(code) : NF_ACCESS_STRIDED,
-              NF_CODE_TYPE(code) == NF_TYPE_F32 ? NF_TYPE_F32 : NF_TYPE_BF16, from, j, winners);
-        NF_UNROLL
-        for (int i = 0; i < NF_VEC; i++)
-            p->results[j * NF_VEC + i] +=
-                is_tap && winners[i] == (float)number ? v[j * NF_VEC + i] : 0.0f;
+    for (int i = 0; i < NF_POOLED; i++) {
+        if (winners[i] == own)
+            p->results[i] += v[i];
     }
 }
 
