@@ -294,7 +294,8 @@ NF_API nf_step nf_causal_mask(int64_t offset, int64_t window, float value);
 NF_API nf_step nf_dropout(float p, const nf_tensor *seed);
 
 /* Rotary embeddings ----------------------------------------------------------------------------
- * These turn pairs (a, b) along the last axis. A GPU must hold that on chip: see limits.md. */
+ * These turn pairs (a, b) along the last axis. The axis may have 1024 values, and on a GPU often
+ * more. */
 
 typedef enum nf_pairing {
     NF_HALVES = 1,     /* value i and value i + half of the rotated width, as in Llama */
@@ -337,7 +338,8 @@ NF_API nf_step nf_quantize(nf_dtype dtype, const nf_tensor *scale); /* which bro
 
 /* Each `group` values along the last axis, or for 0 all of them, have the scale
  * max(amax(abs(v)) / qmax, floor), which is NaN if one of them is. It is written to `scales`, whose
- * shape is the value's with the count of groups last. `floor` is positive and finite. */
+ * shape is the value's with the count of groups last. `floor` is positive and finite, and is raised
+ * to what the scales' dtype holds. */
 NF_API nf_step nf_quantize_dynamic(nf_dtype dtype, int group, float floor, const nf_tensor *scales);
 
 #ifdef __cplusplus

@@ -157,7 +157,8 @@ def check_rank(norm: Any, input: torch.Tensor) -> None:
 def schemas(name: str) -> list[Any]:
     """Those of the overloads of an ATen operator."""
     packet = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    names = getattr(packet, "overloads", list)()  # a name such as __eq__ finds no operator
+    overloads = [getattr(packet, overload) for overload in names]
     return [overload._schema for overload in overloads if hasattr(overload, "_schema")]
 
 

@@ -88,7 +88,7 @@ def _causal_offset(mask: Any, parts: list[Node]) -> int | None:
     """If it is a triangle of ones that hides the keys past an offset. Appends its nodes."""
     is_inverted = False
     while is_call(mask, "bool", "invert", "logical_not") or (
-        is_call(mask, "eq") and mask.args[1:] == (0,)
+        is_call(mask, "eq", "__eq__") and mask.args[1:] == (0,)
     ):
         is_inverted ^= not is_call(mask, "bool")
         parts.append(mask)
