@@ -31,9 +31,26 @@ template <NF_KEY_PARAMETERS> struct keyed {
 
 #define NF_THREADS(mode) ((mode)&NF_WORK_ACROSS ? NF_ROWS_THREADS : NF_WALK_THREADS)
 
-#define NF_DEFINE(name, mode, argument, ...)                                                       \
+/* Whether a key's kernel holds so little that half as many blocks again fit a multiprocessor: it
+ * has no statistic, no gradient but x's, and few tiles to keep for the way back. */
+template <typename... Codes>
+__host__ __device__ constexpr bool is_light(int statistic, int, nf_u32 x, Codes... codes)
+{
+    int tiles = 0;
+    bool is_plain = x != 0 && statistic == NF_STAT_NONE;
+    const nf_u32 all[] = {0, (nf_u32)codes...};
+    for (const nf_u32 code : all) {
+        const int op = NF_CODE_OP(code);
+        is_plain = is_plain && NF_CODE_GRADIENT(code) == 0;
+        tiles += (op >= 0 && op < NF_OP_ROUND_F16) || (code & NF_CODE_STREAMS) ||
+                 (op == NF_OP_MUL && NF_CODE_ACCESS(code) == NF_ACCESS_SLOT);
+    }
+    return is_plain && tiles <= 2;
+}
+
+#define NF_DEFINE(name, mode, light, argument, ...)                                                \
     extern "C" __global__ void __launch_bounds__(NF_THREADS(mode),                                 \
-                                                 NF_BACK_OCCUPANCY / NF_THREADS(mode))             \
+                                                 NF_BACK_OCCUPANCY / NF_THREADS(mode) + (light))   \
         nf_##name(const __grid_constant__ argument launch)                                         \
     {                                                                                              \
         extern __shared__ float4 shared[];                                                         \
@@ -43,4 +60,4 @@ template <NF_KEY_PARAMETERS> struct keyed {
 
 /* The arguments are a row of gpu/built_in.h. The interpreter's key has the one code 0. */
 #define NF_DEFINE_KERNEL(name, body, vector, mode, ...)                                            \
-    NF_DEFINE(name, mode, nf_back_launch, keyed<mode, __VA_ARGS__>::body)
+    NF_DEFINE(name, mode, is_light(__VA_ARGS__), nf_back_launch, keyed<mode, __VA_ARGS__>::body)
