@@ -9,7 +9,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-enum { NF_CUDA_MODULES = 8 }; /* one for each vector length and direction, pipes and products */
+enum { NF_CUDA_MODULES = 13 }; /* listed in kernels.c */
 
 typedef struct nf_cuda_device {
     nf_gpu_device gpu;

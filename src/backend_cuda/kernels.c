@@ -2,13 +2,20 @@
 #include "backend_cuda/device.h"
 #include "gpu/forward/plan.h"
 
-extern const char nf_cuda_fatbin_1[], nf_cuda_fatbin_4[], nf_cuda_fatbin_8[],
-    nf_cuda_fatbin_back_1[], nf_cuda_fatbin_back_4[], nf_cuda_fatbin_back_8[],
-    nf_cuda_fatbin_pipes[], nf_cuda_fatbin_products[];
+/* The general kernels and the built-in ones, each by vector length. */
+#define MODULES(X)                                                                                 \
+    X(1)                                                                                           \
+    X(4) X(8) X(back_1) X(back_4) X(back_8) X(layers_1) X(layers_4) X(layers_8) X(back_layers_4)   \
+        X(back_layers_8) X(pipes) X(products)
+#define DECLARATION(name) extern const char nf_cuda_fatbin_##name[];
+#define ENUMERATOR(name) MODULE_##name,
+#define FATBIN(name) nf_cuda_fatbin_##name,
+MODULES(DECLARATION)
+enum { MODULES(ENUMERATOR) MODULE_COUNT };
+_Static_assert((int)MODULE_COUNT == NF_CUDA_MODULES, "a device has room for each module");
 
 enum {
     WARP = 32,
-    VECTOR_LENGTHS = 3,
     CLUSTER_ARCHITECTURE = 90,
     /* Pipes need blocks to start in order. CUDA doesn't promise it, and it was tested only here. */
     PIPE_CAPABILITY = 90,
@@ -16,21 +23,20 @@ enum {
     BLOCK_SHARED_BYTES = 2048, /* what a block takes besides its dynamic shared memory, at most */
 };
 
-static int module_of(nf_body body, int vector)
+static int module_of(nf_body body, int vector, bool is_keyed)
 {
     if (nf_is_pipe_body(body) || nf_is_product_body(body))
-        return 2 * VECTOR_LENGTHS + nf_is_product_body(body);
-    return vector / 4 + (nf_is_backward_body(body) ? VECTOR_LENGTHS : 0);
+        return nf_is_pipe_body(body) ? MODULE_pipes : MODULE_products;
+    if (!nf_is_backward_body(body))
+        return (is_keyed ? MODULE_layers_1 : MODULE_1) + vector / 4;
+    return is_keyed ? MODULE_back_layers_4 + vector / 8 : MODULE_back_1 + vector / 4;
 }
 
 /* Finds a kernel and its largest block in an embedded module. */
 static CUresult find_function(nf_cuda_device *device, int module, const char *symbol,
                               CUfunction *function, int *max_threads)
 {
-    static const char *const fatbins[NF_CUDA_MODULES] = {
-        nf_cuda_fatbin_1,      nf_cuda_fatbin_4,       nf_cuda_fatbin_8,
-        nf_cuda_fatbin_back_1, nf_cuda_fatbin_back_4,  nf_cuda_fatbin_back_8,
-        nf_cuda_fatbin_pipes,  nf_cuda_fatbin_products};
+    static const char *const fatbins[NF_CUDA_MODULES] = {MODULES(FATBIN)};
     CUresult result = CUDA_SUCCESS;
     if (device->modules[module] == NULL)
         result = nf_cuda.cuModuleLoadData(&device->modules[module], fatbins[module]);
@@ -46,8 +52,8 @@ static CUresult load_function(nf_cuda_device *device, nf_kernel kernel)
 {
     const nf_kernel_info *info = &nf_kernels[kernel];
     int max_threads = 0;
-    const CUresult result = find_function(device, module_of(info->body, info->vector), info->symbol,
-                                          &device->functions[kernel], &max_threads);
+    const CUresult result = find_function(device, module_of(info->body, info->vector, false),
+                                          info->symbol, &device->functions[kernel], &max_threads);
     if (result == CUDA_SUCCESS)
         atomic_store(&device->max_threads[kernel], (unsigned)max_threads);
     return result;
@@ -71,11 +77,15 @@ static nf_status load_built_in(nf_gpu_device *gpu, nf_keyed_kernel *kernel)
     nf_cuda_scope scope;
     NF_TRY(nf_cuda_enter(&gpu->base, &scope));
     pthread_mutex_lock(&device->loading);
-    CUresult result = find_function(device, module_of(kernel->key.body, kernel->key.vector),
+    CUresult result = find_function(device, module_of(kernel->key.body, kernel->key.vector, true),
                                     kernel->name, &function, &max_threads);
     if (result == CUDA_SUCCESS && kernel->key.body == NF_BODY_grid)
         result = set_up_grid(device, function);
     pthread_mutex_unlock(&device->loading);
+    if (result == CUDA_ERROR_NO_BINARY_FOR_GPU) {
+        kernel->is_built_in = false;
+        result = CUDA_SUCCESS;
+    }
     kernel->function = function;
     kernel->max_threads = (nf_u32)max_threads;
     return nf_cuda_leave(&scope, result, "loading the kernels");

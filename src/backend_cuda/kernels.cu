@@ -1,5 +1,5 @@
-/* The forward kernels that ship for one vector length, NF_VEC. Each length is a module of its own.
- */
+/* The forward kernels that ship for one vector length, NF_VEC: the general ones, or with NF_LAYERS
+ * the built-in ones. */
 #include "backend_cuda/forward.cuh"
 #include "gpu/built_in.h"
 #include "gpu/general.h"
@@ -7,13 +7,11 @@
 #define NF_DEFINE_GENERAL(name, body, vector, mode)                                                \
     NF_DEFINE_KERNEL(name, body, vector, mode, NF_STAT_NONE, 0, 0)
 
-#if NF_VEC == 1
-NF_GENERAL_OF_1(NF_DEFINE_GENERAL)
-NF_BUILT_IN_OF_1(NF_DEFINE_KERNEL)
-#elif NF_VEC == 4
-NF_GENERAL_OF_4(NF_DEFINE_GENERAL)
-NF_BUILT_IN_OF_4(NF_DEFINE_KERNEL)
+#define NF_JOIN(list, vector) list##vector
+#define NF_OF_VECTOR(list, vector) NF_JOIN(list, vector)
+
+#ifdef NF_LAYERS
+NF_OF_VECTOR(NF_BUILT_IN_OF_, NF_VEC)(NF_DEFINE_KERNEL)
 #else
-NF_GENERAL_OF_8(NF_DEFINE_GENERAL)
-NF_BUILT_IN_OF_8(NF_DEFINE_KERNEL)
+NF_OF_VECTOR(NF_GENERAL_OF_, NF_VEC)(NF_DEFINE_GENERAL)
 #endif

@@ -73,12 +73,15 @@ foreach kind, forms : {'full': [80, 90], 'lean': [90]}
     endforeach
     codes += {front_end: codes.get(front_end, []) + ['sm_' + architecture]}
   endforeach
-  codes += {front_end: codes[front_end] + ['compute_' + front_end]}
-  arguments = nvcc_common_args
-  foreach virtual, real : codes
-    arguments += '-gencode=arch=compute_@0@,code=[@1@]'.format(virtual, ','.join(real))
+  # Later GPUs get only the general kernels, as PTX, and compile the built-in ones at run time.
+  with_ptx = codes + {front_end: codes[front_end] + ['compute_' + front_end]}
+  foreach suffix, targets : {'': with_ptx, '_layers': codes}
+    arguments = nvcc_common_args
+    foreach virtual, real : targets
+      arguments += '-gencode=arch=compute_@0@,code=[@1@]'.format(virtual, ','.join(real))
+    endforeach
+    nvcc_args += {kind + suffix: arguments}
   endforeach
-  nvcc_args += {kind: arguments}
 endforeach
 
 # Pipes run only on 9.0, so other GPUs never load their module.
@@ -87,21 +90,30 @@ nvcc_args += {'pipes': nvcc_common_args + '-gencode=arch=compute_@0@,code=sm_@0@
 
 # Each module's source, its flags, and the files that it includes.
 cuda_modules = {}
+forward_files = [gpu_kernel_files, 'cluster.cuh', 'forward.cuh']
+backward_files = [gpu_backward_files, 'backward.cuh']
 foreach vector : ['8', '1', '4']
-  cuda_modules += {vector: ['kernels.cu', '-DNF_VEC=' + vector, [gpu_kernel_files, 'cluster.cuh', 'forward.cuh']]}
-  backward_files = [gpu_backward_files, 'backward.cuh']
-  cuda_modules += {'back_' + vector: ['backward.cu', '-DNF_VEC=' + vector, backward_files]}
+  kind = vector == '8' ? 'full' : 'lean'
+  general = [nvcc_args[kind], '-DNF_VEC=' + vector]
+  layers = [nvcc_args[kind + '_layers'], '-DNF_VEC=' + vector, '-DNF_LAYERS']
+  cuda_modules += {
+    vector: ['kernels.cu', general, forward_files],
+    'layers_' + vector: ['kernels.cu', layers, forward_files],
+    'back_' + vector: ['backward.cu', general, backward_files],
+  }
+  if vector != '1'
+    cuda_modules += {'back_layers_' + vector: ['backward.cu', layers, backward_files]}
+  endif
 endforeach
 cuda_modules += {
-  'products': ['products.cu', [], gpu_product_files],
-  'pipes': ['pipes.cu', [], [gpu_kernel_files, '../gpu/forward/pipe.h', 'grid.cuh', 'pipes.cuh']],
+  'products': ['products.cu', nvcc_args['full'], gpu_product_files],
+  'pipes': ['pipes.cu', nvcc_args['pipes'], [gpu_kernel_files, '../gpu/forward/pipe.h', 'grid.cuh', 'pipes.cuh']],
 }
 foreach name, module : cuda_modules
-  arguments = nvcc_args.get(name, nvcc_args[name in ['8', 'back_8', 'products'] ? 'full' : 'lean'])
   fatbin = custom_target(
     input: module[0],
     output: 'kernels_@0@.fatbin'.format(name),
-    command: [nvcc, arguments, module[1], '-I@CURRENT_SOURCE_DIR@/..', '@INPUT@', '-o', '@OUTPUT@'],
+    command: [nvcc, module[1], '-I@CURRENT_SOURCE_DIR@/..', '@INPUT@', '-o', '@OUTPUT@'],
     depend_files: [gpu_interface_files, gpu_list_files, 'key.cuh', 'target.cuh', gpu_ptx_file, module[2]],
   )
   library_sources += custom_target(

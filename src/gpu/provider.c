@@ -54,6 +54,7 @@ typedef struct request {
     const char *listed; /* the key's name in built_in.h */
     nf_effort effort;
     const char *why_not; /* unless the kernel has a reason of its own */
+    bool takes_built_in;
 } request;
 
 static nf_status choose_effort(nf_queue *queue, nf_purpose purpose, request *r)
@@ -114,8 +115,8 @@ static nf_status advance(const request *r, nf_keyed_kernel *kernel)
     int state = atomic_load(&kernel->state);
     if (state == NF_KERNEL_PENDING && kernel->is_built_in && driver->load_built_in) {
         status = driver->load_built_in(r->device, kernel);
-        state = status == NF_OK ? NF_KERNEL_READY : NF_KERNEL_PENDING;
-    } else if (state == NF_KERNEL_PENDING) {
+        state = status == NF_OK && kernel->is_built_in ? NF_KERNEL_READY : NF_KERNEL_PENDING;
+    } else if (state == NF_KERNEL_PENDING && !r->takes_built_in) {
         state = driver->compile(r->device, kernel, r->effort);
     }
     atomic_store(&kernel->state, state);
@@ -128,7 +129,8 @@ static nf_status obtain(nf_queue *queue, nf_purpose purpose, request *r, nf_keye
 {
     nf_gpu_device *device = r->device;
     r->listed = nf_built_in_name(r->key);
-    const bool is_built_in = r->listed && device->driver->load_built_in;
+    const bool is_built_in = r->takes_built_in =
+        r->listed && device->driver->load_built_in && (!*kernel || (*kernel)->is_built_in);
     if (!is_built_in && device->compile == NF_COMPILE_NEVER) {
         r->why_not = "compile is \"never\"";
         return NF_OK;
@@ -150,6 +152,8 @@ nf_status nf_provide_kernel(nf_queue *queue, const nf_key *key, nf_purpose purpo
     size_t slot = 0;
     nf_keyed_kernel *kernel = find(&r.device->provider, key, &slot);
     if (kernel == NULL || atomic_load(&kernel->state) == NF_KERNEL_PENDING)
+        NF_TRY(obtain(queue, purpose, &r, &kernel));
+    if (kernel != NULL && r.takes_built_in && !kernel->is_built_in)
         NF_TRY(obtain(queue, purpose, &r, &kernel));
 
     const int state = kernel ? atomic_load(&kernel->state) : NF_KERNEL_PENDING;
