@@ -6,8 +6,8 @@ import normfuse as nf
 import pytest
 import torch
 import torch.nn.functional as F
+from normfuse.torch import _linear_loss, report
 from normfuse.torch import functional as NF
-from normfuse.torch import report
 from support import (
     Model,
     assert_same_model,
@@ -166,3 +166,29 @@ def test_a_linear_loss_never_waits_for_the_device(device: str) -> None:
         assert profiled(lambda: NF.linear_cross_entropy(x, w, target).backward())["normfuse::chain"]
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.usefixtures("training")
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_an_exported_linear_loss_trains(reduction: str, has_bias: bool, device: str) -> None:
+    def forward(m: Any, x: Tensor, target: Tensor) -> Tensor:
+        options: Any = {"linear_bias": m.head.bias, "reduction": reduction}
+        return NF.linear_cross_entropy(x, m.head.weight, target, **options)
+
+    model = Model(forward, head=nn.Linear(16, CLASSES, has_bias)).to(device)
+    x, target = torch.randn(3, 7, 16, device=device).requires_grad_(), labels(3, 7, device=device)
+    found = [
+        torch.autograd.grad(module(x, target).square().sum(), [x, *module.parameters()])
+        for module in (torch.export.export(model, (x, target)).module(), model)
+    ]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_slow_products_on_a_gpu_are_announced(monkeypatch: pytest.MonkeyPatch) -> None:
+    def refuse(*arguments: Any, **keywords: Any) -> None:
+        raise TypeError("no out_dtype")
+
+    monkeypatch.setattr(torch, "addmm", refuse)
+    with pytest.warns(RuntimeWarning, match="slow f32 products.*no out_dtype"):
+        assert not _linear_loss._widens.__wrapped__(torch.device("meta"), torch.bfloat16)

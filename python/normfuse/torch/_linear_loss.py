@@ -6,6 +6,7 @@ for each token, backward makes the logits again.
 """
 
 import functools
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -58,7 +59,12 @@ def _widens(device: torch.device, dtype: torch.dtype) -> bool:
     total = factor.float()
     try:
         torch.addmm(total, factor, factor, out_dtype=torch.float32, out=total)
-    except (RuntimeError, TypeError):
+    except torch.OutOfMemoryError:  # which says nothing of later calls
+        raise
+    except (RuntimeError, TypeError) as error:
+        if device.type != "cpu":
+            message = f"linear_cross_entropy takes slow f32 products, since addmm says: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return False
     return True
 
@@ -165,6 +171,26 @@ def _rounded(sums: list[Tensor], scale: Tensor, tensors: Any, needed: list[bool]
     return [
         found if flag else None for found, flag in zip((dx, dweight, dbias), needed, strict=True)
     ]
+
+
+def _keep_inputs(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.options = _Options(*inputs[7:])
+
+
+def _operator_backward(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
+    """Of the losses, for an exported graph, which holds the operator without _LinearLoss."""
+    tensors, dy, needed = ctx.saved_tensors, gradients[0], list(ctx.needs_input_grad[:3])
+    if _autograd.needs_pytorch([dy]):
+        plain = functools.partial(_in_pytorch, tensors[0].dtype, "none", ctx.options)
+        found = _autograd.differentiate(plain, tensors, [dy], [*needed, False, False])[:3]
+    else:
+        sums = _compute(tensors, _autograd.readable(dy), needed, ctx.options)[1:]
+        found = _rounded(sums, dy.new_ones(()), tensors, needed)
+    return (*found, *[None] * 7)
+
+
+_operator.register_autograd(_operator_backward, setup_context=_keep_inputs)
 
 
 def _total_weight(target: Tensor, class_weight: Tensor | None, ignore_index: int) -> Tensor:
@@ -290,6 +316,7 @@ def linear_cross_entropy(
             f"linear_cross_entropy: its tensors are {sorted(dtypes)}; they must be alike"
         )
     trains = torch.is_grad_enabled() and any(factor.requires_grad for factor in factors)
+    trains &= not torch.compiler.is_exporting()  # that graph would drop the gradients
     options = _Options(ignore_index, float(label_smoothing), chunk_size or 0)
     tensors = (
         input.reshape(target.numel(), input.shape[-1]),
