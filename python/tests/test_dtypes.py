@@ -135,6 +135,22 @@ def test_fuse_takes_a_quantization_by_groups(name: str, cast: Any, device: str) 
     assert chains(fused) == ["sigmoid mul abs amax div clamp div clamp to"]
 
 
+@pytest.mark.parametrize("group_size", [None, 128])
+def test_quantized_values_feed_scaled_mm(group_size: int | None, device: str) -> None:
+    if device != "cuda" or torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("products with these scales need a Hopper GPU")
+    if group_size and (
+        torch.__version__ < "2.9" or tuple(map(int, torch.version.cuda.split("."))) < (12, 9)
+    ):
+        pytest.skip("scales for groups need PyTorch 2.9 and CUDA 12.9")
+    a, b = (torch.randn(rows, 512, device=device) for rows in (256, 384))
+    # Scales that differ widely, so that one in the wrong place shows.
+    a, b = (t * torch.rand(len(t), 4, device=device).repeat_interleave(128, 1) for t in (a, b))
+    (q, s), (p, u) = (NF.quantize(t, torch.float8_e4m3fn, group_size=group_size) for t in (a, b))
+    product, exact = torch._scaled_mm(q, p.T, s, u.T, out_dtype=torch.bfloat16), a @ b.T
+    assert (product - exact).norm() < 0.05 * exact.norm()
+
+
 def test_a_cast_that_truncates_or_may_overflow_stays_with_pytorch() -> None:
     model = Model(
         lambda m, x: ((x * 9).clamp(-9, 9).to(torch.int8), (x * 99).to(torch.float8_e5m2))
