@@ -1,5 +1,6 @@
 """Dropout: its mask follows PyTorch's generator, and is the same on every way of one call."""
 
+import contextlib
 from typing import Any
 
 import normfuse as nf
@@ -8,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from normfuse.torch import _dropout, fuse
 from normfuse.torch import functional as NF
-from support import ROUTES, Model, assert_close, chains, fused_copy, profiled
+from support import ROUTES, Model, assert_close, chains, fused_copy, module_with, profiled
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 pytestmark = pytest.mark.usefixtures("training")
 
@@ -102,6 +104,70 @@ def test_a_checkpoint_meets_the_same_masks(
     for ours, other in zip(*outcomes, strict=True):
         assert_close(ours, other)
     assert " ".join(chains(fused)).count("dropout") == 2
+
+
+def assert_recomputes_its_masks(blocks: list[Any], device: str, watched: str = "") -> None:
+    """For blocks that scale each value by itself, so that at ones the gradient is the result."""
+    modes = {watched: FlopCounterMode(display=False)}
+    y = x = torch.ones(500, device=device, requires_grad=True)
+    with modes.get("forward", contextlib.nullcontext()):
+        for block in blocks:
+            y = checkpoint(block, y, use_reentrant=True)
+    with modes.get("backward", contextlib.nullcontext()):
+        y.sum().backward()
+    assert y.any() and not y.all()
+    assert_close(x.grad, y.detach())
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+@pytest.mark.parametrize("is_known", [False, True])
+def test_a_mode_on_one_run_of_a_checkpoint_changes_no_mask(
+    watched: str, is_known: bool, device: str
+) -> None:
+    layers = nn.Sequential(nn.Dropout(0.2), nn.Dropout(0.1, True), nn.ReLU())
+    fused = fuse(layers if is_known else Model(lambda m, x: m.layers(x), layers=layers))
+    for mode in (watched, "", watched):
+        assert_recomputes_its_masks([fused, lambda x: fused(fused(x))], device, mode)
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
+        return 2 * dy
+
+
+def test_a_forward_that_is_a_graph_only_without_gradients_keeps_its_masks(device: str) -> None:
+    fused = fuse(Model(lambda m, x: m.drop(Double.apply(x).relu()), drop=nn.Dropout()))
+    for _ in range(2):
+        assert_recomputes_its_masks([fused], device)
+
+
+def test_blocks_past_the_limit_on_graphs_keep_their_masks(device: str) -> None:
+    """Backward meets the blocks in the other order, and so has graphs for other ones."""
+
+    def forward(m: Any, x: Tensor) -> Tensor:
+        return F.dropout(x.relu() * len(m.name), 0.1)
+
+    blocks = fuse(nn.Sequential(*(Model(forward, name="a" * n) for n in range(1, 7))))
+    assert_recomputes_its_masks(list(blocks), device)
+
+
+def test_masks_that_cannot_be_repeated_are_an_error(device: str) -> None:
+    outside = torch.compiler.disable(lambda x: F.dropout(x))
+    fused = fuse(module_with(lambda m, x: outside(F.dropout(x.relu()))))
+    with pytest.raises(nf.UnsupportedError, match="same dropout masks"):
+        assert_recomputes_its_masks([fused], device, "backward")
+
+
+def test_a_checkpoint_within_another_never_changes_a_mask(device: str) -> None:
+    inner = nn.Sequential(nn.ReLU(), nn.Dropout())
+    fused = fuse(Model(lambda m, x: checkpoint(m.inner, x, use_reentrant=True), inner=inner))
+    for mode in ("", "forward", "backward"):
+        assert_recomputes_its_masks([fused], device, mode)
 
 
 def test_a_chain_that_pytorch_runs_has_the_same_mask(device: str) -> None:

@@ -6,6 +6,7 @@ whose recomputation may be cut into other chains or left to PyTorch, meets the s
 
 import math
 import struct
+import threading
 
 import torch
 import torch.nn.functional as F
@@ -22,9 +23,22 @@ _PER_COUNTER, _LEVELS = 8, 1 << 16
 _WORD = 0xFFFFFFFF
 
 
-def draw_seed(device: torch.device) -> Tensor:
+class _Draws(threading.local):
+    count = 0
+
+
+draws = _Draws()
+
+
+def new_seed(device: torch.device) -> Tensor:
     """From the device's own generator, which checkpoints restore and graph replays advance."""
     return torch.randint(1 << 62, (1,), dtype=torch.int64, device=device)
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """For a dropout that the model spells as PyTorch's. A recomputation must draw as many."""
+    draws.count += 1
+    return new_seed(device)
 
 
 def _random_levels(count: int, seed: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from normfuse import UnsupportedError
-from normfuse.torch import _blocks, _clones, _frames, _known, _private
+from normfuse.torch import _blocks, _clones, _frames, _known, _private, _recomputation
 from normfuse.torch._functions import is_exporting_to_onnx
 from normfuse.torch._report import Entry, running, whole_forward
 from normfuse.torch._sync_batch_norm import SyncBatchNorm
@@ -61,6 +61,7 @@ class State:
         self.family = family
         self.routes: dict[object, Callable[..., Any]] = {}  # by the module's forward
         self.latest: tuple[int, list[Entry]] | None = None  # when its call began, and what ran
+        self.history = _recomputation.History()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return State, (self.family,)
@@ -127,24 +128,34 @@ def is_plain(module: Any) -> bool:
 def _leave(module: nn.Module, strict: bool, reason: str) -> None:
     if strict:
         raise UnsupportedError(f"can't fuse the forward of {type(module).__name__}: {reason}")
+    _recomputation.note_python()
     running.log.append(whole_forward(reason))
 
 
 def _logged(state: State, function: Any, run: Callable[..., Any]) -> Callable[..., Any]:
     """The function of a module's call: run(module, args, kwargs) wherever our kernels may run."""
 
+    def usual(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _private.is_observed() or _private.is_transformed():
+            is_export = torch.compiler.is_exporting() or is_exporting_to_onnx()
+            _leave(module, state.family.strict and not is_export, why_unseen())
+            if _private.missing:
+                warn_once(why_unseen())
+            return function(module, *args, **kwargs)
+        return run(module, args, kwargs)
+
+    def python(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        running.log.append(whole_forward("a checkpoint's two runs must have the same masks"))
+        return function(module, *args, **kwargs)
+
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         outer = running.log
         log = running.log = []
         before, state.latest = state.latest, (next(_clock), log)
         try:
-            if _private.is_observed() or _private.is_transformed():
-                is_export = torch.compiler.is_exporting() or is_exporting_to_onnx()
-                _leave(module, state.family.strict and not is_export, why_unseen())
-                if _private.missing:
-                    warn_once(why_unseen())
-                return function(module, *args, **kwargs)
-            return run(module, args, kwargs)
+            if _recomputation.may_be_checkpointed():
+                return state.history.call(usual, python, (module, args, kwargs))
+            return usual(module, args, kwargs)
         except BaseException:  # a checkpoint ends its recomputation so, in mid-call
             state.latest = before
             raise

@@ -19,7 +19,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from normfuse import UnsupportedError
-from normfuse.torch import _backend, _blocks, _fidelity, _private
+from normfuse.torch import _backend, _blocks, _fidelity, _private, _recomputation
 from normfuse.torch._clones import clone
 from normfuse.torch._known import is_pytorchs
 from normfuse.torch._private import Dynamo
@@ -125,7 +125,7 @@ class _Compiler:
         result = call.frames.convert(call, frame, cache is None, lambda c: c(frame, cache, state))
         if not isinstance(result, str):
             return result
-        call.frames.leave(call.module, result)
+        call.frames.leave(call.module, result, is_whole=code is call.frames.code)
         return self.dynamo.as_python(frame)
 
 
@@ -164,9 +164,11 @@ class Frames:
             own.__code__ is code and own.__defaults__ is defaults and own.__kwdefaults__ is keywords
         )
 
-    def leave(self, module: nn.Module, reason: str) -> None:
+    def leave(self, module: nn.Module, reason: str, is_whole: bool = True) -> None:
         if self.strict:
             raise UnsupportedError(f"can't fuse the forward of {type(module).__name__}: {reason}")
+        if is_whole:
+            _recomputation.note_python()
         running.log.append(whole_forward(reason))
 
     def convert(self, call: _Call, frame: Any, is_empty: bool, run: Callable[[Any], Any]) -> Any:

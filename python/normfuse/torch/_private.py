@@ -107,6 +107,27 @@ def is_lazily_zero(gradient: torch.Tensor) -> bool:
     return bool(_is_zero(gradient))
 
 
+# Where in autograd a call is
+
+_has_forward_grad = _need("torch._C:_is_fwd_grad_enabled")
+_running_node = _need("torch._C:_current_autograd_node")
+_backward_id = _need("torch._C:_current_graph_task_id")
+next_node_number: Callable[[], int] = _need("torch._C:_autograd._get_sequence_nr")
+
+
+def is_in_function_forward() -> bool:
+    """Whether this is the forward of an autograd.Function, as a reentrant checkpoint is."""
+    return not (missing or _has_forward_grad() or torch.is_inference_mode_enabled())
+
+
+def function_in_backward() -> tuple[int, int] | None:
+    """In the backward of an autograd.Function, the numbers of the backward pass and of the node."""
+    node = None if missing else _running_node()
+    if node is None or not isinstance(node, torch.autograd.function.BackwardCFunction):
+        return None
+    return _backward_id(), node._sequence_nr()
+
+
 # Modules
 
 REPLICATE = "_replicate_for_data_parallel"
@@ -157,7 +178,8 @@ def check_rank(norm: Any, input: torch.Tensor) -> None:
 def schemas(name: str) -> list[Any]:
     """Those of the overloads of an ATen operator."""
     packet = getattr(torch.ops.aten, name, None)
-    names = getattr(packet, "overloads", list)()  # a name such as __eq__ finds no operator
+    # A name such as __eq__ finds no operator.
+    names: list[str] = getattr(packet, "overloads", list)()
     overloads = [getattr(packet, overload) for overload in names]
     return [overload._schema for overload in overloads if hasattr(overload, "_schema")]
 

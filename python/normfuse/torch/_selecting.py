@@ -15,7 +15,7 @@ from normfuse import InvalidArgumentError, UnsupportedError
 from normfuse._arrays import FLOATING_DTYPES, dtype_name
 from normfuse.torch import _plain
 from normfuse.torch._call import run
-from normfuse.torch._dropout import draw_seed
+from normfuse.torch._dropout import new_seed
 from normfuse.torch._lowering import LOWERINGS, NoSingleChain
 
 
@@ -28,7 +28,7 @@ def _dropout(input: Tensor, out: Tensor | None, p: float, training: bool) -> Ten
         raise InvalidArgumentError(f"dropout: p is {p}; it must be 0 to 1")
     if not training or p == 0:
         return input
-    return run(input, [nf.dropout(p, draw_seed(input.device))], out)
+    return run(input, [nf.dropout(p, new_seed(input.device))], out)
 
 
 def _promoted(input: Tensor, other: Any, device: torch.device) -> tuple[Tensor, Any, torch.dtype]:

@@ -1,0 +1,137 @@
+"""Gives the two runs of a reentrant checkpoint the same dropout masks.
+
+A graph's dropout is ours, and that of a forward which runs as Python is PyTorch's. One run may be a
+graph and the other not: a mode watches only one, or Dynamo takes the forward only without
+gradients. So a module remembers how its first runs went, and the recomputation follows.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from normfuse import UnsupportedError
+from normfuse.torch import _private
+from normfuse.torch._dropout import draw_seed, draws, seeded_dropout
+from normfuse.torch._tensors import DTYPES
+
+_REMEMBERED = 1024  # first runs of one module
+
+_OTHER_MASKS = (
+    "a reentrant checkpoint can't recompute this forward with the same dropout masks, since other "
+    "parts of it run as Python than at first; use use_reentrant=False"
+)
+
+
+@dataclass(slots=True)
+class _Run:
+    began: int  # the number of autograd's next node, and so greater than the checkpoint's
+    first: "_Run | None"  # the one that it recomputes
+    is_python: bool = False
+    seeds: int = 0  # with those of the modules that it calls
+
+    @property
+    def needs_our_masks(self) -> bool:
+        return self.first is not None and not self.first.is_python and self.first.seeds > 0
+
+
+class _Thread(threading.local):
+    run: _Run | None = None  # the innermost
+    seeds_python = False
+
+
+_thread = _Thread()
+
+
+class _NoGraph(Exception):
+    """The forward, which has not begun, must run as Python with our masks."""
+
+
+def note_python() -> None:
+    """Called before a whole forward runs as Python."""
+    if (run := _thread.run) is not None:
+        if run.needs_our_masks:
+            raise _NoGraph
+        run.is_python = True
+
+
+def _dropout(input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    if training and p != 0 and input.dtype in DTYPES:
+        return seeded_dropout(input, p, draw_seed(input.device), inplace)
+    return F.dropout(input, p, training, inplace)
+
+
+_DROPOUTS: dict[object, Callable[..., Tensor]] = {
+    F.dropout: _dropout,
+    torch.dropout: lambda input, p, train: _dropout(input, p, train, False),
+    torch.dropout_: lambda input, p, train: _dropout(input, p, train, True),
+}
+
+
+class _OurMasks(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        function = _DROPOUTS.get(func, func) if _thread.seeds_python else func
+        return function(*args, **(kwargs or {}))
+
+
+def _follow(run: _Run, usual: Callable[..., Any], python: Callable[..., Any], call: Any) -> Any:
+    if run.first is not None:
+        _thread.seeds_python = False
+        if run.first.is_python:
+            run.is_python = True
+            return python(*call)
+    try:
+        return usual(*call)
+    except _NoGraph:
+        pass
+    _thread.seeds_python = True
+    with _OurMasks():
+        return python(*call)
+
+
+class History:
+    """One module's first runs."""
+
+    def __init__(self) -> None:
+        self.runs: deque[_Run] = deque(maxlen=_REMEMBERED)
+        self.recomputing: tuple[int, int] | None = None
+        self.pending: list[_Run] = []  # that checkpoint's calls and all later ones, the next last
+
+    def _first(self) -> _Run | None:
+        place = _private.function_in_backward()
+        if place is None:
+            return None
+        if place != self.recomputing:
+            self.recomputing = place
+            self.pending = [run for run in reversed(self.runs) if run.began > place[1]]
+        return self.pending.pop() if self.pending else None
+
+    def call(self, usual: Callable[..., Any], python: Callable[..., Any], call: Any) -> Any:
+        """Makes a call in its usual way, or else as its first run requires."""
+        run = _Run(_private.next_node_number(), self._first())
+        if _private.is_in_function_forward():
+            self.runs.append(run)
+        outer, before = (_thread.run, _thread.seeds_python), draws.count
+        _thread.run = run
+        try:
+            result = _follow(run, usual, python, call)
+        finally:
+            _thread.run, _thread.seeds_python = outer
+        first, run.first, run.seeds = run.first, None, draws.count - before
+        if first is not None and first.seeds != run.seeds:
+            raise UnsupportedError(_OTHER_MASKS)
+        return result
+
+
+def may_be_checkpointed() -> bool:
+    return (
+        _thread.run is not None
+        or _private.is_in_function_forward()
+        or _private.function_in_backward() is not None
+    )
