@@ -10,7 +10,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from normfuse.torch import fuse
-from support import Model, assert_same_model, assert_trains_the_same, chains, parameter
+from support import (
+    Model,
+    assert_same_model,
+    assert_trains_the_same,
+    chains,
+    fused_copy,
+    parameter,
+    profiled,
+)
 from torch import Tensor
 
 
@@ -59,6 +67,128 @@ def test_slices_do_not_end_a_chain_without_gradients(name: str, device: str) -> 
     assert_trains_the_same(model, x, r)
 
 
+def assert_same_layout(model: Any, *inputs: Tensor) -> None:
+    fused = fused_copy(model)
+    for trains in (False, True):
+        with torch.set_grad_enabled(trains):
+            ours, theirs = ((y.stride(), y._is_view()) for y in (fused(*inputs), model(*inputs)))
+        assert ours == theirs
+
+
+def gate(h: Tensor) -> Tensor:
+    half = h.shape[1] // 2
+    return h[:, :half].tanh() * h[:, half:].sigmoid()
+
+
+SPLIT = {
+    "halves": SLICED["halves"],
+    "chunks_after_a_bias": SLICED["chunks_after_a_bias"],
+    "broadcast_condition": lambda m, x, r: gate(x + r),
+    "operand_without_the_axis": lambda m, x, r: gate(x * m.w),
+    "operand_used_twice": lambda m, x, r: gate(x * x.sigmoid()),
+    "thirds": lambda m, x, r: (p := (x + r).split(8, dim=-1))[0].tanh() * p[1] + p[-1],
+    "with_a_gap": lambda m, x, r: F.gelu((h := x - r)[..., -5:]) * h[..., 2:7] + h[..., 2:7],
+}
+
+
+@pytest.mark.parametrize("name", SPLIT)
+def test_disjoint_slices_do_not_end_a_chain_with_gradients(name: str, device: str) -> None:
+    model = Model(SPLIT[name], w=parameter(24)).to(device)
+    x, r = torch.randn(3, 6, 24, device=device), torch.randn(3, 6, 1, device=device)
+    fused = assert_trains_the_same(model, x, r, strict=True)
+    assert len(chains(fused)) == 1
+    assert_same_layout(model, x.mT.contiguous().mT, r)
+    with torch.enable_grad():
+        y = fused(x.requires_grad_(), r.requires_grad_())
+    counts = profiled(lambda: y.backward(torch.ones_like(y)))
+    assert counts["normfuse::chain_backward"] == 1
+    assert counts["aten::slice_backward"] == 0
+    assert counts["aten::cat"] <= 2
+
+
+def test_overlapping_slices_keep_their_gradients(device: str) -> None:
+    model = Model(lambda m, x, r: (h := x + r)[:, :4].tanh() * h[:, 2:].sigmoid())
+    fused = assert_trains_the_same(model, *torch.randn(2, 3, 6, 24, device=device))
+    assert chains(fused) == ["tanh sigmoid mul"]
+
+
+@pytest.mark.parametrize("name", ["broadcast_condition", "operand_without_the_axis"])
+def test_a_split_input_may_be_overwritten_before_backward(name: str, device: str) -> None:
+    model = Model(SPLIT[name], w=torch.randn(24, device=device))
+    x, r = torch.randn(2, 3, 6, 24, device=device)
+    gradients = []
+    for module in (fused_copy(model), model):
+        with torch.enable_grad():
+            given = x.requires_grad_().clone()
+            y = module(given, r)
+            given.mul_(2)
+            gradients.append(torch.autograd.grad(y.sum() + given.sum(), x))
+    torch.testing.assert_close(*gradients)
+
+
+def over_time(m: Any, x: Tensor) -> Tensor:
+    return F.layer_norm(x.transpose(1, -1), (6,), m.w).transpose(-1, 1)
+
+
+def over_channels(m: Any, x: Tensor) -> Tensor:
+    return F.layer_norm(x.permute(0, 2, 3, 1), (6,), m.w).permute(0, 3, 1, 2)
+
+
+PERMUTED = {
+    "transposed": (lambda m, x: F.gelu(over_time(m, x)), "layer_norm gelu"),
+    "permuted": (lambda m, x: over_channels(m, x).tanh(), "layer_norm tanh"),
+    "scale_first": (lambda m, x: m.w[:, None, None] * over_channels(m, x), "layer_norm mul"),
+    "residual": (lambda m, x: x + over_channels(m, x).relu(), "layer_norm relu add"),
+    "branch": (lambda m, x: (h := over_time(m, x)) * h.erf(), "layer_norm erf mul"),
+}
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("name", PERMUTED)
+def test_a_permutation_does_not_end_a_chain(name: str, batch: int, device: str) -> None:
+    function, chain = PERMUTED[name]
+    model = Model(function, w=parameter(6)).to(device)
+    x = torch.randn(batch, 6, 5, 7, device=device)
+    assert chains(assert_same_model(model, x, strict=True)) == [chain]
+    assert chains(assert_trains_the_same(model, x, strict=True)) == [chain]
+    assert_same_layout(model, x)
+    assert_same_layout(model, x.contiguous(memory_format=torch.channels_last))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_permuted_result_may_be_written_in_place(trains: bool, device: str) -> None:
+    model = Model(PERMUTED["transposed"][0], w=parameter(6)).to(device)
+    x, scale = torch.randn(2, 3, 6, 5, device=device, requires_grad=True)
+    fused, outcomes = fused_copy(model), []
+    for module in (fused, model):
+        with torch.set_grad_enabled(trains):
+            y = module(x.detach())
+        with torch.enable_grad():
+            y.mul_(factor := scale.detach().requires_grad_())
+            gradients = torch.autograd.grad(y.sum(), [factor, module.w], allow_unused=True)
+        outcomes.append((y.detach_(), gradients))
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)
+    assert chains(fused) == ["layer_norm gelu"]
+
+
+SEEN = {
+    "view": lambda m, x: (h := over_time(m, x), h.exp()),
+    "middle": lambda m, x: (h := over_time(m, x).exp(), h * 2),
+    "write_between": lambda m, x: (h := over_time(m, x), x.mul_(2), h.exp() + x)[2],
+    "write_after": lambda m, x: F.gelu(over_time(m, x)).add_(x).relu_(),
+    "cast_to_itself": lambda m, x: (h := x.exp(), h.transpose(1, 2).float()),
+}
+
+
+@pytest.mark.parametrize("name", SEEN)
+def test_values_around_a_permutation_are_as_in_pytorch(name: str, device: str) -> None:
+    model = Model(SEEN[name], w=parameter(6)).to(device)
+    x = torch.randn(3, 6, 5, device=device)
+    assert chains(assert_same_model(model, x))
+    if name != "write_between":  # whose backward PyTorch refuses
+        assert_trains_the_same(model, x)
+
+
 def test_a_norm_of_a_transposed_tensor_keeps_pytorchs_layout(device: str) -> None:
     model = Model(lambda m, x: F.layer_norm(x.transpose(1, 2), (24,), m.w), w=parameter(24))
     x = torch.randn(2, 24, 37, device=device)
@@ -75,6 +205,7 @@ LINES = (
     *("({a} + x).norm(dim=1, keepdim=True) * 0.3", "F.layer_norm({a} + y, (8,), w.exp(), eps=0.1)"),
     *("F.linear({a} + x, m.w) * 0.3", "({a} * 1).tanh_()", "{a}.cos()"),
     *("({a} + x)[1:2]", "({a} * y).chunk(4, 1)[2]"),
+    *("({a} + x).permute(2, 0, 1).softmax(-1).permute(1, 2, 0)", "({b} - y).split([1, 7], 2)[0]"),
 )
 
 

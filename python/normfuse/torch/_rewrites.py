@@ -23,7 +23,9 @@ from normfuse.torch._edits import (
 )
 from normfuse.torch._lowering import EXTREMES, PRODUCTS
 from normfuse.torch._operations import BOOKKEEPING, is_python_operator, is_tensor, read_operation
+from normfuse.torch._permutations import move_permutations_down
 from normfuse.torch._rotations import rewrite_rotation
+from normfuse.torch._slices import move_splits_up
 from normfuse.torch._spellings import read_call
 from normfuse.torch._tensors import DTYPES
 from normfuse.torch._views import move_views_up
@@ -199,6 +201,8 @@ def rewrite(graph: Graph) -> None:
         _skip_copy(graph, node)
     _erase_unused_sizes(graph)
     move_views_up(graph)
+    move_splits_up(graph)
     for node in list(graph.nodes):
         _seed_dropout(graph, node)
         _unpack_extreme(graph, node)
+    move_permutations_down(graph)

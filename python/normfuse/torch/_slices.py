@@ -2,15 +2,17 @@
 
 A view of a chain's value ends the chain, and a view of its input costs nothing. So
 tanh((a + b)[:n]) * (a + b)[n:] becomes tanh(a[:n] + b[:n]) * (a[n:] + b[n:]), which is one chain.
+With gradients each operand is split once, so that its gradient is one concatenation.
 """
 
+import itertools
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
-from normfuse.torch._edits import shape_of
+from normfuse.torch._edits import argument, example_of, is_undisturbed, shape_of
 from normfuse.torch._lowering import PRODUCTS
 from normfuse.torch._operations import BOOKKEEPING, is_pytorchs, name_of, read_operation
 from normfuse.torch._views import POINTWISE
@@ -40,6 +42,11 @@ def _pieces_of(node: Node) -> list[list[Node]]:
     )
 
 
+def _is_pointwise(node: Node) -> bool:
+    operation = read_operation(node)
+    return operation is not None and not operation.in_place and operation.name in POINTWISE
+
+
 def _copy(graph: Graph, node: Node, replaced: dict[Node, Node]) -> Node:
     copy = graph.node_copy(node, lambda source: replaced.get(source, source))
     copy.meta.pop("example_value", None)
@@ -65,8 +72,7 @@ def move_slices_up(graph: Graph) -> None:
         return
     for node in list(reversed(graph.nodes)):
         paths = _pieces_of(node)
-        operation = read_operation(node) if paths else None
-        if not operation or operation.in_place or operation.name not in POINTWISE:
+        if not paths or not _is_pointwise(node):
             continue
         wholes = [n for n in node.all_input_nodes if shape_of(n) == shape_of(node)]
         if not wholes or not shape_of(node):
@@ -74,6 +80,112 @@ def move_slices_up(graph: Graph) -> None:
         for path in paths:
             with graph.inserting_before(node):
                 path[-1].replace_all_uses_with(_cut_operands(graph, node, wholes[0], path))
+            graph.erase_node(path[-1])
+        for dead in [*node.users, node]:
+            graph.erase_node(dead)
+
+
+class _Span(NamedTuple):
+    axis: int  # from the end, as operands broadcast
+    start: int
+    stop: int
+
+
+def _span_of_slice(index: Any, shape: list[str]) -> _Span | None:
+    items = list(index) if isinstance(index, tuple) else [index]
+    if ... in items:
+        place = items.index(...)
+        items[place : place + 1] = [slice(None)] * (len(shape) - len(items) + 1)
+    cuts = [(axis - len(shape), item) for axis, item in enumerate(items) if item != slice(None)]
+    if len(cuts) != 1:
+        return None
+    axis, item = cuts[0]
+    if type(item) is not slice or not shape[axis].isdigit():
+        return None
+    start, stop, step = item.indices(int(shape[axis]))
+    return _Span(axis, start, stop) if step == 1 else None
+
+
+def _span_of_item(split: Node, index: Any, shape: list[str]) -> _Span | None:
+    axis = argument(split, 2, "dim", 0) % len(shape) - len(shape)
+    if len(split.args) < 2 or type(index) is not int or not shape[axis].isdigit():
+        return None
+    sizes: Any = split.args[1]
+    total = int(shape[axis])
+    if type(sizes) is int:
+        size = -(-total // sizes) if name_of(split) == "chunk" else sizes
+        sizes = [min(size, total - start) for start in range(0, total, size)]
+    return _Span(axis, sum(sizes[:index]), sum(sizes[:index]) + sizes[index])
+
+
+def _spans_of(paths: list[list[Node]], shape: list[str]) -> list[_Span]:
+    """Empty, unless the pieces lie along one axis of a fixed size, and are equal or disjoint."""
+    found = [
+        _span_of_item(path[0], path[1].args[1], shape)
+        if len(path) == 2
+        else _span_of_slice(path[0].args[1], shape)
+        for path in paths
+    ]
+    spans = [span for span in found if span and span.start < span.stop]
+    pairs = itertools.pairwise(sorted(set(spans)))
+    are_apart = all(a.axis == b.axis and a.stop <= b.start for a, b in pairs)
+    return spans if are_apart and len(spans) == len(paths) else []
+
+
+def _as_piece(piece: Node, whole: Node, span: _Span) -> Node:
+    """The whole's example still tells the dtype, and whether it needs a gradient."""
+    shape = shape_of(whole) or []
+    shape[span.axis] = str(span.stop - span.start)
+    piece.meta |= {"example_value": example_of(whole), "shape": shape}
+    return piece
+
+
+def _split_before(node: Node, operand: Node, sizes: list[int], axis: int) -> Node:
+    """A later operation's split serves too: a second would have a gradient of its own."""
+    arguments = (operand, sizes, axis)
+    for user in operand.users:
+        is_same = user.target == "split" and user.args == arguments and "is_ours" in user.meta
+        if is_same and is_undisturbed(node, user):
+            node.prepend(user)
+            return user
+    split = node.graph.call_method("split", arguments)
+    split.meta["is_ours"] = True
+    return split
+
+
+def _split_operands(graph: Graph, node: Node, spans: list[_Span]) -> dict[_Span, Node]:
+    """The node's operation on each span of its operands. One that broadcasts there stays whole."""
+    axis = spans[0].axis
+    total = (shape_of(node) or [])[axis]
+    edges = sorted({0, int(total), *(edge for span in spans for edge in span[1:])})
+    sizes = [stop - start for start, stop in itertools.pairwise(edges)]
+    pieces: dict[_Span, dict[Node, Node]] = {span: {} for span in spans}
+    for operand in node.all_input_nodes:
+        shape = shape_of(operand) or []
+        if len(shape) < -axis or shape[axis] == "1":
+            continue
+        split = _split_before(node, operand, sizes, axis)
+        for span, replaced in pieces.items():
+            item = graph.call_function(operator.getitem, (split, edges.index(span.start)))
+            replaced[operand] = _as_piece(item, operand, span)
+    return {span: _as_piece(_copy(graph, node, pieces[span]), node, span) for span in pieces}
+
+
+def move_splits_up(graph: Graph) -> None:
+    """With gradients, where the slices are parts of one split."""
+    if not torch.is_grad_enabled():
+        return
+    for node in list(reversed(graph.nodes)):
+        paths, shape = _pieces_of(node), shape_of(node)
+        if not paths or not shape or "0" in shape or not _is_pointwise(node):
+            continue
+        spans = _spans_of(paths, shape)
+        if not spans or any(example_of(operand) is None for operand in node.all_input_nodes):
+            continue
+        with graph.inserting_before(node):
+            pieces = _split_operands(graph, node, spans)
+        for path, span in zip(paths, spans, strict=True):
+            path[-1].replace_all_uses_with(pieces[span])
             graph.erase_node(path[-1])
         for dead in [*node.users, node]:
             graph.erase_node(dead)
