@@ -9,6 +9,9 @@
 
 #define NF_FN static __device__ __forceinline__
 #define NF_BETWEEN_BARRIERS NF_FN
+/* For a condition that is a constant of the key. Under a plain `if` the compiler would optimize the
+ * branch that is not taken before it drops it. */
+#define NF_IF_KEY(condition) if constexpr (condition)
 #define NF_GLOBAL
 #define NF_SHARED
 #define NF_UNROLL _Pragma("unroll")

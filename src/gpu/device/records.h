@@ -234,7 +234,7 @@ NF_FN void finish_reduction(const nf_launch *launch, const nf_buffers *buffers,
         float t = step.b;
         if (op == NF_OP_ARGUMENT)
             continue;
-        if (is_rare_step(step.code))
+        if (NF_IS_RARE_STEP(step.code))
             t = access_rare(op, type, at, seed_before(launch, buffers, step.tensor), step.a, step.b,
                             v);
         else if (writes(op))

@@ -224,10 +224,7 @@ NF_FN void by_quarters(int op, int access, int type, nf_cursor cursor, float a, 
 }
 
 /* Whether a step goes through access_rare(). */
-NF_FN bool is_rare_step(nf_u32 code)
-{
-    return NF_IS_RARE(code) || NF_CODE_OP(code) == NF_OP_LOOKUP;
-}
+#define NF_IS_RARE_STEP(code) (NF_IS_RARE(code) || NF_CODE_OP(code) == NF_OP_LOOKUP)
 
 /* What such a step then does with its operand. */
 NF_FN int arithmetic_of_rare(int op)
@@ -258,7 +255,7 @@ NF_FN void any_step(const nf_launch *launch, const nf_buffers *buffers, const nf
 {
     const int op = NF_CODE_OP(step.code), type = NF_CODE_TYPE(step.code);
     const nf_cursor cursor = cursor_for(launch, buffers, op, step.tensor, place, dry);
-    const bool is_rare = is_rare_step(step.code);
+    const bool is_rare = NF_IS_RARE_STEP(step.code);
     float *slot =
         slots->tiles[is_rare ? NF_PASS_MAX_SLOTS : NF_CODE_NUMBER(step.code) % NF_PASS_MAX_SLOTS];
     if (op == NF_OP_ARGUMENT)
@@ -342,20 +339,23 @@ NF_BETWEEN_BARRIERS void compiled_rare_step(nf_u32 code, nf_cursor cursor, nf_po
     }
 }
 
-/* Step number `index` of a compiled chain, whose `code` is a constant. Unless `held` is null, the
- * operand has been read into it. */
+NF_FN void rare_step_at(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
+                        int index, nf_u32 code, int tensor, bool dry, float *v)
+{
+    compiled_rare_step(code, cursor_for(launch, buffers, NF_CODE_OP(code), tensor, place, dry),
+                       seed_before(launch, buffers, tensor), launch->steps[index].a,
+                       launch->steps[index].b, v);
+}
+
+/* Any other step number `index` of a compiled chain, whose `code` is a constant. Unless `held` is
+ * null, the operand has been read into it. */
 NF_FN void compiled_step(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
                          int index, nf_u32 code, int tensor, const nf_held *held, bool dry,
                          nf_slots *slots, float *v)
 {
     const int op = NF_CODE_OP(code);
     const float a = launch->steps[index].a, b = launch->steps[index].b;
-    if (op == NF_OP_ARGUMENT)
-        return;
-    if (is_rare_step(code)) {
-        compiled_rare_step(code, cursor_for(launch, buffers, op, tensor, place, dry),
-                           seed_before(launch, buffers, tensor), a, b, v);
-    } else if (NF_CODE_ACCESS(code) == NF_ACCESS_SLOT) {
+    if (NF_CODE_ACCESS(code) == NF_ACCESS_SLOT) {
         float t[NF_TILE] = {0};
         use_slot(op, NF_TILE, slots->tiles[NF_CODE_NUMBER(code)], v, t);
         compute(op, NF_TILE, v, a, t);

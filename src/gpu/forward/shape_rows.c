@@ -349,11 +349,8 @@ nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
         argument->shape.rows.rest = (nf_u32)(last % NF_CHUNK_TILES);
     }
     argument->flags |= t.is_turned ? NF_FLAG_TURNED : 0;
-    /* Short rows prefetch only where registers leave room for few blocks. */
-    if (!is_short || pass->slot_count > 0 || pass->inner_count > 0 ||
-        NF_STAT_ROTATES(pass->statistic))
-        argument->shape.rows.groups_ahead =
-            (unsigned short)(groups_ahead(device, pass, t.mode) / (is_short ? vectors : 1));
+    argument->shape.rows.groups_ahead =
+        (unsigned short)(groups_ahead(device, pass, t.mode) / (is_short ? vectors : 1));
     if (t.mode == NF_MODE_CLUSTER) {
         launch->cluster = argument->parts.value;
     } else if (t.lanes % t.threads == 0 && groups_share_big_operand(pass)) {

@@ -72,14 +72,17 @@ NF_FN void hold_operand(const nf_walker *w, int index, nf_u32 code, nf_tape *m)
     const nf_cursor from = cursor_at(w, tensor, 0, w->vectors);
     float t[NF_WIDTH];
     if (NF_IS_RARE(code)) {
-        NF_UNROLL
-        for (int j = 0; j < NF_WIDTH / NF_VEC; j++)
-            load_rare_vector(NF_ACCESS_SCALAR, NF_CODE_TYPE(code), from.base + j * from.delta, 0,
-                             j < from.valid, from.base, t + j * NF_VEC);
-    } else if (NF_CODE_ACCESS(code) == NF_ACCESS_UNIFORM)
+        NF_IF_KEY(NF_HAS_RARE) {
+            NF_UNROLL
+            for (int j = 0; j < NF_WIDTH / NF_VEC; j++)
+                load_rare_vector(NF_ACCESS_SCALAR, NF_CODE_TYPE(code), from.base + j * from.delta,
+                                 0, j < from.valid, from.base, t + j * NF_VEC);
+        }
+    } else if (NF_CODE_ACCESS(code) == NF_ACCESS_UNIFORM) {
         fetch_any_type(NF_ACCESS_SCALAR, NF_CODE_TYPE(format), from, NF_WIDTH / NF_VEC, t);
-    else
+    } else {
         fetch_any(format, from, NF_WIDTH / NF_VEC, t);
+    }
     NF_UNROLL
     for (int i = 0; i < NF_VALUES; i++)
         m->operands[index][i] = t[i % NF_WIDTH];
@@ -194,21 +197,25 @@ NF_FN nf_pointer seed_of_step(const nf_walker *w, int index)
     return seed_in(w->buffers, before, w->launch->tensors[before].offset);
 }
 
+NF_FN void read_rare_tile(const nf_walker *w, int index, nf_u32 code, nf_cursor from, float *t)
+{
+    NF_UNROLL
+    for (int j = 0; j < NF_DEPTH; j++)
+        load_rare_vector(NF_CODE_ACCESS(code), NF_CODE_TYPE(code), from.base + j * from.delta,
+                         from.stride, j < from.valid, seed_of_step(w, index), t + j * NF_VEC);
+}
+
 NF_FN void stream_operand(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_tape *m)
 {
     if (!(code & NF_CODE_STREAMS))
         return;
     const nf_track track = held_track(&m->operand_tracks[index]);
-    if (!NF_IS_RARE(code)) {
-        read_tile(track, code, trip, m->operands[index]);
-        return;
+    NF_IF_KEY(NF_HAS_RARE) {
+        if (NF_IS_RARE(code))
+            read_rare_tile(w, index, code, tile_of(track, trip), m->operands[index]);
     }
-    const nf_cursor from = tile_of(track, trip);
-    const nf_pointer seed = seed_of_step(w, index);
-    NF_UNROLL
-    for (int j = 0; j < NF_DEPTH; j++)
-        load_rare_vector(NF_CODE_ACCESS(code), NF_CODE_TYPE(code), from.base + j * from.delta,
-                         from.stride, j < from.valid, seed, m->operands[index] + j * NF_VEC);
+    if (!NF_IS_RARE(code))
+        read_tile(track, code, trip, m->operands[index]);
 }
 
 /* The interpreter reads a rare operand into a tile on its stack. */
@@ -250,12 +257,14 @@ NF_FN void operand_of(const nf_walker *w, int index, nf_u32 code, bool needed, n
         copy_tile(m->operands[index], t);
     } else if (needed && (NF_COMPILED ? NF_CODE_ACCESS(code) : step.operand) != 0) {
         const nf_track track = operand_track(w, index, m);
-        if (NF_COMPILED || !NF_IS_RARE(track.format)) {
-            read_tile(track, code, trip, t);
-        } else {
-            read_rare_operand(w, index, track, trip, m->operands[0]);
-            copy_tile(m->operands[0], t);
+        NF_IF_KEY(!NF_COMPILED) {
+            if (NF_IS_RARE(track.format)) {
+                read_rare_operand(w, index, track, trip, m->operands[0]);
+                copy_tile(m->operands[0], t);
+                return;
+            }
         }
+        read_tile(track, code, trip, t);
     } else {
         NF_UNROLL
         for (int i = 0; i < NF_VALUES; i++)
@@ -303,7 +312,11 @@ NF_FN void step_forward(const nf_walker *w, int index, nf_u32 code, nf_trip trip
     if (NF_COMPILED || (step.flags & NF_STEP_COMPUTES)) {
         float t[NF_VALUES];
         operand_of(w, index, code, true, trip, m, t);
-        compute_tile(op == NF_OP_STRICT_CLAMP ? NF_OP_CLAMP : op, v, step.a, t);
+        const int formula = op == NF_OP_STRICT_CLAMP ? NF_OP_CLAMP : op;
+        NF_IF_KEY(NF_COMPILED || NF_COMPACT)
+            compute(formula, NF_VALUES, v, step.a, t);
+        else
+            compute_tile(formula, v, step.a, t);
     }
 }
 
@@ -342,7 +355,10 @@ NF_FN void step_back(const nf_walker *w, int index, nf_u32 code, nf_trip trip, n
         return;
     }
     operand_of(w, index, code, op != NF_OP_ADD && op != NF_OP_SUB && op != NF_OP_LOAD, trip, m, t);
-    derive_tile(op, g, v, step.a, t);
+    NF_IF_KEY(NF_COMPILED || NF_COMPACT)
+        derive(op, NF_VALUES, g, v, step.a, t);
+    else
+        derive_tile(op, g, v, step.a, t);
     if (slot >= 0)
         add_to_tile(t, m->slot_gradients[slot]);
     else

@@ -1,4 +1,4 @@
-/* An operation on a whole tile, or its derivative. To keep the interpreters small, they have only
+/* An interpreter's operation on a whole tile, or its derivative. To stay small it has only
  * the common ones written out. The others share a loop that works on the tile's first values, and
  * then rotates the tile. */
 
@@ -24,10 +24,6 @@ NF_FN void compute_tile(int op, float *v, float a, float *t)
     case NF_OP_##ID:                                                                               \
         compute(NF_OP_##ID, NF_VALUES, v, a, t);                                                   \
         return;
-    if (NF_COMPILED || NF_COMPACT) {
-        compute(op, NF_VALUES, v, a, t);
-        return;
-    }
     switch (op) {
         NF_COMMON_OPS(NF_CASE)
     default:
@@ -48,10 +44,6 @@ NF_FN void derive_tile(int op, float *g, float *v, float a, float *t)
     case NF_OP_##ID:                                                                               \
         derive(NF_OP_##ID, NF_VALUES, g, v, a, t);                                                 \
         return;
-    if (NF_COMPILED || NF_COMPACT) {
-        derive(op, NF_VALUES, g, v, a, t);
-        return;
-    }
     switch (op) {
         NF_COMMON_OPS(NF_CASE)
     default:

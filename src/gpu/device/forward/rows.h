@@ -226,8 +226,10 @@ NF_FN void rows_statistic(const nf_launch *launch, const nf_buffers *buffers,
     nf_record records[NF_VECTORS];
     const bool rotates = NF_STAT_ROTATES(stage.statistic),
                takes_all_paths = NF_COMPACT && !NF_COMPILED;
-    if (rotates || takes_all_paths)
-        rotate_rows(launch, buffers, shared, rows, place, stage, v);
+    NF_IF_KEY(NF_MAY_ROTATE) {
+        if (rotates || takes_all_paths)
+            rotate_rows(launch, buffers, shared, rows, place, stage, v);
+    }
     if (takes_all_paths)
         block_barrier();
     if (((measures(launch) || NF_COMPACT) && !rotates) || takes_all_paths)
@@ -317,13 +319,15 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
         wait_for_last_launch();
     if (rows == 1 && measures(launch))
         prefetch_later_group(launch, buffers, place);
-    if (rows > 1 && NF_PTX && NF_COMPILED && launch->shape.rows.groups_ahead) {
+    /* Short rows prefetch only where registers leave room for few blocks. */
+    if (NF_PTX && NF_COMPILED && (NF_HAS_SLOTS || NF_INNER_COUNT > 0 || NF_MAY_ROTATE) &&
+        rows > 1) {
         const nf_place later =
             place_in_rows(launch, rows, group + launch->shape.rows.groups_ahead, item);
         prefetch_tensor(launch, buffers, 0, &later);
     }
 
-    if (NF_COMPILED)
+    NF_IF_KEY(NF_COMPILED)
         compiled_rows(launch, buffers, shared, rows, part, &place, v);
     else
         interpreted_rows(launch, buffers, shared, rows, part, &place, v);
