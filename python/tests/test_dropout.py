@@ -1,6 +1,7 @@
 """Dropout: its mask follows PyTorch's generator, and is the same on every way of one call."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import normfuse as nf
@@ -168,6 +169,19 @@ def test_a_checkpoint_within_another_never_changes_a_mask(device: str) -> None:
     fused = fuse(Model(lambda m, x: checkpoint(m.inner, x, use_reentrant=True), inner=inner))
     for mode in ("", "forward", "backward"):
         assert_recomputes_its_masks([fused], device, mode)
+
+
+def test_nested_checkpoints_may_go_back_on_another_thread(device: str) -> None:
+    """As on CUDA, where that thread numbers autograd's nodes by a count of its own."""
+    inner = nn.Sequential(nn.ReLU(), nn.Dropout())
+    fused = fuse(Model(lambda m, x: checkpoint(m.inner, x, use_reentrant=True), inner=inner))
+    with ThreadPoolExecutor(1) as pool:
+        for mode in (contextlib.nullcontext(), FlopCounterMode(display=False)) * 2:
+            x = torch.ones(500, device=device, requires_grad=True)
+            with mode:
+                y = checkpoint(fused, x, use_reentrant=True)
+            pool.submit(y.sum().backward).result()
+            assert_close(x.grad, y.detach())
 
 
 def test_a_chain_that_pytorch_runs_has_the_same_mask(device: str) -> None:

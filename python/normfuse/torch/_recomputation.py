@@ -8,7 +8,7 @@ gradients. So a module remembers how its first runs went, and the recomputation 
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ _OTHER_MASKS = (
 class _Run:
     began: int  # the number of autograd's next node, and so greater than the checkpoint's
     first: "_Run | None"  # the one that it recomputes
+    thread: int = field(default_factory=threading.get_ident)  # each numbers its own nodes
     is_python: bool = False
     seeds: int = 0  # with those of the modules that it calls
 
@@ -109,7 +110,9 @@ class History:
             return None
         if place != self.recomputing:
             self.recomputing = place
-            self.pending = [run for run in reversed(self.runs) if run.began > place[1]]
+            later = [run for run in reversed(self.runs) if run.began > place[1]]
+            nearest = min(later, key=lambda run: run.began, default=None)
+            self.pending = [run for run in later if nearest and run.thread == nearest.thread]
         return self.pending.pop() if self.pending else None
 
     def call(self, usual: Callable[..., Any], python: Callable[..., Any], call: Any) -> Any:
