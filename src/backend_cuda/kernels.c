@@ -3,10 +3,11 @@
 #include "gpu/forward/plan.h"
 
 /* The general kernels and the built-in ones, each by vector length. */
-#define MODULES(X)                                                                                 \
-    X(1)                                                                                           \
-    X(4) X(8) X(back_1) X(back_4) X(back_8) X(layers_1) X(layers_4) X(layers_8) X(back_layers_4)   \
-        X(back_layers_8) X(pipes) X(products)
+/* clang-format off */
+#define MODULES(X) \
+    X(1) X(4) X(8) X(back_1) X(back_4) X(back_8) \
+    X(layers_1) X(layers_4) X(layers_8) X(back_layers_4) X(back_layers_8) X(pipes) X(products)
+/* clang-format on */
 #define DECLARATION(name) extern const char nf_cuda_fatbin_##name[];
 #define ENUMERATOR(name) MODULE_##name,
 #define FATBIN(name) nf_cuda_fatbin_##name,

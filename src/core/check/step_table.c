@@ -12,7 +12,7 @@ typedef const nf_role roles[NF_STEP_TENSORS];
 #define WRITTEN(text, mask) {.name = (text), .dtypes = (mask), .is_constant = true, .is_written = true}
 #define RECORDS [NF_RECORDS] = {.name = "records", .dtypes = NF_ALL_DTYPES}
 
-static roles none = {{NULL}};
+static roles none = {{.name = NULL}};
 static roles operand = {ANY("operand")};
 static roles weight = {FLOATING("weight")};
 static roles target = {ANY("target")};

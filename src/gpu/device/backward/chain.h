@@ -72,7 +72,7 @@ NF_FN void hold_operand(const nf_walker *w, int index, nf_u32 code, nf_tape *m)
     const nf_cursor from = cursor_at(w, tensor, 0, w->vectors);
     float t[NF_WIDTH];
     if (NF_IS_RARE(code)) {
-        NF_IF_KEY(NF_HAS_RARE) {
+        NF_IF_KEY (NF_HAS_RARE) {
             NF_UNROLL
             for (int j = 0; j < NF_WIDTH / NF_VEC; j++)
                 load_rare_vector(NF_ACCESS_SCALAR, NF_CODE_TYPE(code), from.base + j * from.delta,
@@ -210,7 +210,7 @@ NF_FN void stream_operand(const nf_walker *w, int index, nf_u32 code, nf_trip tr
     if (!(code & NF_CODE_STREAMS))
         return;
     const nf_track track = held_track(&m->operand_tracks[index]);
-    NF_IF_KEY(NF_HAS_RARE) {
+    NF_IF_KEY (NF_HAS_RARE) {
         if (NF_IS_RARE(code))
             read_rare_tile(w, index, code, tile_of(track, trip), m->operands[index]);
     }
@@ -257,7 +257,7 @@ NF_FN void operand_of(const nf_walker *w, int index, nf_u32 code, bool needed, n
         copy_tile(m->operands[index], t);
     } else if (needed && (NF_COMPILED ? NF_CODE_ACCESS(code) : step.operand) != 0) {
         const nf_track track = operand_track(w, index, m);
-        NF_IF_KEY(!NF_COMPILED) {
+        NF_IF_KEY (!NF_COMPILED) {
             if (NF_IS_RARE(track.format)) {
                 read_rare_operand(w, index, track, trip, m->operands[0]);
                 copy_tile(m->operands[0], t);
@@ -313,7 +313,7 @@ NF_FN void step_forward(const nf_walker *w, int index, nf_u32 code, nf_trip trip
         float t[NF_VALUES];
         operand_of(w, index, code, true, trip, m, t);
         const int formula = op == NF_OP_STRICT_CLAMP ? NF_OP_CLAMP : op;
-        NF_IF_KEY(NF_COMPILED || NF_COMPACT)
+        NF_IF_KEY (NF_COMPILED || NF_COMPACT)
             compute(formula, NF_VALUES, v, step.a, t);
         else
             compute_tile(formula, v, step.a, t);
@@ -355,7 +355,7 @@ NF_FN void step_back(const nf_walker *w, int index, nf_u32 code, nf_trip trip, n
         return;
     }
     operand_of(w, index, code, op != NF_OP_ADD && op != NF_OP_SUB && op != NF_OP_LOAD, trip, m, t);
-    NF_IF_KEY(NF_COMPILED || NF_COMPACT)
+    NF_IF_KEY (NF_COMPILED || NF_COMPACT)
         derive(op, NF_VALUES, g, v, step.a, t);
     else
         derive_tile(op, g, v, step.a, t);

@@ -33,7 +33,7 @@ NF_FN void reach_statistic(const nf_walker *w, int number, nf_trip trip, nf_grou
 {
     const nf_back_launch *launch = w->launch;
     const int statistic = kind_of(launch, number);
-    NF_IF_KEY(NF_MAY_ROTATE) {
+    NF_IF_KEY (NF_MAY_ROTATE) {
         if (rotate_instead(w, number, 1.0f, trip, groups, m, v))
             return;
     }
@@ -64,7 +64,7 @@ NF_FN void leave_statistic(const nf_walker *w, int number, nf_trip trip, nf_grou
 {
     const nf_back_launch *launch = w->launch;
     nf_norm *norms = groups->norms[number];
-    NF_IF_KEY(NF_MAY_ROTATE) {
+    NF_IF_KEY (NF_MAY_ROTATE) {
         if (rotate_instead(w, number, -1.0f, trip, groups, m, g))
             return;
     }
@@ -152,7 +152,7 @@ NF_FN void take_trip(const nf_walker *w, nf_trip trip, nf_groups *groups, nf_tap
     if (NF_ACROSS && !does(launch, NF_WORK_MEASURES) && trip.valid > 0)
         groups->records[0] = load_record(tile_of(m->records, trip).base);
     start_trip(w, trip, m, v, g);
-    NF_IF_KEY(NF_COMPILED)
+    NF_IF_KEY (NF_COMPILED)
         go_compiled(w, trip, groups, m, v, g);
     else if (NF_COMPACT)
         go_compact(w, trip, groups, m, v, g);
@@ -206,7 +206,7 @@ NF_FN void backward(const nf_back_launch *launch, const nf_buffers *buffers,
     wait_for_last_launch();
 
     start_chain(&w, &m);
-    NF_IF_KEY(NF_ACROSS)
+    NF_IF_KEY (NF_ACROSS)
         walk_in_teams(&w, shared, &groups, &m);
     else if (w.stops > 0)
         walk_alone(&w, &groups, &m);

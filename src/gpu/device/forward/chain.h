@@ -118,9 +118,9 @@ NF_FN void hold_operands(const nf_launch *launch, const nf_buffers *buffers, con
 
 /* Runs the steps [first, end) of a compiled chain. Both must be constants. */
 #define NF_RUN_STEP(i)                                                                             \
-    NF_IF_KEY(NF_KEY(i) != 0 && NF_CODE_OP(NF_KEY(i)) != NF_OP_ARGUMENT) {                         \
+    NF_IF_KEY (NF_KEY(i) != 0 && NF_CODE_OP(NF_KEY(i)) != NF_OP_ARGUMENT) {                        \
         if ((i) >= first && (i) < end) {                                                           \
-            NF_IF_KEY(NF_IS_RARE_STEP(NF_KEY(i)))                                                  \
+            NF_IF_KEY (NF_IS_RARE_STEP(NF_KEY(i)))                                                 \
                 rare_step_at(launch, buffers, place, i, NF_KEY(i), tensor_of_step(i), dry, v);     \
             else                                                                                   \
                 compiled_step(launch, buffers, place, i, NF_KEY(i), tensor_of_step(i),             \
@@ -140,7 +140,7 @@ NF_FN void run_compiled(const nf_launch *launch, const nf_buffers *buffers, cons
 NF_FN void run_steps(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
                      bool after, const nf_held *held, bool dry, nf_slots *slots, float *v)
 {
-    NF_IF_KEY(!NF_COMPILED) {
+    NF_IF_KEY (!NF_COMPILED) {
         interpret(launch, buffers, place, after ? launch->steps_before : 0,
                   after ? launch->step_count - is_staged(launch) : launch->steps_before, dry, true,
                   slots, v);

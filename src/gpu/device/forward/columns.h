@@ -142,7 +142,7 @@ NF_FN void interpret_twice(const nf_launch *launch, const nf_buffers *buffers,
 NF_FN void columns(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED float *shared)
 {
     const nf_strip strip = strip_of(launch, block_index());
-    NF_IF_KEY(NF_COMPILED || NF_COMPACT)
+    NF_IF_KEY (NF_COMPILED || NF_COMPACT)
         walk_twice(launch, buffers, &strip, (NF_SHARED nf_record *)shared);
     else
         interpret_twice(launch, buffers, &strip, (NF_SHARED nf_record *)shared);

@@ -226,7 +226,7 @@ NF_FN void rows_statistic(const nf_launch *launch, const nf_buffers *buffers,
     nf_record records[NF_VECTORS];
     const bool rotates = NF_STAT_ROTATES(stage.statistic),
                takes_all_paths = NF_COMPACT && !NF_COMPILED;
-    NF_IF_KEY(NF_MAY_ROTATE) {
+    NF_IF_KEY (NF_MAY_ROTATE) {
         if (rotates || takes_all_paths)
             rotate_rows(launch, buffers, shared, rows, place, stage, v);
     }
@@ -327,7 +327,7 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
         prefetch_tensor(launch, buffers, 0, &later);
     }
 
-    NF_IF_KEY(NF_COMPILED)
+    NF_IF_KEY (NF_COMPILED)
         compiled_rows(launch, buffers, shared, rows, part, &place, v);
     else
         interpreted_rows(launch, buffers, shared, rows, part, &place, v);

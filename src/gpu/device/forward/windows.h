@@ -217,7 +217,7 @@ NF_FN void windows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED
     const bool any = start_pooler(launch, &p);
     if (p.own.valid == 0)
         return;
-    NF_IF_KEY(NF_COMPILED)
+    NF_IF_KEY (NF_COMPILED)
         compiled_windows(launch, buffers, &p, any, v);
     else
         interpreted_windows(launch, buffers, &p, any, v);
