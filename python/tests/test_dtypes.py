@@ -27,6 +27,8 @@ class Export:
 @pytest.mark.parametrize("name", ["int32", "int64", "bool", *LIMITS])
 @pytest.mark.parametrize("kind", ["numpy", "torch", "dlpack"])
 def test_each_dtype_is_read_and_written(name: str, kind: str) -> None:
+    if kind == "dlpack" and name.startswith("float8") and torch.__version__ < "2.9":
+        pytest.skip("this PyTorch exports no 8-bit floats by DLPack")
     values = [0, 1, 1, 0, 1] if name == "bool" else [0, 1, -3, 96, -2]
     if kind == "numpy":
         x, y = np.array(values).astype(name), np.zeros(5, name)
