@@ -253,12 +253,6 @@ NF_FN void compiled_rows(const nf_launch *launch, const nf_buffers *buffers,
                          NF_SHARED float *shared, int rows, nf_u32 part, const nf_place *place,
                          float *v)
 {
-    enum {
-        LAST = NF_INNER_COUNT > 2   ? (int)NF_INNER_2
-               : NF_INNER_COUNT > 1 ? (int)NF_INNER_1
-               : NF_INNER_COUNT > 0 ? (int)NF_INNER_0
-                                    : -1
-    };
     nf_held held[NF_CODE_COUNT];
     nf_slots slots;
     prefetch_operands(launch, buffers, place, NF_STEPS_BEFORE, NF_CODE_COUNT);
@@ -272,7 +266,8 @@ NF_FN void compiled_rows(const nf_launch *launch, const nf_buffers *buffers,
     NF_UP_TO(NF_INNER_0 + 1, NF_INNER_1)
     NF_UP_TO(NF_INNER_1 + 1, NF_INNER_2)
 #undef NF_UP_TO
-    run_compiled(launch, buffers, place, LAST + 1, NF_STEPS_BEFORE, held, false, &slots, v);
+    run_compiled(launch, buffers, place, NF_LAST_INNER + 1, NF_STEPS_BEFORE, held, false, &slots,
+                 v);
     hold_operands(launch, buffers, place, held);
     rows_statistic(launch, buffers, shared, rows, part, place,
                    NF_COMPILED_STAGE(NF_STEPS_BEFORE, false), v);
