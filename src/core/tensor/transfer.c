@@ -1,35 +1,11 @@
 /* Uploads, downloads and fills. Back ends move runs of bytes; any other view goes through a staging
- * tensor and chains of no steps. */
+ * tensor and a chain of no steps. */
 #include "core/runtime/platform.h"
 #include "core/tensor/overlap.h"
 #include "core/tensor/tensor.h"
 
 #include <math.h>
 #include <string.h>
-
-/* One byte of each element. A chain's value is f32, which holds a byte exactly. */
-static nf_tensor byte_plane(const nf_tensor *tensor, int byte)
-{
-    nf_tensor plane = *tensor;
-    plane.dtype = NF_I8;
-    plane.offset += (uint64_t)byte;
-    for (int axis = 0; axis < tensor->rank; axis++)
-        plane.strides[axis] *= tensor->shape[axis] > 1 ? nf_element_bytes(tensor->dtype) : 0;
-    return plane;
-}
-
-/* Only floating dtypes come back from f32 as they were: a large integer would be rounded, and an
- * 8-bit infinity would saturate. */
-static nf_status copy_elements(nf_stream *stream, const nf_tensor *from, const nf_tensor *to)
-{
-    if (nf_is_floating(from->dtype))
-        return nf_run(stream, from, NULL, 0, to);
-    for (int byte = 0; byte < nf_element_bytes(from->dtype); byte++) {
-        const nf_tensor x = byte_plane(from, byte), y = byte_plane(to, byte);
-        NF_TRY(nf_run(stream, &x, NULL, 0, &y));
-    }
-    return NF_OK;
-}
 
 /* As after nf_tensor_import on the CPU. */
 static bool is_alias(const nf_tensor *tensor, const void *host)
@@ -96,7 +72,7 @@ nf_status nf_upload(nf_stream *stream, const nf_tensor *tensor, const void *host
     NF_TRY(nf_tensor_alloc(stream->context, tensor->dtype, tensor->rank, tensor->shape, &staging));
     nf_status status = upload_run(stream, &staging, host, bytes);
     if (status == NF_OK)
-        status = copy_elements(stream, &staging, tensor);
+        status = nf_run(stream, &staging, NULL, 0, tensor);
     if (status == NF_OK)
         status = nf_stream_wait(stream);
     nf_tensor_free(stream->context, &staging);
@@ -113,7 +89,7 @@ nf_status nf_download(nf_stream *stream, const nf_tensor *tensor, void *host, si
 
     nf_tensor staging;
     NF_TRY(nf_tensor_alloc(stream->context, tensor->dtype, tensor->rank, tensor->shape, &staging));
-    nf_status status = copy_elements(stream, tensor, &staging);
+    nf_status status = nf_run(stream, tensor, NULL, 0, &staging);
     if (status == NF_OK)
         status = download_run(stream, &staging, host, bytes);
     nf_tensor_free(stream->context, &staging);
@@ -124,6 +100,17 @@ nf_status nf_download(nf_stream *stream, const nf_tensor *tensor, void *host, si
 static nf_status fill_from_f32(nf_stream *stream, const nf_tensor *tensor, float value)
 {
     return nf_run(stream, tensor, (nf_step[]){nf_pow(0), nf_mul_scalar(value)}, 2, tensor);
+}
+
+/* One byte of each element. A chain's value is f32, which holds a byte exactly. */
+static nf_tensor byte_plane(const nf_tensor *tensor, int byte)
+{
+    nf_tensor plane = *tensor;
+    plane.dtype = NF_I8;
+    plane.offset += (uint64_t)byte;
+    for (int axis = 0; axis < tensor->rank; axis++)
+        plane.strides[axis] *= tensor->shape[axis] > 1 ? nf_element_bytes(tensor->dtype) : 0;
+    return plane;
 }
 
 /* For an integer that f32 can't hold, such as a seed. It is within the dtype's range. */
