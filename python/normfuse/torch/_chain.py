@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from normfuse import UnsupportedError, _native
-from normfuse.torch import _training, functional
+from normfuse.torch import _execution, _training, functional
 from normfuse.torch._codegen import compile_nodes, map_nodes
 from normfuse.torch._lowering import (
     BINARY,
@@ -139,7 +139,7 @@ class Chain:
 
     def _plan_inference(self, values: Sequence[Any]) -> _Way:
         plan = make_plan(self.operations, self.inputs, self.outputs, values)
-        return _Way(plan.run, (self.entry,) if plan.y else ())
+        return _Way(_execution.Inference(plan).run, (self.entry,) if plan.y else ())
 
     def _plan_training(self, values: Sequence[Any]) -> _Way:
         parts = _training.cut(self.operations, self.outputs)
@@ -151,7 +151,7 @@ class Chain:
         if not self.strict and not (is_worth_fusing(parts[0], False) and _training.pays(parts[0])):
             return self._leave("with gradients it has nothing to gain")
         plan = _training.TrainingPlan(self.operations, self.inputs, self.outputs, values)
-        return _Way(plan.run, (self.entry,) if plan.tape else ())
+        return _Way(_execution.Training(plan).run, (self.entry,) if plan.tape else ())
 
     def _plan(self, values: Sequence[Any], trains: bool) -> _Way:
         tensors = [value for value in values if isinstance(value, torch.Tensor)]

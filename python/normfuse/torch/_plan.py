@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 import normfuse as nf
-from normfuse import Error, InvalidArgumentError, Step, UnsupportedError, _native
+from normfuse import Step, UnsupportedError, _native
 from normfuse._arrays import dense_strides
 from normfuse.torch import _aliases, _probe
 from normfuse.torch._codegen import compile_nodes, map_nodes
@@ -29,9 +29,7 @@ from normfuse.torch._lowering import (
 )
 from normfuse.torch._operations import Operation
 from normfuse.torch._schedule import Form, Source, Stage, Value, schedule
-from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, autocast_dtype, launch
-
-READS_WRITTEN = "it reads a tensor that it has changed in place"
+from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, autocast_dtype
 
 _CPU = torch.device("cpu")
 
@@ -76,32 +74,6 @@ class Plan:
     written: set[int] = field(default_factory=set)  # the inputs that it changes in place
     outputs: list[Any] = field(default_factory=list)
     gives_y: bool = False  # and nothing else, as most do
-
-    def execute(self, slots: list[Any]) -> None:
-        """Fills in the slots after the inputs."""
-        # The library would read what was there before the call, and PyTorch what was written.
-        for written, read in self.hazards:
-            if slots[written].data_ptr() == slots[read].data_ptr():
-                raise UnsupportedError(READS_WRITTEN)
-        for slot, model in self.likes:
-            slots[slot] = torch.empty_like(slots[model])
-        for slot, shape, strides, dtype, device in self.fresh:
-            slots[slot] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        for source, cast in self.casts:
-            slots[cast.slot] = slots[source].to(cast.dtype)
-        if self.y is not None:
-            y, steps = slots[self.y.slot], self.steps
-            launch("chain", steps, _native.run, self.x, steps, y, None, None, slots)
-
-    def run(self, *inputs: Any) -> list[Any] | Error:
-        slots: list[Any] = [*inputs, *self.blanks]
-        try:
-            self.execute(slots)
-        except (InvalidArgumentError, UnsupportedError) as error:
-            return error
-        if self.gives_y and self.y is not None:
-            return [slots[self.y.slot]]
-        return [slots[item.slot] if type(item) is Value else item for item in self.outputs]
 
 
 def is_usable(tensor: torch.Tensor, dtypes: Collection[torch.dtype] = DTYPES) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 import normfuse as nf
-from normfuse import Error, InvalidArgumentError, UnsupportedError
+from normfuse import UnsupportedError
 from normfuse._arrays import dense_strides
 from normfuse._steps import arrays_of, name_of, with_arrays
 from normfuse.torch import _aliases, _autograd, _operations, _probe
@@ -21,7 +21,7 @@ from normfuse.torch._lowering import (
     SELECTIONS,
 )
 from normfuse.torch._operations import BOOKKEEPING, Operation
-from normfuse.torch._plan import READS_WRITTEN, Plan, Refusal, make_plan
+from normfuse.torch._plan import Plan, Refusal, make_plan
 from normfuse.torch._schedule import Value
 
 # For these PyTorch needs nothing large; and for these the result, which the next layer keeps.
@@ -240,28 +240,3 @@ class TrainingPlan:
                 strides = _probe.strides_in_order(shape)
                 records = self._new_value(shape, strides, torch.float32, x.device)
                 steps[index] = nf.save_stats(step, records)
-
-    def _shares_written_memory(self, inputs: Sequence[Any]) -> bool:
-        """The library can't see such an overlap any more, so it would not refuse it."""
-        return any(
-            slot != written
-            and isinstance(other, torch.Tensor)
-            and other.untyped_storage() is inputs[written].untyped_storage()
-            for written in self.seen
-            for slot, other in enumerate(inputs)
-        )
-
-    def run(self, *inputs: Any) -> list[Any] | Error:
-        if self.seen and self._shares_written_memory(inputs):
-            return UnsupportedError(READS_WRITTEN)
-        slots: list[Any] = [*inputs, *self.plan.blanks]
-        for source, cast in self.casts:
-            slots[cast.slot] = slots[source].to(cast.dtype)
-        try:
-            if self.tape is not None:
-                self.tape.record(slots, self.plan.execute)
-        except (InvalidArgumentError, UnsupportedError) as error:
-            return error
-        for old, new in self.moves.items():
-            slots[old] = slots[old].copy_(slots[new]) if old in self.seen else slots[new]
-        return [slots[item.slot] if type(item) is Value else item for item in self.outputs]
