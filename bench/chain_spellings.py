@@ -155,6 +155,23 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), labels)
 
 
+def capped_logits(logits: Tensor) -> Tensor:
+    return torch.tanh(logits / 30.0) * 30.0
+
+
+def time_step(delta: Tensor, bias: Tensor) -> Tensor:
+    return F.softplus(delta.float() + bias[..., None]).to(delta.dtype)
+
+
+def mix_experts(outputs: Tensor, weights: Tensor) -> Tensor:
+    return (outputs.type(weights.dtype) * weights.unsqueeze(-1)).sum(dim=1).type(outputs.dtype)
+
+
+def mean_of_tokens(x: Tensor, padding: Tensor) -> Tensor:
+    mask = (~padding).unsqueeze(-1).to(x.dtype)
+    return (x * mask).sum(1) / mask.sum(1).clamp(min=1e-9)
+
+
 # Diffusion
 
 
@@ -203,6 +220,10 @@ def quick_gelu(x: Tensor) -> Tensor:
     return x * torch.sigmoid(1.702 * x)
 
 
+def biased_softmax(scores: Tensor, bias: Tensor) -> Tensor:
+    return F.softmax(scores + bias.unsqueeze(0), dim=-1)
+
+
 def layer_scale_norm(
     x: Tensor, update: Tensor, gamma: Tensor, weight: Tensor, bias: Tensor
 ) -> Pair:
@@ -239,6 +260,15 @@ def batch_norm_silu(x: Tensor, *norm: Tensor) -> Tensor:
 def frozen_batch_norm_hardswish(x: Tensor, *norm: Tensor) -> Tensor:
     mean, variance, weight, bias = norm
     return F.hardswish(F.batch_norm(x, mean, variance, weight, bias))
+
+
+def frozen_batch_norm_relu(x: Tensor, *norm: Tensor) -> Tensor:
+    mean, variance, weight, bias = norm
+    return F.relu(F.batch_norm(x, mean, variance, weight, bias))
+
+
+def silu_global_mean(x: Tensor) -> Tensor:
+    return F.silu(x).mean((2, 3), keepdim=True)
 
 
 def instance_norm_leaky_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -283,6 +313,10 @@ def tanh_sigmoid_gate(x: Tensor, condition: Tensor) -> Tensor:
     h = x + condition
     half = h.shape[1] // 2
     return torch.tanh(h[:, :half]) * torch.sigmoid(h[:, half:])
+
+
+def add_elu(x: Tensor, shortcut: Tensor) -> Tensor:
+    return F.elu(shortcut + x)
 
 
 def log_probabilities(logits: Tensor) -> Tensor:

@@ -21,6 +21,13 @@ class Input:
     has_gradient: bool = True
     classes: int = 0
 
+    def describe(self, batch: int) -> str:
+        shape = " x ".join(str(batch if size == N else size) for size in self.shape)
+        is_number = self.values not in ("labels", "padding")
+        dtype = str(self.dtype).removeprefix("torch.") if is_number else self.values
+        notes = " channels-last" * self.channels_last + " constant" * (not self.has_gradient)
+        return f"{shape} {dtype}{notes}"
+
     def make(self, batch: int, device: str) -> Tensor:
         shape = [batch if size == N else size for size in self.shape]
         if self.values == "labels":
@@ -50,6 +57,8 @@ class Row:
     has_backward: bool = True
     ours: Callable[..., Tensor | tuple[Tensor, ...]] | None = None
     """The same by `functional`, where PyTorch has no spelling of a step for `fuse` to find."""
+    source: str = ""
+    """Of a random row's function."""
 
 
 def data(*shape: int) -> Input:
@@ -132,6 +141,15 @@ ROWS = [
         [data(N, 1024), data(N, 1024), *affine(1024)], is_random=True),
     Row("cross-entropy", "Llama 3", spelled.cross_entropy, 1024,
         [data(N, 128256), Input((N,), "labels", classes=128256)]),
+    Row("odd-entropy", "GPT-2", spelled.cross_entropy, 2048,
+        [data(N, 50257), Input((N,), "labels", classes=50257)]),
+    Row("cap-logits", "Gemma 2 2B", spelled.capped_logits, 256, [data(N, 256000)]),
+    Row("bias-softplus", "Mamba 2.8B", spelled.time_step, 4,
+        [data(N, 5120, 2048), *in_f32(data(5120))]),
+    Row("mix-experts", "DeepSeek V2 Lite", spelled.mix_experts, 4096,
+        [data(N, 6, 2048), *in_f32(weight(N, 6))]),
+    Row("mean-tokens", "Sentence-BERT", spelled.mean_of_tokens, 256,
+        [data(N, 384, 768), Input((N, 384), "padding")]),
 
     Row("adaln", "FLUX.1", spelled.adaptive_layer_norm, 4,
         [data(N, 4096, 3072), data(N, 3072), data(N, 3072)]),
@@ -150,6 +168,9 @@ ROWS = [
         [data(N, 192, 4, 120, 208), weight(192, 1, 1, 1)]),
 
     Row("short-ln", "Swin T", spelled.layer_norm, 401408, [data(N, 96), *affine(96)]),
+    Row("window-softmax", "Swin T", spelled.biased_softmax, 8192,
+        [data(N, 3, 49, 49), data(3, 49, 49)]),
+    Row("head-ln", "ViT-22B's queries", spelled.layer_norm, 32768, [data(N, 16, 64), *affine(64)]),
     Row("quick-gelu", "CLIP ViT-L", spelled.quick_gelu, 16384, [data(N, 4096)]),
     Row("scale-add-ln", "DINOv2 L", spelled.layer_scale_norm, 128,
         [data(N, 257, 1024), data(N, 257, 1024), weight(1024), *affine(1024)]),
@@ -162,6 +183,11 @@ ROWS = [
         [image(N, 512, 28, 28), image(N, 512, 28, 28), *batch_norm(512)]),
     Row("bn-hardswish", "MobileNetV3, frozen", spelled.frozen_batch_norm_hardswish, 512,
         [image(N, 480, 14, 14), *batch_norm(480)]),
+    Row("frozen-bn-relu", "DETR's ResNet-50", spelled.frozen_batch_norm_relu, 16,
+        [data(N, 128, 100, 167), *in_f32(*batch_norm(128))]),
+    Row("bn-add-relu-7", "ResNet-50", spelled.batch_norm_add_relu, 256,
+        [data(N, 2048, 7, 7), data(N, 2048, 7, 7), *in_f32(*batch_norm(2048))]),
+    Row("silu-mean-7", "EfficientNet B0", spelled.silu_global_mean, 512, [data(N, 1152, 7, 7)]),
     Row("in-leaky", "nnU-Net", spelled.instance_norm_leaky_relu, 2,
         [data(N, 64, 64, 64, 64), *affine(64)]),
     Row("bn-relu-pool", "ResNet-50", spelled.batch_norm_relu_pool, 64,
@@ -181,6 +207,7 @@ ROWS = [
         [data(N, 512, 7999), *affine(512)]),
     Row("wavenet-gate", "VITS", spelled.tanh_sigmoid_gate, 128,
         [data(N, 384, 800), data(N, 384, 1)]),
+    Row("add-elu", "EnCodec", spelled.add_elu, 32, [data(N, 64, 24000), data(N, 64, 24000)]),
     Row("log-softmax", "Parakeet CTC", spelled.log_probabilities, 32768, [data(N, 1025)]),
     Row("snake", "DAC", spelled.snake, 8, [data(N, 192, 22016), weight(1, 192, 1)], lacks="sin"),
 ]

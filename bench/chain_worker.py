@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import chain_random
 import peers
 import torch
 import torch._dynamo.config
@@ -17,11 +18,12 @@ from normfuse.torch import Report
 from normfuse.torch._backend import backend
 from peers import Call
 from torch import Tensor
+from workers import first_line
 
 Function = Callable[..., Tensor | tuple[Tensor, ...]]
 
 # A result may be off, in the 2-norm, by twice what eager is and by this share of itself.
-ROUNDING = 2.0**-8
+ROUNDING = {torch.bfloat16: 2.0**-8, torch.float32: 2.0**-10}
 # Results that draw random numbers can only be asked to have about the right 2-norm.
 RANDOM_TOLERANCE = 0.05
 
@@ -40,9 +42,15 @@ class Outcome:
     ms: dict[str, dict[str, float]] = field(default_factory=dict)
     """By direction, then by contender or "copy"."""
     errors: list[str] = field(default_factory=list)
+    is_spoiled: bool = False
+    """Whether the process can't be trusted with another row."""
     chains: int = 0
     left: list[str] = field(default_factory=list)
     """The operations that normfuse left to PyTorch, with its reasons."""
+
+
+class WrongResultError(Exception):
+    pass
 
 
 class _Reports(logging.Handler):
@@ -75,11 +83,16 @@ def start(device: str) -> None:
 
 
 @functools.cache
+def row_named(name: str) -> Row:
+    return BY_NAME.get(name) or chain_random.draw(name)
+
+
+@functools.cache
 def _function(name: str, contender: str) -> Function:
-    function = BY_NAME[name].function
+    function = row_named(name).function
     if contender == "eager":
         return function
-    if contender == "normfuse" and (ours := BY_NAME[name].ours):
+    if contender == "normfuse" and (ours := row_named(name).ours):
         return ours
     compiler = backend if contender == "normfuse" else "inductor"
     return torch.compile(function, backend=compiler, dynamic=False, fullgraph=True)
@@ -92,7 +105,7 @@ def _inputs(row: Row, settings: Settings) -> list[Tensor]:
 
 
 def _directions(name: str, settings: Settings) -> list[str]:
-    return [d for d in settings.directions if d == "forward" or BY_NAME[name].has_backward]
+    return [d for d in settings.directions if d == "forward" or row_named(name).has_backward]
 
 
 def _outputs(function: Function, inputs: list[Tensor]) -> list[Tensor]:
@@ -133,8 +146,9 @@ class _Checker:
         self.wanted = _widened(_call(row.function, wide, direction)())
         eager = _call(row.function, inputs, direction)()
         self.dtypes = [y.dtype for y in eager]
+        rounding = ROUNDING[inputs[0].dtype]
         self.allowed = [
-            RANDOM_TOLERANCE * _norm(w) if row.is_random else 2 * _norm(y - w) + ROUNDING * _norm(w)
+            RANDOM_TOLERANCE * _norm(w) if row.is_random else 2 * _norm(y - w) + rounding * _norm(w)
             for y, w in zip(_widened(eager), self.wanted, strict=True)
         ]
 
@@ -142,11 +156,13 @@ class _Checker:
         rules = zip(results, self.wanted, self.dtypes, self.allowed, strict=True)
         for i, (got, wanted, dtype, allowed) in enumerate(rules):
             if (got.shape, got.dtype) != (wanted.shape, dtype):
-                raise ValueError(f"result {i} is {got.dtype} {[*got.shape]}")
+                raise WrongResultError(f"result {i} is {got.dtype} {[*got.shape]}")
             (got,) = _widened([got])
             error = abs(_norm(got) - _norm(wanted)) if self.is_random else _norm(got - wanted)
             if not error <= allowed:  # so that NaN fails
-                raise ValueError(f"result {i} is off by {error:.3g}; {allowed:.3g} is allowed")
+                raise WrongResultError(
+                    f"result {i} is off by {error:.3g}; {allowed:.3g} is allowed"
+                )
 
 
 def _time(call: Call, settings: Settings, checker: _Checker | None = None) -> float:
@@ -179,8 +195,8 @@ def _noting_failure(outcome: Outcome, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0]
-        outcome.errors.append(f"{what}: {type(error).__name__}: {first_line}")
+        outcome.errors.append(f"{what}: {first_line(error)}")
+        outcome.is_spoiled |= not isinstance(error, WrongResultError)
 
 
 def _release_memory(settings: Settings) -> None:
@@ -194,7 +210,7 @@ def warm_up(name: str, settings: Settings) -> Outcome:
     """Runs everything once, so that all is compiled before anything is timed."""
     outcome = Outcome()
     _reports.row = name
-    inputs = _inputs(BY_NAME[name], settings)
+    inputs = _inputs(row_named(name), settings)
     for direction in _directions(name, settings):
         for contender in settings.contenders:
             with _noting_failure(outcome, f"{contender}, {direction}"):
@@ -219,11 +235,11 @@ def measure(name: str, settings: Settings) -> Outcome:
     _reports.row = name
     for direction in _directions(name, settings):
         with _noting_failure(outcome, direction):
-            _measure_direction(BY_NAME[name], direction, settings, outcome)
+            _measure_direction(row_named(name), direction, settings, outcome)
     if report := _reports.of_row.get(name):
         outcome.chains = len(report.fused)
         outcome.left = [f"{', '.join(entry.operations)}: {entry.reason}" for entry in report.left]
-    if not outcome.errors:  # the process is replaced otherwise
+    if not outcome.is_spoiled:
         _release_memory(settings)
     return outcome
 

@@ -7,84 +7,24 @@ is the better peer's time over normfuse's.
 
 import argparse
 import dataclasses
-import json
-import multiprocessing
+import functools
+import inspect
 import os
-import statistics
+import re
 import sys
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from pathlib import Path
+import textwrap
 
+import chain_random
 import chain_worker
-from chain_table import BY_NAME, ROWS, N, Row
-from chain_worker import Outcome, Settings
+import summary
+import workers
+from chain_table import BY_NAME, Row
+from chain_worker import Outcome, Settings, row_named
+from workers import Worker, WorkerError, positive
 
 PEERS = ("eager", "compile")
 OURS = "normfuse"
 DIRECTIONS = ("forward", "backward")
-MAX_JOBS = 12
-
-# Each worker is one of many compilers already. The last two spare the CPU's peers a page fault on
-# every fresh output.
-ENVIRONMENT = {
-    "NORMFUSE_COMPILE": "always",
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
-}
-
-
-class Worker:
-    """A process that keeps what it has compiled. After any failure a new one takes its place, since
-    a kernel's fault spoils all later CUDA calls."""
-
-    def __init__(self, settings: Settings, timeout: float) -> None:
-        self.settings, self.timeout = settings, timeout
-        self.pool: ProcessPoolExecutor | None = None
-        self.pid = 0
-
-    def start(self) -> ProcessPoolExecutor:
-        if self.pool is None:
-            self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-            self.pid = self.pool.submit(os.getpid).result()
-            self.pool.submit(chain_worker.start, self.settings.device).result()
-        return self.pool
-
-    def stop(self) -> None:
-        if self.pool is not None:
-            self.pool.shutdown(wait=False)
-            self.pool = None
-
-    def kill(self) -> None:
-        for child in multiprocessing.active_children():
-            if child.pid == self.pid:
-                child.kill()
-        self.stop()
-
-    def run(self, task: Callable[[str, Settings], Outcome], row: Row) -> Outcome:
-        try:
-            outcome = self.start().submit(task, row.name, self.settings).result(self.timeout)
-        except Exception as error:
-            reason = str(error).partition("\n")[0] or f"no result after {self.timeout:g} s"
-            outcome = Outcome(errors=[f"{type(error).__name__}: {reason}"])
-            self.kill()
-        return outcome
-
-
-def compile_side_by_side(rows: list[Row], workers: list[Worker]) -> dict[str, Worker | Outcome]:
-    """For each row the worker that has it compiled, or the failure that ended its worker."""
-    pending = iter(rows)
-    places: dict[str, Worker | Outcome] = {}
-
-    def take_rows(worker: Worker) -> None:
-        for row in pending:
-            outcome = worker.run(chain_worker.warm_up, row)
-            places[row.name] = worker if worker.pool else outcome
-
-    with ThreadPoolExecutor(len(workers)) as threads:
-        list(threads.map(take_rows, workers))
-    return places
 
 
 def lead_of(outcome: Outcome, direction: str) -> float | None:
@@ -116,114 +56,103 @@ def print_row(row: Row, outcome: Outcome, directions: tuple[str, ...], explains:
 
 
 def print_summary(outcomes: dict[str, Outcome], direction: str) -> None:
-    counted = [name for name in outcomes if not BY_NAME[name].lacks]
-    counted = [name for name in counted if direction == "forward" or BY_NAME[name].has_backward]
-    leads = {name: lead for name in counted if (lead := lead_of(outcomes[name], direction))}
-    if leads:
-        worst = min(leads, key=leads.__getitem__)
-        print(
-            f"{direction}: mean lead {statistics.geometric_mean(leads.values()):.2f} over "
-            f"{len(leads)} rows; the worst is {worst} at {leads[worst]:.2f}"
-        )
-    if missing := [name for name in counted if name not in leads]:
-        print(f"{direction}: no lead for {', '.join(missing)}")
+    counted = [row for row in map(row_named, outcomes) if not row.lacks]
+    counted = [row for row in counted if direction == "forward" or row.has_backward]
+    for kind in ("real", "random"):
+        names = [row.name for row in counted if bool(row.source) == (kind == "random")]
+        leads = {name: lead for name in names if (lead := lead_of(outcomes[name], direction))}
+        if leads:
+            print(f"{direction} leads of {kind} chains: {summary.mean_and_worst(leads)}")
+            print(f"    {summary.distribution(leads)}")
+        if missing := [name for name in names if name not in leads]:
+            print(f"{direction}: no lead for {', '.join(missing)}")
 
 
 def list_rows(rows: list[Row]) -> None:
     for row in rows:
-        shape = " x ".join(str(row.batch if size == N else size) for size in row.inputs[0].shape)
-        lacks = f"; lacks {row.lacks}" if row.lacks else ""
-        print(f"{row.name:17} {shape:26} {row.function.__name__}, as in {row.model}{lacks}")
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
+        print(f"{row.name}: {row.model}" + f"; lacks {row.lacks}" * bool(row.lacks))
+        print(f"    inputs: {'; '.join(each.describe(row.batch) for each in row.inputs)}")
+        print(textwrap.indent(row.source or inspect.getsource(row.function).rstrip(), "    "))
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", metavar="ROW", help="by default all")
-    add("--list", action="store_true", help="describe the rows and run nothing")
-    add("--device", choices=["cuda", "cpu"], default="cuda")
-    add("--direction", choices=DIRECTIONS, help="by default both")
+    add("names", nargs="*", type=str.lower, metavar="ROW", help="`real`, the default, is the table")
+    add("--random", type=positive, default=0, metavar="COUNT", help="draw this many random rows")
+    add("--seed", type=positive, default=1, help="of the random rows")
+    add("--direction", type=str.lower, choices=DIRECTIONS, help="by default both")
     add("--shrink", type=positive, help="divide each batch by this: 1 on CUDA, 8 on the CPU")
-    add("--repeats", type=positive, default=21, help="timings behind each median")
-    add("--jobs", type=positive, default=min(MAX_JOBS, os.cpu_count() or 1), help="processes")
-    add("--timeout", type=positive, default=180, help="seconds that a row may take")
-    add("--explain", action="store_true", help="say what was left to PyTorch, and why")
-    add("--json", type=Path, metavar="FILE", help="save the results")
-    add("--peers", type=Path, metavar="FILE", help="take the peers' times from a saved run")
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.names if name not in BY_NAME]:
+    workers.add_options(parser, repeats=21, jobs=14)
+    options = parser.parse_args()
+    given = options.names or ([] if options.random else ["real"])
+    names = [name for each in given for name in (BY_NAME if each == "real" else [each])]
+    names += [chain_random.name_of(options.seed, index) for index in range(options.random)]
+    if unknown := [n for n in names if n not in BY_NAME and not re.fullmatch(r"random-\d+-\d+", n)]:
         parser.error(f"unknown rows: {', '.join(unknown)}; see --list")
-    if arguments.peers and not arguments.peers.is_file():
-        parser.error(f"{arguments.peers} is not a file")
-    return arguments
+    options.names = [*dict.fromkeys(names)]
+    return options
 
 
-def saved_times(path: Path, conditions: str) -> dict[str, dict[str, dict[str, float]]]:
-    saved = json.loads(path.read_text())
-    if saved["conditions"] != conditions:
-        print(f"WARNING: the peers' times are from {saved['conditions']}")
-    return {name: outcome["ms"] for name, outcome in saved["rows"].items()}
+def measure(place: Worker | WorkerError, name: str, settings: Settings) -> Outcome:
+    try:
+        if isinstance(place, WorkerError):
+            raise place
+        outcome = place.run(chain_worker.measure, name, settings)
+    except WorkerError as error:
+        return Outcome(errors=[str(error)])
+    if outcome.is_spoiled:
+        place.kill()
+    return outcome
 
 
-def run(rows: list[Row], workers: list[Worker], arguments: argparse.Namespace) -> bool:
+def run(pool: list[Worker], settings: Settings, options: argparse.Namespace) -> bool:
     """Whether every row ran and was right."""
-    settings = workers[0].settings
-    places = compile_side_by_side(rows, workers)
-    device = workers[0].start().submit(chain_worker.describe_device, settings.device).result()
+
+    def settings_of(name: str) -> Settings:
+        is_saved = options.peers and name in options.peers["rows"]
+        return dataclasses.replace(settings, contenders=(OURS,)) if is_saved else settings
+
+    places = workers.side_by_side(
+        pool,
+        options.names,
+        lambda worker, name: worker.run(chain_worker.warm_up, name, settings_of(name)),
+    )
+    device = pool[0].run(chain_worker.describe_device, settings.device)
     conditions = device + (f", batches over {settings.shrink}" if settings.shrink > 1 else "")
     print(conditions)
-    saved = saved_times(arguments.peers, conditions) if arguments.peers else {}
+    saved = workers.saved_rows(options, conditions)
 
     print_heading(settings.directions)
     outcomes = {}
-    for row in rows:
-        place = places[row.name]
-        outcome = place.run(chain_worker.measure, row) if isinstance(place, Worker) else place
-        if outcome.errors and isinstance(place, Worker):
-            place.kill()
+    for name in options.names:
+        outcome = outcomes[name] = measure(places[name], name, settings_of(name))
         for direction, times in outcome.ms.items():
-            earlier = saved.get(row.name, {}).get(direction, {})
+            earlier = saved[name]["ms"].get(direction, {}) if name in saved else {}
             times.update({peer: earlier[peer] for peer in PEERS if peer in earlier})
-        print_row(row, outcome, settings.directions, arguments.explain)
-        outcomes[row.name] = outcome
-        if arguments.json:
-            results = {name: dataclasses.asdict(each) for name, each in outcomes.items()}
-            arguments.json.write_text(json.dumps({"conditions": conditions, "rows": results}))
+        print_row(row_named(name), outcome, settings.directions, options.explain)
+        workers.save(options, conditions, {n: dataclasses.asdict(o) for n, o in outcomes.items()})
     for direction in settings.directions:
         print_summary(outcomes, direction)
     return not any(outcome.errors for outcome in outcomes.values())
 
 
 def main() -> int:
-    arguments = parse_arguments()
-    rows = [BY_NAME[name] for name in arguments.names] or ROWS
-    if arguments.list:
-        list_rows(rows)
+    options = parse_arguments()
+    if options.list:
+        list_rows([row_named(name) for name in options.names])
         return 0
-    for name, value in ENVIRONMENT.items():
-        if arguments.device == "cpu" or not name.startswith("MALLOC"):
-            os.environ.setdefault(name, value)
-    if arguments.device == "cpu":
-        os.environ.setdefault("NORMFUSE_BACKEND", "cpu")
+    os.environ.setdefault("NORMFUSE_COMPILE", "always")
     settings = Settings(
-        device=arguments.device,
-        shrink=arguments.shrink or (8 if arguments.device == "cpu" else 1),
-        repeats=arguments.repeats,
-        contenders=(OURS,) if arguments.peers else (*PEERS, OURS),
-        directions=(arguments.direction,) if arguments.direction else DIRECTIONS,
+        device=options.device,
+        shrink=options.shrink or (8 if options.device == "cpu" else 1),
+        repeats=options.repeats,
+        contenders=(*PEERS, OURS),
+        directions=(options.direction,) if options.direction else DIRECTIONS,
     )
-    workers = [Worker(settings, arguments.timeout) for _ in range(min(arguments.jobs, len(rows)))]
-    try:
-        return 0 if run(rows, workers, arguments) else 1
-    finally:
-        for worker in workers:
-            worker.stop()
+    start = functools.partial(chain_worker.start, options.device)
+    with workers.started(min(options.jobs, len(options.names)), start, options) as pool:
+        return 0 if run(pool, settings, options) else 1
 
 
 if __name__ == "__main__":
