@@ -209,7 +209,7 @@ ROWS = [
         [data(N, 384, 800), data(N, 384, 1)]),
     Row("add-elu", "EnCodec", spelled.add_elu, 32, [data(N, 64, 24000), data(N, 64, 24000)]),
     Row("log-softmax", "Parakeet CTC", spelled.log_probabilities, 32768, [data(N, 1025)]),
-    Row("snake", "DAC", spelled.snake, 8, [data(N, 192, 22016), weight(1, 192, 1)], lacks="sin"),
+    Row("snake", "DAC", spelled.snake, 8, [data(N, 192, 22016), weight(1, 192, 1)]),
 ]
 # fmt: on
 

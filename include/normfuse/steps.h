@@ -204,6 +204,8 @@ NF_API nf_step nf_reciprocal(void);
 NF_API nf_step nf_log(void);
 NF_API nf_step nf_log1p(void); /* log(1 + v), accurate near 0 */
 NF_API nf_step nf_erf(void);
+NF_API nf_step nf_sin(void); /* in radians, accurate for any size */
+NF_API nf_step nf_cos(void);
 
 /* v to a finite power. A negative v gives NaN unless the exponent is an integer. */
 NF_API nf_step nf_pow(float exponent);

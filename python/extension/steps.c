@@ -27,6 +27,7 @@ enum { MAX_NUMBERS = 16, MAX_NESTING = 4 };
     X(minimum, 0, t[0] ? nf_minimum(t[0]) : nf_minimum_scalar(n[0]))                               \
     X(maximum, 0, t[0] ? nf_maximum(t[0]) : nf_maximum_scalar(n[0]))                               \
     X(neg, 0, nf_neg())                                                                            \
+    X(cos, 0, nf_cos())                                                                            \
     X(mul_offset, 0, nf_mul_offset(n[0], t[0]))                                                    \
     X(modulate, 0, nf_modulate(t[0], t[1]))                                                        \
     X(round_to, 0, nf_round((nf_dtype)whole(n[0])))                                                \

@@ -19,6 +19,7 @@ __all__ = [
     "clamp",
     "compute_stats",
     "conv_transpose2d",
+    "cos",
     "div",
     "elu",
     "erf",
@@ -65,6 +66,7 @@ __all__ = [
     "selu",
     "sigmoid",
     "silu",
+    "sin",
     "softmax",
     "softplus",
     "softsign",
@@ -415,6 +417,16 @@ def log1p() -> Step:
 def erf() -> Step:
     """The error function of v."""
     return Step("erf")
+
+
+def sin() -> Step:
+    """The sine of v, in radians."""
+    return Step("sin")
+
+
+def cos() -> Step:
+    """The cosine of v, in radians."""
+    return Step("cos")
 
 
 def pow(exponent: float) -> Step:

@@ -165,7 +165,7 @@ def test_a_returned_value_has_its_whole_gradient(same: Callable[[Tensor], Tensor
 @ROUTES
 def test_a_tensors_hook_sees_its_whole_gradient(route: Any) -> None:
     def forward(m: Model, x: Tensor) -> Tensor:
-        y = m.norm(h := F.gelu(x)) * h.cos()
+        y = m.norm(h := F.gelu(x)) * h.atan()
         h.register_hook(lambda gradient: 3 * gradient)
         return y
 

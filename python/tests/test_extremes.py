@@ -41,7 +41,10 @@ UNARY: dict[str, tuple[nf.Step, Callable[[Tensor], Tensor]]] = {
 FUNCTIONS: dict[str, tuple[nf.Step, Callable[[Tensor], Tensor]]] = {
     **{
         name: (getattr(nf, name)(), getattr(torch, name))
-        for name in ("abs", "square", "sqrt", "rsqrt", "reciprocal", "log", "log1p", "erf")
+        for name in (
+            *("abs", "square", "sqrt", "rsqrt", "reciprocal"),
+            *("log", "log1p", "erf", "sin", "cos"),
+        )
     },
     **{
         f"pow_{exponent}": (nf.pow(exponent), partial(torch.pow, exponent=exponent))

@@ -40,6 +40,7 @@ GRAPHS = {
     "tensor_over_the_value": lambda m, x, r: r / (x.square() + 1),
     "number_over_the_value": lambda m, x, r: 2 / (x.abs() + 1).sqrt(),
     "logarithms": lambda m, x, r: (x.pow(4) + 1).log() - r.abs().log1p().erf(),
+    "sines": lambda m, x, r: x + torch.sin(r * x).pow(2) * r.cos(),
     "variance_along_an_axis": lambda m, x, r: x.var(1) + r.var((1,), False),
 }
 
@@ -203,7 +204,7 @@ LINES = (
     *("{a}.softmax(-1)", "{a}.mean(-1, keepdim=True)", "{a}.sum(0, keepdim=True) * 0.3"),
     *("{a}.logsumexp(-1, keepdim=True)", "({a} + x).std(-1, keepdim=True)", "{a}.float()"),
     *("({a} + x).norm(dim=1, keepdim=True) * 0.3", "F.layer_norm({a} + y, (8,), w.exp(), eps=0.1)"),
-    *("F.linear({a} + x, m.w) * 0.3", "({a} * 1).tanh_()", "{a}.cos()"),
+    *("F.linear({a} + x, m.w) * 0.3", "({a} * 1).tanh_()", "{a}.atan()"),
     *("({a} + x)[1:2]", "({a} * y).chunk(4, 1)[2]"),
     *("({a} + x).permute(2, 0, 1).softmax(-1).permute(1, 2, 0)", "({b} - y).split([1, 7], 2)[0]"),
 )

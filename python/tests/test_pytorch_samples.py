@@ -33,7 +33,7 @@ LINEAR_LOSSES = [info for info in op_db if info.full_name == "nn.functional.line
 OUR_OWN = {"causal_mask", "quantize", "rope", "safe_softmax", "linear_cross_entropy"}
 # What `fuse` takes, and `functional` has no function for.
 MATCHED_NAMES = ("abs", "square", "sqrt", "rsqrt", "reciprocal", "log", "log1p", "erf", "pow")
-MATCHED_NAMES += ("var", "std", "norm", "linalg.norm", "linalg.vector_norm")
+MATCHED_NAMES += ("sin", "cos", "var", "std", "norm", "linalg.norm", "linalg.vector_norm")
 MATCHED = [info for info in op_db if info.name in MATCHED_NAMES and not info.variant_test_name]
 MODULES = [
     info for info in module_db if _known.known_class(info.module_cls, info.module_cls.forward)

@@ -19,10 +19,10 @@ LINES = (
     *("m.norm({a})", "m.norm({a} + {b})", "F.rms_norm({a}, (6,), m.w, 0.1)"),
     *("m.batch({a})", "m.frozen({a})", "m.linear({a})", "F.linear({a}, {b}) * 0.3"),
     *("{a} + {b}", "{a} - {b}", "{a} * {b}", "{a} + {b}[0]", "{a} * m.w", "{a} + m.w"),
-    *("{a} * {b}.mean(0, keepdim=True)", "{a}.cos()", "{a}.clone()", "{a}.detach()", "{a}.t()"),
+    *("{a} * {b}.mean(0, keepdim=True)", "{a}.atan()", "{a}.clone()", "{a}.detach()", "{a}.t()"),
     *("{a}.view_as({a})", "{a}.contiguous()", "{a}.float()", "F.dropout({a}, 0.5, False)"),
     *("{a}.add_({b})", "{a}.add_(m.w)", "{a}.mul_(m.w)", "{a}.mul_(2)", "{a}.tanh_()"),
-    *("F.silu({a}, inplace=True)", "{a}.cos_()", "({a}[1:].mul_(2), {a})[1]"),
+    *("F.silu({a}, inplace=True)", "{a}.atan_()", "({a}[1:].mul_(2), {a})[1]"),
 )
 
 

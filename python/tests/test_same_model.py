@@ -86,7 +86,7 @@ def own_autocast(m: Model, x: Tensor, r: Tensor) -> Tensor:
         assigned,
         own_autocast,
         lambda m, x, r: x.add_(x.t().clone()).mul_(r).tanh_(),
-        lambda m, x, r: (x.tanh() + F.relu(x, inplace=True), r.sigmoid() * r.cos_()),
+        lambda m, x, r: (x.tanh() + F.relu(x, inplace=True), r.sigmoid() * r.atan_()),
         lambda m, x, r: (x.tanh() + F.celu(x, inplace=True), r.exp() + torch.cos(x, out=r)),
         lambda m, x, r: (h := x + r, g := h.relu(), g.softmax(0), h.t()),
         lambda m, x, r: F.layer_norm(x.t(), (6,)).view(-1),

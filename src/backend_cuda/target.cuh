@@ -9,6 +9,8 @@
 
 #define NF_FN static __device__ __forceinline__
 #define NF_BETWEEN_BARRIERS NF_FN
+/* For a long path that few values take, of which a module then holds one copy. */
+#define NF_SELDOM static __device__ __noinline__
 /* For a condition that is a constant of the key. Under a plain `if` the compiler would optimize the
  * branch that is not taken before it drops it. */
 #define NF_IF_KEY(condition) if constexpr (condition)

@@ -8,6 +8,7 @@
 #pragma OPENCL FP_CONTRACT OFF
 
 #define NF_FN static inline __attribute__((always_inline))
+#define NF_SELDOM static __attribute__((noinline))
 #define NF_IF_KEY(condition) if (condition)
 #define NF_GLOBAL __global
 #define NF_SHARED __local

@@ -44,6 +44,7 @@
     X(LOG, log, "log(v)", "g / v")                                                                 \
     X(LOG1P, log1p, "log(1 + v)", "g / (1 + v)")                                                   \
     X(ERF, erf, "erf(v)", "g * 2 / sqrt(pi) * exp(-v^2)")                                          \
+    X(SIN, sin, "sin(v + a * pi / 2), for an a of 0 or 1", "g * sin(v + (a + 1) * pi / 2)")        \
     X(ROUND_F16, round_f16, "v rounded to f16", "g")                                               \
     X(ROUND_BF16, round_bf16, "v rounded to bf16", "g")                                            \
     X(FILL, fill, "a", "0")

@@ -14,6 +14,7 @@ typedef ulong nf_u64;
 #else
 #include "core/ops.h"
 #include "core/philox.h"
+#include "core/sine.h"
 #include "core/windows.h"
 
 #include <stdint.h>

@@ -24,7 +24,7 @@ gpu_sources = files(
 dl_dep = cc.find_library('dl', required: false)
 
 # In order: each builds on those before it, and on a back end's target header after the first two.
-gpu_interface_files = files('../core/ops.h', '../core/philox.h', '../core/windows.h', 'launch.h')
+gpu_interface_files = files('../core/ops.h', '../core/philox.h', '../core/sine.h', '../core/windows.h', 'launch.h')
 gpu_ptx_file = files('device/ptx.h')
 gpu_base_files = files(
   'device/memory.h',

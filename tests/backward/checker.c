@@ -94,7 +94,7 @@ static void every_step_matches_its_finite_differences(void)
         if (op == REF_BATCH_NORM)
             step.running_mean.along = step.running_var.along = EVERY_AXIS;
         test_case c = {ref_op_name(op), .x = {SHAPE(3, 4, 5), .spread = 2}, CHAIN(step)};
-        if (op >= REF_SQRT && op <= REF_POW && op != REF_ERF)
+        if (op >= REF_SQRT && op <= REF_POW && (op < REF_ERF || op > REF_COS))
             c.x.edit = make_positive;
         check_differences(c, 60);
         if (REF_IS_ACTIVATION(op)) {

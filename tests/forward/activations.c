@@ -118,6 +118,21 @@ static void meets_its_bound_on_every_half_value(const void *row)
     check_case(&c);
 }
 
+/* The floats nearest to multiples of pi/2, where a reduction's error is all that is left. */
+static void near_quarter_turns(ref_array *x)
+{
+    for (int64_t i = 0; i < ref_count(&x->shape); i++)
+        x->value[i] = (float)((double)(i % 2 ? i : -i) * M_PI / 2);
+    x->value[0] = 16367173 * 0x1p72; /* the nearest of all */
+}
+
+static void sines_keep_their_relative_bound_near_their_zeros(void)
+{
+    for (ref_op op = REF_SIN; op <= REF_COS; op++)
+        check_case(
+            &(test_case){.x = {SHAPE(100003), .edit = near_quarter_turns}, CHAIN({.step.op = op})});
+}
+
 static void every_half_value_converts_exactly(void)
 {
     for (size_t i = 0; i < COUNT(all_dtypes); i++) {
@@ -223,6 +238,7 @@ void add_activations_tests(void)
         if (!has_row[op])
             add_sweeps(&plain[op]);
     }
+    ADD_TEST(sines_keep_their_relative_bound_near_their_zeros, FULL_RUN);
     ADD_TEST(every_half_value_converts_exactly, FULL_RUN);
     ADD_TEST(rounding_is_to_nearest_even, FULL_RUN);
     ADD_TEST(nan_of_any_payload_converts_to_nan, QUICK);

@@ -134,6 +134,19 @@ static inline bool ref_is_relative(ref_op op)
     return op >= REF_ABS && op <= REF_POW;
 }
 
+static inline bool ref_is_periodic(ref_op op)
+{
+    return op == REF_SIN || op == REF_COS;
+}
+
+/* How far a sine or cosine can move from `value` when its argument moves by `reach`. The ends of
+ * the reach would not show that: they may lie a period apart. */
+static inline double ref_periodic_drift(double value, double reach)
+{
+    const double drift = reach * (sqrt(1 - value * value) + reach / 2);
+    return isfinite(reach) ? ref_min(drift, 2) : INFINITY;
+}
+
 ref_number ref_activate(ref_op op, double a, double b, ref_number v);
 
 /* What a store to that dtype passes on. */

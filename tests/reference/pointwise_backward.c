@@ -24,6 +24,8 @@ static ref_number through(ref_op op, double a, double b, ref_number v, ref_numbe
     double drift = reach == 0 ? 0
                               : ref_max(fabs(slope_of(op, a, b, v.value - reach).value - at.value),
                                         fabs(slope_of(op, a, b, v.value + reach).value - at.value));
+    if (ref_is_periodic(op))
+        drift = ref_periodic_drift(at.value, reach);
     if (at.blocks && drift == 0)
         return (ref_number){0, 0};
     double least = ref_is_relative(op) ? REF_FLOOR : SLOPE_FLOOR;

@@ -117,6 +117,8 @@ double ref_normal(uint64_t *state);  /* bell-shaped in (-3.5, 3.5), with mean 0 
     UNARY(LOG, log, plain)                                                                         \
     UNARY(LOG1P, log1p, plain)                                                                     \
     UNARY(ERF, erf, plain)                                                                         \
+    UNARY(SIN, sin, plain)                                                                         \
+    UNARY(COS, cos, plain)                                                                         \
     UNARY(POW, pow, scalar)                                                                        \
     UNARY(RELU, relu, plain)                                                                       \
     UNARY(LEAKY_RELU, leaky_relu, scalar)                                                          \

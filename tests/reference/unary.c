@@ -33,6 +33,10 @@ static double evaluate(ref_op op, double a, double b, double x)
         return log1p(x);
     case REF_ERF:
         return erf(x);
+    case REF_SIN:
+        return sin(x);
+    case REF_COS:
+        return cos(x);
     case REF_POW:
         return power(x, a);
     case REF_RELU:
@@ -92,6 +96,8 @@ ref_number ref_activate(ref_op op, double a, double b, ref_number v)
 {
     double x = v.value, bound = v.bound;
     double r = evaluate(op, a, b, x);
+    if (ref_is_periodic(op))
+        return (ref_number){r, ref_periodic_drift(r, bound) + allowance(op, a, x, r)};
     /* Differences in place of a derivative stay right across a kink. */
     double carried = bound == 0 ? 0
                                 : ref_max(fabs(evaluate(op, a, b, x - bound) - r),
@@ -169,6 +175,10 @@ ref_slope ref_unary_slope(ref_op op, double a, double b, double x)
         return (ref_slope){.value = 1 / (1 + x)};
     case REF_ERF:
         return (ref_slope){.value = 2 / sqrt(M_PI) * exp(-x * x)};
+    case REF_SIN:
+        return (ref_slope){.value = cos(x)};
+    case REF_COS:
+        return (ref_slope){.value = -sin(x)};
     case REF_POW:
         return power_slope(x, a);
     case REF_RELU:

@@ -3,6 +3,7 @@
 #define NF_CPU_KERNELS_ELEMENTARY_H
 
 #include "backend_cpu/kernels/vector.h"
+#include "core/sine.h"
 
 #include <float.h>
 
@@ -194,6 +195,46 @@ NF_INLINE vec vec_pow(vec v, float p, float sign)
     const vec factor = vec_splat(sign), one = vec_splat(1);
     const vec if_negative = vec_if_ordinary(size, factor, vec_if_nan(factor, one, factor));
     return result * vec_if_less(vec_with_sign(one, v), one, if_negative, one);
+}
+
+/* Sines ---------------------------------------------------------------------------------------- */
+
+/* Folds the huge lanes. It makes no call, around which the interpreter would spill its block. */
+NF_INLINE vec fold_huge_angles(vec v, float quarters)
+{
+    float lanes[LANES];
+    vec_write(lanes, v);
+    _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++)
+    {
+        if (fabsf(lanes[i]) > NF_HUGE_ANGLE)
+            lanes[i] = nf_fold_angle(float_bits(lanes[i]), (unsigned)quarters);
+    }
+    return vec_read(lanes);
+}
+
+/* sin(v + quarters * pi/2), by Taylor's series around the nearest multiple of pi/2. */
+NF_INLINE vec vec_sine(vec v, float quarters)
+{
+    /* Parts of 8 bits, whose products with n are exact even where vec_fma rounds twice. */
+    static const float half_pi[] = {0x1.92p0F,  0x1.fap-12F, 0x1.54p-20F,
+                                    0x1.1p-30F, 0x1.68p-39F, 0x1.846988p-48F};
+    static const float sine[] = {1.0F / 362880, -1.0F / 5040, 1.0F / 120, -1.0F / 6, 1};
+    static const float cosine[] = {1.0F / 40320, -1.0F / 720, 1.0F / 24, -0.5F, 1};
+    const vec size = vec_abs(v), huge = vec_splat(NF_HUGE_ANGLE);
+    vec shifter = vec_splat(SHIFTER + quarters);
+    if (__builtin_expect(vec_any_less(huge, size), false)) {
+        v = fold_huge_angles(v, quarters);
+        shifter = vec_if_less(huge, size, vec_splat(SHIFTER), shifter);
+    }
+    const vec shifted = vec_fma(v, vec_splat(0.636619772F), shifter), n = shifted - shifter;
+    NF_UNROLLED
+    for (int i = 0; i < 6; i++)
+        v = vec_fma(n, vec_splat(-half_pi[i]), v);
+    const vec square = vec_fma(v, v, vec_splat(0x1p-40F)); /* or it might be denormal */
+    const vec_bits quadrant = (vec_bits)shifted, is_odd = -(quadrant & 1);
+    const vec_bits result = ((vec_bits)polynomial(square, cosine, 5) & is_odd) |
+                            ((vec_bits)(v * polynomial(square, sine, 5)) & ~is_odd);
+    return (vec)(result ^ (quadrant & 2) << 30);
 }
 
 #endif

@@ -342,6 +342,16 @@ BACK(erf)
     return g * (1.12837917F * vec_low_exp(-v * v));
 }
 
+UNARY(sin)
+{
+    return vec_sine(v, s.a);
+}
+
+BACK(sin)
+{
+    return g * vec_sine(v, s.a + 1);
+}
+
 UNARY(round_f16)
 {
     return vec_widen_f16(vec_pack_f16(v, v));

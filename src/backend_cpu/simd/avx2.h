@@ -91,6 +91,11 @@ NF_INLINE vec vec_if_less(vec a, vec b, vec then, vec otherwise)
     return _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps(a, b, _CMP_LT_OQ));
 }
 
+NF_INLINE bool vec_any_less(vec a, vec b)
+{
+    return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_LT_OQ)) != 0;
+}
+
 NF_INLINE vec vec_if_nan(vec a, vec then, vec otherwise)
 {
     return _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps(a, a, _CMP_UNORD_Q));

@@ -76,6 +76,11 @@ NF_INLINE vec vec_if_less(vec a, vec b, vec then, vec otherwise)
     return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), otherwise, then);
 }
 
+NF_INLINE bool vec_any_less(vec a, vec b)
+{
+    return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ) != 0;
+}
+
 NF_INLINE vec vec_if_nan(vec a, vec then, vec otherwise)
 {
     return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, a, _CMP_UNORD_Q), otherwise, then);

@@ -67,6 +67,11 @@ NF_INLINE vec vec_if_less(vec a, vec b, vec then, vec otherwise)
     return vbslq_f32(vcltq_f32(a, b), then, otherwise);
 }
 
+NF_INLINE bool vec_any_less(vec a, vec b)
+{
+    return vmaxvq_u32(vcltq_f32(a, b)) != 0;
+}
+
 NF_INLINE vec vec_if_nan(vec a, vec then, vec otherwise)
 {
     return vbslq_f32(vceqq_f32(a, a), otherwise, then);

@@ -86,6 +86,12 @@ NF_INLINE vec vec_if_less(vec a, vec b, vec then, vec otherwise)
     return select_lanes(a < b, then, otherwise);
 }
 
+NF_INLINE bool vec_any_less(vec a, vec b)
+{
+    const vec_mask less = a < b;
+    return (less[0] | less[1] | less[2] | less[3]) != 0;
+}
+
 NF_INLINE vec vec_if_nan(vec a, vec then, vec otherwise)
 {
     return select_lanes(a != a, then, otherwise); /* NOLINT(misc-redundant-expression) */

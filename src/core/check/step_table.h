@@ -145,7 +145,9 @@ typedef enum nf_category {
     X(ADAPTIVE_AVG_POOL, adaptive_avg_pool, CUSTOM, POOL, none, NF_STAT_MEAN)                      \
     X(CROSS_ENTROPY, cross_entropy, CUSTOM, CROSS_ENTROPY, labelled, 0)                            \
     X(QUANTIZE, quantize, CUSTOM, QUANTIZE, scale, 0)                                              \
-    X(QUANTIZE_DYNAMIC, quantize_dynamic, CUSTOM, QUANTIZE, scales, 0)
+    X(QUANTIZE_DYNAMIC, quantize_dynamic, CUSTOM, QUANTIZE, scales, 0)                             \
+    X(SIN, sin, NOTHING, SCALAR, none, NF_OP_SIN)                                                  \
+    X(COS, cos, CUSTOM, SCALAR, none, NF_OP_SIN)
 
 /* Kinds that only the core's own chains have. Their tensors are not checked. */
 #define NF_OWN_STEP_KINDS(X)                                                                       \

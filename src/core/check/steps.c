@@ -192,6 +192,11 @@ nf_step nf_neg(void)
     return with_scalars(NF_STEP_NEG, 0, -1);
 }
 
+nf_step nf_cos(void)
+{
+    return with_scalars(NF_STEP_COS, 1, 0);
+}
+
 nf_step nf_mul_offset(float offset, const nf_tensor *weight)
 {
     nf_step step = with_operand(NF_STEP_MUL_OFFSET, weight);

@@ -90,7 +90,8 @@ static void append_steps(nf_text *text, const nf_pass *pass, int first, int end)
             append_statistic_name(text, step->statistic, true);
             continue;
         }
-        nf_text_append(text, ", %s", op_names[step->op]);
+        const bool is_cosine = step->op == NF_OP_SIN && step->a == 1;
+        nf_text_append(text, ", %s", is_cosine ? "cos" : op_names[step->op]);
         if (step->slot)
             nf_text_append(text, " #%d", step->slot);
         else if (step->operand != NF_NO_OPERAND)

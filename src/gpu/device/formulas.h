@@ -388,6 +388,36 @@ NF_FN float back_erf(float g, float v, float a, float b)
     return g * (1.12837917f * gradual_exp(-v * v));
 }
 
+/* sin(v + quarters * pi/2) up to NF_HUGE_ANGLE. Three floats hold pi/2, whose nearest multiple is
+ * subtracted. Then comes Taylor's series of the sine or the cosine. */
+NF_FN float ordinary_sine(float v, float quarters)
+{
+    const float n = rint(v * 0.636619772f) + 0.0f; /* not -0, so that v's zero keeps its sign */
+    const float r = fma(n, -0x1.846988p-48f, fma(n, -0x1.4442dp-24f, fma(n, -0x1.921fb4p0f, v))),
+                q = r * r;
+    const nf_u32 quadrant = bits_of_float(n + (0x1.8p23f + quarters));
+    const float sine = fma(q, fma(q, fma(q, 1.0f / 362880, -1.0f / 5040), 1.0f / 120), -1.0f / 6);
+    const float cosine = fma(q, fma(q, fma(q, 1.0f / 40320, -1.0f / 720), 1.0f / 24), -0.5f);
+    const float size = (quadrant & 1 ? 1.0f : r) * fma(q, quadrant & 1 ? cosine : sine, 1.0f);
+    return quadrant & 2 ? -size : size;
+}
+
+NF_SELDOM float huge_sine(float v, float quarters)
+{
+    return ordinary_sine(nf_fold_angle(bits_of_float(v), (nf_u32)quarters), 0.0f);
+}
+
+NF_FN float op_sin(float v, float a, float b)
+{
+    const float ordinary = ordinary_sine(v, a);
+    return fabs(v) > NF_HUGE_ANGLE ? huge_sine(v, a) : ordinary;
+}
+
+NF_FN float back_sin(float g, float v, float a, float b)
+{
+    return g * op_sin(v, a + 1.0f, b);
+}
+
 NF_FN float op_round_f16(float v, float a, float b)
 {
     return unpack(NF_TYPE_F16, pack(NF_TYPE_F16, v, 0.0f), 0);

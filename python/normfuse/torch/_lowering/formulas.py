@@ -28,7 +28,10 @@ from normfuse.torch._private import allows_tf32
 NORMS = ("layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm")
 PRODUCTS = ("linear", "conv_transpose2d")
 BINARY = ("add", "sub", "mul", "div", "minimum", "maximum")
-FUNCTIONS = ("neg", "abs", "square", "sqrt", "rsqrt", "reciprocal", "log", "log1p", "erf")
+FUNCTIONS = (
+    *("neg", "abs", "square", "sqrt", "rsqrt", "reciprocal"),
+    *("log", "log1p", "erf", "sin", "cos"),
+)
 
 # A step that takes no arguments is PyTorch's function of the same name.
 _WITHOUT_ARGUMENTS = [
