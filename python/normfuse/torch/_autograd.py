@@ -145,7 +145,8 @@ class Tape:
     """What backward needs of a chain. A convolution must be alone in it, but for a rounding.
 
     x may be the sum of the tensors in the slots `summands`, which then take its gradient and are
-    not kept. The slots in `volatile` may be overwritten, so copies of them are kept.
+    not kept. The slots in `volatile` may be overwritten, so copies of them are kept. Those in
+    `unread` are not kept either. The gradient of each of `addends` is dy. A step may read y.
     """
 
     def __init__(
@@ -155,8 +156,10 @@ class Tape:
         y: int,
         summands: Sequence[int] = (),
         volatile: Collection[int] = (),
+        unread: Collection[int] | None = None,
+        addends: Sequence[int] = (),
     ) -> None:
-        self.x = x
+        self.x, self.unread, self.addends = x, unread, addends
         self.steps = [without_running_statistics(step) for step in steps]
         self.volatile = {*volatile, *(slot for step in steps for slot in _read_statistics(step))}
         self.outputs: list[_Output] = []
@@ -174,18 +177,22 @@ class Tape:
                     self.outputs.append(_Output(slot[0], position, sources))
                 elif name == "save_stats" or name in _WITH_SIDE_OUTPUT:
                     records.append(slot[0])
+                elif slot[0] == y:
+                    records += [] if y in records else [y]
                 else:
                     operands[slot[0]] = None
                     sources |= {slot[0]}
-        self.outputs.append(_Output(y, len(steps), sources))
+        self.outputs.append(_Output(y, len(steps), sources.union(addends)))
         extra = max(len(summands) - 1, 0)
         self.inputs = [*summands, *list(operands)[1:]] if summands else list(operands)
         self.sources = [x] * extra + list(operands)  # whose gradient each input takes
+        self.inputs += addends
+        self.sources += addends
         self._kept_inputs = list(operands)[bool(summands) :]
         self.kept = [*operands, *records]
-        self.has_partial_outputs = any(o.sources != set(operands) for o in self.outputs)
+        self.has_partial_outputs = any(o.sources != set(self.sources) for o in self.outputs)
         self.transposes = False  # y is contiguous and x is not; then so is PyTorch's dx
-        self._may_forget = not summands and _affine.may_be_affine(self.steps)
+        self._may_forget = _affine.may_be_affine(self.steps) if unread is None else bool(unread)
         self.is_convolution = any(name_of(step) == "conv_transpose2d" for step in steps)
 
     @functools.cached_property
@@ -200,12 +207,11 @@ class Tape:
 
     def _unread(self, slots: list[Any]) -> Collection[int]:
         """The large inputs on whose values no gradient depends."""
-        if not self._may_forget:
-            return ()
+        if not self._may_forget or self.unread:
+            return self.unread or ()
         varying = {slot for slot in self.inputs if slots[slot].requires_grad}
-        if not _affine.is_affine(self.x, self.steps, varying):
-            return ()
-        return [slot for slot in varying if slots[slot].shape == slots[self.x].shape]
+        idle = varying - _affine.slots_read(self.x, self.steps, varying)
+        return [slot for slot in idle if slots[slot].shape == slots[self.x].shape]
 
     def copy_volatile(self, slots: list[Any], unread: Collection[int] = ()) -> dict[int, Tensor]:
         """Puts copies in the slots that need one, and gives the originals.
@@ -249,8 +255,9 @@ class Tape:
         wanted = dict.fromkeys(
             s for s, flag in zip(self.sources, needed, strict=True) if flag and s in reached
         )
+        passed = {slot: given[-1] for slot in self.addends if wanted.pop(slot, 0) is None}
         if not wanted:
-            return [None] * len(needed)
+            return [passed.get(slot) for slot in self.sources]
         slots: list[Any] = [None] * (max(self.kept) + 1)
         for slot, tensor in zip(self.kept, kept, strict=True):
             slots[slot] = tensor
@@ -274,6 +281,7 @@ class Tape:
             found = self._by_pytorch(steps, slots, arrivals, wanted)
         else:
             found = self._by_kernels(steps, slots, arrivals, wanted, forgotten)
+        found |= passed
         return [
             found.get(s) if flag else None for s, flag in zip(self.sources, needed, strict=True)
         ]

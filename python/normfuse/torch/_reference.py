@@ -122,7 +122,10 @@ _FORMULAS: dict[str, _Formula] = {
     **{name: _adaptive_pool(name) for name in ("adaptive_max_pool", "adaptive_avg_pool")},
     **{f.__name__: _extreme(f) for f in (torch.max, torch.min)},
     **{f.__name__: _position(f) for f in (torch.argmax, torch.argmin)},
-    "where": lambda v, _, condition, other, *n: torch.where(condition, v, n[0] if n else other),
+    "where": lambda v, _, condition, other, *n: torch.where(
+        condition.bool(), v, n[0] if n else other
+    ),
+    "masked_fill": lambda v, _, mask, value: v.masked_fill(mask.bool(), value),
     "dropout": lambda v, _, seed, p: v * _dropout.factors(v.shape, p, seed),
     "cross_entropy": _cross_entropy,
     **{f.__name__: _extremum(f) for f in (torch.minimum, torch.maximum)},

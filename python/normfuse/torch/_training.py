@@ -7,10 +7,10 @@ import torch
 from torch.fx import Node
 
 import normfuse as nf
-from normfuse import UnsupportedError
+from normfuse import Step, UnsupportedError
 from normfuse._arrays import dense_strides
 from normfuse._steps import arrays_of, name_of, with_arrays
-from normfuse.torch import _aliases, _autograd, _operations, _probe
+from normfuse.torch import _aliases, _autograd, _linearized, _operations, _probe
 from normfuse.torch._lowering import (
     EXTREMES,
     NORMS,
@@ -74,6 +74,12 @@ def _converts(operation: Operation) -> bool:
     ends = (operation.arguments["input"], operation.result)
     values = [getattr(node, "meta", {}).get("example_value") for node in ends]
     return len({value.dtype for value in values if isinstance(value, torch.Tensor)}) > 1
+
+
+def _last_computed(operations: Sequence[Operation]) -> Operation | None:
+    """The operation whose very result the chain ends with, unless that is a cast."""
+    work = [o for o in operations if o.name not in BOOKKEEPING or (o.name == "to" and _converts(o))]
+    return work[-1] if work and work[-1].name != "to" else None
 
 
 def pays(operations: Sequence[Operation]) -> bool:
@@ -197,14 +203,50 @@ class TrainingPlan:
         later = (i for i, node in enumerate(inputs) if _may_change(node, nodes[-1], values[i]))
         volatile = {*self.seen, *(slot for slot in later if slot not in self.moves)}
         self.tape = None
-        if plan.x is not None and plan.y is not None and keeps_sum:
-            other, total = (step._spec[1][0].slot for step in plan.steps[:2])
-            terms = (plan.x.slot, other)
-            self.tape = _autograd.Tape(total, plan.steps[1:], plan.y.slot, terms, volatile)
-        elif plan.x is not None and plan.y is not None:
-            self.tape = _autograd.Tape(plan.x.slot, plan.steps, plan.y.slot, (), volatile)
-            is_in_order = [_probe.is_in_order(v.shape, v.strides) for v in (plan.x, plan.y)]
-            self.tape.transposes = plan.x.shape == plan.y.shape and is_in_order == [False, True]
+        if plan.x is None or plan.y is None:
+            return
+        x, steps, terms = plan.x, plan.steps, tuple[int, ...]()
+        varying = {slot for slot, value in enumerate(values) if gradient_role(value)[0]}
+        if keeps_sum:
+            other, x = (step._spec[1][0] for step in steps[:2])
+            steps, terms = steps[1:], (plan.x.slot, other.slot)
+            varying |= {x.slot} if varying.intersection(terms) else set()
+        backward = self._backward(operations, inputs, values, x, steps, varying)
+        self.tape = _autograd.Tape(
+            x.slot, backward.steps, plan.y.slot, terms, volatile, backward.unread, backward.addends
+        )
+        is_in_order = [_probe.is_in_order(v.shape, v.strides) for v in (x, plan.y)]
+        self.tape.transposes = (
+            not terms and x.shape == plan.y.shape and is_in_order == [False, True]
+        )
+
+    def _backward(
+        self,
+        operations: Sequence[Operation],
+        inputs: Sequence[Node],
+        values: Sequence[Any],
+        x: Value,
+        steps: list[Step],
+        varying: set[int],
+    ) -> _linearized.Backward:
+        """It reads y only where that frees as much memory as y takes."""
+        y = self.plan.y
+        assert y is not None
+        if any(operation.name in PRODUCTS for operation in operations):
+            return _linearized.Backward(steps, frozenset(), ())
+        plain = _linearized.simplify(x, steps, y, varying, values)
+        last = _last_computed(operations)
+        is_copied_back = any(self.moves[slot] == y.slot for slot in self.seen)
+        if last is None or last.name != name_of(steps[-1]) or is_copied_back:
+            return plain
+        if (from_y := _linearized.by_result(steps, y, last.in_place)) is None:
+            return plain
+        other = _linearized.simplify(x, from_y, y, varying, values)
+        freed = [
+            slot for slot in other.unread - plain.unread if not _is_kept_by_pytorch(inputs[slot])
+        ]
+        gains = sum(values[slot].itemsize for slot in freed) >= y.dtype.itemsize
+        return other if gains else plain
 
     def _new_value(
         self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device

@@ -1,0 +1,106 @@
+"""A fused step keeps, and peaks at, no more memory than PyTorch's."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import kept_bytes
+from support import (
+    Model,
+    assert_same_tensors,
+    assert_trains_the_same,
+    chains,
+    fused_copy,
+    leaves,
+    parameter,
+    randomized,
+)
+from test_autograd import penalty_gradients
+from torch import Tensor, nn
+
+pytestmark = pytest.mark.usefixtures("training")
+
+
+def peak_bytes(call: Callable[[], object], device: str) -> int:
+    """Of a call after the first, over what was allocated before it."""
+    call()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
+
+
+def sum_in_place(m: Model, x: Tensor, r: Tensor) -> Tensor:
+    h = m.norm(x)
+    h += r
+    return h.relu_()
+
+
+TAILS: dict[str, Callable[..., Tensor]] = {
+    "norm, add, relu": lambda m, x, r: (m.norm(x) + r).relu(),
+    "in place": sum_in_place,
+    "scaled sum": lambda m, x, r: (x + r) / 2,
+    "layer scale": lambda m, x, r: r + x * m.w,
+    "norm, add": lambda m, x, r: m.norm(x) + r,
+    "masked softmax": lambda m, x, r: (x * 0.5 + torch.ones(64, 6).triu(-62).log()).softmax(1),
+    "log_softmax": lambda m, x, r: (x - r).log_softmax(0),
+    "sigmoid": lambda m, x, r: (x + m.w).sigmoid(),
+    "tanh": lambda m, x, r: (x + r).tanh(),
+    "exp": lambda m, x, r: (x - r).exp(),
+    "sqrt": lambda m, x, r: (x + 9).sqrt(),
+    "rsqrt": lambda m, x, r: (x + 9).rsqrt(),
+    "reciprocal": lambda m, x, r: (x + 9).reciprocal(),
+    "leaky_relu_": lambda m, x, r: F.leaky_relu(x + m.w, 0.2, True),
+    "elu_": lambda m, x, r: F.elu(x + m.w, 0.7, True),
+    "selu_": lambda m, x, r: F.selu(x + m.w, True),
+}
+
+
+@pytest.mark.parametrize("name", TAILS)
+def test_a_chain_keeps_no_tensor_that_pytorch_does_not(name: str) -> None:
+    def forward(m: Model, x: Tensor, r: Tensor) -> Tensor:
+        return m.after(TAILS[name](m, x.cumsum(0) / 8, r.flip(0)).view(64, 6))
+
+    model = randomized(
+        Model(forward, norm=nn.BatchNorm1d(6), w=parameter(6), after=nn.Linear(6, 2))
+    )
+    x, r = leaves(2, 64, 6)
+    fused = assert_trains_the_same(model, x, r)
+    assert any(" " in chain for chain in chains(fused))
+    assert kept_bytes(lambda: fused(x, r)) < kept_bytes(lambda: model(x, r)) + x.nbytes / 4
+
+
+@pytest.mark.parametrize("name", ["in place", "layer scale", "masked softmax", "tanh", "elu_"])
+def test_a_double_backward_follows_a_kept_result(name: str) -> None:
+    def forward(m: Model, x: Tensor) -> Tensor:
+        return TAILS[name](m, x.cumsum(0) / 8, x.flip(0))
+
+    model, x = (
+        randomized(Model(forward, norm=nn.BatchNorm1d(6), w=parameter(6))),
+        torch.randn(64, 6),
+    )
+    outcomes = (penalty_gradients(m, m, x) for m in (fused_copy(model), model))
+    assert_same_tensors(*outcomes, 1e-3)
+
+
+def test_a_relus_gradient_from_its_result_is_pytorchs_at_the_ends(device: str) -> None:
+    values = torch.tensor([0.0, -0.0, 1e-30, -1.0, torch.inf, -torch.inf], device=device)
+    x, dy = torch.cartesian_prod(values, values).unbind(1)
+    model, x = Model(lambda m, x: (x.flip(0) + m.zero).relu(), zero=0.0), x.clone().requires_grad_()
+    ours, theirs = (torch.autograd.grad(m(x), x, dy) for m in (fused_copy(model), model))
+    assert torch.equal(*ours, *theirs)
+
+
+def test_a_last_term_gets_dy_itself(backward_calls: list[Any]) -> None:
+    fused, (x, r) = fused_copy(Model(lambda m, x, r: r + F.silu(x))), leaves(2)
+    dy = torch.randn(4, 6)
+    assert torch.autograd.grad(fused(x, r), (x, r), dy)[1].data_ptr() == dy.data_ptr()
+    assert [call.steps for call in backward_calls] == ["silu"]
