@@ -12,6 +12,7 @@ import torch
 import torch._dynamo.config
 import torch._functorch.config
 from chain_table import BY_NAME, Row
+from checking import Checker, Group, SizeChecker, WrongResultError
 from normfuse.torch import Report
 
 # What backend="normfuse" names. This way the package needn't be installed with its metadata.
@@ -22,9 +23,9 @@ from workers import first_line
 
 Function = Callable[..., Tensor | tuple[Tensor, ...]]
 
-# A result may be off, in the 2-norm, by twice what eager is and by this share of itself.
+# By x's dtype: the share of a result's 2-norm that it may be off by, beyond twice eager's error.
 ROUNDING = {torch.bfloat16: 2.0**-8, torch.float32: 2.0**-10}
-# Results that draw random numbers can only be asked to have about the right 2-norm.
+# With dropout, a 2-norm may differ from eager's by this share.
 RANDOM_TOLERANCE = 0.05
 
 
@@ -47,10 +48,6 @@ class Outcome:
     chains: int = 0
     left: list[str] = field(default_factory=list)
     """The operations that normfuse left to PyTorch, with its reasons."""
-
-
-class WrongResultError(Exception):
-    pass
 
 
 class _Reports(logging.Handler):
@@ -125,47 +122,25 @@ def _call(function: Function, inputs: list[Tensor], direction: str) -> Call:
     return lambda: list(torch.autograd.grad(outputs, leaves, given, retain_graph=True))
 
 
-def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
+def _groups(results: list[Tensor]) -> list[Group]:
+    return [[result] for result in results]
 
 
-def _widened(results: list[Tensor]) -> list[Tensor]:
-    """PyTorch has no arithmetic for 8-bit floats, and no norm of integers."""
-    return [y if y.is_floating_point() and y.itemsize > 1 else y.float() for y in results]
-
-
-class _Checker:
+def _checker(row: Row, inputs: list[Tensor], direction: str) -> Checker:
     """Holds results to those of the same function in f32."""
-
-    def __init__(self, row: Row, inputs: list[Tensor], direction: str) -> None:
-        wide = [
-            x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x
-            for x in inputs
-        ]
-        self.is_random = row.is_random
-        self.wanted = _widened(_call(row.function, wide, direction)())
-        eager = _call(row.function, inputs, direction)()
-        self.dtypes = [y.dtype for y in eager]
-        rounding = ROUNDING[inputs[0].dtype]
-        self.allowed = [
-            RANDOM_TOLERANCE * _norm(w) if row.is_random else 2 * _norm(y - w) + rounding * _norm(w)
-            for y, w in zip(_widened(eager), self.wanted, strict=True)
-        ]
-
-    def check(self, results: list[Tensor]) -> None:
-        rules = zip(results, self.wanted, self.dtypes, self.allowed, strict=True)
-        for i, (got, wanted, dtype, allowed) in enumerate(rules):
-            if (got.shape, got.dtype) != (wanted.shape, dtype):
-                raise WrongResultError(f"result {i} is {got.dtype} {[*got.shape]}")
-            (got,) = _widened([got])
-            error = abs(_norm(got) - _norm(wanted)) if self.is_random else _norm(got - wanted)
-            if not error <= allowed:  # so that NaN fails
-                raise WrongResultError(
-                    f"result {i} is off by {error:.3g}; {allowed:.3g} is allowed"
-                )
+    eager = _groups(_call(row.function, inputs, direction)())
+    if row.is_random:
+        return SizeChecker(eager, RANDOM_TOLERANCE)
+    wide = [
+        x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+        for x in inputs
+    ]
+    return Checker(
+        _groups(_call(row.function, wide, direction)()), eager, ROUNDING[inputs[0].dtype]
+    )
 
 
-def _time(call: Call, settings: Settings, checker: _Checker | None = None) -> float:
+def _time(call: Call, settings: Settings, checker: Checker | None = None) -> float:
     """On CUDA what is checked and timed is a graph's replay."""
     results = call()
     timed: Callable[[], object] = call
@@ -176,7 +151,7 @@ def _time(call: Call, settings: Settings, checker: _Checker | None = None) -> fl
         timed = graph.replay
         timed()
     if checker:
-        checker.check(results)
+        checker.check(_groups(results))
     return peers.median_ms(timed, settings.device, settings.repeats)
 
 
@@ -222,7 +197,7 @@ def warm_up(name: str, settings: Settings) -> Outcome:
 
 def _measure_direction(row: Row, direction: str, settings: Settings, outcome: Outcome) -> None:
     inputs = _inputs(row, settings)
-    checker = _Checker(row, inputs, direction)
+    checker = _checker(row, inputs, direction)
     times = outcome.ms[direction] = {"copy": _time(_copy(row, inputs, direction), settings)}
     for contender in settings.contenders:
         with _noting_failure(outcome, f"{contender}, {direction}"):
@@ -242,8 +217,3 @@ def measure(name: str, settings: Settings) -> Outcome:
     if not outcome.is_spoiled:
         _release_memory(settings)
     return outcome
-
-
-def describe_device(device: str) -> str:
-    name = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
-    return f"{name}, PyTorch {torch.__version__}"

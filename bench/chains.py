@@ -118,7 +118,7 @@ def run(pool: list[Worker], settings: Settings, options: argparse.Namespace) -> 
         options.names,
         lambda worker, name: worker.run(chain_worker.warm_up, name, settings_of(name)),
     )
-    device = pool[0].run(chain_worker.describe_device, settings.device)
+    device = pool[0].run(workers.describe_device, settings.device)
     conditions = device + (f", batches over {settings.shrink}" if settings.shrink > 1 else "")
     print(conditions)
     saved = workers.saved_rows(options, conditions)

@@ -13,8 +13,10 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# Each worker is one of many compilers already.
-ENVIRONMENT = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+ENVIRONMENT = {
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # each worker is one of many compilers already
+    "KINETO_LOG_LEVEL": "6",  # or the profiler announces each start and stop
+}
 # These spare the CPU's peers a page fault on every fresh output.
 CPU_ENVIRONMENT = {
     "NORMFUSE_BACKEND": "cpu",
@@ -100,6 +102,13 @@ def side_by_side(
     return places
 
 
+def describe_device(device: str) -> str:
+    import torch
+
+    name = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
+    return f"{name}, PyTorch {torch.__version__}"
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise ValueError(text)
@@ -120,7 +129,7 @@ def add_options(parser: argparse.ArgumentParser, *, repeats: int, jobs: int) -> 
     add("--device", type=str.lower, choices=["cuda", "cpu"], default="cuda")
     add("--repeats", type=positive, default=repeats, help="timings behind each median")
     add("--jobs", type=positive, default=min(jobs, os.cpu_count() or 1), help="processes")
-    add("--timeout", type=positive, default=240, help="seconds that a row may take")
+    add("--timeout", type=positive, default=400, help="seconds that a row may take")
     add("--explain", action="store_true", help="say what was left to PyTorch, and why")
     add("--json", type=Path, metavar="FILE", help="save the results, after each row")
     add("--peers", type=_saved_run, metavar="FILE", help="take the peers' times from a saved run")
