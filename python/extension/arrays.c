@@ -146,7 +146,8 @@ bool is_plain_torch(PyObject *object)
     return type == torch.tensor_type || type == torch.parameter_type;
 }
 
-bool view_torch_quickly(PyObject *object, nf_tensor *tensor)
+/* Fails without an exception for all but the usual tensors. */
+static bool view_torch_quickly(PyObject *object, nf_tensor *tensor)
 {
     const dlpack_exchange *exchange = torch.exchange;
     dlpack_tensor source;
@@ -157,13 +158,14 @@ bool view_torch_quickly(PyObject *object, nf_tensor *tensor)
         return false;
     }
     const bool is_cuda = source.device_type == DLPACK_CUDA;
-    if (!dtype_of_dlpack(&source) || source.rank > NF_MAX_RANK || !source.data || !source.strides ||
+    const int32_t dtype = dtype_of_dlpack(&source);
+    if (!dtype || source.rank > NF_MAX_RANK || !source.data || !source.strides ||
         !(is_cuda || source.device_type == DLPACK_CPU))
         return false;
     tensor->data = (char *)source.data + source.byte_offset;
     tensor->memory = is_cuda ? NF_MEMORY_CUDA : NF_MEMORY_HOST;
     tensor->device = is_cuda ? source.device : 0;
-    tensor->dtype = dtype_of_dlpack(&source);
+    tensor->dtype = dtype;
     tensor->rank = source.rank;
     for (int i = 0; i < source.rank; i++) {
         tensor->shape[i] = source.shape[i];
@@ -172,15 +174,21 @@ bool view_torch_quickly(PyObject *object, nf_tensor *tensor)
     return true;
 }
 
+int32_t dtype_of_torch(PyObject *dtype)
+{
+    for (int i = 0; i < NF_DTYPE_COUNT; i++) {
+        if (dtype == torch.dtypes[i])
+            return NF_FIRST_DTYPE + i;
+    }
+    return 0;
+}
+
 static bool view_torch_by_attributes(PyObject *object, nf_tensor *tensor)
 {
     PyObject *dtype = PyObject_GetAttr(object, names.dtype);
     if (!dtype)
         return false;
-    for (int i = 0; i < NF_DTYPE_COUNT; i++) {
-        if (dtype == torch.dtypes[i])
-            tensor->dtype = NF_FIRST_DTYPE + i;
-    }
+    tensor->dtype = dtype_of_torch(dtype);
     Py_DECREF(dtype);
     if (!tensor->dtype)
         return refuse_dtype(object);
@@ -190,18 +198,22 @@ static bool view_torch_by_attributes(PyObject *object, nf_tensor *tensor)
            take_pointer(ask(object, names.data_ptr), &tensor->data);
 }
 
-static bool view_torch(call_state *call, PyObject *object, nf_tensor *tensor)
+bool view_torch_tensor(PyObject *object, nf_tensor *tensor)
 {
-    bool requires_grad = false, is_negated = false;
+    bool is_negated = false;
     if (!(view_torch_quickly(object, tensor) || view_torch_by_attributes(object, tensor)) ||
-        !take_flag(PyObject_GetAttr(object, names.requires_grad), &requires_grad) ||
         !take_flag(ask(object, names.is_neg), &is_negated))
         return false;
-    if (is_negated)
-        return refuse(unsupported_error, "a tensor is lazily negated; call resolve_neg() first");
+    return !is_negated ||
+           refuse(unsupported_error, "a tensor is lazily negated; call resolve_neg() first");
+}
+
+static bool view_torch(call_state *call, PyObject *object, nf_tensor *tensor)
+{
     call->has_torch = true;
-    call->requires_grad = call->requires_grad || requires_grad;
-    return true;
+    return view_torch_tensor(object, tensor) &&
+           (call->has_checked_modes || call->requires_grad ||
+            take_flag(PyObject_GetAttr(object, names.requires_grad), &call->requires_grad));
 }
 
 const char *dtype_name(nf_dtype dtype)
@@ -386,21 +398,45 @@ static bool view(call_state *call, array_view *array)
     return PyObject_CheckBuffer(array->object) ? view_by_buffer_slot(array) : view_dlpack(array);
 }
 
-nf_tensor *add_array(call_state *call, PyObject *object, bool is_written)
+static array_view *next_array(call_state *call, PyObject *object, bool is_written)
 {
     if (call->array_count == MAX_ARRAYS) {
         refuse(unsupported_error, "a call has more than %d arrays", MAX_ARRAYS);
         return NULL;
     }
-    if (call->slots != Py_None && PyTuple_Check(object)) {
-        PyObject *index = PyTuple_GetItem(object, 0);
-        object = index ? PyList_GetItem(call->slots, PyLong_AsSsize_t(index)) : NULL;
-        if (!object)
-            return NULL;
-    }
     array_view *added = &call->arrays[call->array_count++];
     *added = (array_view){.object = Py_NewRef(object), .is_written = is_written};
-    return view(call, added) ? &added->tensor : NULL;
+    return added;
+}
+
+nf_tensor *add_array(call_state *call, PyObject *object, bool is_written)
+{
+    Py_ssize_t slot = 0;
+    if (call->slots != Py_None && PyTuple_Check(object)) {
+        PyObject *index = PyTuple_GetItem(object, 0);
+        object = index ? PyList_GetItem(call->slots, slot = PyLong_AsSsize_t(index)) : NULL;
+    } else if (call->is_preparing) {
+        slot = PyList_Size(call->slots);
+        object = PyList_Append(call->slots, object) == 0 ? object : NULL;
+    }
+    array_view *added = object ? next_array(call, object, is_written) : NULL;
+    if (!added)
+        return NULL;
+    added->slot = slot;
+    return call->is_preparing || view(call, added) ? &added->tensor : NULL;
+}
+
+nf_tensor *add_known_tensor(call_state *call, PyObject *object, const nf_tensor *layout,
+                            bool is_written)
+{
+    array_view *added = next_array(call, object, is_written);
+    if (!added)
+        return NULL;
+    added->is_torch = added->keeps_version = call->has_torch = true;
+    added->tensor = *layout;
+    const bool ok = object == Py_None || view_torch_quickly(object, &added->tensor) ||
+                    take_pointer(ask(object, names.data_ptr), &added->tensor.data);
+    return ok ? &added->tensor : NULL;
 }
 
 void release_arrays(call_state *call)

@@ -7,17 +7,11 @@
 static lease *choose_stream(const call_state *call)
 {
     const nf_tensor *x = &call->arrays[0].tensor;
-    const bool is_cuda = x->memory == NF_MEMORY_CUDA;
     intptr_t key = 0;
-    if (call->has_torch) {
-        PyObject *answer = PyObject_CallFunction(torch.begin, "iO", is_cuda ? x->device : -1,
-                                                 call->requires_grad ? Py_True : Py_False);
-        key = answer ? (intptr_t)PyLong_AsVoidPtr(answer) : 0;
-        Py_XDECREF(answer);
-        if (PyErr_Occurred())
-            return NULL;
-    }
-    if (is_cuda)
+    if (call->has_torch && !((call->has_checked_modes || check_torch_modes(call->requires_grad)) &&
+                             find_torch_stream(x, &key)))
+        return NULL;
+    if (x->memory == NF_MEMORY_CUDA)
         return take_stream(cuda_context(x->device), true, key);
     for (size_t i = 1; i < call->array_count; i++) {
         if (call->arrays[i].tensor.memory != NF_MEMORY_HOST) {
@@ -82,24 +76,39 @@ static nf_status launch(const lease *lent, const lease *exports, const call_stat
     return status;
 }
 
-/* Most calls need no scratch, and asking costs as much as planning. So try without, first: a
- * refusal writes nothing. */
+/* From PyTorch's allocator. `room` stands for none. */
+static const nf_tensor *add_scratch(call_state *call, nf_tensor *room)
+{
+    const nf_tensor *x = &call->arrays[0].tensor;
+    *room = (nf_tensor){.memory = x->memory,
+                        .device = x->device,
+                        .dtype = NF_I8,
+                        .rank = 1,
+                        .shape = {(int64_t)call->scratch_bytes},
+                        .strides = {1}};
+    if (call->scratch_bytes == 0)
+        return room;
+    PyObject *memory = new_torch_tensor(room);
+    const nf_tensor *scratch = memory ? add_known_tensor(call, memory, room, false) : NULL;
+    Py_XDECREF(memory);
+    return scratch;
+}
+
+/* Asking for the size costs as much as planning, and most calls need none, or what they needed
+ * before. So try that first: a refusal writes nothing. */
 static bool launch_with_torch_scratch(const lease *lent, const lease *exports, call_state *call,
                                       const nf_tensor *y)
 {
-    const nf_tensor *x = &call->arrays[0].tensor;
-    const nf_tensor none = {.memory = x->memory, .device = x->device, .dtype = NF_F32, .rank = 1};
-    const nf_status status = launch(lent, exports, call, y, &none);
+    nf_tensor room;
+    const nf_tensor *scratch = add_scratch(call, &room);
+    if (!scratch)
+        return false;
+    const nf_status status = launch(lent, exports, call, y, scratch);
     if (status != NF_ERROR_INVALID)
         return succeeded(status);
-
-    size_t bytes = 0;
-    if (!succeeded(scratch_size(lent, call, y, &bytes)))
-        return false;
-    PyObject *memory = PyObject_CallFunction(torch.scratch, "in", x->device, (Py_ssize_t)bytes);
-    const nf_tensor *scratch = memory ? add_array(call, memory, false) : NULL;
-    Py_XDECREF(memory);
-    return scratch && succeeded(launch(lent, exports, call, y, bytes ? scratch : NULL));
+    return succeeded(scratch_size(lent, call, y, &call->scratch_bytes)) &&
+           (scratch = add_scratch(call, &room)) &&
+           succeeded(launch(lent, exports, call, y, scratch));
 }
 
 static bool run_in_place(const lease *lent, call_state *call, const nf_tensor *y)

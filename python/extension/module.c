@@ -1,10 +1,11 @@
 /* The functions of normfuse._native, which _native.pyi describes. */
 #include "native.h"
 
+#include "core/tensor/tensor.h"
+
 #include <stdarg.h>
 #include <string.h>
 
-torch_hooks torch;
 PyObject *invalid_error, *unsupported_error, *export_dlpack, *check_buffer, *ndarray_type;
 PyObject *kept_type;
 static PyObject *base_error;
@@ -58,7 +59,7 @@ bool succeeded(nf_status status)
 /* Kept from the last call, so that only calls which overlap allocate. */
 static call_state *spare_call;
 
-static call_state *begin_call(PyObject *slots)
+call_state *begin_call(PyObject *slots)
 {
     call_state *call = spare_call ? spare_call : PyMem_Malloc(sizeof *call);
     spare_call = NULL;
@@ -68,13 +69,14 @@ static call_state *begin_call(PyObject *slots)
     }
     call->slots = slots;
     call->has_torch = call->requires_grad = call->gives_records = false;
-    call->array_count = call->step_count = call->gradient_count = 0;
+    call->is_preparing = call->has_checked_modes = false;
+    call->array_count = call->step_count = call->gradient_count = call->scratch_bytes = 0;
     call->result_dtype = 0;
     call->gradients = NULL;
     return call;
 }
 
-static void end_call(call_state *call)
+void end_call(call_state *call)
 {
     release_arrays(call);
     if (spare_call)
@@ -83,7 +85,7 @@ static void end_call(call_state *call)
         spare_call = call;
 }
 
-static PyObject *shape_tuple(int rank, const int64_t *shape)
+PyObject *shape_tuple(int rank, const int64_t *shape)
 {
     PyObject *tuple = PyTuple_New(rank);
     for (int i = 0; tuple && i < rank; i++) {
@@ -114,6 +116,9 @@ static PyObject *allocate_output(const call_state *call, PyObject *allocate, PyO
     if (!succeeded(nf_output_shape(x, call->steps, call->step_count, &rank, sizes)))
         return NULL;
     const bool same = rank == x->rank && memcmp(sizes, x->shape, (size_t)rank * sizeof *sizes) == 0;
+    const bool is_like_x = same && !call->gives_records && given == Py_None && !call->result_dtype;
+    if (is_like_x && call->arrays[0].is_torch && nf_is_floating(x->dtype) && nf_is_row_major(x))
+        return new_torch_tensor(x);
     PyObject *shape = same && !call->gives_records ? Py_NewRef(Py_None) : shape_tuple(rank, sizes);
     if (!shape)
         return NULL;
@@ -197,30 +202,6 @@ static PyObject *output_shape(PyObject *Py_UNUSED(module), PyObject *arguments)
     return ok ? shape_tuple(rank, sizes) : NULL;
 }
 
-static PyObject *layouts(PyObject *Py_UNUSED(module), PyObject *tuple)
-{
-    enum { MAX_TENSORS = 32, MAX_WORDS = 4 + 2 * NF_MAX_RANK };
-    const Py_ssize_t count = PyTuple_Size(tuple);
-    if (count < 0)
-        return NULL;
-    int64_t words[MAX_TENSORS * MAX_WORDS], *end = words;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        PyObject *object = PyTuple_GetItem(tuple, i);
-        nf_tensor tensor;
-        if (i == MAX_TENSORS || !is_plain_torch(object) || !view_torch_quickly(object, &tensor))
-            Py_RETURN_NONE;
-        *end++ = tensor.memory;
-        *end++ = tensor.device;
-        *end++ = tensor.dtype;
-        *end++ = tensor.rank;
-        for (int axis = 0; axis < tensor.rank; axis++) {
-            *end++ = tensor.shape[axis];
-            *end++ = tensor.strides[axis];
-        }
-    }
-    return PyBytes_FromStringAndSize((char *)words, (char *)end - (char *)words);
-}
-
 static PyObject *device_tuple(const nf_device_info *info)
 {
     return Py_BuildValue("sissK", nf_backend_name(info->backend), info->index, info->name,
@@ -251,25 +232,6 @@ static PyObject *host_device(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ar
     return context && succeeded(nf_context_device(context, &info)) ? device_tuple(&info) : NULL;
 }
 
-static PyObject *use_torch(PyObject *Py_UNUSED(module), PyObject *arguments)
-{
-    torch_hooks given = {0};
-    PyObject *dtypes, *exchange;
-    if (!PyArg_ParseTuple(arguments, "O!O!OOOOO", &PyType_Type, &given.tensor_type, &PyType_Type,
-                          &given.parameter_type, &dtypes, &given.begin, &given.scratch,
-                          &given.written, &exchange))
-        return NULL;
-    for (int i = 0; i < NF_DTYPE_COUNT; i++) {
-        if (!(given.dtypes[i] = PyTuple_GetItem(dtypes, i)))
-            return NULL;
-    }
-    if (PyCapsule_IsValid(exchange, "dlpack_exchange_api"))
-        given.exchange = PyCapsule_GetPointer(exchange, "dlpack_exchange_api");
-    Py_INCREF(arguments); /* keeps them all alive */
-    torch = given;
-    Py_RETURN_NONE;
-}
-
 static bool import_from_python(void)
 {
     PyObject *errors = PyImport_ImportModule("normfuse._errors");
@@ -295,10 +257,10 @@ PyMODINIT_FUNC PyInit__native(void)
         {"explain", (PyCFunction)(void (*)(void))explain, METH_FASTCALL, NULL},
         {"backward", backward, METH_VARARGS, NULL},
         {"output_shape", output_shape, METH_VARARGS, NULL},
-        {"layouts", layouts, METH_O, NULL},
+        {"kind_of", kind_of, METH_O, NULL},
         {"devices", devices, METH_O, NULL},
         {"host_device", host_device, METH_NOARGS, NULL},
-        {"use_torch", use_torch, METH_VARARGS, NULL},
+        {"use_torch", use_torch, METH_O, NULL},
         {0},
     };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "normfuse._native",
@@ -306,7 +268,8 @@ PyMODINIT_FUNC PyInit__native(void)
     if (!import_from_python() || !init_arrays() || !init_steps())
         return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddStringConstant(module, "version", nf_version()) != 0)
+    if (module && (PyModule_AddStringConstant(module, "version", nf_version()) != 0 ||
+                   !add_prepared_type(module)))
         Py_CLEAR(module);
     return module;
 }

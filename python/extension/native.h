@@ -27,13 +27,18 @@ typedef struct array_view {
     /* In a backward call, for x and the steps' arrays. */
     uintptr_t identity; /* what a gradient names it by; never 0 */
     bool was_written;   /* by the forward call */
+
+    Py_ssize_t slot; /* all that a call in preparation knows of it */
 } array_view;
 
 /* Some 100 KiB, of which a call touches little. It never lies on the stack. */
 typedef struct call_state {
     PyObject *slots; /* a list that operands given as (index, ...) refer to, or None */
     bool has_torch, requires_grad, gives_records;
-    int32_t result_dtype; /* what the last step gives by default, or 0 */
+    bool is_preparing;      /* arrays are not viewed, and each gets a slot */
+    bool has_checked_modes; /* the caller answers for autograd and tracers */
+    size_t scratch_bytes;   /* to try first; afterwards, what sufficed */
+    int32_t result_dtype;   /* what the last step gives by default, or 0 */
     size_t array_count, step_count, gradient_count;
     nf_gradient *gradients; /* `gradient_room` in a backward call, whose y is dy; else NULL */
     nf_step steps[NF_MAX_STEPS];
@@ -41,20 +46,43 @@ typedef struct call_state {
     nf_gradient gradient_room[MAX_ARRAYS];
 } call_state;
 
-/* What normfuse/torch/_tensors.py provides; all NULL until it is imported. */
+/* What normfuse/torch/_tensors.py provides, and describes. */
+/* clang-format off */
+#define TORCH_HOOKS(X) \
+    X(tensor_type) X(parameter_type) X(dtype_tuple) X(exchange_capsule) X(is_grad_enabled) \
+    X(watchers) X(dual_level) X(function_modes) X(refuse) X(is_profiling) X(profile) \
+    X(thread_count) X(current_stream) X(current_device) X(empty_on_cpu) X(empty_on_cuda) \
+    X(empty_on) X(written)
+/* clang-format on */
+
+/* All NULL until that file is imported. */
 typedef struct torch_hooks {
-    PyObject *tensor_type, *parameter_type;
+#define DECLARE_HOOK(name) PyObject *name;
+    TORCH_HOOKS(DECLARE_HOOK)
     PyObject *dtypes[NF_DTYPE_COUNT]; /* in the list's order */
-    PyObject *begin;      /* (device or -1, requires_grad) -> the CUDA stream or the thread count */
-    PyObject *scratch;    /* (device, bytes) -> a tensor */
-    PyObject *written;    /* (tensor) */
-    const void *exchange; /* DLPack's table of C functions, which older versions lack */
+    const void *exchange;             /* DLPack's table of C functions, which older versions lack */
 } torch_hooks;
 
-/* module.c */
+/* torch.c */
 extern torch_hooks torch;
+PyObject *use_torch(PyObject *module, PyObject *hooks);
+PyObject *kind_of(PyObject *module, PyObject *values);
+long ask_torch(PyObject *hook); /* its integer or bool; -1 after a failure */
+/* Refuses a call that autograd or a tracer would have to see. */
+bool check_torch_modes(bool requires_grad);
+/* The current CUDA stream of x's device, or the CPU's thread count. */
+bool find_torch_stream(const nf_tensor *x, intptr_t *key);
+PyObject *new_torch_tensor(const nf_tensor *layout);
+
+/* prepared.c */
+bool add_prepared_type(PyObject *module);
+
+/* module.c */
 extern PyObject *invalid_error, *unsupported_error, *export_dlpack, *check_buffer, *ndarray_type;
 extern PyObject *kept_type;
+call_state *begin_call(PyObject *slots);
+void end_call(call_state *call);
+PyObject *shape_tuple(int rank, const int64_t *shape);
 bool succeeded(nf_status status);
 bool refuse(PyObject *type, const char *format, ...);
 /* Puts the culprit before the pending exception's message, unless that is another library's. */
@@ -65,9 +93,12 @@ bool init_arrays(void);
 bool read_sizes(PyObject *tuple, int32_t *rank, int64_t sizes[NF_MAX_RANK]);
 const char *dtype_name(nf_dtype dtype); /* NumPy's and PyTorch's */
 bool is_plain_torch(PyObject *object);
-/* Fails without an exception for all but the usual tensors. */
-bool view_torch_quickly(PyObject *object, nf_tensor *tensor);
+int32_t dtype_of_torch(PyObject *dtype); /* or 0 */
+bool view_torch_tensor(PyObject *object, nf_tensor *tensor);
 nf_tensor *add_array(call_state *call, PyObject *object, bool is_written);
+/* A tensor that new_torch_tensor made of the layout; or None, for the layout as it is. */
+nf_tensor *add_known_tensor(call_state *call, PyObject *object, const nf_tensor *layout,
+                            bool is_written);
 void release_arrays(call_state *call);
 
 /* backward.c */

@@ -6,7 +6,7 @@ be given as a tuple whose first item is its index there. So it may in `backward`
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from normfuse._steps import Step
 
@@ -48,8 +48,38 @@ def output_shape(
     shape: tuple[int, ...], steps: Iterable[Step], slots: list[Any] | None, /
 ) -> tuple[int, ...]: ...
 
-# The shapes, strides, dtypes and devices as a key; None unless all are the usual tensors.
-def layouts(values: tuple[Any, ...], /) -> bytes | None: ...
+class Prepared:
+    """A call on PyTorch's tensors whose steps are read once. The caller checks PyTorch's modes.
+
+    It is a backward call if it has gradients, and then y is dy. `slots` is what they hold before
+    each call. `inputs` pairs a slot with an index into the arguments of `run`, which may count from
+    the end. A layout is (slot, shape, strides, dtype, the CUDA device or -1): the tensors of
+    `fresh` are allocated at each call, and those of `unread` never.
+    """
+
+    def __new__(
+        cls,
+        label: str,
+        x: Any,
+        steps: Iterable[Step],
+        y: Any,
+        gradients: list[tuple[int, Any, Any]] | None,
+        slots: Sequence[Any],
+        inputs: list[tuple[int, int]],
+        fresh: list[tuple[Any, ...]],
+        unread: list[tuple[Any, ...]],
+        results: tuple[int, ...],
+        /,
+    ) -> Self: ...
+    def run(self, *inputs: Any) -> tuple[Any, ...]:
+        """Gives what the slots of `results` hold after the call."""
+
+    def run_unseen(self, *inputs: Any) -> tuple[Any, ...]:
+        """The same without a range for the profiler."""
+
+# A key for all that a plan depends on, but for autocast and TF32: layouts, numbers, the gradient
+# mode and each tensor's part in it. None for a rare value, or if a tracer must see the call.
+def kind_of(values: tuple[Any, ...], /) -> bytes | None: ...
 def devices(backend: int, /) -> list[_Device]: ...
 def host_device() -> _Device: ...
-def use_torch(*hooks: object) -> None: ...
+def use_torch(hooks: object, /) -> None: ...

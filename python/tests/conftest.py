@@ -30,13 +30,30 @@ def training(inference: None) -> Iterator[None]:
 @pytest.fixture
 def backward_calls(monkeypatch: pytest.MonkeyPatch) -> list[SimpleNamespace]:
     """What has reached the library's backward: the steps' names, dy and the gradients."""
-    calls, backward = [], _native.backward
+    calls, backward, prepare = [], _native.backward, _native.Prepared
 
-    def spy(x: Any, steps: Any, dy: Any, gradients: Any, *others: Any) -> Any:
+    def note(steps: Any, dy: Any, gradients: list[Any]) -> None:
         specs = (step._spec[4] if "stats" in step._spec[0] else step._spec for step in steps)
         names = " ".join(spec[0] for spec in specs)
-        calls.append(SimpleNamespace(steps=names, dy=dy, gradients=[g for *_, g in gradients]))
+        calls.append(SimpleNamespace(steps=names, dy=dy, gradients=gradients))
+
+    def spy(x: Any, steps: Any, dy: Any, gradients: Any, *others: Any) -> Any:
+        note(steps, dy, [gradient for *_, gradient in gradients])
         return backward(x, steps, dy, gradients, *others)
 
+    def prepare_spy(*call: Any) -> Any:
+        _, _, steps, dy, gradients, _, inputs, _, _, results = call
+        prepared = prepare(*call)
+
+        def run(*arguments: Any) -> Any:
+            made = prepared.run(*arguments)
+            slots = {slot: arguments[index] for slot, index in inputs}
+            slots |= dict(zip(results, made, strict=True))
+            note(steps, slots[dy[0]], [slots[slot] for *_, (slot,) in gradients])
+            return made
+
+        return prepared if gradients is None else SimpleNamespace(run=run)
+
     monkeypatch.setattr(_native, "backward", spy)
+    monkeypatch.setattr(_native, "Prepared", prepare_spy)
     return calls

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from normfuse import Step
-from normfuse._arrays import Kept, dense_strides
+from normfuse._arrays import Kept
 from normfuse._steps import name_of, operands_of
 from normfuse.torch import _private
 
@@ -68,23 +68,16 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
-    def allocate(self, is_contiguous: bool) -> Tensor:
-        if is_contiguous or 0 in self.strides:
-            return torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        strides = dense_strides(self.shape, self.strides)
-        return torch.empty_strided(self.shape, strides, dtype=self.dtype, device=self.device)
-
 
 def layout_of(tensor: Tensor) -> Layout:
     return Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
 
-def stand_in(slots: list[Any], dy: Tensor) -> dict[int, Layout]:
-    """Puts a tensor in the place of each layout, and gives the layouts by their slots."""
+def stand_in(slots: list[Any], dy: Tensor) -> None:
+    """Puts a tensor in the place of each layout."""
     layouts = {slot: item for slot, item in enumerate(slots) if type(item) is Layout}
     for slot, (shape, _, dtype, device) in layouts.items():
         if dy.shape == shape and not (_private.is_transformed() or _private.is_batched(dy)):
             slots[slot] = dy.detach()
         else:
             slots[slot] = torch.zeros((), dtype=dtype, device=device).expand(shape)
-    return layouts

@@ -1,4 +1,4 @@
-"""A chain as one node of autograd's graph, for `functional` and fused models alike.
+"""A chain's gradients, for `functional` and fused models alike.
 
 A step's tensors are slots here: tuples whose first item is an index into a list.
 """
@@ -16,8 +16,8 @@ from normfuse import Step, _native
 from normfuse._arrays import Kept
 from normfuse._backward import GIVEN, WRITE
 from normfuse._steps import arrays_of, name_of, operands_of, with_arrays
-from normfuse.torch import _affine, _private, _reference
-from normfuse.torch._tensors import launch
+from normfuse.torch import _affine, _private, _probe, _reference
+from normfuse.torch._tensors import label, layout
 
 _KEEP_RECORDS: tuple[str, ...] = (
     "layer_norm",
@@ -141,6 +141,25 @@ class _Output(NamedTuple):
     sources: frozenset[int]  # the slots that it depends on
 
 
+class _Cut(NamedTuple):
+    """A chain up to the last output that has a gradient."""
+
+    steps: list[Step]
+    arrivals: dict[int, int]  # by the number of steps before each such output, its index
+    wanted: list[int]  # the slots whose gradients the steps give
+    passed: list[int]  # those whose gradient is dy
+
+
+def _layout_of_gradient(value: Tensor | _affine.Layout, is_contiguous: bool) -> tuple[Any, ...]:
+    """Its shape, strides, dtype and device: as `torch.empty_like` would choose them."""
+    shape, strides, dtype, device = _affine.layout_of(value) if isinstance(value, Tensor) else value
+    if is_contiguous or (0 in strides and not isinstance(value, Tensor)):
+        strides = tuple(_probe.strides_in_order(shape))
+    elif not _probe.is_in_order(shape, strides):
+        strides = torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
+    return shape, strides, dtype, device
+
+
 class Tape:
     """What backward needs of a chain. A convolution must be alone in it, but for a rounding.
 
@@ -190,7 +209,6 @@ class Tape:
         self.sources += addends
         self._kept_inputs = list(operands)[bool(summands) :]
         self.kept = [*operands, *records]
-        self.has_partial_outputs = any(o.sources != set(self.sources) for o in self.outputs)
         self.transposes = False  # y is contiguous and x is not; then so is PyTorch's dx
         self._may_forget = _affine.may_be_affine(self.steps) if unread is None else bool(unread)
         self.is_convolution = any(name_of(step) == "conv_transpose2d" for step in steps)
@@ -205,7 +223,7 @@ class Tape:
         names = " ".join(map(name_of, self.steps))
         return torch.empty(0, zlib.crc32(names.encode()), dtype=torch.uint8, device="cpu")
 
-    def _unread(self, slots: list[Any]) -> Collection[int]:
+    def find_unread(self, slots: list[Any]) -> Collection[int]:
         """The large inputs on whose values no gradient depends."""
         if not self._may_forget or self.unread:
             return self.unread or ()
@@ -213,31 +231,35 @@ class Tape:
         idle = varying - _affine.slots_read(self.x, self.steps, varying)
         return [slot for slot in idle if slots[slot].shape == slots[self.x].shape]
 
-    def copy_volatile(self, slots: list[Any], unread: Collection[int] = ()) -> dict[int, Tensor]:
-        """Puts copies in the slots that need one, and gives the originals.
+    def find_volatile(self, slots: list[Any], unread: Collection[int] = ()) -> list[int]:
+        """The slots of which backward needs a copy.
 
-        Autograd follows the copies, as a double backward needs. It would refuse to keep a tensor
+        Autograd must follow the copies, for a double backward. It would refuse to keep a tensor
         from inference mode, which PyTorch's own add would not keep.
         """
-        originals = {
-            slot: slots[slot]
+        return [
+            slot
             for slot in self._kept_inputs
             if slot not in unread and (slot in self.volatile or slots[slot].is_inference())
-        }
-        for slot, tensor in originals.items():
-            slots[slot] = tensor.clone()
-        return originals
+        ]
 
-    def record(self, slots: list[Any], forward: Callable[[list[Any]], None]) -> None:
-        """Calls forward(slots), which fills in the outputs, and gives those their history."""
-        unread = self._unread(slots)
-        originals = self.copy_volatile(slots, unread)
-        inputs = [slots[slot] for slot in self.inputs]
-        results = _Chain.apply(self, slots, forward, unread, *inputs)
-        for output, result in zip(self.outputs, results, strict=True):
-            slots[output.slot] = result
-        for slot, tensor in originals.items():
-            slots[slot] = tensor
+    def _cut(
+        self, dtypes: Sequence[torch.dtype], given: Sequence[Tensor | None], needed: Sequence[bool]
+    ) -> _Cut:
+        present = [index for index, dy in enumerate(given) if dy is not None]
+        reached = {slot for index in present for slot in self.outputs[index].sources}
+        sources = zip(self.sources, needed, strict=True)
+        wanted = dict.fromkeys(slot for slot, flag in sources if flag and slot in reached)
+        last = max(present, default=0)
+        steps = self.steps[: self.outputs[last].steps]
+        for output, dtype in zip(self.outputs[:last], dtypes, strict=False):
+            steps[output.steps] = nf.round_to(dtype)
+        return _Cut(
+            steps,
+            {self.outputs[index].steps: index for index in present},
+            [slot for slot in wanted if slot not in self.addends],
+            [slot for slot in wanted if slot in self.addends],
+        )
 
     def gradients(
         self,
@@ -246,42 +268,25 @@ class Tape:
         given: Sequence[Tensor | None],
         needed: Sequence[bool],
     ) -> list[Tensor | None]:
-        """The inputs' gradients. The chain is cut after the last output that has one of its own."""
-        count = len(given)
-        while count and given[count - 1] is None:
-            count -= 1
-        pairs = zip(self.outputs, given, strict=True)
-        reached = {slot for output, dy in pairs if dy is not None for slot in output.sources}
-        wanted = dict.fromkeys(
-            s for s, flag in zip(self.sources, needed, strict=True) if flag and s in reached
-        )
-        passed = {slot: given[-1] for slot in self.addends if wanted.pop(slot, 0) is None}
-        if not wanted:
-            return [passed.get(slot) for slot in self.sources]
-        slots: list[Any] = [None] * (max(self.kept) + 1)
-        for slot, tensor in zip(self.kept, kept, strict=True):
-            slots[slot] = tensor
-        steps = self.steps[: self.outputs[count - 1].steps]
-        for output, dtype in zip(self.outputs[: count - 1], dtypes, strict=False):
-            steps[output.steps] = nf.round_to(dtype)
-        arrivals = {
-            output.steps: gradient
-            for output, gradient in zip(self.outputs, given, strict=True)
-            if gradient is not None
-        }
-        forgotten = {}
-        if self._may_forget:
-            arrivals[len(steps)] = readable(arrivals[len(steps)])
-            forgotten = _affine.stand_in(slots, arrivals[len(steps)])
-        found: dict[int, Any]
-        if self.is_convolution:
-            dy = readable(arrivals[len(steps)])
-            found = _convolution_gradients(steps[-1], slots, self.x, dy, wanted)
-        elif needs_pytorch(given) or _private.is_observed():
-            found = self._by_pytorch(steps, slots, arrivals, wanted)
-        else:
-            found = self._by_kernels(steps, slots, arrivals, wanted, forgotten)
-        found |= passed
+        """The inputs' gradients, from the outputs' own."""
+        is_ours = not (needs_pytorch(given) or _private.is_observed())
+        if is_ours or self._may_forget or self.is_convolution:
+            given = [dy if dy is None else readable(dy) for dy in given]
+        if is_ours and (run := self.prepare(kept, dtypes, given, needed)):
+            return list(run(*(item for item in kept if isinstance(item, Tensor)), *given)[1:])
+
+        steps, places, wanted, passed = self._cut(dtypes, given, needed)
+        found: dict[int, Any] = dict.fromkeys(passed, given[-1])
+        if wanted:
+            arrivals: dict[int, Any] = {place: given[index] for place, index in places.items()}
+            slots: list[Any] = [None] * (max(self.kept) + 1)
+            for slot, item in zip(self.kept, kept, strict=True):
+                slots[slot] = item
+            _affine.stand_in(slots, dy := arrivals[len(steps)])
+            if self.is_convolution:
+                found |= _convolution_gradients(steps[-1], slots, self.x, dy, wanted)
+            else:
+                found = self._by_pytorch(steps, slots, arrivals, wanted) | found
         return [
             found.get(s) if flag else None for s, flag in zip(self.sources, needed, strict=True)
         ]
@@ -303,61 +308,50 @@ class Tape:
         needed = [slot in wanted for slot in range(len(slots))]
         return dict(enumerate(differentiate(outputs, slots, list(arrivals.values()), needed)))
 
-    def _by_kernels(
+    def prepare(
         self,
-        steps: list[Step],
-        slots: list[Any],
-        arrivals: dict[int, Tensor],
-        wanted: Collection[int],
-        forgotten: dict[int, _affine.Layout],
-    ) -> dict[int, Tensor]:
-        dy, requests = readable(arrivals.pop(len(steps))), []
-        for place, gradient in arrivals.items():  # backward reads only a target's shape and dtype
-            gradient = readable(gradient)
-            steps[place] = nf.store(target := (len(slots),))
-            slots.append(gradient.new_empty_strided(gradient.shape, (0,) * gradient.dim()))
-            requests.append((GIVEN, target, gradient))
-        layouts = {self.x: torch.contiguous_format} if self.transposes else {}
-        made = {
-            s: forgotten[s].allocate(s in layouts)
-            if s in forgotten
-            else torch.empty_like(slots[s], memory_format=layouts.get(s))
-            for s in wanted
-        }
-        requests += [(WRITE, (slot,), gradient) for slot, gradient in made.items()]
-        launch("chain_backward", steps, _native.backward, (self.x,), steps, dy, requests, slots)
-        return made
+        kept: Sequence[Tensor | _affine.Layout],
+        dtypes: Sequence[torch.dtype],
+        given: Sequence[Any],
+        needed: Sequence[bool],
+    ) -> Callable[..., tuple[Tensor | None, ...]] | None:
+        """The library's backward for arguments of this kind, if it has work.
 
+        The function's last arguments are the tensors among `kept`, and then `given`. It gives None,
+        and then the inputs' gradients.
+        """
+        steps, arrivals, wanted, passed = self._cut(dtypes, given, needed)
+        if self.is_convolution or not wanted:
+            return None
+        values = dict(zip(self.kept, kept, strict=True))
+        slots: list[Any] = [None] * (max(self.kept) + 1)
 
-class _Chain(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        tape: Tape,
-        slots: list[Any],
-        forward: Callable[[list[Any]], None],
-        unread: Collection[int],
-        *inputs: Any,
-    ) -> tuple[Tensor, ...]:
-        forward(slots)
-        marks = [tape.mark] if _private.saved_tensor_hooks(True) else []
-        outputs = tuple(slots[output.slot] for output in tape.outputs)
-        ctx.forgotten = {s: _affine.layout_of(slots[s]) for s in unread}
-        ctx.save_for_backward(*marks, *(slots[s] for s in tape.kept if s not in unread))
-        ctx.marks = len(marks)
-        ctx.tape, ctx.dtypes = tape, [y.dtype for y in outputs]
-        ctx.set_materialize_grads(False)
-        if tape.has_partial_outputs:
-            needed = {s for s, t in zip(tape.sources, inputs, strict=True) if t.requires_grad}
-            ctx.mark_non_differentiable(
-                *(slots[output.slot] for output in tape.outputs if not needed & output.sources)
-            )
-        return outputs
+        def new_slot() -> int:
+            slots.append(None)
+            return len(slots) - 1
 
-    @staticmethod
-    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed, kept = ctx.needs_input_grad[4:], ctx.saved_tensors[ctx.marks :]
-        if ctx.forgotten:
-            saved = iter(kept)
-            kept = [ctx.forgotten.get(slot) or next(saved) for slot in ctx.tape.kept]
-        return (None, None, None, None, *ctx.tape.gradients(kept, ctx.dtypes, given, needed))
+        tensors = [slot for slot, value in values.items() if isinstance(value, Tensor)]
+        arrived = [new_slot() for _ in given]
+        positions = {slot: i for i, slot in enumerate(tensors + arrived, -len(tensors + arrived))}
+        last = arrivals.pop(len(steps))
+        for slot in values.keys() - tensors:
+            if values[slot].shape == given[last].shape:
+                positions[slot] = positions[arrived[last]]
+            else:
+                slots[slot] = given[last].new_zeros(()).expand(values[slot].shape)
+
+        requests, targets, fresh = [], [], []
+        for place, index in arrivals.items():  # backward reads only a target's shape and dtype
+            steps[place] = nf.store(target := (new_slot(),))
+            targets.append(layout(target[0], *_affine.layout_of(given[index])))
+            requests.append((GIVEN, target, (arrived[index],)))
+        found = dict.fromkeys(passed, arrived[-1])
+        for slot in wanted:
+            found[slot] = new_slot()
+            is_contiguous = self.transposes and slot == self.x
+            fresh.append(layout(found[slot], *_layout_of_gradient(values[slot], is_contiguous)))
+            requests.append((WRITE, (slot,), (found[slot],)))
+        none, sources = new_slot(), zip(self.sources, needed, strict=True)
+        results = (none, *(found.get(slot, none) if flag else none for slot, flag in sources))
+        call = (label("chain_backward", steps), (self.x,), steps, (arrived[last],), requests)
+        return _native.Prepared(*call, slots, [*positions.items()], fresh, targets, results).run

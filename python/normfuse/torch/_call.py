@@ -14,6 +14,7 @@ from normfuse import Step, UnsupportedError, _native
 from normfuse._arrays import FLOATING_DTYPES, dtype_name
 from normfuse._steps import with_arrays
 from normfuse.torch import _autograd, _operator, _private
+from normfuse.torch._recording import Recording
 from normfuse.torch._tensors import DTYPES, allocate, launch, why_unseen
 
 
@@ -57,7 +58,8 @@ def _record(x: Tensor, steps: list[Step], dtype: torch.dtype | None, overwrites:
     def forward(slots: list[Any]) -> None:
         slots[1] = launch("chain", steps, _native.run, x, steps, None, allocate, dtype, slots)
 
-    _autograd.Tape(0, steps, 1, volatile=(0,) if overwrites else ()).record(slots, forward)
+    tape = _autograd.Tape(0, steps, 1, volatile=(0,) if overwrites else ())
+    Recording(tape, slots).record(slots, forward)
     result: Tensor = slots[1]
     return result
 

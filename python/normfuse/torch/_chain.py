@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from normfuse import UnsupportedError, _native
+from normfuse import InvalidArgumentError, UnsupportedError, _native
 from normfuse.torch import _execution, _training, functional
 from normfuse.torch._codegen import compile_nodes, map_nodes
 from normfuse.torch._lowering import (
@@ -37,8 +37,9 @@ _SHOWN_AS |= {"seeded_dropout": "dropout", "to_8_bits": "to"}
 
 
 class _Way(NamedTuple):
-    run: Callable[..., Any]  # gives the outputs, or the refusal of the library
+    run: Callable[..., Any]  # gives the outputs
     entries: tuple[Entry, ...] = ()  # for the report, once it has run
+    may_refuse: bool = False  # and has then written nothing
 
 
 def is_worth_fusing(operations: Sequence[Operation], strict: bool) -> bool:
@@ -59,7 +60,7 @@ def is_worth_fusing(operations: Sequence[Operation], strict: bool) -> bool:
 
 def _kind(value: Any) -> object:
     if type(value) in PLAIN_TYPES:
-        return value.shape, value.stride(), value.dtype, value.device
+        return value.shape, value.stride(), value.dtype, value.device, value.is_inference()
     if isinstance(value, torch.Tensor):
         return type(value), value.dtype, value.device
     if isinstance(value, list | tuple):
@@ -139,7 +140,7 @@ class Chain:
 
     def _plan_inference(self, values: Sequence[Any]) -> _Way:
         plan = make_plan(self.operations, self.inputs, self.outputs, values)
-        return _Way(_execution.Inference(plan).run, (self.entry,) if plan.y else ())
+        return _Way(_execution.inference(plan, len(values)), (self.entry,) if plan.y else (), True)
 
     def _plan_training(self, values: Sequence[Any]) -> _Way:
         parts = _training.cut(self.operations, self.outputs)
@@ -151,7 +152,7 @@ class Chain:
         if not self.strict and not (is_worth_fusing(parts[0], False) and _training.pays(parts[0])):
             return self._leave("with gradients it has nothing to gain")
         plan = _training.TrainingPlan(self.operations, self.inputs, self.outputs, values)
-        return _Way(_execution.Training(plan).run, (self.entry,) if plan.tape else ())
+        return _Way(_execution.training(plan, values), (self.entry,) if plan.tape else (), True)
 
     def _plan(self, values: Sequence[Any], trains: bool) -> _Way:
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
@@ -169,12 +170,15 @@ class Chain:
         except Refusal as refusal:
             return self._around(refusal) if usable else self._leave(str(refusal))
 
-    def _find_way(self, values: tuple[Any, ...], trains: bool) -> _Way:
+    def _find_way(self, values: tuple[Any, ...], key: object) -> _Way:
+        """`key` is None where the extension has none for the values."""
+        if is_transformed() or is_intercepted():
+            return self._leave(why_unseen())
+        trains = torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
         try:
-            key: object = _native.layouts(values) or tuple(map(_kind, values))
-            if trains or self._products or any_autocast():
+            if key is None:
                 roles = trains and tuple(map(_training.gradient_role, values))
-                key = (key, roles, autocast_state(), *map(allows_tf32, self._products))
+                key = (*map(_kind, values), roles, self._settings())
             way = self._ways.get(key)
         except (RuntimeError, TypeError):
             return self._leave("an input is sparse or nested, or is no tensor or number")
@@ -184,14 +188,25 @@ class Chain:
             way = self._ways[key] = self._plan(values, trains)
         return way
 
+    def _settings(self) -> tuple[Any, ...]:
+        return (autocast_state(), *map(allows_tf32, self._products))
+
     def run(self, *values: Any) -> Any:
-        trains = torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
-        must_be_seen = is_transformed() or is_intercepted()
-        way = self._leave(why_unseen()) if must_be_seen else self._find_way(values, trains)
+        key: object = _native.kind_of(values)
+        if key and (self._products or any_autocast()):
+            key = (key, self._settings())
+        run, entries, may_refuse = self._ways.get(key) or self._find_way(values, key)
+        try:
+            result = run(*values)
+        except (InvalidArgumentError, UnsupportedError) as error:
+            if not may_refuse:
+                raise
+            refusal = str(error)
+        else:
+            running.log.extend(entries)
+            return result
+        # If the call is wrong, PyTorch raises its own error.
+        way = self._leave(refusal)
         result = way.run(*values)
-        if not isinstance(result, list):
-            # The library has written nothing. If the call is wrong, PyTorch raises its own error.
-            way = self._leave(str(result))
-            result = way.run(*values)
         running.log.extend(way.entries)
         return result

@@ -17,19 +17,16 @@ def clone(function: Any, name: str, closure: tuple[CellType, ...] | None = None)
 class _StandIn:
     """Calls `run`, and is otherwise the function, whose name or code a decorator may read."""
 
-    __slots__ = ("__wrapped__", "run")
+    __slots__ = ("__call__", "__wrapped__")
 
     def __init__(self, function: Any, run: Callable[..., Any]) -> None:
-        self.__wrapped__, self.run = function, run
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.run(*args, **kwargs)
+        self.__wrapped__, self.__call__ = function, run
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __getattribute__(self, name: str) -> Any:
-        own = name in ("__wrapped__", "run", "__call__", "__get__")
+        own = name in ("__wrapped__", "__call__", "__get__")
         return object.__getattribute__(self, name) if own else getattr(self.__wrapped__, name)
 
     def __setattr__(self, name: str, value: object) -> None:

@@ -1,76 +1,132 @@
-"""Carries out a chain's plan at each call."""
+"""A chain's plan as a function of its inputs. What is the same at each call is worked out here.
 
-from collections.abc import Sequence
+Each function gives the chain's outputs, or raises the library's refusal and has written nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
 
-from normfuse import Error, InvalidArgumentError, UnsupportedError, _native
+from normfuse import UnsupportedError, _native
 from normfuse.torch._plan import Plan
+from normfuse.torch._recording import Recording, apply
 from normfuse.torch._schedule import Value
-from normfuse.torch._tensors import launch
+from normfuse.torch._tensors import label, layout
 from normfuse.torch._training import TrainingPlan
 
-READS_WRITTEN = "it reads a tensor that it has changed in place"
+_READS_WRITTEN = "it reads a tensor that it has changed in place"
+
+_Function = Callable[..., Sequence[Any]]
 
 
-class Inference:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Unlike itemgetter, it gives a sequence for one index or none too."""
+    if len(indices) > 1:
+        return itemgetter(*indices)
+    return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
-    def execute(self, slots: list[Any]) -> None:
-        """Fills in the slots after the inputs."""
-        plan = self.plan
+
+def _fresh(plan: Plan) -> list[Value]:
+    assert plan.x is not None
+    return [*plan.fresh, *(plan.x._replace(slot=slot) for slot, _ in plan.likes)]
+
+
+def _launcher(
+    plan: Plan, slots: list[Any], given: Sequence[int], results: Sequence[int]
+) -> _Function:
+    """A function of the values for the slots `given`. `slots` has what is constant."""
+    steps, fresh = plan.steps, [layout(*value) for value in _fresh(plan)]
+    inputs = [(slot, position) for position, slot in enumerate(given)]
+    run = _native.Prepared(
+        label("chain", steps), plan.x, steps, plan.y, None, slots, inputs, fresh, [], tuple(results)
+    ).run
+    hazards = list(dict.fromkeys(plan.hazards))
+
+    def checked(*values: Any) -> Sequence[Any]:
         # The library would read what was there before the call, and PyTorch what was written.
-        for written, read in plan.hazards:
-            if slots[written].data_ptr() == slots[read].data_ptr():
-                raise UnsupportedError(READS_WRITTEN)
-        for slot, model in plan.likes:
-            slots[slot] = torch.empty_like(slots[model])
-        for slot, shape, strides, dtype, device in plan.fresh:
-            slots[slot] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        for source, cast in plan.casts:
-            slots[cast.slot] = slots[source].to(cast.dtype)
-        if plan.y is not None:
-            y, steps = slots[plan.y.slot], plan.steps
-            launch("chain", steps, _native.run, plan.x, steps, y, None, None, slots)
+        for written, read in hazards:
+            if values[written].data_ptr() == values[read].data_ptr():
+                raise UnsupportedError(_READS_WRITTEN)
+        return run(*values)
 
-    def run(self, *inputs: Any) -> list[Any] | Error:
-        slots: list[Any] = [*inputs, *self.plan.blanks]
-        try:
-            self.execute(slots)
-        except (InvalidArgumentError, UnsupportedError) as error:
-            return error
-        return [slots[item.slot] if type(item) is Value else item for item in self.plan.outputs]
+    return checked if hazards else run
 
 
-class Training:
-    def __init__(self, plan: TrainingPlan) -> None:
-        self.plan = plan
-        self.execute = Inference(plan.plan).execute
+def _outputs(items: Sequence[Any], slots: Sequence[Any]) -> list[Any]:
+    return [slots[item.slot] if type(item) is Value else item for item in items]
 
-    def _shares_written_memory(self, inputs: Sequence[Any]) -> bool:
-        """The library can't see such an overlap any more, so it would not refuse it."""
-        return any(
-            slot != written
-            and isinstance(other, torch.Tensor)
-            and other.untyped_storage() is inputs[written].untyped_storage()
-            for written in self.plan.seen
-            for slot, other in enumerate(inputs)
-        )
 
-    def run(self, *inputs: Any) -> list[Any] | Error:
-        plan = self.plan
-        if plan.seen and self._shares_written_memory(inputs):
-            return UnsupportedError(READS_WRITTEN)
-        slots: list[Any] = [*inputs, *plan.plan.blanks]
-        for source, cast in plan.casts:
-            slots[cast.slot] = slots[source].to(cast.dtype)
-        try:
-            if plan.tape is not None:
-                plan.tape.record(slots, self.execute)
-        except (InvalidArgumentError, UnsupportedError) as error:
-            return error
+def inference(plan: Plan, input_count: int) -> _Function:
+    if plan.y is None:
+        return lambda *inputs: _outputs(plan.outputs, inputs)
+    slots, results = [None] * (input_count + len(plan.blanks)), []
+    for item in plan.outputs:
+        results.append(item.slot if type(item) is Value else len(slots))
+        slots += [] if type(item) is Value else [item]
+    given = [*range(input_count), *(cast.slot for _, cast in plan.casts)]
+    run, casts = _launcher(plan, slots, given, results), plan.casts
+
+    def with_casts(*inputs: Any) -> Sequence[Any]:
+        return run(*inputs, *[inputs[source].to(cast.dtype) for source, cast in casts])
+
+    return with_casts if casts else run
+
+
+def _shares_memory(inputs: Sequence[Any], written: set[int]) -> bool:
+    """The library can't see such an overlap any more, so it would not refuse it."""
+    return any(
+        slot != target
+        and isinstance(other, torch.Tensor)
+        and other.untyped_storage() is inputs[target].untyped_storage()
+        for target in written
+        for slot, other in enumerate(inputs)
+    )
+
+
+def _slots_of(plan: TrainingPlan, inputs: Sequence[Any]) -> list[Any]:
+    slots: list[Any] = [*inputs, *plan.plan.blanks]
+    for source, cast in plan.casts:
+        slots[cast.slot] = slots[source].to(cast.dtype)
+    return slots
+
+
+def _any_training(plan: TrainingPlan, recording: Recording, count: int) -> _Function:
+    launch = _launcher(plan.plan, [None] * count, range(count), range(count))
+
+    def forward(slots: list[Any]) -> None:
+        slots[:] = launch(*slots)
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        if plan.seen and _shares_memory(inputs, plan.seen):
+            raise UnsupportedError(_READS_WRITTEN)
+        slots = _slots_of(plan, inputs)
+        recording.record(slots, forward)
         for old, new in plan.moves.items():
             slots[old] = slots[old].copy_(slots[new]) if old in plan.seen else slots[new]
-        return [slots[item.slot] if type(item) is Value else item for item in plan.outputs]
+        return _outputs(plan.outputs, slots)
+
+    return run
+
+
+def training(plan: TrainingPlan, values: Sequence[Any]) -> _Function:
+    """For inputs of the same kind as `values`."""
+    if plan.tape is None:
+        return lambda *inputs: _outputs(plan.outputs, inputs)
+    slots = _slots_of(plan, values)
+    dtypes = {value.slot: value.dtype for value in _fresh(plan.plan)}
+    recording = Recording(plan.tape, slots, [dtypes[output.slot] for output in plan.tape.outputs])
+    outputs = [plan.moves.get(v.slot, v.slot) if type(v) is Value else -1 for v in plan.outputs]
+    if plan.casts or plan.seen or recording.copied or not set(outputs) <= set(recording.outputs):
+        return _any_training(plan, recording, len(slots))
+
+    results = [*recording.outputs, *recording.saved]
+    launch = _launcher(plan.plan, [None] * len(slots), range(len(values)), results)
+    pick_inputs = _picker(plan.tape.inputs)
+    pick_outputs = _picker([recording.outputs.index(slot) for slot in outputs])
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        return pick_outputs(apply((recording, launch, inputs), *pick_inputs(inputs)))
+
+    return run

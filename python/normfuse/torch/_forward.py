@@ -18,7 +18,10 @@ from torch.compiler import is_dynamo_compiling
 from normfuse import UnsupportedError
 from normfuse.torch import _blocks, _clones, _frames, _known, _private, _recomputation
 from normfuse.torch._functions import is_exporting_to_onnx
+from normfuse.torch._private import is_undisturbed
+from normfuse.torch._recomputation import checkpointed
 from normfuse.torch._report import Entry, running, whole_forward
+from normfuse.torch._runs import Runs
 from normfuse.torch._sync_batch_norm import SyncBatchNorm
 from normfuse.torch._tensors import warn_once, why_unseen
 
@@ -31,6 +34,8 @@ _INERT = (
 )
 # The forwards in torch.nn that are not known, but call functions that we have steps for.
 _COMPOSED = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, nn.CrossEntropyLoss)
+
+_WATCHED = "a global hook or a tracer must see each module's call"
 
 _clock = itertools.count(1)
 
@@ -132,8 +137,13 @@ def _leave(module: nn.Module, strict: bool, reason: str) -> None:
     running.log.append(whole_forward(reason))
 
 
-def _logged(state: State, function: Any, run: Callable[..., Any]) -> Callable[..., Any]:
-    """The function of a module's call: run(module, args, kwargs) wherever our kernels may run."""
+def _logged(
+    state: State, function: Any, run: Callable[..., Any], skips_calls: bool = False
+) -> Callable[..., Any]:
+    """The function of a module's call: run(module, args, kwargs) wherever our kernels may run.
+
+    `skips_calls` says that `run` does the work of the module's children without calling them.
+    """
 
     def usual(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _private.is_observed() or _private.is_transformed():
@@ -141,6 +151,9 @@ def _logged(state: State, function: Any, run: Callable[..., Any]) -> Callable[..
             _leave(module, state.family.strict and not is_export, why_unseen())
             if _private.missing:
                 warn_once(why_unseen())
+            return function(module, *args, **kwargs)
+        if skips_calls and _private.are_calls_watched():
+            _leave(module, state.family.strict, _WATCHED)
             return function(module, *args, **kwargs)
         return run(module, args, kwargs)
 
@@ -153,6 +166,8 @@ def _logged(state: State, function: Any, run: Callable[..., Any]) -> Callable[..
         log = running.log = []
         before, state.latest = state.latest, (next(_clock), log)
         try:
+            if is_undisturbed() and checkpointed.run is None:
+                return run(module, args, kwargs)
             if _recomputation.may_be_checkpointed():
                 return state.history.call(usual, python, (module, args, kwargs))
             return usual(module, args, kwargs)
@@ -173,21 +188,15 @@ def _as_python(function: Any, strict: bool, reason: str) -> Callable[..., Any]:
     return run
 
 
-def _unless_watched(run: Callable[..., Any], function: Any, strict: bool) -> Callable[..., Any]:
-    as_python = _as_python(
-        function, strict, "a global hook or a tracer must see each module's call"
-    )
-    return lambda *call: as_python(*call) if _private.are_calls_watched() else run(*call)
-
-
-def _as_known(function: Any, runs: _known.Runs, kind: type[nn.Module]) -> Callable[..., Any]:
+def _as_known(function: Any, runs: Runs, kind: type[nn.Module]) -> Callable[..., Any]:
     otherwise = _as_python(function, runs.strict, "it is given more than an input")
+    call = runs.call_sequence if kind is nn.Sequential else functools.partial(runs.call_alone, kind)
 
     def run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(args) == 1 and not kwargs:
-            return runs.call(module, kind, args[0])
+            return call(module, args[0])
         if not args and kwargs.keys() == {"input"}:
-            return runs.call(module, kind, kwargs["input"])
+            return call(module, kwargs["input"])
         return otherwise(module, args, kwargs)
 
     return run
@@ -207,9 +216,6 @@ def _make_route(module: nn.Module, state: State, function: Any) -> Callable[...,
     family, strict = state.family, state.family.strict
     attach_all(module, family)  # the children that it has got since
 
-    def logged(function: Any, run: Callable[..., Any]) -> Callable[..., Any]:
-        return _logged(state, function, _unless_watched(run, function, strict))
-
     def through_dynamo(inner: Any) -> Callable[..., Any]:
         frames: _frames.Frames | None = None
 
@@ -217,15 +223,15 @@ def _make_route(module: nn.Module, state: State, function: Any) -> Callable[...,
             nonlocal frames
             if frames is None or not frames.is_current():
                 frames = family.frames_for(inner, block)
-            return frames(block, args, kwargs)
+            return frames.call(block, args, kwargs)
 
-        return logged(inner, run)
+        return _logged(state, inner, run, skips_calls=True)
 
     if function is SyncBatchNorm.forward:
         return _logged(state, function, lambda norm, args, kwargs: function(norm, *args, **kwargs))
     if kind := _known.known_class(type(module), function):
-        run = _as_known(function, _known.Runs(module, strict, is_plain), kind)
-        return logged(function, run) if kind is nn.Sequential else _logged(state, function, run)
+        run = _as_known(function, Runs(module, strict, is_plain), kind)
+        return _logged(state, function, run, skips_calls=kind is nn.Sequential)
     reason = _why_python(module, function)
     if not reason and not strict and _blocks.holds_blocks(module):
         reason = "it holds blocks, which are fused one by one"

@@ -10,7 +10,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -49,9 +49,15 @@ def _in_own_frame(function: Any) -> Any:
 class _Call:
     frames: "Frames"
     module: nn.Module
-    arguments: tuple[Any, ...]
-    refusals: dict[object, str] = field(default_factory=dict)  # they count if the call succeeds
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    refusals: dict[object, str]  # they count if the call succeeds
     gains: bool = False  # whether the latest compilation found a chain, or leads to another frame
+    graph: object = None  # the function that it made
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return (*self.args, *self.kwargs.values())
 
 
 class _Hooked(Exception):
@@ -104,6 +110,8 @@ def _compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., A
         running.log.extend(left)
         return result
 
+    _private.never_compile(run.__code__)
+    call.graph = run
     return run
 
 
@@ -124,6 +132,7 @@ class _Compiler:
             return self.dynamo.as_python(frame)
         result = call.frames.convert(call, frame, cache is None, lambda c: c(frame, cache, state))
         if not isinstance(result, str):
+            self.dynamo.shorten(frame, result, self.callback, call.graph)
             return result
         call.frames.leave(call.module, result, is_whole=code is call.frames.code)
         return self.dynamo.as_python(frame)
@@ -231,14 +240,14 @@ class Frames:
         finally:
             _thread.compiling = outer
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         compiler = _compiler()
         if isinstance(compiler, str):
             self.leave(module, compiler)
             warn_once(compiler)
             return self.function(module, *args, **kwargs)
         if self.with_hooks is not None and _blocks.hooked_parts(module):
-            return self.with_hooks(module, args, kwargs)
+            return self.with_hooks.call(module, args, kwargs)
         if not self.graphs:  # nothing to look up, so Dynamo can be passed by
             mode = (id(self.code), module.training, torch.is_grad_enabled())
             if mode in self.refusals:
@@ -246,7 +255,7 @@ class Frames:
                 return self.function(module, *args, **kwargs)
 
         outer = _thread.call
-        call = _thread.call = _Call(self, module, (*args, *kwargs.values()))
+        call = _thread.call = _Call(self, module, args, kwargs, {})
         try:
             previous = compiler.dynamo.set_callback(compiler.callback)
             try:
@@ -256,8 +265,9 @@ class Frames:
         except _Hooked:
             with_hooks = Frames(self.function, self.strict, self.prepare)
             with_hooks.is_for_hooks, self.with_hooks = True, with_hooks
-            return with_hooks(module, args, kwargs)
+            return with_hooks.call(module, args, kwargs)
         finally:
             _thread.call = outer
-        self.refusals |= call.refusals
+        if call.refusals:
+            self.refusals |= call.refusals
         return result

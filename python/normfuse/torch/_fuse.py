@@ -9,6 +9,7 @@ from torch import nn
 from normfuse import InvalidArgumentError
 from normfuse.torch import _forward, _known
 from normfuse.torch._report import Entry, Report, join_names
+from normfuse.torch._runs import Runs
 from normfuse.torch._sync_batch_norm import SyncBatchNorm
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -39,7 +40,7 @@ def fuse(model: Model, strict: bool = False) -> Model:
         raise TypeError("a SyncBatchNorm is fused already")
     kind = _known.known_class(type(model), type(model).forward)
     if strict and kind is not None:
-        _known.Runs(model, strict, _forward.is_plain).check(model, kind)
+        Runs(model, strict, _forward.is_plain).check(model, kind)
     # A part that was fused by itself stays as strict as it was.
     if strict or _forward.state_of(model):
         unfuse(model)

@@ -7,7 +7,6 @@ nothing of the model is remembered: a run of such calls finds its chains by what
 import functools
 from collections.abc import Callable
 from operator import attrgetter
-from types import FunctionType
 from typing import Any, TypeAlias
 
 import torch
@@ -17,16 +16,10 @@ from torch.fx import Graph, Node
 
 from normfuse.torch import _checked, _private
 from normfuse.torch._matcher import Matched, match
-from normfuse.torch._report import running
 
 # A function, and its arguments after the input; None where this call must run the forward itself.
 Call: TypeAlias = tuple[Any, ...] | None
 Reader: TypeAlias = Callable[[Any], Call]
-
-# A module keeps this many runs more than it has parts, so arguments may change at every call.
-_SPARE_RUNS = 64
-
-_CONSTANTS = frozenset((float, int, bool, tuple, type(None), FunctionType))
 
 # The function in torch.nn.functional, and the attributes that are its arguments.
 _FUNCTIONS: dict[type[nn.Module], str] = {
@@ -119,6 +112,11 @@ _READERS: dict[type[nn.Module], Reader] = {
 }
 
 
+def read(kind: type[nn.Module], module: Any) -> Call:
+    """It must depend only on the module's attributes, and name no tensor that it has computed."""
+    return _READERS[kind](module)
+
+
 def is_pytorchs(function: object) -> bool:
     """Unlike `__module__`, a function's globals don't pass to a wrapper."""
     return str(getattr(function, "__globals__", {}).get("__name__")).startswith("torch.")
@@ -151,7 +149,7 @@ def _add_node(graph: Graph, x: Node, function: Any, arguments: list[Any]) -> Nod
     return graph.call_function(function, (x, *arguments))
 
 
-def _match_run(key: tuple[tuple[Any, ...], ...], strict: bool) -> Matched:
+def match_run(key: tuple[tuple[Any, ...], ...], strict: bool) -> Matched:
     graph = Graph()
     x = graph.placeholder("x")
     for path, function, *arguments in key:
@@ -160,91 +158,3 @@ def _match_run(key: tuple[tuple[Any, ...], ...], strict: bool) -> Matched:
         x.meta["module"] = path
     graph.output(x)
     return match(graph, strict=strict)
-
-
-class _Run:
-    """The calls that have been read and not yet made."""
-
-    __slots__ = ("key", "tensors", "x")
-
-    def __init__(self, x: Any) -> None:
-        self.x = x
-        self.key: list[tuple[Any, ...]] = []
-        self.tensors: list[Tensor] = []
-
-    def add(self, path: str, call: tuple[Any, ...]) -> None:
-        described: list[Any] = [path]
-        for value in call:
-            if type(value) not in _CONSTANTS:
-                if isinstance(value, Tensor):
-                    self.tensors.append(value)
-                    value = Tensor
-                elif type(value) is list:
-                    value = tuple(value)
-            described.append(value)
-        self.key.append(tuple(described))
-
-
-class Runs:
-    """Calls a known module, with the chains of each run of known calls that it has met."""
-
-    def __init__(self, module: nn.Module, strict: bool, is_plain: Callable[[Any], bool]) -> None:
-        self.strict = strict
-        self.is_plain = is_plain  # whether a call of a child is just that of its class's forward
-        self.matched: dict[object, Matched] = {}
-        self.limit = _SPARE_RUNS + len(list(module.modules()))
-
-    def _find(self, run: _Run) -> Matched:
-        key = tuple(run.key)
-        matched = self.matched.get(key)
-        if matched is None:
-            if len(self.matched) >= self.limit:
-                self.matched.clear()
-            matched = self.matched[key] = _match_run(key, self.strict)
-        return matched
-
-    def _make(self, run: _Run, then: Callable[[Any], Any] | None = None) -> None:
-        """Makes the run's calls, and then one that is not known."""
-        if run.key:
-            matched = self._find(run)
-            run.x = matched.function(run.x, *run.tensors)
-            running.log.extend(matched.left)
-            run.key, run.tensors = [], []
-        if then is not None:
-            run.x = then(run.x)
-
-    def _read(self, run: _Run, sequence: Any, prefix: str, end: Callable[..., None]) -> None:
-        """Reads each child when its turn has come, and calls end(run, child) at an unknown one."""
-        names = iter(_private.children(sequence))
-        for child in sequence:
-            path, own = prefix + next(names, ""), type(child)
-            kind = known_class(own, own.forward) if self.is_plain(child) else None
-            if kind is nn.Sequential:
-                self._read(run, child, path + ".", end)
-            elif (call := kind and _READERS[kind](child)) is None:
-                end(run, child)
-            elif call:
-                run.add(path, call)
-
-    def _walk(self, module: nn.Module, kind: Any, x: Any, end: Callable[..., None]) -> Any:
-        run = _Run(x)
-        if kind is nn.Sequential:
-            self._read(run, module, "", end)
-        elif (call := _READERS[kind](module)) is None:
-            end(run, functools.partial(type(module).forward, module))
-        elif call:
-            run.add("", call)
-        end(run)
-        return run.x
-
-    def check(self, module: nn.Module, kind: type[nn.Module]) -> None:
-        """Raises what strict mode can tell before any call."""
-
-        def end(run: _Run, then: object = None) -> None:
-            self._find(run)
-            run.key = []
-
-        self._walk(module, kind, None, end)
-
-    def call(self, module: nn.Module, kind: type[nn.Module], x: Any) -> Any:
-        return self._walk(module, kind, x, self._make)

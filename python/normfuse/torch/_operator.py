@@ -169,7 +169,8 @@ def _backward(ctx: Any, given: list[Tensor]) -> tuple[None, list[Tensor | None]]
 def chain(text: str, tensors: list[Tensor]) -> list[Tensor]:
     """Calls normfuse::chain, with a copy of what backward needs and a later call may change."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        _decode(text).tape.copy_volatile(tensors := list(tensors))
+        copied = _decode(text).tape.find_volatile(tensors)
+        tensors = [t.clone() if slot in copied else t for slot, t in enumerate(tensors)]
     results: list[Tensor] = torch.ops.normfuse.chain(text, tensors)
     return results
 

@@ -10,7 +10,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -50,10 +50,22 @@ current_stream: Callable[[int], int] = _find(
     "torch._C:_cuda_getCurrentRawStream",
     lambda device: torch.cuda.current_stream(device).cuda_stream,
 )
+current_device: Callable[[], int] = _find("torch._C:_cuda_getDevice", torch.cuda.current_device)
 saved_tensor_hooks: Callable[[bool], object] = _find(
     "torch._C:_autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: True
 )
 dlpack_exchange: object = _find("torch:Tensor.__dlpack_c_exchange_api__")
+
+
+def allocator(device_type: str) -> Callable[..., torch.Tensor]:
+    """A function of shape, strides and dtype, for the current device. It skips the dispatcher."""
+
+    def allocate(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device_type)
+
+    found: Any = _find(f"torch._C:_dynamo.guards._empty_strided_{device_type}", allocate)
+    return found  # type: ignore[no-any-return]
+
 
 # Since PyTorch 2.9, where reading allow_tf32 fails for a program that uses the newer settings.
 _precision = _find("torch._C:_get_fp32_precision_getter")
@@ -99,6 +111,20 @@ def is_observed() -> bool:
     return count > 0 and (count > 1 or type(_function_mode_at(0)) is not _DeviceContext)
 
 
+def watchers() -> dict[str, Any]:
+    """The questions of `is_transformed` and `is_intercepted`, for the extension to ask."""
+    asked = (_dispatch_modes, _in_jit_trace, _in_functorch)
+    return {
+        "watchers": (lambda: True,) if missing else asked,
+        "dual_level": functools.partial(getattr, forward_ad, "_current_level"),
+        "function_modes": _function_modes,
+    }
+
+
+def has_function_mode() -> bool:
+    return bool(missing or _function_modes())
+
+
 def is_batched(gradient: torch.Tensor) -> bool:
     return bool(_is_batched(gradient))
 
@@ -128,13 +154,26 @@ def function_in_backward() -> tuple[int, int] | None:
     return _backward_id(), node._sequence_nr()
 
 
+def without_wrappers(function: Any) -> Any:
+    """The `apply` of an autograd.Function that never runs under torch.func.
+
+    Neither that nor the engine's call of its backward then passes through PyTorch's Python.
+    """
+    if hasattr(function, "_backward_cls"):
+        function._backward_cls.apply = function.backward
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
 # Modules
 
 REPLICATE = "_replicate_for_data_parallel"
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_global_hooks = [_need(f"torch.nn.modules.module:_global{name}") for name in _HOOKS]
-missing += [f"torch.nn.Module.{n}" for n in (*_HOOKS, "_modules") if not hasattr(nn.Module(), n)]
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+TENSOR_TABLES = ("_parameters", "_buffers")
+COMPILED_CALL = "_compiled_call_impl"
+_STATE = (*HOOKS, *TENSOR_TABLES, "_modules")
+_global_hooks = [_need(f"torch.nn.modules.module:_global{name}") for name in HOOKS]
+missing += [f"torch.nn.Module.{n}" for n in _STATE if n not in vars(nn.Module())]
 _need(f"torch.nn:Module.{REPLICATE}")
 _usual_call = _need("torch.nn:Module._wrapped_call_impl")
 _need("torch.nn:Module._call_impl")
@@ -165,9 +204,25 @@ def are_calls_watched() -> bool:
     return any(_global_hooks) or nn.Module.__call__ is not _usual_call
 
 
+def is_undisturbed() -> bool:
+    """The usual case, in one question: nothing watches a call, and no checkpoint can be running."""
+    return not (
+        missing
+        or _function_modes()
+        or _dispatch_modes()
+        or _in_jit_trace()
+        or _in_functorch()
+        or forward_ad._current_level >= 0
+        or not (_has_forward_grad() or torch.is_inference_mode_enabled())
+        or _running_node() is not None
+        or any(_global_hooks)
+        or nn.Module.__call__ is not _usual_call
+    )
+
+
 def is_compiled(module: nn.Module) -> bool:
     """By Module.compile()."""
-    return getattr(module, "_compiled_call_impl", None) is not None
+    return getattr(module, COMPILED_CALL, None) is not None
 
 
 def check_rank(norm: Any, input: torch.Tensor) -> None:
@@ -259,6 +314,10 @@ _SHORTCUTS = (
 )
 
 
+def _is_resuming(value: object) -> bool:
+    return type(value) is FunctionType and value.__code__.co_name.startswith(RESUME_PREFIX)
+
+
 class Dynamo:
     """Dynamo's frame evaluation. Raises LookupError where this PyTorch's is not as we need it.
 
@@ -307,6 +366,37 @@ class Dynamo:
             "torch._compile",
         )
         return self._always if is_dynamos else self._once
+
+    def shorten(self, frame: Any, result: Any, callback: Any, graph: object) -> None:
+        """Spares the code that Dynamo has made of a frame two costs of each call.
+
+        Dynamo's wrapper around `graph`, which must be `never_compile`, goes. And what is called at
+        a break runs without the callback, since to ask it takes longer than a module's call.
+        """
+        code, names = frame.f_code, frame.f_globals
+        # The functions that resume a closure are made at each call, and can't be given a wrapper.
+        resumes_by_name = not code.co_freevars and not code.co_cellvars
+        for name in result.guarded_code.code.co_names:
+            value = names.get(name)
+            if graph is not None and name.startswith("__compiled_fn"):
+                is_ours = getattr(value, "_torchdynamo_orig_callable", None) is graph
+                names[name] = graph if is_ours else value
+            elif resumes_by_name and _is_resuming(value):
+                names[name] = self._with_callback(value, callback)
+                result.frame_exec_strategy = _Strategy(_Action.DEFAULT, _Action.SKIP)
+
+    def _with_callback(self, function: Any, callback: Any) -> Callable[..., Any]:
+        set_callback = self.set_callback
+
+        def resume(*arguments: Any) -> Any:
+            previous = set_callback(callback)
+            try:
+                return function(*arguments)
+            finally:
+                set_callback(previous)
+
+        never_compile(resume.__code__)
+        return resume
 
     def has_drawn(self) -> bool:
         """Whether the frame in compilation has used Python's `random`."""

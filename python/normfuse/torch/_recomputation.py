@@ -47,7 +47,7 @@ class _Thread(threading.local):
     seeds_python = False
 
 
-_thread = _Thread()
+checkpointed = _Thread()
 
 
 class _NoGraph(Exception):
@@ -56,7 +56,7 @@ class _NoGraph(Exception):
 
 def note_python() -> None:
     """Called before a whole forward runs as Python."""
-    if (run := _thread.run) is not None:
+    if (run := checkpointed.run) is not None:
         if run.needs_our_masks:
             raise _NoGraph
         run.is_python = True
@@ -77,13 +77,13 @@ _DROPOUTS: dict[object, Callable[..., Tensor]] = {
 
 class _OurMasks(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        function = _DROPOUTS.get(func, func) if _thread.seeds_python else func
+        function = _DROPOUTS.get(func, func) if checkpointed.seeds_python else func
         return function(*args, **(kwargs or {}))
 
 
 def _follow(run: _Run, usual: Callable[..., Any], python: Callable[..., Any], call: Any) -> Any:
     if run.first is not None:
-        _thread.seeds_python = False
+        checkpointed.seeds_python = False
         if run.first.is_python:
             run.is_python = True
             return python(*call)
@@ -91,7 +91,7 @@ def _follow(run: _Run, usual: Callable[..., Any], python: Callable[..., Any], ca
         return usual(*call)
     except _NoGraph:
         pass
-    _thread.seeds_python = True
+    checkpointed.seeds_python = True
     with _OurMasks():
         return python(*call)
 
@@ -120,12 +120,12 @@ class History:
         run = _Run(_private.next_node_number(), self._first())
         if _private.is_in_function_forward():
             self.runs.append(run)
-        outer, before = (_thread.run, _thread.seeds_python), draws.count
-        _thread.run = run
+        outer, before = (checkpointed.run, checkpointed.seeds_python), draws.count
+        checkpointed.run = run
         try:
             result = _follow(run, usual, python, call)
         finally:
-            _thread.run, _thread.seeds_python = outer
+            checkpointed.run, checkpointed.seeds_python = outer
         first, run.first, run.seeds = run.first, None, draws.count - before
         if first is not None and first.seeds != run.seeds:
             raise UnsupportedError(_OTHER_MASKS)
@@ -134,7 +134,7 @@ class History:
 
 def may_be_checkpointed() -> bool:
     return (
-        _thread.run is not None
+        checkpointed.run is not None
         or _private.is_in_function_forward()
         or _private.function_in_backward() is not None
     )

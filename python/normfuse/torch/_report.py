@@ -1,5 +1,6 @@
 """What was fused, and what was left to PyTorch."""
 
+import functools
 import threading
 from collections import deque
 from dataclasses import dataclass, field
@@ -42,6 +43,7 @@ class _Running(threading.local):
 running = _Running()
 
 
+@functools.lru_cache(256)
 def whole_forward(reason: str) -> Entry:
     return Entry("", ("forward",), reason)
 

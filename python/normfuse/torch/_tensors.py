@@ -3,7 +3,8 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 import torch
 
@@ -45,11 +46,16 @@ def why_unavailable(device: torch.device) -> str:
     return ""
 
 
+def label(name: str, steps: Sequence[Step]) -> str:
+    """What the profiler shows for a call: the operator that it skips, and the steps."""
+    return f"normfuse::{name}({', '.join(map(name_of, steps))})"
+
+
 def launch(name: str, steps: Sequence[Step], call: Callable[..., Any], *arguments: Any) -> Any:
-    """call(*arguments), which the profiler shows under the name of the operator that it skips."""
+    """call(*arguments), under its label."""
     if not is_profiling():
         return call(*arguments)
-    with torch.profiler.record_function(f"normfuse::{name}({', '.join(map(name_of, steps))})"):
+    with torch.profiler.record_function(label(name, steps)):
         return call(*arguments)
 
 
@@ -75,26 +81,52 @@ def allocate(x: torch.Tensor, shape: Any, dtype: DType, is_records: bool = False
     return x.new_empty_strided(shape, dense_strides(shape, x.stride()), dtype=dtype)
 
 
-def _begin(device: int, requires_grad: bool) -> int:
-    if requires_grad and torch.is_grad_enabled():
+def layout(
+    slot: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Any, ...]:
+    """A slot's tensor, as `_native.Prepared` is told of it."""
+    return slot, tuple(shape), tuple(strides), dtype, device.index if device.type == "cuda" else -1
+
+
+def _refuse(needs_autograd: bool) -> NoReturn:
+    if needs_autograd:
         raise UnsupportedError(
             "a tensor requires a gradient, but autograd can't see this call; "
             "use torch.no_grad(), or normfuse.torch.functional or fuse"
         )
-    if _private.is_transformed() or _private.is_intercepted():
-        raise UnsupportedError(why_unseen())
-    return torch.get_num_threads() if device < 0 else _private.current_stream(device)
+    raise UnsupportedError(why_unseen())
 
 
-def _scratch(device: int, size: int) -> torch.Tensor:
-    return torch.empty((size + 3) // 4, dtype=torch.float32, device=device)
+def _profile(name: str, prepared: _native.Prepared, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    with torch.profiler.record_function(name):
+        return prepared.run_unseen(*inputs)
+
+
+def _empty_on(device: int, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 _native.use_torch(
-    *PLAIN_TYPES,
-    tuple(getattr(torch, name) for name in ALL_DTYPES),
-    _begin,
-    _scratch,
-    torch.autograd.graph.increment_version,
-    _private.dlpack_exchange,
+    SimpleNamespace(
+        tensor_type=torch.Tensor,
+        parameter_type=torch.nn.Parameter,
+        dtype_tuple=tuple(getattr(torch, name) for name in ALL_DTYPES),
+        exchange_capsule=_private.dlpack_exchange,
+        is_grad_enabled=torch.is_grad_enabled,
+        **_private.watchers(),
+        refuse=_refuse,
+        is_profiling=is_profiling,
+        profile=_profile,
+        thread_count=torch.get_num_threads,
+        current_stream=_private.current_stream,
+        current_device=_private.current_device,
+        empty_on_cpu=_private.allocator("cpu"),
+        empty_on_cuda=_private.allocator("cuda"),
+        empty_on=_empty_on,
+        written=torch.autograd.graph.increment_version,
+    )
 )

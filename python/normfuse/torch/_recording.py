@@ -1,0 +1,95 @@
+"""A chain's call as a node of autograd's graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normfuse._native import kind_of
+from normfuse.torch import _affine, _private
+from normfuse.torch._autograd import Tape
+from normfuse.torch._private import saved_tensor_hooks
+
+# Kinds of dy, each with a prepared backward.
+_MAX_BACKWARDS = 16
+
+
+class Recording:
+    """What is the same for all calls of a tape on inputs of one kind. It holds none of them.
+
+    `dtypes` are those of the outputs before the last.
+    """
+
+    def __init__(self, tape: Tape, slots: list[Any], dtypes: Sequence[torch.dtype] = ()) -> None:
+        self.tape, self.dtypes = tape, dtypes
+        unread = tape.find_unread(slots)
+        self.copied = tape.find_volatile(slots, unread)
+        self.forgotten = {slot: _affine.layout_of(slots[slot]) for slot in unread}
+        self.outputs = [output.slot for output in tape.outputs]
+        self.output_count = len(self.outputs)
+        self.saved = [slot for slot in tape.kept if slot not in unread]
+        pairs = zip(tape.sources, tape.inputs, strict=True)
+        needed = {source for source, slot in pairs if slots[slot].requires_grad}
+        self.constants = [i for i, output in enumerate(tape.outputs) if not needed & output.sources]
+        self.backwards: dict[bytes | None, Callable[..., tuple[Tensor | None, ...]]] = {}
+
+    def record(self, slots: list[Any], forward: Callable[[list[Any]], None]) -> None:
+        """Calls forward(slots), which fills in the outputs, and gives those their history."""
+
+        def launch() -> tuple[Tensor, ...]:
+            forward(slots)
+            return tuple(slots[slot] for slot in (*self.outputs, *self.saved))
+
+        originals = {slot: slots[slot] for slot in self.copied}
+        for slot, tensor in originals.items():
+            slots[slot] = tensor.clone()
+        results = apply((self, launch, ()), *(slots[slot] for slot in self.tape.inputs))
+        for slot, tensor in (*zip(self.outputs, results, strict=True), *originals.items()):
+            slots[slot] = tensor
+
+    def first_backward(
+        self, ctx: Any, given: tuple[Tensor | None, ...], kind: bytes | None
+    ) -> tuple[Tensor | None, ...]:
+        """For a kind of dy that has no prepared backward; it gets one if it can."""
+        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        saved = iter(tensors[len(tensors) - len(self.saved) :])
+        kept = [self.forgotten.get(slot) or next(saved) for slot in self.tape.kept]
+        is_usual = kind is not None and not (
+            torch.is_grad_enabled() or _private.has_function_mode()
+        )
+        if is_usual and (run := self.tape.prepare(kept, self.dtypes, given, needed)):
+            if len(self.backwards) < _MAX_BACKWARDS:
+                self.backwards[kind] = run
+            return run(*tensors, *given)
+        return (None, *self.tape.gradients(kept, self.dtypes, given, needed))
+
+
+class _Chain(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Recording, Any, Any], *inputs: Tensor) -> tuple[Tensor, ...]:
+        """launch(*arguments) gives the recording's outputs, and then what it saves."""
+        recording, launch, arguments = call
+        made: tuple[Tensor, ...] = launch(*arguments)
+        count = recording.output_count
+        ctx.recording = recording
+        ctx.set_materialize_grads(False)
+        if saved_tensor_hooks(True):
+            ctx.save_for_backward(recording.tape.mark, *made[count:])
+        else:
+            ctx.save_for_backward(*made[count:])
+        if recording.constants:
+            ctx.mark_non_differentiable(*(made[index] for index in recording.constants))
+        return made[:count]
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        recording: Recording = ctx.recording
+        kind = kind_of(given)
+        run = recording.backwards.get(kind)
+        if run is None:
+            return recording.first_backward(ctx, given, kind)
+        return run(*ctx.saved_tensors, *given)
+
+
+apply: Callable[..., tuple[Tensor, ...]] = _private.without_wrappers(_Chain)
