@@ -50,6 +50,13 @@ void nf_disk_cache_write(const nf_disk_cache *cache, nf_cache_key key, const voi
     (void)cache, (void)key, (void)data, (void)bytes;
 }
 
+nf_status nf_disk_cache_clear(const nf_disk_cache *cache, size_t *removed)
+{
+    (void)cache;
+    *removed = 0;
+    return NF_OK;
+}
+
 void nf_disk_cache_describe(const nf_disk_cache *cache, nf_text *text)
 {
     (void)cache;
@@ -304,6 +311,33 @@ void nf_disk_cache_write(const nf_disk_cache *cache, nf_cache_key key, const voi
     (void)close(folder);
 }
 
+static const char *reason_of(int error)
+{
+    return error == EPERM ? "it belongs to another user" : strerror(error);
+}
+
+nf_status nf_disk_cache_clear(const nf_disk_cache *cache, size_t *removed)
+{
+    *removed = 0;
+    const int folder = open_folder(cache);
+    if (folder < 0 && errno == ENOENT)
+        return NF_OK;
+    listing list = {0};
+    int error = folder >= 0 && list_files(cache, &list) ? 0 : errno;
+    for (size_t i = 0; i < list.count; i++) {
+        if (unlinkat(folder, list.files[i].name, 0) == 0)
+            ++*removed;
+        else if (errno != ENOENT)
+            error = errno;
+    }
+    free(list.files);
+    if (folder >= 0)
+        (void)close(folder);
+    if (error == 0)
+        return NF_OK;
+    return nf_fail(NF_ERROR_UNAVAILABLE, "cannot clear %s: %s", cache->folder, reason_of(error));
+}
+
 void nf_disk_cache_describe(const nf_disk_cache *cache, nf_text *text)
 {
     if (cache->folder[0] == '\0') {
@@ -312,8 +346,7 @@ void nf_disk_cache_describe(const nf_disk_cache *cache, nf_text *text)
     }
     const int folder = open_folder(cache);
     if (folder < 0 && errno != ENOENT) {
-        nf_text_append(text, "none (%s: %s)", cache->folder,
-                       errno == EPERM ? "it belongs to another user" : strerror(errno));
+        nf_text_append(text, "none (%s: %s)", cache->folder, reason_of(errno));
         return;
     }
     listing list;

@@ -1,6 +1,6 @@
 /* Compiled code on disk, for both GPU back ends: a folder of bounded size, with a file for each
  * key. Threads and processes may share it. A cache that can't be read or written only costs time,
- * so nothing here fails. */
+ * so only clearing it can fail. */
 #ifndef NF_GPU_DISK_CACHE_H
 #define NF_GPU_DISK_CACHE_H
 
@@ -32,6 +32,9 @@ void *nf_disk_cache_read(const nf_disk_cache *cache, nf_cache_key key, size_t *b
 /* Adds or replaces an entry, and removes the least recently used ones to stay within the limit. */
 void nf_disk_cache_write(const nf_disk_cache *cache, nf_cache_key key, const void *data,
                          size_t bytes);
+
+/* Removes every entry, and no other file. */
+nf_status nf_disk_cache_clear(const nf_disk_cache *cache, size_t *removed);
 
 /* Appends the folder and how full it is, or why there is no cache. */
 void nf_disk_cache_describe(const nf_disk_cache *cache, nf_text *text);
