@@ -31,7 +31,7 @@ void backward_describe(problem *p)
     }
 }
 
-void backward_bind(problem *p)
+void backward_bind_gradients(problem *p)
 {
     p->gradient_count = 0;
     for (problem_tensor *of = p->tensors; of < &p->tensors[p->tensor_count]; of++) {
@@ -44,6 +44,11 @@ void backward_bind(problem *p)
         p->gradients[p->gradient_count++] = (gradient->use == USE_READ ? nf_grad_given : nf_grad)(
             &of->argument, &gradient->argument);
     }
+}
+
+void backward_bind(problem *p)
+{
+    backward_bind_gradients(p);
     for (int s = 0; s < p->step_count; s++)
         if (REF_IS_NORM(p->chain[s].recipe.op))
             p->steps[s] = nf_save_stats(p->steps[s], &p->records);

@@ -1,4 +1,4 @@
-/* What a backward workload adds to a problem. Only problem.c calls these. */
+/* What a backward workload adds to a problem. */
 #ifndef NF_CLI_BACKWARD_H
 #define NF_CLI_BACKWARD_H
 
@@ -7,7 +7,10 @@
 /* Makes dy of y, and adds a gradient for x and each operand, and the records of the one norm. */
 void backward_describe(problem *p);
 
-/* Gives the gradients their arguments, and the norm its records. */
+/* Gives the gradients their arguments. */
+void backward_bind_gradients(problem *p);
+
+/* Also gives the norm its records. */
 void backward_bind(problem *p);
 
 /* Allocates the records, runs forward to fill them, and prepares the backward call. */

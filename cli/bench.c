@@ -16,14 +16,13 @@ typedef struct bench {
     nf_context *context;
     stopwatch watch;
     json_writer json;
-    int done, total, flagged;
-    double last_seconds; /* of the row before, or 0 if it failed */
+    int done, total;
 } bench;
 
 typedef struct row_result {
     timing timing;
-    char kernels[2048];
-    const char *flag; /* the limit that a point of a sweep is over */
+    char kernels[KERNELS_TEXT_BYTES];
+    bool is_checked;
 } row_result;
 
 /* One line on a terminal, rewritten in place; a NULL `stage` erases it. */
@@ -33,7 +32,7 @@ static void show_progress(const bench *b, const workload *row, const char *stage
         return;
     fputs("\r\033[K", stderr);
     if (stage)
-        fprintf(stderr, "[%d/%d] %s: %s", b->done + 1, b->total, row->name, stage);
+        fprintf(stderr, "[%d/%d] %.50s: %s", b->done + 1, b->total, row->title, stage);
 }
 
 static nf_status save_inputs(const problem *p, nf_stream *stream, const char *folder)
@@ -58,7 +57,9 @@ static nf_status check_and_time(const bench *b, problem *p, row_result *result)
     NF_TRY(problem_explain(p, stream, result->kernels, sizeof result->kernels));
     if (!b->options->skip_check) {
         show_progress(b, p->row, "checking");
-        NF_TRY(check_problem(p, stream));
+        result->is_checked = true;
+        NF_TRY(p->row->own ? check_chain(p, b->context, &result->is_checked)
+                           : check_problem(p, stream));
     }
     show_progress(b, p->row, "timing");
     return measure(&b->watch, p, &result->timing);
@@ -82,11 +83,12 @@ static void print_result(const bench *b, const problem *p, const row_result *res
         print_time(t->seconds);
         printf(" %8.1f", (double)problem_traffic(p) / t->seconds * 1e-9);
         print_time(t->copy_seconds);
-        printf(" %7.2f  %s", t->seconds / t->copy_seconds, p->row->title);
-        printf("%s%s\n", result->flag ? "  <- " : "", result->flag ? result->flag : "");
+        printf(" %7.2f  %s\n", t->seconds / t->copy_seconds, p->row->title);
     } else {
-        printf(" %11s\n", "failed");
+        printf(" %11s %28s  %s\n", "failed", "", p->row->title);
     }
+    if (ok && !result->is_checked && !b->options->skip_check)
+        puts("    not checked: the reference can't hold this chain, or gets no finite result");
     for (const char *line = result->kernels; b->options->explain && *line;) {
         const size_t length = strcspn(line, "\n");
         printf("    %.*s\n", (int)length, line);
@@ -100,10 +102,11 @@ static void write_result(bench *b, const problem *p, const row_result *result, b
     const timing *t = &result->timing;
     json_begin_object(json, NULL);
     json_string(json, "name", p->row->name);
+    json_string(json, "title", p->row->title);
     json_string(json, "dtype", dtype_name(p->tensors[TENSOR_X].view.dtype));
     json_integer(json, "bytes", (int64_t)problem_traffic(p));
     if (ok) {
-        json_bool(json, "checked", !b->options->skip_check);
+        json_bool(json, "checked", result->is_checked);
         json_number(json, "ms", t->seconds * 1e3);
         json_number(json, "gb_per_s", (double)problem_traffic(p) / t->seconds * 1e-9);
         if (problem_flops(p) > 0)
@@ -113,24 +116,16 @@ static void write_result(bench *b, const problem *p, const row_result *result, b
     } else {
         json_string(json, "error", nf_last_error());
     }
-    if (b->options->sweep) {
-        json_string(json, "title", p->row->title);
-        json_string(json, "flag", result->flag);
-    }
     json_string(json, "kernels", result->kernels);
     json_end_object(json);
 }
 
-static bool run_row(bench *b, const workload *row, bool is_tenfold)
+static bool run_row(bench *b, const workload *row)
 {
     problem p;
     row_result result = {0};
     problem_describe(&p, row, b->options->dtype);
     const bool ok = check_and_time(b, &p, &result) == NF_OK;
-    if (ok && b->options->sweep)
-        result.flag = sweep_judge(&p, &result.timing, is_tenfold ? b->last_seconds : 0);
-    b->flagged += result.flag != NULL;
-    b->last_seconds = result.timing.seconds;
     show_progress(b, row, NULL);
     if (b->options->json)
         write_result(b, &p, &result, ok);
@@ -138,7 +133,7 @@ static bool run_row(bench *b, const workload *row, bool is_tenfold)
         print_result(b, &p, &result, ok);
     fflush(stdout);
     if (!ok)
-        fprintf(stderr, "normfuse: %s: %s\n", row->name, nf_last_error());
+        fprintf(stderr, "normfuse: %s (%s): %s\n", row->name, row->title, nf_last_error());
     problem_release(&p, b->context);
     b->done++;
     return ok;
@@ -150,7 +145,7 @@ static bool run_rows(bench *b, unsigned default_table)
     bool ok = true;
     b->total = b->options->row_count;
     for (int i = 0; i < b->options->row_count; i++)
-        ok &= run_row(b, b->options->rows[i], false);
+        ok &= run_row(b, b->options->rows[i]);
     if (b->options->row_count)
         return ok;
 
@@ -158,7 +153,7 @@ static bool run_rows(bench *b, unsigned default_table)
         b->total += (workloads[i].tables & default_table) != 0;
     for (int i = 0; i < workload_count; i++)
         if (workloads[i].tables & default_table)
-            ok &= run_row(b, &workloads[i], false);
+            ok &= run_row(b, &workloads[i]);
     return ok;
 }
 
@@ -169,10 +164,8 @@ static bool run_sweep(bench *b, nf_dtype default_dtype)
     sweep_make(s, b->options->sweep, b->options->dtype ? b->options->dtype : default_dtype);
     b->total = s->count;
     for (int i = 0; i < s->count; i++)
-        ok &= run_row(b, &s->points[i].row, s->points[i].is_tenfold);
+        ok &= run_row(b, &s->points[i].row);
     free(s);
-    if (!b->options->json)
-        printf("\n%d of %d points are over a limit.\n", b->flagged, b->total);
     return ok;
 }
 

@@ -8,7 +8,11 @@
  * hold whole groups, the first and the last among them. A value outside its bound is a failure. */
 nf_status check_problem(const problem *p, nf_stream *stream);
 
-/* What check.c and check_backward.c share ------------------------------------------------------ */
+/* Checks the user's chain on tensors of its own. `is_checked` stays false if the chain is too large
+ * at any shape that it takes, or makes nothing finite of random data. */
+nf_status check_chain(const problem *p, nf_context *context, bool *is_checked);
+
+/* What the checks share ------------------------------------------------------------------------ */
 
 /* Along an axis a slice holds `length` positions, from a multiple of `granule`. */
 typedef struct slicing {

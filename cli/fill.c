@@ -16,7 +16,8 @@ enum { LANES = 64, BLOCK = 24571 * LANES };
 
 /* Random values alone would give every large group the same statistics, and hide a kernel that
  * mixes groups up. So the mean differs by lane, for channels-last, and drifts along the block. */
-static void make_block(void *block, nf_dtype dtype, int64_t count, fill_kind kind, uint64_t seed)
+static void make_block(void *block, nf_dtype dtype, int64_t count, fill_kind kind, int64_t indices,
+                       uint64_t seed)
 {
     uint64_t state = ref_random(&seed);
     double lane_means[LANES];
@@ -31,18 +32,21 @@ static void make_block(void *block, nf_dtype dtype, int64_t count, fill_kind kin
             value = 0.25 + 1.5 * ref_uniform(&state);
         else if (kind == FILL_WEIGHTS)
             value = ref_normal(&state) / 32;
+        else if (kind == FILL_INDICES)
+            value = floor(ref_uniform(&state) * (double)indices);
         ref_write(block, dtype, i, value);
     }
 }
 
-nf_status fill_storage(nf_stream *stream, const nf_tensor *storage, fill_kind kind, uint64_t seed)
+static nf_status fill(nf_stream *stream, const nf_tensor *storage, fill_kind kind, int64_t indices,
+                      uint64_t seed)
 {
     const int64_t total = storage->shape[0], first = total < BLOCK ? total : BLOCK;
     const size_t element_bytes = nf_dtype_size(storage->dtype);
     nf_tensor part;
     NF_TRY(nf_tensor_slice(storage, 0, 0, first, &part));
     void *block = ref_alloc(first, element_bytes);
-    make_block(block, storage->dtype, first, kind, seed);
+    make_block(block, storage->dtype, first, kind, indices, seed);
     const nf_status uploaded = nf_upload(stream, &part, block, nf_tensor_bytes(&part));
     free(block);
     NF_TRY(uploaded);
@@ -53,6 +57,16 @@ nf_status fill_storage(nf_stream *stream, const nf_tensor *storage, fill_kind ki
         NF_TRY(nf_timing_copy(stream, &part, storage, (size_t)count * element_bytes));
     }
     return NF_OK;
+}
+
+nf_status fill_storage(nf_stream *stream, const nf_tensor *storage, fill_kind kind, uint64_t seed)
+{
+    return fill(stream, storage, kind, 0, seed);
+}
+
+nf_status fill_indices(nf_stream *stream, const nf_tensor *storage, int64_t count, uint64_t seed)
+{
+    return fill(stream, storage, FILL_INDICES, count, seed);
 }
 
 static nf_status write_file(const char *path, const void *data, size_t bytes)

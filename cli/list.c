@@ -1,12 +1,16 @@
-/* normfuse bench --list: the workloads, in enough detail to rebuild them in another library. */
+/* normfuse bench --list: the workloads, in enough detail to rebuild them in another library. And
+ * normfuse steps. */
 #include "command.h"
 #include "problem.h"
+#include "signatures.h"
+
+#include "core/check/step_table.h"
 
 static void print_row(const problem *p)
 {
     static const char *const tables[] = {"", "gpu", "cpu", "gpu, cpu"};
     const workload *row = p->row;
-    char shape[64];
+    char shape[SHAPE_TEXT_BYTES];
     describe_shape(row, shape, sizeof shape);
     printf("%-17s %-9s %-5s %-22s %s\n", row->name, tables[row->tables],
            dtype_name(p->tensors[TENSOR_X].view.dtype), shape, row->title);
@@ -88,5 +92,19 @@ int command_list(const command_options *options)
         json_end_array(&json);
         json_end_object(&json);
     }
+    return EXIT_SUCCESS;
+}
+
+int command_steps(void)
+{
+    for (int kind = NF_STEP_ZEROED + 1; kind < NF_STEP_KIND_COUNT; kind++) {
+        char signature[96];
+        describe_signature(kind, signature, sizeof signature);
+        if (recipe_of(kind).op != REF_END)
+            puts(signature);
+    }
+    puts("\nEvery argument may be left out. An operand is a tensor of the value's shape, unless "
+         "you\n"
+         "give a number, mul(0.5); a shape, mul(1x4096); or a kept value, mul(#0).");
     return EXIT_SUCCESS;
 }

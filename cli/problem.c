@@ -1,7 +1,7 @@
 #include "problem.h"
 
 #include "backward.h"
-#include "fill.h"
+#include "chain_problem.h"
 
 #include "core/runtime/message.h"
 
@@ -73,13 +73,32 @@ static void add_step(problem *p, nf_dtype dtype, const ref_shape *input, const r
     }
 }
 
-void problem_describe(problem *p, const workload *row, nf_dtype dtype)
+static double product_flops(const workload *row)
+{
+    const ref_step *product = &row->steps[0];
+    if (!has_product(row) || is_pooled(row))
+        return 0;
+    double flops = 2 * (double)product->outputs;
+    if (product->op == REF_CONV_TRANSPOSE2D)
+        flops *= product->taps[0] * product->taps[1];
+    for (int axis = 0; axis < row->rank; axis++)
+        flops *= (double)row->shape[axis];
+    return flops;
+}
+
+nf_status problem_describe(problem *p, const workload *row, nf_dtype dtype)
 {
     ref_shape input = {.rank = row->rank};
     memcpy(input.size, row->shape, sizeof row->shape);
     *p = (problem){.row = row,
                    .value = has_product(row) ? ref_result_shape(&row->steps[0], &input) : input};
     dtype = dtype ? dtype : row->dtype;
+    if (row->own) {
+        NF_TRY(chain_describe(p, dtype));
+        problem_bind(p);
+        return NF_OK;
+    }
+    p->flops = product_flops(row);
     unsigned output_axes = ~0u;
     for (int s = 0; s < MAX_CHAIN; s++)
         if (REF_IS_REDUCTION(row->steps[s].op))
@@ -93,6 +112,7 @@ void problem_describe(problem *p, const workload *row, nf_dtype dtype)
     if (row->backward)
         backward_describe(p);
     problem_bind(p);
+    return NF_OK;
 }
 
 size_t problem_traffic(const problem *p)
@@ -110,20 +130,13 @@ size_t problem_traffic(const problem *p)
 
 double problem_flops(const problem *p)
 {
-    const ref_step *product = &p->row->steps[0];
-    if (!has_product(p->row) || is_pooled(p->row))
-        return 0;
-    double flops = 2 * (double)product->outputs;
-    if (product->op == REF_CONV_TRANSPOSE2D)
-        flops *= product->taps[0] * product->taps[1];
-    for (int axis = 0; axis < p->row->rank; axis++)
-        flops *= (double)p->row->shape[axis];
-    return flops > FLOPS_PER_BYTE * (double)problem_traffic(p) ? flops : 0;
+    return p->flops > FLOPS_PER_BYTE * (double)problem_traffic(p) ? p->flops : 0;
 }
 
 size_t problem_copy_bytes(const problem *p)
 {
-    return problem_traffic(p) / 2 / COPY_GRANULE * COPY_GRANULE;
+    const size_t granules = problem_traffic(p) / 2 / COPY_GRANULE;
+    return (granules ? granules : 1) * COPY_GRANULE;
 }
 
 static int64_t storage_elements(const problem *p, int t)
@@ -138,10 +151,9 @@ static int64_t storage_elements(const problem *p, int t)
 
 static nf_status allocate_storage(problem *p, nf_context *context)
 {
-    const nf_dtype dtype = p->tensors[TENSOR_X].view.dtype;
     double bytes = 0;
     for (int t = 0; t < p->tensor_count; t++)
-        bytes += (double)storage_elements(p, t) * (double)nf_dtype_size(dtype);
+        bytes += (double)storage_elements(p, t) * (double)nf_dtype_size(p->tensors[t].view.dtype);
 
     /* The host overcommits: there, asking for too much ends in a kill rather than an error. */
     nf_device_info device = {.size = sizeof device};
@@ -152,8 +164,8 @@ static nf_status allocate_storage(problem *p, nf_context *context)
 
     for (int t = 0; t < p->tensor_count; t++) {
         const int64_t elements = storage_elements(p, t);
-        const nf_status status =
-            nf_tensor_alloc(context, dtype, 1, &elements, &p->tensors[t].storage);
+        const nf_status status = nf_tensor_alloc(context, p->tensors[t].view.dtype, 1, &elements,
+                                                 &p->tensors[t].storage);
         if (status != NF_OK)
             return nf_fail(status, "needs %.2f GiB of memory: %s", bytes / 0x1p30, nf_last_error());
     }
@@ -163,6 +175,8 @@ static nf_status allocate_storage(problem *p, nf_context *context)
 static fill_kind fill_of(const problem *p, int t)
 {
     const problem_tensor *tensor = &p->tensors[t];
+    if (p->row->own)
+        return tensor->fill;
     if (tensor->use == USE_WRITTEN)
         return FILL_NAN;
     if (t == TENSOR_WEIGHT && has_product(p->row))
@@ -182,12 +196,15 @@ nf_status problem_allocate(problem *p, nf_context *context)
         tensor->view.offset = tensor->storage.offset;
         tensor->view.memory = tensor->storage.memory;
         tensor->view.device = tensor->storage.device;
-        NF_TRY(fill_storage(stream, &tensor->storage, fill_of(p, t), (uint64_t)t));
+        const fill_kind fill = fill_of(p, t);
+        NF_TRY(fill == FILL_INDICES
+                   ? fill_indices(stream, &tensor->storage, tensor->indices, (uint64_t)t)
+                   : fill_storage(stream, &tensor->storage, fill, (uint64_t)t));
     }
     problem_bind(p);
     /* So that the kernels that are checked and timed are those of a program's later calls. */
     if (p->row->backward)
-        return backward_prepare(p, context);
+        return p->row->own ? chain_prepare_backward(p, stream) : backward_prepare(p, context);
     return nf_prepare(stream, &p->tensors[TENSOR_X].view, p->steps, (size_t)p->step_count,
                       &p->tensors[TENSOR_Y].argument);
 }
@@ -216,6 +233,10 @@ void problem_bind(problem *p)
 {
     for (int t = 0; t < p->tensor_count; t++)
         p->tensors[t].argument = p->tensors[t].view;
+    if (p->row->own) {
+        chain_bind(p);
+        return;
+    }
     const int64_t channels = has_product(p->row) ? p->row->steps[0].outputs : p->row->shape[1];
     for (int s = 0; s < p->step_count; s++) {
         problem_step *step = &p->chain[s];

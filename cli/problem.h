@@ -2,10 +2,14 @@
 #ifndef NF_CLI_PROBLEM_H
 #define NF_CLI_PROBLEM_H
 
+#include "fill.h"
 #include "workloads.h"
 
-/* In a backward workload TENSOR_Y is dy, and the gradients follow the operands. */
-enum { TENSOR_X, TENSOR_Y, FIRST_OPERAND, MAX_TENSORS = FIRST_OPERAND + MAX_CHAIN * REF_SLOTS };
+/* In a backward workload TENSOR_Y is dy, and the gradients follow the operands. A step has at most
+ * five tensors and two gradients. */
+enum { TENSOR_X, TENSOR_Y, FIRST_OPERAND, MAX_TENSORS = FIRST_OPERAND + NF_MAX_STEPS * 7 + 2 };
+
+enum { KERNELS_TEXT_BYTES = 16384 };
 
 enum { TENSOR_WEIGHT = FIRST_OPERAND }; /* a product's, which has a shape of its own */
 
@@ -17,11 +21,17 @@ typedef struct problem_tensor {
     nf_tensor argument; /* the view in the shape that the call takes */
     nf_tensor storage;  /* the flat allocation under it */
     int gradient;       /* in a backward workload, its index in `tensors`; 0 if it has none */
+
+    /* Only in the user's chain, where each view has its argument's shape. */
+    enum ref_slot slot;
+    fill_kind fill;
+    int64_t indices; /* how many FILL_INDICES draws from */
 } problem_tensor;
 
 typedef struct problem_step {
     ref_step recipe;
     int first_operand, operand_count; /* in `tensors`, in the order of the reference's slots */
+    ref_shape result;                 /* only in the user's chain */
 } problem_step;
 
 /* The steps point into the tensors, so a copy of this struct needs problem_bind. */
@@ -30,8 +40,9 @@ typedef struct problem {
     ref_shape value; /* after the product, if there is one, and before any reduction */
     int tensor_count, step_count;
     problem_tensor tensors[MAX_TENSORS]; /* x, y, then the operands in the order of the steps */
-    problem_step chain[MAX_CHAIN];
-    nf_step steps[MAX_CHAIN];
+    problem_step chain[NF_MAX_STEPS];
+    nf_step steps[NF_MAX_STEPS];
+    double flops; /* of its products */
 
     /* Only in a backward workload. */
     nf_tensor records;
@@ -39,8 +50,9 @@ typedef struct problem {
     nf_gradient gradients[MAX_TENSORS / 2];
 } problem;
 
-/* Lays the row out, with no memory. A `dtype` of 0 means the row's own. */
-void problem_describe(problem *p, const workload *row, nf_dtype dtype);
+/* Lays the row out, with no memory. A `dtype` of 0 means the row's own. Only the user's chain
+ * can fail. */
+nf_status problem_describe(problem *p, const workload *row, nf_dtype dtype);
 
 /* The least that a run must move: each input read once and each output written once. */
 size_t problem_traffic(const problem *p);

@@ -5,16 +5,9 @@
 
 #include "core/runtime/context.h"
 
-#include <math.h>
-
-/* The limits, in seconds. */
-#define CORE_LIMIT 1e-6
-#define CPU_CALL_LIMIT 2e-6
-#define OVER_EMPTY_LAUNCH_LIMIT 1.5e-6
-
 typedef struct figure {
     const char *name, *title;
-    double seconds, limit; /* the limit is NaN where there is none */
+    double seconds;
 } figure;
 
 enum { CORE, CALL, EMPTY_LAUNCH, FIGURES };
@@ -59,10 +52,6 @@ static nf_status measure_figures(const command_options *options, nf_context *con
     for (int i = 0; i < count && status == NF_OK; i++)
         status = measure_on_host(&watch, calls[i], &p, &figures[i].seconds);
     problem_release(&p, context);
-    if (device->backend == NF_BACKEND_CPU)
-        figures[CALL].limit = CPU_CALL_LIMIT;
-    else if (count > EMPTY_LAUNCH)
-        figures[CALL].limit = figures[EMPTY_LAUNCH].seconds + OVER_EMPTY_LAUNCH_LIMIT;
     return status;
 }
 
@@ -70,12 +59,8 @@ static void print_figures(const nf_device_info *device, const figure *figures, i
 {
     print_device(device);
     printf("\n%-14s %11s\n", "name", "host time");
-    for (const figure *f = figures; f < figures + count; f++) {
-        printf("%-14s %8.3f us  %s", f->name, f->seconds * 1e6, f->title);
-        if (!isnan(f->limit))
-            printf("; %s %.3g us", f->seconds > f->limit ? "OVER" : "within", f->limit * 1e6);
-        putchar('\n');
-    }
+    for (const figure *f = figures; f < figures + count; f++)
+        printf("%-14s %8.3f us  %s\n", f->name, f->seconds * 1e6, f->title);
 }
 
 static void write_figures(const nf_device_info *device, const figure *figures, int count)
@@ -89,7 +74,6 @@ static void write_figures(const nf_device_info *device, const figure *figures, i
         json_begin_object(&json, NULL);
         json_string(&json, "name", f->name);
         json_number(&json, "us", f->seconds * 1e6);
-        json_number(&json, "limit_us", f->limit * 1e6);
         json_end_object(&json);
     }
     json_end_array(&json);
@@ -99,9 +83,10 @@ static void write_figures(const nf_device_info *device, const figure *figures, i
 int command_small_calls(const command_options *options)
 {
     figure figures[FIGURES] = {
-        [CORE] = {"core", "nf_run of cpu-token until it reaches the back end", 0, CORE_LIMIT},
-        [CALL] = {"call", "all of that nf_run", 0, NAN},
-        [EMPTY_LAUNCH] = {"empty-launch", "launching an empty kernel", 0, NAN},
+        [CORE] = {"core", "nf_run of add and RMSNorm on one token, until it reaches the back end",
+                  0},
+        [CALL] = {"call", "all of that nf_run", 0},
+        [EMPTY_LAUNCH] = {"empty-launch", "launching an empty kernel", 0},
     };
     nf_context *context = NULL;
     nf_device_info device = {0};

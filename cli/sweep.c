@@ -1,21 +1,13 @@
 #include "sweep.h"
 
+#include "core/runtime/message.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
 
-#define COUNT(array) (int)(sizeof(array) / sizeof *(array))
-
-enum {
-    X_BYTES = 64 << 20, /* of most points: with y, more than any cache holds */
-
-    COPY_LIMIT_FROM_BYTES = 32000000,
-    COPY_LIMIT_STEPS = 3, /* besides the statistic */
-    COPY_LIMIT = 2,
-    TENFOLD_LIMIT_FROM_BYTES = 256000000,
-    TENFOLD_LIMIT = 11
-};
+enum { X_BYTES = 64 << 20 }; /* of most points: with y, more than any cache holds */
 
 static const ref_step layer_norm = {.op = REF_LAYER_NORM, .axes = ROW, .eps = 1e-5f};
 static const ref_step silu = {.op = REF_SILU};
@@ -26,7 +18,7 @@ static int64_t x_values(nf_dtype dtype)
 }
 
 /* Names the point after `family` and the number that the series varies. */
-static sweep_point *add_point(sweep *s, const char *family, int64_t number, const workload *row)
+static void add_point(sweep *s, const char *family, int64_t number, const workload *row)
 {
     sweep_point *point = &s->points[s->count++];
     *point = (sweep_point){.row = *row};
@@ -36,7 +28,6 @@ static sweep_point *add_point(sweep *s, const char *family, int64_t number, cons
     snprintf(point->title, sizeof point->title, "%s, %s", row->title, shape);
     point->row.name = point->name;
     point->row.title = point->title;
-    return point;
 }
 
 static void add_lengths(sweep *s, nf_dtype dtype)
@@ -63,10 +54,9 @@ static void add_lengths(sweep *s, nf_dtype dtype)
 static void add_tenfolds(sweep *s, workload row, int64_t largest)
 {
     for (row.shape[0] = 1; row.shape[0] <= largest; row.shape[0] *= 10)
-        add_point(s, row.name, row.shape[0], &row)->is_tenfold = row.shape[0] > 1;
+        add_point(s, row.name, row.shape[0], &row);
 }
 
-/* In each series the last batch but one is just large enough for the limit to apply. */
 static void add_batches(sweep *s, nf_dtype dtype)
 {
     const int64_t size = (int64_t)nf_dtype_size(dtype);
@@ -155,12 +145,15 @@ static const struct {
                   {"channels", add_channels},
                   {"chains", add_chains}};
 
-unsigned sweep_find(const char *name)
+nf_status sweep_find(const char *name, unsigned *series)
 {
+    const char *names[COUNT(all_series) + 1] = {[COUNT(all_series)] = "all"};
     for (int i = 0; i < COUNT(all_series); i++)
-        if (strcmp(name, all_series[i].name) == 0)
-            return 1u << i;
-    return strcmp(name, "all") == 0 ? SWEEP_ALL : 0;
+        names[i] = all_series[i].name;
+    int index;
+    NF_TRY(find_name(name, "series", names, COUNT(names), &index));
+    *series |= index < COUNT(all_series) ? 1u << index : SWEEP_ALL;
+    return NF_OK;
 }
 
 void sweep_make(sweep *s, unsigned series, nf_dtype dtype)
@@ -169,19 +162,4 @@ void sweep_make(sweep *s, unsigned series, nf_dtype dtype)
     for (int i = 0; i < COUNT(all_series); i++)
         if (series >> i & 1)
             all_series[i].add(s, dtype);
-}
-
-const char *sweep_judge(const problem *p, const timing *t, double tenth_seconds)
-{
-    const size_t bytes = problem_traffic(p);
-    if (tenth_seconds > 0 && bytes / 10 >= TENFOLD_LIMIT_FROM_BYTES &&
-        t->seconds > TENFOLD_LIMIT * tenth_seconds)
-        return "over 11 times a tenth of the batch";
-    int pointwise = 0;
-    for (int s = 0; s < p->step_count; s++)
-        pointwise += p->chain[s].recipe.op > REF_MERGE_STATS;
-    if (bytes > COPY_LIMIT_FROM_BYTES && pointwise <= COPY_LIMIT_STEPS &&
-        t->seconds > COPY_LIMIT * t->copy_seconds)
-        return "over 2 times the copy";
-    return NULL;
 }

@@ -59,13 +59,13 @@ const workload workloads[] = {
     {"bn-nhwc", "training BatchNorm, ReLU, channels-last", TABLE_GPU,
      NF_BF16, LAYOUT_CHANNELS_LAST, 4, {256, 256, 56, 56},
      .steps = {NORM(BATCH_NORM_TRAINING, NHW), RELU}},
-    {"ln-4k-back", "backward of ln-4k", TABLE_GPU,
+    {"ln-4k-back", "LayerNorm, backward", TABLE_GPU,
      NF_BF16, LAYOUT_ROW_MAJOR, 2, {16384, 4096}, .steps = {NORM(LAYER_NORM, ROW)},
      .backward = true},
-    {"add-rms-back", "backward of add-rms", TABLE_GPU,
+    {"add-rms-back", "add, store, RMSNorm, backward", TABLE_GPU,
      NF_BF16, LAYOUT_ROW_MAJOR, 2, {16384, 4096},
      .steps = {STEP(ADD, MATRIX), STEP(STORE, MATRIX), NORM(RMS_NORM, ROW)}, .backward = true},
-    {"gn-unet-nhwc-back", "backward of gn-unet-nhwc", TABLE_GPU,
+    {"gn-unet-nhwc-back", "GroupNorm(32), SiLU, channels-last, backward", TABLE_GPU,
      NF_BF16, LAYOUT_CHANNELS_LAST, 4, {8, 320, 128, 128}, .steps = {GROUP_NORM(32, HW), SILU},
      .backward = true},
 
@@ -85,18 +85,18 @@ const workload workloads[] = {
      NF_F32, LAYOUT_ROW_MAJOR, 2, {8192, 4096}, .steps = {STEP(SOFTMAX, ROW)}},
     {"cpu-gelu", "GELU by erf", TABLE_CPU,
      NF_F32, LAYOUT_ROW_MAJOR, 2, {8192, 4096}, .steps = {GELU}},
-    {"cpu-ln-back", "backward of cpu-ln", TABLE_CPU,
+    {"cpu-ln-back", "LayerNorm, backward", TABLE_CPU,
      NF_F32, LAYOUT_ROW_MAJOR, 2, {8192, 4096}, .steps = {NORM(LAYER_NORM, ROW)}, .backward = true},
-    {"cpu-gn-back", "backward of cpu-gn", TABLE_CPU,
+    {"cpu-gn-back", "GroupNorm(32), SiLU, backward", TABLE_CPU,
      NF_F32, LAYOUT_ROW_MAJOR, 4, {2, 320, 64, 64}, .steps = {GROUP_NORM(32, HW), SILU},
      .backward = true},
 
-    {"w3-conv", "w3's ConvTranspose2d alone", 0,
+    {"w3-conv", "ConvTranspose2d to 128", 0,
      NF_F32, LAYOUT_ROW_MAJOR, 4, {16, 64, 512, 512}, .steps = {W3_CONVOLUTION}},
-    {"w5-tf32", "w5 with TF32 allowed", 0,
+    {"w5-tf32", "Linear to 8192 in TF32, subtract, multiply, ReLU", 0,
      NF_F32, LAYOUT_ROW_MAJOR, 2, {1024, 8192},
      .steps = {{.op = REF_LINEAR, .outputs = 8192, .tf32 = true}, W5_TAIL}},
-    {"linear-bf16", "w5 in bf16", 0,
+    {"linear-bf16", "Linear to 8192, subtract, multiply, ReLU", 0,
      NF_BF16, LAYOUT_ROW_MAJOR, 2, {1024, 8192}, .steps = {LINEAR(8192), W5_TAIL}},
     {"linear-token", "Linear to 4096 of one token", 0,
      NF_BF16, LAYOUT_ROW_MAJOR, 2, {1, 4096}, .steps = {LINEAR(4096)}},
@@ -127,9 +127,18 @@ const workload *workload_find(const char *name)
     return NULL;
 }
 
-const char *dtype_name(nf_dtype dtype)
+nf_status workload_parse(const char *text, const workload **row)
 {
-    return dtype == NF_F32 ? "f32" : dtype == NF_F16 ? "f16" : "bf16";
+    const char *names[COUNT(workloads)];
+    for (int i = 0; i < workload_count; i++)
+        names[i] = workloads[i].name;
+    int index;
+    const nf_status status = find_name(text, "workload", names, workload_count, &index);
+    *row = &workloads[index];
+    if (status == NF_OK)
+        return NF_OK;
+    return nf_fail(status, "%s (%s). 'normfuse bench --list' has them all", nf_last_error(),
+                   (*row)->title);
 }
 
 void describe_shape(const workload *row, char *words, size_t capacity)

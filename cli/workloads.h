@@ -2,9 +2,11 @@
 #ifndef NF_CLI_WORKLOADS_H
 #define NF_CLI_WORKLOADS_H
 
+#include "names.h"
+
 #include "reference/reference.h"
 
-enum { MAX_CHAIN = 9 };
+enum { MAX_CHAIN = 9, SHAPE_TEXT_BYTES = 64 };
 
 #define HW (REF_AXIS(2) | REF_AXIS(3))
 #define NHW (REF_AXIS(0) | HW)
@@ -26,7 +28,7 @@ typedef struct workload {
     nf_dtype dtype;
     layout layout;
     int rank;
-    int64_t shape[4];
+    int64_t shape[NF_MAX_RANK];
     /* REF_END ends a shorter chain. A step's `axes` are those of its statistic (GroupNorm's leave
      * out the channels) or, in a pointwise step, those along which its operands vary; with
      * none, the operand is the scalar `a`. A product may only be the first step, and a convolution
@@ -34,13 +36,15 @@ typedef struct workload {
     ref_step steps[MAX_CHAIN];
     /* Times nf_backward of all gradients. The chain has one norm, and keeps x's shape. */
     bool backward;
+    /* Unless NULL, the user's chain stands for `steps`, without any of their limits. */
+    const struct own_chain *own;
 } workload;
 
 extern const workload workloads[];
 extern const int workload_count;
 
-const workload *workload_find(const char *name); /* NULL if there is none */
-const char *dtype_name(nf_dtype dtype);
+const workload *workload_find(const char *name);                        /* NULL if there is none */
+nf_status workload_parse(const char *text, const workload **row);       /* as people type it */
 void describe_shape(const workload *row, char *words, size_t capacity); /* "16 x 4096" */
 
 static inline bool has_product(const workload *row)

@@ -61,11 +61,131 @@ class CommandTest(unittest.TestCase):
             "bench --sweep widths": "'widths'",
             "bench --sweep all w1": "no workload",
             "bench --sweep all --small-calls": "each other",
+            "bnech": "nearest is 'bench'",
+            "bench --chian=relu": "nearest is '--chain'",
+            "bench --json=1": "--json takes no value",
+            "bench -x": "'-x'",
+            "bench w6": "nearest is 'w1' (LayerNorm over C, H and W)",
+            "info --repeats 3": "no option of info",
+            "explain": "--shape and --chain",
+            "bench --chain relu": "--shape is missing",
+            "bench --backward w1": "--chain is missing",
+            "bench --shape 4x8 --chain add, relu": "in quotes",
+            "bench --shape 4x8 --chain relu --channels-last": "at least 3 axes",
+            "bench --shape 4x8 --chain quantize --backward": "quantize has no gradient",
+            "bench --shape 4x0 --chain relu": "no values",
+            "bench --shape 4x-8 --chain relu": "'4x-8' is no shape",
+            "bench --shape 99999999999x99999999999 --chain relu": "too many values",
+            "bench --shape 1x1x1x1x1x1x1x1x1 --chain relu": "more than 8 axes",
+            "cache wipe": "'wipe'",
         }.items():
             with self.subTest(line):
                 done = run(*line.split())
                 self.assertEqual((done.returncode, done.stdout), (2, b""))
                 self.assertIn(named, done.stderr.decode())
+
+    def test_a_mistake_in_a_chain_is_named(self) -> None:
+        for chain, named in {
+            "add, rms_nrom": "unknown step 'rms_nrom'; the nearest is 'rms_norm'",
+            "rms": "nearest is 'rms_norm'",
+            "add,, relu": "lacks a step",
+            " ": "needs steps",
+            "relu(3)": "'3' is an argument too many",
+            "clamp(1, 2, 3)": "clamp(min=-1, max=1): '3' is an argument too many",
+            "clamp(min=0, min=1)": "min is given twice",
+            "group_norm(grups=2)": "nearest is 'groups'",
+            "group_norm(3)": "group_norm",
+            "group_norm(0)": "'0' is no whole number",
+            "softmax(2)": "no axis 2",
+            "mean(0": "does not end with ')'",
+            "mul(half)": "'half' is no number",
+            "mul(1x7)": "mul",
+            "mul(#3)": "kept",
+            "gate(sliu)": "nearest is 'silu'",
+            "quantize(f32)": "none of i8, f8_e4m3, f8_e5m2",
+            "quantize, relu": "last",
+            "merge_stats": "records",
+            "linear(2000000000), linear(2000000000)": "too many values",
+            "relu," * 65: "at most 64 steps",
+        }.items():
+            with self.subTest(chain):
+                done = run("bench", "--shape", "4x8", "--chain", chain)
+                self.assertEqual((done.returncode, done.stdout), (2, b""))
+                self.assertIn(named, done.stderr.decode())
+
+    def own(self, shape: str, chain: str, *options: str) -> dict[str, Any]:
+        arguments = ["--shape", shape, "--chain", chain, "--repeats=1", "--threads=1", *options]
+        result: dict[str, Any] = self.document("bench", *arguments)["results"][0]
+        self.assertTrue(result["checked"])
+        return result
+
+    def test_a_chain_is_checked_and_timed(self) -> None:
+        result = self.own("64x256", "add, store, rms_norm, quantize", "--dtype", "bf16")
+        self.assertEqual(result["bytes"], 64 * 256 * (2 + 2 + 2 + 1) + 256 * 2 + 2)
+        self.assertEqual(result["title"], "add, store, rms_norm, quantize of 64 x 256")
+        self.assertTrue(result["kernels"].startswith("1 pass"))
+
+    def test_every_step_runs_forward_and_backward(self) -> None:
+        steps = self.text("steps").split("\n\n")[0].splitlines()
+        self.assertGreater(len(steps), 80)
+        for step in (signature.split("(")[0] for signature in steps):
+            with self.subTest(step):
+                self.own("2x32x4x6", step)
+                if not step.startswith(("arg", "quantize", "conv")):
+                    self.own("2x32x4x6", step, "--backward", "--channels-last", "--dtype=bf16")
+
+    def test_steps_take_arguments_and_kept_values(self) -> None:
+        for chain in (
+            "keep, mul(1x8x1), sin, square, div([8, 1]), add(#0)",
+            "keep(3), mean(1, 2), neg, add(#3), layer_norm(axes=-2, -1), swiglu, linear(5)",
+            "group_norm(groups=4), gate(leaky_relu, 1), clamp(max=0.5), load, softmax(1)",
+            "rms_norm, rope(1), mul(0.125), causal_mask(3), softmax, dropout(0.5), store(f16)",
+            "layer_norm, log",
+        ):
+            for options in ([], ["--backward"]):
+                with self.subTest(chain, options=options):
+                    self.own("3x8x16", chain, *options)
+
+    def test_a_large_chain_is_checked_at_a_smaller_shape(self) -> None:
+        self.own("1x96x128x128", "group_norm(32), mul(1x96x1x1), silu", "--dtype=bf16")
+
+    def test_a_chain_without_a_finite_result_says_that_it_is_not_checked(self) -> None:
+        self.assertIn("not checked", self.text("bench", "--shape=8", "--chain=exp, neg, sqrt"))
+
+    def test_case_and_spaces_do_not_matter(self) -> None:
+        plain = self.text("explain", "--shape=4x8", "--dtype=bf16", "--chain=add,rms_norm,mul(1x8)")
+        for shape, dtype, chain in (
+            ("4 X 8", "BF16", " Add , RMS Norm,MUL ( 1 x 8 ) ,"),
+            ("(4, 8)", "bfloat16", "nf_add(),\tRMSNorm, mul(Operand = [1, 8])"),
+            ("4\u00d78", " bf16 ", "ADD, rms-norm(-1), mul(1X8)"),
+        ):
+            typed = self.text("Explain", "--Shape", shape, "--dtype", dtype, "--chain", chain)
+            self.assertEqual(typed, plain)
+
+    def test_explain_shows_the_tensors_and_the_passes(self) -> None:
+        text = self.text("explain", "--shape=4x8", "--chain=keep, swiglu, linear(8), add(#0)")
+        self.assertRegex(text, r"linear: weight 8 x 4 f32, bias 8 f32\n  add: operand #0\n  y 4 x 8")
+        self.assertRegex(text, r"\n\d+ passes")
+        (result,) = self.document("explain", "CPU-token")["results"]
+        self.assertEqual([step["name"] for step in result["steps"]], ["add", "rms_norm"])
+
+    @unittest.skipIf(os.name == "nt", "Windows has no cache")
+    def test_the_cache_is_shown_and_cleared(self) -> None:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            unittest.mock.patch.dict(os.environ, NORMFUSE_CACHE_DIR=folder),
+        ):
+            for name in ("a" * 32 + ".nfc", "b" * 32 + ".nfc", "notes.txt"):
+                Path(folder, name).write_text("text")
+            self.assertIn(f"{folder} (2 entries", self.text("cache"))
+            self.assertRegex(self.text("cache", "--clear"), r"removed 2 entries\n.*\(0 entries")
+            self.assertEqual([path.name for path in Path(folder).iterdir()], ["notes.txt"])
+            os.environ["NORMFUSE_CACHE_DIR"] = f"{folder}/absent"
+            self.assertIn("removed 0 entries", self.text("cache", "clear"))
+            os.environ["NORMFUSE_CACHE_DIR"] = f"{folder}/notes.txt"
+            done = run("cache", "--clear")
+            self.assertEqual(done.returncode, 1)
+            self.assertIn(b"cannot clear", done.stderr)
 
     def test_info_shows_every_back_end_and_the_choice(self) -> None:
         self.assertRegex(self.text("info"), r"(?s)\ncuda\n.*\nopencl\n.*\nselected: cpu:0")
@@ -128,9 +248,9 @@ class CommandTest(unittest.TestCase):
         table = self.text("bench", "cpu-token", "--repeats", "1", "--threads", "1", "--explain")
         self.assertRegex(table, r"(?s)1 thread,.*GB/s.*\ncpu-token +f32 .*1 pass")
 
-    def test_small_calls_are_given_with_their_limits(self) -> None:
+    def test_small_calls_are_timed(self) -> None:
         results = self.document("bench", "--small-calls", "--repeats=1")["results"]
-        self.assertEqual([(r["name"], r["limit_us"]) for r in results], [("core", 1), ("call", 2)])
+        self.assertEqual([r["name"] for r in results], ["core", "call"])
         self.assertGreater(min(r["us"] for r in results), 0)
 
     def test_saved_inputs_are_named_by_their_numbers_in_the_list(self) -> None:

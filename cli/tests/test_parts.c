@@ -1,4 +1,5 @@
 /* The command's parts that its output alone can't test: checking, flushing, and writing JSON. */
+#include "chain_text.h"
 #include "check.h"
 #include "json.h"
 #include "measure.h"
@@ -67,32 +68,6 @@ static void every_point_of_the_sweep_passes_its_check(void **state)
             fail_msg("%s: %s", row.name, nf_last_error());
         problem_release(&p, *state);
     }
-}
-
-/* Whether a point is flagged at these multiples of the copy's time, and of a tenth of its batch. */
-static bool is_flagged(const char *name, double over_copy, double over_tenth)
-{
-    static sweep s;
-    sweep_make(&s, SWEEP_ALL, NF_F32);
-    int i = 0;
-    while (strcmp(s.points[i].name, name) != 0)
-        assert_in_range(++i, 0, s.count - 1);
-    problem p;
-    problem_describe(&p, &s.points[i].row, 0);
-    return sweep_judge(&p, &(timing){1, 1 / over_copy}, 1 / over_tenth) != NULL;
-}
-
-static void the_sweep_flags_only_points_that_a_limit_covers(void **state)
-{
-    (void)state;
-    assert_true(is_flagged("ln-steps-3", 2.1, 1));
-    assert_false(is_flagged("ln-steps-3", 1.9, 1));
-    assert_false(is_flagged("ln-steps-4", 9, 1));
-    assert_false(is_flagged("rows-1000", 9, 1));
-    assert_true(is_flagged("rows-100000", 1, 11.5));
-    assert_true(is_flagged("images-10", 1, 11.5));
-    assert_false(is_flagged("rows-100000", 1, 10.5));
-    assert_false(is_flagged("rows-10000", 1, 99));
 }
 
 static void expect_wrong(problem *p, nf_context *context, const char *named)
@@ -172,6 +147,37 @@ static void gradients_are_checked_over_the_whole_batch(void **state)
     }
 }
 
+/* The layout shows in no result of the command, only in its times. */
+static void channels_last_lays_out_the_values_but_not_the_weights(void **state)
+{
+    (void)state;
+    static own_chain chain;
+    assert_int_equal(parse_chain("add, conv_transpose2d(7, 2)", &chain), NF_OK);
+    const workload row = {
+        .layout = LAYOUT_CHANNELS_LAST, .rank = 4, .shape = {2, 3, 4, 5}, .own = &chain};
+    problem p;
+    assert_int_equal(problem_describe(&p, &row, NF_F16), NF_OK);
+    const int64_t strides[][4] = {{60, 1, 15, 3}, {210, 1, 42, 7}, {60, 1, 15, 3}, {28, 4, 2, 1}};
+    for (int t = 0; t < COUNT(strides); t++)
+        assert_memory_equal(p.tensors[t].argument.strides, strides[t], sizeof strides[t]);
+}
+
+/* Only the reference reads `scales_dtype`, so the two then disagree. */
+static void a_wrong_result_of_the_users_chain_fails_the_check(void **state)
+{
+    static own_chain chain;
+    assert_int_equal(parse_chain("rms_norm, quantize_dynamic(i8)", &chain), NF_OK);
+    const workload row = {.rank = 2, .shape = {16, 256}, .own = &chain};
+    problem p;
+    bool is_checked;
+    assert_int_equal(problem_describe(&p, &row, NF_F32), NF_OK);
+    assert_int_equal(check_chain(&p, *state, &is_checked), NF_OK);
+    assert_true(is_checked);
+    chain.steps[1].recipe.scales_dtype = NF_BF16;
+    assert_int_not_equal(check_chain(&p, *state, &is_checked), NF_OK);
+    assert_non_null(strstr(nf_last_error(), "wrong result: y at"));
+}
+
 static void a_row_too_large_for_the_device_says_what_it_needs(void **state)
 {
     workload row = *workload_find("cpu-gelu");
@@ -247,11 +253,12 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_workload_passes_its_check_in_every_dtype),
         cmocka_unit_test(every_point_of_the_sweep_passes_its_check),
-        cmocka_unit_test(the_sweep_flags_only_points_that_a_limit_covers),
         cmocka_unit_test(a_wrong_value_in_the_last_row_fails_the_check),
         cmocka_unit_test(an_output_left_unwritten_fails_the_check),
         cmocka_unit_test(products_are_checked_slice_by_slice),
         cmocka_unit_test(gradients_are_checked_over_the_whole_batch),
+        cmocka_unit_test(channels_last_lays_out_the_values_but_not_the_weights),
+        cmocka_unit_test(a_wrong_result_of_the_users_chain_fails_the_check),
         cmocka_unit_test(a_row_too_large_for_the_device_says_what_it_needs),
         cmocka_unit_test(timing_as_on_a_gpu_writes_the_whole_flush_buffer),
         cmocka_unit_test(json_escapes_text_and_replaces_bad_utf8),
