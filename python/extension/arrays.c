@@ -1,7 +1,7 @@
 /* Views of PyTorch tensors, buffers and DLPack exports. */
 #include "native.h"
 
-#include "dlpack.h"
+#include "dlpack/dlpack.h"
 
 #include <string.h>
 
@@ -111,30 +111,31 @@ static foreign_dtype foreign_dtype_of(nf_dtype dtype)
 {
     switch (dtype) {
     case NF_F32:
-        return (foreign_dtype){DLPACK_FLOAT, "f"};
+        return (foreign_dtype){kDLFloat, "f"};
     case NF_F16:
-        return (foreign_dtype){DLPACK_FLOAT, "e"};
+        return (foreign_dtype){kDLFloat, "e"};
     case NF_BF16:
-        return (foreign_dtype){DLPACK_BFLOAT, NULL};
+        return (foreign_dtype){kDLBfloat, NULL};
     case NF_I32:
     case NF_I64:
     case NF_I8:
-        return (foreign_dtype){DLPACK_INT, "bilq"};
+        return (foreign_dtype){kDLInt, "bilq"};
     case NF_BOOL:
-        return (foreign_dtype){DLPACK_BOOL, "?"};
+        return (foreign_dtype){kDLBool, "?"};
     case NF_F8_E4M3:
-        return (foreign_dtype){DLPACK_FLOAT8_E4M3FN, NULL};
+        return (foreign_dtype){kDLFloat8_e4m3fn, NULL};
     case NF_F8_E5M2:
-        return (foreign_dtype){DLPACK_FLOAT8_E5M2, NULL};
+        return (foreign_dtype){kDLFloat8_e5m2, NULL};
     }
     return (foreign_dtype){-1, NULL};
 }
 
-static int32_t dtype_of_dlpack(const dlpack_tensor *source)
+static int32_t dtype_of_dlpack(const DLTensor *source)
 {
-    for (int32_t dtype = NF_FIRST_DTYPE; source->lanes == 1 && dtype <= NF_LAST_DTYPE; dtype++) {
-        if (source->type_code == foreign_dtype_of(dtype).dlpack_code &&
-            source->bits == 8 * nf_element_bytes(dtype))
+    for (int32_t dtype = NF_FIRST_DTYPE; source->dtype.lanes == 1 && dtype <= NF_LAST_DTYPE;
+         dtype++) {
+        if (source->dtype.code == foreign_dtype_of(dtype).dlpack_code &&
+            source->dtype.bits == 8 * nf_element_bytes(dtype))
             return dtype;
     }
     return 0;
@@ -149,25 +150,26 @@ bool is_plain_torch(PyObject *object)
 /* Fails without an exception for all but the usual tensors. */
 static bool view_torch_quickly(PyObject *object, nf_tensor *tensor)
 {
-    const dlpack_exchange *exchange = torch.exchange;
-    dlpack_tensor source;
-    if (!exchange || exchange->major != 1 || !exchange->view)
+    const DLPackExchangeAPI *exchange = torch.exchange;
+    DLTensor source;
+    if (!exchange || exchange->header.version.major != DLPACK_MAJOR_VERSION ||
+        !exchange->dltensor_from_py_object_no_sync)
         return false;
-    if (exchange->view(object, &source) != 0) {
+    if (exchange->dltensor_from_py_object_no_sync(object, &source) != 0) {
         PyErr_Clear();
         return false;
     }
-    const bool is_cuda = source.device_type == DLPACK_CUDA;
+    const bool is_cuda = source.device.device_type == kDLCUDA;
     const int32_t dtype = dtype_of_dlpack(&source);
-    if (!dtype || source.rank > NF_MAX_RANK || !source.data || !source.strides ||
-        !(is_cuda || source.device_type == DLPACK_CPU))
+    if (!dtype || source.ndim > NF_MAX_RANK || !source.data || !source.strides ||
+        !(is_cuda || source.device.device_type == kDLCPU))
         return false;
     tensor->data = (char *)source.data + source.byte_offset;
     tensor->memory = is_cuda ? NF_MEMORY_CUDA : NF_MEMORY_HOST;
-    tensor->device = is_cuda ? source.device : 0;
+    tensor->device = is_cuda ? source.device.device_id : 0;
     tensor->dtype = dtype;
-    tensor->rank = source.rank;
-    for (int i = 0; i < source.rank; i++) {
+    tensor->rank = source.ndim;
+    for (int i = 0; i < source.ndim; i++) {
         tensor->shape[i] = source.shape[i];
         tensor->strides[i] = source.strides[i];
     }
@@ -283,24 +285,27 @@ static bool view_buffer(array_view *array, nf_dtype dtype)
 }
 
 /* The capsule is borrowed and not consumed, so its own destructor releases the export. */
-static const dlpack_tensor *open_capsule(const array_view *array)
+static const DLTensor *open_capsule(const array_view *array)
 {
     if (!PyCapsule_IsValid(array->capsule, "dltensor_versioned"))
         return PyCapsule_GetPointer(array->capsule, "dltensor");
-    const dlpack_versioned *export = PyCapsule_GetPointer(array->capsule, "dltensor_versioned");
-    if (export->major != 1)
-        refuse(unsupported_error, "an array uses DLPack %u; only 1 is known", export->major);
-    else if (array->is_written && (export->flags & (DLPACK_READ_ONLY | DLPACK_COPIED)))
+    const DLManagedTensorVersioned *export =
+        PyCapsule_GetPointer(array->capsule, "dltensor_versioned");
+    if (export->version.major != DLPACK_MAJOR_VERSION)
+        refuse(unsupported_error, "an array uses DLPack %u; only 1 is known",
+               export->version.major);
+    else if (array->is_written &&
+             (export->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)))
         refuse_read_only();
     else
-        return &export->tensor;
+        return &export->dl_tensor;
     return NULL;
 }
 
 static bool view_dlpack(array_view *array)
 {
     array->capsule = PyObject_CallFunctionObjArgs(export_dlpack, array->object, NULL);
-    const dlpack_tensor *source = array->capsule ? open_capsule(array) : NULL;
+    const DLTensor *source = array->capsule ? open_capsule(array) : NULL;
     if (!source)
         return false;
 
@@ -311,18 +316,19 @@ static bool view_dlpack(array_view *array)
         return refuse(
             unsupported_error,
             "an array has a dtype of %d bits with DLPack's type code %d; it must be " KNOWN_DTYPES,
-            source->bits * source->lanes, source->type_code);
-    const bool is_cuda = source->device_type == DLPACK_CUDA;
-    if (!is_cuda && source->device_type != DLPACK_CPU && source->device_type != DLPACK_PINNED)
+            source->dtype.bits * source->dtype.lanes, source->dtype.code);
+    const bool is_cuda = source->device.device_type == kDLCUDA;
+    if (!is_cuda && source->device.device_type != kDLCPU &&
+        source->device.device_type != kDLCUDAHost)
         return refuse(unsupported_error, "an array is on DLPack device type %d, not CPU or CUDA",
-                      source->device_type);
-    if (source->rank > NF_MAX_RANK)
-        return refuse_rank(source->rank);
+                      source->device.device_type);
+    if (source->ndim > NF_MAX_RANK)
+        return refuse_rank(source->ndim);
 
-    return succeeded(
-        nf_tensor_wrap(is_cuda ? NF_MEMORY_CUDA : NF_MEMORY_HOST, is_cuda ? source->device : 0,
-                       source->data ? (char *)source->data + source->byte_offset : NULL, dtype,
-                       source->rank, source->shape, source->strides, &array->tensor));
+    return succeeded(nf_tensor_wrap(
+        is_cuda ? NF_MEMORY_CUDA : NF_MEMORY_HOST, is_cuda ? source->device.device_id : 0,
+        source->data ? (char *)source->data + source->byte_offset : NULL, dtype, source->ndim,
+        source->shape, source->strides, &array->tensor));
 }
 
 /* The buffer's refusal is the pending exception. A buffer has no format for bfloat16 or float8, and
