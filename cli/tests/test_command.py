@@ -42,7 +42,7 @@ class CommandTest(unittest.TestCase):
         for example in examples:
             with self.subTest(example):
                 # To time them would take minutes, and devices that may be absent.
-                listed = self.document(*shlex.split(example, comments=True), "--list")
+                listed = self.document(*shlex.split(example.split("  #")[0]), "--list")
                 self.assertTrue(listed["workloads"])
 
     def test_a_bad_command_line_is_named(self) -> None:
@@ -164,7 +164,9 @@ class CommandTest(unittest.TestCase):
 
     def test_explain_shows_the_tensors_and_the_passes(self) -> None:
         text = self.text("explain", "--shape=4x8", "--chain=keep, swiglu, linear(8), add(#0)")
-        self.assertRegex(text, r"linear: weight 8 x 4 f32, bias 8 f32\n  add: operand #0\n  y 4 x 8")
+        self.assertRegex(
+            text, r"linear: weight 8 x 4 f32, bias 8 f32\n  add: operand #0\n  y 4 x 8"
+        )
         self.assertRegex(text, r"\n\d+ passes")
         (result,) = self.document("explain", "CPU-token")["results"]
         self.assertEqual([step["name"] for step in result["steps"]], ["add", "rms_norm"])
