@@ -51,8 +51,6 @@ class Row:
     function: Callable[..., Tensor | tuple[Tensor, ...]]
     batch: int
     inputs: list[Input]
-    lacks: str = ""
-    """A step that normfuse doesn't have. Such a row is timed, and left out of the mean."""
     is_random: bool = False
     has_backward: bool = True
     ours: Callable[..., Tensor | tuple[Tensor, ...]] | None = None
@@ -214,3 +212,10 @@ ROWS = [
 # fmt: on
 
 BY_NAME = {row.name: row for row in ROWS}
+
+# The rows whose batch is of tokens, and whose first result can be the next call's x.
+OF_TOKENS = (
+    *("llama-rms", "add-rms", "gemma-rms", "rms-add", "head-rms", "cohere-ln", "gate-rms"),
+    *("rms-gate", "add-ln", "f32-add-ln", "swiglu", "geglu", "bias-gelu", "rms-rope"),
+    *("rope-positions", "cap-logits"),
+)

@@ -3,20 +3,23 @@
 import functools
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+import chain_peers
 import chain_random
 import peers
+import roster
 import torch
 import torch._dynamo.config
 import torch._functorch.config
-from chain_table import BY_NAME, Row
-from checking import Checker, Group, SizeChecker, WrongResultError
+from chain_table import BY_NAME, Row, constant, in_f32
+from checking import Checker, Group, SameChecker, SizeChecker, WrongResultError
 from normfuse.torch import Report
 
 # What backend="normfuse" names. This way the package needn't be installed with its metadata.
 from normfuse.torch._backend import backend
+from normfuse.torch._timing import synchronize
 from peers import Call
 from torch import Tensor
 from workers import first_line
@@ -36,6 +39,11 @@ class Settings:
     repeats: int
     contenders: tuple[str, ...]
     directions: tuple[str, ...]
+    is_f32: bool = False
+    calls: int = 1
+    """Timed as one, each on the result of the last."""
+    others: tuple[str, ...] = ()
+    """Peers that have only some rows, and no part in a lead."""
 
 
 @dataclass
@@ -43,6 +51,8 @@ class Outcome:
     ms: dict[str, dict[str, float]] = field(default_factory=dict)
     """By direction, then by contender or "copy"."""
     errors: list[str] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
+    """The failures of the other peers."""
     is_spoiled: bool = False
     """Whether the process can't be trusted with another row."""
     chains: int = 0
@@ -98,7 +108,10 @@ def _function(name: str, contender: str) -> Function:
 def _inputs(row: Row, settings: Settings) -> list[Tensor]:
     torch.manual_seed(0)
     batch = max(1, row.batch // settings.shrink)
-    return [each.make(batch, settings.device) for each in row.inputs]
+    given = in_f32(*row.inputs) if settings.is_f32 else row.inputs
+    if settings.calls > 1:  # or the second call would be compiled anew
+        given = [*map(constant, given)]
+    return [each.make(batch, settings.device) for each in given]
 
 
 def _directions(name: str, settings: Settings) -> list[str]:
@@ -155,22 +168,55 @@ def _time(call: Call, settings: Settings, checker: Checker | None = None) -> flo
     return peers.median_ms(timed, settings.device, settings.repeats)
 
 
-def _copy(row: Row, inputs: list[Tensor], direction: str) -> Call:
+def _run_of(function: Function, inputs: list[Tensor], calls: int, *, waits: bool = False) -> Call:
+    @torch.no_grad()
+    def run() -> list[Tensor]:
+        results = inputs
+        for _ in range(calls):
+            results = _outputs(function, [results[0], *inputs[1:]])
+            if waits:
+                synchronize(inputs[0].device)
+        return results
+
+    return run
+
+
+def _time_run(
+    function: Function, inputs: list[Tensor], settings: Settings, checker: Checker
+) -> float:
+    """Kernels that overlap must give the values that they give one at a time."""
+    checker.check(_groups(_call(function, inputs, "forward")()))
+    wanted = _groups(_run_of(function, inputs, settings.calls, waits=True)())
+    return _time(_run_of(function, inputs, settings.calls), settings, SameChecker(wanted))
+
+
+def _copy(row: Row, inputs: list[Tensor], direction: str, calls: int) -> Call:
     """A kernel with the row's least traffic. A captured `copy_` of some sizes is slower."""
     tensors = inputs + _call(row.function, inputs, "forward")()
     if direction == "backward":
         tensors += [x for x in inputs if x.requires_grad]
     source = torch.zeros(sum(t.nbytes for t in tensors) // 8, device=inputs[0].device)
     target = torch.empty_like(source)
-    return lambda: [torch.neg(source, out=target)]
+    return lambda: [torch.neg(source, out=target) for _ in range(calls)]
+
+
+def _ways_of(peer: str, row: Row, direction: str, settings: Settings) -> Iterator[Call]:
+    """Each on inputs of its own. There are none if the peer lacks the operator."""
+    if peer == "liger":
+        if function := chain_peers.in_liger(row.function):
+            yield _call(function, _inputs(row, settings), direction)
+    elif direction == "forward":
+        with suppress(peers.UnsupportedError):
+            if model := chain_peers.model_of(row.function, _inputs(row, settings)):
+                yield from roster.PEERS[peer].ways(model)
 
 
 @contextmanager
-def _noting_failure(outcome: Outcome, what: str) -> Iterator[None]:
+def _noting_failure(outcome: Outcome, what: str, notes: list[str] | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        outcome.errors.append(f"{what}: {first_line(error)}")
+        (outcome.errors if notes is None else notes).append(f"{what}: {first_line(error)}")
         outcome.is_spoiled |= not isinstance(error, WrongResultError)
 
 
@@ -190,6 +236,10 @@ def warm_up(name: str, settings: Settings) -> Outcome:
         for contender in settings.contenders:
             with _noting_failure(outcome, f"{contender}, {direction}"):
                 _call(_function(name, contender), inputs, direction)()
+        if "liger" in settings.others:  # the others compile nothing that would take long
+            with _noting_failure(outcome, f"liger, {direction}"):
+                for call in _ways_of("liger", row_named(name), direction, settings):
+                    call()
     del inputs
     _release_memory(settings)
     return outcome
@@ -198,11 +248,21 @@ def warm_up(name: str, settings: Settings) -> Outcome:
 def _measure_direction(row: Row, direction: str, settings: Settings, outcome: Outcome) -> None:
     inputs = _inputs(row, settings)
     checker = _checker(row, inputs, direction)
-    times = outcome.ms[direction] = {"copy": _time(_copy(row, inputs, direction), settings)}
+    times = outcome.ms[direction] = {
+        "copy": _time(_copy(row, inputs, direction, settings.calls), settings)
+    }
     for contender in settings.contenders:
         with _noting_failure(outcome, f"{contender}, {direction}"):
-            call = _call(_function(row.name, contender), inputs, direction)
-            times[contender] = _time(call, settings, checker)
+            function = _function(row.name, contender)
+            if settings.calls > 1:
+                times[contender] = _time_run(function, inputs, settings, checker)
+            else:
+                times[contender] = _time(_call(function, inputs, direction), settings, checker)
+    for peer in settings.others:
+        with _noting_failure(outcome, f"{peer}, {direction}", outcome.gaps):
+            for call in _ways_of(peer, row, direction, settings):
+                checker.check(_groups(call()))  # before Liger has overwritten its inputs
+                times[peer] = min(_time(call, settings), times.get(peer, float("inf")))
 
 
 def measure(name: str, settings: Settings) -> Outcome:

@@ -16,15 +16,18 @@ import textwrap
 
 import chain_random
 import chain_worker
+import roster
 import summary
 import workers
-from chain_table import BY_NAME, Row
+from chain_table import BY_NAME, OF_TOKENS, Row
 from chain_worker import Outcome, Settings, row_named
 from workers import Worker, WorkerError, positive
 
 PEERS = ("eager", "compile")
 OURS = "normfuse"
+OTHERS = [name for name in roster.PEERS if name not in PEERS]
 DIRECTIONS = ("forward", "backward")
+TOKEN_CALLS = 100
 
 
 def lead_of(outcome: Outcome, direction: str) -> float | None:
@@ -49,15 +52,21 @@ def print_row(row: Row, outcome: Outcome, directions: tuple[str, ...], explains:
             line += f"{times[name]:9.3f}" if name in times else f"{'-':>9}"
         line += f"{lead:6.2f}" if lead else f"{'-':>6}"
     line += f"  {outcome.chains}" + (f", {len(outcome.left)} left" if outcome.left else "")
-    line += f" (lacks {row.lacks})" if row.lacks else ""
-    notes = [f"FAILED {error}" for error in outcome.errors]
+    notes = [f"FAILED {error}" for error in outcome.errors] + outcome.gaps
+    notes += [
+        f"{roster.PEERS[name].title}, {direction}: {ms:.3f}"
+        for direction, times in outcome.ms.items()
+        for name, ms in times.items()
+        if name in OTHERS
+    ]
     notes += [f"left {entry}" for entry in outcome.left if explains]
     print(line, *notes, sep="\n    ", flush=True)
 
 
 def print_summary(outcomes: dict[str, Outcome], direction: str) -> None:
-    counted = [row for row in map(row_named, outcomes) if not row.lacks]
-    counted = [row for row in counted if direction == "forward" or row.has_backward]
+    counted = [
+        row for row in map(row_named, outcomes) if direction == "forward" or row.has_backward
+    ]
     for kind in ("real", "random"):
         names = [row.name for row in counted if bool(row.source) == (kind == "random")]
         leads = {name: lead for name in names if (lead := lead_of(outcomes[name], direction))}
@@ -66,11 +75,16 @@ def print_summary(outcomes: dict[str, Outcome], direction: str) -> None:
             print(f"    {summary.distribution(leads)}")
         if missing := [name for name in names if name not in leads]:
             print(f"{direction}: no lead for {', '.join(missing)}")
+    times = {name: outcome.ms.get(direction, {}) for name, outcome in outcomes.items()}
+    for peer in OTHERS:
+        leads = {name: ms[peer] / ms[OURS] for name, ms in times.items() if {peer, OURS} <= {*ms}}
+        if leads:
+            print(f"{direction}, over {roster.PEERS[peer].title}: {summary.mean_and_worst(leads)}")
 
 
 def list_rows(rows: list[Row]) -> None:
     for row in rows:
-        print(f"{row.name}: {row.model}" + f"; lacks {row.lacks}" * bool(row.lacks))
+        print(f"{row.name}: {row.model}")
         print(f"    inputs: {'; '.join(each.describe(row.batch) for each in row.inputs)}")
         print(textwrap.indent(row.source or inspect.getsource(row.function).rstrip(), "    "))
 
@@ -83,13 +97,21 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=positive, default=1, help="of the random rows")
     add("--direction", type=str.lower, choices=DIRECTIONS, help="by default both")
     add("--shrink", type=positive, help="divide each batch by this: 1 on CUDA, 8 on the CPU")
+    add("--f32", action="store_true", help="make every bf16 input f32")
+    add("--others", action="store_true", help=f"also time {', '.join(OTHERS)}, where they apply")
+    add("--one-token", action="store_true", help=f"time {TOKEN_CALLS} dependent calls of batch 1")
     workers.add_options(parser, repeats=21, jobs=14)
     options = parser.parse_args()
     given = options.names or ([] if options.random else ["real"])
-    names = [name for each in given for name in (BY_NAME if each == "real" else [each])]
+    real = OF_TOKENS if options.one_token else [*BY_NAME]
+    names = [name for each in given for name in (real if each == "real" else [each])]
     names += [chain_random.name_of(options.seed, index) for index in range(options.random)]
     if unknown := [n for n in names if n not in BY_NAME and not re.fullmatch(r"random-\d+-\d+", n)]:
         parser.error(f"unknown rows: {', '.join(unknown)}; see --list")
+    if options.one_token and (options.direction == "backward" or options.others or options.shrink):
+        parser.error("--one-token is forward only, and takes neither --others nor --shrink")
+    if options.one_token and not set(names) <= set(OF_TOKENS):
+        parser.error(f"the rows of --one-token are {', '.join(OF_TOKENS)}")
     options.names = [*dict.fromkeys(names)]
     return options
 
@@ -119,7 +141,11 @@ def run(pool: list[Worker], settings: Settings, options: argparse.Namespace) -> 
         lambda worker, name: worker.run(chain_worker.warm_up, name, settings_of(name)),
     )
     device = pool[0].run(workers.describe_device, settings.device)
-    conditions = device + (f", batches over {settings.shrink}" if settings.shrink > 1 else "")
+    conditions = device + ", f32" * settings.is_f32
+    if settings.calls > 1:
+        conditions += f", {settings.calls} calls of one token"
+    elif settings.shrink > 1:
+        conditions += f", batches over {settings.shrink}"
     print(conditions)
     saved = workers.saved_rows(options, conditions)
 
@@ -137,6 +163,13 @@ def run(pool: list[Worker], settings: Settings, options: argparse.Namespace) -> 
     return not any(outcome.errors for outcome in outcomes.values())
 
 
+def find_others(device: str) -> tuple[str, ...]:
+    versions, missing = roster.find(device)
+    others = [name for name in OTHERS if name in versions]
+    print(*(f"{roster.PEERS[name].title}: {versions[name]}" for name in others), sep="\n")
+    return tuple(name for name in others if name not in missing)
+
+
 def main() -> int:
     options = parse_arguments()
     if options.list:
@@ -149,7 +182,13 @@ def main() -> int:
         repeats=options.repeats,
         contenders=(*PEERS, OURS),
         directions=(options.direction,) if options.direction else DIRECTIONS,
+        is_f32=options.f32,
+        others=find_others(options.device) if options.others else (),
     )
+    if options.one_token:
+        settings = dataclasses.replace(
+            settings, shrink=sys.maxsize, directions=("forward",), calls=TOKEN_CALLS
+        )
     start = functools.partial(chain_worker.start, options.device)
     with workers.started(min(options.jobs, len(options.names)), start, options) as pool:
         return 0 if run(pool, settings, options) else 1

@@ -68,3 +68,15 @@ class SizeChecker(Checker):
 
     def error(self, got: Group, wanted: Group) -> float:
         return abs(_norm(_pieces(got)) - _norm(_pieces(wanted)))
+
+
+class SameChecker(Checker):
+    """Every value must be the wanted one, be that infinite or NaN."""
+
+    def __init__(self, wanted: Sequence[Group]) -> None:
+        super().__init__(wanted, wanted, 0)
+        self.allowed = [0] * len(wanted)
+
+    def error(self, got: Group, wanted: Group) -> float:
+        pairs = zip(_pieces(got), _pieces(wanted), strict=True)
+        return _norm(torch.isclose(a, b, 0, 0, True).logical_not().float() for a, b in pairs)

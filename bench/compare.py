@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Times normfuse beside its peers, on the same inputs and row by row in one run.
 
-Prints a Markdown table of milliseconds with each row's speed bars. Every output is checked. A peer
-that is missing or fails leaves a gap with its reason. The exit status is 1 if normfuse fails.
+The rows are the workloads of `normfuse bench`. Every output is checked. A peer that is missing or
+fails leaves a gap in the Markdown table, with its reason. The exit status is 1 if normfuse fails.
 """
 
 import argparse
@@ -14,10 +14,10 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import chart
 import report
 import roster
 from command import Command, CommandError, Device
+from workers import positive
 
 if TYPE_CHECKING:
     import peers
@@ -34,12 +34,6 @@ CPU_SETTINGS = {
 PAUSE_SECONDS = 0.1
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
-
-
 def parse_arguments() -> argparse.Namespace:
     built = Path(__file__).resolve().parent.parent / "build/cli/normfuse"
     parser = argparse.ArgumentParser(description=__doc__)
@@ -54,7 +48,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--repeats", type=positive, help="timings a round (default: 7 on the CPU, 21 on CUDA)")
     add("--rounds", type=positive, help="turns that each takes (default: 3 on the CPU, 1 on CUDA)")
     add("--json", type=Path, metavar="FILE", help="also write the results here, after each row")
-    add("--chart", type=Path, metavar="FILE", help="also draw the results here, as SVG")
     options = parser.parse_args()
     if options.opencl and options.device != "cuda":
         parser.error("--opencl needs --device cuda")
@@ -86,7 +79,6 @@ def note_gap(row: report.Row, peer: str, error: Exception) -> None:
 
     reason = f"{type(error).__name__}: {error}"
     if isinstance(error, peers.UnsupportedError):
-        row.unsupported.add(peer)
         reason = str(error)
     row.gaps[peer] = " ".join(reason.split())[:300]
 
@@ -101,7 +93,7 @@ def prepare_peers(
     model, checker = None, None
     for peer in names:
         try:
-            model = model or peers.Model(row.workload, options.device, inputs)
+            model = model or peers.load_model(row.workload, options.device, inputs)
             checker = checker or peers.Checker(model)
             ways = list(roster.PEERS[peer].ways(model))
             for call in ways:
@@ -172,10 +164,9 @@ def compare(options: argparse.Namespace) -> int:
     present = [peer for peer in versions if peer not in missing]
     counted = [peer for peer in versions if roster.counts(peer, options.isa)]
 
-    own_dtypes = {w["name"]: w["dtype"] for w in Command(command.path, None).workloads([])}
     rows: list[report.Row] = []
     for workload in workloads:
-        row = report.Row(workload, workload["dtype"] == own_dtypes[workload["name"]], counted)
+        row = report.Row(workload, counted)
         row.gaps.update(dict.fromkeys(missing, "missing"))
         time_row(row, command, present, options)
         rows.append(row)
@@ -189,8 +180,6 @@ def compare(options: argparse.Namespace) -> int:
         }
         if options.json:
             options.json.write_text(json.dumps(document, indent=2) + "\n")
-        if options.chart:
-            options.chart.write_text(chart.draw([document]))
         peers.forget_row()
     print("", *report.summary(rows, options.backends), sep="\n")
     return int(any(backend in row.gaps for row in rows for backend in options.backends))

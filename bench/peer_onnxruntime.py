@@ -96,6 +96,8 @@ def _add_step(
         return graph.add("Gemm", *inputs, transB=1)
     if name in ROW_NORMS and step["axes"][-1] == like.dim() - 1:
         return graph.add(ROW_NORMS[name], *inputs, axis=step["axes"][0], epsilon=eps)
+    if name == "batch_norm":
+        return graph.add("BatchNormalization", *inputs, epsilon=eps)
     if name == "batch_norm_training":
         keep = 1 - step["momentum"]
         return graph.add(

@@ -4,11 +4,11 @@ a peer is checked, and timed the way `normfuse bench` times its own.
 A peer is a module or function that gives a `Call` for each way it has to run a `Model`.
 """
 
-import copy
 import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -80,30 +80,15 @@ OPERATIONS: dict[str, Callable[[Step, torch.Tensor, list[torch.Tensor]], torch.T
 }
 
 
+@dataclass
 class Model:
-    """A workload's tensors and its chain. A `store` becomes one more output."""
+    """A chain and its tensors. A `store` becomes one more output. With `dy` it runs backward."""
 
-    def __init__(self, workload: Workload, device: str, inputs: Path) -> None:
-        def load(view: View) -> torch.Tensor:
-            saved = bytearray((inputs / f"{workload['name']}.{view['number']}").read_bytes())
-            block = torch.frombuffer(saved, dtype=DTYPES[workload["dtype"]]).to(device)
-            shape, strides = view["shape"], view["strides"]
-            span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-            return block.repeat(-(-span // len(block))).as_strided(shape, strides)
-
-        self.device = device
-        self.backward = workload["backward"]
-        self.x = load(workload["x"])
-        self.dy = load({**workload["x"], "number": DY}) if self.backward else None
-        self.steps = workload["steps"]
-        self.operands = [
-            [load(view) for view in step["operands"]] if step["operation"] != "store" else []
-            for step in self.steps
-        ]
-
-        # Products stay in full f32, but on w3, where ours is never computed, peers may use TF32.
-        self.tf32 = self.steps[0]["tf32"] or workload["name"] == "w3"
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.tf32
+    x: torch.Tensor
+    steps: list[Step]
+    operands: list[list[torch.Tensor]]
+    dy: torch.Tensor | None = None
+    tf32: bool = False
 
     def forward(self, v: torch.Tensor) -> list[torch.Tensor]:
         stored = []
@@ -121,10 +106,28 @@ class Model:
         return lambda: forward(self.x)
 
     def in_float64(self) -> list[torch.Tensor]:
-        wide = copy.copy(self)
-        wide.x, wide.dy = self.x.double(), None if self.dy is None else self.dy.double()
-        wide.operands = [[t.double() for t in step] for step in self.operands]
+        operands = [[t.double() for t in step] for step in self.operands]
+        dy = None if self.dy is None else self.dy.double()
+        wide = replace(self, x=self.x.double(), operands=operands, dy=dy)
         return wide.call(wide.forward)()
+
+
+def load_model(workload: Workload, device: str, inputs: Path) -> Model:
+    def load(view: View) -> torch.Tensor:
+        saved = bytearray((inputs / f"{workload['name']}.{view['number']}").read_bytes())
+        block = torch.frombuffer(saved, dtype=DTYPES[workload["dtype"]]).to(device)
+        shape, strides = view["shape"], view["strides"]
+        span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        return block.repeat(-(-span // len(block))).as_strided(shape, strides)
+
+    steps = workload["steps"]
+    operands = [[*map(load, s["operands"])] if s["operation"] != "store" else [] for s in steps]
+    dy = load({**workload["x"], "number": DY}) if workload["backward"] else None
+
+    # Products stay in full f32, but on w3, where ours is never computed, peers may use TF32.
+    tf32 = steps[0]["tf32"] or workload["name"] == "w3"
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+    return Model(load(workload["x"]), steps, operands, dy, tf32)
 
 
 class Checker:
@@ -150,7 +153,7 @@ def eager(model: Model) -> Iterator[Call]:
 
 def compiled(model: Model) -> Iterator[Call]:
     forward = torch.compile(model.forward, dynamic=False, fullgraph=True)
-    if model.device == "cpu":
+    if model.x.is_cpu:
         from torch._inductor.utils import run_and_get_code
 
         # It falls back to scalar code without a word, and beating that would prove nothing.

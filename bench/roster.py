@@ -20,7 +20,7 @@ class Peer:
     def ways(self, model: "peers.Model") -> Iterator["peers.Call"]:
         import peers
 
-        if model.backward and self.module != "peers":
+        if model.dy is not None and self.module != "peers":
             raise peers.UnsupportedError("only its forward is timed")
         yield from getattr(importlib.import_module(self.module), self.function)(model)
 
