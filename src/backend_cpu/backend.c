@@ -7,6 +7,7 @@
 #include "backend_cpu/isa.h"
 #include "backend_cpu/products/job.h"
 #include "backend_cpu/rotation.h"
+#include "backend_cpu/simplify.h"
 #include "core/runtime/platform.h"
 #include "core/runtime/timing.h"
 
@@ -119,6 +120,7 @@ static nf_status open_queue(nf_device *device, const nf_queue_request *request, 
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no memory for a CPU stream");
     }
     *cpu = (cpu_queue){.base.device = device, .threads = threads, .workspaces = workspaces};
+    memset(cpu->workspaces->crowding, 0, sizeof cpu->workspaces->crowding);
     *queue = &cpu->base;
     return NF_OK;
 }
@@ -168,14 +170,22 @@ static nf_cpu_job job_on(nf_queue *queue)
 
 /* Passes --------------------------------------------------------------------------------------- */
 
-/* Gives the pass that the plan is for, which is in `copy` if it has rotations. */
+static void rewrite(nf_pass *pass, bool rotates, bool is_backward)
+{
+    if (nf_cpu_may_simplify(pass))
+        nf_cpu_simplify(pass, is_backward);
+    if (rotates)
+        nf_cpu_demote_rotations(pass);
+}
+
+/* Gives the pass that the plan is for, which is in `copy` if it has been rewritten. */
 static const nf_pass *plan_pass(const nf_queue *queue, const nf_pass *pass, nf_pass *copy,
                                 nf_cpu_plan *plan)
 {
     const bool rotates = nf_cpu_rotates(pass);
-    if (rotates) {
+    if (rotates || nf_cpu_may_simplify(pass)) {
         *copy = *pass;
-        nf_cpu_demote_rotations(copy);
+        rewrite(copy, rotates, false);
         pass = copy;
     }
     nf_cpu_plan_pass(pass, threads_of(queue), device_of(queue)->cache_bytes, plan);
@@ -205,7 +215,10 @@ void nf_cpu_run_job(const nf_cpu_job *job)
         [NF_CPU_POINTWISE] = nf_cpu_run_pointwise, [NF_CPU_BANDS] = nf_cpu_run_bands,
         [NF_CPU_RESIDENT] = nf_cpu_run_resident,   [NF_CPU_SPLIT] = nf_cpu_run_split,
         [NF_CPU_MERGE] = nf_cpu_run_merge,         [NF_CPU_WINDOWS] = nf_cpu_run_windows};
-    methods[job->plan.method](job);
+    if (nf_cpu_has_slabs(&job->plan.slabs) && job->plan.method != NF_CPU_SPLIT)
+        nf_cpu_run_slabs(job);
+    else
+        methods[job->plan.method](job);
 }
 
 static nf_status run_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch)
@@ -234,9 +247,9 @@ static const nf_backward_pass *plan_backward(const nf_queue *queue, const nf_bac
                                              nf_backward_pass *copy, nf_cpu_backward_plan *plan)
 {
     const bool rotates = nf_cpu_rotates(&pass->forward);
-    if (rotates) {
+    if (rotates || nf_cpu_may_simplify(&pass->forward)) {
         *copy = *pass;
-        nf_cpu_demote_rotations(&copy->forward);
+        rewrite(&copy->forward, rotates, true);
         pass = copy;
     }
     nf_cpu_plan_backward(pass, threads_of(queue), device_of(queue)->cache_bytes, plan);
@@ -375,8 +388,9 @@ static nf_status copy(nf_queue *queue, nf_address to, nf_address from, size_t by
 {
     copy_job job = {job_on(queue), address_of(to), address_of(from), (int64_t)bytes};
     job.base.plan.streams = job.bytes > device_of(queue)->cache_bytes / 2;
-    const int threads = nf_cpu_useful_threads(threads_of(queue), job.bytes / element_bytes(NF_F32));
-    nf_cpu_parallel(&job.base, threads, divide_up(job.bytes, NF_CPU_LINE), copy_lines);
+    const nf_cpu_team team =
+        nf_cpu_useful_team(threads_of(queue), job.bytes / element_bytes(NF_F32));
+    nf_cpu_parallel(&job.base, team, divide_up(job.bytes, NF_CPU_LINE), copy_lines);
     return NF_OK;
 }
 

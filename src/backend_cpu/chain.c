@@ -151,6 +151,14 @@ static bool suits(int op, nf_dtype dtype)
     return dtype == NF_F32 || !NF_CPU_TAKES_ONLY_F32(op);
 }
 
+/* Every run of every cursor is a multiple of the box's innermost size. */
+static bool may_spread(const nf_cpu_chain *chain, const nf_cpu_cursor *cursor, int op)
+{
+    const nf_cpu_walk *walk = &cursor->walk;
+    return cursor->local && NF_CPU_TAKES_SPREAD(op) && walk->rank == 2 && walk->stride[0] == 0 &&
+           chain->box.size[chain->axes.axis[0]] % chain->kernels->lanes == 0;
+}
+
 static enum nf_cpu_access choose_access(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int op)
 {
     const nf_cpu_walk *walk = &cursor->walk;
@@ -161,6 +169,8 @@ static enum nf_cpu_access choose_access(const nf_cpu_chain *chain, nf_cpu_cursor
     const int64_t repeats = walk->size[0] % WHOLE_BLOCKS ? MIN_BROADCAST_RUN : WHOLE_BLOCKS;
     if (has_runs(walk, 0, max_i64(repeats, shortest)) && !nf_is_generated(walk->dtype))
         return NF_CPU_BROADCAST;
+    if (may_spread(chain, cursor, op))
+        return NF_CPU_BY_VECTOR;
     if (!has_dense_runs(walk, MIN_UNREPEATED_RUN) && find_pattern(cursor))
         return NF_CPU_PERIODIC;
     return is_direct ? NF_CPU_DIRECT : NF_CPU_GATHERED;
@@ -223,7 +233,8 @@ static inline void bind(nf_cpu_chain *chain, nf_cpu_cursor *cursor, int op, floa
             kind = NF_CPU_SCALAR;
         } else if (cursor->access != NF_CPU_DIRECT) {
             give_stage(chain, cursor);
-            kind = NF_F32;
+            kind = cursor->access == NF_CPU_BY_VECTOR ? NF_CPU_SPREAD : NF_F32;
+            chain->spreads |= cursor->access == NF_CPU_BY_VECTOR;
         }
         if (cursor->access == NF_CPU_SCATTERED)
             op = NF_OP_STORE;
@@ -245,7 +256,7 @@ void nf_cpu_chain_open(nf_cpu_chain *chain, const nf_cpu_kernels *kernels, const
     chain->grain = 1;
     chain->cursor_count = chain->stage_count = chain->stream_count = 0;
     chain->longest_span = INT64_MAX;
-    chain->moves = false;
+    chain->moves = chain->spreads = false;
     chain->row = 1;
     chain->execute = NULL;
 }
@@ -261,11 +272,13 @@ void nf_cpu_chain_add(nf_cpu_chain *chain, int op, const nf_view *view, float a,
     bind(chain, cursor, op, a, false);
 }
 
-void nf_cpu_chain_add_array(nf_cpu_chain *chain, int op, float *array, enum nf_cpu_array kind)
+nf_cpu_instruction *nf_cpu_chain_add_array(nf_cpu_chain *chain, int op, float *array,
+                                           enum nf_cpu_array kind)
 {
     nf_cpu_cursor *cursor = next_cursor(chain);
     open_array(&cursor->walk, array, kind, &chain->box, &chain->axes);
     bind(chain, cursor, op, 0, true);
+    return cursor->instruction;
 }
 
 void nf_cpu_chain_add_slot(nf_cpu_chain *chain, const nf_pass_step *step)

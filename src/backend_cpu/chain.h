@@ -9,10 +9,12 @@ enum {
     /* The longest span while an operand goes through a stage: several stages must fit in L1. */
     NF_CPU_STAGED_SPAN = 1024,
     NF_CPU_MAX_PERIOD = NF_CPU_PANEL_GROUPS, /* of a pattern that is staged once and reused */
-    /* The operands, x, y and three coefficients for each statistic. */
-    NF_CPU_MAX_STAGES = NF_PASS_MAX_OPERANDS + 2 + 3 * NF_PASS_MAX_STATISTICS,
-    /* Besides, each tensor may be prefetched. */
-    NF_CPU_MAX_CURSORS = NF_CPU_MAX_STAGES + NF_PASS_MAX_OPERANDS + 2,
+    NF_CPU_MAX_UNIFORM_TAKERS = 4, /* steps that take a slot with one value for each group */
+    /* Those, the operands, x, y and three coefficients for each statistic. */
+    NF_CPU_MAX_STAGES =
+        NF_CPU_MAX_UNIFORM_TAKERS + NF_PASS_MAX_OPERANDS + 2 + 3 * NF_PASS_MAX_STATISTICS,
+    /* Each instruction may have one, and each tensor may be prefetched. */
+    NF_CPU_MAX_CURSORS = NF_PASS_MAX_STEPS + 3 * NF_PASS_MAX_STATISTICS + NF_PASS_MAX_OPERANDS + 5,
     NF_CPU_MAX_BREAKS = NF_PASS_MAX_OPERANDS + NF_PASS_MAX_STATISTICS
 };
 
@@ -62,6 +64,7 @@ enum nf_cpu_access {
     NF_CPU_DIRECT,    /* long dense runs, used where they lie */
     NF_CPU_BROADCAST, /* long runs of one value, which becomes the instruction's scalar */
     NF_CPU_PERIODIC,  /* a short pattern that repeats: a run is all its repetitions */
+    NF_CPU_BY_VECTOR, /* short runs of one value that fill whole vectors: NF_CPU_SPREAD */
     NF_CPU_GATHERED,  /* anything else that is read, copied to a stage for each span */
     NF_CPU_SCATTERED  /* anything else that is written */
 };
@@ -104,6 +107,7 @@ typedef struct nf_cpu_chain {
     int cursor_count, stage_count, stream_count, break_count;
     int64_t longest_span;
     int64_t grain; /* each run and span is a multiple of this: 1, or with rotations a row */
+    bool spreads;  /* a cursor goes by vectors, so spans are cut only between those */
     bool moves;    /* something is gathered or scattered, or there is a break */
     /* If all views are used where they lie and the whole box is one series, the length of its
      * spans, or 1 if each view is a single run. Otherwise 0. */
@@ -130,7 +134,8 @@ void nf_cpu_chain_add(nf_cpu_chain *chain, int op, const nf_view *view, float a,
 
 /* Adds an instruction on a workspace array, with an element for each group or for each value. */
 enum nf_cpu_array { NF_CPU_PER_GROUP, NF_CPU_PER_VALUE };
-void nf_cpu_chain_add_array(nf_cpu_chain *chain, int op, float *array, enum nf_cpu_array kind);
+nf_cpu_instruction *nf_cpu_chain_add_array(nf_cpu_chain *chain, int op, float *array,
+                                           enum nf_cpu_array kind);
 
 /* Adds a step that keeps the value in a slot, or takes one. A slot holds a span. */
 void nf_cpu_chain_add_slot(nf_cpu_chain *chain, const nf_pass_step *step);

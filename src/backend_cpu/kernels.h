@@ -27,8 +27,17 @@ enum { NF_CPU_OP_NORMALIZE = NF_OP_COUNT, NF_CPU_OP_LOW_EXP, NF_CPU_OP_STREAM };
 /* Masks and dropout have no use for an operand of 16-bit elements, so they save the code for it. */
 #define NF_CPU_TAKES_ONLY_F32(op) ((int)(op) >= NF_OP_FILL_WHERE && (int)(op) <= NF_OP_MISS)
 
-/* An instruction's operand is NF_CPU_SCALAR, which is `b`, or an array of a floating dtype. */
-enum { NF_CPU_SCALAR = 0 };
+/* An instruction's operand is NF_CPU_SCALAR, which is `b`, or an array of a floating dtype. Or it is
+ * NF_CPU_SPREAD: an array of f32 with one element for each vector of values, as the coefficients of
+ * short rows are. Then a range must begin with a vector. */
+enum { NF_CPU_SCALAR = 0, NF_CPU_SPREAD = 4, NF_CPU_KINDS };
+_Static_assert((int)NF_F32 < NF_CPU_SPREAD && (int)NF_F16 < NF_CPU_SPREAD &&
+                   (int)NF_BF16 < NF_CPU_SPREAD,
+               "kinds differ");
+
+#define NF_CPU_TAKES_SPREAD(op)                                                                    \
+    ((int)(op) == NF_OP_ADD || (int)(op) == NF_OP_SUB || (int)(op) == NF_OP_MUL ||                 \
+     (int)(op) == NF_OP_DIV || (int)(op) == NF_OP_LOAD || (int)(op) == NF_CPU_OP_NORMALIZE)
 
 typedef struct nf_cpu_instruction {
     int op, kind;
@@ -74,7 +83,12 @@ typedef struct nf_cpu_panel {
      */
     const char *addend;
     float *kept; /* unless NULL, those sums or softmax's exp(v - max) are written here, densely */
+    /* Unless 0, the rows lie side by side: `pitch` is one element, and this is the bytes from each
+     * value of a row to the next. `kept` is then only room for NF_CPU_ROOM_ACROSS floats. */
+    int64_t step;
 } nf_cpu_panel;
+
+enum { NF_CPU_ROOM_ACROSS = 18 * (NF_CPU_PANEL_GROUPS + NF_CPU_SLACK) };
 
 /* What is known of some values of each of several groups:
  *
@@ -116,6 +130,7 @@ typedef struct nf_cpu_backward_kernels nf_cpu_backward_kernels; /* in backward/k
 typedef struct nf_cpu_window_kernels nf_cpu_window_kernels;     /* in windows/kernels.h */
 
 typedef struct nf_cpu_kernels {
+    int lanes;
     nf_cpu_executor *execute; /* the interpreter */
     /* The fastest executor for programs with these operations and kinds. All give the same bits. */
     nf_cpu_executor *(*choose)(const nf_cpu_program *program);

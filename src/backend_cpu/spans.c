@@ -18,6 +18,18 @@ static float *stage_pattern(const nf_cpu_chain *chain, nf_cpu_cursor *cursor)
     return cursor->stage + walk->index[0] % cursor->period;
 }
 
+/* Stages one value for each of the span's vectors, and moves past them. */
+static void stage_vectors(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int64_t span)
+{
+    const int bits = __builtin_ctz((unsigned)chain->kernels->lanes);
+    nf_cpu_walk *walk = &cursor->walk;
+    walk->size[0] >>= bits;
+    walk->index[0] >>= bits;
+    chain->kernels->gather(walk, cursor->stage, span >> bits);
+    walk->size[0] <<= bits;
+    walk->index[0] <<= bits;
+}
+
 /* Points the cursor's instruction at the next `span` elements. */
 static void feed(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int64_t span)
 {
@@ -33,6 +45,13 @@ static void feed(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int64_t span)
         instruction->b = nf_cpu_read_scalar(chain->kernels, instruction->data, walk->dtype);
     if (cursor->access == NF_CPU_GATHERED)
         chain->kernels->gather(walk, cursor->stage, span);
+    else if (cursor->access == NF_CPU_BY_VECTOR)
+        stage_vectors(chain, cursor, span);
+}
+
+static bool may_cut_at(const nf_cpu_chain *chain, int64_t values)
+{
+    return !chain->spreads || (values & (chain->kernels->lanes - 1)) == 0;
 }
 
 static int64_t next_span(const nf_cpu_chain *chain, int64_t count)
@@ -49,7 +68,8 @@ static int64_t next_span(const nf_cpu_chain *chain, int64_t count)
     /* The cut is free to fall between two of the output's lines. */
     const nf_cpu_walk *output = &chain->streams[chain->stream_count - 1]->walk;
     const int64_t past = (int64_t)((uintptr_t)(output->origin + output->offset) % NF_CPU_LINE);
-    return chain->longest_span - past / element_bytes(output->dtype);
+    const int64_t cut = chain->longest_span - past / element_bytes(output->dtype);
+    return may_cut_at(chain, cut) ? cut : chain->longest_span;
 }
 
 /* Whether each span is a whole run of the cursor, rather than a part of one. */
@@ -110,7 +130,7 @@ static void pass_over(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int64_t 
 {
     if (cursor->access == NF_CPU_SCATTERED)
         chain->kernels->scatter(&cursor->walk, cursor->stage, span);
-    else if (cursor->access == NF_CPU_GATHERED)
+    else if (cursor->access == NF_CPU_GATHERED || cursor->access == NF_CPU_BY_VECTOR)
         return;
     else if (takes_runs(cursor, span))
         walk_advance(&cursor->walk, 1, spans);
@@ -125,11 +145,11 @@ static void execute_streaming(const nf_cpu_chain *chain, int64_t span)
     const nf_cpu_cursor *last = chain->streams[chain->stream_count - 1];
     const char *data = last->instruction->data;
     const int64_t size = element_bytes(last->walk.dtype), bytes = span * size;
-    if (bytes < MIN_STREAMED_BYTES) {
+    const int64_t head = (int64_t)(-(uintptr_t)data % NF_CPU_LINE);
+    if (bytes < MIN_STREAMED_BYTES || (head && !may_cut_at(chain, head / size))) {
         chain->execute(chain->program, 0, span, false);
         return;
     }
-    const int64_t head = (int64_t)(-(uintptr_t)data % NF_CPU_LINE);
     const int64_t tail = (bytes - head) % NF_CPU_LINE;
     for (int i = 0; i < chain->stream_count; i++) {
         nf_cpu_instruction *store = chain->streams[i]->instruction;
@@ -209,6 +229,15 @@ static void run_breaks(nf_cpu_chain *chain, int64_t position, int64_t span)
     }
 }
 
+/* Such a chain needs no stage, since a workspace array has room for what a gather spills. */
+static bool only_gathers(const nf_cpu_chain *chain)
+{
+    const nf_cpu_cursor *cursors = chain->cursors;
+    return chain->programs[0].length == 2 && chain->cursor_count == 2 && !chain->break_count &&
+           cursors[0].access == NF_CPU_GATHERED && cursors[1].access == NF_CPU_DIRECT &&
+           cursors[1].local;
+}
+
 static void run_spans(nf_cpu_chain *chain, int64_t position, int64_t count)
 {
     nf_cpu_cursor *const cursors = chain->cursors, *const end = cursors + chain->cursor_count;
@@ -219,6 +248,10 @@ static void run_spans(nf_cpu_chain *chain, int64_t position, int64_t count)
             cursor->walk.offset = 0;
     }
     chain->position = position + count;
+    if (only_gathers(chain)) {
+        chain->kernels->gather(&cursors[0].walk, (float *)cursors[1].walk.origin, count);
+        return;
+    }
 
     while (count > 0) {
         const int64_t span = next_span(chain, count), spans = measure_series(chain, span, count);

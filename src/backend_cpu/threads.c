@@ -4,6 +4,7 @@
 #include "backend_cpu/forward/job.h"
 #include "backend_cpu/scalar.h"
 #include "core/runtime/process.h"
+#include "core/runtime/timing.h"
 
 #include <stdlib.h>
 
@@ -79,49 +80,80 @@ static void run_part(const nf_cpu_job *job, int thread, int64_t part, int64_t pa
         set_float_mode(mode);
 }
 
-void nf_cpu_parallel(const nf_cpu_job *job, int threads, int64_t tasks, nf_cpu_share *share)
+#ifdef _OPENMP
+/* Gives the share of the tasks that this thread ran. */
+static double run_slices(const nf_cpu_job *job, int64_t tasks, nf_cpu_share *share)
+{
+    const int thread = omp_get_thread_num(), threads = omp_get_num_threads();
+    const int64_t slices = min_i64(SLICES, tasks / threads);
+    int taken = 0;
+    for (int i = 0; i < threads && i <= HELPED_THREADS; i++) {
+        const int owner = (thread + i) % threads;
+        atomic_int *next = &job->workspaces[owner].next_slice;
+        for (int slice; (slice = atomic_fetch_add(next, 1)) < slices; taken++)
+            run_part(job, thread, owner * slices + slice, threads * slices, tasks, share);
+    }
+    return taken / (double)(threads * slices);
+}
+
+/* The same. The team may be smaller than asked for, as it is inside the caller's own region. */
+static double run_own_part(const nf_cpu_job *job, int64_t tasks, nf_cpu_share *share)
+{
+    const int thread = omp_get_thread_num(), threads = omp_get_num_threads();
+    run_part(job, thread, thread, threads, tasks, share);
+    return (double)divide_up(tasks - thread, threads) / (double)tasks;
+}
+
+/* Says whether it ran the tasks. */
+static bool run_in_team(const nf_cpu_job *job, nf_cpu_team team, int64_t tasks, nf_cpu_share *share,
+                        bool balances)
+{
+    nf_cpu_crowding *crowding = &job->workspaces->crowding[nf_cpu_job_size(team.values)];
+    if (nf_cpu_may_be_paused(crowding) && nf_cpu_is_paused(crowding, nf_host_seconds()))
+        return false;
+    for (int thread = 0; balances && thread < team.threads; thread++)
+        atomic_init(&job->workspaces[thread].next_slice, 0);
+
+    const bool is_timed = nf_cpu_times_team(crowding);
+    const double start = is_timed ? nf_host_seconds() : 0;
+    double alone = 0;
+#pragma omp parallel num_threads((int)min_i64(team.threads, tasks))
+    {
+        const bool measures = is_timed && omp_get_thread_num() == 0;
+        const double own_start = measures ? nf_host_seconds() : 0;
+        const double done = (balances ? run_slices : run_own_part)(job, tasks, share);
+        if (measures && done > 0)
+            alone = (nf_host_seconds() - own_start) / done;
+    }
+    if (alone > 0) {
+        const double now = nf_host_seconds();
+        nf_cpu_judge_team(crowding, now - start, alone, now);
+    }
+    return true;
+}
+#endif
+
+static void run_tasks(const nf_cpu_job *job, nf_cpu_team team, int64_t tasks, nf_cpu_share *share,
+                      bool balances)
 {
 #ifdef _OPENMP
-    if (threads > 1 && tasks > 1) {
-        /* The team may be smaller than asked for, as it is inside the caller's own region. */
-#pragma omp parallel num_threads((int)min_i64(threads, tasks))
-        run_part(job, omp_get_thread_num(), omp_get_thread_num(), omp_get_num_threads(), tasks,
-                 share);
+    if (team.threads > 1 && tasks > 1 && run_in_team(job, team, tasks, share, balances))
         return;
-    }
 #else
-    (void)threads;
+    (void)team, (void)balances;
 #endif
     run_part(job, 0, 0, 1, tasks, share);
 }
 
-#ifdef _OPENMP
-static void run_slices(const nf_cpu_job *job, int64_t tasks, nf_cpu_share *share)
+void nf_cpu_parallel(const nf_cpu_job *job, nf_cpu_team team, int64_t tasks, nf_cpu_share *share)
 {
-    const int thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    const int64_t slices = min_i64(SLICES, tasks / threads);
-    for (int i = 0; i < threads && i <= HELPED_THREADS; i++) {
-        const int owner = (thread + i) % threads;
-        atomic_int *next = &job->workspaces[owner].next_slice;
-        for (int slice; (slice = atomic_fetch_add(next, 1)) < slices;)
-            run_part(job, thread, owner * slices + slice, threads * slices, tasks, share);
-    }
+    run_tasks(job, team, tasks, share, false);
 }
-#endif
 
-void nf_cpu_parallel_balanced(const nf_cpu_job *job, int threads, int64_t tasks,
+void nf_cpu_parallel_balanced(const nf_cpu_job *job, nf_cpu_team team, int64_t tasks,
                               nf_cpu_share *share)
 {
-#ifdef _OPENMP
-    if (threads > 1 && tasks >= 2 * threads) {
-        for (int thread = 0; thread < threads; thread++)
-            atomic_init(&job->workspaces[thread].next_slice, 0);
-#pragma omp parallel num_threads(threads)
-        run_slices(job, tasks, share);
-        return;
-    }
-#endif
-    nf_cpu_parallel(job, threads, tasks, share);
+    run_tasks(job, team, tasks, share, tasks >= 2 * team.threads);
 }
 
 int nf_cpu_max_threads(void)

@@ -11,14 +11,20 @@ typedef struct nf_cpu_workspace nf_cpu_workspace;
 typedef void nf_cpu_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_t begin,
                           int64_t end);
 
-/* Gives each of at most `threads` threads one range of `tasks`, and waits for them. With one
- * thread or one task it never enters OpenMP. */
-void nf_cpu_parallel(const nf_cpu_job *job, int threads, int64_t tasks, nf_cpu_share *share);
+/* The threads that a job may have, and how many values its work amounts to. */
+typedef struct nf_cpu_team {
+    int threads;
+    int64_t values;
+} nf_cpu_team;
+
+/* Gives each of the team's threads one range of `tasks`, and waits for them. With one thread or one
+ * task it never enters OpenMP, nor while cores are short (crowding.h). */
+void nf_cpu_parallel(const nf_cpu_job *job, nf_cpu_team team, int64_t tasks, nf_cpu_share *share);
 
 /* The same, but `share` may get several short ranges on each thread. A thread works through its own
  * part and then helps its neighbours, so a slow or interrupted core holds up little. That moves
  * data between the cores' caches, which only a long job can afford. */
-void nf_cpu_parallel_balanced(const nf_cpu_job *job, int threads, int64_t tasks,
+void nf_cpu_parallel_balanced(const nf_cpu_job *job, nf_cpu_team team, int64_t tasks,
                               nf_cpu_share *share);
 
 /* 1 in a build without OpenMP. */

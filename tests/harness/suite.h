@@ -44,6 +44,7 @@ void add_row_test(const char *name, const char *row_name, void (*run)(const void
     X(checker)                                                                                     \
     X(cases)                                                                                       \
     X(geometries)                                                                                  \
+    X(transposed)                                                                                  \
     X(random)                                                                                      \
     X(compiled)                                                                                    \
     X(promises)                                                                                    \

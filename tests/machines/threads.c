@@ -1,6 +1,7 @@
 /* How many threads the CPU takes in a container, and beside other users of OpenMP. These stay in
  * the test's own process, since the library gives a forked one a single thread. */
 #include "backend_cpu/threads.h"
+#include "backend_cpu/crowding.h"
 #include "machines/calls.h"
 
 #include <dirent.h>
@@ -152,6 +153,38 @@ static void calls_work_inside_and_beside_a_team_of(const void *file)
     nf_context_destroy(target.context);
 }
 
+/* Crowded cores -------------------------------------------------------------------------------- */
+
+enum { JOBS = 200000 };
+static const double alone = 10e-6;
+
+/* Gives the mean time of a job on an imaginary clock, over that of one thread. A team takes `usual`
+ * seconds, and `late` in one job of `period`. */
+static double time_on_imaginary_cores(nf_cpu_crowding *crowding, double *now, double usual,
+                                      double late, int period)
+{
+    const double start = *now;
+    for (int job = 0; job < JOBS; job++) {
+        const bool is_paused = nf_cpu_is_paused(crowding, *now);
+        const double seconds = is_paused ? alone : job % period ? usual : late;
+        *now += seconds;
+        if (!is_paused && nf_cpu_times_team(crowding))
+            nf_cpu_judge_team(crowding, seconds, alone, *now);
+    }
+    return (*now - start) / (JOBS * alone);
+}
+
+static void teams_pause_only_while_they_lose(void)
+{
+    nf_cpu_crowding crowding = {0};
+    double now = 1;
+    require(time_on_imaginary_cores(&crowding, &now, alone / 2, 1e-3, JOBS) < 0.51);
+    require(time_on_imaginary_cores(&crowding, &now, 7 * alone, 7 * alone, 1) < 1.1);
+    require(time_on_imaginary_cores(&crowding, &now, alone / 2, 4e-3, 101) < 1.2);
+    time_on_imaginary_cores(&crowding, &now, alone / 2, alone / 2, 1);
+    require(time_on_imaginary_cores(&crowding, &now, alone / 2, 3 * alone, 101) < 0.55);
+}
+
 void add_threads_tests(void)
 {
     static const char *const runtimes[] = {"libgomp.so.1", "libomp.so.5"};
@@ -159,6 +192,7 @@ void add_threads_tests(void)
         add_row_test("threads_follow_the_quota", containers[i].name, threads_follow_the_quota,
                      &containers[i], QUICK);
     ADD_TEST(threads_follow_the_affinity_mask, QUICK);
+    ADD_TEST(teams_pause_only_while_they_lose, QUICK);
     for (size_t i = 0; i < COUNT(runtimes); i++)
         add_row_test("calls_work_inside_and_beside_a_team_of", runtimes[i],
                      calls_work_inside_and_beside_a_team_of, runtimes[i], QUICK);

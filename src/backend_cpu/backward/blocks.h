@@ -25,6 +25,8 @@ NF_INLINE vec at(source s, int j)
 {
     if (s.kind == NF_CPU_SCALAR)
         return s.scalar;
+    if (s.kind == NF_CPU_SPREAD)
+        return vec_splat(((const float *)s.data)[j]);
     return vec_load(s.data, s.kind, j * LANES, s.count - j * LANES);
 }
 
@@ -62,6 +64,16 @@ NF_INLINE void add_terms(source to, total *scalar, slice b, const vec *r, const 
         if (to.kind != NF_CPU_SCALAR)
             vec_store_pair(to.data, NF_F32, j * LANES, pair[0], pair[1], b.count - j * LANES,
                            false);
+    }
+}
+
+/* The same for an array that has no terms yet. Adding them to 0 would change no sum. */
+NF_INLINE void put_terms(source to, slice b, const vec *r, const vec *factor)
+{
+    NF_UNROLLED
+    for (int j = 0; j < b.vectors; j += 2) {
+        vec_store_pair(to.data, NF_F32, j * LANES, factor ? r[j] * factor[j] : r[j],
+                       factor ? r[j + 1] * factor[j + 1] : r[j + 1], b.count - j * LANES, false);
     }
 }
 

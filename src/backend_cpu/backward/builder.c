@@ -46,7 +46,7 @@ const nf_cpu_port *nf_cpu_table_port(builder *b, const statistic *s, int role)
 const nf_cpu_port *nf_cpu_held_port(builder *b, int role)
 {
     float *array = b->visitor->workspace->backward.held;
-    array += role == NF_CPU_HELD_N ? NF_CPU_HELD_BAND / 2 : 0;
+    array += (role - NF_CPU_HELD_N) * NF_CPU_HELD_PITCH;
     return array_of(b, role, array, NF_CPU_ALL_AXES, NF_CPU_READS | NF_CPU_WRITES);
 }
 
@@ -59,10 +59,11 @@ const nf_cpu_port *nf_cpu_operand_port(builder *b, int index)
         b->visitor->constants[index] = (nf_cpu_port){(char *)&step->b, .kind = NF_CPU_SCALAR};
         return &b->visitor->constants[index];
     }
+    if (index == b->held_mask)
+        return nf_cpu_held_port(b, NF_CPU_HELD_MASK);
     /* The compiled loops take their weights in f32. */
-    const bool widens = (step->op == NF_OP_ADD || step->op == NF_OP_MUL ||
-                         step->op == NF_OP_STORE || step->op == NF_OP_LOAD) &&
-                        !nf_cpu_is_layer(b->pass);
+    const bool widens =
+        (nf_cpu_widens(step->op) || step->op == NF_OP_STORE) && !nf_cpu_is_layer(b->pass);
     nf_view seeded;
     return nf_cpu_port_of(b, NF_CPU_OPERANDS + step->operand,
                           nf_cpu_operand(&b->pass->forward, step, &seeded),
@@ -74,7 +75,7 @@ const nf_cpu_port *nf_cpu_operand_port(builder *b, int index)
 nf_cpu_order *nf_cpu_emit(builder *b, int op, const nf_cpu_port *t, const nf_cpu_port *v)
 {
     nf_cpu_order *order = &b->visit->program.orders[b->visit->program.length++];
-    *order = (nf_cpu_order){.op = op, .t = t, .v = v};
+    *order = (nf_cpu_order){op, NF_CPU_CODE(op, t ? t->kind : 0), .t = t, .v = v};
     b->value = NULL;
     return order;
 }
@@ -114,13 +115,27 @@ const nf_cpu_port *nf_cpu_keep(builder *b, int tape)
     return b->value;
 }
 
+static const float constants[] = {-1, 0, 1};
+static const nf_cpu_port constant_ports[] = {{(char *)&constants[0], .kind = NF_CPU_SCALAR},
+                                             {(char *)&constants[1], .kind = NF_CPU_SCALAR},
+                                             {(char *)&constants[2], .kind = NF_CPU_SCALAR}};
+
 void nf_cpu_emit_constant(builder *b, int op, int constant)
 {
-    static const float values[] = {-1, 0, 1};
-    static const nf_cpu_port ports[] = {{(char *)&values[0], .kind = NF_CPU_SCALAR},
-                                        {(char *)&values[1], .kind = NF_CPU_SCALAR},
-                                        {(char *)&values[2], .kind = NF_CPU_SCALAR}};
-    nf_cpu_emit(b, op, &ports[constant + 1], NULL);
+    nf_cpu_emit(b, op, &constant_ports[constant + 1], NULL);
+}
+
+/* After a load the gradient is 0, and what is added to that takes its place. */
+void nf_cpu_emit_add(builder *b, const nf_cpu_port *port)
+{
+    nf_cpu_backward_program *program = &b->visit->program;
+    const nf_cpu_order *last = &program->orders[program->length - 1];
+    if (last->op == NF_OP_LOAD && last->t == &constant_ports[1]) {
+        program->length--;
+        nf_cpu_emit(b, NF_OP_LOAD, port, NULL);
+    } else {
+        nf_cpu_emit(b, NF_OP_ADD, port, NULL);
+    }
 }
 
 void nf_cpu_hold(builder *b, int role)

@@ -31,6 +31,7 @@ typedef struct builder {
     const nf_cpu_port *value; /* an f32 array that equals the registers, if there is one */
     const nf_cpu_port *inputs[NF_CPU_MAX_STEPS];
     statistic statistics[NF_PASS_MAX_STATISTICS];
+    int held_mask; /* the step whose random bits wait in the workspace, or -1 */
 
     /* By slot. Its value is the input of the step that keeps it. */
     int keepers[NF_PASS_MAX_SLOTS + 1];
@@ -49,6 +50,7 @@ void nf_cpu_emit_load(builder *b, const nf_cpu_port *port);
 const nf_cpu_port *nf_cpu_write_tape(builder *b, int tape);
 const nf_cpu_port *nf_cpu_keep(builder *b, int tape);
 void nf_cpu_emit_constant(builder *b, int op, int constant);
+void nf_cpu_emit_add(builder *b, const nf_cpu_port *port);
 void nf_cpu_hold(builder *b, int role);
 
 /* Adds the registers, times `factor` unless it is NULL, to the sums. */
@@ -69,12 +71,6 @@ void nf_cpu_sum_groups(builder *b, const statistic *s);
 void nf_cpu_cross(builder *b, const statistic *s);
 
 /* Steps ---------------------------------------------------------------------------------------- */
-
-/* The way back through such a step is the same step, with 0 to fill with. */
-static inline bool fills(enum nf_op op)
-{
-    return op == NF_OP_FILL_WHERE || op == NF_OP_FILL_UNLESS || op == NF_OP_FILL_NEGATIVE;
-}
 
 /* The steps from `begin` to `end` whose input the way back reads, if it goes `back` so far. */
 uint64_t nf_cpu_inputs_read(const builder *b, int begin, int end, bool back);

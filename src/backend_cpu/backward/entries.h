@@ -5,7 +5,7 @@
 #include "backend_cpu/backward/kernels.h"
 #include "backend_cpu/kernels/entries.h"
 
-void KERNEL(fold)(const nf_cpu_walk *sums, float *terms);
+void KERNEL(fold)(const nf_cpu_walk *sums, float *terms, bool zeroes);
 void KERNEL(add_up)(double *totals, const float *first, int64_t parts, int64_t pitch,
                     int64_t count);
 

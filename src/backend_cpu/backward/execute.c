@@ -10,42 +10,18 @@ NF_INLINE source source_of(const nf_cpu_port *port, int kind, slice b)
 {
     if (kind == NF_CPU_SCALAR)
         return (source){.kind = kind, .scalar = vec_splat(*(const float *)port->data)};
-    char *data = port->data + b.at * port->advance;
+    char *data = port->data + (kind == NF_CPU_SPREAD ? (b.at >> LANE_BITS) * (int64_t)sizeof(float)
+                                                     : b.at * port->advance);
     __asm__("" : "+r"(data)); /* opaque, or GCC computes each vector's address for every kind */
     return (source){.data = data, .kind = kind, .count = b.count};
 }
 
-/* Each makes an instance of the statement for each kind of port, which it sees as the source t. */
-#define WITH_KIND(k, statement)                                                                    \
-    {                                                                                              \
-        const source t = source_of(in->t, k, b);                                                   \
-        statement;                                                                                 \
-    }
-#define WITH_F32(statement)                                                                        \
-    if (in->t->kind == NF_CPU_SCALAR)                                                              \
-        WITH_KIND(NF_CPU_SCALAR, statement)                                                        \
-    else                                                                                           \
-        WITH_KIND(NF_F32, statement)
-#define WITH_ARRAY(statement)                                                                      \
-    if (in->t->kind == NF_F32)                                                                     \
-        WITH_KIND(NF_F32, statement)                                                               \
-    else if (in->t->kind == NF_BF16)                                                               \
-        WITH_KIND(NF_BF16, statement)                                                              \
-    else                                                                                           \
-        WITH_KIND(NF_F16, statement)
-#define WITH_ANY(statement)                                                                        \
-    if (in->t->kind == NF_CPU_SCALAR)                                                              \
-        WITH_KIND(NF_CPU_SCALAR, statement)                                                        \
-    else                                                                                           \
-        WITH_ARRAY(statement)
-
-NF_INLINE void store(const nf_cpu_order *in, slice b, const vec *r)
+NF_INLINE void store(const nf_cpu_order *in, source t, slice b, const vec *r)
 {
-    if (b.vectors == BLOCK_VECTORS && streams_to(in->t)) {
-        WITH_ARRAY(put(t, b, r, true))
-    } else {
-        WITH_ARRAY(put(t, b, r, false))
-    }
+    if (b.vectors == BLOCK_VECTORS && streams_to(in->t))
+        put(t, b, r, true);
+    else
+        put(t, b, r, false);
 }
 
 NF_INLINE void normalize(const nf_cpu_order *in, source shift, slice b, vec *r)
@@ -55,96 +31,93 @@ NF_INLINE void normalize(const nf_cpu_order *in, source shift, slice b, vec *r)
     EACH_J r[j] = vec_fma(r[j] - at(shift, j), at(scale, j), at(offset, j));
 }
 
-NF_INLINE void sum(const nf_cpu_order *in, slice b, const vec *r, const vec *factor, total *totals)
+NF_INLINE void sum(const nf_cpu_order *in, source t, slice b, const vec *r, const vec *factor,
+                   total *totals)
 {
-    WITH_F32(add_terms(t, &totals[in->t->total], b, r, factor))
+    if (t.kind != NF_CPU_SCALAR && in->t->is_fresh)
+        put_terms(t, b, r, factor);
+    else
+        add_terms(t, &totals[in->t->total], b, r, factor);
 }
+
+NF_INLINE void sum_product(const nf_cpu_order *in, source t, slice b, const vec *r, total *totals)
+{
+    const source v = source_of(in->v, NF_F32, b);
+    vec factor[BLOCK_VECTORS];
+    EACH_J factor[j] = at(v, j);
+    sum(in, t, b, r, factor, totals);
+}
+
+NF_INLINE void keep(const nf_cpu_order *in, slice b, const vec *r)
+{
+    put((source){in->t->data, .kind = NF_F32}, (slice){0, b.vectors, b.vectors * LANES}, r, false);
+}
+
+/* The case of an operation with one kind of port, which the statement sees as the source t. It has
+ * no code unless programs can have it. */
+#define CASE_IF(occurs, op, k, statement)                                                          \
+    case NF_CPU_CODE(op, k):                                                                       \
+        if (occurs) {                                                                              \
+            const source t = source_of(in->t, k, b);                                               \
+            statement;                                                                             \
+        }                                                                                          \
+        break;
+#define CASE(op, k, statement) CASE_IF(true, op, k, statement)
+#define F32_CASES(occurs, op, statement)                                                           \
+    CASE_IF(occurs, op, NF_CPU_SCALAR, statement) CASE_IF(occurs, op, NF_F32, statement)
+#define SPREAD_CASES(op, statement)                                                                \
+    F32_CASES(true, op, statement) CASE(op, NF_CPU_SPREAD, statement)
+#define BARE_CASE(op, statement)                                                                   \
+    case NF_CPU_CODE(op, 0): {                                                                     \
+        statement;                                                                                 \
+    } break;
 
 #define SCALARS ((scalars){in->a, in->b})
 #define WITH_INPUT(statement)                                                                      \
-    {                                                                                              \
-        const source v = source_of(in->v, NF_F32, b);                                              \
-        statement;                                                                                 \
-    }
+    const source v = source_of(in->v, NF_F32, b);                                                  \
+    statement
 
 #define UNARY_CASES(ID, name, formula, derivative)                                                 \
-    case NF_OP_##ID:                                                                               \
-        EACH_J r[j] = op_##name(r[j], SCALARS);                                                    \
-        break;                                                                                     \
-    case NF_CPU_OP_BACK + NF_OP_##ID:                                                              \
-        WITH_INPUT(EACH_J r[j] = back_##name(r[j], at(v, j), SCALARS))                             \
-        break;
+    BARE_CASE(NF_OP_##ID, EACH_J r[j] = op_##name(r[j], SCALARS))                                  \
+    BARE_CASE(NF_CPU_OP_BACK + NF_OP_##ID,                                                         \
+              WITH_INPUT(EACH_J r[j] = back_##name(r[j], at(v, j), SCALARS)))
 
+#define APPLY(name) EACH_J r[j] = op_##name(r[j], at(t, j), SCALARS)
 #define BINARY_CASES(ID, name, formula, derivative)                                                \
-    case NF_OP_##ID:                                                                               \
-        WITH_F32(EACH_J r[j] = op_##name(r[j], at(t, j), SCALARS))                                 \
-        break;                                                                                     \
-    case NF_CPU_OP_BACK + NF_OP_##ID:                                                              \
-        WITH_INPUT(WITH_F32(EACH_J r[j] = back_##name(r[j], at(v, j), at(t, j), SCALARS)))         \
-        break;                                                                                     \
-    case NF_CPU_OP_BACK_TO_OPERAND + NF_OP_##ID:                                                   \
-        WITH_INPUT(WITH_F32(EACH_J r[j] = back_to_operand_##name(r[j], at(v, j), at(t, j))))       \
-        break;
+    F32_CASES(true, NF_OP_##ID, APPLY(name))                                                       \
+    CASE_IF(NF_CPU_TAKES_SPREAD(NF_OP_##ID), NF_OP_##ID, NF_CPU_SPREAD, APPLY(name))               \
+    CASE_IF(nf_cpu_widens(NF_OP_##ID), NF_OP_##ID, NF_F16, APPLY(name))                            \
+    CASE_IF(nf_cpu_widens(NF_OP_##ID), NF_OP_##ID, NF_BF16, APPLY(name))                           \
+    F32_CASES(nf_cpu_has_derivative(NF_OP_##ID), NF_CPU_OP_BACK + NF_OP_##ID,                      \
+              WITH_INPUT(EACH_J r[j] = back_##name(r[j], at(v, j), at(t, j), SCALARS)))            \
+    F32_CASES(nf_cpu_has_operand_derivative(NF_OP_##ID), NF_CPU_OP_BACK_TO_OPERAND + NF_OP_##ID,   \
+              WITH_INPUT(EACH_J r[j] = back_to_operand_##name(r[j], at(v, j), at(t, j))))
 
-/* NOLINTNEXTLINE(readability-function-size): the tables' cases must share one jump */
-NF_INLINE void dispatch(const nf_cpu_order *in, slice b, vec *r)
-{
-    switch (in->op) {
-        NF_UNARY_OPS(UNARY_CASES)
-        NF_BINARY_OPS(BINARY_CASES) /* NOLINT(bugprone-branch-clone) */
-    case NF_CPU_OP_LOW_EXP:
-        EACH_J r[j] = vec_low_exp(r[j]);
-        break;
-    default:
-        EACH_J r[j] = vec_sign(r[j]);
-    }
-}
-
-/* An indirect jump takes longer than a cheap instruction does. So those are tested for in the
- * order in which programs mostly have them, and only the others go through the switch. */
+/* One jump chooses both the operation and the kind of its port. */
+/* NOLINTNEXTLINE(readability-function-size): all cases must share it */
 NF_INLINE void run_block(const nf_cpu_order *in, slice b, total *totals)
 {
     vec r[BLOCK_VECTORS] = {0};
-    for (;;) {
-        const nf_cpu_order *const first = in;
-        if (in->op == NF_OP_LOAD) {
-            WITH_ANY(EACH_J r[j] = at(t, j))
-            in++;
-        }
-        if (in->op == NF_CPU_OP_NORMALIZE) {
-            WITH_F32(normalize(in, t, b, r))
-            in++;
-        }
-        if (in->op == NF_OP_KEEP) {
-            put((source){in->t->data, .kind = NF_F32}, (slice){0, b.vectors, b.vectors * LANES}, r,
-                false);
-            in++;
-        }
-        if (in->op == NF_CPU_OP_SUM)
-            sum(in++, b, r, NULL, totals);
-        if (in->op == NF_CPU_OP_SUM_PRODUCT) {
-            vec factor[BLOCK_VECTORS];
-            WITH_INPUT(EACH_J factor[j] = at(v, j))
-            sum(in++, b, r, factor, totals);
-        }
-        if (in->op == NF_OP_MUL) {
-            WITH_ANY(EACH_J r[j] *= at(t, j))
-            in++;
-        }
-        if (in->op == NF_OP_ADD) {
-            WITH_ANY(EACH_J r[j] += at(t, j))
-            in++;
-        }
-        if (in->op == NF_CPU_OP_SUB_PRODUCT) {
-            WITH_INPUT(WITH_F32(EACH_J r[j] = vec_fma(-at(t, j), at(v, j), r[j])))
-            in++;
-        }
-        if (in->op == NF_OP_STORE)
-            store(in++, b, r);
-        if (in->op == NF_CPU_OP_END)
+    for (;; in++) {
+        switch (in->code) {
+            NF_UNARY_OPS(UNARY_CASES)
+            NF_BINARY_OPS(BINARY_CASES) /* NOLINT(bugprone-branch-clone) */
+            BARE_CASE(NF_CPU_OP_LOW_EXP, EACH_J r[j] = vec_low_exp(r[j]))
+            BARE_CASE(NF_CPU_OP_SIGN, EACH_J r[j] = vec_sign(r[j]))
+            SPREAD_CASES(NF_CPU_OP_NORMALIZE, normalize(in, t, b, r))
+            SPREAD_CASES(NF_CPU_OP_SUB_PRODUCT,
+                         WITH_INPUT(EACH_J r[j] = vec_fma(-at(t, j), at(v, j), r[j])))
+            F32_CASES(true, NF_CPU_OP_SUM, sum(in, t, b, r, NULL, totals))
+            F32_CASES(true, NF_CPU_OP_SUM_PRODUCT, sum_product(in, t, b, r, totals))
+            CASE(NF_OP_STORE, NF_F32, store(in, t, b, r))
+            CASE(NF_OP_STORE, NF_F16, store(in, t, b, r))
+            CASE(NF_OP_STORE, NF_BF16, store(in, t, b, r))
+        case NF_CPU_CODE(NF_OP_KEEP, NF_F32):
+            keep(in, b, r);
+            break;
+        default:
             return;
-        if (in == first)
-            dispatch(in++, b, r);
+        }
     }
 }
 

@@ -32,18 +32,21 @@ static nf_cpu_summaries summarize_rows(nf_cpu_visitor *visitor, const nf_cpu_box
     nf_cpu_walk_open(&x, &job->pass->x, band);
     nf_cpu_panel panel = {x.origin, x.dtype, (int)groups, .width = (int)length};
     if (job->pass->steps_before > 0 || x.rank > 1 || !walk_is_dense(&x)) {
-        if (job->pass->inner_count)
-            nf_cpu_find_inner_statistics(job, workspace, whole, nf_cpu_first_group(whole, band),
-                                         groups);
-        if (!visitor->before_is_open || job->pass->inner_count)
-            nf_cpu_open_before(job, workspace, whole, false);
-        visitor->before_is_open = true;
-        nf_cpu_chain_run(&workspace->before, nf_cpu_first_group(whole, band) * length,
-                         groups * length);
+        const int64_t first = nf_cpu_first_group(whole, band);
+        if (job->pass->inner_count) {
+            nf_cpu_run_inner_statistics(job, workspace, whole, first, groups, false);
+        } else {
+            if (!visitor->before_is_open)
+                nf_cpu_open_before(job, workspace, whole, false);
+            visitor->before_is_open = true;
+            nf_cpu_chain_run(&workspace->before, first * length, groups * length);
+        }
         panel.data = (const char *)workspace->held;
         panel.dtype = NF_F32;
     }
     panel.pitch = length * element_bytes(panel.dtype);
+    if (visitor->job->plan.has_exponentials)
+        panel.kept = workspace->backward.held;
     const nf_cpu_summaries summaries = nf_cpu_summary_table(workspace, SUMMARIES);
     job->kernels->summarize(job->pass->statistic, &panel, &summaries);
     return summaries;
@@ -66,12 +69,11 @@ static nf_cpu_summaries summarize(nf_cpu_visitor *visitor, const nf_cpu_box *ban
 nf_cpu_summaries nf_cpu_enter_band(nf_cpu_visitor *visitor, const nf_cpu_box *band)
 {
     const nf_cpu_job *job = &visitor->job->base;
-    for (int role = NF_CPU_SHIFT; role < NF_CPU_OPERANDS; role++) {
-        nf_cpu_binding *binding = &visitor->bindings[role];
-        if (visitor->bound >> role & 1) {
-            binding->view.offset = -elements_to(band->start, binding->view.stride) * 4;
-            binding->staged_count = 0;
-        }
+    const uint64_t of_band = (UINT64_C(1) << NF_CPU_OPERANDS) - (UINT64_C(1) << NF_CPU_SHIFT);
+    for (uint64_t rest = visitor->bound & of_band; rest; rest &= rest - 1) {
+        nf_cpu_binding *binding = &visitor->bindings[__builtin_ctzll(rest)];
+        binding->view.offset = -elements_to(band->start, binding->view.stride) * 4;
+        binding->staged_count = 0;
     }
     const int64_t groups = values_along(band->size, NF_CPU_KEPT);
     const nf_cpu_summaries summaries = visitor->job->records.data
@@ -79,6 +81,8 @@ nf_cpu_summaries nf_cpu_enter_band(nf_cpu_visitor *visitor, const nf_cpu_box *ba
                                            : summarize(visitor, band, groups);
     const nf_cpu_coefficients coefficients = nf_cpu_coefficient_table(visitor->workspace, 0);
     job->kernels->finish(job->pass->statistic, job->pass->eps, &summaries, groups, &coefficients);
+    for (int number = 0; number <= job->pass->inner_count; number++)
+        nf_cpu_spread_tables(visitor, NF_CPU_SHIFT + NF_CPU_TABLES * number, 3, groups);
     return summaries;
 }
 
@@ -164,4 +168,5 @@ void nf_cpu_set_factors(nf_cpu_visitor *visitor, int number, const nf_cpu_summar
             f1[i] = (float)s0[i];  /* for log_softmax */
         }
     }
+    nf_cpu_spread_tables(visitor, NF_CPU_FACTOR_0 + NF_CPU_TABLES * number, 2, groups);
 }

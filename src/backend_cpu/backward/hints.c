@@ -12,34 +12,71 @@ static uint64_t tape_bit(const nf_cpu_visitor *visitor, const nf_cpu_port *port)
     return tape < NF_CPU_TAPES ? UINT64_C(1) << tape : 0;
 }
 
-/* Drops the instructions whose results nothing reads. Those come with slots: the way out computes
- * each slot's value, though the way back through a sum doesn't need it. */
+static uint64_t role_bit(const nf_cpu_visitor *visitor, const nf_cpu_port *port)
+{
+    const uintptr_t role = ((uintptr_t)port - (uintptr_t)visitor->ports) / sizeof *port;
+    return role < NF_CPU_ROLES ? UINT64_C(1) << role : 0;
+}
+
+/* What the rest of a program reads. */
+typedef struct liveness {
+    uint64_t tapes, roles;
+    bool registers;
+} liveness;
+
+/* Moves back over an instruction, and says whether it is needed. */
+static bool is_needed(const nf_cpu_visitor *visitor, const nf_cpu_order *order, liveness *live)
+{
+    const int op = order->op;
+    const bool writes = op == NF_OP_KEEP || op == NF_OP_STORE;
+    const uint64_t tape = tape_bit(visitor, order->t);
+    if (writes && tape) {
+        if (!(live->tapes & tape))
+            return false;
+        live->tapes &= ~tape;
+    } else if (live->registers || writes || op == NF_CPU_OP_SUM || op == NF_CPU_OP_SUM_PRODUCT) {
+        const nf_cpu_port *v = op > NF_CPU_OP_SUM ? order->v : NULL; /* steps leave theirs unread */
+        live->tapes |= tape | tape_bit(visitor, v);
+        live->roles |= role_bit(visitor, order->t) * (op == NF_CPU_OP_NORMALIZE ? 7 : 1) |
+                       role_bit(visitor, v);
+    } else {
+        return false;
+    }
+    live->registers = op != NF_OP_LOAD;
+    return true;
+}
+
+/* Drops the instructions and the rotations whose results nothing reads. The way out computes each
+ * slot's value and n, though the way back through a sum needs neither. */
 void nf_cpu_prune(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
 {
-    if (visit->rotation_count) /* they know their places in the program */
-        return;
     nf_cpu_order *const first = visit->program.orders, *const end = first + visit->program.length;
     nf_cpu_order *kept = end - 1;
-    uint64_t live_tapes = 0;
-    bool registers_live = false;
+    struct nf_cpu_rotation *const last_rotation = visit->rotations + visit->rotation_count;
+    struct nf_cpu_rotation *rotation = last_rotation, *kept_rotation = last_rotation;
+    liveness live = {0};
     for (const nf_cpu_order *order = kept; order-- > first;) {
-        const int op = order->op;
-        if (op == NF_OP_KEEP) {
-            if (!(live_tapes & tape_bit(visitor, order->t)))
+        if (order->op == NF_CPU_OP_END) {
+            /* The tape that is turned is written just before the part ends. */
+            if (!(live.tapes & tape_bit(visitor, order[-1].t))) {
+                rotation--;
                 continue;
-            live_tapes &= ~tape_bit(visitor, order->t);
-        } else if (registers_live || op == NF_OP_STORE || op == NF_CPU_OP_SUM ||
-                   op == NF_CPU_OP_SUM_PRODUCT) {
-            const bool reads_v = op > NF_CPU_OP_SUM; /* forward steps have one too, unread */
-            live_tapes |= tape_bit(visitor, order->t) | (reads_v ? tape_bit(visitor, order->v) : 0);
-        } else {
+            }
+            *--kept_rotation = *--rotation;
+            kept_rotation->next = (int)(kept - end);
+        } else if (!is_needed(visitor, order, &live)) {
             continue;
         }
-        registers_live = op != NF_OP_LOAD;
         *--kept = *order;
     }
+    visit->roles = live.roles;
     visit->program.length = (int)(end - kept);
     memmove(first, kept, (size_t)visit->program.length * sizeof *first);
+    visit->rotation_count = (int)(last_rotation - kept_rotation);
+    for (int i = 0; i < visit->rotation_count; i++) {
+        visit->rotations[i] = kept_rotation[i];
+        visit->rotations[i].next += visit->program.length;
+    }
 }
 
 /* Layers --------------------------------------------------------------------------------------- */
@@ -47,17 +84,25 @@ void nf_cpu_prune(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
 typedef struct layer_steps {
     int weight, bias; /* operands */
     int activation;
+    bool rounds;
+    const float *weight_offset;
 } layer_steps;
 
 static bool read_layer_steps(const nf_pass *pass, layer_steps *found)
 {
-    *found = (layer_steps){NF_NO_OPERAND, NF_NO_OPERAND, NF_OP_COUNT};
+    *found = (layer_steps){NF_NO_OPERAND, NF_NO_OPERAND, .activation = NF_OP_COUNT};
     const nf_pass_step *step = pass->steps, *const end = step + pass->step_count;
-    if (step < end && step->op == NF_OP_MUL && step->operand != NF_NO_OPERAND)
+    found->rounds = step < end && step->op == NF_OP_ROUND_BF16 && pass->x.dtype == NF_BF16;
+    step += found->rounds;
+    if (step < end && step->op == NF_OP_MUL_OFFSET)
+        found->weight_offset = &step->a;
+    if (step < end && (step->op == NF_OP_MUL || found->weight_offset) &&
+        step->operand != NF_NO_OPERAND)
         found->weight = step++->operand;
     if (step < end && step->op == NF_OP_ADD && step->operand != NF_NO_OPERAND)
         found->bias = step++->operand;
-    if (step < end && (step->op == NF_OP_RELU || step->op == NF_OP_SILU))
+    if (step < end && (step->op == NF_OP_RELU || step->op == NF_OP_SILU) && !found->rounds &&
+        !found->weight_offset)
         found->activation = (int)step++->op;
     return step == end && pass->steps_before == 0 &&
            (pass->statistic == NF_STAT_MOMENTS || pass->statistic == NF_STAT_RMS);
@@ -91,9 +136,12 @@ static bool all_are(int kind, const nf_cpu_port *a, const nf_cpu_port *b, const 
 static bool has_instance(const nf_cpu_layer *l)
 {
     const int dtype = l->x->kind;
+    const bool spreads = l->scale->kind == NF_CPU_SPREAD;
+    if (spreads && (l->activation != NF_OP_COUNT || !all_are(NF_F32, l->s0, l->s1, NULL, NULL)))
+        return false;
     return dtype != NF_CPU_SCALAR && is_absent_or(l->dx, dtype) &&
            (l->has_g || l->dy->kind == dtype) && (!l->dx || l->f1) &&
-           all_are(l->scale->kind, l->s0, l->s1, l->f0, l->f1) &&
+           (spreads || all_are(l->scale->kind, l->s0, l->s1, l->f0, l->f1)) &&
            (l->scalar_weights || all_are(NF_F32, l->weight, l->bias, l->d_weight, l->d_bias));
 }
 
@@ -108,6 +156,8 @@ void nf_cpu_find_layer(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
 #define PORT(role) port_in(visitor, visit, role, 0)
     *l = (nf_cpu_layer){.has_g = !PORT(NF_CPU_DY),
                         .activation = steps.activation,
+                        .rounds = steps.rounds,
+                        .weight_offset = steps.weight_offset,
                         .x = PORT(NF_CPU_X),
                         .dy = PORT(NF_CPU_DY) ? PORT(NF_CPU_DY) : PORT(NF_CPU_HELD_G),
                         .dx = PORT(NF_CPU_DX),

@@ -15,10 +15,28 @@ typedef struct nf_cpu_backward_job {
 /* Needs `pass`, `plan`, and the base's kernels, workspaces and scratch. */
 void nf_cpu_run_backward(nf_cpu_backward_job *job);
 
+/* Rounds --------------------------------------------------------------------------------------- */
+
+/* A *round* makes some of the visits to each block, or to each task. */
+typedef struct nf_cpu_round {
+    int first_visit, end_visit;
+    unsigned axes; /* along which it takes one task at a time */
+    void (*run)(nf_cpu_visitor *visitor, const nf_cpu_box *box);
+} nf_cpu_round;
+
+/* Shares the plan's blocks, tasks or slabs among the threads. `share` passes them on to the second.
+ */
+void nf_cpu_share_round(const nf_cpu_backward_job *job, nf_cpu_share *share);
+void nf_cpu_run_round(const nf_cpu_backward_job *job, nf_cpu_workspace *workspace,
+                      const nf_cpu_round *round, int64_t begin, int64_t end);
+
 /* Tiles ---------------------------------------------------------------------------------------- */
 
 /* Gives a role that has none its port. The view may be moved later, but keeps its strides. */
 void nf_cpu_bind(nf_cpu_visitor *visitor, int role, const nf_view *view, unsigned use);
+
+/* Call when the tables of these roles have changed. Short rows take them through a stage. */
+void nf_cpu_spread_tables(nf_cpu_visitor *visitor, int first_role, int count, int64_t groups);
 
 /* Runs a program on each tile of a box. All its sums are up to date afterwards. */
 void nf_cpu_visit_box(nf_cpu_visitor *visitor, const nf_cpu_visit *visit, const nf_cpu_box *box);

@@ -37,7 +37,9 @@ NF_INLINE bool is_there(source s)
 
 NF_INLINE source in(source s, slice b)
 {
-    if (s.kind != NF_CPU_SCALAR)
+    if (s.kind == NF_CPU_SPREAD)
+        s.data += (b.at >> LANE_BITS) * (int64_t)sizeof(float);
+    else if (s.kind != NF_CPU_SCALAR)
         s.data += b.at * element_bytes(s.kind);
     return s;
 }
@@ -45,6 +47,8 @@ NF_INLINE source in(source s, slice b)
 /* What both loops read. */
 typedef struct inputs {
     source x, dy, shift, scale, offset, weight, bias;
+    bool offsets_weight;
+    vec weight_offset;
     int64_t x_ahead, dy_ahead;
     const char *next_dy; /* the real one, even where `dy` is held */
 } inputs;
@@ -59,6 +63,8 @@ NF_INLINE inputs open_inputs(form f, const nf_cpu_backward_program *program)
                 .offset = open_port(layer->offset, f.tables, -0.0F),
                 .weight = open_port(layer->weight, f.weights, 1),
                 .bias = open_port(layer->bias, f.weights, -0.0F)};
+    i.offsets_weight = f.activation == NF_OP_COUNT && layer->weight_offset;
+    i.weight_offset = vec_splat(i.offsets_weight ? *layer->weight_offset : 0);
     for (int k = 0; k < program->lookout_count; k++) {
         const nf_cpu_lookout *lookout = &program->lookouts[k];
         if (lookout->port == layer->x) {
@@ -102,7 +108,9 @@ NF_INLINE void go_out_and_back(form f, const inputs *i, slice b, vec *n, vec *g)
 
 NF_INLINE void weigh(const inputs *i, slice b, vec *g)
 {
-    if (is_there(i->weight)) {
+    if (i->offsets_weight) {
+        EACH_J g[j] *= at(in(i->weight, b), j) + i->weight_offset;
+    } else if (is_there(i->weight)) {
         EACH_J g[j] *= at(in(i->weight, b), j);
     }
 }
@@ -114,11 +122,13 @@ NF_INLINE void sum_loop(form f, const nf_cpu_backward_program *program, int coun
     const nf_cpu_port *const ports[SUMS] = {layer->d_bias, layer->d_weight, layer->s0, layer->s1};
     const inputs i = open_inputs(f, program);
     const source held = open_port(layer->held_g, NF_F32, 0);
+    const bool rounds = f.dtype == NF_BF16 && f.activation == NF_OP_COUNT && layer->rounds;
+    const bool spreads = f.tables == NF_CPU_SPREAD;
     source to[SUMS];
     total sums[SUMS];
     NF_UNROLLED
     for (int k = 0; k < SUMS; k++) {
-        to[k] = open_port(ports[k], k < S0 ? f.weights : f.tables, 0);
+        to[k] = open_port(ports[k], k < S0 ? f.weights : spreads ? NF_F32 : f.tables, 0);
         sums[k] = (total){{vec_splat(0), vec_splat(0)}};
     }
     for (slice b = {0, VECTORS, LENGTH}; b.at < count; b.at += LENGTH) {
@@ -128,8 +138,17 @@ NF_INLINE void sum_loop(form f, const nf_cpu_backward_program *program, int coun
         for (int k = 0; k < SUMS; k++) {
             if (k == S0)
                 weigh(&i, b, g);
-            if (is_there(to[k]))
+            if (!is_there(to[k]))
+                continue;
+            if (k == D_WEIGHT && rounds) {
+                vec rounded[VECTORS];
+                EACH_J rounded[j] = op_round_bf16(n[j], (scalars){0});
+                add_terms(in(to[k], b), &sums[k], b, g, rounded);
+            } else if (k >= S0 && spreads) {
+                put_terms(in(to[k], b), b, g, k == S1 ? n : NULL);
+            } else {
                 add_terms(in(to[k], b), &sums[k], b, g, k == D_WEIGHT || k == S1 ? n : NULL);
+            }
         }
         if (f.activation == NF_OP_SILU && held.data)
             put(in(held, b), b, g, false);
@@ -179,7 +198,9 @@ NF_INLINE void run_by_activation(form f, const nf_cpu_backward_program *program,
                                  total *totals)
 {
     const nf_cpu_layer *layer = &program->layer;
-    if (layer->has_g)
+    if (f.tables == NF_CPU_SPREAD)
+        run_loops((form){f.dtype, f.tables, f.weights, NF_OP_COUNT, false}, program, count, totals);
+    else if (layer->has_g)
         run_loops((form){f.dtype, f.tables, f.tables, NF_OP_COUNT, true}, program, count, totals);
     else if (layer->activation == NF_OP_RELU)
         run_loops((form){f.dtype, f.tables, f.weights, NF_OP_RELU, false}, program, count, totals);
@@ -199,20 +220,22 @@ NF_INLINE void run_by_activation(form f, const nf_cpu_backward_program *program,
 #define INSTANCES(DTYPE)                                                                           \
     INSTANCE(planes_##DTYPE, DTYPE, NF_CPU_SCALAR, NF_CPU_SCALAR)                                  \
     INSTANCE(rows_##DTYPE, DTYPE, NF_CPU_SCALAR, NF_F32)                                           \
-    INSTANCE(columns_##DTYPE, DTYPE, NF_F32, NF_F32)
+    INSTANCE(columns_##DTYPE, DTYPE, NF_F32, NF_F32)                                               \
+    INSTANCE(short_rows_##DTYPE, DTYPE, NF_CPU_SPREAD, NF_F32)
 
 INSTANCES(NF_F32)
 INSTANCES(NF_F16)
 INSTANCES(NF_BF16)
 
-#define ENTRIES(DTYPE) [DTYPE] = {planes_##DTYPE, rows_##DTYPE, columns_##DTYPE}
+#define ENTRIES(DTYPE) [DTYPE] = {planes_##DTYPE, rows_##DTYPE, columns_##DTYPE, short_rows_##DTYPE}
 
 int KERNEL(run_layer)(const nf_cpu_backward_program *program, int count, total *totals)
 {
-    static void (*const instances[][3])(const nf_cpu_backward_program *, int, total *) = {
+    static void (*const instances[][4])(const nf_cpu_backward_program *, int, total *) = {
         ENTRIES(NF_F32), ENTRIES(NF_F16), ENTRIES(NF_BF16)};
     const nf_cpu_layer *layer = &program->layer;
-    const int arrays = layer->scale->kind != NF_CPU_SCALAR ? 2 : !layer->scalar_weights;
+    const int tables = layer->scale->kind;
+    const int arrays = tables == NF_CPU_SPREAD ? 3 : tables == NF_F32 ? 2 : !layer->scalar_weights;
     count -= count % LENGTH;
     instances[layer->x->kind][arrays](program, count, totals);
     return count;

@@ -95,6 +95,6 @@ void nf_cpu_merge_partials(const nf_cpu_backward_job *job)
         terms += partials->parts * partials->elements;
     }
     if (chunks > 0)
-        nf_cpu_parallel(&job->base, nf_cpu_useful_threads(job->plan.threads, terms), chunks,
+        nf_cpu_parallel(&job->base, nf_cpu_useful_team(job->plan.threads, terms), chunks,
                         merge_chunks);
 }

@@ -89,6 +89,24 @@ static void lengthen_for_sums(const nf_pass *pass, nf_cpu_backward_plan *plan)
     }
 }
 
+/* Slabs are read faster if they are square. Without sums the tiles are free to suit them. */
+static void shorten_tiles(const nf_pass *pass, nf_cpu_backward_plan *plan)
+{
+    bool is_free = pass->statistic == NF_STAT_NONE && plan->tile[NF_R1] > SHORTEST_STAGED_TILE;
+    for (int i = 0; i < pass->step_count; i++)
+        is_free &= pass->steps[i].op != NF_CPU_OP_ROTATE;
+    for (int i = 0; i < pass->operand_count; i++)
+        is_free &= !plan->partials[i].axes;
+    if (!is_free)
+        return;
+    plan->tile[NF_R1] = SHORTEST_STAGED_TILE;
+    memcpy(plan->task, plan->tile, sizeof plan->task);
+    plan->task[NF_R0] = min_i64(pass->size[NF_R0], PIECE_VALUES / SHORTEST_STAGED_TILE);
+    memcpy(plan->band, plan->task, sizeof plan->band);
+    plan->blocks = parts_along(&plan->whole, plan->task, NF_CPU_KEPT);
+    plan->pieces = parts_along(&plan->whole, plan->task, NF_CPU_REDUCED);
+}
+
 static void cut(const nf_pass *pass, nf_cpu_backward_plan *plan)
 {
     const nf_cpu_box *whole = &plan->whole;
@@ -166,6 +184,37 @@ static void choose_method(const nf_backward_pass *pass, int64_t cache_bytes,
         (idle > plan->blocks / 4 || !fits || !revisits || forward->statistic == NF_STAT_NONE);
 }
 
+static void list_gradient(const nf_gradient_view *gradient, int index, nf_cpu_slabs *slabs)
+{
+    slabs->written |= (uint32_t)(gradient->view.data != NULL) << index;
+    slabs->read |= (uint32_t)(gradient->view.data && gradient->accumulates) << index;
+}
+
+static void plan_slabs(const nf_backward_pass *pass, nf_cpu_backward_plan *plan)
+{
+    const nf_pass *forward = &pass->forward;
+    nf_cpu_slabs found = {.read = 1U << NF_CPU_VIEW_X | 1U << NF_CPU_VIEW_Y};
+    nf_cpu_list_operands(forward, forward->step_count, &found);
+    found.read |= found.written; /* a store's operand is a gradient that is given */
+    found.written = 0;
+    list_gradient(&pass->dx, NF_CPU_VIEW_DX, &found);
+    for (int i = 0; i < forward->operand_count; i++)
+        list_gradient(&pass->gradients[i], NF_CPU_VIEW_GRADIENTS + i, &found);
+    nf_cpu_find_transposed(forward, &plan->whole, &found);
+    if (!nf_cpu_has_slabs(&found))
+        return;
+
+    shorten_tiles(forward, plan);
+    plan->split = plan->pieces > 1 && !forward->inner_count; /* which makes for smaller slabs */
+    int64_t least[NF_PASS_AXES];
+    for (int axis = 0; axis < NF_PASS_AXES; axis++)
+        least[axis] = axis < NF_R0 || plan->split ? plan->task[axis] : forward->size[axis];
+    nf_cpu_cut_slabs(forward, &plan->whole, least, plan->threads, &found);
+    plan->slabs = found;
+    plan->streams &= !nf_cpu_has_slabs(&found);
+    plan->prefetches &= !nf_cpu_has_slabs(&found);
+}
+
 static size_t reserve(nf_cpu_backward_plan *plan, int64_t floats)
 {
     const size_t offset = plan->scratch_bytes;
@@ -213,6 +262,12 @@ void nf_cpu_plan_backward(const nf_backward_pass *pass, int threads, int64_t cac
     }
     cut(forward, plan);
     choose_method(pass, cache_bytes, plan);
+    if (plan->statistic_plan.values >= NF_CPU_FEWEST_IN_SLABS)
+        plan_slabs(pass, plan);
+    const int64_t band = values_along(plan->band, NF_CPU_KEPT) * nf_pass_group_length(forward);
+    plan->holds = plan->twice && !plan->split && !forward->inner_count && band <= NF_CPU_HELD_BAND;
+    plan->has_exponentials = plan->holds && forward->statistic == NF_STAT_SOFTMAX &&
+                             plan->statistic_plan.method == NF_CPU_BANDS && !forward->records.data;
     lay_out_scratch(forward, plan);
 }
 
@@ -226,6 +281,8 @@ void nf_cpu_describe_backward(const nf_cpu_backward_plan *plan, nf_text *text)
     else
         nf_text_append(text, "resident in bands of %lld",
                        (long long)values_along(plan->band, NF_CPU_KEPT));
+    if (nf_cpu_has_slabs(&plan->slabs))
+        nf_text_append(text, ", transposed in slabs");
     nf_text_append(text, ", %d thread%s", plan->threads, plan->threads == 1 ? "" : "s");
     if (plan->streams)
         nf_text_append(text, ", streaming stores");

@@ -30,8 +30,12 @@ typedef struct nf_cpu_backward_plan {
     bool twice;   /* and the gradient needs them, so it goes over each group twice */
     bool split;   /* threads share the pieces of a band */
     bool rotates; /* some steps are rotations, so tapes hold whole tiles */
+    /* What waits in the workspace between the two visits to a band. Where the statistic of softmax
+     * is found with the band, that leaves its exponentials in the place of n. */
+    bool holds, has_exponentials;
     int threads;
     bool prefetches, streams;
+    nf_cpu_slabs slabs; /* of whole tasks, and unless it is split of whole groups */
 
     nf_cpu_partials partials[NF_PASS_MAX_OPERANDS];
     size_t records_offset, piece_sums_offset, sums_offset; /* of the split method */

@@ -9,7 +9,7 @@ static uint64_t wanted_steps(const builder *b, int begin, int end)
     uint64_t steps = 0;
     for (int i = begin; i < b->pass->forward.step_count; i++) {
         const nf_pass_step *step = &b->pass->forward.steps[i];
-        const bool wanted = step->slot ? step->op != NF_OP_KEEP && !fills(step->op) &&
+        const bool wanted = step->slot ? step->op != NF_OP_KEEP && !nf_cpu_fills(step->op) &&
                                              b->keepers[step->slot] >= begin
                                        : i < end && step->operand != NF_NO_OPERAND &&
                                              b->pass->gradients[step->operand].view.data;
@@ -63,24 +63,63 @@ static bool is_dear(const builder *b, int begin, int end)
            (steps & (steps - 1) || b->pass->forward.steps[__builtin_ctzll(steps)].op != NF_OP_RELU);
 }
 
+static bool has_slot_across(const builder *b)
+{
+    const nf_pass *forward = &b->pass->forward;
+    bool found = false;
+    for (int i = forward->steps_before; i < forward->step_count; i++)
+        found |=
+            forward->steps[i].slot && b->keepers[forward->steps[i].slot] < forward->steps_before;
+    return found;
+}
+
+/* Whether n is dearer to make again than to store and load. */
+static bool is_n_dear(const nf_pass *forward)
+{
+    const bool is_norm = forward->statistic == NF_STAT_MOMENTS ||
+                         forward->statistic == NF_STAT_RMS || forward->statistic == NF_STAT_L2;
+    return forward->statistic == NF_STAT_SOFTMAX || (is_norm && forward->steps_before > 1);
+}
+
+/* The first visit draws the bits of one dropout before the statistic for both. */
+static void hold_mask(builder *b, int visit)
+{
+    const nf_pass *forward = &b->pass->forward;
+    int index = 0;
+    while (index < forward->steps_before && forward->steps[index].op != NF_OP_DROP)
+        index++;
+    if (index == forward->steps_before || b->visitor->job->plan.has_exponentials)
+        return;
+    if (visit == 0) {
+        nf_cpu_emit_load(b, nf_cpu_operand_port(b, index));
+        nf_cpu_hold(b, NF_CPU_HELD_MASK);
+    }
+    b->held_mask = index;
+}
+
 /* Goes out from x through the main statistic. The way back will reach step `begin`. */
 static void go_out_to_n(builder *b, int begin, bool holds_n)
 {
     statistic *s = &b->statistics[0];
     const int before = b->pass->forward.steps_before;
+    const bool has_exponentials = b->visitor->job->plan.has_exponentials;
     const uint64_t kept =
         nf_cpu_inputs_read(b, 0, begin, false) | nf_cpu_inputs_read(b, begin, before, true);
-    const bool has_n = holds_n && s->crosses;
+    const bool has_n = has_exponentials || (holds_n && s->crosses);
     if (kept || !has_n) {
         load_x(b);
         nf_cpu_go_out(b, 0, has_n ? 0 : before, kept);
     }
-    if (has_n) {
-        nf_cpu_emit_load(b, nf_cpu_held_port(b, NF_CPU_HELD_N));
-        nf_cpu_keep_n(b, s);
-    } else {
+    if (!has_n) {
         nf_cpu_go_through(b, s, holds_n);
+        return;
     }
+    nf_cpu_emit_load(b, nf_cpu_held_port(b, NF_CPU_HELD_N));
+    if (has_exponentials && !s->crosses) {
+        nf_cpu_emit(b, NF_OP_MUL, nf_cpu_table_port(b, s, NF_CPU_SCALE), NULL);
+        nf_cpu_hold(b, NF_CPU_HELD_N);
+    }
+    nf_cpu_keep_n(b, s);
 }
 
 /* Says what the visit does at each statistic, and gives the one that it sums, if any. */
@@ -118,12 +157,10 @@ static void build_visit(builder *b, int visit)
     const int begin = last->crosses && visit == 0 ? 0 : reach_of_visit(forward, visit);
 
     /* What is dear to recompute waits in the workspace, if it fits. */
-    const int64_t values = values_along(plan->band, NF_CPU_KEPT) * nf_pass_group_length(forward);
-    const bool may_hold =
-        plan->twice && !plan->split && !forward->slot_count && !forward->inner_count;
-    const int64_t room = may_hold ? NF_CPU_HELD_BAND : 0;
-    const bool holds_n = forward->statistic == NF_STAT_SOFTMAX && 2 * values <= room;
-    const bool holds_g = is_dear(b, before, count) && values <= room;
+    const bool holds_n = plan->holds && is_n_dear(forward);
+    const bool holds_g = plan->holds && is_dear(b, before, count) && !has_slot_across(b);
+    if (plan->holds)
+        hold_mask(b, visit);
 
     b->wanted = wanted_steps(b, begin, visit == 0 ? count : reach_of_visit(forward, visit - 1));
     go_out_to_n(b, begin, holds_n);
@@ -152,7 +189,7 @@ static void build_visit(builder *b, int visit)
 static void build(nf_cpu_visitor *visitor, int number)
 {
     nf_cpu_visit *visit = &visitor->visits[number];
-    builder b = {.visitor = visitor, .pass = visitor->job->pass, .visit = visit};
+    builder b = {.visitor = visitor, .pass = visitor->job->pass, .visit = visit, .held_mask = -1};
     const nf_pass *forward = &b.pass->forward;
     for (int i = 0; i < forward->step_count; i++) {
         if (forward->steps[i].op == NF_OP_KEEP)
@@ -166,7 +203,7 @@ static void build(nf_cpu_visitor *visitor, int number)
     else
         build_visit(&b, number);
     nf_cpu_emit(&b, NF_CPU_OP_END, NULL, NULL);
-    if (forward->slot_count)
+    if (!nf_cpu_is_layer(b.pass))
         nf_cpu_prune(visitor, visit);
     nf_cpu_find_layer(visitor, visit);
     nf_cpu_add_lookouts(visitor, visit);

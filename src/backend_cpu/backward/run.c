@@ -71,24 +71,25 @@ static void run_band(nf_cpu_visitor *visitor, const nf_cpu_box *band)
         nf_cpu_write_sums(&job->pass->sums, band, sums);
 }
 
+static void run_block(nf_cpu_visitor *visitor, const nf_cpu_box *block)
+{
+    const nf_cpu_backward_plan *plan = &visitor->job->plan;
+    nf_cpu_box task = part_at(block, plan->task, NF_CPU_REDUCED, 0);
+    do
+        nf_cpu_clear_partials(visitor, &task);
+    while (next_part(&task, block, plan->task, NF_CPU_REDUCED));
+    nf_cpu_box band = part_at(block, plan->band, NF_CPU_KEPT, 0);
+    do
+        run_band(visitor, &band);
+    while (next_part(&band, block, plan->band, NF_CPU_KEPT));
+}
+
 static void run_blocks(const nf_cpu_job *base, nf_cpu_workspace *workspace, int64_t begin,
                        int64_t end)
 {
-    const nf_cpu_backward_plan *plan = &job_of(base)->plan;
-    nf_cpu_visitor *visitor = &workspace->backward.visitor;
-    nf_cpu_open_visitor(visitor, job_of(base), workspace, 0, nf_cpu_visit_count(job_of(base)));
-    nf_cpu_box block = part_at(&plan->whole, plan->task, NF_CPU_KEPT, begin);
-    for (int64_t index = begin; index < end; index++) {
-        nf_cpu_box task = part_at(&block, plan->task, NF_CPU_REDUCED, 0);
-        do
-            nf_cpu_clear_partials(visitor, &task);
-        while (next_part(&task, &block, plan->task, NF_CPU_REDUCED));
-        nf_cpu_box band = part_at(&block, plan->band, NF_CPU_KEPT, 0);
-        do
-            run_band(visitor, &band);
-        while (next_part(&band, &block, plan->band, NF_CPU_KEPT));
-        next_part(&block, &plan->whole, plan->task, NF_CPU_KEPT);
-    }
+    const nf_cpu_backward_job *job = job_of(base);
+    const nf_cpu_round round = {0, nf_cpu_visit_count(job), NF_CPU_KEPT, run_block};
+    nf_cpu_run_round(job, workspace, &round, begin, end);
 }
 
 /* Split ---------------------------------------------------------------------------------------- */
@@ -115,15 +116,14 @@ static float *piece_sums(const nf_cpu_backward_job *job, int which, const nf_cpu
            nf_cpu_first_group(&job->plan.whole, band);
 }
 
-static void run_task(nf_cpu_visitor *visitor, int64_t index, bool first)
+static void run_task(nf_cpu_visitor *visitor, const nf_cpu_box *task, bool first)
 {
     const nf_cpu_backward_job *job = visitor->job;
     const nf_cpu_backward_plan *plan = &job->plan;
-    const nf_cpu_box task = part_at(&plan->whole, plan->task, NF_CPU_ALL_AXES, index);
-    const int64_t skipped = part_index(&plan->whole, plan->task, NF_CPU_REDUCED, &task) *
-                            nf_pass_groups(job->base.pass);
-    nf_cpu_clear_partials(visitor, &task);
-    nf_cpu_box piece = part_at(&task, plan->band, NF_CPU_KEPT, 0);
+    const int64_t skipped =
+        part_index(&plan->whole, plan->task, NF_CPU_REDUCED, task) * nf_pass_groups(job->base.pass);
+    nf_cpu_clear_partials(visitor, task);
+    nf_cpu_box piece = part_at(task, plan->band, NF_CPU_KEPT, 0);
     do {
         const int64_t groups = values_along(piece.size, NF_CPU_KEPT);
         enter(visitor, &piece, groups);
@@ -133,26 +133,31 @@ static void run_task(nf_cpu_visitor *visitor, int64_t index, bool first)
             memcpy(piece_sums(job, which, &piece) + skipped,
                    visitor->workspace->backward.piece_sums[which], (size_t)groups * sizeof(float));
         }
-    } while (next_part(&piece, &task, plan->band, NF_CPU_KEPT));
+    } while (next_part(&piece, task, plan->band, NF_CPU_KEPT));
+}
+
+static void visit_task_first(nf_cpu_visitor *visitor, const nf_cpu_box *task)
+{
+    run_task(visitor, task, true);
+}
+
+static void visit_task_again(nf_cpu_visitor *visitor, const nf_cpu_box *task)
+{
+    run_task(visitor, task, false);
 }
 
 static void visit_tasks_first(const nf_cpu_job *base, nf_cpu_workspace *workspace, int64_t begin,
                               int64_t end)
 {
-    nf_cpu_visitor *visitor = &workspace->backward.visitor;
-    nf_cpu_open_visitor(visitor, job_of(base), workspace, 0, 1);
-    for (int64_t index = begin; index < end; index++)
-        run_task(visitor, index, true);
+    const nf_cpu_round round = {0, 1, NF_CPU_ALL_AXES, visit_task_first};
+    nf_cpu_run_round(job_of(base), workspace, &round, begin, end);
 }
 
-/* Goes backwards, since the tasks that this thread visited last may still be in cache. */
 static void visit_tasks_again(const nf_cpu_job *base, nf_cpu_workspace *workspace, int64_t begin,
                               int64_t end)
 {
-    nf_cpu_visitor *visitor = &workspace->backward.visitor;
-    nf_cpu_open_visitor(visitor, job_of(base), workspace, 1, 2);
-    for (int64_t index = end - 1; index >= begin; index--)
-        run_task(visitor, index, false);
+    const nf_cpu_round round = {1, 2, NF_CPU_ALL_AXES, visit_task_again};
+    nf_cpu_run_round(job_of(base), workspace, &round, begin, end);
 }
 
 static void add_up_pieces(const nf_cpu_job *base, nf_cpu_workspace *workspace, int64_t begin,
@@ -185,19 +190,18 @@ static void compute_records(nf_cpu_backward_job *job)
 static void run_split(nf_cpu_backward_job *job)
 {
     const nf_cpu_backward_plan *plan = &job->plan;
-    const int64_t tasks = plan->blocks * plan->pieces;
     if (plan->statistic.statistic != NF_STAT_NONE && !job->records.data)
         compute_records(job);
-    nf_cpu_parallel(&job->base, plan->threads, tasks, visit_tasks_first);
+    nf_cpu_share_round(job, visit_tasks_first);
     if (plan->twice)
         job->sums = per_group(job, plan->sums_offset, 2);
     if (plan->sums) {
         const int64_t terms = plan->pieces * nf_pass_groups(job->base.pass);
-        nf_cpu_parallel(&job->base, nf_cpu_useful_threads(plan->threads, terms),
+        nf_cpu_parallel(&job->base, nf_cpu_useful_team(plan->threads, terms),
                         parts_along(&plan->whole, plan->band, NF_CPU_KEPT), add_up_pieces);
     }
     if (plan->twice)
-        nf_cpu_parallel(&job->base, plan->threads, tasks, visit_tasks_again);
+        nf_cpu_share_round(job, visit_tasks_again);
 }
 
 void nf_cpu_run_backward(nf_cpu_backward_job *job)
@@ -211,6 +215,6 @@ void nf_cpu_run_backward(nf_cpu_backward_job *job)
     if (job->plan.split)
         run_split(job);
     else
-        nf_cpu_parallel(&job->base, job->plan.threads, job->plan.blocks, run_blocks);
+        nf_cpu_share_round(job, run_blocks);
     nf_cpu_merge_partials(job);
 }

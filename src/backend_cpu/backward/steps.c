@@ -15,13 +15,6 @@ static bool passes_unchanged(enum nf_op op)
            op == NF_OP_ARGUMENT;
 }
 
-/* Such a step is its own derivative. */
-static bool scales(enum nf_op op)
-{
-    return op == NF_OP_MUL || op == NF_OP_MUL_OFFSET || op == NF_OP_DIV || op == NF_OP_DIV_STD ||
-           op == NF_OP_DROP;
-}
-
 uint64_t nf_cpu_inputs_read(const builder *b, int begin, int end, bool back)
 {
     uint64_t steps = 0;
@@ -29,7 +22,8 @@ uint64_t nf_cpu_inputs_read(const builder *b, int begin, int end, bool back)
         const enum nf_op op = b->pass->forward.steps[i].op;
         const bool linear = passes_unchanged(op) || op == NF_OP_STORE || op == NF_OP_LOAD ||
                             op == NF_OP_STATISTIC || op == NF_CPU_OP_ROTATE;
-        const bool reads = back && (scales(op) || fills(op) ? b->wanted >> i & 1 : !linear);
+        const bool reads =
+            back && (nf_cpu_scales(op) || nf_cpu_fills(op) ? b->wanted >> i & 1 : !linear);
         steps |= (uint64_t)(reads || op == NF_OP_KEEP) << i;
     }
     return steps;
@@ -67,7 +61,7 @@ void nf_cpu_go_out(builder *b, int begin, int end, uint64_t kept)
 static void join_slot_gradient(builder *b, int slot)
 {
     if (b->slot_gradients[slot])
-        nf_cpu_emit(b, NF_OP_ADD, b->slot_gradients[slot], NULL);
+        nf_cpu_emit_add(b, b->slot_gradients[slot]);
 }
 
 static void add_to_slot_gradient(builder *b, int slot)
@@ -119,7 +113,7 @@ void nf_cpu_go_back(builder *b, int begin, int end, bool all_the_way)
         if (!goes_on)
             return;
         if (step->op == NF_OP_STORE)
-            nf_cpu_emit(b, NF_OP_ADD, nf_cpu_operand_port(b, i), NULL);
+            nf_cpu_emit_add(b, nf_cpu_operand_port(b, i));
         else if (step->op == NF_OP_KEEP)
             join_slot_gradient(b, step->slot);
         else if (step->op == NF_OP_LOAD)
@@ -128,9 +122,9 @@ void nf_cpu_go_back(builder *b, int begin, int end, bool all_the_way)
             nf_cpu_cross(b, statistic_at(b, i));
         else if (step->op == NF_CPU_OP_ROTATE)
             rotate(b, i, true);
-        else if (fills(step->op))
+        else if (nf_cpu_fills(step->op))
             nf_cpu_emit_step(b, i, 0)->a = 0;
         else if (!passes_unchanged(step->op))
-            nf_cpu_emit_step(b, i, scales(step->op) ? 0 : NF_CPU_OP_BACK);
+            nf_cpu_emit_step(b, i, nf_cpu_scales(step->op) ? 0 : NF_CPU_OP_BACK);
     }
 }

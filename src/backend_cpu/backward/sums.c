@@ -23,7 +23,7 @@ static void sum_middle(float *terms, int64_t outer, int64_t length, int64_t inne
     }
 }
 
-void KERNEL(fold)(const nf_cpu_walk *sums, float *terms)
+void KERNEL(fold)(const nf_cpu_walk *sums, float *terms, bool zeroes)
 {
     int64_t count = 1;
     for (int axis = 0; axis < sums->rank; axis++)
@@ -50,7 +50,8 @@ void KERNEL(fold)(const nf_cpu_walk *sums, float *terms)
         }
     }
     add_to((float *)sums->origin, left, inner);
-    memset(terms, 0, (size_t)count * sizeof(float));
+    if (zeroes)
+        memset(terms, 0, (size_t)count * sizeof(float));
 }
 
 void KERNEL(add_up)(double *totals, const float *first, int64_t parts, int64_t pitch, int64_t count)

@@ -1,14 +1,65 @@
 /* Leads the views of a program to its ports, one tile after another. */
 #include "backend_cpu/backward/job.h"
 
+static bool is_table(int role)
+{
+    return role >= NF_CPU_SHIFT && role < NF_CPU_HELD_N;
+}
+
+/* Whether tiles have several whole rows, of whole vectors. */
+static bool has_short_rows(const nf_cpu_backward_job *job)
+{
+    const nf_cpu_box *whole = &job->plan.whole;
+    return whole->geometry == NF_GEOMETRY_ROWS &&
+           whole->size[NF_R1] % job->base.kernels->lanes == 0 &&
+           values_along(whole->size, NF_CPU_REDUCED) < NF_CPU_LONG_RUN;
+}
+
+static float *next_stage(nf_cpu_visitor *visitor)
+{
+    return visitor->workspace->backward.stages[visitor->stage_count++];
+}
+
+/* The view becomes one of a stage, with an element for each vector of the band. */
+static void bind_spread(nf_cpu_visitor *visitor, int role)
+{
+    const nf_cpu_backward_job *job = visitor->job;
+    nf_cpu_binding *binding = &visitor->bindings[role];
+    binding->table = binding->view.data;
+    binding->view.data = next_stage(visitor);
+    for (int axis = 0; axis < NF_R0; axis++)
+        binding->view.stride[axis] *=
+            nf_pass_group_length(job->base.pass) / job->base.kernels->lanes;
+    visitor->ports[role] = (nf_cpu_port){.kind = NF_CPU_SPREAD};
+}
+
+void nf_cpu_spread_tables(nf_cpu_visitor *visitor, int first_role, int count, int64_t groups)
+{
+    const nf_cpu_job *job = &visitor->job->base;
+    for (int role = first_role; role < first_role + count; role++) {
+        const nf_cpu_binding *binding = &visitor->bindings[role];
+        if (!(visitor->bound >> role & 1) || !binding->table)
+            continue;
+        const int64_t vectors = nf_pass_group_length(job->pass) / job->kernels->lanes;
+        nf_cpu_walk table = {(char *)binding->table, .dtype = NF_F32, .rank = 2,
+                             .size = {vectors, groups}, .stride = {0, sizeof(float)}};
+        job->kernels->gather(&table, binding->view.data, vectors * groups);
+    }
+}
+
 void nf_cpu_bind(nf_cpu_visitor *visitor, int role, const nf_view *view, unsigned use)
 {
     visitor->bound |= UINT64_C(1) << role;
     nf_cpu_binding *binding = &visitor->bindings[role];
     binding->view = *view;
     binding->use = use;
-    binding->stage = NULL;
-    binding->staged_count = 0;
+    binding->stage = binding->table = NULL;
+    binding->staged_count = binding->walked = 0;
+    const bool of_short_rows = is_table(role) && has_short_rows(visitor->job);
+    if (of_short_rows && !(use & NF_CPU_ADDS)) {
+        bind_spread(visitor, role);
+        return;
+    }
 
     const nf_cpu_backward_plan *plan = &visitor->job->plan;
     const nf_cpu_box tile = part_at(&plan->whole, plan->tile, NF_CPU_ALL_AXES, 0);
@@ -28,9 +79,11 @@ void nf_cpu_bind(nf_cpu_visitor *visitor, int role, const nf_view *view, unsigne
         *port = (nf_cpu_port){
             .kind = (int)view->dtype, .advance = size, .streams = use & NF_CPU_STREAMS};
     } else {
-        binding->stage = visitor->workspace->backward.stages[visitor->stage_count++];
-        *port = (nf_cpu_port){(char *)binding->stage, sizeof(float), .kind = NF_F32};
-        if (use & NF_CPU_ADDS)
+        binding->stage = next_stage(visitor);
+        *port =
+            (nf_cpu_port){(char *)binding->stage, sizeof(float), NF_F32, .is_fresh = of_short_rows};
+        binding->use |= of_short_rows ? NF_CPU_FRESH : 0;
+        if (use & NF_CPU_ADDS && !of_short_rows)
             memset(binding->stage, 0, (size_t)count * sizeof(float));
     }
 }
@@ -38,7 +91,7 @@ void nf_cpu_bind(nf_cpu_visitor *visitor, int role, const nf_view *view, unsigne
 static void fold_terms(const nf_cpu_kernels *kernels, nf_cpu_binding *binding)
 {
     if (binding->staged_count)
-        kernels->backward->fold(&binding->terms, binding->stage);
+        kernels->backward->fold(&binding->terms, binding->stage, !(binding->use & NF_CPU_FRESH));
     binding->staged_count = 0;
 }
 
@@ -51,7 +104,10 @@ static void restage(const nf_cpu_kernels *kernels, nf_cpu_binding *binding, int6
         return;
     if (binding->use & NF_CPU_ADDS) {
         fold_terms(kernels, binding);
-        nf_cpu_walk_open(&binding->terms, &binding->view, tile);
+        if (count != binding->walked) /* tiles of as many values have one shape */
+            nf_cpu_walk_open(&binding->terms, &binding->view, tile);
+        binding->walked = count;
+        binding->terms.origin = (char *)binding->view.data + start;
     } else if (binding->use & NF_CPU_READS) {
         nf_cpu_walk walk;
         nf_cpu_walk_open(&walk, &binding->view, tile);

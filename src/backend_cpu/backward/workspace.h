@@ -8,10 +8,11 @@
 enum {
     NF_CPU_LONGEST_TILE = 4096,
     NF_CPU_HELD_BAND = 1 << 18, /* floats: a group of a diffusion model, as large as an L2 cache */
-    NF_CPU_LONG_RUN = 256,      /* values that pay for a tile of their own */
+    NF_CPU_HELD_PITCH = NF_CPU_HELD_BAND + 320, /* so that the arrays fall on different sets */
+    NF_CPU_LONG_RUN = 256,                      /* values that pay for a tile of their own */
     /* Of each statistic: three coefficients, two sums that are read and two that are written. */
     NF_CPU_TABLES = 7,
-    NF_CPU_BACKWARD_STAGES = 3 + 2 * NF_PASS_MAX_OPERANDS + NF_CPU_TABLES * NF_PASS_MAX_STATISTICS,
+    NF_CPU_BACKWARD_STAGES = 6 + 2 * NF_PASS_MAX_OPERANDS + NF_CPU_TABLES * NF_PASS_MAX_STATISTICS,
     /* Each step's input, two for each statistic, each slot's gradient, one to set g aside, and one
        to rotate in. */
     NF_CPU_TAPES = NF_CPU_MAX_STEPS + 2 * NF_PASS_MAX_STATISTICS + NF_PASS_MAX_SLOTS + 2,
@@ -31,13 +32,16 @@ enum nf_cpu_role {
     NF_CPU_FACTOR_1,
     NF_CPU_S0, /* and those sums while they are added up */
     NF_CPU_S1, /* those of the inner statistics follow */
-    /* A band's n and g, kept from the first visit for the second. */
+    /* A band's n, g and dropout's bits, kept from the first visit for the second. */
     NF_CPU_HELD_N = NF_CPU_SHIFT + NF_CPU_TABLES * NF_PASS_MAX_STATISTICS,
     NF_CPU_HELD_G,
+    NF_CPU_HELD_MASK,
     NF_CPU_OPERANDS,
     NF_CPU_GRADIENTS = NF_CPU_OPERANDS + NF_PASS_MAX_OPERANDS,
     NF_CPU_ROLES = NF_CPU_GRADIENTS + NF_PASS_MAX_OPERANDS
 };
+
+_Static_assert(NF_CPU_ROLES <= 64, "a mask has a bit for each role");
 
 /* How a program uses a role. Without ANY_DTYPE it sees f32. */
 enum {
@@ -45,7 +49,8 @@ enum {
     NF_CPU_WRITES = 2,
     NF_CPU_STREAMS = 4,
     NF_CPU_ADDS = 8,
-    NF_CPU_ANY_DTYPE = 16
+    NF_CPU_ANY_DTYPE = 16,
+    NF_CPU_FRESH = 32 /* it adds once to each sum, so the stage needs no zeroes */
 };
 
 /* Leads a view to its port: in place, as a scalar, or through a stage. */
@@ -57,6 +62,8 @@ typedef struct nf_cpu_binding {
     int64_t staged;    /* bytes from the view's `data` to the tile that is in the stage */
     int staged_count;  /* 0 if there is none */
     nf_cpu_walk terms; /* ADDS: where the terms in the stage belong */
+    int walked;        /* values of the tile that this walk was opened for */
+    float *table;      /* of a port that is spread, whose stage has all of the band */
 } nf_cpu_binding;
 
 /* A program, and the roles that it uses. */
@@ -91,7 +98,7 @@ typedef struct nf_cpu_backward_workspace {
     float piece_sums[2][NF_CPU_PANEL_GROUPS];
     float factors[NF_PASS_MAX_STATISTICS][2][NF_CPU_PANEL_GROUPS + NF_CPU_SLACK];
     float stages[NF_CPU_BACKWARD_STAGES][NF_CPU_LONGEST_TILE + 2 * NF_CPU_SLACK];
-    float held[NF_CPU_HELD_BAND];
+    float held[3 * NF_CPU_HELD_PITCH];
 } nf_cpu_backward_workspace;
 
 #endif

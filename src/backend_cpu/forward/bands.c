@@ -79,21 +79,9 @@ static const nf_view *find_addend(const nf_pass *pass, const nf_view *holder)
     return alike && is_dense(pass, &pass->x) && is_dense(pass, addend) ? addend : NULL;
 }
 
-static bool takes_slot_across_statistic(const nf_pass *pass)
-{
-    int kept = 0;
-    for (int i = 0; i < pass->step_count; i++) {
-        kept += i < pass->steps_before && pass->steps[i].op == NF_OP_KEEP;
-        if (i >= pass->steps_before && pass->steps[i].slot && pass->steps[i].slot <= kept)
-            return true;
-    }
-    return false;
-}
-
 /* How a band's values reach the sweeps. */
 typedef struct route {
     bool in_place, holds;
-    bool repeats;          /* `after` needs a slot, and so starts from x again */
     nf_cpu_walk x;         /* if in place */
     const nf_view *holder; /* NULL if they are held in the workspace, or not at all */
     const nf_view *addend; /* unless NULL, the sweep does the work of `before` */
@@ -102,10 +90,10 @@ typedef struct route {
 static void choose_route(const nf_cpu_job *job, const nf_cpu_box *box, int64_t group, route *r)
 {
     const nf_pass *pass = job->pass;
-    r->in_place = pass->steps_before == 0 && open_in_place(job, box, group, &r->x);
+    r->in_place = job->plan.side_by_side ||
+                  (pass->steps_before == 0 && open_in_place(job, box, group, &r->x));
     r->holds = !r->in_place && !pass->records_given;
-    r->repeats = pass->slot_count > 0 && takes_slot_across_statistic(pass);
-    r->holder = r->holds && !r->repeats && !pass->inner_count ? find_holder(job) : NULL;
+    r->holder = r->holds && !pass->inner_count ? find_holder(job) : NULL;
     r->addend = r->holds && nf_pass_applies(pass) ? find_addend(pass, r->holder) : NULL;
 }
 
@@ -116,13 +104,13 @@ static void open_chains(const nf_cpu_job *job, nf_cpu_workspace *workspace, cons
     if (r->holder && !r->addend)
         nf_cpu_open_before_into(job, workspace, box, r->holder);
     else if (r->holds && !r->addend)
-        nf_cpu_open_before(job, workspace, box, !r->repeats);
+        nf_cpu_open_before(job, workspace, box, true);
+    if (job->plan.uniform_steps)
+        nf_cpu_open_uniform(job, workspace, box);
 
-    if (r->repeats)
-        nf_cpu_open_after(job, workspace, box, NF_CPU_FROM_X);
-    else if (pass->y.data && pass->statistic == NF_STAT_SOFTMAX)
+    if (pass->y.data && pass->statistic == NF_STAT_SOFTMAX)
         nf_cpu_open_after(job, workspace, box, NF_CPU_FROM_EXPONENTIALS);
-    else if (r->holder && nf_pass_applies(pass))
+    else if (r->holder && nf_pass_applies(pass) && !pass->spreads)
         nf_cpu_open_after_from(job, workspace, box, r->holder);
     else if (pass->y.data)
         nf_cpu_open_after(job, workspace, box, r->holds ? NF_CPU_FROM_HELD : NF_CPU_FROM_X);
@@ -133,13 +121,22 @@ static void open_chains(const nf_cpu_job *job, nf_cpu_workspace *workspace, cons
         nf_cpu_prefetch_onward(job, &workspace->before);
 }
 
-/* Points the panel at the band that starts at value `position`. It may get fewer rows. */
-static void fetch_band(const nf_pass *pass, nf_cpu_workspace *workspace, route *r, int64_t position,
-                       nf_cpu_panel *panel)
+/* Points the panel at the band that starts at group `first`. It may get fewer rows. */
+static void fetch_band(const nf_cpu_job *job, nf_cpu_workspace *workspace, route *r,
+                       const nf_cpu_box *box, int64_t first, nf_cpu_panel *panel)
 {
-    const int64_t length = panel->width;
+    const nf_pass *pass = job->pass;
+    const int64_t length = panel->width, position = first * length;
     float *held = r->holder ? (float *)value_at(r->holder, position) : workspace->held;
-    if (r->in_place) {
+    if (job->plan.side_by_side) {
+        nf_cpu_walk_open(&r->x, &pass->x, box);
+        walk_seek(&r->x, position);
+        panel->rows = (int)min_i64(panel->rows, walk_left(&r->x, 1));
+        panel->data = r->x.origin + r->x.offset;
+        panel->step = r->x.stride[0];
+        panel->pitch = r->x.stride[1];
+        panel->kept = held;
+    } else if (r->in_place) {
         if (walk_left(&r->x, 0) < panel->rows * length)
             panel->rows = (int)(walk_left(&r->x, 0) / length);
         panel->data = r->x.origin + r->x.offset;
@@ -148,6 +145,9 @@ static void fetch_band(const nf_pass *pass, nf_cpu_workspace *workspace, route *
         panel->data = value_at(&pass->x, position);
         panel->addend = value_at(r->addend, position);
         panel->kept = held;
+    } else if (pass->inner_count) {
+        nf_cpu_run_inner_statistics(job, workspace, box, first, panel->rows, true);
+        panel->data = (const char *)held;
     } else if (r->holds) {
         nf_cpu_chain_run(&workspace->before, position, panel->rows * length);
         panel->data = (const char *)held;
@@ -179,14 +179,12 @@ static void run_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
 
     for (int64_t first = begin; first < end; first += panel.rows) {
         panel.rows = (int)min_i64(job->plan.band, end - first);
-        if (pass->inner_count) {
-            nf_cpu_find_inner_statistics(job, workspace, &box, first, panel.rows);
-            nf_cpu_open_before(job, workspace, &box, !r.repeats);
-        }
-        fetch_band(pass, workspace, &r, first * length, &panel);
+        fetch_band(job, workspace, &r, &box, first, &panel);
         if (!pass->records_given)
             job->kernels->summarize(pass->statistic, &panel, &summaries);
         nf_cpu_conclude(job, &summaries, first, panel.rows, &coefficients);
+        if (job->plan.uniform_steps)
+            nf_cpu_chain_run(&workspace->uniform, first, panel.rows);
         if (pass->y.data)
             nf_cpu_chain_run(&workspace->after, first * outputs, panel.rows * outputs);
     }

@@ -5,6 +5,7 @@
 
 #include "backend_cpu/backward/workspace.h"
 #include "backend_cpu/chain.h"
+#include "backend_cpu/crowding.h"
 #include "backend_cpu/forward/plan.h"
 #include "backend_cpu/threads.h"
 #include "backend_cpu/windows/kernels.h"
@@ -20,14 +21,18 @@ enum { NF_CPU_MAIN_SUMMARIES = 4 };
 /* One thread's memory. It belongs to the queue, and a pass touches only the pages it needs. */
 struct nf_cpu_workspace {
     nf_cpu_chain before, after; /* the statistic */
+    nf_cpu_chain uniform;       /* between those two, on a value for each group */
     _Alignas(NF_CPU_LINE) float held[NF_CPU_HELD_VALUES + NF_CPU_SLACK];
+    float slots[NF_PASS_MAX_SLOTS][NF_CPU_HELD_VALUES / 2 + NF_CPU_SLACK]; /* held or uniform */
     float coefficients[NF_PASS_MAX_STATISTICS][3][NF_CPU_TABLE_LENGTH];
     double summaries[NF_CPU_MAIN_SUMMARIES + NF_PASS_MAX_STATISTICS - 1][3][NF_CPU_TABLE_LENGTH];
     union {
         nf_cpu_backward_workspace backward;
         nf_cpu_window_workspace windows;
     };
+    nf_cpu_slab_workspace slabs;
     _Alignas(NF_CPU_LINE) atomic_int next_slice; /* of its part of a balanced job */
+    _Alignas(NF_CPU_LINE) nf_cpu_crowding crowding[NF_CPU_JOB_SIZES]; /* only the first thread's */
 };
 
 static inline nf_cpu_summaries nf_cpu_summary_table(nf_cpu_workspace *workspace, int which)
@@ -65,9 +70,9 @@ struct nf_cpu_job {
 static inline void nf_cpu_share_out(const nf_cpu_job *job, int64_t tasks, nf_cpu_share *share)
 {
     if (job->plan.prefetches)
-        nf_cpu_parallel_balanced(job, job->plan.threads, tasks, share);
+        nf_cpu_parallel_balanced(job, nf_cpu_team_of(&job->plan), tasks, share);
     else
-        nf_cpu_parallel(job, job->plan.threads, tasks, share);
+        nf_cpu_parallel(job, nf_cpu_team_of(&job->plan), tasks, share);
 }
 
 /* Runs the plan's method, which is one of those after it. */
@@ -78,6 +83,14 @@ void nf_cpu_run_resident(const nf_cpu_job *job);
 void nf_cpu_run_split(const nf_cpu_job *job);
 void nf_cpu_run_merge(const nf_cpu_job *job);
 void nf_cpu_run_windows(const nf_cpu_job *job);
+
+/* Runs a pointwise pass or bands, slab by slab. */
+void nf_cpu_run_slabs(const nf_cpu_job *job);
+
+/* The split method's first or second go over the values: of one piece, and of all, in slabs. */
+void nf_cpu_run_piece(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_t unit_index,
+                      int64_t piece, bool normalizes);
+void nf_cpu_run_pieces_in_slabs(const nf_cpu_job *job, bool normalizes);
 
 /* Summarizes one long row or one strip of columns, into a table of the workspace. */
 nf_cpu_summaries nf_cpu_summarize_box(const nf_cpu_job *job, nf_cpu_workspace *workspace,
@@ -101,9 +114,13 @@ static inline bool nf_cpu_is_streamed(const nf_cpu_job *job, const nf_view *outp
 void nf_cpu_open_before(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
                         bool writes);
 
-/* Fills the tables of the inner statistics for some groups of rows. It reopens `before`. */
-void nf_cpu_find_inner_statistics(const nf_cpu_job *job, nf_cpu_workspace *workspace,
-                                  const nf_cpu_box *box, int64_t first, int64_t groups);
+/* Takes some groups of rows through the inner statistics, whose tables it fills, and on to `held`.
+ * It reopens `before`. */
+void nf_cpu_run_inner_statistics(const nf_cpu_job *job, nf_cpu_workspace *workspace,
+                                 const nf_cpu_box *box, int64_t first, int64_t groups, bool writes);
+
+/* Opens `uniform`, which takes the results of a reduction through the plan's uniform steps. */
+void nf_cpu_open_uniform(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box);
 
 /* What `after` starts from. */
 enum nf_cpu_source { NF_CPU_FROM_X, NF_CPU_FROM_HELD, NF_CPU_FROM_EXPONENTIALS };

@@ -1,6 +1,7 @@
 #include "backend_cpu/forward/plan.h"
 
-#include "backend_cpu/scalar.h"
+#include "backend_cpu/boxes.h"
+#include "backend_cpu/rotation.h"
 
 enum {
     VALUES_PER_THREAD = 16384, /* a few microseconds, which is what waking a thread costs */
@@ -93,6 +94,16 @@ static void plan_bands(const nf_pass *pass, nf_cpu_plan *plan)
     plan->method = NF_CPU_BANDS;
     plan->band = band > WIDEST_VECTOR ? band - band % WIDEST_VECTOR : max_i64(band, 1);
     plan->threads = (int)min_i64(plan->threads, nf_pass_groups(pass));
+    if (pass->slot_count || pass->spreads)
+        nf_cpu_place_slots(pass, plan);
+}
+
+/* Transposing would take longer than all the rest of a pass that only reads x once. */
+static bool sweeps_across(const nf_pass *pass, const nf_cpu_plan *plan)
+{
+    return plan->method == NF_CPU_BANDS && nf_pass_reduces(pass) && pass->steps_before == 0 &&
+           nf_is_floating(pass->x.dtype) && pass->x.stride[NF_K2] == 1 && pass->size[NF_R0] == 1 &&
+           pass->size[NF_K2] >= NARROWEST_STRIP;
 }
 
 static void cut_rows(const nf_pass *pass, nf_cpu_plan *plan)
@@ -101,6 +112,14 @@ static void cut_rows(const nf_pass *pass, nf_cpu_plan *plan)
     plan->piece_length = ROW_PIECE;
     plan->pieces = plan->length / ROW_PIECE;
     plan->strip = 1;
+    if (nf_cpu_has_slabs(&plan->slabs)) {
+        const nf_cpu_range last = nf_cpu_piece_at(plan, plan->pieces - 1);
+        const int64_t least[NF_PASS_AXES] = {1, 1, 1, 1, last.end - last.begin};
+        nf_cpu_box rows = {.geometry = NF_GEOMETRY_ROWS};
+        for (int axis = 0; axis < NF_PASS_AXES; axis++)
+            rows.size[axis] = axis < NF_R0 ? pass->size[axis] : least[axis];
+        nf_cpu_cut_slabs(pass, &rows, least, 1, &plan->slabs);
+    }
 }
 
 static void cut_columns(const nf_pass *pass, nf_cpu_plan *plan)
@@ -114,9 +133,10 @@ static void cut_columns(const nf_pass *pass, nf_cpu_plan *plan)
     plan->pieces = max_i64(1, plan->length / plan->piece_length);
 
     /* Wide strips read memory in long runs. They are narrowed only to give each thread one, or
-     * where y is transposed and each column keeps a line of it in cache. */
-    const bool transposes = pass->y.stride[NF_R0] == 1 && width == 1;
-    const int64_t widest = transposes ? NARROWEST_STRIP : NF_CPU_PANEL_GROUPS / width;
+     * where a tensor is transposed, so that a span has enough rows to fill its lines. */
+    const int64_t widest = nf_cpu_has_slabs(&plan->slabs) ? max_i64(NARROWEST_STRIP / width, 1)
+                                                          : NF_CPU_PANEL_GROUPS / width;
+    plan->slabs.read = plan->slabs.written = 0;
     const int64_t tasks = pass->size[NF_K0] * pass->size[NF_K1] * plan->pieces;
     int64_t strips = divide_up(groups, widest);
     if (tasks < plan->threads)
@@ -145,7 +165,8 @@ static void plan_units(const nf_pass *pass, int64_t cache_bytes, nf_cpu_plan *pl
     const double shared = plan->geometry == NF_GEOMETRY_ROWS ? shared_row_bytes(pass) : 0;
     const bool rereads = shared > NF_CPU_CORE_CACHE_BYTES && pass->size[NF_K2] > plan->threads;
     plan->across = shared > 0;
-    plan->method = plan->pieces == 1 || (fits && even && !rereads) ? NF_CPU_RESIDENT : NF_CPU_SPLIT;
+    const bool stays = fits && even && !rereads && !nf_cpu_has_slabs(&plan->slabs);
+    plan->method = plan->pieces == 1 || stays ? NF_CPU_RESIDENT : NF_CPU_SPLIT;
     if (plan->method == NF_CPU_SPLIT) {
         const size_t per_group = 3 * (plan->pieces * sizeof(double) + sizeof(float));
         plan->scratch_bytes = per_group * nf_pass_groups(pass);
@@ -180,9 +201,37 @@ static void plan_windows(const nf_pass *pass, int threads, int64_t cache_bytes, 
     const double bytes = inputs * (double)element_bytes(pass->x.dtype) +
                          outputs * (double)element_bytes(pass->y.dtype);
     *plan = (nf_cpu_plan){.method = NF_CPU_WINDOWS, .geometry = NF_GEOMETRY_ROWS};
-    plan->threads = nf_cpu_useful_threads(threads, (int64_t)fmin(inputs + outputs, INT32_MAX));
+    plan->values = (int64_t)fmin(inputs + outputs, INT32_MAX);
+    plan->threads = nf_cpu_useful_threads(threads, plan->values);
     plan->prefetches = bytes > (double)NF_CPU_CORE_CACHE_BYTES * plan->threads;
     plan->streams = bytes > (double)cache_bytes;
+}
+
+static nf_cpu_box box_of(const nf_pass *pass, const nf_cpu_plan *plan)
+{
+    nf_cpu_box whole = {.geometry = plan->geometry};
+    memcpy(whole.size, pass->size, sizeof whole.size);
+    return whole;
+}
+
+static void find_transposed(const nf_pass *pass, nf_cpu_plan *plan)
+{
+    const nf_cpu_box whole = box_of(pass, plan);
+    plan->slabs.read = 1U << NF_CPU_VIEW_X;
+    plan->slabs.written = (uint32_t)nf_pass_applies(pass) << NF_CPU_VIEW_Y;
+    nf_cpu_list_operands(pass, pass->step_count, &plan->slabs);
+    nf_cpu_find_transposed(pass, &whole, &plan->slabs);
+}
+
+/* For a pointwise pass or bands. Groups stay whole, and so do the rows that a step rotates. */
+static void cut_slabs(const nf_pass *pass, nf_cpu_plan *plan)
+{
+    const nf_cpu_box whole = box_of(pass, plan);
+    bool has_groups = pass->statistic != NF_STAT_NONE;
+    for (int i = 0; i < pass->step_count; i++)
+        has_groups |= pass->steps[i].op == NF_CPU_OP_ROTATE;
+    const nf_cpu_box least = box_along(whole, has_groups ? NF_CPU_REDUCED : 0);
+    nf_cpu_cut_slabs(pass, &whole, least.size, plan->threads, &plan->slabs);
 }
 
 void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_cpu_plan *plan)
@@ -192,9 +241,11 @@ void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_
         return;
     }
     const int64_t values = nf_pass_groups(pass) * nf_pass_group_length(pass);
-    *plan = (nf_cpu_plan){.geometry = geometry_of(pass), .fold = 1};
+    *plan = (nf_cpu_plan){.geometry = geometry_of(pass), .values = values, .fold = 1};
     plan->threads = nf_cpu_useful_threads(threads, values);
     plan_traffic(pass, values, cache_bytes, plan);
+    if (values >= NF_CPU_FEWEST_IN_SLABS && pass->statistic != NF_STAT_MERGE)
+        find_transposed(pass, plan);
 
     if (has_units(pass, plan->geometry))
         plan_units(pass, cache_bytes, plan);
@@ -204,6 +255,13 @@ void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_
         plan->method = NF_CPU_MERGE;
     else
         plan_bands(pass, plan);
+    if (nf_cpu_has_slabs(&plan->slabs) && sweeps_across(pass, plan)) {
+        plan->side_by_side = true;
+        plan->band = NF_CPU_PANEL_GROUPS;
+        plan->slabs.read = plan->slabs.written = 0;
+    } else if (nf_cpu_has_slabs(&plan->slabs) && plan->method <= NF_CPU_BANDS) {
+        cut_slabs(pass, plan);
+    }
 }
 
 size_t nf_cpu_pass_scratch(const nf_pass *pass, int threads, int64_t cache_bytes)
@@ -228,7 +286,9 @@ void nf_cpu_describe_plan(const nf_pass *pass, const nf_cpu_plan *plan, nf_text 
         nf_text_append(text, " in %lld pieces", (long long)plan->pieces);
     if (plan->units && plan->geometry == NF_GEOMETRY_COLUMNS)
         nf_text_append(text, ", strips of %lld", (long long)plan->strip);
+    if (nf_cpu_has_slabs(&plan->slabs))
+        nf_text_append(text, ", transposed in slabs");
     nf_text_append(text, ", %d thread%s", plan->threads, plan->threads == 1 ? "" : "s");
-    if (plan->streams && nf_pass_applies(pass))
+    if (plan->streams && nf_pass_applies(pass) && !nf_cpu_has_slabs(&plan->slabs))
         nf_text_append(text, ", streaming stores");
 }

@@ -73,11 +73,27 @@ static void add_store_step(const nf_cpu_job *job, nf_cpu_chain *chain, const nf_
                          0, 0);
 }
 
+static void add_slot_step(const nf_cpu_job *job, nf_cpu_workspace *workspace, nf_cpu_chain *chain,
+                          const nf_pass_step *step)
+{
+    const unsigned bit = 1U << (step->slot - 1);
+    if (!((job->plan.held_slots | job->plan.uniform_slots) & bit)) {
+        nf_cpu_chain_add_slot(chain, step);
+        return;
+    }
+    nf_cpu_chain_add_array(chain, step->op == NF_OP_KEEP ? NF_OP_STORE : step->op,
+                           workspace->slots[step->slot - 1],
+                           job->plan.held_slots & bit ? NF_CPU_PER_VALUE : NF_CPU_PER_GROUP)
+        ->a = step->a;
+}
+
 static void add_steps(const nf_cpu_job *job, nf_cpu_workspace *workspace, nf_cpu_chain *chain,
                       int begin, int end, bool writes)
 {
     const nf_pass *pass = job->pass;
     int inner = 0;
+    for (int i = 0; pass->inner_count && i < begin; i++)
+        inner += pass->steps[i].op == NF_OP_STATISTIC;
     for (const nf_pass_step *step = pass->steps + begin; step < pass->steps + end; step++) {
         nf_view seeded;
         if (step->op == NF_OP_STATISTIC)
@@ -86,7 +102,7 @@ static void add_steps(const nf_cpu_job *job, nf_cpu_workspace *workspace, nf_cpu
         else if (step->op == NF_OP_LOOKUP || step->op == NF_CPU_OP_ROTATE)
             nf_cpu_chain_add_break(chain, pass, step);
         else if (step->slot)
-            nf_cpu_chain_add_slot(chain, step);
+            add_slot_step(job, workspace, chain, step);
         else if (step->operand == NF_NO_OPERAND)
             nf_cpu_chain_add(chain, step->op, NULL, step->a, step->b);
         else if (step->op == NF_OP_STORE)
@@ -112,38 +128,62 @@ static void open_from_x(const nf_cpu_job *job, nf_cpu_workspace *workspace, nf_c
     add_steps(job, workspace, chain, 0, end, writes);
 }
 
-static void open_into_held(const nf_cpu_job *job, nf_cpu_workspace *workspace,
-                           const nf_cpu_box *box, int end, bool writes)
-{
-    open_from_x(job, workspace, &workspace->before, box, end, writes);
-    nf_cpu_chain_add_array(&workspace->before, NF_OP_STORE, workspace->held, NF_CPU_PER_VALUE);
-}
-
 void nf_cpu_open_before(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
                         bool writes)
 {
-    open_into_held(job, workspace, box, job->pass->steps_before, writes);
+    open_from_x(job, workspace, &workspace->before, box, job->pass->steps_before, writes);
+    nf_cpu_chain_add_array(&workspace->before, NF_OP_STORE, workspace->held, NF_CPU_PER_VALUE);
 }
 
-/* Each starts again from x, which is in cache by then. */
-void nf_cpu_find_inner_statistics(const nf_cpu_job *job, nf_cpu_workspace *workspace,
-                                  const nf_cpu_box *box, int64_t first, int64_t groups)
+/* The values wait in `held` at each statistic. */
+void nf_cpu_run_inner_statistics(const nf_cpu_job *job, nf_cpu_workspace *workspace,
+                                 const nf_cpu_box *box, int64_t first, int64_t groups, bool writes)
 {
     const nf_pass *pass = job->pass;
+    nf_cpu_chain *chain = &workspace->before;
     const int64_t length = nf_pass_group_length(pass);
     const nf_cpu_panel panel = {(const char *)workspace->held, NF_F32, (int)groups, (int)length,
                                 .pitch = length * (int64_t)sizeof(float)};
-    for (int i = 0, number = 0; i < pass->steps_before; i++) {
-        const nf_pass_step *step = &pass->steps[i];
-        if (step->op != NF_OP_STATISTIC)
-            continue;
-        const nf_cpu_summaries summaries = nf_cpu_inner_summaries(workspace, ++number);
+    for (int begin = 0, end = 0, number = 1;; begin = end++, number++) {
+        while (end < pass->steps_before && pass->steps[end].op != NF_OP_STATISTIC)
+            end++;
+        open_chain(job, chain, box);
+        if (number == 1)
+            nf_cpu_chain_add(chain, NF_OP_LOAD, &pass->x, 0, 0);
+        else
+            nf_cpu_chain_add_array(chain, NF_OP_LOAD, workspace->held, NF_CPU_PER_VALUE);
+        add_steps(job, workspace, chain, begin, end, writes);
+        nf_cpu_chain_add_array(chain, NF_OP_STORE, workspace->held, NF_CPU_PER_VALUE);
+        nf_cpu_chain_run(chain, first * length, groups * length);
+        if (end == pass->steps_before)
+            return;
+        const nf_pass_step *step = &pass->steps[end];
+        const nf_cpu_summaries summaries = nf_cpu_inner_summaries(workspace, number);
         const nf_cpu_coefficients coefficients = nf_cpu_coefficient_table(workspace, number);
-        open_into_held(job, workspace, box, i, false);
-        nf_cpu_chain_run(&workspace->before, first * length, groups * length);
         job->kernels->summarize(step->statistic, &panel, &summaries);
         job->kernels->finish(step->statistic, step->a, &summaries, groups, &coefficients);
     }
+}
+
+/* Opens a chain with a value for each group of the box: the result of its reduction. */
+static void open_from_results(const nf_cpu_job *job, nf_cpu_workspace *workspace,
+                              nf_cpu_chain *chain, const nf_cpu_box *box)
+{
+    nf_cpu_box groups = *box;
+    groups.size[NF_R0] = groups.size[NF_R1] = 1;
+    nf_cpu_chain_open(chain, job->kernels, &groups);
+    nf_cpu_chain_add_array(chain, NF_OP_LOAD, nf_cpu_coefficient_table(workspace, 0).scale,
+                           NF_CPU_PER_GROUP);
+}
+
+void nf_cpu_open_uniform(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box)
+{
+    nf_cpu_chain *chain = &workspace->uniform;
+    const int begin = job->pass->steps_before;
+    open_from_results(job, workspace, chain, box);
+    add_steps(job, workspace, chain, begin, begin + job->plan.uniform_steps, true);
+    nf_cpu_chain_add_array(chain, NF_OP_STORE, nf_cpu_coefficient_table(workspace, 0).scale,
+                           NF_CPU_PER_GROUP);
 }
 
 void nf_cpu_open_before_into(const nf_cpu_job *job, nf_cpu_workspace *workspace,
@@ -159,10 +199,13 @@ static void add_rest(const nf_cpu_job *job, nf_cpu_workspace *workspace, bool ha
 {
     const nf_pass *pass = job->pass;
     nf_cpu_chain *chain = &workspace->after;
-    if (!nf_pass_reduces(pass))
+    const int begin = pass->steps_before + job->plan.uniform_steps;
+    const bool loads =
+        pass->spreads && begin < pass->step_count && pass->steps[begin].op == NF_OP_LOAD;
+    if (!nf_pass_reduces(pass) && !loads)
         add_coefficients(pass->statistic, chain, nf_cpu_coefficient_table(workspace, 0),
                          has_exponentials);
-    add_steps(job, workspace, chain, pass->steps_before, pass->step_count, true);
+    add_steps(job, workspace, chain, begin, pass->step_count, true);
     add_store(job, chain, &pass->y);
 }
 
@@ -171,11 +214,9 @@ void nf_cpu_open_after(const nf_cpu_job *job, nf_cpu_workspace *workspace, const
 {
     nf_cpu_chain *chain = &workspace->after;
     if (nf_pass_reduces(job->pass)) {
-        nf_cpu_box groups = *box;
-        groups.size[NF_R0] = groups.size[NF_R1] = 1;
-        nf_cpu_chain_open(chain, job->kernels, &groups);
-        nf_cpu_chain_add_array(chain, NF_OP_LOAD, nf_cpu_coefficient_table(workspace, 0).scale,
-                               NF_CPU_PER_GROUP);
+        open_from_results(job, workspace, chain, box);
+    } else if (job->pass->spreads && source != NF_CPU_FROM_X) {
+        open_chain(job, chain, box); /* the rest begins with a load */
     } else if (source == NF_CPU_FROM_X) {
         open_from_x(job, workspace, chain, box, job->pass->steps_before, true);
     } else {

@@ -97,5 +97,5 @@ static void merge_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int6
 
 void nf_cpu_run_merge(const nf_cpu_job *job)
 {
-    nf_cpu_parallel(job, job->plan.threads, nf_pass_groups(job->pass), merge_share);
+    nf_cpu_parallel(job, nf_cpu_team_of(&job->plan), nf_pass_groups(job->pass), merge_share);
 }

@@ -12,11 +12,6 @@ typedef struct unit {
     int64_t width; /* values for each step along its length */
 } unit;
 
-/* Steps along a unit's length. */
-typedef struct range {
-    int64_t begin, end;
-} range;
-
 static unit unit_at(const nf_cpu_job *job, int64_t index)
 {
     const nf_pass *pass = job->pass;
@@ -31,12 +26,6 @@ static unit unit_at(const nf_cpu_job *job, int64_t index)
     if (job->plan.geometry == NF_GEOMETRY_COLUMNS)
         u.width = u.groups * pass->size[NF_R1];
     return u;
-}
-
-static range piece_at(const nf_cpu_plan *plan, int64_t piece)
-{
-    const int64_t begin = piece * plan->piece_length;
-    return (range){begin, piece + 1 == plan->pieces ? plan->length : begin + plan->piece_length};
 }
 
 static void copy_summaries(nf_cpu_summaries to, nf_cpu_summaries from, int64_t stride,
@@ -109,7 +98,7 @@ static void summarize_panel(reader *r, int64_t position, int64_t rows, int64_t w
 }
 
 /* Leaves a summary of each column in `columns`, with `fold` rows side by side. */
-static void summarize_columns(reader *r, range piece, const nf_cpu_summaries *columns)
+static void summarize_columns(reader *r, nf_cpu_range piece, const nf_cpu_summaries *columns)
 {
     const nf_cpu_job *job = r->job;
     const nf_cpu_summaries latest = nf_cpu_summary_table(r->workspace, OF_PANEL);
@@ -124,7 +113,7 @@ static void summarize_columns(reader *r, range piece, const nf_cpu_summaries *co
 }
 
 /* Leaves a summary of each of the unit's groups over one piece. */
-static void summarize_piece(reader *r, range piece, const nf_cpu_summaries *groups)
+static void summarize_piece(reader *r, nf_cpu_range piece, const nf_cpu_summaries *groups)
 {
     const nf_cpu_job *job = r->job;
     const int64_t group_width = job->pass->size[NF_R1];
@@ -162,9 +151,9 @@ static void summarize_unit(const nf_cpu_job *job, nf_cpu_workspace *workspace, c
 {
     const nf_cpu_summaries latest = nf_cpu_summary_table(workspace, OF_PIECE);
     reader r = open_reader(job, workspace, u);
-    summarize_piece(&r, piece_at(&job->plan, 0), whole);
+    summarize_piece(&r, nf_cpu_piece_at(&job->plan, 0), whole);
     for (int64_t piece = 1; piece < job->plan.pieces; piece++) {
-        summarize_piece(&r, piece_at(&job->plan, piece), &latest);
+        summarize_piece(&r, nf_cpu_piece_at(&job->plan, piece), &latest);
         job->kernels->merge(job->pass->statistic, whole, &latest, 1, u->groups);
     }
 }
@@ -238,7 +227,7 @@ static void summarize_pieces(const nf_cpu_job *job, nf_cpu_workspace *workspace,
         reader r = open_reader(job, workspace, &u);
         for (int64_t piece = task % pieces; piece < pieces && task < end; piece++, task++) {
             const nf_cpu_summaries summaries = shared_summaries(job, &u, piece);
-            summarize_piece(&r, piece_at(&job->plan, piece), &summaries);
+            summarize_piece(&r, nf_cpu_piece_at(&job->plan, piece), &summaries);
         }
     }
 }
@@ -279,7 +268,7 @@ static void normalize_across(const nf_cpu_job *job, nf_cpu_workspace *workspace,
 {
     for (int64_t task = begin; task < end; task++) {
         const unit u = unit_at(job, task % job->plan.units);
-        const range piece = piece_at(&job->plan, task / job->plan.units);
+        const nf_cpu_range piece = nf_cpu_piece_at(&job->plan, task / job->plan.units);
         open_normalizing(job, workspace, &u);
         nf_cpu_prefetch_onward(job, &workspace->after);
         nf_cpu_chain_run(&workspace->after, piece.begin, piece.end - piece.begin);
@@ -296,11 +285,18 @@ static void normalize_along(const nf_cpu_job *job, nf_cpu_workspace *workspace, 
         open_normalizing(job, workspace, &u);
         nf_cpu_prefetch_onward(job, &workspace->after);
         for (int64_t i = task % pieces; i >= 0 && task >= begin; i--, task--) {
-            const range piece = piece_at(&job->plan, i);
+            const nf_cpu_range piece = nf_cpu_piece_at(&job->plan, i);
             nf_cpu_chain_run(&workspace->after, piece.begin * u.width,
                              (piece.end - piece.begin) * u.width);
         }
     }
+}
+
+void nf_cpu_run_piece(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_t unit_index,
+                      int64_t piece, bool normalizes)
+{
+    const int64_t task = unit_index * job->plan.pieces + piece;
+    (normalizes ? normalize_along : summarize_pieces)(job, workspace, task, task + 1);
 }
 
 void nf_cpu_run_split(const nf_cpu_job *job)
@@ -308,10 +304,15 @@ void nf_cpu_run_split(const nf_cpu_job *job)
     const nf_pass *pass = job->pass;
     const nf_cpu_plan *plan = &job->plan;
     const int64_t tasks = plan->units * plan->pieces;
-    if (!pass->records_given)
+    const bool in_slabs = nf_cpu_has_slabs(&plan->slabs);
+    if (!pass->records_given && in_slabs)
+        nf_cpu_run_pieces_in_slabs(job, false);
+    else if (!pass->records_given)
         nf_cpu_share_out(job, tasks, summarize_pieces);
-    nf_cpu_parallel(job, nf_cpu_useful_threads(plan->threads, tasks * plan->strip), plan->units,
+    nf_cpu_parallel(job, nf_cpu_useful_team(plan->threads, tasks * plan->strip), plan->units,
                     conclude_units);
-    if (nf_pass_applies(pass))
+    if (nf_pass_applies(pass) && in_slabs)
+        nf_cpu_run_pieces_in_slabs(job, true);
+    else if (nf_pass_applies(pass))
         nf_cpu_share_out(job, tasks, plan->across ? normalize_across : normalize_along);
 }

@@ -14,9 +14,10 @@ typedef struct block {
 
 #define EACH_VECTOR_J NF_UNROLLED for (int j = 0; j < b.vectors; j++)
 
-NF_INLINE char *start_of(const nf_cpu_instruction *in, nf_dtype dtype, block b)
+NF_INLINE char *start_of(const nf_cpu_instruction *in, int kind, block b)
 {
-    char *start = in->data + b.at * element_bytes(dtype);
+    char *start = in->data + (kind == NF_CPU_SPREAD ? (b.at >> LANE_BITS) * (int64_t)sizeof(float)
+                                                    : b.at * element_bytes(kind));
     /* Opaque, or GCC computes each vector's offset from `data` ahead of time and spills them. */
     __asm__("" : "+r"(start));
     return start;
@@ -26,6 +27,8 @@ NF_INLINE vec operand(const nf_cpu_instruction *in, int kind, block b, int j)
 {
     if (kind == NF_CPU_SCALAR)
         return vec_splat(in->b);
+    if (kind == NF_CPU_SPREAD)
+        return vec_splat(((const float *)start_of(in, kind, b))[j]);
     return vec_load(start_of(in, kind, b), kind, j * LANES, b.count - j * LANES);
 }
 

@@ -28,9 +28,16 @@ enum {
         AS_KIND(NF_CPU_SCALAR, statement)                                                          \
     else                                                                                           \
         FOR_DTYPE(kind, statement)
+#define FOR_KIND_OR_SPREAD(kind, statement)                                                        \
+    if ((kind) == NF_CPU_SPREAD)                                                                   \
+        AS_KIND(NF_CPU_SPREAD, statement)                                                          \
+    else                                                                                           \
+        FOR_KIND(kind, statement)
 
-NF_INLINE void load(const nf_cpu_instruction *in, block b,
-                    vec *v){FOR_KIND(in->kind, fetch_as(in, k, b, v))}
+NF_INLINE void load(const nf_cpu_instruction *in, block b, vec *v)
+{
+    FOR_KIND_OR_SPREAD(in->kind, fetch_as(in, k, b, v));
+}
 
 NF_INLINE void store(const nf_cpu_instruction *in, block b, const vec *v, bool stream)
 {
@@ -45,6 +52,8 @@ NF_INLINE void normalize(const nf_cpu_instruction *in, block b, vec *v)
 {
     if (in->kind == NF_CPU_SCALAR)
         normalize_as(in, NF_CPU_SCALAR, b, v);
+    else if (in->kind == NF_CPU_SPREAD)
+        normalize_as(in, NF_CPU_SPREAD, b, v);
     else
         normalize_as(in, NF_F32, b, v);
 }
@@ -61,6 +70,8 @@ NF_UNARY_OPS(RUN_UNARY)
     {                                                                                              \
         if (NF_CPU_TAKES_ONLY_F32(NF_OP_##ID) && in->kind != NF_CPU_SCALAR)                        \
             name##_as(in, NF_F32, b, v);                                                           \
+        else if (NF_CPU_TAKES_SPREAD(NF_OP_##ID) && in->kind == NF_CPU_SPREAD)                     \
+            name##_as(in, NF_CPU_SPREAD, b, v);                                                    \
         else                                                                                       \
             FOR_KIND(in->kind, name##_as(in, k, b, v))                                             \
     }

@@ -21,6 +21,9 @@
 #define GATED_NORM(I, T) NORM(I, NF_F32, T) THEN_SILU(I) I(MUL, mul, T) THEN_SILU(I)
 #define SCALE(I, T) I(MUL, mul, SCALAR)
 #define RMS_NORM(I, T) SCALE(I, T) I(MUL, mul, T)
+#define ROUNDED_RMS_NORM(I, T) SCALE(I, T) I(ROUND_BF16, round_bf16, SCALAR) I(MUL, mul, T)
+#define SHORT_LAYER_NORM(I, T) NORM(I, NF_CPU_SPREAD, NF_F32)
+#define SHORT_RMS_NORM(I, T) I(MUL, mul, NF_CPU_SPREAD) I(MUL, mul, NF_F32)
 #define SOFTMAX(I, kind) I(SUB, sub, kind) I(LOW_EXP, low_exp, SCALAR) I(MUL, mul, kind)
 #define LONG_SOFTMAX(I, T) SOFTMAX(I, SCALAR)
 #define COLUMN_SOFTMAX(I, T) SOFTMAX(I, NF_F32)
@@ -45,6 +48,10 @@
     EACH_DTYPE(X, COLUMN_SOFTMAX)                                                                  \
     EACH_DTYPE(X, PLAIN_GELU)                                                                      \
     EACH_DTYPE(X, SWIGLU)                                                                          \
+    EACH_DTYPE(X, SHORT_LAYER_NORM)                                                                \
+    EACH_DTYPE(X, SHORT_RMS_NORM)                                                                  \
+    X(ROUNDED_RMS_NORM, BF16, BF16, BF16)                                                          \
+    X(ROUNDED_RMS_NORM, F32, BF16, BF16)                                                           \
     X(RMS_NORM, F32, BF16, BF16)                                                                   \
     X(SCALE, F32, F32, F32)                                                                        \
     X(SCALE, F32, BF16, BF16)                                                                      \
@@ -120,8 +127,8 @@ FORMS(DEFINE)
 /* Choosing ------------------------------------------------------------------------------------- */
 
 /* A program's *signature* has a byte for each instruction, the last in the lowest. The three of a
- * NORMALIZE share one. */
-#define CODE(op, kind) (uint64_t)((op) << 2 | (kind))
+ * NORMALIZE share one. No form has f16, whose code goes to spread operands. */
+#define CODE(op, kind) (uint64_t)((op) << 2 | ((int)(kind) == NF_CPU_SPREAD ? NF_F16 : (kind)))
 _Static_assert(NF_CPU_OP_STREAM < 64 && NF_BF16 < 4, "an instruction's code fits a byte");
 
 /* A constant by Horner's rule: each instruction opens one parenthesis, and later closes it. */
@@ -140,7 +147,7 @@ nf_cpu_executor *KERNEL(choose)(const nf_cpu_program *program)
     uint64_t signature = 0;
     for (; in < last; in += in->op == NF_CPU_OP_NORMALIZE ? 3 : 1) {
         signature = (signature | CODE(in->op, in->kind)) << 8;
-        if (signature >> 56 && in + 1 < last) /* full, so longer than any form */
+        if (in->kind == NF_F16 || (signature >> 56 && in + 1 < last)) /* or longer than any form */
             return KERNEL(execute);
     }
     /* Every program ends with a store. */

@@ -1,6 +1,7 @@
 /* Moving data: between any view and a dense f32 array, and the plain copy. */
 #include "backend_cpu/kernels/entries.h"
 #include "backend_cpu/kernels/vector.h"
+#include "backend_cpu/windows/kernels.h"
 
 #include <stdlib.h>
 
@@ -60,6 +61,33 @@ NF_INLINE void spread_runs(runs r, nf_dtype dtype, float *to)
         spread_as(r, dtype, LANES / 2, to);
 }
 
+/* Reads no further than the run's last element. */
+NF_INLINE void gather_strided(const char *from, nf_dtype dtype, int64_t stride, int64_t length,
+                              float *restrict to)
+{
+    enum { AT_A_TIME = 8 };
+    int64_t i = 0;
+    if (stride == 2 * element_bytes(dtype) && dtype != NF_F16) {
+        for (; i + LANES < length; i += LANES) {
+            prefetch(from, i * stride + NF_CPU_PREFETCH_BYTES);
+            const vec first = vec_read(from + i * stride);
+            if (dtype == NF_F32)
+                prefetch(from, i * stride + NF_CPU_PREFETCH_BYTES + NF_CPU_LINE);
+            vec_write(to + i, dtype == NF_F32
+                                  ? vec_evens(first, vec_read(from + i * stride + VECTOR_BYTES))
+                                  : (vec)((vec_bits)first << 16));
+        }
+    }
+    for (; i + AT_A_TIME <= length; i += AT_A_TIME) {
+        prefetch(from, i * stride + NF_CPU_PREFETCH_BYTES);
+        NF_UNROLLED
+        for (int j = 0; j < AT_A_TIME; j++)
+            to[i + j] = read_element(from + (i + j) * stride, dtype);
+    }
+    for (; i < length; i++)
+        to[i] = read_element(from + i * stride, dtype);
+}
+
 /* A run's last vector may spill into the next run's place, which is written after it. */
 NF_INLINE void gather_runs(runs r, nf_dtype dtype, float *to)
 {
@@ -76,10 +104,8 @@ NF_INLINE void gather_runs(runs r, nf_dtype dtype, float *to)
                 to[run * r.length + i] = read_element(r.data + run * r.pitch + i * r.stride, dtype);
         }
     } else {
-        for (int64_t run = 0; run < r.count; run++, to += r.length) {
-            for (int64_t i = 0; i < r.length; i++)
-                to[i] = read_element(r.data + run * r.pitch + i * r.stride, dtype);
-        }
+        for (int64_t run = 0; run < r.count; run++, to += r.length)
+            gather_strided(r.data + run * r.pitch, dtype, r.stride, r.length, to);
     }
 }
 
@@ -109,6 +135,55 @@ NF_INLINE void scatter_runs(runs r, nf_dtype dtype, const float *from)
     }
 }
 
+/* Squares of a transposed view are transposed in registers. These give how many runs they took. */
+
+enum { SQUARE = NF_CPU_PIXEL_GRAIN };
+
+static bool has_squares(runs r, nf_dtype dtype)
+{
+    return r.pitch == element_bytes(dtype) && r.stride > r.pitch && r.count >= SQUARE &&
+           r.length >= SQUARE;
+}
+
+static __attribute__((noinline)) int64_t gather_squares(runs r, nf_dtype dtype, float *to)
+{
+    nf_cpu_panel panel = {r.data, dtype, (int)(r.length / SQUARE * SQUARE),
+                          (int)(r.count / SQUARE * SQUARE), .pitch = r.stride};
+    panel.ahead = 2L * NF_CPU_LINE;
+    KERNEL(window_kernels).transpose(&panel, to, r.length);
+    if (panel.rows < r.length) { /* the last squares step back over some elements */
+        panel.data += (r.length - SQUARE) * r.stride;
+        panel.rows = SQUARE;
+        KERNEL(window_kernels).transpose(&panel, to + r.length - SQUARE, r.length);
+    }
+    return panel.width;
+}
+
+static __attribute__((noinline)) int64_t scatter_squares(runs r, nf_dtype dtype, const float *from)
+{
+    float turned[SQUARE * SQUARE + NF_CPU_SLACK];
+    for (int64_t i = 0; i < r.length; i += SQUARE) {
+        i = min_i64(i, r.length - SQUARE);
+        for (int64_t run = 0; run + SQUARE <= r.count; run += SQUARE) {
+            const nf_cpu_panel panel = {(const char *)(from + run * r.length + i), NF_F32, SQUARE,
+                                        SQUARE, .pitch = r.length * (int64_t)sizeof(float)};
+            KERNEL(window_kernels).transpose(&panel, turned, SQUARE);
+            nf_cpu_walk square = {r.data + run * r.pitch + i * r.stride, .dtype = dtype, .rank = 2,
+                                  .size = {SQUARE, SQUARE}, .stride = {r.pitch, r.stride}};
+            KERNEL(scatter)(&square, turned, SQUARE * SQUARE);
+        }
+    }
+    return r.count / SQUARE * SQUARE;
+}
+
+/* Drops the first runs, and gives their count of elements. */
+static inline int64_t skip_runs(runs *r, int64_t count)
+{
+    r->data += count * r->pitch;
+    r->count -= count;
+    return count * r->length;
+}
+
 void KERNEL(gather)(nf_cpu_walk *walk, float *to, int64_t count)
 {
     if (!nf_is_floating(walk->dtype)) {
@@ -116,7 +191,9 @@ void KERNEL(gather)(nf_cpu_walk *walk, float *to, int64_t count)
         return;
     }
     for (int64_t done = 0; done < count;) {
-        const runs r = take_runs(walk, count - done);
+        runs r = take_runs(walk, count - done);
+        if (has_squares(r, walk->dtype))
+            done += skip_runs(&r, gather_squares(r, walk->dtype, to + done));
         if (walk->dtype == NF_F32)
             gather_runs(r, NF_F32, to + done);
         else if (walk->dtype == NF_F16)
@@ -134,7 +211,9 @@ void KERNEL(scatter)(nf_cpu_walk *walk, const float *from, int64_t count)
         return;
     }
     for (int64_t done = 0; done < count;) {
-        const runs r = take_runs(walk, count - done);
+        runs r = take_runs(walk, count - done);
+        if (has_squares(r, walk->dtype))
+            done += skip_runs(&r, scatter_squares(r, walk->dtype, from + done));
         if (walk->dtype == NF_F32)
             scatter_runs(r, NF_F32, from + done);
         else if (walk->dtype == NF_F16)

@@ -23,8 +23,8 @@ static int length_of(const nf_cpu_panel *panel)
 static double value_in(const nf_cpu_panel *panel, int group, int index)
 {
     const int64_t row = panel->by_column ? index : group, column = panel->by_column ? group : index;
-    return read_element(panel->data + row * panel->pitch + column * element_bytes(panel->dtype),
-                        panel->dtype);
+    const int64_t step = panel->step ? panel->step : element_bytes(panel->dtype);
+    return read_element(panel->data + row * panel->pitch + column * step, panel->dtype);
 }
 
 /* For a group whose sweep has overflowed. A panel's count of equal values adds up exactly. */
@@ -167,7 +167,7 @@ void KERNEL(summarize)(enum nf_statistic statistic, const nf_cpu_panel *panel,
     double *restrict count = summaries->count, *restrict center = summaries->center;
     double *restrict total = summaries->total;
     sweep_arrays a;
-    if (panel->by_column) /* for lanes past the last column */
+    if (panel->by_column || panel->step) /* for lanes past the last group */
         memset(a.center + groups, 0, NF_CPU_SLACK * sizeof(float));
     for (int i = 0; i < groups; i++)
         count[i] = length;

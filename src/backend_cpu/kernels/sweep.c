@@ -28,5 +28,8 @@ void KERNEL(sweep)(sweep_kind kind, const nf_cpu_panel *panel, sweep_arrays *arr
     static void (*const instances[])(const nf_cpu_panel *, sweep_arrays *) = {
         SWEEPS(ENTRY)[SWEEP_EXP] = KERNEL(sweep_exponentials), [SWEEP_ADDED_SQUARES] =
                                                                    sweep_added_squares};
-    instances[kind](panel, arrays);
+    if (panel->step)
+        KERNEL(sweep_across)(kind, panel, arrays);
+    else
+        instances[kind](panel, arrays);
 }

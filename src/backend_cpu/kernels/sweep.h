@@ -317,6 +317,7 @@ NF_INLINE void sweep_as(sweep_kind kind, const nf_cpu_panel *panel, sweep_arrays
         sweep_typed(kind, NF_BF16, panel, arrays);
 }
 
+void KERNEL(sweep_across)(sweep_kind kind, const nf_cpu_panel *panel, sweep_arrays *arrays);
 void KERNEL(sweep_exponentials)(const nf_cpu_panel *panel, sweep_arrays *arrays);
 
 #endif

@@ -1,6 +1,8 @@
 #include "backend_cpu/kernels/entries.h"
+#include "backend_cpu/kernels/vector.h"
 
 const nf_cpu_kernels KERNEL(kernels) = {
+    .lanes = LANES,
     .execute = KERNEL(execute),
     .choose = KERNEL(choose),
     .fence = KERNEL(fence),

@@ -46,9 +46,9 @@ void nf_cpu_plan_product(nf_cpu_product_job *job, const nf_product *product, int
     job->product = product;
     job->kernels = job->base.kernels->products;
     *plan = (nf_cpu_plan){.geometry = NF_GEOMETRY_ROWS};
-    plan->threads = job->blas == NF_CPU_BLAS_ON_ITS_THREADS
-                        ? 1
-                        : nf_cpu_useful_threads(threads, (int64_t)fmin(work, INT32_MAX));
+    plan->values = (int64_t)fmin(work, INT32_MAX);
+    plan->threads =
+        job->blas == NF_CPU_BLAS_ON_ITS_THREADS ? 1 : nf_cpu_useful_threads(threads, plan->values);
     plan->streams = outputs * (double)element_bytes(epilogue->y.dtype) > (double)cache_bytes;
     if (is_linear(job))
         nf_cpu_plan_linear(job);
@@ -70,10 +70,11 @@ void nf_cpu_describe_product(const nf_cpu_product_job *job, nf_text *text)
     if (job->blas)
         nf_text_append(text, "%s", nf_cpu_blas_name());
     else if (is_linear(job))
-        nf_text_append(text, "built-in, %s",
+        nf_text_append(text, "built-in, %s%s",
                        job->linear.few_rows ? "few rows"
                        : job->linear.pairs  ? "packed pairs"
-                                            : "packed");
+                                            : "packed",
+                       job->linear.transposed ? ", transposed" : "");
     else
         nf_text_append(text, "built-in, vectors of %s",
                        job->convolution.lanes_are_groups ? "groups" : "channels");
@@ -86,7 +87,7 @@ void nf_cpu_describe_product(const nf_cpu_product_job *job, nf_text *text)
 
 void nf_cpu_run_product(const nf_cpu_product_job *job)
 {
-    nf_cpu_parallel_balanced(&job->base, job->base.plan.threads, job->tiles,
+    nf_cpu_parallel_balanced(&job->base, nf_cpu_team_of(&job->base.plan), job->tiles,
                              is_linear(job) ? nf_cpu_run_linear_tiles
                                             : nf_cpu_run_convolution_tiles);
 }

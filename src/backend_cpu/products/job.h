@@ -21,6 +21,11 @@ enum nf_cpu_buffer {
 };
 
 typedef struct nf_cpu_linear_plan {
+    /* A narrow output would leave most lanes empty, so it is computed transposed. The rest of the
+     * plan is of that product, in which x and the weight have changed places. */
+    bool transposed;
+    int64_t m, n;
+    nf_factor x, weight;
     bool few_rows;         /* the weight is read where it lies */
     bool pairs;            /* two bf16 along the depth are moved and counted as one float */
     int64_t k;             /* the whole depth */

@@ -12,6 +12,7 @@ enum {
     FINISHED_ROWS = 60, /* go through the epilogue together, straight after their last terms */
     /* Up to here, reading the weight again from cache is faster than transposing it. */
     FEW_ROWS = 12,
+    FEW_COLUMNS = 6,  /* more fill enough of a vector */
     SHORTEST_DOT = 64 /* shorter ones spend their time adding up lanes */
 };
 
@@ -29,15 +30,14 @@ static int64_t fold_depth(const nf_cpu_linear_plan *plan)
 /* Cuts the longer side of a tile until the threads have about equal shares. */
 static void cut_tiles(nf_cpu_product_job *job)
 {
-    const nf_linear_shape *shape = &job->product->linear;
     const int64_t threads = job->base.plan.threads;
     const int64_t unit = max_i64(job->kernels->panel_columns, LINE_FLOATS);
     nf_cpu_linear_plan *plan = &job->linear;
-    int64_t down = divide_up(shape->m, TILE_ROWS), across = divide_up(shape->n, TILE_COLUMNS);
+    int64_t down = divide_up(plan->m, TILE_ROWS), across = divide_up(plan->n, TILE_COLUMNS);
     for (;;) {
-        plan->rows = divide_up(shape->m, down);
-        plan->columns = pad_to(divide_up(shape->n, across), unit);
-        job->tiles = divide_up(shape->m, plan->rows) * divide_up(shape->n, plan->columns);
+        plan->rows = divide_up(plan->m, down);
+        plan->columns = pad_to(divide_up(plan->n, across), unit);
+        job->tiles = divide_up(plan->m, plan->rows) * divide_up(plan->n, plan->columns);
         const bool narrows = plan->columns > unit, shortens = plan->rows > FEW_ROWS;
         if (pad_to(job->tiles, threads) - job->tiles <= job->tiles / 16 || !(narrows || shortens))
             return;
@@ -60,15 +60,28 @@ static bool multiplies_pairs(const nf_cpu_product_job *job)
            has_pairs(&product->x) && has_pairs(&product->weight);
 }
 
+static void orient(nf_cpu_product_job *job)
+{
+    const nf_product *product = job->product;
+    const nf_linear_shape *shape = &product->linear;
+    nf_cpu_linear_plan *plan = &job->linear;
+    plan->transposed = shape->n <= FEW_COLUMNS && shape->m > FEW_ROWS && !job->blas;
+    plan->m = plan->transposed ? shape->n : shape->m;
+    plan->n = plan->transposed ? shape->m : shape->n;
+    plan->x = plan->transposed ? product->weight : product->x;
+    plan->weight = plan->transposed ? product->x : product->weight;
+}
+
 void nf_cpu_plan_linear(nf_cpu_product_job *job)
 {
     const nf_linear_shape *shape = &job->product->linear;
     const int64_t panel = job->kernels->panel_columns;
     nf_cpu_linear_plan *plan = &job->linear;
-    const int64_t *stride = job->product->weight.stride;
+    orient(job);
+    const int64_t *stride = plan->weight.stride;
     const bool dense = stride[1] == 1 ? shape->k >= SHORTEST_DOT : stride[0] == 1;
     const int64_t unpacked_depth = stride[1] == 1 ? NF_CPU_DOT_DEPTH : NF_CPU_LINES_DEPTH;
-    plan->few_rows = shape->m <= FEW_ROWS && dense;
+    plan->few_rows = plan->m <= FEW_ROWS && dense;
     plan->pairs = !plan->few_rows && multiplies_pairs(job);
     plan->k = plan->pairs ? shape->k / 2 : shape->k;
     plan->depth = min_i64(plan->k, plan->few_rows ? unpacked_depth : DEPTH);
@@ -146,9 +159,16 @@ static void finish_if_done(const nf_cpu_product_job *job, nf_cpu_worker *worker,
         return;
     if (p.at >= fold_depth(&job->linear))
         worker->kernels->unfold(worker->sums + first, worker->totals + first, p.rows * strip);
-    const nf_cpu_box box = {
-        NF_GEOMETRY_ROWS, {0, 0, 0, p.row, p.column}, {1, 1, 1, p.rows, p.columns}};
-    nf_cpu_finish_box(worker, &box, worker->sums + first, (const int64_t[]){0, 0, 0, strip, 1});
+    nf_cpu_box box = {NF_GEOMETRY_ROWS, .size = {1, 1, 1}};
+    int64_t stride[NF_PASS_AXES] = {0};
+    const int down = job->linear.transposed ? NF_R1 : NF_R0, across = NF_R0 + NF_R1 - down;
+    box.start[down] = p.row;
+    box.size[down] = p.rows;
+    stride[down] = strip;
+    box.start[across] = p.column;
+    box.size[across] = p.columns;
+    stride[across] = 1;
+    nf_cpu_finish_box(worker, &box, worker->sums + first, stride);
 }
 
 static bool has_tiny_rows(const nf_cpu_worker *worker, const nf_cpu_linear_plan *plan, part tile)
@@ -174,7 +194,7 @@ static nf_cpu_multiplier *multiplier_of(const nf_cpu_worker *worker, bool pairs,
 static void run_strip(const nf_cpu_product_job *job, nf_cpu_worker *worker, part p, int64_t first)
 {
     const nf_cpu_linear_plan *plan = &job->linear;
-    const nf_factor factor = factor_of(job, &job->product->weight);
+    const nf_factor factor = factor_of(job, &job->linear.weight);
     const nf_cpu_matrix weight = part_of_weight(&factor, p);
     if (!plan->few_rows)
         pack_strip(worker, &factor, plan->pairs, p);
@@ -203,7 +223,7 @@ static void run_strip(const nf_cpu_product_job *job, nf_cpu_worker *worker, part
 static void run_tile(const nf_cpu_product_job *job, nf_cpu_worker *worker, part tile)
 {
     const nf_cpu_linear_plan *plan = &job->linear;
-    const nf_factor factor = factor_of(job, &job->product->x);
+    const nf_factor factor = factor_of(job, &job->linear.x);
     const int64_t k = plan->k;
     for (tile.at = 0; tile.at < k; tile.at += tile.depth) {
         tile.depth = min_i64(plan->depth, k - tile.at);
@@ -226,8 +246,8 @@ static void run_tile_in_blas(const nf_cpu_product_job *job, nf_cpu_worker *worke
     memset(worker->sums, 0, (size_t)(tile.rows * strip) * sizeof(float));
     for (tile.at = 0; tile.at < k; tile.at += tile.depth) {
         tile.depth = min_i64(NF_CPU_CHAIN, k - tile.at);
-        const nf_cpu_matrix x = part_of_x(&job->product->x, tile);
-        const nf_cpu_matrix weight = part_of_weight(&job->product->weight, tile);
+        const nf_cpu_matrix x = part_of_x(&job->linear.x, tile);
+        const nf_cpu_matrix weight = part_of_weight(&job->linear.weight, tile);
         fold_if_due(job, worker, tile, 0);
         nf_cpu_blas_multiply(&x, &weight, worker->sums, strip);
         finish_if_done(job, worker, tile, 0);
@@ -238,9 +258,8 @@ void nf_cpu_run_linear_tiles(const nf_cpu_job *base, nf_cpu_workspace *workspace
                              int64_t end)
 {
     const nf_cpu_product_job *job = (const nf_cpu_product_job *)base;
-    const nf_linear_shape *shape = &job->product->linear;
     const nf_cpu_linear_plan *plan = &job->linear;
-    const int64_t across = divide_up(shape->n, plan->columns);
+    const int64_t across = divide_up(plan->n, plan->columns);
     nf_cpu_worker worker;
     nf_cpu_open_worker(&worker, job, workspace);
     for (int64_t row = 0; row < plan->rows; row++)
@@ -248,8 +267,8 @@ void nf_cpu_run_linear_tiles(const nf_cpu_job *base, nf_cpu_workspace *workspace
             (nf_cpu_row){(int32_t)(row * left_pitch(plan)), (int32_t)(row * plan->strip)};
     for (int64_t i = begin; i < end; i++) {
         part tile = {.row = i / across * plan->rows, .column = i % across * plan->columns};
-        tile.rows = min_i64(plan->rows, shape->m - tile.row);
-        tile.columns = min_i64(plan->columns, shape->n - tile.column);
+        tile.rows = min_i64(plan->rows, plan->m - tile.row);
+        tile.columns = min_i64(plan->columns, plan->n - tile.column);
         (job->blas ? run_tile_in_blas : run_tile)(job, &worker, tile);
     }
 }

@@ -161,6 +161,11 @@ NF_INLINE vec vec_doubled(vec v)
     return _mm256_permutevar8x32_ps(v, _mm256_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3));
 }
 
+NF_INLINE vec vec_evens(vec a, vec b)
+{
+    return (vec)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(a, b, 0x88), 0xd8);
+}
+
 NF_INLINE vec vec_wide_product(vec v, uint32_t factor)
 {
     return (vec)_mm256_mul_epu32((__m256i)v, _mm256_set1_epi64x(factor));

@@ -148,6 +148,12 @@ NF_INLINE vec vec_doubled(vec v)
                                  v);
 }
 
+NF_INLINE vec vec_evens(vec a, vec b)
+{
+    return _mm512_permutex2var_ps(
+        a, _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30), b);
+}
+
 NF_INLINE vec vec_wide_product(vec v, uint32_t factor)
 {
     return (vec)_mm512_mul_epu32((__m512i)v, _mm512_set1_epi64(factor));

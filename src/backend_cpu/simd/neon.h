@@ -130,6 +130,11 @@ NF_INLINE vec vec_doubled(vec v)
     return vzip1q_f32(v, v);
 }
 
+NF_INLINE vec vec_evens(vec a, vec b)
+{
+    return vuzp1q_f32(a, b);
+}
+
 NF_INLINE vec vec_wide_product(vec v, uint32_t factor)
 {
     return (vec)vmull_n_u32(vmovn_u64((uint64x2_t)v), factor);

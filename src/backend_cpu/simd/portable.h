@@ -167,6 +167,12 @@ NF_INLINE vec vec_doubled(vec v)
     return (vec){v[0], v[0], v[1], v[1]};
 }
 
+/* The even lanes of a and then of b, in order. */
+NF_INLINE vec vec_evens(vec a, vec b)
+{
+    return (vec){a[0], a[2], b[0], b[2]};
+}
+
 /* In lanes of 64 bits: the whole product of the low 32 and `factor`. */
 NF_INLINE vec vec_wide_product(vec v, uint32_t factor)
 {

@@ -1,0 +1,81 @@
+/* Transposed and strided tensors that are large enough for the CPU's slabs. */
+#include "harness/table.h"
+
+#define TURNED .layout.order = "021"
+#define IMAGE SHAPE(2, 40, 9, 23)
+
+/* clang-format off */
+static const test_case table[] = {
+    {"operand", .x = {SHAPE(70, 1100)}, CHAIN(WITH(ADD, FULL, TRANSPOSED), OP(GELU))},
+    {"y", .x = {SHAPE(2, 67, 131)}, .y = {TURNED}, .fence = FENCE_AFTER, CHAIN(OP(SILU), WITH(MUL, ALONG(LAST)))},
+    {"gradients", .x = {SHAPE(2, 67, 131), .gradient = {GRADIENT_ADDED, .layout.order = "021"}},
+     CHAIN(WITH(MUL, FULL, .gradient.layout.order = "210"))},
+    {"broadcast_mask", .x = {SHAPE(3, 50, 70)}, CHAIN(MASKED_FILL(-9, ALONG(AXIS(1) | AXIS(2)), TURNED), OP(SOFTMAX, OVER(LAST)))},
+    {"reversed_and_spaced", .x = {SHAPE(70, 90)}, .fence = FENCE_BEFORE,
+     CHAIN(WITH(SUB, FULL, .layout = {"10", .spacing = 3, .reversed = AXIS(0)}))},
+    {"norm", .x = {SHAPE(150, 600), TRANSPOSED}, .y = {ROW_MAJOR}, CHAIN(LAYER_NORM(LAST, SAVE_STATS))},
+    {"residual_in_place", .x = {SHAPE(70, 96)},
+     CHAIN(WITH(ADD, FULL, TRANSPOSED, .name = 'r'), WITH(STORE, FULL, .name = 'r'), RMS_NORM(LAST))},
+    {"two_statistics", .x = {SHAPE(70, 96), TRANSPOSED}, CHAIN(RMS_NORM(LAST), OP(SOFTMAX, OVER(LAST)))},
+    {"rotation", .x = {SHAPE(70, 64), TRANSPOSED}, CHAIN(ROPE(AXIS(0) | LAST))},
+    {"long_rows", .x = {SHAPE(9, 33001), TRANSPOSED}, .dtype = NF_BF16, CHAIN(WITH(MUL, FULL), RMS_NORM(LAST))},
+    {"long_segments", .x = {SHAPE(5, 9, 7001), CHANNELS_LAST}, .dtype = NF_F32,
+     CHAIN(TRAINING_NORM(), WITH(ADD, FULL, ROW_MAJOR), OP(RELU))},
+    {"columns", .x = {IMAGE, CHANNELS_LAST}, .y = {ROW_MAJOR}, CHAIN(INSTANCE_NORM(), WITH(ADD, FULL, ROW_MAJOR))},
+    {"grouped_columns", .x = {IMAGE, CHANNELS_LAST}, .y = {ROW_MAJOR}, CHAIN(GROUP_NORM(4), WITH(MUL, FULL, ROW_MAJOR))},
+    {"dropout", .x = {IMAGE, CHANNELS_LAST}, CHAIN(OP(SILU), DROPOUT(0.3f))},
+    {"every_other_value", .x = {SHAPE(5, 333), .layout.spacing = 2}, .fence = FENCE_AFTER, CHAIN(OP(SUM, OVER(LAST)))},
+};
+/* clang-format on */
+
+static void gives_the_same_bits_on_three_threads(const void *row)
+{
+    for (int backward = 0; backward < 2; backward++) {
+        test_case c = *(const test_case *)row;
+        c.backward = backward;
+        trial *t = trial_open(&c);
+        if (trial_run(t))
+            trial_rerun(t, 3, trial_digest(t), "the bits change with the thread count");
+        trial_close(t);
+    }
+}
+
+static void check_like_row_major(const test_case *dense)
+{
+    test_case turned = *dense;
+    turned.x.layout = (layout){.order = "10"};
+    trial *a = trial_open(dense), *b = trial_open(&turned);
+    if (trial_run(a) && trial_run(b) &&
+        memcmp(a->y->result, b->y->result, nf_tensor_bytes(&a->y->view)) != 0)
+        trial_report(b, "the bits differ from those of a row-major x");
+    trial_close(a);
+    trial_close(b);
+}
+
+/* A sample alone is a dense row, however the batch lies. */
+static void reductions_have_the_bits_of_dense_rows(void)
+{
+    const int64_t lengths[] = {13, 250, 333, 2100};
+    const case_step reductions[] = {OP(MEAN, OVER(LAST)), OP(VAR, OVER(LAST)), OP(AMAX, OVER(LAST)),
+                                    OP(LOGSUMEXP, OVER(LAST))};
+    for (size_t i = 0; i < COUNT(lengths) * COUNT(reductions); i++) {
+        const int64_t length = lengths[i / COUNT(reductions)];
+        const case_step steps[] = {reductions[i % COUNT(reductions)], {.step.op = REF_END}};
+        check_like_row_major(&(test_case){.dtype = all_dtypes[i % COUNT(all_dtypes)],
+                                          .x = {SHAPE(length < 100 ? 1100 : 67, length)},
+                                          .y = {.dtype = NF_F32, ROW_MAJOR},
+                                          .steps = steps,
+                                          .fence = FENCE_AFTER});
+    }
+}
+
+void add_transposed_tests(void)
+{
+    if (target.device.backend != NF_BACKEND_CPU)
+        return;
+    add_table(table, COUNT(table));
+    for (const test_case *c = table; c < table + COUNT(table); c++)
+        add_row_test("gives_the_same_bits_on_three_threads", c->name,
+                     gives_the_same_bits_on_three_threads, c, FULL_RUN);
+    ADD_TEST(reductions_have_the_bits_of_dense_rows, QUICK);
+}
