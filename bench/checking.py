@@ -19,7 +19,7 @@ class WrongResultError(Exception):
 def _pieces(group: Group) -> Iterator[Tensor]:
     """In f32, since PyTorch has no arithmetic for 8-bit floats and no norm of integers."""
     for tensor in group:
-        rows = torch.atleast_1d(tensor.detach())
+        rows = tensor.detach() if tensor.dim() else tensor.detach()[None]
         for piece in rows.split(max(1, PIECE * len(rows) // max(1, rows.numel()))):
             yield piece.float()
 

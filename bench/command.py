@@ -10,6 +10,9 @@ from typing import Any, TypedDict
 # Taken before OpenMP loads and binds this thread to one CPU, which children would inherit.
 CPUS = sorted(os.sched_getaffinity(0))
 
+BUILT = Path(__file__).resolve().parent.parent / "build/cli/normfuse"
+TIMEOUT_SECONDS = 600
+
 
 class View(TypedDict):
     number: int
@@ -66,8 +69,11 @@ class Command:
                 [self.path, *arguments, "--json"],
                 capture_output=True,
                 errors="replace",
+                timeout=TIMEOUT_SECONDS,
                 preexec_fn=lambda: os.sched_setaffinity(0, CPUS),
             )
+        except subprocess.TimeoutExpired as error:
+            raise CommandError(f"no result after {TIMEOUT_SECONDS} s") from error
         except OSError as error:
             raise CommandError(f"cannot run {self.path}: {error.strerror}") from error
         if done.returncode != 0:
@@ -94,3 +100,12 @@ class Command:
         options.append(f"--save-inputs={inputs}" if inputs else "--no-check")
         result: Result = self._bench(name, *options)["results"][0]
         return result
+
+    def check_chain(self, chain: list[str], backend: str) -> None:
+        """Of the options that describe a chain. It also fills the cache of kernels."""
+        if not self._bench(*chain, f"--backend={backend}", "--repeats=1")["results"][0]["checked"]:
+            raise CommandError(f"the result on {backend} could not be checked")
+
+    def time_chain(self, chain: list[str], backend: str, repeats: int) -> float:
+        options = (f"--backend={backend}", f"--repeats={repeats}", "--no-check")
+        return float(self._bench(*chain, *options)["results"][0]["ms"])

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 import report
 import roster
-from command import Command, CommandError, Device
+from command import BUILT, Command, CommandError, Device
 from workers import positive
 
 if TYPE_CHECKING:
@@ -35,13 +35,12 @@ PAUSE_SECONDS = 0.1
 
 
 def parse_arguments() -> argparse.Namespace:
-    built = Path(__file__).resolve().parent.parent / "build/cli/normfuse"
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="workloads (default: the device's table)")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
     add("--opencl", action="store_true", help="also time the OpenCL back end, beside CUDA")
-    add("--normfuse", type=Path, default=built, help="the command (default: build/cli/normfuse)")
+    add("--normfuse", type=Path, default=BUILT, help="the command (default: build/cli/normfuse)")
     add("--dtype", choices=["f32", "f16", "bf16"], help="instead of each workload's own")
     add("--threads", type=positive, help="CPU threads for all (default: normfuse's choice)")
     add("--isa", choices=list(roster.ISA_CAPS), help="cap the CPU's instruction set for all")

@@ -16,7 +16,6 @@ TEXT = (
     "surrounding families, that he is considered the rightful property of some one or other of "
     "their daughters."
 )
-TOKENS = 80  # about as many as TEXT has
 
 
 @dataclass
@@ -25,43 +24,32 @@ class Case:
     logits: Callable[[Callable[..., Any]], Tensor]  # of the model, or of a stand-in for it
 
 
-def _resnet(name: str, device: str, weights: bool) -> Case:
+def _resnet(name: str, device: str) -> Case:
     import timm
+    from PIL import Image
+    from sklearn.datasets import load_sample_image
 
-    model = timm.create_model("resnet18.a1_in1k", pretrained=weights).eval()
-    if weights:
-        from PIL import Image
-        from sklearn.datasets import load_sample_image
-
-        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-        photographs = (load_sample_image(file) for file in ("china.jpg", "flower.jpg"))
-        x = torch.stack([transform(Image.fromarray(photograph)) for photograph in photographs])
-    else:
-        x = torch.randn(2, 3, 224, 224)
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    photographs = (load_sample_image(file) for file in ("china.jpg", "flower.jpg"))
+    x = torch.stack([transform(Image.fromarray(photograph)) for photograph in photographs])
     layout = torch.channels_last if name.endswith("last") else torch.contiguous_format
     x = x.to(device, memory_format=layout)
     return Case(model.to(device, memory_format=layout), lambda run: run(x))
 
 
-def _transformer(name: str, device: str, weights: bool) -> Case:
+def _transformer(name: str, device: str) -> Case:
     import transformers
 
     is_t5 = name == "t5-small"
     kind = transformers.T5ForConditionalGeneration if is_t5 else transformers.GPT2LMHeadModel
-    if weights:
-        path = "google-t5/t5-small" if is_t5 else "distilbert/distilgpt2"
-        model = kind.from_pretrained(path)
-        ids = transformers.AutoTokenizer.from_pretrained(path)(TEXT, return_tensors="pt").input_ids
-    else:
-        model = kind(transformers.T5Config() if is_t5 else transformers.GPT2Config(n_layer=6))
-        ids = torch.randint(1000, (1, TOKENS))
+    path = "google-t5/t5-small" if is_t5 else "distilbert/distilgpt2"
+    model = kind.from_pretrained(path)
+    ids = transformers.AutoTokenizer.from_pretrained(path)(TEXT, return_tensors="pt").input_ids
     inputs = dict.fromkeys(("input_ids", "decoder_input_ids")[: 1 + is_t5], ids.to(device))
     return Case(model.eval().to(device), lambda run: run(**inputs, use_cache=False).logits)
 
 
-def load(name: str, device: str, *, weights: bool = True) -> Case:
-    """Raises ImportError or OSError where a package or the weights can't be had.
-
-    Without `weights`, they and the input are random, and nothing is downloaded.
-    """
-    return (_resnet if name.startswith("resnet") else _transformer)(name, device, weights)
+def load(name: str, device: str) -> Case:
+    """Raises ImportError or OSError where a package or the weights can't be had."""
+    return (_resnet if name.startswith("resnet") else _transformer)(name, device)

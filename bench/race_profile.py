@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from normfuse.torch._timing import synchronize
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 SHOWN = 12
@@ -56,8 +55,8 @@ def describe(name: str, call: Callable[[], object], device: torch.device) -> lis
         call()
         synchronize(device)
     events = recorded.key_averages()
-    on_host = [event for event in events if event.device_type == DeviceType.CPU]
-    kernels = [e for e in events if e.device_type == DeviceType.CUDA and not e.is_user_annotation]
+    on_host = [event for event in events if event.device_type.name == "CPU"]
+    kernels = [e for e in events if e.device_type.name == "CUDA" and not e.is_user_annotation]
     lines = [f"{name}: the host is done with a step after {host_ms:.2f} ms"]
     if kernels:
         lines += _largest("kernels", [(e.self_device_time_total, e.count, e.key) for e in kernels])
