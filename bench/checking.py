@@ -20,7 +20,7 @@ def _pieces(group: Group) -> Iterator[Tensor]:
     """In f32, since PyTorch has no arithmetic for 8-bit floats and no norm of integers."""
     for tensor in group:
         rows = tensor.detach() if tensor.dim() else tensor.detach()[None]
-        for piece in rows.split(max(1, PIECE * len(rows) // max(1, rows.numel()))):
+        for piece in torch.split(rows, max(1, PIECE * len(rows) // max(1, rows.numel()))):
             yield piece.float()
 
 
