@@ -5,6 +5,7 @@ from typing import Any
 import pytest
 import torch
 from normfuse import _native
+from normfuse.torch import _rules
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -19,6 +20,12 @@ def inference() -> Iterator[None]:
     torch.manual_seed(0)
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+@pytest.fixture
+def cuda_rules(monkeypatch: pytest.MonkeyPatch) -> None:
+    """`fuse` shares out the work on the CPU as it does on CUDA."""
+    monkeypatch.setitem(_rules.DEVICES, "cpu", _rules.DEVICES["cuda"])
 
 
 @pytest.fixture

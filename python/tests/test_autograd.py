@@ -80,7 +80,7 @@ def test_linears_stay_with_pytorch_and_the_report_says_so(backward_calls: list[A
 
 
 def test_what_would_keep_more_than_pytorch_is_left_to_it(backward_calls: list[Any]) -> None:
-    for forward in (lambda m, x, r: x.softmax(1), lambda m, x, r: (x + r - 1).sum(0)):
+    for forward in (lambda m, x, r: F.silu(x, True), lambda m, x, r: (x + r - 1).sum(0)):
         fused = assert_trains_the_same(Model(forward), *leaves(2))
         assert "nothing to gain" in report(fused).left[0].reason
     assert not backward_calls

@@ -177,7 +177,7 @@ SEEN = {
     "middle": lambda m, x: (h := over_time(m, x).exp(), h * 2),
     "write_between": lambda m, x: (h := over_time(m, x), x.mul_(2), h.exp() + x)[2],
     "write_after": lambda m, x: F.gelu(over_time(m, x)).add_(x).relu_(),
-    "cast_to_itself": lambda m, x: (h := x.exp(), h.transpose(1, 2).float()),
+    "cast_to_itself": lambda m, x: (h := (x * 2).exp(), h.transpose(1, 2).float()),
 }
 
 

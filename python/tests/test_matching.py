@@ -147,7 +147,7 @@ def test_a_branch_on_a_parameters_dtype_follows_the_parameter(device: str) -> No
 
 def test_modules_fuse_across_their_borders(device: str) -> None:
     layers = [
-        nn.Conv2d(4, 6, 1),
+        nn.Conv2d(4, 6, 1, bias=False),
         nn.Sequential(nn.BatchNorm2d(6), nn.PReLU(6), nn.Identity(), nn.Dropout()),
         nn.InstanceNorm2d(6, affine=True),
         nn.Hardswish(inplace=True),

@@ -34,7 +34,7 @@ def _written_by(node: Node) -> list[Node]:
 def _shared_by(node: Node) -> list[Node]:
     """The inputs whose memory the node's result is known to be able to share."""
     operation = _operations.recognize(node)
-    is_cast = operation is not None and operation.name in ("to", "identity")
+    is_cast = operation is not None and operation.name in ("to", "copy", "identity")
     if is_cast or _operations.may_be_view(node):
         return node.all_input_nodes[:1]
     return _written_by(node)
@@ -102,6 +102,12 @@ def may_be_asked_for_gradient(node: Node) -> bool:
 def is_seen_outside(node: Node) -> bool:
     """Whether code outside the graph may hold the memory, and so read it or write it later."""
     return _memory_of(node).is_given or _memory_of(node).is_asked
+
+
+def is_spent(node: Node, readers: Collection[Node]) -> bool:
+    """Whether it is a product's result, which the readers may overwrite with one of their own."""
+    is_product = _operations.name_of(node) in (*CONVOLUTIONS, *MATRIX_PRODUCTS, "linear")
+    return is_product and is_private(node, readers)
 
 
 def is_private(node: Node, readers: Collection[Node]) -> bool:

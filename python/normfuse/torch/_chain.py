@@ -9,18 +9,12 @@ import torch
 from normfuse import InvalidArgumentError, UnsupportedError, _native
 from normfuse.torch import _execution, _training, functional
 from normfuse.torch._codegen import compile_nodes, map_nodes
-from normfuse.torch._lowering import (
-    BINARY,
-    FUNCTIONS,
-    POSITIONS,
-    PRODUCTS,
-    SELECTIONS,
-    NoSingleChain,
-)
-from normfuse.torch._operations import BOOKKEEPING, Operation
+from normfuse.torch._lowering import POSITIONS, PRODUCTS, NoSingleChain
+from normfuse.torch._operations import IDLE, Operation
 from normfuse.torch._plan import MustBegin, Refusal, is_usable, make_plan
 from normfuse.torch._private import allows_tf32, any_autocast, is_intercepted, is_transformed
 from normfuse.torch._report import Entry, place_of, running
+from normfuse.torch._rules import ALONE, changes_nothing, is_left, is_worth_fusing
 from normfuse.torch._tensors import (
     PLAIN_TYPES,
     autocast_state,
@@ -42,22 +36,6 @@ class _Way(NamedTuple):
     may_refuse: bool = False  # and has then written nothing
 
 
-def is_worth_fusing(operations: Sequence[Operation], strict: bool) -> bool:
-    """PyTorch does a lone sum, cast or matrix product in one pass too, and reaches it sooner."""
-    work = [op.name for op in operations if op.name not in ("identity", "dtype")]
-    if strict or len(work) != 1:
-        return bool(work)
-    return work[0] not in (
-        *BINARY,
-        *PRODUCTS,
-        *BOOKKEEPING,
-        *FUNCTIONS,
-        *SELECTIONS,
-        "pow",
-        "to_8_bits",
-    )
-
-
 def _kind(value: Any) -> object:
     if type(value) in PLAIN_TYPES:
         return value.shape, value.stride(), value.dtype, value.device, value.is_inference()
@@ -69,7 +47,8 @@ def _kind(value: Any) -> object:
 
 
 def _entry(operations: Sequence[Operation], reason: str = "") -> Entry:
-    names = (op.name for op in operations if op.name not in ("identity", "dtype"))
+    idle = [op for op in operations if op.name in (*IDLE, "copy") and changes_nothing(op)]
+    names = (op.name for op in operations if op not in idle)
     shown = tuple(_SHOWN_AS.get(name, name) for name in names)
     return Entry(place_of(operations[0].result), shown, reason)
 
@@ -110,7 +89,7 @@ class Chain:
         lone = (
             p for p in parts if is_worth_fusing(p, True) and not is_worth_fusing(p, self.strict)
         )
-        entries += tuple(_entry(part, "it has nothing to fuse with") for part in lone)
+        entries += tuple(_entry(part, ALONE) for part in lone)
         return _Way(compile_nodes(self.inputs, self.nodes, self.outputs, chains), entries)
 
     def _by_functional(self, *values: Any) -> list[Any]:
@@ -158,6 +137,9 @@ class Chain:
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         if not tensors:  # arithmetic on sizes
             return _Way(self._in_pytorch)
+        given = dict(zip(self.inputs, values, strict=True))
+        if not self.strict and is_left(self.operations, given, trains):
+            return self._leave(ALONE)
         usable = list(filter(is_usable, tensors))
         for reason in filter(None, (why_unavailable(tensor.device) for tensor in usable)):
             way = self._leave(reason)

@@ -27,11 +27,6 @@ from normfuse.torch._tensors import warn_once, why_unseen
 
 STATE = "_normfuse"
 
-# By themselves these have nothing to fuse, and a forward of ours would only slow their calls.
-_INERT = (
-    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d),
-    *(nn.Dropout, nn.Dropout2d, nn.Flatten, nn.Identity),
-)
 # The forwards in torch.nn that are not known, but call functions that we have steps for.
 _COMPOSED = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, nn.CrossEntropyLoss)
 
@@ -342,7 +337,9 @@ def _has_work(module: nn.Module, strict: bool) -> bool:
     if forward is nn.Module.forward:
         return False
     kind = _known.known_class(type(module), forward)
-    return strict or (kind not in _INERT if kind else not _why_python(module, forward))
+    if strict or not kind:
+        return strict or not _why_python(module, forward)
+    return _known.has_work_alone(module, kind)
 
 
 def attach_all(model: nn.Module, family: Family) -> None:

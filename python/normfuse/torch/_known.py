@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from normfuse.torch import _checked, _private
-from normfuse.torch._matcher import Matched, match
+from normfuse.torch import _checked, _private, _rules
+from normfuse.torch._matcher import Matched
+from normfuse.torch._variants import match_known
 
 # A function, and its arguments after the input; None where this call must run the forward itself.
 Call: TypeAlias = tuple[Any, ...] | None
@@ -61,9 +62,9 @@ _CONVOLUTIONS: dict[type[nn.Module], str] = {
     nn.Conv1d: "conv1d weight bias stride padding dilation groups",
     nn.Conv2d: "conv2d weight bias stride padding dilation groups",
     nn.Conv3d: "conv3d weight bias stride padding dilation groups",
-    nn.ConvTranspose2d: "conv_transpose2d weight bias stride padding output_padding "
-    "groups dilation",
 }
+_TRANSPOSED = "conv_transpose{}d weight bias stride padding output_padding groups dilation"
+_CONVOLUTIONS |= {getattr(nn, f"ConvTranspose{d}d"): _TRANSPOSED.format(d) for d in "123"}
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
@@ -135,6 +136,16 @@ def _known_class(kind: Any, forward: object) -> type[nn.Module] | None:
 known_class: Callable[[Any, object], Any] = _known_class
 
 
+def has_work_alone(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """If not, a forward of ours would only slow its calls. A fused parent still reads it."""
+    if kind is nn.Linear:
+        weight = getattr(module, "weight", None)
+        return isinstance(weight, Tensor) and _rules.is_faster_linear(weight)
+    if kind in _FUNCTIONS and kind is not nn.Dropout:
+        return _rules.may_take_alone(_FUNCTIONS[kind].split()[0])
+    return kind not in (*_CONVOLUTIONS, nn.Dropout, nn.Flatten, nn.Identity)
+
+
 def _add_node(graph: Graph, x: Node, function: Any, arguments: list[Any]) -> Node:
     if function is F.gelu:
         return graph.call_function(function, (x,), {"approximate": arguments[0]})
@@ -157,4 +168,4 @@ def match_run(key: tuple[tuple[Any, ...], ...], strict: bool) -> Matched:
         x = _add_node(graph, x, function, given)
         x.meta["module"] = path
     graph.output(x)
-    return match(graph, strict=strict)
+    return match_known(graph, strict)

@@ -13,13 +13,14 @@ from torch.fx import Graph, Node
 
 from normfuse import UnsupportedError
 from normfuse.torch import _aliases, _operations
-from normfuse.torch._chain import Chain, is_worth_fusing
+from normfuse.torch._chain import Chain
 from normfuse.torch._codegen import compile_nodes
 from normfuse.torch._lowering import BINARY, LAST, PRODUCTS
 from normfuse.torch._operations import Operation
 from normfuse.torch._patterns import find_pattern
 from normfuse.torch._report import Entry, place_of
-from normfuse.torch._rewrites import rewrite
+from normfuse.torch._rewrites import rewrite, unseed_dropout
+from normfuse.torch._rules import ALONE, is_worth_fusing, pytorchs_dropout
 
 # A chain holds 64 steps. An operation makes at most three with its store, and a branch two more.
 _MAX_STEPS, _OPERATION_STEPS, _BRANCH_STEPS = 64, 3, 2
@@ -176,29 +177,42 @@ class Matched:
     left: list[Entry]
 
 
+def _is_silent(operation: Operation) -> bool:
+    """Whether it is no news that PyTorch has it."""
+    return operation.name in ("identity", "copy") or "moves" in operation.result.meta
+
+
+def _left(node: Node, is_known: bool) -> Entry:
+    reason = ALONE if is_known else "normfuse has no such step"
+    reason = "PyTorch does it faster" if "is_left" in node.meta else reason
+    return Entry(place_of(node), (_operations.name_of(node),), reason)
+
+
 def match(graph: Graph, *, strict: bool) -> Matched:
     """The graph as a function, with chains in place of the runs of operations that we know.
 
     Each get_attr and call_module node must hold its object as meta["object"].
     """
-    rewrite(graph)
+    rewrite(graph, strict)
     nodes = list(graph.nodes)
     operations = _recognize_all(nodes)
     _aliases.analyze(nodes)
-    groups = _group(nodes, operations)
-    chains = [Chain(group, strict) for group in groups if is_worth_fusing(group, strict)]
+    groups = []
+    for group in _group(nodes, operations):
+        if not strict and (dropout := pytorchs_dropout(group)):
+            unseed_dropout(dropout)
+        elif is_worth_fusing(group, strict):
+            groups.append(group)
+    chains = [Chain(group, strict) for group in groups]
 
     taken = {node for chain in chains for node in chain.nodes}
+    nodes = list(graph.nodes)
     left = [
-        Entry(
-            place_of(node),
-            (_operations.name_of(node),),
-            "it has nothing to fuse with" if node in operations else "normfuse has no such step",
-        )
+        _left(node, node in operations)
         for node in nodes
         if node not in taken and _operations.is_computation(node) and node.op != "call_module"
         if "is_fused" not in node.meta  # a checkpoint, whose body has been matched
-        if node not in operations or operations[node].name != "identity"
+        if node not in operations or not _is_silent(operations[node])
     ]
     if strict and left:
         raise UnsupportedError(f"can't fuse {left[0]}")

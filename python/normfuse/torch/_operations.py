@@ -12,8 +12,10 @@ from normfuse.torch import _checked, _plain, _private
 from normfuse.torch._dropout import draw_seed
 from normfuse.torch._lowering import BINARY, EXTREMES
 from normfuse.torch._spellings import python_arguments, read_call
+from normfuse.torch._tensors import DTYPES
 
-BOOKKEEPING = ("to", "identity", "dtype")
+IDLE = ("identity", "dtype")
+BOOKKEEPING = ("to", "copy", *IDLE)  # each may give its very input
 
 
 @dataclass(eq=False)
@@ -22,6 +24,7 @@ class Operation:
     arguments: dict[str, Any]  # by the lowering's names; nodes stand for values of the graph
     nodes: list[Node]  # several for a pattern; the last gives the result
     in_place: bool = False  # on its "input"
+    is_pattern: bool = False
 
     @property
     def result(self) -> Node:
@@ -67,7 +70,25 @@ def recognize(node: Node) -> Operation | None:
     return operation
 
 
+def _read_copy(node: Node) -> Operation | None:
+    """A clone or a change of layout, of a tensor that is known to be floating."""
+    name = name_of(node)
+    takes_format = node.kwargs.keys() == {"memory_format"}
+    if len(node.args) != 1 or not is_pytorchs(node) or (node.kwargs and not takes_format):
+        return None
+    is_ours = (
+        getattr(node.meta.get("example_value"), "dtype", None) in DTYPES or "moves" in node.meta
+    )
+    if not is_ours or len(node.all_input_nodes) != 1:
+        return None
+    return Operation("clone" if name == "clone" else "copy", {"input": node.args[0]}, [node])
+
+
 def read_operation(node: Node) -> Operation | None:
+    if "is_left" in node.meta:
+        return None
+    if name_of(node) in ("clone", "contiguous", "to") and (copy := _read_copy(node)):
+        return copy
     if node.target is getattr and node.args[1] == "dtype":
         return Operation("dtype", {"input": node.args[0]}, [node])
     if parts := node.meta.get("extreme"):  # its call, and the items that are taken of the result

@@ -115,5 +115,5 @@ def find_pattern(
             is_closed = all(nodes.issuperset(node.users) for node in ordered[:-1])
             takes_own = any(isinstance(value, Node) and value in nodes for value in names.values())
             if is_closed and not takes_own and position[ordered[0]] > barrier:
-                return Operation(name, names | fixed, ordered)
+                return Operation(name, names | fixed, ordered, is_pattern=True)
     return None

@@ -43,7 +43,7 @@ def permute(x: Tensor, axes: list[int]) -> Tensor:
     return result
 
 
-def _axes_of(view: Node) -> list[int] | None:
+def axes_of_permutation(view: Node) -> list[int] | None:
     """As permute takes them, if the node only reorders axes."""
     shape = shape_of(view)
     if not shape or view.kwargs or not is_call(view, "transpose", "permute"):
@@ -136,7 +136,7 @@ def _sink(graph: Graph, view: Node, axes: list[int], region: list[Node]) -> None
 
 def move_permutations_down(graph: Graph) -> None:
     for view in list(graph.nodes):
-        axes = _axes_of(view) if _has_example(view) else None
+        axes = axes_of_permutation(view) if _has_example(view) else None
         region = _region_after(view) if axes else []
         if axes and region and _joins_two_ends(view, region) and is_undisturbed(view, region[-1]):
             _sink(graph, view, axes, region)

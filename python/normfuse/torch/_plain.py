@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normfuse.torch._dropout import seeded_dropout
+from normfuse.torch._private import is_intercepted, is_transformed
 
 
 def _pairs_of(x: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
@@ -96,7 +97,15 @@ def where(input: Any, condition: Tensor, other: Any) -> Tensor:
     return torch.where(condition, input, other)
 
 
+def add_bias(input: Tensor, other: Tensor) -> Tensor:
+    """To a convolution's result that nothing else uses: so in place, as PyTorch does."""
+    if is_transformed() or is_intercepted():
+        return input + other.to(input.dtype)
+    return input.add_(other)
+
+
 _ALL: list[Callable[..., Tensor]] = [
+    add_bias,
     rotate_half,
     rope,
     causal_mask,

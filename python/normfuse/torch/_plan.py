@@ -14,6 +14,7 @@ from torch.fx import Node
 import normfuse as nf
 from normfuse import Step, UnsupportedError, _native
 from normfuse._arrays import dense_strides
+from normfuse._steps import name_of
 from normfuse.torch import _aliases, _probe
 from normfuse.torch._codegen import compile_nodes, map_nodes
 from normfuse.torch._lowering import (
@@ -43,6 +44,9 @@ _OTHER_DTYPES = {
     "target": torch.int64,
     "seed": torch.int64,
 }
+
+# These take a result's value from other places in their input.
+_MOVING_STEPS = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool", *ROTATIONS)
 
 # Every device takes a rotation up to this width, in both directions.
 _MAX_ROTATED = 1024
@@ -176,6 +180,18 @@ class _Planner:
         self.add_stage([Form(value, steps)], result, [value])
         return result
 
+    def add_copy(self, operation: Operation, value: Any) -> Value:
+        if type(value) is not Value:
+            raise UnsupportedError(f"its input is a {type(value).__name__}")
+        source = _probe.tiny(value.shape, value.strides, value.dtype, _CPU)
+        sample = compile_nodes(operation.inputs, operation.nodes, operation.result)(source)
+        if sample is source:
+            return value
+        strides = dense_strides(value.shape, _probe.order_of(sample.shape, sample.stride()))
+        result = self.new_value(value.shape, strides, value.dtype, value.device)
+        self.add_stage([Form(value, [])], result, [value])
+        return result
+
     def add_product(self, operation: Operation, arguments: dict[str, Any]) -> Value:
         value, weight = arguments["input"], arguments["weight"]
         dtype = autocast_dtype(value.device.type)
@@ -303,6 +319,8 @@ class _Planner:
             result = arguments["input"].dtype
         elif operation.name in ("to", "to_8_bits"):
             result = self.add_cast(arguments, operation.name == "to_8_bits")
+        elif operation.name in ("copy", "clone"):
+            result = self.add_copy(operation, arguments["input"])
         elif operation.name in PRODUCTS:
             result = self.add_product(operation, arguments)
         else:
@@ -319,6 +337,23 @@ class _Planner:
                 raise Refusal(index, MustBegin())
         if stored and operations[-1].name == "cross_entropy":
             raise Refusal(self.places[stored[-1]] + 1, MustBegin())
+
+    def reuse(self, spent: Sequence[Any]) -> None:
+        """Writes y over an input like it that nothing needs any more, where the library can."""
+        plan, y = self.plan, self.plan.y
+        if y is None or y.slot < self.input_count or plan.written:
+            return
+        if any(stage.is_product or stage.result.shape != y.shape for stage in self.stages):
+            return
+        if not {name_of(step) for step in plan.steps}.isdisjoint(_MOVING_STEPS):
+            return
+        for value in spent:
+            if type(value) is Value and value[1:] == y[1:] and value not in plan.outputs:
+                plan.outputs = [value if item is y else item for item in plan.outputs]
+                plan.fresh = [item for item in plan.fresh if item is not y]
+                plan.likes = [pair for pair in plan.likes if pair[0] != y.slot]
+                plan.y = value
+                return
 
     def finish(
         self, operations: Sequence[Operation], outputs: Sequence[Node], unseen: set[int]
@@ -365,4 +400,15 @@ def make_plan(
             raise Refusal(index, error) from None
     nodes = {node for operation in operations for node in operation.nodes}
     unseen = {slot for slot in planner.plan.written if _aliases.is_private(inputs[slot], nodes)}
-    return planner.finish(operations, outputs, unseen)
+    plan = planner.finish(operations, outputs, unseen)
+    if not any(
+        getattr(value, "requires_grad", False) and torch.is_grad_enabled() for value in values
+    ):
+        pairs = zip(inputs, values, strict=True)
+        spent = [
+            n
+            for n, v in pairs
+            if _aliases.is_spent(n, nodes) and not getattr(v, "requires_grad", True)
+        ]
+        planner.reuse([planner.known[node] for node in spent])
+    return plan

@@ -48,13 +48,16 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     )
 
 
+def order_of(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """An axis of size 1 stays inside one with the same stride: PyTorch guesses formats by it."""
+    return [2 * stride + (size > 1) for size, stride in zip(shape, strides, strict=True)]
+
+
 def tiny(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     sizes = shrink(shape)
-    # An axis of size 1 stays inside one with the same stride: PyTorch's guess of a format reads it.
-    order = [2 * stride + (size > 1) for size, stride in zip(shape, strides, strict=True)]
-    dense = dense_strides(sizes, order)
+    dense = dense_strides(sizes, order_of(shape, strides))
     # A gap after the innermost axis, or none, decides whether PyTorch calls it contiguous.
     gaps = 1 if _same_strides(shape, strides, dense_strides(shape, strides)) else 2
     steps = [0 if old == 0 else new * gaps for old, new in zip(strides, dense, strict=True)]

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse.torch import _plain
+from normfuse.torch._convolutions import rewrite_convolutions
 from normfuse.torch._dropout import draw_seed, seeded_dropout
 from normfuse.torch._edits import (
     argument,
@@ -21,8 +22,15 @@ from normfuse.torch._edits import (
     replace,
     shape_of,
 )
+from normfuse.torch._layouts import use_channels_last
 from normfuse.torch._lowering import EXTREMES, PRODUCTS
-from normfuse.torch._operations import BOOKKEEPING, is_python_operator, is_tensor, read_operation
+from normfuse.torch._operations import (
+    BOOKKEEPING,
+    Operation,
+    is_python_operator,
+    is_tensor,
+    read_operation,
+)
 from normfuse.torch._permutations import move_permutations_down
 from normfuse.torch._rotations import rewrite_rotation
 from normfuse.torch._slices import move_splits_up
@@ -55,6 +63,12 @@ def _seed_dropout(graph: Graph, node: Node) -> None:
     with graph.inserting_before(node):
         seed = graph.call_function(draw_seed, (device,))
     replace(node, seeded_dropout, call.arguments["input"], call.arguments["p"], seed, call.in_place)
+
+
+def unseed_dropout(operation: Operation) -> None:
+    """Gives a dropout that no chain takes back to PyTorch."""
+    x, p, seed = (operation.arguments[key] for key in ("input", "p", "seed"))
+    replace(operation.result, F.dropout, x, p, True, operation.in_place, parts=[seed])
 
 
 def _unpack_extreme(graph: Graph, node: Node) -> None:
@@ -132,7 +146,7 @@ def _is_round(node: Any) -> bool:
 def _find_cast_to_8_bits(node: Node) -> None:
     """After a clamp, so that it makes no difference whether it saturates. An integer is rounded."""
     operation = read_operation(node) if is_call(node, "to", "type") else None
-    if not operation or (dtype := operation.arguments["dtype"]) not in _RANGES:
+    if not operation or (dtype := operation.arguments.get("dtype")) not in _RANGES:
         return
     source = operation.arguments["input"]
     clamped = source.args[0] if _is_round(source) else source
@@ -167,7 +181,8 @@ def _skip_copy(graph: Graph, node: Node) -> None:
     readers = [user for each in (node, *views) for user in each.users if user not in views]
     operations = map(read_operation, readers)
     if not all(
-        o and not o.has_effects and o.name not in (*BOOKKEEPING, *PRODUCTS) for o in operations
+        o and not o.has_effects and o.name not in (*BOOKKEEPING, *PRODUCTS, "clone")
+        for o in operations
     ):
         return
     source: Any = node.args[0]
@@ -191,7 +206,7 @@ def _erase_unused_sizes(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def rewrite(graph: Graph) -> None:
+def rewrite(graph: Graph, strict: bool) -> None:
     for node in list(graph.nodes):
         is_tensor(node)  # which must be asked in order
     for node in list(graph.nodes):
@@ -206,3 +221,6 @@ def rewrite(graph: Graph) -> None:
         _seed_dropout(graph, node)
         _unpack_extreme(graph, node)
     move_permutations_down(graph)
+    rewrite_convolutions(graph, strict)
+    if not strict:
+        use_channels_last(graph)

@@ -30,6 +30,7 @@ _SIGNATURES: dict[str, Callable[..., object]] = {
 
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _ALIASES = {
+    "add_bias": "add",
     "subtract": "sub",
     "multiply": "mul",
     "divide": "div",

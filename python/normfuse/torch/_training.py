@@ -20,13 +20,14 @@ from normfuse.torch._lowering import (
     ROTATIONS,
     SELECTIONS,
 )
-from normfuse.torch._operations import BOOKKEEPING, Operation
+from normfuse.torch._operations import BOOKKEEPING, IDLE, Operation
 from normfuse.torch._plan import Plan, Refusal, make_plan
+from normfuse.torch._rules import changes_nothing
 from normfuse.torch._schedule import Value
 
 # For these PyTorch needs nothing large; and for these the result, which the next layer keeps.
 _KEEP_NOTHING = frozenset(
-    ("add", "sub", "neg", "sum", "mean", "causal_mask", *SELECTIONS, *EXTREMES)
+    ("add", "sub", "neg", "sum", "mean", "clone", "causal_mask", *SELECTIONS, *EXTREMES)
 )
 _KEEP_NOTHING |= {name for name in POOLS if "avg" in name}
 _KEEP_RESULT = frozenset(("relu", "sigmoid", "tanh", "exp", "softmax", "log_softmax"))
@@ -55,7 +56,7 @@ def cut(operations: Sequence[Operation], outputs: Sequence[Node]) -> list[list[O
     has_ended = is_write_seen = False
     latest = None
     for operation in operations:
-        if operation.name not in ("identity", "dtype"):
+        if operation.name not in IDLE:
             overwrites = operation.in_place and operation.arguments["input"] is latest
             has_ended |= operation.name in _STAND_ALONE or (is_write_seen and not overwrites)
             if has_ended and parts[-1]:
@@ -77,9 +78,9 @@ def _converts(operation: Operation) -> bool:
 
 
 def _last_computed(operations: Sequence[Operation]) -> Operation | None:
-    """The operation whose very result the chain ends with, unless that is a cast."""
-    work = [o for o in operations if o.name not in BOOKKEEPING or (o.name == "to" and _converts(o))]
-    return work[-1] if work and work[-1].name != "to" else None
+    """The operation whose very result the chain ends with, unless that is a cast or a copy."""
+    work = [o for o in operations if not changes_nothing(o)]
+    return work[-1] if work and work[-1].name not in (*BOOKKEEPING, "clone") else None
 
 
 def pays(operations: Sequence[Operation]) -> bool:
@@ -116,7 +117,8 @@ def _is_kept_by_pytorch(node: Node) -> bool:
         elif operation is None:
             keeps = name in _aliases.CONVOLUTIONS and _needs_gradient(user)
         elif name in BOOKKEEPING:
-            keeps = name != "dtype" and _is_kept_by_pytorch(user)
+            passes = name != "dtype" and (name != "copy" or changes_nothing(operation))
+            keeps = passes and _is_kept_by_pytorch(user)
         else:
             is_keeper = not operation.in_place and name not in _KEEP_NO_INPUT
             is_keeper |= any(operation.arguments.get(key) is node for key in _ALWAYS_KEPT)

@@ -1,0 +1,172 @@
+"""Keeps the values between convolutions channels-last, where tensor cores want them so.
+
+Given contiguous tensors, cuDNN transposes each convolution's input and result. Here a *region*, of
+convolutions and the operations between them, takes a channels-last copy of each input, and hands
+contiguous copies to all other code. These copies join the chains beside them.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from normfuse.torch._convolutions import (
+    channels_of,
+    is_transposed,
+    reader_of,
+    traits_at,
+    weight_of,
+)
+from normfuse.torch._edits import argument, example_of, is_call
+from normfuse.torch._lowering import EXTREMES, LAST, POOLS, PRODUCTS, ROTATIONS
+from normfuse.torch._operations import read_operation
+from normfuse.torch._private import allows_tf32
+from normfuse.torch._tensors import autocast_dtype
+
+# The time of a change of layout on the way into and out of a region, over that of cuDNN's own.
+_ENTRY_COST, _EXIT_COST = 2.5, 1.5
+
+# Tensor cores take channels in multiples of this. With others cuDNN copies in either layout.
+_CHANNEL_STEP = 8
+
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+# The share of its input that each leaves, roughly.
+_SHARES = dict.fromkeys(POOLS, 1 / 4)
+_SHARES |= dict.fromkeys(("sum", "mean", "amax", "amin", "logsumexp", *EXTREMES), 1 / 16)
+_SHARES |= {name: 1 / 16 for name in POOLS if "adaptive" in name}
+
+
+def _is_in_order(node: Node) -> bool:
+    """Whether PyTorch makes it contiguous. Known modules do, of inputs that all are."""
+    traits = traits_at(node)
+    return traits.is_in_order if traits else "example_value" not in node.meta
+
+
+def _prefers_channels_last(node: Node) -> bool:
+    """Groups run slower in it, and a 1 x 1 kernel is a matrix product in either layout."""
+    weight = weight_of(node)
+    if not weight or len(weight.shape) not in _FORMATS or read_operation(node):
+        return False
+    if argument(node, 6, "groups", 1) != 1 or not all(type(n) is int for n in weight.shape):
+        return False
+    is_f32 = (autocast_dtype(weight.device) or weight.dtype) == torch.float32
+    if (is_f32 and not allows_tf32("convolution")) or not torch.backends.cudnn.enabled:
+        return False
+    x = traits_at(node.args[0]) or traits_at(next(iter(node.graph.nodes)))
+    is_batched = x is not None and len(x.shape) == len(weight.shape)
+    is_aligned = all(count % _CHANNEL_STEP == 0 for count in weight.shape[:2])
+    return is_batched and is_aligned and _is_in_order(node)
+
+
+def _carrier(user: Node, value: Node) -> Node | None:
+    """The node with the user's result, if the value's layout changes nothing else but that."""
+    if _prefers_channels_last(user):
+        return user if user.args[0] is value else None
+    operation = reader_of(user)
+    if not operation or operation.name in (*LAST, *PRODUCTS, *ROTATIONS, "copy", "clone"):
+        return None
+    if (
+        operation.indices
+        or operation.name == "seeded_dropout"
+        or not _is_in_order(operation.result)
+    ):
+        return None
+    may_share = operation.in_place or operation.name in ("to", "identity")
+    is_alone = operation.arguments["input"] is value and len(value.users) == 1
+    return operation.result if is_alone or not may_share else None
+
+
+def _reads_values(user: Node) -> bool:
+    is_attribute = user.target is getattr and user.args[1] in ("shape", "dtype", "device", "ndim")
+    return not (is_attribute or is_call(user, "size", "dim"))
+
+
+@dataclass(eq=False)
+class _Region:
+    convolutions: list[Node] = field(default_factory=list)
+    exits: list[Node] = field(default_factory=list)
+    gain: float = 0  # in transpositions of one channel of its first input
+
+
+def _measure(convolution: Node, given: float | None) -> tuple[float, float]:
+    """The sizes of its input and of its result, given the first if that lies in a region."""
+    weight = weight_of(convolution)
+    assert weight is not None
+    inputs, outputs = channels_of(convolution, weight)
+    stride: Any = argument(convolution, 3, "stride", 1)
+    steps = stride if isinstance(stride, Sequence) else [stride] * (len(weight.shape) - 2)
+    area = math.prod(step for step in steps if type(step) is int)
+    size = given or inputs
+    return size, size * outputs / inputs * (area if is_transposed(convolution) else 1 / area)
+
+
+def _find_regions(graph: Graph) -> list[_Region]:
+    regions: dict[Node, _Region] = {}  # of each node that has a channels-last input, or makes one
+    arriving: dict[Node, float] = {}  # the size of the largest of those inputs
+    for node in graph.nodes:
+        if _prefers_channels_last(node):
+            region = regions.setdefault(node, _Region())
+            given, size = _measure(node, arriving.get(node))
+            region.convolutions.append(node)
+            region.gain += given + size - (0 if node in arriving else _ENTRY_COST * given)
+        elif node in arriving and (operation := read_operation(node)):
+            size = arriving[node] * _SHARES.get(operation.name, 1)
+        else:
+            continue
+        region = regions[node]
+        carriers = [_carrier(user, node) for user in node.users if _reads_values(user)]
+        if None in carriers:
+            region.exits.append(node)
+            region.gain -= _EXIT_COST * size
+            continue
+        for carrier in filter(None, carriers):
+            arriving[carrier] = max(size, arriving.get(carrier, 0))
+            if (other := regions.setdefault(carrier, region)) is not region:
+                region.convolutions += other.convolutions
+                region.exits += other.exits
+                region.gain += other.gain
+                regions |= {each: region for each, old in regions.items() if old is other}
+    return list(dict.fromkeys(regions.values()))
+
+
+def _copy_of(graph: Graph, node: Node, method: str, memory_format: torch.memory_format) -> Node:
+    copy = graph.call_method(method, (node,), {"memory_format": memory_format})
+    copy.meta |= {key: node.meta[key] for key in ("example_value", "module") if key in node.meta}
+    copy.meta["moves"] = True
+    return copy
+
+
+def _convert(graph: Graph, region: _Region) -> None:
+    for node in region.exits:
+        with graph.inserting_after(node):
+            copy = _copy_of(graph, node, "clone", torch.contiguous_format)
+        node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
+    for node in region.convolutions:
+        x: Any = node.args[0]
+        weight = weight_of(node)
+        assert weight is not None
+        with graph.inserting_before(node):
+            node.update_arg(0, _copy_of(graph, x, "contiguous", _FORMATS[len(weight.shape)]))
+
+
+def _may_be_channels_last(node: Node) -> bool:
+    traits = traits_at(node)
+    if traits is None or traits.is_in_order:
+        return False
+    example = example_of(node)
+    return example is None or (example.dim() in _FORMATS and str(example.stride(1)) == "1")
+
+
+def use_channels_last(graph: Graph) -> None:
+    """Not with gradients: a convolution would keep the copy, and the layer before the original."""
+    if torch.is_grad_enabled() or not any(map(weight_of, graph.nodes)):
+        return
+    if any(map(_may_be_channels_last, graph.find_nodes(op="placeholder"))):
+        return
+    for region in _find_regions(graph):
+        if region.gain > 0:
+            _convert(graph, region)

@@ -1,0 +1,220 @@
+"""Which work is ours, and which PyTorch does as fast.
+
+The rules read the device, dtypes, the gradient mode and a layer's own sizes. They never read a
+clock or the batch's size, so a model takes the same kernels on every run.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from normfuse.torch import _probe
+from normfuse.torch._codegen import map_nodes
+from normfuse.torch._edits import example_of
+from normfuse.torch._lowering import POOLS, ROTATIONS
+from normfuse.torch._operations import IDLE, Operation
+from normfuse.torch._private import allows_tf32
+from normfuse.torch._tensors import PLAIN_TYPES, autocast_dtype
+
+ALONE = "it has nothing to fuse with"
+
+# From this length PyTorch's kernels read a row several times from memory, and we read it once.
+LONG_ROW = 16384
+
+# With a smaller weight, splitting f32 factors for the tensor cores costs more than it gains.
+_LARGE_WEIGHT = 1 << 19
+
+
+class Case(NamedTuple):
+    """A lone operation's arguments, with tensors or Dynamo's examples of them."""
+
+    arguments: dict[str, Any]
+    trains: bool
+
+    @property
+    def x(self) -> Tensor:
+        x: Tensor = self.arguments["input"]
+        return x
+
+
+def _is_at_least(size: Any, limit: int) -> bool:
+    """A size that is a symbol passes, and is looked at again in the call."""
+    return not isinstance(size, int) or size >= limit
+
+
+def _always(case: Case) -> bool:
+    return True
+
+
+def _in_inference(case: Case) -> bool:
+    """A node of ours in autograd's graph costs the host more than one of PyTorch's."""
+    return not case.trains
+
+
+def _has_long_rows(case: Case) -> bool:
+    dim, shape = case.arguments.get("dim", -1), case.arguments.get("normalized_shape")
+    if isinstance(shape, Sequence):
+        return _is_at_least(math.prod(shape), LONG_ROW)
+    is_axis = type(dim) is int and -case.x.dim() <= dim < case.x.dim()
+    return is_axis and _is_at_least(case.x.shape[dim], LONG_ROW)
+
+
+def _is_row_norm_faster(case: Case) -> bool:
+    return _in_inference(case) or _has_long_rows(case)
+
+
+def _measures_the_batch(case: Case) -> bool:
+    return bool(case.arguments["training"])
+
+
+def _has_planes(case: Case) -> bool:
+    """PyTorch's CPU kernels take vectors of channels, and single values of a plane."""
+    shape, strides = case.x.shape, case.x.stride()
+    is_known = all(isinstance(number, int) for number in (*shape, *strides))
+    return not (is_known and _probe.is_channels_last(shape, strides))
+
+
+def _pools_planes(case: Case) -> bool:
+    """PyTorch takes a global average for a mean, which it does well."""
+    sizes = case.arguments.get("output_size")
+    return _has_planes(case) and set(sizes if isinstance(sizes, Sequence) else [sizes]) != {1}
+
+
+def _is_full_precision(case: Case) -> bool:
+    """Whether cuBLAS would keep a product with a large weight off the tensor cores."""
+    weight = case.arguments["weight"]
+    if weight.dtype != torch.float32 or weight.dim() != 2 or allows_tf32("linear"):
+        return False
+    return not autocast_dtype(weight.device.type) and _is_at_least(weight.numel(), _LARGE_WEIGHT)
+
+
+def _each(rule: Callable[[Case], bool], names: Any) -> dict[str, Callable[[Case], bool]]:
+    return dict.fromkeys(names.split() if isinstance(names, str) else names, rule)
+
+
+# PyTorch takes several passes for each of these.
+_COMPOSITE = _each(_always, "normalize logsumexp softsign cross_entropy causal_mask safe_softmax")
+_COMPOSITE |= _each(_always, (*ROTATIONS, "seeded_dropout"))
+
+
+@dataclass(frozen=True)
+class Device:
+    lone: Mapping[str, Callable[[Case], bool]]  # when an operation by itself is ours
+    has_cudnn: bool  # then a bias is a pass of its own, and tensor cores want channels-last
+    has_fast_dropout: bool  # in PyTorch, which needs no launch for a seed either
+
+
+DEVICES = {
+    "cpu": Device(
+        {
+            **_COMPOSITE,
+            **_each(_always, "layer_norm rms_norm group_norm instance_norm"),
+            **_each(_always, "elu selu gelu silu mish softplus var std"),
+            **_each(_in_inference, "tanh softmax log_softmax argmax argmin"),
+            **_each(_pools_planes, POOLS),
+            "batch_norm": _measures_the_batch,
+        },
+        has_cudnn=False,
+        has_fast_dropout=False,
+    ),
+    "cuda": Device(
+        {
+            **_COMPOSITE,
+            **_each(_always, "group_norm instance_norm"),
+            **_each(_is_row_norm_faster, "layer_norm rms_norm"),
+            **_each(_has_long_rows, "softmax log_softmax"),
+            "batch_norm": _measures_the_batch,
+            "linear": _is_full_precision,
+        },
+        has_cudnn=True,
+        has_fast_dropout=True,
+    ),
+}
+
+
+def has_cudnn(device_type: str) -> bool:
+    return device_type in DEVICES and DEVICES[device_type].has_cudnn
+
+
+def may_take_alone(name: str) -> bool:
+    return any(name in device.lone for device in DEVICES.values())
+
+
+def is_faster_linear(weight: Tensor) -> bool:
+    device = DEVICES.get(weight.device.type)
+    rule = device.lone.get("linear") if device else None
+    is_plain = type(weight) in PLAIN_TYPES
+    return rule is not None and is_plain and rule(Case({"weight": weight}, False))
+
+
+def _device_of(node: Node) -> Device | None:
+    """A graph of known modules tells it only if it is matched for one."""
+    if isinstance(example := example_of(node), Tensor):
+        return DEVICES.get(example.device.type)
+    traits = next(iter(node.graph.nodes)).meta.get("traits")
+    return DEVICES.get(traits.device) if traits else None
+
+
+def _is_faster(operation: Operation, value_of: Callable[[Node], Any], trains: bool) -> bool:
+    """True also where that can't be told yet."""
+    case = Case(map_nodes(operation.arguments, value_of), trains)
+    tensors = [case.arguments[key] for key in ("input", "weight") if key in case.arguments]
+    needed = tensors if operation.name == "linear" else tensors[:1]
+    if not all(isinstance(tensor, Tensor) for tensor in needed):
+        device = _device_of(operation.result)
+        return operation.name in device.lone if device else may_take_alone(operation.name)
+    device = DEVICES.get(case.x.device.type)
+    if device is None:  # the planner says why not
+        return may_take_alone(operation.name)
+    return operation.name in device.lone and device.lone[operation.name](case)
+
+
+def changes_nothing(operation: Operation) -> bool:
+    """Whether it is known to give its very input."""
+    if operation.name not in ("to", "copy"):
+        return operation.name in IDLE
+    before, after = (example_of(node) for node in (operation.arguments["input"], operation.result))
+    if "moves" in operation.result.meta:  # a rewrite has made it, or has changed its input
+        return False
+    if not (isinstance(before, Tensor) and isinstance(after, Tensor)):
+        return False
+    is_in_place = operation.name == "to" or str(before.stride()) == str(after.stride())
+    return before.dtype == after.dtype and is_in_place
+
+
+def _lone(operations: Sequence[Operation]) -> Operation | None:
+    """The one operation that PyTorch would launch for these. A pattern stands for several."""
+    work = [operation for operation in operations if not changes_nothing(operation)]
+    return work[0] if len(work) == 1 and not work[0].is_pattern else None
+
+
+def is_worth_fusing(operations: Sequence[Operation], strict: bool) -> bool:
+    """As far as the graph tells."""
+    if strict:
+        return any(operation.name not in (*IDLE, "copy") for operation in operations)
+    if lone := _lone(operations):
+        return _is_faster(
+            lone, example_of, getattr(example_of(lone.result), "requires_grad", False)
+        )
+    return not all(map(changes_nothing, operations))
+
+
+def pytorchs_dropout(operations: Sequence[Operation]) -> Operation | None:
+    """The dropout, if that is all of them and PyTorch does it as fast."""
+    lone = _lone(operations)
+    device = _device_of(lone.result) if lone and lone.name == "seeded_dropout" else None
+    return lone if device and device.has_fast_dropout else None
+
+
+def is_left(operations: Sequence[Operation], given: Mapping[Node, Any], trains: bool) -> bool:
+    """Whether the inputs of a call show that it is not worth fusing after all."""
+    values = dict(given)
+    for operation in filter(changes_nothing, operations):
+        values[operation.result] = values.get(operation.arguments["input"])
+    lone = _lone(operations)
+    return lone is not None and not _is_faster(lone, values.get, trains)

@@ -1,0 +1,238 @@
+"""The work around a convolution: its bias, its layout, and who runs a transposed one."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import kept_bytes
+from normfuse.torch import _layouts, fuse, report
+from support import (
+    Model,
+    assert_close,
+    assert_same_model,
+    assert_trains_the_same,
+    chains,
+    fused_copy,
+    profiled,
+    randomized,
+)
+from test_memory import peak_bytes
+from torch import Tensor, nn
+
+pytestmark = pytest.mark.usefixtures("cuda_rules")
+
+KINDS = [f"Conv{kind}{rank}d" for kind in ("", "Transpose") for rank in (1, 2, 3)]
+
+
+def as_own_forward(layers: nn.Sequential) -> nn.Module:
+    return Model(lambda m, x: m.layers(x), layers=layers)
+
+
+BOTH_GRAPHS = pytest.mark.parametrize("wrap", [lambda m: m, as_own_forward], ids=["known", "own"])
+
+
+def convolution_inputs(call: Callable[[], Any]) -> list[tuple[bool, bool]]:
+    """For each convolution that PyTorch runs: whether it has a bias, and a channels-last input."""
+    call()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        call()
+    events = (e for e in profile.events() if e.name == "aten::convolution")
+    return [(bool(e.input_shapes[2]), e.structured_input_strides[0][1] == 1) for e in events]
+
+
+@BOTH_GRAPHS
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_bias_goes_into_the_chain(kind: str, wrap: Any, device: str) -> None:
+    layers = nn.Sequential(getattr(nn, kind)(4, 6, 2, groups=2), nn.GroupNorm(2, 6), nn.SiLU())
+    model = wrap(randomized(layers)).to(device)
+    x = torch.randn(2, 4, *[3] * int(kind[-2]), device=device)
+    for check in (assert_same_model, assert_trains_the_same):
+        fused = check(model, x)
+        assert chains(fused) == ["add group_norm silu"]
+    assert convolution_inputs(lambda: fused(x)) == [(False, False)]
+
+
+@pytest.mark.parametrize(
+    ("forward", "chain"),
+    [
+        (lambda m, x: F.conv2d(x, m.a.weight, bias=m.a.bias).relu_(), "add relu"),
+        (lambda m, x: m.a(x[0]).tanh(), "add tanh"),
+        (lambda m, x: (m.a(x) + m.b(x)) / 2, "add add add div"),
+        (lambda m, x: m.a(x).min(1)[0].tanh(), "add min tanh"),
+        (lambda m, x: F.layer_norm(m.a(x).permute(0, 2, 3, 1), (4,)), "add layer_norm"),
+        (lambda m, x: F.layer_norm(m.a(x).flatten(2).transpose(1, 2), (4,)), "add layer_norm"),
+        (lambda m, x: ((h := m.a(x)).cumsum(0), F.mish(h) * 2), "mish mul"),
+    ],
+)
+def test_spellings_of_a_bias(forward: Any, chain: str, device: str) -> None:
+    model = Model(forward, a=nn.Conv2d(4, 4, 1), b=nn.Conv2d(4, 4, 1)).to(device)
+    for check in (assert_same_model, assert_trains_the_same):
+        assert chains(check(model, torch.randn(2, 4, 4, 4, device=device))) == [chain]
+
+
+@BOTH_GRAPHS
+def test_a_bias_under_autocast_keeps_the_dtype(wrap: Any, device: str) -> None:
+    model = wrap(nn.Sequential(nn.Conv2d(4, 6, 1), nn.GELU())).to(device)
+    with torch.autocast(device, torch.bfloat16):
+        fused = assert_trains_the_same(
+            model, torch.randn(2, 4, 3, 3, device=device), tolerance=5e-2
+        )
+    assert chains(fused) == ["add gelu"]
+
+
+def test_a_wrong_bias_is_pytorchs_error() -> None:
+    for bias in (torch.ones(1), torch.ones(6).bfloat16()):
+        model = fuse(nn.Sequential(nn.Conv2d(4, 6, 1), nn.GELU()))
+        model(x := torch.randn(2, 4, 3, 3))
+        model[0].bias = nn.Parameter(bias)
+        with pytest.raises(RuntimeError, match="bias"):
+            model(x)
+
+
+def test_a_bias_and_a_relu_take_no_more_memory(device: str) -> None:
+    layers = (nn.Conv2d(3, 32, 1), nn.ReLU(True), nn.Conv2d(32, 2, 1))
+    model, x = nn.Sequential(*layers).to(device), torch.randn(4, 3, 32, 32, device=device)
+    fused = fused_copy(model)
+    assert kept_bytes(lambda: fused(x)) <= 1.01 * kept_bytes(lambda: model(x))
+    assert peak_bytes(lambda: fused(x), device) <= 1.01 * peak_bytes(lambda: model(x), device)
+    assert chains(fused) == ["add relu"]
+
+
+@pytest.mark.parametrize(
+    ("padding", "pool", "strict", "is_ours"),
+    [
+        (0, True, False, True),
+        (1, True, False, False),
+        (0, False, False, False),
+        (1, False, True, True),
+    ],
+)
+@BOTH_GRAPHS
+def test_a_transposed_convolution_is_ours_only_where_a_mean_removes_it(
+    padding: int, pool: bool, strict: bool, is_ours: bool, wrap: Any, device: str
+) -> None:
+    after = nn.AdaptiveAvgPool2d(1) if pool else nn.SiLU()
+    model = wrap(nn.Sequential(nn.ConvTranspose2d(4, 6, 3, padding=padding), after)).to(device)
+    fused = assert_same_model(model, torch.randn(2, 4, 5, 5, device=device), strict=strict)
+    assert chains(fused)[0].startswith("conv_transpose2d" if is_ours else "add")
+    assert [entry.reason for entry in report(fused).left] == ["PyTorch does it faster"][is_ours:]
+
+
+# Layouts
+
+
+@pytest.fixture
+def free_copies(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Every region pays, and f32 stays exact."""
+    monkeypatch.setattr(_layouts, "_ENTRY_COST", 0)
+    monkeypatch.setattr(_layouts, "_EXIT_COST", 0)
+    monkeypatch.setattr(_layouts, "allows_tf32", lambda product: True)
+
+
+def stack(rank: int = 2, count: int = 3, **options: Any) -> nn.Sequential:
+    kind = getattr(nn, f"Conv{rank}d")
+    blocks = [
+        (kind(8, 8, 3, padding=1, **options), nn.GroupNorm(2, 8), nn.SiLU()) for _ in range(count)
+    ]
+    return randomized(nn.Sequential(*(layer for block in blocks for layer in block)))
+
+
+@BOTH_GRAPHS
+@pytest.mark.parametrize("rank", [2, 3])
+def test_16_bit_convolutions_run_channels_last(rank: int, wrap: Any, device: str) -> None:
+    model = wrap(stack(rank)).to(device, torch.bfloat16)
+    x = torch.randn(2, 8, *[4] * rank).to(device, torch.bfloat16)
+    fused = fused_copy(model)
+    assert_close(fused(x), copy.deepcopy(model).float()(x.float()), 0.1)
+    assert fused(x).stride() == model(x).stride()
+    assert convolution_inputs(lambda: fused(x)) == [(False, True)] * 3
+    assert profiled(lambda: fused(x))["normfuse::chain"] == 3
+
+
+@pytest.mark.parametrize("case", ["groups", "f32", "gradients"])
+def test_where_channels_last_does_not_pay(case: str, device: str) -> None:
+    dtype = torch.float32 if case == "f32" else torch.bfloat16
+    fused = fuse(stack(groups=2 if case == "groups" else 1).to(device, dtype))
+    x = torch.randn(2, 8, 4, 4).to(device, dtype)
+    with torch.set_grad_enabled(case == "gradients"):
+        assert convolution_inputs(lambda: fused(x)) == [(False, False)] * 3
+
+
+def residual(m: Model, x: Tensor) -> Tensor:
+    h = m.b(m.a(x).relu_())
+    h += x
+    return h.relu_()
+
+
+def written_through_a_view(m: Model, x: Tensor) -> Any:
+    h = m.a(x).float()
+    h.view(-1)[:9] = 1
+    return m.b(h), h
+
+
+def written_after_a_read(m: Model, x: Tensor) -> Any:
+    h = m.a(x)
+    before = m.b(h)
+    h.mul_(2)
+    x += m.b(h)
+    return before, h
+
+
+@pytest.mark.usefixtures("free_copies")
+@pytest.mark.parametrize(
+    "forward",
+    [
+        residual,
+        written_through_a_view,
+        written_after_a_read,
+        lambda m, x: m.b(m.a(x)),
+        lambda m, x: (m.a(x) * m.b(x).sigmoid()).view(2, -1),
+        lambda m, x: F.adaptive_avg_pool2d(F.gelu(m.a(x)), 1),
+        lambda m, x: m.b(F.max_pool2d(m.a(x), 2)).softmax(1).max(1)[0],
+        lambda m, x: m.a(x).max(1, keepdim=True),
+        lambda m, x: ((h := F.silu(m.a(x))), m.b(h).view(h.size(0), -1)),
+    ],
+)
+def test_other_code_sees_pytorchs_strides(forward: Any, device: str) -> None:
+    a, b = (nn.Conv2d(8, 8, 3, padding=1) for _ in range(2))
+    model, x = Model(forward, a=a, b=b).to(device), torch.randn(2, 8, 4, 6, device=device)
+    fused = assert_same_model(model, x)
+    ours, theirs = (torch.utils._pytree.tree_leaves(m(x.clone())) for m in (fused, model))
+    assert [y.stride() for y in ours] == [y.stride() for y in theirs]
+    assert all(is_last for _, is_last in convolution_inputs(lambda: fused(x)))
+
+
+@pytest.mark.usefixtures("free_copies")
+@BOTH_GRAPHS
+def test_each_call_follows_the_layout_of_its_input_and_weights(wrap: Any, device: str) -> None:
+    fused, x = fuse(wrap(stack(count=1)).to(device)), torch.randn(2, 8, 4, 4, device=device)
+    expected = fused(x)
+    assert expected.is_contiguous()
+    first = fused(x.contiguous(memory_format=torch.channels_last))
+    for y in (first, fused.to(memory_format=torch.channels_last)(x)):
+        assert y.is_contiguous(memory_format=torch.channels_last)
+        assert_close(y, expected)
+
+
+@pytest.mark.parametrize(
+    ("forward", "chain"),
+    [
+        (lambda m, x: F.silu(x).contiguous(memory_format=torch.channels_last), "silu copy"),
+        (lambda m, x: x.tanh().to(memory_format=torch.channels_last), "tanh copy"),
+        (lambda m, x: x.transpose(1, 3).contiguous().tanh(), "copy tanh"),
+        (lambda m, x: (x.clone().mul_(2).tanh(), x), "clone mul tanh"),
+        (lambda m, x: ((h := F.gelu(x)), torch.clone(h)), "gelu clone"),
+        (lambda m, x: F.gelu(x).contiguous() * 2, "gelu mul"),
+    ],
+)
+def test_a_copy_joins_its_neighbour(forward: Any, chain: str, device: str) -> None:
+    model, x = Model(forward), torch.randn(2, 3, 4, 5, device=device)
+    fused = assert_same_model(model, x)
+    assert chains(fused) == [chain]
+    ours, theirs = (torch.utils._pytree.tree_leaves(m(x)) for m in (fused, model))
+    assert [y.stride() for y in ours] == [y.stride() for y in theirs]
+    assert len({y.data_ptr() for y in ours}) == len(ours)
+    assert_trains_the_same(model, x)

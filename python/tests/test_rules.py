@@ -1,0 +1,87 @@
+"""What `fuse` takes alone, and what it leaves to PyTorch."""
+
+from typing import Any
+
+import pytest
+import torch
+import torch.nn.functional as F
+from normfuse.torch import _rules, fuse, report
+from support import Model, assert_same_model, assert_trains_the_same, chains, profiled
+from torch import nn
+
+pytestmark = pytest.mark.usefixtures("cuda_rules")
+
+LONG = _rules.LONG_ROW
+
+# A module, the shape of a sample, and whether it is ours on CUDA in inference and in training.
+LONE: list[tuple[Any, tuple[int, ...], bool, bool]] = [
+    (nn.ReLU(), (6,), False, False),
+    (nn.GELU(), (6,), False, False),
+    (nn.Softmax(1), (6,), False, False),
+    (nn.Softmax(1), (LONG,), True, False),
+    (nn.LayerNorm(6), (6,), True, False),
+    (nn.LayerNorm(LONG), (LONG,), True, True),
+    (nn.GroupNorm(2, 4), (4, 3), True, True),
+    (nn.InstanceNorm1d(4), (4, 3), True, True),
+    (nn.Linear(6, 6), (6,), False, False),
+    (nn.Linear(1024, 1024), (1024,), True, True),
+]
+
+
+@pytest.mark.parametrize(("layer", "shape", "infers", "trains"), LONE, ids=str)
+@pytest.mark.parametrize("is_known", [True, False])
+def test_a_lone_operation_is_ours_at_any_batch_size_or_at_none(
+    layer: nn.Module,
+    shape: tuple[int, ...],
+    infers: bool,
+    trains: bool,
+    is_known: bool,
+    device: str,
+) -> None:
+    model = nn.Sequential(layer) if is_known else Model(lambda m, x: m.layer(x), layer=layer)
+    x = torch.randn(5, *shape, device=device)
+    assert bool(chains(assert_trains_the_same(model.to(device), x))) == trains
+    fused = assert_same_model(model, x)
+    assert bool(chains(fused)) == infers
+    fused(x[:1])
+    assert bool(chains(fused)) == infers
+    assert chains(assert_same_model(model, x, strict=True))
+
+
+def test_a_linear_is_pytorchs_where_that_has_tensor_cores(
+    device: str, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    fused, x = fuse(nn.Linear(1024, 1024).to(device)), torch.randn(2, 1024, device=device)
+    fused(x)
+    assert chains(fused) == ["linear"]
+    with torch.autocast(device, torch.bfloat16):
+        fused(x)
+    assert chains(fused) == []
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    fused(x)
+    assert [entry.reason for entry in report(fused).left] == [_rules.ALONE]
+
+
+def test_a_module_that_is_never_ours_alone_keeps_its_own_forward() -> None:
+    layers = nn.ModuleList([nn.ReLU(), nn.Linear(6, 6), nn.Linear(1024, 1024), nn.GroupNorm(1, 2)])
+    fuse(Model(lambda m, x: x, layers=layers))
+    assert ["forward" in vars(layer) for layer in layers] == [False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("forward", "chain"),
+    [
+        (lambda m, x: x * x.sigmoid(), ["silu"]),
+        (lambda m, x: x.relu().neg(), ["relu neg"]),
+        (lambda m, x: x.float().relu().contiguous(), []),
+    ],
+)
+def test_several_operations_are_always_ours(forward: Any, chain: list[str], device: str) -> None:
+    assert chains(assert_same_model(Model(forward), torch.randn(1, 2, device=device))) == chain
+
+
+@pytest.mark.parametrize("model", [nn.Dropout(), Model(lambda m, x: F.dropout(x))])
+def test_a_lone_dropout_is_pytorchs_with_its_mask(model: nn.Module, device: str) -> None:
+    x = torch.randn(4, 6, device=device)
+    fused = assert_same_model(model, x)
+    assert profiled(lambda: fused(x))["aten::randint"] == 0
