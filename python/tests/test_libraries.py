@@ -135,6 +135,20 @@ def test_checkpointed_layers_are_fused_and_run_twice(reentrant: bool, device: st
     assert len(runs) == 2 * 2
 
 
+@pytest.mark.parametrize("name", ["Llama", "Bert"])
+def test_the_loss_for_labels_is_a_chain(name: str, device: str) -> None:
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 64}
+    config = getattr(transformers, f"{name}Config")(intermediate_size=48, **sizes)
+    kind = transformers.LlamaForCausalLM if name == "Llama" else transformers.BertForMaskedLM
+    model = kind(config).to(device).eval()
+    fused = fused_copy(model)
+    assert_same_tensors(gradients(fused, language_loss), gradients(model, language_loss), 2e-3)
+    assert sum(chain.endswith("cross_entropy") for chain in chains(fused)) == 1
+    assert any(".1" in entry.module for entry in report(fused).fused)
+    gradients(fused.bfloat16(), language_loss)
+    assert profiled(lambda: gradients(fused, language_loss))["aten::_log_softmax"] == 0
+
+
 def test_hidden_states_and_attentions_are_collected() -> None:
     model = language_model()
     model.set_attn_implementation("eager")

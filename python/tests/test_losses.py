@@ -192,3 +192,14 @@ def test_slow_products_on_a_gpu_are_announced(monkeypatch: pytest.MonkeyPatch) -
     monkeypatch.setattr(torch, "addmm", refuse)
     with pytest.warns(RuntimeWarning, match="slow f32 products.*no out_dtype"):
         assert not _linear_loss._widens.__wrapped__(torch.device("meta"), torch.bfloat16)
+
+
+@pytest.mark.parametrize("labels", [[0, -100, 0], [-100] * 3])
+def test_weights_that_sum_to_zero_give_pytorchs_gradients(labels: list[int], device: str) -> None:
+    x, w = (torch.randn(3, 4, device=device, requires_grad=True) for _ in range(2))
+    target, weight = torch.tensor(labels, device=device), torch.arange(3.0, device=device)
+    with torch.enable_grad():
+        ours = NF.linear_cross_entropy(x, w, target, weight=weight)
+        theirs = F.cross_entropy(F.linear(x, w), target, weight)
+    outcomes = ((loss, *torch.autograd.grad(loss, (x, w))) for loss in (ours, theirs))
+    torch.testing.assert_close(*outcomes, equal_nan=True)

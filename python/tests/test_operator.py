@@ -182,25 +182,6 @@ def test_onnx_gets_standard_operators(route: str, tmp_path: Path) -> None:
     assert_close(torch.from_numpy(y), model(x))
 
 
-@pytest.mark.parametrize("part", ["", "body", "body.0"])
-def test_under_torch_compile_a_group_norm_is_ours_and_the_rest_inductors(
-    part: str, device: str
-) -> None:
-    model = convolutional().get_submodule(part).to(device)
-    fused, x = fused_copy(model), torch.randn(4, 6, 5, device=device)
-    torch.compiler.reset()
-    outer = torch.compile(fused, fullgraph=True, backend="inductor" if not part else "aot_eager")
-    assert_same_tensors(train_step(outer, fused, [x]), train_step(model, model, [x]), 1e-4)
-    with torch.autograd.profiler.profile() as profile:
-        train_step(outer, fused, [x])
-    ours = [event.name for event in profile.function_events if event.name.endswith(")")]
-    steps = "(group_norm)" if part == "body.0" else "(group_norm, silu)"
-    assert [name for name in ours if "normfuse" in name] == [
-        f"normfuse::chain{steps}",
-        f"normfuse::chain_backward{steps}",
-    ]
-
-
 def test_our_own_back_end_matches_a_fused_norm_with_its_neighbours(
     backward_calls: list[Any],
 ) -> None:

@@ -48,17 +48,18 @@ def test_a_lone_operation_is_ours_at_any_batch_size_or_at_none(
     assert chains(assert_same_model(model, x, strict=True))
 
 
-def test_a_linear_is_pytorchs_where_that_has_tensor_cores(
-    device: str, monkeypatch: pytest.MonkeyPatch
-) -> None:
+def test_a_linear_is_pytorchs_where_that_has_tensor_cores(device: str) -> None:
     fused, x = fuse(nn.Linear(1024, 1024).to(device)), torch.randn(2, 1024, device=device)
     fused(x)
     assert chains(fused) == ["linear"]
     with torch.autocast(device, torch.bfloat16):
         fused(x)
     assert chains(fused) == []
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    fused(x)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        fused(x)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
     assert [entry.reason for entry in report(fused).left] == [_rules.ALONE]
 
 

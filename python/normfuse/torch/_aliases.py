@@ -40,7 +40,7 @@ def _shared_by(node: Node) -> list[Node]:
     return _written_by(node)
 
 
-def _allocates(node: Node) -> bool:
+def allocates(node: Node) -> bool:
     """Whether the result is known to have memory of its own."""
     if operation := _operations.recognize(node):
         return not operation.in_place and operation.name not in BOOKKEEPING
@@ -49,7 +49,7 @@ def _allocates(node: Node) -> bool:
 
 def _may_pass_on(node: Node) -> bool:
     """Whether the result may be an input's very object, as that of contiguous() or cpu() may."""
-    return not _allocates(node) and not _operations.ignores_contents(node)
+    return not allocates(node) and not _operations.ignores_contents(node)
 
 
 @dataclass(eq=False)
@@ -116,5 +116,5 @@ def is_private(node: Node, readers: Collection[Node]) -> bool:
     if operation and operation.name == "identity":
         is_new = is_private(operation.arguments["input"], [node])
     else:
-        is_new = _allocates(node)
+        is_new = allocates(node)
     return is_new and all(user in readers for user in node.users)

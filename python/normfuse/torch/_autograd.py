@@ -5,7 +5,7 @@ A step's tensors are slots here: tuples whose first item is an index into a list
 
 import functools
 import zlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from normfuse._backward import GIVEN, WRITE
 from normfuse._steps import arrays_of, name_of, operands_of, with_arrays
 from normfuse.torch import _affine, _private, _probe, _reference
 from normfuse.torch._tensors import label, layout
+from normfuse.torch._wholes import Whole, with_gradients_of
 
 _KEEP_RECORDS: tuple[str, ...] = (
     "layer_norm",
@@ -209,9 +210,16 @@ class Tape:
         self.sources += addends
         self._kept_inputs = list(operands)[bool(summands) :]
         self.kept = [*operands, *records]
+        self.wholes: list[Whole] = []
         self.transposes = False  # y is contiguous and x is not; then so is PyTorch's dx
         self._may_forget = _affine.may_be_affine(self.steps) if unread is None else bool(unread)
         self.is_convolution = any(name_of(step) == "conv_transpose2d" for step in steps)
+
+    def add_wholes(self, wholes: Iterable[Whole]) -> None:
+        """Each is an input too, which takes its pieces' gradients where the library runs."""
+        self.wholes = [whole for whole in wholes if whole.slot not in self.inputs]
+        self.inputs += [whole.slot for whole in self.wholes]
+        self.sources += [whole.slot for whole in self.wholes]
 
     @functools.cached_property
     def mark(self) -> Tensor:
@@ -346,7 +354,12 @@ class Tape:
             targets.append(layout(target[0], *_affine.layout_of(given[index])))
             requests.append((GIVEN, target, (arrived[index],)))
         found = dict.fromkeys(passed, arrived[-1])
-        for slot in wanted:
+        wholes = [whole for whole in self.wholes if set(whole.pieces) <= set(wanted)]
+        leading = {slot: new_slot() for whole in wholes for slot in (whole.slot, *whole.pieces)}
+        positions |= {slot: position for position, slot in enumerate(leading.values())}
+        found |= {whole.slot: leading[whole.slot] for whole in wholes}
+        requests += [(WRITE, (slot,), (leading[slot],)) for slot in wanted if slot in leading]
+        for slot in (slot for slot in wanted if slot not in leading):
             found[slot] = new_slot()
             is_contiguous = self.transposes and slot == self.x
             fresh.append(layout(found[slot], *_layout_of_gradient(values[slot], is_contiguous)))
@@ -354,4 +367,5 @@ class Tape:
         none, sources = new_slot(), zip(self.sources, needed, strict=True)
         results = (none, *(found.get(slot, none) if flag else none for slot, flag in sources))
         call = (label("chain_backward", steps), (self.x,), steps, (arrived[last],), requests)
-        return _native.Prepared(*call, slots, [*positions.items()], fresh, targets, results).run
+        prepared = _native.Prepared(*call, slots, [*positions.items()], fresh, targets, results)
+        return with_gradients_of(wholes, prepared.run)

@@ -7,7 +7,7 @@ import logging
 import operator
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from normfuse import InvalidArgumentError
 from normfuse.torch import _private
 from normfuse.torch._functions import call_by_name, call_in_turn
+from normfuse.torch._inductor import spell_out
 from normfuse.torch._matcher import Matched, match
-from normfuse.torch._reference import counterpart
 from normfuse.torch._report import Report
 from normfuse.torch._slices import move_slices_up
 
@@ -41,17 +41,6 @@ def _restore_checkpoint(node: Node, strict: bool) -> None:
     node.meta["is_fused"] = True
 
 
-def _spell_out(node: Node) -> None:
-    """What a fused norm emits for Inductor is better matched with its neighbours."""
-    x, calls = cast(Any, node.args)
-    for name, arguments in calls:
-        with node.graph.inserting_before(node):
-            x = node.graph.call_function(counterpart(name), (x,), dict(arguments))
-        x.meta |= node.meta
-    node.replace_all_uses_with(x)
-    node.graph.erase_node(node)
-
-
 def _qualified_name(source: str) -> str:
     """`a.0.b` from Dynamo's `L['self']._modules['a'][0].b`."""
     words = re.findall(r"\w+", source)[2:]
@@ -71,7 +60,7 @@ def match_graph(module: GraphModule, strict: bool) -> Matched:
         elif node.target is call_by_name:
             node.meta["is_fused"] = True
         elif node.target is call_in_turn:
-            _spell_out(node)
+            spell_out(node)  # it is better matched with its neighbours
     move_slices_up(graph)
     return match(graph, strict=strict)
 

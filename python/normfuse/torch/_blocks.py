@@ -14,18 +14,35 @@ from normfuse.torch._sync_batch_norm import SyncBatchNorm
 # fuses the parent's own operations too.
 _MANY_MODULES = 12
 
+_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+_LOSSES = frozenset(("loss_function", "cross_entropy", "CrossEntropyLoss"))
+
+IN_BLOCKS = "it holds blocks, which are fused one by one"
+
 
 def holds_blocks(module: nn.Module) -> bool:
     """Whether it should run as Python, so that a block is compiled once for all of its kind."""
     in_blocks = {
         part
         for container in module.modules()
-        if isinstance(container, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+        if isinstance(container, _CONTAINERS)
         for block in container.children()
         if _private.children(block) and not isinstance(block, nn.ModuleList | nn.ModuleDict)
         for part in block.modules()
     }
     return len(in_blocks) >= _MANY_MODULES
+
+
+def has_loss_around_blocks(module: nn.Module, function: Any) -> bool:
+    """Whether the forward names a loss, and leaves its blocks to children that it calls.
+
+    Given labels, it is worth compiling: graphs end at those children, and the last has the loss.
+    """
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or _LOSSES.isdisjoint(code.co_names):
+        return False
+    lists = (child for child in module.children() if isinstance(child, _CONTAINERS))
+    return not any(map(holds_blocks, lists))
 
 
 def kind_of(module: nn.Module) -> tuple[Any, ...]:

@@ -80,8 +80,9 @@ def _dispatch(x: Tensor, steps: list[Step], dtype: torch.dtype | None, trains: b
         return add_result(copy=slot[0]) if _autograd.is_updated(name, position) else slot
 
     steps = [with_arrays(step, redirect) for step in steps]
-    if trains and _autograd.keeps_records(steps[0]):
-        steps[0] = nf.save_stats(steps[0], add_result(dtype="float32", order=[]))
+    for index, step in enumerate(steps):
+        if trains and _autograd.keeps_records(step):
+            steps[index] = nf.save_stats(step, add_result(dtype="float32", order=[]))
     made = _operator.chain(_operator.encode(steps, results), tensors)
     for result, tensor in zip(results, made, strict=True):
         if "copy" in result:

@@ -116,15 +116,13 @@ def _leads_into_chain(node: Node) -> bool:
     return False
 
 
-def _split_bias(graph: Graph, node: Node, weight: Traits) -> None:
-    bias = argument(node, 2, "bias")
+def split_bias(node: Node, weight: Traits, result: Node, axis: int) -> None:
+    """Adds the convolution's bias to `result`, a view whose channels are at `axis` from the end."""
+    graph, bias = node.graph, argument(node, 2, "bias")
     traits = traits_at(bias)
     if not traits or traits[:2] != weight[:2]:
         return
     if str(traits.shape) != str(channels_of(node, weight)[1:]):
-        return
-    result, axis = _after_views(node, 1 - len(weight.shape))
-    if not _leads_into_chain(result):
         return
     if len(node.args) > 2:
         node.update_arg(2, None)
@@ -153,4 +151,6 @@ def rewrite_convolutions(graph: Graph, strict: bool) -> None:
             if _is_only_pooled(node) and not _trains(node):
                 continue
             node.meta["is_left"] = True
-        _split_bias(graph, node, weight)
+        result, axis = _after_views(node, 1 - len(weight.shape))
+        if _leads_into_chain(result):
+            split_bias(node, weight, result, axis)

@@ -115,7 +115,7 @@ def training(plan: TrainingPlan, values: Sequence[Any]) -> _Function:
     if plan.tape is None:
         return lambda *inputs: _outputs(plan.outputs, inputs)
     slots = _slots_of(plan, values)
-    dtypes = {value.slot: value.dtype for value in _fresh(plan.plan)}
+    dtypes = {value.slot: value.dtype for value in (*_fresh(plan.plan), plan.plan.x) if value}
     recording = Recording(plan.tape, slots, [dtypes[output.slot] for output in plan.tape.outputs])
     outputs = [plan.moves.get(v.slot, v.slot) if type(v) is Value else -1 for v in plan.outputs]
     if plan.casts or plan.seen or recording.copied or not set(outputs) <= set(recording.outputs):

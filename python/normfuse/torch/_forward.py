@@ -86,8 +86,10 @@ def _make_forward(kind: type[nn.Module], own: Any) -> Any:
         function = owner.forward if own is None else own
         if not _in_dynamo.is_for_fuse():
             if _in_dynamo.can_emit(self, function):
-                return _in_dynamo.emit(self, is_plain, *args, **kwargs)
-        elif _ends_graph(self, (*args, *kwargs.values()), caches):
+                return _in_dynamo.emit(self, *args, **kwargs)
+        elif _ends_graph(self, (*args, *kwargs.values()), caches) or (
+            _in_dynamo.is_around_blocks() and _in_dynamo.holds_blocks(kind)
+        ):
             _private.graph_break()
         return function(self, *args, **kwargs)
 
@@ -228,12 +230,17 @@ def _make_route(module: nn.Module, state: State, function: Any) -> Callable[...,
         run = _as_known(function, Runs(module, strict, is_plain), kind)
         return _logged(state, function, run, skips_calls=kind is nn.Sequential)
     reason = _why_python(module, function)
-    if not reason and not strict and _blocks.holds_blocks(module):
-        reason = "it holds blocks, which are fused one by one"
     if reason:
         return _logged(state, function, _as_python(function, strict, reason))
-    route: Callable[..., Any] = _clones.inside_decorators(function, through_dynamo)
-    return route
+    traced: Callable[..., Any] = _clones.inside_decorators(function, through_dynamo)
+    if strict or not _blocks.holds_blocks(module):
+        return traced
+    python = _logged(state, function, _as_python(function, strict, _blocks.IN_BLOCKS))
+    if not _blocks.has_loss_around_blocks(module, function):
+        return python
+    return lambda *args, **kwargs: (python if kwargs.get("labels") is None else traced)(
+        *args, **kwargs
+    )
 
 
 def _enter(module: nn.Module, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -77,6 +77,13 @@ def is_compiling() -> bool:
     return _thread.compiling is not None
 
 
+def loss_around_blocks() -> nn.Module | None:
+    """The module in compilation if it holds blocks, which are then fused one by one."""
+    call = _thread.call
+    is_around = call is not None and not call.frames.strict and _blocks.holds_blocks(call.module)
+    return call.module if call is not None and is_around else None
+
+
 def _first_line(error: object) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return lines[0] if lines else type(error).__name__
@@ -86,6 +93,8 @@ def _why_cut(call: _Call, dynamos: str | None) -> str:
     """Why a frame is more than one graph."""
     for name in _blocks.hooked_parts(call.module):
         return f"{name} has hooks"
+    if loss_around_blocks() is not None:
+        return _blocks.IN_BLOCKS
     if _blocks.cache_methods(call.arguments):
         return "it uses a KV cache"
     return f"Dynamo can't trace it: {_first_line(dynamos)}" if dynamos else "Dynamo can't trace it"

@@ -72,7 +72,7 @@ def _extreme(name: str, input: Tensor, dim: Any, keepdim: bool, other: Any, out:
     if isinstance(dim, Tensor) or other is not None:
         return apply(name + "imum", input, out, other=dim if other is None else other)
     if dim is None:
-        return apply("a" + name, input, out, dim=(), keepdim=keepdim)
+        return apply(name + "_of_all", input, out, keepdim=keepdim)
     pair = apply_any(name, input, dim=dim, keepdim=keepdim)
     if out is not None:
         pair = [out[i].resize_(pair[i].shape).copy_(pair[i]) for i in range(2)]

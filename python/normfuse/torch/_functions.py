@@ -121,7 +121,11 @@ def apply_any(name: str, input: Tensor, out: Tensor | None = None, /, **argument
 apply: Callable[..., Tensor] = apply_any
 
 
-def call_in_turn(x: Tensor, calls: list[tuple[str, dict[str, Any]]]) -> Tensor:
-    """A norm and its activations, by their names and arguments, as one chain."""
+def call_in_turn(
+    x: Tensor, calls: list[tuple[str, dict[str, Any]]], dtype: torch.dtype | None = None
+) -> Tensor:
+    """Operations by name and arguments, as one chain. By default the first gives the dtype."""
     steps = [step for name, arguments in calls for step in LOWERINGS[name](x, **arguments)]
-    return run(x, steps, None, _result_dtype(calls[0][0], None, {"input": x, **calls[0][1]}))
+    return run(
+        x, steps, None, dtype or _result_dtype(calls[0][0], None, {"input": x, **calls[0][1]})
+    )

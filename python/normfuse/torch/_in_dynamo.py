@@ -1,28 +1,32 @@
 """What Dynamo meets when it traces our code. Importing this imports Dynamo, so traced code does.
 
 Under `fuse`, Dynamo traces a fused child as its plain forward. Under the user's torch.compile it
-does too, except that the norms which we run clearly faster than Inductor become our operator.
+does too, except that the layers which we run clearly faster than Inductor become our operator.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from normfuse.torch import _frames, _private
+from normfuse.torch import _blocks, _frames, _inductor, _private, _rules
 from normfuse.torch._functions import call_by_name, call_in_turn, is_exporting_to_onnx
-from normfuse.torch._lowering import ACTIVATIONS, activation_call
 from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, why_unavailable
 
 # Inductor reads rows twice from about this length, and we read them once.
 _LONG_ROW = 32768
 
-_NORMS: dict[type[nn.Module], tuple[str, ...]] = {
+# The function, and the attributes that are its arguments.
+_LAYERS: dict[type[nn.Module], tuple[str, ...]] = {
     nn.GroupNorm: ("group_norm", "num_groups", "weight", "bias", "eps"),
     nn.LayerNorm: ("layer_norm", "normalized_shape", "weight", "bias", "eps"),
     nn.RMSNorm: ("rms_norm", "normalized_shape", "weight", "eps"),
+    nn.Softmax: ("softmax", "dim"),
+    nn.LogSoftmax: ("log_softmax", "dim"),
+    nn.Linear: ("linear", "weight", "bias"),
 }
 
 _compiler: Any = torch.compiler  # whose decorators have no types
@@ -39,48 +43,71 @@ def is_for_fuse() -> bool:
 
 
 @_constant
+def is_around_blocks() -> bool:
+    return _frames.loss_around_blocks() is not None
+
+
+@_constant
+def holds_blocks(kind: type[nn.Module]) -> bool:
+    """Whether a part of this class does, in the module whose loss is being compiled."""
+    module = _frames.loss_around_blocks()
+    assert module is not None
+    return any(type(part) is kind and _blocks.holds_blocks(part) for part in module.modules())
+
+
+@functools.cache
+def _add_pattern() -> None:
+    _private.add_inductor_pattern(call_in_turn, _inductor.fit)
+
+
+@_constant
 def _may_emit(device: torch.device) -> bool:
     """An exported model should run without normfuse."""
     if torch.compiler.is_exporting() or is_exporting_to_onnx() or _private.is_transformed():
         return False
     with _private.outside_tracing():
+        _add_pattern()
         return device.type in ("cpu", "cuda") and not why_unavailable(device)
 
 
-def _is_ours(norm: Any, x: Any) -> bool:
-    if type(norm) not in _NORMS or type(x) not in PLAIN_TYPES or x.dtype not in DTYPES:
-        return False
-    if norm.weight is not None and type(norm.weight) not in PLAIN_TYPES:
-        return False
-    is_faster = type(norm) is nn.GroupNorm or math.prod(norm.normalized_shape) >= _LONG_ROW
-    return is_faster and x.dim() <= 8 and _may_emit(x.device)
+@_constant
+def _takes_linear(device: torch.device, size: int) -> bool:
+    """Dynamo's own guards cover the TF32 setting and autocast."""
+    return _rules.takes_linear(device.type, torch.float32, size)
 
 
-def _emit_norm(norm: nn.Module, x: Tensor, activations: list[nn.Module]) -> Tensor:
-    name, *keys = _NORMS[type(norm)]
-    arguments = {key: getattr(norm, key) for key in keys}
-    return call_in_turn(x, [(name, arguments), *[activation_call(a) for a in activations]])
+def _is_faster(layer: Any, x: Any) -> bool:
+    if type(layer) is nn.GroupNorm:  # without planes its groups are short rows
+        return bool(x.dim() > 2)
+    if type(layer) is nn.Linear:
+        is_f32 = x.dtype == layer.weight.dtype == torch.float32
+        return bool(
+            is_f32 and layer.weight.dim() == 2 and _takes_linear(x.device, layer.weight.numel())
+        )
+    if type(layer) in (nn.Softmax, nn.LogSoftmax):
+        return x.dim() > 0 and layer.dim in (-1, x.dim() - 1) and x.shape[-1] >= _LONG_ROW
+    return math.prod(layer.normalized_shape) >= _LONG_ROW
+
+
+def _is_ours(layer: Any, x: Any) -> bool:
+    if type(x) not in PLAIN_TYPES or x.dtype not in DTYPES or x.dim() > 8:
+        return False
+    weight = getattr(layer, "weight", None)
+    if weight is not None and type(weight) not in PLAIN_TYPES:
+        return False
+    return _is_faster(layer, x) and _may_emit(x.device)
 
 
 def can_emit(module: nn.Module, function: object) -> bool:
-    if function is nn.Sequential.forward:
-        return any(type(child) in _NORMS for child in module)  # type: ignore[attr-defined]
-    return type(module) in _NORMS and function is type(module).forward
+    return type(module) in _LAYERS and function is type(module).forward
 
 
-def emit(module: Any, is_plain: Callable[[nn.Module], bool], input: Any) -> Any:
-    """The forward of a module that `can_emit`. In a Sequential, a norm takes its activations."""
-    if type(module) in _NORMS:
-        is_ours = _is_ours(module, input)
-        return _emit_norm(module, input, []) if is_ours else type(module).forward(module, input)
-    children = list(module)
-    while children:
-        child = children.pop(0)
-        if _is_ours(child, input) and is_plain(child):
-            activations = []
-            while children and type(children[0]) in ACTIVATIONS and is_plain(children[0]):
-                activations.append(children.pop(0))
-            input = _emit_norm(child, input, activations)
-        else:
-            input = child(input)
-    return input
+def emit(layer: Any, input: Any) -> Any:
+    """The forward of a module that `can_emit`."""
+    if not _is_ours(layer, input):
+        return type(layer).forward(layer, input)
+    name, *keys = _LAYERS[type(layer)]
+    arguments = {key: getattr(layer, key) for key in keys}
+    if name == "linear":  # a backward would compute the product again for steps after it
+        return call_by_name(name, input, None, arguments)
+    return call_in_turn(input, [(name, arguments)])

@@ -139,8 +139,9 @@ known_class: Callable[[Any, object], Any] = _known_class
 def has_work_alone(module: nn.Module, kind: type[nn.Module]) -> bool:
     """If not, a forward of ours would only slow its calls. A fused parent still reads it."""
     if kind is nn.Linear:
-        weight = getattr(module, "weight", None)
-        return isinstance(weight, Tensor) and _rules.is_faster_linear(weight)
+        w: Any = dict(module.named_parameters(recurse=False)).get("weight")
+        # It may yet move to a GPU, and torch.compile sees only the forwards that it has by then.
+        return type(w) is nn.Parameter and _rules.may_take_linear(w.dtype, w.numel())
     if kind in _FUNCTIONS and kind is not nn.Dropout:
         return _rules.may_take_alone(_FUNCTIONS[kind].split()[0])
     return kind not in (*_CONVOLUTIONS, nn.Dropout, nn.Flatten, nn.Identity)

@@ -241,15 +241,22 @@ class _LinearLoss(torch.autograd.Function):
                 *_autograd.differentiate(plain, tensors, [dy], [*needed, False, False]),
             )
         dy = _autograd.readable(dy)
-        if ctx.reduction == "mean":  # with every token ignored, the gradients are 0
-            dy = torch.where(ctx.total == 0, 0, dy / ctx.total)
+        is_ignored = None
+        if ctx.reduction == "mean" and tensors[4] is None:
+            dy = torch.where(ctx.total == 0, 0, dy / ctx.total)  # with every token ignored
+        elif ctx.reduction == "mean":  # weights that sum to 0 make NaN, but not of ignored tokens
+            is_ignored = tensors[3] == ctx.options.ignore_index
+            dy = torch.where(is_ignored.all(), 0, dy / ctx.total)
         if ctx.sums:
             scale = dy / ctx.unit
         else:  # each token has its own dy, or an earlier backward has used the sums up
             factors = _cast(tensors, ctx.dtype)
             ctx.sums = _compute(factors, dy.expand(tensors[0].shape[0]), needed, ctx.options)[1:]
             scale = dy.new_ones(())
-        return (*[None] * 4, *_rounded(ctx.sums, scale, tensors, needed), None, None)
+        dx, *others = _rounded(ctx.sums, scale, tensors, needed)
+        if dx is not None and is_ignored is not None:
+            dx.masked_fill_(is_ignored[:, None], 0)
+        return (*[None] * 4, dx, *others, None, None)
 
 
 def _cast(tensors: Any, dtype: torch.dtype) -> list[Any]:

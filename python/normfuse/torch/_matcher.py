@@ -15,6 +15,7 @@ from normfuse import UnsupportedError
 from normfuse.torch import _aliases, _operations
 from normfuse.torch._chain import Chain
 from normfuse.torch._codegen import compile_nodes
+from normfuse.torch._gradient_joins import join_gradients
 from normfuse.torch._lowering import BINARY, LAST, PRODUCTS
 from normfuse.torch._operations import Operation
 from normfuse.torch._patterns import find_pattern
@@ -203,6 +204,7 @@ def match(graph: Graph, *, strict: bool) -> Matched:
             unseed_dropout(dropout)
         elif is_worth_fusing(group, strict):
             groups.append(group)
+    join_gradients(groups, operations)
     chains = [Chain(group, strict) for group in groups]
 
     taken = {node for chain in chains for node in chain.nodes}

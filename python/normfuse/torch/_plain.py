@@ -97,6 +97,10 @@ def where(input: Any, condition: Tensor, other: Any) -> Tensor:
     return torch.where(condition, input, other)
 
 
+def identity(input: Tensor) -> Tensor:
+    return input
+
+
 def add_bias(input: Tensor, other: Tensor) -> Tensor:
     """To a convolution's result that nothing else uses: so in place, as PyTorch does."""
     if is_transformed() or is_intercepted():

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd import forward_ad
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.nn.modules.batchnorm import _BatchNorm
 
 BatchNormBase = _BatchNorm
@@ -438,6 +438,20 @@ class Dynamo:
             finally:
                 for function in marked:
                     del function._torchdynamo_disable
+
+
+def add_inductor_pattern(function: Callable[..., Any], rewrite: Callable[[Node], None]) -> None:
+    """Has Inductor call rewrite(node) for each call of the function in a graph of Dynamo's.
+
+    Only this pass runs on such a graph whatever the settings. Without it the calls just stay.
+    """
+    patterns = _find("torch._inductor.pattern_matcher")
+    always = _find("torch._inductor.fx_passes.pre_grad:efficient_conv_bn_eval_pass")
+    if always is not None:
+        register = patterns.register_graph_pattern(
+            patterns.CallFunctionVarArgs(function), pass_dict=always
+        )
+        register(lambda match, *args, **kwargs: rewrite(match.nodes[0]))
 
 
 def graph_break() -> None:

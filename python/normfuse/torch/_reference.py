@@ -1,5 +1,6 @@
 """The steps in PyTorch's own operations: for higher derivatives, and for the shapes of results."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -138,6 +139,8 @@ _FORMULAS: dict[str, _Formula] = {
 
 def counterpart(name: str) -> Callable[..., Tensor]:
     """PyTorch's function of this name, or ours in PyTorch's operations."""
+    if name.endswith("_of_all"):
+        return functools.partial(getattr(torch, "a" + name[:3]), dim=())
     home = next((home for home in (_plain, F) if hasattr(home, name)), torch)
     function: Callable[..., Tensor] = getattr(home, name)
     return function

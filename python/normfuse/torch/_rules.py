@@ -19,7 +19,7 @@ from normfuse.torch._edits import example_of
 from normfuse.torch._lowering import POOLS, ROTATIONS
 from normfuse.torch._operations import IDLE, Operation
 from normfuse.torch._private import allows_tf32
-from normfuse.torch._tensors import PLAIN_TYPES, autocast_dtype
+from normfuse.torch._tensors import autocast_dtype
 
 ALONE = "it has nothing to fuse with"
 
@@ -85,12 +85,18 @@ def _pools_planes(case: Case) -> bool:
     return _has_planes(case) and set(sizes if isinstance(sizes, Sequence) else [sizes]) != {1}
 
 
-def _is_full_precision(case: Case) -> bool:
+def _is_full_precision(device_type: str, dtype: torch.dtype, size: int) -> bool:
     """Whether cuBLAS would keep a product with a large weight off the tensor cores."""
-    weight = case.arguments["weight"]
-    if weight.dtype != torch.float32 or weight.dim() != 2 or allows_tf32("linear"):
+    if dtype != torch.float32 or allows_tf32("linear") or autocast_dtype(device_type):
         return False
-    return not autocast_dtype(weight.device.type) and _is_at_least(weight.numel(), _LARGE_WEIGHT)
+    return _is_at_least(size, _LARGE_WEIGHT)
+
+
+def _has_f32_matrix(case: Case) -> bool:
+    weight = case.arguments["weight"]
+    return weight.dim() == 2 and _is_full_precision(
+        weight.device.type, weight.dtype, weight.numel()
+    )
 
 
 def _each(rule: Callable[[Case], bool], names: Any) -> dict[str, Callable[[Case], bool]]:
@@ -129,7 +135,7 @@ DEVICES = {
             **_each(_is_row_norm_faster, "layer_norm rms_norm"),
             **_each(_has_long_rows, "softmax log_softmax"),
             "batch_norm": _measures_the_batch,
-            "linear": _is_full_precision,
+            "linear": _has_f32_matrix,
         },
         has_cudnn=True,
         has_fast_dropout=True,
@@ -145,11 +151,14 @@ def may_take_alone(name: str) -> bool:
     return any(name in device.lone for device in DEVICES.values())
 
 
-def is_faster_linear(weight: Tensor) -> bool:
-    device = DEVICES.get(weight.device.type)
-    rule = device.lone.get("linear") if device else None
-    is_plain = type(weight) in PLAIN_TYPES
-    return rule is not None and is_plain and rule(Case({"weight": weight}, False))
+def takes_linear(device_type: str, dtype: torch.dtype, size: int) -> bool:
+    """A lone one, by its weight."""
+    is_listed = device_type in DEVICES and "linear" in DEVICES[device_type].lone
+    return is_listed and _is_full_precision(device_type, dtype, size)
+
+
+def may_take_linear(dtype: torch.dtype, size: int) -> bool:
+    return dtype == torch.float32 and size >= _LARGE_WEIGHT
 
 
 def _device_of(node: Node) -> Device | None:

@@ -4,6 +4,7 @@ Each function in CALLS takes the input, `out` and the other arguments by name.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -90,6 +91,18 @@ def _extreme(name: str, input: Tensor, out: None, dim: int, keepdim: bool) -> tu
     shape[dim % len(shape) : dim % len(shape) + 1] = [1] * keepdim
     indices = input.new_empty(shape, dtype=torch.int64)
     return run(input, [getattr(nf, name)(dim, keepdim, indices)]), indices
+
+
+def _extreme_of_all(name: str, input: Tensor, out: Tensor | None, keepdim: bool) -> Tensor:
+    """Unlike that of amax, its gradient is shared among the NaNs if there are any."""
+    steps = LOWERINGS["a" + name](input, (), keepdim)
+    if not _needs_gradient(input) or out is not None:
+        return run(input, steps, out)
+    is_nan, least = input.isnan(), -math.inf if name == "max" else math.inf
+    count = is_nan.sum(dtype=torch.float32)
+    of_numbers = run(input, [nf.masked_fill(is_nan, least), *steps])
+    of_nans = run(input, [nf.where(is_nan, 0.0), nf.div(count.clamp_min(1)), nf.sum(None, keepdim)])
+    return torch.where(count > 0, of_nans, of_numbers)
 
 
 def _rope(
@@ -186,4 +199,5 @@ CALLS: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_extremum, name) for name in ("maximum", "minimum")},
     **{name: functools.partial(_position, name) for name in ("argmax", "argmin")},
     **{name: functools.partial(_extreme, name) for name in ("max", "min")},
+    **{f"{name}_of_all": functools.partial(_extreme_of_all, name) for name in ("max", "min")},
 }

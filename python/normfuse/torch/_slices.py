@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from normfuse.torch._edits import argument, example_of, is_undisturbed, shape_of
+from normfuse.torch._edits import argument, example_of, is_call, is_undisturbed, item_of, shape_of
 from normfuse.torch._lowering import PRODUCTS
 from normfuse.torch._operations import BOOKKEEPING, is_pytorchs, name_of, read_operation
 from normfuse.torch._views import POINTWISE
@@ -85,13 +85,13 @@ def move_slices_up(graph: Graph) -> None:
             graph.erase_node(dead)
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
     axis: int  # from the end, as operands broadcast
     start: int
     stop: int
 
 
-def _span_of_slice(index: Any, shape: list[str]) -> _Span | None:
+def _span_of_slice(index: Any, shape: list[str]) -> Span | None:
     items = list(index) if isinstance(index, tuple) else [index]
     if ... in items:
         place = items.index(...)
@@ -103,10 +103,10 @@ def _span_of_slice(index: Any, shape: list[str]) -> _Span | None:
     if type(item) is not slice or not shape[axis].isdigit():
         return None
     start, stop, step = item.indices(int(shape[axis]))
-    return _Span(axis, start, stop) if step == 1 else None
+    return Span(axis, start, stop) if step == 1 else None
 
 
-def _span_of_item(split: Node, index: Any, shape: list[str]) -> _Span | None:
+def _span_of_item(split: Node, index: Any, shape: list[str]) -> Span | None:
     axis = argument(split, 2, "dim", 0) % len(shape) - len(shape)
     if len(split.args) < 2 or type(index) is not int or not shape[axis].isdigit():
         return None
@@ -115,10 +115,26 @@ def _span_of_item(split: Node, index: Any, shape: list[str]) -> _Span | None:
     if type(sizes) is int:
         size = -(-total // sizes) if name_of(split) == "chunk" else sizes
         sizes = [min(size, total - start) for start in range(0, total, size)]
-    return _Span(axis, sum(sizes[:index]), sum(sizes[:index]) + sizes[index])
+    return Span(axis, sum(sizes[:index]), sum(sizes[:index]) + sizes[index])
 
 
-def _spans_of(paths: list[list[Node]], shape: list[str]) -> list[_Span]:
+def span_of(piece: Node) -> tuple[Node, Span] | None:
+    """The tensor that it is a range of, by a slice or a split, and which range."""
+    source, index = item_of(piece)
+    is_item = is_call(source, "chunk", "split")
+    whole = source.args[0] if is_item else source
+    shape = shape_of(whole) if isinstance(whole, Node) else None
+    views = (piece, source) if is_item else (piece,)
+    if not shape or "0" in shape or any(len(view.all_input_nodes) != 1 for view in views):
+        return None
+    if is_item:
+        span = _span_of_item(source, index, shape)
+    else:
+        span = _span_of_slice(index, shape) if _is_slice(piece) else None
+    return (whole, span) if span else None
+
+
+def _spans_of(paths: list[list[Node]], shape: list[str]) -> list[Span]:
     """Empty, unless the pieces lie along one axis of a fixed size, and are equal or disjoint."""
     found = [
         _span_of_item(path[0], path[1].args[1], shape)
@@ -132,7 +148,7 @@ def _spans_of(paths: list[list[Node]], shape: list[str]) -> list[_Span]:
     return spans if are_apart and len(spans) == len(paths) else []
 
 
-def _as_piece(piece: Node, whole: Node, span: _Span) -> Node:
+def _as_piece(piece: Node, whole: Node, span: Span) -> Node:
     """The whole's example still tells the dtype, and whether it needs a gradient."""
     shape = shape_of(whole) or []
     shape[span.axis] = str(span.stop - span.start)
@@ -153,13 +169,13 @@ def _split_before(node: Node, operand: Node, sizes: list[int], axis: int) -> Nod
     return split
 
 
-def _split_operands(graph: Graph, node: Node, spans: list[_Span]) -> dict[_Span, Node]:
+def _split_operands(graph: Graph, node: Node, spans: list[Span]) -> dict[Span, Node]:
     """The node's operation on each span of its operands. One that broadcasts there stays whole."""
     axis = spans[0].axis
     total = (shape_of(node) or [])[axis]
     edges = sorted({0, int(total), *(edge for span in spans for edge in span[1:])})
     sizes = [stop - start for start, stop in itertools.pairwise(edges)]
-    pieces: dict[_Span, dict[Node, Node]] = {span: {} for span in spans}
+    pieces: dict[Span, dict[Node, Node]] = {span: {} for span in spans}
     for operand in node.all_input_nodes:
         shape = shape_of(operand) or []
         if len(shape) < -axis or shape[axis] == "1":

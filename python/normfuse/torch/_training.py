@@ -1,6 +1,6 @@
 """A chain that needs gradients: where it is cut, and what it keeps for backward."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from normfuse import Step, UnsupportedError
 from normfuse._arrays import dense_strides
 from normfuse._steps import arrays_of, name_of, with_arrays
 from normfuse.torch import _aliases, _autograd, _linearized, _operations, _probe
+from normfuse.torch._affine import layout_of
 from normfuse.torch._lowering import (
     EXTREMES,
     NORMS,
@@ -24,6 +25,7 @@ from normfuse.torch._operations import BOOKKEEPING, IDLE, Operation
 from normfuse.torch._plan import Plan, Refusal, make_plan
 from normfuse.torch._rules import changes_nothing
 from normfuse.torch._schedule import Value
+from normfuse.torch._wholes import Whole
 
 # For these PyTorch needs nothing large; and for these the result, which the next layer keeps.
 _KEEP_NOTHING = frozenset(
@@ -151,6 +153,8 @@ def _check_derivatives(operations: Sequence[Operation], known: dict[Node, Any]) 
         constants = (known.get(operation.arguments.get(key)) for key in keys)  # type: ignore[arg-type]
         if any(getattr(constant, "requires_grad", False) for constant in constants):
             raise Refusal(index, UnsupportedError("normfuse has no gradient for its table"))
+        if operation.name in ("amax", "amin") and _operations.name_of(operation.result) in EXTREMES:
+            raise Refusal(index, UnsupportedError("of a NaN, its gradient would not be PyTorch's"))
         if operation.name == "to_8_bits":
             raise Refusal(index, UnsupportedError("a cast to 8 bits has no backward"))
 
@@ -170,6 +174,27 @@ def _first_stores_sum(plan: Plan) -> bool:
     """Whether its first steps add an input to x, and store that as the last output."""
     names = [(name_of(step), len(list(arrays_of(step)))) for step in plan.steps[:2]]
     return names == [("add", 1), ("store", 1)] and plan.steps[1]._spec[1][0] == plan.outputs[-1]
+
+
+def _wholes(
+    operations: Sequence[Operation],
+    inputs: Sequence[Node],
+    values: Sequence[Any],
+    varying: set[int],
+) -> Iterator[Whole]:
+    """The tensors of which all pieces are inputs that need a gradient, and have no other reader."""
+    nodes = {node for operation in operations for node in operation.nodes}
+    for operation in operations:
+        pieces, axis = operation.result.meta.get("pieces", ((), 0))
+        slots = [
+            inputs.index(piece)
+            for piece in pieces
+            if piece in inputs and nodes.issuperset(piece.users)
+        ]
+        if slots and len(slots) == len(pieces) and varying.issuperset(slots):
+            slot = inputs.index(operation.inputs[0])
+            sizes = [values[piece].shape[axis] for piece in slots]
+            yield Whole(slot, slots, sizes, axis, layout_of(values[slot]))
 
 
 class TrainingPlan:
@@ -214,9 +239,13 @@ class TrainingPlan:
             steps, terms = steps[1:], (plan.x.slot, other.slot)
             varying |= {x.slot} if varying.intersection(terms) else set()
         backward = self._backward(operations, inputs, values, x, steps, varying)
+        passed_on = (o.inputs[0] for o in operations if "is_passed_on" in o.result.meta)
+        if x.slot in map(inputs.index, passed_on) and not terms:
+            backward.steps.insert(0, nf.store(x))
         self.tape = _autograd.Tape(
             x.slot, backward.steps, plan.y.slot, terms, volatile, backward.unread, backward.addends
         )
+        self.tape.add_wholes(_wholes(operations, inputs, values, varying))
         is_in_order = [_probe.is_in_order(v.shape, v.strides) for v in (x, plan.y)]
         self.tape.transposes = (
             not terms and x.shape == plan.y.shape and is_in_order == [False, True]
@@ -235,7 +264,7 @@ class TrainingPlan:
         y = self.plan.y
         assert y is not None
         if any(operation.name in PRODUCTS for operation in operations):
-            return _linearized.Backward(steps, frozenset(), ())
+            return _linearized.Backward(list(steps), frozenset(), ())
         plain = _linearized.simplify(x, steps, y, varying, values)
         last = _last_computed(operations)
         is_copied_back = any(self.moves[slot] == y.slot for slot in self.seen)

@@ -152,13 +152,22 @@ def _reduction(step: Callable[[Dim, bool], Step]) -> Lowering:
     return lower
 
 
+def _is_like(other: Any, input: Tensor) -> bool:
+    """A chain's tensors are slots, and those of a direct call are tensors."""
+    return (
+        isinstance(other, torch.Tensor)
+        if isinstance(input, torch.Tensor)
+        else hasattr(other, "slot")
+    )
+
+
 def _binary(step: Callable[[Tensor], Step]) -> Lowering:
     def lower(
         input: Tensor, other: Tensor, *, alpha: float = 1, rounding_mode: str | None = None
     ) -> list[Step]:
         if alpha != 1 or rounding_mode is not None:
             raise UnsupportedError("it has an alpha or a rounding_mode")
-        if not isinstance(other, Real) and not hasattr(other, "slot"):
+        if not isinstance(other, Real) and not _is_like(other, input):
             raise UnsupportedError(f"an operand is a {type(other).__name__}")
         if step is nf.div and input.is_cuda and isinstance(other, Real) and other != 0:
             return [nf.mul(1 / other)]  # as PyTorch does there

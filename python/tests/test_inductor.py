@@ -1,0 +1,104 @@
+"""A fused model under torch.compile: what is ours, and what is Inductor's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Model, assert_same_tensors, fused_copy, randomized, train_step
+from torch import Tensor, nn
+from torch._inductor.fx_passes.pre_grad import pre_grad_passes
+
+pytestmark = pytest.mark.usefixtures("cuda_rules")
+
+
+def before_lowering(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """Inductor's first passes, without the wait for its compilers."""
+    return torch._dynamo.lookup_backend("aot_eager")(pre_grad_passes(graph, inputs), inputs)
+
+
+def our_calls(call: Callable[[], Any]) -> list[str]:
+    with torch.autograd.profiler.profile() as profile:
+        call()
+    names = (event.name for event in profile.function_events)
+    return [name[10:] for name in names if name.startswith("normfuse::") and name.endswith(")")]
+
+
+def check(model: nn.Module, x: Tensor, steps: list[str], backend: Any = before_lowering) -> None:
+    fused = fused_copy(model)
+    torch.compiler.reset()
+    outer = torch.compile(fused, fullgraph=True, backend=backend)
+    assert_same_tensors(train_step(outer, fused, [x]), train_step(model, model, [x]), 1e-4)
+    expected = [f"chain({s})" for s in steps] + [f"chain_backward({s})" for s in reversed(steps)]
+    assert our_calls(lambda: train_step(outer, fused, [x])) == expected
+
+
+def block(forward: Callable[..., Any]) -> nn.Module:
+    parts = {"norm": nn.GroupNorm(2, 6), "conv": nn.Conv1d(6, 6, 1), "last": nn.LayerNorm(5)}
+    return randomized(Model(forward, act=nn.SiLU(True), drop=nn.Dropout(0), **parts))
+
+
+def residual(m: Model, x: Tensor) -> Tensor:
+    h = m.conv(m.act(m.norm(x)))
+    h = h + x.mean(2, keepdim=True)
+    return m.last(x + m.drop(F.silu(m.norm(h))).cumsum(2))
+
+
+def test_a_group_norm_takes_its_neighbours_and_the_rest_is_inductors(device: str) -> None:
+    x, steps = (
+        torch.randn(4, 6, 5, device=device),
+        ["group_norm, silu", "add, add, group_norm, silu"],
+    )
+    check(block(residual).to(device), x, steps, "inductor")
+
+
+@pytest.mark.parametrize(
+    ("forward", "steps"),
+    [
+        (lambda m, x: (h := m.norm(x * 3)) * torch.sigmoid(h), ["mul, group_norm, silu"]),
+        (lambda m, x: 2 * F.gelu(m.norm(x), approximate="tanh"), ["group_norm, gelu_tanh, mul"]),
+        (lambda m, x: 2 - m.norm(1 / x.exp()), ["group_norm"]),
+        (lambda m, x: ((h := m.norm(x)).relu(), h), ["group_norm"]),
+        (lambda m, x: m.norm((x * 2, x.add_(1))[0]), ["group_norm"]),
+        (lambda m, x: m.norm(x).tanh().mean(2), []),
+    ],
+)
+def test_what_joins_the_operator(forward: Any, steps: list[str], device: str) -> None:
+    check(block(forward).to(device), torch.randn(4, 6, 5, device=device), steps)
+
+
+@pytest.mark.parametrize(
+    ("layer", "width", "steps"),
+    [
+        (nn.Linear(1024, 1024), 1024, ["linear"]),
+        (nn.Linear(8, 8), 8, []),
+        (nn.Softmax(-1), 32768, ["softmax"]),
+        (nn.Softmax(-1), 8, []),
+        (nn.GroupNorm(2, 8), 8, []),
+    ],
+    ids=str,
+)
+def test_a_layer_is_ours_only_where_that_is_clearly_faster(
+    layer: nn.Module, width: int, steps: list[str], device: str
+) -> None:
+    check(nn.Sequential(layer).to(device), torch.randn(2, width, device=device), steps)
+
+
+def test_a_model_that_is_not_fused_compiles_as_before() -> None:
+    model, x, graphs = block(residual), torch.randn(4, 6, 5), []
+    for module in (model, fused_copy(model), model):
+        torch.compiler.reset()
+        torch.compile(module, backend=lambda g, i: graphs.append(pre_grad_passes(g, i)) or g)(x)
+    assert graphs[0].code == graphs[2].code != graphs[1].code
+
+
+def test_cuda_graphs_replay_the_operator() -> None:
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch has no CUDA device")
+    model = block(residual).cuda()
+    torch.compiler.reset()
+    outer = torch.compile(fused_copy(model), mode="reduce-overhead", fullgraph=True)
+    for x in torch.randn(4, 4, 6, 5, device="cuda"):
+        assert_same_tensors(outer(x), model(x), 1e-4)
+    assert our_calls(lambda: outer(x)) == []  # a replay calls no Python
