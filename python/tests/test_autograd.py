@@ -59,7 +59,7 @@ def test_a_residual_keeps_its_sum_and_shares_one_gradient(backward_calls: list[A
     assert backward_calls[0].steps == "store rms_norm"
     x, r = leaves(2)
     fused = fuse(Model(lambda m, x, r: F.layer_norm(x + r, (6,))))
-    assert kept_bytes(lambda: fused(x, r)) == x.nbytes + 4 * 16
+    assert kept_bytes(lambda: fused(x, r)) == x.nbytes
 
 
 def test_a_linear_is_not_computed_again_and_keeps_its_dtype(backward_calls: list[Any]) -> None:

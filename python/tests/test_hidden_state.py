@@ -272,7 +272,7 @@ def test_identity_decides_whether_an_input_is_written(layout: Any) -> None:
     fused, before = fuse(module_with(copies_unless_new)), x.clone()
     assert_close(fused(x, x), (before * 3).sigmoid())
     assert torch.equal(x, before)
-    assert chains(fused) == ["mul sigmoid"]
+    assert chains(fused) == [f"{'clone' if x.is_contiguous() else 'copy'} mul sigmoid"]
 
 
 def test_the_same_tensor_twice_is_told_from_two_equal_ones() -> None:

@@ -43,6 +43,9 @@ _STAND_ALONE = (*PRODUCTS, *POSITIONS, "to_8_bits")
 _COPY_IN_PLACE = frozenset(("silu", "mish", "hardswish", "hardsigmoid", "hardtanh", "relu6"))
 _KEEP_FACTORS = frozenset(("mul", "div", "linear", "matmul", "mm", "bmm"))
 
+# A record is twice what PyTorch keeps of a row. Backward measures rows this short again, on chip.
+_SHORT_ROW = 128
+
 _NORMS = frozenset((*NORMS, "rms_over", "standardize"))
 
 
@@ -308,6 +311,8 @@ class TrainingPlan:
         axes = [step._spec[3] for step in steps]
         for index, step in enumerate(steps):
             assert x is not None
+            if axes[index] == (-1,) and x.strides[-1:] == (1,) and x.shape[-1] < _SHORT_ROW:
+                continue
             if _autograd.keeps_records(step) and (not axes[index] or axes.count(axes[index]) == 1):
                 shape = _autograd.records_shape(x.shape, steps[: index + 1], list(values))
                 strides = _probe.strides_in_order(shape)
