@@ -19,7 +19,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from normfuse import UnsupportedError
-from normfuse.torch import _backend, _blocks, _fidelity, _private, _recomputation
+from normfuse.torch import _backend, _blocks, _fidelity, _guards, _private, _recomputation
 from normfuse.torch._clones import clone
 from normfuse.torch._known import is_pytorchs
 from normfuse.torch._private import Dynamo
@@ -30,6 +30,8 @@ from normfuse.torch._tensors import PLAIN_TYPES, autocast_state, warn_once
 # every call, or with every block.
 _MAX_GRAPHS = 8
 _MAX_BLOCKS = 4
+
+_UNSHARED = "each block of its kind would need graphs of its own"
 
 _serial = itertools.count(1)
 
@@ -84,6 +86,11 @@ def loss_around_blocks() -> nn.Module | None:
     return call.module if call is not None and is_around else None
 
 
+def _kind_of_call(call: _Call) -> object:
+    modes = (call.module.training, torch.is_grad_enabled())
+    return (*modes, *call.kwargs, *map(type, call.arguments))
+
+
 def _first_line(error: object) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return lines[0] if lines else type(error).__name__
@@ -107,6 +114,7 @@ def _compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     assert isinstance(compiler, _Compiler)
     if unfaithful := _fidelity.why_unfaithful(graph, compiler.dynamo):
         raise UnsupportedError(unfaithful)
+    compiler.dynamo.drop_guards(_guards.is_needless)
     matched = _backend.match_graph(graph, call.frames.strict)
     function, left = _fidelity.restoring_modes(graph, matched.function), matched.left
     reason = _private.break_reason(graph)
@@ -171,6 +179,7 @@ class Frames:
         self.graphs: dict[int, dict[object, list[int]]] = {}  # by code and mode, the blocks' ids
         self.refusals: dict[object, str] = {}
         self.gaining: set[object] = set()  # as the keys of refusals
+        self.unshared: dict[int, set[object]] = {}  # by block, the calls that found no graph
         # A graph that ends at a hook holds without it too, so blocks with hooks have their own.
         self.with_hooks: Frames | None = None
         self.is_for_hooks = False
@@ -181,6 +190,9 @@ class Frames:
         return (
             own.__code__ is code and own.__defaults__ is defaults and own.__kwdefaults__ is keywords
         )
+
+    def _has_graphs(self, module: nn.Module) -> bool:
+        return any(id(module) in blocks for blocks in self.graphs.get(id(self.code), {}).values())
 
     def leave(self, module: nn.Module, reason: str, is_whole: bool = True) -> None:
         if self.strict:
@@ -214,7 +226,9 @@ class Frames:
         if not self.strict and len(blocks) >= _MAX_GRAPHS:
             return "its arguments or attributes change too often for compiling to pay"
         if not self.strict and len({*blocks, id(module)}) > _MAX_BLOCKS:
-            return "each block of its kind would need graphs of its own"
+            if code is self.code and not self.is_for_hooks and not self._has_graphs(module):
+                self.unshared.setdefault(id(module), set()).add(_kind_of_call(call))
+            return _UNSHARED
 
         for part in hooked.values():
             self.prepare(part)
@@ -263,8 +277,12 @@ class Frames:
                 self.leave(module, self.refusals[mode])
                 return self.function(module, *args, **kwargs)
 
-        outer = _thread.call
-        call = _thread.call = _Call(self, module, args, kwargs, {})
+        call = _Call(self, module, args, kwargs, {})
+        if id(module) in self.unshared and _kind_of_call(call) in self.unshared[id(module)]:
+            self.leave(module, _UNSHARED)
+            return self.function(module, *args, **kwargs)
+
+        outer, _thread.call = _thread.call, call
         try:
             previous = compiler.dynamo.set_callback(compiler.callback)
             try:

@@ -314,6 +314,19 @@ _SHORTCUTS = (
 )
 
 
+def is_guarded_otherwise(name: str) -> bool:
+    """Whether Dynamo's expression is a table of hooks that `fuse` knows to be empty or unused.
+
+    A call looks for global hooks before its graph, and a hook with keywords is in two tables.
+    """
+    is_global = re.search(r"\._global_(forward|backward)(_pre)?_hooks$", name)
+    return bool(is_global) or name.endswith("_hooks_with_kwargs")
+
+
+# Guards that run as Python, for the sake of AOTAutograd.
+_FOR_OTHER_BACK_ENDS = ("AUTOGRAD_SAVED_TENSORS_HOOKS", "FX_ANNOTATION")
+
+
 def _is_resuming(value: object) -> bool:
     return type(value) is FunctionType and value.__code__.co_name.startswith(RESUME_PREFIX)
 
@@ -397,6 +410,19 @@ class Dynamo:
 
         never_compile(resume.__code__)
         return resume
+
+    def drop_guards(self, is_needless: Callable[[str, Callable[[str], Any]], bool]) -> None:
+        """Of the frame in compilation. Dynamo's own filter would have it build them all twice."""
+        output = self._translator().output
+
+        def evaluate(name: str) -> Any:
+            with contextlib.suppress(NameError):  # one of Dynamo's helpers
+                return eval(name, {"L": output.local_scope, "G": output.global_scope})
+
+        for guard in list(output.guards):
+            kind = getattr(guard.create_fn, "__name__", "")
+            if kind in _FOR_OTHER_BACK_ENDS or is_needless(guard.name, evaluate):
+                output.guards.inner.discard(guard)
 
     def has_drawn(self) -> bool:
         """Whether the frame in compilation has used Python's `random`."""
