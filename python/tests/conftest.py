@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 import torch
 from normfuse import _native
-from normfuse.torch import _rules
+from normfuse.torch import _call, _rules
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -63,4 +63,5 @@ def backward_calls(monkeypatch: pytest.MonkeyPatch) -> list[SimpleNamespace]:
 
     monkeypatch.setattr(_native, "backward", spy)
     monkeypatch.setattr(_native, "Prepared", prepare_spy)
+    monkeypatch.setattr(_call, "prepared", {})
     return calls

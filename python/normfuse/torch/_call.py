@@ -3,7 +3,8 @@
 Where nothing needs to see the operator, the call skips PyTorch's dispatcher.
 """
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +14,13 @@ import normfuse as nf
 from normfuse import Step, UnsupportedError, _native
 from normfuse._arrays import FLOATING_DTYPES, dtype_name
 from normfuse._steps import with_arrays
-from normfuse.torch import _autograd, _operator, _private
+from normfuse.torch import _affine, _autograd, _operator, _private
 from normfuse.torch._recording import Recording
-from normfuse.torch._tensors import DTYPES, allocate, launch, why_unseen
+from normfuse.torch._tensors import DTYPES, allocate, label, launch, layout, why_unseen
+
+# The calls with gradients that have been made, by their steps and the kind of their tensors.
+_MAX_PREPARED = 512
+prepared: dict[object, Callable[..., Sequence[Tensor]]] = {}
 
 
 def _needs_gradient(x: Tensor, steps: Sequence[Step]) -> bool:
@@ -31,6 +36,12 @@ def _needs_gradient(x: Tensor, steps: Sequence[Step]) -> bool:
     return False
 
 
+def _check_numbers(numbers: Sequence[Any]) -> None:
+    for number in numbers:
+        if getattr(number, "requires_grad", False):
+            raise TypeError("a tensor that requires a gradient stands for a number")
+
+
 def _in_slots(steps: Sequence[Step], slots: list[Any]) -> list[Step]:
     """The steps with slots for their tensors, which it appends."""
 
@@ -41,26 +52,57 @@ def _in_slots(steps: Sequence[Step], slots: list[Any]) -> list[Step]:
         return (len(slots) - 1,)
 
     for step in steps:
-        if any(getattr(number, "requires_grad", False) for number in step._spec[2]):
-            raise TypeError("a tensor that requires a gradient stands for a number")
+        _check_numbers(step._spec[2])
     return [with_arrays(step, to_slot) for step in steps]
 
 
+def _describe(spec: tuple[Any, ...], tensors: list[Any]) -> tuple[Any, ...]:
+    """A step without its tensors, which it appends in the order of `_in_slots`."""
+    name, operands, numbers, axes, inner = spec
+    _check_numbers(numbers)
+    tensors += [operand for operand in operands if operand is not None]
+    absent = tuple([operand is None for operand in operands])
+    return name, absent, array("d", numbers).tobytes(), axes, inner and _describe(inner, tensors)
+
+
+def _has_fixed_numbers(spec: tuple[Any, ...] | None) -> bool:
+    """A tensor may stand for a number, and change."""
+    if spec is None:
+        return True
+    return all(isinstance(n, int | float) for n in spec[2]) and _has_fixed_numbers(spec[4])
+
+
 def _record(x: Tensor, steps: list[Step], dtype: torch.dtype | None, overwrites: bool) -> Tensor:
-    slots: list[Any] = [x, None]
-    if _autograd.keeps_records(steps[0]):
-        records = x.new_empty(
-            _autograd.records_shape(x.shape, steps[:1], None), dtype=torch.float32
-        )
-        steps = [nf.save_stats(steps[0], records), *steps[1:]]
-    steps = _in_slots(steps, slots)
+    slots: list[Any] = [x]
+    described = [_describe(step._spec, slots) for step in steps]
+    kind = _native.kind_of(tuple(slots))
+    key = (kind, dtype, overwrites, *described)
+    if function := prepared.get(key):
+        return function(*slots)[0]
+
+    slots = [x]
+    shape = _autograd.keeps_records(steps[0]) and _autograd.records_shape(x.shape, steps[:1], None)
+    steps, count = _in_slots(steps, slots), len(slots)
+    if shape:
+        steps[0] = nf.save_stats(steps[0], (count,))
+        slots.append(x.new_empty(shape, dtype=torch.float32))
+    y = len(slots)
+    slots.append(None)
 
     def forward(slots: list[Any]) -> None:
-        slots[1] = launch("chain", steps, _native.run, x, steps, None, allocate, dtype, slots)
+        slots[y] = launch("chain", steps, _native.run, x, steps, None, allocate, dtype, slots)
 
-    tape = _autograd.Tape(0, steps, 1, volatile=(0,) if overwrites else ())
-    Recording(tape, slots).record(slots, forward)
-    result: Tensor = slots[1]
+    recording = Recording(_autograd.Tape(0, steps, y, volatile=(0,) if overwrites else ()), slots)
+    recording.record(slots, forward)
+    if kind and not recording.copied and all(_has_fixed_numbers(step._spec) for step in steps):
+        fresh = [layout(slot, *_affine.layout_of(slots[slot])) for slot in range(count, y + 1)]
+        inputs = [(slot, slot) for slot in range(count)]
+        call = (label("chain", steps), (0,), steps, (y,), None, [None] * len(slots), inputs)
+        if len(prepared) >= _MAX_PREPARED:
+            prepared.clear()
+        again = _native.Prepared(*call, fresh, [], recording.results)
+        prepared[key] = recording.function(again.run, [y])
+    result: Tensor = slots[y]
     return result
 
 

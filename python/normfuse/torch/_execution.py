@@ -4,14 +4,13 @@ Each function gives the chain's outputs, or raises the library's refusal and has
 """
 
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
 
 from normfuse import UnsupportedError, _native
 from normfuse.torch._plan import Plan
-from normfuse.torch._recording import Recording, apply
+from normfuse.torch._recording import Recording
 from normfuse.torch._schedule import Value
 from normfuse.torch._tensors import label, layout
 from normfuse.torch._training import TrainingPlan
@@ -19,13 +18,6 @@ from normfuse.torch._training import TrainingPlan
 _READS_WRITTEN = "it reads a tensor that it has changed in place"
 
 _Function = Callable[..., Sequence[Any]]
-
-
-def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Unlike itemgetter, it gives a sequence for one index or none too."""
-    if len(indices) > 1:
-        return itemgetter(*indices)
-    return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
 def _fresh(plan: Plan) -> list[Value]:
@@ -121,12 +113,5 @@ def training(plan: TrainingPlan, values: Sequence[Any]) -> _Function:
     if plan.casts or plan.seen or recording.copied or not set(outputs) <= set(recording.outputs):
         return _any_training(plan, recording, len(slots))
 
-    results = [*recording.outputs, *recording.saved]
-    launch = _launcher(plan.plan, [None] * len(slots), range(len(values)), results)
-    pick_inputs = _picker(plan.tape.inputs)
-    pick_outputs = _picker([recording.outputs.index(slot) for slot in outputs])
-
-    def run(*inputs: Any) -> Sequence[Any]:
-        return pick_outputs(apply((recording, launch, inputs), *pick_inputs(inputs)))
-
-    return run
+    launch = _launcher(plan.plan, [None] * len(slots), range(len(values)), recording.results)
+    return recording.function(launch, outputs)

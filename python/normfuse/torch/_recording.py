@@ -1,6 +1,7 @@
 """A chain's call as a node of autograd's graph."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -13,6 +14,13 @@ from normfuse.torch._private import saved_tensor_hooks
 
 # Kinds of dy, each with a prepared backward.
 _MAX_BACKWARDS = 16
+
+
+def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Unlike itemgetter, it gives a sequence for one index or none too."""
+    if len(indices) > 1:
+        return itemgetter(*indices)
+    return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
 class Recording:
@@ -29,6 +37,7 @@ class Recording:
         self.outputs = [output.slot for output in tape.outputs]
         self.output_count = len(self.outputs)
         self.saved = [slot for slot in tape.kept if slot not in unread]
+        self.results = (*self.outputs, *self.saved)
         pairs = zip(tape.sources, tape.inputs, strict=True)
         needed = {source for source, slot in pairs if slots[slot].requires_grad}
         self.constants = [i for i, output in enumerate(tape.outputs) if not needed & output.sources]
@@ -39,7 +48,7 @@ class Recording:
 
         def launch() -> tuple[Tensor, ...]:
             forward(slots)
-            return tuple(slots[slot] for slot in (*self.outputs, *self.saved))
+            return tuple(slots[slot] for slot in self.results)
 
         originals = {slot: slots[slot] for slot in self.copied}
         for slot, tensor in originals.items():
@@ -47,6 +56,21 @@ class Recording:
         results = apply((self, launch, ()), *(slots[slot] for slot in self.tape.inputs))
         for slot, tensor in (*zip(self.outputs, results, strict=True), *originals.items()):
             slots[slot] = tensor
+
+    def function(
+        self, launch: Callable[..., Any], outputs: Sequence[int]
+    ) -> Callable[..., Sequence[Tensor]]:
+        """The same more quickly, where nothing is copied: from the first slots to `outputs`.
+
+        `launch` takes those slots too, and gives `results`.
+        """
+        pick_inputs = _picker(self.tape.inputs)
+        pick_outputs = _picker([self.outputs.index(slot) for slot in outputs])
+
+        def run(*inputs: Any) -> Sequence[Tensor]:
+            return pick_outputs(apply((self, launch, inputs), *pick_inputs(inputs)))
+
+        return run
 
     def first_backward(
         self, ctx: Any, given: tuple[Tensor | None, ...], kind: bytes | None
