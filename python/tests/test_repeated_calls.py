@@ -20,6 +20,7 @@ from support import (
     fused_copy,
     leaves,
     module_with,
+    parameter,
     profiled,
     randomized,
 )
@@ -118,7 +119,10 @@ def test_hooks_that_come_later_are_called(is_known: bool) -> None:
 def test_later_calls_prepare_nothing_and_hold_nothing(
     is_known: bool, device: str, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    model, prepared = fuse(layers(is_known)[0].to(device)), counted(monkeypatch, _native, "Prepared")
+    model, prepared = (
+        fuse(layers(is_known)[0].to(device)),
+        counted(monkeypatch, _native, "Prepared"),
+    )
 
     def step() -> list[Any]:
         x = torch.randn(4, 6, device=device, requires_grad=True)
@@ -145,9 +149,10 @@ KINDS_OF_DY = [
 def test_one_chain_meets_every_kind_of_backward_twice(device: str) -> None:
     def forward(m: Any, x: Tensor, r: Tensor) -> tuple[Tensor, Tensor]:
         total = x + r
-        return total.flip(0), m.norm(total).tanh()
+        y = m.norm(total).tanh()
+        return total @ m.w, y
 
-    model = randomized(module_with(forward, norm=nn.LayerNorm(6))).to(device)
+    model = randomized(module_with(forward, norm=nn.LayerNorm(6), w=parameter(6, 6))).to(device)
     fused, dy = fused_copy(model), torch.randn(4, 6, device=device)
     inputs = [leaf.to(device) for leaf in leaves(2)]
 

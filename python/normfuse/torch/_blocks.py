@@ -1,14 +1,23 @@
 """Where a model's Python is cut into the pieces that Dynamo compiles."""
 
+import functools
 import inspect
+import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
 from torch import nn
 
 from normfuse.torch import _private
+from normfuse.torch._known import is_pytorchs
 from normfuse.torch._sync_batch_norm import SyncBatchNorm
+
+# With fewer, a graph for each rate is no more work than the graphs around a layer.
+_MANY_RATES = 3
+_DRAW = re.compile(r"bernoulli_?|uniform_|normal_|dropout(\dd)?")
 
 # Blocks with fewer modules than this between them are traced with their parent: that is quick, and
 # fuses the parent's own operations too.
@@ -51,6 +60,30 @@ def kind_of(module: nn.Module) -> tuple[Any, ...]:
         (type(part), *(nn.parameter.is_lazy(p) or p.shape for p in part.parameters(recurse=False)))
         for part in module.modules()
     )
+
+
+@functools.lru_cache(1024)
+def _draws(function: FunctionType, depth: int = 2) -> bool:
+    """Whether it names a random draw at a given rate, or a function that it names does."""
+    if is_pytorchs(function):
+        return False
+    names = function.__code__.co_names
+    called = (f for f in map(function.__globals__.get, names) if type(f) is FunctionType)
+    return any(map(_DRAW.fullmatch, names)) or any(depth and _draws(f, depth - 1) for f in called)
+
+
+def layers_that_differ(model: nn.Module) -> set[type]:
+    """The classes of the layers that draw at a rate of their own, as in stochastic depth.
+
+    Dynamo makes a constant of such a rate, and so would compile each block again.
+    """
+    rates = defaultdict[tuple[type, str], set[float]](set)
+    for layer in model.modules():
+        forward = type(layer).forward
+        if type(forward) is FunctionType and not _private.children(layer) and _draws(forward):
+            for name, value in vars(layer).items():
+                rates[type(layer), name] |= {value} if type(value) is float else set()
+    return {kind for (kind, _), found in rates.items() if len(found) >= _MANY_RATES}
 
 
 def is_lazy(module: nn.Module) -> bool:

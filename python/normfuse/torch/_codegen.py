@@ -16,6 +16,10 @@ class Block(Protocol):
     def run(self, *values: Any) -> Sequence[Any]: ...
 
 
+class Handed(list[Any]):
+    """Holds a function's first argument, which the function takes out, and so can free early."""
+
+
 class _Writer:
     def __init__(self, given: Iterable[Node]) -> None:
         self.given = set(given)
@@ -87,6 +91,8 @@ def compile_nodes(
         needed.update(dead)
         lines.append(f"{statement}; del {writer.items(dead)}" if dead else statement)
 
+    for first in map(writer.text, inputs[:1]):
+        lines.append(f"if type({first}) is {writer.refer(Handed)}: {first} = {first}.pop()")
     source = f"def fused({writer.items(inputs)}):\n    " + "\n    ".join(reversed(lines))
     exec(compile(source, "<normfuse>", "exec"), writer.objects)
     function: Callable[..., Any] = writer.objects["fused"]

@@ -42,6 +42,7 @@ class Family:
         self.strict = strict
         self.forwards: dict[object, Any] = {}
         self.frames: dict[object, _frames.Frames] = {}
+        self.apart: set[type] = set()  # layers that run as Python in training, between graphs
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Family, (self.strict,)
@@ -50,7 +51,7 @@ class Family:
         key = (function, _blocks.kind_of(module))
         if key not in self.frames or not self.frames[key].is_current():
             prepare = functools.partial(attach, family=self)
-            self.frames[key] = _frames.Frames(function, self.strict, prepare)
+            self.frames[key] = _frames.Frames(function, self.strict, prepare, self.apart)
         return self.frames[key]
 
 
@@ -102,7 +103,11 @@ def _make_forward(kind: type[nn.Module], own: Any) -> Any:
 
 def _ends_graph(module: nn.Module, arguments: tuple[Any, ...], caches: tuple[type, ...]) -> bool:
     """Hooks must run as Python at each call, on real tensors. The others would end it anyway."""
+    from normfuse.torch import _in_dynamo
+
     if _private.has_hooks(module) or _blocks.runs_alone(module):
+        return True
+    if _in_dynamo.runs_apart(type(module)) and module.training:
         return True
     return bool(caches) and any(isinstance(value, caches) for value in arguments)
 
@@ -224,6 +229,8 @@ def _make_route(module: nn.Module, state: State, function: Any) -> Callable[...,
 
         return _logged(state, inner, run, skips_calls=True)
 
+    if type(module) in family.apart:
+        return _logged(state, function, _as_python(function, strict, _frames.DIFFERS))
     if function is SyncBatchNorm.forward:
         return _logged(state, function, lambda norm, args, kwargs: function(norm, *args, **kwargs))
     if kind := _known.known_class(type(module), function):
@@ -351,6 +358,8 @@ def _has_work(module: nn.Module, strict: bool) -> bool:
 
 def attach_all(model: nn.Module, family: Family) -> None:
     """Fuses each module in the model that has work for us. TorchScript is left alone."""
+    if not family.strict:
+        family.apart |= _blocks.layers_that_differ(model)
     pending, seen = [model], {model}
     while pending:
         module = pending.pop()

@@ -31,6 +31,7 @@ from normfuse.torch._tensors import PLAIN_TYPES, autocast_state, warn_once
 _MAX_GRAPHS = 8
 _MAX_BLOCKS = 4
 
+DIFFERS = "its rate differs from block to block"
 _UNSHARED = "each block of its kind would need graphs of its own"
 
 _serial = itertools.count(1)
@@ -86,6 +87,10 @@ def loss_around_blocks() -> nn.Module | None:
     return call.module if call is not None and is_around else None
 
 
+def runs_apart(kind: type) -> bool:
+    return _thread.call is not None and kind in _thread.call.frames.apart
+
+
 def _kind_of_call(call: _Call) -> object:
     modes = (call.module.training, torch.is_grad_enabled())
     return (*modes, *call.kwargs, *map(type, call.arguments))
@@ -102,6 +107,9 @@ def _why_cut(call: _Call, dynamos: str | None) -> str:
         return f"{name} has hooks"
     if loss_around_blocks() is not None:
         return _blocks.IN_BLOCKS
+    for name, part in call.module.named_modules():
+        if type(part) in call.frames.apart and part.training:
+            return f"the rate of {name} differs from block to block"
     if _blocks.cache_methods(call.arguments):
         return "it uses a KV cache"
     return f"Dynamo can't trace it: {_first_line(dynamos)}" if dynamos else "Dynamo can't trace it"
@@ -167,10 +175,13 @@ def _compiler() -> _Compiler | str:
 class Frames:
     """The graphs of one forward, for the blocks of one kind."""
 
-    def __init__(self, function: Any, strict: bool, prepare: Callable[[nn.Module], None]) -> None:
+    def __init__(
+        self, function: Any, strict: bool, prepare: Callable[[nn.Module], None], apart: set[type]
+    ) -> None:
         self.function = function
         self.strict = strict
         self.prepare = prepare  # makes a module with hooks end the graph that calls it
+        self.apart = apart  # the classes of the layers that end a graph in training
         own = _in_own_frame(function)
         # Dynamo remembers by name which sizes vary, and those of another kind say nothing of ours.
         self.clone = clone(own, f"{own.__code__.co_name}_{next(_serial)}")
@@ -290,7 +301,7 @@ class Frames:
             finally:
                 compiler.dynamo.set_callback(previous)
         except _Hooked:
-            with_hooks = Frames(self.function, self.strict, self.prepare)
+            with_hooks = Frames(self.function, self.strict, self.prepare, self.apart)
             with_hooks.is_for_hooks, self.with_hooks = True, with_hooks
             return with_hooks.call(module, args, kwargs)
         finally:

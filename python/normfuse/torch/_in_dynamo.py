@@ -38,6 +38,11 @@ call_unseen = _compiler.disable(lambda function, *arguments: function(*arguments
 
 
 @_constant
+def runs_apart(kind: type) -> bool:
+    return _frames.runs_apart(kind)
+
+
+@_constant
 def is_for_fuse() -> bool:
     return _frames.is_compiling()
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from normfuse.torch import _known, _private
+from normfuse.torch._codegen import Handed
 from normfuse.torch._matcher import Matched
 from normfuse.torch._readings import Conditions, Recall, Recorder, never
 from normfuse.torch._report import running
@@ -121,6 +122,7 @@ class Runs:
         """Makes the run's calls, and then one that is not known."""
         if calls := tuple(run.calls):
             matched = self.matched.get(calls) or self._match(calls)
+            run.x = Handed((run.x,))
             run.x = matched.function(run.x, *run.tensors)
             running.log.extend(matched.left)
             run.calls, run.tensors = [], []

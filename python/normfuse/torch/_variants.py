@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from normfuse import _native
 from normfuse.torch import _rules
 from normfuse.torch._aliases import CONVOLUTIONS
+from normfuse.torch._codegen import Handed
 from normfuse.torch._convolutions import Traits, traits_of
 from normfuse.torch._edits import is_call
 from normfuse.torch._matcher import Matched, match
@@ -52,13 +53,18 @@ class _Variants:
         settings = (torch.is_grad_enabled(), autocast_state(), allows_tf32("convolution"))
         return self._match([x._replace(shape=(None,) * len(x.shape)), *others], settings)
 
-    def run(self, *inputs: Any) -> Any:
+    def _for_call(self, x: Any, tensors: tuple[Any, ...]) -> Matched:
+        inputs = (x[0] if type(x) is Handed else x, *tensors)
         key = (_native.kind_of(inputs), autocast_state(), allows_tf32("convolution"))
         if (matched := self.by_call.get(key)) is None:
             if len(self.by_call) >= _MAX_CALLS:
                 self.by_call.clear()
             matched = self.by_call[key] = self._find(inputs, key[0] is not None)
-        result = matched.function(*inputs)
+        return matched
+
+    def run(self, x: Any, *tensors: Any) -> Any:
+        matched = self._for_call(x, tensors)
+        result = matched.function(x, *tensors)
         running.log.extend(matched.left)
         return result
 
