@@ -20,16 +20,11 @@ _READS_WRITTEN = "it reads a tensor that it has changed in place"
 _Function = Callable[..., Sequence[Any]]
 
 
-def _fresh(plan: Plan) -> list[Value]:
-    assert plan.x is not None
-    return [*plan.fresh, *(plan.x._replace(slot=slot) for slot, _ in plan.likes)]
-
-
 def _launcher(
     plan: Plan, slots: list[Any], given: Sequence[int], results: Sequence[int]
 ) -> _Function:
     """A function of the values for the slots `given`. `slots` has what is constant."""
-    steps, fresh = plan.steps, [layout(*value) for value in _fresh(plan)]
+    steps, fresh = plan.steps, [layout(*value) for value in plan.fresh]
     inputs = [(slot, position) for position, slot in enumerate(given)]
     run = _native.Prepared(
         label("chain", steps), plan.x, steps, plan.y, None, slots, inputs, fresh, [], tuple(results)
@@ -107,7 +102,7 @@ def training(plan: TrainingPlan, values: Sequence[Any]) -> _Function:
     if plan.tape is None:
         return lambda *inputs: _outputs(plan.outputs, inputs)
     slots = _slots_of(plan, values)
-    dtypes = {value.slot: value.dtype for value in (*_fresh(plan.plan), plan.plan.x) if value}
+    dtypes = {value.slot: value.dtype for value in (*plan.plan.fresh, plan.plan.x) if value}
     recording = Recording(plan.tape, slots, [dtypes[output.slot] for output in plan.tape.outputs])
     outputs = [plan.moves.get(v.slot, v.slot) if type(v) is Value else -1 for v in plan.outputs]
     if plan.casts or plan.seen or recording.copied or not set(outputs) <= set(recording.outputs):

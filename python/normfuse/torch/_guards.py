@@ -1,4 +1,4 @@
-"""The guards that a graph of `fuse` does without. Dynamo checks each of the others at every call."""
+"""The guards that a graph of `fuse` does without. Dynamo checks the others at every call."""
 
 import re
 from collections.abc import Callable

@@ -72,12 +72,10 @@ class Plan:
     steps: list[Step] = field(default_factory=list)
     blanks: list[None] = field(default_factory=list)  # a slot for each value that is no input
     fresh: list[Value] = field(default_factory=list)  # to allocate
-    likes: list[tuple[int, int]] = field(default_factory=list)  # to allocate as an input: quicker
     casts: list[tuple[int, Value]] = field(default_factory=list)  # of weights, under autocast
     hazards: list[tuple[int, int]] = field(default_factory=list)  # written, and read afterwards
     written: set[int] = field(default_factory=set)  # the inputs that it changes in place
     outputs: list[Any] = field(default_factory=list)
-    gives_y: bool = False  # and nothing else, as most do
 
 
 def is_usable(tensor: torch.Tensor, dtypes: Collection[torch.dtype] = DTYPES) -> bool:
@@ -351,7 +349,6 @@ class _Planner:
             if type(value) is Value and value[1:] == y[1:] and value not in plan.outputs:
                 plan.outputs = [value if item is y else item for item in plan.outputs]
                 plan.fresh = [item for item in plan.fresh if item is not y]
-                plan.likes = [pair for pair in plan.likes if pair[0] != y.slot]
                 plan.y = value
                 return
 
@@ -374,14 +371,8 @@ class _Planner:
         self.check_stores(operations, stored)
         plan.x, plan.steps = schedule(self.stages, stored)
         plan.y = last.result
-        for result in (stage.result for stage in (*stored, last)):
-            if result.slot < self.input_count:
-                continue
-            if result[1:] == plan.x[1:]:
-                plan.likes.append((result.slot, plan.x.slot))
-            else:
-                plan.fresh.append(result)
-        plan.gives_y = plan.outputs == [plan.y]
+        results = (stage.result for stage in (*stored, last))
+        plan.fresh += [result for result in results if result.slot >= self.input_count]
         return plan
 
 
