@@ -127,8 +127,8 @@ def test_a_transposed_convolution_is_ours_only_where_a_mean_removes_it(
 @pytest.fixture
 def free_copies(monkeypatch: pytest.MonkeyPatch) -> None:
     """Every region pays, and f32 stays exact."""
-    monkeypatch.setattr(_layouts, "_ENTRY_COST", 0)
-    monkeypatch.setattr(_layouts, "_EXIT_COST", 0)
+    monkeypatch.setattr(_layouts, "_PASS_COST", 0)
+    monkeypatch.setattr(_layouts, "_JOINED_COST", 0)
     monkeypatch.setattr(_layouts, "allows_tf32", lambda product: True)
 
 
@@ -149,7 +149,15 @@ def test_16_bit_convolutions_run_channels_last(rank: int, wrap: Any, device: str
     assert_close(fused(x), copy.deepcopy(model).float()(x.float()), 0.1)
     assert fused(x).stride() == model(x).stride()
     assert convolution_inputs(lambda: fused(x)) == [(False, True)] * 3
-    assert profiled(lambda: fused(x))["normfuse::chain"] == 3
+    assert profiled(lambda: fused(x))["normfuse::chain"] == 3 + 2  # and a copy at each end
+
+
+def test_a_pointwise_chain_writes_the_layout_that_its_caller_expects(device: str) -> None:
+    model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.ReLU()).to(device, torch.bfloat16)
+    fused = assert_same_model(
+        model, torch.randn(2, 8, 5, 5).to(device, torch.bfloat16), tolerance=0.03
+    )
+    assert chains(fused) == ["copy", "add relu clone"]
 
 
 @pytest.mark.parametrize("case", ["groups", "f32", "gradients"])

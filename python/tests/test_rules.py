@@ -5,6 +5,7 @@ from typing import Any
 import pytest
 import torch
 import torch.nn.functional as F
+from models import kept_bytes
 from normfuse.torch import _rules, fuse, report
 from support import Model, assert_same_model, assert_trains_the_same, chains, profiled
 from torch import nn
@@ -61,6 +62,14 @@ def test_a_linear_is_pytorchs_where_that_has_tensor_cores(device: str) -> None:
     finally:
         torch.backends.cuda.matmul.allow_tf32 = False
     assert [entry.reason for entry in report(fused).left] == [_rules.ALONE]
+
+
+def test_a_frozen_linear_keeps_no_input(device: str) -> None:
+    model = nn.Linear(1024, 512).requires_grad_(False).to(device)
+    x = torch.randn(64, 1024, device=device, requires_grad=True)
+    fused = assert_trains_the_same(model, x)
+    assert kept_bytes(lambda: fused(x)) == model.weight.nbytes + model.bias.nbytes
+    assert chains(fused) == ["linear"]
 
 
 def test_a_module_that_is_never_ours_alone_keeps_its_own_forward() -> None:

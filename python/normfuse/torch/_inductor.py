@@ -13,11 +13,10 @@ from torch.fx import Node
 from normfuse.torch._convolutions import reader_of, split_bias, weight_of
 from normfuse.torch._edits import example_of, is_undisturbed, shape_of
 from normfuse.torch._lowering import PRODUCTS
-from normfuse.torch._operations import BOOKKEEPING, Operation, read_operation
+from normfuse.torch._operations import POINTWISE, Operation, read_operation
 from normfuse.torch._patterns import find_pattern
 from normfuse.torch._reference import counterpart
 from normfuse.torch._tensors import DTYPES
-from normfuse.torch._views import POINTWISE
 
 _Call = tuple[str, dict[str, Any]]
 
@@ -114,7 +113,7 @@ def _take_before(node: Node, calls: list[_Call]) -> bool:
 def _is_reduced(node: Node) -> bool:
     """Whether pointwise operations lead only to a smaller result: Inductor then writes no y."""
     while operation := (_reader_of(node) if node.users else None):
-        if operation.name not in (*POINTWISE, *BOOKKEEPING, "clamp"):
+        if not operation.is_pointwise:
             return operation.name not in PRODUCTS and shape_of(operation.result) != shape_of(node)
         node = operation.result
     return False

@@ -20,14 +20,14 @@ from normfuse.torch._convolutions import (
     traits_at,
     weight_of,
 )
-from normfuse.torch._edits import argument, example_of, is_call
+from normfuse.torch._edits import argument, example_of, is_call, shape_of
 from normfuse.torch._lowering import EXTREMES, LAST, POOLS, PRODUCTS, ROTATIONS
 from normfuse.torch._operations import read_operation
 from normfuse.torch._private import allows_tf32
 from normfuse.torch._tensors import autocast_dtype
 
-# The time of a change of layout on the way into and out of a region, over that of cuDNN's own.
-_ENTRY_COST, _EXIT_COST = 2.5, 1.5
+# The time of a change of layout, over that of cuDNN's own: as a pass, and within a pointwise chain.
+_PASS_COST, _JOINED_COST = 1.1, 0.3
 
 # Tensor cores take channels in multiples of this. With others cuDNN copies in either layout.
 _CHANNEL_STEP = 8
@@ -104,24 +104,35 @@ def _measure(convolution: Node, given: float | None) -> tuple[float, float]:
     return size, size * outputs / inputs * (area if is_transposed(convolution) else 1 / area)
 
 
+def _is_outside(operand: Node, result: Node, regions: dict[Node, _Region]) -> bool:
+    """Whether it is a contiguous tensor as large as the result, such as a block's residual."""
+    is_inside = operand in regions and operand not in regions[operand].exits
+    return not is_inside and shape_of(operand) == shape_of(result) is not None
+
+
 def _find_regions(graph: Graph) -> list[_Region]:
     regions: dict[Node, _Region] = {}  # of each node that has a channels-last input, or makes one
     arriving: dict[Node, float] = {}  # the size of the largest of those inputs
+    measured: set[Node] = set()  # those whose chain has more than pointwise steps
     for node in graph.nodes:
+        is_mixed = False
         if _prefers_channels_last(node):
             region = regions.setdefault(node, _Region())
             given, size = _measure(node, arriving.get(node))
             region.convolutions.append(node)
-            region.gain += given + size - (0 if node in arriving else _ENTRY_COST * given)
+            region.gain += given + size - (0 if node in arriving else _PASS_COST * given)
         elif node in arriving and (operation := read_operation(node)):
             size = arriving[node] * _SHARES.get(operation.name, 1)
+            if not operation.is_pointwise or not measured.isdisjoint(operation.inputs):
+                measured.add(node)
+            is_mixed = any(_is_outside(each, node, regions) for each in operation.inputs)
         else:
             continue
         region = regions[node]
         carriers = [_carrier(user, node) for user in node.users if _reads_values(user)]
-        if None in carriers:
+        if is_mixed or None in carriers:
             region.exits.append(node)
-            region.gain -= _EXIT_COST * size
+            region.gain -= size * (_PASS_COST if node in measured else _JOINED_COST)
             continue
         for carrier in filter(None, carriers):
             arriving[carrier] = max(size, arriving.get(carrier, 0))

@@ -21,7 +21,7 @@ from normfuse.torch._operations import Operation
 from normfuse.torch._patterns import find_pattern
 from normfuse.torch._report import Entry, place_of
 from normfuse.torch._rewrites import rewrite, unseed_dropout
-from normfuse.torch._rules import ALONE, is_worth_fusing, pytorchs_dropout
+from normfuse.torch._rules import ALONE, changes_nothing, is_worth_fusing, pytorchs_dropout
 
 # A chain holds 64 steps. An operation makes at most three with its store, and a branch two more.
 _MAX_STEPS, _OPERATION_STEPS, _BRANCH_STEPS = 64, 3, 2
@@ -136,11 +136,18 @@ def _steps_with(operation: Operation, runs: Sequence[_Run]) -> int:
     return own + _COMPOSITE_STEPS.get(operation.name, 0) + sum(run.steps for run in runs)
 
 
+def _ends_in_copy(run: _Run) -> bool:
+    work = [operation.name for operation in run.operations if not changes_nothing(operation)]
+    return work[-1:] in (["copy"], ["clone"])
+
+
 def _joined_by(operation: Operation, growing: Sequence[_Run]) -> list[_Run]:
     """The runs that become one with the operation: all that feed it, or else one, or none."""
     feeding = [run for run in reversed(growing) if not run.results.isdisjoint(operation.inputs)]
     if operation.name == "dtype":
         return feeding
+    if operation.name in PRODUCTS:  # a copy is made for it to read, and it would read the original
+        feeding = [run for run in feeding if not _ends_in_copy(run)]
     choices = [[run] for run in feeding if run.leads_into(operation)]
     with_barriers = sum(any(map(_is_barrier, run.operations)) for run in feeding)
     if with_barriers <= 1 and not _is_barrier(operation):

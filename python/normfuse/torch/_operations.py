@@ -10,12 +10,16 @@ from torch.fx import Node
 
 from normfuse.torch import _checked, _plain, _private
 from normfuse.torch._dropout import draw_seed
-from normfuse.torch._lowering import BINARY, EXTREMES
+from normfuse.torch._lowering import ACTIVATIONS, BINARY, EXTREMES, FUNCTIONS, SELECTIONS
 from normfuse.torch._spellings import python_arguments, read_call
 from normfuse.torch._tensors import DTYPES
 
 IDLE = ("identity", "dtype")
 BOOKKEEPING = ("to", "copy", *IDLE)  # each may give its very input
+
+POINTWISE = frozenset((*BINARY, *FUNCTIONS, *ACTIVATIONS.values(), "exp", "pow"))
+_POINTWISE = POINTWISE | {*BOOKKEEPING, *SELECTIONS, "clone", "prelu", "seeded_dropout"}
+_POINTWISE |= {"clamp", "clamp_min", "clamp_max"}
 
 
 @dataclass(eq=False)
@@ -45,6 +49,12 @@ class Operation:
     def indices(self) -> Node | None:
         """The second result of a max or min, if it is used."""
         return self.nodes[1] if self.name in EXTREMES and len(self.nodes) == 3 else None
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each value of its result comes from one of each operand."""
+        is_fixed = self.name == "batch_norm" and self.arguments["training"] is False
+        return is_fixed or self.name in _POINTWISE
 
     @property
     def has_effects(self) -> bool:
@@ -81,7 +91,11 @@ def _read_copy(node: Node) -> Operation | None:
     )
     if not is_ours or len(node.all_input_nodes) != 1:
         return None
-    return Operation("clone" if name == "clone" else "copy", {"input": node.args[0]}, [node])
+    layout = node.kwargs.get(
+        "memory_format", torch.contiguous_format if name == "contiguous" else None
+    )
+    arguments = {"input": node.args[0], "memory_format": layout}
+    return Operation("clone" if name == "clone" else "copy", arguments, [node])
 
 
 def read_operation(node: Node) -> Operation | None:

@@ -24,9 +24,13 @@ from normfuse import Step, UnsupportedError, _native
 from normfuse._arrays import FLOATING_DTYPES, dtype_name
 from normfuse._steps import arrays_of, with_arrays
 from normfuse.torch import _autograd, _reference
-from normfuse.torch._tensors import launch
+from normfuse.torch._affine import layout_of
+from normfuse.torch._tensors import label, launch, layout
 
 VERSION = 1
+
+# For one program, whose shapes may change at every call.
+_MAX_CALLS = 64
 
 _library = torch.library.Library("normfuse", "DEF")  # type: ignore[no-untyped-call]
 torch.library.define("normfuse::chain", "(str program, Tensor[] tensors) -> Tensor[]", lib=_library)
@@ -78,6 +82,8 @@ class _Program:
             if name == "save_stats"
         }
         self.tape = _autograd.Tape(0, self.steps, -1)
+        self.forwards: dict[object, Any] = {}  # prepared calls, by the kind of their tensors
+        self.backwards: dict[object, Any] = {}
 
     def allocate(
         self, tensors: Sequence[Tensor], shape_after: Callable[[int], Sequence[int]]
@@ -113,13 +119,32 @@ def _records_shape(norm: Step, shape: Sequence[int]) -> list[int]:
     return [groups, 4] if name == "batch_norm_training" else [shape[0], groups, 4]
 
 
+def _remember(calls: dict[object, Any], key: object, call: Any) -> None:
+    if len(calls) >= _MAX_CALLS:
+        calls.clear()
+    calls[key] = call
+
+
+def _prepare(program: _Program, count: int, results: list[Tensor]) -> Any:
+    """A function of `count` tensors that allocates results like these."""
+    slots = range(count, count + len(results))
+    fresh = [layout(slot, *layout_of(t)) for slot, t in zip(slots, results, strict=True)]
+    call = (label("chain", program.steps), (0,), program.steps, (count,), None)
+    inputs = [(slot, slot) for slot in range(count)]
+    return _native.Prepared(*call, [None] * slots.stop, inputs, fresh, [], tuple(slots)).run
+
+
 def _run(text: str, tensors: list[Tensor]) -> list[Tensor]:
-    program, x = _decode(text), tensors[0]
+    program, x, key = _decode(text), tensors[0], _native.kind_of(tuple(tensors))
+    if prepared := program.forwards.get(key):
+        return list(prepared(*tensors))
     results = program.allocate(
         tensors, lambda count: _native.output_shape(x.shape, program.plain_steps[:count], tensors)
     )
     arguments = (x, program.steps, results[0], None, None, [*tensors, *results])
     launch("chain", program.steps, _native.run, *arguments)
+    if key and not any("copy" in result for result in program.results):
+        _remember(program.forwards, key, _prepare(program, len(tensors), results))
     return results
 
 
@@ -135,8 +160,15 @@ def _run_fake(text: str, tensors: list[Tensor]) -> list[Tensor]:
 def _run_backward(
     text: str, kept: list[Tensor], gradients: list[Tensor], needed: list[bool]
 ) -> list[Tensor]:
+    program, kind = _decode(text), _native.kind_of((*kept, *gradients))
+    key = (kind, *needed)
+    if kind and key not in program.backwards:
+        _remember(program.backwards, key, program.tape.prepare(kept, (), gradients, needed))
     with torch.no_grad():
-        found = _decode(text).tape.gradients(kept, (), gradients, needed)
+        if prepared := program.backwards.get(key):
+            found = prepared(*kept, *gradients)
+        else:
+            found = program.tape.gradients(kept, (), gradients, needed)
     return [gradient for gradient in found if gradient is not None]
 
 

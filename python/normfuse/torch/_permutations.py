@@ -12,9 +12,8 @@ from torch.fx import Graph, Node
 
 from normfuse.torch._edits import example_of, is_call, is_undisturbed, shape_of
 from normfuse.torch._lowering import LAST, PRODUCTS
-from normfuse.torch._operations import BOOKKEEPING, name_of, read_operation
+from normfuse.torch._operations import BOOKKEEPING, POINTWISE, name_of, read_operation
 from normfuse.torch._private import is_intercepted, is_transformed
-from normfuse.torch._views import POINTWISE
 
 
 def _inverse(axes: list[int]) -> list[int]:

@@ -126,6 +126,7 @@ class _Planner:
         self.input_count = len(inputs)
         self.slots = list(values)
         self.stages: list[Stage] = []
+        self.transposing: list[Stage] = []  # copies into another innermost axis
         self.places: dict[Stage, int] = {}  # the index of each one's operation
         self.latest: dict[int, Stage] = {}  # by the slot that it writes
         self.known: dict[Node, Any] = dict(zip(inputs, values, strict=True))
@@ -188,6 +189,10 @@ class _Planner:
         strides = dense_strides(value.shape, _probe.order_of(sample.shape, sample.stride()))
         result = self.new_value(value.shape, strides, value.dtype, value.device)
         self.add_stage([Form(value, [])], result, [value])
+        earlier = (form.value for stage in self.stages for form in stage.forms)
+        alike = (each for each in (*earlier, result) if each.shape == value.shape)
+        if len({_probe.innermost_axis(each.shape, each.strides) for each in alike}) > 1:
+            self.transposing.append(self.stages[-1])
         return result
 
     def add_product(self, operation: Operation, arguments: dict[str, Any]) -> Value:
@@ -336,6 +341,15 @@ class _Planner:
         if stored and operations[-1].name == "cross_entropy":
             raise Refusal(self.places[stored[-1]] + 1, MustBegin())
 
+    def check_copies(self, operations: Sequence[Operation], trains: bool) -> None:
+        """Only a forward pass of pointwise steps changes the layout at a copy's speed."""
+        others = [index for index, operation in enumerate(operations) if not operation.is_pointwise]
+        for place in map(self.places.__getitem__, self.transposing):
+            if trains and len(operations) > 1:
+                raise Refusal(max(place, 1), MustBegin())
+            if others:
+                raise Refusal(place if others[0] < place else others[0], MustBegin())
+
     def reuse(self, spent: Sequence[Any]) -> None:
         """Writes y over an input like it that nothing needs any more, where the library can."""
         plan, y = self.plan, self.plan.y
@@ -391,15 +405,11 @@ def make_plan(
             raise Refusal(index, error) from None
     nodes = {node for operation in operations for node in operation.nodes}
     unseen = {slot for slot in planner.plan.written if _aliases.is_private(inputs[slot], nodes)}
+    trains = torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
+    planner.check_copies(operations, trains)
     plan = planner.finish(operations, outputs, unseen)
-    if not any(
-        getattr(value, "requires_grad", False) and torch.is_grad_enabled() for value in values
-    ):
+    if not trains:
         pairs = zip(inputs, values, strict=True)
-        spent = [
-            n
-            for n, v in pairs
-            if _aliases.is_spent(n, nodes) and not getattr(v, "requires_grad", True)
-        ]
-        planner.reuse([planner.known[node] for node in spent])
+        free = (node for node, value in pairs if not getattr(value, "requires_grad", True))
+        planner.reuse([planner.known[node] for node in free if _aliases.is_spent(node, nodes)])
     return plan

@@ -48,6 +48,11 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     )
 
 
+def innermost_axis(shape: Sequence[int], strides: Sequence[int]) -> int | None:
+    walked = (axis for axis, size in enumerate(shape) if size > 1 and strides[axis])
+    return min(walked, key=strides.__getitem__, default=None)
+
+
 def order_of(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     """An axis of size 1 stays inside one with the same stride: PyTorch guesses formats by it."""
     return [2 * stride + (size > 1) for size, stride in zip(shape, strides, strict=True)]

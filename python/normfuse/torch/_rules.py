@@ -85,6 +85,17 @@ def _pools_planes(case: Case) -> bool:
     return _has_planes(case) and set(sizes if isinstance(sizes, Sequence) else [sizes]) != {1}
 
 
+def _transposes(case: Case) -> bool:
+    """Our copy goes by tiles, and PyTorch's gathers single values."""
+    axes = {torch.contiguous_format: -1, torch.channels_last: 1, torch.channels_last_3d: 1}
+    axis = axes.get(case.arguments["memory_format"])
+    if case.trains or axis is None or case.x.dim() < 2:
+        return False
+    pairs = zip(case.x.shape, case.x.stride(), strict=True)
+    is_innermost = [str(stride) == "1" and str(size) != "1" for size, stride in pairs]
+    return any(is_innermost) and not is_innermost[axis] and str(case.x.shape[axis]) != "1"
+
+
 def _is_full_precision(device_type: str, dtype: torch.dtype, size: int) -> bool:
     """Whether cuBLAS would keep a product with a large weight off the tensor cores."""
     if dtype != torch.float32 or allows_tf32("linear") or autocast_dtype(device_type):
@@ -135,6 +146,7 @@ DEVICES = {
             **_each(_is_row_norm_faster, "layer_norm rms_norm"),
             **_each(_has_long_rows, "softmax log_softmax"),
             "batch_norm": _measures_the_batch,
+            **_each(_transposes, "copy clone"),
             "linear": _has_f32_matrix,
         },
         has_cudnn=True,
@@ -207,6 +219,8 @@ def is_worth_fusing(operations: Sequence[Operation], strict: bool) -> bool:
     if strict:
         return any(operation.name not in (*IDLE, "copy") for operation in operations)
     if lone := _lone(operations):
+        if "moves" in lone.result.meta:  # its input's layout is not that of the example
+            return True
         return _is_faster(
             lone, example_of, getattr(example_of(lone.result), "requires_grad", False)
         )

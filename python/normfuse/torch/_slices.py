@@ -14,8 +14,7 @@ from torch.fx import Graph, Node
 
 from normfuse.torch._edits import argument, example_of, is_call, is_undisturbed, item_of, shape_of
 from normfuse.torch._lowering import PRODUCTS
-from normfuse.torch._operations import BOOKKEEPING, is_pytorchs, name_of, read_operation
-from normfuse.torch._views import POINTWISE
+from normfuse.torch._operations import BOOKKEEPING, POINTWISE, is_pytorchs, name_of, read_operation
 
 
 def _is_slice(node: Node) -> bool:

@@ -267,7 +267,9 @@ class TrainingPlan:
         y = self.plan.y
         assert y is not None
         if any(operation.name in PRODUCTS for operation in operations):
-            return _linearized.Backward(list(steps), frozenset(), ())
+            weights = (o.arguments["weight"] for o in operations if o.name == "linear")
+            is_frozen = any(w in inputs and inputs.index(w) not in varying for w in weights)
+            return _linearized.Backward(list(steps), frozenset([x.slot][:is_frozen]), ())
         plain = _linearized.simplify(x, steps, y, varying, values)
         last = _last_computed(operations)
         is_copied_back = any(self.moves[slot] == y.slot for slot in self.seen)

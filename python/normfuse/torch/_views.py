@@ -11,10 +11,8 @@ import torch
 from torch.fx import Graph, Node
 
 from normfuse.torch._edits import example_of, is_call, is_undisturbed, shape_of
-from normfuse.torch._lowering import ACTIVATIONS, BINARY, FUNCTIONS, ROTATIONS
-from normfuse.torch._operations import name_of, read_operation
-
-POINTWISE = frozenset((*BINARY, *FUNCTIONS, *ACTIVATIONS.values(), "exp", "pow"))
+from normfuse.torch._lowering import ROTATIONS
+from normfuse.torch._operations import POINTWISE, name_of, read_operation
 
 _RESHAPES = ("view", "reshape", "flatten", "unflatten")
 _GOALS = ("cross_entropy", "to_8_bits", *ROTATIONS)
