@@ -88,6 +88,21 @@ need_python_headers() {
         need_packages python3-dev
 }
 
+# The compute capabilities of the GPUs that the CUDA back end can run on, as "86,90".
+gpu_architectures() {
+    { nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null || true; } |
+        awk '$1 + 0 >= 7.5 { print $1 * 10 }' | sort -nu | paste -sd,
+}
+
+# Puts NVIDIA's compiler packages, in the versions that pip builds with, on the PATH.
+need_packaged_nvcc() {
+    local pins
+    mapfile -t pins < <(grep -oE 'nvidia-[a-z-]+==[0-9.]+' "$root/pyproject.toml" | tr - _)
+    need_packages g++=c++
+    need_python_tools "${pins[@]}"
+    PATH=$(echo "$build"-venv/lib/*/site-packages/nvidia/cu13/bin):$PATH
+}
+
 # Makes clang the compiler of new builds, with its OpenMP and sanitizer runtimes, and installs any
 # further packages. The version is that of the linters.
 need_clang() {

@@ -27,12 +27,12 @@ static bool supports(unsigned state, unsigned leaf_7_features)
            has_all(b, leaf_7_features);
 }
 
-static bool supports_avx2(void)
+__attribute__((unused)) static bool supports_avx2(void)
 {
     return supports(YMM_STATE, bit_AVX2);
 }
 
-static bool supports_avx512(void)
+__attribute__((unused)) static bool supports_avx512(void)
 {
     return supports(ZMM_STATE, bit_AVX2 | bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
@@ -44,29 +44,42 @@ bool nf_cpu_has_fast_pairs(void)
     const bool is_amd = __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx;
     return is_amd && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has_all(a, bit_AVX512BF16);
 }
-
-#define ON_X86(value) (value)
 #else
 bool nf_cpu_has_fast_pairs(void)
 {
     return false;
 }
-
-#define ON_X86(value) NULL
 #endif
 
-#if defined(__aarch64__) && defined(__AARCH64EL__)
-#define ON_ARM(value) (value)
-#else
-#define ON_ARM(value) NULL
-#endif
-
-/* Widest first, across architectures too: a cap is where the search starts. */
+/* Widest first, across architectures too: a cap is where the search starts. A level that the build
+ * leaves out has no kernels. */
 static const nf_cpu_isa levels[] = {
-    {"avx512", ON_X86(&nf_cpu_kernels_avx512), ON_X86(supports_avx512)},
-    {"avx2", ON_X86(&nf_cpu_kernels_avx2), ON_X86(supports_avx2)},
-    {"neon", ON_ARM(&nf_cpu_kernels_neon), NULL},
-    {"portable", &nf_cpu_kernels_portable, NULL},
+    {
+        .name = "avx512",
+#ifdef NF_HAVE_AVX512
+        &nf_cpu_kernels_avx512,
+        supports_avx512,
+#endif
+    },
+    {
+        .name = "avx2",
+#ifdef NF_HAVE_AVX2
+        &nf_cpu_kernels_avx2,
+        supports_avx2,
+#endif
+    },
+    {
+        .name = "neon",
+#ifdef NF_HAVE_NEON
+        &nf_cpu_kernels_neon,
+#endif
+    },
+    {
+        .name = "portable",
+#ifdef NF_HAVE_PORTABLE
+        &nf_cpu_kernels_portable,
+#endif
+    },
 };
 enum { LEVELS = sizeof levels / sizeof levels[0] };
 
@@ -96,8 +109,14 @@ nf_status nf_cpu_choose_isa(const char *cap, const nf_cpu_isa **isa)
                        origin, cap);
     }
 
-    while (!level->kernels || (level->is_usable && !level->is_usable()))
-        level++;
-    *isa = level;
-    return NF_OK;
+    for (; level < levels + LEVELS; level++) {
+        if (level->kernels && (!level->is_usable || level->is_usable())) {
+            *isa = level;
+            return NF_OK;
+        }
+    }
+    return nf_fail(NF_ERROR_UNAVAILABLE,
+                   "this build has no instruction set that the processor and %s allow; build with "
+                   "-Dcpu_isas=portable among the others",
+                   origin);
 }

@@ -6,7 +6,7 @@
 
 typedef struct nf_cpu_isa {
     const char *name;
-    const nf_cpu_kernels *kernels; /* NULL in a build for another architecture */
+    const nf_cpu_kernels *kernels; /* NULL if the build leaves it out */
     bool (*is_usable)(void);       /* NULL if it always is */
 } nf_cpu_isa;
 

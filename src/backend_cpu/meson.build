@@ -1,14 +1,23 @@
 # The compiler flags of each instruction set. simd/NAME.h holds its primitives.
-cpu_isas = {'portable': []}
+known_isas = {'portable': []}
 if host_machine.cpu_family() == 'x86_64'
   avx2_args = ['-mavx2', '-mfma', '-mf16c']
-  cpu_isas += {
+  known_isas += {
     'avx2': avx2_args,
     'avx512': avx2_args + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl'],
   }
 elif host_machine.cpu_family() == 'aarch64' and host_machine.endian() == 'little'
-  cpu_isas += {'neon': []}
+  known_isas += {'neon': []}
 endif
+
+cpu_isas = {}
+foreach isa, isa_args : known_isas
+  if isa in get_option('cpu_isas')
+    cpu_isas += {isa: isa_args}
+    library_args += '-DNF_HAVE_' + isa.to_upper()
+  endif
+endforeach
+assert(cpu_isas != {}, 'cpu_isas needs one of ' + ', '.join(known_isas.keys()))
 
 cpu_kernel_sources = files(
   'backward/execute.c',
