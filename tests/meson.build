@@ -61,9 +61,10 @@ suite = executable(
   'harness/onnx_file.c',
   'harness/routes.c',
   'harness/suite.c',
+  'harness/system.c',
   'harness/table.c',
   'harness/trial.c',
-  dependencies: [cmocka_dep, normfuse_internal_dep, reference_dep, dependency('dl')],
+  dependencies: [cmocka_dep, normfuse_internal_dep, reference_dep],
 )
 
 onnx_args = get_option('onnx_cases') == '' ? [] : ['--onnx', get_option('onnx_cases')]
@@ -121,6 +122,13 @@ test(
   timeout: 900,
 )
 
+add_test_setup('default', exclude_suites: ['quick', 'brief', 'large'], is_default: true)
+
+# The other tests read ELF files, or stand in for Linux's drivers.
+if host_machine.system() == 'windows'
+  subdir_done()
+endif
+
 if add_languages('cpp', required: false, native: false)
   test('header-as-c++', executable('header', 'api/header.cpp', dependencies: normfuse_dep, cpp_args: '-Wpedantic'))
 endif
@@ -132,5 +140,3 @@ subdir('interfaces')
 subdir('llama')
 subdir('machines')
 subdir('planning')
-
-add_test_setup('default', exclude_suites: ['quick', 'brief', 'large'], is_default: true)

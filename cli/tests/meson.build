@@ -1,5 +1,6 @@
 command_cmocka = dependency('cmocka', required: get_option('tests'))
-if not command_cmocka.found()
+# These tests use fmemopen and Linux's paths.
+if not command_cmocka.found() or host_machine.system() == 'windows'
   subdir_done()
 endif
 

@@ -7,14 +7,11 @@ static nf_status open_with(const char *variable, const char *value, nf_context_o
 {
     const char *current = getenv(variable);
     char *saved = current ? strdup(current) : NULL;
-    setenv(variable, value, 1);
+    set_variable(variable, value);
     options.size = sizeof options;
     nf_context *context = (nf_context *)&options;
     nf_status status = nf_context_create(&options, &context);
-    if (saved)
-        setenv(variable, saved, 1);
-    else
-        unsetenv(variable);
+    set_variable(variable, saved);
     free(saved);
 
     *info = (nf_device_info){.size = sizeof *info};

@@ -3,10 +3,7 @@
 
 #include "core/runtime/timing.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 /* Large enough for the CPU to use its threads, and it needs scratch. */
 static const test_case threaded = {.x = {SHAPE(2, 70000)},
@@ -92,7 +89,7 @@ static bool child_cannot_reopen_the_gpu(void)
            nf_context_passed_over(context, NF_BACKEND_CPU) == NULL;
 }
 
-static bool child_behaves(nf_stream *stream)
+static bool child_behaves(void *stream)
 {
     if (target.device.backend == NF_BACKEND_CPU)
         return passes_on(target.context, stream, &threaded);
@@ -104,20 +101,11 @@ static bool child_behaves(nf_stream *stream)
 
 static void forked_child_runs_on_the_cpu_and_is_refused_on_a_gpu(void)
 {
-    enum { SECONDS_UNTIL_DEADLOCK = 60 };
     nf_stream *stream;
     nf_stream_options options = {.size = sizeof options, .cpu_threads = 4};
     assert_ok(nf_stream_create(target.context, &options, &stream));
     require(passes_on(target.context, stream, &threaded));
-    pid_t child = fork();
-    require(child >= 0);
-    if (child == 0) {
-        alarm(SECONDS_UNTIL_DEADLOCK);
-        _exit(child_behaves(stream) ? EXIT_SUCCESS : EXIT_FAILURE);
-    }
-    int status;
-    require(waitpid(child, &status, 0) == child);
-    assert_int_equal(status, 0);
+    require(holds_in_child(child_behaves, stream));
     require(passes_on(target.context, stream, &threaded));
     nf_stream_destroy(stream);
 }
@@ -184,11 +172,11 @@ static void read_only_opencl_buffer_is_no_output(void)
     int32_t (*queue_info)(void *, uint32_t, size_t, void *, size_t *);
     void *(*create)(void *, uint64_t, size_t, void *, int32_t *);
     int32_t (*release)(void *);
-    void *loader = dlopen("libOpenCL.so.1", RTLD_NOW), *context = NULL;
+    void *loader = nf_library_open("libOpenCL.so.1"), *context = NULL;
     require(loader);
-    *(void **)&queue_info = dlsym(loader, "clGetCommandQueueInfo");
-    *(void **)&create = dlsym(loader, "clCreateBuffer");
-    *(void **)&release = dlsym(loader, "clReleaseMemObject");
+    *(void **)&queue_info = nf_library_symbol(loader, "clGetCommandQueueInfo");
+    *(void **)&create = nf_library_symbol(loader, "clCreateBuffer");
+    *(void **)&release = nf_library_symbol(loader, "clReleaseMemObject");
     require(queue_info(nf_stream_native(target.stream), QUEUE_CONTEXT, sizeof context, &context,
                        NULL) == 0);
     void *memory = create(context, READ_ONLY, VALUES * sizeof(float), NULL, NULL);
@@ -203,7 +191,7 @@ static void read_only_opencl_buffer_is_no_output(void)
     assert_ok(nf_stream_wait(target.stream));
     assert_ok(nf_tensor_free(target.context, &free_to_write));
     release(memory);
-    dlclose(loader);
+    nf_library_close(loader);
 }
 
 /* No device launches anything in 100 ns, but a driver without a clock says so. */

@@ -109,12 +109,9 @@ static trial *open_with_a_cold_compiler(const test_case *c)
     const char *folder = getenv("NORMFUSE_CACHE_DIR");
     char *callers = folder ? strdup(folder) : NULL;
     trial *t = trial_plan(c);
-    setenv("NORMFUSE_CACHE_DIR", "", 1);
+    set_variable("NORMFUSE_CACHE_DIR", "");
     const nf_status status = nf_context_create(&options, &t->context);
-    if (callers)
-        setenv("NORMFUSE_CACHE_DIR", callers, 1);
-    else
-        unsetenv("NORMFUSE_CACHE_DIR");
+    set_variable("NORMFUSE_CACHE_DIR", callers);
     free(callers);
     assert_ok(status);
     t->stream = nf_default_stream(t->context);

@@ -1,8 +1,6 @@
 #include "harness/buffer.h"
 
 #include <inttypes.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 /* Wider than any vector access, and a multiple of every alignment that a kernel looks for. */
 enum { GUARD_BYTES = 256 };
@@ -106,11 +104,6 @@ void buffer_fill(buffer *b, int id, uint64_t seed)
         values[i] = ref_read(b->image, spec->dtype, at.offset);
 }
 
-static size_t page_size(void)
-{
-    return (size_t)sysconf(_SC_PAGESIZE);
-}
-
 static size_t whole_pages(const buffer *b)
 {
     return (b->bytes + page_size() - 1) / page_size() * page_size();
@@ -119,9 +112,8 @@ static size_t whole_pages(const buffer *b)
 static nf_status map_between_fences(buffer *b, fence where, const int64_t *words)
 {
     size_t page = page_size(), usable = whole_pages(b);
-    int access = getenv("NORMFUSE_TEST_READABLE_FENCES") ? PROT_READ : PROT_NONE;
-    char *start = mmap(NULL, usable + 2 * page, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (start == MAP_FAILED || mprotect(start + page, usable, PROT_READ | PROT_WRITE) != 0)
+    char *start = map_fenced(usable, getenv("NORMFUSE_TEST_READABLE_FENCES") != NULL);
+    if (!start)
         return NF_ERROR_OUT_OF_MEMORY;
     b->mapping = start;
     char *data = start + page + (where == FENCE_AFTER ? usable - b->bytes : 0);
@@ -244,7 +236,7 @@ bool buffer_check(buffer *b, nf_stream *stream, bool written, char *text)
 void buffer_release(buffer *b, nf_context *context)
 {
     if (b->mapping)
-        munmap(b->mapping, whole_pages(b) + 2 * page_size());
+        unmap_fenced(b->mapping, whole_pages(b));
     else if (b->memory.data && nf_tensor_free(context, &b->memory) != NF_OK)
         report_failure("freeing %s: %s", b->label, nf_last_error());
     b->mapping = NULL;

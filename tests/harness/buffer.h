@@ -46,7 +46,7 @@ void buffer_release(buffer *b, nf_context *context); /* only its memory on the t
 void buffer_free(buffer *b, nf_context *context);
 
 /* Appends to a string of `capacity` bytes. */
-PRINTF_LIKE(3) void append(char *text, size_t capacity, const char *format, ...);
+NF_PRINTF(3) void append(char *text, size_t capacity, const char *format, ...);
 void append_list(char *text, size_t capacity, int count, const int64_t *values);
 
 #endif

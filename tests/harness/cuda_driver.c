@@ -1,16 +1,14 @@
 #include "harness/cuda_driver.h"
 
-#include <dlfcn.h>
-
 struct cuda_driver driver;
 
 void *driver_function(const char *name)
 {
     static void *library;
     if (!library)
-        library = dlopen("libcuda.so.1", RTLD_NOW);
+        library = nf_library_open("libcuda.so.1");
     require(library);
-    void *function = dlsym(library, name);
+    void *function = nf_library_symbol(library, name);
     if (!function)
         end_skipped("the driver is too old for this test");
     return function;

@@ -111,9 +111,11 @@ int main(int argc, char **argv)
     mallopt(M_TRIM_THRESHOLD, 512 << 20);
 #endif
     /* OpenBLAS is passed over unless it has one thread, or as many as the stream. */
-    setenv("OPENBLAS_NUM_THREADS", "1", 0);
+    if (!getenv("OPENBLAS_NUM_THREADS"))
+        set_variable("OPENBLAS_NUM_THREADS", "1");
     /* Nearly every case has a key of its own. The tests of compiled kernels ask for them. */
-    setenv("NORMFUSE_COMPILE", "never", 0);
+    if (!getenv("NORMFUSE_COMPILE"))
+        set_variable("NORMFUSE_COMPILE", "never");
     int status = open_target(argv[optind]);
     if (status == EXIT_SUCCESS)
         status = run_suite(&chosen, add_groups);

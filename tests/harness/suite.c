@@ -1,7 +1,6 @@
 /* Collects the tests and hands the chosen ones to cmocka. */
 #include "harness/suite.h"
 
-#include <fnmatch.h>
 #include <stdatomic.h>
 
 enum { MAX_TESTS = 4096, MAX_NAME = 160 };
@@ -23,14 +22,26 @@ static const selection *wanted;
 static const char *group_name, *running_name;
 static atomic_int failures;
 
+/* Whether the filter's parts between stars all occur in the name, in order. */
+static bool holds(const char *name, const char *filter)
+{
+    while (name && *filter) {
+        char part[MAX_NAME];
+        const size_t length = strcspn(filter, "*");
+        snprintf(part, sizeof part, "%.*s", (int)length, filter);
+        name = strstr(name, part);
+        name = name ? name + strlen(part) : NULL;
+        filter += length + (filter[length] == '*');
+    }
+    return name != NULL;
+}
+
 static bool passes_filters(const char *name)
 {
     bool any_positive = false, included = false;
     for (int i = 0; i < wanted->filter_count; i++) {
         bool negative = wanted->filters[i][0] == '^';
-        char pattern[MAX_NAME];
-        snprintf(pattern, sizeof pattern, "*%s*", wanted->filters[i] + negative);
-        bool matches = fnmatch(pattern, name, 0) == 0;
+        bool matches = holds(name, wanted->filters[i] + negative);
         if (negative && matches)
             return false;
         any_positive |= !negative;
@@ -96,9 +107,17 @@ void check_ok(nf_status status, const char *call, const char *file, int line)
     end_failed(call, file, line);
 }
 
+/* In any letter case. */
+static bool mentions(const char *text, const char *words)
+{
+    while (*text && strncasecmp(text, words, strlen(words)) != 0)
+        text++;
+    return *text || !*words;
+}
+
 void check_error(nf_status got, nf_status want, const char *cause, const char *file, int line)
 {
-    if (got != want || !strcasestr(nf_last_error(), cause))
+    if (got != want || !mentions(nf_last_error(), cause))
         report_failure("%s:%d: wanted %s naming \"%s\", got %s: %s", file, line,
                        nf_status_name(want), cause, nf_status_name(got),
                        got == NF_OK ? "" : nf_last_error());

@@ -2,6 +2,8 @@
 #ifndef NF_TESTS_SUITE_H
 #define NF_TESTS_SUITE_H
 
+#include "core/runtime/message.h"
+#include "harness/system.h"
 #include "reference/reference.h"
 
 #include <math.h>
@@ -14,7 +16,6 @@
 #include <cmocka.h>
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
-#define PRINTF_LIKE(index) __attribute__((format(printf, (index), (index) + 1)))
 
 /* Set from the command line before any test runs. */
 extern struct target {
@@ -92,7 +93,7 @@ TEST_GROUPS(DECLARE_GROUP)
 void begin_group(const char *name);
 
 /* Fails the running test but lets it go on. Any thread may call it. */
-PRINTF_LIKE(1) void report_failure(const char *format, ...);
+NF_PRINTF(1) void report_failure(const char *format, ...);
 bool test_has_failed(void);
 
 /* Ends the running test, as failed or as skipped. */

@@ -75,7 +75,8 @@ machines = executable(
   'unusual.c',
   objects: suite.extract_objects(
     'forward/cases.c', 'harness/buffer.c', 'harness/defaults.c', 'harness/geometry.c',
-    'harness/gradients.c', 'harness/suite.c', 'harness/table.c', 'harness/trial.c',
+    'harness/gradients.c', 'harness/suite.c', 'harness/system.c', 'harness/table.c',
+    'harness/trial.c',
   ),
   c_args: machine_args,
   include_directories: machine_includes,

@@ -1,10 +1,6 @@
 /* What only the CPU's products have: their blocks, their long sums, and OpenBLAS. */
 #include "harness/routes.h"
 
-#include <dlfcn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 /* Added to the 1 in sequence, each of the other terms is rounded away. */
 static void one_then_crumbs(ref_array *array)
 {
@@ -157,10 +153,10 @@ static void need_openblas(void)
 {
     if (!strstr(nf_context_blas(target.context), "OpenBLAS"))
         end_skipped("OpenBLAS is not in use");
-    void *library = dlopen("libopenblas.so.0", RTLD_NOW);
+    void *library = nf_library_open("libopenblas.so.0");
     require(library);
-    *(void **)&openblas.set_threads = dlsym(library, "openblas_set_num_threads");
-    *(void **)&openblas.get_threads = dlsym(library, "openblas_get_num_threads");
+    *(void **)&openblas.set_threads = nf_library_symbol(library, "openblas_set_num_threads");
+    *(void **)&openblas.get_threads = nf_library_symbol(library, "openblas_get_num_threads");
     require(openblas.set_threads && openblas.get_threads);
     openblas.threads = openblas.get_threads();
 }
@@ -200,21 +196,16 @@ static void openblas_gets_no_pitch_beyond_its_integers(void)
     openblas.set_threads(openblas.threads);
 }
 
+static bool multiplies_on_one_thread(void *t)
+{
+    return explains(t, "built-in") && explains(t, "1 thread") && trial_load(t) && trial_run(t);
+}
+
 static void forked_child_multiplies_on_its_own(void)
 {
-    enum { SECONDS_UNTIL_DEADLOCK = 60 };
     trial *t = trial_open(&suited);
     require(trial_run(t));
-    const pid_t child = fork();
-    require(child >= 0);
-    if (child == 0) {
-        alarm(SECONDS_UNTIL_DEADLOCK);
-        _exit(
-            !(explains(t, "built-in") && explains(t, "1 thread") && trial_load(t) && trial_run(t)));
-    }
-    int status;
-    require(waitpid(child, &status, 0) == child);
-    assert_int_equal(status, 0);
+    require(holds_in_child(multiplies_on_one_thread, t));
     require(trial_load(t) && trial_run(t));
     trial_close(t);
 }

@@ -1,8 +1,6 @@
 /* Choosing between an outside library and the built-in kernels. */
 #include "harness/routes.h"
 
-#include <dlfcn.h>
-
 /* Sets *builtin to whether the context has only the built-in kernels. */
 static nf_status open_with_blas(const char *variable, const char *option, bool *builtin)
 {
@@ -11,12 +9,9 @@ static nf_status open_with_blas(const char *variable, const char *option, bool *
     nf_context_options options = target.options;
     options.blas = option;
     nf_context *context;
-    setenv("NORMFUSE_BLAS", variable, 1);
+    set_variable("NORMFUSE_BLAS", variable);
     nf_status status = nf_context_create(&options, &context);
-    if (saved)
-        setenv("NORMFUSE_BLAS", saved, 1);
-    else
-        unsetenv("NORMFUSE_BLAS");
+    set_variable("NORMFUSE_BLAS", saved);
     free(saved);
     *builtin = status == NF_OK && strcmp(nf_context_blas(context), "built-in") == 0;
     nf_context_destroy(context);
@@ -40,7 +35,7 @@ static void a_setting_forces_the_built_in_kernels(void)
 
 static void a_setting_opens_the_library_where_auto_would_not(void)
 {
-    if (!dlopen("libopenblas.so.0", RTLD_NOW))
+    if (!nf_library_open("libopenblas.so.0"))
         end_skipped("OpenBLAS is not installed");
     bool builtin;
     assert_ok(open_with_blas("library", NULL, &builtin));
@@ -86,11 +81,12 @@ static void an_outside_library_is_under_test(void)
 static void openblas_may_have_any_thread_count(void)
 {
     require_outside_library();
-    void *library = dlopen("libopenblas.so.0", RTLD_NOW);
+    void *library = nf_library_open("libopenblas.so.0");
     int (*get_threads)(void);
     void (*set_threads)(int);
-    require(library && (*(void **)&get_threads = dlsym(library, "openblas_get_num_threads")));
-    require((*(void **)&set_threads = dlsym(library, "openblas_set_num_threads")));
+    require(library &&
+            (*(void **)&get_threads = nf_library_symbol(library, "openblas_get_num_threads")));
+    require((*(void **)&set_threads = nf_library_symbol(library, "openblas_set_num_threads")));
 
     int usual = get_threads();
     for (int threads = 1; threads <= target.device.compute_units + 1; threads++) {
@@ -100,7 +96,7 @@ static void openblas_may_have_any_thread_count(void)
             report_failure("its thread count went from %d to %d", threads, get_threads());
     }
     set_threads(usual);
-    dlclose(library);
+    nf_library_close(library);
 }
 
 void add_products_routes_tests(void)

@@ -1,6 +1,13 @@
 /* The functions of one value, with their slopes. */
 #include "reference/internal.h"
 
+/* MinGW's own sine and cosine know only the x87's 66 bits of pi, so these are the C runtime's. */
+#ifdef __MINGW32__
+extern double (*__imp_sin)(double), (*__imp_cos)(double);
+#define sin(x) __imp_sin(x)
+#define cos(x) __imp_cos(x)
+#endif
+
 static double clamp(double x, double min, double max)
 {
     return ref_min(ref_max(x, min), max);
