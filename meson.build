@@ -31,11 +31,18 @@ public_include = include_directories('include')
 private_include = include_directories('include', 'src')
 m_dep = cc.find_library('m', required: false)
 
+packaged_nvcc = []
+if get_option('python')
+  subdir('python/toolchain')
+endif
+
 subdir('src')
 summary(backend_summary, section: 'Back ends', bool_yn: true, list_sep: ', ')
 
 if get_option('python')
   subdir('python')
+  subdir('tests/reference')
+  subdir('cli')
   subdir_done()
 endif
 subdir('packaging')

@@ -37,6 +37,10 @@ normfuse_command = executable(
   have_cuda or have_opencl ? [] : '../src/gpu/disk_cache.c',
   dependencies: command_dep,
   install: true,
+  # In the Python package, __main__.py starts it.
+  kwargs: get_option('python') ? {'install_dir': python.get_install_dir() / 'normfuse' / 'bin', 'install_tag': 'python-runtime'} : {},
 )
 
-subdir('tests')
+if not get_option('python')
+  subdir('tests')
+endif

@@ -1,4 +1,10 @@
-python = import('python').find_installation(pure: false)
+# pip hides the build's output, so nobody would see that CUDA was left out.
+if get_option('cuda').auto() and not have_cuda and host_machine.system() == 'linux' and host_machine.cpu_family() in ['x86_64', 'aarch64']
+  error(
+    'The CUDA back end needs nvcc 12.1 or later, or the build requirements in pyproject.toml.',
+    'To do without it, give pip -Csetup-args=-Dcuda=disabled.',
+  )
+endif
 
 # The library is linked in and not exported, so it can't clash with another copy in the process.
 python.extension_module(

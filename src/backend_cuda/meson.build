@@ -1,5 +1,9 @@
 cuda_option = get_option('cuda')
-nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: cuda_option)
+# The user's choice comes first: a Toolkit of CUDA 12 serves older drivers than NVIDIA's packages do.
+nvcc = find_program('nvcc', version: '>=12.1', required: cuda_option.disabled() ? cuda_option : false)
+if not nvcc.found()
+  nvcc = find_program(packaged_nvcc + '/usr/local/cuda/bin/nvcc', required: cuda_option)
+endif
 
 # The host code takes the driver's types from the cuda.h beside nvcc, and links nothing of CUDA's.
 cuda_header_args = []
