@@ -8,7 +8,7 @@ from normfuse._run import nvrtc_path
 
 
 def main() -> None:
-    command = Path(__file__).with_name("bin") / "normfuse"
+    command = str(Path(__file__).with_name("bin") / "normfuse")
     environment = {**os.environ, "NORMFUSE_NVRTC_PATH": os.fsdecode(nvrtc_path())}
     os.execve(command, [command, *sys.argv[1:]], environment)
 

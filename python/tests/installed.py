@@ -8,9 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
-
 import normfuse
+import numpy as np
 
 
 def command(*arguments: str) -> str:
@@ -33,9 +32,8 @@ def check_command() -> None:
 
 def check_fuse() -> None:
     import torch
-    from torch import nn
-
     from normfuse.torch import fuse
+    from torch import nn
 
     if not torch.cuda.is_available():
         print("skipped on CUDA: PyTorch has no GPU")
