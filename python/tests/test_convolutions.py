@@ -118,7 +118,7 @@ def test_a_transposed_convolution_is_ours_only_where_a_mean_removes_it(
     model = wrap(nn.Sequential(nn.ConvTranspose2d(4, 6, 3, padding=padding), after)).to(device)
     fused = assert_same_model(model, torch.randn(2, 4, 5, 5, device=device), strict=strict)
     assert chains(fused)[0].startswith("conv_transpose2d" if is_ours else "add")
-    assert [entry.reason for entry in report(fused).left] == ["PyTorch does it faster"][is_ours:]
+    assert [entry.reason for entry in report(fused).left] == ["PyTorch does it as fast"][is_ours:]
 
 
 # Layouts
@@ -135,7 +135,8 @@ def free_copies(monkeypatch: pytest.MonkeyPatch) -> None:
 def stack(rank: int = 2, count: int = 3, **options: Any) -> nn.Sequential:
     kind = getattr(nn, f"Conv{rank}d")
     blocks = [
-        (kind(8, 8, 3, padding=1, **options), nn.GroupNorm(2, 8), nn.SiLU()) for _ in range(count)
+        (kind(16, 16, 3, padding=1, **options), nn.GroupNorm(2, 16), nn.SiLU())
+        for _ in range(count)
     ]
     return randomized(nn.Sequential(*(layer for block in blocks for layer in block)))
 
@@ -144,7 +145,7 @@ def stack(rank: int = 2, count: int = 3, **options: Any) -> nn.Sequential:
 @pytest.mark.parametrize("rank", [2, 3])
 def test_16_bit_convolutions_run_channels_last(rank: int, wrap: Any, device: str) -> None:
     model = wrap(stack(rank)).to(device, torch.bfloat16)
-    x = torch.randn(2, 8, *[4] * rank).to(device, torch.bfloat16)
+    x = torch.randn(2, 16, *[4] * rank).to(device, torch.bfloat16)
     fused = fused_copy(model)
     assert_close(fused(x), copy.deepcopy(model).float()(x.float()), 0.1)
     assert fused(x).stride() == model(x).stride()
@@ -153,20 +154,24 @@ def test_16_bit_convolutions_run_channels_last(rank: int, wrap: Any, device: str
 
 
 def test_a_pointwise_chain_writes_the_layout_that_its_caller_expects(device: str) -> None:
-    model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.ReLU()).to(device, torch.bfloat16)
+    model = nn.Sequential(nn.Conv2d(16, 32, 3), nn.ReLU()).to(device, torch.bfloat16)
     fused = assert_same_model(
-        model, torch.randn(2, 8, 5, 5).to(device, torch.bfloat16), tolerance=0.03
+        model, torch.randn(2, 16, 5, 5).to(device, torch.bfloat16), tolerance=0.03
     )
     assert chains(fused) == ["copy", "add relu clone"]
 
 
-@pytest.mark.parametrize("case", ["groups", "f32", "gradients"])
+@pytest.mark.parametrize("case", ["groups", "f32", "gradients", "one"])
 def test_where_channels_last_does_not_pay(case: str, device: str) -> None:
     dtype = torch.float32 if case == "f32" else torch.bfloat16
-    fused = fuse(stack(groups=2 if case == "groups" else 1).to(device, dtype))
-    x = torch.randn(2, 8, 4, 4).to(device, dtype)
+    fused = fuse(
+        stack(2, count := 1 if case == "one" else 3, groups=2 if case == "groups" else 1).to(
+            device, dtype
+        )
+    )
+    x = torch.randn(2, 16, 4, 4).to(device, dtype)
     with torch.set_grad_enabled(case == "gradients"):
-        assert convolution_inputs(lambda: fused(x)) == [(False, False)] * 3
+        assert convolution_inputs(lambda: fused(x)) == [(False, False)] * count
 
 
 def residual(m: Model, x: Tensor) -> Tensor:
@@ -205,8 +210,8 @@ def written_after_a_read(m: Model, x: Tensor) -> Any:
     ],
 )
 def test_other_code_sees_pytorchs_strides(forward: Any, device: str) -> None:
-    a, b = (nn.Conv2d(8, 8, 3, padding=1) for _ in range(2))
-    model, x = Model(forward, a=a, b=b).to(device), torch.randn(2, 8, 4, 6, device=device)
+    a, b = (nn.Conv2d(16, 16, 3, padding=1) for _ in range(2))
+    model, x = Model(forward, a=a, b=b).to(device), torch.randn(2, 16, 4, 6, device=device)
     fused = assert_same_model(model, x)
     ours, theirs = (torch.utils._pytree.tree_leaves(m(x.clone())) for m in (fused, model))
     assert [y.stride() for y in ours] == [y.stride() for y in theirs]
@@ -216,7 +221,7 @@ def test_other_code_sees_pytorchs_strides(forward: Any, device: str) -> None:
 @pytest.mark.usefixtures("free_copies")
 @BOTH_GRAPHS
 def test_each_call_follows_the_layout_of_its_input_and_weights(wrap: Any, device: str) -> None:
-    fused, x = fuse(wrap(stack(count=1)).to(device)), torch.randn(2, 8, 4, 4, device=device)
+    fused, x = fuse(wrap(stack(count=1)).to(device)), torch.randn(2, 16, 4, 4, device=device)
     expected = fused(x)
     assert expected.is_contiguous()
     first = fused(x.contiguous(memory_format=torch.channels_last))

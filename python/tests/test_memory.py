@@ -48,6 +48,7 @@ TAILS: dict[str, Callable[..., Tensor]] = {
     "norm, add, relu": lambda m, x, r: (m.norm(x) + r).relu(),
     "in place": sum_in_place,
     "scaled sum": lambda m, x, r: (x + r) / 2,
+    "sum, elu": lambda m, x, r: F.elu(x + r),
     "layer scale": lambda m, x, r: r + x * m.w,
     "norm, add": lambda m, x, r: m.norm(x) + r,
     "masked softmax": lambda m, x, r: (x * 0.5 + torch.ones(64, 6).triu(-62).log()).softmax(1),
@@ -67,7 +68,7 @@ TAILS: dict[str, Callable[..., Tensor]] = {
 @pytest.mark.parametrize("name", TAILS)
 def test_a_chain_keeps_no_tensor_that_pytorch_does_not(name: str) -> None:
     def forward(m: Model, x: Tensor, r: Tensor) -> Tensor:
-        return m.after(TAILS[name](m, x.cumsum(0) / 8, r.flip(0)).view(64, 6))
+        return m.after(TAILS[name](m, (x / 8).cumsum(0), r.flip(0)).view(64, 6))
 
     model = randomized(
         Model(forward, norm=nn.BatchNorm1d(6), w=parameter(6), after=nn.Linear(6, 2))
@@ -81,7 +82,7 @@ def test_a_chain_keeps_no_tensor_that_pytorch_does_not(name: str) -> None:
 @pytest.mark.parametrize("name", ["in place", "layer scale", "masked softmax", "tanh", "elu_"])
 def test_a_double_backward_follows_a_kept_result(name: str) -> None:
     def forward(m: Model, x: Tensor) -> Tensor:
-        return TAILS[name](m, x.cumsum(0) / 8, x.flip(0))
+        return TAILS[name](m, (x / 8).cumsum(0), x.flip(0))
 
     model, x = (
         randomized(Model(forward, norm=nn.BatchNorm1d(6), w=parameter(6))),
@@ -97,6 +98,12 @@ def test_a_relus_gradient_from_its_result_is_pytorchs_at_the_ends(device: str) -
     model, x = Model(lambda m, x: (x.flip(0) + m.zero).relu(), zero=0.0), x.clone().requires_grad_()
     ours, theirs = (torch.autograd.grad(m(x), x, dy) for m in (fused_copy(model), model))
     assert torch.equal(*ours, *theirs)
+
+
+@pytest.mark.parametrize("name", ["scaled sum", "tanh", "sum, elu"])
+def test_the_terms_of_a_first_sum_share_one_gradient(name: str, backward_calls: list[Any]) -> None:
+    assert_trains_the_same(Model(TAILS[name]), *leaves(2))
+    assert len(backward_calls[-1].gradients) == 1
 
 
 def test_a_last_term_gets_dy_itself(backward_calls: list[Any]) -> None:

@@ -24,6 +24,8 @@ LONE: list[tuple[Any, tuple[int, ...], bool, bool]] = [
     (nn.LayerNorm(LONG), (LONG,), True, True),
     (nn.GroupNorm(2, 4), (4, 3), True, True),
     (nn.InstanceNorm1d(4), (4, 3), True, True),
+    (nn.MaxPool2d(2), (2, 4, 4), True, False),
+    (nn.AvgPool2d(7), (2, 7, 7), False, False),
     (nn.Linear(6, 6), (6,), False, False),
     (nn.Linear(1024, 1024), (1024,), True, True),
 ]
@@ -61,11 +63,23 @@ def test_a_linear_is_pytorchs_where_that_has_tensor_cores(device: str) -> None:
         fused(x)
     finally:
         torch.backends.cuda.matmul.allow_tf32 = False
-    assert [entry.reason for entry in report(fused).left] == [_rules.ALONE]
+    assert [entry.operations for entry in report(fused).left] == [("linear",)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_gate_between_linears_is_one_chain(dtype: torch.dtype, device: str) -> None:
+    layers = {name: nn.Linear(6, 6) for name in ("gate", "up", "down")}
+    model = Model(lambda m, x: m.down(F.silu(m.gate(x)) * m.up(x)), **layers).to(device, dtype)
+    x = torch.randn(4, 6).to(device, dtype)
+    assert chains(assert_trains_the_same(model, x, tolerance=5e-2)) == ["silu mul"]
+    found = chains(assert_same_model(model, x, tolerance=5e-2))
+    assert found == (
+        ["linear silu", "linear mul linear"] if dtype == torch.float32 else ["silu mul"]
+    )
 
 
 def test_a_frozen_linear_keeps_no_input(device: str) -> None:
-    model = nn.Linear(1024, 512).requires_grad_(False).to(device)
+    model = nn.Linear(1024, 1024).requires_grad_(False).to(device)
     x = torch.randn(64, 1024, device=device, requires_grad=True)
     fused = assert_trains_the_same(model, x)
     assert kept_bytes(lambda: fused(x)) == model.weight.nbytes + model.bias.nbytes

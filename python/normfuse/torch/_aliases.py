@@ -9,9 +9,9 @@ from normfuse.torch import _operations
 from normfuse.torch._operations import BOOKKEEPING
 
 CONVOLUTIONS = [f"{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3)]
-MATRIX_PRODUCTS = ["matmul", "mm", "bmm", "addmm", "baddbmm"]
+MATRIX_PRODUCTS = ["matmul", "mm", "bmm", "addmm", "baddbmm", "linear"]
 
-# Functions that normfuse has no step for, and whose result is always a new tensor.
+# Functions that no chain takes, and whose result is always a new tensor.
 _ALLOCATING = frozenset([*CONVOLUTIONS, *MATRIX_PRODUCTS, "embedding", "cat", "stack", "clone"])
 _ALLOCATING |= {"max", "min"}  # the pair, whose items are the operation's results
 
@@ -106,7 +106,7 @@ def is_seen_outside(node: Node) -> bool:
 
 def is_spent(node: Node, readers: Collection[Node]) -> bool:
     """Whether it is a product's result, which the readers may overwrite with one of their own."""
-    is_product = _operations.name_of(node) in (*CONVOLUTIONS, *MATRIX_PRODUCTS, "linear")
+    is_product = _operations.name_of(node) in (*CONVOLUTIONS, *MATRIX_PRODUCTS)
     return is_product and is_private(node, readers)
 
 

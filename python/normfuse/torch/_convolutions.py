@@ -1,10 +1,8 @@
-"""The work around a convolution that PyTorch runs: who takes a transposed one, and its bias."""
+"""Convolutions that cuDNN runs. PyTorch adds their bias in a pass, which a chain can spare."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from normfuse.torch import _plain, _rules
@@ -68,29 +66,6 @@ def reader_of(user: Node) -> Operation | None:
     return read_operation(items[0] if items else user)
 
 
-def _is_only_pooled(node: Node) -> bool:
-    """Whether a sum over whole planes follows, with which the library never convolves."""
-    padding = argument(node, 4, "padding", 0)
-    reader = reader_of(next(iter(node.users))) if len(node.users) == 1 else None
-    if not reader or any(padding if isinstance(padding, Sequence) else [padding]):
-        return False
-    if reader.name == "adaptive_avg_pool2d":
-        return reader.arguments["output_size"] in (1, (1, 1), [1, 1])
-    if reader.name not in ("sum", "mean"):
-        return False
-    dim, rank = reader.arguments["dim"], len(shape_of(node) or ())
-    axes = dim if isinstance(dim, Sequence) else [dim]
-    listed = {axis % rank for axis in axes if rank and type(axis) is int}
-    return dim is None or {rank - 2, rank - 1} <= listed
-
-
-def _trains(node: Node) -> bool:
-    if isinstance(example := example_of(node), Tensor):
-        return example.requires_grad
-    inputs = (traits_at(each) for each in node.graph.find_nodes(op="placeholder"))
-    return torch.is_grad_enabled() and any(traits and traits.requires_grad for traits in inputs)
-
-
 def _after_views(node: Node, axis: int) -> tuple[Node, int]:
     """Follows a result through the views that only move its channels, at `axis` from the end."""
     while len(node.users) == 1 and shape_of(node):
@@ -141,16 +116,10 @@ def split_bias(node: Node, weight: Traits, result: Node, axis: int) -> None:
     total.meta |= {k: result.meta[k] for k in ("example_value", "module") if k in result.meta}
 
 
-def rewrite_convolutions(graph: Graph, strict: bool) -> None:
-    """Under `strict` each is ours, or an error."""
+def split_biases(graph: Graph) -> None:
+    """Those of the convolutions that PyTorch runs, wherever a chain follows."""
     for node in list(graph.nodes):
-        weight = None if strict else weight_of(node)
-        if weight is None:
-            continue
-        if name_of(node) in PRODUCTS:
-            if _is_only_pooled(node) and not _trains(node):
-                continue
-            node.meta["is_left"] = True
-        result, axis = _after_views(node, 1 - len(weight.shape))
-        if _leads_into_chain(result):
-            split_bias(node, weight, result, axis)
+        if (weight := weight_of(node)) and not read_operation(node):
+            result, axis = _after_views(node, 1 - len(weight.shape))
+            if _leads_into_chain(result):
+                split_bias(node, weight, result, axis)

@@ -76,9 +76,9 @@ def _may_emit(device: torch.device) -> bool:
 
 
 @_constant
-def _takes_linear(device: torch.device, size: int) -> bool:
+def _takes_linear(device: torch.device, rows: int, columns: int) -> bool:
     """Dynamo's own guards cover the TF32 setting and autocast."""
-    return _rules.takes_linear(device.type, torch.float32, size)
+    return _rules.takes_linear(device.type, (rows, columns))
 
 
 def _is_faster(layer: Any, x: Any) -> bool:
@@ -87,7 +87,7 @@ def _is_faster(layer: Any, x: Any) -> bool:
     if type(layer) is nn.Linear:
         is_f32 = x.dtype == layer.weight.dtype == torch.float32
         return bool(
-            is_f32 and layer.weight.dim() == 2 and _takes_linear(x.device, layer.weight.numel())
+            is_f32 and layer.weight.dim() == 2 and _takes_linear(x.device, *layer.weight.shape)
         )
     if type(layer) in (nn.Softmax, nn.LogSoftmax):
         return x.dim() > 0 and layer.dim in (-1, x.dim() - 1) and x.shape[-1] >= _LONG_ROW

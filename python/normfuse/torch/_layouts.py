@@ -14,6 +14,7 @@ import torch
 from torch.fx import Graph, Node
 
 from normfuse.torch._convolutions import (
+    Traits,
     channels_of,
     is_transposed,
     reader_of,
@@ -26,11 +27,8 @@ from normfuse.torch._operations import read_operation
 from normfuse.torch._private import allows_tf32
 from normfuse.torch._tensors import autocast_dtype
 
-# The time of a change of layout, over that of cuDNN's own: as a pass, and within a pointwise chain.
-_PASS_COST, _JOINED_COST = 1.1, 0.3
-
-# Tensor cores take channels in multiples of this. With others cuDNN copies in either layout.
-_CHANNEL_STEP = 8
+# The time of a change of layout: as a pass of its own, and what it adds to a pointwise chain.
+_PASS_COST, _JOINED_COST = 1.0, 0.25
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -47,19 +45,36 @@ def _is_in_order(node: Node) -> bool:
 
 
 def _prefers_channels_last(node: Node) -> bool:
-    """Groups run slower in it, and a 1 x 1 kernel is a matrix product in either layout."""
+    """Some groups of several channels run many times slower in it."""
     weight = weight_of(node)
     if not weight or len(weight.shape) not in _FORMATS or read_operation(node):
         return False
-    if argument(node, 6, "groups", 1) != 1 or not all(type(n) is int for n in weight.shape):
+    if not all(type(size) is int for size in weight.shape):
+        return False
+    if argument(node, 6, "groups", 1) != 1 and not _is_depthwise(node, weight):
         return False
     is_f32 = (autocast_dtype(weight.device) or weight.dtype) == torch.float32
     if (is_f32 and not allows_tf32("convolution")) or not torch.backends.cudnn.enabled:
         return False
     x = traits_at(node.args[0]) or traits_at(next(iter(node.graph.nodes)))
-    is_batched = x is not None and len(x.shape) == len(weight.shape)
-    is_aligned = all(count % _CHANNEL_STEP == 0 for count in weight.shape[:2])
-    return is_batched and is_aligned and _is_in_order(node)
+    return x is not None and len(x.shape) == len(weight.shape) and _is_in_order(node)
+
+
+def _is_depthwise(convolution: Node, weight: Traits) -> bool:
+    groups = argument(convolution, 6, "groups", 1)
+    is_plain = len(weight.shape) == 4 and not is_transposed(convolution)
+    return is_plain and groups != 1 and weight.shape[:2] == (groups, 1)
+
+
+def _saving(convolution: Node, weight: Traits) -> float:
+    """What channels-last saves, in changes of layout of its input and result; from an H200."""
+    inputs = channels_of(convolution, weight)[0]
+    if math.prod(weight.shape[2:]) == 1 or inputs == 1:  # the same product in either layout
+        return 0
+    if _is_depthwise(convolution, weight) or inputs <= 4:
+        return 1.4
+    has_own_kernel = inputs < 16 and len(weight.shape) == 4 and not is_transposed(convolution)
+    return -0.3 if has_own_kernel else 0.95
 
 
 def _carrier(user: Node, value: Node) -> Node | None:
@@ -89,13 +104,11 @@ def _reads_values(user: Node) -> bool:
 class _Region:
     convolutions: list[Node] = field(default_factory=list)
     exits: list[Node] = field(default_factory=list)
-    gain: float = 0  # in transpositions of one channel of its first input
+    gain: float = 0  # in changes of layout of one channel of its first input
 
 
-def _measure(convolution: Node, given: float | None) -> tuple[float, float]:
+def _measure(convolution: Node, weight: Traits, given: float | None) -> tuple[float, float]:
     """The sizes of its input and of its result, given the first if that lies in a region."""
-    weight = weight_of(convolution)
-    assert weight is not None
     inputs, outputs = channels_of(convolution, weight)
     stride: Any = argument(convolution, 3, "stride", 1)
     steps = stride if isinstance(stride, Sequence) else [stride] * (len(weight.shape) - 2)
@@ -116,11 +129,12 @@ def _find_regions(graph: Graph) -> list[_Region]:
     measured: set[Node] = set()  # those whose chain has more than pointwise steps
     for node in graph.nodes:
         is_mixed = False
-        if _prefers_channels_last(node):
+        if _prefers_channels_last(node) and (weight := weight_of(node)):
             region = regions.setdefault(node, _Region())
-            given, size = _measure(node, arriving.get(node))
+            given, size = _measure(node, weight, arriving.get(node))
             region.convolutions.append(node)
-            region.gain += given + size - (0 if node in arriving else _PASS_COST * given)
+            region.gain += _saving(node, weight) * (given + size)
+            region.gain -= 0 if node in arriving else _PASS_COST * given
         elif node in arriving and (operation := read_operation(node)):
             size = arriving[node] * _SHARES.get(operation.name, 1)
             if not operation.is_pointwise or not measured.isdisjoint(operation.inputs):

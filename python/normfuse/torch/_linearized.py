@@ -110,3 +110,13 @@ def simplify(
     named = [x, *(value for step in remaining for _, value in arrays_of(step))]
     unread = frozenset(v.slot for v in named if v.slot in idle and v.shape == y.shape)
     return Backward(remaining, unread, tuple(addends))
+
+
+def idle_first_term(x: Value, steps: Sequence[Step], unread: Collection[int]) -> Value | None:
+    """A tensor like x that the first step adds to it, if it could simply share x's gradient."""
+    operands = [value for step in steps for _, value in arrays_of(step)]
+    if len(steps) < 2 or name_of(steps[0]) != "add" or not any(arrays_of(steps[0])):
+        return None
+    term: Value = operands[0]
+    is_alone = term not in operands[1:] and x not in operands
+    return term if is_alone and term[1:] == x[1:] and {x.slot, term.slot} <= {*unread} else None

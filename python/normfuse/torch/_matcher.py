@@ -20,8 +20,8 @@ from normfuse.torch._lowering import BINARY, LAST, PRODUCTS
 from normfuse.torch._operations import Operation
 from normfuse.torch._patterns import find_pattern
 from normfuse.torch._report import Entry, place_of
-from normfuse.torch._rewrites import rewrite, unseed_dropout
-from normfuse.torch._rules import ALONE, changes_nothing, is_worth_fusing, pytorchs_dropout
+from normfuse.torch._rewrites import rewrite
+from normfuse.torch._rules import ALONE, changes_nothing, is_worth_fusing
 
 # A chain holds 64 steps. An operation makes at most three with its store, and a branch two more.
 _MAX_STEPS, _OPERATION_STEPS, _BRANCH_STEPS = 64, 3, 2
@@ -146,6 +146,8 @@ def _joined_by(operation: Operation, growing: Sequence[_Run]) -> list[_Run]:
     feeding = [run for run in reversed(growing) if not run.results.isdisjoint(operation.inputs)]
     if operation.name == "dtype":
         return feeding
+    if "stands_alone" in operation.result.meta:
+        return []
     if operation.name in PRODUCTS:  # a copy is made for it to read, and it would read the original
         feeding = [run for run in feeding if not _ends_in_copy(run)]
     choices = [[run] for run in feeding if run.leads_into(operation)]
@@ -174,7 +176,8 @@ def _group(nodes: list[Node], operations: dict[Node, Operation]) -> list[list[Op
             for other in others:
                 del runs[other]
             runs[run] = None
-            growing += [] if operation.name in LAST else [run]
+            is_last = operation.name in LAST or "stands_alone" in node.meta
+            growing += [] if is_last else [run]
     return [run.operations for run in runs]
 
 
@@ -192,7 +195,7 @@ def _is_silent(operation: Operation) -> bool:
 
 def _left(node: Node, is_known: bool) -> Entry:
     reason = ALONE if is_known else "normfuse has no such step"
-    reason = "PyTorch does it faster" if "is_left" in node.meta else reason
+    reason = "PyTorch does it as fast" if "is_left" in node.meta else reason
     return Entry(place_of(node), (_operations.name_of(node),), reason)
 
 
@@ -205,12 +208,7 @@ def match(graph: Graph, *, strict: bool) -> Matched:
     nodes = list(graph.nodes)
     operations = _recognize_all(nodes)
     _aliases.analyze(nodes)
-    groups = []
-    for group in _group(nodes, operations):
-        if not strict and (dropout := pytorchs_dropout(group)):
-            unseed_dropout(dropout)
-        elif is_worth_fusing(group, strict):
-            groups.append(group)
+    groups = [group for group in _group(nodes, operations) if is_worth_fusing(group, strict)]
     join_gradients(groups, operations)
     chains = [Chain(group, strict) for group in groups]
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse.torch import _plain
-from normfuse.torch._convolutions import rewrite_convolutions
+from normfuse.torch._convolutions import split_biases
 from normfuse.torch._dropout import draw_seed, seeded_dropout
 from normfuse.torch._edits import (
     argument,
@@ -26,13 +26,14 @@ from normfuse.torch._layouts import use_channels_last
 from normfuse.torch._lowering import EXTREMES, PRODUCTS
 from normfuse.torch._operations import (
     BOOKKEEPING,
-    Operation,
     is_python_operator,
     is_tensor,
     read_operation,
 )
 from normfuse.torch._permutations import move_permutations_down
+from normfuse.torch._products import sort_products
 from normfuse.torch._rotations import rewrite_rotation
+from normfuse.torch._rules import changes_nothing, device_of
 from normfuse.torch._slices import move_splits_up
 from normfuse.torch._spellings import read_call
 from normfuse.torch._tensors import DTYPES
@@ -43,12 +44,14 @@ _RANGES = {
     torch.float8_e4m3fn: (-448, 448),
     torch.float8_e5m2: (-57344, 57344),
 }
+_DROPOUTS = (F.dropout, torch.dropout, torch.dropout_)
+_NO_PARTNERS = (*PRODUCTS, "dtype")
 _FIELDS = {0: 0, -2: 0, "values": 0, 1: 1, -1: 1, "indices": 1}
 
 
 def _seed_dropout(graph: Graph, node: Node) -> None:
     """The seed is a node of its own, so each way of running the graph draws it alike."""
-    call = read_call(node) if node.target in (F.dropout, torch.dropout, torch.dropout_) else None
+    call = read_call(node) if node.target in _DROPOUTS and "is_left" not in node.meta else None
     if not call or call.arguments["training"] is not True or call.arguments["p"] == 0:
         return
     example = example_of(node)
@@ -65,10 +68,27 @@ def _seed_dropout(graph: Graph, node: Node) -> None:
     replace(node, seeded_dropout, call.arguments["input"], call.arguments["p"], seed, call.in_place)
 
 
-def unseed_dropout(operation: Operation) -> None:
-    """Gives a dropout that no chain takes back to PyTorch."""
-    x, p, seed = (operation.arguments[key] for key in ("input", "p", "seed"))
-    replace(operation.result, F.dropout, x, p, True, operation.in_place, parts=[seed])
+def _has_neighbour(node: Node, toward_input: bool) -> bool:
+    """Whether a chain could join it to what gives its input, or takes its result."""
+    for other in node.all_input_nodes[:1] if toward_input else node.users:
+        operation = read_operation(other)
+        if operation and changes_nothing(operation) and operation.name != "dtype":
+            if _has_neighbour(other, toward_input):
+                return True
+        elif other.target is operator.getitem or (operation and operation.name not in _NO_PARTNERS):
+            return True
+    return False
+
+
+def _leave_lone_dropout(node: Node) -> None:
+    """Before any rewrite, so that both runs of a reentrant checkpoint decide alike."""
+    device = device_of(node) if node.target in _DROPOUTS else None
+    if (
+        device
+        and device.has_fast_dropout
+        and not any(_has_neighbour(node, t) for t in (True, False))
+    ):
+        node.meta |= {} if read_operation(node) else {"is_left": True}
 
 
 def _unpack_extreme(graph: Graph, node: Node) -> None:
@@ -209,6 +229,9 @@ def _erase_unused_sizes(graph: Graph) -> None:
 def rewrite(graph: Graph, strict: bool) -> None:
     for node in list(graph.nodes):
         is_tensor(node)  # which must be asked in order
+    for node in () if strict else graph.nodes:
+        _leave_lone_dropout(node)
+    sort_products(graph, strict)
     for node in list(graph.nodes):
         rewrite_rotation(node)
         _find_causal_mask(node)
@@ -221,6 +244,6 @@ def rewrite(graph: Graph, strict: bool) -> None:
         _seed_dropout(graph, node)
         _unpack_extreme(graph, node)
     move_permutations_down(graph)
-    rewrite_convolutions(graph, strict)
     if not strict:
+        split_biases(graph)
         use_channels_last(graph)

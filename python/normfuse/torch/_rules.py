@@ -23,11 +23,17 @@ from normfuse.torch._tensors import autocast_dtype
 
 ALONE = "it has nothing to fuse with"
 
-# From this length PyTorch's kernels read a row several times from memory, and we read it once.
+# From this length our norms and softmaxes gain more than a node in autograd's graph costs.
 LONG_ROW = 16384
 
-# With a smaller weight, splitting f32 factors for the tensor cores costs more than it gains.
-_LARGE_WEIGHT = 1 << 19
+# From this length PyTorch's f32 softmax takes a block for each row, and reads it more than once.
+_BLOCK_ROW = 2048
+
+# With a smaller or thinner weight, splitting f32 factors for the tensor cores gains too little.
+_LARGE_WEIGHT, _WIDE_WEIGHT = 1 << 20, 256
+
+# Our average pooling takes one tap at a time, and falls behind with more.
+_SMALL_WINDOW = 4
 
 
 class Case(NamedTuple):
@@ -57,19 +63,31 @@ def _in_inference(case: Case) -> bool:
 
 
 def _has_long_rows(case: Case) -> bool:
-    dim, shape = case.arguments.get("dim", -1), case.arguments.get("normalized_shape")
-    if isinstance(shape, Sequence):
-        return _is_at_least(math.prod(shape), LONG_ROW)
-    is_axis = type(dim) is int and -case.x.dim() <= dim < case.x.dim()
-    return is_axis and _is_at_least(case.x.shape[dim], LONG_ROW)
+    shape = case.arguments["normalized_shape"]
+    return isinstance(shape, Sequence) and _is_at_least(math.prod(shape), LONG_ROW)
 
 
 def _is_row_norm_faster(case: Case) -> bool:
     return _in_inference(case) or _has_long_rows(case)
 
 
+def _is_softmax_faster(case: Case) -> bool:
+    """With gradients PyTorch's needs only the result, and is at a copy's speed going back."""
+    x, dim = case.x, case.arguments["dim"]
+    if case.trains or type(dim) is not int or not -x.dim() <= dim < x.dim():
+        return False
+    is_last = dim in (-1, x.dim() - 1)
+    return x.dtype != torch.float32 or not is_last or _is_at_least(x.shape[dim], _BLOCK_ROW)
+
+
 def _measures_the_batch(case: Case) -> bool:
     return bool(case.arguments["training"])
+
+
+def _is_window_faster(case: Case) -> bool:
+    sizes = case.arguments["kernel_size"]
+    sizes = sizes if isinstance(sizes, Sequence) else [sizes]
+    return not case.trains and not any(_is_at_least(size, _SMALL_WINDOW + 1) for size in sizes)
 
 
 def _has_planes(case: Case) -> bool:
@@ -96,18 +114,14 @@ def _transposes(case: Case) -> bool:
     return any(is_innermost) and not is_innermost[axis] and str(case.x.shape[axis]) != "1"
 
 
-def _is_full_precision(device_type: str, dtype: torch.dtype, size: int) -> bool:
-    """Whether cuBLAS would keep a product with a large weight off the tensor cores."""
-    if dtype != torch.float32 or allows_tf32("linear") or autocast_dtype(device_type):
-        return False
-    return _is_at_least(size, _LARGE_WEIGHT)
+def is_large_matrix(shape: Sequence[int]) -> bool:
+    is_wide = len(shape) == 2 and all(_is_at_least(size, _WIDE_WEIGHT) for size in shape)
+    return is_wide and _is_at_least(math.prod(shape), _LARGE_WEIGHT)
 
 
 def _has_f32_matrix(case: Case) -> bool:
     weight = case.arguments["weight"]
-    return weight.dim() == 2 and _is_full_precision(
-        weight.device.type, weight.dtype, weight.numel()
-    )
+    return weight.dtype == torch.float32 and takes_linear(weight.device.type, weight.shape)
 
 
 def _each(rule: Callable[[Case], bool], names: Any) -> dict[str, Callable[[Case], bool]]:
@@ -144,8 +158,10 @@ DEVICES = {
             **_COMPOSITE,
             **_each(_always, "group_norm instance_norm"),
             **_each(_is_row_norm_faster, "layer_norm rms_norm"),
-            **_each(_has_long_rows, "softmax log_softmax"),
-            "batch_norm": _measures_the_batch,
+            **_each(_is_softmax_faster, "softmax log_softmax"),
+            **_each(_in_inference, "max_pool1d max_pool2d"),
+            "avg_pool2d": _is_window_faster,
+            "batch_norm": lambda case: _in_inference(case) or _measures_the_batch(case),
             **_each(_transposes, "copy clone"),
             "linear": _has_f32_matrix,
         },
@@ -163,17 +179,22 @@ def may_take_alone(name: str) -> bool:
     return any(name in device.lone for device in DEVICES.values())
 
 
-def takes_linear(device_type: str, dtype: torch.dtype, size: int) -> bool:
-    """A lone one, by its weight."""
-    is_listed = device_type in DEVICES and "linear" in DEVICES[device_type].lone
-    return is_listed and _is_full_precision(device_type, dtype, size)
+def leaves_product(name: str, device_type: str, dtype: torch.dtype) -> bool:
+    """Whether PyTorch's has tensor cores or their like, which no fusion with ours makes up for."""
+    if dtype != torch.float32:
+        return True
+    return has_cudnn(device_type) and (name != "linear" or allows_tf32("linear"))
 
 
-def may_take_linear(dtype: torch.dtype, size: int) -> bool:
-    return dtype == torch.float32 and size >= _LARGE_WEIGHT
+def takes_linear(device_type: str, shape: Sequence[int]) -> bool:
+    """A lone one, by the shape of its f32 weight."""
+    if device_type not in DEVICES or "linear" not in DEVICES[device_type].lone:
+        return False
+    dtype = autocast_dtype(device_type) or torch.float32
+    return is_large_matrix(shape) and not leaves_product("linear", device_type, dtype)
 
 
-def _device_of(node: Node) -> Device | None:
+def device_of(node: Node) -> Device | None:
     """A graph of known modules tells it only if it is matched for one."""
     if isinstance(example := example_of(node), Tensor):
         return DEVICES.get(example.device.type)
@@ -187,7 +208,7 @@ def _is_faster(operation: Operation, value_of: Callable[[Node], Any], trains: bo
     tensors = [case.arguments[key] for key in ("input", "weight") if key in case.arguments]
     needed = tensors if operation.name == "linear" else tensors[:1]
     if not all(isinstance(tensor, Tensor) for tensor in needed):
-        device = _device_of(operation.result)
+        device = device_of(operation.result)
         return operation.name in device.lone if device else may_take_alone(operation.name)
     device = DEVICES.get(case.x.device.type)
     if device is None:  # the planner says why not
@@ -225,13 +246,6 @@ def is_worth_fusing(operations: Sequence[Operation], strict: bool) -> bool:
             lone, example_of, getattr(example_of(lone.result), "requires_grad", False)
         )
     return not all(map(changes_nothing, operations))
-
-
-def pytorchs_dropout(operations: Sequence[Operation]) -> Operation | None:
-    """The dropout, if that is all of them and PyTorch does it as fast."""
-    lone = _lone(operations)
-    device = _device_of(lone.result) if lone and lone.name == "seeded_dropout" else None
-    return lone if device and device.has_fast_dropout else None
 
 
 def is_left(operations: Sequence[Operation], given: Mapping[Node, Any], trains: bool) -> bool:

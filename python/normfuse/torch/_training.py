@@ -162,15 +162,13 @@ def _check_derivatives(operations: Sequence[Operation], known: dict[Node, Any]) 
             raise Refusal(index, UnsupportedError("a cast to 8 bits has no backward"))
 
 
-def _begins_with_residual(operations: Sequence[Operation], known: dict[Node, Any]) -> bool:
-    """Whether to keep a first sum instead of its two terms, which then share one gradient."""
+def _terms_of_first_sum(operations: Sequence[Operation], known: dict[Node, Any]) -> list[Node]:
+    """If the chain begins by adding two like tensors, which could then share one gradient."""
     first = operations[0]
-    if first.name != "add" or not any(operation.name in _NORMS for operation in operations):
-        return False
-    terms = [known.get(n) for n in first.arguments.values() if isinstance(n, Node)]
-    layouts = [(term.shape, term.stride()) for term in terms if isinstance(term, torch.Tensor)]
-    is_alike = len(layouts) == 2 and layouts[0] == layouts[1]
-    return is_alike and not _may_change(first.result, first.result)
+    terms = [n for n in first.arguments.values() if isinstance(n, Node) and first.name == "add"]
+    tensors = [known[n] for n in terms if isinstance(known.get(n), torch.Tensor)]
+    layouts = [(tensor.shape, tensor.stride()) for tensor in tensors]
+    return terms if len(layouts) == 2 and layouts[0] == layouts[1] else []
 
 
 def _first_stores_sum(plan: Plan) -> bool:
@@ -216,60 +214,67 @@ class TrainingPlan:
     ) -> None:
         known = dict(zip(inputs, values, strict=True))
         _check_derivatives(operations, known)
-        keeps_sum = _begins_with_residual(operations, known)
-        kept = [*outputs, operations[0].result] if keeps_sum else outputs
-        plan = make_plan(operations, inputs, kept, values)
-        if keeps_sum and not _first_stores_sum(plan):
-            keeps_sum, plan = False, make_plan(operations, inputs, outputs, values)
+        self.operations, self.inputs, self.input_count = operations, inputs, len(inputs)
+        terms, total = _terms_of_first_sum(operations, known), operations[0].result
+        self._build(make_plan(operations, inputs, outputs, values), len(outputs), values, False)
+        if not terms or self.tape is None or _may_change(total, total):
+            return
+        # Writing the sum pays with a tensor less to keep, or for a norm's backward to read.
+        kept = [
+            n for n in terms if inputs.index(n) in {*self.tape.kept} - {*(self.tape.unread or ())}
+        ]
+        has_norm = any(operation.name in _NORMS for operation in operations)
+        if has_norm or (len(kept) == 2 and not all(map(_is_kept_by_pytorch, kept))):
+            plan = make_plan(operations, inputs, [*outputs, total], values)
+            if _first_stores_sum(plan):
+                self._build(plan, len(outputs), values, True)
+
+    def _build(self, plan: Plan, output_count: int, values: Sequence[Any], keeps_sum: bool) -> None:
         self.plan = plan
-        self.input_count = len(inputs)
-        self.outputs = plan.outputs[: len(outputs)]
+        self.outputs = plan.outputs[:output_count]
         self.casts, plan.casts = plan.casts, []  # autograd must see them
         self.moves = self._redirect_writes(values)
         self._add_records(values)
-
-        nodes = sorted(node for operation in operations for node in operation.nodes)
+        inputs, nodes = self.inputs, sorted(n for o in self.operations for n in o.nodes)
         self.seen = {slot for slot in self.moves if not _aliases.is_private(inputs[slot], nodes)}
         later = (i for i, node in enumerate(inputs) if _may_change(node, nodes[-1], values[i]))
         volatile = {*self.seen, *(slot for slot in later if slot not in self.moves)}
-        self.tape = None
-        if plan.x is None or plan.y is None:
-            return
-        x, steps, terms = plan.x, plan.steps, tuple[int, ...]()
+        self.tape = self._tape(values, keeps_sum, volatile) if plan.y is not None else None
+
+    def _tape(self, values: Sequence[Any], keeps_sum: bool, volatile: set[int]) -> _autograd.Tape:
+        x, steps, y, terms = self.plan.x, self.plan.steps, self.plan.y, tuple[int, ...]()
+        assert x is not None and y is not None
         varying = {slot for slot, value in enumerate(values) if gradient_role(value)[0]}
         if keeps_sum:
-            other, x = (step._spec[1][0] for step in steps[:2])
-            steps, terms = steps[1:], (plan.x.slot, other.slot)
-            varying |= {x.slot} if varying.intersection(terms) else set()
-        backward = self._backward(operations, inputs, values, x, steps, varying)
-        passed_on = (o.inputs[0] for o in operations if "is_passed_on" in o.result.meta)
-        if x.slot in map(inputs.index, passed_on) and not terms:
-            backward.steps.insert(0, nf.store(x))
-        self.tape = _autograd.Tape(
-            x.slot, backward.steps, plan.y.slot, terms, volatile, backward.unread, backward.addends
-        )
-        self.tape.add_wholes(_wholes(operations, inputs, values, varying))
-        is_in_order = [_probe.is_in_order(v.shape, v.strides) for v in (x, plan.y)]
-        self.tape.transposes = (
-            not terms and x.shape == plan.y.shape and is_in_order == [False, True]
-        )
+            other, total = (step._spec[1][0] for step in steps[:2])
+            x, steps, terms = total, steps[1:], (x.slot, other.slot)
+            varying |= {total.slot} if varying.intersection(terms) else set()
+        steps, unread, addends = self._backward(values, x, steps, varying)
+        if not terms and (other := _linearized.idle_first_term(x, steps, unread)):
+            steps, terms, unread = steps[1:], (x.slot, other.slot), unread - {other.slot}
+        passed_on = (o.inputs[0] for o in self.operations if "is_passed_on" in o.result.meta)
+        if x.slot in map(self.inputs.index, passed_on) and not terms:
+            steps = [nf.store(x), *steps]
+        tape = _autograd.Tape(x.slot, steps, y.slot, terms, volatile, unread, addends)
+        tape.add_wholes(_wholes(self.operations, self.inputs, values, varying - {*terms}))
+        is_in_order = [_probe.is_in_order(v.shape, v.strides) for v in (x, y)]
+        tape.transposes = not terms and x.shape == y.shape and is_in_order == [False, True]
+        return tape
 
     def _backward(
         self,
-        operations: Sequence[Operation],
-        inputs: Sequence[Node],
         values: Sequence[Any],
         x: Value,
         steps: list[Step],
         varying: set[int],
     ) -> _linearized.Backward:
         """It reads y only where that frees as much memory as y takes."""
-        y = self.plan.y
+        y, operations, inputs = self.plan.y, self.operations, self.inputs
         assert y is not None
         if any(operation.name in PRODUCTS for operation in operations):
             weights = (o.arguments["weight"] for o in operations if o.name == "linear")
             is_frozen = any(w in inputs and inputs.index(w) not in varying for w in weights)
-            return _linearized.Backward(list(steps), frozenset([x.slot][:is_frozen]), ())
+            return _linearized.Backward(steps, frozenset([x.slot][:is_frozen]), ())
         plain = _linearized.simplify(x, steps, y, varying, values)
         last = _last_computed(operations)
         is_copied_back = any(self.moves[slot] == y.slot for slot in self.seen)

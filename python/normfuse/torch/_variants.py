@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse import _native
-from normfuse.torch import _rules
 from normfuse.torch._aliases import CONVOLUTIONS
 from normfuse.torch._codegen import Handed
 from normfuse.torch._convolutions import Traits, traits_of
@@ -31,6 +30,10 @@ def _copy(graph: Graph) -> Graph:
     return copy
 
 
+def _settings() -> tuple[object, ...]:
+    return autocast_state(), allows_tf32("convolution"), allows_tf32("linear")
+
+
 class _Variants:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -48,14 +51,14 @@ class _Variants:
 
     def _find(self, inputs: tuple[Any, ...], is_usual: bool) -> Matched:
         x, *others = map(traits_of, inputs)
-        if not is_usual or x is None or None in others or not _rules.has_cudnn(x.device):
+        if not is_usual or x is None or None in others:
             return self._match((), None)
-        settings = (torch.is_grad_enabled(), autocast_state(), allows_tf32("convolution"))
+        settings = (torch.is_grad_enabled(), *_settings())
         return self._match([x._replace(shape=(None,) * len(x.shape)), *others], settings)
 
     def _for_call(self, x: Any, tensors: tuple[Any, ...]) -> Matched:
         inputs = (x[0] if type(x) is Handed else x, *tensors)
-        key = (_native.kind_of(inputs), autocast_state(), allows_tf32("convolution"))
+        key = (_native.kind_of(inputs), _settings())
         if (matched := self.by_call.get(key)) is None:
             if len(self.by_call) >= _MAX_CALLS:
                 self.by_call.clear()
@@ -70,7 +73,9 @@ class _Variants:
 
 
 def _needs_traits(node: Node) -> bool:
-    return is_call(node, *CONVOLUTIONS) or (node.target is F.dropout and bool(node.args[2]))
+    return is_call(node, *CONVOLUTIONS, "linear") or (
+        node.target is F.dropout and bool(node.args[2])
+    )
 
 
 def match_known(graph: Graph, strict: bool) -> Matched:
