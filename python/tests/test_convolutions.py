@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import kept_bytes
-from normfuse.torch import _layouts, fuse, report
+from normfuse.torch import _chain, _layouts, fuse, report
 from support import (
     Model,
     assert_close,
@@ -161,6 +161,20 @@ def test_a_pointwise_chain_writes_the_layout_that_its_caller_expects(device: str
     assert chains(fused) == ["copy", "add relu clone"]
 
 
+@pytest.mark.usefixtures("free_copies")
+@pytest.mark.parametrize("tail", [lambda h, x: h, lambda h, x: x + h])
+def test_a_statistic_has_one_layout(tail: Any, monkeypatch: pytest.MonkeyPatch) -> None:
+    def forward(m: Model, x: Tensor) -> Tensor:
+        return tail(F.instance_norm(m.b(F.instance_norm(m.a(x)).relu())), x)
+
+    plans, make = [], _chain.make_plan
+    monkeypatch.setattr(_chain, "make_plan", lambda *a: plans.append(make(*a)) or plans[-1])
+    a, b = (nn.Conv2d(16, 16, 3, padding=1) for _ in range(2))
+    assert_same_model(Model(forward, a=a, b=b), torch.randn(2, 16, 4, 6))
+    norms = [plan for plan in plans if "instance_norm" in str(plan.steps)]
+    assert [(plan.x.strides[1], plan.y.strides[1]) for plan in norms] == [(1, 1)] * 2
+
+
 @pytest.mark.parametrize("case", ["groups", "f32", "gradients", "one"])
 def test_where_channels_last_does_not_pay(case: str, device: str) -> None:
     dtype = torch.float32 if case == "f32" else torch.bfloat16
@@ -172,6 +186,13 @@ def test_where_channels_last_does_not_pay(case: str, device: str) -> None:
     x = torch.randn(2, 16, 4, 4).to(device, dtype)
     with torch.set_grad_enabled(case == "gradients"):
         assert convolution_inputs(lambda: fused(x)) == [(False, False)] * count
+
+
+@pytest.mark.usefixtures("free_copies")
+def test_an_input_without_a_batch_axis_keeps_its_layout() -> None:
+    x = torch.randn(2, 8, 4, 4)
+    assert_same_model(nn.Sequential(nn.Conv2d(16, 4, 3), nn.ReLU()), x.flatten(0, 1))
+    assert_same_model(nn.Sequential(nn.Flatten(0, 1), nn.Conv2d(16, 4, 3), nn.ReLU()), x)
 
 
 def residual(m: Model, x: Tensor) -> Tensor:

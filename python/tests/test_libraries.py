@@ -226,7 +226,7 @@ def test_accelerates_prepare(fuses_first: bool) -> None:
     fused, x = in_order(model, accelerator.prepare, fuses_first), torch.randn(4, 6)
     expected = model(x)
     assert_same_tensors(fused(x), accelerator.prepare(model)(x), 2e-2)
-    assert chains(fused) == ["linear mul tanh"]
+    assert chains(fused) == ["mul tanh"]
     other = copy.deepcopy(fused)
     other.w.zero_()
     assert not other(x).any()

@@ -245,7 +245,7 @@ def test_compile_follows_branches_and_autocast(
             (results, low), (expected, their_low) = fused(*ours), model(*theirs)
             assert_same_tensors((results, ours), (expected, theirs))
             assert_close(low, their_low, 3e-2)
-    assert "fused: linear, relu" in caplog.text
+    assert "linear in linear: PyTorch does it as fast" in caplog.text
     assert "rms_norm" in caplog.text
 
     with torch.enable_grad():

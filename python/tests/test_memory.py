@@ -111,3 +111,35 @@ def test_a_last_term_gets_dy_itself(backward_calls: list[Any]) -> None:
     dy = torch.randn(4, 6)
     assert torch.autograd.grad(fused(x, r), (x, r), dy)[1].data_ptr() == dy.data_ptr()
     assert [call.steps for call in backward_calls] == ["silu"]
+
+
+class Residual(nn.Module):
+    """With a projection, whose result PyTorch does not keep."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.body, self.shortcut = (
+            nn.Sequential(nn.Conv2d(width, width, 1, bias=False), nn.BatchNorm2d(width))
+            for _ in range(2)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.body(x)
+        h += self.shortcut(x)
+        return h.relu_()
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_residual_network_peaks_no_higher(trains: bool, device: str) -> None:
+    model = nn.Sequential(*(Residual(16) for _ in range(4))).to(device).train(trains)
+    fused, x = fused_copy(model), torch.randn(8, 16, 16, 16, device=device)
+
+    def step(module: nn.Module) -> None:
+        with torch.set_grad_enabled(trains):
+            loss = module(x).square().sum()
+        if trains:
+            torch.autograd.grad(loss, list(module.parameters()))
+
+    ours, theirs = (peak_bytes(lambda m=m: step(m), device) for m in (fused, model))
+    assert ours <= 1.01 * theirs
+    assert sum(chain.endswith("add relu") for chain in chains(fused)) == 4

@@ -81,7 +81,7 @@ def _reader_of(node: Node) -> Operation | None:
 def _take_after(node: Node, calls: list[_Call]) -> bool:
     operation = _reader_of(node) if node.users else None
     call = _call_on(operation, node)
-    if operation is None or call is None or not is_undisturbed(node, operation.nodes[0]):
+    if operation is None or call is None or not is_undisturbed(node, operation.result):
         return False
     calls += [call] if call[0] != "identity" else []
     operation.result.prepend(node)

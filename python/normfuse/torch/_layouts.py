@@ -56,8 +56,16 @@ def _prefers_channels_last(node: Node) -> bool:
     is_f32 = (autocast_dtype(weight.device) or weight.dtype) == torch.float32
     if (is_f32 and not allows_tf32("convolution")) or not torch.backends.cudnn.enabled:
         return False
-    x = traits_at(node.args[0]) or traits_at(next(iter(node.graph.nodes)))
-    return x is not None and len(x.shape) == len(weight.shape) and _is_in_order(node)
+    return _rank_of_input(node) == len(weight.shape) and _is_in_order(node)
+
+
+def _rank_of_input(convolution: Node) -> int | None:
+    """Among known modules, only a Flatten changes that of the first input."""
+    graph, x = convolution.graph, traits_at(convolution.args[0])
+    flattenings = graph.find_nodes(op="call_function", target=torch.flatten)
+    if x is None and not any(node < convolution for node in flattenings):
+        x = traits_at(next(iter(graph.nodes)))
+    return len(x.shape) if x else None
 
 
 def _is_depthwise(convolution: Node, weight: Traits) -> bool:
@@ -103,7 +111,7 @@ def _reads_values(user: Node) -> bool:
 @dataclass(eq=False)
 class _Region:
     convolutions: list[Node] = field(default_factory=list)
-    exits: list[Node] = field(default_factory=list)
+    exits: dict[Node, bool] = field(default_factory=dict)  # whether each follows a statistic
     gain: float = 0  # in changes of layout of one channel of its first input
 
 
@@ -144,15 +152,20 @@ def _find_regions(graph: Graph) -> list[_Region]:
             continue
         region = regions[node]
         carriers = [_carrier(user, node) for user in node.users if _reads_values(user)]
+        if node in measured:  # its chain is slow on a second layout
+            operands = {
+                each for carrier in filter(None, carriers) for each in carrier.all_input_nodes
+            }
+            is_mixed |= any(_is_outside(each, node, regions) for each in operands)
         if is_mixed or None in carriers:
-            region.exits.append(node)
+            region.exits[node] = node in measured
             region.gain -= size * (_PASS_COST if node in measured else _JOINED_COST)
             continue
         for carrier in filter(None, carriers):
             arriving[carrier] = max(size, arriving.get(carrier, 0))
             if (other := regions.setdefault(carrier, region)) is not region:
                 region.convolutions += other.convolutions
-                region.exits += other.exits
+                region.exits |= other.exits
                 region.gain += other.gain
                 regions |= {each: region for each, old in regions.items() if old is other}
     return list(dict.fromkeys(regions.values()))
@@ -166,16 +179,21 @@ def _copy_of(graph: Graph, node: Node, method: str, memory_format: torch.memory_
 
 
 def _convert(graph: Graph, region: _Region) -> None:
-    for node in region.exits:
-        with graph.inserting_after(node):
-            copy = _copy_of(graph, node, "clone", torch.contiguous_format)
-        node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
+    """PyTorch makes some statistics' results contiguous, which their chains must not."""
+    rank = _rank_of_input(region.convolutions[0]) or 0
+    for node, is_measured in region.exits.items():
+        users, last = list(node.users), node
+        with graph.inserting_before(node.next):
+            if is_measured and (example_of(node) is None or example_of(node).dim() == rank):
+                last = _copy_of(graph, node, "contiguous", _FORMATS[rank])
+            last = _copy_of(graph, last, "clone", torch.contiguous_format)
+        for user in users:
+            user.replace_input_with(node, last)
     for node in region.convolutions:
         x: Any = node.args[0]
-        weight = weight_of(node)
-        assert weight is not None
+        layout = _FORMATS[_rank_of_input(node) or 0]
         with graph.inserting_before(node):
-            node.update_arg(0, _copy_of(graph, x, "contiguous", _FORMATS[len(weight.shape)]))
+            node.update_arg(0, _copy_of(graph, x, "contiguous", layout))
 
 
 def _may_be_channels_last(node: Node) -> bool:

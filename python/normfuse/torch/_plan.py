@@ -4,6 +4,7 @@ Every tensor is a slot in a list: first the chain's inputs, then what it makes. 
 slot are one tensor in PyTorch, as after an in-place operation or a cast that changes nothing.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -120,6 +121,14 @@ def _selection(arguments: dict[str, Any]) -> Form:
     return Form(other, LOWERINGS["masked_fill"](other, condition, chosen))
 
 
+def _transposes(source: Value, result: Value) -> bool:
+    """Whether a source at least as large as the result runs along another of the result's axes."""
+    if len(source.shape) != len(result.shape) or math.prod(source.shape) < math.prod(result.shape):
+        return False
+    before, after = (_probe.innermost_axis(v.shape, v.strides) for v in (source, result))
+    return before is not None and before != after and result.shape[before] > 1
+
+
 class _Planner:
     def __init__(self, inputs: Sequence[Node], values: Sequence[Any]) -> None:
         self.plan = Plan()
@@ -189,9 +198,8 @@ class _Planner:
         strides = dense_strides(value.shape, _probe.order_of(sample.shape, sample.stride()))
         result = self.new_value(value.shape, strides, value.dtype, value.device)
         self.add_stage([Form(value, [])], result, [value])
-        earlier = (form.value for stage in self.stages for form in stage.forms)
-        alike = (each for each in (*earlier, result) if each.shape == value.shape)
-        if len({_probe.innermost_axis(each.shape, each.strides) for each in alike}) > 1:
+        given = (s for stage in self.stages for s in stage.sources.values() if type(s) is Value)
+        if any(_transposes(source, result) for source in given):
             self.transposing.append(self.stages[-1])
         return result
 

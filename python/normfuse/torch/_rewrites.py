@@ -80,15 +80,19 @@ def _has_neighbour(node: Node, toward_input: bool) -> bool:
     return False
 
 
-def _leave_lone_dropout(node: Node) -> None:
-    """Before any rewrite, so that both runs of a reentrant checkpoint decide alike."""
-    device = device_of(node) if node.target in _DROPOUTS else None
-    if (
-        device
-        and device.has_fast_dropout
-        and not any(_has_neighbour(node, t) for t in (True, False))
-    ):
-        node.meta |= {} if read_operation(node) else {"is_left": True}
+def _leave_lone_dropouts(graph: Graph) -> None:
+    """All or none, and before any rewrite, so that a checkpoint can make the same masks again."""
+    dropouts = [
+        node for node in graph.nodes if node.target in _DROPOUTS and not read_operation(node)
+    ]
+    for node in dropouts:
+        device = device_of(node)
+        if not device or not device.has_fast_dropout:
+            return
+        if _has_neighbour(node, True) or _has_neighbour(node, False):
+            return
+    for node in dropouts:
+        node.meta["is_left"] = True
 
 
 def _unpack_extreme(graph: Graph, node: Node) -> None:
@@ -229,8 +233,8 @@ def _erase_unused_sizes(graph: Graph) -> None:
 def rewrite(graph: Graph, strict: bool) -> None:
     for node in list(graph.nodes):
         is_tensor(node)  # which must be asked in order
-    for node in () if strict else graph.nodes:
-        _leave_lone_dropout(node)
+    if not strict:
+        _leave_lone_dropouts(graph)
     sort_products(graph, strict)
     for node in list(graph.nodes):
         rewrite_rotation(node)

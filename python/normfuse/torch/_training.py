@@ -164,6 +164,8 @@ def _check_derivatives(operations: Sequence[Operation], known: dict[Node, Any]) 
 
 def _terms_of_first_sum(operations: Sequence[Operation], known: dict[Node, Any]) -> list[Node]:
     """If the chain begins by adding two like tensors, which could then share one gradient."""
+    if any("pieces" in operation.result.meta for operation in operations):
+        return []  # each term's gradient has its place in another tensor's
     first = operations[0]
     terms = [n for n in first.arguments.values() if isinstance(n, Node) and first.name == "add"]
     tensors = [known[n] for n in terms if isinstance(known.get(n), torch.Tensor)]
@@ -250,13 +252,14 @@ class TrainingPlan:
             x, steps, terms = total, steps[1:], (x.slot, other.slot)
             varying |= {total.slot} if varying.intersection(terms) else set()
         steps, unread, addends = self._backward(values, x, steps, varying)
-        if not terms and (other := _linearized.idle_first_term(x, steps, unread)):
+        wholes = list(_wholes(self.operations, self.inputs, values, varying))
+        if not (terms or wholes) and (other := _linearized.idle_first_term(x, steps, unread)):
             steps, terms, unread = steps[1:], (x.slot, other.slot), unread - {other.slot}
         passed_on = (o.inputs[0] for o in self.operations if "is_passed_on" in o.result.meta)
         if x.slot in map(self.inputs.index, passed_on) and not terms:
             steps = [nf.store(x), *steps]
         tape = _autograd.Tape(x.slot, steps, y.slot, terms, volatile, unread, addends)
-        tape.add_wholes(_wholes(self.operations, self.inputs, values, varying - {*terms}))
+        tape.add_wholes(wholes)
         is_in_order = [_probe.is_in_order(v.shape, v.strides) for v in (x, y)]
         tape.transposes = not terms and x.shape == y.shape and is_in_order == [False, True]
         return tape
