@@ -122,7 +122,7 @@ def _compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     assert isinstance(compiler, _Compiler)
     if unfaithful := _fidelity.why_unfaithful(graph, compiler.dynamo):
         raise UnsupportedError(unfaithful)
-    compiler.dynamo.drop_guards(_guards.is_needless)
+    _guards.lighten(compiler.dynamo.guards(), call.frames.guards)
     matched = _backend.match_graph(graph, call.frames.strict)
     function, left = _fidelity.restoring_modes(graph, matched.function), matched.left
     reason = _private.break_reason(graph)
@@ -190,6 +190,7 @@ class Frames:
         self.graphs: dict[int, dict[object, list[int]]] = {}  # by code and mode, the blocks' ids
         self.refusals: dict[object, str] = {}
         self.gaining: set[object] = set()  # as the keys of refusals
+        self.guards: list[Any] = []  # our part of each graph's
         self.unshared: dict[int, set[object]] = {}  # by block, the calls that found no graph
         # A graph that ends at a hook holds without it too, so blocks with hooks have their own.
         self.with_hooks: Frames | None = None

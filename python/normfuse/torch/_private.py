@@ -9,7 +9,9 @@ import functools
 import pkgutil
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -250,6 +252,7 @@ def may_give_view(name: str) -> bool:
 _set_strategy = _need("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
 _Strategy = _need("torch._C:_dynamo.eval_frame._FrameExecStrategy")
 _Action = _need("torch._C:_dynamo.eval_frame._FrameAction")
+_TensorGuards = _need("torch._C:_dynamo.guards.TensorGuards")
 
 RESUME_PREFIX = "torch_dynamo_resume_in_"
 
@@ -314,17 +317,80 @@ _SHORTCUTS = (
 )
 
 
-def is_guarded_otherwise(name: str) -> bool:
-    """Whether Dynamo's expression is a table of hooks that `fuse` knows to be empty or unused.
-
-    A call looks for global hooks before its graph, and a hook with keywords is in two tables.
-    """
-    is_global = re.search(r"\._global_(forward|backward)(_pre)?_hooks$", name)
-    return bool(is_global) or name.endswith("_hooks_with_kwargs")
-
-
 # Guards that run as Python, for the sake of AOTAutograd.
 _FOR_OTHER_BACK_ENDS = ("AUTOGRAD_SAVED_TENSORS_HOOKS", "FX_ANNOTATION")
+
+# `fuse` looks for global hooks before a graph, and a hook with keywords is in a second table too.
+_IDLE_HOOKS = re.compile(r"\._global_(forward|backward)(_pre)?_hooks$|_hooks_with_kwargs$")
+
+
+@dataclass(eq=False)
+class Guard:
+    name: str  # an expression in the frame's locals `L` and globals `G`
+    kind: str
+    options: dict[str, Any]
+    is_static: bool  # on a tensor, none of whose sizes and strides may vary
+    is_idle: bool  # for `fuse`
+    own: Any  # Dynamo's
+
+
+class Guards:
+    """Those of a frame in compilation. Dynamo's own filter would have it build them all twice."""
+
+    def __init__(self, output: Any) -> None:
+        self._output = output
+        self.locals, self.globals = output.local_scope, output.global_scope
+
+    def _describe(self, own: Any) -> Guard:
+        kind = getattr(getattr(own.create_fn, "func", own.create_fn), "__name__", "")
+        options = dict(getattr(own.create_fn, "keywords", {}))
+        if "source_b" in options:
+            options["source_b"] = _name_of(options["source_b"])
+        sizes = self._output.input_source_to_sizes_strides.get(own.originating_source)
+        is_static = kind == "TENSOR_MATCH" and sizes is not None
+        is_static = is_static and all(type(n) is int for part in sizes.values() for n in part)
+        is_idle = kind in _FOR_OTHER_BACK_ENDS or bool(_IDLE_HOOKS.search(own.name))
+        return Guard(own.name, kind, options, is_static, is_idle, own)
+
+    def all(self) -> list[Guard]:
+        """A value's own come before those on its contents."""
+        return sorted(map(self._describe, self._output.guards), key=lambda g: (g.name, g.kind))
+
+    def ordered(self) -> list[str]:
+        """The dicts in which the order of the keys counts."""
+        return list(map(_name_of, self._output.guard_on_key_order))
+
+    def evaluate(self, name: str) -> Any:
+        with contextlib.suppress(NameError):  # one of Dynamo's helpers
+            return eval(name, {"L": self.locals, "G": self.globals})
+
+    def remove(self, guard: Guard) -> None:
+        self._output.guards.inner.discard(guard.own)
+
+    def add(self, beside: Guard, make: Callable[[], Any], owner: list[Any]) -> None:
+        """Adds make(), a test of the same value, when Dynamo builds its guards.
+
+        The garbage collector can't see into those, so they hold it weakly, and `owner` strongly.
+        """
+
+        def install(builder: Any, guard: Any) -> None:
+            owner.append(make())
+            add = builder.get_guard_manager(guard).add_lambda_guard
+            stack = [None] if "arg2" in add.__doc__ else []
+            add(weakref.proxy(owner[-1]), ["the module and the globals are as they were"], *stack)
+
+        self._output.guards.add(beside.own.originating_source.make_guard(install))
+
+
+def _name_of(source: Any) -> str:
+    return str(source.name() if callable(source.name) else source.name)
+
+
+def tensor_guard(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """Dynamo's test that as many distinct tensors are of the same kinds as these."""
+    options = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+    check: Callable[..., bool] = _TensorGuards(*tensors, **options).check
+    return check
 
 
 def _is_resuming(value: object) -> bool:
@@ -411,18 +477,8 @@ class Dynamo:
         never_compile(resume.__code__)
         return resume
 
-    def drop_guards(self, is_needless: Callable[[str, Callable[[str], Any]], bool]) -> None:
-        """Of the frame in compilation. Dynamo's own filter would have it build them all twice."""
-        output = self._translator().output
-
-        def evaluate(name: str) -> Any:
-            with contextlib.suppress(NameError):  # one of Dynamo's helpers
-                return eval(name, {"L": output.local_scope, "G": output.global_scope})
-
-        for guard in list(output.guards):
-            kind = getattr(guard.create_fn, "__name__", "")
-            if kind in _FOR_OTHER_BACK_ENDS or is_needless(guard.name, evaluate):
-                output.guards.inner.discard(guard)
+    def guards(self) -> Guards:
+        return Guards(self._translator().output)
 
     def has_drawn(self) -> bool:
         """Whether the frame in compilation has used Python's `random`."""
