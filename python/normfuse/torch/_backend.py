@@ -20,6 +20,7 @@ from normfuse.torch._inductor import spell_out
 from normfuse.torch._matcher import Matched, match
 from normfuse.torch._report import Report
 from normfuse.torch._slices import move_slices_up
+from normfuse.torch._unpacking import restore_unbinds
 
 _log = logging.getLogger("normfuse")
 
@@ -62,6 +63,7 @@ def match_graph(module: GraphModule, strict: bool) -> Matched:
         elif node.target is call_in_turn:
             spell_out(node)  # it is better matched with its neighbours
     move_slices_up(graph)
+    restore_unbinds(graph)
     return match(graph, strict=strict)
 
 
