@@ -68,10 +68,10 @@ def test_a_private_name_of_dynamo_is_absent() -> None:
     assert "_dynamo.optimize" in warning and "_dynamo.optimize" in strict
 
 
-def test_private_names_of_pytorch_stand_in_one_file() -> None:
+def test_private_names_of_pytorch_stand_in_files_of_their_own() -> None:
     package = Path(normfuse.__file__).parent
-    trees = {path: ast.parse(path.read_text()) for path in package.rglob("*.py")}
-    nodes = [(p, n) for p, tree in trees.items() if p.name != "_private.py" for n in ast.walk(tree)]
+    paths = (path for path in package.rglob("*.py") if not path.name.startswith("_private"))
+    nodes = [(path, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
     ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     ours |= {n.attr for _, n in nodes if isinstance(n, ast.Attribute) and type(n.ctx) is ast.Store}
     ours |= {

@@ -67,18 +67,20 @@ CHANGES = {
     "forward": lambda body: setattr(body[1], "forward", torch.sin),
     "class": lambda body: setattr(body[2], "__class__", nn.Tanh),
     "child": lambda body: body[3].__setitem__(1, nn.Tanh()),
+    "reordered": lambda body: body[3]._modules.update({"0": body[3]._modules.pop("0")}),
     "one more": lambda body: body[3].append(nn.Tanh()),
 }
 
 
+@KNOWN_OR_NOT
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_known_module_is_read_again_after_a_change(change: str) -> None:
-    model, x = layers(True)[0], torch.randn(4, 6)
+def test_a_module_is_followed_after_a_change(change: str, is_known: bool) -> None:
+    model, x = layers(is_known)[0], torch.randn(4, 6)
     fused = fused_copy(model)
     for module in (fused, model):
         module(x), module(x)
         before = module(x)
-        CHANGES[change](module)
+        CHANGES[change](module if is_known else module.body)
     assert not torch.allclose(copy.deepcopy(model)(x), before)
     for _ in range(2):
         assert_close(fused(x), model(x))
@@ -249,3 +251,42 @@ def test_a_block_without_graphs_stops_asking_for_them(monkeypatch: pytest.Monkey
     assert_close(fused(x), model(x))
     assert (asked, report(fused)) == ([], first)
     assert [e.module for e in first.left if "of its own" in e.reason] == ["4", "5"]
+
+
+def test_what_a_forward_has_asked_of_a_weight_is_asked_again() -> None:
+    def forward(m: Any, x: Tensor) -> Tensor:
+        traits = (m.w.shape[0], m.w.dtype is torch.float32, m.w.requires_grad, m.w.is_contiguous())
+        return (x * (1 + sum(traits)) + ("extra" in m.table) + len(m.scales)).tanh()
+
+    model, x = module_with(forward, w=parameter(2), table={}, scales=[1]), torch.randn(4, 6) / 9
+    fused = fused_copy(model, strict=True)
+    for change in (
+        lambda m: None,
+        lambda m: setattr(m.w, "data", torch.ones(3)),
+        lambda m: setattr(m.w, "data", torch.ones(6)[::2]),
+        lambda m: m.w.requires_grad_(False),
+        lambda m: m.half(),
+        lambda m: m.table.update(extra=1),
+        lambda m: m.scales.pop(),
+    ):
+        change(model), change(fused)
+        assert_close(fused(x), model(x))
+
+
+def unpacks(m: Any, x: Tensor) -> Tensor:
+    q, k, v = m.project(x).view(4, 3, 6).transpose(0, 1)
+    return m.norm(q @ k.t() @ v)
+
+
+def writes_a_part(m: Any, x: Tensor) -> Tensor:
+    parts = m.project(x).view(4, 3, 6).transpose(0, 1)
+    return m.norm(parts[0].cos_() @ parts[1].clone().t() @ parts[2].clone())
+
+
+@pytest.mark.usefixtures("training")
+@pytest.mark.parametrize(("forward", "is_stacked"), [(unpacks, True), (writes_a_part, False)])
+def test_unpacking_a_tensor_keeps_pytorchs_backward(forward: Any, is_stacked: bool) -> None:
+    model = module_with(forward, project=nn.Linear(6, 18), norm=nn.LayerNorm(6))
+    fused = assert_trains_the_same(model, x := torch.randn(4, 6))
+    counts = profiled(lambda: fused(x).sum().backward())
+    assert counts["normfuse::chain"] and is_stacked == (counts["aten::select_backward"] == 0)

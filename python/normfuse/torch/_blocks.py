@@ -79,7 +79,7 @@ def layers_that_differ(model: nn.Module) -> set[type]:
     """
     rates = defaultdict[tuple[type, str], set[float]](set)
     for layer in model.modules():
-        forward = type(layer).forward
+        forward = inspect.getattr_static(type(layer), "forward")
         if type(forward) is FunctionType and not _private.children(layer) and _draws(forward):
             for name, value in vars(layer).items():
                 rates[type(layer), name] |= {value} if type(value) is float else set()

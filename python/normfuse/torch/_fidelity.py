@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from normfuse.torch import _private
-from normfuse.torch._private import Dynamo
+from normfuse.torch._private_dynamo import Dynamo
 
 RANDOM = "it draws from Python's random numbers"
 

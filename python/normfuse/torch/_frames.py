@@ -22,7 +22,7 @@ from normfuse import UnsupportedError
 from normfuse.torch import _backend, _blocks, _fidelity, _guards, _private, _recomputation
 from normfuse.torch._clones import clone
 from normfuse.torch._known import is_pytorchs
-from normfuse.torch._private import Dynamo
+from normfuse.torch._private_dynamo import Dynamo
 from normfuse.torch._report import running, whole_forward
 from normfuse.torch._tensors import PLAIN_TYPES, autocast_state, warn_once
 
@@ -32,6 +32,7 @@ _MAX_GRAPHS = 8
 _MAX_BLOCKS = 4
 
 DIFFERS = "its rate differs from block to block"
+_NOTHING = "it has nothing to fuse"
 _UNSHARED = "each block of its kind would need graphs of its own"
 
 _serial = itertools.count(1)
@@ -122,7 +123,7 @@ def _compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     assert isinstance(compiler, _Compiler)
     if unfaithful := _fidelity.why_unfaithful(graph, compiler.dynamo):
         raise UnsupportedError(unfaithful)
-    _guards.lighten(compiler.dynamo.guards(), call.frames.guards)
+    _guards.lighten(compiler.dynamo.guards())
     matched = _backend.match_graph(graph, call.frames.strict)
     function, left = _fidelity.restoring_modes(graph, matched.function), matched.left
     reason = _private.break_reason(graph)
@@ -148,6 +149,17 @@ class _Compiler:
         self.converters = {w: self.dynamo.converter(_compile_graph, whole=w) for w in (False, True)}
         self.callback = self._meet  # Dynamo finds a graph by this very object
 
+    def _callback_for(self, code: CodeType) -> Any:
+        call = _thread.call
+        if (
+            call is not None
+            and call.frames.misses
+            and (reason := call.frames.known_miss(call, code))
+        ):
+            call.frames.leave(call.module, reason, is_whole=False)
+            return None
+        return self.callback
+
     def _meet(self, frame: Any, cache: Any, state: Any) -> Any:
         """Dynamo's callback, for a frame that has no graph whose guards hold."""
         call, code = _thread.call, frame.f_code
@@ -157,7 +169,7 @@ class _Compiler:
             return self.dynamo.as_python(frame)
         result = call.frames.convert(call, frame, cache is None, lambda c: c(frame, cache, state))
         if not isinstance(result, str):
-            self.dynamo.shorten(frame, result, self.callback, call.graph)
+            self.dynamo.shorten(frame, result, call.graph, self._callback_for)
             return result
         call.frames.leave(call.module, result, is_whole=code is call.frames.code)
         return self.dynamo.as_python(frame)
@@ -190,8 +202,8 @@ class Frames:
         self.graphs: dict[int, dict[object, list[int]]] = {}  # by code and mode, the blocks' ids
         self.refusals: dict[object, str] = {}
         self.gaining: set[object] = set()  # as the keys of refusals
-        self.guards: list[Any] = []  # our part of each graph's
-        self.unshared: dict[int, set[object]] = {}  # by block, the calls that found no graph
+        # By code and block, the kinds of call that found no graph and will get none, and why.
+        self.misses: dict[tuple[int, int], dict[object, str]] = {}
         # A graph that ends at a hook holds without it too, so blocks with hooks have their own.
         self.with_hooks: Frames | None = None
         self.is_for_hooks = False
@@ -203,8 +215,17 @@ class Frames:
             own.__code__ is code and own.__defaults__ is defaults and own.__kwdefaults__ is keywords
         )
 
-    def _has_graphs(self, module: nn.Module) -> bool:
-        return any(id(module) in blocks for blocks in self.graphs.get(id(self.code), {}).values())
+    def known_miss(self, call: _Call, code: CodeType) -> str | None:
+        """To learn it from Dynamo again would take longer than a small block's work."""
+        reasons = self.misses.get((id(code), id(call.module)))
+        return reasons.get(_kind_of_call(call)) if reasons else None
+
+    def _missed(self, call: _Call, code: CodeType, reason: str) -> str:
+        block, modes = id(call.module), self.graphs.get(id(code), {}).values()
+        is_final = reason in (_NOTHING, _UNSHARED) and not self.is_for_hooks
+        if is_final and not any(block in blocks for blocks in modes):
+            self.misses.setdefault((id(code), block), {})[_kind_of_call(call)] = reason
+        return reason
 
     def leave(self, module: nn.Module, reason: str, is_whole: bool = True) -> None:
         if self.strict:
@@ -228,7 +249,7 @@ class Frames:
             raise _Hooked
         refusal = (id(code), module.training, torch.is_grad_enabled(), *hooked)
         if refusal in self.refusals:
-            return self.refusals[refusal]
+            return self._missed(call, code, self.refusals[refusal])
 
         if is_empty:  # also after torch.compiler.reset()
             self.graphs.pop(id(code), None)
@@ -238,9 +259,7 @@ class Frames:
         if not self.strict and len(blocks) >= _MAX_GRAPHS:
             return "its arguments or attributes change too often for compiling to pay"
         if not self.strict and len({*blocks, id(module)}) > _MAX_BLOCKS:
-            if code is self.code and not self.is_for_hooks and not self._has_graphs(module):
-                self.unshared.setdefault(id(module), set()).add(_kind_of_call(call))
-            return _UNSHARED
+            return self._missed(call, code, _UNSHARED)
 
         for part in hooked.values():
             self.prepare(part)
@@ -255,7 +274,7 @@ class Frames:
             # A forward's first call may have returned early, so it takes two to give up on it.
             is_settled = bool(blocks) or code is not self.code
             if is_settled and refusal not in self.gaining and not self.strict:
-                call.refusals[refusal] = "it has nothing to fuse"
+                call.refusals[refusal] = _NOTHING
         return result
 
     def _compile(self, call: _Call, code: CodeType, run: Callable[[Any], Any]) -> Any:
@@ -290,8 +309,8 @@ class Frames:
                 return self.function(module, *args, **kwargs)
 
         call = _Call(self, module, args, kwargs, {})
-        if id(module) in self.unshared and _kind_of_call(call) in self.unshared[id(module)]:
-            self.leave(module, _UNSHARED)
+        if self.misses and (reason := self.known_miss(call, self.code)):
+            self.leave(module, reason)
             return self.function(module, *args, **kwargs)
 
         outer, _thread.call = _thread.call, call

@@ -24,8 +24,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from normfuse.torch import _private
-from normfuse.torch._private import Guard, Guards
+from normfuse.torch._private_dynamo import Guard, Guards
 from normfuse.torch._tensors import PLAIN_TYPES
 
 # What our own forward reads while it is traced. Dynamo may reach PyTorch's names through ours.
@@ -60,6 +59,7 @@ class _Program:
     """Each expression is computed once, into a variable."""
 
     def __init__(self, guards: Guards) -> None:
+        self.for_tensors = guards.for_tensors
         self.constants: dict[str, Any] = {"G": guards.globals}
         self.values: dict[str, Any] = {"root": guards.locals["self"]}  # as they are now
         self.variables = dict[str, str]()
@@ -84,13 +84,17 @@ class _Program:
                 return "G"
             case ast.Subscript(ast.Name("L"), ast.Constant("self")):
                 return "root"
-            case ast.Call(ast.Name("dict"), [ast.Attribute(_, "__dict__") as table], []):
-                return self._text(table)
+            case ast.Call(ast.Name("dict"), [ast.Attribute(_, "__dict__") as attributes], []):
+                return self._text(attributes)
             case ast.Attribute(base, name):
                 text = self._attribute(self._text(base), name)
             case ast.Subscript(base, key):
                 table = self._text(base)
-                if type(self.evaluate(table)) not in (*_TABLES, tuple, list):  # might insert the key
+                if type(self.evaluate(table)) not in (
+                    *_TABLES,
+                    tuple,
+                    list,
+                ):  # might insert the key
                     raise _Unusual
                 text = f"{table}[{self._text(key)}]"
             case ast.Call(function, arguments, []) if ast.unparse(function) in _READERS:
@@ -135,7 +139,9 @@ class _Program:
         table = self.values[x]
         if type(table) not in _DICTS or not all(type(key) is str for key in table):
             raise _Unusual
-        self.require(f"type({x}) is {self.constant(type(table))} and [*{x}] == {self.constant([*table])}")
+        self.require(
+            f"type({x}) is {self.constant(type(table))} and [*{x}] == {self.constant([*table])}"
+        )
 
     def _condition(self, guard: Guard, x: str) -> str:
         value, kind, options = self.values[x], guard.kind.removesuffix("_MATCH"), guard.options
@@ -179,7 +185,7 @@ class _Program:
     def finish(self) -> Callable[[Any], bool]:
         """The function of the module. Nothing holds the module or its tensors afterwards."""
         tensors = list(self.tensors.values())
-        match = _private.tensor_guard([self.values[name] for name in tensors])
+        match = self.for_tensors([self.values[name] for name in tensors])
         body = [*self.lines, f"return {self.constant(match)}({', '.join(tensors)})"]
         lines = ["def check(root):", " try:", *(f"  {line}" for line in body)]
         source = "\n".join([*lines, " except Exception:", "  return False"])
@@ -200,8 +206,8 @@ def _is_needless(guard: Guard, guards: Guards) -> bool:
     return function is not None and getattr(function, "normfuse_plain", None) is function
 
 
-def lighten(guards: Guards, owner: list[Any]) -> None:
-    """Changes the guards of the frame in compilation. `owner` keeps the function alive."""
+def lighten(guards: Guards) -> None:
+    """Changes the guards of the frame in compilation."""
     for guard in guards.all():
         if _is_needless(guard, guards):
             guards.remove(guard)
@@ -223,4 +229,4 @@ def lighten(guards: Guards, owner: list[Any]) -> None:
     for guard in taken:
         if not any(guard.name in name for name in rest):
             guards.remove(guard)
-    guards.add(anchor, functools.cache(program.finish), owner)
+    guards.add(anchor, functools.cache(program.finish))

@@ -1,18 +1,15 @@
-"""Every private name of PyTorch that normfuse relies on.
+"""Every private name of PyTorch that normfuse relies on, but for those of _private_dynamo.py.
 
 Where a public name does the same more slowly, it takes the place of one that is absent. Any other
 absence is listed in `missing`: a fused model then runs in PyTorch, and a direct call is an error.
 """
 
-import contextlib
 import functools
 import pkgutil
 import re
 import sys
-import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from types import CodeType, FunctionType
+from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -26,7 +23,7 @@ BatchNormBase = _BatchNorm
 missing: list[str] = []
 
 
-def _find(path: str, otherwise: Any = None) -> Any:
+def find(path: str, otherwise: Any = None) -> Any:
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
@@ -34,7 +31,7 @@ def _find(path: str, otherwise: Any = None) -> Any:
 
 
 def _need(path: str) -> Any:
-    found = _find(path)
+    found = find(path)
     if found is None:
         missing.append(path.replace(":", "."))
     return found
@@ -46,17 +43,17 @@ def describe_missing(names: list[str]) -> str:
 
 # Quick ways to global state
 
-any_autocast: Callable[[], bool] = _find("torch._C:_is_any_autocast_enabled", lambda: True)
-is_profiling: Callable[[], bool] = _find("torch._C:_autograd._profiler_enabled", lambda: True)
-current_stream: Callable[[int], int] = _find(
+any_autocast: Callable[[], bool] = find("torch._C:_is_any_autocast_enabled", lambda: True)
+is_profiling: Callable[[], bool] = find("torch._C:_autograd._profiler_enabled", lambda: True)
+current_stream: Callable[[int], int] = find(
     "torch._C:_cuda_getCurrentRawStream",
     lambda device: torch.cuda.current_stream(device).cuda_stream,
 )
-current_device: Callable[[], int] = _find("torch._C:_cuda_getDevice", torch.cuda.current_device)
-saved_tensor_hooks: Callable[[bool], object] = _find(
+current_device: Callable[[], int] = find("torch._C:_cuda_getDevice", torch.cuda.current_device)
+saved_tensor_hooks: Callable[[bool], object] = find(
     "torch._C:_autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: True
 )
-dlpack_exchange: object = _find("torch:Tensor.__dlpack_c_exchange_api__")
+dlpack_exchange: object = find("torch:Tensor.__dlpack_c_exchange_api__")
 
 
 def allocator(device_type: str) -> Callable[..., torch.Tensor]:
@@ -65,12 +62,12 @@ def allocator(device_type: str) -> Callable[..., torch.Tensor]:
     def allocate(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device_type)
 
-    found: Any = _find(f"torch._C:_dynamo.guards._empty_strided_{device_type}", allocate)
+    found: Any = find(f"torch._C:_dynamo.guards._empty_strided_{device_type}", allocate)
     return found  # type: ignore[no-any-return]
 
 
 # Since PyTorch 2.9, where reading allow_tf32 fails for a program that uses the newer settings.
-_precision = _find("torch._C:_get_fp32_precision_getter")
+_precision = find("torch._C:_get_fp32_precision_getter")
 
 
 def allows_tf32(product: str) -> bool:
@@ -247,12 +244,11 @@ def may_give_view(name: str) -> bool:
     return any(alias is not None and not alias.is_write for alias in results)
 
 
-# Dynamo. Importing it takes seconds, so only `Dynamo` does.
+# Dynamo. Importing it takes seconds, so nothing here does.
 
 _set_strategy = _need("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
-_Strategy = _need("torch._C:_dynamo.eval_frame._FrameExecStrategy")
-_Action = _need("torch._C:_dynamo.eval_frame._FrameAction")
-_TensorGuards = _need("torch._C:_dynamo.guards.TensorGuards")
+Strategy = _need("torch._C:_dynamo.eval_frame._FrameExecStrategy")
+Action = _need("torch._C:_dynamo.eval_frame._FrameAction")
 
 RESUME_PREFIX = "torch_dynamo_resume_in_"
 
@@ -260,7 +256,7 @@ RESUME_PREFIX = "torch_dynamo_resume_in_"
 def never_compile(code: CodeType) -> None:
     """Keeps Dynamo from taking a frame of this code, or of anything that it calls."""
     if not missing:
-        _set_strategy(code, _Strategy(_Action.SKIP, _Action.SKIP))
+        _set_strategy(code, Strategy(Action.SKIP, Action.SKIP))
 
 
 def is_for_dynamo(function: object) -> bool:
@@ -307,228 +303,13 @@ def break_reason(graph: GraphModule) -> str | None:
     return str(reason.reason) if reason is not None and reason.graph_break else None
 
 
-# Dynamo takes these shortcuts by default, and then misses a change to the model.
-_SHORTCUTS = (
-    "skip_nnmodule_hook_guards",
-    "skip_fsdp_guards",
-    "skip_tensor_guards_with_matching_dict_tags",
-    "skip_guards_on_constant_func_defaults",
-    "use_recursive_dict_tags_for_guards",
-)
-
-
-# Guards that run as Python, for the sake of AOTAutograd.
-_FOR_OTHER_BACK_ENDS = ("AUTOGRAD_SAVED_TENSORS_HOOKS", "FX_ANNOTATION")
-
-# `fuse` looks for global hooks before a graph, and a hook with keywords is in a second table too.
-_IDLE_HOOKS = re.compile(r"\._global_(forward|backward)(_pre)?_hooks$|_hooks_with_kwargs$")
-
-
-@dataclass(eq=False)
-class Guard:
-    name: str  # an expression in the frame's locals `L` and globals `G`
-    kind: str
-    options: dict[str, Any]
-    is_static: bool  # on a tensor, none of whose sizes and strides may vary
-    is_idle: bool  # for `fuse`
-    own: Any  # Dynamo's
-
-
-class Guards:
-    """Those of a frame in compilation. Dynamo's own filter would have it build them all twice."""
-
-    def __init__(self, output: Any) -> None:
-        self._output = output
-        self.locals, self.globals = output.local_scope, output.global_scope
-
-    def _describe(self, own: Any) -> Guard:
-        kind = getattr(getattr(own.create_fn, "func", own.create_fn), "__name__", "")
-        options = dict(getattr(own.create_fn, "keywords", {}))
-        if "source_b" in options:
-            options["source_b"] = _name_of(options["source_b"])
-        sizes = self._output.input_source_to_sizes_strides.get(own.originating_source)
-        is_static = kind == "TENSOR_MATCH" and sizes is not None
-        is_static = is_static and all(type(n) is int for part in sizes.values() for n in part)
-        is_idle = kind in _FOR_OTHER_BACK_ENDS or bool(_IDLE_HOOKS.search(own.name))
-        return Guard(own.name, kind, options, is_static, is_idle, own)
-
-    def all(self) -> list[Guard]:
-        """A value's own come before those on its contents."""
-        return sorted(map(self._describe, self._output.guards), key=lambda g: (g.name, g.kind))
-
-    def ordered(self) -> list[str]:
-        """The dicts in which the order of the keys counts."""
-        return list(map(_name_of, self._output.guard_on_key_order))
-
-    def evaluate(self, name: str) -> Any:
-        with contextlib.suppress(NameError):  # one of Dynamo's helpers
-            return eval(name, {"L": self.locals, "G": self.globals})
-
-    def remove(self, guard: Guard) -> None:
-        self._output.guards.inner.discard(guard.own)
-
-    def add(self, beside: Guard, make: Callable[[], Any], owner: list[Any]) -> None:
-        """Adds make(), a test of the same value, when Dynamo builds its guards.
-
-        The garbage collector can't see into those, so they hold it weakly, and `owner` strongly.
-        """
-
-        def install(builder: Any, guard: Any) -> None:
-            owner.append(make())
-            add = builder.get_guard_manager(guard).add_lambda_guard
-            stack = [None] if "arg2" in add.__doc__ else []
-            add(weakref.proxy(owner[-1]), ["the module and the globals are as they were"], *stack)
-
-        self._output.guards.add(beside.own.originating_source.make_guard(install))
-
-
-def _name_of(source: Any) -> str:
-    return str(source.name() if callable(source.name) else source.name)
-
-
-def tensor_guard(tensors: list[torch.Tensor]) -> Callable[..., bool]:
-    """Dynamo's test that as many distinct tensors are of the same kinds as these."""
-    options = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
-    check: Callable[..., bool] = _TensorGuards(*tensors, **options).check
-    return check
-
-
-def _is_resuming(value: object) -> bool:
-    return type(value) is FunctionType and value.__code__.co_name.startswith(RESUME_PREFIX)
-
-
-class Dynamo:
-    """Dynamo's frame evaluation. Raises LookupError where this PyTorch's is not as we need it.
-
-    While a callback is set, callback(frame, cache, state) answers for each frame that begins and
-    has no graph whose guards hold.
-    """
-
-    def __init__(self) -> None:
-        def need(path: str) -> Any:
-            if (found := _find(f"torch._dynamo{path}")) is None:
-                raise LookupError(describe_missing([f"torch._dynamo{path}".replace(":", ".")]))
-            return found
-
-        self._optimize = need(":optimize")
-        self.set_callback: Callable[[Any], Any] = need(".eval_frame:set_eval_frame")
-        self._config = need(":config")
-        self._lock = need(".convert_frame:compile_lock")
-        self._translator = need(".symbolic_convert:InstructionTranslator.current_tx")
-        self._generator = need(".variables.misc:RandomVariable")
-        for name in ("graph_break", "config.skip_nnmodule_hook_guards"):
-            need(f":{name}")
-        settings = {
-            **dict.fromkeys(_SHORTCUTS, False),
-            "trace_numpy": False,  # it would take NumPy's random numbers from PyTorch's generator
-            "optimize_ddp": False,  # each chain is a node of autograd's already
-            "nested_graph_breaks": False,
-            "rewrite_assert_with_torch_assert": False,  # it would raise another class of error
-            "allow_unspec_int_on_nn_module": True,  # a layer's index, or a count of calls
-            "suppress_errors": False,
-            "record_runtime_overhead": False,  # two more calls before each graph
-            "recompile_limit": 1 << 30,  # the callback keeps its own count
-            "accumulated_recompile_limit": 1 << 30,
-        }
-        self._settings = {key: v for key, v in settings.items() if hasattr(self._config, key)}
-        answer = need(".types:ConvertFrameReturn")
-        self._once = answer(_Strategy(_Action.SKIP, _Action.SKIP), apply_to_code=False)
-        self._always = answer()
-
-    def as_python(self, frame: Any) -> Any:
-        """The answer for a frame that runs as Python, this time and with all that it calls.
-
-        Dynamo's own wrappers around a graph are passed over for good, as Dynamo itself does.
-        """
-        is_dynamos = frame.f_globals.get("__name__") in (
-            "torch._dynamo.eval_frame",
-            "torch._compile",
-        )
-        return self._always if is_dynamos else self._once
-
-    def shorten(self, frame: Any, result: Any, callback: Any, graph: object) -> None:
-        """Spares the code that Dynamo has made of a frame two costs of each call.
-
-        Dynamo's wrapper around `graph`, which must be `never_compile`, goes. And what is called at
-        a break runs without the callback, since to ask it takes longer than a module's call.
-        """
-        code, names = frame.f_code, frame.f_globals
-        # The functions that resume a closure are made at each call, and can't be given a wrapper.
-        resumes_by_name = not code.co_freevars and not code.co_cellvars
-        for name in result.guarded_code.code.co_names:
-            value = names.get(name)
-            if graph is not None and name.startswith("__compiled_fn"):
-                is_ours = getattr(value, "_torchdynamo_orig_callable", None) is graph
-                names[name] = graph if is_ours else value
-            elif resumes_by_name and _is_resuming(value):
-                names[name] = self._with_callback(value, callback)
-                result.frame_exec_strategy = _Strategy(_Action.DEFAULT, _Action.SKIP)
-
-    def _with_callback(self, function: Any, callback: Any) -> Callable[..., Any]:
-        set_callback = self.set_callback
-
-        def resume(*arguments: Any) -> Any:
-            previous = set_callback(callback)
-            try:
-                return function(*arguments)
-            finally:
-                set_callback(previous)
-
-        never_compile(resume.__code__)
-        return resume
-
-    def guards(self) -> Guards:
-        return Guards(self._translator().output)
-
-    def has_drawn(self) -> bool:
-        """Whether the frame in compilation has used Python's `random`."""
-        output = self._translator().output
-        tracked = output.side_effects.id_to_variable.values()
-        return bool(output.random_calls) or any(type(v) is self._generator for v in tracked)
-
-    def traced_code(self) -> list[CodeType]:
-        """That of the frame in compilation, and of all that it has inlined."""
-        return list(self._translator().output.tracing_context.traced_code)
-
-    def converter(self, backend: Callable[..., Any], *, whole: bool) -> Callable[..., Any]:
-        """Dynamo's own callback. Its result is None where it gives up on the frame."""
-        callback = getattr(self._optimize(backend, nopython=whole), "callback", None)
-        if callback is None:
-            raise LookupError("Dynamo is switched off")
-
-        def convert(*arguments: Any) -> Any:
-            result = callback(*arguments)
-            return result if result.guarded_code is not None else None
-
-        return convert
-
-    @contextlib.contextmanager
-    def compiling(self, methods: list[Any]) -> Iterator[None]:
-        """Our settings, and a graph break at each of a cache's methods, for one compilation.
-
-        The layer's index, which those take, is a variable from the start. Dynamo's lock keeps every
-        other compilation from meeting any of this.
-        """
-        index = {"dynamic_sources": "L['self'].layer_idx"} if methods else {}
-        public: Any = torch.compiler.config
-        with self._lock, self._config.patch(self._settings), public.patch(index):
-            marked = [f for f in methods if not hasattr(f, "_torchdynamo_disable")]
-            for function in marked:
-                function._torchdynamo_disable = True
-            try:
-                yield
-            finally:
-                for function in marked:
-                    del function._torchdynamo_disable
-
-
 def add_inductor_pattern(function: Callable[..., Any], rewrite: Callable[[Node], None]) -> None:
     """Has Inductor call rewrite(node) for each call of the function in a graph of Dynamo's.
 
     Only this pass runs on such a graph whatever the settings. Without it the calls just stay.
     """
-    patterns = _find("torch._inductor.pattern_matcher")
-    always = _find("torch._inductor.fx_passes.pre_grad:efficient_conv_bn_eval_pass")
+    patterns = find("torch._inductor.pattern_matcher")
+    always = find("torch._inductor.fx_passes.pre_grad:efficient_conv_bn_eval_pass")
     if always is not None:
         register = patterns.register_graph_pattern(
             patterns.CallFunctionVarArgs(function), pass_dict=always

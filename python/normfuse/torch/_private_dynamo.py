@@ -1,0 +1,232 @@
+"""The private names by which `fuse` drives Dynamo: its frame evaluation and its guards."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+
+from normfuse.torch._private import (
+    RESUME_PREFIX,
+    Action,
+    Strategy,
+    describe_missing,
+    find,
+    never_compile,
+)
+
+# Dynamo takes these shortcuts by default, and then misses a change to the model.
+_SHORTCUTS = (
+    "skip_nnmodule_hook_guards",
+    "skip_fsdp_guards",
+    "skip_tensor_guards_with_matching_dict_tags",
+    "skip_guards_on_constant_func_defaults",
+    "use_recursive_dict_tags_for_guards",
+)
+
+
+# Guards that run as Python, for the sake of AOTAutograd.
+_FOR_OTHER_BACK_ENDS = ("AUTOGRAD_SAVED_TENSORS_HOOKS", "FX_ANNOTATION")
+
+# `fuse` looks for global hooks before a graph, and a hook with keywords is in a second table too.
+_IDLE_HOOKS = re.compile(r"\._global_(forward|backward)(_pre)?_hooks$|_hooks_with_kwargs$")
+
+
+@dataclass(eq=False)
+class Guard:
+    name: str  # an expression in the frame's locals `L` and globals `G`
+    kind: str
+    options: dict[str, Any]
+    is_static: bool  # on a tensor, none of whose sizes and strides may vary
+    is_idle: bool  # for `fuse`
+    own: Any  # Dynamo's
+
+
+class Guards:
+    """Those of a frame in compilation. Dynamo's own filter would have it build them all twice."""
+
+    def __init__(self, output: Any, tensor_guards: Any) -> None:
+        self._output, self._tensor_guards = output, tensor_guards
+        self.locals, self.globals = output.local_scope, output.global_scope
+
+    def _describe(self, own: Any) -> Guard:
+        kind = getattr(getattr(own.create_fn, "func", own.create_fn), "__name__", "")
+        options = dict(getattr(own.create_fn, "keywords", {}))
+        if "source_b" in options:
+            options["source_b"] = _name_of(options["source_b"])
+        sizes = self._output.input_source_to_sizes_strides.get(own.originating_source)
+        is_static = kind == "TENSOR_MATCH" and sizes is not None
+        is_static = is_static and all(type(n) is int for part in sizes.values() for n in part)
+        is_idle = kind in _FOR_OTHER_BACK_ENDS or bool(_IDLE_HOOKS.search(own.name))
+        return Guard(own.name, kind, options, is_static, is_idle, own)
+
+    def all(self) -> list[Guard]:
+        """A value's own come before those on its contents."""
+        return sorted(map(self._describe, self._output.guards), key=lambda g: (g.name, g.kind))
+
+    def ordered(self) -> list[str]:
+        """The dicts in which the order of the keys counts."""
+        return list(map(_name_of, self._output.guard_on_key_order))
+
+    def evaluate(self, name: str) -> Any:
+        with contextlib.suppress(NameError):  # one of Dynamo's helpers
+            return eval(name, {"L": self.locals, "G": self.globals})
+
+    def for_tensors(self, tensors: list[torch.Tensor]) -> Callable[..., bool]:
+        """Dynamo's test that as many distinct tensors are of the same kinds as these."""
+        options = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+        check: Callable[..., bool] = self._tensor_guards(*tensors, **options).check
+        return check
+
+    def remove(self, guard: Guard) -> None:
+        self._output.guards.inner.discard(guard.own)
+
+    def add(self, beside: Guard, make: Callable[[], Any]) -> None:
+        """Adds make(), a test of the same value, when Dynamo builds its guards."""
+
+        def install(builder: Any, guard: Any) -> None:
+            add = builder.get_guard_manager(guard).add_lambda_guard
+            stack = [None] if "arg2" in add.__doc__ else []
+            add(make(), ["the module and the globals are as they were"], *stack)
+
+        self._output.guards.add(beside.own.originating_source.make_guard(install))
+
+
+def _name_of(source: Any) -> str:
+    return str(source.name() if callable(source.name) else source.name)
+
+
+def _is_resuming(value: object) -> bool:
+    return type(value) is FunctionType and value.__code__.co_name.startswith(RESUME_PREFIX)
+
+
+class Dynamo:
+    """Dynamo's frame evaluation. Raises LookupError where this PyTorch's is not as we need it.
+
+    While a callback is set, callback(frame, cache, state) answers for each frame that begins and
+    has no graph whose guards hold.
+    """
+
+    def __init__(self) -> None:
+        def need(path: str) -> Any:
+            if (found := find(f"torch._dynamo{path}")) is None:
+                raise LookupError(describe_missing([f"torch._dynamo{path}".replace(":", ".")]))
+            return found
+
+        self._optimize = need(":optimize")
+        self.set_callback: Callable[[Any], Any] = need(".eval_frame:set_eval_frame")
+        self._config = need(":config")
+        self._lock = need(".convert_frame:compile_lock")
+        self._translator = need(".symbolic_convert:InstructionTranslator.current_tx")
+        self._tensor_guards = need(".guards:torch._C._dynamo.guards.TensorGuards")
+        self._generator = need(".variables.misc:RandomVariable")
+        for name in ("graph_break", "config.skip_nnmodule_hook_guards"):
+            need(f":{name}")
+        settings = {
+            **dict.fromkeys(_SHORTCUTS, False),
+            "trace_numpy": False,  # it would take NumPy's random numbers from PyTorch's generator
+            "optimize_ddp": False,  # each chain is a node of autograd's already
+            "nested_graph_breaks": False,
+            "rewrite_assert_with_torch_assert": False,  # it would raise another class of error
+            "allow_unspec_int_on_nn_module": True,  # a layer's index, or a count of calls
+            "suppress_errors": False,
+            "record_runtime_overhead": False,  # two more calls before each graph
+            "recompile_limit": 1 << 30,  # the callback keeps its own count
+            "accumulated_recompile_limit": 1 << 30,
+        }
+        self._settings = {key: v for key, v in settings.items() if hasattr(self._config, key)}
+        answer = need(".types:ConvertFrameReturn")
+        self._once = answer(Strategy(Action.SKIP, Action.SKIP), apply_to_code=False)
+        self._always = answer()
+
+    def as_python(self, frame: Any) -> Any:
+        """The answer for a frame that runs as Python, this time and with all that it calls.
+
+        Dynamo's own wrappers around a graph are passed over for good, as Dynamo itself does.
+        """
+        is_dynamos = frame.f_globals.get("__name__") in (
+            "torch._dynamo.eval_frame",
+            "torch._compile",
+        )
+        return self._always if is_dynamos else self._once
+
+    def shorten(
+        self, frame: Any, result: Any, graph: object, callback_for: Callable[[CodeType], Any]
+    ) -> None:
+        """Spares the code that Dynamo has made of a frame two costs of each call.
+
+        Dynamo's wrapper around `graph`, which must be `never_compile`, goes. And what is called at
+        a break runs without the callback, since to ask it takes longer than a module's call. A
+        frame that resumes after the break gets callback_for(its code), which may be None.
+        """
+        code, names = frame.f_code, frame.f_globals
+        # The functions that resume a closure are made at each call, and can't be given a wrapper.
+        resumes_by_name = not code.co_freevars and not code.co_cellvars
+        for name in result.guarded_code.code.co_names:
+            value = names.get(name)
+            if graph is not None and name.startswith("__compiled_fn"):
+                is_ours = getattr(value, "_torchdynamo_orig_callable", None) is graph
+                names[name] = graph if is_ours else value
+            elif resumes_by_name and _is_resuming(value):
+                names[name] = self._with_callback(value, callback_for)
+                result.frame_exec_strategy = Strategy(Action.DEFAULT, Action.SKIP)
+
+    def _with_callback(self, function: Any, callback_for: Any) -> Callable[..., Any]:
+        set_callback, code = self.set_callback, function.__code__
+
+        def resume(*arguments: Any) -> Any:
+            previous = set_callback(callback_for(code))
+            try:
+                return function(*arguments)
+            finally:
+                set_callback(previous)
+
+        never_compile(resume.__code__)
+        return resume
+
+    def guards(self) -> Guards:
+        return Guards(self._translator().output, self._tensor_guards)
+
+    def has_drawn(self) -> bool:
+        """Whether the frame in compilation has used Python's `random`."""
+        output = self._translator().output
+        tracked = output.side_effects.id_to_variable.values()
+        return bool(output.random_calls) or any(type(v) is self._generator for v in tracked)
+
+    def traced_code(self) -> list[CodeType]:
+        """That of the frame in compilation, and of all that it has inlined."""
+        return list(self._translator().output.tracing_context.traced_code)
+
+    def converter(self, backend: Callable[..., Any], *, whole: bool) -> Callable[..., Any]:
+        """Dynamo's own callback. Its result is None where it gives up on the frame."""
+        callback = getattr(self._optimize(backend, nopython=whole), "callback", None)
+        if callback is None:
+            raise LookupError("Dynamo is switched off")
+
+        def convert(*arguments: Any) -> Any:
+            result = callback(*arguments)
+            return result if result.guarded_code is not None else None
+
+        return convert
+
+    @contextlib.contextmanager
+    def compiling(self, methods: list[Any]) -> Iterator[None]:
+        """Our settings, and a graph break at each of a cache's methods, for one compilation.
+
+        The layer's index, which those take, is a variable from the start. Dynamo's lock keeps every
+        other compilation from meeting any of this.
+        """
+        index = {"dynamic_sources": "L['self'].layer_idx"} if methods else {}
+        public: Any = torch.compiler.config
+        with self._lock, self._config.patch(self._settings), public.patch(index):
+            marked = [f for f in methods if not hasattr(f, "_torchdynamo_disable")]
+            for function in marked:
+                function._torchdynamo_disable = True
+            try:
+                yield
+            finally:
+                for function in marked:
+                    del function._torchdynamo_disable
