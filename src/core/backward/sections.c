@@ -13,6 +13,8 @@ static uint64_t find_live_steps(const nf_backward_call *call)
         const int kind = chain->steps[i].kind;
         if (kind == NF_STEP_KEEP && !(chain->users[i] & live))
             continue;
+        if (kind == NF_STEP_ROUND && !live && i > 0) /* which passes dy on as it is */
+            continue;
         is_needed |= kind == NF_STEP_KEEP || (kind == NF_STEP_STORE && call->cutter.gradients[i]);
         live |= is_needed ? nf_step_bit(i) : 0;
         is_needed &= kind != NF_STEP_LOAD;
@@ -55,6 +57,56 @@ static nf_status compute_result(nf_backward_call *call, int index)
     return runs ? nf_emit_chain(call, excerpt->x, excerpt->steps, excerpt->count, result) : NF_OK;
 }
 
+/* Whether the gradients of a step are the same whatever its input holds. */
+static bool ignores_input(const nf_backward_call *call, int index)
+{
+    const nf_step *step = &call->chain.steps[index];
+    const nf_category category = nf_kind_of(step)->category;
+    const int op = nf_kind_of(step)->lowers_to;
+    if (category == NF_CATEGORY_POOL)
+        return nf_pool_of(step, &call->chain.shapes[index]).pooling != NF_POOL_MAX;
+    if (category != NF_CATEGORY_OPERAND && category != NF_CATEGORY_SCALAR)
+        return category == NF_CATEGORY_ROUND;
+    const bool scales = (op == NF_OP_MUL || op == NF_OP_DIV) && !call->cutter.gradients[index];
+    return (scales || op == NF_OP_ADD || op == NF_OP_SUB) &&
+           nf_keeper_of(&call->chain, index, NF_OPERAND) < 0;
+}
+
+/* Whether the last section, not being the first, can do without its input. Another tensor then
+ * stands in for that: dy, or before a pooling, which takes only a layout from it, the input before.
+ */
+static bool stand_in_for_last_input(nf_backward_call *call)
+{
+    const nf_chain *chain = &call->chain;
+    const int last = call->section_count - 1, first = call->sections[last].first;
+    for (uint64_t rest = nf_live_steps(&call->cutter, first, chain->count); rest;
+         rest &= rest - 1) {
+        if (!ignores_input(call, __builtin_ctzll(rest)))
+            return false;
+    }
+    const nf_tensor *stand_in = call->sections[last].is_fused ? chain->y : &call->inputs[last - 1];
+    if (!nf_has_shape(&chain->shapes[first], stand_in->rank, stand_in->shape) ||
+        !nf_is_floating(stand_in->dtype))
+        return false;
+    call->inputs[last] = *stand_in;
+    return true;
+}
+
+/* Where the windows of a last max pooling lie apart, its gradient holds only zeros and dy's values.
+ */
+static nf_dtype dtype_of_gradient(const nf_backward_call *call, const nf_passage *passage)
+{
+    const nf_chain *chain = &call->chain;
+    const int index = passage->start;
+    if (index != chain->count - 1 || nf_kind_of(&chain->steps[index])->category != NF_CATEGORY_POOL)
+        return NF_F32;
+    const nf_pool pool = nf_pool_of(&chain->steps[index], &chain->shapes[index]);
+    bool is_exact = pool.pooling == NF_POOL_MAX;
+    for (const nf_windows *axis = pool.axes; axis < pool.axes + NF_POOLED_AXES; axis++)
+        is_exact = is_exact && axis->size > 0 && (axis->size - 1) * axis->dilation < axis->stride;
+    return is_exact ? (nf_dtype)chain->y->dtype : NF_F32;
+}
+
 /* Finds the x of section `index`, and where its gradient goes. */
 static nf_status find_input(nf_backward_call *call, int index, nf_passage *passage, nf_target *dx)
 {
@@ -75,8 +127,9 @@ static nf_status find_input(nf_backward_call *call, int index, nf_passage *passa
     }
     dx->wanted = true;
     dx->accumulates = false;
-    return nf_scratch_tensor(&call->plan, &(nf_pieces){NF_BUFFER_GRADIENT + index % 2, 0}, NF_F32,
-                             &call->chain.shapes[first], passage->x, &dx->tensor);
+    return nf_scratch_tensor(&call->plan, &(nf_pieces){NF_BUFFER_GRADIENT + index % 2, 0},
+                             dtype_of_gradient(call, passage), &call->chain.shapes[first],
+                             passage->x, &dx->tensor);
 }
 
 static nf_status make_x_floating(nf_backward_call *call, nf_passage *passage)
@@ -185,8 +238,10 @@ nf_status nf_walk_backward(nf_plan *plan, nf_visitor *visit)
 
     cut(call);
     call->inputs[0] = *call->chain.x;
-    for (int i = 0; i + 1 < call->section_count; i++)
-        NF_TRY(compute_result(call, i));
+    for (int i = 0; i + 1 < call->section_count; i++) {
+        if (i + 2 < call->section_count || !stand_in_for_last_input(call))
+            NF_TRY(compute_result(call, i));
+    }
     NF_TRY(go_back(call));
     NF_TRY(zero_unused(call));
     return add_shares(call);

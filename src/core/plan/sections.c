@@ -207,11 +207,12 @@ static bool is_within_limits(const candidate *c)
 
 /* Sections ------------------------------------------------------------------------------------- */
 
-/* Backward, the gradients of these reductions are forward chains, unless they spread. */
-static bool has_own_gradient(const nf_cutter *cutter, int index)
+/* Backward, the gradient of these reductions is a forward chain. That is exact, but takes its input
+ * from memory, so after other steps they spread instead. */
+static bool has_own_gradient(const candidate *c, int start)
 {
-    const int kind = cutter->chain->steps[index].kind;
-    return cutter->is_backward &&
+    const int kind = c->cutter->chain->steps[c->tail].kind;
+    return c->cutter->is_backward && !nf_live_steps(c->cutter, start, c->tail) &&
            (kind == NF_STEP_AMAX || kind == NF_STEP_AMIN || kind == NF_STEP_LOGSUMEXP);
 }
 
@@ -223,7 +224,7 @@ static bool fuse(const nf_cutter *cutter, nf_section *section)
     candidate c = {cutter,          section->first,  section->end, .size = chain->shapes[start],
                    .statistic = -1, .is_plain = true};
     c.tail = find_tail(&c);
-    if (nf_is_empty(&c.size) || (c.tail < c.end && has_own_gradient(cutter, c.tail)))
+    if (nf_is_empty(&c.size) || (c.tail < c.end && has_own_gradient(&c, start)))
         return false;
 
     int last = start - 1;
