@@ -20,6 +20,7 @@
 template <NF_KEY_PARAMETERS> struct keyed {
 #include "gpu/device/inner.h"
 #include "gpu/device/backward/tiles.h"
+#include "gpu/device/backward/ring.h"
 #include "gpu/device/backward/operations.h"
 #include "gpu/device/backward/chain.h"
 #include "gpu/device/backward/statistic.h"

@@ -34,22 +34,27 @@ template <NF_KEY_PARAMETERS> struct keyed {
 
 /* The more tiles are in flight, the better memory is kept busy, so registers are capped at what
  * each kernel can do with: its largest block, and how many of those must fit a multiprocessor. */
-#define NF_BOUNDS_long_rows(mode, slots) (slots) ? NF_THREADS_WITH_SLOTS : 1024, 1
-#define NF_BOUNDS_row_parts(mode, slots) 256, (slots) ? 2 : 4
-#define NF_BOUNDS_short_rows(mode, slots) 256, (slots) ? 2 : 3
-#define NF_BOUNDS_columns(mode, slots)                                                             \
-    256, !(slots) && (NF_VEC < 8 || (mode) == NF_MODE_PARTIAL || (mode) == NF_MODE_GIVEN) ? 3 : 2
-#define NF_BOUNDS_windows(mode, slots) 256, 2
-#define NF_BOUNDS_merge(mode, slots) 256, 1
+#define NF_BOUNDS_long_rows(mode, K)                                                               \
+    K::NF_HAS_SECOND_SLOT ? NF_THREADS_WITH_SLOTS : K::NF_HAS_SLOTS ? 768 : 1024, 1
+#define NF_BOUNDS_row_parts(mode, K) 256, K::NF_HAS_SLOTS ? 2 : 4
+#define NF_BOUNDS_short_rows(mode, K) 256, K::NF_HAS_SLOTS && !K::NF_MAY_ROTATE ? 2 : 3
+#define NF_BOUNDS_columns(mode, K)                                                                 \
+    256, !K::NF_HAS_SLOTS &&                                                                       \
+                 (NF_VEC < 8 || (!K::NF_HAS_MANY_OPERANDS &&                                       \
+                                 ((mode) == NF_MODE_PARTIAL || (mode) == NF_MODE_GIVEN)))          \
+             ? 3                                                                                   \
+             : 2
+#define NF_BOUNDS_windows(mode, K) 256, NF_VEC == 1 && NF_KNOWS_DEPTH ? 3 : 2
+#define NF_BOUNDS_merge(mode, K) 256, 1
 
 /* The arguments are a row of gpu/built_in.h. The interpreter's key has the one code 0. */
 #define NF_DEFINE_KERNEL(name, body, vector, mode, ...)                                            \
-    extern "C" __global__ void __launch_bounds__(                                                  \
-        NF_BOUNDS_##body(mode, (keyed<mode, __VA_ARGS__>::NF_HAS_SLOTS)))                          \
+    using key_of_##name = keyed<mode, __VA_ARGS__>;                                                \
+    extern "C" __global__ void __launch_bounds__(NF_BOUNDS_##body(mode, key_of_##name))            \
         nf_##name(const __grid_constant__ nf_launch launch)                                        \
     {                                                                                              \
         [[maybe_unused]] extern __shared__ float4 shared[];                                        \
         [[maybe_unused]] const nf_buffers buffers;                                                 \
-        if constexpr ((mode) != NF_MODE_CLUSTER || __CUDA_ARCH__ >= 900)                           \
-            keyed<mode, __VA_ARGS__>::body(&launch, &buffers, (float *)shared);                    \
+        if constexpr (((mode) & ~NF_MODE_WITH_TAIL) != NF_MODE_CLUSTER || __CUDA_ARCH__ >= 900)    \
+            key_of_##name::body(&launch, &buffers, (float *)shared);                               \
     }

@@ -17,6 +17,7 @@ _Static_assert((int)MODULE_COUNT == NF_CUDA_MODULES, "a device has room for each
 
 enum {
     WARP = 32,
+    RING_CAPABILITY = 80,
     CLUSTER_ARCHITECTURE = 90,
     /* Pipes need blocks to start in order. CUDA doesn't promise it, and it was tested only here. */
     PIPE_CAPABILITY = 90,
@@ -203,18 +204,24 @@ static nf_status grid_limit(const nf_queue *queue, nf_u32 *blocks)
     return NF_OK;
 }
 
-static CUresult ask_about_pipes(nf_cuda_device *device, bool without_pipes)
+/* For prefetching, rings and pipes. */
+static CUresult ask_about_memory(nf_cuda_device *device, bool without_pipes)
 {
     static const CUdevice_attribute names[] = {
-        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-        CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE,
-        CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR};
-    enum { MAJOR, MINOR, CACHE, SHARED, COUNT };
+        CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR,
+        CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH};
+    enum { CACHE, SHARED, KILOHERTZ, BITS, COUNT };
     int values[COUNT] = {0};
     CUresult result = CUDA_SUCCESS;
     for (int i = 0; i < COUNT && result == CUDA_SUCCESS; i++)
         result = nf_cuda.cuDeviceGetAttribute(&values[i], names[i], device->handle);
-    if (10 * values[MAJOR] + values[MINOR] != PIPE_CAPABILITY)
+    /* Each line of the bus carries two bits in a cycle. */
+    device->gpu.bytes_per_second = (int64_t)values[KILOHERTZ] * 1000 * values[BITS] / 4;
+    if (result == CUDA_SUCCESS && device->compiler.architecture >= RING_CAPABILITY) {
+        device->gpu.ring_unit_bytes = (nf_u32)values[SHARED];
+        device->gpu.ring_block_bytes = (nf_u32)(values[SHARED] - BLOCK_SHARED_BYTES);
+    }
+    if (!device->gpu.has_clusters || device->compiler.architecture != PIPE_CAPABILITY)
         return result;
     device->gpu.pipe_cache = without_pipes ? 0 : values[CACHE];
     if (values[SHARED] >= NF_GRID_BLOCKS * (NF_GRID_SHARED_BYTES + BLOCK_SHARED_BYTES))
@@ -255,9 +262,9 @@ nf_status nf_cuda_open_kernels(nf_cuda_device *device, bool without_pipes)
         result = load_function(device, NF_KERNEL_rows_1);
     if (result == CUDA_SUCCESS && has_clusters)
         result = ask_about_clusters(device, &device->max_cluster);
-    if (result == CUDA_SUCCESS && has_clusters)
-        result = ask_about_pipes(device, without_pipes);
     device->gpu.has_clusters = has_clusters;
+    if (result == CUDA_SUCCESS)
+        result = ask_about_memory(device, without_pipes);
     return nf_cuda_leave(&scope, result, "asking about clusters");
 }
 

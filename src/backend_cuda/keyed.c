@@ -8,6 +8,7 @@
 static void write_source(const nf_keyed_kernel *kernel, nf_text *text)
 {
     const nf_key *key = &kernel->key;
+    nf_text_append(text, "#define NF_TRAITS 0x%x\n", key->traits);
     if (nf_is_pipe_body(key->body))
         nf_text_append(text, "#include \"backend_cuda/pipes.cuh\"\n");
     else
@@ -35,6 +36,24 @@ static nf_cuda_kernel_state request(const nf_cuda_device *device, const nf_keyed
     return nf_cuda_request_kernel(device, compiled, kernel->name, source, efforts[effort]);
 }
 
+/* A kernel gets more than 48 KiB of shared memory only if it asks. */
+static nf_status allow_rings(const nf_gpu_device *gpu, const nf_key *key, CUfunction function)
+{
+    if (NF_RING_TILE_BYTES(key->traits) == 0)
+        return NF_OK;
+    nf_cuda_scope scope;
+    NF_TRY(nf_cuda_enter(&gpu->base, &scope));
+    const CUresult result = nf_cuda.cuFuncSetAttribute(
+        function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, (int)gpu->ring_block_bytes);
+    return nf_cuda_leave(&scope, result, "giving a kernel its shared memory");
+}
+
+static nf_kernel_state give_up(nf_keyed_kernel *kernel, const char *reason)
+{
+    (void)snprintf(kernel->reason, sizeof kernel->reason, "%s", reason);
+    return NF_KERNEL_FAILED;
+}
+
 nf_kernel_state nf_cuda_compile_keyed(nf_gpu_device *gpu, nf_keyed_kernel *kernel, nf_effort effort)
 {
     if (kernel->compilation == NULL)
@@ -44,12 +63,13 @@ nf_kernel_state nf_cuda_compile_keyed(nf_gpu_device *gpu, nf_keyed_kernel *kerne
         return NF_KERNEL_PENDING;
     switch (request((const nf_cuda_device *)gpu, kernel, effort)) {
     case NF_CUDA_KERNEL_LOADED:
+        if (allow_rings(gpu, &kernel->key, compiled->function) != NF_OK)
+            return give_up(kernel, nf_last_error());
         kernel->function = compiled->function;
         kernel->max_threads = UINT_MAX; /* no launch is shaped beyond its bounds */
         return NF_KERNEL_READY;
     case NF_CUDA_KERNEL_FAILED:
-        (void)snprintf(kernel->reason, sizeof kernel->reason, "%s", compiled->reason);
-        return NF_KERNEL_FAILED;
+        return give_up(kernel, compiled->reason);
     default:
         return NF_KERNEL_PENDING;
     }

@@ -23,6 +23,8 @@ NF_FN nf_u64 cache_policy(bool evict_first)
 
 #undef NF_FN
 #define NF_FN __device__ __forceinline__
+#undef NF_SELDOM
+#define NF_SELDOM NF_FN
 #define NF_IN_PIPE
 
 /* The shared source as members, where the functions below hide those of target.cuh. */
@@ -65,9 +67,39 @@ template <int NF_VEC, NF_KEY_PARAMETERS> struct stage {
     {
     }
 
+    NF_FN void let_next_launch_start()
+    {
+    }
+
     /* What is applied is in L2 already. */
     NF_FN void prefetch_line(const char *)
     {
+    }
+
+    NF_FN nf_u32 load_single(int type, const char *from)
+    {
+        nf_u32 word;
+        if (type == NF_TYPE_F32)
+            asm volatile("ld.global.L2::cache_hint.u32 %0, [%1], %2;"
+                         : "=r"(word)
+                         : "l"(from), "l"(policy));
+        else
+            asm volatile("ld.global.L2::cache_hint.u16 %0, [%1], %2;"
+                         : "=r"(word)
+                         : "l"(from), "l"(policy));
+        return word;
+    }
+
+    NF_FN void store_single(int type, char *to, float v)
+    {
+        if (type == NF_TYPE_F32)
+            asm volatile("st.global.L2::cache_hint.f32 [%1], %0, %2;"
+                         :
+                         : "f"(v), "l"(to), "l"(policy));
+        else
+            asm volatile("st.global.L2::cache_hint.u16 [%1], %0, %2;"
+                         :
+                         : "r"(pack(type, v, v)), "l"(to), "l"(policy));
     }
 
     NF_FN void load_words(const char *from, int count, nf_u32 *words)
@@ -199,9 +231,14 @@ static NF_FN void run_pipe(const nf_pipe_launch *pipe, float *shared)
 #define NF_IN_COLUMNS_pipe_rows false
 #define NF_IN_COLUMNS_pipe_columns true
 
+/* Blocks on a multiprocessor, as forward.cuh has them for the launches that a pipe stands for. */
+#define NF_BLOCKS_pipe_rows(K) (K::NF_HAS_SECOND_SLOT ? 2 : K::NF_HAS_SLOTS ? 3 : 4)
+#define NF_BLOCKS_pipe_columns(K) (K::NF_HAS_SLOTS || K::NF_HAS_MANY_OPERANDS ? 2 : 3)
+
 /* The arguments are a row of gpu/built_in.h. */
 #define NF_DEFINE_KERNEL(name, body, vector, mode, ...)                                            \
-    extern "C" __global__ void __launch_bounds__(NF_PIPE_THREADS, NF_IN_COLUMNS_##body ? 3 : 4)    \
+    using key_of_##name = stage<vector, mode, __VA_ARGS__>;                                        \
+    extern "C" __global__ void __launch_bounds__(NF_PIPE_THREADS, NF_BLOCKS_##body(key_of_##name)) \
         nf_##name(const __grid_constant__ nf_pipe_launch pipe)                                     \
     {                                                                                              \
         extern __shared__ float4 shared[];                                                         \

@@ -117,6 +117,8 @@ static nf_status recognize_platform(nf_opencl_device *device)
 static nf_status recognize_nvidia(nf_opencl_device *device)
 {
     enum { NVIDIA_VENDOR = 0x10de, NVIDIA_WARP = 32 };
+    /* What OpenCL leaves to a kernel's arguments, and the least that any such GPU has. */
+    enum { BLOCK_SHARED_BYTES = 47 << 10, UNIT_SHARED_BYTES = 100 << 10 };
     cl_uint vendor = 0, major = 0;
     NF_TRY(nf_opencl_property(device->id, CL_DEVICE_VENDOR_ID, sizeof vendor, &vendor));
     if (vendor == NVIDIA_VENDOR)
@@ -128,6 +130,8 @@ static nf_status recognize_nvidia(nf_opencl_device *device)
         major >= 8) {
         device->ptx = 100 * major;
         device->gpu.warp = NVIDIA_WARP;
+        device->gpu.ring_block_bytes = BLOCK_SHARED_BYTES;
+        device->gpu.ring_unit_bytes = UNIT_SHARED_BYTES;
     }
     return NF_OK;
 }

@@ -138,7 +138,7 @@ static char *source_of(const nf_opencl_device *device, const nf_key *key)
     text.data = malloc(text.capacity);
     if (text.data == NULL)
         return NULL;
-    nf_text_append(&text, "#define NF_EACH_BUFFER(X)");
+    nf_text_append(&text, "#define NF_TRAITS 0x%x\n#define NF_EACH_BUFFER(X)", key->traits);
     for (cl_uint i = 0; i < nf_opencl_buffer_count(device, key->body); i++)
         nf_text_append(&text, " X(%u)", i);
     nf_text_append(&text, "\n#define NF_KEY(i) (");

@@ -39,6 +39,7 @@ typedef struct nf_gpu_launch {
     nf_u32 cluster; /* blocks in a cluster; 0 for none */
     bool overlaps;  /* it may start before the launch before it has ended */
     nf_u32 shared_bytes;
+    nf_u32 traits;                  /* of a forward launch's shape */
     const nf_pipe_launch *pipe;     /* the argument of a pipe, which is too large for the union */
     void *buffers[NF_BACK_TENSORS]; /* what the argument's offsets count from */
     union {
@@ -85,9 +86,28 @@ struct nf_gpu_device {
     bool has_clusters;
     nf_u32 grid_blocks; /* that the grid kernel is planned for, even with pipes off; or 0 */
     int64_t pipe_cache; /* bytes of L2; 0 without pipes */
-    bool has_pointers;  /* memory is addresses, which go into the offsets, and not buffers */
+    /* The shared memory of a block and of a multiprocessor, where it takes asynchronous copies. */
+    nf_u32 ring_block_bytes, ring_unit_bytes;
+    int64_t bytes_per_second; /* of memory, at its peak; 0 if it is not known */
+    bool has_pointers;        /* memory is addresses, which go into the offsets, and not buffers */
     nf_provider provider;
 };
+
+/* What memory delivers in the half microsecond that a load takes. */
+static inline int64_t nf_bytes_in_flight(const nf_gpu_device *device)
+{
+    enum { LOADS_PER_SECOND = 2000000, USUAL_BYTES_PER_UNIT = 12 << 10 };
+    return device->bytes_per_second
+               ? device->bytes_per_second / LOADS_PER_SECOND
+               : (int64_t)device->base.info.compute_units * USUAL_BYTES_PER_UNIT;
+}
+
+/* Whether all of a launch's blocks can start at once, and so take about as long as one. */
+static inline bool nf_is_small_launch(const nf_gpu_device *device, const nf_gpu_launch *launch)
+{
+    return (int64_t)launch->blocks * launch->threads <=
+           (int64_t)device->base.info.compute_units * NF_SHARING_THREADS;
+}
 
 static inline nf_gpu_device *nf_gpu_device_of(const nf_queue *queue)
 {

@@ -15,7 +15,7 @@ const char *nf_body_name(nf_body body)
 static uint64_t head_of(const nf_key *key)
 {
     uint64_t head = 0;
-    memcpy(&head, key, offsetof(nf_key, count) + sizeof key->count);
+    memcpy(&head, key, offsetof(nf_key, codes));
     return head;
 }
 
@@ -48,6 +48,7 @@ const char *nf_built_in_name(const nf_key *key)
       statistic,                                                                                   \
       steps_before,                                                                                \
       sizeof((nf_u32[]){__VA_ARGS__}) / sizeof(nf_u32),                                            \
+      0,                                                                                           \
       {__VA_ARGS__}}},
     static const struct {
         const char *name;

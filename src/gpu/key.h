@@ -43,7 +43,8 @@ typedef struct nf_key {
     unsigned char body, vector;
     unsigned char mode; /* an nf_mode, or backward a mask of nf_work */
     unsigned char statistic, steps_before;
-    unsigned char count; /* of codes; the rest are not initialized */
+    unsigned char count;   /* of codes; the rest are not initialized */
+    unsigned short traits; /* traits.h */
     /* Forward, one for each step that runs on whole tiles, from the load of x to the write of y.
      * backward/launch.h describes those of a backward kernel. */
     nf_u32 codes[NF_KEY_CODES];
@@ -58,7 +59,8 @@ const char *nf_built_in_name(const nf_key *key);
 /* Enough for any key as text. */
 enum { NF_KEY_TEXT_BYTES = 256 + 32 * NF_KEY_CODES };
 
-/* Appends the key as the arguments of a row of built_in.h, from the body on. */
+/* Appends the key as the arguments of a row of built_in.h, from the body on, and so without traits.
+ */
 void nf_append_key(const nf_key *key, nf_text *text);
 
 #endif

@@ -16,6 +16,7 @@ typedef ulong nf_u64;
 #include "core/philox.h"
 #include "core/sine.h"
 #include "core/windows.h"
+#include "gpu/traits.h"
 
 #include <stdint.h>
 typedef uint32_t nf_u32;
@@ -58,7 +59,8 @@ enum nf_access {
     NF_ACCESS_SCALAR,   /* each vector is one value, broadcast */
     NF_ACCESS_UNIFORM,  /* and they are all the same value */
     NF_ACCESS_STRIDED,  /* any other tensor: value by value */
-    NF_ACCESS_SLOT      /* no tensor, but the slot that the code numbers */
+    NF_ACCESS_SLOT,     /* no tensor, but the slot that the code numbers */
+    NF_ACCESS_PACKETS   /* single values that are adjacent, in aligned pieces of 16 bytes */
 };
 
 /* On the GPU, reading x is a LOAD, and writing y is a step too. */
@@ -120,6 +122,9 @@ enum nf_mode {
     NF_MODE_GIVEN      /* from the records */
 };
 
+/* In a key's mode: its codes go on with the steps after a reduction. */
+enum { NF_MODE_WITH_TAIL = 8 };
+
 enum {
     NF_FLAG_APPLIES = 1,  /* the pass has a y of x's shape, written by this launch or a later one */
     NF_FLAG_SAVES = 2,    /* write each group's record */
@@ -130,7 +135,9 @@ enum {
     NF_FLAG_TURNED = 64,  /* tiles of single values trade places, so that warps fill y's sectors */
     NF_FLAG_STAGED = 128, /* a block gathers its rows in shared memory, and writes y from there */
     NF_FLAG_DENSE = 256,  /* and y's rows lie end to end */
-    NF_FLAG_PLANES = 512  /* in windows, adjacent threads lie along W and not along C */
+    NF_FLAG_PLANES = 512, /* in windows, adjacent threads lie along W and not along C */
+    NF_FLAG_RUNS =
+        1024 /* R0 is cut into tiles of adjacent single values. In rows the last has `full`. */
 };
 
 enum {
@@ -188,16 +195,18 @@ typedef struct nf_rows_shape {
     unsigned short groups_ahead; /* how far it prefetches; in long rows, along K2 */
 } nf_rows_shape;
 
-/* A block is `lanes` threads wide, and as high as the launch's `step`. */
+/* A block is `lanes` threads wide, and as high as the launch's `step`. The launch's `k2` is the
+ * vectors in a row. Strips cut up a row, or if that is narrow, the rows at all positions along K0
+ * and K1, laid end to end. */
 typedef struct nf_columns_shape {
     nf_divisor lanes;
-    nf_divisor strips;       /* in a row */
-    nf_u32 vectors;          /* in a row */
-    nf_u32 groups;           /* the size of K2 */
-    nf_u32 strip_groups;     /* how many of them a strip has */
-    nf_u32 group_width;      /* the size of R1 */
-    nf_u32 rows, block_rows; /* the size of R0, and how much of it a block takes */
-    nf_u32 blocks_ahead;     /* how far it prefetches */
+    nf_divisor strips;
+    nf_u32 all_vectors, all_groups; /* that the strips have together */
+    nf_u32 groups;                  /* the size of K2 */
+    nf_u32 strip_groups;            /* how many of them a strip has */
+    nf_u32 group_width;             /* the size of R1 */
+    nf_u32 rows, block_rows;        /* the size of R0, and how much of it a block takes */
+    nf_u32 blocks_ahead;            /* how far it prefetches */
 } nf_columns_shape;
 
 /* To the windows kernel the five axes are (N, D, H, W, C). Its tiles step along N or C. */

@@ -20,11 +20,12 @@ gpu_sources = files(
   'forward/shape_columns.c',
   'forward/shape_rows.c',
   'forward/shape_windows.c',
+  'forward/transposed.c',
 )
 dl_dep = cc.find_library('dl', required: false)
 
 # In order: each builds on those before it, and on a back end's target header after the first two.
-gpu_interface_files = files('../core/ops.h', '../core/philox.h', '../core/sine.h', '../core/windows.h', 'launch.h')
+gpu_interface_files = files('../core/ops.h', '../core/philox.h', '../core/sine.h', '../core/windows.h', 'traits.h', 'launch.h')
 gpu_ptx_file = files('device/ptx.h')
 gpu_base_files = files(
   'device/memory.h',
@@ -55,6 +56,7 @@ gpu_backward_files = gpu_base_files + files(
   'device/backward/merge.h',
   'device/inner.h',
   'device/backward/tiles.h',
+  'device/backward/ring.h',
   'device/backward/operations.h',
   'device/backward/chain.h',
   'device/backward/statistic.h',

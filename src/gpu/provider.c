@@ -19,6 +19,7 @@ static nf_keyed_kernel *make_kernel(const nf_key *key, const char *listed, bool 
     if (kernel == NULL)
         return NULL;
     kernel->key = *key;
+    kernel->is_listed = listed != NULL;
     kernel->is_built_in = is_built_in;
     if (listed)
         (void)snprintf(kernel->name, sizeof kernel->name, "%s", listed);
@@ -145,8 +146,8 @@ static nf_status obtain(nf_queue *queue, nf_purpose purpose, request *r, nf_keye
     return *kernel ? advance(r, *kernel) : NF_OK;
 }
 
-nf_status nf_provide_kernel(nf_queue *queue, const nf_key *key, nf_purpose purpose,
-                            nf_gpu_launch *launch)
+static nf_status provide(nf_queue *queue, const nf_key *key, nf_purpose purpose,
+                         nf_gpu_launch *launch)
 {
     request r = {.device = nf_gpu_device_of(queue), .key = key};
     size_t slot = 0;
@@ -166,6 +167,37 @@ nf_status nf_provide_kernel(nf_queue *queue, const nf_key *key, nf_purpose purpo
     else
         launch->keyed = kernel;
     return NF_OK;
+}
+
+/* Only keys of built_in.h run both with and without traits, so the table mostly answers this. */
+static bool is_listed(nf_provider *provider, const nf_key *key)
+{
+    size_t slot = 0;
+    const nf_keyed_kernel *kernel = find(provider, key, &slot);
+    return kernel ? kernel->is_listed : nf_built_in_name(key) != NULL;
+}
+
+static bool is_ready(nf_provider *provider, const nf_key *key)
+{
+    size_t slot = 0;
+    const nf_keyed_kernel *kernel = find(provider, key, &slot);
+    return kernel && atomic_load(&kernel->state) == NF_KERNEL_READY;
+}
+
+/* A listed kernel has no traits. It is good enough for a small launch, and for a larger one it
+ * stands in until that has its own. */
+nf_status nf_provide_kernel(nf_queue *queue, const nf_key *key, nf_purpose purpose,
+                            nf_gpu_launch *launch)
+{
+    nf_gpu_device *device = nf_gpu_device_of(queue);
+    if (key->traits == 0 || is_ready(&device->provider, key))
+        return provide(queue, key, purpose, launch);
+    nf_key plain = *key;
+    plain.traits = 0;
+    const bool has_stand_in = is_listed(&device->provider, &plain);
+    if (!has_stand_in || !nf_is_small_launch(device, launch))
+        NF_TRY(provide(queue, key, purpose, launch));
+    return has_stand_in && !launch->keyed ? provide(queue, &plain, purpose, launch) : NF_OK;
 }
 
 void nf_open_provider(nf_gpu_device *device)

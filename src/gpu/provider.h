@@ -25,6 +25,7 @@ typedef enum nf_effort { NF_EFFORT_CACHE, NF_EFFORT_BACKGROUND, NF_EFFORT_WAIT }
 typedef struct nf_keyed_kernel {
     nf_key key;
     char name[48];
+    bool is_listed;          /* in built_in.h */
     atomic_bool is_built_in; /* until loading shows that this GPU has no code for it */
 
     /* The back end fills these, under the lock. */

@@ -34,6 +34,20 @@ static const test_case layers[] = {
     {"capped_loss", NF_BF16, .x = {SHAPE(5, 32000)}, CHAIN(OP(TANH), LOSS(-1, MEAN, -100, SAVE_STATS))},
     {"quantized_rms_norm", NF_BF16, .x = {SHAPE(9, 2048)},
      CHAIN(WITH(ADD, FULL), WITH(STORE, FULL), RMS_NORM(LAST), QUANTIZE_DYNAMIC(F8_E4M3, 0))},
+    {"odd_channels", NF_BF16, .x = {SHAPE(2, 3, 4099)}, CHAIN(GROUP_NORM(1, SAVE_STATS), OP(RELU))},
+};
+
+/* Shapes that have ways of their own only forward. */
+static const test_case forward_layers[] = {
+    {"to_channels_last", NF_BF16, .x = {SHAPE(2, 24, 9, 8)}, .y = {CHANNELS_LAST},
+     CHAIN(WITH(ADD, ALONG(AXIS(1))), WITH(ADD, FULL, CHANNELS_LAST), OP(RELU))},
+    {"odd_planes_to_channels_last", NF_F32, .x = {SHAPE(2, 40, 7, 7)}, .y = {CHANNELS_LAST}, CHAIN(OP(RELU))},
+    {"norm_from_channels_last", NF_F16, .x = {SHAPE(2, 40, 4104), CHANNELS_LAST}, .y = {ROW_MAJOR},
+     CHAIN(GROUP_NORM(20), OP(RELU))},
+    {"mixed_experts", NF_BF16, .x = {SHAPE(70, 6, 48)},
+     CHAIN(WITH(MUL, ALONG(AXIS(0) | AXIS(1))), OP(SUM, OVER(AXIS(1))), WITH(ADD, FULL))},
+    {"mean_of_odd_tokens", NF_F32, .x = {SHAPE(2, 300, 77)}, CHAIN(OP(MEAN, OVER(AXIS(1))), WITH(DIV, ALONG(AXIS(0))))},
+    {"pooled_short_rows", NF_F16, .x = {SHAPE(5, 41, 56)}, CHAIN(OP(AMAX, OVER(LAST)), WITH(MUL, ALONG(LAST)), OP(TANH))},
 };
 /* clang-format on */
 
@@ -101,7 +115,7 @@ static void explain_says_why_a_kernel_is_interpreted(void)
 }
 
 /* A context that compiles in the background, and has no disk cache to find a kernel in. */
-static trial *open_with_a_cold_compiler(const test_case *c)
+static trial *open_cold(const test_case *c)
 {
     compiling_context();
     nf_context_options options = target.options;
@@ -117,6 +131,12 @@ static trial *open_with_a_cold_compiler(const test_case *c)
     t->stream = nf_default_stream(t->context);
     trial_fill(t);
     trial_predict(t);
+    return t;
+}
+
+static trial *open_with_a_cold_compiler(const test_case *c)
+{
+    trial *t = open_cold(c);
     require(trial_load(t) && explains(t, "interpreted: not compiled yet"));
     return t;
 }
@@ -154,6 +174,19 @@ static void prepare_waits_for_the_compiler(void)
     close_with_context(t);
 }
 
+/* Its traits earn a large launch a kernel of its own, even if its chain is built in. */
+static void built_in_kernel_stands_in_until_a_large_launch_has_its_own(void)
+{
+    const test_case large = {.dtype = NF_BF16, .x = {SHAPE(4096, 1024)}, CHAIN(RMS_NORM(LAST))};
+    trial *t = open_cold(&large);
+    require(trial_load(t) && explains(t, "built in)") && trial_run(t));
+    const uint64_t digest = trial_digest(t);
+    assert_ok(trial_prepare(t));
+    require(trial_load(t) && explains(t, "compiled)") && trial_run(t));
+    require(trial_digest(t) == digest);
+    close_with_context(t);
+}
+
 void add_compiled_tests(void)
 {
     static test_case backward[COUNT(layers)];
@@ -167,10 +200,14 @@ void add_compiled_tests(void)
             add_row_test("backward", layers[i].name, layer_gives_the_interpreters_bits,
                          &backward[i], FULL_RUN);
     }
+    for (size_t i = 0; i < COUNT(forward_layers); i++)
+        add_row_test(NULL, forward_layers[i].name, layer_gives_the_interpreters_bits,
+                     &forward_layers[i], FULL_RUN);
     ADD_TEST(many_shapes_share_few_keys, FULL_RUN);
     ADD_TEST(explain_says_why_a_kernel_is_interpreted, QUICK);
     if (target.device.backend != NF_BACKEND_CUDA)
         return;
     ADD_TEST(key_that_recurs_is_compiled_in_the_background, QUICK);
     ADD_TEST(prepare_waits_for_the_compiler, QUICK);
+    ADD_TEST(built_in_kernel_stands_in_until_a_large_launch_has_its_own, FULL_RUN);
 }

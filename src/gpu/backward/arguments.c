@@ -10,6 +10,17 @@ _Static_assert((int)NF_BACK_STEPS == NF_PASS_MAX_STEPS &&
 _Static_assert(sizeof(nf_merge_job) == offsetof(nf_merge_job, padding) + sizeof(nf_u32),
                "Mesa needs the padding spelled out");
 
+static void set_format(int index, unsigned format, nf_gpu_launch *launch)
+{
+    nf_back_launch *argument = &launch->backward;
+    const int64_t delta =
+        argument->tensors[index].stride[argument->tile_axis] * argument->tile_step;
+    if (nf_kernels[launch->kernel].vector == 1 && NF_CODE_ACCESS(format) == NF_ACCESS_VECTOR &&
+        !(format & NF_FORMAT_KEPT) && !nf_are_singles_near(NF_CODE_TYPE(format), delta))
+        format ^= NF_FORMAT(NF_ACCESS_VECTOR ^ NF_ACCESS_STRIDED, 0);
+    argument->formats[index] = (unsigned short)format;
+}
+
 static void bind_view(const nf_back_pass *back, const nf_view *view, int index,
                       nf_gpu_launch *launch)
 {
@@ -21,7 +32,7 @@ static void bind_view(const nf_back_pass *back, const nf_view *view, int index,
     tensor->stride[NF_R1] *= back->vector;
     const enum nf_access access =
         nf_access_of(back->device, &back->pass.forward, view, back->vector);
-    launch->backward.formats[index] = (unsigned short)NF_FORMAT(access, view->dtype);
+    set_format(index, NF_FORMAT(access, view->dtype), launch);
 }
 
 void nf_bind_gradient(const nf_back_pass *back, const nf_gradient_view *gradient, int tensor,
@@ -35,8 +46,8 @@ void nf_bind_partials(const nf_gpu_device *device, const nf_partials *partials, 
                       int tensor, nf_gpu_launch *launch)
 {
     launch->buffers[tensor] = scratch.data;
-    launch->backward.formats[tensor] = (unsigned short)partials->format;
     launch->backward.tensors[tensor] = partials->tensor;
+    set_format(tensor, partials->format, launch);
     launch->backward.tensors[tensor].offset +=
         nf_offset_of(device, &(nf_view){.data = scratch.data, .offset = scratch.offset});
 }
@@ -143,6 +154,12 @@ static void bind_shape(const nf_back_pass *back, const nf_walk *walk, nf_gpu_lau
     argument->tile_step = (nf_u32)tile_step;
     argument->tile_full = (nf_u32)(nf_vectors_along(back, walk->tile_axis) / tile_step);
     argument->tile_rest = (nf_u32)(nf_vectors_along(back, walk->tile_axis) % tile_step);
+
+    launch->traits = nf_unit_traits(walk->positions, NF_R1);
+    if (walk->across && walk->team == nf_walk_items(walk))
+        launch->traits |=
+            nf_depth_trait(back->vector, NF_BACK_VECTORS(back->vector), argument->tile_full,
+                           argument->tile_full + (argument->tile_rest > 0));
 }
 
 void nf_bind_walk(const nf_back_pass *back, const nf_walk *walk, unsigned work,
@@ -167,6 +184,13 @@ void nf_bind_walk(const nf_back_pass *back, const nf_walk *walk, unsigned work,
 
 /* Registers for held operands and kept sums together. More would spill. */
 enum { HELD_VALUES = 48 };
+
+enum {
+    RING_WARP = 32,
+    /* More would leave too little of L1 for the operands that are not in a ring. */
+    MAX_RING_TILE_BYTES = 128,
+    RESERVED_SHARED_BYTES = 1024 /* by the driver, for each block */
+};
 
 static nf_u32 code_of_format(int op, unsigned format)
 {
@@ -223,7 +247,73 @@ static unsigned gradient_in_key(const nf_back_launch *argument, int index)
                                    : NF_FORMAT(NF_CODE_ACCESS(format), NF_CODE_TYPE(format));
 }
 
-void nf_backward_key(const nf_gpu_launch *launch, nf_key *key)
+/* A factor's input is needed only for the factor's own gradient. */
+static bool needs_x(const nf_back_launch *argument)
+{
+    bool needs = argument->statistic != NF_STAT_NONE;
+    for (const nf_back_step *step = argument->steps; step < argument->steps + argument->step_count;
+         step++) {
+        const bool scales =
+            step->op == NF_OP_MUL || step->op == NF_OP_MUL_OFFSET || step->op == NF_OP_DIV;
+        needs |=
+            (step->flags & NF_STEP_SLOT) || (scales ? step->gradient : step->flags & NF_STEP_KEEPS);
+    }
+    return needs;
+}
+
+static bool is_aligned(const nf_back_tensor *tensor, int64_t bytes)
+{
+    const int64_t *stride = tensor->stride;
+    return ((tensor->offset | stride[NF_K0] | stride[NF_K1] | stride[NF_K2]) & (bytes - 1)) == 0;
+}
+
+static bool has_aligned_records(const nf_gpu_device *device, const nf_back_launch *argument)
+{
+    const bool reads_sums = !(argument->work & NF_WORK_SUMS) && argument->formats[NF_BACK_SUMS];
+    return device->warp && argument->formats[NF_BACK_RECORDS] &&
+           is_aligned(&argument->tensors[NF_BACK_RECORDS], sizeof(nf_stats)) &&
+           (!reads_sums || is_aligned(&argument->tensors[NF_BACK_SUMS], sizeof(nf_gradient_sums)));
+}
+
+static int64_t rings_start(const nf_key *key, int64_t threads)
+{
+    bool rotates = NF_STAT_ROTATES(key->statistic);
+    for (int i = NF_BACK_FIRST_STEP; i < key->count; i++)
+        rotates |= NF_CODE_OP(key->codes[i]) == NF_OP_STATISTIC &&
+                   NF_STAT_ROTATES(NF_CODE_NUMBER(key->codes[i]));
+    return NF_RINGS_START(threads, rotates);
+}
+
+/* The bytes of the tiles that a place of a ring can take without crowding out a block. */
+static int64_t ring_tile_bytes(const nf_gpu_device *device, const nf_key *key, int64_t threads)
+{
+    const int64_t block =
+        nf_smaller(device->ring_block_bytes,
+                   device->ring_unit_bytes / (NF_BACK_OCCUPANCY / threads) - RESERVED_SHARED_BYTES);
+    const int64_t room = (block - rings_start(key, threads)) / (threads * NF_RING_PLACES) -
+                         NF_RECORD_BYTES_IN_RING(key->mode, key->traits);
+    int64_t bytes = 0;
+    for (int i = 0; key->vector > 1 && i < key->count; i++) {
+        if (bytes + NF_BYTES_IN_RING(i, key->codes[i]) > nf_smaller(room, MAX_RING_TILE_BYTES))
+            break;
+        bytes += NF_BYTES_IN_RING(i, key->codes[i]);
+    }
+    return bytes;
+}
+
+void nf_make_room_for_rings(nf_gpu_launch *launch)
+{
+    const nf_key *key = launch->keyed ? &launch->keyed->key : NULL;
+    if (key == NULL || NF_RING_TILE_BYTES(key->traits) == 0)
+        return;
+    const int64_t place =
+        NF_RING_TILE_BYTES(key->traits) + NF_RECORD_BYTES_IN_RING(key->mode, key->traits);
+    const int64_t end = rings_start(key, launch->threads) +
+                        nf_round_up(launch->threads, RING_WARP) * NF_RING_PLACES * place;
+    launch->shared_bytes = (nf_u32)nf_larger(launch->shared_bytes, end);
+}
+
+void nf_backward_key(const nf_gpu_device *device, const nf_gpu_launch *launch, nf_key *key)
 {
     const nf_back_launch *argument = &launch->backward;
     key->body = NF_BODY_backward;
@@ -232,7 +322,8 @@ void nf_backward_key(const nf_gpu_launch *launch, nf_key *key)
     key->statistic = argument->statistic;
     key->steps_before = argument->steps_before;
     key->count = (unsigned char)(NF_BACK_FIRST_STEP + argument->step_count);
-    key->codes[NF_BACK_X] = code_of_format(NF_OP_LOAD, argument->formats[NF_BACK_X]);
+    key->codes[NF_BACK_X] =
+        code_of_format(NF_OP_LOAD, needs_x(argument) ? argument->formats[NF_BACK_X] : 0);
     key->codes[NF_BACK_DY] = code_of_format(NF_OP_LOAD, argument->formats[NF_BACK_DY]);
     key->codes[NF_BACK_DX] = code_of_format(
         NF_OP_WRITE, argument->work & NF_WORK_PASSES ? argument->formats[NF_BACK_DX] : 0);
@@ -245,4 +336,10 @@ void nf_backward_key(const nf_gpu_launch *launch, nf_key *key)
     for (int i = 0; i < argument->step_count; i++)
         key->codes[NF_BACK_FIRST_STEP + i] =
             code_of_step(argument, key, i, &room) | NF_WITH_GRADIENT(gradient_in_key(argument, i));
+
+    key->traits =
+        (unsigned short)(launch->traits |
+                         (has_aligned_records(device, argument) ? NF_TRAIT_ALIGNED_RECORDS : 0));
+    key->traits |=
+        NF_TRAIT_RING(ring_tile_bytes(device, key, nf_round_up(launch->threads, RING_WARP)));
 }

@@ -12,7 +12,7 @@
 #endif
 
 /* Half of a forward tile in 16 bits: a thread also holds the gradient, operands and their sums. */
-#define NF_BACK_VECTORS(vector) ((vector) == 1 ? 8 : 16 / (vector))
+#define NF_BACK_VECTORS(vector) (16 / (vector))
 
 /* The largest blocks, and the threads that share a multiprocessor: 128 registers for each. */
 enum { NF_ROWS_THREADS = 512, NF_WALK_THREADS = 256, NF_BACK_OCCUPANCY = 512 };
@@ -85,6 +85,24 @@ enum { NF_OP_STRICT_CLAMP = NF_OP_WRITE + 1 }; /* passes no gradient at its limi
 enum { NF_BACK_FIRST_STEP = NF_BACK_DX + 1 };
 #define NF_WITH_GRADIENT(format) ((format) << 16)
 #define NF_CODE_GRADIENT(code) ((code) >> 16)
+
+/* The bytes that a tile of the key's tensor number `index` takes in a ring, or 0 if it can't be
+ * there. Those that fit are taken in this order, and a record may follow. */
+#define NF_BYTES_IN_RING(index, code)                                                              \
+    (NF_CODE_ACCESS(code) != NF_ACCESS_VECTOR || NF_IS_RARE(code) ||                               \
+             ((index) > NF_BACK_DY && !((code)&NF_CODE_STREAMS))                                   \
+         ? 0                                                                                       \
+     : NF_CODE_TYPE(code) == NF_TYPE_F32 ? 64                                                      \
+                                         : 32)
+#define NF_RECORD_BYTES_IN_RING(mode, traits)                                                      \
+    (((mode) & (NF_WORK_ACROSS | NF_WORK_MEASURES)) == NF_WORK_ACROSS &&                           \
+             ((traits)&NF_TRAIT_ALIGNED_RECORDS)                                                   \
+         ? 16                                                                                      \
+         : 0)
+
+/* A block's rings start after the teams' bins, or in a rotation after its tiles. */
+enum { NF_RING_PLACES = 2 };
+#define NF_RINGS_START(threads, rotates) ((rotates) ? 64 * (threads) + 1024 : 1024)
 
 enum {
     NF_STEP_COMPUTES = 1, /* something later needs its result */

@@ -202,8 +202,9 @@ static nf_status provide_kernels(nf_queue *queue, nf_purpose purpose, plan *p)
         if (!nf_runs_chain(launch))
             continue;
         nf_key key;
-        nf_backward_key(launch, &key);
+        nf_backward_key(p->back.device, launch, &key);
         NF_TRY(nf_provide_kernel(queue, &key, purpose, launch));
+        nf_make_room_for_rings(launch);
     }
     return NF_OK;
 }

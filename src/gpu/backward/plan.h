@@ -111,6 +111,9 @@ void nf_bind_partials(const nf_gpu_device *device, const nf_partials *partials, 
                       int tensor, nf_gpu_launch *launch);
 
 /* The key of a walk's finished launch. */
-void nf_backward_key(const nf_gpu_launch *launch, nf_key *key);
+void nf_backward_key(const nf_gpu_device *device, const nf_gpu_launch *launch, nf_key *key);
+
+/* Enlarges the shared memory of a launch whose kernel has rings. */
+void nf_make_room_for_rings(nf_gpu_launch *launch);
 
 #endif

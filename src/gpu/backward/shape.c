@@ -9,8 +9,9 @@ enum {
     /* A thread's running sum takes no more terms, for accuracy. */
     MAX_STOPS = 256,
 
-    /* Values for each thread of a walk within groups: enough to pay for its records and folds. */
+    /* Values for each thread of a walk: enough to pay for its folds, and in groups its records. */
     WALK_VALUES = 128,
+    GROUP_WALK_VALUES = 256,
     /* A long walk is cut into this many parts before its threads take more, and more again when
      * they have the most. With a batch of 8, that is two rounds of blocks on an H100. */
     WALK_PARTS = 64,
@@ -19,6 +20,8 @@ enum {
     STREAMED_VALUES = 64,
     /* With this many operands a thread is slow to start, and takes more values. */
     MANY_OPERANDS = 4,
+    /* From this many rounds of blocks, a short last one costs little. */
+    MANY_ROUNDS = 6,
     /* Threads side by side, where the walk goes down rows. */
     STRIP_LANES = 32,
     /* Along a run, the threads of a position read at least a cache line together. */
@@ -87,6 +90,19 @@ static bool flatten_columns(nf_backward_pass *pass)
     return true;
 }
 
+/* As nf_writes_words() tells of a forward pass. A gradient that is summed in a batch is written
+ * whole for one sample, so operands count only where no sum's order depends on the answer. */
+static bool writes_words(const nf_backward_pass *pass)
+{
+    bool writes = false, sums = pass->forward.statistic != NF_STAT_NONE;
+    for (int i = 0; i < pass->forward.operand_count; i++) {
+        const nf_view *view = &pass->gradients[i].view;
+        writes |= view->data && view->dtype == NF_F32;
+        sums |= view->data && nf_summed_axes(&pass->forward, view);
+    }
+    return (pass->dx.view.data && pass->dx.view.dtype == NF_F32) || (writes && !sums);
+}
+
 void nf_view_backward(nf_gpu_device *device, const nf_backward_pass *pass, nf_back_pass *back)
 {
     const nf_pass *forward = &pass->forward;
@@ -96,9 +112,18 @@ void nf_view_backward(nf_gpu_device *device, const nf_backward_pass *pass, nf_ba
                          forward->statistic != NF_STAT_NONE && flatten_columns(&back->pass);
     back->width = columns ? forward->size[NF_R1] : 0;
     back->vector = nf_vector_length(forward, back->pass.forward.size[NF_R1]);
+    if (back->vector == 8 && writes_words(pass))
+        back->vector = 4;
 }
 
 /* Candidates ----------------------------------------------------------------------------------- */
+
+/* The threads that share a position of a walk along R1, if it is long enough for them. */
+static int64_t threads_of_line(const nf_back_pass *back)
+{
+    const int64_t line = LINE_BYTES / (back->vector * nf_element_bytes(back->pass.forward.x.dtype));
+    return clamp(nf_vectors_along(back, NF_R1) / NF_BACK_VECTORS(back->vector), 1, line);
+}
 
 /* An `axis` of NF_PASS_AXES is none. */
 static nf_walk walk_along(const nf_back_pass *back, int axis)
@@ -132,6 +157,8 @@ static nf_walk walk_across(const nf_back_pass *back, int axis, int64_t max_team)
                              : nf_round_up(items, items <= 4 * warp ? SQUAD : warp);
     walk.resident = team <= max_team;
     walk.team = walk.resident ? team : items;
+    if (walk.resident && items == positions[walk.tile_axis])
+        positions[walk.tile_axis] = nf_smaller(team, nf_vectors_along(back, walk.tile_axis));
     return walk;
 }
 
@@ -167,14 +194,24 @@ static void consider(choice *c, nf_walk walk)
     }
 }
 
+/* The values that a thread could take along an axis, up to as many as it needs. Along a run it
+ * shares them with others. */
+static int64_t reach_along(const nf_back_pass *back, int axis)
+{
+    const nf_pass *pass = &back->pass.forward;
+    if (pass->statistic == NF_STAT_NONE || axis <= NF_K2)
+        return nf_smaller(nf_vectors_along(back, axis), LONG_AXIS);
+    const int64_t sharing = axis == NF_R1 ? threads_of_line(back) : 1;
+    return nf_smaller(nf_vectors_along(back, axis) * back->vector / sharing, GROUP_WALK_VALUES);
+}
+
 /* The axes from `first` to `last`: the longer ones first, and among long ones the inner. */
 static void consider_axes(choice *c, int first, int last, bool across, int64_t max_team)
 {
     for (unsigned left = (2U << last) - (1U << first); left;) {
         int axis = __builtin_ctz(left);
         for (int other = axis + 1; other <= last; other++) {
-            if ((left >> other & 1) && nf_vectors_along(c->back, other) >=
-                                           nf_smaller(nf_vectors_along(c->back, axis), LONG_AXIS))
+            if ((left >> other & 1) && reach_along(c->back, other) >= reach_along(c->back, axis))
                 axis = other;
         }
         left &= ~(1U << axis);
@@ -195,31 +232,55 @@ static bool sums_any(const nf_back_pass *back, unsigned operands, unsigned kept)
     return false;
 }
 
+static int64_t fewest_values(const nf_back_pass *back, bool streams)
+{
+    const nf_pass *pass = &back->pass.forward;
+    if (streams)
+        return pass->operand_count < MANY_OPERANDS && back->vector > 1 ? STREAMED_VALUES
+                                                                       : MAX_WALK_VALUES / 2;
+    /* Single values and plain columns gain more from having many threads side by side. */
+    const bool needs_threads = back->vector == 1 || back->width == 1;
+    return pass->statistic == NF_STAT_NONE || needs_threads ? WALK_VALUES : GROUP_WALK_VALUES;
+}
+
+/* Where a few rounds of blocks take the whole walk, the last would leave much of the device idle.
+ * Only the strips along R1 are counted, since the other axes may be the batch. */
+static void fill_rounds(const nf_back_pass *back, int64_t stops, nf_walk *walk)
+{
+    const int64_t round =
+        back->device->base.info.compute_units * (NF_BACK_OCCUPANCY / walk->threads);
+    const int64_t strips = nf_ceil_div(walk->positions[NF_R1], walk->span);
+    const int64_t blocks = strips * walk->parts;
+    if (2 * blocks > round && blocks < MANY_ROUNDS * round)
+        walk->parts = nf_smaller(nf_round_up(blocks, round) / strips, stops);
+}
+
 static void lay_out_along(const nf_back_pass *back, unsigned operands, int64_t threads,
                           nf_walk *walk)
 {
     const nf_pass *pass = &back->pass.forward;
     const int64_t vector = back->vector, length = walk->length;
     const bool streams = pass->statistic == NF_STAT_NONE && !sums_any(back, operands, 0);
-    const int64_t fewest = (!streams                              ? WALK_VALUES
-                            : pass->operand_count < MANY_OPERANDS ? STREAMED_VALUES
-                                                                  : MAX_WALK_VALUES / 2) /
-                           vector;
+    const int64_t fewest = fewest_values(back, streams) / vector;
     const int64_t most = streams ? fewest : nf_smaller(MAX_WALK_VALUES / vector, MAX_STOPS);
     if (walk->axis == NF_R1) {
-        const int64_t line = LINE_BYTES / (vector * nf_element_bytes(pass->x.dtype));
-        const int64_t busy = nf_smaller(line, length / NF_BACK_VECTORS(vector));
+        const int64_t busy = threads_of_line(back);
         walk->lanes = 1;
-        walk->height = nf_smaller(floor_power_of_two(nf_larger(length / fewest, busy)), threads);
+        walk->height = nf_smaller(
+            floor_power_of_two(nf_larger(length / (vector == 1 ? STREAMED_VALUES : fewest), busy)),
+            threads);
     } else {
         const int64_t row = walk->positions[NF_R1];
         walk->lanes = nf_smaller(nf_ceil_div(row, nf_larger(row / STRIP_LANES, 1)), threads);
-        walk->height = nf_smaller(threads / walk->lanes, nf_ceil_div(length, fewest));
+        /* The height divides the block's, so that no line of threads is left over. */
+        const int64_t lines = threads / walk->lanes;
+        walk->height = lines / nf_larger(lines / nf_ceil_div(length, fewest), 1);
     }
     const int64_t stops = nf_ceil_div(length, walk->height);
     walk->threads = threads;
     walk->span = threads / (walk->lanes * walk->height) * walk->lanes;
     walk->parts = nf_ceil_div(stops, clamp(nf_ceil_div(stops, WALK_PARTS), fewest, most));
+    fill_rounds(back, stops, walk);
 }
 
 /* Teams stand side by side until they fill a strip, if the walk passes over an inner kept axis. */

@@ -78,12 +78,14 @@ NF_FN float op_elu(float v, float a, float b)
 {
     const float series =
         v * fma(v, fma(v, fma(v, fma(v, 1.0f / 120, 1.0f / 24), 1.0f / 6), 0.5f), 1.0f);
-    return v > 0.0f ? b * v : a * (v > -NF_SERIES_LIMIT ? series : fast_exp(v) - 1.0f);
+    const float far = fast_exp(v) - 1.0f, below = v > -NF_SERIES_LIMIT ? series : far;
+    return (v > 0.0f ? b : a) * (v > 0.0f ? v : below);
 }
 
 NF_FN float back_elu(float g, float v, float a, float b)
 {
-    return g * (v > 0.0f ? b : a * gradual_exp(v));
+    const float below = a * gradual_exp(v);
+    return g * (v > 0.0f ? b : below);
 }
 
 NF_FN float op_sigmoid(float v, float a, float b)
@@ -215,7 +217,8 @@ NF_FN float op_softplus(float v, float a, float b)
 
 NF_FN float back_softplus(float g, float v, float a, float b)
 {
-    return a * v > b ? g : g * op_sigmoid(a * v, a, b);
+    const float slope = op_sigmoid(a * v, a, b);
+    return g * (a * v > b ? 1.0f : slope);
 }
 
 /* Both sides are quartered to keep the reciprocal of the largest floats a normal number. */
@@ -380,7 +383,8 @@ NF_FN float op_erf(float v, float a, float b)
     series = fma(q, fma(q, fma(q, series, 0.112837917f), -0.376126389f), 1.12837917f);
     float fit = fma(x, -0.00279075365f, 0.0288612079f);
     fit = fma(x, fma(x, fma(x, fit, -0.14745593f), -0.919335917f), -1.62769388f);
-    return x < 0.5f ? v * series : copysign(1.0f - fast_exp2(x * fit), v);
+    const float far = copysign(1.0f - fast_exp2(x * fit), v);
+    return x < 0.5f ? v * series : far;
 }
 
 NF_FN float back_erf(float g, float v, float a, float b)
@@ -468,9 +472,19 @@ NF_FN float op_mul_offset(float v, float a, float t)
     return v * (a + t);
 }
 
+/* NVIDIA's own division branches for each value, and calls a subroutine for a mere 0. This one is
+ * exact where the quotient is a float, and rounds about one in a million others the wrong way. */
 NF_FN float op_div(float v, float a, float t)
 {
+#if NF_PTX
+    const float scale = fabs(t) > 0x1p126f ? 0.25f : fabs(t) < 0x1p-126f ? 1.0f / NF_UNLIFT : 1.0f;
+    const float dividend = v * scale, divisor = t * scale, reciprocal = fast_reciprocal(divisor);
+    const float rough = dividend * reciprocal;
+    const float refined = fma(fma(-rough, divisor, dividend), reciprocal, rough);
+    return isfinite(refined) ? copysign(refined, rough) : rough;
+#else
     return divide(v, t);
+#endif
 }
 
 NF_FN float op_div_std(float v, float a, float t)

@@ -38,13 +38,38 @@ NF_FN nf_u32 take(nf_u32 *n, nf_divisor d)
     return whole - *n * d.value;
 }
 
+NF_FN bool is_unit(int axis)
+{
+    return (NF_TRAITS & NF_TRAIT_UNIT(axis)) != 0;
+}
+
+/* The same for the position along `axis`. If the axes that *n also counts are all `units`, there is
+ * nothing to divide. */
+NF_FN nf_u32 take_along(int axis, bool units, nf_u32 *n, nf_divisor d)
+{
+    return is_unit(axis) ? 0 : units ? *n : take(n, d);
+}
+
+/* Splits the number of a group into its position. */
+NF_FN void locate_group(nf_u32 group, nf_divisor k1, nf_divisor k2, nf_u32 *at)
+{
+    at[NF_AT_K2] = take_along(NF_AT_K2, is_unit(NF_AT_K0) && is_unit(NF_AT_K1), &group, k2);
+    at[NF_AT_K1] = take_along(NF_AT_K1, is_unit(NF_AT_K0), &group, k1);
+    at[NF_AT_K0] = is_unit(NF_AT_K0) ? 0 : group;
+}
+
+/* Likewise, the number of a tile in its group. */
+NF_FN void locate_item(nf_u32 item, nf_divisor inner, nf_u32 *at)
+{
+    at[NF_AT_R1] = take_along(NF_AT_R1, is_unit(NF_AT_R0), &item, inner);
+    at[NF_AT_R0] = is_unit(NF_AT_R0) ? 0 : item;
+}
+
 /* The start of the group with this index. */
 NF_FN nf_place place_of_group(const nf_launch *launch, nf_u32 group)
 {
     nf_place place;
-    place.at[NF_AT_K2] = take(&group, launch->k2);
-    place.at[NF_AT_K1] = take(&group, launch->k1);
-    place.at[NF_AT_K0] = group;
+    locate_group(group, launch->k1, launch->k2, place.at);
     place.at[NF_AT_R0] = 0;
     place.at[NF_AT_R1] = 0;
     place.valid = 1;
@@ -102,6 +127,20 @@ NF_FN void store_value(int type, nf_pointer to, float v)
         *(NF_GLOBAL unsigned short *)to = (unsigned short)pack(type, v, v);
 }
 
+/* The bits of a single value. A pipe has its own forms of these two. */
+#ifndef NF_IN_PIPE
+NF_FN nf_u32 load_single(int type, nf_pointer from)
+{
+    return type == NF_TYPE_F32 ? *(NF_GLOBAL const nf_u32 *)from
+                               : *(NF_GLOBAL const unsigned short *)from;
+}
+
+NF_FN void store_single(int type, nf_pointer to, float v)
+{
+    store_value(type, to, v);
+}
+#endif
+
 /* Reads a vector if it is `inside` the tensor, and gives zeros if not. Only the load itself is
  * conditional, so that the loads of a tile's vectors are all in flight together. */
 NF_FN void load_packed(int type, nf_pointer from, bool inside, nf_u32 *words)
@@ -109,17 +148,17 @@ NF_FN void load_packed(int type, nf_pointer from, bool inside, nf_u32 *words)
     NF_UNROLL
     for (int i = 0; i < NF_VEC; i++)
         words[i] = 0;
-#if NF_VEC == 1
-    if (inside && type == NF_TYPE_F32)
-        words[0] = *(NF_GLOBAL const nf_u32 *)from;
-    if (inside && type != NF_TYPE_F32)
-        words[0] = *(NF_GLOBAL const unsigned short *)from;
-#else
-    if (inside && type == NF_TYPE_F32)
-        load_words(from, NF_VEC, words);
-    if (inside && type != NF_TYPE_F32)
-        load_words(from, NF_VEC / 2, words);
-#endif
+    NF_IF_KEY (NF_VEC == 1) {
+        if (inside && type == NF_TYPE_F32)
+            words[0] = load_single(NF_TYPE_F32, from);
+        if (inside && type != NF_TYPE_F32)
+            words[0] = load_single(NF_TYPE_BF16, from);
+    } else {
+        if (inside && type == NF_TYPE_F32)
+            load_words(from, NF_VEC, words);
+        if (inside && type != NF_TYPE_F32)
+            load_words(from, NF_VEC / 2, words);
+    }
 }
 
 NF_FN void unpack_vector(int type, const nf_u32 *words, float *t)
@@ -148,21 +187,21 @@ NF_FN void load_vector(int type, nf_pointer from, bool inside, float *t)
 
 NF_FN void store_vector(int type, nf_pointer to, bool inside, const float *v)
 {
-#if NF_VEC == 1
-    if (inside)
-        store_value(type, to, v[0]);
-#else
-    nf_u32 words[NF_VEC] = {0};
-    if (type == NF_TYPE_F32) {
-        NF_UNROLL
-        for (int i = 0; i < NF_VEC; i++)
-            words[i] = bits_of_float(v[i]);
+    NF_IF_KEY (NF_VEC == 1) {
+        if (inside)
+            store_single(type, to, v[0]);
     } else {
-        NF_UNROLL
-        for (int i = 0; i < NF_VEC / 2; i++)
-            words[i] = pack(type, v[2 * i], v[2 * i + 1]);
+        nf_u32 words[NF_VEC] = {0};
+        if (type == NF_TYPE_F32) {
+            NF_UNROLL
+            for (int i = 0; i < NF_VEC; i++)
+                words[i] = bits_of_float(v[i]);
+        } else {
+            NF_UNROLL
+            for (int i = 0; i < NF_VEC / 2; i++)
+                words[i] = pack(type, v[2 * i], v[2 * i + 1]);
+        }
+        if (inside)
+            store_words(to, type == NF_TYPE_F32 ? NF_VEC : NF_VEC / 2, words);
     }
-    if (inside)
-        store_words(to, type == NF_TYPE_F32 ? NF_VEC : NF_VEC / 2, words);
-#endif
 }

@@ -76,10 +76,53 @@ NF_FN nf_u32 pack_bf16(float low, float high)
 }
 #endif
 
+/* By these a pointer goes through PTX, and is still known to be global. */
+#ifdef __OPENCL_VERSION__
+#define as_address(pointer) ((nf_i64)(pointer))
+#define as_pointer(address) ((NF_GLOBAL char *)(address))
+#else
+#define as_address(pointer) ((nf_i64)__cvta_generic_to_global(pointer))
+#define as_pointer(address) ((char *)__cvta_global_to_generic((size_t)(address)))
+#endif
+
 NF_FN void prefetch_line(NF_GLOBAL const char *at)
 {
     __asm__ volatile("prefetch.global.L2 [%0];" : : "l"((nf_u64)at));
 }
+
+#if NF_RING_TILE_BYTES(NF_TRAITS) != 0
+/* Starts a copy of 8 or 16 bytes to shared memory. Parts of sectors, and what other warps read too,
+ * should go by way of L1. */
+NF_FN void start_copy(NF_SHARED char *to, NF_GLOBAL const char *from, int bytes, bool through_l1)
+{
+#ifdef __OPENCL_VERSION__
+    const nf_u32 at = (nf_u32)(size_t)to;
+#else
+    const nf_u32 at = (nf_u32)__cvta_generic_to_shared(to);
+#endif
+    if (bytes == 8)
+        __asm__ volatile("cp.async.ca.shared.global [%0], [%1], 8;"
+                         :
+                         : "r"(at), "l"((nf_u64)from)
+                         : "memory");
+    else if (through_l1)
+        __asm__ volatile("cp.async.ca.shared.global [%0], [%1], 16;"
+                         :
+                         : "r"(at), "l"((nf_u64)from)
+                         : "memory");
+    else
+        __asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                         :
+                         : "r"(at), "l"((nf_u64)from)
+                         : "memory");
+}
+
+/* Ends a batch of copies, and waits for all batches before it. */
+NF_FN void await_earlier_copies(void)
+{
+    __asm__ volatile("cp.async.commit_group;\ncp.async.wait_group 1;" : : : "memory");
+}
+#endif
 
 /* A team is a power of two of a warp's lanes, or several *squads* of 8, 16 or 32 lanes that meet in
  * shared memory. A block holds at most four teams of that kind, and 32 squads with padding. */
@@ -153,6 +196,12 @@ NF_FN void squad_reduce(int how, nf_u32 width, int count, float *values)
         NF_UNROLL
         for (nf_u32 distance = NF_WARP / 2; distance > 0; distance /= 2)
             exchange(how, distance, count, values);
+    } else if (NF_TRAITS != 0) { /* only kernels in the library need to be small */
+        NF_UNROLL
+        for (nf_u32 distance = NF_WARP / 2; distance > 0; distance /= 2) {
+            if (distance < width)
+                exchange(how, distance, count, values);
+        }
     } else if (width == NF_WARP / 4) {
         NF_UNROLL
         for (nf_u32 distance = NF_WARP / 8; distance > 0; distance /= 2)

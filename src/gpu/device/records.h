@@ -158,6 +158,11 @@ NF_FN nf_affine affine_of(int statistic, nf_record record, float eps)
 #ifndef NF_IN_PIPE
 NF_FN nf_record load_record(nf_pointer from)
 {
+    if (NF_TRAITS & NF_TRAIT_ALIGNED_RECORDS) {
+        const float4 four = *(NF_GLOBAL const float4 *)from;
+        const nf_record whole = {four.x, four.y, four.z, four.w};
+        return whole;
+    }
     NF_GLOBAL const float *fields = (NF_GLOBAL const float *)from;
     const nf_record record = {fields[0], fields[1], fields[2], fields[3]};
     return record;

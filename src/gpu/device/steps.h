@@ -8,7 +8,8 @@
 enum {
     NF_VECTORS = NF_VECTORS_PER_TILE(NF_VEC),
     NF_TILE = NF_VECTORS * NF_VEC,
-    NF_QUARTER = NF_TILE / 4
+    NF_QUARTER = NF_TILE / 4,
+    NF_KNOWS_DEPTH = NF_LEAST_DEPTH(NF_TRAITS) != 0
 };
 
 /* The interpreter indexes these at run time, so there they lie on the stack. The last is for its
@@ -35,11 +36,18 @@ NF_FN nf_cursor cursor_of(const nf_launch *launch, const nf_buffers *buffers, in
     return cursor;
 }
 
+/* A count of valid vectors, in a form whose bounds a compiler sees. */
+NF_FN int within_depth(int valid)
+{
+    const int least = NF_LEAST_DEPTH(NF_TRAITS);
+    return NF_KNOWS_DEPTH ? least + ((valid - least) & NF_DEPTH_SPREAD(NF_TRAITS)) : valid;
+}
+
 /* Whether a loop over a tile can stop before vector j. Short rows fill few of a tile's 32 single
  * values. There is one such branch, since loads after it wait for any use of those before it. */
 NF_FN bool ends_before(int j, int valid)
 {
-    return NF_VEC == 1 && j == NF_VECTORS / 2 && valid <= j;
+    return NF_VEC == 1 && !NF_KNOWS_DEPTH && j == NF_VECTORS / 2 && valid <= j;
 }
 
 NF_FN bool is_broadcast(int access)
@@ -123,12 +131,25 @@ NF_FN int afresh(int valid)
 NF_FN nf_pointer single_at(nf_cursor cursor, int j)
 {
 #if NF_PTX
-    nf_i64 offset;
-    __asm__("mul.wide.s32 %0, %1, %2;" : "=l"(offset) : "r"(j), "r"((int)cursor.delta));
-    return cursor.base + offset;
+    nf_i64 at;
+    __asm__("mad.wide.s32 %0, %1, %2, %3;"
+            : "=l"(at)
+            : "r"(j), "r"((int)cursor.delta), "l"(as_address(cursor.base)));
+    return as_pointer(at);
 #else
     return cursor.base + j * cursor.delta;
 #endif
+}
+
+/* Value j of a tile of single positions. Far ones keep only their sign, which is all that counts.
+ */
+#define NF_HAS_NEAR_POSITIONS(code)                                                                \
+    (NF_VEC == 1 && NF_CODE_TYPE(code) == NF_TYPE_POSITION &&                                      \
+     NF_CODE_ACCESS(code) != NF_ACCESS_STRIDED)
+NF_FN float near_position(nf_cursor cursor, int j)
+{
+    const nf_i64 far = 1 << 30, first = position_at(cursor.base);
+    return (float)((int)(first < -far ? -far : first > far ? far : first) + j * (int)cursor.delta);
 }
 
 /* Reads a tile of single values, all of them before the first is used. */
@@ -154,7 +175,7 @@ NF_BETWEEN_BARRIERS void whole_tile(int op, int access, int type, nf_cursor curs
     const bool singles = NF_VEC == 1 && access != NF_ACCESS_STRIDED;
     if (NF_VEC == 1 && reads && cursor.valid <= 0)
         return;
-    if (NF_VEC == 1)
+    if (NF_VEC == 1 && !NF_KNOWS_DEPTH)
         cursor.valid = afresh(cursor.valid);
     if (singles && op == NF_OP_LOAD) {
         load_singles(type, cursor, v);
@@ -330,6 +351,8 @@ NF_BETWEEN_BARRIERS void compiled_rare_step(nf_u32 code, nf_cursor cursor, nf_po
             NF_UNROLL
             for (int i = 0; i < NF_VEC; i++)
                 t[i] = access_rare(op, type, at + i * cursor.stride, seed, a, b, vector[i]);
+        } else if (NF_HAS_NEAR_POSITIONS(code)) {
+            t[0] = near_position(cursor, j);
         } else if (!writes(op)) {
             load_rare_vector(access, type, at, cursor.stride, true, seed, t);
         } else if (j < cursor.valid) {
@@ -347,6 +370,28 @@ NF_FN void rare_step_at(const nf_launch *launch, const nf_buffers *buffers, cons
                        launch->steps[index].b, v);
 }
 
+/* A step on a tile of NF_ACCESS_PACKETS. All that it reads is in flight together. */
+NF_BETWEEN_BARRIERS void packets_step(int op, int type, nf_cursor cursor, float a, float *v)
+{
+    const int per_word = type == NF_TYPE_F32 ? 1 : 2;
+    nf_u32 words[NF_TILE] = {0};
+    float t[NF_TILE] = {0};
+    NF_UNROLL
+    for (int i = 0; writes(op) && i < NF_TILE / per_word; i++)
+        words[i] = per_word == 1 ? bits_of_float(v[i]) : pack(type, v[2 * i], v[2 * i + 1]);
+    NF_UNROLL
+    for (int i = 0; i < NF_TILE / per_word; i += 4) {
+        if (i * per_word < cursor.valid && writes(op))
+            store_words(cursor.base + 4 * i, 4, words + i);
+        else if (i * per_word < cursor.valid)
+            load_words(cursor.base + 4 * i, 4, words + i);
+    }
+    NF_UNROLL
+    for (int i = 0; !writes(op) && i < NF_TILE; i++)
+        t[i] = per_word == 1 ? float_of_bits(words[i]) : unpack(type, words[i / 2], i % 2);
+    compute(arithmetic_of(op, type), NF_TILE, v, a, t);
+}
+
 /* Any other step number `index` of a compiled chain, whose `code` is a constant. Unless `held` is
  * null, the operand has been read into it. */
 NF_FN void compiled_step(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
@@ -359,6 +404,9 @@ NF_FN void compiled_step(const nf_launch *launch, const nf_buffers *buffers, con
         float t[NF_TILE] = {0};
         use_slot(op, NF_TILE, slots->tiles[NF_CODE_NUMBER(code)], v, t);
         compute(op, NF_TILE, v, a, t);
+    } else if (NF_VEC == 1 && NF_CODE_ACCESS(code) == NF_ACCESS_PACKETS) {
+        packets_step(op, NF_CODE_TYPE(code), cursor_for(launch, buffers, op, tensor, place, dry), a,
+                     v);
     } else if (held) {
         NF_UNROLL
         for (int j = 0; j < NF_VECTORS; j++)

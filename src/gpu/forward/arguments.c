@@ -1,8 +1,6 @@
 /* A pass's steps and views, in the form that kernels read, and the key of those kernels. */
 #include "gpu/forward/plan.h"
 
-#include <stdlib.h>
-
 _Static_assert(NF_LAUNCH_STEPS == NF_PASS_MAX_STEPS + 2 &&
                    NF_LAUNCH_TENSORS == NF_PASS_MAX_OPERANDS + 2,
                "a launch holds a whole pass");
@@ -50,8 +48,12 @@ static enum nf_access bind_tensor(binder *b, nf_view view)
 {
     const nf_kernel_info *kernel = &nf_kernels[b->launch->kernel];
     nf_launch *argument = &b->launch->argument;
-    if (kernel->body == NF_BODY_columns && !b->per_group) {
-        /* To the columns kernel, K2 and R1 are one run along R1. */
+    const bool has_packets =
+        (argument->flags & NF_FLAG_RUNS) && nf_lies_in_packets(b->device, b->pass, &view, NF_R0);
+    const int64_t group_stride = view.stride[NF_K2];
+    if (kernel->body == NF_BODY_columns && (!b->per_group || b->pass->size[NF_R1] == 1)) {
+        /* To the columns kernel, K2 and R1 are one run along R1. An interpreter takes a reduction's
+         * results by group. */
         if (b->pass->size[NF_R1] == 1)
             view.stride[NF_R1] = view.stride[NF_K2];
         view.stride[NF_K2] = 0;
@@ -63,12 +65,15 @@ static enum nf_access bind_tensor(binder *b, nf_view view)
     for (int axis = 0; axis < NF_PASS_AXES; axis++)
         tensor->stride[axis] = view.stride[axis] * bytes;
     tensor->stride[NF_R1] *= kernel->vector;
+    if (b->per_group)
+        tensor->stride[NF_K2] = group_stride * bytes;
     if (argument->step_axes != 0)
         tensor->delta = tensor->stride[__builtin_ctz(argument->step_axes)] * argument->step;
 
-    /* The handlers of single values step in 32 bits. */
-    if (kernel->vector == 1 && llabs(tensor->delta) > INT32_MAX)
+    if (kernel->vector == 1 && !nf_are_singles_near(view.dtype, tensor->delta))
         return NF_ACCESS_STRIDED;
+    if (has_packets)
+        return NF_ACCESS_PACKETS;
     const enum nf_access access = nf_access_of(b->device, b->pass, &view, kernel->vector);
     if (tensor->delta != 0 || access == NF_ACCESS_STRIDED)
         return access;
@@ -93,8 +98,12 @@ static void bind_step(binder *b, int op, const nf_view *view, float first, float
         step->tensor = (unsigned char)b->tensors;
         step->code = (unsigned short)NF_CODE(op, (int)bind_tensor(b, *view), (int)view->dtype);
     }
-    const int exact = handler_of(step->code);
-    step->handler = (unsigned char)(exact ? exact : handler_of(nf_widened(step->code)));
+    /* Only compiled kernels move packets. */
+    const nf_u32 code = NF_CODE_ACCESS(step->code) == NF_ACCESS_PACKETS
+                            ? NF_CODE(op, NF_ACCESS_VECTOR, NF_CODE_TYPE(step->code))
+                            : step->code;
+    const int exact = handler_of(code);
+    step->handler = (unsigned char)(exact ? exact : handler_of(nf_widened(code)));
 }
 
 /* A step without a tensor, which has a number in its code. */
@@ -202,17 +211,28 @@ static nf_u32 code_in_key(const nf_gpu_launch *launch, nf_u32 index)
     return code | (access == NF_ACCESS_VECTOR && streams(launch, index) ? NF_CODE_STREAMS : 0);
 }
 
-/* The steps after a reduction run once for each group, and stay interpreted. */
+/* Whether a compiled kernel has a reduction's results in tiles. Elsewhere the steps after it stay
+ * interpreted. */
+static bool has_tail(const nf_gpu_launch *launch)
+{
+    const nf_launch *argument = &launch->argument;
+    return NF_STAT_REDUCES(argument->statistic) && !(argument->flags & NF_FLAG_APPLIES) &&
+           argument->step_count > argument->steps_before && argument->mode != NF_MODE_PARTIAL &&
+           (nf_kernels[launch->kernel].body != NF_BODY_columns ||
+            argument->shape.columns.group_width == 1);
+}
+
 void nf_forward_key(const nf_gpu_launch *launch, nf_key *key)
 {
     const nf_launch *argument = &launch->argument;
     const bool applies = (argument->flags & NF_FLAG_APPLIES) && argument->mode != NF_MODE_PARTIAL;
     key->body = (unsigned char)nf_kernels[launch->kernel].body;
     key->vector = (unsigned char)nf_kernels[launch->kernel].vector;
-    key->mode = (unsigned char)argument->mode;
+    key->mode = (unsigned char)(argument->mode | (has_tail(launch) ? NF_MODE_WITH_TAIL : 0));
     key->statistic = (unsigned char)argument->statistic;
     key->steps_before = argument->steps_before;
-    key->count = applies ? argument->step_count : argument->steps_before;
+    key->traits = (unsigned short)launch->traits;
+    key->count = applies || has_tail(launch) ? argument->step_count : argument->steps_before;
     for (nf_u32 i = 0; i < key->count; i++)
         key->codes[i] = code_in_key(launch, i);
 }

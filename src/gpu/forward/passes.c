@@ -77,6 +77,9 @@ static nf_status plan_pass(nf_queue *queue, const nf_pass *pass, nf_address scra
                            nf_purpose purpose, plan *p)
 {
     nf_gpu_device *device = nf_gpu_device_of(queue);
+    nf_pass transposed;
+    if (nf_view_transposed(device, pass, &transposed))
+        pass = &transposed;
     p->count = 0;
     nf_gpu_launch *first = add_launch(p);
     NF_TRY(shape(queue, pass, pass->records_given, first));
@@ -94,6 +97,10 @@ static nf_status plan_pass(nf_queue *queue, const nf_pass *pass, nf_address scra
         nf_forward_key(launch, &key);
         NF_TRY(nf_provide_kernel(queue, &key, purpose, launch));
     }
+    /* The rows kernels wait for whatever ran before, and starting is much of a small launch. */
+    const nf_body body = nf_kernels[first->kernel].body;
+    first->overlaps = p->count == 1 && (body == NF_BODY_long_rows || body == NF_BODY_short_rows) &&
+                      nf_is_small_launch(device, first);
     return NF_OK;
 }
 

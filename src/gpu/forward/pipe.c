@@ -9,10 +9,6 @@ enum {
     /* Less of x stays in L2 for the third launch anyway, and of a larger unit too little stays. */
     MIN_X = 33,
     MAX_UNIT = 200,
-    /* Blocks apply this far behind those that measure, or they would wait for the records. A unit
-     * takes room from that. */
-    LAG = 25,
-    MIN_LAG = 15,
     /* A larger unit doesn't fit. Only its end is kept, and applied first. Its merge takes longer.
      */
     WHOLE_UNIT = 28,
@@ -21,6 +17,10 @@ enum {
 
     RECORDS_CLEARED_BY_BLOCK = 1024,
 };
+
+/* In halves of the bytes in flight: blocks apply this far behind those that measure, or they would
+ * wait for the records. A unit takes room from that. */
+enum { LAG = 15, MIN_LAG = 9 };
 
 enum { MEASURE, MERGE, APPLY };
 
@@ -34,16 +34,32 @@ static bool is_columns(const nf_gpu_launch *launch)
     return nf_kernels[launch->kernel].body == NF_BODY_columns;
 }
 
-/* Whether x and y are the only tensors that fill L2, and lie in whole vectors. */
-static bool streams_only_x_and_y(const nf_key *key)
+/* Blocks that apply run the steps before the statistic without waiting, so a store there might
+ * overwrite what another block has yet to measure. Scattered values would not stay in L2. */
+static bool suits_pipe(const nf_key *key)
 {
     for (int i = 0; i < key->count; i++) {
-        const nf_u32 access = NF_CODE_ACCESS(key->codes[i]);
-        if (access == NF_ACCESS_STRIDED ||
-            (access == NF_ACCESS_VECTOR) != (i == 0 || i == key->count - 1))
+        if (NF_CODE_ACCESS(key->codes[i]) == NF_ACCESS_STRIDED ||
+            (NF_CODE_OP(key->codes[i]) == NF_OP_STORE && i < key->steps_before))
             return false;
     }
-    return key->vector > 1;
+    return true;
+}
+
+/* The bytes at each position that both measuring and applying read from memory. */
+static int64_t bytes_read_twice(const nf_pass *pass)
+{
+    int64_t bytes = nf_element_bytes(pass->x.dtype);
+    for (int i = 0; i < pass->steps_before; i++) {
+        if (pass->steps[i].operand == NF_NO_OPERAND)
+            continue;
+        const nf_view *view = &pass->operands[pass->steps[i].operand];
+        bool is_full = !nf_is_generated(view->dtype);
+        for (int axis = 0; axis < NF_PASS_AXES; axis++)
+            is_full = is_full && (pass->size[axis] == 1 || view->stride[axis] != 0);
+        bytes += is_full ? nf_element_bytes(view->dtype) : 0;
+    }
+    return bytes;
 }
 
 /* Makes the key of the pipe for a split pass, if there can be one. Its blocks that measure take
@@ -58,19 +74,19 @@ static bool find_pipe_key(const nf_gpu_launch *launches, nf_key *key)
         key->vector != measure.vector ||
         memcmp(key->codes, measure.codes, measure.count * sizeof *key->codes) != 0)
         return false;
-    if (streams_only_x_and_y(key)) {
-        key->body = in_columns ? NF_BODY_pipe_columns : NF_BODY_pipe_rows;
-        return true;
-    }
-    key->body = NF_BODY_grid;
-    return !in_columns && nf_built_in_name(key) != NULL;
+    if (key->traits != measure.traits)
+        key->traits = NF_UNIT_AXES(key->traits & measure.traits);
+    key->body = in_columns ? NF_BODY_pipe_columns : NF_BODY_pipe_rows;
+    return suits_pipe(key);
 }
 
 /* Whether each unit has its own run of blocks in a launch. */
 static bool goes_by_units(const nf_gpu_launch *launch)
 {
+    const nf_columns_shape *columns = &launch->argument.shape.columns;
     return launch->threads == NF_PIPE_THREADS && !(launch->argument.flags & NF_FLAG_ACROSS) &&
-           (is_columns(launch) || launch->argument.shape.rows.lanes.value % NF_PIPE_THREADS == 0);
+           (is_columns(launch) ? columns->all_groups == columns->groups
+                               : launch->argument.shape.rows.lanes.value % NF_PIPE_THREADS == 0);
 }
 
 /* Returns the number of blocks, or 0 if the launches can't be ordered by units. */
@@ -87,9 +103,10 @@ static int64_t lay_out_periods(const nf_gpu_device *device, const nf_gpu_launch 
     const int64_t period = merges + measures + slots;
 
     const bool fits = unit_bytes <= of_cache(device, WHOLE_UNIT);
-    const int64_t lag_bytes =
-        fits ? nf_larger(of_cache(device, LAG) - unit_bytes / 2, of_cache(device, MIN_LAG))
-             : of_cache(device, LONG_LAG);
+    const int64_t in_flight = nf_bytes_in_flight(device);
+    const int64_t lag_bytes = fits
+                                  ? nf_larger(LAG * in_flight - unit_bytes, MIN_LAG * in_flight) / 2
+                                  : of_cache(device, LONG_LAG);
     const int64_t lag = slots + nf_ceil_div(lag_bytes * slots, unit_bytes);
     const int64_t kept = of_cache(device, KEPT) * measures / unit_bytes;
 
@@ -113,6 +130,18 @@ int64_t nf_tiles_in_grid(const nf_gpu_device *device, const nf_pass *pass, int64
     const bool fits = pass->x.dtype == NF_F32 && pass->size[NF_R0] == 1 && rounds > 2 * blocks &&
                       rounds <= NF_GRID_TILES * blocks;
     return fits ? nf_ceil_div(rounds, blocks) : 0;
+}
+
+/* Turns a pipe's key into the grid kernel's, if it has the chain that that is written for. */
+static bool find_grid_key(nf_key *key)
+{
+    nf_key grid = *key;
+    grid.body = NF_BODY_grid;
+    grid.traits = 0;
+    if (key->body != NF_BODY_pipe_rows || nf_built_in_name(&grid) == NULL)
+        return false;
+    *key = grid;
+    return true;
 }
 
 /* Returns the number of blocks, or 0 unless the groups fit and all have the same operands. */
@@ -167,18 +196,19 @@ nf_status nf_use_pipe(nf_queue *queue, const nf_pass *pass, nf_purpose purpose,
     nf_gpu_device *device = nf_gpu_device_of(queue);
     const int64_t groups = nf_pass_groups(pass);
     const int64_t in_unit = is_columns(&launches[MEASURE]) ? pass->size[NF_K2] : 1;
-    const int64_t group_bytes = nf_pass_group_length(pass) * nf_element_bytes(pass->x.dtype);
+    const int64_t group_bytes = nf_pass_group_length(pass) * bytes_read_twice(pass);
     nf_key key;
-    if (pass->slot_count > 0 || groups == in_unit ||
+    if (groups == in_unit ||
         nf_kernels[launches[MEASURE].kernel].vector != nf_kernels[launches[APPLY].kernel].vector ||
         groups * group_bytes < of_cache(device, MIN_X) ||
         in_unit * group_bytes > of_cache(device, MAX_UNIT) || !find_pipe_key(launches, &key))
         return NF_OK;
 
-    const bool is_grid = key.body == NF_BODY_grid;
     *pipe = (nf_pipe_launch){.units = (nf_u32)(groups / in_unit), .groups = (nf_u32)in_unit};
-    const int64_t blocks = is_grid ? lay_out_grid(device, pass, &launches[MEASURE].argument)
-                                   : lay_out_periods(device, launches, in_unit * group_bytes, pipe);
+    int64_t blocks = lay_out_grid(device, pass, &launches[MEASURE].argument);
+    const bool is_grid = blocks != 0 && find_grid_key(&key);
+    if (!is_grid)
+        blocks = lay_out_periods(device, launches, in_unit * group_bytes, pipe);
     if (blocks == 0 || blocks >= NF_GPU_INDEX_LIMIT)
         return NF_OK;
     nf_gpu_launch piped = {.kernel = launches[APPLY].kernel,

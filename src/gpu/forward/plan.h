@@ -8,6 +8,7 @@
 
 #include "gpu/gpu.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 /* Kernels count threads and positions in 32 bits, and divide them as numbers below this. */
@@ -51,6 +52,25 @@ static inline nf_divisor nf_divisor_of(int64_t value)
                         (nf_u32)nf_ceil_log2(value)};
 }
 
+/* The traits of the axes up to `last` on which threads start at only one of these positions. */
+static inline nf_u32 nf_unit_traits(const int64_t *positions, int last)
+{
+    nf_u32 traits = 0;
+    for (int axis = 0; axis <= last; axis++)
+        traits |= positions[axis] == 1 ? NF_TRAIT_UNIT(axis) : 0;
+    return traits;
+}
+
+/* The trait of tiles with room for `vectors`, which have from `fewest` to `most`. Few depths are
+ * told apart, so that shapes share kernels. */
+static inline nf_u32 nf_depth_trait(int vector, nf_u32 vectors, nf_u32 fewest, nf_u32 most)
+{
+    if (vector > 1)
+        return fewest + 1 >= vectors ? NF_TRAIT_DEPTH(fewest, most - fewest) : 0;
+    const nf_u32 below = 3 + (vectors - most) / 3 * 3;
+    return below < vectors && fewest >= vectors - below ? NF_TRAIT_DEPTH(vectors - below, 3) : 0;
+}
+
 /* The values in a vector of x, where runs have this length. */
 static inline int nf_vector_length(const nf_pass *pass, int64_t run)
 {
@@ -61,12 +81,25 @@ static inline int nf_vector_length(const nf_pass *pass, int64_t run)
     return nf_element_bytes(pass->x.dtype) <= 2 && run % 8 == 0 ? 8 : run % 4 == 0 ? 4 : 1;
 }
 
-/* The same for a launch that sums nothing, and so is free to suit y. Each store of a wider vector
- * would fill only half of its sectors. */
+/* Whether a forward pass writes 4 bytes or more for each value of its runs. */
+static inline bool nf_writes_words(const nf_pass *pass)
+{
+    bool writes = nf_pass_applies(pass) && nf_element_bytes(pass->y.dtype) > 2;
+    for (const nf_pass_step *step = pass->steps; step < pass->steps + pass->step_count; step++) {
+        writes |= step->op == NF_OP_STORE && pass->operands[step->operand].stride[NF_R1] != 0 &&
+                  nf_element_bytes(pass->operands[step->operand].dtype) > 2;
+    }
+    return writes;
+}
+
+/* The vector that suits what is written. Each store of 8 such values would fill only half of its
+ * sectors. */
 static inline int nf_streaming_vector_length(const nf_pass *pass, int64_t run)
 {
     const int vector = nf_vector_length(pass, run);
-    return vector == 8 && nf_element_bytes(pass->y.dtype) > 2 ? 4 : vector;
+    const bool is_wide =
+        nf_element_bytes(pass->y.dtype) > 2 && pass->geometry == NF_GEOMETRY_WINDOWS;
+    return vector == 8 && (is_wide || nf_writes_words(pass)) ? 4 : vector;
 }
 
 /* Whether a view's K2 and R1 are one run. */
@@ -74,6 +107,13 @@ static inline bool nf_is_one_run(const nf_pass *pass, const nf_view *view)
 {
     return pass->size[NF_R1] == 1 || pass->size[NF_K2] == 1 ||
            view->stride[NF_K2] == pass->size[NF_R1] * view->stride[NF_R1];
+}
+
+/* Whether kernels can step from one single value to the next in 32 bits. Positions they add up so.
+ */
+static inline bool nf_are_singles_near(int dtype, int64_t delta)
+{
+    return llabs(delta) <= (dtype == NF_POSITION ? 1 << 24 : INT32_MAX);
 }
 
 /* Where a view starts, as a kernel's argument says it. */
@@ -116,6 +156,14 @@ nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
 
 /* Whether rows are too short to split and too few to refuse. That saves small calls a shaping. */
 bool nf_is_surely_whole(const nf_queue *queue, const nf_pass *pass);
+
+/* Whether a pointwise pass changes the layout. If so, `seen` is the same pass in columns, whose
+ * tiles are runs along R0. */
+bool nf_view_transposed(const nf_gpu_device *device, const nf_pass *pass, nf_pass *seen);
+
+/* Whether a view's runs along `axis` are whole, aligned pieces of 16 bytes. */
+bool nf_lies_in_packets(const nf_gpu_device *device, const nf_pass *pass, const nf_view *view,
+                        int axis);
 
 /* Leaves `blocks` 0 for a pass that must run as rows instead. */
 nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool given,

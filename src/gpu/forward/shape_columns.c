@@ -13,6 +13,7 @@ enum {
     MEASURED_STRIP_BYTES = 256,
     NARROW_STRIP_BYTES = 128,
     NARROW_GROUP = 4,
+    TALL_ROWS = 4096,
     /* Tiles for each thread of a block that measures, to pay for its table. Blocks that apply take
      * one, so those that run together cover a short stretch of x. */
     MEASURED_TILES = 3,
@@ -65,6 +66,61 @@ static int64_t strip_lanes(int64_t row_vectors, int64_t wanted, int64_t unit, in
     return gain > 1.15 ? narrow : wide;
 }
 
+/* How blocks cover the columns. */
+typedef struct layout {
+    int64_t row_vectors, lanes, height;
+    int64_t block_rows;
+    int64_t slices; /* the positions along K0 and K1 that lie end to end in the strips */
+} layout;
+
+static layout lay_out(const nf_pass *pass, bool given, int vector, int64_t threads)
+{
+    const int64_t rows = pass->size[NF_R0], width = pass->size[NF_R1];
+    const int64_t vectors = NF_VECTORS_PER_TILE(vector),
+                  unit = vectors_of_whole_groups(width, vector);
+    const int64_t useful_height = nf_larger(rows / (MIN_TILES * vectors), 1);
+    layout l = {.row_vectors = pass->size[NF_K2] * width / vector, .slices = 1};
+    if (2 * l.row_vectors * useful_height <= threads) {
+        const int64_t slices = pass->size[NF_K0] * pass->size[NF_K1];
+        l.lanes = threads / useful_height / unit * unit;
+        l.height = useful_height;
+        l.block_rows = rows;
+        l.slices = slices * l.row_vectors * vector < NF_GPU_INDEX_LIMIT / 2 ? slices : 1;
+        return l;
+    }
+
+    const int64_t bytes = nf_element_bytes(pass->x.dtype);
+    const int64_t strip_bytes = given                                       ? APPLIED_STRIP_BYTES
+                                : width < NARROW_GROUP && rows >= TALL_ROWS ? NARROW_STRIP_BYTES
+                                                                            : MEASURED_STRIP_BYTES;
+    const int64_t wanted = nf_larger(strip_bytes / (vector * bytes), threads / useful_height);
+    const int64_t max_height = nf_ceil_div(rows, vectors);
+    l.lanes = strip_lanes(l.row_vectors, wanted, unit, max_height, threads);
+    l.height = nf_smaller(threads / l.lanes, max_height);
+
+    const int64_t sweep =
+        l.height * vectors; /* rows that the block covers with one tile a thread */
+    const int64_t tiles = given                               ? 1
+                          : rows < 2 * sweep * RESIDENT_TILES ? RESIDENT_TILES
+                                                              : MEASURED_TILES;
+    const int64_t part_rows =
+        nf_larger(sweep * tiles, given ? 1 : nf_ceil_div(MIN_PART_BYTES, width * bytes));
+    l.block_rows = nf_round_up(nf_ceil_div(rows, nf_larger(rows / part_rows, 1)), sweep);
+    return l;
+}
+
+/* Where y lies in planes, each thread takes runs of one column, and writes them in packets. */
+static layout lay_out_runs(const nf_pass *pass, int64_t threads)
+{
+    const int64_t width = pass->size[NF_R1], columns = pass->size[NF_K2] * width;
+    const int64_t strips = nf_ceil_div(columns, threads / width * width);
+    return (layout){.row_vectors = columns,
+                    .lanes = lanes_of_strips(columns, strips, width, threads),
+                    .height = 1,
+                    .block_rows = (int64_t)MIN_TILES * NF_VECTORS_PER_TILE(1),
+                    .slices = 1};
+}
+
 nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool given,
                            nf_gpu_launch *launch)
 {
@@ -72,56 +128,49 @@ nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool give
     const int64_t columns = pass->size[NF_K2] * width;
     if (!has_flat_columns(pass) || nf_larger(rows, columns) >= NF_GPU_INDEX_LIMIT / 2)
         return NF_OK;
-    const int vector = (given ? nf_streaming_vector_length : nf_vector_length)(pass, columns);
-    const int64_t vectors = NF_VECTORS_PER_TILE(vector),
-                  unit = vectors_of_whole_groups(width, vector);
+    const bool writes_runs = given && nf_lies_in_packets(device, pass, &pass->y, NF_R0);
+    const int vector =
+        writes_runs ? 1 : (given ? nf_streaming_vector_length : nf_vector_length)(pass, columns);
     int64_t threads = 0;
     NF_TRY(nf_use_general_kernel(device, NF_BODY_columns, vector, launch, &threads));
-    if (unit > threads)
+    if (vectors_of_whole_groups(width, vector) > threads)
         return NF_OK;
 
-    const int64_t bytes = nf_element_bytes(pass->x.dtype);
-    const int64_t min_part_rows = given ? 1 : nf_ceil_div(MIN_PART_BYTES, width * bytes);
-    const int64_t strip_bytes = given                  ? APPLIED_STRIP_BYTES
-                                : width < NARROW_GROUP ? NARROW_STRIP_BYTES
-                                                       : MEASURED_STRIP_BYTES;
-    const int64_t useful_height = nf_larger(rows / (MIN_TILES * vectors), 1);
-    const int64_t wanted = nf_larger(strip_bytes / (vector * bytes), threads / useful_height);
-    const int64_t max_height = nf_ceil_div(rows, vectors);
-    const int64_t lanes = strip_lanes(columns / vector, wanted, unit, max_height, threads);
-    const int64_t height = nf_smaller(threads / lanes, max_height);
-
-    const int64_t sweep = height * vectors; /* rows that the block covers with one tile a thread */
-    const int64_t tiles = given                               ? 1
-                          : rows < 2 * sweep * RESIDENT_TILES ? RESIDENT_TILES
-                                                              : MEASURED_TILES;
-    const int64_t part_rows = nf_larger(sweep * tiles, min_part_rows);
-    const int64_t block_rows =
-        nf_round_up(nf_ceil_div(rows, nf_larger(rows / part_rows, 1)), sweep);
-    const int64_t parts = nf_ceil_div(rows, block_rows),
-                  strips = nf_ceil_div(columns / vector, lanes);
-    const int64_t blocks = pass->size[NF_K0] * pass->size[NF_K1] * parts * strips;
+    const layout l =
+        writes_runs ? lay_out_runs(pass, threads) : lay_out(pass, given, vector, threads);
+    if (writes_runs && device->warp)
+        threads = nf_round_up(l.lanes, device->warp);
+    const int64_t parts = nf_ceil_div(rows, l.block_rows),
+                  strips = nf_ceil_div(l.slices * l.row_vectors, l.lanes);
+    const int64_t blocks = pass->size[NF_K0] * pass->size[NF_K1] / l.slices * parts * strips;
     if (blocks >= NF_GPU_INDEX_LIMIT)
         return NF_OK;
 
     launch->blocks = (nf_u32)blocks;
     launch->threads = (nf_u32)threads;
-    launch->shared_bytes = (nf_u32)((given ? lanes : threads) * vector * (int64_t)sizeof(nf_stats));
+    launch->shared_bytes =
+        (nf_u32)((given ? l.lanes : threads) * vector * (int64_t)sizeof(nf_stats));
+    const bool has_whole_singles = vector == 1 && rows >= l.height * NF_VECTORS_PER_TILE(1);
+    launch->traits =
+        nf_unit_traits(pass->size, NF_K1) | (has_whole_singles ? NF_TRAIT_DEPTH(1, 0) : 0);
     nf_launch *argument = &launch->argument;
     argument->mode = given ? NF_MODE_GIVEN : parts > 1 ? NF_MODE_PARTIAL : NF_MODE_RESIDENT;
+    argument->flags = writes_runs ? NF_FLAG_RUNS : 0;
     argument->k1 = nf_divisor_of(pass->size[NF_K1]);
-    argument->shape.columns.strip_groups = (nf_u32)(lanes * vector / width);
+    argument->k2 = nf_divisor_of(l.row_vectors);
     argument->parts = nf_divisor_of(parts);
-    argument->shape.columns.groups = (nf_u32)pass->size[NF_K2];
-    argument->shape.columns.group_width = (nf_u32)width;
-    argument->shape.columns.lanes = nf_divisor_of(lanes);
-    argument->shape.columns.vectors = (nf_u32)(columns / vector);
-    argument->shape.columns.strips = nf_divisor_of(strips);
-    argument->shape.columns.rows = (nf_u32)rows;
-    argument->shape.columns.blocks_ahead =
-        (nf_u32)(MEASURING_BLOCKS * device->base.info.compute_units);
-    argument->shape.columns.block_rows = (nf_u32)block_rows;
     argument->step_axes = 1u << NF_R0;
-    argument->step = (nf_u32)height;
+    argument->step = (nf_u32)l.height;
+    argument->shape.columns = (nf_columns_shape){
+        .lanes = nf_divisor_of(l.lanes),
+        .strips = nf_divisor_of(strips),
+        .all_vectors = (nf_u32)(l.slices * l.row_vectors),
+        .all_groups = (nf_u32)(l.slices * pass->size[NF_K2]),
+        .groups = (nf_u32)pass->size[NF_K2],
+        .strip_groups = (nf_u32)(l.lanes * vector / width),
+        .group_width = (nf_u32)width,
+        .rows = (nf_u32)rows,
+        .block_rows = (nf_u32)l.block_rows,
+        .blocks_ahead = (nf_u32)(MEASURING_BLOCKS * device->base.info.compute_units)};
     return NF_OK;
 }

@@ -6,6 +6,12 @@
 enum {
     /* Up to this many vectors, the long kernel's threads would read a row in scattered pieces. */
     SHORT_ROW_VECTORS = 16,
+    /* Except for so many: four threads then read whole sectors, where a quarter of 16 would idle.
+     */
+    FEWEST_FOR_FOUR = 9,
+    MOST_FOR_FOUR = 12,
+    /* A block holds a group of this many values even in vectors of 4. */
+    NARROW_GROUP_VALUES = 4096,
     /* Vectors in a 128-byte line: steps of a multiple keep a warp's accesses in whole lines. */
     LINE_VECTORS = 8,
     /* From this many tiles along R1, a warp's accesses are contiguous when it steps along R1. */
@@ -18,13 +24,10 @@ enum {
      * leave a multiprocessor others to run while one waits at a barrier. */
     PACKED_THREADS = 128,
     PART_THREADS = 256,
-    /* Tiles that a thread takes of a part, to spread the cost of merging the block's records. */
+    /* Tiles of 16-bit values that a thread takes of a part, to spread the cost of merging the
+       block's records. */
     PART_TILES = 2,
     LOGIT_TILES = 8,
-    /* How far L2 is asked ahead, for each multiprocessor: about what memory delivers while a block
-     * starts. Much more is evicted before it is used. */
-    BYTES_AHEAD = 12 << 10,
-    CLUSTER_BYTES_AHEAD = 24 << 10,
     /* From this many chunks, the idle threads of the last one cost little. */
     MIN_CHUNKS = 8,
     /* Fewer threads to a row of single values scatter each of a warp's stores over many sectors,
@@ -58,12 +61,20 @@ static int64_t tiles_in_group(const tiling *t)
     return positions(t, NF_R0) * positions(t, NF_R1);
 }
 
+static bool is_transposed(const nf_pass *pass)
+{
+    return pass->statistic == NF_STAT_NONE && pass->geometry == NF_GEOMETRY_COLUMNS;
+}
+
 /* Without a statistic no sum has an order to keep, so misaligned tensors take one value a time. */
 static int vector_for(const nf_gpu_device *device, const nf_pass *pass)
 {
+    if (is_transposed(pass))
+        return 1;
+    const bool suits_y = pass->statistic == NF_STAT_NONE || pass->records_given ||
+                         nf_pass_group_length(pass) <= NARROW_GROUP_VALUES;
     const int vector =
-        (pass->statistic == NF_STAT_NONE ? nf_streaming_vector_length
-                                         : nf_vector_length)(pass, pass->size[NF_R1]);
+        (suits_y ? nf_streaming_vector_length : nf_vector_length)(pass, pass->size[NF_R1]);
     /* The interpreter's tile of single values is twice that of four 16-bit ones. It is only their
      * stores that are slow. */
     if (vector == 4 && nf_element_bytes(pass->x.dtype) <= 2 && nf_pass_reduces(pass) &&
@@ -77,6 +88,13 @@ static int vector_for(const nf_gpu_device *device, const nf_pass *pass)
         strided |= !nf_is_generated(pass->operands[i].dtype) &&
                    nf_access_of(device, pass, &pass->operands[i], vector) == NF_ACCESS_STRIDED;
     return strided ? 1 : vector;
+}
+
+static bool has_short_rows(const tiling *t)
+{
+    const int64_t vectors = t->size[NF_R0] * t->size[NF_R1];
+    return vectors <= SHORT_ROW_VECTORS &&
+           (t->size[NF_R0] > 1 || vectors < FEWEST_FOR_FOUR || vectors > MOST_FOR_FOUR);
 }
 
 static int64_t packed_threads(const nf_gpu_device *device, int64_t max_threads)
@@ -136,6 +154,13 @@ static bool only_measures_logits(const nf_pass *pass)
     return pass->statistic == NF_STAT_LOG_SOFTMAX && pass->y.data == NULL;
 }
 
+/* Tiles of half the usual bytes keep too little in flight for the largest blocks. */
+static int64_t most_in_cluster(const nf_pass *pass)
+{
+    const bool is_thin = nf_element_bytes(pass->x.dtype) <= 2 && pass->size[NF_R1] % 8 == 4;
+    return (int64_t)NF_PORTABLE_CLUSTER * (is_thin ? PART_THREADS : NF_SHARING_THREADS);
+}
+
 /* One block holds the group if it can, else a cluster, else each block takes a part. */
 static nf_status choose_teams(const nf_queue *queue, const nf_pass *pass, int64_t max_threads,
                               tiling *t)
@@ -161,8 +186,7 @@ static nf_status choose_teams(const nf_queue *queue, const nf_pass *pass, int64_
         return NF_OK;
     }
     nf_u32 max_cluster = 0;
-    if (device->has_clusters && !only_measures_logits(pass) &&
-        tiles <= (int64_t)NF_PORTABLE_CLUSTER * NF_SHARING_THREADS)
+    if (device->has_clusters && !only_measures_logits(pass) && tiles <= most_in_cluster(pass))
         NF_TRY(device->driver->cluster_limit(queue, &max_cluster));
     if (max_cluster && warp && tiles <= (int64_t)max_cluster * NF_SHARING_THREADS) {
         const int64_t blocks = nf_smaller(nf_ceil_div(tiles, PART_THREADS), max_cluster);
@@ -170,6 +194,8 @@ static nf_status choose_teams(const nf_queue *queue, const nf_pass *pass, int64_
         t->threads = nf_round_up(nf_ceil_div(tiles, blocks), warp);
         t->team = t->threads;
         t->lanes = nf_round_up(tiles, t->threads);
+        if (t->axis == NF_R1 && t->size[NF_R0] == 1)
+            t->step = t->lanes;
         return NF_OK;
     }
     t->mode = NF_MODE_PARTIAL;
@@ -182,19 +208,22 @@ static nf_status tile_parts(nf_gpu_device *device, const nf_pass *pass, int vect
 {
     NF_TRY(nf_use_general_kernel(device, NF_BODY_row_parts, vector, launch, &t->threads));
     const int64_t rounds = nf_ceil_div(tiles_in_group(t), t->threads);
+    const bool is_wide = nf_element_bytes(pass->x.dtype) > 2;
     const int64_t held = nf_tiles_in_grid(device, pass, rounds);
     t->own_tiles =
         held ? held
              : nf_ceil_div(rounds, nf_ceil_div(rounds, only_measures_logits(pass) ? LOGIT_TILES
+                                                       : is_wide                  ? 1
                                                                                   : PART_TILES));
     t->lanes = nf_ceil_div(rounds, t->own_tiles) * t->threads;
     return NF_OK;
 }
 
-/* In a long run, a block's tiles then lie together. */
-static void cut_into_chunks(tiling *t)
+/* In a long run, a block's tiles then lie together. Single values gain more from even tiles. */
+static void cut_into_chunks(int64_t vectors, tiling *t)
 {
-    if (t->axis != NF_R1 || t->step < MIN_CHUNKS * (int64_t)NF_CHUNK_TILES)
+    if (vectors == NF_VECTORS_PER_TILE(1) || t->axis != NF_R1 ||
+        t->step < MIN_CHUNKS * (int64_t)NF_CHUNK_TILES)
         return;
     t->chunks = nf_ceil_div(t->step, NF_CHUNK_TILES);
     t->step = t->chunks * NF_CHUNK_TILES;
@@ -208,15 +237,19 @@ static nf_status tile_long_rows(const nf_queue *queue, const nf_pass *pass, bool
     if (measures) {
         NF_TRY(choose_teams(queue, pass, max_threads, t));
         if (t->mode == NF_MODE_PARTIAL)
-            cut_into_chunks(t);
+            cut_into_chunks(vectors, t);
         return NF_OK;
+    }
+    if (is_transposed(pass)) {
+        t->axis = NF_R0;
+        t->step = nf_ceil_div(t->size[NF_R0], vectors);
     }
     t->is_turned = vectors == NF_VECTORS_PER_TILE(1) && t->axis == NF_R1 &&
                    t->step >= 2 * LONG_RUN_TILES && pass->y.stride[NF_R1] == 1 &&
                    nf_is_floating(pass->y.dtype);
     if (t->is_turned)
         t->step = nf_round_up(t->step, NF_SECTOR_VALUES);
-    cut_into_chunks(t);
+    cut_into_chunks(vectors, t);
     t->mode = given ? NF_MODE_GIVEN : NF_MODE_POINTWISE;
     t->team = 1;
     t->threads = nf_smaller(PART_THREADS, max_threads);
@@ -239,11 +272,12 @@ static bool groups_share_big_operand(const nf_pass *pass)
     return false;
 }
 
+/* L2 is asked for about what memory delivers while a block starts. Much more would be evicted
+ * before it is used. */
 static unsigned short groups_ahead(const nf_gpu_device *device, const nf_pass *pass,
                                    enum nf_mode mode)
 {
-    const int64_t bytes = (int64_t)device->base.info.compute_units *
-                          (mode == NF_MODE_CLUSTER ? CLUSTER_BYTES_AHEAD : BYTES_AHEAD);
+    const int64_t bytes = nf_bytes_in_flight(device) * (mode == NF_MODE_CLUSTER ? 2 : 1);
     const int64_t group = nf_pass_group_length(pass) * nf_element_bytes(pass->x.dtype);
     return (unsigned short)nf_smaller(nf_ceil_div(bytes, group), USHRT_MAX);
 }
@@ -296,6 +330,48 @@ static nf_status lay_out_teams(const tiling *t, nf_gpu_launch *launch)
     return NF_OK;
 }
 
+static void bind_tiles(const nf_pass *pass, const tiling *t, int64_t vectors, nf_launch *argument)
+{
+    int64_t length = t->size[t->axis], step = t->step;
+    if (t->chunks) {
+        argument->flags |= NF_FLAG_CHUNKS;
+        length -= (t->chunks - 1) * NF_CHUNK_TILES * vectors;
+        step = NF_CHUNK_TILES;
+    } else if (is_transposed(pass)) {
+        argument->flags |= NF_FLAG_RUNS;
+        length -= (step - 1) * vectors;
+        step = 1;
+    }
+    argument->step_axes = 1u << t->axis;
+    argument->step = (nf_u32)step;
+    argument->shape.rows.full = (nf_u32)(length / step);
+    argument->shape.rows.rest = (nf_u32)(length % step);
+}
+
+/* Whether threads that work on no tile can leave, or in a staged block repeat its last row. */
+static bool can_do_without_idle_threads(const nf_pass *pass, const tiling *t,
+                                        const nf_launch *argument)
+{
+    if (t->mode != NF_MODE_RESIDENT && t->mode != NF_MODE_CLUSTER)
+        return true;
+    bool updates = pass->running_mean.data != NULL;
+    for (int i = 0; i < pass->step_count; i++)
+        updates |= pass->steps[i].op == NF_OP_STORE;
+    return t->lanes == tiles_in_group(t) && !(updates && (argument->flags & NF_FLAG_STAGED));
+}
+
+static nf_u32 traits_of(const nf_pass *pass, const tiling *t, int vector, const nf_launch *argument)
+{
+    const int64_t starts[] = {positions(t, NF_K0), positions(t, NF_K1), 0, positions(t, NF_R0)};
+    const nf_u32 vectors = NF_VECTORS_PER_TILE(vector), fewest = argument->shape.rows.full;
+    const nf_u32 most = t->chunks || (is_transposed(pass) && t->step > 1)
+                            ? vectors
+                            : fewest + (argument->shape.rows.rest > 0);
+    return nf_unit_traits(starts, NF_R0) | (can_do_without_idle_threads(pass, t, argument)
+                                                ? nf_depth_trait(vector, vectors, fewest, most)
+                                                : 0);
+}
+
 /* Tiles along R1 hold at least 16 values, and no tiling takes twice as many as those. */
 bool nf_is_surely_whole(const nf_queue *queue, const nf_pass *pass)
 {
@@ -304,8 +380,9 @@ bool nf_is_surely_whole(const nf_queue *queue, const nf_pass *pass)
     nf_u32 blocks = 0;
     if (!device->has_clusters || only_measures_logits(pass) || nf_pass_groups(pass) > USHRT_MAX)
         return false;
-    return tiles <= NF_SHARING_THREADS || (device->driver->cluster_limit(queue, &blocks) == NF_OK &&
-                                           tiles <= (int64_t)blocks * NF_SHARING_THREADS);
+    return tiles <= NF_SHARING_THREADS ||
+           (device->driver->cluster_limit(queue, &blocks) == NF_OK &&
+            tiles <= nf_smaller((int64_t)blocks * NF_SHARING_THREADS, most_in_cluster(pass)));
 }
 
 nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
@@ -318,8 +395,7 @@ nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
     for (int axis = 0; axis < NF_PASS_AXES; axis++)
         t.size[axis] = axis == NF_R1 ? pass->size[axis] / vector : pass->size[axis];
 
-    const bool is_short = vector > 1 && pass->statistic != NF_STAT_NONE &&
-                          t.size[NF_R0] * t.size[NF_R1] <= SHORT_ROW_VECTORS;
+    const bool is_short = vector > 1 && pass->statistic != NF_STAT_NONE && has_short_rows(&t);
     int64_t max_threads = 0;
     NF_TRY(nf_use_general_kernel(device, is_short ? NF_BODY_short_rows : NF_BODY_long_rows, vector,
                                  launch, &max_threads));
@@ -337,17 +413,7 @@ nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
     argument->mode = t.mode;
     argument->shape.rows.inner = nf_divisor_of(positions(&t, NF_R1));
     argument->shape.rows.items = (nf_u32)tiles_in_group(&t);
-    argument->step_axes = 1u << t.axis;
-    argument->step = (nf_u32)t.step;
-    argument->shape.rows.full = (nf_u32)(t.size[t.axis] / t.step);
-    argument->shape.rows.rest = (nf_u32)(t.size[t.axis] % t.step);
-    if (t.chunks) {
-        const int64_t last = t.size[NF_R1] - (t.chunks - 1) * NF_CHUNK_TILES * vectors;
-        argument->flags |= NF_FLAG_CHUNKS;
-        argument->step = NF_CHUNK_TILES;
-        argument->shape.rows.full = (nf_u32)(last / NF_CHUNK_TILES);
-        argument->shape.rows.rest = (nf_u32)(last % NF_CHUNK_TILES);
-    }
+    bind_tiles(pass, &t, vectors, argument);
     argument->flags |= t.is_turned ? NF_FLAG_TURNED : 0;
     argument->shape.rows.groups_ahead =
         (unsigned short)(groups_ahead(device, pass, t.mode) / (is_short ? vectors : 1));
@@ -364,6 +430,7 @@ nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
         launch->shared_bytes = (nf_u32)(t.threads * vectors * vector * (int64_t)sizeof(float));
     else if (vector == 1)
         stage_small_teams(device, pass, &t, launch);
+    launch->traits = traits_of(pass, &t, vector, argument);
     return NF_OK;
 }
 

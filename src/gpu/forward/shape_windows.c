@@ -43,6 +43,18 @@ static int tile_axis(const int64_t *positions, int64_t vectors)
     return 4 * by_samples <= 5 * by_channels ? AXIS_N : AXIS_C;
 }
 
+/* As traits, those of D and H. */
+static nf_u32 unpooled_axes(const nf_pool *pool)
+{
+    nf_u32 traits = 0;
+    for (int i = 0; i + 1 < NF_POOLED_AXES; i++) {
+        const nf_windows *axis = &pool->axes[i];
+        const bool is_single = axis->length == 1 && axis->count == 1 && axis->size <= 1;
+        traits |= is_single && axis->padding == 0 ? NF_TRAIT_UNIT(NF_K1 + i) : 0;
+    }
+    return traits;
+}
+
 static nf_status shape_windows(nf_gpu_device *device, const nf_pass *pass, const nf_pass *seen,
                                nf_gpu_launch *launch)
 {
@@ -66,6 +78,9 @@ static nf_status shape_windows(nf_gpu_device *device, const nf_pass *pass, const
     launch->threads = (nf_u32)(device->warp ? BLOCK_THREADS : max_threads);
     launch->blocks = (nf_u32)nf_ceil_div(threads, launch->threads);
     launch->shared_bytes = sizeof(float); /* OpenCL takes no empty argument */
+
+    launch->traits = unpooled_axes(&pass->pool) |
+                     (length == positions[axis] * vectors ? NF_TRAIT_DEPTH((nf_u32)vectors, 0) : 0);
 
     nf_launch *argument = &launch->argument;
     argument->flags = in_planes ? NF_FLAG_PLANES : 0;

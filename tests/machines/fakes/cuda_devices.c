@@ -111,6 +111,10 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute name, CUdevice devi
         *value = (gpu->shared_kib + 1) << 10;
     else if (name == CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)
         *value = gpu->multiprocessors * (384 << 10);
+    else if (name == CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)
+        *value = 2600000;
+    else if (name == CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)
+        *value = gpu->multiprocessors * 40;
     else
         report_failure("the fake driver lacks device attribute %d", (int)name);
     return CUDA_SUCCESS;

@@ -24,6 +24,8 @@ typedef struct nf_tape {
     float slots[NF_SLOTS][NF_VALUES], slot_gradients[NF_SLOTS][NF_VALUES];
     float normalized[NF_STATISTICS][NF_VALUES], unnormalized[NF_STATISTICS][NF_VALUES];
     int depth;
+    nf_ring_place arrived; /* it has this trip's tiles */
+    int to_other_place;
     nf_track x, dy, dx, records;
     nf_track operand_tracks[NF_HELD_STEPS], gradient_tracks[NF_HELD_STEPS];
 } nf_tape;
@@ -31,7 +33,7 @@ typedef struct nf_tape {
 /* With NF_EACH_CODE, these go over a compiled kernel's steps. They aren't loops, for the reason in
  * the forward chain.h. */
 #define NF_STEP_CODE(i) NF_KEY(NF_BACK_FIRST_STEP + (i))
-#define NF_IF_STEP(i) if (NF_STEP_CODE(i) != 0)
+#define NF_IF_STEP(i) NF_IF_KEY (NF_STEP_CODE(i) != 0)
 
 NF_FN void copy_tile(const float *from, float *to)
 {
@@ -160,11 +162,12 @@ NF_BETWEEN_BARRIERS void start_chain(const nf_walker *w, nf_tape *m)
 #undef NF_HOLD
 }
 
-NF_FN void prefetch_operand(const nf_walker *w, int index, bool streams, nf_trip trip,
-                            const nf_tape *m)
+#define NF_STREAMS(code) (((code)&NF_CODE_STREAMS) != 0 && !NF_IS_GENERATED(code))
+
+NF_FN void prefetch_unless_in_ring(int index, nf_u32 code, nf_track track, nf_trip trip)
 {
-    if (streams)
-        prefetch_vectors(tile_of(operand_track(w, index, m), trip), NF_DEPTH);
+    if (!is_in_ring(index, code) && (!NF_COMPILED || NF_HAS_TENSOR(code)))
+        prefetch_tile(tile_of(track, trip));
 }
 
 NF_FN void prefetch_trip(const nf_walker *w, nf_trip trip, const nf_tape *m)
@@ -172,22 +175,91 @@ NF_FN void prefetch_trip(const nf_walker *w, nf_trip trip, const nf_tape *m)
     const nf_back_launch *launch = w->launch;
     if (NF_COMPACT)
         return;
-    prefetch_vectors(tile_of(m->x, trip), NF_DEPTH);
-    prefetch_vectors(tile_of(m->dy, trip), NF_DEPTH);
-    if (NF_ACROSS && !does(launch, NF_WORK_MEASURES))
+    prefetch_unless_in_ring(NF_BACK_X, NF_KEY(NF_BACK_X), m->x, trip);
+    prefetch_unless_in_ring(NF_BACK_DY, NF_KEY(NF_BACK_DY), m->dy, trip);
+    if (NF_ACROSS && !does(launch, NF_WORK_MEASURES) && !NF_RING_RECORD)
         prefetch_vectors(tile_of(m->records, trip), 1);
 #define NF_ASK(i)                                                                                  \
-    NF_IF_STEP(i)                                                                                  \
-    prefetch_operand(                                                                              \
-        w, i, (NF_STEP_CODE(i) & NF_CODE_STREAMS) != 0 && !NF_IS_GENERATED(NF_STEP_CODE(i)), trip, \
-        m);
+    NF_IF_KEY (NF_STREAMS(NF_STEP_CODE(i)))                                                        \
+        prefetch_unless_in_ring(NF_BACK_FIRST_STEP + (i), NF_STEP_CODE(i), operand_track(w, i, m), \
+                                trip);
     NF_EACH_CODE(NF_ASK)
 #undef NF_ASK
     if (!NF_COMPILED) {
         NF_NO_UNROLL
-        for (int index = 0; index < launch->step_count; index++)
-            prefetch_operand(w, index, launch->steps[index].flags & NF_STEP_STREAMS, trip, m);
+        for (int index = 0; index < launch->step_count; index++) {
+            if (launch->steps[index].flags & NF_STEP_STREAMS)
+                prefetch_tile(tile_of(operand_track(w, index, m), trip));
+        }
     }
+}
+
+/* X(index, track) for each tensor that is in the ring. */
+#define NF_IF_IN_RING(X, index, track)                                                             \
+    NF_IF_KEY (NF_BYTES_IN_RING(index, NF_KEY(index)) != 0) {                                      \
+        if (is_in_ring(index, NF_KEY(index)))                                                      \
+            X(index, track);                                                                       \
+    }
+#define NF_IF_OPERAND_IN_RING(i)                                                                   \
+    NF_IF_IN_RING(NF_VISIT, NF_BACK_FIRST_STEP + (i), m->operand_tracks[(i) % NF_HELD_STEPS])
+#define NF_EACH_IN_RING                                                                            \
+    NF_IF_IN_RING(NF_VISIT, NF_BACK_X, m->x)                                                       \
+    NF_IF_IN_RING(NF_VISIT, NF_BACK_DY, m->dy) NF_EACH_CODE(NF_IF_OPERAND_IN_RING)
+
+/* Sends for the tiles of the trip after `done` others, and waits for those of the trip before. */
+NF_FN void turn_ring(const nf_walker *w, nf_u32 done, nf_tape *m)
+{
+#if NF_RING_TILE_BYTES(NF_TRAITS) != 0
+    const nf_trip trip = trip_after(w, done);
+#define NF_VISIT(index, track)                                                                     \
+    send_tile(index, NF_KEY(index), pull_tile(w, &(track), trip), m->arrived)
+    NF_EACH_IN_RING
+#undef NF_VISIT
+    if (NF_RING_RECORD)
+        send_record(pull_tile(w, &m->records, trip), m->arrived);
+    await_earlier_copies();
+    m->arrived += m->to_other_place;
+    m->to_other_place = -m->to_other_place;
+#endif
+}
+
+NF_FN void start_ring(const nf_walker *w, NF_SHARED float *shared, nf_tape *m)
+{
+#if NF_RING_TILE_BYTES(NF_TRAITS) != 0
+#define NF_VISIT(index, track) (track).first.base = tile_of(track, trip_after(w, 0)).base
+    NF_EACH_IN_RING
+    if (NF_RING_RECORD)
+        NF_VISIT(0, m->records);
+#undef NF_VISIT
+    m->arrived = ring_of_thread(shared);
+    m->to_other_place = NF_WARP_PLACE;
+    turn_ring(w, 0, m);
+#endif
+}
+
+/* Reads a trip's tile of the key's tensor number `index`. */
+NF_FN void take_tile(int index, nf_u32 code, nf_track track, nf_trip trip, const nf_tape *m,
+                     float *t)
+{
+#if NF_RING_TILE_BYTES(NF_TRAITS) != 0
+    if (is_in_ring(index, code)) {
+        receive_tile(index, code, m->arrived, t);
+        return;
+    }
+#endif
+    read_tile(track, code, trip, t);
+}
+
+NF_FN nf_record take_record(const nf_walker *w, nf_trip trip, const nf_tape *m)
+{
+#if NF_RING_TILE_BYTES(NF_TRAITS) != 0
+    if (NF_RING_RECORD)
+        return receive_record(m->arrived);
+#endif
+    nf_record record = empty_record(NF_FAMILY_MOMENTS);
+    if (NF_ACROSS && !does(w->launch, NF_WORK_MEASURES) && trip.valid > 0)
+        record = load_record(tile_of(m->records, trip).base);
+    return record;
 }
 
 /* A random operand's seed is the tensor before it. */
@@ -200,9 +272,13 @@ NF_FN nf_pointer seed_of_step(const nf_walker *w, int index)
 NF_FN void read_rare_tile(const nf_walker *w, int index, nf_u32 code, nf_cursor from, float *t)
 {
     NF_UNROLL
-    for (int j = 0; j < NF_DEPTH; j++)
-        load_rare_vector(NF_CODE_ACCESS(code), NF_CODE_TYPE(code), from.base + j * from.delta,
-                         from.stride, j < from.valid, seed_of_step(w, index), t + j * NF_VEC);
+    for (int j = 0; j < NF_DEPTH; j++) {
+        if (NF_HAS_NEAR_POSITIONS(code))
+            t[j] = near_position(from, j);
+        else
+            load_rare_vector(NF_CODE_ACCESS(code), NF_CODE_TYPE(code), from.base + j * from.delta,
+                             from.stride, j < from.valid, seed_of_step(w, index), t + j * NF_VEC);
+    }
 }
 
 NF_FN void stream_operand(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_tape *m)
@@ -215,7 +291,7 @@ NF_FN void stream_operand(const nf_walker *w, int index, nf_u32 code, nf_trip tr
             read_rare_tile(w, index, code, tile_of(track, trip), m->operands[index]);
     }
     if (!NF_IS_RARE(code))
-        read_tile(track, code, trip, m->operands[index]);
+        take_tile(NF_BACK_FIRST_STEP + index, code, track, trip, m, m->operands[index]);
 }
 
 /* The interpreter reads a rare operand into a tile on its stack. */
@@ -238,8 +314,8 @@ NF_BETWEEN_BARRIERS void read_rare_operand(const nf_walker *w, int index, nf_tra
 NF_BETWEEN_BARRIERS void start_trip(const nf_walker *w, nf_trip trip, nf_tape *m, float *v,
                                     float *g)
 {
-    read_tile(m->x, NF_KEY(NF_BACK_X), trip, v);
-    read_tile(m->dy, NF_KEY(NF_BACK_DY), trip, g);
+    take_tile(NF_BACK_X, NF_KEY(NF_BACK_X), m->x, trip, m, v);
+    take_tile(NF_BACK_DY, NF_KEY(NF_BACK_DY), m->dy, trip, m, g);
     m->depth = 0;
 #define NF_STREAM(i) NF_IF_STEP(i) stream_operand(w, i, NF_STEP_CODE(i), trip, m);
     NF_EACH_CODE(NF_STREAM)

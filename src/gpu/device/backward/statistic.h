@@ -25,16 +25,21 @@ NF_FN bool reads_sums(const nf_back_launch *launch)
 NF_FN void read_sums(const nf_walker *w, nf_trip trip, int column, nf_record record, nf_norm *norm)
 {
     const nf_back_launch *launch = w->launch;
-    NF_GLOBAL const float *sums = of_group(w, NF_BACK_SUMS, trip, column);
+    NF_GLOBAL const float *at = of_group(w, NF_BACK_SUMS, trip, column);
+    float2 sums;
+    if (NF_TRAITS & NF_TRAIT_ALIGNED_RECORDS)
+        sums = *(NF_GLOBAL const float2 *)at;
+    else
+        sums.x = at[0], sums.y = at[1];
     weigh_sums(statistic_of(launch), record,
                does(launch, NF_WORK_GIVEN_SUMS) ? record.count : launch->length, launch->eps,
-               sums[0], sums[1], norm);
+               sums.x, sums.y, norm);
 }
 
 /* Before a walk that stays in its groups. */
 NF_BETWEEN_BARRIERS void hold_norms(const nf_walker *w, nf_norm *norms)
 {
-    const nf_trip first = {0, 1};
+    const nf_trip first = {0, 1, 1};
     NF_UNROLL
     for (int i = 0; i < NF_GROUPS; i++) {
         const nf_record record = load_record((nf_pointer)of_group(w, NF_BACK_RECORDS, first, i));
@@ -47,6 +52,8 @@ NF_BETWEEN_BARRIERS void hold_norms(const nf_walker *w, nf_norm *norms)
 /* Unlike min, this shows NVIDIA's compiler that a tile's padding needs no code. */
 NF_FN int valid_in_padded(nf_trip trip)
 {
+    if (NF_KNOWS_DEPTH)
+        return trip.readable;
     return trip.valid < NF_DEPTH ? trip.valid & (NF_DEPTH - 1) : NF_DEPTH;
 }
 
@@ -148,7 +155,7 @@ NF_FN void sum_group(const nf_walker *w, const nf_team *team, int number, nf_tri
 {
     const nf_back_launch *launch = w->launch;
     float sums[2];
-    sum_across(kind_of(launch, number), g, m->normalized[number], trip.valid, sums);
+    sum_across(kind_of(launch, number), g, m->normalized[number], trip.readable, sums);
     const int first =
         NF_COMPILED && !does(launch, NF_WORK_CONSTANT) && ignores_s0(kind_of(launch, number));
     team_reduce(team, NF_REDUCE_SUM, NF_BIN_OF_SUMS + 2 * (trip.index & 1), 2 - first,

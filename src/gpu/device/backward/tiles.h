@@ -21,17 +21,22 @@ typedef struct nf_walker {
     nf_u32 stops; /* its own; 0 for an idle thread */
     nf_u32 trips; /* the block's */
     int vectors;  /* of a tile that lies across the walk; 0 for an idle thread */
+    int depth;    /* the same, but an idle thread has those of another where the depth is known */
 } nf_walker;
 
-/* One tile of the walk. */
+/* One tile of the walk. Where the depth is known, a team that has no group to work on takes one
+ * that is there, and none of its vectors are `valid`. Loads and the team's sums then need no
+ * guards. */
 typedef struct nf_trip {
     nf_u32 index;
-    int valid;
+    int valid, readable;
 } nf_trip;
 
 NF_FN bool does(const nf_back_launch *launch, int work)
 {
-    if (NF_COMPILED && !(work & NF_WORK_OF_LAUNCH))
+    const bool is_second_walk = NF_STATISTIC != NF_STAT_NONE && !(NF_MODE & NF_WORK_SUMS);
+    if (NF_COMPILED &&
+        (!(work & NF_WORK_OF_LAUNCH) || (work == NF_WORK_REVERSE && !is_second_walk)))
         return (NF_MODE & work) != 0;
     return (launch->work & work) != 0;
 }
@@ -82,6 +87,25 @@ NF_FN float eps_of(const nf_back_launch *launch, int number)
                                          : launch->steps[end_of_steps(launch, number)].a;
 }
 
+/* Along a run of single values threads trade seats, so that each warp's stores start on a sector of
+ * dx, as sectors.h has it forward. That would change the order of sums. */
+NF_FN bool trades_seats(const nf_back_launch *launch)
+{
+    return NF_VEC == 1 && !NF_ACROSS && is_unit(NF_AT_R1) && NF_HAS_TENSOR(NF_KEY(NF_BACK_DX)) &&
+           launch->kept == 0 && launch->seats % NF_SECTOR_VALUES == 0;
+}
+
+NF_FN nf_u32 traded_seat(const nf_back_launch *launch, const nf_u32 *at, nf_u32 seat)
+{
+    const nf_back_tensor *dx = &launch->tensors[NF_BACK_DX];
+    nf_u32 start = (nf_u32)dx->offset;
+    NF_UNROLL
+    for (int axis = 0; axis < NF_AT_R1; axis++)
+        start += at[axis] * (nf_u32)dx->stride[axis];
+    seat += (0u - start) / bytes_of(NF_CODE_TYPE(NF_KEY(NF_BACK_DX))) % NF_SECTOR_VALUES;
+    return seat < launch->seats ? seat : seat - launch->seats;
+}
+
 NF_FN nf_walker walker_of(const nf_back_launch *launch, const nf_buffers *buffers, nf_u32 thread)
 {
     nf_walker w;
@@ -96,20 +120,21 @@ NF_FN nf_walker walker_of(const nf_back_launch *launch, const nf_buffers *buffer
     const nf_u32 in_strip = layer * launch->lanes.value + lane;
     nf_u32 position = strip * launch->span + in_strip;
     const bool inside = in_strip < launch->span && position < launch->positions;
-    w.at[NF_AT_R0] = w.item = take(&position, launch->team);
-    w.at[NF_AT_R1] = take(&w.at[NF_AT_R0], launch->inner);
-    w.at[NF_AT_K2] = take(&position, launch->k2);
-    w.at[NF_AT_K1] = take(&position, launch->k1);
-    w.at[NF_AT_K0] = position;
+    w.item = take(&position, launch->team);
+    locate_item(w.item, launch->inner, w.at);
+    locate_group(NF_KNOWS_DEPTH && !inside ? 0 : position, launch->k1, launch->k2, w.at);
 
     const bool busy = inside && w.item < launch->items;
     const nf_u32 first_seat = w.part * launch->height.value;
-    const nf_u32 most = launch->full + (first_seat < launch->rest);
+    const nf_u32 most = launch->full + ((trades_seats(launch) ? 0 : first_seat) < launch->rest);
     const nf_u32 start = launch->tile_axis == NF_AT_R1 ? w.at[NF_AT_R1] : w.at[NF_AT_R0];
     w.seat = first_seat + w.height;
+    if (trades_seats(launch))
+        w.seat = traded_seat(launch, w.at, w.seat);
     w.stops = busy ? launch->full + (w.seat < launch->rest) : 0;
     w.trips = NF_ACROSS ? most : (most + NF_DEPTH - 1) / NF_DEPTH;
-    w.vectors = !busy ? 0 : NF_ACROSS ? launch->tile_full + (start < launch->tile_rest) : 1;
+    w.depth = NF_ACROSS ? within_depth((int)(launch->tile_full + (start < launch->tile_rest))) : 1;
+    w.vectors = busy ? w.depth : 0;
     return w;
 }
 
@@ -119,10 +144,11 @@ NF_FN nf_trip trip_after(const nf_walker *w, nf_u32 done)
     nf_trip trip;
     trip.index = does(w->launch, NF_WORK_REVERSE) ? w->trips - 1 - done : done;
     if (NF_ACROSS)
-        trip.valid = trip.index < w->stops ? w->vectors : 0;
+        trip.valid = trip.index < w->stops ? w->depth : 0;
     else
         trip.valid =
             done < w->trips ? min((int)(w->stops - trip.index * NF_DEPTH), (int)NF_DEPTH) : 0;
+    trip.readable = NF_KNOWS_DEPTH ? w->depth : trip.valid;
     return trip;
 }
 
@@ -163,7 +189,7 @@ NF_FN nf_track track_in(const nf_walker *w, int index)
 {
     const nf_back_launch *launch = w->launch;
     nf_track track;
-    track.first = cursor_at(w, index, w->seat, 0);
+    track.first = cursor_at(w, index, NF_KNOWS_DEPTH && w->stops == 0 ? 0 : w->seat, 0);
     track.advance = NF_ACROSS
                         ? settled(launch->tensors[index].stride[launch->walk_axis] * launch->seats)
                         : track.first.delta * NF_DEPTH;
@@ -179,6 +205,13 @@ NF_FN nf_cursor tile_of(nf_track track, nf_trip trip)
     return cursor;
 }
 
+NF_FN nf_cursor readable_tile(nf_track track, nf_trip trip)
+{
+    trip.index = NF_KNOWS_DEPTH && trip.valid == 0 ? 0 : trip.index;
+    trip.valid = trip.readable;
+    return tile_of(track, trip);
+}
+
 NF_FN void prefetch_vectors(nf_cursor from, int count)
 {
     NF_UNROLL
@@ -186,6 +219,16 @@ NF_FN void prefetch_vectors(nf_cursor from, int count)
         if (j < from.valid)
             prefetch_line(from.base + j * from.delta);
     }
+}
+
+/* Adjacent threads ask for single values together, each for another. */
+NF_FN void prefetch_tile(nf_cursor from)
+{
+    const int own = (int)(thread_index() % NF_DEPTH);
+    if (NF_VEC > 1)
+        prefetch_vectors(from, NF_DEPTH);
+    else if (own < from.valid)
+        prefetch_line(from.base + own * from.delta);
 }
 
 NF_FN void fetch_vectors(int access, int type, nf_cursor from, int count, float *t)
@@ -223,11 +266,36 @@ NF_BETWEEN_BARRIERS void fetch_any(int format, nf_cursor from, int count, float 
         fetch_any_type(NF_ACCESS_VECTOR, type, from, count, t);
 }
 
+/* Whether single_at() reaches all of a tile. */
+NF_FN bool has_near_singles(nf_u32 code)
+{
+    return NF_VEC == 1 && NF_CODE_ACCESS(code) == NF_ACCESS_VECTOR;
+}
+
+/* As load_singles() does forward. */
+NF_FN void read_singles(int type, nf_cursor from, float *t)
+{
+    nf_u32 words[NF_DEPTH][NF_VEC] = {{0}};
+    if (from.valid > 0) {
+        NF_UNROLL
+        for (int j = 0; j < NF_DEPTH; j++)
+            load_packed(type, single_at(from, min(j, from.valid - 1)), true, words[j]);
+    }
+    NF_UNROLL
+    for (int j = 0; j < NF_DEPTH; j++)
+        unpack_vector(type, words[j], t + j * NF_VEC);
+}
+
 /* Reads a trip's tile. A compiled kernel has the tensor's access and type in `code`. */
 NF_FN void read_tile(nf_track track, nf_u32 code, nf_trip trip, float *t)
 {
-    if (NF_COMPILED)
-        fetch_vectors(NF_CODE_ACCESS(code), NF_CODE_TYPE(code), tile_of(track, trip), NF_DEPTH, t);
+    if (NF_COMPILED && !NF_HAS_TENSOR(code))
+        trip.valid = trip.readable = 0;
+    if (NF_COMPILED && has_near_singles(code))
+        read_singles(NF_CODE_TYPE(code), readable_tile(track, trip), t);
+    else if (NF_COMPILED)
+        fetch_vectors(NF_CODE_ACCESS(code), NF_CODE_TYPE(code), readable_tile(track, trip),
+                      NF_DEPTH, t);
     else
         fetch_any(track.format, tile_of(track, trip), NF_DEPTH, t);
 }
@@ -247,7 +315,9 @@ NF_BETWEEN_BARRIERS void write_tile(nf_track track, nf_u32 code, nf_trip trip, f
     }
     NF_UNROLL
     for (int j = 0; j < NF_DEPTH; j++) {
-        if (access != NF_ACCESS_SCALAR)
+        if (NF_COMPILED && has_near_singles(code))
+            store_vector(NF_CODE_TYPE(code), single_at(to, j), j < to.valid, t + j * NF_VEC);
+        else if (access != NF_ACCESS_SCALAR)
             put(access, NF_CODE_TYPE(known), to, j, t + j * NF_VEC);
         else if (j < to.valid)
             store_value(NF_TYPE_F32, to.base + j * to.delta, pairwise_sum(t + j * NF_VEC, NF_VEC));

@@ -148,9 +148,7 @@ NF_FN void take_trip(const nf_walker *w, nf_trip trip, nf_groups *groups, nf_tap
     const nf_back_launch *launch = w->launch;
     const bool passes = does(launch, NF_WORK_PASSES);
     float v[NF_VALUES], g[NF_VALUES];
-    groups->records[0] = empty_record(NF_FAMILY_MOMENTS);
-    if (NF_ACROSS && !does(launch, NF_WORK_MEASURES) && trip.valid > 0)
-        groups->records[0] = load_record(tile_of(m->records, trip).base);
+    groups->records[0] = take_record(w, trip, m);
     start_trip(w, trip, m, v, g);
     NF_IF_KEY (NF_COMPILED)
         go_compiled(w, trip, groups, m, v, g);
@@ -171,6 +169,15 @@ NF_BETWEEN_BARRIERS void walk_alone(const nf_walker *w, nf_groups *groups, nf_ta
     for (nf_u32 done = 0; done < w->trips; done++) {
         const nf_trip trip = trip_after(w, done);
         prefetch_trip(w, trip_after(w, done + NF_TRIPS_AHEAD), m);
+        turn_ring(w, done + 1, m);
+        /* Guards would double the work on single values, so whole tiles have code of their own. */
+        const nf_trip whole = {trip.index, NF_DEPTH, NF_DEPTH};
+        NF_IF_KEY (NF_VEC == 1 && NF_TRAITS != 0 && !NF_COMPACT) {
+            if (trip.valid == NF_DEPTH) {
+                take_trip(w, whole, groups, m);
+                continue;
+            }
+        }
         if (trip.valid > 0)
             take_trip(w, trip, groups, m);
     }
@@ -186,6 +193,7 @@ NF_FN void walk_in_teams(const nf_walker *w, NF_SHARED float *shared, nf_groups 
     NF_NO_UNROLL_DO
     do {
         prefetch_trip(w, trip_after(w, done + NF_TRIPS_AHEAD), m);
+        turn_ring(w, done + 1, m);
         take_trip(w, trip_after(w, done), groups, m);
     } while (++done < w->trips);
 }
@@ -205,6 +213,7 @@ NF_FN void backward(const nf_back_launch *launch, const nf_buffers *buffers,
         prefetch_trip(&w, trip_after(&w, ahead), &m);
     wait_for_last_launch();
 
+    start_ring(&w, shared, &m);
     start_chain(&w, &m);
     NF_IF_KEY (NF_ACROSS)
         walk_in_teams(&w, shared, &groups, &m);

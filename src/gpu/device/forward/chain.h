@@ -6,10 +6,18 @@
  * doesn't need before it optimizes only if it sees the step's code at once. */
 
 #define NF_OR_SLOT(i) || NF_CODE_ACCESS(NF_KEY(i)) == NF_ACCESS_SLOT
+#define NF_OR_SECOND_SLOT(i)                                                                       \
+    || (NF_CODE_ACCESS(NF_KEY(i)) == NF_ACCESS_SLOT && NF_CODE_NUMBER(NF_KEY(i)) > 0)
+#define NF_PLUS_OPERAND(i)                                                                         \
+    +(NF_CODE_ACCESS(NF_KEY(i)) == NF_ACCESS_REPEATED || (NF_KEY(i) & NF_CODE_STREAMS))
 
 enum {
     NF_COMPILED = NF_KEY(0) != 0,
     NF_HAS_SLOTS = false NF_EACH_CODE(NF_OR_SLOT),
+    NF_HAS_SECOND_SLOT = false NF_EACH_CODE(NF_OR_SECOND_SLOT),
+    NF_HAS_TAIL = (NF_MODE & NF_MODE_WITH_TAIL) != 0,
+    /* In columns a thread then needs more registers than a third block would leave it. */
+    NF_HAS_MANY_OPERANDS = (0 NF_EACH_CODE(NF_PLUS_OPERAND)) > 2,
     NF_X_TYPE = NF_CODE_TYPE(NF_KEY(0)),
     /* Registers for vectors that are read once and held. Further ones are read where they are used.
      */
@@ -18,7 +26,7 @@ enum {
 
 NF_FN int mode_of(const nf_launch *launch)
 {
-    return NF_COMPILED ? NF_MODE : (int)launch->mode;
+    return NF_COMPILED ? NF_MODE & ~NF_MODE_WITH_TAIL : (int)launch->mode;
 }
 
 NF_FN int statistic_of(const nf_launch *launch)
@@ -153,6 +161,15 @@ NF_FN void run_steps(const nf_launch *launch, const nf_buffers *buffers, const n
             run_compiled(launch, buffers, place, NF_CODE_COUNT - 1, NF_CODE_COUNT, held, dry, slots,
                          v);
     }
+}
+
+/* The steps after a reduction, on the first `vectors` of a tile of results. */
+NF_FN void run_tail(const nf_launch *launch, const nf_buffers *buffers, nf_place place, int vectors,
+                    const nf_held *held, float *v)
+{
+    nf_slots slots;
+    place.valid = vectors;
+    run_compiled(launch, buffers, &place, NF_STEPS_BEFORE, NF_CODE_COUNT, held, false, &slots, v);
 }
 
 /* The place in the order of work of the block with this number. */

@@ -4,6 +4,15 @@
  * column stays in registers. A resident block walks twice; the second time the cache answers.
  */
 
+/* Guards would double the work on single values, so whole tiles may have code of their own. */
+enum { NF_PARTS_WHOLE_TILES = NF_KNOWS_DEPTH && !NF_COMPACT };
+
+NF_FN nf_place as_whole(nf_place place)
+{
+    place.valid = NF_VECTORS;
+    return place;
+}
+
 NF_FN void measure_columns(const nf_launch *launch, const nf_buffers *buffers,
                            const nf_strip *strip, nf_tally *tally)
 {
@@ -24,11 +33,31 @@ NF_FN void measure_columns(const nf_launch *launch, const nf_buffers *buffers,
             unpack_tile(&packed, v);
             start_tile(launch, buffers, strip, row + advance, &packed);
             run_compiled(launch, buffers, &place, 1, NF_STEPS_BEFORE, 0, dry, &slots, v);
+        } else if (NF_PARTS_WHOLE_TILES && place.valid == NF_VECTORS) {
+            const nf_place whole = as_whole(place);
+            run_steps(launch, buffers, &whole, false, 0, dry, &slots, v);
+            add_to_tally(statistic, tally, v, NF_VECTORS);
+            continue;
         } else {
             run_steps(launch, buffers, &place, false, 0, dry, &slots, v);
         }
         add_to_tally(statistic, tally, v, place.valid);
     }
+}
+
+NF_FN void apply_to_tile(const nf_launch *launch, const nf_buffers *buffers, nf_place place,
+                         const nf_held *held, const nf_affine *affines, const nf_packed *packed)
+{
+    float v[NF_TILE] = {0};
+    nf_slots slots;
+    if (NF_READS_EARLY) {
+        unpack_tile(packed, v);
+        run_compiled(launch, buffers, &place, 1, NF_STEPS_BEFORE, held, false, &slots, v);
+    } else {
+        run_steps(launch, buffers, &place, false, held, false, &slots, v);
+    }
+    normalize_tile(statistic_of(launch), affines, 1, NF_VEC, v);
+    run_steps(launch, buffers, &place, true, held, false, &slots, v);
 }
 
 NF_FN void apply_columns(const nf_launch *launch, const nf_buffers *buffers, const nf_strip *strip,
@@ -38,17 +67,11 @@ NF_FN void apply_columns(const nf_launch *launch, const nf_buffers *buffers, con
     NF_NO_UNROLL
     for (nf_u32 row = strip->place.at[NF_AT_R0]; row < strip->end; row += advance) {
         const nf_place place = tile_at(launch, strip, row);
-        float v[NF_TILE] = {0};
-        nf_slots slots;
         prefetch_tile(launch, buffers, strip, row + advance, true, NF_CODE_COUNT);
-        if (NF_READS_EARLY) {
-            unpack_tile(packed, v);
-            run_compiled(launch, buffers, &place, 1, NF_STEPS_BEFORE, held, false, &slots, v);
-        } else {
-            run_steps(launch, buffers, &place, false, held, false, &slots, v);
-        }
-        normalize_tile(statistic_of(launch), affines, 1, NF_VEC, v);
-        run_steps(launch, buffers, &place, true, held, false, &slots, v);
+        if (NF_PARTS_WHOLE_TILES && place.valid == NF_VECTORS)
+            apply_to_tile(launch, buffers, as_whole(place), held, affines, packed);
+        else
+            apply_to_tile(launch, buffers, place, held, affines, packed);
         if (NF_READS_EARLY && row + advance < strip->end)
             start_tile(launch, buffers, strip, row + advance, packed);
     }
@@ -59,7 +82,7 @@ NF_FN bool needs_no_table(const nf_launch *launch)
 {
     return !NF_COMPACT && mode_of(launch) == NF_MODE_RESIDENT && launch->step == 1 &&
            launch->shape.columns.group_width == 1 &&
-           !has_group_outputs(launch, statistic_of(launch));
+           (NF_HAS_TAIL || !has_group_outputs(launch, statistic_of(launch)));
 }
 
 NF_FN void walk_twice(const nf_launch *launch, const nf_buffers *buffers, const nf_strip *strip,
@@ -74,9 +97,9 @@ NF_FN void walk_twice(const nf_launch *launch, const nf_buffers *buffers, const 
         measure_columns(launch, buffers, strip, &tally);
         prefetch_successor(launch, buffers);
     }
-    if (NF_READS_EARLY && applies(launch))
+    if (NF_READS_EARLY && applies(launch) && !NF_HAS_TAIL)
         start_tile(launch, buffers, strip, strip->place.at[NF_AT_R0], &packed);
-    if (NF_COMPILED && applies(launch))
+    if (NF_COMPILED && applies(launch) && !NF_HAS_TAIL)
         prefetch_tile(launch, buffers, strip, strip->place.at[NF_AT_R0], false, NF_CODE_COUNT);
     hold_operands(launch, buffers, &strip->place, held);
     if (needs_no_table(launch)) {
@@ -93,7 +116,14 @@ NF_FN void walk_twice(const nf_launch *launch, const nf_buffers *buffers, const 
         for (int i = 0; i < NF_VEC; i++)
             affines[i] = affine_in_table(strip, table, i);
     }
-    apply_columns(launch, buffers, strip, held, affines, &packed);
+    NF_IF_KEY (NF_HAS_TAIL) {
+        float v[NF_TILE] = {0};
+        normalize_tile(statistic, affines, 1, NF_VEC, v);
+        if (strip->height == 0 && strip->end != 0)
+            run_tail(launch, buffers, strip->place, 1, held, v);
+    } else {
+        apply_columns(launch, buffers, strip, held, affines, &packed);
+    }
 }
 
 /* The same as loops, so that the kernel holds the interpreter once. In the second walk the tally's

@@ -22,20 +22,27 @@ NF_FN nf_u32 block_in_rows(const nf_launch *launch, int rows)
     return block;
 }
 
-/* Groups that stay in registers are too short to be cut into chunks. */
+/* Single values are not cut into chunks, and groups that stay in registers are too short. */
 NF_FN bool may_have_chunks(const nf_launch *launch)
 {
-    return !NF_COMPILED ||
-           (mode_of(launch) != NF_MODE_RESIDENT && mode_of(launch) != NF_MODE_CLUSTER);
+    return NF_VEC > 1 && (!NF_COMPILED || (mode_of(launch) != NF_MODE_RESIDENT &&
+                                           mode_of(launch) != NF_MODE_CLUSTER));
 }
+
+NF_FN bool has_tile(const nf_launch *launch, nf_u32 group, nf_u32 item)
+{
+    return group < launch->shape.rows.groups.value && item < launch->shape.rows.items;
+}
+
+/* Where the depth is known, threads without a tile are gone, and no guard is needed for them. Only
+ * NVIDIA's barriers and shuffles let some of a block's threads leave. */
+enum { NF_SHEDS_THREADS = NF_PTX && NF_KNOWS_DEPTH };
 
 /* The place of tile number `item` of a group, which may be past the last group or tile. */
 NF_FN nf_place place_in_rows(const nf_launch *launch, int rows, nf_u32 group, nf_u32 item)
 {
-    const bool inside = group < launch->shape.rows.groups.value && item < launch->shape.rows.items;
     nf_place place = place_of_group(launch, group);
-    place.at[NF_AT_R1] = take(&item, launch->shape.rows.inner);
-    place.at[NF_AT_R0] = item;
+    locate_item(item, launch->shape.rows.inner, place.at);
     nf_u32 start = 0;
     NF_UNROLL
     for (int axis = 0; axis < NF_AT_COUNT; axis++) {
@@ -50,7 +57,12 @@ NF_FN nf_place place_in_rows(const nf_launch *launch, int rows, nf_u32 group, nf
         place.valid =
             is_last ? launch->shape.rows.full + (lane < launch->shape.rows.rest) : NF_VECTORS;
     }
-    place.valid = inside ? place.valid : 0;
+    if (NF_VEC == 1 && mode_of(launch) == NF_MODE_POINTWISE && (launch->flags & NF_FLAG_RUNS)) {
+        const bool is_last = item + launch->shape.rows.inner.value >= launch->shape.rows.items;
+        place.at[NF_AT_R0] *= NF_VECTORS;
+        place.valid = is_last ? launch->shape.rows.full : NF_VECTORS;
+    }
+    place.valid = NF_SHEDS_THREADS || has_tile(launch, group, item) ? within_depth(place.valid) : 0;
     return place;
 }
 
@@ -214,7 +226,7 @@ NF_FN void measure_rows(const nf_launch *launch, const nf_buffers *buffers, NF_S
         records[0] = cluster_record(family_of(statistic), part, launch->parts.value, records[0]);
 #endif
     if (team.lane == 0 && measures(launch) && (whole || part == 0) && !stage.is_inner &&
-        has_group_outputs(launch, statistic))
+        !NF_HAS_TAIL && has_group_outputs(launch, statistic))
         write_rows_outputs(launch, buffers, rows, place, records);
 }
 
@@ -271,8 +283,12 @@ NF_FN void compiled_rows(const nf_launch *launch, const nf_buffers *buffers,
     hold_operands(launch, buffers, place, held);
     rows_statistic(launch, buffers, shared, rows, part, place,
                    NF_COMPILED_STAGE(NF_STEPS_BEFORE, false), v);
-    if (applies(launch))
+    NF_IF_KEY (NF_HAS_TAIL) {
+        if (place->valid > 0 && place->at[NF_AT_R0] == 0 && place->at[NF_AT_R1] == 0)
+            run_tail(launch, buffers, *place, rows > 1 ? place->valid : 1, held, v);
+    } else if (applies(launch)) {
         run_steps(launch, buffers, place, true, held, false, &slots, v);
+    }
 }
 
 /* A loop, so that the kernel holds the interpreter once. A compact one can't leave it before the
@@ -308,15 +324,19 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
 #endif
     nf_u32 block = block_in_rows(launch, rows), group = block * block_size() + thread_index();
     const nf_u32 item = take(&group, launch->shape.rows.lanes), part = take(&block, launch->parts);
+    if (NF_SHEDS_THREADS && is_staged(launch))
+        group = min(group, launch->shape.rows.groups.value - 1);
+    if (NF_SHEDS_THREADS && !has_tile(launch, group, item))
+        return;
     const nf_place place = place_in_rows(launch, rows, group, turned(launch, group, item));
     float v[NF_TILE] = {0};
-    if (mode_of(launch) == NF_MODE_GIVEN)
-        wait_for_last_launch();
+    wait_for_last_launch();
+    let_next_launch_start();
     if (rows == 1 && measures(launch))
         prefetch_later_group(launch, buffers, place);
     /* Short rows prefetch only where registers leave room for few blocks. */
     if (NF_PTX && NF_COMPILED && (NF_HAS_SLOTS || NF_INNER_COUNT > 0 || NF_MAY_ROTATE) &&
-        rows > 1) {
+        rows > 1 && has_tile(launch, group + launch->shape.rows.groups_ahead, item)) {
         const nf_place later =
             place_in_rows(launch, rows, group + launch->shape.rows.groups_ahead, item);
         prefetch_tensor(launch, buffers, 0, &later);

@@ -69,7 +69,7 @@ NF_FN void write_staged(const nf_launch *launch, const nf_buffers *buffers, NF_S
     nf_u32 row = thread_index();
     const nf_u32 lane = take(&row, launch->shape.rows.lanes);
     NF_SHARED float *own = shared + row * length + lane;
-    valid = afresh(valid);
+    valid = NF_KNOWS_DEPTH ? valid : afresh(valid);
     NF_UNROLL
     for (int j = 0; j < NF_VECTORS; j++) {
         if (ends_before(j, valid))

@@ -1,13 +1,20 @@
 /* Where a block of the columns kernel works, and how it asks for its tiles. */
 
 typedef struct nf_strip {
-    nf_place place;      /* the thread's first tile */
-    nf_u32 end;          /* the row after the block's last; 0 for an idle thread */
-    nf_u32 part;         /* which range of rows this is */
-    nf_u32 first_group;  /* along K2 */
+    nf_place place; /* the thread's first tile */
+    nf_u32 end;     /* the row after the block's last; 0 for an idle thread */
+    nf_u32 part;    /* which range of rows this is */
+    nf_u32 slice;   /* the position along K0 and K1 from which it counts */
+    nf_u32 first_group;
     nf_u32 groups;       /* how many the strip has */
     nf_u32 lane, height; /* the thread's position in the block */
 } nf_strip;
+
+NF_FN void locate_slice(const nf_launch *launch, nf_u32 slice, nf_u32 *at)
+{
+    at[NF_AT_K1] = take_along(NF_AT_K1, is_unit(NF_AT_K0), &slice, launch->k1);
+    at[NF_AT_K0] = is_unit(NF_AT_K0) ? 0 : slice;
+}
 
 NF_FN nf_strip strip_of(const nf_launch *launch, nf_u32 number)
 {
@@ -19,21 +26,31 @@ NF_FN nf_strip strip_of(const nf_launch *launch, nf_u32 number)
     strip.lane = take(&strip.height, launch->shape.columns.lanes);
 
     strip.first_group = index * launch->shape.columns.strip_groups;
-    strip.groups =
-        min(launch->shape.columns.strip_groups, launch->shape.columns.groups - strip.first_group);
+    strip.groups = min(launch->shape.columns.strip_groups,
+                       launch->shape.columns.all_groups - strip.first_group);
 
     const nf_u32 first_row = strip.part * launch->shape.columns.block_rows;
-    strip.place.at[NF_AT_K1] = take(&block, launch->k1);
-    strip.place.at[NF_AT_K0] = block;
+    nf_u32 vector = index * launch->shape.columns.lanes.value + strip.lane;
+    const bool busy = strip.height < launch->step && vector < launch->shape.columns.all_vectors;
+    strip.slice = block;
+    strip.place.at[NF_AT_R1] = take(&vector, launch->k2);
+    locate_slice(launch, block + vector, strip.place.at);
     strip.place.at[NF_AT_K2] = 0;
     strip.place.at[NF_AT_R0] = first_row + strip.height;
-    strip.place.at[NF_AT_R1] = index * launch->shape.columns.lanes.value + strip.lane;
-    const bool busy =
-        strip.height < launch->step && strip.place.at[NF_AT_R1] < launch->shape.columns.vectors;
     strip.end =
         busy ? min(first_row + launch->shape.columns.block_rows, launch->shape.columns.rows) : 0;
     strip.place.valid = strip.place.at[NF_AT_R0] < strip.end;
     return strip;
+}
+
+/* The start of the strip's group with this index. */
+NF_FN nf_place place_of_column_group(const nf_launch *launch, const nf_strip *strip, nf_u32 index)
+{
+    const nf_u32 group = strip->first_group + index;
+    const nf_u32 slices = quotient(group * launch->shape.columns.group_width / NF_VEC, launch->k2);
+    nf_place place = {{0, 0, group - slices * launch->shape.columns.groups, 0, 0}, 1};
+    locate_slice(launch, strip->slice + slices, place.at);
+    return place;
 }
 
 /* The place of the tile that starts at `row`, which is before the strip's end. */
@@ -43,7 +60,9 @@ NF_FN nf_place tile_at(const nf_launch *launch, const nf_strip *strip, nf_u32 ro
     place.at[NF_AT_R0] = row;
     place.valid = 1;
     if (NF_VEC == 1) {
-        place.valid += min((strip->end - row - 1) / launch->step, NF_VECTORS - 1u);
+        const nf_u32 later = strip->end - row - 1;
+        place.valid +=
+            later >= (NF_VECTORS - 1) * launch->step ? NF_VECTORS - 1 : later / launch->step;
     } else {
         NF_UNROLL
         for (nf_u32 j = 1; j < NF_VECTORS; j++)

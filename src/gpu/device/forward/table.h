@@ -74,8 +74,7 @@ NF_FN void settle_groups(const nf_launch *launch, const nf_buffers *buffers, con
     NF_NO_UNROLL
     for (nf_u32 group = thread_index(); group < strip->groups; group += block_size()) {
         const nf_u32 first = group * launch->shape.columns.group_width;
-        nf_place place = strip->place;
-        place.at[NF_AT_K2] = strip->first_group + group;
+        const nf_place place = place_of_column_group(launch, strip, group);
         nf_record record;
         if (mode == NF_MODE_GIVEN)
             record = await_record(record_address(launch, buffers, &place, 0));
@@ -84,7 +83,7 @@ NF_FN void settle_groups(const nf_launch *launch, const nf_buffers *buffers, con
                                    first + launch->shape.columns.group_width, 1, true);
         if (mode == NF_MODE_PARTIAL)
             store_record(record_address(launch, buffers, &place, strip->part), record);
-        else if (mode == NF_MODE_RESIDENT)
+        else if (mode == NF_MODE_RESIDENT && !NF_HAS_TAIL)
             write_group_outputs(launch, buffers, statistic, &place, record);
         if (applies(launch)) {
             const nf_affine affine = affine_of(statistic, record, launch->eps);

@@ -14,6 +14,15 @@ typedef struct nf_pooler {
     float results[NF_POOLED], winners[NF_POOLED];
 } nf_pooler;
 
+/* Here an axis is a unit if it is not pooled at all, as D of an image. */
+NF_FN nf_windows windows_along(const nf_launch *launch, int axis)
+{
+    const nf_windows none = {1, 1, 1, 1, 0, 1};
+    if (is_unit(NF_AT_K1 + axis))
+        return none;
+    return launch->of.windows[axis];
+}
+
 NF_FN nf_place place_in_windows(const nf_launch *launch)
 {
     const nf_windows_shape *shape = &launch->shape.windows;
@@ -23,8 +32,8 @@ NF_FN nf_place place_in_windows(const nf_launch *launch)
     nf_place place;
     place.at[NF_AT_R1] = in_planes ? 0 : take(&thread, shape->channels);
     place.at[NF_AT_R0] = take(&thread, shape->width);
-    place.at[NF_AT_K2] = take(&thread, launch->k2);
-    place.at[NF_AT_K1] = take(&thread, launch->k1);
+    place.at[NF_AT_K2] = take_along(NF_AT_K2, false, &thread, launch->k2);
+    place.at[NF_AT_K1] = take_along(NF_AT_K1, false, &thread, launch->k1);
     place.at[NF_AT_R1] += in_planes ? take(&thread, shape->channels) : 0;
     place.at[NF_AT_K0] = thread;
     const nf_u32 start =
@@ -45,8 +54,9 @@ NF_FN bool start_pooler(const nf_launch *launch, nf_pooler *p)
     NF_UNROLL
     for (int axis = 0; axis < NF_POOLED_AXES; axis++) {
         const int position = (int)p->own.at[NF_AT_K1 + axis];
-        const nf_span span = p->is_transposed ? nf_windows_over(launch->of.windows[axis], position)
-                                              : nf_taps_of(launch->of.windows[axis], position);
+        const nf_span span = p->is_transposed
+                                 ? nf_windows_over(windows_along(launch, axis), position)
+                                 : nf_taps_of(windows_along(launch, axis), position);
         p->spans[axis].first = span.first, p->spans[axis].count = span.count,
         p->spans[axis].padded = span.padded;
         p->at[axis] = 0;
@@ -66,7 +76,7 @@ NF_FN nf_place visited_place(const nf_launch *launch, const nf_pooler *p, bool v
     nf_place place = p->own;
     NF_UNROLL
     for (int axis = 0; axis < NF_POOLED_AXES; axis++) {
-        const int step = p->is_transposed ? 1 : launch->of.windows[axis].dilation;
+        const int step = p->is_transposed ? 1 : windows_along(launch, axis).dilation;
         if (visits)
             place.at[NF_AT_K1 + axis] = p->spans[axis].first + p->at[axis] * step;
     }
@@ -117,8 +127,10 @@ NF_FN void add_window(const nf_launch *launch, const nf_buffers *buffers, nf_poo
     bool is_tap = true;
     NF_UNROLL
     for (int axis = 0; axis < NF_POOLED_AXES; axis++) {
-        const nf_span taps = nf_taps_of(launch->of.windows[axis], (int)place->at[NF_AT_K1 + axis]);
-        const int tap = nf_tap_at(launch->of.windows[axis], taps, (int)p->own.at[NF_AT_K1 + axis]);
+        const nf_span taps =
+            nf_taps_of(windows_along(launch, axis), (int)place->at[NF_AT_K1 + axis]);
+        const int tap =
+            nf_tap_at(windows_along(launch, axis), taps, (int)p->own.at[NF_AT_K1 + axis]);
         is_tap = is_tap && tap >= 0;
         number = number * taps.count + tap;
         divisor *= divisor_along(p->pooling, taps);
@@ -217,6 +229,7 @@ NF_FN void windows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED
     const bool any = start_pooler(launch, &p);
     if (p.own.valid == 0)
         return;
+    p.own.valid = within_depth(p.own.valid);
     NF_IF_KEY (NF_COMPILED)
         compiled_windows(launch, buffers, &p, any, v);
     else

@@ -1,0 +1,71 @@
+/* A pointwise pass that changes the layout, as from NHWC to NCHW. Adjacent threads lie along the
+ * inner axis of one side. Each one's tile is a run along that of the other side, where it moves 16
+ * bytes at a time. Following y alone would read a whole sector for each value of x. */
+#include "gpu/forward/plan.h"
+
+enum {
+    /* With shorter axes, or values that lie closer, a warp's accesses share their sectors anyway.
+     */
+    SHORTEST_AXIS = 8,
+    SECTOR_BYTES = 32,
+    PACKET_BYTES = 16
+};
+
+/* The axis along which a view that is scattered along R1 has runs, or else R1. */
+static int axis_of_runs(const nf_pass *pass, const nf_view *view)
+{
+    if (!nf_is_floating(view->dtype) ||
+        view->stride[NF_R1] * nf_element_bytes(view->dtype) < SECTOR_BYTES)
+        return NF_R1;
+    int axis = NF_K0;
+    while (axis < NF_R1 && (view->stride[axis] != 1 || pass->size[axis] < SHORTEST_AXIS))
+        axis++;
+    return axis;
+}
+
+bool nf_lies_in_packets(const nf_gpu_device *device, const nf_pass *pass, const nf_view *view,
+                        int axis)
+{
+    const int64_t bytes = nf_element_bytes(view->dtype);
+    int64_t starts = nf_offset_of(device, view) | pass->size[axis] * bytes;
+    for (int other = 0; other < NF_PASS_AXES; other++)
+        starts |= other != axis && pass->size[other] > 1 ? view->stride[other] * bytes : 0;
+    return nf_is_floating(view->dtype) && view->stride[axis] == 1 && starts % PACKET_BYTES == 0;
+}
+
+static void swap(int64_t *values, int a, int b)
+{
+    const int64_t first = values[a];
+    values[a] = values[b];
+    values[b] = first;
+}
+
+static void swap_axes(nf_pass *pass, int a, int b)
+{
+    swap(pass->size, a, b);
+    swap(pass->x.stride, a, b);
+    swap(pass->y.stride, a, b);
+    for (int i = 0; i < pass->operand_count; i++)
+        swap(pass->operands[i].stride, a, b);
+}
+
+bool nf_view_transposed(const nf_gpu_device *device, const nf_pass *pass, nf_pass *seen)
+{
+    if (pass->statistic != NF_STAT_NONE || pass->size[NF_R1] < SHORTEST_AXIS)
+        return false;
+    const nf_view *other_side = &pass->x;
+    int axis = axis_of_runs(pass, other_side);
+    for (int i = 0; i < pass->operand_count && axis == NF_R1; i++)
+        axis = axis_of_runs(pass, other_side = &pass->operands[i]);
+    if (axis == NF_R1)
+        return false;
+
+    *seen = *pass;
+    seen->geometry = NF_GEOMETRY_COLUMNS;
+    swap_axes(seen, axis, NF_R0);
+    /* Packets are better read than written, since each is only half of a sector. */
+    if (!nf_lies_in_packets(device, pass, other_side, axis) &&
+        nf_lies_in_packets(device, pass, &pass->y, NF_R1))
+        swap_axes(seen, NF_R0, NF_R1);
+    return true;
+}

@@ -1,0 +1,31 @@
+/* A key's *traits* are coarse facts about its launch's shape. With them a kernel leaves out index
+ * arithmetic and guards, which would be a third of its instructions. They change no result, and the
+ * kernel of a key without traits serves every launch of that key. Host code, CUDA and OpenCL C all
+ * include this. */
+#ifndef NF_GPU_TRAITS_H
+#define NF_GPU_TRAITS_H
+
+/* A kernel with traits is compiled on its own, with this set. */
+#ifndef NF_TRAITS
+#define NF_TRAITS 0
+#endif
+
+/* Every thread starts at position 0 of this axis. */
+#define NF_TRAIT_UNIT(axis) (1 << (axis))
+#define NF_UNIT_AXES(traits) ((traits)&31)
+
+/* Tiles have from `least` to `least + spread` vectors, where the spread is 0, 1 or 3, and only
+ * threads past the last group have none. In columns it says only that most tiles are whole. */
+#define NF_TRAIT_DEPTH(least, spread) ((least) << 5 | (spread) << 10)
+#define NF_LEAST_DEPTH(traits) ((traits) >> 5 & 31)
+#define NF_DEPTH_SPREAD(traits) ((traits) >> 10 & 3)
+
+/* Backward: each place in a thread's ring (device/backward/ring.h) has room for tiles of this many
+ * bytes, a multiple of 32. */
+#define NF_TRAIT_RING(bytes) ((bytes) / 32 << 12)
+#define NF_RING_TILE_BYTES(traits) (((traits) >> 12 & 7) * 32)
+
+/* Backward: records and sums are aligned to their size. */
+#define NF_TRAIT_ALIGNED_RECORDS (1 << 15)
+
+#endif
