@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,6 +27,14 @@ def inference() -> Iterator[None]:
 def cuda_rules(monkeypatch: pytest.MonkeyPatch) -> None:
     """`fuse` shares out the work on the CPU as it does on CUDA."""
     monkeypatch.setitem(_rules.DEVICES, "cpu", _rules.DEVICES["cuda"])
+
+
+@pytest.fixture
+def lone_layers_are_ours(monkeypatch: pytest.MonkeyPatch) -> None:
+    """On every device, so that one which PyTorch runs is one that `fuse` has not found."""
+    always = dict.fromkeys(["layer_norm", "batch_norm", "silu", "gelu"], lambda case: True)
+    for name, rules in list(_rules.DEVICES.items()):
+        monkeypatch.setitem(_rules.DEVICES, name, replace(rules, lone={**rules.lone, **always}))
 
 
 @pytest.fixture

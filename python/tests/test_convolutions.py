@@ -1,7 +1,10 @@
 """The work around a convolution: its bias, its layout, and who runs a transposed one."""
 
 import copy
+import json
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -21,6 +24,7 @@ from support import (
 )
 from test_memory import peak_bytes
 from torch import Tensor, nn
+from torch.profiler import ProfilerActivity
 
 pytestmark = pytest.mark.usefixtures("cuda_rules")
 
@@ -37,10 +41,13 @@ BOTH_GRAPHS = pytest.mark.parametrize("wrap", [lambda m: m, as_own_forward], ids
 def convolution_inputs(call: Callable[[], Any]) -> list[tuple[bool, bool]]:
     """For each convolution that PyTorch runs: whether it has a bias, and a channels-last input."""
     call()
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with torch.profiler.profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profile:
         call()
-    events = (e for e in profile.events() if e.name == "aten::convolution")
-    return [(bool(e.input_shapes[2]), e.structured_input_strides[0][1] == 1) for e in events]
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        profile.export_chrome_trace(file.name)
+        events = json.loads(Path(file.name).read_text())["traceEvents"]
+    inputs = (event["args"] for event in events if event["name"] == "aten::convolution")
+    return [(bool(each["Input Dims"][2]), each["Input Strides"][0][1] == 1) for each in inputs]
 
 
 @BOTH_GRAPHS

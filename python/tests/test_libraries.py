@@ -4,13 +4,12 @@ import copy
 import inspect
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
-from normfuse.torch import _backend, _rules, fuse, report, unfuse
+from normfuse.torch import _backend, fuse, report, unfuse
 from support import (
     Model,
     assert_close,
@@ -24,6 +23,7 @@ from support import (
 from torch import Tensor, nn
 
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.usefixtures("lone_layers_are_ours")
 
 # One of these is at the heart of each norm and activation.
 THEIRS = ["native_layer_norm", "native_group_norm", "batch_norm", "rsqrt", "silu", "silu_", "gelu"]
@@ -39,14 +39,6 @@ def dynamo_never_complains() -> Iterator[None]:
     yield
     logger.removeHandler(handler)
     assert [record.getMessage() for record in records] == []
-
-
-@pytest.fixture(autouse=True)
-def lone_layers_are_ours(monkeypatch: pytest.MonkeyPatch) -> None:
-    """On every device, so that one which PyTorch runs is one that `fuse` has not found."""
-    always = dict.fromkeys(["layer_norm", "batch_norm", "silu", "gelu"], lambda case: True)
-    for name, rules in list(_rules.DEVICES.items()):
-        monkeypatch.setitem(_rules.DEVICES, name, replace(rules, lone={**rules.lone, **always}))
 
 
 def assert_all_ours(call: Callable[[], Any]) -> None:

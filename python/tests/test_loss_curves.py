@@ -46,7 +46,7 @@ def losses(model: nn.Module, batches: Batches, device: str) -> Tensor:
     return torch.stack(found)
 
 
-@pytest.mark.usefixtures("training")
+@pytest.mark.usefixtures("training", "lone_layers_are_ours")
 @pytest.mark.parametrize("route", [fuse, pytest.param(compiled, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("task", "norms"), [(digits, 3), (text, 5)], ids=["cnn", "transformer"])
 def test_the_loss_follows_pytorchs(
