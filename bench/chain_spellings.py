@@ -238,6 +238,10 @@ def channels_first_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor
     return weight[:, None, None] * x + bias[:, None, None]
 
 
+def class_probabilities(logits: Tensor) -> Tensor:
+    return F.softmax(logits.float(), dim=1).to(logits.dtype)
+
+
 def unit_length(x: Tensor) -> Tensor:
     length: Tensor = x.norm(p=2, dim=-1, keepdim=True)
     return x / length

@@ -174,6 +174,8 @@ ROWS = [
         [data(N, 257, 1024), data(N, 257, 1024), weight(1024), *affine(1024)]),
     Row("channel-ln", "SAM's neck", spelled.channels_first_layer_norm, 32,
         [data(N, 256, 64, 64), *affine(256)]),
+    Row("class-softmax", "SegFormer on Cityscapes", spelled.class_probabilities, 8,
+        [data(N, 19, 512, 512)]),
     Row("unit-length", "CLIP ViT-L", spelled.unit_length, 65536, [data(N, 768)]),
     Row("se-gate", "EfficientNet B0", spelled.squeeze_excite_gate, 256,
         [image(N, 240, 28, 28), data(N, 240, 1, 1)]),

@@ -90,6 +90,19 @@ static bool flatten_columns(nf_backward_pass *pass)
     return true;
 }
 
+/* Short columns do better as rows of single values, which a few threads hold and read once. A warp
+ * then still has whole sectors. The gradient of an operand for each group they could not sum. */
+static bool has_short_columns(const nf_pass *pass)
+{
+    enum { WARP_VALUES = 32 * NF_BACK_VECTORS(1), SECTOR_BYTES = 32 };
+    bool is_short = pass->size[NF_R1] == 1 && pass->size[NF_R0] * SECTOR_BYTES <=
+                                                  WARP_VALUES * nf_element_bytes(pass->x.dtype);
+    for (int i = 0; i < pass->operand_count; i++)
+        is_short = is_short &&
+                   (pass->operands[i].stride[NF_R0] != 0 || pass->operands[i].stride[NF_K2] == 0);
+    return is_short;
+}
+
 /* As nf_writes_words() tells of a forward pass. A gradient that is summed in a batch is written
  * whole for one sample, so operands count only where no sum's order depends on the answer. */
 static bool writes_words(const nf_backward_pass *pass)
@@ -109,7 +122,8 @@ void nf_view_backward(nf_gpu_device *device, const nf_backward_pass *pass, nf_ba
     back->pass = *pass;
     back->device = device;
     const bool columns = forward->geometry == NF_GEOMETRY_COLUMNS &&
-                         forward->statistic != NF_STAT_NONE && flatten_columns(&back->pass);
+                         forward->statistic != NF_STAT_NONE && !has_short_columns(forward) &&
+                         flatten_columns(&back->pass);
     back->width = columns ? forward->size[NF_R1] : 0;
     back->vector = nf_vector_length(forward, back->pass.forward.size[NF_R1]);
     if (back->vector == 8 && writes_words(pass))
