@@ -148,6 +148,7 @@ def test_the_loss_for_labels_is_a_chain(name: str, device: str) -> None:
     assert any(".1" in entry.module for entry in report(fused).fused)
     gradients(fused.bfloat16(), language_loss)
     assert profiled(lambda: gradients(fused, language_loss))["aten::_log_softmax"] == 0
+    assert ("to cross_entropy" if name == "Llama" else "cross_entropy") in chains(fused)
 
 
 def test_hidden_states_and_attentions_are_collected() -> None:

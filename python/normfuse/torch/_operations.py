@@ -219,7 +219,7 @@ def is_pytorchs(node: Node) -> bool:
     if node.op != "call_function":
         return node.op == "call_method"
     name = name_of(node)
-    homes = (vars(torch), vars(F), _plain.FUNCTIONS)
+    homes = (vars(torch), vars(F), _private.NATIVE_FUNCTIONS, _plain.FUNCTIONS)
     return is_python_operator(node) or any(home.get(name) is node.target for home in homes)
 
 

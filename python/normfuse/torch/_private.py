@@ -229,6 +229,10 @@ def check_rank(norm: Any, input: torch.Tensor) -> None:
     norm._check_input_dim(None, input)
 
 
+# What torch.nn.functional calls, and Dynamo records in its place.
+NATIVE_FUNCTIONS: dict[str, Any] = getattr(find("torch._C:_nn"), "__dict__", {})
+
+
 def schemas(name: str) -> list[Any]:
     """Those of the overloads of an ATen operator."""
     packet = getattr(torch.ops.aten, name, None)
