@@ -92,7 +92,7 @@ static nf_status sort_arguments(int argc, char **argv, typed_line *line)
 {
     lower_option_names(argc, argv);
     opterr = 0;
-    for (int code; optopt = 0, (code = getopt_long(argc, argv, "-:h", long_options, NULL)) != -1;) {
+    for (int code; (code = getopt_long(argc, argv, "-:h", long_options, NULL)) != -1;) {
         if (code == '?')
             return refuse_option(argv[optind - 1]);
         if (code == ':')
