@@ -7,8 +7,7 @@ enum {
     /* Below these lengths, a span for each run costs more than going through a stage. */
     MIN_DENSE_RUN = 128,
     MIN_BROADCAST_RUN = 256,
-    MIN_UNREPEATED_RUN = 512,
-    WHOLE_BLOCKS = 128 /* values that leave no tail in any instruction set */
+    MIN_UNREPEATED_RUN = 512
 };
 
 const enum nf_pass_axis nf_cpu_innermost_first[][NF_PASS_AXES] = {
@@ -166,11 +165,14 @@ static enum nf_cpu_access choose_access(const nf_cpu_chain *chain, nf_cpu_cursor
     const bool is_direct = has_dense_runs(walk, shortest) && suits(op, walk->dtype);
     if (op == NF_OP_STORE || op == NF_CPU_OP_STREAM)
         return is_direct ? NF_CPU_DIRECT : NF_CPU_SCATTERED;
-    const int64_t repeats = walk->size[0] % WHOLE_BLOCKS ? MIN_BROADCAST_RUN : WHOLE_BLOCKS;
-    if (has_runs(walk, 0, max_i64(repeats, shortest)) && !nf_is_generated(walk->dtype))
-        return NF_CPU_BROADCAST;
-    if (may_spread(chain, cursor, op))
+    const int64_t repeats =
+        walk->size[0] % NF_CPU_WHOLE_BLOCKS ? MIN_BROADCAST_RUN : NF_CPU_WHOLE_BLOCKS;
+    const bool broadcasts =
+        has_runs(walk, 0, max_i64(repeats, shortest)) && !nf_is_generated(walk->dtype);
+    if ((!broadcasts || walk->size[0] < MIN_BROADCAST_RUN) && may_spread(chain, cursor, op))
         return NF_CPU_BY_VECTOR;
+    if (broadcasts)
+        return NF_CPU_BROADCAST;
     if (!has_dense_runs(walk, MIN_UNREPEATED_RUN) && find_pattern(cursor))
         return NF_CPU_PERIODIC;
     return is_direct ? NF_CPU_DIRECT : NF_CPU_GATHERED;
@@ -194,7 +196,7 @@ static nf_cpu_cursor *next_cursor(nf_cpu_chain *chain)
 static void fit_spans_to(nf_cpu_chain *chain, int64_t period)
 {
     int64_t span = period;
-    while (span % WHOLE_BLOCKS != 0 || span < NF_CPU_STAGED_SPAN / 2)
+    while (span % NF_CPU_WHOLE_BLOCKS != 0 || span < NF_CPU_STAGED_SPAN / 2)
         span *= 2;
     chain->longest_span = min_i64(chain->longest_span, span);
 }
@@ -202,6 +204,8 @@ static void fit_spans_to(nf_cpu_chain *chain, int64_t period)
 static void give_stage(nf_cpu_chain *chain, nf_cpu_cursor *cursor)
 {
     cursor->stage = chain->stages[chain->stage_count++];
+    if (cursor->access == NF_CPU_BY_VECTOR)
+        return;
     chain->longest_span = min_i64(chain->longest_span, NF_CPU_STAGED_SPAN);
     if (cursor->access == NF_CPU_PERIODIC)
         fit_spans_to(chain, cursor->period);

@@ -8,6 +8,7 @@
 enum {
     /* The longest span while an operand goes through a stage: several stages must fit in L1. */
     NF_CPU_STAGED_SPAN = 1024,
+    NF_CPU_WHOLE_BLOCKS = 128,               /* values that leave no tail in any instruction set */
     NF_CPU_MAX_PERIOD = NF_CPU_PANEL_GROUPS, /* of a pattern that is staged once and reused */
     NF_CPU_MAX_UNIFORM_TAKERS = 4, /* steps that take a slot with one value for each group */
     /* Those, the operands, x, y and three coefficients for each statistic. */
@@ -76,6 +77,7 @@ typedef struct nf_cpu_cursor {
     float *stage;
     nf_cpu_walk walk;
 
+    int64_t taken;       /* BY_VECTOR: floats of the stage that earlier spans have used */
     nf_cpu_walk pattern; /* PERIODIC: one period, from the walk's offset */
     int64_t period, staged_offset;
 } nf_cpu_cursor;
@@ -88,7 +90,7 @@ typedef struct nf_cpu_series {
         nf_cpu_instruction *instruction;
         int64_t step; /* bytes */
         nf_dtype dtype;
-    } arrays[NF_CPU_MAX_CURSORS], scalars[NF_CPU_MAX_CURSORS];
+    } movers[NF_CPU_MAX_CURSORS]; /* arrays at the front, and scalars at the back */
 } nf_cpu_series;
 
 /* A step that reads other places than the value's own, as a rotation or a lookup does, *breaks* the
@@ -106,9 +108,10 @@ typedef struct nf_cpu_chain {
     int64_t position; /* where the cursors stand */
     int cursor_count, stage_count, stream_count, break_count;
     int64_t longest_span;
-    int64_t grain; /* each run and span is a multiple of this: 1, or with rotations a row */
-    bool spreads;  /* a cursor goes by vectors, so spans are cut only between those */
-    bool moves;    /* something is gathered or scattered, or there is a break */
+    int64_t grain;   /* each run and span is a multiple of this: 1, or with rotations a row */
+    bool spreads;    /* a cursor goes by vectors, so spans are cut only between those */
+    bool may_repeat; /* some values of a span; found at the first run */
+    bool moves;      /* something is gathered or scattered, or there is a break */
     /* If all views are used where they lie and the whole box is one series, the length of its
      * spans, or 1 if each view is a single run. Otherwise 0. */
     int64_t row;

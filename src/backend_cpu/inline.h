@@ -18,4 +18,7 @@
 #define NF_UNROLLED _Pragma("GCC unroll 16")
 #endif
 
+/* For loops that must stay loops. */
+#define NF_ROLLED _Pragma("GCC unroll 1")
+
 #endif

@@ -27,9 +27,9 @@ enum { NF_CPU_OP_NORMALIZE = NF_OP_COUNT, NF_CPU_OP_LOW_EXP, NF_CPU_OP_STREAM };
 /* Masks and dropout have no use for an operand of 16-bit elements, so they save the code for it. */
 #define NF_CPU_TAKES_ONLY_F32(op) ((int)(op) >= NF_OP_FILL_WHERE && (int)(op) <= NF_OP_MISS)
 
-/* An instruction's operand is NF_CPU_SCALAR, which is `b`, or an array of a floating dtype. Or it is
- * NF_CPU_SPREAD: an array of f32 with one element for each vector of values, as the coefficients of
- * short rows are. Then a range must begin with a vector. */
+/* An instruction's operand is NF_CPU_SCALAR, which is `b`, or an array of a floating dtype. Or it
+ * is NF_CPU_SPREAD: an array of f32 with one element for each vector of values, as the coefficients
+ * of short rows are. Then a range must begin with a vector. */
 enum { NF_CPU_SCALAR = 0, NF_CPU_SPREAD = 4, NF_CPU_KINDS };
 _Static_assert((int)NF_F32 < NF_CPU_SPREAD && (int)NF_F16 < NF_CPU_SPREAD &&
                    (int)NF_BF16 < NF_CPU_SPREAD,
@@ -78,7 +78,8 @@ typedef struct nf_cpu_panel {
     int rows, width;
     int64_t pitch; /* bytes from row to row */
     bool by_column;
-    int64_t ahead; /* bytes from each value to one worth prefetching */
+    int64_t ahead; /* bytes from each value to one worth prefetching, */
+    bool halves;   /* or from half its address, where those are half as large */
     /* RMS of long rows, not in f16: unless NULL, the values are `data` plus this, which lies alike.
      */
     const char *addend;

@@ -102,6 +102,7 @@ library_sources += files(
   'products/linear.c',
   'forward/programs.c',
   'forward/records.c',
+  'forward/prefetch.c',
   'forward/slabs.c',
   'forward/slots.c',
   'rotation.c',

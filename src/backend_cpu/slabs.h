@@ -9,7 +9,7 @@
 #include "backend_cpu/threads.h"
 #include "core/backward_pass.h"
 
-enum { NF_CPU_SLAB_BYTES = 4 << 20 }; /* for the buffers of one thread together */
+enum { NF_CPU_SLAB_BYTES = 2560 << 10 }; /* for the buffers of one thread together */
 
 /* The bits of masks of views. A forward pass has no dx and no gradients. */
 enum {
@@ -46,6 +46,11 @@ typedef struct nf_cpu_slab_workspace {
     nf_backward_pass pass; /* with the buffers in place of the transposed views */
     _Alignas(NF_CPU_LINE) char buffers[NF_CPU_SLAB_BYTES];
 } nf_cpu_slab_workspace;
+
+static inline bool nf_cpu_is_buffered(const nf_cpu_slab_workspace *workspace, const nf_view *view)
+{
+    return (uintptr_t)view->data - (uintptr_t)workspace->buffers < NF_CPU_SLAB_BYTES;
+}
 
 /* Points the views of the workspace's pass at the buffers, whose first element stands for the one
  * at `start`. The buffers are dense over the slab's extents, unless there is a `stride`. */

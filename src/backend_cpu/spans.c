@@ -18,16 +18,29 @@ static float *stage_pattern(const nf_cpu_chain *chain, nf_cpu_cursor *cursor)
     return cursor->stage + walk->index[0] % cursor->period;
 }
 
-/* Stages one value for each of the span's vectors, and moves past them. */
-static void stage_vectors(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int64_t span)
+static int lane_bits(const nf_cpu_chain *chain)
 {
-    const int bits = __builtin_ctz((unsigned)chain->kernels->lanes);
-    nf_cpu_walk *walk = &cursor->walk;
-    walk->size[0] >>= bits;
-    walk->index[0] >>= bits;
-    chain->kernels->gather(walk, cursor->stage, span >> bits);
-    walk->size[0] <<= bits;
-    walk->index[0] <<= bits;
+    return __builtin_ctz((unsigned)chain->kernels->lanes);
+}
+
+/* Stages a value for each vector of as many of `count` values as fit, and says how many do. */
+static int64_t stage_vectors(nf_cpu_chain *chain, int64_t count)
+{
+    const int bits = lane_bits(chain);
+    const int64_t most = (int64_t)(NF_CPU_STAGED_SPAN + NF_CPU_MAX_PERIOD) << bits;
+    count = count <= most ? count : most - most % chain->grain;
+    for (int i = 0; i < chain->cursor_count; i++) {
+        nf_cpu_cursor *cursor = &chain->cursors[i];
+        if (cursor->access != NF_CPU_BY_VECTOR)
+            continue;
+        cursor->taken = 0;
+        cursor->walk.size[0] >>= bits;
+        cursor->walk.index[0] >>= bits;
+        chain->kernels->gather(&cursor->walk, cursor->stage, count >> bits);
+        cursor->walk.size[0] <<= bits;
+        cursor->walk.index[0] <<= bits;
+    }
+    return count;
 }
 
 /* Points the cursor's instruction at the next `span` elements. */
@@ -46,7 +59,7 @@ static void feed(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int64_t span)
     if (cursor->access == NF_CPU_GATHERED)
         chain->kernels->gather(walk, cursor->stage, span);
     else if (cursor->access == NF_CPU_BY_VECTOR)
-        stage_vectors(chain, cursor, span);
+        instruction->data = (char *)(cursor->stage + cursor->taken);
 }
 
 static bool may_cut_at(const nf_cpu_chain *chain, int64_t values)
@@ -87,6 +100,8 @@ static int64_t measure_series(const nf_cpu_chain *chain, int64_t span, int64_t c
         const nf_cpu_cursor *cursor = &chain->cursors[i];
         const nf_cpu_walk *walk = &cursor->walk;
         const bool runs = takes_runs(cursor, span);
+        if (cursor->access == NF_CPU_BY_VECTOR)
+            continue;
         if (cursor->access == NF_CPU_PERIODIC && (runs || span % cursor->period != 0))
             return 1;
         count = min_i64(count, runs ? walk_left(walk, 1) * span : walk_left(walk, 0));
@@ -94,8 +109,10 @@ static int64_t measure_series(const nf_cpu_chain *chain, int64_t span, int64_t c
     return count / span;
 }
 
-static int64_t step_of(const nf_cpu_cursor *cursor, int64_t span)
+static int64_t step_of(const nf_cpu_chain *chain, const nf_cpu_cursor *cursor, int64_t span)
 {
+    if (cursor->access == NF_CPU_BY_VECTOR)
+        return (span >> lane_bits(chain)) * (int64_t)sizeof(float);
     return takes_runs(cursor, span) ? cursor->walk.stride[1] : span * cursor->walk.stride[0];
 }
 
@@ -104,12 +121,12 @@ static void list_movers(const nf_cpu_chain *chain, int64_t span, nf_cpu_series *
     int arrays = 0, scalars = 0;
     for (int i = 0; i < chain->cursor_count; i++) {
         const nf_cpu_cursor *cursor = &chain->cursors[i];
-        const struct nf_cpu_mover mover = {cursor->instruction, step_of(cursor, span),
+        const struct nf_cpu_mover mover = {cursor->instruction, step_of(chain, cursor, span),
                                            cursor->walk.dtype};
         if (mover.step != 0 && cursor->access == NF_CPU_BROADCAST)
-            series->scalars[scalars++] = mover;
+            series->movers[NF_CPU_MAX_CURSORS - ++scalars] = mover;
         else if (mover.step != 0)
-            series->arrays[arrays++] = mover;
+            series->movers[arrays++] = mover;
     }
     series->array_count = arrays;
     series->scalar_count = scalars;
@@ -117,10 +134,11 @@ static void list_movers(const nf_cpu_chain *chain, int64_t span, nf_cpu_series *
 
 static inline void step_in_series(const nf_cpu_chain *chain, const nf_cpu_series *series)
 {
-    const struct nf_cpu_mover *m = series->arrays, *end = m + series->array_count;
+    const struct nf_cpu_mover *m = series->movers, *end = m + series->array_count;
     for (; m < end; m++)
         m->instruction->data += m->step;
-    for (m = series->scalars, end = m + series->scalar_count; m < end; m++) {
+    end = series->movers + NF_CPU_MAX_CURSORS;
+    for (m = end - series->scalar_count; m < end; m++) {
         m->instruction->data += m->step;
         m->instruction->b = nf_cpu_read_scalar(chain->kernels, m->instruction->data, m->dtype);
     }
@@ -130,8 +148,10 @@ static void pass_over(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int64_t 
 {
     if (cursor->access == NF_CPU_SCATTERED)
         chain->kernels->scatter(&cursor->walk, cursor->stage, span);
-    else if (cursor->access == NF_CPU_GATHERED || cursor->access == NF_CPU_BY_VECTOR)
+    else if (cursor->access == NF_CPU_GATHERED)
         return;
+    else if (cursor->access == NF_CPU_BY_VECTOR)
+        cursor->taken += span * spans >> lane_bits(chain);
     else if (takes_runs(cursor, span))
         walk_advance(&cursor->walk, 1, spans);
     else
@@ -168,10 +188,36 @@ static void execute_streaming(const nf_cpu_chain *chain, int64_t span)
         chain->execute(chain->program, end, span, false);
 }
 
+/* Whether running some values twice leaves the same: nothing that is written is read too. */
+static bool may_repeat(const nf_cpu_chain *chain)
+{
+    const nf_cpu_cursor *const end = chain->cursors + chain->cursor_count;
+    for (const nf_cpu_cursor *a = chain->cursors; a < end; a++) {
+        for (const nf_cpu_cursor *b = a + 1; b < end; b++) {
+            if (a->walk.origin == b->walk.origin && b->instruction->op >= NF_OP_STORE)
+                return false;
+        }
+    }
+    return !chain->spreads;
+}
+
+/* A long tail takes several short blocks. One whole block that steps back is faster. */
+static __attribute__((noinline)) void execute_with_tail(const nf_cpu_chain *chain, int64_t span,
+                                                        int64_t tail)
+{
+    const bool steps_back = chain->may_repeat && span > tail;
+    chain->execute(chain->program, 0, steps_back ? span - tail : span, false);
+    if (steps_back)
+        chain->execute(chain->program, span - NF_CPU_WHOLE_BLOCKS, span, false);
+}
+
 static inline void execute_span(const nf_cpu_chain *chain, int64_t span)
 {
+    const int64_t tail = span & (NF_CPU_WHOLE_BLOCKS - 1);
     if (chain->stream_count)
         execute_streaming(chain, span);
+    else if (tail > NF_CPU_WHOLE_BLOCKS / 2)
+        execute_with_tail(chain, span, tail);
     else
         chain->execute(chain->program, 0, span, false);
 }
@@ -238,7 +284,29 @@ static bool only_gathers(const nf_cpu_chain *chain)
            cursors[1].local;
 }
 
+/* From where the cursors stand, which is `position`. */
 static void run_spans(nf_cpu_chain *chain, int64_t position, int64_t count)
+{
+    nf_cpu_cursor *const cursors = chain->cursors, *const end = cursors + chain->cursor_count;
+    while (count > 0) {
+        const int64_t span = next_span(chain, count), spans = measure_series(chain, span, count);
+        for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++)
+            feed(chain, cursor, span);
+        run_breaks(chain, position, span);
+        execute_span(chain, span);
+        if (spans > 1) {
+            nf_cpu_series series;
+            list_movers(chain, span, &series);
+            continue_series(chain, &series, span, spans);
+        }
+        for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++)
+            pass_over(chain, cursor, span, spans);
+        position += span * spans;
+        count -= span * spans;
+    }
+}
+
+static void run_range(nf_cpu_chain *chain, int64_t position, int64_t count)
 {
     nf_cpu_cursor *const cursors = chain->cursors, *const end = cursors + chain->cursor_count;
     for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++) {
@@ -252,21 +320,9 @@ static void run_spans(nf_cpu_chain *chain, int64_t position, int64_t count)
         chain->kernels->gather(&cursors[0].walk, (float *)cursors[1].walk.origin, count);
         return;
     }
-
-    while (count > 0) {
-        const int64_t span = next_span(chain, count), spans = measure_series(chain, span, count);
-        for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++)
-            feed(chain, cursor, span);
-        run_breaks(chain, chain->position - count, span);
-        execute_span(chain, span);
-        if (spans > 1) {
-            nf_cpu_series series;
-            list_movers(chain, span, &series);
-            continue_series(chain, &series, span, spans);
-        }
-        for (nf_cpu_cursor *cursor = cursors; cursor < end; cursor++)
-            pass_over(chain, cursor, span, spans);
-        count -= span * spans;
+    for (int64_t part; count > 0; position += part, count -= part) {
+        part = chain->spreads ? stage_vectors(chain, count) : count;
+        run_spans(chain, position, part);
     }
 }
 
@@ -275,6 +331,8 @@ void nf_cpu_chain_run(nf_cpu_chain *chain, int64_t position, int64_t count)
     const int64_t row = chain->row;
     if (!chain->execute) {
         chain->execute = chain->kernels->choose(chain->program);
+        /* Narrower vectors have shorter blocks, and a single run has a single tail. */
+        chain->may_repeat = row != 1 && chain->kernels->lanes == 16 && may_repeat(chain);
         if (row > 1)
             list_movers(chain, row, &chain->rows);
     }
@@ -286,6 +344,6 @@ void nf_cpu_chain_run(nf_cpu_chain *chain, int64_t position, int64_t count)
         execute_span(chain, row);
         continue_series(chain, &chain->rows, row, count / row);
     } else {
-        run_spans(chain, position, count);
+        run_range(chain, position, count);
     }
 }

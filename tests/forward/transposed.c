@@ -17,7 +17,7 @@ static const test_case table[] = {
     {"residual_in_place", .x = {SHAPE(70, 96)},
      CHAIN(WITH(ADD, FULL, TRANSPOSED, .name = 'r'), WITH(STORE, FULL, .name = 'r'), RMS_NORM(LAST))},
     {"two_statistics", .x = {SHAPE(70, 96), TRANSPOSED}, CHAIN(RMS_NORM(LAST), OP(SOFTMAX, OVER(LAST)))},
-    {"rotation", .x = {SHAPE(70, 64), TRANSPOSED}, CHAIN(ROPE(AXIS(0) | LAST))},
+    {"rotation", .x = {SHAPE(110, 64), TRANSPOSED}, CHAIN(ROPE(AXIS(0) | LAST))},
     {"long_rows", .x = {SHAPE(9, 33001), TRANSPOSED}, .dtype = NF_BF16, CHAIN(WITH(MUL, FULL), RMS_NORM(LAST))},
     {"long_segments", .x = {SHAPE(5, 9, 7001), CHANNELS_LAST}, .dtype = NF_F32,
      CHAIN(TRAINING_NORM(), WITH(ADD, FULL, ROW_MAJOR), OP(RELU))},

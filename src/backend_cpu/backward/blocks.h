@@ -85,7 +85,8 @@ NF_INLINE void prefetch_block(const char *data, int64_t ahead, nf_dtype dtype, s
         prefetch(data, ahead + b.at * size + line);
 }
 
-/* Runs the program's compiled loops on all but a tail of the tile, and says on how many values. */
+/* Runs the program's compiled loops on all but a tail of the tile, if this instruction set has
+ * them, and says on how many values. */
 int KERNEL(run_layer)(const nf_cpu_backward_program *program, int count, total *totals);
 
 #endif

@@ -45,8 +45,9 @@ const nf_cpu_port *nf_cpu_table_port(builder *b, const statistic *s, int role)
 
 const nf_cpu_port *nf_cpu_held_port(builder *b, int role)
 {
-    float *array = b->visitor->workspace->backward.held;
-    array += (role - NF_CPU_HELD_N) * NF_CPU_HELD_PITCH;
+    nf_cpu_backward_workspace *own = &b->visitor->workspace->backward;
+    float *array = role < NF_CPU_HELD_MASK ? own->held[role - NF_CPU_HELD_N]
+                                           : own->held_small[role - NF_CPU_HELD_MASK];
     return array_of(b, role, array, NF_CPU_ALL_AXES, NF_CPU_READS | NF_CPU_WRITES);
 }
 
@@ -159,6 +160,7 @@ static bool may_stream(const builder *b, const nf_gradient_view *gradient)
 {
     const nf_pass *forward = &b->pass->forward;
     return b->visitor->job->plan.streams && !gradient->accumulates &&
+           !nf_cpu_is_buffered(&b->visitor->workspace->slabs, &gradient->view) &&
            !nf_cpu_is_read_too(forward, &gradient->view) &&
            !nf_cpu_same_start(&forward->y, &gradient->view);
 }

@@ -77,10 +77,13 @@ NF_INLINE void keep(const nf_cpu_order *in, slice b, const vec *r)
     const source v = source_of(in->v, NF_F32, b);                                                  \
     statement
 
+#define IN_LOOP(op)                                                                                \
+    (IS_LONG(op) || (op) == NF_OP_ELU || (op) == NF_OP_MISH || (op) == NF_OP_SOFTPLUS)
 #define UNARY_CASES(ID, name, formula, derivative)                                                 \
-    BARE_CASE(NF_OP_##ID, EACH_J r[j] = op_##name(r[j], SCALARS))                                  \
+    BARE_CASE(NF_OP_##ID, MAP_VECTORS(IN_LOOP(NF_OP_##ID), r, b.vectors, op_##name(old, SCALARS))) \
     BARE_CASE(NF_CPU_OP_BACK + NF_OP_##ID,                                                         \
-              WITH_INPUT(EACH_J r[j] = back_##name(r[j], at(v, j), SCALARS)))
+              WITH_INPUT(MAP_VECTORS(IN_LOOP(NF_OP_##ID), r, b.vectors,                            \
+                                     back_##name(old, at(v, j), SCALARS))))
 
 #define APPLY(name) EACH_J r[j] = op_##name(r[j], at(t, j), SCALARS)
 #define BINARY_CASES(ID, name, formula, derivative)                                                \
@@ -165,9 +168,10 @@ static void execute(const nf_cpu_backward_program *program, int first, int count
         if (i < program->total_count)
             totals[i] = (total){{vec_splat(0), vec_splat(0)}};
     }
-    const bool compiled = program->layer.sums || program->layer.crosses;
-    const int done = compiled ? KERNEL(run_layer)(program, count, totals)
-                              : run_blocks(program, first, count, totals);
+    const bool is_layer = program->layer.sums || program->layer.crosses;
+    int done = is_layer ? KERNEL(run_layer)(program, count, totals) : 0;
+    if (done == 0)
+        done = run_blocks(program, first, count, totals);
     if (done < count)
         run_tail(program->orders + first, done, count, totals);
     for (int i = 0; i < program->total_count; i++)

@@ -45,8 +45,10 @@ static nf_cpu_summaries summarize_rows(nf_cpu_visitor *visitor, const nf_cpu_box
         panel.dtype = NF_F32;
     }
     panel.pitch = length * element_bytes(panel.dtype);
+    if (visitor->job->plan.prefetches && visitor->job->plan.band_fits_core)
+        nf_cpu_prefetch_in_sweep(job->pass, nf_cpu_first_group(whole, band), groups, &panel);
     if (visitor->job->plan.has_exponentials)
-        panel.kept = workspace->backward.held;
+        panel.kept = workspace->backward.held[0];
     const nf_cpu_summaries summaries = nf_cpu_summary_table(workspace, SUMMARIES);
     job->kernels->summarize(job->pass->statistic, &panel, &summaries);
     return summaries;

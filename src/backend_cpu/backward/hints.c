@@ -212,7 +212,9 @@ void nf_cpu_add_lookouts(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
 {
     const nf_cpu_backward_plan *plan = &visitor->job->plan;
     nf_cpu_backward_program *program = &visit->program;
-    const bool by_bands = plan->twice && !plan->split;
+    const bool by_bands = plan->twice && !plan->split && plan->band_fits_core;
+    /* The sweeps of rows have asked for it. */
+    const bool has_x = !visitor->job->records.data && plan->statistic_plan.method == NF_CPU_BANDS;
     program->lookout_count = 0;
     for (uint64_t rest = plan->prefetches ? visitor->bound : 0; rest; rest &= rest - 1) {
         const int role = __builtin_ctzll(rest);
@@ -221,7 +223,8 @@ void nf_cpu_add_lookouts(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
             role <= NF_CPU_DY || (role >= NF_CPU_OPERANDS && role < NF_CPU_GRADIENTS);
         if (!input || binding->stage || visitor->ports[role].kind == NF_CPU_SCALAR ||
             nf_summed_axes(&plan->statistic, &binding->view) ||
-            (by_bands ? (role == NF_CPU_X) != (visit == visitor->visits)
+            nf_cpu_is_buffered(&visitor->workspace->slabs, &binding->view) ||
+            (by_bands ? (role == (has_x ? NF_CPU_DY : NF_CPU_X)) != (visit == visitor->visits)
                       : !(visit->roles >> role & 1)))
             continue;
         const int64_t ahead = (by_bands ? to_next_band : a_little_on)(plan, &binding->view);

@@ -20,13 +20,13 @@ typedef struct nf_cpu_port {
     int kind;        /* an nf_dtype, NF_CPU_SCALAR for one float, or NF_CPU_SPREAD */
     bool is_fresh;   /* terms that are summed into it are its first, so they are just stored */
     int total;       /* a scalar that is summed into: its place in the program's `totals` */
-    bool streams; /* stores may bypass the cache, where `data` starts a line */
+    bool streams;    /* stores may bypass the cache, where `data` starts a line */
 } nf_cpu_port;
 
 /* Instructions work on r, a block of values in registers: first the value on its way out, and then
  * the gradient on its way back. Those of core/ops.h and kernels.h keep their meaning, and KEEP
- * writes a tape. Only STORE and those that widen take a `t` of 16-bit elements, and `v` is always an
- * f32 array. */
+ * writes a tape. Only STORE and those that widen take a `t` of 16-bit elements, and `v` is always
+ * an f32 array. */
 enum {
     NF_CPU_OP_SUM = NF_CPU_OP_STREAM + 1, /* t += r */
     NF_CPU_OP_SUM_PRODUCT,                /* t += r * v */
@@ -81,15 +81,16 @@ typedef struct nf_cpu_order {
 /* The commonest programs once more, in the terms of their compiled loops: a norm by moments or RMS,
  * its weight and bias, and ReLU, SiLU or no activation. Ports that a program lacks are NULL. */
 typedef struct nf_cpu_layer {
-    bool sums, crosses; /* the loops to run, if any */
-    bool has_g;         /* `dy` is the gradient of n, in f32 */
-    int activation;     /* or NF_OP_COUNT, which alone allows the next two */
-    bool rounds;        /* n is rounded to x's dtype before the weight */
+    bool sums, crosses;         /* the loops to run, if any */
+    bool has_g;                 /* `dy` is the gradient of n, in f32 */
+    int activation;             /* or NF_OP_COUNT, which alone allows the next two */
+    bool rounds;                /* n is rounded to x's dtype before the weight */
     const float *weight_offset; /* added to the weight, unless NULL */
     const nf_cpu_port *x, *dy, *dx, *held_g;
-    const nf_cpu_port *shift, *scale, *offset, *f0, *f1, *s0, *s1; /* of one kind, or spread with f32 sums */
-    const nf_cpu_port *weight, *bias, *d_weight, *d_bias;          /* likewise */
-    bool scalar_weights;                                           /* only with scalar tables */
+    const nf_cpu_port *shift, *scale, *offset, *f0, *f1, *s0,
+        *s1;                                              /* of one kind, or spread with f32 sums */
+    const nf_cpu_port *weight, *bias, *d_weight, *d_bias; /* likewise */
+    bool scalar_weights;                                  /* only with scalar tables */
 } nf_cpu_layer;
 
 /* Asks for the lines `ahead` bytes beyond a port's. */

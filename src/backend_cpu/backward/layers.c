@@ -224,18 +224,28 @@ NF_INLINE void run_by_activation(form f, const nf_cpu_backward_program *program,
     INSTANCE(short_rows_##DTYPE, DTYPE, NF_CPU_SPREAD, NF_F32)
 
 INSTANCES(NF_F32)
-INSTANCES(NF_F16)
 INSTANCES(NF_BF16)
+
+/* Without instructions for f16, converting it takes far longer than interpreting. */
+#if defined(__F16C__) || defined(__aarch64__)
+INSTANCES(NF_F16)
+#define F16_ENTRIES ENTRIES(NF_F16)
+#else
+#define F16_ENTRIES
+#endif
 
 #define ENTRIES(DTYPE) [DTYPE] = {planes_##DTYPE, rows_##DTYPE, columns_##DTYPE, short_rows_##DTYPE}
 
 int KERNEL(run_layer)(const nf_cpu_backward_program *program, int count, total *totals)
 {
-    static void (*const instances[][4])(const nf_cpu_backward_program *, int, total *) = {
-        ENTRIES(NF_F32), ENTRIES(NF_F16), ENTRIES(NF_BF16)};
+    static void (*const instances[NF_CPU_KINDS][4])(const nf_cpu_backward_program *, int,
+                                                    total *) = {ENTRIES(NF_F32), ENTRIES(NF_BF16),
+                                                                F16_ENTRIES};
     const nf_cpu_layer *layer = &program->layer;
     const int tables = layer->scale->kind;
     const int arrays = tables == NF_CPU_SPREAD ? 3 : tables == NF_F32 ? 2 : !layer->scalar_weights;
+    if (!instances[layer->x->kind][arrays])
+        return 0;
     count -= count % LENGTH;
     instances[layer->x->kind][arrays](program, count, totals);
     return count;

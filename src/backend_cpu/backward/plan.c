@@ -9,8 +9,10 @@ enum {
     SHORTEST_STAGED_TILE = 512,
     LONGEST_STAGED_TILE = NF_CPU_PANEL_GROUPS,
     NARROW_STRIP = 256, /* columns, where too few rows leave only strips to share among threads */
+    ENOUGH_STRIPS = 8,
 
-    BAND_VALUES = 4096, /* of x and dy in f32, two thirds of L1 */
+    BAND_VALUES = 4096,            /* of x and dy in f32, two thirds of L1 */
+    CACHED_BAND_BYTES = 384 << 10, /* two bands and what is held of one fit L2 */
     PIECE_VALUES = 16384,
     PIECE_ROWS = 512, /* of columns: added in sequence, and enough to keep scratch near 1% of x */
 
@@ -57,11 +59,27 @@ static void cut_row_tiles(const nf_cpu_box *whole, int64_t *tile)
     }
 }
 
-static void cut_column_tiles(const nf_cpu_box *whole, int64_t *tile)
+/* Whether a tensor runs down the columns. No batch changes that, unless the groups span it. */
+static bool has_upright_view(const nf_backward_pass *pass)
+{
+    const nf_pass *forward = &pass->forward;
+    bool found = forward->y.stride[NF_R0] == 1 || pass->dx.view.stride[NF_R0] == 1;
+    for (int i = 0; i < forward->operand_count; i++) {
+        found |= forward->operands[i].stride[NF_R0] == 1 && forward->operands[i].stride[NF_K2] != 0;
+    }
+    return found;
+}
+
+/* Where a tensor is transposed, strips are narrow so that their slabs fit the cache. */
+static void cut_column_tiles(const nf_cpu_box *whole, bool narrows, int64_t *tile)
 {
     const int64_t rows = whole->size[NF_R0], groups = whole->size[NF_K2];
     const int64_t width = whole->size[NF_R1];
-    const int64_t widest = rows > 2 * PIECE_ROWS ? LONGEST_STAGED_TILE : NARROW_STRIP;
+    const int64_t shared = groups * width / ENOUGH_STRIPS / NARROW_STRIP * NARROW_STRIP;
+    const bool leaves_tail = NARROW_STRIP % width != 0; /* which a narrow strip would feel */
+    const int64_t wanted = rows > 2 * PIECE_ROWS || leaves_tail ? LONGEST_STAGED_TILE : shared;
+    const int64_t widest =
+        narrows ? NARROW_STRIP : min_i64(max_i64(wanted, NARROW_STRIP), LONGEST_STAGED_TILE);
     tile[NF_R1] = width;
     if (groups * width <= max_i64(widest, SHORTEST_STAGED_TILE)) {
         tile[NF_K2] = groups;
@@ -107,13 +125,17 @@ static void shorten_tiles(const nf_pass *pass, nf_cpu_backward_plan *plan)
     plan->pieces = parts_along(&plan->whole, plan->task, NF_CPU_REDUCED);
 }
 
-static void cut(const nf_pass *pass, nf_cpu_backward_plan *plan)
+static void cut(const nf_backward_pass *backward, nf_cpu_backward_plan *plan)
 {
+    const nf_pass *pass = &backward->forward;
     const nf_cpu_box *whole = &plan->whole;
     const bool columns = whole->geometry == NF_GEOMETRY_COLUMNS;
     for (int axis = 0; axis < NF_PASS_AXES; axis++)
         plan->tile[axis] = 1;
-    (columns ? cut_column_tiles : cut_row_tiles)(whole, plan->tile);
+    if (columns)
+        cut_column_tiles(whole, has_upright_view(backward), plan->tile);
+    else
+        cut_row_tiles(whole, plan->tile);
 
     memcpy(plan->task, plan->tile, sizeof plan->task);
     if (pass->statistic == NF_STAT_NONE) {
@@ -175,6 +197,8 @@ static void choose_method(const nf_backward_pass *pass, int64_t cache_bytes,
     plan->prefetches = bytes > (double)NF_CPU_CORE_CACHE_BYTES * plan->threads;
     plan->streams = bytes > (double)cache_bytes;
 
+    plan->band_fits_core = band_bytes <= CACHED_BAND_BYTES;
+
     /* A quarter more time is accepted from an uneven share of blocks. */
     const int64_t idle = divide_up(plan->blocks, plan->threads) * plan->threads - plan->blocks;
     const bool fits = band_bytes * plan->threads <= (double)cache_bytes;
@@ -211,8 +235,6 @@ static void plan_slabs(const nf_backward_pass *pass, nf_cpu_backward_plan *plan)
         least[axis] = axis < NF_R0 || plan->split ? plan->task[axis] : forward->size[axis];
     nf_cpu_cut_slabs(forward, &plan->whole, least, plan->threads, &found);
     plan->slabs = found;
-    plan->streams &= !nf_cpu_has_slabs(&found);
-    plan->prefetches &= !nf_cpu_has_slabs(&found);
 }
 
 static size_t reserve(nf_cpu_backward_plan *plan, int64_t floats)
@@ -260,12 +282,13 @@ void nf_cpu_plan_backward(const nf_backward_pass *pass, int threads, int64_t cac
         if (pass->gradients[i].view.data)
             plan->partials[i].axes = nf_summed_axes(forward, &pass->gradients[i].view);
     }
-    cut(forward, plan);
+    cut(pass, plan);
     choose_method(pass, cache_bytes, plan);
     if (plan->statistic_plan.values >= NF_CPU_FEWEST_IN_SLABS)
         plan_slabs(pass, plan);
     const int64_t band = values_along(plan->band, NF_CPU_KEPT) * nf_pass_group_length(forward);
     plan->holds = plan->twice && !plan->split && !forward->inner_count && band <= NF_CPU_HELD_BAND;
+    plan->holds_all = plan->holds && band <= NF_CPU_SMALL_BAND;
     plan->has_exponentials = plan->holds && forward->statistic == NF_STAT_SOFTMAX &&
                              plan->statistic_plan.method == NF_CPU_BANDS && !forward->records.data;
     lay_out_scratch(forward, plan);

@@ -33,9 +33,11 @@ typedef struct nf_cpu_backward_plan {
     /* What waits in the workspace between the two visits to a band. Where the statistic of softmax
      * is found with the band, that leaves its exponentials in the place of n. */
     bool holds, has_exponentials;
+    bool holds_all; /* and not only n and g */
     int threads;
     bool prefetches, streams;
-    nf_cpu_slabs slabs; /* of whole tasks, and unless it is split of whole groups */
+    bool band_fits_core; /* in its own caches, so the whole of the next one is prefetched */
+    nf_cpu_slabs slabs;  /* of whole tasks, and unless it is split of whole groups */
 
     nf_cpu_partials partials[NF_PASS_MAX_OPERANDS];
     size_t records_offset, piece_sums_offset, sums_offset; /* of the split method */

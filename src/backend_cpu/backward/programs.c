@@ -63,14 +63,42 @@ static bool is_dear(const builder *b, int begin, int end)
            (steps & (steps - 1) || b->pass->forward.steps[__builtin_ctzll(steps)].op != NF_OP_RELU);
 }
 
-static bool has_slot_across(const builder *b)
+/* What the steps after the main statistic pass to slots that were kept before it. */
+typedef struct shares {
+    uint64_t steps;
+    unsigned slots;
+} shares;
+
+static shares shares_across(const builder *b)
 {
     const nf_pass *forward = &b->pass->forward;
-    bool found = false;
-    for (int i = forward->steps_before; i < forward->step_count; i++)
-        found |=
-            forward->steps[i].slot && b->keepers[forward->steps[i].slot] < forward->steps_before;
+    shares found = {0};
+    for (int i = forward->steps_before; i < forward->step_count; i++) {
+        const nf_pass_step *step = &forward->steps[i];
+        if (step->slot && !nf_cpu_fills(step->op) &&
+            b->keepers[step->slot] < forward->steps_before) {
+            found.steps |= UINT64_C(1) << i;
+            found.slots |= 1U << step->slot;
+        }
+    }
     return found;
+}
+
+/* Stores g and the slots' gradients so far, for the second visit. */
+static void hold_gradients(builder *b, unsigned slots)
+{
+    nf_cpu_hold(b, NF_CPU_HELD_G);
+    for (int role = NF_CPU_HELD_SHARES; slots; slots &= slots - 1, role++) {
+        nf_cpu_emit_load(b, b->slot_gradients[__builtin_ctz(slots)]);
+        nf_cpu_hold(b, role);
+    }
+}
+
+static void resume_gradients(builder *b, unsigned slots)
+{
+    nf_cpu_emit_load(b, nf_cpu_held_port(b, NF_CPU_HELD_G));
+    for (int role = NF_CPU_HELD_SHARES; slots; slots &= slots - 1, role++)
+        b->slot_gradients[__builtin_ctz(slots)] = nf_cpu_held_port(b, role);
 }
 
 /* Whether n is dearer to make again than to store and load. */
@@ -158,14 +186,18 @@ static void build_visit(builder *b, int visit)
 
     /* What is dear to recompute waits in the workspace, if it fits. */
     const bool holds_n = plan->holds && is_n_dear(forward);
-    const bool holds_g = plan->holds && is_dear(b, before, count) && !has_slot_across(b);
-    if (plan->holds)
+    const shares across = shares_across(b);
+    const bool holds_g =
+        plan->holds && is_dear(b, before, count) &&
+        __builtin_popcount(across.slots) <= (plan->holds_all ? NF_CPU_MAX_HELD_SHARES : 0);
+    if (plan->holds_all)
         hold_mask(b, visit);
 
     b->wanted = wanted_steps(b, begin, visit == 0 ? count : reach_of_visit(forward, visit - 1));
+    b->wanted |= holds_g ? across.steps : 0;
     go_out_to_n(b, begin, holds_n);
     if (holds_g && visit > 0) {
-        nf_cpu_emit_load(b, nf_cpu_held_port(b, NF_CPU_HELD_G));
+        resume_gradients(b, across.slots);
     } else {
         nf_cpu_go_out(b, before, before, nf_cpu_inputs_read(b, before, count, true));
         load_dy(b);
@@ -174,7 +206,7 @@ static void build_visit(builder *b, int visit)
     if (summed == last)
         nf_cpu_sum_groups(b, last);
     if (visit == 0 && holds_g)
-        nf_cpu_hold(b, NF_CPU_HELD_G);
+        hold_gradients(b, across.slots);
     if (!last->crosses)
         return;
     nf_cpu_cross(b, last);

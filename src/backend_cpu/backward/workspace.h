@@ -7,12 +7,16 @@
 
 enum {
     NF_CPU_LONGEST_TILE = 4096,
-    NF_CPU_HELD_BAND = 1 << 18, /* floats: a group of a diffusion model, as large as an L2 cache */
-    NF_CPU_HELD_PITCH = NF_CPU_HELD_BAND + 320, /* so that the arrays fall on different sets */
-    NF_CPU_LONG_RUN = 256,                      /* values that pay for a tile of their own */
+    NF_CPU_HELD_BAND = 1 << 18,  /* floats: a group of a diffusion model, as large as an L2 cache */
+    NF_CPU_SMALL_BAND = 1 << 15, /* floats in each held array but those of n and g */
+    NF_CPU_HELD_GAP = 320,       /* after each, so that they fall on different sets of the cache */
+    NF_CPU_MAX_HELD_SHARES = 2,
+    NF_CPU_SMALL_ARRAYS = 1 + NF_CPU_MAX_HELD_SHARES,
+    NF_CPU_LONG_RUN = 256, /* values that pay for a tile of their own */
     /* Of each statistic: three coefficients, two sums that are read and two that are written. */
     NF_CPU_TABLES = 7,
-    NF_CPU_BACKWARD_STAGES = 6 + 2 * NF_PASS_MAX_OPERANDS + NF_CPU_TABLES * NF_PASS_MAX_STATISTICS,
+    NF_CPU_BACKWARD_STAGES =
+        5 + NF_CPU_SMALL_ARRAYS + 2 * NF_PASS_MAX_OPERANDS + NF_CPU_TABLES * NF_PASS_MAX_STATISTICS,
     /* Each step's input, two for each statistic, each slot's gradient, one to set g aside, and one
        to rotate in. */
     NF_CPU_TAPES = NF_CPU_MAX_STEPS + 2 * NF_PASS_MAX_STATISTICS + NF_PASS_MAX_SLOTS + 2,
@@ -36,7 +40,8 @@ enum nf_cpu_role {
     NF_CPU_HELD_N = NF_CPU_SHIFT + NF_CPU_TABLES * NF_PASS_MAX_STATISTICS,
     NF_CPU_HELD_G,
     NF_CPU_HELD_MASK,
-    NF_CPU_OPERANDS,
+    NF_CPU_HELD_SHARES, /* and what the steps after the statistic pass to slots from before it */
+    NF_CPU_OPERANDS = NF_CPU_HELD_SHARES + NF_CPU_MAX_HELD_SHARES,
     NF_CPU_GRADIENTS = NF_CPU_OPERANDS + NF_PASS_MAX_OPERANDS,
     NF_CPU_ROLES = NF_CPU_GRADIENTS + NF_PASS_MAX_OPERANDS
 };
@@ -98,7 +103,8 @@ typedef struct nf_cpu_backward_workspace {
     float piece_sums[2][NF_CPU_PANEL_GROUPS];
     float factors[NF_PASS_MAX_STATISTICS][2][NF_CPU_PANEL_GROUPS + NF_CPU_SLACK];
     float stages[NF_CPU_BACKWARD_STAGES][NF_CPU_LONGEST_TILE + 2 * NF_CPU_SLACK];
-    float held[3 * NF_CPU_HELD_PITCH];
+    float held[2][NF_CPU_HELD_BAND + NF_CPU_HELD_GAP];
+    float held_small[NF_CPU_SMALL_ARRAYS][NF_CPU_SMALL_BAND + NF_CPU_HELD_GAP];
 } nf_cpu_backward_workspace;
 
 #endif

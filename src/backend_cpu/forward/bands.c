@@ -114,11 +114,31 @@ static void open_chains(const nf_cpu_job *job, nf_cpu_workspace *workspace, cons
         nf_cpu_open_after_from(job, workspace, box, r->holder);
     else if (pass->y.data)
         nf_cpu_open_after(job, workspace, box, r->holds ? NF_CPU_FROM_HELD : NF_CPU_FROM_X);
+}
 
-    if (nf_pass_applies(pass))
-        nf_cpu_prefetch_along(job, &workspace->after, NF_K2, job->plan.band);
-    else if (r->holds)
-        nf_cpu_prefetch_onward(job, &workspace->before);
+/* Memory stays busy if the next band arrives during all the work on this one. Says whether the
+ * sweeps are to ask for x. */
+static bool plan_prefetches(const nf_cpu_job *job, nf_cpu_workspace *workspace, const route *r)
+{
+    const nf_pass *pass = job->pass;
+    const int64_t band = job->plan.band;
+    const bool has_before = r->holds && !r->addend && !pass->inner_count;
+    if (!job->plan.prefetches)
+        return false;
+    if (!nf_pass_applies(pass)) {
+        if (has_before)
+            nf_cpu_prefetch_onward(job, &workspace->before);
+        return !has_before;
+    }
+    if (has_before && nf_cpu_has_dear_steps(pass, 0, pass->steps_before)) {
+        nf_cpu_prefetch_along(job, &workspace->before, NF_K2, band);
+        return false;
+    }
+    const bool is_dear = nf_cpu_has_dear_steps(pass, pass->steps_before, pass->step_count);
+    if (has_before && !is_dear)
+        nf_cpu_prefetch_operands(job, &workspace->before, 0, pass->steps_before, NF_K2, band);
+    nf_cpu_prefetch_along(job, &workspace->after, NF_K2, band);
+    return !is_dear && !r->addend;
 }
 
 /* Points the panel at the band that starts at group `first`. It may get fewer rows. */
@@ -173,13 +193,15 @@ static void run_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
     panel.pitch = length * element_bytes(panel.dtype);
     if (pass->statistic == NF_STAT_SOFTMAX)
         panel.kept = nf_cpu_exponentials(workspace);
-    /* Memory stays busy if the next band arrives during all the work on this one. */
-    if (r.in_place && job->plan.prefetches)
+    const bool sweeps_prefetch = plan_prefetches(job, workspace, &r);
+    if (r.in_place && sweeps_prefetch)
         panel.ahead = max_i64(job->plan.band * panel.pitch, NF_CPU_PREFETCH_BYTES);
 
     for (int64_t first = begin; first < end; first += panel.rows) {
         panel.rows = (int)min_i64(job->plan.band, end - first);
         fetch_band(job, workspace, &r, &box, first, &panel);
+        if (!r.in_place && sweeps_prefetch)
+            nf_cpu_prefetch_in_sweep(pass, first, job->plan.band, &panel);
         if (!pass->records_given)
             job->kernels->summarize(pass->statistic, &panel, &summaries);
         nf_cpu_conclude(job, &summaries, first, panel.rows, &coefficients);

@@ -84,7 +84,7 @@ void nf_cpu_run_split(const nf_cpu_job *job);
 void nf_cpu_run_merge(const nf_cpu_job *job);
 void nf_cpu_run_windows(const nf_cpu_job *job);
 
-/* Runs a pointwise pass or bands, slab by slab. */
+/* Runs any method but the split one, slab by slab. */
 void nf_cpu_run_slabs(const nf_cpu_job *job);
 
 /* The split method's first or second go over the values: of one piece, and of all, in slabs. */
@@ -107,7 +107,8 @@ bool nf_cpu_is_read_too(const nf_pass *pass, const nf_view *output);
 
 static inline bool nf_cpu_is_streamed(const nf_cpu_job *job, const nf_view *output)
 {
-    return job->plan.streams && !nf_cpu_is_read_too(job->pass, output);
+    return job->plan.streams && !nf_cpu_is_read_too(job->pass, output) &&
+           !(job->plan.is_in_slab && nf_cpu_is_buffered(&job->workspaces->slabs, output));
 }
 
 /* Opens `before`, from x to `held`. Unless it `writes`, its stores only round. */
@@ -141,7 +142,19 @@ void nf_cpu_open_after_from(const nf_cpu_job *job, nf_cpu_workspace *workspace,
 void nf_cpu_prefetch_along(const nf_cpu_job *job, nf_cpu_chain *chain, enum nf_pass_axis axis,
                            int64_t count);
 
-/* The same, a little further in the order of the chain's box. */
+/* The same for only the operands of some steps. */
+void nf_cpu_prefetch_operands(const nf_cpu_job *job, nf_cpu_chain *chain, int begin, int end,
+                              enum nf_pass_axis axis, int64_t count);
+
+/* Has the sweeps of the rows from number `first` on prefetch the next band of x, if that is dense.
+ */
+void nf_cpu_prefetch_in_sweep(const nf_pass *pass, int64_t first, int64_t band,
+                              nf_cpu_panel *panel);
+
+/* Whether these steps take longer than to fetch their values from memory. */
+bool nf_cpu_has_dear_steps(const nf_pass *pass, int begin, int end);
+
+/* As nf_cpu_prefetch_along, a little further in the order of the chain's box. */
 void nf_cpu_prefetch_onward(const nf_cpu_job *job, nf_cpu_chain *chain);
 
 /* Records -------------------------------------------------------------------------------------- */

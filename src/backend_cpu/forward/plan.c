@@ -106,12 +106,20 @@ static bool sweeps_across(const nf_pass *pass, const nf_cpu_plan *plan)
            pass->size[NF_K2] >= NARROWEST_STRIP;
 }
 
+static nf_cpu_box box_of(const nf_pass *pass, const nf_cpu_plan *plan)
+{
+    nf_cpu_box whole = {.geometry = plan->geometry};
+    memcpy(whole.size, pass->size, sizeof whole.size);
+    return whole;
+}
+
 static void cut_rows(const nf_pass *pass, nf_cpu_plan *plan)
 {
     plan->length = nf_pass_group_length(pass);
     plan->piece_length = ROW_PIECE;
     plan->pieces = plan->length / ROW_PIECE;
     plan->strip = 1;
+    nf_cpu_count_units(pass, plan);
     if (nf_cpu_has_slabs(&plan->slabs)) {
         const nf_cpu_range last = nf_cpu_piece_at(plan, plan->pieces - 1);
         const int64_t least[NF_PASS_AXES] = {1, 1, 1, 1, last.end - last.begin};
@@ -122,7 +130,7 @@ static void cut_rows(const nf_pass *pass, nf_cpu_plan *plan)
     }
 }
 
-static void cut_columns(const nf_pass *pass, nf_cpu_plan *plan)
+static void cut_columns(const nf_pass *pass, int64_t most_columns, nf_cpu_plan *plan)
 {
     const int64_t groups = pass->size[NF_K2], width = pass->size[NF_R1], columns = groups * width;
     plan->length = pass->size[NF_R0];
@@ -132,28 +140,45 @@ static void cut_columns(const nf_pass *pass, nf_cpu_plan *plan)
     plan->piece_length = round_up(rows, NF_CPU_COLUMN_LENGTH * plan->fold);
     plan->pieces = max_i64(1, plan->length / plan->piece_length);
 
-    /* Wide strips read memory in long runs. They are narrowed only to give each thread one, or
-     * where a tensor is transposed, so that a span has enough rows to fill its lines. */
-    const int64_t widest = nf_cpu_has_slabs(&plan->slabs) ? max_i64(NARROWEST_STRIP / width, 1)
-                                                          : NF_CPU_PANEL_GROUPS / width;
-    plan->slabs.read = plan->slabs.written = 0;
+    /* Wide strips read memory in long runs. They are narrowed to give each thread one. */
+    const int64_t widest = max_i64(most_columns / width, 1);
     const int64_t tasks = pass->size[NF_K0] * pass->size[NF_K1] * plan->pieces;
     int64_t strips = divide_up(groups, widest);
     if (tasks < plan->threads)
         strips = round_up(strips, divide_up(plan->threads, tasks));
     const int64_t strip = round_up(divide_up(groups, strips), divide_up(NARROWEST_STRIP, width));
     plan->strip = min_i64(groups, min_i64(strip, widest));
+    nf_cpu_count_units(pass, plan);
+}
+
+/* Slabs are of whole strips, which are narrowed until they fit. Where they are too long or too few,
+ * the narrowest remain, whose spans are square enough to be transposed as they are gathered. */
+static void cut_columns_in_slabs(const nf_pass *pass, nf_cpu_plan *plan)
+{
+    const nf_cpu_box whole = box_of(pass, plan);
+    const nf_cpu_slabs found = plan->slabs;
+    for (int64_t columns = 4L * NARROWEST_STRIP; columns >= NARROWEST_STRIP; columns /= 2) {
+        cut_columns(pass, columns, plan);
+        const int64_t least[] = {1, 1, plan->strip, pass->size[NF_R0], pass->size[NF_R1]};
+        plan->slabs = found;
+        nf_cpu_cut_slabs(pass, &whole, least, plan->threads, &plan->slabs);
+        if (nf_cpu_has_slabs(&plan->slabs) &&
+            parts_along(&whole, plan->slabs.extent, NF_CPU_KEPT) >= plan->threads)
+            return;
+    }
+    plan->slabs.read = plan->slabs.written = 0;
 }
 
 /* Both methods merge the same pieces in the same order, so the choice changes no bits. */
 static void plan_units(const nf_pass *pass, int64_t cache_bytes, nf_cpu_plan *plan)
 {
-    if (plan->geometry == NF_GEOMETRY_ROWS)
+    const bool columns = plan->geometry == NF_GEOMETRY_COLUMNS;
+    if (!columns)
         cut_rows(pass, plan);
+    else if (nf_cpu_has_slabs(&plan->slabs))
+        cut_columns_in_slabs(pass, plan);
     else
-        cut_columns(pass, plan);
-    plan->strips = divide_up(pass->size[NF_K2], plan->strip);
-    plan->units = pass->size[NF_K0] * pass->size[NF_K1] * plan->strips;
+        cut_columns(pass, NF_CPU_PANEL_GROUPS, plan);
 
     /* Each thread has the unit it is on and the next in cache. A quarter more time is accepted
      * from an uneven share of units. */
@@ -162,10 +187,10 @@ static void plan_units(const nf_pass *pass, int64_t cache_bytes, nf_cpu_plan *pl
     const bool even = round_up(plan->units, plan->threads) - plan->units <= plan->units / 4;
     /* A server's last cache is large and slow: to read the weights from it for every row costs more
      * than a second read of x. */
-    const double shared = plan->geometry == NF_GEOMETRY_ROWS ? shared_row_bytes(pass) : 0;
+    const double shared = columns ? 0 : shared_row_bytes(pass);
     const bool rereads = shared > NF_CPU_CORE_CACHE_BYTES && pass->size[NF_K2] > plan->threads;
     plan->across = shared > 0;
-    const bool stays = fits && even && !rereads && !nf_cpu_has_slabs(&plan->slabs);
+    const bool stays = nf_cpu_has_slabs(&plan->slabs) ? columns : fits && even && !rereads;
     plan->method = plan->pieces == 1 || stays ? NF_CPU_RESIDENT : NF_CPU_SPLIT;
     if (plan->method == NF_CPU_SPLIT) {
         const size_t per_group = 3 * (plan->pieces * sizeof(double) + sizeof(float));
@@ -207,13 +232,6 @@ static void plan_windows(const nf_pass *pass, int threads, int64_t cache_bytes, 
     plan->streams = bytes > (double)cache_bytes;
 }
 
-static nf_cpu_box box_of(const nf_pass *pass, const nf_cpu_plan *plan)
-{
-    nf_cpu_box whole = {.geometry = plan->geometry};
-    memcpy(whole.size, pass->size, sizeof whole.size);
-    return whole;
-}
-
 static void find_transposed(const nf_pass *pass, nf_cpu_plan *plan)
 {
     const nf_cpu_box whole = box_of(pass, plan);
@@ -241,7 +259,12 @@ void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_
         return;
     }
     const int64_t values = nf_pass_groups(pass) * nf_pass_group_length(pass);
-    *plan = (nf_cpu_plan){.geometry = geometry_of(pass), .values = values, .fold = 1};
+    static const nf_cpu_plan blank = {.fold = 1};
+    const nf_cpu_plan *from = &blank;
+    __asm__("" : "+r"(from)); /* or GCC clears it by a string instruction, which is slow to start */
+    *plan = *from;
+    plan->geometry = geometry_of(pass);
+    plan->values = values;
     plan->threads = nf_cpu_useful_threads(threads, values);
     plan_traffic(pass, values, cache_bytes, plan);
     if (values >= NF_CPU_FEWEST_IN_SLABS && pass->statistic != NF_STAT_MERGE)
@@ -289,6 +312,6 @@ void nf_cpu_describe_plan(const nf_pass *pass, const nf_cpu_plan *plan, nf_text 
     if (nf_cpu_has_slabs(&plan->slabs))
         nf_text_append(text, ", transposed in slabs");
     nf_text_append(text, ", %d thread%s", plan->threads, plan->threads == 1 ? "" : "s");
-    if (plan->streams && nf_pass_applies(pass) && !nf_cpu_has_slabs(&plan->slabs))
+    if (plan->streams && nf_pass_applies(pass))
         nf_text_append(text, ", streaming stores");
 }

@@ -13,7 +13,7 @@ enum { NF_CPU_HELD_VALUES = NF_CPU_COLUMN_LENGTH * NF_CPU_PANEL_GROUPS };
 enum { NF_CPU_CORE_CACHE_BYTES = 2 << 20 };
 
 /* A smaller pass is in L1, and has no time to look for transposed tensors. */
-enum { NF_CPU_FEWEST_IN_SLABS = 4096 };
+enum { NF_CPU_FEWEST_IN_SLABS = 6144 };
 
 enum nf_cpu_method {
     NF_CPU_POINTWISE,
@@ -50,6 +50,7 @@ typedef struct nf_cpu_plan {
     /* Those of long rows are some of the rows by a piece, whose longest is their extent along R1.
      */
     nf_cpu_slabs slabs;
+    bool is_in_slab; /* this is the plan of one slab, on one thread */
 
     size_t scratch_bytes;
 } nf_cpu_plan;
@@ -64,6 +65,12 @@ static inline nf_cpu_range nf_cpu_piece_at(const nf_cpu_plan *plan, int64_t piec
     const int64_t begin = piece * plan->piece_length;
     return (nf_cpu_range){begin,
                           piece + 1 == plan->pieces ? plan->length : begin + plan->piece_length};
+}
+
+static inline void nf_cpu_count_units(const nf_pass *pass, nf_cpu_plan *plan)
+{
+    plan->strips = divide_up(pass->size[NF_K2], plan->strip);
+    plan->units = pass->size[NF_K0] * pass->size[NF_K1] * plan->strips;
 }
 
 static inline nf_cpu_team nf_cpu_team_of(const nf_cpu_plan *plan)

@@ -9,7 +9,7 @@ static nf_cpu_job job_in_slab(const nf_cpu_job *job, nf_cpu_workspace *workspace
     own.pass = &workspace->slabs.pass.forward;
     own.workspaces = workspace;
     own.plan.threads = 1;
-    own.plan.prefetches = own.plan.streams = false;
+    own.plan.is_in_slab = true;
     own.plan.slabs.read = own.plan.slabs.written = 0;
     return own;
 }
@@ -38,7 +38,7 @@ static void run_slabs(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
 {
     const nf_cpu_slabs *slabs = &job->plan.slabs;
     const nf_cpu_box whole = nf_cpu_whole_box(job);
-    const nf_cpu_job own = job_in_slab(job, workspace);
+    nf_cpu_job own = job_in_slab(job, workspace);
     for (int64_t index = begin; index < end; index++) {
         const nf_cpu_box slab = part_at(&whole, slabs->extent, NF_CPU_ALL_AXES, index);
         nf_pass *pass = &workspace->slabs.pass.forward;
@@ -46,6 +46,8 @@ static void run_slabs(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
         nf_cpu_enter_slab(workspace, slabs, slab.geometry, slab.start, NULL);
         nf_cpu_fetch_slab(job->kernels, workspace, job->pass, slabs->read, &slab);
         narrow_pass(pass, &slab);
+        if (own.plan.units)
+            nf_cpu_count_units(pass, &own.plan);
         nf_cpu_run_job(&own);
         nf_cpu_enter_slab(workspace, slabs, slab.geometry, slab.start, NULL);
         nf_cpu_deliver_slab(job->kernels, workspace, job->pass, slabs->written, &slab);

@@ -73,6 +73,13 @@ static bool find_in_x(nf_cpu_walk *x, int64_t position, nf_cpu_panel *panel)
     return true;
 }
 
+/* The second sweep is the slower, and asks for all of the next panel. */
+static bool sweeps_twice(enum nf_statistic statistic)
+{
+    return statistic == NF_STAT_SOFTMAX || statistic == NF_STAT_LOG_SOFTMAX ||
+           statistic == NF_STAT_LOGSUMEXP;
+}
+
 static void summarize_panel(reader *r, int64_t position, int64_t rows, int64_t width,
                             const nf_cpu_summaries *summaries)
 {
@@ -82,7 +89,8 @@ static void summarize_panel(reader *r, int64_t position, int64_t rows, int64_t w
     panel.by_column = job->plan.geometry == NF_GEOMETRY_COLUMNS;
     if (pass->steps_before == 0 && find_in_x(&r->x, position, &panel)) {
         if (job->plan.prefetches)
-            panel.ahead = panel.by_column ? rows * panel.pitch : NF_CPU_PREFETCH_BYTES;
+            panel.ahead = panel.by_column || sweeps_twice(pass->statistic) ? rows * panel.pitch
+                                                                           : NF_CPU_PREFETCH_BYTES;
     } else {
         if (!r->chain_is_open) {
             nf_cpu_open_before(job, r->workspace, &r->unit->box, !nf_pass_applies(pass));

@@ -75,7 +75,7 @@ NF_INLINE void prefetch_block(const nf_cpu_prefetch *p, nf_dtype dtype, block b)
     NF_INLINE void name##_as(const nf_cpu_instruction *in, int kind, block b, vec *v)              \
     {                                                                                              \
         (void)kind;                                                                                \
-        EACH_VECTOR_J v[j] = op_##name(v[j], (scalars){in->a, in->b});                             \
+        MAP_VECTORS(IS_LONG(NF_OP_##ID), v, b.vectors, op_##name(old, (scalars){in->a, in->b}))    \
     }
 NF_UNARY_OPS(UNARY_AS)
 

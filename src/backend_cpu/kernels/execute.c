@@ -129,7 +129,7 @@ static __attribute__((noinline)) void run_tail(const nf_cpu_program *program, in
                                                int64_t end, bool stream)
 {
     enum { HALF = BLOCK_VECTORS / 2 * LANES, LENGTH = TAIL_VECTORS * LANES };
-    if (at + HALF <= end) {
+    if (LANES > 4 && at + HALF <= end) { /* which narrow vectors can do without */
         run_block(program, (block){at, BLOCK_VECTORS / 2, HALF}, stream);
         at += HALF;
     }

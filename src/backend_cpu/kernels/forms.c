@@ -24,6 +24,8 @@
 #define ROUNDED_RMS_NORM(I, T) SCALE(I, T) I(ROUND_BF16, round_bf16, SCALAR) I(MUL, mul, T)
 #define SHORT_LAYER_NORM(I, T) NORM(I, NF_CPU_SPREAD, NF_F32)
 #define SHORT_RMS_NORM(I, T) I(MUL, mul, NF_CPU_SPREAD) I(MUL, mul, NF_F32)
+#define SHORT_ROUNDED_RMS_NORM(I, T)                                                               \
+    I(MUL, mul, NF_CPU_SPREAD) I(ROUND_BF16, round_bf16, SCALAR) I(MUL, mul, NF_F32)
 #define SOFTMAX(I, kind) I(SUB, sub, kind) I(LOW_EXP, low_exp, SCALAR) I(MUL, mul, kind)
 #define LONG_SOFTMAX(I, T) SOFTMAX(I, SCALAR)
 #define COLUMN_SOFTMAX(I, T) SOFTMAX(I, NF_F32)
@@ -50,6 +52,7 @@
     EACH_DTYPE(X, SWIGLU)                                                                          \
     EACH_DTYPE(X, SHORT_LAYER_NORM)                                                                \
     EACH_DTYPE(X, SHORT_RMS_NORM)                                                                  \
+    X(SHORT_ROUNDED_RMS_NORM, BF16, BF16, BF16)                                                    \
     X(ROUNDED_RMS_NORM, BF16, BF16, BF16)                                                          \
     X(ROUNDED_RMS_NORM, F32, BF16, BF16)                                                           \
     X(RMS_NORM, F32, BF16, BF16)                                                                   \

@@ -4,6 +4,7 @@
 #define NF_CPU_KERNELS_FORMULAS_H
 
 #include "backend_cpu/kernels/elementary.h"
+#include "core/ops.h"
 
 /* `then` in the lanes where a comparison of vectors holds, and 0 in the others. */
 #define WHERE(comparison, then) ((vec)((vec_bits)(comparison) & (vec_bits)(then)))
@@ -34,6 +35,30 @@ NF_INLINE vec gated_slope(vec v, vec u, vec slope)
 typedef struct scalars {
     float a, b;
 } scalars;
+
+/* Long and rare formulas go over a block in a loop through memory, to save code. */
+#define IS_LONG(op)                                                                                \
+    ((op) == NF_OP_POW || (op) == NF_OP_LOG || (op) == NF_OP_LOG1P || (op) == NF_OP_ERF ||         \
+     (op) == NF_OP_SIN)
+
+/* Sets each of `count` vectors r[j] to the expression, which sees the old one as `old`. */
+#define MAP_VECTORS(in_loop, r, count, expression)                                                 \
+    if (in_loop) {                                                                                 \
+        vec spilled[8];                                                                            \
+        NF_UNROLLED for (int j = 0; j < (count); j++) spilled[j] = (r)[j];                         \
+        NF_ROLLED for (int j = 0; j < (count); j++)                                                \
+        {                                                                                          \
+            const vec old = spilled[j];                                                            \
+            spilled[j] = expression;                                                               \
+        }                                                                                          \
+        NF_UNROLLED for (int j = 0; j < (count); j++)(r)[j] = spilled[j];                          \
+    } else {                                                                                       \
+        NF_UNROLLED for (int j = 0; j < (count); j++)                                              \
+        {                                                                                          \
+            const vec old = (r)[j];                                                                \
+            (r)[j] = expression;                                                                   \
+        }                                                                                          \
+    }
 
 #define UNUSED __attribute__((unused))
 #define UNARY(name) NF_INLINE vec op_##name(vec v, UNUSED scalars s)

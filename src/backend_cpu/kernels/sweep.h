@@ -26,6 +26,7 @@ typedef struct sweeper {
     nf_dtype dtype;
     bool by_column;
     int64_t ahead;
+    bool halves;
     uintptr_t to_addend; /* bytes from a value */
 } sweeper;
 
@@ -83,6 +84,12 @@ NF_INLINE tally take(sweeper s, tally t, const char *row, int64_t index, int cou
 NF_INLINE void prefetch_stride(sweeper s, const char *row, int64_t index)
 {
     const int64_t size = element_bytes(s.dtype);
+    if (s.dtype == NF_F32 && !s.by_column && s.halves) {
+        NF_UNROLLED
+        for (int64_t line = 0; line < size * STRIDE / 2; line += NF_CPU_LINE)
+            prefetch(NULL, s.ahead + (int64_t)(((uintptr_t)row + index * size) / 2) + line);
+        return;
+    }
     NF_UNROLLED
     for (int64_t line = 0; line < size * STRIDE; line += NF_CPU_LINE)
         prefetch(row, s.ahead + index * size + line);
@@ -298,9 +305,9 @@ NF_INLINE void sweep_columns(sweeper s, nf_cpu_panel p, sweep_arrays *arrays)
 NF_INLINE void sweep_typed(sweep_kind kind, nf_dtype dtype, const nf_cpu_panel *panel,
                            sweep_arrays *arrays)
 {
-    const sweeper s = {kind, dtype, false, panel->ahead, 0};
+    const sweeper s = {kind, dtype, false, panel->ahead, .halves = panel->halves};
     if (panel->by_column)
-        sweep_columns((sweeper){kind, dtype, true, panel->ahead, 0}, *panel, arrays);
+        sweep_columns((sweeper){kind, dtype, true, .ahead = panel->ahead}, *panel, arrays);
     else if (panel->width <= SHORT_ROW)
         sweep_rows(s, *panel, true, arrays);
     else
