@@ -9,9 +9,10 @@ import torch
 from normfuse import InvalidArgumentError, UnsupportedError, _native
 from normfuse.torch import _execution, _training, functional
 from normfuse.torch._codegen import compile_nodes, map_nodes
+from normfuse.torch._forms import is_usable
 from normfuse.torch._lowering import POSITIONS, PRODUCTS, NoSingleChain
 from normfuse.torch._operations import IDLE, Operation
-from normfuse.torch._plan import MustBegin, Refusal, is_usable, make_plan
+from normfuse.torch._plan import MustBegin, Refusal, make_plan
 from normfuse.torch._private import allows_tf32, any_autocast, is_intercepted, is_transformed
 from normfuse.torch._report import Entry, place_of, running
 from normfuse.torch._rules import ALONE, changes_nothing, is_left, is_worth_fusing

@@ -5,7 +5,7 @@ slot are one tensor in PyTorch, as after an in-place operation or a cast that ch
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,39 +18,23 @@ from normfuse._arrays import dense_strides
 from normfuse._steps import name_of
 from normfuse.torch import _aliases, _probe
 from normfuse.torch._codegen import compile_nodes, map_nodes
+from normfuse.torch._forms import OTHER_DTYPES, check_tensors, is_usable, lower, values_in
 from normfuse.torch._lowering import (
-    BINARY,
-    LOWERINGS,
     NORMS,
     POOLS,
     POSITIONS,
     PRODUCTS,
     ROTATIONS,
     SELECTIONS,
-    NoSingleChain,
 )
 from normfuse.torch._operations import Operation
 from normfuse.torch._schedule import Form, Source, Stage, Value, schedule
-from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, autocast_dtype
+from normfuse.torch._tensors import DTYPES, autocast_dtype
 
 _CPU = torch.device("cpu")
 
-# What gives t - v and t / v from v. The second is how PyTorch divides a number by a tensor.
-_SWAPPED = {"sub": ([nf.neg()], "add"), "div": ([nf.reciprocal()], "mul")}
-
-# The arguments that are not floating, with the dtype that PyTorch wants of each.
-_OTHER_DTYPES = {
-    "mask": torch.bool,
-    "condition": torch.bool,
-    "target": torch.int64,
-    "seed": torch.int64,
-}
-
 # These take a result's value from other places in their input.
 _MOVING_STEPS = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool", *ROTATIONS)
-
-# Every device takes a rotation up to this width, in both directions.
-_MAX_ROTATED = 1024
 
 
 class MustBegin(UnsupportedError):
@@ -79,48 +63,6 @@ class Plan:
     outputs: list[Any] = field(default_factory=list)
 
 
-def is_usable(tensor: torch.Tensor, dtypes: Collection[torch.dtype] = DTYPES) -> bool:
-    return (
-        type(tensor) in PLAIN_TYPES
-        and tensor.dtype in dtypes
-        and tensor.layout == torch.strided
-        and (tensor.is_cpu or tensor.is_cuda)
-    )
-
-
-def _values_in(arguments: dict[str, Any]) -> list[Value]:
-    return [value for value in arguments.values() if type(value) is Value]
-
-
-def _check_tensors(arguments: dict[str, Any]) -> None:
-    for key, value in arguments.items():
-        if key == "target" and type(value) is Value and value.dtype in DTYPES:
-            continue  # probabilities, of which the lowering speaks
-        dtypes = [_OTHER_DTYPES[key]] if key in _OTHER_DTYPES else DTYPES
-        if isinstance(value, torch.Tensor) or (type(value) is Value and value.dtype not in dtypes):
-            kind = type(value).__name__ if isinstance(value, torch.Tensor) else "Tensor"
-            raise UnsupportedError(
-                f"normfuse can't take a {value.dtype} {kind} on {value.device.type}"
-            )
-    if len({value.device for value in _values_in(arguments)}) > 1:
-        raise UnsupportedError("its tensors are on different devices")
-
-
-def _selection(arguments: dict[str, Any]) -> Form:
-    """A masked_fill is a where with its value first."""
-    if "mask" in arguments:
-        condition, chosen, other = arguments["mask"], arguments["value"], arguments["input"]
-        if type(other) is not Value or (type(chosen) is Value and chosen.shape):
-            raise UnsupportedError("it must fill a tensor with one value")
-    else:
-        condition, chosen, other = (arguments[key] for key in ("condition", "input", "other"))
-    if type(chosen) is Value:
-        return Form(chosen, LOWERINGS["where"](chosen, condition, other))
-    if type(other) is not Value:
-        raise NoSingleChain("it chooses between two numbers")
-    return Form(other, LOWERINGS["masked_fill"](other, condition, chosen))
-
-
 def _transposes(source: Value, result: Value) -> bool:
     """Whether a source at least as large as the result runs along another of the result's axes."""
     if len(source.shape) != len(result.shape) or math.prod(source.shape) < math.prod(result.shape):
@@ -141,7 +83,7 @@ class _Planner:
         self.known: dict[Node, Any] = dict(zip(inputs, values, strict=True))
         for slot, (node, value) in enumerate(zip(inputs, values, strict=True)):
             if isinstance(value, torch.Tensor) and is_usable(
-                value, (*DTYPES, *_OTHER_DTYPES.values())
+                value, (*DTYPES, *OTHER_DTYPES.values())
             ):
                 shape = tuple(value.shape)
                 self.known[node] = Value(slot, shape, value.stride(), value.dtype, value.device)
@@ -154,26 +96,8 @@ class _Planner:
 
     def arguments_of(self, operation: Operation) -> dict[str, Any]:
         arguments: dict[str, Any] = map_nodes(operation.arguments, self.known.__getitem__)
-        _check_tensors(arguments)
+        check_tensors(arguments)
         return arguments
-
-    def lower(self, operation: Operation, arguments: dict[str, Any]) -> list[Form]:
-        name, value, other = operation.name, arguments["input"], arguments.get("other")
-        if name in SELECTIONS:
-            return [_selection(arguments)]
-        if name in ROTATIONS and value.shape[-1] > _MAX_ROTATED:
-            raise UnsupportedError(f"it rotates more than {_MAX_ROTATED} values")
-        forms = []
-        if type(value) is Value:
-            if operation.module and operation.module.check(value.shape):
-                raise NoSingleChain("its input has no batch axis")
-            forms.append(Form(value, LOWERINGS[name](**arguments)))
-        if name in BINARY and type(other) is Value and not (name == "div" and forms):
-            first, then = _SWAPPED.get(name, ([], name))
-            forms.append(Form(other, [*first, *LOWERINGS[then](other, value)]))
-        if not forms:
-            raise UnsupportedError(f"its input is a {type(value).__name__}")
-        return forms
 
     def add_cast(self, arguments: dict[str, Any], is_clamped: bool) -> Value:
         value, target = arguments["input"], arguments["dtype"]
@@ -206,18 +130,18 @@ class _Planner:
     def add_product(self, operation: Operation, arguments: dict[str, Any]) -> Value:
         value, weight = arguments["input"], arguments["weight"]
         dtype = autocast_dtype(value.device.type)
-        if dtype is None and len({tensor.dtype for tensor in _values_in(arguments)}) > 1:
+        if dtype is None and len({tensor.dtype for tensor in values_in(arguments)}) > 1:
             raise UnsupportedError("its tensors have different dtypes")
         dtype = dtype or value.dtype
         if self.slots[weight.slot].data_ptr() % weight.dtype.itemsize:
             raise UnsupportedError("its weight is not aligned, and a copy at each call is too slow")
-        steps = self.lower(operation, arguments)[0].steps
+        steps = lower(operation, arguments)[0].steps
         shape = _native.output_shape(value.shape, steps, self.slots)
         self.note_reads([weight, arguments["bias"]])
         if weight.dtype != dtype:
             cast = self.new_value(weight.shape, weight.strides, dtype, weight.device)
             self.plan.casts.append((weight.slot, cast))
-            steps = self.lower(operation, arguments | {"weight": cast})[0].steps
+            steps = lower(operation, arguments | {"weight": cast})[0].steps
         if dtype != torch.float32 and (value.slot in self.latest or value.dtype != dtype):
             steps.insert(0, nf.round_to(dtype))
         channels_last = (
@@ -266,7 +190,7 @@ class _Planner:
         casts = len(operation.nodes) > 1 or any(type(a) is torch.dtype for a in arguments.values())
         is_plain = all(
             tensor.dtype == value.dtype and _probe.is_in_order(tensor.shape, tensor.strides)
-            for tensor in _values_in(arguments)
+            for tensor in values_in(arguments)
         )
         if (
             is_plain
@@ -285,7 +209,7 @@ class _Planner:
         return self.new_value(shape, strides, sample.dtype, value.device)
 
     def add_step(self, operation: Operation, arguments: dict[str, Any]) -> Value:
-        forms = self.lower(operation, arguments)
+        forms = lower(operation, arguments)
         value, steps = forms[0]
         shape = _native.output_shape(value.shape, steps, self.slots)
         result: Value
@@ -303,9 +227,9 @@ class _Planner:
             forms = [Form(value, [step])]
         statistics = [arguments.pop(key, None) for key in ("running_mean", "running_var")]
         self.note_reads(statistics)
-        self.add_stage(forms, result, _values_in(arguments))
+        self.add_stage(forms, result, values_in(arguments))
         if operation.name in SELECTIONS:
-            self.stages[-1].starts = [v for v in _values_in(arguments) if v.dtype in DTYPES]
+            self.stages[-1].starts = [v for v in values_in(arguments) if v.dtype in DTYPES]
         if result.slot < self.input_count:
             self.plan.written.add(result.slot)
         return result
