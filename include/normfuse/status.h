@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 #define NF_VERSION_MAJOR 0
-#define NF_VERSION_MINOR 1
+#define NF_VERSION_MINOR 2
 #define NF_VERSION_PATCH 0
 
 #if defined(_WIN32) && defined(NF_BUILDING_LIBRARY)
@@ -31,7 +31,7 @@ typedef enum nf_status {
     NF_ERROR_DEVICE = 5         /* the driver reported a failure */
 } nf_status;
 
-/* The version of the library in use, such as "0.1.0". */
+/* The version of the library in use, such as "0.2.0". */
 NF_API const char *nf_version(void);
 
 /* The enumerator's name, such as "NF_ERROR_INVALID". Never NULL. */
