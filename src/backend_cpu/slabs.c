@@ -36,7 +36,7 @@ static const nf_view *view_at(const nf_pass *pass, uint32_t index)
 
 static nf_dtype buffered_as(const nf_view *view)
 {
-    return view->dtype == NF_RANDOM ? NF_F32 : view->dtype;
+    return nf_is_floating(view->dtype) ? view->dtype : NF_F32;
 }
 
 /* Planning ------------------------------------------------------------------------------------- */

@@ -24,6 +24,10 @@ static const test_case table[] = {
     {"columns", .x = {IMAGE, CHANNELS_LAST}, .y = {ROW_MAJOR}, CHAIN(INSTANCE_NORM(), WITH(ADD, FULL, ROW_MAJOR))},
     {"grouped_columns", .x = {IMAGE, CHANNELS_LAST}, .y = {ROW_MAJOR}, CHAIN(GROUP_NORM(4), WITH(MUL, FULL, ROW_MAJOR))},
     {"dropout", .x = {IMAGE, CHANNELS_LAST}, CHAIN(OP(SILU), DROPOUT(0.3f))},
+    {"after_groups_of_one", .x = {SHAPE(2, 70, 90, 1), .layout.order = "0213"},
+     CHAIN(OP(SUM, OVER(LAST)), WITH(MUL, FULL, ROW_MAJOR))},
+    {"infinities_in_8_bits", .x = {SHAPE(70, 90)},
+     CHAIN(WITH(MAXIMUM, FULL, TRANSPOSED, .dtype = NF_F8_E5M2, .data = NUMBERS(1, -INFINITY, INFINITY), NO_GRADIENT))},
     {"every_other_value", .x = {SHAPE(5, 333), .layout.spacing = 2}, .fence = FENCE_AFTER, CHAIN(OP(SUM, OVER(LAST)))},
 };
 /* clang-format on */

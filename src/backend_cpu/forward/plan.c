@@ -101,8 +101,9 @@ static void plan_bands(const nf_pass *pass, nf_cpu_plan *plan)
 /* Transposing would take longer than all the rest of a pass that only reads x once. */
 static bool sweeps_across(const nf_pass *pass, const nf_cpu_plan *plan)
 {
-    return plan->method == NF_CPU_BANDS && nf_pass_reduces(pass) && pass->steps_before == 0 &&
-           nf_is_floating(pass->x.dtype) && pass->x.stride[NF_K2] == 1 && pass->size[NF_R0] == 1 &&
+    return plan->method == NF_CPU_BANDS && plan->slabs.read & 1U << NF_CPU_VIEW_X &&
+           nf_pass_reduces(pass) && pass->steps_before == 0 && nf_is_floating(pass->x.dtype) &&
+           pass->x.stride[NF_K2] == 1 && pass->size[NF_R0] == 1 &&
            pass->size[NF_K2] >= NARROWEST_STRIP;
 }
 
@@ -278,7 +279,7 @@ void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_
         plan->method = NF_CPU_MERGE;
     else
         plan_bands(pass, plan);
-    if (nf_cpu_has_slabs(&plan->slabs) && sweeps_across(pass, plan)) {
+    if (sweeps_across(pass, plan)) {
         plan->side_by_side = true;
         plan->band = NF_CPU_PANEL_GROUPS;
         plan->slabs.read = plan->slabs.written = 0;
