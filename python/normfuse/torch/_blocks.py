@@ -15,8 +15,9 @@ from normfuse.torch import _private
 from normfuse.torch._known import is_pytorchs
 from normfuse.torch._sync_batch_norm import SyncBatchNorm
 
-# With fewer, a graph for each rate is no more work than the graphs around a layer.
-_MANY_RATES = 3
+# Of one kind, with graphs of their own. Beyond these, compiling costs more than it gains.
+MAX_BLOCKS = 4
+
 _DRAW = re.compile(r"bernoulli_?|uniform_|normal_|dropout(\dd)?")
 
 # Blocks with fewer modules than this between them are traced with their parent: that is quick, and
@@ -75,15 +76,17 @@ def _draws(function: FunctionType, depth: int = 2) -> bool:
 def layers_that_differ(model: nn.Module) -> set[type]:
     """The classes of the layers that draw at a rate of their own, as in stochastic depth.
 
-    Dynamo makes a constant of such a rate, and so would compile each block again.
+    Dynamo makes a constant of such a rate, and so would compile too many blocks of one kind.
     """
-    rates = defaultdict[tuple[type, str], set[float]](set)
-    for layer in model.modules():
-        forward = inspect.getattr_static(type(layer), "forward")
-        if type(forward) is FunctionType and not _private.children(layer) and _draws(forward):
-            for name, value in vars(layer).items():
-                rates[type(layer), name] |= {value} if type(value) is float else set()
-    return {kind for (kind, _), found in rates.items() if len(found) >= _MANY_RATES}
+    rates = defaultdict[tuple[Any, ...], set[float]](set)
+    for block in model.modules():
+        for path, layer in block.named_children():
+            forward = inspect.getattr_static(type(layer), "forward")
+            if type(forward) is FunctionType and not _private.children(layer) and _draws(forward):
+                place = (type(layer), kind_of(block), path)
+                for name, value in vars(layer).items():
+                    rates[(*place, name)] |= {value} if type(value) is float else set()
+    return {kind for (kind, *_), found in rates.items() if len(found) > MAX_BLOCKS}
 
 
 def is_lazy(module: nn.Module) -> bool:

@@ -27,9 +27,8 @@ from normfuse.torch._report import running, whole_forward
 from normfuse.torch._tensors import PLAIN_TYPES, autocast_state, warn_once
 
 # For one frame in one mode. Beyond these, compiling costs more than it gains: something changes at
-# every call, or with every block.
+# every call.
 _MAX_GRAPHS = 8
-_MAX_BLOCKS = 4
 
 DIFFERS = "its rate differs from block to block"
 _NOTHING = "it has nothing to fuse"
@@ -258,7 +257,7 @@ class Frames:
         blocks = self.graphs.get(id(code), {}).get(mode, [])
         if not self.strict and len(blocks) >= _MAX_GRAPHS:
             return "its arguments or attributes change too often for compiling to pay"
-        if not self.strict and len({*blocks, id(module)}) > _MAX_BLOCKS:
+        if not self.strict and len({*blocks, id(module)}) > _blocks.MAX_BLOCKS:
             return self._missed(call, code, _UNSHARED)
 
         for part in hooked.values():
