@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import fused_copy
 
-pytestmark = pytest.mark.pretrained
+pytestmark = [pytest.mark.pretrained, pytest.mark.usefixtures("lone_layers_are_ours")]
 
 # One of these is at the heart of each norm and activation, the hand-written ones included.
 OPERATORS = (
