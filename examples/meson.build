@@ -51,6 +51,17 @@ foreach name, needs : examples
   test(name, example, suite: 'examples', timeout: 120)
 endforeach
 
+# A library with sanitizers can't be loaded into a plain interpreter.
+if not meson.is_cross_build() and get_option('b_sanitize') == 'none'
+  test(
+    'foreign_call',
+    find_program('python3'),
+    args: [files('foreign_call.py'), libnormfuse.get_shared_lib()],
+    suite: 'examples',
+    timeout: 120,
+  )
+endif
+
 mpiexec = find_program('mpiexec', required: false)
 if mpiexec.found() and not meson.is_cross_build()
   mpi = dependency('mpi', language: 'c', required: false, include_type: 'system')

@@ -12,8 +12,8 @@ extern "C" {
  * meaning is private.
  *
  * `of` is the very pointer that the call has as x or that a step was given. If several steps have
- * it, its gradient is the sum over them. The gradient has the shape of `of`, and any dtype and
- * strides. If `gradient` is NULL, the entry asks for nothing. */
+ * it, its gradient is the sum over them. The gradient has the shape of `of`, and any floating
+ * dtype and strides. If `gradient` is NULL, the entry asks for nothing. */
 typedef struct nf_gradient {
     int32_t mode;
     uint32_t flags;
@@ -51,9 +51,10 @@ typedef struct nf_gradient_sums {
  * in training are neither read nor written.
  *
  * Tensors and streams are as in nf_run. x's gradient may be the identical view of dy or of a
- * store's gradient, unless a step between them changes the shape; any other overlap with a written
- * gradient is NF_ERROR_INVALID. A gradient of or through nf_conv_transpose2d, nf_compute_stats or
- * nf_merge_stats is NF_ERROR_UNSUPPORTED. */
+ * store's gradient, unless a step between them changes the shape, and under nf_cross_entropy of x.
+ * Any other overlap with a written gradient is NF_ERROR_INVALID. A gradient of or through
+ * nf_conv_transpose2d, nf_argmax, nf_argmin, a quantization, nf_compute_stats or nf_merge_stats is
+ * NF_ERROR_UNSUPPORTED. */
 NF_API nf_status nf_backward(nf_stream *stream, const nf_tensor *x, const nf_step *steps,
                              size_t count, const nf_tensor *dy, const nf_gradient *gradients,
                              size_t gradient_count);

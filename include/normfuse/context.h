@@ -51,7 +51,8 @@ typedef struct nf_context_options {
      * default stream wraps it. `backend` must be NULL or "opencl". */
     void *opencl_queue;
     /* The thread count of CPU streams that set none. The default follows OMP_NUM_THREADS, the
-     * affinity mask and the container's CPU quota. */
+     * affinity mask and the container's CPU quota. Where the cores are shared with other work,
+     * start the program with OMP_WAIT_POLICY=passive, so that idle threads don't spin. */
     int64_t cpu_threads;
     /* "auto" lets matrix products use cuBLASLt, CLBlast or a CBLAS where one is installed, except
      * on devices whose built-in kernels are always faster. "library" opens it there too, and
@@ -64,8 +65,8 @@ typedef struct nf_context_options {
     /* When a GPU gets a kernel compiled for a chain that has none built in. Under "auto" no CUDA
      * call waits for the compiler, except nf_prepare and a call in a graph capture: the chain is
      * interpreted until a background thread has compiled it. "always" waits at the first use, and
-     * "never" keeps to the interpreter. The bits are the same. Case and surrounding spaces don't
-     * matter; empty means "auto". NULL reads NORMFUSE_COMPILE. */
+     * "never" keeps to the interpreter. On OpenCL "auto" is "always". The bits are the same. Case
+     * and surrounding spaces don't matter; empty means "auto". NULL reads NORMFUSE_COMPILE. */
     const char *compile;
     /* Folders in which to look for NVRTC before the system's library path, separated as in PATH.
      * NULL reads NORMFUSE_NVRTC_PATH. */

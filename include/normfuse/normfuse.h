@@ -7,7 +7,7 @@
  *           and prints only when NORMFUSE_LOG=1.
  * Threads   A context may be shared by any number of threads. A stream belongs to one thread at
  *           a time. Functions that take neither are safe everywhere. Calls plan on the stack:
- *           leave 40 KiB for nf_run and 56 KiB for nf_backward, besides what a GPU's driver takes.
+ *           leave 48 KiB for nf_run and 64 KiB for nf_backward, besides what a GPU's driver takes.
  * Structs   Option and info structs begin with `size`: zero the struct and set that field to its
  *           sizeof. A zero field means the default, and a NULL options pointer means all defaults.
  */

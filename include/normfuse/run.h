@@ -10,10 +10,10 @@ extern "C" {
 
 /* Computes y from x by the `count` steps, at most NF_MAX_STEPS. No steps make a converting copy.
  *
- * y has the shape that nf_output_shape gives. Every tensor may have any dtype and any strides,
- * and must be in the memory of the stream's device. The nf_tensor structs are borrowed until the
- * call returns; their memory must stay valid until the work is done. The call is asynchronous on
- * CUDA and OpenCL and synchronous on the CPU.
+ * y has the shape that nf_output_shape gives. Every tensor has a dtype of its own (see nf_dtype)
+ * and any strides, and must be in the memory of the stream's device. The nf_tensor structs are
+ * borrowed until the call returns; their memory must stay valid until the work is done. The call is
+ * asynchronous on CUDA and OpenCL and synchronous on the CPU.
  *
  * Every read sees memory as it was before the call. An output (y, or the tensor of a store) may
  * be the identical view of x or of an operand of the same shape, unless a step between the two
@@ -37,9 +37,10 @@ NF_API nf_status nf_run_with(nf_stream *stream, const nf_tensor *x, const nf_ste
 NF_API nf_status nf_scratch_size(nf_stream *stream, const nf_tensor *x, const nf_step *steps,
                                  size_t count, const nf_tensor *y, size_t *bytes);
 
-/* Grows the stream's scratch and loads the kernels for the same nf_run, and runs nothing. After
- * it that nf_run neither allocates nor synchronizes, so a CUDA graph can capture it. Scratch that
- * a capture used lives as long as the stream; growth during a capture is NF_ERROR_INVALID.
+/* Grows the stream's scratch and loads the kernels for the same nf_run, waiting for any that must
+ * be compiled. It writes none of the tensors. After it that nf_run neither allocates nor
+ * synchronizes, so a CUDA graph can capture it. Scratch that a capture used lives as long as the
+ * stream; growth during a capture is NF_ERROR_INVALID.
  *
  * Graphs captured from one stream share its scratch. To replay them at the same time as each other,
  * or as the stream's own work, give each its own through nf_run_with. Work that shares scratch at

@@ -282,7 +282,7 @@ NF_API nf_step nf_reglu(int axis);  /* relu(a) * b */
  * value that is true where it is not 0. It broadcasts as an operand does. */
 
 NF_API nf_step nf_masked_fill(const nf_tensor *mask, float value);           /* mask ? value : v */
-NF_API nf_step nf_where(const nf_tensor *condition, const nf_tensor *other); /* it ? v : other */
+NF_API nf_step nf_where(const nf_tensor *condition, const nf_tensor *other); /* v if true */
 NF_API nf_step nf_where_scalar(const nf_tensor *condition, float other);
 
 /* On (..., queries, keys): query i sees the keys up to i + offset, and all others become `value`.
@@ -291,8 +291,8 @@ NF_API nf_step nf_causal_mask(int64_t offset, int64_t window, float value);
 
 /* Multiplies a share p of the values by 0, and the others by 1 / (1 - p). `seed` is one NF_I64,
  * which is read on the device. With it, a value's row-major position alone decides, in any layout
- * and on any back end: see operators.md. Give each dropout a seed of its own, and nf_backward the
- * same one. */
+ * and on any back end: see docs/operators.md. Give each dropout a seed of its own, and nf_backward
+ * the same one. */
 NF_API nf_step nf_dropout(float p, const nf_tensor *seed);
 
 /* Rotary embeddings ----------------------------------------------------------------------------

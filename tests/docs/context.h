@@ -13,4 +13,4 @@ extern float host_x[], host_y[], eps, cap, factor;
 extern nf_axes last;
 extern nf_conv_options options;
 extern nf_pool_options windows;
-extern int64_t rows, width, tiles;
+extern int64_t rows, width, tiles, start, tokens, head;
