@@ -39,9 +39,8 @@ MODULES = [
     info for info in module_db if _known.known_class(info.module_cls, info.module_cls.forward)
 ]
 MODULES += [info for info in module_db if info.module_cls is nn.CrossEntropyLoss]
-MODULES = [
-    info for info in MODULES if not issubclass(info.module_cls, nn.Conv1d | nn.Conv2d | nn.Conv3d)
-]
+WITHOUT_STEP = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose3d)
+MODULES = [info for info in MODULES if not issubclass(info.module_cls, WITHOUT_STEP)]
 
 # A gradient through a norm of two or three values is a difference of nearly equal terms.
 TOLERANCE = 1e-3

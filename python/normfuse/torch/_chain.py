@@ -99,6 +99,8 @@ class Chain:
         known = dict(zip(self.inputs, values, strict=True))
         arguments = map_nodes(operation.arguments, known.__getitem__)
         function, x = getattr(functional, operation.name), arguments.pop("input")
+        if operation.extreme_of_all:
+            return [getattr(functional, operation.extreme_of_all)(x)] * len(self.outputs)
         if operation.module and operation.module.check(x.shape):
             return [function(x.unsqueeze(0), **arguments).squeeze(0)] * len(self.outputs)
         result = function(input=x, **arguments)

@@ -51,6 +51,12 @@ class Operation:
         return self.nodes[1] if self.name in EXTREMES and len(self.nodes) == 3 else None
 
     @property
+    def extreme_of_all(self) -> str | None:
+        """The spelling of a max or min of all values, which is amax or amin but for a gradient."""
+        spelling = name_of(self.result)
+        return spelling if self.name in ("amax", "amin") and spelling in EXTREMES else None
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether each value of its result comes from one of each operand."""
         is_fixed = self.name == "batch_norm" and self.arguments["training"] is False

@@ -20,6 +20,7 @@ from normfuse.torch._lowering import (
     PRODUCTS,
     ROTATIONS,
     SELECTIONS,
+    NoSingleChain,
 )
 from normfuse.torch._operations import BOOKKEEPING, IDLE, Operation
 from normfuse.torch._plan import Plan, Refusal, make_plan
@@ -156,8 +157,8 @@ def _check_derivatives(operations: Sequence[Operation], known: dict[Node, Any]) 
         constants = (known.get(operation.arguments.get(key)) for key in keys)  # type: ignore[arg-type]
         if any(getattr(constant, "requires_grad", False) for constant in constants):
             raise Refusal(index, UnsupportedError("normfuse has no gradient for its table"))
-        if operation.name in ("amax", "amin") and _operations.name_of(operation.result) in EXTREMES:
-            raise Refusal(index, UnsupportedError("of a NaN, its gradient would not be PyTorch's"))
+        if operation.extreme_of_all:
+            raise Refusal(index, NoSingleChain("of a NaN, its gradient would not be PyTorch's"))
         if operation.name == "to_8_bits":
             raise Refusal(index, UnsupportedError("a cast to 8 bits has no backward"))
 
