@@ -198,13 +198,12 @@ NF_INLINE void run_by_activation(form f, const nf_cpu_backward_program *program,
                                  total *totals)
 {
     const nf_cpu_layer *layer = &program->layer;
-    if (f.tables == NF_CPU_SPREAD)
-        run_loops((form){f.dtype, f.tables, f.weights, NF_OP_COUNT, false}, program, count, totals);
-    else if (layer->has_g)
+    const bool activates = f.tables != NF_CPU_SPREAD;
+    if (activates && layer->has_g)
         run_loops((form){f.dtype, f.tables, f.tables, NF_OP_COUNT, true}, program, count, totals);
-    else if (layer->activation == NF_OP_RELU)
+    else if (activates && layer->activation == NF_OP_RELU)
         run_loops((form){f.dtype, f.tables, f.weights, NF_OP_RELU, false}, program, count, totals);
-    else if (layer->activation == NF_OP_SILU)
+    else if (activates && layer->activation == NF_OP_SILU)
         run_loops((form){f.dtype, f.tables, f.weights, NF_OP_SILU, false}, program, count, totals);
     else
         run_loops((form){f.dtype, f.tables, f.weights, NF_OP_COUNT, false}, program, count, totals);

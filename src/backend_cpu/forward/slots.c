@@ -3,7 +3,7 @@
 
 static uint8_t bit_of(int slot)
 {
-    return (uint8_t)(1U << (slot - 1));
+    return (uint8_t)(1U << slot >> 1);
 }
 
 _Static_assert(NF_PASS_MAX_SLOTS <= 8, "a mask has a bit for each slot");
