@@ -145,3 +145,30 @@ def test_one_nccl_rank_never_waits_for_the_device(momentum: float | None) -> Non
     step(exact, x.double(), dy.double())
     for mine, other in zip(ours, step(exact, x.double(), dy.double()), strict=True):
         assert_close(mine, other, 1e-4)
+
+
+@pytest.mark.parametrize("before", ["a kernel", "a copy", "a memset", "a join"])
+def test_small_call_in_a_graph_waits_for_what_came_before(before: str) -> None:
+    source = torch.randn(4, 1 << 22, device="cuda")
+    x, y = torch.empty_like(source), torch.empty(4096, device="cuda")
+    last, steps = x[-1, -4096:], [nf.add(1), nf.rms_norm(), nf.tanh()]
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.graph(graph):
+        if before == "a kernel":
+            torch.mul(source, 1, out=x)
+        elif before == "a copy":
+            x.copy_(source)
+        elif before == "a memset":
+            x.zero_()
+        else:
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                torch.mul(source, 1, out=x)
+            y.fill_(0)
+            torch.cuda.current_stream().wait_stream(side)
+        nf.run(last, steps, out=y)
+        nf.run(y, steps, out=y)
+    x.fill_(torch.nan)
+    graph.replay()
+    assert not y.isnan().any()
+    assert torch.equal(y, nf.run(nf.run(last, steps), steps))

@@ -17,6 +17,7 @@ _Static_assert((int)MODULE_COUNT == NF_CUDA_MODULES, "a device has room for each
 
 enum {
     WARP = 32,
+    BF16_CAPABILITY = 80,
     RING_CAPABILITY = 80,
     CLUSTER_ARCHITECTURE = 90,
     /* Pipes need blocks to start in order. CUDA doesn't promise it, and it was tested only here. */
@@ -74,6 +75,11 @@ static CUresult set_up_grid(nf_cuda_device *device, CUfunction function)
 static nf_status load_built_in(nf_gpu_device *gpu, nf_keyed_kernel *kernel)
 {
     nf_cuda_device *device = (nf_cuda_device *)gpu;
+    if (device->compiler.architecture < BF16_CAPABILITY &&
+        NF_CODE_TYPE(kernel->key.codes[0]) == NF_TYPE_BF16) { /* see NF_IF_BF16 */
+        kernel->is_built_in = false;
+        return NF_OK;
+    }
     CUfunction function = NULL;
     int max_threads = 0;
     nf_cuda_scope scope;

@@ -1,5 +1,9 @@
 /* The forward kernels that ship for one vector length, NF_VEC: the general ones, or with NF_LAYERS
  * the built-in ones. */
+#ifndef NF_LAYERS
+#define NF_UNCOMMON NF_SELDOM
+#endif
+
 #include "backend_cuda/forward.cuh"
 #include "gpu/built_in.h"
 #include "gpu/general.h"

@@ -67,10 +67,6 @@ template <int NF_VEC, NF_KEY_PARAMETERS> struct stage {
     {
     }
 
-    NF_FN void let_next_launch_start()
-    {
-    }
-
     /* What is applied is in L2 already. */
     NF_FN void prefetch_line(const char *)
     {

@@ -13,6 +13,13 @@
 #define NF_WHOLE(op, T) NF_WITH(op, VECTOR, T)
 #define NF_WEIGHT_BIAS(access, T) NF_WITH(MUL, access, T), NF_WITH(ADD, access, T)
 
+/* Models don't run in bf16 before compute capability 8.0, so such a GPU has none of its layers. */
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#define NF_IF_BF16(...)
+#else
+#define NF_IF_BF16(...) __VA_ARGS__
+#endif
+
 /* clang-format off */
 
 /* Forward ---------------------------------------------------------------------------------------
@@ -80,7 +87,7 @@
     NF_LAYER(X, apply_norm_silu_f32, long_rows, 4, F32, GIVEN, MOMENTS, NF_PLANES, NF_PLAIN(SILU))
 
 #define NF_BUILT_IN_OF_8(X) \
-    NF_TRANSFORMER_LAYERS(X, bf16, BF16) NF_IMAGE_LAYERS(X, bf16, BF16) \
+    NF_IF_BF16(NF_TRANSFORMER_LAYERS(X, bf16, BF16) NF_IMAGE_LAYERS(X, bf16, BF16)) \
     NF_TRANSFORMER_LAYERS(X, f16, F16) NF_IMAGE_LAYERS(X, f16, F16)
 
 /* Pipes (pipe.h) have the key of the launch that applies, with a body of their own. */
@@ -139,8 +146,9 @@
 
 #define NF_BACK_BUILT_IN_OF_4(X) NF_BACK_LAYERS(X, f32, 4, F32)
 #define NF_BACK_BUILT_IN_OF_8(X) \
-    NF_BACK_LAYERS(X, bf16, 8, BF16) NF_BACK_LAYERS(X, f16, 8, F16) \
-    NF_BACK_RESIDUAL_LAYERS(X, bf16, BF16) NF_BACK_IMAGE_LAYERS(X, bf16, 8, BF16)
+    NF_BACK_LAYERS(X, f16, 8, F16) \
+    NF_IF_BF16(NF_BACK_LAYERS(X, bf16, 8, BF16) NF_BACK_RESIDUAL_LAYERS(X, bf16, BF16) \
+               NF_BACK_IMAGE_LAYERS(X, bf16, 8, BF16))
 
 #define NF_BUILT_IN_KEYS(X) \
     NF_BUILT_IN_OF_1(X) NF_BUILT_IN_OF_4(X) NF_BUILT_IN_OF_8(X) NF_BUILT_IN_PIPES(X) NF_GRID_KEY(X) \

@@ -137,7 +137,8 @@ enum {
     NF_FLAG_DENSE = 256,  /* and y's rows lie end to end */
     NF_FLAG_PLANES = 512, /* in windows, adjacent threads lie along W and not along C */
     NF_FLAG_RUNS =
-        1024 /* R0 is cut into tiles of adjacent single values. In rows the last has `full`. */
+        1024, /* tiles are adjacent single values along R0; in rows the last has `full` */
+    NF_FLAG_BRIEF = 2048 /* all blocks run at once, and the next launch may start beside them */
 };
 
 enum {

@@ -1,6 +1,11 @@
 /* The pointwise operations of core/ops.h, one value at a time. After each unary one comes its
  * derivative, which makes v's gradient from g, the result's. */
 
+/* For a long formula that few chains have. CUDA's forward interpreters call one copy of it. */
+#ifndef NF_UNCOMMON
+#define NF_UNCOMMON NF_FN
+#endif
+
 #define NF_LOG2_E 1.44269504f
 #define NF_LN_2 0.693147181f
 
@@ -74,7 +79,7 @@ NF_FN float back_strict_clamp(float g, float v, float a, float b)
     return a < v && v < b ? g : 0.0f;
 }
 
-NF_FN float op_elu(float v, float a, float b)
+NF_UNCOMMON float op_elu(float v, float a, float b)
 {
     const float series =
         v * fma(v, fma(v, fma(v, fma(v, 1.0f / 120, 1.0f / 24), 1.0f / 6), 0.5f), 1.0f);
@@ -105,7 +110,7 @@ NF_FN float tanh_decay(float v)
     return fast_exp2(fabs(v) * -NF_LOG2_E);
 }
 
-NF_FN float op_tanh(float v, float a, float b)
+NF_UNCOMMON float op_tanh(float v, float a, float b)
 {
     const float square = v * v;
     const float series = v * fma(square, fma(square, 2.0f / 15, -1.0f / 3), 1.0f);
@@ -181,7 +186,7 @@ NF_FN float back_silu(float g, float v, float a, float b)
 }
 
 /* tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2), and rounds to 1 long before n overflows. */
-NF_FN float op_mish(float v, float a, float b)
+NF_UNCOMMON float op_mish(float v, float a, float b)
 {
     const float e = gradual_exp(v);
     const float n = e * (e + 2.0f);
@@ -203,7 +208,7 @@ NF_FN float back_mish(float g, float v, float a, float b)
 }
 
 /* log(1 + e) is 2 atanh(e / (2 + e)), whose series stays accurate for tiny e. */
-NF_FN float op_softplus(float v, float a, float b)
+NF_UNCOMMON float op_softplus(float v, float a, float b)
 {
     const float z = a * v;
     const float e = gradual_exp(-fabs(z));
@@ -327,7 +332,7 @@ NF_FN float back_reciprocal(float g, float v, float a, float b)
 
 /* One float would hold a * log2(v) only to 1e-5, so its larger part is exact: 12 bits of a times
  * v's exponent. The result is scaled in two halves, to reach both the subnormals and infinity. */
-NF_FN float op_pow(float v, float a, float b)
+NF_UNCOMMON float op_pow(float v, float a, float b)
 {
     const float size = fabs(v), high = float_of_bits(bits_of_float(a) & 0xfffff000u);
     float exponent;
@@ -349,7 +354,7 @@ NF_FN float back_pow(float g, float v, float a, float b)
     return g * (a * op_pow(v, a - 1.0f, -b));
 }
 
-NF_FN float op_log(float v, float a, float b)
+NF_UNCOMMON float op_log(float v, float a, float b)
 {
     float exponent;
     const float rest = split_log(v, &exponent);
@@ -363,7 +368,7 @@ NF_FN float back_log(float g, float v, float a, float b)
 }
 
 /* What the sum loses in rounding comes back times the logarithm's slope. */
-NF_FN float op_log1p(float v, float a, float b)
+NF_UNCOMMON float op_log1p(float v, float a, float b)
 {
     const float sum = 1.0f + v, lost = (v - (sum - 1.0f)) * fast_reciprocal(sum);
     return copysign(op_log(sum, a, b) + (is_positive_and_finite(sum) ? lost : 0.0f), v);
@@ -376,7 +381,7 @@ NF_FN float back_log1p(float g, float v, float a, float b)
 
 /* Taylor's series below 1/2. From there on, a minimax fit of log2(1 - erf(x)) / x leaves a relative
  * error of 4e-7. It keeps falling, so it needs no clamp. */
-NF_FN float op_erf(float v, float a, float b)
+NF_UNCOMMON float op_erf(float v, float a, float b)
 {
     const float x = fabs(v), q = v * v;
     float series = fma(q, 0.00522397763f, -0.0268661706f);
@@ -411,7 +416,7 @@ NF_SELDOM float huge_sine(float v, float quarters)
     return ordinary_sine(nf_fold_angle(bits_of_float(v), (nf_u32)quarters), 0.0f);
 }
 
-NF_FN float op_sin(float v, float a, float b)
+NF_UNCOMMON float op_sin(float v, float a, float b)
 {
     const float ordinary = ordinary_sine(v, a);
     return fabs(v) > NF_HUGE_ANGLE ? huge_sine(v, a) : ordinary;
@@ -472,9 +477,10 @@ NF_FN float op_mul_offset(float v, float a, float t)
     return v * (a + t);
 }
 
-/* NVIDIA's own division branches for each value, and calls a subroutine for a mere 0. This one is
- * exact where the quotient is a float, and rounds about one in a million others the wrong way. */
-NF_FN float op_div(float v, float a, float t)
+/* NVIDIA's own division branches for each value, and calls a subroutine for a mere 0. This one
+ * rounds about one quotient in a million the wrong way, and none that is a float. Near the
+ * subnormals the remainder is lost, and it is within 2 units in the last place. */
+NF_UNCOMMON float op_div(float v, float a, float t)
 {
 #if NF_PTX
     const float scale = fabs(t) > 0x1p126f ? 0.25f : fabs(t) < 0x1p-126f ? 1.0f / NF_UNLIFT : 1.0f;

@@ -101,6 +101,7 @@ static nf_status plan_pass(nf_queue *queue, const nf_pass *pass, nf_address scra
     const nf_body body = nf_kernels[first->kernel].body;
     first->overlaps = p->count == 1 && (body == NF_BODY_long_rows || body == NF_BODY_short_rows) &&
                       nf_is_small_launch(device, first);
+    first->argument.flags |= first->overlaps ? NF_FLAG_BRIEF : 0;
     return NF_OK;
 }
 

@@ -57,7 +57,7 @@ bool nf_view_transposed(const nf_gpu_device *device, const nf_pass *pass, nf_pas
     int axis = axis_of_runs(pass, other_side);
     for (int i = 0; i < pass->operand_count && axis == NF_R1; i++)
         axis = axis_of_runs(pass, other_side = &pass->operands[i]);
-    if (axis == NF_R1)
+    if (axis == NF_R1 || nf_larger(pass->size[axis], pass->size[NF_R1]) >= NF_GPU_INDEX_LIMIT)
         return false;
 
     *seen = *pass;

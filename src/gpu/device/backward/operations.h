@@ -2,8 +2,7 @@
  * the common ones written out. The others share a loop that works on the tile's first values, and
  * then rotates the tile. */
 
-#define NF_COMMON_OPS(X)                                                                           \
-    X(ADD) X(SUB) X(MUL) X(MUL_OFFSET) X(ROUND_F16) X(ROUND_BF16) X(RELU) X(SILU) X(STORE)
+#define NF_COMMON_OPS(X) X(ADD) X(MUL) X(ROUND_BF16) X(RELU) X(STORE)
 
 enum { NF_AT_ONCE = 4 };
 

@@ -331,7 +331,8 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
     const nf_place place = place_in_rows(launch, rows, group, turned(launch, group, item));
     float v[NF_TILE] = {0};
     wait_for_last_launch();
-    let_next_launch_start();
+    if (launch->flags & NF_FLAG_BRIEF)
+        let_next_launch_start();
     if (rows == 1 && measures(launch))
         prefetch_later_group(launch, buffers, place);
     /* Short rows prefetch only where registers leave room for few blocks. */
