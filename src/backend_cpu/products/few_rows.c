@@ -9,8 +9,11 @@ enum {
     DOT_ROWS = 3,
     DOT_COLUMNS = 4,
     /* Half a chain in each lane leaves room for adding up the stretches and the lanes. */
-    STRETCH = NF_CPU_CHAIN / 2 * LANES
+    STRETCH = NF_CPU_CHAIN / 2 * LANES,
+    SHORT_DOT = 256
 };
+
+_Static_assert(SHORT_DOT <= STRETCH, "a short dot product is one stretch");
 
 typedef struct operands {
     const float *left[DOT_ROWS];
@@ -101,10 +104,36 @@ static void dot_rows(const nf_cpu_block *block, operands *o, nf_dtype dtype, int
     }
 }
 
+/* One short row, as a Linear with one output has. The setup of dot_rows would take most of its
+ * time. Gives how many columns it took. */
+NF_INLINE int64_t dot_short_row(nf_cpu_block b, const char *right, nf_dtype dtype, int64_t stride)
+{
+    operands o = {{b.left + b.rows->left}, .ahead = NF_CPU_PREFETCH_BYTES};
+    float *sums = b.sums + b.rows->sums;
+    int64_t column = 0;
+    for (; column + DOT_COLUMNS <= b.columns; column += DOT_COLUMNS) {
+        vec totals[DOT_ROWS][DOT_COLUMNS];
+        EACH (c, DOT_COLUMNS) {
+            o.right[c] = right + (column + c) * stride;
+            totals[0][c] = vec_splat(0);
+        }
+        add_stretch(&o, dtype, 1, 0, b.depth, totals);
+        const vec all = add_lanes(totals[0]);
+        memcpy(sums + column, &all, DOT_COLUMNS * sizeof(float));
+    }
+    return column;
+}
+
 static void dot_columns(const nf_cpu_block *block, const nf_cpu_matrix *right)
 {
     const int64_t stride = right->column_stride * element_bytes(right->dtype);
-    for (int64_t column = 0; column < block->columns; column += DOT_COLUMNS) {
+    const bool is_short = block->row_count == 1 && block->overwrites && block->depth <= SHORT_DOT;
+    int64_t column = 0;
+    if (is_short && right->dtype == NF_F32)
+        column = dot_short_row(*block, right->data, NF_F32, stride);
+    else if (is_short && right->dtype == NF_BF16)
+        column = dot_short_row(*block, right->data, NF_BF16, stride);
+    for (; column < block->columns; column += DOT_COLUMNS) {
         operands o = {.ahead = DOT_COLUMNS * stride};
         /* Past the last column it is read again, into the padding of the sums. */
         for (int c = 0; c < DOT_COLUMNS; c++)

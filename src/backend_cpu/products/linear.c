@@ -79,7 +79,7 @@ void nf_cpu_plan_linear(nf_cpu_product_job *job)
     nf_cpu_linear_plan *plan = &job->linear;
     orient(job);
     const int64_t *stride = plan->weight.stride;
-    const bool dense = stride[1] == 1 ? shape->k >= SHORTEST_DOT : stride[0] == 1;
+    const bool dense = stride[1] == 1 ? shape->k >= SHORTEST_DOT || plan->m == 1 : stride[0] == 1;
     const int64_t unpacked_depth = stride[1] == 1 ? NF_CPU_DOT_DEPTH : NF_CPU_LINES_DEPTH;
     plan->few_rows = plan->m <= FEW_ROWS && dense;
     plan->pairs = !plan->few_rows && multiplies_pairs(job);
