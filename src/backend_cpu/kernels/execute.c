@@ -29,10 +29,16 @@ enum {
     else                                                                                           \
         FOR_DTYPE(kind, statement)
 #define FOR_KIND_OR_SPREAD(kind, statement)                                                        \
-    if ((kind) == NF_CPU_SPREAD)                                                                   \
-        AS_KIND(NF_CPU_SPREAD, statement)                                                          \
+    if ((kind) == NF_CPU_SCALAR)                                                                   \
+        AS_KIND(NF_CPU_SCALAR, statement)                                                          \
+    else if ((kind) == NF_F32)                                                                     \
+        AS_KIND(NF_F32, statement)                                                                 \
+    else if ((kind) == NF_BF16)                                                                    \
+        AS_KIND(NF_BF16, statement)                                                                \
+    else if ((kind) == NF_F16)                                                                     \
+        AS_KIND(NF_F16, statement)                                                                 \
     else                                                                                           \
-        FOR_KIND(kind, statement)
+        AS_KIND(NF_CPU_SPREAD, statement)
 
 NF_INLINE void load(const nf_cpu_instruction *in, block b, vec *v)
 {
@@ -52,10 +58,10 @@ NF_INLINE void normalize(const nf_cpu_instruction *in, block b, vec *v)
 {
     if (in->kind == NF_CPU_SCALAR)
         normalize_as(in, NF_CPU_SCALAR, b, v);
-    else if (in->kind == NF_CPU_SPREAD)
-        normalize_as(in, NF_CPU_SPREAD, b, v);
-    else
+    else if (in->kind == NF_F32)
         normalize_as(in, NF_F32, b, v);
+    else
+        normalize_as(in, NF_CPU_SPREAD, b, v);
 }
 
 #define RUN_UNARY(ID, name, formula, derivative)                                                   \
@@ -70,8 +76,8 @@ NF_UNARY_OPS(RUN_UNARY)
     {                                                                                              \
         if (NF_CPU_TAKES_ONLY_F32(NF_OP_##ID) && in->kind != NF_CPU_SCALAR)                        \
             name##_as(in, NF_F32, b, v);                                                           \
-        else if (NF_CPU_TAKES_SPREAD(NF_OP_##ID) && in->kind == NF_CPU_SPREAD)                     \
-            name##_as(in, NF_CPU_SPREAD, b, v);                                                    \
+        else if (NF_CPU_TAKES_SPREAD(NF_OP_##ID))                                                  \
+            FOR_KIND_OR_SPREAD(in->kind, name##_as(in, k, b, v))                                   \
         else                                                                                       \
             FOR_KIND(in->kind, name##_as(in, k, b, v))                                             \
     }
