@@ -131,7 +131,7 @@ enum {
     NF_FLAG_RUNNING = 4,  /* move the running statistics */
     NF_FLAG_REVERSE = 8,  /* take blocks last to first: the launch before left those in L2 */
     NF_FLAG_ACROSS = 16,  /* take the same part of every group in turn: they share big operands */
-    NF_FLAG_CHUNKS = 32,  /* R1 is cut into chunks of NF_CHUNK_TILES; only the last is not full */
+    NF_FLAG_CHUNKS = 32,  /* R1 is cut into chunks of `step` tiles; only the last is not full */
     NF_FLAG_TURNED = 64,  /* tiles of single values trade places, so that warps fill y's sectors */
     NF_FLAG_STAGED = 128, /* a block gathers its rows in shared memory, and writes y from there */
     NF_FLAG_DENSE = 256,  /* and y's rows lie end to end */
@@ -153,7 +153,7 @@ enum {
 /* How a team of threads combines a value from each. FIRST takes the first thread's. */
 enum { NF_REDUCE_FIRST, NF_REDUCE_SUM, NF_REDUCE_MAX };
 
-enum { NF_CHUNK_TILES = 256 };
+enum { NF_CHUNK_TILES = 256 }; /* where a group is measured in parts */
 
 /* The largest block of a pass with slots, whose threads need more registers. */
 enum { NF_THREADS_WITH_SLOTS = 512 };

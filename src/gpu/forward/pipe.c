@@ -29,6 +29,13 @@ static int64_t of_cache(const nf_gpu_device *device, int percent)
     return device->pipe_cache * percent / 100;
 }
 
+/* On an H200 the little that L2 keeps of a unit beyond its size gains less than small blocks do. */
+int64_t nf_largest_piped_unit(const nf_gpu_device *device)
+{
+    const int64_t fast_memory = 4000000000000; /* bytes a second */
+    return device->bytes_per_second > fast_memory ? device->pipe_cache : of_cache(device, MAX_UNIT);
+}
+
 static bool is_columns(const nf_gpu_launch *launch)
 {
     return nf_kernels[launch->kernel].body == NF_BODY_columns;
@@ -201,7 +208,7 @@ nf_status nf_use_pipe(nf_queue *queue, const nf_pass *pass, nf_purpose purpose,
     if (groups == in_unit ||
         nf_kernels[launches[MEASURE].kernel].vector != nf_kernels[launches[APPLY].kernel].vector ||
         groups * group_bytes < of_cache(device, MIN_X) ||
-        in_unit * group_bytes > of_cache(device, MAX_UNIT) || !find_pipe_key(launches, &key))
+        in_unit * group_bytes > nf_largest_piped_unit(device) || !find_pipe_key(launches, &key))
         return NF_OK;
 
     *pipe = (nf_pipe_launch){.units = (nf_u32)(groups / in_unit), .groups = (nf_u32)in_unit};

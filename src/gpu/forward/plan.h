@@ -197,6 +197,9 @@ void nf_describe_launch(const nf_gpu_device *device, const nf_gpu_launch *launch
  * takes one tile a thread in each of the group's `rounds`. */
 int64_t nf_tiles_in_grid(const nf_gpu_device *device, const nf_pass *pass, int64_t rounds);
 
+/* In bytes; 0 without pipes. */
+int64_t nf_largest_piped_unit(const nf_gpu_device *device);
+
 /* Replaces the three finished launches of a split pass with those of a pipe, if that pays and its
  * kernel is ready. They point to `pipe`. */
 nf_status nf_use_pipe(nf_queue *queue, const nf_pass *pass, nf_purpose purpose,

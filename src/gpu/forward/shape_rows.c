@@ -24,6 +24,9 @@ enum {
      * leave a multiprocessor others to run while one waits at a barrier. */
     PACKED_THREADS = 128,
     PART_THREADS = 256,
+    /* In a block that only streams vectors. Memory is 3% faster under blocks of 4 KiB than of 16.
+     */
+    STREAMING_THREADS = 64,
     /* Tiles of 16-bit values that a thread takes of a part, to spread the cost of merging the
        block's records. */
     PART_TILES = 2,
@@ -42,7 +45,8 @@ typedef struct tiling {
     int64_t size[NF_PASS_AXES]; /* with R1 in vectors */
     int axis;                   /* along which tiles step */
     int64_t step;
-    int64_t chunks;    /* along R1, of NF_CHUNK_TILES each; 0 if it is not cut */
+    int64_t chunks; /* along R1; 0 if it is not cut */
+    int64_t chunk_tiles;
     int64_t team;      /* threads that reduce together */
     int64_t lanes;     /* threads of a group */
     int64_t own_tiles; /* that a thread takes of a part */
@@ -220,13 +224,23 @@ static nf_status tile_parts(nf_gpu_device *device, const nf_pass *pass, int vect
 }
 
 /* In a long run, a block's tiles then lie together. Single values gain more from even tiles. */
-static void cut_into_chunks(int64_t vectors, tiling *t)
+static void cut_into_chunks(int64_t vectors, int64_t tiles, tiling *t)
 {
-    if (vectors == NF_VECTORS_PER_TILE(1) || t->axis != NF_R1 ||
-        t->step < MIN_CHUNKS * (int64_t)NF_CHUNK_TILES)
+    if (vectors == NF_VECTORS_PER_TILE(1) || t->axis != NF_R1 || t->step < MIN_CHUNKS * tiles)
         return;
-    t->chunks = nf_ceil_div(t->step, NF_CHUNK_TILES);
-    t->step = t->chunks * NF_CHUNK_TILES;
+    t->chunk_tiles = tiles;
+    t->chunks = nf_ceil_div(t->step, tiles);
+    t->step = t->chunks * tiles;
+}
+
+/* A pipe's blocks are all alike. */
+static int64_t streaming_threads(const nf_gpu_device *device, const nf_pass *pass, int64_t vectors)
+{
+    const bool may_pipe = pass->statistic != NF_STAT_NONE && !pass->records_given &&
+                          nf_pass_group_length(pass) * nf_element_bytes(pass->x.dtype) <=
+                              nf_largest_piped_unit(device);
+    return device->warp && vectors != NF_VECTORS_PER_TILE(1) && !may_pipe ? STREAMING_THREADS
+                                                                          : PART_THREADS;
 }
 
 static nf_status tile_long_rows(const nf_queue *queue, const nf_pass *pass, bool given,
@@ -237,7 +251,7 @@ static nf_status tile_long_rows(const nf_queue *queue, const nf_pass *pass, bool
     if (measures) {
         NF_TRY(choose_teams(queue, pass, max_threads, t));
         if (t->mode == NF_MODE_PARTIAL)
-            cut_into_chunks(vectors, t);
+            cut_into_chunks(vectors, NF_CHUNK_TILES, t);
         return NF_OK;
     }
     if (is_transposed(pass)) {
@@ -249,10 +263,11 @@ static nf_status tile_long_rows(const nf_queue *queue, const nf_pass *pass, bool
                    nf_is_floating(pass->y.dtype);
     if (t->is_turned)
         t->step = nf_round_up(t->step, NF_SECTOR_VALUES);
-    cut_into_chunks(vectors, t);
+    const int64_t threads = streaming_threads(nf_gpu_device_of(queue), pass, vectors);
+    cut_into_chunks(vectors, threads, t);
     t->mode = given ? NF_MODE_GIVEN : NF_MODE_POINTWISE;
     t->team = 1;
-    t->threads = nf_smaller(PART_THREADS, max_threads);
+    t->threads = nf_smaller(threads, max_threads);
     t->lanes = tiles_in_group(t);
     if (t->lanes > 8 * t->threads)
         t->lanes = nf_round_up(t->lanes, t->threads);
@@ -335,8 +350,8 @@ static void bind_tiles(const nf_pass *pass, const tiling *t, int64_t vectors, nf
     int64_t length = t->size[t->axis], step = t->step;
     if (t->chunks) {
         argument->flags |= NF_FLAG_CHUNKS;
-        length -= (t->chunks - 1) * NF_CHUNK_TILES * vectors;
-        step = NF_CHUNK_TILES;
+        length -= (t->chunks - 1) * t->chunk_tiles * vectors;
+        step = t->chunk_tiles;
     } else if (is_transposed(pass)) {
         argument->flags |= NF_FLAG_RUNS;
         length -= (step - 1) * vectors;

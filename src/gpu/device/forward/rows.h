@@ -51,8 +51,8 @@ NF_FN nf_place place_in_rows(const nf_launch *launch, int rows, nf_u32 group, nf
     }
     place.valid = launch->shape.rows.full + (start < launch->shape.rows.rest);
     if (rows == 1 && may_have_chunks(launch) && (launch->flags & NF_FLAG_CHUNKS)) {
-        const nf_u32 lane = start % NF_CHUNK_TILES;
-        const bool is_last = start + NF_CHUNK_TILES >= launch->shape.rows.inner.value;
+        const nf_u32 lane = start & (launch->step - 1);
+        const bool is_last = start + launch->step >= launch->shape.rows.inner.value;
         place.at[NF_AT_R1] = (start - lane) * NF_VECTORS + lane;
         place.valid =
             is_last ? launch->shape.rows.full + (lane < launch->shape.rows.rest) : NF_VECTORS;

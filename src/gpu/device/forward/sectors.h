@@ -10,8 +10,7 @@ NF_FN nf_u32 turned(const nf_launch *launch, nf_u32 group, nf_u32 item)
         return item;
     nf_place place = place_of_group(launch, group);
     nf_u32 line = item;
-    const nf_u32 start = take(&line, launch->shape.rows.inner);
-    const nf_u32 lane = launch->flags & NF_FLAG_CHUNKS ? start % NF_CHUNK_TILES : start;
+    const nf_u32 lane = take(&line, launch->shape.rows.inner);
     place.at[NF_AT_R0] = line;
     const nf_u32 bytes = 0u - (nf_u32)offset_of(launch, tensor_of_y(launch), &place);
     const nf_u32 turn = (bytes >> (type_of_y(launch) == NF_TYPE_F32 ? 2 : 1)) % NF_SECTOR_VALUES;
