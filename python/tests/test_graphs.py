@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from normfuse.torch import fuse
+from normfuse.torch import fuse, report
 from support import (
     Model,
     assert_same_model,
@@ -105,6 +105,18 @@ def test_disjoint_slices_do_not_end_a_chain_with_gradients(name: str, device: st
     assert counts["normfuse::chain_backward"] == 1
     assert counts["aten::slice_backward"] == 0
     assert counts["aten::cat"] <= 2
+
+
+def test_a_cast_before_a_split_joins_the_chain(device: str) -> None:
+    def gate(m: Model, x: Tensor) -> Tensor:
+        h, g = x.float().chunk(2, dim=1)
+        return (h * g.sigmoid()).to(x.dtype)
+
+    x = torch.randn(6, 24, device=device, dtype=torch.bfloat16)
+    for check in (assert_same_model, assert_trains_the_same):
+        fused = check(Model(gate), x, tolerance=2e-2)
+        assert len(chains(fused)) == 1
+        assert not [entry for entry in report(fused).left if "float" in entry.operations]
 
 
 def test_overlapping_slices_keep_their_gradients(device: str) -> None:

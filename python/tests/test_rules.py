@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import kept_bytes
-from normfuse.torch import _rules, fuse, report
+from normfuse.torch import fuse, report
 from support import Model, assert_same_model, assert_trains_the_same, chains, profiled
 from torch import nn
 
 pytestmark = pytest.mark.usefixtures("cuda_rules")
 
-LONG = _rules.LONG_ROW
+LONG = 16384
 
 # A module, the shape of a sample, and whether it is ours on CUDA in inference and in training.
 LONE: list[tuple[Any, tuple[int, ...], bool, bool]] = [
@@ -20,8 +20,8 @@ LONE: list[tuple[Any, tuple[int, ...], bool, bool]] = [
     (nn.GELU(), (6,), False, False),
     (nn.Softmax(1), (6,), False, False),
     (nn.Softmax(1), (LONG,), True, False),
-    (nn.LayerNorm(6), (6,), True, False),
-    (nn.LayerNorm(LONG), (LONG,), True, True),
+    (nn.LayerNorm(6), (6,), True, True),
+    (nn.GLU(1), (6, 3), True, True),
     (nn.GroupNorm(2, 4), (4, 3), True, True),
     (nn.InstanceNorm1d(4), (4, 3), True, True),
     (nn.MaxPool2d(2), (2, 4, 4), True, False),
@@ -49,6 +49,12 @@ def test_a_lone_operation_is_ours_at_any_batch_size_or_at_none(
     fused(x[:1])
     assert bool(chains(fused)) == infers
     assert chains(assert_same_model(model, x, strict=True))
+
+
+def test_a_softmax_into_another_dtype_is_ours_in_training(device: str) -> None:
+    model = Model(lambda m, x: x.softmax(1, dtype=torch.float32))
+    x = torch.randn(5, 6, device=device, dtype=torch.bfloat16)
+    assert chains(assert_trains_the_same(model, x, tolerance=2e-2)) == ["softmax"]
 
 
 def test_a_linear_is_pytorchs_where_that_has_tensor_cores(device: str) -> None:

@@ -23,9 +23,6 @@ from normfuse.torch._tensors import autocast_dtype
 
 ALONE = "it has nothing to fuse with"
 
-# From this length our norms and softmaxes gain more than a node in autograd's graph costs.
-LONG_ROW = 16384
-
 # From this length PyTorch's f32 softmax takes a block for each row, and reads it more than once.
 _BLOCK_ROW = 2048
 
@@ -62,18 +59,11 @@ def _in_inference(case: Case) -> bool:
     return not case.trains
 
 
-def _has_long_rows(case: Case) -> bool:
-    shape = case.arguments["normalized_shape"]
-    return isinstance(shape, Sequence) and _is_at_least(math.prod(shape), LONG_ROW)
-
-
-def _is_row_norm_faster(case: Case) -> bool:
-    return _in_inference(case) or _has_long_rows(case)
-
-
 def _is_softmax_faster(case: Case) -> bool:
-    """With gradients PyTorch's needs only the result, and is at a copy's speed going back."""
+    """A `dtype` takes PyTorch a pass more in each direction."""
     x, dim = case.x, case.arguments["dim"]
+    if case.arguments.get("dtype") not in (None, x.dtype):
+        return True
     if case.trains or type(dim) is not int or not -x.dim() <= dim < x.dim():
         return False
     is_last = dim in (-1, x.dim() - 1)
@@ -156,8 +146,7 @@ DEVICES = {
     "cuda": Device(
         {
             **_COMPOSITE,
-            **_each(_always, "group_norm instance_norm"),
-            **_each(_is_row_norm_faster, "layer_norm rms_norm"),
+            **_each(_always, "layer_norm rms_norm group_norm instance_norm glu"),
             **_each(_is_softmax_faster, "softmax log_softmax"),
             **_each(_in_inference, "max_pool1d max_pool2d"),
             "avg_pool2d": _is_window_faster,

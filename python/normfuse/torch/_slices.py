@@ -43,7 +43,11 @@ def _pieces_of(node: Node) -> list[list[Node]]:
 
 def _is_pointwise(node: Node) -> bool:
     operation = read_operation(node)
-    return operation is not None and not operation.in_place and operation.name in POINTWISE
+    if operation is None or operation.in_place:
+        return False
+    return operation.name in POINTWISE or (
+        operation.name == "to" and len(node.all_input_nodes) == 1
+    )
 
 
 def _copy(graph: Graph, node: Node, replaced: dict[Node, Node]) -> Node:
