@@ -37,7 +37,8 @@ template <NF_KEY_PARAMETERS> struct keyed {
 #define NF_BOUNDS_long_rows(mode, K)                                                               \
     K::NF_HAS_SECOND_SLOT ? NF_THREADS_WITH_SLOTS : K::NF_HAS_SLOTS ? 768 : 1024, 1
 #define NF_BOUNDS_row_parts(mode, K) 256, K::NF_HAS_SLOTS ? 2 : 4
-#define NF_BOUNDS_short_rows(mode, K) 256, K::NF_HAS_SLOTS && !K::NF_MAY_ROTATE ? 2 : 3
+#define NF_BOUNDS_short_rows(mode, K)                                                              \
+    256, K::NF_HAS_SLOTS && (!K::NF_MAY_ROTATE || K::NF_HAS_F32) ? 2 : 3
 #define NF_BOUNDS_columns(mode, K)                                                                 \
     256, !K::NF_HAS_SLOTS &&                                                                       \
                  (NF_VEC < 8 || (!K::NF_HAS_MANY_OPERANDS &&                                       \

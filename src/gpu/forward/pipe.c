@@ -9,6 +9,9 @@ enum {
     /* Less of x stays in L2 for the third launch anyway, and of a larger unit too little stays. */
     MIN_X = 33,
     MAX_UNIT = 200,
+    /* In columns L2 has no room for a longer lag than this, however fast memory is. */
+    COLUMNS_LAG = 25,
+    MIN_COLUMNS_LAG = 15,
     /* A larger unit doesn't fit. Only its end is kept, and applied first. Its merge takes longer.
      */
     WHOLE_UNIT = 28,
@@ -29,11 +32,9 @@ static int64_t of_cache(const nf_gpu_device *device, int percent)
     return device->pipe_cache * percent / 100;
 }
 
-/* On an H200 the little that L2 keeps of a unit beyond its size gains less than small blocks do. */
 int64_t nf_largest_piped_unit(const nf_gpu_device *device)
 {
-    const int64_t fast_memory = 4000000000000; /* bytes a second */
-    return device->bytes_per_second > fast_memory ? device->pipe_cache : of_cache(device, MAX_UNIT);
+    return of_cache(device, MAX_UNIT);
 }
 
 static bool is_columns(const nf_gpu_launch *launch)
@@ -96,6 +97,15 @@ static bool goes_by_units(const nf_gpu_launch *launch)
                                : launch->argument.shape.rows.lanes.value % NF_PIPE_THREADS == 0);
 }
 
+static int64_t lag_of_whole_units(const nf_gpu_device *device, bool in_columns, int64_t unit_bytes)
+{
+    if (in_columns)
+        return nf_larger(of_cache(device, COLUMNS_LAG) - unit_bytes / 2,
+                         of_cache(device, MIN_COLUMNS_LAG));
+    const int64_t in_flight = nf_bytes_in_flight(device);
+    return nf_larger(LAG * in_flight - unit_bytes, MIN_LAG * in_flight) / 2;
+}
+
 /* Returns the number of blocks, or 0 if the launches can't be ordered by units. */
 static int64_t lay_out_periods(const nf_gpu_device *device, const nf_gpu_launch *launches,
                                int64_t unit_bytes, nf_pipe_launch *pipe)
@@ -110,10 +120,9 @@ static int64_t lay_out_periods(const nf_gpu_device *device, const nf_gpu_launch 
     const int64_t period = merges + measures + slots;
 
     const bool fits = unit_bytes <= of_cache(device, WHOLE_UNIT);
-    const int64_t in_flight = nf_bytes_in_flight(device);
-    const int64_t lag_bytes = fits
-                                  ? nf_larger(LAG * in_flight - unit_bytes, MIN_LAG * in_flight) / 2
-                                  : of_cache(device, LONG_LAG);
+    const int64_t lag_bytes =
+        fits ? lag_of_whole_units(device, is_columns(&launches[MEASURE]), unit_bytes)
+             : of_cache(device, LONG_LAG);
     const int64_t lag = slots + nf_ceil_div(lag_bytes * slots, unit_bytes);
     const int64_t kept = of_cache(device, KEPT) * measures / unit_bytes;
 

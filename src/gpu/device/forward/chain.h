@@ -8,6 +8,7 @@
 #define NF_OR_SLOT(i) || NF_CODE_ACCESS(NF_KEY(i)) == NF_ACCESS_SLOT
 #define NF_OR_SECOND_SLOT(i)                                                                       \
     || (NF_CODE_ACCESS(NF_KEY(i)) == NF_ACCESS_SLOT && NF_CODE_NUMBER(NF_KEY(i)) > 0)
+#define NF_OR_F32(i) || (NF_HAS_TENSOR(NF_KEY(i)) && NF_CODE_TYPE(NF_KEY(i)) == NF_TYPE_F32)
 #define NF_PLUS_OPERAND(i)                                                                         \
     +(NF_CODE_ACCESS(NF_KEY(i)) == NF_ACCESS_REPEATED || (NF_KEY(i) & NF_CODE_STREAMS))
 
@@ -15,6 +16,7 @@ enum {
     NF_COMPILED = NF_KEY(0) != 0,
     NF_HAS_SLOTS = false NF_EACH_CODE(NF_OR_SLOT),
     NF_HAS_SECOND_SLOT = false NF_EACH_CODE(NF_OR_SECOND_SLOT),
+    NF_HAS_F32 = false NF_EACH_CODE(NF_OR_F32),
     NF_HAS_TAIL = (NF_MODE & NF_MODE_WITH_TAIL) != 0,
     /* In columns a thread then needs more registers than a third block would leave it. */
     NF_HAS_MANY_OPERANDS = (0 NF_EACH_CODE(NF_PLUS_OPERAND)) > 2,
