@@ -128,6 +128,7 @@ static bool find_pattern(nf_cpu_cursor *cursor)
         lines *= 2;
     cursor->period = lines <= NF_CPU_MAX_PERIOD ? lines : period;
     cursor->staged_offset = INT64_MIN;
+    cursor->map = NULL;
     cursor->pattern = *walk;
     cursor->pattern.rank = axis + 1;
     walk->rank -= axis;
@@ -274,6 +275,19 @@ void nf_cpu_chain_add(nf_cpu_chain *chain, int op, const nf_view *view, float a,
     nf_cpu_cursor *cursor = next_cursor(chain);
     open_view(&cursor->walk, view, &chain->box, &chain->axes);
     bind(chain, cursor, op, a, false);
+}
+
+bool nf_cpu_chain_add_mapped(nf_cpu_chain *chain, int op, const nf_view *view,
+                             const nf_pass_step *map)
+{
+    nf_cpu_cursor *cursor = next_cursor(chain);
+    open_view(&cursor->walk, view, &chain->box, &chain->axes);
+    cursor->local = false;
+    if (cursor->walk.rank == 1 || choose_access(chain, cursor, op) != NF_CPU_PERIODIC)
+        return false;
+    nf_cpu_chain_add(chain, op, view, 0, 0);
+    cursor->map = map;
+    return true;
 }
 
 nf_cpu_instruction *nf_cpu_chain_add_array(nf_cpu_chain *chain, int op, float *array,

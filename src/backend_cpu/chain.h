@@ -80,6 +80,7 @@ typedef struct nf_cpu_cursor {
     int64_t taken;       /* BY_VECTOR: floats of the stage that earlier spans have used */
     nf_cpu_walk pattern; /* PERIODIC: one period, from the walk's offset */
     int64_t period, staged_offset;
+    const nf_pass_step *map; /* PERIODIC: a unary step to apply to the stage, or NULL */
 } nf_cpu_cursor;
 
 /* A *series* is equal spans between which every operand moves by a fixed step, as it does from
@@ -134,6 +135,11 @@ void nf_cpu_chain_open(nf_cpu_chain *chain, const nf_cpu_kernels *kernels, const
 /* Adds an instruction. `view` is NULL where there is no operand, or it is the scalar b. A STREAM
  * that the view does not suit becomes a STORE. */
 void nf_cpu_chain_add(nf_cpu_chain *chain, int op, const nf_view *view, float a, float b);
+
+/* Adds an instruction whose operand is a unary step's result on the view, if the view is a short
+ * pattern: that step then runs once, on the stage. Otherwise adds nothing, and says so. */
+bool nf_cpu_chain_add_mapped(nf_cpu_chain *chain, int op, const nf_view *view,
+                             const nf_pass_step *map);
 
 /* Adds an instruction on a workspace array, with an element for each group or for each value. */
 enum nf_cpu_array { NF_CPU_PER_GROUP, NF_CPU_PER_VALUE };

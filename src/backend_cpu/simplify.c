@@ -29,7 +29,7 @@ static void drop_roundings(nf_pass *pass, bool is_backward)
         remove_steps(pass, 0, 1);
 }
 
-static int steps_with_slot(const nf_pass *pass, int slot)
+int nf_cpu_steps_with_slot(const nf_pass *pass, int slot)
 {
     int count = 0;
     for (int i = 0; i < pass->step_count; i++)
@@ -50,7 +50,7 @@ static bool commute(nf_pass *pass, int at)
     if (last >= pass->step_count || (at < pass->steps_before && pass->steps_before <= last))
         return false;
     const nf_pass_step *take = &pass->steps[last];
-    if (take->slot != keep->slot || steps_with_slot(pass, keep->slot) != 2 ||
+    if (take->slot != keep->slot || nf_cpu_steps_with_slot(pass, keep->slot) != 2 ||
         !(take->op == NF_OP_MUL || (take->op == NF_OP_ADD && !offsets)))
         return false;
     *keep = (nf_pass_step){offsets ? NF_OP_MUL_OFFSET : take->op, load->operand,
@@ -59,9 +59,38 @@ static bool commute(nf_pass *pass, int at)
     return true;
 }
 
+/* `v / norm(v)` comes as a sum of squares, and these steps around it. Backward, a later step might
+ * read the quotient, which a bare norm does not make where it is 0. */
+static void fold_norm(nf_pass *pass, bool is_backward)
+{
+    static const enum nf_op ops[] = {NF_OP_KEEP, NF_OP_SQUARE, NF_OP_RELU, NF_OP_SQRT,
+                                     NF_OP_KEEP, NF_OP_LOAD,   NF_OP_DIV};
+    enum { BEFORE = 2, KEEP_NORM = 4, LOAD_VALUE, DIVIDE, COUNT };
+    const int first = pass->steps_before - BEFORE, later = pass->step_count - first - COUNT;
+    if (pass->statistic != NF_STAT_SUM || !pass->spreads || pass->inner_count || first < 0 ||
+        later < 0 || (is_backward && later > 0))
+        return;
+    const nf_pass_step *steps = pass->steps + first;
+    for (int i = 0; i < COUNT; i++) {
+        if (steps[i].op != ops[i])
+            return;
+    }
+    const int value = steps[0].slot, norm = steps[KEEP_NORM].slot;
+    if (steps[LOAD_VALUE].slot != value || steps[DIVIDE].slot != norm ||
+        nf_cpu_steps_with_slot(pass, value) != 2 || nf_cpu_steps_with_slot(pass, norm) != 2)
+        return;
+    remove_steps(pass, first + BEFORE, COUNT - BEFORE);
+    remove_steps(pass, first, BEFORE);
+    pass->slot_count -= 2;
+    pass->statistic = NF_STAT_L2;
+    pass->eps = NF_CPU_NO_FLOOR;
+    pass->spreads = false;
+}
+
 void nf_cpu_simplify(nf_pass *pass, bool is_backward)
 {
     drop_roundings(pass, is_backward);
+    fold_norm(pass, is_backward);
     for (int at = 0; pass->slot_count > 0 && at < pass->step_count; at++)
         pass->slot_count -= commute(pass, at);
 }

@@ -15,6 +15,18 @@ static inline bool nf_cpu_may_simplify(const nf_pass *pass)
            last == NF_OP_ROUND_F16 || last == NF_OP_ROUND_BF16;
 }
 
+/* The eps of a *bare* L2 norm, which comes from `x / sqrt(relu(sum(x^2)))`. It has no floor, and
+ * passes no gradient through a norm of 0. It is its pass's only statistic. */
+#define NF_CPU_NO_FLOOR (-1.0F)
+
+static inline bool nf_cpu_has_bare_norm(const nf_pass *pass)
+{
+    return pass->statistic == NF_STAT_L2 && pass->eps == NF_CPU_NO_FLOOR;
+}
+
+/* The one that keeps it, and those that take it. */
+int nf_cpu_steps_with_slot(const nf_pass *pass, int slot);
+
 /* Operands keep their numbers, and slots too. */
 void nf_cpu_simplify(nf_pass *pass, bool is_backward);
 

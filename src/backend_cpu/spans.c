@@ -5,6 +5,22 @@
 /* A shorter span has too few whole lines for streaming to pay. */
 enum { MIN_STREAMED_BYTES = 8 * NF_CPU_LINE };
 
+static __attribute__((noinline)) void map_stage(const nf_cpu_chain *chain,
+                                                const nf_cpu_cursor *cursor, int64_t count)
+{
+    const nf_pass_step *map = cursor->map;
+    nf_cpu_program program; /* an initializer would clear all its instructions */
+    program.length = 3;
+    program.prefetch_count = 0;
+    program.instructions[0] =
+        (nf_cpu_instruction){NF_OP_LOAD, NF_F32, .data = (char *)cursor->stage};
+    program.instructions[1] =
+        (nf_cpu_instruction){(int)map->op, NF_CPU_SCALAR, .a = map->a, .b = map->b};
+    program.instructions[2] =
+        (nf_cpu_instruction){NF_OP_STORE, NF_F32, .data = (char *)cursor->stage};
+    chain->kernels->execute(&program, 0, count, false);
+}
+
 static float *stage_pattern(const nf_cpu_chain *chain, nf_cpu_cursor *cursor)
 {
     const nf_cpu_walk *walk = &cursor->walk;
@@ -12,8 +28,10 @@ static float *stage_pattern(const nf_cpu_chain *chain, nf_cpu_cursor *cursor)
         nf_cpu_walk pattern = cursor->pattern;
         pattern.offset = cursor->staged_offset = walk->offset;
         /* A span may start anywhere in the period. */
-        chain->kernels->gather(&pattern, cursor->stage,
-                               min_i64(walk->size[0], NF_CPU_STAGED_SPAN + cursor->period));
+        const int64_t count = min_i64(walk->size[0], NF_CPU_STAGED_SPAN + cursor->period);
+        chain->kernels->gather(&pattern, cursor->stage, count);
+        if (cursor->map)
+            map_stage(chain, cursor, count);
     }
     return cursor->stage + walk->index[0] % cursor->period;
 }

@@ -52,6 +52,15 @@ static const test_case table[] = {
     {"dx_over_the_gradient_of_a_later_store", .x = {SHAPE(7, 72), NAMED_G},
      CHAIN(LAYER_NORM(LAST), WITH(STORE, FULL, NAMED_G), OP(SOFTMAX, OVER(AXIS(0))))},
 
+    /* dy in another dtype */
+    {"f32_rows_with_a_bf16_dy", .dtype = NF_F32, .x = {SHAPE(7, 333)}, .y = {.dtype = NF_BF16}, CHAIN(LAYER_NORM(LAST))},
+    {"f32_rows_with_relu_and_a_bf16_dy", .dtype = NF_F32, .x = {SHAPE(7, 320)}, .y = {.dtype = NF_BF16},
+     CHAIN(RMS_NORM(LAST), OP(RELU))},
+    {"bf16_images_with_an_f32_dy", .dtype = NF_BF16, .x = {SHAPE(3, 40, 9, 7), CHANNELS_LAST}, .y = {.dtype = NF_F32},
+     CHAIN(TRAINING_NORM(), OP(RELU))},
+    {"bf16_groups_with_an_f32_dy", .dtype = NF_BF16, .x = {SHAPE(2, 48, 9, 7), CHANNELS_LAST}, .y = {.dtype = NF_F32},
+     CHAIN(GROUP_NORM(4))},
+
     /* Views */
     {"dy_of_a_sum", .x = {SHAPE(7, 72)}, .y = {.layout.repeated = EVERY_AXIS}, CHAIN(LAYER_NORM(LAST), OP(GELU))},
     {"dy_of_a_pool", .x = {SHAPE(2, 12, 5, 7), CHANNELS_LAST}, .y = {.layout.repeated = HW}, CHAIN(GROUP_NORM(3), OP(SILU))},

@@ -5,6 +5,9 @@
 #define ROWS .x = {SHAPE(5, 96)}
 #define ONE_PASS .passes = 1, .backward_passes = 1
 #define REDUCE(ID, axes, ...) OP(ID, OVER(axes), KEEP, __VA_ARGS__)
+#define OVER_LENGTH(axes)                                                                          \
+    KEEP_AS(0), REDUCE(VECTOR_NORM, axes, .step.a = 2), KEEP_AS(1), WITH_KEPT(LOAD, 0),            \
+        WITH_KEPT(DIV, 1)
 #define SIX_VALUES .dtype = NF_F32, .x = {SHAPE(2, 3), .data = NUMBERS(1, -2, 4, 3, 3, 3)}
 
 /* clang-format off */
@@ -17,13 +20,25 @@ static const test_case programs[] = {
      CHAIN(OP(RMS_NORM, OVER(LAST), EPS), KEEP_AS(0), WITH(LOAD, ALONG(LAST)), SCALAR(ADD, 1), WITH_KEPT(MUL, 0))},
     {"a_computed_gate", ROWS, ONE_PASS,
      CHAIN(RMS_NORM(LAST), KEEP_AS(0), WITH(LOAD, FULL), OP(SILU), WITH_KEPT(MUL, 0))},
+    {"a_computed_gate_of_each_sample", .x = {SHAPE(3, 61, 24)},
+     CHAIN(KEEP_AS(0), WITH(LOAD, SHAPE(3, 1, 24)), OP(SIGMOID), WITH_KEPT(MUL, 0))},
+    {"a_computed_bias_of_a_norm", .x = {SHAPE(300, 40)},
+     CHAIN(RMS_NORM(LAST), KEEP_AS(0), WITH(LOAD, ALONG(LAST)), OP(EXP), WITH_KEPT(ADD, 0))},
     {"a_computed_weight_of_a_norm", ROWS,
      CHAIN(KEEP_AS(0), WITH(LOAD, ALONG(LAST)), OP(TANH), KEEP_AS(1), WITH_KEPT(LOAD, 0),
            OP(LAYER_NORM, OVER(LAST), EPS, .step.kept = {2, 2}))},
     {"a_maximum_is_broadcast_back", ROWS, ONE_PASS,
      CHAIN(KEEP_AS(0), OP(ABS), REDUCE(AMAX, LAST), OP(RECIPROCAL), WITH_KEPT(MUL, 0))},
     {"a_length_is_broadcast_back", ROWS, ONE_PASS,
-     CHAIN(KEEP_AS(0), REDUCE(VECTOR_NORM, LAST, .step.a = 2), KEEP_AS(1), WITH_KEPT(LOAD, 0), WITH_KEPT(DIV, 1))},
+     CHAIN(OVER_LENGTH(LAST))},
+    {"a_length_of_columns_is_broadcast_back", .x = {SHAPE(70, 40)}, ONE_PASS,
+     CHAIN(WITH(MUL, ALONG(LAST)), OVER_LENGTH(AXIS(0)))},
+    {"a_length_of_long_rows_is_broadcast_back", .x = {SHAPE(3, 20001)}, CHAIN(OVER_LENGTH(LAST))},
+    {"steps_follow_a_division_by_the_length", ROWS,
+     CHAIN(OP(TANH), OVER_LENGTH(LAST), WITH(MUL, ALONG(LAST)), WITH_KEPT(ADD, 0))},
+    {"a_weight_follows_a_division_by_the_length", ROWS, CHAIN(OVER_LENGTH(LAST), WITH(MUL, ALONG(LAST)))},
+    {"a_sum_that_no_gradient_reads", .x = {SHAPE(3, 90, 49)},
+     CHAIN(WITH(ADD, ALONG(LAST)), KEEP_AS(0), SCALAR(MUL, 3), REDUCE(SUM, LAST), OP(NEG), WITH_KEPT(ADD, 0))},
     {"a_mean_is_broadcast_over_columns", .x = {SHAPE(70, 40)}, ONE_PASS,
      CHAIN(KEEP_AS(0), REDUCE(MEAN, AXIS(0)), OP(NEG), WITH_KEPT(ADD, 0))},
     {"a_mean_is_broadcast_over_a_long_row", .x = {SHAPE(2, 300000)},

@@ -1,5 +1,6 @@
 /* What a band's groups need: their statistic, their sums, and the factors made of those. */
 #include "backend_cpu/backward/job.h"
+#include "backend_cpu/simplify.h"
 
 /* Tables of the workspace. The second is free once a statistic is known. */
 enum { SUMMARIES = 3, SUMS = 0 };
@@ -68,6 +69,28 @@ static nf_cpu_summaries summarize(nf_cpu_visitor *visitor, const nf_cpu_box *ban
     return summaries;
 }
 
+/* All that the factors of a sum or a mean need. */
+static nf_cpu_summaries only_count(nf_cpu_visitor *visitor, int64_t groups)
+{
+    const nf_cpu_summaries summaries = nf_cpu_summary_table(visitor->workspace, SUMMARIES);
+    const double length = (float)nf_pass_group_length(visitor->job->base.pass);
+    for (int64_t i = 0; i < groups; i++) {
+        summaries.count[i] = length;
+        summaries.total[i] = 0;
+    }
+    return summaries;
+}
+
+/* The root of a float has a normal reciprocal. `shift` makes n, which is 0 where the norm is. */
+static void invert_norms(const nf_cpu_coefficients *c, int64_t groups)
+{
+    for (int64_t i = 0; i < groups; i++) {
+        const float norm = c->scale[i];
+        c->scale[i] = 1 / norm;
+        c->shift[i] = norm == 0 ? 0 : c->scale[i];
+    }
+}
+
 nf_cpu_summaries nf_cpu_enter_band(nf_cpu_visitor *visitor, const nf_cpu_box *band)
 {
     const nf_cpu_job *job = &visitor->job->base;
@@ -78,11 +101,15 @@ nf_cpu_summaries nf_cpu_enter_band(nf_cpu_visitor *visitor, const nf_cpu_box *ba
         binding->staged_count = 0;
     }
     const int64_t groups = values_along(band->size, NF_CPU_KEPT);
+    if (visitor->skips_statistic)
+        return only_count(visitor, groups);
     const nf_cpu_summaries summaries = visitor->job->records.data
                                            ? read_records(visitor, band, groups)
                                            : summarize(visitor, band, groups);
     const nf_cpu_coefficients coefficients = nf_cpu_coefficient_table(visitor->workspace, 0);
     job->kernels->finish(job->pass->statistic, job->pass->eps, &summaries, groups, &coefficients);
+    if (nf_cpu_has_bare_norm(job->pass))
+        invert_norms(&coefficients, groups);
     for (int number = 0; number <= job->pass->inner_count; number++)
         nf_cpu_spread_tables(visitor, NF_CPU_SHIFT + NF_CPU_TABLES * number, 3, groups);
     return summaries;
@@ -162,7 +189,7 @@ void nf_cpu_set_factors(nf_cpu_visitor *visitor, int number, const nf_cpu_summar
         for (int64_t i = 0; i < groups; i++) {
             const double total = summaries->total[i];
             const float norm = (float)(statistic == NF_STAT_L1 ? total : sqrt(total));
-            f1[i] = norm < eps ? 0 : (float)s1[i];
+            f1[i] = norm < eps || (norm == 0 && nf_cpu_has_bare_norm(pass)) ? 0 : (float)s1[i];
         }
     } else {
         for (int64_t i = 0; i < groups; i++) {

@@ -133,6 +133,15 @@ static bool all_are(int kind, const nf_cpu_port *a, const nf_cpu_port *b, const 
            is_absent_or(d, kind);
 }
 
+/* Whether there are loops for a dy whose dtype is not x's. */
+static bool may_mix(const nf_cpu_layer *l)
+{
+    const int x = l->x->kind, dy = l->dy->kind, tables = l->scale->kind;
+    return l->activation != NF_OP_SILU && !l->scalar_weights &&
+           ((x == NF_F32 && dy == NF_BF16 && tables == NF_CPU_SCALAR && !l->rounds) ||
+            (x == NF_BF16 && dy == NF_F32 && tables == NF_F32));
+}
+
 static bool has_instance(const nf_cpu_layer *l)
 {
     const int dtype = l->x->kind;
@@ -140,7 +149,7 @@ static bool has_instance(const nf_cpu_layer *l)
     if (spreads && (l->activation != NF_OP_COUNT || !all_are(NF_F32, l->s0, l->s1, NULL, NULL)))
         return false;
     return dtype != NF_CPU_SCALAR && is_absent_or(l->dx, dtype) &&
-           (l->has_g || l->dy->kind == dtype) && (!l->dx || l->f1) &&
+           (l->has_g || l->dy->kind == dtype || may_mix(l)) && (!l->dx || l->f1) &&
            (spreads || all_are(l->scale->kind, l->s0, l->s1, l->f0, l->f1)) &&
            (l->scalar_weights || all_are(NF_F32, l->weight, l->bias, l->d_weight, l->d_bias));
 }
@@ -215,8 +224,11 @@ void nf_cpu_add_lookouts(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
     const bool by_bands = plan->twice && !plan->split && plan->band_fits_core;
     /* The sweeps of rows have asked for it. */
     const bool has_x = !visitor->job->records.data && plan->statistic_plan.method == NF_CPU_BANDS;
+    const bool dy_first = has_x || visitor->skips_statistic;
+    const bool summarizes = !visitor->skips_statistic && !visitor->job->records.data;
+    const uint64_t read = summarizes ? visitor->bound : visitor->used;
     program->lookout_count = 0;
-    for (uint64_t rest = plan->prefetches ? visitor->bound : 0; rest; rest &= rest - 1) {
+    for (uint64_t rest = plan->prefetches ? read : 0; rest; rest &= rest - 1) {
         const int role = __builtin_ctzll(rest);
         const nf_cpu_binding *binding = &visitor->bindings[role];
         const bool input =
@@ -224,7 +236,7 @@ void nf_cpu_add_lookouts(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
         if (!input || binding->stage || visitor->ports[role].kind == NF_CPU_SCALAR ||
             nf_summed_axes(&plan->statistic, &binding->view) ||
             nf_cpu_is_buffered(&visitor->workspace->slabs, &binding->view) ||
-            (by_bands ? (role == (has_x ? NF_CPU_DY : NF_CPU_X)) != (visit == visitor->visits)
+            (by_bands ? (role == (dy_first ? NF_CPU_DY : NF_CPU_X)) != (visit == visitor->visits)
                       : !(visit->roles >> role & 1)))
             continue;
         const int64_t ahead = (by_bands ? to_next_band : a_little_on)(plan, &binding->view);

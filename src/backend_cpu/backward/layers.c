@@ -11,7 +11,13 @@ typedef struct form {
     int tables, weights; /* their kinds */
     int activation;
     bool has_g;
+    bool mixes; /* dy is f32 and x bf16, or the reverse */
 } form;
+
+NF_INLINE nf_dtype dtype_of_dy(form f)
+{
+    return !f.mixes ? f.dtype : f.dtype == NF_F32 ? NF_BF16 : NF_F32;
+}
 
 /* A port's contents, out of reach of the loop's stores. */
 NF_INLINE source open_required(const nf_cpu_port *port, int kind)
@@ -57,7 +63,7 @@ NF_INLINE inputs open_inputs(form f, const nf_cpu_backward_program *program)
 {
     const nf_cpu_layer *layer = &program->layer;
     inputs i = {.x = open_required(layer->x, f.dtype),
-                .dy = open_required(layer->dy, f.has_g ? NF_F32 : f.dtype),
+                .dy = open_required(layer->dy, f.has_g ? NF_F32 : dtype_of_dy(f)),
                 .shift = open_port(layer->shift, f.tables, 0),
                 .scale = open_required(layer->scale, f.tables),
                 .offset = open_port(layer->offset, f.tables, -0.0F),
@@ -69,7 +75,7 @@ NF_INLINE inputs open_inputs(form f, const nf_cpu_backward_program *program)
         const nf_cpu_lookout *lookout = &program->lookouts[k];
         if (lookout->port == layer->x) {
             i.x_ahead = lookout->ahead;
-        } else if (lookout->port->kind == (int)f.dtype) {
+        } else if (lookout->port->kind == (int)dtype_of_dy(f)) {
             i.next_dy = lookout->port->data;
             i.dy_ahead = lookout->ahead;
         }
@@ -83,7 +89,7 @@ NF_INLINE void go_out_and_back(form f, const inputs *i, slice b, vec *n, vec *g)
     if (i->x_ahead)
         prefetch_block(i->x.data, i->x_ahead, f.dtype, b);
     if (i->next_dy)
-        prefetch_block(i->next_dy, i->dy_ahead, f.dtype, b);
+        prefetch_block(i->next_dy, i->dy_ahead, dtype_of_dy(f), b);
     EACH_J n[j] = at(in(i->x, b), j);
     if (is_there(i->shift) && is_there(i->offset)) {
         EACH_J n[j] =
@@ -194,26 +200,33 @@ NF_INLINE void run_loops(form f, const nf_cpu_backward_program *program, int cou
         cross_loop(f, program, count);
 }
 
+NF_INLINE form with_activation(form f, int activation)
+{
+    f.activation = activation;
+    return f;
+}
+
 NF_INLINE void run_by_activation(form f, const nf_cpu_backward_program *program, int count,
                                  total *totals)
 {
     const nf_cpu_layer *layer = &program->layer;
     const bool activates = f.tables != NF_CPU_SPREAD;
-    if (activates && layer->has_g)
-        run_loops((form){f.dtype, f.tables, f.tables, NF_OP_COUNT, true}, program, count, totals);
+    if (activates && !f.mixes && layer->has_g)
+        run_loops((form){f.dtype, f.tables, f.tables, NF_OP_COUNT, true, false}, program, count,
+                  totals);
     else if (activates && layer->activation == NF_OP_RELU)
-        run_loops((form){f.dtype, f.tables, f.weights, NF_OP_RELU, false}, program, count, totals);
-    else if (activates && layer->activation == NF_OP_SILU)
-        run_loops((form){f.dtype, f.tables, f.weights, NF_OP_SILU, false}, program, count, totals);
+        run_loops(with_activation(f, NF_OP_RELU), program, count, totals);
+    else if (activates && !f.mixes && layer->activation == NF_OP_SILU)
+        run_loops(with_activation(f, NF_OP_SILU), program, count, totals);
     else
-        run_loops((form){f.dtype, f.tables, f.weights, NF_OP_COUNT, false}, program, count, totals);
+        run_loops(with_activation(f, NF_OP_COUNT), program, count, totals);
 }
 
-#define INSTANCE(name, DTYPE, TABLES, WEIGHTS)                                                     \
+#define INSTANCE(name, DTYPE, TABLES, ...)                                                         \
     static __attribute__((noinline)) void name(const nf_cpu_backward_program *program, int count,  \
                                                total *totals)                                      \
     {                                                                                              \
-        run_by_activation((form){DTYPE, TABLES, .weights = (WEIGHTS)}, program, count, totals);    \
+        run_by_activation((form){DTYPE, TABLES, .weights = __VA_ARGS__}, program, count, totals);  \
     }
 
 #define INSTANCES(DTYPE)                                                                           \
@@ -224,6 +237,10 @@ NF_INLINE void run_by_activation(form f, const nf_cpu_backward_program *program,
 
 INSTANCES(NF_F32)
 INSTANCES(NF_BF16)
+
+/* Mixed precision has f32 rows with a bf16 dy, and a pooling leaves an f32 dy for bf16 images. */
+INSTANCE(mixed_rows, NF_F32, NF_CPU_SCALAR, NF_F32, .mixes = true)
+INSTANCE(mixed_columns, NF_BF16, NF_F32, NF_F32, .mixes = true)
 
 /* Without instructions for f16, converting it takes far longer than interpreting. */
 #if defined(__F16C__) || defined(__aarch64__)
@@ -246,6 +263,9 @@ int KERNEL(run_layer)(const nf_cpu_backward_program *program, int count, total *
     if (!instances[layer->x->kind][arrays])
         return 0;
     count -= count % LENGTH;
-    instances[layer->x->kind][arrays](program, count, totals);
+    if (layer->has_g || layer->dy->kind == layer->x->kind)
+        instances[layer->x->kind][arrays](program, count, totals);
+    else
+        (layer->x->kind == NF_F32 ? mixed_rows : mixed_columns)(program, count, totals);
     return count;
 }

@@ -238,7 +238,17 @@ static void build(nf_cpu_visitor *visitor, int number)
     if (!nf_cpu_is_layer(b.pass))
         nf_cpu_prune(visitor, visit);
     nf_cpu_find_layer(visitor, visit);
-    nf_cpu_add_lookouts(visitor, visit);
+    visitor->used |= visit->roles;
+}
+
+/* The way back through a sum or a mean is the same whatever was added up. Only the resident method
+ * has all visits at hand to tell that no other step needs the result. */
+static bool skips_statistic(const nf_cpu_visitor *visitor)
+{
+    const nf_pass *forward = &visitor->job->pass->forward;
+    return (forward->statistic == NF_STAT_SUM || forward->statistic == NF_STAT_MEAN) &&
+           !forward->inner_count && !visitor->job->plan.split && !visitor->job->records.data &&
+           !(visitor->used >> NF_CPU_SCALE & 1);
 }
 
 void nf_cpu_open_visitor(nf_cpu_visitor *visitor, const nf_cpu_backward_job *job,
@@ -246,9 +256,12 @@ void nf_cpu_open_visitor(nf_cpu_visitor *visitor, const nf_cpu_backward_job *job
 {
     visitor->job = job;
     visitor->workspace = workspace;
-    visitor->bound = 0;
+    visitor->bound = visitor->used = 0;
     visitor->stage_count = 0;
     visitor->before_is_open = false;
     for (int visit = first; visit < end; visit++)
         build(visitor, visit);
+    visitor->skips_statistic = skips_statistic(visitor);
+    for (int visit = first; visit < end; visit++)
+        nf_cpu_add_lookouts(visitor, &visitor->visits[visit]);
 }

@@ -1,9 +1,11 @@
 /* The instructions of each statistic, on the way out and on the way back. */
 #include "backend_cpu/backward/builder.h"
+#include "backend_cpu/simplify.h"
 
 static void scale(builder *b, const statistic *s)
 {
-    const bool divides = s->kind == NF_STAT_L1 || s->kind == NF_STAT_L2;
+    const bool divides = (s->kind == NF_STAT_L1 || s->kind == NF_STAT_L2) &&
+                         !nf_cpu_has_bare_norm(&b->pass->forward);
     nf_cpu_emit(b, divides ? NF_OP_DIV : NF_OP_MUL, nf_cpu_table_port(b, s, NF_CPU_SCALE), NULL);
 }
 
@@ -25,7 +27,10 @@ static void normalize(builder *b, const statistic *s)
         scale(b, s);
         break;
     default:
-        scale(b, s);
+        if (nf_cpu_has_bare_norm(&b->pass->forward))
+            nf_cpu_emit(b, NF_OP_MUL, nf_cpu_table_port(b, s, NF_CPU_SHIFT), NULL);
+        else
+            scale(b, s);
     }
 }
 

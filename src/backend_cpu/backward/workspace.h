@@ -93,7 +93,9 @@ typedef struct nf_cpu_visitor {
     nf_cpu_binding bindings[NF_CPU_ROLES];
     nf_cpu_port ports[NF_CPU_ROLES], tapes[NF_CPU_TAPES], constants[NF_CPU_MAX_STEPS];
     nf_cpu_visit visits[NF_PASS_MAX_STATISTICS + 1];
-    bool before_is_open; /* the workspace's chain */
+    bool before_is_open;  /* the workspace's chain */
+    bool skips_statistic; /* it is a sum or a mean whose result no visit reads */
+    uint64_t used;        /* roles, of all visits after pruning */
 } nf_cpu_visitor;
 
 typedef struct nf_cpu_backward_workspace {

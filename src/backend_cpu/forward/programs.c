@@ -2,6 +2,7 @@
  * in one loop with the weight, the bias and whatever follows them. */
 #include "backend_cpu/forward/job.h"
 #include "backend_cpu/rotation.h"
+#include "backend_cpu/simplify.h"
 
 nf_cpu_box nf_cpu_whole_box(const nf_cpu_job *job)
 {
@@ -87,6 +88,21 @@ static void add_slot_step(const nf_cpu_job *job, nf_cpu_workspace *workspace, nf
         ->a = step->a;
 }
 
+/* `v * f(t)` and `v + f(t)` come as: keep v, load t, f, and take v back. */
+enum { GATE_STEPS = 4 };
+
+/* Adds those steps as one instruction if it can, and says whether it did. */
+static bool add_gate(const nf_pass *pass, nf_cpu_chain *chain, const nf_pass_step *keep)
+{
+    const nf_pass_step *load = keep + 1, *map = keep + 2, *take = keep + 3;
+    if (load->op != NF_OP_LOAD || load->operand == NF_NO_OPERAND || map->op >= NF_OP_FIRST_BINARY ||
+        take->slot != keep->slot || (take->op != NF_OP_MUL && take->op != NF_OP_ADD))
+        return false;
+    const nf_view *view = &pass->operands[load->operand];
+    return nf_is_floating(view->dtype) && nf_cpu_steps_with_slot(pass, keep->slot) == 2 &&
+           nf_cpu_chain_add_mapped(chain, take->op, view, map);
+}
+
 static void add_steps(const nf_cpu_job *job, nf_cpu_workspace *workspace, nf_cpu_chain *chain,
                       int begin, int end, bool writes)
 {
@@ -101,6 +117,9 @@ static void add_steps(const nf_cpu_job *job, nf_cpu_workspace *workspace, nf_cpu
                              false);
         else if (step->op == NF_OP_LOOKUP || step->op == NF_CPU_OP_ROTATE)
             nf_cpu_chain_add_break(chain, pass, step);
+        else if (step->op == NF_OP_KEEP && pass->steps + end - step >= GATE_STEPS &&
+                 add_gate(pass, chain, step))
+            step += GATE_STEPS - 1;
         else if (step->slot)
             add_slot_step(job, workspace, chain, step);
         else if (step->operand == NF_NO_OPERAND)
