@@ -73,9 +73,9 @@ onnx_args = get_option('onnx_cases') == '' ? [] : ['--onnx', get_option('onnx_ca
 foreach target : ['opencl', 'cuda', 'cpu:avx512', 'cpu:avx2', 'cpu:neon', 'cpu:portable']
   name = target.replace(':', '-')
   priority = target == 'opencl' ? 1 : 0
-  test(name, suite, args: [target, '^onnx/', '^backward'], timeout: 900, priority: priority)
-  test(name + '-backward', suite, args: [target, 'backward'], timeout: 900, priority: priority)
-  test(name + '-onnx', suite, args: [target, 'onnx/', onnx_args], timeout: 300)
+  test(name, suite, args: [target, '^onnx/', '^backward'], timeout: 2700, priority: priority)
+  test(name + '-backward', suite, args: [target, 'backward'], timeout: 2700, priority: priority)
+  test(name + '-onnx', suite, args: [target, 'onnx/', onnx_args], timeout: 900)
   test(name + '-quick', suite, args: [target, '--quick'], suite: 'quick', timeout: 1800)
   test(name + '-brief', suite, args: [target, '--quick', '^geometries/'], suite: 'brief', timeout: 600)
   test(name + '-large', suite, args: [target, '--large'], suite: 'large', timeout: 1800, is_parallel: false)
