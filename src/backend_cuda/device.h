@@ -11,6 +11,8 @@
 
 enum { NF_CUDA_MODULES = 13 }; /* listed in kernels.c */
 
+enum { NF_CUDA_RING_CAPABILITY = 80 }; /* the first that can copy into a ring */
+
 typedef struct nf_cuda_device {
     nf_gpu_device gpu;
     CUdevice handle;

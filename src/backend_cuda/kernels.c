@@ -18,7 +18,6 @@ _Static_assert((int)MODULE_COUNT == NF_CUDA_MODULES, "a device has room for each
 enum {
     WARP = 32,
     BF16_CAPABILITY = 80,
-    RING_CAPABILITY = 80,
     CLUSTER_ARCHITECTURE = 90,
     /* Pipes need blocks to start in order. CUDA doesn't promise it, and it was tested only here. */
     PIPE_CAPABILITY = 90,
@@ -223,7 +222,7 @@ static CUresult ask_about_memory(nf_cuda_device *device, bool without_pipes)
         result = nf_cuda.cuDeviceGetAttribute(&values[i], names[i], device->handle);
     /* Each line of the bus carries two bits in a cycle. */
     device->gpu.bytes_per_second = (int64_t)values[KILOHERTZ] * 1000 * values[BITS] / 4;
-    if (result == CUDA_SUCCESS && device->compiler.architecture >= RING_CAPABILITY) {
+    if (result == CUDA_SUCCESS && device->compiler.architecture >= NF_CUDA_RING_CAPABILITY) {
         device->gpu.ring_unit_bytes = (nf_u32)values[SHARED];
         device->gpu.ring_block_bytes = (nf_u32)(values[SHARED] - BLOCK_SHARED_BYTES);
     }

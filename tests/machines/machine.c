@@ -172,7 +172,8 @@ size_t find_files(const char *pattern, char first[PATH_BYTES])
 
 /* Objects -------------------------------------------------------------------------------------- */
 
-enum { MAX_OBJECTS = 1024 };
+/* Room for a program and a kernel for each key that a context can hold. */
+enum { MAX_OBJECTS = 8192 };
 
 static struct object {
     const char *kind;

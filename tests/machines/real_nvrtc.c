@@ -9,12 +9,15 @@
 #include "backend_cuda/device.h"
 #endif
 
-/* The build may lack code for this capability, so only the compiler is told of it. */
+/* The build may lack code for this capability, so only the compiler and its keys are told of it. */
 static call_site open_for(const test_case *c, int capability)
 {
     call_site site = open_chain(c);
 #ifdef NF_HAVE_CUDA
-    ((nf_cuda_device *)site.t->context->device)->compiler.architecture = capability;
+    nf_cuda_device *device = (nf_cuda_device *)site.t->context->device;
+    device->compiler.architecture = capability;
+    if (capability < NF_CUDA_RING_CAPABILITY)
+        device->gpu.ring_unit_bytes = device->gpu.ring_block_bytes = 0;
 #else
     (void)capability;
 #endif
