@@ -223,7 +223,9 @@ static int64_t reach_along(const nf_back_pass *back, int axis)
 static void consider_axes(choice *c, int first, int last, bool across, int64_t max_team)
 {
     for (unsigned left = (2U << last) - (1U << first); left;) {
-        int axis = __builtin_ctz(left);
+        int axis = first;
+        while (!(left >> axis & 1))
+            axis++;
         for (int other = axis + 1; other <= last; other++) {
             if ((left >> other & 1) && reach_along(c->back, other) >= reach_along(c->back, axis))
                 axis = other;
