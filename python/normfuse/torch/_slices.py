@@ -137,15 +137,10 @@ def span_of(piece: Node) -> tuple[Node, Span] | None:
     return (whole, span) if span else None
 
 
-def _spans_of(paths: list[list[Node]], shape: list[str]) -> list[Span]:
+def _spans_of(paths: list[list[Node]]) -> list[Span]:
     """Empty, unless the pieces lie along one axis of a fixed size, and are equal or disjoint."""
-    found = [
-        _span_of_item(path[0], path[1].args[1], shape)
-        if len(path) == 2
-        else _span_of_slice(path[0].args[1], shape)
-        for path in paths
-    ]
-    spans = [span for span in found if span and span.start < span.stop]
+    found = [place[1] for path in paths if (place := span_of(path[-1]))]
+    spans = [span for span in found if span.start < span.stop]
     pairs = itertools.pairwise(sorted(set(spans)))
     are_apart = all(a.axis == b.axis and a.stop <= b.start for a, b in pairs)
     return spans if are_apart and len(spans) == len(paths) else []
@@ -195,10 +190,10 @@ def move_splits_up(graph: Graph) -> None:
     if not torch.is_grad_enabled():
         return
     for node in list(reversed(graph.nodes)):
-        paths, shape = _pieces_of(node), shape_of(node)
-        if not paths or not shape or "0" in shape or not _is_pointwise(node):
+        paths = _pieces_of(node)
+        if not paths or not _is_pointwise(node):
             continue
-        spans = _spans_of(paths, shape)
+        spans = _spans_of(paths)
         if not spans or any(example_of(operand) is None for operand in node.all_input_nodes):
             continue
         with graph.inserting_before(node):
