@@ -59,6 +59,26 @@ static bool commute(nf_pass *pass, int at)
     return true;
 }
 
+/* A floating tensor as a mask comes as: keep v, load t, keep that, load v, and fill by t. */
+static bool inline_mask(nf_pass *pass, int at)
+{
+    enum { KEEP_VALUE, LOAD_MASK, KEEP_MASK, LOAD_VALUE, FILL, COUNT };
+    nf_pass_step *steps = &pass->steps[at];
+    if (at + COUNT > pass->step_count ||
+        (at < pass->steps_before && pass->steps_before < at + COUNT) ||
+        steps[KEEP_VALUE].op != NF_OP_KEEP || steps[LOAD_MASK].op != NF_OP_LOAD ||
+        steps[LOAD_MASK].operand == NF_NO_OPERAND || steps[KEEP_MASK].op != NF_OP_KEEP ||
+        steps[LOAD_VALUE].op != NF_OP_LOAD || steps[FILL].op != NF_OP_FILL_UNLESS)
+        return false;
+    const int value = steps[KEEP_VALUE].slot, mask = steps[KEEP_MASK].slot;
+    if (steps[LOAD_VALUE].slot != value || steps[FILL].slot != mask ||
+        nf_cpu_steps_with_slot(pass, value) != 2 || nf_cpu_steps_with_slot(pass, mask) != 2)
+        return false;
+    steps[0] = (nf_pass_step){NF_OP_FILL_UNLESS, steps[LOAD_MASK].operand, .a = steps[FILL].a};
+    remove_steps(pass, at + 1, COUNT - 1);
+    return true;
+}
+
 /* `v / norm(v)` comes as a sum of squares, and these steps around it. Backward, a later step might
  * read the quotient, which a bare norm does not make where it is 0. */
 static void fold_norm(nf_pass *pass, bool is_backward)
@@ -92,5 +112,5 @@ void nf_cpu_simplify(nf_pass *pass, bool is_backward)
     drop_roundings(pass, is_backward);
     fold_norm(pass, is_backward);
     for (int at = 0; pass->slot_count > 0 && at < pass->step_count; at++)
-        pass->slot_count -= commute(pass, at);
+        pass->slot_count -= commute(pass, at) ? 1 : inline_mask(pass, at) ? 2 : 0;
 }

@@ -63,8 +63,8 @@ const nf_cpu_port *nf_cpu_operand_port(builder *b, int index)
     if (index == b->held_mask)
         return nf_cpu_held_port(b, NF_CPU_HELD_MASK);
     /* The compiled loops take their weights in f32. */
-    const bool widens =
-        (nf_cpu_widens(step->op) || step->op == NF_OP_STORE) && !nf_cpu_is_layer(b->pass);
+    const bool widens = (nf_cpu_widens(step->op) || step->op == NF_OP_STORE) &&
+                        !nf_cpu_is_layer_weight(b->pass, step->operand);
     nf_view seeded;
     return nf_cpu_port_of(b, NF_CPU_OPERANDS + step->operand,
                           nf_cpu_operand(&b->pass->forward, step, &seeded),

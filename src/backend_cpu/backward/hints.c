@@ -82,7 +82,7 @@ void nf_cpu_prune(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
 /* Layers --------------------------------------------------------------------------------------- */
 
 typedef struct layer_steps {
-    int weight, bias; /* operands */
+    int weight, bias, residual, mask; /* operands */
     int activation;
     bool rounds;
     const float *weight_offset;
@@ -90,7 +90,8 @@ typedef struct layer_steps {
 
 static bool read_layer_steps(const nf_pass *pass, layer_steps *found)
 {
-    *found = (layer_steps){NF_NO_OPERAND, NF_NO_OPERAND, .activation = NF_OP_COUNT};
+    *found = (layer_steps){NF_NO_OPERAND, NF_NO_OPERAND, NF_NO_OPERAND, NF_NO_OPERAND,
+                           .activation = NF_OP_COUNT};
     const nf_pass_step *step = pass->steps, *const end = step + pass->step_count;
     found->rounds = step < end && step->op == NF_OP_ROUND_BF16 && pass->x.dtype == NF_BF16;
     step += found->rounds;
@@ -101,11 +102,23 @@ static bool read_layer_steps(const nf_pass *pass, layer_steps *found)
         found->weight = step++->operand;
     if (step < end && step->op == NF_OP_ADD && step->operand != NF_NO_OPERAND)
         found->bias = step++->operand;
-    if (step < end && (step->op == NF_OP_RELU || step->op == NF_OP_SILU) && !found->rounds &&
-        !found->weight_offset)
-        found->activation = (int)step++->op;
+    if (step < end && step->op == NF_OP_ADD && step->operand != NF_NO_OPERAND)
+        found->residual = step++->operand;
+    const bool masks =
+        step < end && step->op == NF_OP_FILL_UNLESS && step->operand != NF_NO_OPERAND;
+    if (step < end && (step->op == NF_OP_RELU || step->op == NF_OP_SILU || masks) &&
+        !found->rounds && !found->weight_offset) {
+        found->activation = masks ? NF_OP_RELU : (int)step->op;
+        found->mask = step++->operand;
+    }
     return step == end && pass->steps_before == 0 &&
            (pass->statistic == NF_STAT_MOMENTS || pass->statistic == NF_STAT_RMS);
+}
+
+bool nf_cpu_is_layer_weight(const nf_backward_pass *pass, int operand)
+{
+    layer_steps steps;
+    return read_layer_steps(&pass->forward, &steps) && operand != steps.residual;
 }
 
 bool nf_cpu_is_layer(const nf_backward_pass *pass)
@@ -148,9 +161,9 @@ static bool has_instance(const nf_cpu_layer *l)
     const bool spreads = l->scale->kind == NF_CPU_SPREAD;
     if (spreads && (l->activation != NF_OP_COUNT || !all_are(NF_F32, l->s0, l->s1, NULL, NULL)))
         return false;
-    return dtype != NF_CPU_SCALAR && is_absent_or(l->dx, dtype) &&
-           (l->has_g || l->dy->kind == dtype || may_mix(l)) && (!l->dx || l->f1) &&
-           (spreads || all_are(l->scale->kind, l->s0, l->s1, l->f0, l->f1)) &&
+    return dtype != NF_CPU_SCALAR && all_are(dtype, l->dx, l->residual, l->d_residual, NULL) &&
+           is_absent_or(l->mask, NF_F32) && (l->has_g || l->dy->kind == dtype || may_mix(l)) &&
+           (!l->dx || l->f1) && (spreads || all_are(l->scale->kind, l->s0, l->s1, l->f0, l->f1)) &&
            (l->scalar_weights || all_are(NF_F32, l->weight, l->bias, l->d_weight, l->d_bias));
 }
 
@@ -163,12 +176,13 @@ void nf_cpu_find_layer(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
     if (!read_layer_steps(&pass->forward, &steps))
         return;
 #define PORT(role) port_in(visitor, visit, role, 0)
-    *l = (nf_cpu_layer){.has_g = !PORT(NF_CPU_DY),
-                        .activation = steps.activation,
+    const nf_cpu_port *dy = PORT(NF_CPU_DY) ? PORT(NF_CPU_DY) : PORT(NF_CPU_RESIDUAL_G);
+    *l = (nf_cpu_layer){.has_g = !dy,
+                        .activation = PORT(NF_CPU_RESIDUAL_G) ? NF_OP_COUNT : steps.activation,
                         .rounds = steps.rounds,
                         .weight_offset = steps.weight_offset,
                         .x = PORT(NF_CPU_X),
-                        .dy = PORT(NF_CPU_DY) ? PORT(NF_CPU_DY) : PORT(NF_CPU_HELD_G),
+                        .dy = dy ? dy : PORT(NF_CPU_HELD_G),
                         .dx = PORT(NF_CPU_DX),
                         .held_g = PORT(NF_CPU_HELD_G),
                         .shift = PORT(NF_CPU_SHIFT),
@@ -181,7 +195,10 @@ void nf_cpu_find_layer(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
                         .weight = port_in(visitor, visit, NF_CPU_OPERANDS, steps.weight),
                         .bias = port_in(visitor, visit, NF_CPU_OPERANDS, steps.bias),
                         .d_weight = port_in(visitor, visit, NF_CPU_GRADIENTS, steps.weight),
-                        .d_bias = port_in(visitor, visit, NF_CPU_GRADIENTS, steps.bias)};
+                        .d_bias = port_in(visitor, visit, NF_CPU_GRADIENTS, steps.bias),
+                        .residual = port_in(visitor, visit, NF_CPU_OPERANDS, steps.residual),
+                        .d_residual = port_in(visitor, visit, NF_CPU_GRADIENTS, steps.residual),
+                        .mask = port_in(visitor, visit, NF_CPU_OPERANDS, steps.mask)};
 #undef PORT
     if (!l->x || !l->dy || !l->scale)
         return;
@@ -190,8 +207,11 @@ void nf_cpu_find_layer(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
     const nf_cpu_partials *partials = visitor->job->plan.partials;
     const bool summed =
         (!l->d_weight || partials[steps.weight].axes) && (!l->d_bias || partials[steps.bias].axes);
-    if (summed && has_instance(l) && !(l->dx && pass->dx.accumulates)) {
-        l->sums = l->s1 || l->d_weight || l->d_bias;
+    const bool writes_residual = !l->d_residual || (!partials[steps.residual].axes &&
+                                                    !pass->gradients[steps.residual].accumulates);
+    if (summed && writes_residual && !port_in(visitor, visit, NF_CPU_GRADIENTS, steps.mask) &&
+        has_instance(l) && !(l->dx && pass->dx.accumulates)) {
+        l->sums = l->s1 || l->d_weight || l->d_bias || l->d_residual;
         l->crosses = l->dx != NULL;
     }
 }
@@ -231,9 +251,9 @@ void nf_cpu_add_lookouts(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
     for (uint64_t rest = plan->prefetches ? read : 0; rest; rest &= rest - 1) {
         const int role = __builtin_ctzll(rest);
         const nf_cpu_binding *binding = &visitor->bindings[role];
-        const bool input =
-            role <= NF_CPU_DY || (role >= NF_CPU_OPERANDS && role < NF_CPU_GRADIENTS);
-        if (!input || binding->stage || visitor->ports[role].kind == NF_CPU_SCALAR ||
+        const bool input = role < NF_CPU_DX || (role >= NF_CPU_OPERANDS && role < NF_CPU_GRADIENTS);
+        if (!input || (by_bands && role == NF_CPU_RESIDUAL_G) || binding->stage ||
+            visitor->ports[role].kind == NF_CPU_SCALAR ||
             nf_summed_axes(&plan->statistic, &binding->view) ||
             nf_cpu_is_buffered(&visitor->workspace->slabs, &binding->view) ||
             (by_bands ? (role == (dy_first ? NF_CPU_DY : NF_CPU_X)) != (visit == visitor->visits)

@@ -84,6 +84,7 @@ void nf_cpu_open_visitor(nf_cpu_visitor *visitor, const nf_cpu_backward_job *job
 /* Hints, which change no result. The first says whether the pass has the steps of an nf_cpu_layer.
  */
 bool nf_cpu_is_layer(const nf_backward_pass *pass);
+bool nf_cpu_is_layer_weight(const nf_backward_pass *pass, int operand);
 void nf_cpu_find_layer(const nf_cpu_visitor *visitor, nf_cpu_visit *visit);
 void nf_cpu_prune(const nf_cpu_visitor *visitor, nf_cpu_visit *visit);
 void nf_cpu_add_lookouts(const nf_cpu_visitor *visitor, nf_cpu_visit *visit);

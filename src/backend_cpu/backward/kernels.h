@@ -79,7 +79,8 @@ typedef struct nf_cpu_order {
 } nf_cpu_order;
 
 /* The commonest programs once more, in the terms of their compiled loops: a norm by moments or RMS,
- * its weight and bias, and ReLU, SiLU or no activation. Ports that a program lacks are NULL. */
+ * its weight and bias, a residual, and ReLU, SiLU, a mask or no activation. Ports that a program
+ * lacks are NULL. */
 typedef struct nf_cpu_layer {
     bool sums, crosses;         /* the loops to run, if any */
     bool has_g;                 /* `dy` is the gradient of n, in f32 */
@@ -90,7 +91,9 @@ typedef struct nf_cpu_layer {
     const nf_cpu_port *shift, *scale, *offset, *f0, *f1, *s0,
         *s1;                                              /* of one kind, or spread with f32 sums */
     const nf_cpu_port *weight, *bias, *d_weight, *d_bias; /* likewise */
-    bool scalar_weights;                                  /* only with scalar tables */
+    const nf_cpu_port *residual, *d_residual;             /* like x */
+    const nf_cpu_port *mask; /* in f32; it stands for ReLU's input, and 0 passes nothing */
+    bool scalar_weights;     /* only with scalar tables */
 } nf_cpu_layer;
 
 /* Asks for the lines `ahead` bytes beyond a port's. */

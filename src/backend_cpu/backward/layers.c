@@ -52,11 +52,11 @@ NF_INLINE source in(source s, slice b)
 
 /* What both loops read. */
 typedef struct inputs {
-    source x, dy, shift, scale, offset, weight, bias;
+    source x, dy, shift, scale, offset, weight, bias, residual, mask;
     bool offsets_weight;
     vec weight_offset;
-    int64_t x_ahead, dy_ahead;
-    const char *next_dy; /* the real one, even where `dy` is held */
+    int64_t x_ahead, dy_ahead, other_ahead; /* the last is the residual's, or the mask's */
+    const char *next_dy;                    /* the real one, even where `dy` is held */
 } inputs;
 
 NF_INLINE inputs open_inputs(form f, const nf_cpu_backward_program *program)
@@ -68,13 +68,17 @@ NF_INLINE inputs open_inputs(form f, const nf_cpu_backward_program *program)
                 .scale = open_required(layer->scale, f.tables),
                 .offset = open_port(layer->offset, f.tables, -0.0F),
                 .weight = open_port(layer->weight, f.weights, 1),
-                .bias = open_port(layer->bias, f.weights, -0.0F)};
+                .bias = open_port(layer->bias, f.weights, -0.0F),
+                .residual = open_port(layer->residual, f.dtype, 0),
+                .mask = open_port(layer->mask, NF_F32, 0)};
     i.offsets_weight = f.activation == NF_OP_COUNT && layer->weight_offset;
     i.weight_offset = vec_splat(i.offsets_weight ? *layer->weight_offset : 0);
     for (int k = 0; k < program->lookout_count; k++) {
         const nf_cpu_lookout *lookout = &program->lookouts[k];
         if (lookout->port == layer->x) {
             i.x_ahead = lookout->ahead;
+        } else if (lookout->port == layer->residual || lookout->port == layer->mask) {
+            i.other_ahead = lookout->ahead;
         } else if (lookout->port->kind == (int)dtype_of_dy(f)) {
             i.next_dy = lookout->port->data;
             i.dy_ahead = lookout->ahead;
@@ -101,6 +105,11 @@ NF_INLINE void go_out_and_back(form f, const inputs *i, slice b, vec *n, vec *g)
     if (f.activation == NF_OP_COUNT)
         return;
 
+    if (f.activation == NF_OP_RELU && is_there(i->mask)) {
+        prefetch_block(i->mask.data, i->other_ahead, NF_F32, b);
+        EACH_J g[j] = op_fill_unless(g[j], at(in(i->mask, b), j), (scalars){0});
+        return;
+    }
     vec v[VECTORS];
     EACH_J v[j] = n[j];
     if (is_there(i->weight)) {
@@ -108,6 +117,10 @@ NF_INLINE void go_out_and_back(form f, const inputs *i, slice b, vec *n, vec *g)
     }
     if (is_there(i->bias)) {
         EACH_J v[j] += at(in(i->bias, b), j);
+    }
+    if (is_there(i->residual)) {
+        prefetch_block(i->residual.data, i->other_ahead, f.dtype, b);
+        EACH_J v[j] += at(in(i->residual, b), j);
     }
     EACH_J g[j] = (f.activation == NF_OP_RELU ? back_relu : back_silu)(g[j], v[j], (scalars){0});
 }
@@ -128,6 +141,7 @@ NF_INLINE void sum_loop(form f, const nf_cpu_backward_program *program, int coun
     const nf_cpu_port *const ports[SUMS] = {layer->d_bias, layer->d_weight, layer->s0, layer->s1};
     const inputs i = open_inputs(f, program);
     const source held = open_port(layer->held_g, NF_F32, 0);
+    const source d_residual = open_port(layer->d_residual, f.dtype, 0);
     const bool rounds = f.dtype == NF_BF16 && f.activation == NF_OP_COUNT && layer->rounds;
     const bool spreads = f.tables == NF_CPU_SPREAD;
     source to[SUMS];
@@ -140,6 +154,8 @@ NF_INLINE void sum_loop(form f, const nf_cpu_backward_program *program, int coun
     for (slice b = {0, VECTORS, LENGTH}; b.at < count; b.at += LENGTH) {
         vec n[VECTORS], g[VECTORS];
         go_out_and_back(f, &i, b, n, g);
+        if (is_there(d_residual))
+            put(in(d_residual, b), b, g, false);
         NF_UNROLLED
         for (int k = 0; k < SUMS; k++) {
             if (k == S0)

@@ -101,6 +101,45 @@ static void resume_gradients(builder *b, unsigned slots)
         b->slot_gradients[__builtin_ctz(slots)] = nf_cpu_held_port(b, role);
 }
 
+static bool only_masks(const nf_pass *forward, int first)
+{
+    bool masks = true;
+    for (int i = first; i < forward->step_count; i++)
+        masks &= forward->steps[i].op == NF_OP_RELU || nf_cpu_fills(forward->steps[i].op);
+    return masks;
+}
+
+/* The step after the statistic that adds a residual, if the first visit writes its gradient without
+ * rounding; or -1. That is g, so later visits can start from it, and read fewer tensors. */
+static int residual_step(const builder *b)
+{
+    const nf_pass *forward = &b->pass->forward;
+    const nf_cpu_backward_plan *plan = &b->visitor->job->plan;
+    if (nf_cpu_has_slabs(&plan->slabs) || plan->rotates || forward->inner_count)
+        return -1;
+    for (int i = forward->steps_before; i + 1 < forward->step_count; i++) {
+        const nf_pass_step *step = &forward->steps[i];
+        if (step->op != NF_OP_ADD || step->operand == NF_NO_OPERAND)
+            continue;
+        const nf_gradient_view *g = &b->pass->gradients[step->operand];
+        if (g->view.data && !g->accumulates && !plan->partials[step->operand].axes &&
+            (g->view.dtype == NF_F32 ||
+             (g->view.dtype == forward->y.dtype && only_masks(forward, i + 1))))
+            return forward->slot_count == 0 ? i : -1;
+    }
+    return -1;
+}
+
+static void resume_at_residual(builder *b, int index)
+{
+    const nf_pass *forward = &b->pass->forward;
+    const nf_view *g = &b->pass->gradients[forward->steps[index].operand].view;
+    const int before = forward->steps_before;
+    nf_cpu_go_out(b, before, before, nf_cpu_inputs_read(b, before, index, true));
+    nf_cpu_emit_load(b, nf_cpu_port_of(b, NF_CPU_RESIDUAL_G, g, NF_CPU_READS | NF_CPU_ANY_DTYPE));
+    nf_cpu_go_back(b, before, index, true);
+}
+
 /* Whether n is dearer to make again than to store and load. */
 static bool is_n_dear(const nf_pass *forward)
 {
@@ -198,6 +237,8 @@ static void build_visit(builder *b, int visit)
     go_out_to_n(b, begin, holds_n);
     if (holds_g && visit > 0) {
         resume_gradients(b, across.slots);
+    } else if (visit > 0 && residual_step(b) >= 0) {
+        resume_at_residual(b, residual_step(b));
     } else {
         nf_cpu_go_out(b, before, before, nf_cpu_inputs_read(b, before, count, true));
         load_dy(b);

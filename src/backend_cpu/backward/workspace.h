@@ -28,6 +28,7 @@ enum {
 enum nf_cpu_role {
     NF_CPU_X,
     NF_CPU_DY,
+    NF_CPU_RESIDUAL_G, /* the gradient of a residual, read again */
     NF_CPU_DX,
     NF_CPU_SHIFT, /* tables: the forward's coefficients, */
     NF_CPU_SCALE,
