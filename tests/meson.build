@@ -37,6 +37,7 @@ suite = executable(
   'forward/random.c',
   'forward/records.c',
   'forward/special_generator.c',
+  'forward/stacked.c',
   'forward/transposed.c',
   'api/selection.c',
   'api/streams.c',

@@ -43,8 +43,9 @@ enum { NF_SMALL_BACKWARD_STEPS = 8, NF_SMALL_BACKWARD_TENSORS = 8 };
 /* Any dtype and any strides. Along an axis longer than 1 where its stride is 0 it is *broadcast*:
  * it takes the sum along that axis, in f32, in a fixed order, with one rounding at the end. */
 typedef struct nf_gradient_view {
-    nf_view view;     /* `data` is NULL if it is not wanted */
-    bool accumulates; /* its old value is added in f32 before that rounding */
+    nf_view view;       /* `data` is NULL if it is not wanted */
+    bool accumulates;   /* its old value is added in f32 before that rounding */
+    bool spans_samples; /* it is summed over several, so its bits may depend on the batch */
 } nf_gradient_view;
 
 /* Where S0 and S1 come from. The last two occur only with given records. */
@@ -71,6 +72,8 @@ typedef struct nf_backward_pass {
      * it may be aligned to only 4 bytes. */
     nf_sums_source sums_source;
     nf_view sums;
+
+    bool groups_span_samples; /* then the bits of every gradient may depend on the batch */
 } nf_backward_pass;
 
 /* The mask of the pass's axes along which a wanted gradient is summed. */

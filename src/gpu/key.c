@@ -15,7 +15,7 @@ const char *nf_body_name(nf_body body)
 static uint64_t head_of(const nf_key *key)
 {
     uint64_t head = 0;
-    memcpy(&head, key, offsetof(nf_key, codes));
+    memcpy(&head, key, offsetof(nf_key, count) + sizeof key->count);
     return head;
 }
 
@@ -27,7 +27,7 @@ static uint64_t mix(uint64_t hash, uint64_t word)
 
 uint64_t nf_hash_key(const nf_key *key)
 {
-    uint64_t hash = mix(0, head_of(key));
+    uint64_t hash = mix(mix(0, head_of(key)), key->traits);
     for (int i = 0; i < key->count; i++)
         hash = mix(hash, key->codes[i]);
     return hash;
@@ -35,7 +35,8 @@ uint64_t nf_hash_key(const nf_key *key)
 
 bool nf_keys_are_equal(const nf_key *a, const nf_key *b)
 {
-    return head_of(a) == head_of(b) && memcmp(a->codes, b->codes, a->count * sizeof *a->codes) == 0;
+    return head_of(a) == head_of(b) && a->traits == b->traits &&
+           memcmp(a->codes, b->codes, a->count * sizeof *a->codes) == 0;
 }
 
 const char *nf_built_in_name(const nf_key *key)

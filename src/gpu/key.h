@@ -43,8 +43,8 @@ typedef struct nf_key {
     unsigned char body, vector;
     unsigned char mode; /* an nf_mode, or backward a mask of nf_work */
     unsigned char statistic, steps_before;
-    unsigned char count;   /* of codes; the rest are not initialized */
-    unsigned short traits; /* traits.h */
+    unsigned char count; /* of codes; the rest are not initialized */
+    nf_u32 traits;       /* traits.h */
     /* Forward, one for each step that runs on whole tiles, from the load of x to the write of y.
      * backward/launch.h describes those of a backward kernel. */
     nf_u32 codes[NF_KEY_CODES];

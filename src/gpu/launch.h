@@ -60,7 +60,9 @@ enum nf_access {
     NF_ACCESS_UNIFORM,  /* and they are all the same value */
     NF_ACCESS_STRIDED,  /* any other tensor: value by value */
     NF_ACCESS_SLOT,     /* no tensor, but the slot that the code numbers */
-    NF_ACCESS_PACKETS   /* single values that are adjacent, in aligned pieces of 16 bytes */
+    NF_ACCESS_PACKETS,  /* single values that are adjacent, in aligned pieces of 16 bytes */
+    /* Backward, as SCALAR, but a vector may run on into the next row and take its value too. */
+    NF_ACCESS_STRADDLED = NF_ACCESS_PACKETS
 };
 
 /* On the GPU, reading x is a LOAD, and writing y is a step too. */

@@ -7,6 +7,7 @@ gpu_sources = files(
   'backward/partials.c',
   'backward/passes.c',
   'backward/shape.c',
+  'backward/view.c',
   'disk_cache.c',
   'kernel_table.c',
   'key.c',

@@ -28,4 +28,7 @@
 /* Backward: records and sums are aligned to their size. */
 #define NF_TRAIT_ALIGNED_RECORDS (1 << 15)
 
+/* Backward: tiles have at most half the usual vectors, as the launch's `depth` says too. */
+#define NF_TRAIT_HALF_TILES (1 << 16)
+
 #endif

@@ -38,6 +38,19 @@ static const test_case table[] = {
     {"gradient_passes_a_rounding_unrounded", .x = {SHAPE(5, 72)}, .dtype = NF_F32,
      CHAIN(OP(ROUND, .step.dtype = NF_BF16), OP(EXP), WITH(STORE, FULL, .dtype = NF_F16, .gradient.dtype = NF_F32))},
 
+    /* Residuals after a norm */
+    {"residual_and_relu", .x = {SHAPE(3, 64, 30, 30), CHANNELS_LAST}, CHAIN(TRAINING_NORM(SAVE_STATS), WITH(ADD, FULL), OP(RELU))},
+    {"residual_and_silu", .x = {SHAPE(2, 6, 19, 19)}, CHAIN(GROUP_NORM(2), WITH(ADD, FULL), OP(SILU))},
+    {"residual_accumulates_before_relu", .x = {SHAPE(5, 333)}, CHAIN(LAYER_NORM(LAST), WITH(ADD, FULL, ACCUMULATED), OP(RELU))},
+    {"constant_residual_and_relu", .x = {SHAPE(5, 333)}, CHAIN(LAYER_NORM(LAST), WITH(ADD, FULL, NO_GRADIENT), OP(RELU))},
+    {"residual_with_a_strided_gradient", .x = {SHAPE(5, 333)},
+     CHAIN(LAYER_NORM(LAST), WITH(ADD, FULL, .gradient.layout.spacing = 2), OP(RELU))},
+    {"residual_and_a_floating_mask", .x = {SHAPE(2, 40, 9, 7), CHANNELS_LAST},
+     CHAIN(TRAINING_NORM(), WITH(ADD, FULL), KEEP_AS(0), WITH(LOAD, FULL, KINKS, NO_GRADIENT), KEEP_AS(1),
+           WITH_KEPT(LOAD, 0), OP(WHERE, .step.kept = {2}))},
+    {"floating_mask_gets_zeros", .x = {SHAPE(5, 333)},
+     CHAIN(LAYER_NORM(LAST), KEEP_AS(0), WITH(LOAD, FULL, KINKS), KEEP_AS(1), WITH_KEPT(LOAD, 0), OP(WHERE, .step.kept = {2}))},
+
     /* dx over another gradient */
     {"dx_over_dy_without_steps", .x = {SHAPE(77), NAMED_G}, .y = {NAMED_G}},
     {"dx_over_dy_with_an_operand", .x = {SHAPE(7, 33), NAMED_G}, .y = {NAMED_G}, CHAIN(WITH(MUL, ALONG(LAST)), OP(SILU))},
@@ -71,6 +84,26 @@ static const test_case table[] = {
     {"operand_with_a_zero_stride_has_a_full_gradient", .x = {SHAPE(7, 40)}, CHAIN(WITH(MUL, FULL, .layout.repeated = AXIS(0)))},
     {"one_gradient_sums_everything", .x = {SHAPE(300, 257)}, CHAIN(WITH(MUL, ALONG(NO_AXIS)), RMS_NORM(LAST), WITH(PRELU, SHAPE(1)))},
 
+    /* Odd rows that a GPU takes end to end */
+    {"odd_planes_with_weights_by_channel", .x = {SHAPE(33, 24, 7, 7)}, CHAIN(BATCH_NORM(), WITH(ADD, FULL), OP(SILU))},
+    {"odd_planes_with_a_weight_by_position", .x = {SHAPE(9, 128, 3, 5)}, CHAIN(WITH(MUL, ALONG(HW)), OP(TANH))},
+    {"odd_planes_with_both", .x = {SHAPE(40, 8, 3, 3)},
+     CHAIN(WITH(MUL, ALONG(AXIS(1)), ACCUMULATED), OP(GELU), WITH(ADD, ALONG(HW)), WITH(MUL, ALONG(AXIS(0)), NO_GRADIENT))},
+    {"odd_planes_with_a_gate_for_each", .x = {SHAPE(40, 8, 7, 7)}, CHAIN(WITH(MUL, ALONG(AXIS(0) | AXIS(1))), OP(SILU))},
+    {"mean_of_odd_planes", .x = {SHAPE(6, 20, 7, 7), .layout.shift = 1}, CHAIN(OP(SILU), OP(MEAN, OVER(HW)))},
+    {"shortest_odd_rows_with_a_mask_for_each", .x = {SHAPE(24, 7)}, CHAIN(OP(EXP), MASKED_FILL(0, ALONG(AXIS(0))))},
+    {"loss_of_odd_classes", .x = {SHAPE(16, 1001)}, CHAIN(LOSS(-1, MEAN, -100))},
+    {"batch_norm_of_odd_planes", .x = {SHAPE(170, 8, 7, 7)}, CHAIN(TRAINING_NORM(SAVE_STATS), WITH(ADD, FULL), OP(SILU))},
+    {"batch_norm_of_larger_odd_planes", .x = {SHAPE(50, 4, 13, 13)}, CHAIN(WITH(MUL, ALONG(HW)), TRAINING_NORM())},
+
+    /* Values that no gradient depends on */
+    {"masked_mean", .x = {SHAPE(3, 50, 24)},
+     CHAIN(WITH(MUL, ALONG(AXIS(0) | AXIS(1)), NO_GRADIENT), OP(SUM, OVER(AXIS(1)), KEEP), KEEP_AS(0),
+           WITH(LOAD, SHAPE(3, 50, 1), NO_GRADIENT), OP(EXP), OP(SUM, OVER(AXIS(1)), KEEP), KEEP_AS(1), WITH_KEPT(LOAD, 0), WITH_KEPT(DIV, 1))},
+    {"mean_by_weights_that_learn", .x = {SHAPE(3, 50, 24)},
+     CHAIN(OP(SUM, OVER(AXIS(1)), KEEP), KEEP_AS(0),
+           WITH(LOAD, SHAPE(3, 50, 1)), OP(EXP), OP(SUM, OVER(AXIS(1)), KEEP), KEEP_AS(1), WITH_KEPT(LOAD, 0), WITH_KEPT(DIV, 1))},
+
     /* Kinks and ties, met exactly */
     {"ties_of_minimum_and_maximum", .x = {SHAPE(4, 33), KINKS},
      CHAIN(WITH(MINIMUM, FULL, .data = NUMBERS(1, 3, 0)), WITH(MAXIMUM, ALONG(LAST), .data = NUMBERS(0, -1)))},
@@ -83,6 +116,11 @@ static const test_case table[] = {
     {"amax_shares_among_ties", .x = {SHAPE(5, 35), KINKS}, CHAIN(OP(AMAX, OVER(LAST)))},
     {"amin_shares_among_ties", .x = {SHAPE(35, 5), KINKS}, CHAIN(OP(AMIN, OVER(AXIS(0)), KEEP))},
     {"amax_shares_among_many_ties", .x = {SHAPE(2, 40001), KINKS}, CHAIN(OP(AMAX, OVER(LAST)))},
+    {"ties_after_other_steps", .x = {SHAPE(2, 3000, 24), KINKS}, CHAIN(OP(RELU), OP(AMIN, OVER(AXIS(1))))},
+    {"ties_in_a_few_rows", .x = {SHAPE(70, 200), KINKS}, CHAIN(OP(ABS), OP(AMAX, OVER(AXIS(0)), KEEP), OP(SILU))},
+    {"ties_in_long_rows", .x = {SHAPE(2, 40008), KINKS}, CHAIN(OP(ABS), OP(AMAX, OVER(LAST)))},
+    {"spread_of_long_columns", .x = {SHAPE(2, 300, 40)}, CHAIN(WITH(MUL, ALONG(AXIS(1))), OP(VAR, OVER(AXIS(1))), OP(SQRT))},
+    {"logsumexp_of_long_rows", .x = {SHAPE(5, 20000)}, CHAIN(WITH(ADD, ALONG(LAST)), OP(LOGSUMEXP, OVER(LAST)))},
     {"amax_shares_among_infinities", .x = {SHAPE(3, 3), .data = NUMBERS(-INFINITY, -INFINITY, -INFINITY, INFINITY, 1, INFINITY, 2, -INFINITY, 1)},
      CHAIN(OP(AMAX, OVER(LAST)))},
 

@@ -34,6 +34,17 @@ static const test_case layers[] = {
     {"capped_loss", NF_BF16, .x = {SHAPE(5, 32000)}, CHAIN(OP(TANH), LOSS(-1, MEAN, -100, SAVE_STATS))},
     {"quantized_rms_norm", NF_BF16, .x = {SHAPE(9, 2048)},
      CHAIN(WITH(ADD, FULL), WITH(STORE, FULL), RMS_NORM(LAST), QUANTIZE_DYNAMIC(F8_E4M3, 0))},
+    {"long_pointwise_chain", NF_F32, .x = {SHAPE(70, 520)},
+     CHAIN(OP(SILU), WITH(MUL, FULL), OP(TANH), WITH(MUL, ALONG(LAST)), OP(GELU), WITH(ADD, FULL), OP(SOFTSIGN))},
+    {"long_chain_around_a_norm", NF_BF16, .x = {SHAPE(41, 328)},
+     CHAIN(OP(SILU), WITH(MUL, FULL), OP(TANH), LAYER_NORM(LAST), OP(GELU), WITH(MUL, FULL), OP(SOFTSIGN))},
+    {"long_chain_before_a_split_norm", NF_BF16, .x = {SHAPE(2, 16, 2100), CHANNELS_LAST},
+     CHAIN(WITH(MUL, PER_SAMPLE_AND_CHANNEL), OP(SILU), WITH(MUL, FULL), OP(TANH), GROUP_NORM(4), OP(GELU))},
+    {"odd_planes_of_a_batch", NF_BF16, .x = {SHAPE(170, 8, 7, 7)}, CHAIN(TRAINING_NORM(SAVE_STATS), WITH(ADD, FULL), OP(RELU))},
+    {"mean_of_odd_planes", NF_BF16, .x = {SHAPE(8, 24, 7, 7)}, CHAIN(OP(SILU), OP(MEAN, OVER(AXIS(2) | AXIS(3))))},
+    {"bias_of_odd_rows", NF_F32, .x = {SHAPE(1024, 13)}, CHAIN(WITH(ADD, ALONG(LAST)), OP(GELU))},
+    {"loss_of_odd_classes", NF_BF16, .x = {SHAPE(8, 5003)}, CHAIN(LOSS(-1, MEAN, -100, SAVE_STATS))},
+    {"maximum_over_tokens", NF_F16, .x = {SHAPE(2, 300, 64)}, CHAIN(OP(RELU), OP(AMAX, OVER(AXIS(1))))},
     {"odd_channels", NF_BF16, .x = {SHAPE(2, 3, 4099)}, CHAIN(GROUP_NORM(1, SAVE_STATS), OP(RELU))},
 };
 

@@ -45,6 +45,7 @@ void add_row_test(const char *name, const char *row_name, void (*run)(const void
     X(checker)                                                                                     \
     X(cases)                                                                                       \
     X(geometries)                                                                                  \
+    X(stacked)                                                                                     \
     X(transposed)                                                                                  \
     X(random)                                                                                      \
     X(compiled)                                                                                    \

@@ -7,7 +7,8 @@
  * first.
  *
  * Steps whose results reach neither y nor a store with a given gradient are skipped. Otherwise
- * their gradient of 0 could meet an infinite slope, and make NaN. */
+ * their gradient of 0 could meet an infinite slope, and make NaN. A section is not computed either
+ * if no gradient depends on its results; later passes then get whatever their scratch holds. */
 #ifndef NF_CORE_BACKWARD_CALL_H
 #define NF_CORE_BACKWARD_CALL_H
 
@@ -68,6 +69,9 @@ typedef struct nf_backward_call {
     int link_count;
     nf_link links[NF_MAX_STEPS * 3 + 1]; /* those of one gradient are adjacent */
     int first_wanted;                    /* the earliest step with a gradient to write; -1 for x */
+    /* The steps whose results depend on a tensor with a gradient to write, and those on whose
+     * results such a gradient depends. */
+    uint64_t varying, read;
 
     nf_cutter cutter;
     int section_count;
@@ -102,6 +106,12 @@ nf_status nf_link_gradients(nf_backward_call *call);
 /* sections.c: the walker of the plan in an nf_backward_call. */
 nf_status nf_walk_backward(nf_plan *plan, nf_visitor *visit);
 
+/* needs.c: fills in the cutter's `live`, and the call's `varying` and `read`. */
+void nf_find_needs(nf_backward_call *call);
+
+/* needs.c: whether the gradients of a step are the same whatever its input holds. */
+bool nf_ignores_input(const nf_backward_call *call, int index);
+
 /* fused.c */
 nf_status nf_emit_fused(nf_backward_call *call, const nf_passage *passage);
 /* x's gradient through one step without a statistic, whose operand needs none. */
@@ -114,6 +124,9 @@ nf_status nf_emit_unfused(nf_backward_call *call, const nf_passage *passage);
 
 /* emit.c: visits the passes that compute a backward draft, which it changes. */
 nf_status nf_emit_backward(nf_backward_call *call, nf_draft *draft);
+
+/* stacked.c: the same for a draft with these nf_stacked_axes(). */
+nf_status nf_emit_stacked_backward(nf_backward_call *call, nf_draft *draft, unsigned outer);
 
 /* tensors.c ------------------------------------------------------------------------------------ */
 

@@ -197,6 +197,9 @@ static nf_status emit_gathered(nf_backward_call *call, const nf_draft *whole)
 
 nf_status nf_emit_backward(nf_backward_call *call, nf_draft *draft)
 {
+    const unsigned stacked = nf_stacked_axes(draft);
+    if (stacked)
+        return nf_emit_stacked_backward(call, draft, stacked);
     expansion expanded;
     bool collapsed;
     NF_TRY(settle(call, draft, &expanded, &collapsed));

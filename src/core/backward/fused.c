@@ -4,6 +4,7 @@
  * places, yields their views too: broadcast, halved by a gate or split into groups. */
 #include "core/backward/call.h"
 #include "core/plan/lowering.h"
+#include "core/tensor/axes.h"
 
 /* The order in which the lowering makes operands of a step's tensors. */
 static const int operand_roles[] = {NF_RUNNING_MEAN, NF_RUNNING_VAR, NF_WEIGHT, NF_BIAS};
@@ -103,6 +104,17 @@ static int forward_view_of(int view)
     return view == NF_VIEW_DX ? NF_VIEW_X : view - NF_VIEW_GRADIENTS + NF_VIEW_OPERANDS;
 }
 
+static unsigned views_that_span(const nf_draft *draft, int batch_axis)
+{
+    unsigned views = (unsigned)nf_has_axis(draft->reduced, batch_axis) << NF_VIEW_SUMS;
+    for (int view = NF_VIEW_GRADIENTS; view < NF_VIEW_GRADIENTS + draft->operand_count; view++) {
+        if (nf_has_axis(draft->present, view) && draft->size[batch_axis] > 1 &&
+            draft->views[view].stride[batch_axis] == 0)
+            views |= 1U << view;
+    }
+    return views;
+}
+
 static nf_status emit_retrace(nf_backward_call *call, nf_retrace *retrace, const nf_tensor *x,
                               const nf_tensor *dy, const nf_target *dx)
 {
@@ -131,6 +143,7 @@ static nf_status emit_retrace(nf_backward_call *call, nf_retrace *retrace, const
     }
     draft->is_backward = true;
     draft->accumulating = retrace->accumulating;
+    draft->spanning_samples = dy->rank > 0 ? views_that_span(draft, forward.place[0]) : 0;
     draft->sums_source = retrace->sums_source;
     return nf_emit_backward(call, draft);
 }

@@ -4,24 +4,6 @@
 
 #include <string.h>
 
-static uint64_t find_live_steps(const nf_backward_call *call)
-{
-    const nf_chain *chain = &call->chain;
-    uint64_t live = 0;
-    bool is_needed = true; /* the result of step i */
-    for (int i = chain->count - 1; i >= 0; i--) {
-        const int kind = chain->steps[i].kind;
-        if (kind == NF_STEP_KEEP && !(chain->users[i] & live))
-            continue;
-        if (kind == NF_STEP_ROUND && !live && i > 0) /* which passes dy on as it is */
-            continue;
-        is_needed |= kind == NF_STEP_KEEP || (kind == NF_STEP_STORE && call->cutter.gradients[i]);
-        live |= is_needed ? nf_step_bit(i) : 0;
-        is_needed &= kind != NF_STEP_LOAD;
-    }
-    return live;
-}
-
 /* A chain of no steps has one section too. */
 static void cut(nf_backward_call *call)
 {
@@ -35,7 +17,7 @@ static void cut(nf_backward_call *call)
         if (link->role != NF_ROLE_X && link->role != NF_RECORDS)
             cutter->gradients[link->step]++;
     }
-    cutter->live = find_live_steps(call);
+    nf_find_needs(call);
 
     int first = 0;
     call->section_count = 0;
@@ -43,6 +25,14 @@ static void cut(nf_backward_call *call)
         call->sections[call->section_count] = nf_cut_section(cutter, first);
         first = call->sections[call->section_count++].end;
     } while (first < call->chain.count);
+}
+
+/* Whether a gradient depends on the section's result, or on a value that it keeps. */
+static bool is_read_later(const nf_backward_call *call, const nf_section *section)
+{
+    const uint64_t live = nf_live_steps(&call->cutter, section->first, section->end);
+    const uint64_t last = live ? nf_step_bit(63 - __builtin_clzll(live)) : 0;
+    return (call->read & (last | (live & call->chain.keeps))) != 0;
 }
 
 /* Runs section `index` forward, for the input of the next one and the values that cross. */
@@ -54,22 +44,9 @@ static nf_status compute_result(nf_backward_call *call, int index)
     bool runs;
     NF_TRY(nf_take_excerpt(&call->cutter, section, &call->inputs[index], excerpt));
     NF_TRY(nf_place_result(&call->cutter, section, excerpt, &call->lasting, result, &runs));
-    return runs ? nf_emit_chain(call, excerpt->x, excerpt->steps, excerpt->count, result) : NF_OK;
-}
-
-/* Whether the gradients of a step are the same whatever its input holds. */
-static bool ignores_input(const nf_backward_call *call, int index)
-{
-    const nf_step *step = &call->chain.steps[index];
-    const nf_category category = nf_kind_of(step)->category;
-    const int op = nf_kind_of(step)->lowers_to;
-    if (category == NF_CATEGORY_POOL)
-        return nf_pool_of(step, &call->chain.shapes[index]).pooling != NF_POOL_MAX;
-    if (category != NF_CATEGORY_OPERAND && category != NF_CATEGORY_SCALAR)
-        return category == NF_CATEGORY_ROUND;
-    const bool scales = (op == NF_OP_MUL || op == NF_OP_DIV) && !call->cutter.gradients[index];
-    return (scales || op == NF_OP_ADD || op == NF_OP_SUB) &&
-           nf_keeper_of(&call->chain, index, NF_OPERAND) < 0;
+    return runs && is_read_later(call, section)
+               ? nf_emit_chain(call, excerpt->x, excerpt->steps, excerpt->count, result)
+               : NF_OK;
 }
 
 /* Whether the last section, not being the first, can do without its input. Another tensor then
@@ -81,7 +58,9 @@ static bool stand_in_for_last_input(nf_backward_call *call)
     const int last = call->section_count - 1, first = call->sections[last].first;
     for (uint64_t rest = nf_live_steps(&call->cutter, first, chain->count); rest;
          rest &= rest - 1) {
-        if (!ignores_input(call, __builtin_ctzll(rest)))
+        const int index = __builtin_ctzll(rest);
+        if (!nf_ignores_input(call, index) || ((chain->keeps | chain->takers) >> index & 1) ||
+            chain->steps[index].kind == NF_STEP_LOAD)
             return false;
     }
     const nf_tensor *stand_in = call->sections[last].is_fused ? chain->y : &call->inputs[last - 1];

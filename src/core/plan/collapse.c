@@ -218,7 +218,12 @@ static void write_views(const nf_draft *draft, const placement *placed, nf_plann
 static void begin_backward(const nf_draft *draft, nf_planned_launch *launch)
 {
     launch->kind = NF_LAUNCH_BACKWARD;
-    launch->backward = (nf_backward_pass){.sums_source = draft->sums_source};
+    launch->backward = (nf_backward_pass){.sums_source = draft->sums_source,
+                                          .groups_span_samples =
+                                              nf_has_axis(draft->spanning_samples, NF_VIEW_SUMS)};
+    for (unsigned rest = draft->spanning_samples & ~nf_first_axes(NF_VIEW_DX); rest;
+         rest &= rest - 1)
+        gradient_of(&launch->backward, __builtin_ctz(rest))->spans_samples = true;
     for (unsigned rest = draft->accumulating; rest; rest &= rest - 1)
         gradient_of(&launch->backward, __builtin_ctz(rest))->accumulates = true;
 }
@@ -336,6 +341,28 @@ bool nf_collapse(const nf_draft *draft, nf_planned_launch *launch)
     place_runs(&reduced, along_r0 ? NF_R0 : NF_R1, &placed);
     write_pass(draft, geometry, &placed, launch);
     return true;
+}
+
+unsigned nf_stacked_axes(const nf_draft *draft)
+{
+    /* Each run has records of its own, which shorter ones would not be worth. */
+    enum { SHORTEST_RUN = 16 };
+    const unsigned axes = long_axes(draft, NF_NO_AXIS);
+    if (draft->statistic != NF_STAT_MOMENTS || draft->inner_count > 0 ||
+        __builtin_popcount(draft->reduced & axes) < 2 || nf_has_axis(axes, NF_SPLIT_AXIS) ||
+        !spans(&draft->views[NF_VIEW_X], axes))
+        return 0;
+    nf_axis_order order;
+    run_list reduced;
+    nf_order_axes(draft, draft->batch_axis, &order);
+    merge_axes(draft, &order, draft->reduced, &reduced);
+    if (nf_has_axis(draft->reduced, order.axes[order.count - 1]) || reduced.count < 2 ||
+        reduced.runs[reduced.count - 1].size < SHORTEST_RUN)
+        return 0;
+    unsigned outer = 0;
+    for (int i = 0; !nf_has_axis(outer, reduced.runs[reduced.count - 2].axis); i++)
+        outer |= 1U << order.axes[i];
+    return outer & draft->reduced;
 }
 
 /* The draft's axes before the last as one run, if every view walks them so. */

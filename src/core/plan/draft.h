@@ -51,7 +51,7 @@ typedef struct nf_draft {
     int pooled_dimensions; /* the last so many axes; the sizes are those of the result */
 
     bool is_backward;
-    unsigned accumulating; /* a mask of views */
+    unsigned accumulating, spanning_samples; /* masks of views; in the latter, SUMS is the groups */
     nf_sums_source sums_source;
 } nf_draft;
 
@@ -89,6 +89,11 @@ void nf_order_axes(const nf_draft *draft, int outermost, nf_axis_order *order);
 
 /* Fails if more than two reduced axes remain. No size may be 0. */
 bool nf_collapse(const nf_draft *draft, nf_planned_launch *launch);
+
+/* Columns are *stacked* where some view breaks their rows into several runs, as an operand for each
+ * sample does in a channels-last BatchNorm. This gives the reduced axes outside the innermost of
+ * those runs, or 0. */
+unsigned nf_stacked_axes(const nf_draft *draft);
 
 /* If all views walk the axes before NF_LAST_AXIS as the rows of one matrix, the axis that has the
  * rows' strides; else NF_NO_AXIS. */

@@ -19,7 +19,7 @@ void nf_draft_clear(nf_draft *draft)
     draft->statistic = NF_STAT_NONE;
     draft->eps = draft->momentum = 0;
     draft->records_given = draft->spreads = draft->is_backward = false;
-    draft->accumulating = 0;
+    draft->accumulating = draft->spanning_samples = 0;
     draft->sums_source = NF_SUMS_OWN;
 }
 
@@ -240,6 +240,9 @@ nf_status nf_emit(nf_plan *plan, const nf_draft *draft)
 {
     if (nf_multiply_sizes(NF_DRAFT_AXES, draft->size) == 0)
         return NF_OK;
+    const unsigned stacked = nf_stacked_axes(draft);
+    if (stacked)
+        return nf_emit_stacked(plan, draft, stacked);
     if (!nf_collapse(draft, &plan->launch))
         return draft->slot_count || draft->inner_count || draft->spreads
                    ? NF_FUSE_LESS

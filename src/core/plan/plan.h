@@ -11,16 +11,17 @@
 
 /* The core's buffers in scratch. */
 enum {
-    NF_BUFFER_VALUE,        /* two, for the value between passes */
-    NF_BUFFER_GATHERED = 2, /* a statistic's input, where its axes don't collapse */
-    NF_BUFFER_REDUCED,      /* and a reduction's result there */
-    NF_BUFFER_GRADIENT,     /* backward: two, for the gradient between sections */
-    NF_BUFFER_LASTING = 6,  /* backward: pieces that last for the call */
-    NF_BUFFER_TEMPORARY,    /* backward: pieces that last for a section */
-    NF_BUFFER_SECTION,      /* two, for the value between a program's sections */
-    NF_BUFFER_KEPT = 10,    /* pieces for the values that a program keeps across sections */
-    NF_BUFFER_EXPANSION,    /* pieces for what composite steps compute on the side */
-    NF_BUFFER_LATE_STORES,  /* one for each store that must wait for a later read */
+    NF_BUFFER_VALUE, /* two, for the value between passes */
+    NF_BUFFER_GATHERED =
+        2, /* a statistic's input, where its axes don't collapse; or its runs' records */
+    NF_BUFFER_REDUCED,     /* and a reduction's result there, or the merged records */
+    NF_BUFFER_GRADIENT,    /* backward: two, for the gradient between sections */
+    NF_BUFFER_LASTING = 6, /* backward: pieces that last for the call */
+    NF_BUFFER_TEMPORARY,   /* backward: pieces that last for a section */
+    NF_BUFFER_SECTION,     /* two, for the value between a program's sections */
+    NF_BUFFER_KEPT = 10,   /* pieces for the values that a program keeps across sections */
+    NF_BUFFER_EXPANSION,   /* pieces for what composite steps compute on the side */
+    NF_BUFFER_LATE_STORES, /* one for each store that must wait for a later read */
     NF_MAX_BUFFERS = NF_BUFFER_LATE_STORES + NF_MAX_STEPS
 };
 
@@ -109,6 +110,20 @@ nf_status nf_dense_piece(nf_plan *plan, nf_pieces *pieces, nf_dtype dtype, const
  * they are row-major if `like` is NULL or has another rank. */
 nf_status nf_scratch_tensor(nf_plan *plan, nf_pieces *pieces, nf_dtype dtype, const nf_shape *shape,
                             const nf_tensor *like, nf_tensor *tensor);
+
+/* stacked.c: nf_emit() for a draft with these nf_stacked_axes(). */
+nf_status nf_emit_stacked(nf_plan *plan, const nf_draft *draft, unsigned outer);
+
+/* Gives such a draft its records, by passes of their own, unless it has been given them. */
+nf_status nf_measure_stacked(nf_plan *plan, nf_pieces *pieces, nf_draft *draft);
+
+/* So many floats for each group, or with `outer` for each of its runs, which then lie together. */
+nf_status nf_group_piece(nf_plan *plan, nf_pieces *pieces, const nf_draft *draft, unsigned outer,
+                         int64_t floats, nf_draft_view *view);
+
+/* Starts a draft that reduces those runs' floats to each group's. */
+void nf_begin_merging(const nf_draft *draft, unsigned outer, const nf_draft_view *parts,
+                      nf_draft *merging);
 
 /* An order in which a dense copy of the draft's input is sure to collapse. */
 void nf_order_for_gathering(const nf_draft *draft, nf_axis_order *order);

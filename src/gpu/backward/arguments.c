@@ -21,6 +21,26 @@ static void set_format(int index, unsigned format, nf_gpu_launch *launch)
     argument->formats[index] = (unsigned short)format;
 }
 
+static bool is_cached(const nf_pass *pass, const nf_view *view)
+{
+    enum { MOST_BYTES = 256 << 10 };
+    int64_t bytes = nf_element_bytes(view->dtype);
+    for (int axis = 0; axis < NF_PASS_AXES; axis++)
+        bytes *= view->stride[axis] ? pass->size[axis] : 1;
+    return bytes <= MOST_BYTES && nf_summed_axes(pass, view);
+}
+
+static unsigned format_of(const nf_back_pass *back, const nf_view *view, bool jumps)
+{
+    const nf_pass *pass = &back->pass.forward;
+    const bool is_whole = nf_is_floating(view->dtype) && view->stride[NF_R1] != 0;
+    const enum nf_access access = !jumps     ? nf_access_of(back->device, pass, view, back->vector)
+                                  : is_whole ? NF_ACCESS_STRIDED
+                                             : NF_ACCESS_STRADDLED;
+    return NF_FORMAT(access, view->dtype) | (jumps ? NF_FORMAT_JUMPS : 0) |
+           (is_cached(pass, view) ? NF_FORMAT_CACHED : 0);
+}
+
 static void bind_view(const nf_back_pass *back, const nf_view *view, int index,
                       nf_gpu_launch *launch)
 {
@@ -30,9 +50,9 @@ static void bind_view(const nf_back_pass *back, const nf_view *view, int index,
     for (int axis = 0; axis < NF_PASS_AXES; axis++)
         tensor->stride[axis] = view->stride[axis] * nf_element_bytes(view->dtype);
     tensor->stride[NF_R1] *= back->vector;
-    const enum nf_access access =
-        nf_access_of(back->device, &back->pass.forward, view, back->vector);
-    set_format(index, NF_FORMAT(access, view->dtype), launch);
+    const bool is_of_groups = index == NF_BACK_RECORDS || index == NF_BACK_SUMS;
+    set_format(index, format_of(back, view, back->width && !is_of_groups && view->stride[NF_K2]),
+               launch);
 }
 
 void nf_bind_gradient(const nf_back_pass *back, const nf_gradient_view *gradient, int tensor,
@@ -68,6 +88,17 @@ static bool needs_input(enum nf_op op)
            op != NF_OP_ROUND_F16 && op != NF_OP_ROUND_BF16 && op != NF_OP_FILL &&
            op != NF_OP_LOAD && op != NF_OP_KEEP && op != NF_OP_STATISTIC && op != NF_OP_ARGUMENT &&
            !(op >= NF_OP_FILL_WHERE && op <= NF_OP_MISS);
+}
+
+int nf_live_tiles(const nf_pass *pass)
+{
+    int tiles = (pass->statistic != NF_STAT_NONE) + pass->inner_count;
+    for (const nf_pass_step *step = pass->steps; step < pass->steps + pass->step_count; step++) {
+        const bool has_tensor = step->operand != NF_NO_OPERAND && step->op != NF_OP_ARGUMENT;
+        const bool scales = step->op == NF_OP_MUL || step->op == NF_OP_DIV;
+        tiles += has_tensor + (needs_input(step->op) && (has_tensor || step->slot || !scales));
+    }
+    return tiles;
 }
 
 bool nf_is_long(const nf_backward_pass *pass)
@@ -136,6 +167,7 @@ static void bind_shape(const nf_back_pass *back, const nf_walk *walk, nf_gpu_lau
 
     argument->walk_axis = (unsigned char)walk->axis;
     argument->tile_axis = (unsigned char)walk->tile_axis;
+    argument->depth = (unsigned char)walk->depth;
     argument->lanes = nf_divisor_of(walk->lanes);
     argument->height = nf_divisor_of(walk->height);
     argument->strips = nf_divisor_of(strips);
@@ -155,11 +187,11 @@ static void bind_shape(const nf_back_pass *back, const nf_walk *walk, nf_gpu_lau
     argument->tile_full = (nf_u32)(nf_vectors_along(back, walk->tile_axis) / tile_step);
     argument->tile_rest = (nf_u32)(nf_vectors_along(back, walk->tile_axis) % tile_step);
 
-    launch->traits = nf_unit_traits(walk->positions, NF_R1);
+    launch->traits = nf_unit_traits(walk->positions, NF_R1) |
+                     (walk->depth < NF_BACK_VECTORS(back->vector) ? NF_TRAIT_HALF_TILES : 0);
     if (walk->across && walk->team == nf_walk_items(walk))
-        launch->traits |=
-            nf_depth_trait(back->vector, NF_BACK_VECTORS(back->vector), argument->tile_full,
-                           argument->tile_full + (argument->tile_rest > 0));
+        launch->traits |= nf_depth_trait(back->vector, (nf_u32)walk->depth, argument->tile_full,
+                                         argument->tile_full + (argument->tile_rest > 0));
 }
 
 void nf_bind_walk(const nf_back_pass *back, const nf_walk *walk, unsigned work,
@@ -167,7 +199,8 @@ void nf_bind_walk(const nf_back_pass *back, const nf_walk *walk, unsigned work,
 {
     const nf_pass *pass = &back->pass.forward;
     nf_back_launch *argument = &launch->backward;
-    work |= (walk->across ? NF_WORK_ACROSS : 0) | (back->width ? NF_WORK_COLUMNS : 0);
+    work |= (walk->across ? NF_WORK_ACROSS : 0) |
+            (back->width && pass->statistic != NF_STAT_NONE ? NF_WORK_COLUMNS : 0);
     argument->work = (unsigned char)work;
     argument->statistic = (unsigned char)pass->statistic;
     argument->length = (float)(pass->size[NF_R0] * (back->width ? back->width : pass->size[NF_R1]));
@@ -187,6 +220,7 @@ enum { HELD_VALUES = 48 };
 
 enum {
     RING_WARP = 32,
+    RING_GRAIN = 32, /* bytes, in which the trait counts */
     /* More would leave too little of L1 for the operands that are not in a ring. */
     MAX_RING_TILE_BYTES = 128,
     RESERVED_SHARED_BYTES = 1024 /* by the driver, for each block */
@@ -200,7 +234,7 @@ static nf_u32 code_of_format(int op, unsigned format)
 /* The registers that it takes to hold an operand of this format, or to keep such a sum. */
 static int values_of_format(const nf_key *key, unsigned format)
 {
-    const int vectors = key->mode & NF_WORK_ACROSS ? NF_BACK_VECTORS(key->vector) : 1;
+    const int vectors = key->mode & NF_WORK_ACROSS ? NF_TILE_VALUES(key->traits) / key->vector : 1;
     return vectors * (NF_CODE_ACCESS(format) == NF_ACCESS_SCALAR ? 1 : key->vector);
 }
 
@@ -294,11 +328,12 @@ static int64_t ring_tile_bytes(const nf_gpu_device *device, const nf_key *key, i
                          NF_RECORD_BYTES_IN_RING(key->mode, key->traits);
     int64_t bytes = 0;
     for (int i = 0; key->vector > 1 && i < key->count; i++) {
-        if (bytes + NF_BYTES_IN_RING(i, key->codes[i]) > nf_smaller(room, MAX_RING_TILE_BYTES))
+        const int64_t end = bytes + NF_BYTES_IN_RING(i, key->codes[i], key->traits);
+        if (nf_round_up(end, RING_GRAIN) > nf_smaller(room, MAX_RING_TILE_BYTES))
             break;
-        bytes += NF_BYTES_IN_RING(i, key->codes[i]);
+        bytes = end;
     }
-    return bytes;
+    return nf_round_up(bytes, RING_GRAIN);
 }
 
 void nf_make_room_for_rings(nf_gpu_launch *launch)
@@ -321,6 +356,8 @@ void nf_backward_key(const nf_gpu_device *device, const nf_gpu_launch *launch, n
     key->mode = argument->work & (unsigned char)~NF_WORK_OF_LAUNCH;
     key->statistic = argument->statistic;
     key->steps_before = argument->steps_before;
+    key->traits =
+        launch->traits | (has_aligned_records(device, argument) ? NF_TRAIT_ALIGNED_RECORDS : 0);
     key->count = (unsigned char)(NF_BACK_FIRST_STEP + argument->step_count);
     key->codes[NF_BACK_X] =
         code_of_format(NF_OP_LOAD, needs_x(argument) ? argument->formats[NF_BACK_X] : 0);
@@ -337,9 +374,6 @@ void nf_backward_key(const nf_gpu_device *device, const nf_gpu_launch *launch, n
         key->codes[NF_BACK_FIRST_STEP + i] =
             code_of_step(argument, key, i, &room) | NF_WITH_GRADIENT(gradient_in_key(argument, i));
 
-    key->traits =
-        (unsigned short)(launch->traits |
-                         (has_aligned_records(device, argument) ? NF_TRAIT_ALIGNED_RECORDS : 0));
     key->traits |=
         NF_TRAIT_RING(ring_tile_bytes(device, key, nf_round_up(launch->threads, RING_WARP)));
 }

@@ -13,6 +13,7 @@
 
 /* Half of a forward tile in 16 bits: a thread also holds the gradient, operands and their sums. */
 #define NF_BACK_VECTORS(vector) (16 / (vector))
+#define NF_TILE_VALUES(traits) ((traits)&NF_TRAIT_HALF_TILES ? 8 : 16)
 
 /* The largest blocks, and the threads that share a multiprocessor: 128 registers for each. */
 enum { NF_ROWS_THREADS = 512, NF_WALK_THREADS = 256, NF_BACK_OCCUPANCY = 512 };
@@ -24,7 +25,7 @@ enum nf_work {
     NF_WORK_SUMS = 4,        /* it adds up S0 and S1 */
     NF_WORK_PASSES = 8,      /* it takes the gradient through the statistic and the steps before */
     NF_WORK_MEASURES = 16,   /* it computes the statistic, and reads no records */
-    NF_WORK_CONSTANT = 32,   /* the records are constants */
+    NF_WORK_CONSTANT = 32,   /* the records are; in a reduction, g is within each group */
     NF_WORK_GIVEN_SUMS = 64, /* S0 and S1 are of as many values as the record counts */
     NF_WORK_REVERSE = 128    /* it goes from the end, which the launch before left in L2 */
 };
@@ -59,8 +60,12 @@ enum {
  * Where a gradient's access is SCALAR, it takes the sum of each vector. */
 enum {
     NF_FORMAT_ACCUMULATES = 128,
-    NF_FORMAT_KEPT = 256,     /* partial sums, which stay in registers until the walk ends */
-    NF_FORMAT_ALONG_RUN = 512 /* the block folds those along R1, and not along the walk */
+    NF_FORMAT_KEPT = 256,      /* partial sums, which stay in registers until the walk ends */
+    NF_FORMAT_ALONG_RUN = 512, /* the block folds those along R1, and not along the walk */
+    /* R1 has rows of `width` values end to end. After each, the tensor jumps by its K2's stride. */
+    NF_FORMAT_JUMPS = 1024,
+    /* It is small and many threads read it. Their prefetches would queue for the same few lines. */
+    NF_FORMAT_CACHED = 2048
 };
 #define NF_FORMAT(access, type) ((access) << 4 | (type))
 
@@ -88,12 +93,11 @@ enum { NF_BACK_FIRST_STEP = NF_BACK_DX + 1 };
 
 /* The bytes that a tile of the key's tensor number `index` takes in a ring, or 0 if it can't be
  * there. Those that fit are taken in this order, and a record may follow. */
-#define NF_BYTES_IN_RING(index, code)                                                              \
+#define NF_BYTES_IN_RING(index, code, traits)                                                      \
     (NF_CODE_ACCESS(code) != NF_ACCESS_VECTOR || NF_IS_RARE(code) ||                               \
              ((index) > NF_BACK_DY && !((code)&NF_CODE_STREAMS))                                   \
          ? 0                                                                                       \
-     : NF_CODE_TYPE(code) == NF_TYPE_F32 ? 64                                                      \
-                                         : 32)
+         : NF_TILE_VALUES(traits) * (NF_CODE_TYPE(code) == NF_TYPE_F32 ? 4 : 2))
 #define NF_RECORD_BYTES_IN_RING(mode, traits)                                                      \
     (((mode) & (NF_WORK_ACROSS | NF_WORK_MEASURES)) == NF_WORK_ACROSS &&                           \
              ((traits)&NF_TRAIT_ALIGNED_RECORDS)                                                   \
@@ -140,7 +144,7 @@ typedef struct nf_back_launch {
     nf_divisor k1, k2, team, inner;
     nf_u32 items;
     nf_u32 reducers;  /* the team, if it holds a whole group, and else 1 */
-    nf_divisor width; /* in columns, the values of a vector that share a group */
+    nf_divisor width; /* of the rows or groups that lie end to end along R1, if any do */
 
     /* A thread starts at its seat on the walk's axis, and stops at every `seats`-th place from
      * there: `full` times, and once more if its seat is below `rest`. */
@@ -149,7 +153,8 @@ typedef struct nf_back_launch {
     nf_u32 tile_step, tile_full, tile_rest;
 
     unsigned char inner_count, first_gradient; /* the latter is a tensor */
-    unsigned char padding[2];
+    unsigned char depth;                       /* the most vectors in a tile */
+    unsigned char padding;
     nf_back_tensor tensors[NF_BACK_TENSORS];
     nf_back_step steps[NF_BACK_STEPS];
     unsigned short formats[NF_BACK_FORMATS]; /* by tensor */

@@ -15,6 +15,7 @@ typedef struct plan {
     nf_back_pass back;
     nf_walk first, last; /* the walks that sum S0 and S1, if that is separate, and do the rest */
     bool splits;
+    bool is_even;         /* S0 and S1 follow from the records */
     unsigned early, late; /* the operands whose gradients each gives */
 
     bool measures; /* a forward pass first writes the records */
@@ -34,6 +35,41 @@ static bool needs_sums(const nf_backward_pass *pass)
                                             : pass->sums_source == NF_SUMS_ZERO && pass->sums.data;
 }
 
+static bool is_same_in_group(const nf_view *view)
+{
+    return view->stride[NF_R0] == 0 && view->stride[NF_R1] == 0;
+}
+
+/* Whether all values of a group get the same gradient from the steps after a reduction. */
+static bool has_even_gradient(const nf_pass *pass)
+{
+    bool is_even = NF_STAT_REDUCES(pass->statistic) && is_same_in_group(&pass->y);
+    unsigned even_slots = 1;
+    for (int i = pass->steps_before; i < pass->step_count; i++) {
+        const nf_pass_step *step = &pass->steps[i];
+        even_slots |= (unsigned)(step->op == NF_OP_KEEP) << step->slot;
+        is_even =
+            is_even && (even_slots >> step->slot & 1) &&
+            (step->operand == NF_NO_OPERAND || is_same_in_group(&pass->operands[step->operand]));
+    }
+    return is_even;
+}
+
+/* An extreme's S1 is the count of its ties, which only the columns kernel leaves in its records. */
+static nf_status can_skip_sums(nf_gpu_device *device, const nf_pass *pass, bool *can)
+{
+    *can = has_even_gradient(pass);
+    if (!*can || (pass->statistic != NF_STAT_MAX && pass->statistic != NF_STAT_MIN))
+        return NF_OK;
+    nf_pass measuring = *pass;
+    nf_gpu_launch launch = {0};
+    measuring.y = (nf_view){0};
+    if (pass->geometry == NF_GEOMETRY_COLUMNS)
+        NF_TRY(nf_shape_columns(device, &measuring, false, &launch));
+    *can = launch.blocks > 0;
+    return NF_OK;
+}
+
 /* The first walk also gives the gradients after the statistic that it sums well. */
 static nf_status choose_walks(nf_queue *queue, const nf_backward_pass *pass, plan *p)
 {
@@ -42,9 +78,10 @@ static nf_status choose_walks(nf_queue *queue, const nf_backward_pass *pass, pla
     for (int i = 0; i < pass->forward.operand_count; i++)
         p->late |= (unsigned)(pass->gradients[i].view.data != NULL) << i;
 
-    p->splits = needs_sums(pass);
+    NF_TRY(can_skip_sums(p->back.device, &pass->forward, &p->is_even));
+    p->splits = needs_sums(pass) && !p->is_even;
     if (p->splits) {
-        NF_TRY(nf_choose_walk(&p->back, 0, &p->first));
+        NF_TRY(nf_choose_walk(&p->back, NF_GROUP_SUMS, &p->first));
         p->splits = !p->first.resident;
     }
     for (int i = pass->forward.steps_before; p->splits && i < pass->forward.step_count; i++) {
@@ -104,14 +141,13 @@ typedef struct pair {
     nf_gpu_launch *launch, *merge;
 } pair;
 
-/* Has the walk leave partial sums in `tensor`, as its kept sum number `index`, and merges them. */
-static nf_status add_sum(plan *p, const pair *to, int index, int tensor, unsigned summed,
-                         int64_t group, const nf_gradient_view *target)
+/* Has the walk leave partial sums in `tensor`, as its kept sum number `index`. */
+static nf_partials add_sum(plan *p, const pair *to, int index, int tensor, unsigned summed)
 {
     const nf_partials partials = nf_place_partials(&p->back, to->walk, summed, &p->scratch_bytes);
     nf_bind_partials(p->back.device, &partials, p->scratch, tensor, to->launch);
     to->launch->backward.kept |= partials.format & NF_FORMAT_KEPT ? 1U << index : 0;
-    return nf_add_merge_job(p->back.device, &partials, group, p->scratch, target, to->merge);
+    return partials;
 }
 
 static nf_status add_group_sums(plan *p, const pair *to)
@@ -121,24 +157,38 @@ static nf_status add_group_sums(plan *p, const pair *to)
     nf_gradient_view target = {.view = p->back.pass.sums};
     target.view.dtype = NF_F32;
     target.view.stride[NF_R1] = target.view.stride[NF_K2];
-    NF_TRY(add_sum(p, to, NF_KEPT_S0, NF_BACK_S0, summed, width, &target));
+    const nf_partials s0 = add_sum(p, to, NF_KEPT_S0, NF_BACK_S0, summed);
+    const nf_partials s1 = add_sum(p, to, NF_KEPT_S1, NF_BACK_S1, summed);
+    NF_TRY(nf_add_merge_job(p->back.device, &s0, width, p->scratch, &target, to->merge));
     target.view.offset += (int64_t)sizeof(float);
-    return add_sum(p, to, NF_KEPT_S1, NF_BACK_S1, summed, width, &target);
+    return nf_add_merge_job(p->back.device, &s1, width, p->scratch, &target, to->merge);
+}
+
+/* Where rows lie end to end, the merge also sums each of them, or all at each position. */
+static nf_status add_summed_gradient(plan *p, const pair *to, int operand, int tensor)
+{
+    const nf_back_pass *back = &p->back;
+    const int index = NF_KEPT_GRADIENTS + tensor - to->launch->backward.first_gradient;
+    nf_partials partials = add_sum(p, to, index, tensor, nf_operand_sum(back, operand));
+    if (back->by_position >> operand & 1) {
+        partials.summed |= 1U << NF_K2;
+        partials.extent[NF_K2] = partials.extent[NF_R1] / back->width;
+        partials.extent[NF_R1] = back->width;
+    }
+    return nf_add_merge_job(back->device, &partials, back->by_row >> operand & 1 ? back->width : 1,
+                            p->scratch, &back->pass.gradients[operand], to->merge);
 }
 
 static nf_status add_gradients(plan *p, const pair *to, unsigned operands)
 {
     const nf_backward_pass *pass = &p->back.pass;
-    const int first = to->launch->backward.first_gradient;
-    int tensor = first;
+    int tensor = to->launch->backward.first_gradient;
     for (int i = 0; i < pass->forward.step_count; i++) {
         const int operand = pass->forward.steps[i].operand;
         if (operand == NF_NO_OPERAND || !(operands >> operand & 1))
             continue;
-        const unsigned summed = nf_operand_sum(&p->back, operand);
-        if (summed)
-            NF_TRY(add_sum(p, to, NF_KEPT_GRADIENTS + tensor - first, tensor, summed, 1,
-                           &pass->gradients[operand]));
+        if (nf_operand_sum(&p->back, operand))
+            NF_TRY(add_summed_gradient(p, to, operand, tensor));
         else
             nf_bind_gradient(&p->back, &pass->gradients[operand], tensor, to->launch);
         to->launch->backward.steps[i].gradient = (unsigned char)tensor++;
@@ -169,6 +219,8 @@ static unsigned work_of_last_walk(const nf_backward_pass *pass, const plan *p)
     work |= pass->sums_source == NF_SUMS_ZERO    ? NF_WORK_CONSTANT
             : pass->sums_source == NF_SUMS_GIVEN ? NF_WORK_GIVEN_SUMS
                                                  : 0;
+    if (!p->last.resident && p->is_even)
+        return work | NF_WORK_CONSTANT | NF_WORK_REVERSE;
     if (!p->last.resident)
         return work | (p->splits ? NF_WORK_REVERSE : 0);
     if (!pass->forward.records.data)
@@ -239,7 +291,7 @@ nf_status nf_gpu_holds_backward(nf_queue *queue, const nf_backward_pass *pass, b
     nf_back_pass back;
     nf_walk walk;
     nf_view_backward(nf_gpu_device_of(queue), pass, &back);
-    NF_TRY(nf_choose_walk(&back, 0, &walk));
+    NF_TRY(nf_choose_walk(&back, NF_GROUP_SUMS, &walk));
     *holds = walk.resident;
     return NF_OK;
 }

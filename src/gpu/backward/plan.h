@@ -15,6 +15,10 @@ typedef struct nf_back_pass {
     nf_gpu_device *device;
     int64_t width; /* in columns, the R1 that the pass had; else 0 */
     int vector;
+    /* In columns a tensor that is read need not be one run, if it is broadcast along K2 or R1. Its
+     * stride along K2 is then its jump at the end of a row. These are masks of operands whose
+     * gradients have one element for each such row, or for each position in one. */
+    unsigned by_row, by_position;
 } nf_back_pass;
 
 typedef struct nf_walk {
@@ -25,6 +29,7 @@ typedef struct nf_walk {
     int64_t length;                  /* in vectors; 1 if threads stay where they are */
     int64_t positions[NF_PASS_AXES]; /* at which threads start */
     int tile_axis;
+    int depth;    /* the most vectors in a tile */
     int64_t team; /* threads for each group, idle ones included */
     int64_t threads, lanes, height, span, parts;
 } nf_walk;
@@ -64,12 +69,21 @@ static inline void nf_reserve_scratch(int64_t *scratch_bytes, int64_t bytes)
     *scratch_bytes += nf_round_up(bytes, ALIGNMENT);
 }
 
-/* shape.c -------------------------------------------------------------------------------------- */
+/* view.c --------------------------------------------------------------------------------------- */
 
 void nf_view_backward(nf_gpu_device *device, const nf_backward_pass *pass, nf_back_pass *back);
 
+/* Whether the order in which the gradients of the mask of `operands` are summed may depend on the
+ * batch. */
+bool nf_is_any_order_allowed(const nf_backward_pass *pass, unsigned operands);
+
+/* shape.c -------------------------------------------------------------------------------------- */
+
+/* In a mask of operands: the walk adds up S0 and S1. */
+enum { NF_GROUP_SUMS = 1 << NF_PASS_MAX_OPERANDS };
+
 /* The walk that computes the gradients of the mask of `operands` with the fewest partial sums. It
- * is resident if the groups are short enough. With no operands it can add up S0 and S1. */
+ * is resident if the groups are short enough. NF_GROUP_SUMS must be alone in the mask. */
 nf_status nf_choose_walk(const nf_back_pass *back, unsigned operands, nf_walk *walk);
 
 /* How many values each partial sum of a gradient takes in, up to the number that is plenty. */
@@ -96,6 +110,9 @@ nf_status nf_add_merge_job(nf_gpu_device *device, const nf_partials *partials, i
                            nf_gpu_launch *merge);
 
 /* arguments.c ---------------------------------------------------------------------------------- */
+
+/* About how many tiles a thread holds for the way back, going by the steps alone. */
+int nf_live_tiles(const nf_pass *pass);
 
 /* Whether the pass needs an interpreter with NF_MODE_LONG. */
 bool nf_is_long(const nf_backward_pass *pass);

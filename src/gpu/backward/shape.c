@@ -34,6 +34,8 @@ enum {
     SQUAD = 16,
     /* Groups that a team takes in turn if that saves only reading the operands again. */
     TEAM_TRIPS = 8,
+    /* Fewer than this many stops don't pay for folding a thread's sums, even on an idle device. */
+    FEWEST_STOPS = 4,
 };
 
 static int64_t floor_power_of_two(int64_t n)
@@ -49,87 +51,6 @@ static int64_t clamp(int64_t n, int64_t low, int64_t high)
     return nf_smaller(nf_larger(n, low), high);
 }
 
-/* Columns -------------------------------------------------------------------------------------- */
-
-enum { MAX_VIEWS = 3 + 2 * NF_PASS_MAX_OPERANDS };
-
-/* The views that tiles touch. */
-static int list_views(nf_backward_pass *pass, nf_view **views)
-{
-    int count = 0;
-    views[count++] = &pass->forward.x;
-    views[count++] = &pass->forward.y;
-    if (pass->dx.view.data)
-        views[count++] = &pass->dx.view;
-    for (int i = 0; i < pass->forward.operand_count; i++) {
-        views[count++] = &pass->forward.operands[i];
-        if (pass->gradients[i].view.data)
-            views[count++] = &pass->gradients[i].view;
-    }
-    return count;
-}
-
-/* Makes K2 and R1 one run along R1, if they are one in every view. */
-static bool flatten_columns(nf_backward_pass *pass)
-{
-    int64_t *size = pass->forward.size;
-    nf_view *views[MAX_VIEWS];
-    const int count = list_views(pass, views);
-    bool flat = size[NF_K2] * size[NF_R1] < NF_GPU_INDEX_LIMIT;
-    for (int i = 0; i < count; i++)
-        flat = flat && nf_is_one_run(&pass->forward, views[i]);
-    if (!flat)
-        return false;
-    for (int i = 0; i < count; i++) {
-        if (size[NF_R1] == 1)
-            views[i]->stride[NF_R1] = views[i]->stride[NF_K2];
-        views[i]->stride[NF_K2] = 0;
-    }
-    size[NF_R1] *= size[NF_K2];
-    size[NF_K2] = 1;
-    return true;
-}
-
-/* Short columns do better as rows of single values, which a few threads hold and read once. A warp
- * then still has whole sectors. The gradient of an operand for each group they could not sum. */
-static bool has_short_columns(const nf_pass *pass)
-{
-    enum { WARP_VALUES = 32 * NF_BACK_VECTORS(1), SECTOR_BYTES = 32 };
-    bool is_short = pass->size[NF_R1] == 1 && pass->size[NF_R0] * SECTOR_BYTES <=
-                                                  WARP_VALUES * nf_element_bytes(pass->x.dtype);
-    for (int i = 0; i < pass->operand_count; i++)
-        is_short = is_short &&
-                   (pass->operands[i].stride[NF_R0] != 0 || pass->operands[i].stride[NF_K2] == 0);
-    return is_short;
-}
-
-/* As nf_writes_words() tells of a forward pass. A gradient that is summed in a batch is written
- * whole for one sample, so operands count only where no sum's order depends on the answer. */
-static bool writes_words(const nf_backward_pass *pass)
-{
-    bool writes = false, sums = pass->forward.statistic != NF_STAT_NONE;
-    for (int i = 0; i < pass->forward.operand_count; i++) {
-        const nf_view *view = &pass->gradients[i].view;
-        writes |= view->data && view->dtype == NF_F32;
-        sums |= view->data && nf_summed_axes(&pass->forward, view);
-    }
-    return (pass->dx.view.data && pass->dx.view.dtype == NF_F32) || (writes && !sums);
-}
-
-void nf_view_backward(nf_gpu_device *device, const nf_backward_pass *pass, nf_back_pass *back)
-{
-    const nf_pass *forward = &pass->forward;
-    back->pass = *pass;
-    back->device = device;
-    const bool columns = forward->geometry == NF_GEOMETRY_COLUMNS &&
-                         forward->statistic != NF_STAT_NONE && !has_short_columns(forward) &&
-                         flatten_columns(&back->pass);
-    back->width = columns ? forward->size[NF_R1] : 0;
-    back->vector = nf_vector_length(forward, back->pass.forward.size[NF_R1]);
-    if (back->vector == 8 && writes_words(pass))
-        back->vector = 4;
-}
-
 /* Candidates ----------------------------------------------------------------------------------- */
 
 /* The threads that share a position of a walk along R1, if it is long enough for them. */
@@ -137,6 +58,17 @@ static int64_t threads_of_line(const nf_back_pass *back)
 {
     const int64_t line = LINE_BYTES / (back->vector * nf_element_bytes(back->pass.forward.x.dtype));
     return clamp(nf_vectors_along(back, NF_R1) / NF_BACK_VECTORS(back->vector), 1, line);
+}
+
+/* A long chain takes half tiles, since whole ones would spill registers. The limits were measured
+ * on an H200. Along a walk, most operands and sums take only a vector. */
+static int depth_of_tiles(const nf_back_pass *back, bool across)
+{
+    const nf_pass *pass = &back->pass.forward;
+    const int most = across ? (back->vector == 8 ? 6 : 5) : (back->vector == 4 ? 6 : 8);
+    const bool halves = nf_live_tiles(pass) > most &&
+                        !nf_has_rotation(pass->statistic, pass->steps, pass->steps_before);
+    return NF_BACK_VECTORS(back->vector) / (halves ? 2 : 1);
 }
 
 /* An `axis` of NF_PASS_AXES is none. */
@@ -148,16 +80,16 @@ static nf_walk walk_along(const nf_back_pass *back, int axis)
     if (axis != NF_PASS_AXES)
         walk.length = nf_vectors_along(back, axis);
     walk.tile_axis = walk.axis;
+    walk.depth = depth_of_tiles(back, false);
     walk.team = nf_walk_items(&walk);
     return walk;
 }
 
 /* Tiles step along R1, unless that leaves many more vectors idle than R0 does. */
-static nf_walk walk_across(const nf_back_pass *back, int axis, int64_t max_team)
+static nf_walk tile_groups(const nf_back_pass *back, nf_walk walk, int depth, int64_t max_team)
 {
-    nf_walk walk = walk_along(back, axis);
     int64_t *positions = walk.positions;
-    const int64_t depth = NF_BACK_VECTORS(back->vector);
+    walk.depth = depth;
     const int64_t down = nf_ceil_div(positions[NF_R0], depth) * positions[NF_R1];
     const int64_t along = nf_ceil_div(positions[NF_R1], depth) * positions[NF_R0];
     walk.across = true;
@@ -174,6 +106,15 @@ static nf_walk walk_across(const nf_back_pass *back, int axis, int64_t max_team)
     if (walk.resident && items == positions[walk.tile_axis])
         positions[walk.tile_axis] = nf_smaller(team, nf_vectors_along(back, walk.tile_axis));
     return walk;
+}
+
+/* Whole tiles are better than a second walk, even if they spill. */
+static nf_walk walk_across(const nf_back_pass *back, int axis, int64_t max_team)
+{
+    const nf_walk walk = walk_along(back, axis);
+    const nf_walk usual = tile_groups(back, walk, depth_of_tiles(back, true), max_team);
+    const nf_walk whole = tile_groups(back, walk, NF_BACK_VECTORS(back->vector), max_team);
+    return whole.resident && !usual.resident ? whole : usual;
 }
 
 int64_t nf_values_in_partial(const nf_back_pass *back, const nf_walk *walk, unsigned summed)
@@ -259,20 +200,41 @@ static int64_t fewest_values(const nf_back_pass *back, bool streams)
     return pass->statistic == NF_STAT_NONE || needs_threads ? WALK_VALUES : GROUP_WALK_VALUES;
 }
 
+static int64_t blocks_in_round(const nf_back_pass *back, const nf_walk *walk)
+{
+    return back->device->base.info.compute_units * (NF_BACK_OCCUPANCY / walk->threads);
+}
+
 /* Where a few rounds of blocks take the whole walk, the last would leave much of the device idle.
  * Only the strips along R1 are counted, since the other axes may be the batch. */
 static void fill_rounds(const nf_back_pass *back, int64_t stops, nf_walk *walk)
 {
-    const int64_t round =
-        back->device->base.info.compute_units * (NF_BACK_OCCUPANCY / walk->threads);
+    const int64_t round = blocks_in_round(back, walk);
     const int64_t strips = nf_ceil_div(walk->positions[NF_R1], walk->span);
     const int64_t blocks = strips * walk->parts;
     if (2 * blocks > round && blocks < MANY_ROUNDS * round)
         walk->parts = nf_smaller(nf_round_up(blocks, round) / strips, stops);
 }
 
-static void lay_out_along(const nf_back_pass *back, unsigned operands, int64_t threads,
-                          nf_walk *walk)
+/* The same for a walk that may depend on the batch: it takes the fewest further parts that leave
+ * less than a tenth of the device idle, or else the number that leaves least. */
+static void fill_device(const nf_back_pass *back, int64_t stops, nf_walk *walk)
+{
+    const int64_t round = blocks_in_round(back, walk), fewest = walk->parts;
+    const int64_t strips = nf_ceil_div(nf_walk_positions(walk), walk->span);
+    double best = 0.0;
+    for (int64_t rounds = nf_ceil_div(strips * fewest, round); rounds <= MANY_ROUNDS && best < 0.9;
+         rounds++) {
+        const int64_t parts =
+            nf_larger(nf_smaller(rounds * round / strips, stops / FEWEST_STOPS), fewest);
+        const double busy = (double)(strips * parts) / (double)nf_round_up(strips * parts, round);
+        walk->parts = busy > best ? parts : walk->parts;
+        best = fmax(busy, best);
+    }
+}
+
+static void lay_out_along(const nf_back_pass *back, unsigned operands, bool is_any_order,
+                          int64_t threads, nf_walk *walk)
 {
     const nf_pass *pass = &back->pass.forward;
     const int64_t vector = back->vector, length = walk->length;
@@ -296,10 +258,11 @@ static void lay_out_along(const nf_back_pass *back, unsigned operands, int64_t t
     walk->threads = threads;
     walk->span = threads / (walk->lanes * walk->height) * walk->lanes;
     walk->parts = nf_ceil_div(stops, clamp(nf_ceil_div(stops, WALK_PARTS), fewest, most));
-    fill_rounds(back, stops, walk);
+    (is_any_order ? fill_device : fill_rounds)(back, stops, walk);
 }
 
-/* Teams stand side by side until they fill a strip, if the walk passes over an inner kept axis. */
+/* Teams stand side by side until they fill a strip, if the walk passes over an inner kept axis. So
+ * many stand above each other as leave each several trips. */
 static void stack_teams(const nf_back_pass *back, int64_t max_threads, nf_walk *walk)
 {
     const int64_t packed = nf_smaller(PACKED_THREADS, max_threads);
@@ -311,13 +274,15 @@ static void stack_teams(const nf_back_pass *back, int64_t max_threads, nf_walk *
         floor_power_of_two(nf_smaller(nf_smaller(inner, teams), STRIP_LANES / walk->team));
     walk->threads = teams * walk->team;
     walk->lanes = abreast * walk->team;
-    walk->height = floor_power_of_two(nf_smaller(teams / abreast, walk->length));
+    const int64_t useful = nf_larger(walk->length / TEAM_TRIPS, STRIP_LANES / walk->lanes);
+    walk->height =
+        floor_power_of_two(nf_smaller(nf_smaller(teams / abreast, useful), walk->length));
 }
 
 /* Where every position has sums of its own, as under LayerNorm, a part's are as large as a few
  * groups. So there are only the parts that fill the device, and fewer if the walk is short. */
-static void lay_out_across(const nf_back_pass *back, unsigned operands, int64_t max_threads,
-                           nf_walk *walk)
+static void lay_out_across(const nf_back_pass *back, unsigned operands, bool is_any_order,
+                           int64_t max_threads, nf_walk *walk)
 {
     if (walk->resident) {
         stack_teams(back, max_threads, walk);
@@ -327,19 +292,22 @@ static void lay_out_across(const nf_back_pass *back, unsigned operands, int64_t 
     }
     walk->span = walk->threads / walk->height;
 
-    const int64_t blocks =
-        back->device->base.info.compute_units * (NF_BACK_OCCUPANCY / walk->threads);
+    const int64_t blocks = blocks_in_round(back, walk);
     const int64_t filling = nf_larger(blocks / nf_ceil_div(walk->team, walk->threads), 1);
     const int64_t stops = nf_ceil_div(walk->length, walk->height);
     int64_t trips = nf_ceil_div(stops, filling);
-    if (sums_any(back, operands, 1U << NF_R1)) {
-        const int64_t groups = nf_smaller((int64_t)sqrt((double)walk->length), PLENTY);
-        trips = clamp(trips, nf_ceil_div(groups, walk->height), MAX_STOPS);
-    } else {
-        /* Without sums there is no order to keep, so the other axes can fill the device. */
-        if (!sums_any(back, operands, 0))
-            trips = nf_ceil_div(stops * nf_ceil_div(nf_walk_positions(walk), walk->span), blocks);
+    if (!sums_any(back, operands, 0)) {
+        trips = nf_ceil_div(stops * nf_ceil_div(nf_walk_positions(walk), walk->span), blocks);
         trips = nf_smaller(trips, TEAM_TRIPS);
+    } else if (is_any_order) {
+        walk->parts = nf_ceil_div(stops, MAX_STOPS);
+        fill_device(back, stops, walk);
+        trips = nf_ceil_div(stops, walk->parts);
+    } else if (sums_any(back, operands, 1U << NF_R1)) {
+        const int64_t groups = nf_smaller((int64_t)sqrt((double)walk->length), PLENTY);
+        trips = clamp(trips, nf_larger(nf_ceil_div(groups, walk->height), TEAM_TRIPS), MAX_STOPS);
+    } else {
+        trips = clamp(trips, FEWEST_STOPS, TEAM_TRIPS);
     }
     walk->parts = nf_ceil_div(stops, trips);
 }
@@ -363,7 +331,7 @@ static nf_status consider_walks(choice *c)
 {
     const nf_back_pass *back = c->back;
     if (back->pass.forward.statistic == NF_STAT_NONE) {
-        consider_axes(c, NF_K0, NF_R1, false, 0);
+        consider_axes(c, NF_K0, back->width ? NF_R0 : NF_R1, false, 0);
         return NF_OK;
     }
     if (back->width) {
@@ -386,12 +354,13 @@ static nf_status consider_walks(choice *c)
 
 nf_status nf_choose_walk(const nf_back_pass *back, unsigned operands, nf_walk *walk)
 {
-    choice c = {back, operands, INFINITY, walk};
+    choice c = {back, operands & ~NF_GROUP_SUMS, INFINITY, walk};
     NF_TRY(consider_walks(&c));
     if (c.cost < INFINITY) {
         int64_t threads = 0;
         NF_TRY(load_general(back, walk->across, &walk->kernel, &threads));
-        (walk->across ? lay_out_across : lay_out_along)(back, operands, threads, walk);
+        (walk->across ? lay_out_across : lay_out_along)(
+            back, c.operands, nf_is_any_order_allowed(&back->pass, operands), threads, walk);
         const int64_t strips = nf_ceil_div(nf_walk_positions(walk), walk->span);
         if (walk->parts * nf_larger(strips, walk->height) < NF_GPU_INDEX_LIMIT)
             return NF_OK;

@@ -2,7 +2,8 @@
 
 /* For moments this is the public nf_stats. Sums use `sum`, maxima `center` (a minimum is the
  * maximum of the negated values), and softmax both: its sum is that of exp(v - center). A mean has
- * its sum again in `low`, times NF_SHRINK, for when `sum` overflows. */
+ * its sum again in `low`, times NF_SHRINK, for when `sum` overflows. Where the columns kernel only
+ * measures, it counts a maximum's ties in `sum`. */
 typedef struct nf_record {
     float count, center, low, sum;
 } nf_record;
@@ -97,6 +98,9 @@ NF_FN nf_record merge_records(int family, nf_record a, nf_record b)
     nf_record merged = {a.count + b.count, max_or_nan(a.center, b.center), 0.0f, a.sum + b.sum};
     if (family == NF_FAMILY_SUM)
         merged.low = a.low + b.low;
+    if (family == NF_FAMILY_MAX)
+        merged.sum =
+            (a.center == merged.center ? a.sum : 0.0f) + (b.center == merged.center ? b.sum : 0.0f);
     if (family == NF_FAMILY_EXP) {
         const float shift = exp_shift(merged.center);
         merged.sum = fma(a.sum, fast_exp(a.center - shift), b.sum * fast_exp(b.center - shift));

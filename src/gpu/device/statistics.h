@@ -300,7 +300,7 @@ NF_FN void tally_moments(nf_tally *tally, const float *v, int valid)
     }
 }
 
-NF_FN void tally_maxima(int statistic, nf_tally *tally, const float *v, int valid)
+NF_FN void tally_maxima(int statistic, bool counts_ties, nf_tally *tally, const float *v, int valid)
 {
     const float sign = statistic == NF_STAT_MIN ? -1.0f : 1.0f;
     NF_UNROLL
@@ -318,6 +318,11 @@ NF_FN void tally_maxima(int statistic, nf_tally *tally, const float *v, int vali
             for (int j = 0; j < NF_VECTORS; j++)
                 sum += fast_exp(column[j] - shift);
             tally->sum[i] = fma(tally->sum[i], fast_exp(tally->center[i] - shift), sum);
+        } else if (counts_ties) {
+            tally->sum[i] = tally->center[i] == maximum ? tally->sum[i] : 0.0f;
+            NF_UNROLL
+            for (int j = 0; j < NF_VECTORS; j++)
+                tally->sum[i] += j < valid && column[j] == maximum ? 1.0f : 0.0f;
         }
         tally->center[i] = maximum;
     }
@@ -351,7 +356,8 @@ NF_FN void tally_shrunk_sums(nf_tally *tally, const float *v, int valid)
 }
 
 /* Adds a tile, which has at least one valid vector. */
-NF_BETWEEN_BARRIERS void add_to_tally(int statistic, nf_tally *tally, const float *v, int valid)
+NF_BETWEEN_BARRIERS void add_to_tally(int statistic, bool counts_ties, nf_tally *tally,
+                                      const float *v, int valid)
 {
     const int family = family_of(statistic);
     if (family == NF_FAMILY_MOMENTS) {
@@ -364,7 +370,7 @@ NF_BETWEEN_BARRIERS void add_to_tally(int statistic, nf_tally *tally, const floa
     if (family == NF_FAMILY_SUM)
         tally_sums(statistic, tally, v, valid);
     else
-        tally_maxima(statistic, tally, v, valid);
+        tally_maxima(statistic, counts_ties, tally, v, valid);
 }
 
 NF_FN nf_record record_of_tally(int family, const nf_tally *tally, int i)

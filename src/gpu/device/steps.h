@@ -22,8 +22,26 @@ typedef struct nf_slots {
 typedef struct nf_cursor {
     nf_pointer base;
     nf_i64 delta, stride; /* bytes between vectors, and between the values of one */
-    int valid;
+    nf_i64 jump;          /* bytes more from value number `split` of each vector on */
+    int split, valid;
 } nf_cursor;
+
+/* Field by field, or NVIDIA's OpenCL compiler leaves all that holds a cursor on the stack. */
+NF_FN void copy_cursor(const nf_cursor *from, nf_cursor *to)
+{
+    to->base = from->base;
+    to->delta = from->delta;
+    to->stride = from->stride;
+    to->jump = from->jump;
+    to->split = from->split;
+    to->valid = from->valid;
+}
+
+/* Bytes from the start of a vector to its value number i. */
+NF_FN nf_i64 offset_in_vector(const nf_cursor *cursor, int i)
+{
+    return i * cursor->stride + (i < cursor->split ? 0 : cursor->jump);
+}
 
 NF_FN nf_cursor cursor_of(const nf_launch *launch, const nf_buffers *buffers, int tensor,
                           const nf_place *place)
@@ -32,6 +50,8 @@ NF_FN nf_cursor cursor_of(const nf_launch *launch, const nf_buffers *buffers, in
     cursor.base = address_of(launch, buffers, tensor, place);
     cursor.delta = launch->tensors[tensor].delta;
     cursor.stride = launch->tensors[tensor].stride[NF_AT_R1] / NF_VEC;
+    cursor.jump = 0;
+    cursor.split = NF_VEC;
     cursor.valid = place->valid;
     return cursor;
 }
@@ -68,7 +88,13 @@ NF_FN void fetch(int access, int type, nf_cursor from, int j, float *t)
     if (NF_VEC > 1 && access == NF_ACCESS_STRIDED) {
         NF_UNROLL
         for (int i = 0; i < NF_VEC; i++)
-            t[i] = inside ? load_value(type, start + i * from.stride) : 0.0f;
+            t[i] = inside ? load_value(type, start + offset_in_vector(&from, i)) : 0.0f;
+    } else if (NF_VEC > 1 && access == NF_ACCESS_STRADDLED) {
+        const float first = inside ? load_value(type, start) : 0.0f;
+        const float second = inside ? load_value(type, start + from.jump) : 0.0f;
+        NF_UNROLL
+        for (int i = 0; i < NF_VEC; i++)
+            t[i] = i < from.split ? first : second;
     } else if (NF_VEC > 1 && is_broadcast(access)) {
         const float value = inside ? load_value(type, start) : 0.0f;
         NF_UNROLL

@@ -231,7 +231,7 @@ void nf_forward_key(const nf_gpu_launch *launch, nf_key *key)
     key->mode = (unsigned char)(argument->mode | (has_tail(launch) ? NF_MODE_WITH_TAIL : 0));
     key->statistic = (unsigned char)argument->statistic;
     key->steps_before = argument->steps_before;
-    key->traits = (unsigned short)launch->traits;
+    key->traits = launch->traits;
     key->count = applies || has_tail(launch) ? argument->step_count : argument->steps_before;
     for (nf_u32 i = 0; i < key->count; i++)
         key->codes[i] = code_in_key(launch, i);

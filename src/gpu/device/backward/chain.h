@@ -90,13 +90,9 @@ NF_FN void hold_operand(const nf_walker *w, int index, nf_u32 code, nf_tape *m)
         m->operands[index][i] = t[i % NF_WIDTH];
 }
 
-/* Field by field, or NVIDIA's OpenCL compiler leaves all of nf_tape on the stack. */
 NF_FN void copy_track(const nf_track *from, nf_track *to)
 {
-    to->first.base = from->first.base;
-    to->first.delta = from->first.delta;
-    to->first.stride = from->first.stride;
-    to->first.valid = from->first.valid;
+    copy_cursor(&from->first, &to->first);
     to->advance = from->advance;
     to->format = from->format;
 }
@@ -166,7 +162,8 @@ NF_BETWEEN_BARRIERS void start_chain(const nf_walker *w, nf_tape *m)
 
 NF_FN void prefetch_unless_in_ring(int index, nf_u32 code, nf_track track, nf_trip trip)
 {
-    if (!is_in_ring(index, code) && (!NF_COMPILED || NF_HAS_TENSOR(code)))
+    const bool is_cached = index != NF_BACK_X && (track.format & NF_FORMAT_CACHED);
+    if (!is_in_ring(index, code) && (!NF_COMPILED || NF_HAS_TENSOR(code)) && !is_cached)
         prefetch_tile(tile_of(track, trip));
 }
 
@@ -189,14 +186,14 @@ NF_FN void prefetch_trip(const nf_walker *w, nf_trip trip, const nf_tape *m)
         NF_NO_UNROLL
         for (int index = 0; index < launch->step_count; index++) {
             if (launch->steps[index].flags & NF_STEP_STREAMS)
-                prefetch_tile(tile_of(operand_track(w, index, m), trip));
+                prefetch_unless_in_ring(NF_BACK_FIRST_STEP, 0, operand_track(w, index, m), trip);
         }
     }
 }
 
 /* X(index, track) for each tensor that is in the ring. */
 #define NF_IF_IN_RING(X, index, track)                                                             \
-    NF_IF_KEY (NF_BYTES_IN_RING(index, NF_KEY(index)) != 0) {                                      \
+    NF_IF_KEY (NF_BYTES_IN_RING(index, NF_KEY(index), NF_TRAITS) != 0) {                           \
         if (is_in_ring(index, NF_KEY(index)))                                                      \
             X(index, track);                                                                       \
     }
@@ -269,12 +266,27 @@ NF_FN nf_pointer seed_of_step(const nf_walker *w, int index)
     return seed_in(w->buffers, before, w->launch->tensors[before].offset);
 }
 
+/* Only positions, and tensors with one value for each row, can be read past a row's end. */
+NF_FN void read_straddled_vector(int type, nf_cursor from, int j, float *t)
+{
+    const int access = type == NF_TYPE_POSITION ? NF_ACCESS_VECTOR : NF_ACCESS_SCALAR;
+    const nf_pointer start = from.base + j * from.delta;
+    float next[NF_VEC];
+    load_rare_vector(access, type, start, from.stride, j < from.valid, start, t);
+    load_rare_vector(access, type, start + from.jump, from.stride, j < from.valid, start, next);
+    NF_UNROLL
+    for (int i = 0; i < NF_VEC; i++)
+        t[i] = i < from.split ? t[i] : next[i];
+}
+
 NF_FN void read_rare_tile(const nf_walker *w, int index, nf_u32 code, nf_cursor from, float *t)
 {
     NF_UNROLL
     for (int j = 0; j < NF_DEPTH; j++) {
         if (NF_HAS_NEAR_POSITIONS(code))
             t[j] = near_position(from, j);
+        else if (NF_CODE_ACCESS(code) == NF_ACCESS_STRADDLED)
+            read_straddled_vector(NF_CODE_TYPE(code), from, j, t + j * NF_VEC);
         else
             load_rare_vector(NF_CODE_ACCESS(code), NF_CODE_TYPE(code), from.base + j * from.delta,
                              from.stride, j < from.valid, seed_of_step(w, index), t + j * NF_VEC);
@@ -303,11 +315,11 @@ NF_BETWEEN_BARRIERS void read_rare_operand(const nf_walker *w, int index, nf_tra
     const nf_pointer seed = seed_of_step(w, index);
     NF_NO_UNROLL
     for (int n = 0; n < NF_VALUES; n++)
-        tile[n] =
-            n < from.valid * NF_VEC
-                ? load_rare(type, from.base + n / NF_VEC * from.delta + n % NF_VEC * from.stride,
-                            seed)
-                : 0.0f;
+        tile[n] = n < from.valid * NF_VEC ? load_rare(type,
+                                                      from.base + n / NF_VEC * from.delta +
+                                                          offset_in_vector(&from, n % NF_VEC),
+                                                      seed)
+                                          : 0.0f;
 }
 
 /* Reads x and dy, and in a compiled kernel the operands that stream. */

@@ -14,7 +14,7 @@ typedef NF_SHARED char *nf_ring_place;
 NF_FN int start_in_ring(int index)
 {
 #if NF_RING_TILE_BYTES(NF_TRAITS) != 0
-#define NF_PLUS_BYTES(i) +((i) < index ? NF_BYTES_IN_RING(i, NF_KEY(i)) : 0)
+#define NF_PLUS_BYTES(i) +((i) < index ? NF_BYTES_IN_RING(i, NF_KEY(i), NF_TRAITS) : 0)
     return 0 NF_EACH_CODE(NF_PLUS_BYTES);
 #undef NF_PLUS_BYTES
 #else
@@ -24,7 +24,7 @@ NF_FN int start_in_ring(int index)
 
 NF_FN bool is_in_ring(int index, nf_u32 code)
 {
-    const int bytes = NF_BYTES_IN_RING(index, code);
+    const int bytes = NF_BYTES_IN_RING(index, code, NF_TRAITS);
     return bytes != 0 && start_in_ring(index) + bytes <= NF_RING_TILES;
 }
 
@@ -48,7 +48,8 @@ NF_FN nf_ring_place byte_in_place(nf_ring_place place, int byte)
 /* Gives the track's first tile, and moves it on by a trip. */
 NF_FN nf_cursor pull_tile(const nf_walker *w, nf_track *track, nf_trip trip)
 {
-    nf_cursor cursor = track->first;
+    nf_cursor cursor;
+    copy_cursor(&track->first, &cursor);
     cursor.valid = trip.valid;
     track->first.base += does(w->launch, NF_WORK_REVERSE) ? -track->advance : track->advance;
     return cursor;
@@ -56,7 +57,8 @@ NF_FN nf_cursor pull_tile(const nf_walker *w, nf_track *track, nf_trip trip)
 
 NF_FN void send_tile(int index, nf_u32 code, nf_cursor from, nf_ring_place place)
 {
-    const int bytes = NF_BYTES_IN_RING(index, code) / NF_DEPTH, start = start_in_ring(index);
+    const int bytes = NF_BYTES_IN_RING(index, code, NF_TRAITS) / NF_DEPTH,
+              start = start_in_ring(index);
     NF_UNROLL
     for (int j = 0; j < NF_DEPTH; j++) {
         NF_UNROLL
@@ -78,7 +80,7 @@ NF_FN void send_record(nf_cursor from, nf_ring_place place)
 /* Vectors that are not valid get whatever the place held. */
 NF_FN void receive_tile(int index, nf_u32 code, nf_ring_place place, float *t)
 {
-    const int count = NF_BYTES_IN_RING(index, code) / 4;
+    const int count = NF_BYTES_IN_RING(index, code, NF_TRAITS) / 4;
     nf_u32 words[NF_VALUES];
     NF_UNROLL
     for (int i = 0; i < count; i += 4) {

@@ -16,18 +16,20 @@ NF_FN NF_GLOBAL float *of_group(const nf_walker *w, int index, nf_trip trip, int
     return (NF_GLOBAL float *)at;
 }
 
-NF_FN bool reads_sums(const nf_back_launch *launch)
-{
-    return does(launch, NF_WORK_PASSES) && !does(launch, NF_WORK_SUMS) &&
-           !does(launch, NF_WORK_CONSTANT);
-}
-
-NF_FN void read_sums(const nf_walker *w, nf_trip trip, int column, nf_record record, nf_norm *norm)
+/* S0 and S1 where the launch doesn't add them up itself. A reduction whose g is constant has S0 for
+ * a g of 1, and an extreme's ties in its record. */
+NF_FN void find_sums(const nf_walker *w, nf_trip trip, int column, nf_record record, nf_norm *norm)
 {
     const nf_back_launch *launch = w->launch;
+    const bool is_constant = does(launch, NF_WORK_CONSTANT);
+    if (!does(launch, NF_WORK_PASSES) || does(launch, NF_WORK_SUMS) ||
+        (is_constant && !NF_STAT_REDUCES(statistic_of(launch))))
+        return;
     NF_GLOBAL const float *at = of_group(w, NF_BACK_SUMS, trip, column);
     float2 sums;
-    if (NF_TRAITS & NF_TRAIT_ALIGNED_RECORDS)
+    if (is_constant)
+        sums.x = launch->length, sums.y = record.sum;
+    else if (NF_TRAITS & NF_TRAIT_ALIGNED_RECORDS)
         sums = *(NF_GLOBAL const float2 *)at;
     else
         sums.x = at[0], sums.y = at[1];
@@ -44,8 +46,7 @@ NF_BETWEEN_BARRIERS void hold_norms(const nf_walker *w, nf_norm *norms)
     for (int i = 0; i < NF_GROUPS; i++) {
         const nf_record record = load_record((nf_pointer)of_group(w, NF_BACK_RECORDS, first, i));
         norms[i].affine = affine_of(statistic_of(w->launch), record, w->launch->eps);
-        if (reads_sums(w->launch))
-            read_sums(w, first, i, record, norms + i);
+        find_sums(w, first, i, record, norms + i);
     }
 }
 
@@ -173,7 +174,7 @@ NF_FN void sum_group(const nf_walker *w, const nf_team *team, int number, nf_tri
 
 /* The formulas of core/backward_pass.h. `statistic` must be a constant; NONE stands for records
  * that are constants, and MOMENTS also for RMS and L2, whose c0 is 0. SUM stands for all
- * reductions. */
+ * reductions, whose g is 1 unless it is constant. */
 NF_FN void through(int statistic, int number, const nf_norm *norms, const nf_tape *m, float *g)
 {
     NF_UNROLL
@@ -182,7 +183,7 @@ NF_FN void through(int statistic, int number, const nf_norm *norms, const nf_tap
         if (statistic == NF_STAT_NONE) {
             g[i] *= by.affine.scale;
         } else if (statistic == NF_STAT_SUM) {
-            g[i] = by.c0 * m->normalized[number][i];
+            g[i] = g[i] * by.c0 * m->normalized[number][i];
         } else if (statistic == NF_STAT_SOFTMAX) {
             g[i] = m->normalized[number][i] * (g[i] - by.c1);
         } else if (statistic == NF_STAT_LOG_SOFTMAX) {
@@ -202,6 +203,11 @@ NF_BETWEEN_BARRIERS void pass_statistic(const nf_back_launch *launch, int number
                                         const nf_norm *norms, const nf_tape *m, float *g)
 {
     const int statistic = kind_of(launch, number);
+    if (NF_STAT_REDUCES(statistic) && !does(launch, NF_WORK_CONSTANT)) {
+        NF_UNROLL
+        for (int i = 0; i < NF_VALUES; i++)
+            g[i] = 1.0f;
+    }
     if (NF_STAT_REDUCES(statistic))
         through(NF_STAT_SUM, number, norms, m, g);
     else if (statistic == NF_STAT_SOFTMAX)

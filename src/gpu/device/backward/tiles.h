@@ -4,7 +4,7 @@
 enum {
     NF_COMPILED = NF_KEY(0) != 0,
     NF_ACROSS = (NF_MODE & NF_WORK_ACROSS) != 0,
-    NF_DEPTH = NF_BACK_VECTORS(NF_VEC), /* vectors in a tile */
+    NF_DEPTH = NF_TILE_VALUES(NF_TRAITS) / NF_VEC, /* vectors in a tile */
     NF_VALUES = NF_DEPTH * NF_VEC,
     NF_WIDTH = NF_ACROSS ? NF_VALUES : NF_VEC, /* values of a tile at different positions */
     NF_GROUPS = NF_MODE & NF_WORK_COLUMNS ? NF_VEC : 1,
@@ -39,6 +39,12 @@ NF_FN bool does(const nf_back_launch *launch, int work)
         (!(work & NF_WORK_OF_LAUNCH) || (work == NF_WORK_REVERSE && !is_second_walk)))
         return (NF_MODE & work) != 0;
     return (launch->work & work) != 0;
+}
+
+/* The vectors of a tile that lies along the walk. They decide the order of a walk in reverse. */
+NF_FN int depth_of(const nf_back_launch *launch)
+{
+    return NF_TRAITS ? (int)NF_DEPTH : launch->depth;
 }
 
 NF_FN int statistic_of(const nf_back_launch *launch)
@@ -132,7 +138,7 @@ NF_FN nf_walker walker_of(const nf_back_launch *launch, const nf_buffers *buffer
     if (trades_seats(launch))
         w.seat = traded_seat(launch, w.at, w.seat);
     w.stops = busy ? launch->full + (w.seat < launch->rest) : 0;
-    w.trips = NF_ACROSS ? most : (most + NF_DEPTH - 1) / NF_DEPTH;
+    w.trips = NF_ACROSS ? most : (most + depth_of(launch) - 1) / depth_of(launch);
     w.depth = NF_ACROSS ? within_depth((int)(launch->tile_full + (start < launch->tile_rest))) : 1;
     w.vectors = busy ? w.depth : 0;
     return w;
@@ -141,13 +147,13 @@ NF_FN nf_walker walker_of(const nf_back_launch *launch, const nf_buffers *buffer
 /* The trip that comes after `done` others. Past the last it has no valid vector. */
 NF_FN nf_trip trip_after(const nf_walker *w, nf_u32 done)
 {
+    const int depth = depth_of(w->launch);
     nf_trip trip;
     trip.index = does(w->launch, NF_WORK_REVERSE) ? w->trips - 1 - done : done;
     if (NF_ACROSS)
         trip.valid = trip.index < w->stops ? w->depth : 0;
     else
-        trip.valid =
-            done < w->trips ? min((int)(w->stops - trip.index * NF_DEPTH), (int)NF_DEPTH) : 0;
+        trip.valid = done < w->trips ? min((int)(w->stops - trip.index * depth), depth) : 0;
     trip.readable = NF_KNOWS_DEPTH ? w->depth : trip.valid;
     return trip;
 }
@@ -171,6 +177,14 @@ NF_FN nf_cursor cursor_at(const nf_walker *w, int index, nf_u32 seat, int valid)
     for (int axis = 0; axis < NF_AT_COUNT; axis++)
         offset += w->at[axis] * tensor->stride[axis];
     nf_cursor cursor;
+    cursor.jump = 0;
+    cursor.split = NF_VEC;
+    if (!NF_ACROSS && NF_VEC > 1 && (launch->formats[index] & NF_FORMAT_JUMPS)) {
+        nf_u32 row = w->at[NF_AT_R1] * NF_VEC;
+        cursor.split = (int)(launch->width.value - take(&row, launch->width));
+        cursor.jump = cursor.split < NF_VEC ? tensor->stride[NF_AT_K2] : 0;
+        offset += row * tensor->stride[NF_AT_K2];
+    }
     cursor.base = buffer_at(w->buffers, index, settled(offset));
     cursor.delta = settled(tensor->stride[launch->tile_axis] * launch->tile_step);
     cursor.stride = tensor->stride[NF_AT_R1] / NF_VEC;
@@ -192,7 +206,7 @@ NF_FN nf_track track_in(const nf_walker *w, int index)
     track.first = cursor_at(w, index, NF_KNOWS_DEPTH && w->stops == 0 ? 0 : w->seat, 0);
     track.advance = NF_ACROSS
                         ? settled(launch->tensors[index].stride[launch->walk_axis] * launch->seats)
-                        : track.first.delta * NF_DEPTH;
+                        : track.first.delta * depth_of(launch);
     track.format = launch->formats[index];
     return track;
 }
@@ -260,7 +274,7 @@ NF_BETWEEN_BARRIERS void fetch_any(int format, nf_cursor from, int count, float 
         fetch_vectors(access, type, from, count, t);
     else if (NF_VEC > 1 && access == NF_ACCESS_SCALAR)
         fetch_any_type(NF_ACCESS_SCALAR, type, from, count, t);
-    else if (NF_VEC > 1 && access == NF_ACCESS_STRIDED)
+    else if (NF_VEC > 1 && access != NF_ACCESS_VECTOR)
         fetch_any_type(NF_ACCESS_STRIDED, type, from, count, t);
     else
         fetch_any_type(NF_ACCESS_VECTOR, type, from, count, t);

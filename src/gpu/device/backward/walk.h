@@ -71,8 +71,8 @@ NF_FN void leave_statistic(const nf_walker *w, int number, nf_trip trip, nf_grou
     if (NF_ACROSS && (does(launch, NF_WORK_SUMS) || NF_COMPACT))
         sum_group(w, &groups->team, number, trip, groups->records[number], m, g, norms);
     end_statistic(launch);
-    if (NF_ACROSS && reads_sums(launch) && trip.valid > 0)
-        read_sums(w, trip, 0, groups->records[number], norms);
+    if (NF_ACROSS && trip.valid > 0)
+        find_sums(w, trip, 0, groups->records[number], norms);
     if (!NF_ACROSS && does(launch, NF_WORK_SUMS))
         sum_along(statistic_of(launch), g, trip.valid, m);
     if (does(launch, NF_WORK_PASSES) && statistic_of(launch) != NF_STAT_NONE &&
