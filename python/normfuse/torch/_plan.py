@@ -5,7 +5,7 @@ slot are one tensor in PyTorch, as after an in-place operation or a cast that ch
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -299,7 +299,11 @@ class _Planner:
                 return
 
     def finish(
-        self, operations: Sequence[Operation], outputs: Sequence[Node], unseen: set[int]
+        self,
+        operations: Sequence[Operation],
+        outputs: Sequence[Node],
+        unseen: set[int],
+        varying: Collection[int],
     ) -> Plan:
         """Each tensor that outlives the chain is written once, by its last stage.
 
@@ -315,7 +319,7 @@ class _Planner:
         plan.written &= kept | {last.result.slot}
         stored = [s for s in earlier if s.result.slot in kept and self.latest[s.result.slot] is s]
         self.check_stores(operations, stored)
-        plan.x, plan.steps = schedule(self.stages, stored)
+        plan.x, plan.steps = schedule(self.stages, stored, varying)
         plan.y = last.result
         results = (stage.result for stage in (*stored, last))
         plan.fresh += [result for result in results if result.slot >= self.input_count]
@@ -337,9 +341,10 @@ def make_plan(
             raise Refusal(index, error) from None
     nodes = {node for operation in operations for node in operation.nodes}
     unseen = {slot for slot in planner.plan.written if _aliases.is_private(inputs[slot], nodes)}
-    trains = torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
+    varying = [slot for slot, v in enumerate(values) if getattr(v, "requires_grad", False)]
+    trains = torch.is_grad_enabled() and bool(varying)
     planner.check_copies(operations, trains)
-    plan = planner.finish(operations, outputs, unseen)
+    plan = planner.finish(operations, outputs, unseen, varying if trains else ())
     if not trains:
         pairs = zip(inputs, values, strict=True)
         free = (node for node, value in pairs if not getattr(value, "requires_grad", True))

@@ -6,6 +6,7 @@ library's pass has its full size from the start, and only small values are compu
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -73,8 +74,8 @@ def _start_of(source: Source) -> Value:
 
 
 class _Writer:
-    def __init__(self, x: Value, stored: Collection[Stage]) -> None:
-        self.stored = stored
+    def __init__(self, x: Value, stored: Collection[Stage], shared: Collection[Source]) -> None:
+        self.stored, self.shared = stored, shared
         self.items: list[Step | Source] = [x]  # a source marks where its value can be kept
         self.current: Source = x
         self.at_hand: set[Source] = {x}
@@ -86,6 +87,10 @@ class _Writer:
         return nf.kept(self.numbers.setdefault(source, len(self.numbers)))
 
     def write(self, stage: Source) -> None:
+        if stage in self.shared and stage not in self.at_hand and isinstance(stage, Value):
+            self.items += [nf.load(stage), stage]
+            self.at_hand.add(stage)
+            self.current = stage
         if isinstance(stage, Value) or stage in self.at_hand:
             return
         sources = stage.sources
@@ -115,15 +120,23 @@ class _Writer:
         ]
 
 
-def schedule(stages: Sequence[Stage], stored: Collection[Stage]) -> tuple[Value, list[Step]]:
-    """x, and steps that end in the last stage's result and store those of `stored` on the way."""
-    used = {source for stage in stages for source in stage.sources.values()}
+def schedule(
+    stages: Sequence[Stage], stored: Collection[Stage], varying: Collection[int]
+) -> tuple[Value, list[Step]]:
+    """x, and steps that end in the last stage's result and store those of `stored` on the way.
+
+    A large input in one of the slots `varying` is read once and kept. Backward would otherwise
+    write a gradient for each use, and add those up in further passes.
+    """
+    used = Counter(source for stage in stages for source in stage.sources.values())
     largest = max(stage.weight[1] for stage in stages)
     # A small result takes a pass of its own, which must not cut the large one in two.
     small = [stage for stage in stages if stage in stored and stage.weight[1] < largest]
     goals = small + [stage for stage in stages if stage not in used]
     x = _start_of(goals[0])
-    writer = _Writer(x, stored)
+    inputs = (s for s, uses in used.items() if uses > 1 and isinstance(s, Value))
+    shared = {v for v in inputs if v.slot in varying and math.prod(v.shape) == largest}
+    writer = _Writer(x, stored, shared)
     for goal in goals:
         writer.write(goal)
     return x, writer.steps()
