@@ -261,6 +261,12 @@ def batch_norm_silu(x: Tensor, *norm: Tensor) -> Tensor:
     return F.silu(F.batch_norm(x, mean, variance, weight, bias, training=True))
 
 
+def conditional_batch_norm(x: Tensor, gain: Tensor, bias: Tensor, *running: Tensor) -> Tensor:
+    mean, variance = running
+    gain, bias = (1 + gain).view(x.shape[0], -1, 1, 1), bias.view(x.shape[0], -1, 1, 1)
+    return F.relu(F.batch_norm(x, mean, variance, training=True) * gain + bias)
+
+
 def frozen_batch_norm_hardswish(x: Tensor, *norm: Tensor) -> Tensor:
     mean, variance, weight, bias = norm
     return F.hardswish(F.batch_norm(x, mean, variance, weight, bias))

@@ -181,6 +181,8 @@ ROWS = [
         [image(N, 240, 28, 28), data(N, 240, 1, 1)]),
     Row("bn-add-relu", "ResNet-50", spelled.batch_norm_add_relu, 128,
         [image(N, 512, 28, 28), image(N, 512, 28, 28), *batch_norm(512)]),
+    Row("class-bn-relu", "BigGAN", spelled.conditional_batch_norm, 64,
+        [image(N, 384, 32, 32), data(N, 384), data(N, 384), *batch_norm(384)[:2]]),
     Row("bn-hardswish", "MobileNetV3, frozen", spelled.frozen_batch_norm_hardswish, 512,
         [image(N, 480, 14, 14), *batch_norm(480)]),
     Row("frozen-bn-relu", "DETR's ResNet-50", spelled.frozen_batch_norm_relu, 16,
