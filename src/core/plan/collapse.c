@@ -360,7 +360,8 @@ unsigned nf_stacked_axes(const nf_draft *draft)
         reduced.runs[reduced.count - 1].size < SHORTEST_RUN)
         return 0;
     unsigned outer = 0;
-    for (int i = 0; !nf_has_axis(outer, reduced.runs[reduced.count - 2].axis); i++)
+    for (int i = 0; i < order.count && !nf_has_axis(outer, reduced.runs[reduced.count - 2].axis);
+         i++)
         outer |= 1U << order.axes[i];
     return outer & draft->reduced;
 }
