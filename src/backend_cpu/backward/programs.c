@@ -235,10 +235,11 @@ static void build_visit(builder *b, int visit)
     b->wanted = wanted_steps(b, begin, visit == 0 ? count : reach_of_visit(forward, visit - 1));
     b->wanted |= holds_g ? across.steps : 0;
     go_out_to_n(b, begin, holds_n);
+    const int residual = visit > 0 ? residual_step(b) : -1;
     if (holds_g && visit > 0) {
         resume_gradients(b, across.slots);
-    } else if (visit > 0 && residual_step(b) >= 0) {
-        resume_at_residual(b, residual_step(b));
+    } else if (residual >= 0) {
+        resume_at_residual(b, residual);
     } else {
         nf_cpu_go_out(b, before, before, nf_cpu_inputs_read(b, before, count, true));
         load_dy(b);

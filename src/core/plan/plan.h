@@ -11,17 +11,16 @@
 
 /* The core's buffers in scratch. */
 enum {
-    NF_BUFFER_VALUE, /* two, for the value between passes */
-    NF_BUFFER_GATHERED =
-        2, /* a statistic's input, where its axes don't collapse; or its runs' records */
-    NF_BUFFER_REDUCED,     /* and a reduction's result there, or the merged records */
-    NF_BUFFER_GRADIENT,    /* backward: two, for the gradient between sections */
-    NF_BUFFER_LASTING = 6, /* backward: pieces that last for the call */
-    NF_BUFFER_TEMPORARY,   /* backward: pieces that last for a section */
-    NF_BUFFER_SECTION,     /* two, for the value between a program's sections */
-    NF_BUFFER_KEPT = 10,   /* pieces for the values that a program keeps across sections */
-    NF_BUFFER_EXPANSION,   /* pieces for what composite steps compute on the side */
-    NF_BUFFER_LATE_STORES, /* one for each store that must wait for a later read */
+    NF_BUFFER_VALUE,        /* two, for the value between passes */
+    NF_BUFFER_GATHERED = 2, /* a statistic's input, if its axes don't collapse; or runs' records */
+    NF_BUFFER_REDUCED,      /* and a reduction's result there, or the merged records */
+    NF_BUFFER_GRADIENT,     /* backward: two, for the gradient between sections */
+    NF_BUFFER_LASTING = 6,  /* backward: pieces that last for the call */
+    NF_BUFFER_TEMPORARY,    /* backward: pieces that last for a section */
+    NF_BUFFER_SECTION,      /* two, for the value between a program's sections */
+    NF_BUFFER_KEPT = 10,    /* pieces for the values that a program keeps across sections */
+    NF_BUFFER_EXPANSION,    /* pieces for what composite steps compute on the side */
+    NF_BUFFER_LATE_STORES,  /* one for each store that must wait for a later read */
     NF_MAX_BUFFERS = NF_BUFFER_LATE_STORES + NF_MAX_STEPS
 };
 
