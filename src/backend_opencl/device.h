@@ -23,8 +23,8 @@ typedef struct nf_opencl_device {
 
     pthread_mutex_t building;
     pthread_mutex_t launching; /* a kernel's arguments are shared from setting them to queuing it */
-    cl_kernel kernels[NF_KERNEL_COUNT];
-    atomic_uint max_threads[NF_KERNEL_COUNT]; /* 0 until the kernel is built */
+    _Atomic(cl_kernel) kernels[NF_KERNEL_COUNT]; /* NULL until it is built */
+    atomic_uint max_threads[NF_KERNEL_COUNT];    /* 0 until it is first asked for */
 } nf_opencl_device;
 
 /* What a kernel's program is built from. */

@@ -195,14 +195,20 @@ static cl_ulong local_bytes_per_thread(nf_body body)
     return LOCAL_BYTES_PER_THREAD;
 }
 
-/* The largest power of two that the kernel, the device and its local memory allow. */
+/* The largest power of two that the kernel, the device and its local memory allow. Without a
+ * kernel, only the last two count. */
 static nf_status find_block_size(const nf_opencl_device *device, const char *name, nf_body body,
                                  cl_kernel kernel, nf_u32 *max_threads)
 {
     size_t limit = 0, item_limits[16] = {0};
     cl_ulong local = 0, reserved = 0;
-    NF_TRY(kernel_property(device, kernel, CL_KERNEL_WORK_GROUP_SIZE, sizeof limit, &limit));
-    NF_TRY(kernel_property(device, kernel, CL_KERNEL_LOCAL_MEM_SIZE, sizeof reserved, &reserved));
+    if (kernel != NULL) {
+        NF_TRY(kernel_property(device, kernel, CL_KERNEL_WORK_GROUP_SIZE, sizeof limit, &limit));
+        NF_TRY(
+            kernel_property(device, kernel, CL_KERNEL_LOCAL_MEM_SIZE, sizeof reserved, &reserved));
+    } else {
+        NF_TRY(nf_opencl_property(device->id, CL_DEVICE_MAX_WORK_GROUP_SIZE, sizeof limit, &limit));
+    }
     NF_TRY(nf_opencl_property(device->id, CL_DEVICE_MAX_WORK_ITEM_SIZES, sizeof item_limits,
                               item_limits));
     NF_TRY(nf_opencl_property(device->id, CL_DEVICE_LOCAL_MEM_SIZE, sizeof local, &local));
@@ -225,9 +231,28 @@ static nf_status build_general(nf_opencl_device *device, nf_kernel kernel)
                         .vector = (unsigned char)info->vector,
                         .mode = (unsigned char)info->mode,
                         .count = 1};
+    cl_kernel built = NULL;
+    if (device->kernels[kernel] != NULL)
+        return NF_OK;
+    NF_TRY(build_kernel(device, info->symbol, &key, &built));
+    device->kernels[kernel] = built;
+    return NF_OK;
+}
+
+/* An interpreter takes ten times as long to build as a key's kernel. These two drivers run any
+ * kernel in blocks of BLOCK_THREADS, so there it is not needed to plan a launch. */
+static bool can_put_off(const nf_opencl_device *device, nf_kernel kernel)
+{
+    return nf_is_interpreter_body(nf_kernels[kernel].body) &&
+           (device->is_nvidia || (device->is_pocl && !device->gpu.base.info.is_gpu));
+}
+
+static nf_status measure_general(nf_opencl_device *device, nf_kernel kernel)
+{
+    const nf_kernel_info *info = &nf_kernels[kernel];
     nf_u32 max_threads = 0;
-    if (device->kernels[kernel] == NULL)
-        NF_TRY(build_kernel(device, info->symbol, &key, &device->kernels[kernel]));
+    if (!can_put_off(device, kernel))
+        NF_TRY(build_general(device, kernel));
     NF_TRY(
         find_block_size(device, info->symbol, info->body, device->kernels[kernel], &max_threads));
     atomic_store(&device->max_threads[kernel], max_threads);
@@ -241,10 +266,21 @@ static nf_status load_kernel(nf_gpu_device *gpu, nf_kernel kernel, nf_u32 *max_t
     if (atomic_load(&device->max_threads[kernel]) == 0) {
         pthread_mutex_lock(&device->building);
         if (atomic_load(&device->max_threads[kernel]) == 0)
-            status = build_general(device, kernel);
+            status = measure_general(device, kernel);
         pthread_mutex_unlock(&device->building);
     }
     *max_threads = atomic_load(&device->max_threads[kernel]);
+    return status;
+}
+
+static nf_status load_interpreter(nf_gpu_device *gpu, nf_kernel kernel)
+{
+    nf_opencl_device *device = (nf_opencl_device *)gpu;
+    if (device->kernels[kernel] != NULL)
+        return NF_OK;
+    pthread_mutex_lock(&device->building);
+    const nf_status status = build_general(device, kernel);
+    pthread_mutex_unlock(&device->building);
     return status;
 }
 
@@ -320,6 +356,7 @@ static nf_status launch_kernel(nf_queue *queue, const nf_gpu_launch *launch)
 }
 
 const nf_gpu_driver nf_opencl_driver = {.load_kernel = load_kernel,
+                                        .load_interpreter = load_interpreter,
                                         .compile = compile_keyed,
                                         .release_keyed = release_keyed,
                                         .launch = launch_kernel};

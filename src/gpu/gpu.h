@@ -56,6 +56,8 @@ typedef struct nf_gpu_device nf_gpu_device;
 typedef struct nf_gpu_driver {
     /* Loads the kernel unless it is loaded, and gives its largest block. Any thread may call it. */
     nf_status (*load_kernel)(nf_gpu_device *device, nf_kernel kernel, nf_u32 *max_threads);
+    /* Where that may put off an interpreter, which seldom runs: loads it after all. Else NULL. */
+    nf_status (*load_interpreter)(nf_gpu_device *device, nf_kernel kernel);
     /* Loads a kernel of built_in.h, or clears its `is_built_in`. NULL where none ships, and those
      * too are compiled. */
     nf_status (*load_built_in)(nf_gpu_device *device, nf_keyed_kernel *kernel);

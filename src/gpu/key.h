@@ -27,6 +27,12 @@ static inline bool nf_is_backward_body(nf_body body)
     return body == NF_BODY_backward || body == NF_BODY_merge_sums;
 }
 
+/* Whether its general kernel interprets steps, and its launches have keys. */
+static inline bool nf_is_interpreter_body(nf_body body)
+{
+    return body >= NF_BODY_long_rows && body <= NF_BODY_backward;
+}
+
 static inline bool nf_is_pipe_body(nf_body body)
 {
     return body >= NF_BODY_clear_records && body <= NF_BODY_grid;

@@ -186,8 +186,8 @@ static bool is_ready(nf_provider *provider, const nf_key *key)
 
 /* A listed kernel has no traits. It is good enough for a small launch, and for a larger one it
  * stands in until that has its own. */
-nf_status nf_provide_kernel(nf_queue *queue, const nf_key *key, nf_purpose purpose,
-                            nf_gpu_launch *launch)
+static nf_status provide_best(nf_queue *queue, const nf_key *key, nf_purpose purpose,
+                              nf_gpu_launch *launch)
 {
     nf_gpu_device *device = nf_gpu_device_of(queue);
     if (key->traits == 0 || is_ready(&device->provider, key))
@@ -198,6 +198,16 @@ nf_status nf_provide_kernel(nf_queue *queue, const nf_key *key, nf_purpose purpo
     if (!has_stand_in || !nf_is_small_launch(device, launch))
         NF_TRY(provide(queue, key, purpose, launch));
     return has_stand_in && !launch->keyed ? provide(queue, &plain, purpose, launch) : NF_OK;
+}
+
+nf_status nf_provide_kernel(nf_queue *queue, const nf_key *key, nf_purpose purpose,
+                            nf_gpu_launch *launch)
+{
+    nf_gpu_device *device = nf_gpu_device_of(queue);
+    NF_TRY(provide_best(queue, key, purpose, launch));
+    if (launch->keyed || device->driver->load_interpreter == NULL)
+        return NF_OK;
+    return device->driver->load_interpreter(device, launch->kernel);
 }
 
 void nf_open_provider(nf_gpu_device *device)

@@ -177,6 +177,24 @@ MACHINE_TEST(subgroups_are_used_where_their_size_is_fixed)
     }
 }
 
+MACHINE_TEST(nvidias_opencl_builds_only_the_kernel_that_runs)
+{
+    static const char *const modes[] = {"auto", "never"};
+    opencl_gpu *gpu = add_opencl_gpu(NULL);
+    gpu->nvidia_major = 9;
+    gpu->extensions = "cl_nv_device_attribute_query cl_nv_compiler_options";
+    for (size_t i = 0; i < COUNT(modes); i++) {
+        setenv("NORMFUSE_COMPILE", modes[i], 1);
+        const long before = machine.compilations;
+        nf_context *context = open_context("opencl");
+        call_site site = open_site(context, "opencl", &routes[0]);
+        assert_ok(trial_call(site.t, NULL));
+        assert_int_equal(machine.compilations - before, 1);
+        close_site(&site);
+        nf_context_destroy(context);
+    }
+}
+
 /* The fake refuses NVIDIA's options, and PTX, without the extension. */
 MACHINE_TEST(an_nvidia_gpu_under_another_compiler_gets_plain_opencl)
 {
@@ -252,6 +270,7 @@ void add_devices_tests(void)
     ADD_MACHINE_TEST(a_write_only_opencl_buffer_serves_only_as_y);
 #endif
     ADD_MACHINE_TEST(subgroups_are_used_where_their_size_is_fixed);
+    ADD_MACHINE_TEST(nvidias_opencl_builds_only_the_kernel_that_runs);
     ADD_MACHINE_TEST(an_nvidia_gpu_under_another_compiler_gets_plain_opencl);
     ADD_MACHINE_TEST(auto_passes_over_the_embedded_profile);
     ADD_MACHINE_TEST(prepare_has_pocl_and_clblast_compile_all_that_a_run_needs);

@@ -141,6 +141,8 @@ cl_int clGetDeviceInfo(cl_device_id device, cl_device_info name, size_t capacity
         return REPLY(cl_ulong, memory_bytes);
     case CL_DEVICE_LOCAL_MEM_SIZE:
         return REPLY(cl_ulong, gpu->local_kib << 10);
+    case CL_DEVICE_MAX_WORK_GROUP_SIZE:
+        return REPLY(size_t, gpu->group_limit);
     case CL_DEVICE_MAX_WORK_ITEM_SIZES:
         return reply(items, sizeof items, capacity, value, needed);
     default:
