@@ -20,10 +20,13 @@ enum nf_pooling {
     NF_POOL_MAX, /* NaN if a tap is, and -inf without taps */
     /* The number of the last tap that is NaN, or else of the first that is the maximum. */
     NF_POOL_WINNER,
-    NF_POOL_SUM,        /* added in the taps' order */
-    NF_POOL_MEAN,       /* that, divided by the count of taps */
-    NF_POOL_PADDED_MEAN /* or by the product of `padded` */
+    NF_POOL_POSITIVE_WINNER, /* the same, but NF_NO_WINNER if no tap is NaN or above 0 */
+    NF_POOL_SUM,             /* added in the taps' order */
+    NF_POOL_MEAN,            /* that, divided by the count of taps */
+    NF_POOL_PADDED_MEAN      /* or by the product of `padded` */
 };
+
+enum { NF_NO_WINNER = -2 }; /* nor is it what nf_tap_at() gives for no tap */
 
 typedef struct nf_pool {
     nf_windows axes[NF_POOLED_AXES];
@@ -39,6 +42,11 @@ typedef struct nf_span {
     int first, count;
     int padded; /* of taps: the window's size, without what overhangs the padding */
 } nf_span;
+
+NF_EVERYWHERE bool nf_finds_winners(int pooling)
+{
+    return pooling == NF_POOL_WINNER || pooling == NF_POOL_POSITIVE_WINNER;
+}
 
 /* The taps of a window along one axis, which lie `dilation` apart. */
 NF_EVERYWHERE nf_span nf_taps_of(nf_windows axis, int window)

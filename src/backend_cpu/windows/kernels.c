@@ -65,6 +65,8 @@ NF_INLINE void pool_channels(action a, const nf_cpu_pooling *p, pixel x, int64_t
     for (int64_t way = 0; way < ways; way++) {
         const int64_t at = x.at + channel + way * LANES;
         r[way] = (result){vec_splat(a == RAISE ? -INFINITY : 0), vec_splat(-INFINITY)};
+        if (a == COMPETE && p->pooling == NF_POOL_POSITIVE_WINNER)
+            r[way] = (result){vec_splat(NF_NO_WINNER), vec_splat(0)};
         if (p->resumes)
             r[way] = (result){vec_read(p->output + at), vec_read(p->maxima + at)};
     }
@@ -114,7 +116,7 @@ NF_INLINE void pool_as(action a, nf_cpu_pooling p)
 
 static void pool(const nf_cpu_pooling *p)
 {
-    if (p->pooling == NF_POOL_WINNER)
+    if (nf_finds_winners(p->pooling))
         pool_as(COMPETE, *p);
     else if (p->pooling == NF_POOL_MAX && p->is_transposed)
         pool_as(ADD_IF_WINNER, *p);

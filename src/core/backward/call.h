@@ -119,7 +119,7 @@ nf_status nf_emit_step_gradient(nf_backward_call *call, const nf_tensor *x, nf_s
                                 const nf_tensor *dy, const nf_tensor *dx);
 
 /* unfused.c: a single step that is a product, pooling, amax, amin or logsumexp, or has no values.
- */
+ * A max pooling comes with a ReLU that is right before it. */
 nf_status nf_emit_unfused(nf_backward_call *call, const nf_passage *passage);
 
 /* emit.c: visits the passes that compute a backward draft, which it changes. */

@@ -76,7 +76,7 @@ static bool stand_in_for_last_input(nf_backward_call *call)
 static nf_dtype dtype_of_gradient(const nf_backward_call *call, const nf_passage *passage)
 {
     const nf_chain *chain = &call->chain;
-    const int index = passage->start;
+    const int index = passage->end - 1;
     if (index != chain->count - 1 || nf_kind_of(&chain->steps[index])->category != NF_CATEGORY_POOL)
         return NF_F32;
     const nf_pool pool = nf_pool_of(&chain->steps[index], &chain->shapes[index]);

@@ -104,8 +104,8 @@ static void begin_from(nf_backward_call *call, const nf_shape *shape, const nf_t
 static nf_status find_winners(nf_backward_call *call, const nf_passage *passage, nf_pool pool,
                               nf_tensor *winners)
 {
-    const nf_step *step = &call->chain.steps[passage->start];
-    const nf_shape *shapes = &call->chain.shapes[passage->start];
+    const nf_step *step = &call->chain.steps[passage->end - 1];
+    const nf_shape *shapes = &call->chain.shapes[passage->end - 1];
     double taps = 1;
     for (const nf_windows *axis = pool.axes; axis < pool.axes + NF_POOLED_AXES; axis++)
         taps *= axis->size ? axis->size : axis->length / axis->count + 2;
@@ -117,7 +117,8 @@ static nf_status find_winners(nf_backward_call *call, const nf_passage *passage,
                              &shapes[1], passage->x, winners));
 
     nf_lowering state;
-    pool.pooling = NF_POOL_WINNER;
+    const bool has_relu = passage->start < passage->end - 1;
+    pool.pooling = has_relu ? NF_POOL_POSITIVE_WINNER : NF_POOL_WINNER;
     begin_from(call, &shapes[0], passage->x, &state);
     nf_add_pool(&state, &pool, nf_pooled_dimensions(step), &shapes[1]);
     nf_attach(&state, NF_VIEW_Y, winners, NF_ALL_AXES);
@@ -128,8 +129,8 @@ static nf_status emit_pool(nf_backward_call *call, const nf_passage *passage)
 {
     if (!passage->dx->wanted)
         return NF_OK;
-    const nf_step *step = &call->chain.steps[passage->start];
-    const nf_shape *shapes = &call->chain.shapes[passage->start];
+    const nf_step *step = &call->chain.steps[passage->end - 1];
+    const nf_shape *shapes = &call->chain.shapes[passage->end - 1];
     nf_pool pool = nf_pool_of(step, &shapes[0]);
     nf_tensor winners;
     if (pool.pooling == NF_POOL_MAX)
@@ -212,7 +213,7 @@ nf_status nf_emit_unfused(nf_backward_call *call, const nf_passage *passage)
         return emit_linear(call, passage);
     if (nf_is_empty(&chain->shapes[passage->start]) || nf_is_empty(&chain->shapes[passage->end]))
         return emit_empty(call, passage);
-    if (nf_kind_of(&chain->steps[passage->start])->category == NF_CATEGORY_POOL)
+    if (nf_kind_of(&chain->steps[passage->end - 1])->category == NF_CATEGORY_POOL)
         return emit_pool(call, passage);
     return emit_reduction(call, passage);
 }

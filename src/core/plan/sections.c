@@ -216,6 +216,16 @@ static bool has_own_gradient(const candidate *c, int start)
            (kind == NF_STEP_AMAX || kind == NF_STEP_AMIN || kind == NF_STEP_LOGSUMEXP);
 }
 
+/* Backward, a ReLU before a max pooling belongs to that: it only takes the gradient from the
+ * windows that have no positive value. */
+static bool rectifies_pooling(const nf_cutter *cutter, int index)
+{
+    const nf_step *step = &cutter->chain->steps[index];
+    return cutter->is_backward && step->kind == NF_STEP_RELU && index + 1 < cutter->chain->count &&
+           category_of(cutter, index + 1) == NF_CATEGORY_POOL &&
+           nf_kind_of(&step[1])->lowers_to == NF_STAT_MAX;
+}
+
 static bool fuse(const nf_cutter *cutter, nf_section *section)
 {
     const nf_chain *chain = cutter->chain;
@@ -230,7 +240,8 @@ static bool fuse(const nf_cutter *cutter, nf_section *section)
     int last = start - 1;
     for (uint64_t rest = nf_live_steps(cutter, start, c.end); rest; rest &= rest - 1) {
         last = __builtin_ctzll(rest);
-        if (nf_is_empty(&chain->shapes[last + 1]) || !add_step(&c, last) || !is_within_limits(&c))
+        if (nf_is_empty(&chain->shapes[last + 1]) || rectifies_pooling(cutter, last) ||
+            !add_step(&c, last) || !is_within_limits(&c))
             return false;
     }
     section->spreads = c.tail == c.end || cutter->is_backward;
@@ -262,6 +273,8 @@ nf_section nf_cut_section(const nf_cutter *cutter, int first)
     const int shortest = live ? __builtin_ctzll(live) + 1 : count;
     if (live && !cutter->is_backward && category_of(cutter, shortest - 1) == NF_CATEGORY_PRODUCT)
         return (nf_section){first, end_of_epilogue(cutter, shortest - 1), false, false};
+    if (live && rectifies_pooling(cutter, shortest - 1))
+        return (nf_section){first, shortest + 1, false, false};
 
     for (int end = count; end >= shortest; end--) {
         nf_section section = {first, end, true, false};

@@ -65,7 +65,7 @@ NF_FN bool start_pooler(const nf_launch *launch, nf_pooler *p)
     NF_UNROLL
     for (int i = 0; i < NF_POOLED; i++) {
         p->results[i] = p->pooling <= NF_POOL_WINNER && !p->is_transposed ? -INFINITY : 0.0f;
-        p->winners[i] = 0.0f;
+        p->winners[i] = p->pooling == NF_POOL_POSITIVE_WINNER ? (float)NF_NO_WINNER : 0.0f;
     }
     return any;
 }
@@ -107,7 +107,7 @@ NF_FN float divisor_along(int pooling, nf_span taps)
 
 NF_FN void add_tap(nf_pooler *p, const float *v)
 {
-    if (p->pooling == NF_POOL_WINNER) {
+    if (nf_finds_winners(p->pooling)) {
         NF_UNROLL
         for (int i = 0; i < NF_POOLED; i++)
             p->winners[i] = v[i] > p->results[i] || isnan(v[i]) ? p->number : p->winners[i];
@@ -115,7 +115,7 @@ NF_FN void add_tap(nf_pooler *p, const float *v)
     NF_UNROLL
     for (int i = 0; i < NF_POOLED; i++)
         p->results[i] =
-            p->pooling <= NF_POOL_WINNER ? max_or_nan(p->results[i], v[i]) : p->results[i] + v[i];
+            p->pooling < NF_POOL_SUM ? max_or_nan(p->results[i], v[i]) : p->results[i] + v[i];
 }
 
 /* v is the gradient of the window at `place`. */
@@ -171,7 +171,7 @@ NF_FN void finish_pooler(const nf_pooler *p, float *v)
         const float rough = p->results[i] * share;
         const float mean =
             isfinite(rough) ? fma(fma(-rough, divisor, p->results[i]), share, rough) : rough;
-        v[i] = averages ? mean : p->pooling == NF_POOL_WINNER ? p->winners[i] : p->results[i];
+        v[i] = averages ? mean : nf_finds_winners(p->pooling) ? p->winners[i] : p->results[i];
     }
 }
 
