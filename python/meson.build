@@ -12,6 +12,7 @@ python.extension_module(
   'extension/arrays.c',
   'extension/backward.c',
   'extension/call.c',
+  'extension/guards.c',
   'extension/module.c',
   'extension/prepared.c',
   'extension/staging.c',

@@ -258,6 +258,7 @@ PyMODINIT_FUNC PyInit__native(void)
         {"backward", backward, METH_VARARGS, NULL},
         {"output_shape", output_shape, METH_VARARGS, NULL},
         {"kind_of", kind_of, METH_O, NULL},
+        {"check_guards", check_guards, METH_VARARGS, NULL},
         {"devices", devices, METH_O, NULL},
         {"host_device", host_device, METH_NOARGS, NULL},
         {"use_torch", use_torch, METH_O, NULL},

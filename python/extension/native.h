@@ -5,6 +5,7 @@
 #ifndef NF_PYTHON_NATIVE_H
 #define NF_PYTHON_NATIVE_H
 
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "core/tensor/dtypes.h"
@@ -73,6 +74,9 @@ bool check_torch_modes(bool requires_grad);
 /* The current CUDA stream of x's device, or the CPU's thread count. */
 bool find_torch_stream(const nf_tensor *x, intptr_t *key);
 PyObject *new_torch_tensor(const nf_tensor *layout);
+
+/* guards.c */
+PyObject *check_guards(PyObject *module, PyObject *arguments);
 
 /* prepared.c */
 bool add_prepared_type(PyObject *module);

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from normfuse import _native
-from normfuse.torch import _frames, fuse, report
+from normfuse.torch import _frames, _worth, fuse, report
 from normfuse.torch import functional as NF
 from support import (
     Model,
@@ -251,6 +251,46 @@ def test_a_block_without_graphs_stops_asking_for_them(monkeypatch: pytest.Monkey
     assert_close(fused(x), model(x))
     assert (asked, report(fused)) == ([], first)
     assert [e.module for e in first.left if "of its own" in e.reason] == ["4", "5"]
+
+
+def reasons(model: nn.Module) -> set[str]:
+    return {entry.reason for entry in report(model).left if entry.operations == ("forward",)}
+
+
+def test_a_kind_of_call_with_nothing_to_fuse_goes_past_dynamo(
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
+    def forward(m: Any, x: Tensor, activates: bool) -> Tensor:
+        return F.gelu(x @ m.w).tanh() if activates else x @ m.w
+
+    model, x = randomized(module_with(forward, w=parameter(6, 6))), torch.randn(4, 6)
+    fused = fused_copy(model)
+    fused(x, True), fused(x, False), fused(x, False)
+    calls = counted(monkeypatch, _frames.Frames, "call")
+    assert torch.equal(fused(x, False), model(x, False))
+    assert (calls, reasons(fused)) == ([], {_frames.NOTHING})
+    assert_close(fused(x, True), model(x, True))
+    assert chains(fused) == ["gelu tanh"]
+    with torch.enable_grad():  # a checkpoint may have to recompute it
+        fused(x, False)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_cut_forward_keeps_its_graphs_only_for_chains_of_its_own(adds: bool) -> None:
+    def forward(m: Any, x: Tensor) -> Tensor:
+        y = m.first(x)
+        torch._dynamo.graph_break()
+        return m.second((y @ m.w) + x if adds else y @ m.w)
+
+    parts = {name: Model(lambda _, x: F.gelu(x).tanh()) for name in ("first", "second")}
+    model, x = randomized(module_with(forward, w=parameter(6, 6), **parts)), torch.randn(4, 6)
+    fused = fused_copy(model)
+    first, before = fused(x), report(fused).fused
+    assert_close(first, model(x))
+    assert all(torch.equal(fused(x), first) for _ in range(3))
+    assert report(fused).fused == before
+    assert (_worth.IN_PARTS in reasons(fused)) != adds
 
 
 def test_what_a_forward_has_asked_of_a_weight_is_asked_again() -> None:

@@ -24,6 +24,7 @@ from normfuse.torch._report import Entry, running, whole_forward
 from normfuse.torch._runs import Runs
 from normfuse.torch._sync_batch_norm import SyncBatchNorm
 from normfuse.torch._tensors import warn_once, why_unseen
+from normfuse.torch._worth import Worth
 
 STATE = "_normfuse"
 
@@ -62,6 +63,7 @@ class State:
         self.family = family
         self.routes: dict[object, Callable[..., Any]] = {}  # by the module's forward
         self.latest: tuple[int, list[Entry]] | None = None  # when its call began, and what ran
+        self.worth: Worth | None = None  # if it has graphs that it may do without
         self.history = _recomputation.History()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -240,7 +242,10 @@ def _make_route(module: nn.Module, state: State, function: Any) -> Callable[...,
     if reason:
         return _logged(state, function, _as_python(function, strict, reason))
     traced: Callable[..., Any] = _clones.inside_decorators(function, through_dynamo)
-    if strict or not _blocks.holds_blocks(module):
+    if strict:
+        return traced
+    if not _blocks.holds_blocks(module):
+        state.worth = state.worth or Worth()
         return traced
     python = _logged(state, function, _as_python(function, strict, _blocks.IN_BLOCKS))
     if not _blocks.has_loss_around_blocks(module, function):
@@ -257,7 +262,21 @@ def _enter(module: nn.Module, function: Any, args: tuple[Any, ...], kwargs: dict
     route = state.routes.get(function)
     if route is None:
         route = state.routes[function] = _make_route(module, state, function)
-    return route(module, *args, **kwargs)
+    if state.worth is None or torch.is_grad_enabled():
+        return route(module, *args, **kwargs)
+
+    given = [value if type(value) is bool else type(value) for value in (*args, *kwargs.values())]
+    kind = (function, module.training, *kwargs, *given)
+    log = state.worth.verdicts.get(kind)
+    if log == [] or not is_undisturbed() or checkpointed.run is not None:
+        return route(module, *args, **kwargs)
+    if log is not None:
+        state.latest = (next(_clock), log)
+        return function(module, *args, **kwargs)
+    before, result = state.latest, route(module, *args, **kwargs)
+    if state.latest is not before:  # or a decorator has answered
+        state.worth.judge(kind, state.latest[1])
+    return result
 
 
 _private.never_compile(_enter.__code__)

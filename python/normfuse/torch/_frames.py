@@ -31,8 +31,9 @@ from normfuse.torch._tensors import PLAIN_TYPES, autocast_state, warn_once
 _MAX_GRAPHS = 8
 
 DIFFERS = "its rate differs from block to block"
-_NOTHING = "it has nothing to fuse"
-_UNSHARED = "each block of its kind would need graphs of its own"
+CUT = "a part runs as Python"
+NOTHING = "it has nothing to fuse"
+UNSHARED = "each block of its kind would need graphs of its own"
 
 _serial = itertools.count(1)
 
@@ -128,7 +129,7 @@ def _compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     reason = _private.break_reason(graph)
     call.gains = bool(matched.chains) or reason is not None
     if reason is not None or _thread.compiling is not call.frames.code:
-        left = [*left, whole_forward(f"a part runs as Python, since {_why_cut(call, reason)}")]
+        left = [*left, whole_forward(f"{CUT}, since {_why_cut(call, reason)}")]
 
     def run(*values: Any) -> Any:
         result = function(*values)
@@ -221,8 +222,10 @@ class Frames:
 
     def _missed(self, call: _Call, code: CodeType, reason: str) -> str:
         block, modes = id(call.module), self.graphs.get(id(code), {}).values()
-        is_final = reason in (_NOTHING, _UNSHARED) and not self.is_for_hooks
-        if is_final and not any(block in blocks for blocks in modes):
+        is_final = reason in (NOTHING, UNSHARED) and not self.is_for_hooks
+        # Only with gradients may a call have to be recomputed in the graph that it ran in.
+        can_drop_graphs = reason == NOTHING and not torch.is_grad_enabled()
+        if is_final and (can_drop_graphs or not any(block in blocks for blocks in modes)):
             self.misses.setdefault((id(code), block), {})[_kind_of_call(call)] = reason
         return reason
 
@@ -258,7 +261,7 @@ class Frames:
         if not self.strict and len(blocks) >= _MAX_GRAPHS:
             return "its arguments or attributes change too often for compiling to pay"
         if not self.strict and len({*blocks, id(module)}) > _blocks.MAX_BLOCKS:
-            return self._missed(call, code, _UNSHARED)
+            return self._missed(call, code, UNSHARED)
 
         for part in hooked.values():
             self.prepare(part)
@@ -273,7 +276,7 @@ class Frames:
             # A forward's first call may have returned early, so it takes two to give up on it.
             is_settled = bool(blocks) or code is not self.code
             if is_settled and refusal not in self.gaining and not self.strict:
-                call.refusals[refusal] = _NOTHING
+                call.refusals[refusal] = NOTHING
         return result
 
     def _compile(self, call: _Call, code: CodeType, run: Callable[[Any], Any]) -> Any:

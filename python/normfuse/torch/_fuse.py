@@ -1,6 +1,5 @@
 """fuse(), unfuse() and the report."""
 
-import dataclasses
 from typing import TypeVar
 
 import torch
@@ -64,7 +63,7 @@ def _collect(
     state = _forward.state_of(module)
     if state is not None and state.latest is not None and state.latest[0] > since:
         since, log = state.latest
-        entries += [dataclasses.replace(e, module=join_names(path, e.module)) for e in log]
+        entries += [Entry(join_names(path, e.module), e.operations, e.reason) for e in log]
     for name, child in module.named_children():
         if child not in seen:
             _collect(child, join_names(path, name), since, entries, seen)

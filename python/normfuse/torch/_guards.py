@@ -2,13 +2,18 @@
 
 Dynamo keeps a tree with several objects for each guard, and a model that waits for the host spends
 a fifth of its time walking it from cold caches. So the plain guards on the module and on globals
-become the lines of one function, which is then a single guard. Dynamo keeps any other.
+become one flat program for the extension, which is a single guard. Dynamo keeps any other.
 """
 
 import ast
+import enum
 import functools
 import inspect
+import itertools
+import operator
 import re
+import sys
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable
 from types import (
@@ -24,6 +29,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from normfuse import _native
 from normfuse.torch._private_dynamo import Guard, Guards
 from normfuse.torch._tensors import PLAIN_TYPES
 
@@ -35,7 +41,7 @@ _OURS = re.compile(
 _CELL = re.compile(r"(.*\.forward)(\.__func__)?\.__closure__\[\d+\]\.cell_contents(\[\d+\])?")
 
 _ROOT = "L['self']"
-_READERS = ("type", "list", "dict.keys", "dict.__getitem__", "object.__getattribute__")
+_READERS = {"type": type, "list": list, "dict.keys": dict.keys}
 _DICTS = (dict, OrderedDict)
 _TABLES = (*_DICTS, MappingProxyType)
 
@@ -55,129 +61,169 @@ def _is_literal(value: object) -> bool:
     return type(value) in (int, str, torch.dtype) or (type(value) is float and abs(value) > 0)
 
 
+class _Op(enum.IntEnum):
+    """As in the extension's guards.c. Those before IS make a variable; an exception is a failure."""
+
+    ATTRIBUTE = 0
+    OWN_ATTRIBUTE = 1
+    ITEM = 2
+    CALL = 3
+    IS = 4
+    TYPE_IS = 5
+    EQUALS = 6
+    IS_EMPTY = 7
+    HAS = 8
+    LACKS = 9
+    OUTPUT = 10
+
+
+_MEANINGS: dict[_Op, Callable[[Any, Any], Any]] = {
+    _Op.ATTRIBUTE: getattr,
+    _Op.OWN_ATTRIBUTE: object.__getattribute__,
+    _Op.ITEM: operator.getitem,
+    _Op.CALL: lambda a, b: b(a),
+    _Op.IS: operator.is_,
+    _Op.TYPE_IS: lambda a, b: type(a) is b,
+    _Op.EQUALS: lambda a, b: type(a) is type(b) and a == b,
+    _Op.IS_EMPTY: lambda a, _: not a,
+    _Op.HAS: operator.contains,
+    _Op.LACKS: lambda a, b: b not in a,
+}
+
+
 class _Program:
-    """Each expression is computed once, into a variable."""
+    """Each expression is computed once. An operand is a variable's index, or ~ that of a constant."""
 
     def __init__(self, guards: Guards) -> None:
-        self.for_tensors = guards.for_tensors
-        self.constants: dict[str, Any] = {"G": guards.globals}
-        self.values: dict[str, Any] = {"root": guards.locals["self"]}  # as they are now
-        self.variables = dict[str, str]()
-        self.lines: dict[str, None] = {}
-        self.tensors: dict[int, str] = {}  # by id
+        self.for_tensors, self.globals = guards.for_tensors, guards.globals
+        self.constants: list[Any] = []
+        self.values: list[Any] = [guards.locals["self"]]  # of the variables, as they are now
+        self.operands: dict[int, int] = {}  # by a constant's id
+        self.instructions: dict[tuple[_Op, int, int], int] = {}  # with the variable that each makes
+        self.tensors: dict[int, int] = {}  # by id
 
-    def constant(self, value: object) -> str:
-        self.constants[name := f"c{id(value)}"] = value
-        return name
+    def constant(self, value: object) -> int:
+        value = sys.intern(value) if type(value) is str else value
+        if id(value) not in self.operands:
+            self.operands[id(value)] = ~len(self.constants)
+            self.constants.append(value)
+        return self.operands[id(value)]
 
-    def evaluate(self, text: str) -> Any:
-        try:
-            return eval(text, self.constants, self.values)
-        except Exception as error:
-            raise _Unusual from error
+    def value(self, operand: int) -> Any:
+        return self.constants[~operand] if operand < 0 else self.values[operand]
 
-    def _text(self, node: ast.expr) -> str:
-        match node:
-            case ast.Constant():
-                return ast.unparse(node)
-            case ast.Name("G"):
-                return "G"
-            case ast.Subscript(ast.Name("L"), ast.Constant("self")):
-                return "root"
-            case ast.Call(ast.Name("dict"), [ast.Attribute(_, "__dict__") as attributes], []):
-                return self._text(attributes)
-            case ast.Attribute(base, name):
-                text = self._attribute(self._text(base), name)
-            case ast.Subscript(base, key):
-                table = self._text(base)
-                if type(self.evaluate(table)) not in (
-                    *_TABLES,
-                    tuple,
-                    list,
-                ):  # might insert the key
-                    raise _Unusual
-                text = f"{table}[{self._text(key)}]"
-            case ast.Call(function, arguments, []) if ast.unparse(function) in _READERS:
-                text = f"{ast.unparse(function)}({', '.join(map(self._text, arguments))})"
-            case _:
+    def emit(self, op: _Op, a: int, b: int = 0) -> int:
+        """Adds an instruction unless it is there. A test must pass now."""
+        if (op, a, b) not in self.instructions:
+            try:
+                result = _MEANINGS[op](self.value(a), self.value(b))
+            except Exception as error:
+                raise _Unusual from error
+            if op < _Op.IS:
+                self.values.append(result)
+            elif result is not True:
                 raise _Unusual
-        return self._assign(text)
+            self.instructions[op, a, b] = len(self.values) - 1
+        return self.instructions[op, a, b]
 
-    def _attribute(self, owner: str, name: str) -> str:
+    def apply(self, op: _Op, a: int, constant: object) -> int:
+        return self.emit(op, a, self.constant(constant))
+
+    def _operand(self, node: ast.expr) -> int:
+        match node:
+            case ast.Constant(value):
+                return self.constant(value)
+            case ast.Name("G"):
+                return self.constant(self.globals)
+            case ast.Subscript(ast.Name("L"), ast.Constant("self")):
+                return 0
+            case ast.Call(ast.Name("dict"), [ast.Attribute(_, "__dict__") as attributes], []):
+                return self._operand(attributes)
+            case ast.Attribute(base, name):
+                return self._attribute(self._operand(base), name)
+            case ast.Subscript(base, key):
+                return self._item(base, key, (*_TABLES, tuple, list))
+            case ast.Call(function, [base], []) if ast.unparse(function) in _READERS:
+                return self.apply(_Op.CALL, self._operand(base), _READERS[ast.unparse(function)])
+            case ast.Call(ast.Attribute(ast.Name("dict"), "__getitem__"), [base, key], []):
+                return self._item(base, key, _DICTS)
+            case ast.Call(ast.Attribute(ast.Name("object"), "__getattribute__"), [base, name], []):
+                return self.emit(_Op.OWN_ATTRIBUTE, self._operand(base), self._operand(name))
+        raise _Unusual
+
+    def _item(self, base: ast.expr, key: ast.expr, kinds: tuple[type, ...]) -> int:
+        table = self._operand(base)
+        if type(self.value(table)) not in kinds:  # might insert the key
+            raise _Unusual
+        return self.emit(_Op.ITEM, table, self._operand(key))
+
+    def _attribute(self, owner: int, name: str) -> int:
         """As Dynamo does, it looks in a module's dict, since a class with `__getattr__` is slow."""
-        value = self.evaluate(owner)
-        if isinstance(value, nn.Module) and name in vars(value):
-            kind = type(value)
-            is_plain = kind.__getattribute__ is object.__getattribute__
-            if is_plain and not inspect.isdatadescriptor(inspect.getattr_static(kind, name, None)):
-                return f"{self._assign(f'{owner}.__dict__')}[{name!r}]"
-        return f"{owner}.{name}"
+        value = self.value(owner)
+        kind = type(value)
+        if isinstance(value, nn.Module) and kind.__getattribute__ is object.__getattribute__:
+            if name == "__dict__":
+                return self.apply(_Op.OWN_ATTRIBUTE, owner, name)
+            is_hidden = inspect.isdatadescriptor(inspect.getattr_static(kind, name, None))
+            if name in vars(value) and not is_hidden:
+                return self.apply(_Op.ITEM, self._attribute(owner, "__dict__"), name)
+        return self.apply(_Op.ATTRIBUTE, owner, name)
 
-    def _assign(self, text: str) -> str:
-        if text not in self.variables:
-            name = f"v{len(self.values)}"
-            self.values[name] = self.evaluate(text)
-            self.variables[text] = name
-            self.lines[f"{name} = {text}"] = None
-        return self.variables[text]
-
-    def variable(self, expression: str) -> str:
+    def variable(self, expression: str) -> int:
         try:
-            name = self._text(ast.parse(expression, mode="eval").body)
+            operand = self._operand(ast.parse(expression, mode="eval").body)
         except SyntaxError as error:
             raise _Unusual from error
-        if name not in self.values:
+        if operand < 0:
             raise _Unusual
-        return name
+        return operand
 
-    def require(self, condition: str) -> None:
-        if self.evaluate(condition) is not True:
-            raise _Unusual
-        self.lines[f"if not ({condition}): return False"] = None
-
-    def require_keys(self, x: str) -> None:
+    def require_keys(self, x: int) -> None:
         table = self.values[x]
         if type(table) not in _DICTS or not all(type(key) is str for key in table):
             raise _Unusual
-        self.require(
-            f"type({x}) is {self.constant(type(table))} and [*{x}] == {self.constant([*table])}"
-        )
+        self.apply(_Op.TYPE_IS, x, type(table))
+        if table:
+            self.apply(_Op.EQUALS, self.apply(_Op.CALL, x, tuple), tuple(table))
+        else:
+            self.emit(_Op.IS_EMPTY, x)
 
-    def _condition(self, guard: Guard, x: str) -> str:
+    def _require(self, guard: Guard, x: int) -> None:
         value, kind, options = self.values[x], guard.kind.removesuffix("_MATCH"), guard.options
-        is_same_type = f"type({x}) is {self.constant(type(value))}"
-        if kind == "TYPE":
-            return is_same_type
-        if kind == "CLOSURE" and type(value) is FunctionType:
-            return f"{x}.__code__ is {self.constant(value.__code__)}"
-        if kind in (*_BY_IDENTITY, "CONSTANT") and isinstance(value, _LASTING):
-            return f"{x} is {self.constant(value)}"
-        if kind in ("CONSTANT", "EQUALS") and _is_literal(value):
-            return f"{is_same_type} and {x} == {self.constant(value)}"
-        if kind == "EMPTY_NN_MODULE_HOOKS_DICT":
-            return f"not {x}"
-        if kind == "SEQUENCE_LENGTH" and type(value) in (tuple, list, *_DICTS):
-            return f"{is_same_type} and len({x}) == {len(value)}"
-        if kind == "DUPLICATE_INPUT":
-            return f"{x} is {self.variable(options['source_b'])}"
-        if kind == "NOT_PRESENT_IN_GENERIC_DICT":
-            return f"{options['attr']!r} not in {self._assign(f'{x}.__dict__')}"
         is_lookup = kind in ("DICT_CONTAINS", "DICT_NOT_CONTAINS") and type(value) in _TABLES
-        if is_lookup and type(key := options["key"]) is str:
-            return f"{key!r} {'in' if key in value else 'not in'} {x}"
-        raise _Unusual
+        if kind == "TYPE":
+            self.apply(_Op.TYPE_IS, x, type(value))
+        elif kind == "CLOSURE" and type(value) is FunctionType:
+            self.apply(_Op.IS, self._attribute(x, "__code__"), value.__code__)
+        elif kind in (*_BY_IDENTITY, "CONSTANT") and isinstance(value, _LASTING):
+            self.apply(_Op.IS, x, value)
+        elif kind in ("CONSTANT", "EQUALS") and _is_literal(value):
+            self.apply(_Op.EQUALS, x, value)
+        elif kind == "EMPTY_NN_MODULE_HOOKS_DICT":
+            self.emit(_Op.IS_EMPTY, x)
+        elif kind == "DICT_KEYS":
+            self.require_keys(x)
+        elif kind == "SEQUENCE_LENGTH" and type(value) in (tuple, list, *_DICTS):
+            self.apply(_Op.TYPE_IS, x, type(value))
+            self.apply(_Op.EQUALS, self.apply(_Op.CALL, x, len), len(value))
+        elif kind == "DUPLICATE_INPUT":
+            self.emit(_Op.IS, x, self.variable(options["source_b"]))
+        elif kind == "NOT_PRESENT_IN_GENERIC_DICT":
+            self.apply(_Op.LACKS, self._attribute(x, "__dict__"), options["attr"])
+        elif is_lookup and type(key := options["key"]) is str:
+            self.apply(_Op.HAS if key in value else _Op.LACKS, x, key)
+        else:
+            raise _Unusual
 
     def take(self, guard: Guard) -> bool:
-        """Whether the function now checks all that the guard would."""
+        """Whether the program now checks all that the guard would."""
         try:
             x = self.variable(guard.name)
             value = self.values[x]
-            if guard.kind == "DICT_KEYS_MATCH":
-                self.require_keys(x)
-            elif guard.is_static and type(value) in PLAIN_TYPES and id(value) not in self.tensors:
+            if guard.is_static and type(value) in PLAIN_TYPES and id(value) not in self.tensors:
                 self.tensors[id(value)] = x
             else:
-                self.require(self._condition(guard, x))
+                self._require(guard, x)
         except _Unusual:
             return False
         return True
@@ -185,16 +231,11 @@ class _Program:
     def finish(self) -> Callable[[Any], bool]:
         """The function of the module. Nothing holds the module or its tensors afterwards."""
         tensors = list(self.tensors.values())
-        match = self.for_tensors([self.values[name] for name in tensors])
-        body = [*self.lines, f"return {self.constant(match)}({', '.join(tensors)})"]
-        lines = ["def check(root):", " try:", *(f"  {line}" for line in body)]
-        source = "\n".join([*lines, " except Exception:", "  return False"])
-        names = {n: self.constants[n] for n in self.constants.keys() & re.findall(r"\w+", source)}
-        exec(compile(source, "<normfuse guards>", "exec"), names)
+        match = self.for_tensors([self.values[x] for x in tensors])
+        instructions = [*self.instructions, *((_Op.OUTPUT, x, 0) for x in tensors)]
+        code = array("i", itertools.chain(*instructions)).tobytes()
         self.values.clear()
-        self.constants.clear()
-        check: Callable[[Any], bool] = names.pop("check")
-        return check
+        return functools.partial(_native.check_guards, code, tuple(self.constants), match)
 
 
 def _is_needless(guard: Guard, guards: Guards) -> bool:

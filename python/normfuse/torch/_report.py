@@ -21,6 +21,10 @@ class Entry:
         return f"{', '.join(self.operations)} in {self.module or 'the model'}{reason}"
 
 
+class InPart(Entry):
+    """A chain that lies wholly within one child of the module that ran it."""
+
+
 @dataclass(frozen=True)
 class Report:
     fused: list[Entry] = field(default_factory=list)
