@@ -115,3 +115,43 @@ def test_a_lone_dropout_is_pytorchs_with_its_mask(model: nn.Module, device: str)
     x = torch.randn(4, 6, device=device)
     fused = assert_same_model(model, x)
     assert profiled(lambda: fused(x))["aten::randint"] == 0
+
+
+def through_views(m: Any, x: torch.Tensor) -> torch.Tensor:
+    return torch.addmm(m.b, x.view(-1, 512), m.w).view(*x.shape[:-1], 2048)
+
+
+def into_another_shape(m: Any, x: torch.Tensor) -> torch.Tensor:
+    return torch.addmm(m.b, x.view(-1, 512), m.w).view(3, 2, 2048)
+
+
+def changed_between(m: Any, x: torch.Tensor) -> torch.Tensor:
+    y = torch.addmm(bias := m.b.clone(), x.view(-1, 512), m.w)
+    bias.zero_()
+    return y.view(2, 3, 2048)
+
+
+# With whether the product is a Linear.
+PRODUCTS = {
+    "operator": (lambda m, x: x @ m.w, True),
+    "transposed": (lambda m, x: torch.matmul(x, m.v.T), True),
+    "mm": (lambda m, x: x[0].mm(m.v.t()), True),
+    "through views": (through_views, True),
+    "into another shape": (into_another_shape, True),
+    "changed between": (changed_between, True),
+    "scaled": (lambda m, x: torch.addmm(m.b, x[0], m.w, beta=2), False),
+    "a matrix for a bias": (lambda m, x: torch.addmm(m.w[:3], x[0], m.w), False),
+    "no parameter": (lambda m, x: x @ m.w.flip(0), False),
+}
+
+
+@pytest.mark.usefixtures("training")
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_with_a_large_parameter_is_a_linear(name: str, device: str) -> None:
+    function, is_linear = PRODUCTS[name]
+    shapes = {"w": (512, 2048), "v": (2048, 512), "b": (2048,)}
+    weights = {key: nn.Parameter(torch.randn(shape) / 20) for key, shape in shapes.items()}
+    model, x = Model(function, **weights).to(device), torch.randn(2, 3, 512, device=device)
+    assert ("linear" in chains(assert_trains_the_same(model, x))) == is_linear
+    with torch.no_grad():
+        assert ("linear" in chains(assert_same_model(model, x))) == is_linear

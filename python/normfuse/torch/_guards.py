@@ -62,7 +62,7 @@ def _is_literal(value: object) -> bool:
 
 
 class _Op(enum.IntEnum):
-    """As in the extension's guards.c. Those before IS make a variable; an exception is a failure."""
+    """As in the extension's guards.c. Those before IS make a variable. An exception fails."""
 
     ATTRIBUTE = 0
     OWN_ATTRIBUTE = 1
@@ -92,7 +92,7 @@ _MEANINGS: dict[_Op, Callable[[Any, Any], Any]] = {
 
 
 class _Program:
-    """Each expression is computed once. An operand is a variable's index, or ~ that of a constant."""
+    """Each expression is computed once. An operand is a variable's index, or ~ a constant's."""
 
     def __init__(self, guards: Guards) -> None:
         self.for_tensors, self.globals = guards.for_tensors, guards.globals
@@ -160,7 +160,7 @@ class _Program:
     def _attribute(self, owner: int, name: str) -> int:
         """As Dynamo does, it looks in a module's dict, since a class with `__getattr__` is slow."""
         value = self.value(owner)
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, nn.Module) and kind.__getattribute__ is object.__getattribute__:
             if name == "__dict__":
                 return self.apply(_Op.OWN_ATTRIBUTE, owner, name)

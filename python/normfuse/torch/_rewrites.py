@@ -24,6 +24,7 @@ from normfuse.torch._edits import (
 )
 from normfuse.torch._layouts import use_channels_last
 from normfuse.torch._lowering import EXTREMES, PRODUCTS
+from normfuse.torch._matmuls import spell_as_linear
 from normfuse.torch._operations import (
     BOOKKEEPING,
     is_python_operator,
@@ -231,6 +232,8 @@ def _erase_unused_sizes(graph: Graph) -> None:
 
 
 def rewrite(graph: Graph, strict: bool) -> None:
+    for node in [] if strict else list(graph.nodes):
+        spell_as_linear(graph, node)
     for node in list(graph.nodes):
         is_tensor(node)  # which must be asked in order
     if not strict:
