@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 import torch
-from normfuse.torch import _backend, fuse, report, unfuse
+from normfuse.torch import _backend, _worth, fuse, report, unfuse
 from support import (
     Model,
     assert_close,
@@ -120,8 +120,11 @@ def test_an_encoder_and_a_decoder() -> None:
     config = transformers.T5Config(**sizes, num_heads=4, decoder_start_token_id=0)
     model = randomized(transformers.T5ForConditionalGeneration(config)).eval()
     fused = fused_copy(model)
-    assert_same_tensors(generated(fused), generated(model), 1e-4)
+    assert_same_tensors(first := generated(fused), generated(model), 1e-4)
     assert_all_ours(lambda: generated(fused))
+    # Layers that are cut at the cache, and whose norms are modules, now do without their graphs.
+    assert all(map(torch.equal, generated(fused), first))
+    assert _worth.IN_PARTS in {entry.reason for entry in report(fused).left}
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import threading
 import weakref
 from typing import Any
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from normfuse import _native
-from normfuse.torch import _frames, _worth, fuse, report
+from normfuse.torch import _frames, fuse, report
 from normfuse.torch import functional as NF
 from support import (
     Model,
@@ -276,21 +277,55 @@ def test_a_kind_of_call_with_nothing_to_fuse_goes_past_dynamo(
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("adds", [False, True])
-def test_a_cut_forward_keeps_its_graphs_only_for_chains_of_its_own(adds: bool) -> None:
+@pytest.mark.parametrize("otherwise", [lambda x: x, lambda x: x.flip(0)], ids=["idle", "flip"])
+def test_other_flags_and_dtypes_are_other_kinds_of_call(otherwise: Any) -> None:
     def forward(m: Any, x: Tensor) -> Tensor:
-        y = m.first(x)
-        torch._dynamo.graph_break()
-        return m.second((y @ m.w) + x if adds else y @ m.w)
+        return F.gelu(x * 2).tanh() if m.activates else otherwise(x)
 
-    parts = {name: Model(lambda _, x: F.gelu(x).tanh()) for name in ("first", "second")}
-    model, x = randomized(module_with(forward, w=parameter(6, 6), **parts)), torch.randn(4, 6)
-    fused = fused_copy(model)
-    first, before = fused(x), report(fused).fused
-    assert_close(first, model(x))
-    assert all(torch.equal(fused(x), first) for _ in range(3))
-    assert report(fused).fused == before
-    assert (_worth.IN_PARTS in reasons(fused)) != adds
+    model, x = fuse(module_with(forward, activates=False)), torch.randn(4, 6)
+    model(x), model(x), model(x)
+    model.activates = True
+    model(x.double()), model(x.double()), model(x.double())
+    assert_close(model(x), F.gelu(x * 2).tanh())
+    assert chains(model) == ["mul gelu tanh"]
+
+
+def test_a_dropout_after_a_break_keeps_its_masks() -> None:
+    def forward(m: Any, x: Tensor) -> Tensor:
+        torch._dynamo.graph_break()
+        return m.drop(x).flip(0)
+
+    model, x = fuse(module_with(forward, drop=nn.Dropout(0.5))), torch.randn(4, 6)
+    results = [(torch.manual_seed(0), model(x))[1] for _ in range(4)]
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_a_call_is_not_judged_by_that_of_another_thread() -> None:
+    paused, may_go_on, x = threading.Event(), threading.Event(), torch.randn(4, 6)
+
+    @torch.compiler.disable
+    def meet() -> None:
+        if threading.current_thread() is threading.main_thread():
+            others.append(threading.Thread(target=torch.no_grad()(model), args=(x,)))
+            others[-1].start()
+            assert paused.wait(60)
+            paused.clear()
+        else:
+            paused.set()
+            may_go_on.wait(60)
+
+    def forward(m: Any, x: Tensor) -> Tensor:
+        meet()
+        return F.gelu(x * 2).tanh()
+
+    model, others = fuse(module_with(forward)), []
+    for _ in range(3):
+        model(x)
+    may_go_on.set()
+    for other in others:
+        other.join()
+    model(x)
+    assert chains(model) == ["mul gelu tanh"]
 
 
 def test_what_a_forward_has_asked_of_a_weight_is_asked_again() -> None:

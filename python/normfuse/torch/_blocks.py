@@ -89,6 +89,11 @@ def layers_that_differ(model: nn.Module) -> set[type]:
     return {kind for (kind, *_), found in rates.items() if len(found) > MAX_BLOCKS}
 
 
+def flags_in(*groups: Iterable[object]) -> list[object]:
+    """Among a module's attributes or a call's arguments. They often choose a forward's branch."""
+    return [value for group in groups for value in group if value is True or value is False]
+
+
 def is_lazy(module: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
 

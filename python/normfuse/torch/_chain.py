@@ -49,11 +49,11 @@ def _kind(value: Any) -> object:
 
 def _entry(operations: Sequence[Operation], reason: str = "") -> Entry:
     idle = [op for op in operations if op.name in (*IDLE, "copy") and changes_nothing(op)]
-    names = (op.name for op in operations if op not in idle)
-    shown = tuple(_SHOWN_AS.get(name, name) for name in names)
-    parts = {place_of(node).partition(".")[0] for op in operations for node in op.nodes}
+    work = [op for op in operations if op not in idle]
+    shown = tuple(_SHOWN_AS.get(op.name, op.name) for op in work)
+    parts = {node.meta.get("part") for op in operations for node in op.nodes}
     kind = InPart if len(parts) == 1 and all(parts) else Entry
-    return kind(place_of(operations[0].result), shown, reason)
+    return kind(place_of((work or operations)[0].result), shown, reason)
 
 
 class Chain:

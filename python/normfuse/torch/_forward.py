@@ -18,13 +18,13 @@ from torch.compiler import is_dynamo_compiling
 from normfuse import UnsupportedError
 from normfuse.torch import _blocks, _clones, _frames, _known, _private, _recomputation
 from normfuse.torch._functions import is_exporting_to_onnx
-from normfuse.torch._private import is_undisturbed
+from normfuse.torch._private import is_undisturbed, saved_tensor_hooks
 from normfuse.torch._recomputation import checkpointed
 from normfuse.torch._report import Entry, running, whole_forward
 from normfuse.torch._runs import Runs
 from normfuse.torch._sync_batch_norm import SyncBatchNorm
 from normfuse.torch._tensors import warn_once, why_unseen
-from normfuse.torch._worth import Worth
+from normfuse.torch._worth import Worth, kind_of_call
 
 STATE = "_normfuse"
 
@@ -179,7 +179,7 @@ def _logged(
             state.latest = before
             raise
         finally:
-            running.log = outer
+            running.log, running.ended = outer, (id(state), log)
 
     return call
 
@@ -265,17 +265,17 @@ def _enter(module: nn.Module, function: Any, args: tuple[Any, ...], kwargs: dict
     if state.worth is None or torch.is_grad_enabled():
         return route(module, *args, **kwargs)
 
-    given = [value if type(value) is bool else type(value) for value in (*args, *kwargs.values())]
-    kind = (function, module.training, *kwargs, *given)
+    kind = (function, kind_of_call(module, args, kwargs))
     log = state.worth.verdicts.get(kind)
-    if log == [] or not is_undisturbed() or checkpointed.run is not None:
+    if log == [] or not is_undisturbed() or checkpointed.run or saved_tensor_hooks(True):
         return route(module, *args, **kwargs)
     if log is not None:
         state.latest = (next(_clock), log)
         return function(module, *args, **kwargs)
-    before, result = state.latest, route(module, *args, **kwargs)
-    if state.latest is not before:  # or a decorator has answered
-        state.worth.judge(kind, state.latest[1])
+    before, result = running.ended, route(module, *args, **kwargs)
+    owner, log = running.ended
+    if running.ended is not before and owner == id(state):  # or a decorator has answered
+        state.worth.judge(kind, log)
     return result
 
 

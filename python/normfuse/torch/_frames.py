@@ -32,6 +32,7 @@ _MAX_GRAPHS = 8
 
 DIFFERS = "its rate differs from block to block"
 CUT = "a part runs as Python"
+CACHED = "it uses a KV cache"
 NOTHING = "it has nothing to fuse"
 UNSHARED = "each block of its kind would need graphs of its own"
 
@@ -63,6 +64,12 @@ class _Call:
     def arguments(self) -> tuple[Any, ...]:
         return (*self.args, *self.kwargs.values())
 
+    @property
+    def modes(self) -> tuple[Any, ...]:
+        """With `training`. What Dynamo gives up on in some may be worth a graph in others."""
+        given = (self.module.__dict__.values(), self.args, self.kwargs.values())
+        return (*_blocks.flags_in(*given), torch.is_grad_enabled())
+
 
 class _Hooked(Exception):
     """The frame, which has not begun, belongs with the graphs for blocks that have hooks."""
@@ -93,8 +100,7 @@ def runs_apart(kind: type) -> bool:
 
 
 def _kind_of_call(call: _Call) -> object:
-    modes = (call.module.training, torch.is_grad_enabled())
-    return (*modes, *call.kwargs, *map(type, call.arguments))
+    return (call.modes, *call.kwargs, *map(type, call.arguments))
 
 
 def _first_line(error: object) -> str:
@@ -112,7 +118,7 @@ def _why_cut(call: _Call, dynamos: str | None) -> str:
         if type(part) in call.frames.apart and part.training:
             return f"the rate of {name} differs from block to block"
     if _blocks.cache_methods(call.arguments):
-        return "it uses a KV cache"
+        return CACHED
     return f"Dynamo can't trace it: {_first_line(dynamos)}" if dynamos else "Dynamo can't trace it"
 
 
@@ -249,7 +255,7 @@ class Frames:
         hooked = _blocks.hooked_parts(module)
         if hooked and code is self.code and not self.is_for_hooks:
             raise _Hooked
-        refusal = (id(code), module.training, torch.is_grad_enabled(), *hooked)
+        refusal = (id(code), call.modes, *hooked)
         if refusal in self.refusals:
             return self._missed(call, code, self.refusals[refusal])
 
@@ -304,14 +310,10 @@ class Frames:
             return self.function(module, *args, **kwargs)
         if self.with_hooks is not None and _blocks.hooked_parts(module):
             return self.with_hooks.call(module, args, kwargs)
-        if not self.graphs:  # nothing to look up, so Dynamo can be passed by
-            mode = (id(self.code), module.training, torch.is_grad_enabled())
-            if mode in self.refusals:
-                self.leave(module, self.refusals[mode])
-                return self.function(module, *args, **kwargs)
-
         call = _Call(self, module, args, kwargs, {})
-        if self.misses and (reason := self.known_miss(call, self.code)):
+        # With nothing to look up, Dynamo can be passed by.
+        reason = None if self.graphs else self.refusals.get((id(self.code), call.modes))
+        if reason or (self.misses and (reason := self.known_miss(call, self.code))):
             self.leave(module, reason)
             return self.function(module, *args, **kwargs)
 

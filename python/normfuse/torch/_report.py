@@ -22,7 +22,7 @@ class Entry:
 
 
 class InPart(Entry):
-    """A chain that lies wholly within one child of the module that ran it."""
+    """A chain that lies wholly within one call of a child, which would form it alone too."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class _Running(threading.local):
 
     def __init__(self) -> None:
         self.log: list[Entry] | deque[Entry] = deque(maxlen=0)
+        self.ended: tuple[int, list[Entry]] = (0, [])  # the latest call's: id(its state), its log
 
 
 running = _Running()

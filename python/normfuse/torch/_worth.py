@@ -1,18 +1,34 @@
 """Whether a forward is worth its graphs, each of which has guards to check at every call.
 
-This is only for calls without gradients: a checkpoint must recompute a call in the way that it ran.
+This is only for calls without gradients and outside checkpoints, whose two runs must be alike.
 """
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
-from normfuse.torch._frames import CUT, NOTHING, UNSHARED
+from torch import Tensor, nn
+
+from normfuse.torch._blocks import flags_in
+from normfuse.torch._frames import CACHED, CUT, NOTHING, UNSHARED
+from normfuse.torch._private import any_autocast
 from normfuse.torch._report import Entry, InPart, whole_forward
 
 IN_PARTS = "its chains lie within its parts, which are fused one by one"
 
 # A forward's first call may have returned early.
 _TRIALS = 2
+
+
+def kind_of_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What commonly chooses a forward's branches and our rules, and is quick to find."""
+    kind = flags_in(module.__dict__.values())
+    for value in (*args, *kwargs.values()):
+        if type(value) is Tensor:
+            kind += value.dtype, value.is_cuda
+        else:
+            kind.append(value if type(value) is bool else type(value))
+    return any_autocast(), *kwargs, *kind
 
 
 class Worth:
@@ -25,13 +41,16 @@ class Worth:
 
     def judge(self, kind: object, log: Sequence[Entry]) -> None:
         """After a call of a kind that has no verdict yet."""
-        fused = [entry for entry in log if not entry.reason]
+        chains = [entry for entry in log if not entry.reason or len(entry.operations) > 1]
         reasons = {entry.reason for entry in log if entry.operations == ("forward",)}
-        is_cut = any(reason.startswith(CUT) for reason in reasons)
-        if fused and not (is_cut and all(type(entry) is InPart for entry in fused)):
+        are_in_parts = f"{CUT}, since {CACHED}" in reasons and all(
+            type(entry) is InPart for entry in chains
+        )
+        draws = any("dropout" in entry.operations for entry in log)  # with other masks as Python
+        if draws or (chains and not are_in_parts):
             self.verdicts[kind] = []
         elif all(reason.startswith((CUT, NOTHING, UNSHARED)) for reason in reasons):
             self._idle_calls[kind] += 1
             if self._idle_calls[kind] >= _TRIALS:
-                why = IN_PARTS if fused else UNSHARED if UNSHARED in reasons else NOTHING
+                why = IN_PARTS if chains else UNSHARED if UNSHARED in reasons else NOTHING
                 self.verdicts[kind] = [whole_forward(why)]
