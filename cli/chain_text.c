@@ -39,6 +39,8 @@ nf_status parse_shape(const char *text, ref_shape *shape)
         shape->size[shape->rank] = strtoll(at, &end, 10);
         count *= (double)shape->size[shape->rank++];
         at = skip_separator(end);
+        if (!isdigit((unsigned char)*at) && end[strspn(end, SPACES)] != ',')
+            at = end; /* only a comma may come last, as in (64,) */
     }
     if (shape->rank == 0 || at[strspn(at, SPACES ")]")] != '\0')
         return refuse("'%.64s' is no shape; one is written as 16384x4096", text);
@@ -231,7 +233,8 @@ static nf_status parse_step(char *text, own_step *step)
     }
     *step = (own_step){0};
     if (find_step(trimmed(text), false, &step->kind) != NF_OK)
-        return refuse("%s. 'normfuse steps' lists them, and commas part them", nf_last_error());
+        return refuse("%s. 'normfuse steps' lists them; a chain is like 'add, group_norm(8)'",
+                      nf_last_error());
     step->recipe = recipe_of(step->kind);
     if (step->recipe.op == REF_END)
         return refuse("%s takes a norm's records, which the command can't make", step_name(step));

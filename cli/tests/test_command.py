@@ -74,6 +74,7 @@ class CommandTest(unittest.TestCase):
             "bench --shape 4x8 --chain relu --channels-last": "at least 3 axes",
             "bench --shape 4x8 --chain quantize --backward": "quantize has no gradient",
             "bench --shape 4x0 --chain relu": "no values",
+            "bench --shape 4x --chain relu": "'4x' is no shape",
             "bench --shape 4x-8 --chain relu": "'4x-8' is no shape",
             "bench --shape 99999999999x99999999999 --chain relu": "too many values",
             "bench --shape 1x1x1x1x1x1x1x1x1 --chain relu": "more than 8 axes",
