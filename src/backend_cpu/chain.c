@@ -166,8 +166,8 @@ static enum nf_cpu_access choose_access(const nf_cpu_chain *chain, nf_cpu_cursor
     const bool is_direct = has_dense_runs(walk, shortest) && suits(op, walk->dtype);
     if (op == NF_OP_STORE || op == NF_CPU_OP_STREAM)
         return is_direct ? NF_CPU_DIRECT : NF_CPU_SCATTERED;
-    const int64_t repeats =
-        walk->size[0] % NF_CPU_WHOLE_BLOCKS ? MIN_BROADCAST_RUN : NF_CPU_WHOLE_BLOCKS;
+    const bool avoids_tails = walk->size[0] % NF_CPU_WHOLE_BLOCKS && !chain->prefers_scalars;
+    const int64_t repeats = avoids_tails ? MIN_BROADCAST_RUN : NF_CPU_WHOLE_BLOCKS;
     const bool broadcasts =
         has_runs(walk, 0, max_i64(repeats, shortest)) && !nf_is_generated(walk->dtype);
     if ((!broadcasts || walk->size[0] < MIN_BROADCAST_RUN) && may_spread(chain, cursor, op))
@@ -261,7 +261,7 @@ void nf_cpu_chain_open(nf_cpu_chain *chain, const nf_cpu_kernels *kernels, const
     chain->grain = 1;
     chain->cursor_count = chain->stage_count = chain->stream_count = 0;
     chain->longest_span = INT64_MAX;
-    chain->moves = chain->spreads = false;
+    chain->moves = chain->spreads = chain->prefers_scalars = false;
     chain->row = 1;
     chain->execute = NULL;
 }
@@ -283,10 +283,17 @@ bool nf_cpu_chain_add_mapped(nf_cpu_chain *chain, int op, const nf_view *view,
     nf_cpu_cursor *cursor = next_cursor(chain);
     open_view(&cursor->walk, view, &chain->box, &chain->axes);
     cursor->local = false;
-    if (cursor->walk.rank == 1 || choose_access(chain, cursor, op) != NF_CPU_PERIODIC)
+    if (cursor->walk.rank == 1)
         return false;
-    nf_cpu_chain_add(chain, op, view, 0, 0);
+    const enum nf_cpu_access access = choose_access(chain, cursor, op);
+    if (access != NF_CPU_PERIODIC && (access != NF_CPU_DIRECT || !find_pattern(cursor)))
+        return false;
+    chain->cursor_count++;
+    cursor->access = NF_CPU_PERIODIC;
     cursor->map = map;
+    narrow_row(chain, cursor);
+    give_stage(chain, cursor);
+    cursor->instruction = emit(chain, op, NF_F32, 0, 0);
     return true;
 }
 

@@ -80,7 +80,7 @@ typedef struct nf_cpu_cursor {
     int64_t taken;       /* BY_VECTOR: floats of the stage that earlier spans have used */
     nf_cpu_walk pattern; /* PERIODIC: one period, from the walk's offset */
     int64_t period, staged_offset;
-    const nf_pass_step *map; /* PERIODIC: a unary step to apply to the stage, or NULL */
+    const nf_pass_step *map; /* PERIODIC: a step to apply to the stage, or NULL */
 } nf_cpu_cursor;
 
 /* A *series* is equal spans between which every operand moves by a fixed step, as it does from
@@ -109,10 +109,11 @@ typedef struct nf_cpu_chain {
     int64_t position; /* where the cursors stand */
     int cursor_count, stage_count, stream_count, break_count;
     int64_t longest_span;
-    int64_t grain;   /* each run and span is a multiple of this: 1, or with rotations a row */
-    bool spreads;    /* a cursor goes by vectors, so spans are cut only between those */
-    bool may_repeat; /* some values of a span; found at the first run */
-    bool moves;      /* something is gathered or scattered, or there is a break */
+    int64_t grain;        /* each run and span is a multiple of this: 1, or with rotations a row */
+    bool spreads;         /* a cursor goes by vectors, so spans are cut only between those */
+    bool may_repeat;      /* some values of a span; found at the first run */
+    bool moves;           /* something is gathered or scattered, or there is a break */
+    bool prefers_scalars; /* it would gather so many broadcast operands that a tail costs less */
     /* If all views are used where they lie and the whole box is one series, the length of its
      * spans, or 1 if each view is a single run. Otherwise 0. */
     int64_t row;
@@ -137,7 +138,8 @@ void nf_cpu_chain_open(nf_cpu_chain *chain, const nf_cpu_kernels *kernels, const
 void nf_cpu_chain_add(nf_cpu_chain *chain, int op, const nf_view *view, float a, float b);
 
 /* Adds an instruction whose operand is a unary step's result on the view, if the view is a short
- * pattern: that step then runs once, on the stage. Otherwise adds nothing, and says so. */
+ * pattern: that step then runs once, on the stage. Otherwise adds nothing, and says so. A binary
+ * step stands for its result on 1 and the view. */
 bool nf_cpu_chain_add_mapped(nf_cpu_chain *chain, int op, const nf_view *view,
                              const nf_pass_step *map);
 

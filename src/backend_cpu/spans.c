@@ -12,10 +12,12 @@ static __attribute__((noinline)) void map_stage(const nf_cpu_chain *chain,
     nf_cpu_program program; /* an initializer would clear all its instructions */
     program.length = 3;
     program.prefetch_count = 0;
-    program.instructions[0] =
-        (nf_cpu_instruction){NF_OP_LOAD, NF_F32, .data = (char *)cursor->stage};
-    program.instructions[1] =
-        (nf_cpu_instruction){(int)map->op, NF_CPU_SCALAR, .a = map->a, .b = map->b};
+    nf_cpu_instruction *load = program.instructions, *apply = load + 1;
+    *load = (nf_cpu_instruction){NF_OP_LOAD, NF_CPU_SCALAR, .b = 1};
+    *apply = (nf_cpu_instruction){(int)map->op, NF_CPU_SCALAR, .a = map->a, .b = map->b};
+    nf_cpu_instruction *reader = map->op < NF_OP_FIRST_BINARY ? load : apply;
+    reader->kind = NF_F32;
+    reader->data = (char *)cursor->stage;
     program.instructions[2] =
         (nf_cpu_instruction){NF_OP_STORE, NF_F32, .data = (char *)cursor->stage};
     chain->kernels->execute(&program, 0, count, false);

@@ -66,6 +66,8 @@ const test_case cases[] = {
     {"batch_norm", .x = {SHAPE(3, 5, 7, 7)}, CHAIN(BATCH_NORM(), OP(RELU)), ONE_PASS},
     {"batch_norm_channels_last", .x = {SHAPE(3, 40, 7, 7), CHANNELS_LAST}, ONE_PASS,
      CHAIN(BATCH_NORM(), WITH(ADD, FULL), OP(RELU))},
+    {"batch_norm_of_planes_with_a_tail", .x = {SHAPE(2, 9, 14, 14)}, CHAIN(BATCH_NORM(), OP(SILU))},
+    {"batch_norm_of_many_channels_last", .x = {SHAPE(2, 600, 3, 3), CHANNELS_LAST}, CHAIN(BATCH_NORM(), OP(SILU))},
     {"training_batch_norm", .x = {SHAPE(4, 5, 7, 7)}, CHAIN(TRAINING_NORM(), OP(RELU)), ONE_PASS},
     {"training_batch_norm_channels_last", .x = {SHAPE(4, 256, 7, 7), CHANNELS_LAST}, ONE_PASS,
      CHAIN(TRAINING_NORM(), OP(RELU))},

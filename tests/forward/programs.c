@@ -22,6 +22,8 @@ static const test_case programs[] = {
      CHAIN(RMS_NORM(LAST), KEEP_AS(0), WITH(LOAD, FULL), OP(SILU), WITH_KEPT(MUL, 0))},
     {"a_computed_gate_of_each_sample", .x = {SHAPE(3, 61, 24)},
      CHAIN(KEEP_AS(0), WITH(LOAD, SHAPE(3, 1, 24)), OP(SIGMOID), WITH_KEPT(MUL, 0))},
+    {"a_wide_computed_gate_of_each_sample", .x = {SHAPE(3, 5, 600)},
+     CHAIN(KEEP_AS(0), WITH(LOAD, SHAPE(3, 1, 600)), OP(SIGMOID), WITH_KEPT(MUL, 0))},
     {"a_computed_bias_of_a_norm", .x = {SHAPE(300, 40)},
      CHAIN(RMS_NORM(LAST), KEEP_AS(0), WITH(LOAD, ALONG(LAST)), OP(EXP), WITH_KEPT(ADD, 0))},
     {"a_computed_weight_of_a_norm", ROWS,

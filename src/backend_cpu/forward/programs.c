@@ -103,6 +103,15 @@ static bool add_gate(const nf_pass *pass, nf_cpu_chain *chain, const nf_pass_ste
            nf_cpu_chain_add_mapped(chain, take->op, view, map);
 }
 
+/* A root and a quotient for each value would take longer than the rest of a BatchNorm. */
+static void add_operand_step(const nf_pass *pass, nf_cpu_chain *chain, const nf_pass_step *step)
+{
+    nf_view seeded;
+    const nf_view *view = nf_cpu_operand(pass, step, &seeded);
+    if (step->op != NF_OP_DIV_STD || !nf_cpu_chain_add_mapped(chain, NF_OP_MUL, view, step))
+        nf_cpu_chain_add(chain, step->op, view, step->a, 0);
+}
+
 static void add_steps(const nf_cpu_job *job, nf_cpu_workspace *workspace, nf_cpu_chain *chain,
                       int begin, int end, bool writes)
 {
@@ -110,8 +119,9 @@ static void add_steps(const nf_cpu_job *job, nf_cpu_workspace *workspace, nf_cpu
     int inner = 0;
     for (int i = 0; pass->inner_count && i < begin; i++)
         inner += pass->steps[i].op == NF_OP_STATISTIC;
+    for (int i = begin; i < end; i++) /* which comes with a mean, a weight and a bias */
+        chain->prefers_scalars |= pass->steps[i].op == NF_OP_DIV_STD;
     for (const nf_pass_step *step = pass->steps + begin; step < pass->steps + end; step++) {
-        nf_view seeded;
         if (step->op == NF_OP_STATISTIC)
             add_coefficients(step->statistic, chain, nf_cpu_coefficient_table(workspace, ++inner),
                              false);
@@ -127,7 +137,7 @@ static void add_steps(const nf_cpu_job *job, nf_cpu_workspace *workspace, nf_cpu
         else if (step->op == NF_OP_STORE)
             add_store_step(job, chain, &pass->operands[step->operand], writes);
         else if (step->op != NF_OP_ARGUMENT)
-            nf_cpu_chain_add(chain, step->op, nf_cpu_operand(pass, step, &seeded), step->a, 0);
+            add_operand_step(pass, chain, step);
     }
 }
 

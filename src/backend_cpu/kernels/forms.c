@@ -18,6 +18,12 @@
 #define COLUMN_NORM(I, T) NORM(I, NF_F32, NF_F32)
 #define COLUMN_NORM_RELU(I, T) COLUMN_NORM(I, T) THEN_RELU(I)
 #define COLUMN_NORM_SILU(I, T) COLUMN_NORM(I, T) THEN_SILU(I)
+#define FROZEN_NORM(I, T) I(SUB, sub, NF_F32) I(MUL, mul, NF_F32) AFFINE(I, NF_F32)
+#define FROZEN_NORM_RELU(I, T) FROZEN_NORM(I, T) THEN_RELU(I)
+#define FROZEN_NORM_SILU(I, T) FROZEN_NORM(I, T) THEN_SILU(I)
+#define FROZEN_PLANE(I, T) I(SUB, sub, SCALAR) I(DIV_STD, div_std, SCALAR) AFFINE(I, SCALAR)
+#define FROZEN_PLANE_RELU(I, T) FROZEN_PLANE(I, T) THEN_RELU(I)
+#define FROZEN_PLANE_SILU(I, T) FROZEN_PLANE(I, T) THEN_SILU(I)
 #define GATED_NORM(I, T) NORM(I, NF_F32, T) THEN_SILU(I) I(MUL, mul, T) THEN_SILU(I)
 #define SCALE(I, T) I(MUL, mul, SCALAR)
 #define RMS_NORM(I, T) SCALE(I, T) I(MUL, mul, T)
@@ -44,6 +50,12 @@
     EACH_DTYPE(X, COLUMN_NORM)                                                                     \
     EACH_DTYPE(X, COLUMN_NORM_RELU)                                                                \
     EACH_DTYPE(X, COLUMN_NORM_SILU)                                                                \
+    EACH_DTYPE(X, FROZEN_NORM)                                                                     \
+    EACH_DTYPE(X, FROZEN_NORM_RELU)                                                                \
+    EACH_DTYPE(X, FROZEN_NORM_SILU)                                                                \
+    EACH_DTYPE(X, FROZEN_PLANE)                                                                    \
+    EACH_DTYPE(X, FROZEN_PLANE_RELU)                                                               \
+    EACH_DTYPE(X, FROZEN_PLANE_SILU)                                                               \
     EACH_DTYPE(X, GATED_NORM)                                                                      \
     EACH_DTYPE(X, RMS_NORM)                                                                        \
     EACH_DTYPE(X, LONG_SOFTMAX)                                                                    \
