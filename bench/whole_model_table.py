@@ -88,15 +88,26 @@ def bert(size: Size) -> Case:
     )
 
 
-def gpt2(size: Size) -> Case:
+def _decode(model: Any, ids: Tensor) -> Any:
+    """Takes given tokens one at a time, so that a near tie can't lead two contenders apart."""
+    cache = None
+    for token in ids.split(1, dim=1):
+        output = model(token, past_key_values=cache, use_cache=True)
+        cache = output.past_key_values
+    return output.logits
+
+
+def gpt2(size: Size, *, decodes: bool = False) -> Case:
     import transformers
 
     config = transformers.GPT2Config(
         n_layer=LAYERS, vocab_size=size.pick(50257, 3141), bos_token_id=0, eos_token_id=0
     )
+    model = transformers.GPT2LMHeadModel(config)
+    if decodes:
+        return Case(model, _tokens(config.vocab_size, 1, 8), _decode)
     inputs = _tokens(config.vocab_size, size.pick(4, 1), size.pick(1024, 256))
     autocast = None if size.dtype == torch.float32 else size.dtype
-    model = transformers.GPT2LMHeadModel(config)
     return Case(model, inputs, _next_token_loss, trains=True, autocast=autocast)
 
 
@@ -238,6 +249,7 @@ ROWS = {
     "vae-decoder": Row("Stable Diffusion's, 1024 x 1024, channels-last", vae_decoder, 10),
     "dit": Row("DiT XL's width, 16 x 1024 tokens", dit),
     "gpt2-train": Row("GPT-2 with dropout, f32 weights under autocast, 4 x 1024 tokens", gpt2, 8),
+    "gpt2-decode": Row("GPT-2, 8 tokens one by one with a KV cache", partial(gpt2, decodes=True)),
     "t5": Row("T5 1.1 base's encoder, 32 x 512 tokens", t5),
     "whisper": Row("Whisper small's encoder, 16 x 30 s", whisper),
     "unet": Row("two levels of Stable Diffusion's UNet, 8 x 64 x 64", unet),
