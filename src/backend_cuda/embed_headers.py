@@ -27,17 +27,12 @@ def find_headers() -> dict[str, Path]:
     return dict(sorted(headers.items()))
 
 
-def literal(data: bytes) -> str:
-    lines = data.splitlines(keepends=True) or [b""]
-    return "\n".join('"' + "".join(f"\\{byte:o}" for byte in line) + '"' for line in lines)
-
-
 def main() -> None:
     output, depfile = sys.argv[1:]
     headers = find_headers()
     names = ",\n".join(f'"{name}"' for name in headers)
-    read = runpy.run_path(str(SOURCE / "gpu" / "embed.py"))["read"]
-    texts = ",\n".join(literal(read(path)) for path in headers.values())
+    literal = runpy.run_path(str(SOURCE / "gpu" / "embed.py"))["literal"]
+    texts = ",\n".join(map(literal, headers.values()))
     digest = hashlib.sha256((names + texts).encode()).hexdigest()
     Path(output).write_text(
         f"const int nf_cuda_header_count = {len(headers)};\n"

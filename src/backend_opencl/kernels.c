@@ -5,7 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-extern const char nf_opencl_source[], nf_opencl_product_source[], nf_opencl_backward_source[];
+/* Each program's files, up to a NULL. */
+extern const char *const nf_opencl_source[], *const nf_opencl_product_source[],
+                                                 *const nf_opencl_backward_source[];
 
 enum {
     /* One size serves every launch: all GPUs run it well, and PoCL compiles again for each size. */
@@ -18,7 +20,7 @@ enum {
 
 /* What a kernel is built from, and the type of its struct. */
 typedef struct signature {
-    const char *source, *type;
+    const char *const *source, *type;
 } signature;
 
 static signature signature_of(nf_body body)
@@ -133,8 +135,10 @@ static nf_status compile(const nf_opencl_device *device, const nf_opencl_recipe 
  * or NULL. */
 static char *source_of(const nf_opencl_device *device, const nf_key *key)
 {
-    const char *body = signature_of(key->body).source;
-    nf_text text = {.capacity = 2 * (size_t)NF_KEY_TEXT_BYTES + strlen(body)};
+    const char *const *files = signature_of(key->body).source;
+    nf_text text = {.capacity = 2 * (size_t)NF_KEY_TEXT_BYTES};
+    for (int i = 0; files[i]; i++)
+        text.capacity += strlen(files[i]);
     text.data = malloc(text.capacity);
     if (text.data == NULL)
         return NULL;
@@ -144,7 +148,9 @@ static char *source_of(const nf_opencl_device *device, const nf_key *key)
     nf_text_append(&text, "\n#define NF_KEY(i) (");
     for (int i = 0; i < key->count; i++)
         nf_text_append(&text, "(i) == %d ? 0x%xu : ", i, key->codes[i]);
-    nf_text_append(&text, "0u)\n%s", body);
+    nf_text_append(&text, "0u)\n");
+    for (int i = 0; files[i]; i++)
+        nf_text_append(&text, "%s", files[i]);
     return text.data;
 }
 

@@ -1,5 +1,9 @@
 #!/usr/bin/env python3
-"""Writes a C file that holds other files, joined and terminated: embed.py OUTPUT SYMBOL FILE..."""
+"""Writes a C file that holds other files: embed.py OUTPUT SYMBOL FILE...
+
+A fatbin becomes an array. Sources become a list of strings that ends with NULL, so that the linker
+keeps one copy of a file that several programs have.
+"""
 
 import re
 import sys
@@ -14,18 +18,23 @@ def read(path: Path) -> bytes:
     return data if path.suffix == ".fatbin" else re.sub(rb"(?s)(?:/\*.*?\*/| )+", b" ", data)
 
 
+def literal(path: Path) -> str:
+    """A string compiles many times faster than a list of numbers."""
+    data, escapes = read(path), [f"\\{byte:o}" for byte in range(256)]
+    return "\n".join(
+        '"' + "".join(escapes[byte] for byte in data[start : start + BYTES_PER_LINE]) + '"'
+        for start in range(0, max(len(data), 1), BYTES_PER_LINE)
+    )
+
+
 def main() -> None:
     output, symbol, *inputs = sys.argv[1:]
-    data = b"".join(read(Path(name)) for name in inputs)
-    # A string compiles many times faster than a list of numbers.
-    escapes = [f"\\{byte:o}" for byte in range(256)]
-    lines = [
-        '"' + "".join(escapes[byte] for byte in data[start : start + BYTES_PER_LINE]) + '"'
-        for start in range(0, len(data), BYTES_PER_LINE)
-    ]
-    Path(output).write_text(
-        f"_Alignas(16) const char {symbol}[] =\n" + "\n".join(lines) + ";\n", encoding="ascii"
-    )
+    literals = ",\n".join(literal(Path(name)) for name in inputs)
+    if inputs[0].endswith(".fatbin"):
+        text = f"_Alignas(16) const char {symbol}[] =\n{literals};\n"
+    else:
+        text = f"const char *const {symbol}[] = {{\n{literals},\n0}};\n"
+    Path(output).write_text(text, encoding="ascii")
 
 
 if __name__ == "__main__":
