@@ -91,7 +91,7 @@ def bert(size: Size) -> Case:
 def _decode(model: Any, ids: Tensor) -> Any:
     """Takes given tokens one at a time, so that a near tie can't lead two contenders apart."""
     cache = None
-    for token in ids.split(1, dim=1):
+    for token in torch.split(ids, 1, dim=1):
         output = model(token, past_key_values=cache, use_cache=True)
         cache = output.past_key_values
     return output.logits
