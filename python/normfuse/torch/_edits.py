@@ -9,6 +9,8 @@ from torch.fx import Node
 
 from normfuse.torch._operations import is_pytorchs, may_have_effects, name_of
 
+RESHAPES = ("view", "reshape", "flatten", "unflatten")
+
 
 def example_of(value: Any) -> Any:
     return value.meta.get("example_value") if isinstance(value, Node) else value

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from normfuse.torch import _rules
-from normfuse.torch._edits import example_of, is_call, is_undisturbed, replace, shape_of
+from normfuse.torch._edits import RESHAPES, example_of, is_call, is_undisturbed, replace, shape_of
 from normfuse.torch._operations import name_of
 
-_VIEWS = ("view", "reshape", "flatten", "unflatten")
 _TURNS = ("t", "transpose", "permute", "numpy_T", "T", "mT")
 
 
@@ -46,7 +45,7 @@ def _is_dense(x: Tensor) -> bool:
 def _without_views(x: Node, product: Node) -> tuple[Node, Node]:
     """The input and the result, outside views that only join its leading axes for the product."""
     user = next(iter(product.users)) if len(product.users) == 1 else None
-    if user is None or not (is_call(x, *_VIEWS) and is_call(user, *_VIEWS)):
+    if user is None or not (is_call(x, *RESHAPES) and is_call(user, *RESHAPES)):
         return x, product
     source: Any = x.args[0]
     before, inside, after = (shape_of(node) for node in (source, product, user))

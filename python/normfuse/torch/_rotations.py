@@ -6,6 +6,7 @@ from torch.fx import Node
 
 from normfuse.torch import _plain
 from normfuse.torch._edits import (
+    RESHAPES,
     argument,
     example_of,
     is_call,
@@ -15,8 +16,6 @@ from normfuse.torch._edits import (
     shape_of,
 )
 from normfuse.torch._operations import read_operation
-
-_RESHAPES = ("reshape", "view", "unflatten", "flatten")
 
 
 class _Half(NamedTuple):
@@ -59,7 +58,7 @@ def _by_chunk(node: Node, cut: Node, member: int) -> _Half | None:
 def _by_unbind(node: Node, cut: Node, member: int) -> _Half | None:
     view: Any = cut.args[0]
     dim = argument(cut, 1, "dim", 0)
-    if not is_call(view, *_RESHAPES) or type(dim) is not int:
+    if not is_call(view, *RESHAPES) or type(dim) is not int:
         return None
     x = view.args[0]
     shape, paired = shape_of(x), shape_of(view)
@@ -90,7 +89,7 @@ def _operands(node: Any, name: str) -> list[Any]:
 
 def _joined(root: Node) -> tuple[Any, Any, bool, list[Node]] | None:
     """The two tensors that `root` lays side by side, or interleaves, along the last axis."""
-    shape, interleaved = shape_of(root), is_call(root, *_RESHAPES)
+    shape, interleaved = shape_of(root), is_call(root, *RESHAPES)
     join: Any = root.args[0] if interleaved else root
     if not shape or not is_call(
         join, *(["stack"] if interleaved else ["cat", "concat", "concatenate"])

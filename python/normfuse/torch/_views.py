@@ -10,16 +10,15 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from normfuse.torch._edits import example_of, is_call, is_undisturbed, shape_of
+from normfuse.torch._edits import RESHAPES, example_of, is_call, is_undisturbed, shape_of
 from normfuse.torch._lowering import ROTATIONS
 from normfuse.torch._operations import POINTWISE, name_of, read_operation
 
-_RESHAPES = ("view", "reshape", "flatten", "unflatten")
 _GOALS = ("cross_entropy", "to_8_bits", *ROTATIONS)
 
 
 def _is_view(node: Node) -> bool:
-    if not is_call(node, *_RESHAPES, "transpose", "permute"):
+    if not is_call(node, *RESHAPES, "transpose", "permute"):
         return False
     before, after = example_of(node.args[0]), example_of(node)
     return (
@@ -32,7 +31,7 @@ def _is_view(node: Node) -> bool:
 def _keeps_rows(view: Node) -> bool:
     """Whether the last axis stays as it is."""
     before, after = shape_of(view.args[0]) or [], shape_of(view) or []
-    if name_of(view) in _RESHAPES:
+    if name_of(view) in RESHAPES:
         return bool(before) and before[-1:] == after[-1:]
     axes = view.args[1:]
     is_plain = len(axes) == 2 and all(type(axis) is int for axis in axes)
