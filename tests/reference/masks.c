@@ -86,7 +86,8 @@ void ref_philox(uint32_t counter[4], uint64_t key)
 void ref_apply_dropout(const ref_step *step, ref_array *const arrays[REF_SLOTS], const ref_array *v,
                        ref_array *out)
 {
-    const uint64_t seed = (uint64_t)(int64_t)arrays[REF_OPERAND]->value[0];
+    const double given = arrays[REF_OPERAND]->value[0]; /* the largest I64 is 2^63 as a double */
+    const uint64_t seed = (uint64_t)(given < 0x1p63 ? (int64_t)given : INT64_MAX);
     const double p = step->a, threshold = rint(p * 65536);
     uint32_t words[4] = {0};
     for (int64_t i = 0, count = ref_count(&v->shape); i < count; i++) {
