@@ -61,15 +61,33 @@ static nf_status describe(const lease *lent, const call_state *call, const nf_te
                                call->gradient_count, text, capacity, length);
 }
 
+/* The same for a call that recurs. Its scratch is among its arrays. */
+static nf_status submit_again(const lease *lent, call_state *call, const nf_tensor *y,
+                              const nf_tensor *scratch)
+{
+    nf_tensor_list list;
+    for (list.count = 0; list.count < call->array_count; list.count++)
+        list.tensors[list.count] = &call->arrays[list.count].tensor;
+    if (nf_replay_fits(call->replay, lent->stream, &list))
+        return nf_run_replay(call->replay, lent->stream, &list);
+    nf_free_replay(call->replay);
+    nf_start_recording(lent->stream, &list);
+    const nf_status status = submit(lent, call, y, scratch);
+    call->replay = nf_end_recording(lent->stream, status);
+    return status;
+}
+
 /* Another library's arrays are made ready on the default stream, `exports`, and which stream will
  * use them next is unknown. So a call with any waits before and after. */
-static nf_status launch(const lease *lent, const lease *exports, const call_state *call,
+static nf_status launch(const lease *lent, const lease *exports, call_state *call,
                         const nf_tensor *y, const nf_tensor *scratch)
 {
+    const bool recurs =
+        call->may_replay && lent->wraps && !exports && call->array_count <= NF_MAX_REPLAYED_TENSORS;
     PyThreadState *thread = PyEval_SaveThread();
     nf_status status = exports && lent->key ? nf_stream_wait(exports->stream) : NF_OK;
     if (status == NF_OK)
-        status = submit(lent, call, y, scratch);
+        status = recurs ? submit_again(lent, call, y, scratch) : submit(lent, call, y, scratch);
     if (status == NF_OK && exports)
         status = nf_stream_wait(lent->stream);
     PyEval_RestoreThread(thread);

@@ -69,7 +69,7 @@ call_state *begin_call(PyObject *slots)
     }
     call->slots = slots;
     call->has_torch = call->requires_grad = call->gives_records = false;
-    call->is_preparing = call->has_checked_modes = false;
+    call->is_preparing = call->has_checked_modes = call->may_replay = false;
     call->array_count = call->step_count = call->gradient_count = call->scratch_bytes = 0;
     call->result_dtype = 0;
     call->gradients = NULL;

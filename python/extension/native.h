@@ -8,6 +8,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "core/runtime/replay.h"
 #include "core/tensor/dtypes.h"
 
 #include <normfuse/normfuse.h>
@@ -39,7 +40,9 @@ typedef struct call_state {
     bool is_preparing;      /* arrays are not viewed, and each gets a slot */
     bool has_checked_modes; /* the caller answers for autograd and tracers */
     size_t scratch_bytes;   /* to try first; afterwards, what sufficed */
-    int32_t result_dtype;   /* what the last step gives by default, or 0 */
+    bool may_replay;      /* the steps are those of `replay`, and of any later call that takes it */
+    nf_replay *replay;    /* to try first, or NULL; afterwards, the one to keep */
+    int32_t result_dtype; /* what the last step gives by default, or 0 */
     size_t array_count, step_count, gradient_count;
     nf_gradient *gradients; /* `gradient_room` in a backward call, whose y is dy; else NULL */
     nf_step steps[NF_MAX_STEPS];

@@ -31,6 +31,8 @@ typedef struct prepared {
     nf_gradient *gradients; /* NULL in a forward call */
     uintptr_t origin;       /* where the arrays lay that the steps and gradients point to */
     size_t scratch_bytes;   /* of the latest call */
+    bool has_run;
+    nf_replay *replay; /* a call takes it out while it runs, since that releases the GIL */
 } prepared;
 
 /* Preparing ------------------------------------------------------------------------------------ */
@@ -165,6 +167,7 @@ static void destroy(PyObject *object)
     PyTypeObject *type = Py_TYPE(object);
     Py_XDECREF(self->name);
     Py_XDECREF(self->contents);
+    nf_free_replay(self->replay);
     PyMem_Free(self->slots);
     PyMem_Free(self->results);
     PyMem_Free(self->operands);
@@ -247,11 +250,17 @@ static bool run_on_slots(prepared *self, PyObject *slots)
         return false;
     call->has_checked_modes = true;
     call->scratch_bytes = self->scratch_bytes;
+    call->may_replay = self->has_run;
+    call->replay = self->replay;
+    self->replay = NULL;
     copy_steps(self, call);
     const bool ok = view_operands(self, slots, call) &&
                     carry_out(call, &call->arrays[self->y].tensor, NULL) &&
                     report_writes(call, NULL);
     self->scratch_bytes = call->scratch_bytes;
+    self->has_run = true;
+    nf_free_replay(self->replay);
+    self->replay = call->replay;
     end_call(call);
     return ok;
 }

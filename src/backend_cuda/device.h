@@ -55,6 +55,11 @@ nf_status nf_cuda_leave(const nf_cuda_scope *scope, CUresult result, const char 
 
 /* The green context of this device in which the queue's work would run now, or NULL. */
 nf_status nf_cuda_green_context(const nf_queue *queue, CUcontext *green);
+
+/* recording.c */
+void nf_cuda_record_launch(nf_queue *queue, const nf_gpu_launch *launch);
+nf_status nf_cuda_relaunch(nf_queue *queue, const void *launch);
+bool nf_cuda_has_whole_device(const nf_queue *queue);
 /* Whether the handle stands for a default stream of whichever context is current. */
 bool nf_cuda_is_default_stream(CUstream stream);
 

@@ -148,6 +148,8 @@ static nf_status launch_kernel(nf_queue *queue, const nf_gpu_launch *launch)
         .numAttrs = has_attribute,
     };
     void *arguments[] = {launch->pipe ? (void *)launch->pipe : (void *)&launch->argument};
+    if (queue->recording)
+        nf_cuda_record_launch(queue, launch);
     nf_cuda_scope scope;
     NF_TRY(nf_cuda_enter_to_launch(queue, &scope));
     CUfunction function =

@@ -136,6 +136,6 @@ library_sources += custom_target(
 )
 library_sources += files('compile_queue.c', 'compiler.c', 'nvrtc.c')
 
-library_sources += gpu_sources + files('backend.c', 'driver.c', 'kernels.c', 'keyed.c', 'queue.c', 'scope.c')
+library_sources += gpu_sources + files('backend.c', 'driver.c', 'kernels.c', 'keyed.c', 'queue.c', 'recording.c', 'scope.c')
 library_args += ['-DNF_HAVE_CUDA'] + cuda_header_args
 library_deps += dl_dep

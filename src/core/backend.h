@@ -12,10 +12,16 @@ typedef struct nf_device {
     bool takes_small_passes; /* and no others; see pass.h */
 } nf_device;
 
+typedef struct nf_replay nf_replay;
+
 typedef struct nf_queue {
     nf_device *device;
-    void *native;      /* the CUstream or cl_command_queue */
-    bool is_preparing; /* it is loading for nf_prepare, which waits for any compiler */
+    void *native;         /* the CUstream or cl_command_queue */
+    bool is_preparing;    /* it is loading for nf_prepare, which waits for any compiler */
+    nf_replay *recording; /* of the present call, or NULL; see runtime/replay.h */
+    /* For the passes that a GPU makes of a given one, which would crowd a small thread's stack. */
+    nf_backward_pass backward_room;
+    nf_pass forward_room, copy_room, transposed_room;
 } nf_queue;
 
 /* Whether to open an outside library for matrix products. */
@@ -124,6 +130,11 @@ typedef struct nf_backend_table {
      * depends only on what fixes the order of sums. */
     nf_status (*holds_pass)(nf_queue *queue, const nf_pass *pass, bool *holds);
     nf_status (*holds_backward)(nf_queue *queue, const nf_backward_pass *pass, bool *holds);
+
+    /* Replays; NULL where a launch can't be kept. Plans are the same on all queues that have the
+     * whole device. */
+    nf_status (*relaunch)(nf_queue *queue, const void *launch);
+    bool (*has_whole_device)(const nf_queue *queue);
 
     /* Products, by the same rules as passes. */
     nf_status (*measure_product)(nf_queue *queue, const nf_product *product, size_t *scratch_bytes);

@@ -47,6 +47,7 @@ library_sources += files(
   'runtime/platform.c',
   'runtime/preference.c',
   'runtime/process.c',
+  'runtime/replay.c',
   'runtime/run.c',
   'runtime/stream.c',
   'runtime/timing.c',

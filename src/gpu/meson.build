@@ -18,6 +18,7 @@ gpu_sources = files(
   'products/products.c',
   'products/shape.c',
   'provider.c',
+  'relayout.c',
   'forward/shape_columns.c',
   'forward/shape_rows.c',
   'forward/shape_windows.c',

@@ -1,3 +1,4 @@
+#include "core/runtime/replay.h"
 #include "gpu/gpu.h"
 
 #include <stdio.h>
@@ -158,6 +159,8 @@ static nf_status provide(nf_queue *queue, const nf_key *key, nf_purpose purpose,
         NF_TRY(obtain(queue, purpose, &r, &kernel));
 
     const int state = kernel ? atomic_load(&kernel->state) : NF_KERNEL_PENDING;
+    if (state == NF_KERNEL_PENDING && r.why_not == NULL)
+        nf_abandon_recording(queue);
     if (state == NF_KERNEL_PENDING)
         launch->why_interpreted = r.why_not;
     else if (state == NF_KERNEL_FAILED)

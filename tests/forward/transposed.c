@@ -1,8 +1,10 @@
-/* Transposed and strided tensors that are large enough for the CPU's slabs. */
+/* Transposed and strided tensors that are large enough for the CPU's slabs, and for a GPU to take
+ * them through scratch. */
 #include "harness/table.h"
 
 #define TURNED .layout.order = "021"
 #define IMAGE SHAPE(2, 40, 9, 23)
+#define LARGE_IMAGE SHAPE(9, 72, 19, 23)
 
 /* clang-format off */
 static const test_case table[] = {
@@ -30,7 +32,35 @@ static const test_case table[] = {
      CHAIN(WITH(MAXIMUM, FULL, TRANSPOSED, .dtype = NF_F8_E5M2, .data = NUMBERS(1, -INFINITY, INFINITY), NO_GRADIENT))},
     {"every_other_value", .x = {SHAPE(5, 333), .layout.spacing = 2}, .fence = FENCE_AFTER, CHAIN(OP(SUM, OVER(LAST)))},
 };
+
+static const test_case through_scratch[] = {
+    {"planes_from_rows", .x = {LARGE_IMAGE, CHANNELS_LAST}, .y = {ROW_MAJOR}, .dtype = NF_BF16,
+     CHAIN(OP(SILU), OP(SOFTMAX, OVER(AXIS(1))))},
+    {"planes_from_columns", .x = {LARGE_IMAGE, CHANNELS_LAST, .gradient.layout.order = "0123"}, .y = {ROW_MAJOR},
+     .dtype = NF_F16, CHAIN(INSTANCE_NORM(), WITH(MUL, FULL, ROW_MAJOR))},
+    {"one_against_many", .x = {LARGE_IMAGE, CHANNELS_LAST}, .y = {ROW_MAJOR}, .dtype = NF_F32,
+     CHAIN(WITH(SUB, FULL), WITH(STORE, FULL), OP(LOG_SOFTMAX, OVER(LAST)))},
+    {"stored_in_place", .x = {SHAPE(520, 512)}, .dtype = NF_BF16,
+     CHAIN(WITH(ADD, FULL, TRANSPOSED, .name = 'r'), WITH(STORE, FULL, .name = 'r'), RMS_NORM(LAST))},
+    {"turned_x", .x = {SHAPE(600, 448), TRANSPOSED}, .y = {ROW_MAJOR}, .dtype = NF_F32, CHAIN(LAYER_NORM(LAST))},
+    {"broadcast_plane", .x = {LARGE_IMAGE, CHANNELS_LAST}, .dtype = NF_BF16,
+     CHAIN(WITH(MUL, ALONG(AXIS(1) | AXIS(2)), ROW_MAJOR), OP(SOFTMAX, OVER(AXIS(1))))},
+};
 /* clang-format on */
+
+static void is_transposed_once_on_a_gpu(const void *row)
+{
+    for (int backward = 0; backward < 2; backward++) {
+        test_case c = *(const test_case *)row;
+        c.backward = backward;
+        trial *t = trial_open(&c);
+        char text[EXPLAIN_TEXT];
+        assert_ok(trial_explain(t, text, sizeof text));
+        if (!strstr(text, "transposed through scratch"))
+            trial_report(t, "a tensor is read or written a value at a time");
+        trial_close(t);
+    }
+}
 
 static void gives_the_same_bits_on_three_threads(const void *row)
 {
@@ -75,8 +105,14 @@ static void reductions_have_the_bits_of_dense_rows(void)
 
 void add_transposed_tests(void)
 {
-    if (target.device.backend != NF_BACKEND_CPU)
+    add_table(through_scratch, COUNT(through_scratch));
+    if (target.device.backend != NF_BACKEND_CPU) {
+        for (const test_case *c = through_scratch; c < through_scratch + COUNT(through_scratch);
+             c++)
+            add_row_test("is_transposed_once_on_a_gpu", c->name, is_transposed_once_on_a_gpu, c,
+                         FULL_RUN);
         return;
+    }
     add_table(table, COUNT(table));
     for (const test_case *c = table; c < table + COUNT(table); c++)
         add_row_test("gives_the_same_bits_on_three_threads", c->name,

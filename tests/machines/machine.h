@@ -14,7 +14,8 @@
     X(discovery)                                                                                   \
     X(devices)                                                                                     \
     X(sharing)                                                                                     \
-    X(limits) X(faults) X(cache) X(compile_queue) X(compiling) X(real_nvrtc) X(stack) X(threads)
+    X(limits)                                                                                      \
+    X(faults) X(cache) X(compile_queue) X(compiling) X(real_nvrtc) X(replays) X(stack) X(threads)
 MACHINE_GROUPS(DECLARE_GROUP)
 
 enum { MAX_GPUS = 4, PATH_BYTES = 256 };
@@ -84,6 +85,7 @@ extern struct machine {
     long compiled_launches;  /* those of `launches` whose kernel came from NVRTC */
     long rehearsed_launches; /* which have no buffers; not among `launches` */
     int last_launch_device;
+    uint64_t launch_digest;    /* of the kernels, grids and arguments of CUDA's launches */
     int built_subgroup_size;   /* that the latest OpenCL program asks for */
     bool built_with_subgroups; /* the latest OpenCL program */
     void (*check_argument)(const char *kernel, size_t bytes); /* as compiled for CUDA */

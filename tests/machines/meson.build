@@ -69,6 +69,7 @@ machines = executable(
   'machine.c',
   'main.c',
   'real_nvrtc.c',
+  'replays.c',
   'sharing.c',
   'stack.c',
   'threads.c',
@@ -87,7 +88,7 @@ machines = executable(
 
 groups = [
   'discovery', 'devices', 'sharing', 'limits', 'faults', 'cache',
-  'compile_queue', 'compiling', 'real_nvrtc', 'stack', 'threads',
+  'compile_queue', 'compiling', 'real_nvrtc', 'replays', 'stack', 'threads',
 ]
 foreach group : groups
   test('machines-' + group, machines, args: group + '/', depends: loaded_libraries, timeout: 600)

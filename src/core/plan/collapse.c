@@ -55,12 +55,15 @@ static bool spans(const nf_draft_view *view, unsigned axes)
     return true;
 }
 
-/* An x that is broadcast says little about the order, so a full-size operand speaks for it. */
+/* An x that is broadcast says little about the order, so its gradient or a full-size operand
+ * speaks for it. */
 static const int64_t *leading_strides(const nf_draft *draft, unsigned axes)
 {
     static const int64_t logical_order[NF_DRAFT_AXES] = {0};
     if (nf_has_axis(draft->present, NF_VIEW_X) && spans(&draft->views[NF_VIEW_X], axes))
         return draft->views[NF_VIEW_X].stride;
+    if (nf_has_axis(draft->present, NF_VIEW_DX) && spans(&draft->views[NF_VIEW_DX], axes))
+        return draft->views[NF_VIEW_DX].stride;
     for (int view = NF_VIEW_OPERANDS; view < NF_VIEW_OPERANDS + draft->operand_count; view++) {
         if (spans(&draft->views[view], axes))
             return draft->views[view].stride;
@@ -289,8 +292,21 @@ static bool runs_along(const nf_draft *draft, int view, int axis)
     return nf_has_axis(draft->present, view) && draft->views[view].stride[axis] == 1;
 }
 
-/* Where x lies in columns and the result in short rows, the pass follows the result: the cache
- * gathers scattered reads, but not scattered writes. */
+/* How many views have a value for each position of a sample, and runs along the axis. */
+static int count_along(const nf_draft *draft, int axis)
+{
+    const unsigned axes = long_axes(draft, draft->batch_axis);
+    int count = 0;
+    for (unsigned rest = draft->present; rest; rest &= rest - 1) {
+        const int view = __builtin_ctz(rest);
+        count += runs_along(draft, view, axis) && spans(&draft->views[view], axes) &&
+                 nf_is_floating(draft->views[view].dtype);
+    }
+    return count;
+}
+
+/* Where x lies in columns and the result in short rows, the pass follows the result, unless most
+ * tensors lie as x does: the cache gathers scattered reads, but not scattered writes. */
 static void follow_result(const nf_draft *draft, nf_axis_order *order)
 {
     enum { LONGEST_GATHERED_ROW = 4096 };
@@ -299,7 +315,8 @@ static void follow_result(const nf_draft *draft, nf_axis_order *order)
     if (axis == NF_NO_AXIS || reduced != 1U << axis || axis == draft->batch_axis ||
         order->axes[order->count - 1] == axis || draft->size[axis] > LONGEST_GATHERED_ROW ||
         !runs_along(draft, NF_VIEW_Y, axis) ||
-        (nf_has_axis(draft->present, NF_VIEW_DX) && !runs_along(draft, NF_VIEW_DX, axis)))
+        (nf_has_axis(draft->present, NF_VIEW_DX) && !runs_along(draft, NF_VIEW_DX, axis)) ||
+        count_along(draft, order->axes[order->count - 1]) > count_along(draft, axis) + 1)
         return;
     order->count = draft->batch_axis != NF_NO_AXIS && draft->size[draft->batch_axis] > 1;
     sort_axes(long_axes(draft, draft->batch_axis), draft->views[NF_VIEW_Y].stride, order);

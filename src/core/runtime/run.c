@@ -1,6 +1,7 @@
 /* nf_run and its relatives: check, measure, find scratch, load, and only then write. */
 #include "core/plan/plan.h"
 #include "core/runtime/options.h"
+#include "core/runtime/replay.h"
 
 static nf_status at_each_position(nf_plan *plan, nf_visitor *act)
 {
@@ -30,9 +31,10 @@ static nf_status run_once(nf_plan *plan)
                                 plan->scratch.offset + (int64_t)plan->core_bytes};
     if (plan->launch.kind == NF_LAUNCH_BACKWARD)
         return table->run_backward(queue, &plan->launch.backward, scratch);
-    if (plan->launch.kind == NF_LAUNCH_PRODUCT)
-        return table->run_product(queue, &plan->launch.product, scratch);
-    return table->run_pass(queue, &plan->launch.pass, scratch);
+    if (plan->launch.kind == NF_LAUNCH_PASS)
+        return table->run_pass(queue, &plan->launch.pass, scratch);
+    nf_abandon_recording(queue); /* a product may be a call of another library */
+    return table->run_product(queue, &plan->launch.product, scratch);
 }
 
 static nf_status measure_once(nf_plan *plan, size_t *bytes)

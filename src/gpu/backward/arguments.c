@@ -97,6 +97,8 @@ int nf_live_tiles(const nf_pass *pass)
         const bool has_tensor = step->operand != NF_NO_OPERAND && step->op != NF_OP_ARGUMENT;
         const bool scales = step->op == NF_OP_MUL || step->op == NF_OP_DIV;
         tiles += has_tensor + (needs_input(step->op) && (has_tensor || step->slot || !scales));
+        /* Random bits take as many registers to make as to hold. */
+        tiles += has_tensor && pass->operands[step->operand].dtype == NF_RANDOM;
     }
     return tiles;
 }

@@ -43,6 +43,28 @@ nf_partials nf_place_partials(const nf_back_pass *back, const nf_walk *walk, uns
     return partials;
 }
 
+bool nf_bind_whole_sum(const nf_back_pass *back, const nf_walk *walk, int operand, int tensor,
+                       nf_gpu_launch *launch)
+{
+    const nf_gradient_view *gradient = &back->pass.gradients[operand];
+    int64_t unused = 0;
+    const nf_partials partials =
+        nf_place_partials(back, walk, nf_operand_sum(back, operand), &unused);
+    bool is_whole = (partials.format & NF_FORMAT_KEPT) && !gradient->accumulates &&
+                    !((back->by_row | back->by_position) >> operand & 1);
+    for (int axis = 0; axis < NF_PASS_AXES; axis++)
+        is_whole = is_whole && (!(partials.summed >> axis & 1) || partials.extent[axis] == 1);
+    if (!is_whole)
+        return false;
+    nf_bind_gradient(back, gradient, tensor, launch);
+    unsigned short *format = &launch->backward.formats[tensor];
+    const unsigned access =
+        NF_CODE_ACCESS(partials.summed >> NF_R1 & 1 ? partials.format : *format);
+    *format = (unsigned short)(NF_FORMAT(access, gradient->view.dtype) |
+                               (partials.format & (NF_FORMAT_KEPT | NF_FORMAT_ALONG_RUN)));
+    return true;
+}
+
 /* It depends on the terms alone, since it fixes their order. */
 static int64_t merge_height(int64_t terms, int64_t threads)
 {

@@ -2,6 +2,7 @@
  * everything. Otherwise a first walk adds up S0 and S1, and a second takes the gradient through the
  * statistic. A merge follows each walk that leaves partial sums. */
 #include "gpu/backward/plan.h"
+#include "gpu/relayout.h"
 
 #include <string.h>
 
@@ -21,6 +22,7 @@ typedef struct plan {
     bool measures; /* a forward pass first writes the records */
     nf_pass statistic;
 
+    nf_relayout relayout;
     nf_address scratch;
     int64_t scratch_bytes;
     int count;
@@ -53,6 +55,22 @@ static bool has_even_gradient(const nf_pass *pass)
             (step->operand == NF_NO_OPERAND || is_same_in_group(&pass->operands[step->operand]));
     }
     return is_even;
+}
+
+/* The gradient of a sum or a mean needs no record, unless that of a later step needs the result. */
+static bool needs_records(const nf_backward_pass *pass)
+{
+    const nf_pass *forward = &pass->forward;
+    bool needs = forward->statistic != NF_STAT_SUM && forward->statistic != NF_STAT_MEAN;
+    for (int i = forward->steps_before; i < forward->step_count; i++) {
+        const nf_pass_step *step = &forward->steps[i];
+        const bool is_constant = step->operand == NF_NO_OPERAND
+                                     ? !step->slot
+                                     : !pass->gradients[step->operand].view.data;
+        needs |= !(step->op == NF_OP_ADD || step->op == NF_OP_SUB ||
+                   (step->op == NF_OP_MUL && is_constant));
+    }
+    return needs;
 }
 
 /* An extreme's S1 is the count of its ties, which only the columns kernel leaves in its records. */
@@ -169,6 +187,10 @@ static nf_status add_summed_gradient(plan *p, const pair *to, int operand, int t
 {
     const nf_back_pass *back = &p->back;
     const int index = NF_KEPT_GRADIENTS + tensor - to->launch->backward.first_gradient;
+    if (nf_bind_whole_sum(back, to->walk, operand, tensor, to->launch)) {
+        to->launch->backward.kept |= 1U << index;
+        return NF_OK;
+    }
     nf_partials partials = add_sum(p, to, index, tensor, nf_operand_sum(back, operand));
     if (back->by_position >> operand & 1) {
         partials.summed |= 1U << NF_K2;
@@ -232,13 +254,16 @@ static unsigned work_of_last_walk(const nf_backward_pass *pass, const plan *p)
 static nf_status plan_pass(nf_queue *queue, const nf_backward_pass *pass, nf_address scratch,
                            plan *p)
 {
+    nf_relayout_backward(queue, &pass, scratch, &p->relayout);
     const nf_pass *forward = &pass->forward;
     p->scratch = scratch;
-    p->scratch_bytes = p->count = 0;
+    p->scratch_bytes = p->relayout.bytes;
+    p->count = 0;
     NF_TRY(choose_walks(queue, pass, p));
     p->measures = forward->statistic != NF_STAT_NONE && !forward->records.data && !p->last.resident;
     if (p->measures)
         plan_statistic(forward, p);
+    p->measures = p->measures && needs_records(pass);
     if (p->splits && pass->sums_source == NF_SUMS_OWN)
         p->back.pass.sums = take_groups(p, forward, SUM_FLOATS);
     if (p->splits)
@@ -265,6 +290,7 @@ nf_status nf_gpu_unreducible(nf_queue *queue, const nf_backward_pass *pass, unsi
 {
     plan p;
     *operands = 0;
+    nf_relayout_backward(queue, &pass, nf_gpu_planned_scratch(), &p.relayout);
     NF_TRY(choose_walks(queue, pass, &p));
     for (unsigned rest = p.late; rest; rest &= rest - 1) {
         const unsigned summed = nf_operand_sum(&p.back, __builtin_ctz(rest));
@@ -301,6 +327,7 @@ nf_status nf_gpu_load_backward(nf_queue *queue, const nf_backward_pass *pass)
     plan p;
     NF_TRY(plan_pass(queue, pass, nf_gpu_planned_scratch(), &p));
     NF_TRY(provide_kernels(queue, NF_TO_LOAD, &p));
+    NF_TRY(nf_load_moves(queue, &p.relayout));
     return p.measures ? nf_gpu_load_pass(queue, &p.statistic) : NF_OK;
 }
 
@@ -310,11 +337,12 @@ nf_status nf_gpu_run_backward(nf_queue *queue, const nf_backward_pass *pass, nf_
     NF_TRY(plan_pass(queue, pass, scratch, &p));
     NF_TRY(provide_kernels(queue, NF_TO_RUN, &p));
     scratch.offset += p.scratch_bytes;
+    NF_TRY(nf_run_moves(queue, &p.relayout, false));
     if (p.measures)
         NF_TRY(nf_gpu_run_pass(queue, &p.statistic, scratch));
     for (int i = 0; i < p.count; i++)
         NF_TRY(p.back.device->driver->launch(queue, &p.launches[i]));
-    return NF_OK;
+    return nf_run_moves(queue, &p.relayout, true);
 }
 
 void nf_gpu_describe_backward(nf_queue *queue, const nf_backward_pass *pass, nf_text *text)
@@ -333,4 +361,5 @@ void nf_gpu_describe_backward(nf_queue *queue, const nf_backward_pass *pass, nf_
     }
     for (int i = 0; i < p.count; i++)
         nf_describe_launch(p.back.device, &p.launches[i], text);
+    nf_describe_moves(&p.relayout, text);
 }

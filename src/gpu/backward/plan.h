@@ -103,6 +103,11 @@ typedef struct nf_partials {
 nf_partials nf_place_partials(const nf_back_pass *back, const nf_walk *walk, unsigned summed,
                               int64_t *scratch_bytes);
 
+/* If one block has all of each sum of the operand's gradient, makes that gradient itself the
+ * launch's tensor. It then needs neither scratch nor a merge. */
+bool nf_bind_whole_sum(const nf_back_pass *back, const nf_walk *walk, int operand, int tensor,
+                       nf_gpu_launch *launch);
+
 /* Adds a job to a merge launch, which starts zeroed. `group` adjacent floats along R1 go to one
  * element of the target, even if R1 isn't summed. */
 nf_status nf_add_merge_job(nf_gpu_device *device, const nf_partials *partials, int64_t group,

@@ -26,6 +26,7 @@ enum {
     STRIP_LANES = 32,
     /* Along a run, the threads of a position read at least a cache line together. */
     LINE_BYTES = 128,
+    ODD_RUN_THREADS = 8,
     /* An axis of this many vectors is as good to walk along as any longer one. */
     LONG_AXIS = 64,
 
@@ -242,7 +243,10 @@ static void lay_out_along(const nf_back_pass *back, unsigned operands, bool is_a
     const int64_t fewest = fewest_values(back, streams) / vector;
     const int64_t most = streams ? fewest : nf_smaller(MAX_WALK_VALUES / vector, MAX_STOPS);
     if (walk->axis == NF_R1) {
-        const int64_t busy = threads_of_line(back);
+        /* Too few threads to a run of single values would write small pieces of many sectors. */
+        const int64_t one_tile_each = nf_ceil_power_of_two(nf_ceil_div(length, walk->depth));
+        const int64_t busy = nf_larger(
+            threads_of_line(back), vector == 1 ? nf_smaller(one_tile_each, ODD_RUN_THREADS) : 1);
         walk->lanes = 1;
         walk->height = nf_smaller(
             floor_power_of_two(nf_larger(length / (vector == 1 ? STREAMED_VALUES : fewest), busy)),

@@ -1,5 +1,6 @@
 /* A pass as launches: one, or for a split group the parts' records, their merge, and the apply. */
 #include "gpu/forward/plan.h"
+#include "gpu/relayout.h"
 
 #include <string.h>
 
@@ -32,7 +33,8 @@ static nf_status shape(const nf_queue *queue, const nf_pass *pass, bool given,
     return launch->blocks ? NF_OK : nf_shape_rows(queue, pass, given, launch);
 }
 
-/* Scratch holds each group's parts in turn, and after them all the merged records. */
+/* Scratch holds each group's parts in turn, and after them all the merged records. A sole part is
+ * its own merged record. */
 static nf_view records_in_scratch(const nf_pass *pass, nf_address at, int64_t per_group)
 {
     const int64_t group = per_group * RECORD_FLOATS, line = pass->size[NF_K2] * group;
@@ -54,13 +56,15 @@ static nf_status plan_split(const nf_queue *queue, const nf_pass *pass, nf_addre
     merging.x = records_in_scratch(pass, scratch, parts);
     nf_bind_pass(device, pass, &merging.x, &p->launches[0]);
 
-    scratch.offset += bytes_of_records(pass, parts);
+    scratch.offset += parts > 1 ? bytes_of_records(pass, parts) : 0;
     const nf_view merged =
         pass->records.data ? pass->records : records_in_scratch(pass, scratch, 1);
-    nf_gpu_launch *merge = add_launch(p);
-    NF_TRY(nf_shape_merge(device, pass, parts, merge));
-    nf_bind_pass(device, &merging, &merged, merge);
-    merge->overlaps = true;
+    if (parts > 1 || pass->records.data || pass->running_mean.data || !nf_pass_applies(pass)) {
+        nf_gpu_launch *merge = add_launch(p);
+        NF_TRY(nf_shape_merge(device, pass, parts, merge));
+        nf_bind_pass(device, &merging, &merged, merge);
+        merge->overlaps = true;
+    }
     if (!nf_pass_applies(pass))
         return NF_OK;
 
@@ -77,9 +81,8 @@ static nf_status plan_pass(nf_queue *queue, const nf_pass *pass, nf_address scra
                            nf_purpose purpose, plan *p)
 {
     nf_gpu_device *device = nf_gpu_device_of(queue);
-    nf_pass transposed;
-    if (nf_view_transposed(device, pass, &transposed))
-        pass = &transposed;
+    if (nf_view_transposed(device, pass, &queue->transposed_room))
+        pass = &queue->transposed_room;
     p->count = 0;
     nf_gpu_launch *first = add_launch(p);
     NF_TRY(shape(queue, pass, pass->records_given, first));
@@ -88,7 +91,7 @@ static nf_status plan_pass(nf_queue *queue, const nf_pass *pass, nf_address scra
         NF_TRY(plan_split(queue, pass, scratch, p));
     else if (pass->geometry != NF_GEOMETRY_WINDOWS)
         nf_bind_pass(device, pass, &pass->records, first);
-    if (p->count == MAX_LAUNCHES && device->pipe_cache != 0)
+    if (p->count == MAX_LAUNCHES && first->argument.parts.value > 1 && device->pipe_cache != 0)
         NF_TRY(nf_use_pipe(queue, pass, purpose, p->launches, &p->count, &p->pipe));
     for (nf_gpu_launch *launch = p->launches; launch < p->launches + p->count; launch++) {
         if (launch->keyed || !nf_runs_chain(launch))
@@ -107,13 +110,16 @@ static nf_status plan_pass(nf_queue *queue, const nf_pass *pass, nf_address scra
 
 nf_status nf_gpu_measure_pass(nf_queue *queue, const nf_pass *pass, size_t *scratch_bytes)
 {
-    *scratch_bytes = 0;
+    nf_relayout relayout;
+    NF_TRY(nf_relayout_forward(queue, &pass, nf_gpu_planned_scratch(), &relayout));
+    *scratch_bytes = (size_t)relayout.bytes;
     if (pass->geometry == NF_GEOMETRY_ROWS && nf_is_surely_whole(queue, pass))
         return NF_OK;
     nf_gpu_launch first = {0};
     NF_TRY(shape(queue, pass, pass->records_given, &first));
+    const int64_t parts = first.argument.parts.value;
     if (first.argument.mode == NF_MODE_PARTIAL)
-        *scratch_bytes = (size_t)bytes_of_records(pass, first.argument.parts.value + 1);
+        *scratch_bytes += (size_t)bytes_of_records(pass, parts + (parts > 1));
     return NF_OK;
 }
 
@@ -128,20 +134,32 @@ nf_status nf_gpu_holds_pass(nf_queue *queue, const nf_pass *pass, bool *holds)
     return NF_OK;
 }
 
-nf_status nf_gpu_load_pass(nf_queue *queue, const nf_pass *pass)
+/* Not inlined, so that the plan has left the stack when a move makes its own. */
+static __attribute__((noinline)) nf_status carry_out(nf_queue *queue, const nf_pass *pass,
+                                                     nf_address scratch, nf_purpose purpose)
 {
     plan p;
-    return plan_pass(queue, pass, (nf_address){0}, NF_TO_LOAD, &p);
+    NF_TRY(plan_pass(queue, pass, scratch, purpose, &p));
+    for (int i = 0; purpose == NF_TO_RUN && i < p.count; i++)
+        NF_TRY(nf_gpu_device_of(queue)->driver->launch(queue, &p.launches[i]));
+    return NF_OK;
+}
+
+nf_status nf_gpu_load_pass(nf_queue *queue, const nf_pass *pass)
+{
+    nf_relayout relayout;
+    NF_TRY(nf_relayout_forward(queue, &pass, nf_gpu_planned_scratch(), &relayout));
+    NF_TRY(carry_out(queue, pass, relayout.rest, NF_TO_LOAD));
+    return nf_load_moves(queue, &relayout);
 }
 
 nf_status nf_gpu_run_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch)
 {
-    nf_gpu_device *device = nf_gpu_device_of(queue);
-    plan p;
-    NF_TRY(plan_pass(queue, pass, scratch, NF_TO_RUN, &p));
-    for (int i = 0; i < p.count; i++)
-        NF_TRY(device->driver->launch(queue, &p.launches[i]));
-    return NF_OK;
+    nf_relayout relayout;
+    NF_TRY(nf_relayout_forward(queue, &pass, scratch, &relayout));
+    NF_TRY(nf_run_moves(queue, &relayout, false));
+    NF_TRY(carry_out(queue, pass, relayout.rest, NF_TO_RUN));
+    return nf_run_moves(queue, &relayout, true);
 }
 
 void nf_gpu_describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text)
@@ -152,11 +170,14 @@ void nf_gpu_describe_pass(nf_queue *queue, const nf_pass *pass, nf_text *text)
                                         [NF_MODE_PARTIAL] = "split",
                                         [NF_MODE_GIVEN] = "streamed"};
     plan p;
-    if (plan_pass(queue, pass, (nf_address){0}, NF_TO_LOAD, &p) != NF_OK) {
+    nf_relayout relayout;
+    if (nf_relayout_forward(queue, &pass, nf_gpu_planned_scratch(), &relayout) != NF_OK ||
+        plan_pass(queue, pass, relayout.rest, NF_TO_LOAD, &p) != NF_OK) {
         nf_text_append(text, "no kernel: %s", nf_last_error());
         return;
     }
     nf_text_append(text, "%s", modes[p.mode]);
     for (int i = 0; i < p.count; i++)
         nf_describe_launch(nf_gpu_device_of(queue), &p.launches[i], text);
+    nf_describe_moves(&relayout, text);
 }

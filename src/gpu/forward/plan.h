@@ -157,6 +157,13 @@ nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
 /* Whether rows are too short to split and too few to refuse. That saves small calls a shaping. */
 bool nf_is_surely_whole(const nf_queue *queue, const nf_pass *pass);
 
+/* Whether threads that lie along so many values of an axis would each take a sector of their own.
+ */
+bool nf_is_scattered(const nf_view *view, int axis, int64_t length);
+
+/* The axis along which a view has runs that are long enough to transpose, or NF_PASS_AXES. */
+int nf_axis_of_runs(const nf_pass *pass, const nf_view *view);
+
 /* Whether a pointwise pass changes the layout. If so, `seen` is the same pass in columns, whose
  * tiles are runs along R0. */
 bool nf_view_transposed(const nf_gpu_device *device, const nf_pass *pass, nf_pass *seen);

@@ -13,7 +13,7 @@ enum {
     MEASURED_STRIP_BYTES = 256,
     NARROW_STRIP_BYTES = 128,
     NARROW_GROUP = 4,
-    TALL_ROWS = 4096,
+    TALL_ROWS = 1024,
     /* Tiles for each thread of a block that measures, to pay for its table. Blocks that apply take
      * one, so those that run together cover a short stretch of x. */
     MEASURED_TILES = 3,
@@ -90,9 +90,10 @@ static layout lay_out(const nf_pass *pass, bool given, int vector, int64_t threa
     }
 
     const int64_t bytes = nf_element_bytes(pass->x.dtype);
-    const int64_t strip_bytes = given                                       ? APPLIED_STRIP_BYTES
-                                : width < NARROW_GROUP && rows >= TALL_ROWS ? NARROW_STRIP_BYTES
-                                                                            : MEASURED_STRIP_BYTES;
+    const bool is_tall = rows >= TALL_ROWS;
+    const int64_t strip_bytes = given                             ? APPLIED_STRIP_BYTES
+                                : width < NARROW_GROUP && is_tall ? NARROW_STRIP_BYTES
+                                                                  : MEASURED_STRIP_BYTES;
     const int64_t wanted = nf_larger(strip_bytes / (vector * bytes), threads / useful_height);
     const int64_t max_height = nf_ceil_div(rows, vectors);
     l.lanes = strip_lanes(l.row_vectors, wanted, unit, max_height, threads);
@@ -154,7 +155,12 @@ nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool give
     launch->traits =
         nf_unit_traits(pass->size, NF_K1) | (has_whole_singles ? NF_TRAIT_DEPTH(1, 0) : 0);
     nf_launch *argument = &launch->argument;
-    argument->mode = given ? NF_MODE_GIVEN : parts > 1 ? NF_MODE_PARTIAL : NF_MODE_RESIDENT;
+    /* Strips of single values begin and end within sectors. The few blocks that hold tall ones
+     * would write so slowly that a launch of wide strips is worth a second read from memory. */
+    const bool applies_apart = vector == 1 && rows >= TALL_ROWS && nf_pass_applies(pass);
+    argument->mode = given                        ? NF_MODE_GIVEN
+                     : parts > 1 || applies_apart ? NF_MODE_PARTIAL
+                                                  : NF_MODE_RESIDENT;
     argument->flags = writes_runs ? NF_FLAG_RUNS : 0;
     argument->k1 = nf_divisor_of(pass->size[NF_K1]);
     argument->k2 = nf_divisor_of(l.row_vectors);

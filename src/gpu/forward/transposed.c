@@ -11,16 +11,25 @@ enum {
     PACKET_BYTES = 16
 };
 
-/* The axis along which a view that is scattered along R1 has runs, or else R1. */
-static int axis_of_runs(const nf_pass *pass, const nf_view *view)
+bool nf_is_scattered(const nf_view *view, int axis, int64_t length)
 {
-    if (!nf_is_floating(view->dtype) ||
-        view->stride[NF_R1] * nf_element_bytes(view->dtype) < SECTOR_BYTES)
-        return NF_R1;
+    return length >= SHORTEST_AXIS && nf_is_floating(view->dtype) &&
+           view->stride[axis] * nf_element_bytes(view->dtype) >= SECTOR_BYTES;
+}
+
+int nf_axis_of_runs(const nf_pass *pass, const nf_view *view)
+{
     int axis = NF_K0;
-    while (axis < NF_R1 && (view->stride[axis] != 1 || pass->size[axis] < SHORTEST_AXIS))
+    while (axis < NF_PASS_AXES && (view->stride[axis] != 1 || pass->size[axis] < SHORTEST_AXIS))
         axis++;
     return axis;
+}
+
+/* The same for a view that is scattered along R1; any other has none. */
+static int other_axis_of_runs(const nf_pass *pass, const nf_view *view)
+{
+    return nf_is_scattered(view, NF_R1, pass->size[NF_R1]) ? nf_axis_of_runs(pass, view)
+                                                           : NF_PASS_AXES;
 }
 
 bool nf_lies_in_packets(const nf_gpu_device *device, const nf_pass *pass, const nf_view *view,
@@ -51,13 +60,14 @@ static void swap_axes(nf_pass *pass, int a, int b)
 
 bool nf_view_transposed(const nf_gpu_device *device, const nf_pass *pass, nf_pass *seen)
 {
-    if (pass->statistic != NF_STAT_NONE || pass->size[NF_R1] < SHORTEST_AXIS)
+    if (pass->statistic != NF_STAT_NONE)
         return false;
     const nf_view *other_side = &pass->x;
-    int axis = axis_of_runs(pass, other_side);
-    for (int i = 0; i < pass->operand_count && axis == NF_R1; i++)
-        axis = axis_of_runs(pass, other_side = &pass->operands[i]);
-    if (axis == NF_R1 || nf_larger(pass->size[axis], pass->size[NF_R1]) >= NF_GPU_INDEX_LIMIT)
+    int axis = other_axis_of_runs(pass, other_side);
+    for (int i = 0; i < pass->operand_count && axis == NF_PASS_AXES; i++)
+        axis = other_axis_of_runs(pass, other_side = &pass->operands[i]);
+    if (axis == NF_PASS_AXES ||
+        nf_larger(pass->size[axis], pass->size[NF_R1]) >= NF_GPU_INDEX_LIMIT)
         return false;
 
     *seen = *pass;

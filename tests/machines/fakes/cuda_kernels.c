@@ -185,6 +185,12 @@ static bool expect_attribute(const CUlaunchConfig *c, const CUlaunchAttribute *a
                 "%s has %u blocks in clusters of %u", name, c->gridDimX, x);
 }
 
+static void digest(uint64_t word)
+{
+    const uint64_t mixed = (machine.launch_digest ^ word) * 0x9e3779b97f4a7c15U;
+    machine.launch_digest = mixed ^ mixed >> 29;
+}
+
 /* Every kernel takes one struct. The driver copies as many bytes as the cubin says. */
 static bool expect_argument(const kernel_limits *kernel, const void *argument)
 {
@@ -196,8 +202,10 @@ static bool expect_argument(const kernel_limits *kernel, const void *argument)
         machine.check_argument(kernel->name, bytes);
     memcpy(words, argument, bytes);
     bool valid = true;
-    for (size_t i = 0; i < bytes / sizeof *words; i++)
+    for (size_t i = 0; i < bytes / sizeof *words; i++) {
         valid = valid && expect_if_address(words[i], kernel->name);
+        digest(words[i]);
+    }
     return valid;
 }
 
@@ -210,6 +218,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     for (unsigned i = 0; i < config->numAttrs; i++)
         valid = valid && expect_attribute(config, &config->attrs[i], function);
     queue_work(config->hStream);
+    digest((uintptr_t)function ^ (uint64_t)config->gridDimX << 32 ^ config->blockDimX);
     machine.launches++;
     machine.compiled_launches += function->module->is_compiled;
     machine.last_launch_device = current_context()->device;

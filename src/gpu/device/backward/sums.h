@@ -1,4 +1,5 @@
-/* After the walk: the block folds each sum that its threads kept, and writes it to scratch. */
+/* After the walk: the block folds each sum that its threads kept, and writes it to scratch, or
+ * if it is complete to the gradient. */
 
 /* Whether a compiled kernel keeps S0 and S1. A team that holds its group has them at once. */
 enum { NF_KEEPS_GROUP_SUMS = !NF_ACROSS && (NF_MODE & NF_WORK_SUMS) };
@@ -7,6 +8,7 @@ enum { NF_KEEPS_GROUP_SUMS = !NF_ACROSS && (NF_MODE & NF_WORK_SUMS) };
 typedef struct nf_fold {
     nf_line line;
     nf_cursor to;
+    int format;
     bool collapses; /* each vector is summed to one value */
     int vectors;    /* 1 where the tile's vectors are summed too */
 } nf_fold;
@@ -18,6 +20,7 @@ NF_FN nf_fold fold_of(const nf_walker *w, int tensor, NF_SHARED float *shared)
     const bool along_run = NF_ACROSS && (format & NF_FORMAT_ALONG_RUN);
     nf_fold fold;
     fold.to = cursor_at(w, tensor, along_run ? w->seat : w->part, w->vectors);
+    fold.format = format;
     fold.collapses = NF_CODE_ACCESS(format) == NF_ACCESS_SCALAR;
     fold.vectors = NF_ACROSS && fold.to.delta != 0 ? NF_DEPTH : 1;
     fold.line.cell = shared + thread_index();
@@ -53,16 +56,16 @@ NF_BETWEEN_BARRIERS void write_sums(const nf_fold *fold)
 {
     const nf_line *line = &fold->line;
     const int vectors = line->count == 0 ? 0 : min(fold->vectors, fold->to.valid);
+    const int type = NF_CODE_TYPE(fold->format);
     NF_NO_UNROLL
     for (int j = line->rank; j < vectors; j += line->count) {
-        const nf_pointer to = fold->to.base + j * fold->to.delta;
         float totals[NF_VEC];
         if (fold->collapses) {
             add_heads(line, j, 1, totals);
-            store_value(NF_TYPE_F32, to, totals[0]);
+            store_value(type, fold->to.base + j * fold->to.delta, totals[0]);
         } else {
             add_heads(line, j * NF_VEC, NF_VEC, totals);
-            store_vector(NF_TYPE_F32, to, true, totals);
+            put(NF_CODE_ACCESS(fold->format), type, fold->to, j, totals);
         }
     }
 }
