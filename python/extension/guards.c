@@ -4,7 +4,20 @@
 
 /* In the order of that file's `_Op`. The first four make the next variable; the others are tests.
  */
-enum { ATTRIBUTE, OWN_ATTRIBUTE, ITEM, CALL, IS, TYPE_IS, EQUALS, IS_EMPTY, HAS, LACKS, OUTPUT };
+enum {
+    ATTRIBUTE,
+    OWN_ATTRIBUTE,
+    ITEM,
+    CALL,
+    IS,
+    TYPE_IS,
+    EQUALS,
+    IS_EMPTY,
+    HAS,
+    LACKS,
+    HAS_CODE,
+    OUTPUT
+};
 
 /* An operand is the index of a variable, or the complement of that of a constant. */
 typedef struct instruction {
@@ -38,6 +51,18 @@ static PyObject *load(int op, PyObject *a, PyObject *b)
     }
 }
 
+static int is_same(PyObject *object, void *wanted)
+{
+    return object == wanted;
+}
+
+/* Reading `__code__` would call every audit hook, and libraries install some. */
+static int has_code(PyObject *function, PyObject *code)
+{
+    const traverseproc traverse = (traverseproc)PyType_GetSlot(Py_TYPE(function), Py_tp_traverse);
+    return traverse && traverse(function, is_same, code) == 1;
+}
+
 /* 1 to go on, 0 if a test fails, and -1 with an exception. */
 static int execute(machine *m, int op, PyObject *a, PyObject *b)
 {
@@ -56,6 +81,8 @@ static int execute(machine *m, int op, PyObject *a, PyObject *b)
         const int has = PySequence_Contains(a, b);
         return has < 0 ? -1 : !has;
     }
+    case HAS_CODE:
+        return has_code(a, b);
     case OUTPUT:
         return PyList_Append(m->outputs, a) == 0 ? 1 : -1;
     default:

@@ -80,10 +80,16 @@ def test_linears_stay_with_pytorch_and_the_report_says_so(backward_calls: list[A
 
 
 def test_what_would_keep_more_than_pytorch_is_left_to_it(backward_calls: list[Any]) -> None:
-    for forward in (lambda m, x, r: F.silu(x, True), lambda m, x, r: (x + r - 1).sum(0)):
+    for forward in (lambda m, x, r: F.silu(x, True), lambda m, x, r: x + r - 1):
         fused = assert_trains_the_same(Model(forward), *leaves(2))
         assert "nothing to gain" in report(fused).left[0].reason
     assert not backward_calls
+
+
+def test_a_sum_of_terms_keeps_nothing(backward_calls: list[Any]) -> None:
+    fused = assert_trains_the_same(Model(lambda m, x, r: (x - r + 1).mean(0)), *leaves(2))
+    assert {call.steps for call in backward_calls} == {"sub add mean"}
+    assert kept_bytes(lambda: fused(*leaves(2))) == 0
 
 
 def test_tensors_are_freed_without_the_garbage_collector() -> None:

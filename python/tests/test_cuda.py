@@ -4,14 +4,16 @@ import contextlib
 import copy
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import models
 import normfuse as nf
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from normfuse.torch import SyncBatchNorm, fuse
-from support import assert_close
+from support import assert_close, assert_same_tensors, chains, fused_copy, module_with, randomized
 from torch import nn
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no CUDA device")
@@ -124,6 +126,36 @@ def nccl(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     dist.init_process_group("nccl", (tmp_path / "store").as_uri(), world_size=1, rank=0)
     yield
     dist.destroy_process_group()
+
+
+def test_a_call_that_recurs_follows_its_tensors() -> None:
+    """From the third call on, a chain's launches are those of the second, at other addresses."""
+
+    def forward(m: Any, x: torch.Tensor, r: torch.Tensor) -> torch.Tensor:
+        return F.silu(m.norm(x * r)) + r
+
+    model = randomized(module_with(forward, norm=nn.BatchNorm1d(24))).cuda()
+    fused, memory = fused_copy(model), torch.randn(1 << 20, device="cuda")
+    starts = [(0, 1 << 19)] * 3 + [(64, 1 << 18), (3, 1 << 19), (0, 0), (0, 8), (1 << 19, 0)] * 2
+    for pair in starts * 2:
+        results = []
+        for module in (fused, model):
+            x, r = (memory[at : at + 96000].view(4000, 24).detach().requires_grad_() for at in pair)
+            with torch.enable_grad():
+                y = module(x, r)
+                gradients = torch.autograd.grad(y, [x, r, *module.parameters()], y.detach().cos())
+            results.append([y, *gradients, module.norm.running_var])
+        assert_same_tensors(*results, 1e-3)
+        memory.normal_()
+    assert chains(fused) == ["mul batch_norm silu add"]
+
+
+def test_a_blocks_batch_norms_count_their_batches() -> None:
+    norms = {name: nn.BatchNorm1d(6) for name in "abc"}
+    model = fuse(module_with(lambda m, x: m.c(m.b(m.a(x).relu()).relu()), **norms).cuda())
+    for _ in range(3):
+        model(torch.randn(4, 6, device="cuda"))
+    assert [int(norm.num_batches_tracked) for norm in norms.values()] == [3, 3, 3]
 
 
 @pytest.mark.usefixtures("training", "nccl")

@@ -3,19 +3,21 @@
 import copy
 import inspect
 import logging
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
-from normfuse.torch import _backend, _worth, fuse, report, unfuse
+from normfuse.torch import _backend, _frames, fuse, report, unfuse
 from support import (
     Model,
     assert_close,
     assert_same_tensors,
     chains,
     fused_copy,
+    module_with,
     parameter,
     profiled,
     randomized,
@@ -102,8 +104,46 @@ def test_generate_with_a_cache(name: str, device: str) -> None:
     assert_same_tensors(generated(fused, device), generated(model, device), 1e-4)
     assert_all_ours(lambda: generated(fused, device))
     assert inspect.signature(fused.forward) == inspect.signature(model.forward)
-    residual_and_norm = [c for c in chains(fused) if c.startswith("add") and "_norm" in c]
+    residual_and_norm = [c for c in chains(fused) if re.search(r"add (to )?\w+_norm", c)]
     assert len(residual_and_norm) == 3
+
+
+@pytest.mark.parametrize("kind", ["growing", "sliding", "static"])
+def test_a_callers_cache_gets_what_it_would_have(kind: str, device: str) -> None:
+    model, ids = language_model("Mistral", layers=6).to(device), tokens(device)
+    model.config.sliding_window = 4 if kind == "sliding" else None
+    fused, results = fused_copy(model), []
+    for module in (fused, model):
+        options = {} if kind == "growing" else {"config": model.config}
+        is_static = kind == "static"
+        make = transformers.StaticCache if is_static else transformers.DynamicCache
+        cache = make(**options, **({"max_cache_len": 12} if is_static else {}))
+        layers = cache.layers
+        parts = ids.split([3, 1, 1, 1, 3], 1)
+        logits = [module(part, past_key_values=cache, use_cache=True).logits for part in parts]
+        assert cache.layers is layers and len(layers) == 6
+        results.append([*logits, *(t for layer in layers for t in (layer.keys, layer.values))])
+    assert_same_tensors(*results, 1e-4)
+    assert _frames.UNSHARED not in {entry.reason for entry in report(fused).left}
+
+
+def test_a_block_may_use_all_of_a_cache() -> None:
+    def forward(m: Any, x: Tensor, cache: Any) -> Tensor:
+        keys, _ = cache.update(x.tanh() * 2, x, m.layer_idx)
+        seen.append(copy.deepcopy(cache.layers) if m.layer_idx == 1 else None)
+        first = cache.layers[0].keys + cache.layers[-1].values
+        return (keys + first + sum(layer.keys for layer in cache.layers))[:, :, -1:].sigmoid()
+
+    def run(blocks: Any) -> Tensor:
+        x, cache = torch.linspace(-1, 1, 8).view(1, 2, 1, 4), transformers.DynamicCache()
+        for block in blocks:
+            x = block(x, cache)
+        assert type(cache.layers) is type(seen[-2]) is list and len(seen[-2]) == 2
+        return x
+
+    seen: list[Any] = []
+    blocks = nn.ModuleList(module_with(forward, layer_idx=index) for index in range(3))
+    assert_same_tensors([run(fused_copy(blocks))], [run(blocks)], 1e-5)
 
 
 def test_the_layers_share_their_graphs(monkeypatch: pytest.MonkeyPatch) -> None:
@@ -122,9 +162,8 @@ def test_an_encoder_and_a_decoder() -> None:
     fused = fused_copy(model)
     assert_same_tensors(first := generated(fused), generated(model), 1e-4)
     assert_all_ours(lambda: generated(fused))
-    # Layers that are cut at the cache, and whose norms are modules, now do without their graphs.
     assert all(map(torch.equal, generated(fused), first))
-    assert _worth.IN_PARTS in {entry.reason for entry in report(fused).left}
+    assert not any(entry.reason.startswith(_frames.CUT) for entry in report(fused).left)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -141,7 +180,7 @@ def test_checkpointed_layers_are_fused_and_run_twice(reentrant: bool, device: st
 
 @pytest.mark.parametrize("name", ["Llama", "Bert"])
 def test_the_loss_for_labels_is_a_chain(name: str, device: str) -> None:
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 64}
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 128}
     config = getattr(transformers, f"{name}Config")(intermediate_size=48, **sizes)
     kind = transformers.LlamaForCausalLM if name == "Llama" else transformers.BertForMaskedLM
     model = kind(config).to(device).eval()

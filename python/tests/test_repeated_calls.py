@@ -325,6 +325,7 @@ def test_a_call_is_not_judged_by_that_of_another_thread() -> None:
     for other in others:
         other.join()
     model(x)
+    others[-1].join()  # whose call is the latest
     assert chains(model) == ["mul gelu tanh"]
 
 

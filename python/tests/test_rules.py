@@ -20,6 +20,7 @@ LONE: list[tuple[Any, tuple[int, ...], bool, bool]] = [
     (nn.GELU(), (6,), False, False),
     (nn.Softmax(1), (6,), False, False),
     (nn.Softmax(1), (LONG,), True, False),
+    (nn.LogSoftmax(1), (6, 3), True, True),
     (nn.LayerNorm(6), (6,), True, True),
     (nn.GLU(1), (6, 3), True, True),
     (nn.GroupNorm(2, 4), (4, 3), True, True),
@@ -55,6 +56,16 @@ def test_a_softmax_into_another_dtype_is_ours_in_training(device: str) -> None:
     model = Model(lambda m, x: x.softmax(1, dtype=torch.float32))
     x = torch.randn(5, 6, device=device, dtype=torch.bfloat16)
     assert chains(assert_trains_the_same(model, x, tolerance=2e-2)) == ["softmax"]
+
+
+@pytest.mark.parametrize(("shape", "is_ours"), [((9,), False), ((9, 4), True), ((200,), True)])
+def test_a_lone_loss_of_few_classes_is_pytorchs_in_training(
+    shape: tuple[int, ...], is_ours: bool, device: str
+) -> None:
+    labels = torch.randint(9, (5, *shape[1:]), device=device)
+    model = Model(lambda m, x: F.cross_entropy(x, labels))
+    x = torch.randn(5, *shape, device=device)
+    assert bool(chains(assert_trains_the_same(model, x))) == is_ours
 
 
 def test_a_linear_is_pytorchs_where_that_has_tensor_cores(device: str) -> None:

@@ -78,6 +78,24 @@ def test_a_handler_gets_an_error_that_depends_on_values(forward: Any) -> None:
         assert_close(fused(x, index), model(x, index))
 
 
+def test_a_forward_with_a_handler_is_fused_until_an_error() -> None:
+    fused, x = fuse(with_norm(excepts)), torch.randn(4, 6)
+    for index, is_fused in ((1, True), (1, True), (9, False), (2, True)):
+        fused(x, torch.tensor([index]))
+        assert "layer_norm tanh" in chains(fused)
+        assert ("layer_norm" not in chains(fused)) == is_fused
+
+
+def test_a_write_before_a_handled_error_is_made_once() -> None:
+    def forward(self: Any, x: Tensor, index: Tensor) -> Tensor:
+        x.add_(1)
+        return excepts(self, x, index)
+
+    x = torch.zeros(4, 6)
+    assert_close(fuse(with_norm(forward))(x, torch.tensor([9])), torch.full((4, 6), 2.0))
+    assert_close(x, torch.ones(4, 6))
+
+
 def test_finally_runs_after_an_error() -> None:
     def forward(self: Any, x: Tensor, index: Tensor) -> Tensor:
         try:

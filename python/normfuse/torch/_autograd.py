@@ -211,7 +211,7 @@ class Tape:
         self._kept_inputs = list(operands)[bool(summands) :]
         self.kept = [*operands, *records]
         self.wholes: list[Whole] = []
-        self.transposes = False  # y is contiguous and x is not; then so is PyTorch's dx
+        self.transposes = False  # dx is contiguous, as y is, though x is not
         self._may_forget = _affine.may_be_affine(self.steps) if unread is None else bool(unread)
         self.is_convolution = any(name_of(step) == "conv_transpose2d" for step in steps)
 

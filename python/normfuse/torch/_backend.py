@@ -17,7 +17,6 @@ from normfuse import InvalidArgumentError
 from normfuse.torch import _private
 from normfuse.torch._functions import call_by_name, call_in_turn
 from normfuse.torch._inductor import spell_out
-from normfuse.torch._known import is_pytorchs, known_class
 from normfuse.torch._matcher import Matched, match
 from normfuse.torch._report import Report
 from normfuse.torch._slices import move_slices_up
@@ -49,20 +48,14 @@ def _qualified_name(source: str) -> str:
     return ".".join(word for word in words if word not in ("_modules", "forward", "__self__"))
 
 
-def _is_fused_alone(kind: Any) -> bool:
-    forward = getattr(kind, "forward", None)
-    return forward is not None and (not is_pytorchs(forward) or bool(known_class(kind, forward)))
-
-
 def match_graph(module: GraphModule, strict: bool) -> Matched:
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.nodes:
         if node.op in ("get_attr", "call_module"):
             node.meta["object"] = operator.attrgetter(node.target)(module)
-        for call, (source, kind) in node.meta.get("nn_module_stack", {}).items():
+        for source, _ in node.meta.get("nn_module_stack", {}).values():
             node.meta["module"] = _qualified_name(source)
-            node.meta.setdefault("part", call if _is_fused_alone(kind) else None)
         if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
             _restore_checkpoint(node, strict)
         elif node.target is call_by_name:

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from types import FunctionType
@@ -109,20 +108,3 @@ def runs_alone(module: Any) -> bool:
     return isinstance(module, SyncBatchNorm) or (
         isinstance(module, _private.BatchNormBase) and module.momentum is None and module.training
     )
-
-
-def cache_types() -> tuple[type, ...]:
-    """The KV caches of Transformers, which each layer addresses by its own index."""
-    cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", None)
-    return () if cache is None else (cache,)
-
-
-def cache_methods(arguments: Iterable[object]) -> list[Any]:
-    """These stay out of the graphs, which would else differ for each layer."""
-    return [
-        method
-        for cache in arguments
-        if isinstance(cache, cache_types())
-        for name, method in inspect.getmembers(type(cache), inspect.isfunction)
-        if not name.startswith("_")
-    ]

@@ -14,7 +14,7 @@ from normfuse.torch._lowering import POSITIONS, PRODUCTS, NoSingleChain
 from normfuse.torch._operations import IDLE, Operation
 from normfuse.torch._plan import MustBegin, Refusal, make_plan
 from normfuse.torch._private import allows_tf32, any_autocast, is_intercepted, is_transformed
-from normfuse.torch._report import Entry, InPart, place_of, running
+from normfuse.torch._report import Entry, place_of, running
 from normfuse.torch._rules import ALONE, changes_nothing, is_left, is_worth_fusing
 from normfuse.torch._tensors import (
     PLAIN_TYPES,
@@ -51,9 +51,7 @@ def _entry(operations: Sequence[Operation], reason: str = "") -> Entry:
     idle = [op for op in operations if op.name in (*IDLE, "copy") and changes_nothing(op)]
     work = [op for op in operations if op not in idle]
     shown = tuple(_SHOWN_AS.get(op.name, op.name) for op in work)
-    parts = {node.meta.get("part") for op in operations for node in op.nodes}
-    kind = InPart if len(parts) == 1 and all(parts) else Entry
-    return kind(place_of((work or operations)[0].result), shown, reason)
+    return Entry(place_of((work or operations)[0].result), shown, reason)
 
 
 class Chain:

@@ -12,9 +12,12 @@ import torch
 from torch.fx import GraphModule
 
 from normfuse.torch import _private
+from normfuse.torch._edits import example_of
+from normfuse.torch._operations import name_of
 from normfuse.torch._private_dynamo import Dynamo
 
 RANDOM = "it draws from Python's random numbers"
+HANDLES = "it handles exceptions, and a graph can't"
 
 _PYTORCH = str(Path(torch.__file__).parent)
 
@@ -42,13 +45,22 @@ def _lines_in_try(code: CodeType) -> Iterator[int | None]:
     yield from (i.positions.lineno for i in instructions if is_handled(i.offset))
 
 
-def _runs_in_try(graph: GraphModule, traced: list[CodeType]) -> bool:
+def runs_in_try(graph: GraphModule, traced: list[CodeType]) -> bool:
+    """Whether an error of the graph would have reached a handler of the forward's."""
     own = {code for code in traced if not code.co_filename.startswith(_PYTORCH + "/")}
     guarded = {(code.co_filename, str(line)) for code in own for line in _lines_in_try(code)}
     operations = (node for node in graph.graph.nodes if node.op.startswith("call"))
     return bool(guarded) and any(
         guarded.intersection(re.findall(r'File "(.+)", line (\d+)', node.stack_trace or ""))
         for node in operations
+    )
+
+
+def writes_inputs(graph: GraphModule) -> bool:
+    """Dynamo's examples count their writes, but for those of running statistics."""
+    examples = (example_of(node) for node in graph.graph.find_nodes(op="placeholder"))
+    return any(isinstance(x, torch.Tensor) and _private.is_written(x) for x in examples) or any(
+        name_of(node) in ("batch_norm", "instance_norm") for node in graph.graph.nodes
     )
 
 
@@ -62,8 +74,6 @@ def why_unfaithful(graph: GraphModule, dynamo: Dynamo) -> str:
         return "it switches a setting, which an error would leave switched"
     if dynamo.has_drawn():
         return RANDOM
-    if _runs_in_try(graph, dynamo.traced_code()):
-        return "it handles exceptions, and a graph can't"
     return ""
 
 

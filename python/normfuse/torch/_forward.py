@@ -16,7 +16,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from normfuse import UnsupportedError
-from normfuse.torch import _blocks, _clones, _frames, _known, _private, _recomputation
+from normfuse.torch import _blocks, _caches, _clones, _frames, _known, _private, _recomputation
 from normfuse.torch._functions import is_exporting_to_onnx
 from normfuse.torch._private import is_undisturbed, saved_tensor_hooks
 from normfuse.torch._recomputation import checkpointed
@@ -52,7 +52,9 @@ class Family:
         key = (function, _blocks.kind_of(module))
         if key not in self.frames or not self.frames[key].is_current():
             prepare = functools.partial(attach, family=self)
-            self.frames[key] = _frames.Frames(function, self.strict, prepare, self.apart)
+            self.frames[key] = _frames.Frames(
+                function, self.strict, prepare, self.apart, _caches.path_to_index(module)
+            )
         return self.frames[key]
 
 
@@ -78,7 +80,6 @@ def _make_forward(kind: type[nn.Module], own: Any) -> Any:
     """It stands for `own`, which another tool has bound to the instance, or for the class's."""
     # Dynamo can't look into a class that is marked allow_in_graph, but can into a subclass.
     readable = type(kind.__name__, (kind,), {}) if _private.is_allowed_in_graph(kind) else None
-    caches = _blocks.cache_types()
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
@@ -90,9 +91,7 @@ def _make_forward(kind: type[nn.Module], own: Any) -> Any:
         if not _in_dynamo.is_for_fuse():
             if _in_dynamo.can_emit(self, function):
                 return _in_dynamo.emit(self, *args, **kwargs)
-        elif _ends_graph(self, (*args, *kwargs.values()), caches) or (
-            _in_dynamo.is_around_blocks() and _in_dynamo.holds_blocks(kind)
-        ):
+        elif _ends_graph(self) or (_in_dynamo.is_around_blocks() and _in_dynamo.holds_blocks(kind)):
             _private.graph_break()
         return function(self, *args, **kwargs)
 
@@ -103,15 +102,13 @@ def _make_forward(kind: type[nn.Module], own: Any) -> Any:
     return made
 
 
-def _ends_graph(module: nn.Module, arguments: tuple[Any, ...], caches: tuple[type, ...]) -> bool:
+def _ends_graph(module: nn.Module) -> bool:
     """Hooks must run as Python at each call, on real tensors. The others would end it anyway."""
     from normfuse.torch import _in_dynamo
 
     if _private.has_hooks(module) or _blocks.runs_alone(module):
         return True
-    if _in_dynamo.runs_apart(type(module)) and module.training:
-        return True
-    return bool(caches) and any(isinstance(value, caches) for value in arguments)
+    return _in_dynamo.runs_apart(type(module)) and module.training
 
 
 def _is_ours(value: Any) -> bool:
@@ -262,11 +259,11 @@ def _enter(module: nn.Module, function: Any, args: tuple[Any, ...], kwargs: dict
     route = state.routes.get(function)
     if route is None:
         route = state.routes[function] = _make_route(module, state, function)
-    if state.worth is None or torch.is_grad_enabled():
+    if (worth := state.worth) is None or torch.is_grad_enabled():
         return route(module, *args, **kwargs)
 
     kind = (function, kind_of_call(module, args, kwargs))
-    log = state.worth.verdicts.get(kind)
+    log = worth.verdicts.get(kind)
     if log == [] or not is_undisturbed() or checkpointed.run or saved_tensor_hooks(True):
         return route(module, *args, **kwargs)
     if log is not None:
@@ -274,8 +271,9 @@ def _enter(module: nn.Module, function: Any, args: tuple[Any, ...], kwargs: dict
         return function(module, *args, **kwargs)
     before, result = running.ended, route(module, *args, **kwargs)
     owner, log = running.ended
-    if running.ended is not before and owner == id(state):  # or a decorator has answered
-        state.worth.judge(kind, log)
+    has_run = running.ended is not before and owner == id(state)  # or a decorator has answered
+    if has_run and worth.judge(kind, log) and _private.children(module):
+        state.worth = None  # a block's frames know their idle calls too, if more slowly
     return result
 
 

@@ -19,11 +19,12 @@ from torch import nn
 from torch.fx import GraphModule
 
 from normfuse import UnsupportedError
-from normfuse.torch import _backend, _blocks, _fidelity, _guards, _private, _recomputation
+from normfuse.torch import _backend, _blocks, _caches, _fidelity, _guards, _private, _recomputation
 from normfuse.torch._clones import clone
 from normfuse.torch._known import is_pytorchs
 from normfuse.torch._private_dynamo import Dynamo
 from normfuse.torch._report import running, whole_forward
+from normfuse.torch._shortcuts import Shortcuts
 from normfuse.torch._tensors import PLAIN_TYPES, autocast_state, warn_once
 
 # For one frame in one mode. Beyond these, compiling costs more than it gains: something changes at
@@ -32,7 +33,6 @@ _MAX_GRAPHS = 8
 
 DIFFERS = "its rate differs from block to block"
 CUT = "a part runs as Python"
-CACHED = "it uses a KV cache"
 NOTHING = "it has nothing to fuse"
 UNSHARED = "each block of its kind would need graphs of its own"
 
@@ -57,8 +57,10 @@ class _Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     refusals: dict[object, str]  # they count if the call succeeds
+    shown: Sequence[_caches.Shown] = ()
     gains: bool = False  # whether the latest compilation found a chain, or leads to another frame
     graph: object = None  # the function that it made
+    is_cut: bool = False  # whether that ends before the frame does
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -73,6 +75,10 @@ class _Call:
 
 class _Hooked(Exception):
     """The frame, which has not begun, belongs with the graphs for blocks that have hooks."""
+
+
+class _Failed(Exception):
+    """A graph has raised an error that its Python may handle, and the call has had no effect."""
 
 
 class _Thread(threading.local):
@@ -117,8 +123,6 @@ def _why_cut(call: _Call, dynamos: str | None) -> str:
     for name, part in call.module.named_modules():
         if type(part) in call.frames.apart and part.training:
             return f"the rate of {name} differs from block to block"
-    if _blocks.cache_methods(call.arguments):
-        return CACHED
     return f"Dynamo can't trace it: {_first_line(dynamos)}" if dynamos else "Dynamo can't trace it"
 
 
@@ -132,13 +136,23 @@ def _compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     _guards.lighten(compiler.dynamo.guards())
     matched = _backend.match_graph(graph, call.frames.strict)
     function, left = _fidelity.restoring_modes(graph, matched.function), matched.left
+    # Dynamo leaves the side effects of Python until after the graph.
+    is_handled = _fidelity.runs_in_try(graph, compiler.dynamo.traced_code())
+    if is_handled and (_thread.compiling is not call.frames.code or _fidelity.writes_inputs(graph)):
+        raise UnsupportedError(_fidelity.HANDLES)
     reason = _private.break_reason(graph)
+    call.is_cut = reason is not None
     call.gains = bool(matched.chains) or reason is not None
     if reason is not None or _thread.compiling is not call.frames.code:
         left = [*left, whole_forward(f"{CUT}, since {_why_cut(call, reason)}")]
 
     def run(*values: Any) -> Any:
-        result = function(*values)
+        try:
+            result = function(*values)
+        except Exception as error:
+            if is_handled and not _private.ends_recomputation(error):
+                raise _Failed from error
+            raise
         running.log.extend(left)
         return result
 
@@ -175,7 +189,9 @@ class _Compiler:
             return self.dynamo.as_python(frame)
         result = call.frames.convert(call, frame, cache is None, lambda c: c(frame, cache, state))
         if not isinstance(result, str):
-            self.dynamo.shorten(frame, result, call.graph, self._callback_for)
+            resumes = self.dynamo.shorten(frame, result, call.graph, self._callback_for)
+            if code is call.frames.code and (resumes or not call.is_cut):
+                call.frames.shortcuts.add(self.dynamo.compiled(frame, result), resumes)
             return result
         call.frames.leave(call.module, result, is_whole=code is call.frames.code)
         return self.dynamo.as_python(frame)
@@ -194,16 +210,23 @@ class Frames:
     """The graphs of one forward, for the blocks of one kind."""
 
     def __init__(
-        self, function: Any, strict: bool, prepare: Callable[[nn.Module], None], apart: set[type]
+        self,
+        function: Any,
+        strict: bool,
+        prepare: Callable[[nn.Module], None],
+        apart: set[type],
+        path_to_index: list[str] | None,
     ) -> None:
         self.function = function
         self.strict = strict
         self.prepare = prepare  # makes a module with hooks end the graph that calls it
         self.apart = apart  # the classes of the layers that end a graph in training
+        self.path_to_index = path_to_index  # None unless the blocks are layers of a KV cache
         own = _in_own_frame(function)
         # Dynamo remembers by name which sizes vary, and those of another kind say nothing of ours.
         self.clone = clone(own, f"{own.__code__.co_name}_{next(_serial)}")
         self.code = self.clone.__code__
+        self.shortcuts = Shortcuts(self.clone)
         self._cloned = (own, own.__code__, own.__defaults__, own.__kwdefaults__)
         self.graphs: dict[int, dict[object, list[int]]] = {}  # by code and mode, the blocks' ids
         self.refusals: dict[object, str] = {}
@@ -262,7 +285,8 @@ class Frames:
         if is_empty:  # also after torch.compiler.reset()
             self.graphs.pop(id(code), None)
         first = (tensors[0].dtype, tensors[0].device) if tensors else None
-        mode = (refusal, torch.is_inference_mode_enabled(), autocast_state(), first)
+        cached = _caches.states_of(call.shown)
+        mode = (refusal, torch.is_inference_mode_enabled(), autocast_state(), first, cached)
         blocks = self.graphs.get(id(code), {}).get(mode, [])
         if not self.strict and len(blocks) >= _MAX_GRAPHS:
             return "its arguments or attributes change too often for compiling to pay"
@@ -271,7 +295,7 @@ class Frames:
 
         for part in hooked.values():
             self.prepare(part)
-        call.gains = True
+        call.gains = call.is_cut = True
         result = self._compile(call, code, run)
         if isinstance(result, str):
             call.refusals[refusal] = result
@@ -291,7 +315,9 @@ class Frames:
         is_whole = self.strict and not any(map(_blocks.runs_alone, call.module.modules()))
         outer, _thread.compiling = _thread.compiling, code
         try:
-            with compiler.dynamo.compiling(_blocks.cache_methods(call.arguments)):
+            with compiler.dynamo.compiling(
+                _caches.VARYING if self.path_to_index is not None else ()
+            ):
                 result = run(compiler.converters[is_whole])
             if result is None:
                 return _why_cut(call, None)
@@ -303,31 +329,55 @@ class Frames:
             _thread.compiling = outer
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        compiler = _compiler()
+        if self.with_hooks is not None and _blocks.hooked_parts(module):
+            return self.with_hooks.call(module, args, kwargs)
+        path = self.path_to_index
+        shown = () if path is None else _caches.show_own_layer(module, path, args, kwargs)
+        try:
+            has_missed = self.misses and (id(self.code), id(module)) in self.misses
+            found = None if has_missed else self.shortcuts.find(module, args, kwargs)
+            if found and not found.resumes:
+                return found.function(module, *args, **kwargs)
+            call = _Call(self, module, args, kwargs, {}, shown)
+            return self._attend(call, found.function) if found else self._evaluate(call)
+        except _Failed:
+            pass
+        finally:
+            if shown:
+                _caches.restore(shown)
+        _recomputation.note_python()
+        running.log.append(whole_forward(_fidelity.HANDLES))
+        return self.function(module, *args, **kwargs)
+
+    def _evaluate(self, call: _Call) -> Any:
+        """Runs the clone under Dynamo's frame evaluation, unless that is known to be no use."""
+        compiler, module, args, kwargs = _compiler(), call.module, call.args, call.kwargs
         if isinstance(compiler, str):
             self.leave(module, compiler)
             warn_once(compiler)
             return self.function(module, *args, **kwargs)
-        if self.with_hooks is not None and _blocks.hooked_parts(module):
-            return self.with_hooks.call(module, args, kwargs)
-        call = _Call(self, module, args, kwargs, {})
         # With nothing to look up, Dynamo can be passed by.
         reason = None if self.graphs else self.refusals.get((id(self.code), call.modes))
         if reason or (self.misses and (reason := self.known_miss(call, self.code))):
             self.leave(module, reason)
             return self.function(module, *args, **kwargs)
 
+        try:
+            return self._attend(
+                call, compiler.dynamo.with_callback(self.clone, lambda _: compiler.callback)
+            )
+        except _Hooked:
+            with_hooks = Frames(
+                self.function, self.strict, self.prepare, self.apart, self.path_to_index
+            )
+            with_hooks.is_for_hooks, self.with_hooks = True, with_hooks
+            return with_hooks._evaluate(_Call(with_hooks, module, args, kwargs, {}, call.shown))
+
+    def _attend(self, call: _Call, function: Callable[..., Any]) -> Any:
+        """Makes the call, in which Dynamo's callback may meet frames."""
         outer, _thread.call = _thread.call, call
         try:
-            previous = compiler.dynamo.set_callback(compiler.callback)
-            try:
-                result = self.clone(module, *args, **kwargs)
-            finally:
-                compiler.dynamo.set_callback(previous)
-        except _Hooked:
-            with_hooks = Frames(self.function, self.strict, self.prepare, self.apart)
-            with_hooks.is_for_hooks, self.with_hooks = True, with_hooks
-            return with_hooks.call(module, args, kwargs)
+            result = function(call.module, *call.args, **call.kwargs)
         finally:
             _thread.call = outer
         if call.refusals:

@@ -41,7 +41,7 @@ _OURS = re.compile(
 _CELL = re.compile(r"(.*\.forward)(\.__func__)?\.__closure__\[\d+\]\.cell_contents(\[\d+\])?")
 
 _ROOT = "L['self']"
-_READERS = {"type": type, "list": list, "dict.keys": dict.keys}
+_READERS = {"list": list, "dict.keys": dict.keys}
 _DICTS = (dict, OrderedDict)
 _TABLES = (*_DICTS, MappingProxyType)
 
@@ -74,7 +74,8 @@ class _Op(enum.IntEnum):
     IS_EMPTY = 7
     HAS = 8
     LACKS = 9
-    OUTPUT = 10
+    HAS_CODE = 10
+    OUTPUT = 11
 
 
 _MEANINGS: dict[_Op, Callable[[Any, Any], Any]] = {
@@ -88,6 +89,7 @@ _MEANINGS: dict[_Op, Callable[[Any, Any], Any]] = {
     _Op.IS_EMPTY: lambda a, _: not a,
     _Op.HAS: operator.contains,
     _Op.LACKS: lambda a, b: b not in a,
+    _Op.HAS_CODE: lambda a, b: a.__code__ is b,
 }
 
 
@@ -101,6 +103,7 @@ class _Program:
         self.operands: dict[int, int] = {}  # by a constant's id
         self.instructions: dict[tuple[_Op, int, int], int] = {}  # with the variable that each makes
         self.tensors: dict[int, int] = {}  # by id
+        self.proxies: dict[int, object] = {}  # of each class's attributes, by its id
 
     def constant(self, value: object) -> int:
         value = sys.intern(value) if type(value) is str else value
@@ -114,6 +117,8 @@ class _Program:
 
     def emit(self, op: _Op, a: int, b: int = 0) -> int:
         """Adds an instruction unless it is there. A test must pass now."""
+        if op is _Op.IS and a == b:
+            return a
         if (op, a, b) not in self.instructions:
             try:
                 result = _MEANINGS[op](self.value(a), self.value(b))
@@ -129,6 +134,11 @@ class _Program:
     def apply(self, op: _Op, a: int, constant: object) -> int:
         return self.emit(op, a, self.constant(constant))
 
+    def fixed(self, x: int) -> int:
+        """Requires this very object. What follows from it is then the same wherever it is met."""
+        self.apply(_Op.IS, x, self.value(x))
+        return self.constant(self.value(x))
+
     def _operand(self, node: ast.expr) -> int:
         match node:
             case ast.Constant(value):
@@ -139,6 +149,10 @@ class _Program:
                 return 0
             case ast.Call(ast.Name("dict"), [ast.Attribute(_, "__dict__") as attributes], []):
                 return self._operand(attributes)
+            case ast.Call(ast.Name("type"), [base], []):
+                kind = type(self.value(x := self._operand(base)))
+                self.apply(_Op.TYPE_IS, x, kind)
+                return self.constant(kind)
             case ast.Attribute(base, name):
                 return self._attribute(self._operand(base), name)
             case ast.Subscript(base, key):
@@ -155,12 +169,24 @@ class _Program:
         table = self._operand(base)
         if type(self.value(table)) not in kinds:  # might insert the key
             raise _Unusual
-        return self.emit(_Op.ITEM, table, self._operand(key))
+        index = self._operand(key)
+        if type(self.value(table)) is tuple and table < 0 and index < 0:
+            return self.constant(self.value(table)[self.value(index)])
+        return self.emit(_Op.ITEM, table, index)
 
     def _attribute(self, owner: int, name: str) -> int:
         """As Dynamo does, it looks in a module's dict, since a class with `__getattr__` is slow."""
         value = self.value(owner)
         kind: Any = type(value)
+        if kind is FunctionType and name == "__code__":  # to read it would call the audit hooks
+            self.apply(_Op.TYPE_IS, owner, FunctionType)
+            self.apply(_Op.HAS_CODE, owner, value.__code__)
+            return self.constant(value.__code__)
+        if isinstance(value, type) and name == "__mro__":
+            return self.fixed(self.apply(_Op.ATTRIBUTE, self.fixed(owner), name))
+        if isinstance(value, type) and name == "__dict__":
+            self.fixed(owner)
+            return self.constant(self.proxies.setdefault(id(value), vars(value)))
         if isinstance(value, nn.Module) and kind.__getattribute__ is object.__getattribute__:
             if name == "__dict__":
                 return self.apply(_Op.OWN_ATTRIBUTE, owner, name)
@@ -171,15 +197,12 @@ class _Program:
 
     def variable(self, expression: str) -> int:
         try:
-            operand = self._operand(ast.parse(expression, mode="eval").body)
-        except SyntaxError as error:
+            return self._operand(ast.parse(expression, mode="eval").body)
+        except (SyntaxError, IndexError) as error:
             raise _Unusual from error
-        if operand < 0:
-            raise _Unusual
-        return operand
 
     def require_keys(self, x: int) -> None:
-        table = self.values[x]
+        table = self.value(x)
         if type(table) not in _DICTS or not all(type(key) is str for key in table):
             raise _Unusual
         self.apply(_Op.TYPE_IS, x, type(table))
@@ -189,12 +212,12 @@ class _Program:
             self.emit(_Op.IS_EMPTY, x)
 
     def _require(self, guard: Guard, x: int) -> None:
-        value, kind, options = self.values[x], guard.kind.removesuffix("_MATCH"), guard.options
+        value, kind, options = self.value(x), guard.kind.removesuffix("_MATCH"), guard.options
         is_lookup = kind in ("DICT_CONTAINS", "DICT_NOT_CONTAINS") and type(value) in _TABLES
         if kind == "TYPE":
             self.apply(_Op.TYPE_IS, x, type(value))
         elif kind == "CLOSURE" and type(value) is FunctionType:
-            self.apply(_Op.IS, self._attribute(x, "__code__"), value.__code__)
+            self._attribute(x, "__code__")
         elif kind in (*_BY_IDENTITY, "CONSTANT") and isinstance(value, _LASTING):
             self.apply(_Op.IS, x, value)
         elif kind in ("CONSTANT", "EQUALS") and _is_literal(value):
@@ -219,7 +242,7 @@ class _Program:
         """Whether the program now checks all that the guard would."""
         try:
             x = self.variable(guard.name)
-            value = self.values[x]
+            value = self.value(x)
             if guard.is_static and type(value) in PLAIN_TYPES and id(value) not in self.tensors:
                 self.tensors[id(value)] = x
             else:
@@ -231,7 +254,7 @@ class _Program:
     def finish(self) -> Callable[[Any], bool]:
         """The function of the module. Nothing holds the module or its tensors afterwards."""
         tensors = list(self.tensors.values())
-        match = self.for_tensors([self.values[x] for x in tensors])
+        match = self.for_tensors([self.value(x) for x in tensors])
         instructions = [*self.instructions, *((_Op.OUTPUT, x, 0) for x in tensors)]
         code = array("i", itertools.chain(*instructions)).tobytes()
         self.values.clear()

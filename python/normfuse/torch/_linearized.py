@@ -74,7 +74,7 @@ def by_result(steps: Sequence[Step], y: Value, in_place: bool) -> list[Step] | N
 
 class Backward(NamedTuple):
     steps: list[Step]
-    unread: frozenset[int]  # the slots of y's shape that the steps name, but whose values are idle
+    unread: frozenset[int]  # the large inputs that the steps name, but whose values are idle
     addends: tuple[int, ...]  # those whose gradient is dy itself, which the steps leave out
 
 
@@ -108,7 +108,7 @@ def simplify(
             del remaining[index]
             addends += [term.slot] if term.slot in varying else []
     named = [x, *(value for step in remaining for _, value in arrays_of(step))]
-    unread = frozenset(v.slot for v in named if v.slot in idle and v.shape == y.shape)
+    unread = frozenset(v.slot for v in named if v.slot in idle and v.shape in (x.shape, y.shape))
     return Backward(remaining, unread, tuple(addends))
 
 

@@ -218,7 +218,7 @@ def match(graph: Graph, *, strict: bool) -> Matched:
         _left(node, node in operations)
         for node in nodes
         if node not in taken and _operations.is_computation(node) and node.op != "call_module"
-        if "is_fused" not in node.meta  # a checkpoint, whose body has been matched
+        if "is_fused" not in node.meta  # as a checkpoint, whose body has been matched
         if node not in operations or not _is_silent(operations[node])
     ]
     if strict and left:

@@ -114,7 +114,7 @@ def read_operation(node: Node) -> Operation | None:
     if parts := node.meta.get("extreme"):  # its call, and the items that are taken of the result
         call = read_call(parts[0])
         return call and Operation(call.name, call.arguments, parts)
-    call = read_call(node) if is_tensor(node) and not _only_counts(node) else None
+    call = read_call(node) if is_tensor(node) and not only_counts(node) else None
     if call is None:
         return None
     name, arguments, in_place = call
@@ -182,7 +182,7 @@ def is_tensor(node: Node) -> bool:
     return bool(node.meta["is_tensor"])
 
 
-def _only_counts(node: Node) -> bool:
+def only_counts(node: Node) -> bool:
     """Whether it adds to an integer input that nothing reads, as a BatchNorm counts its batches."""
     counter = node.args[0] if node.target == "add_" and not node.users else None
     return (
@@ -204,7 +204,7 @@ def _unwraps_number(node: Node) -> bool:
 
 def ignores_contents(node: Node) -> bool:
     """Whether the node reads no elements of a tensor that anything else uses."""
-    if node.op in ("placeholder", "get_attr") or _only_counts(node) or _unwraps_number(node):
+    if node.op in ("placeholder", "get_attr") or only_counts(node) or _unwraps_number(node):
         return True
     if node.target is draw_seed:
         return True

@@ -128,6 +128,11 @@ def is_batched(gradient: torch.Tensor) -> bool:
     return bool(_is_batched(gradient))
 
 
+def is_written(tensor: torch.Tensor) -> bool:
+    """Whether it may have changed since it was made."""
+    return tensor.is_inference() or getattr(tensor, "_version", 1) > 0
+
+
 def is_lazily_zero(gradient: torch.Tensor) -> bool:
     return bool(_is_zero(gradient))
 
@@ -138,6 +143,11 @@ _has_forward_grad = _need("torch._C:_is_fwd_grad_enabled")
 _running_node = _need("torch._C:_current_autograd_node")
 _backward_id = _need("torch._C:_current_graph_task_id")
 next_node_number: Callable[[], int] = _need("torch._C:_autograd._get_sequence_nr")
+
+
+def ends_recomputation(error: Exception) -> bool:
+    """Whether it is how a checkpoint leaves its second run, once that has saved all it needs."""
+    return type(error).__module__ == "torch.utils.checkpoint" and "Stop" in type(error).__name__
 
 
 def is_in_function_forward() -> bool:
@@ -228,6 +238,8 @@ def check_rank(norm: Any, input: torch.Tensor) -> None:
     """Raises the error of a BatchNorm's or InstanceNorm's class."""
     norm._check_input_dim(None, input)
 
+
+add_to_each: Callable[[list[torch.Tensor], int], None] = _need("torch:_foreach_add_")
 
 # What torch.nn.functional calls, and Dynamo records in its place.
 NATIVE_FUNCTIONS: dict[str, Any] = getattr(find("torch._C:_nn"), "__dict__", {})

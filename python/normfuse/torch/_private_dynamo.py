@@ -1,10 +1,13 @@
 """The private names by which `fuse` drives Dynamo: its frame evaluation and its guards."""
 
 import contextlib
+import functools
+import inspect
+import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -33,6 +36,13 @@ _FOR_OTHER_BACK_ENDS = ("AUTOGRAD_SAVED_TENSORS_HOOKS", "FX_ANNOTATION")
 
 # `fuse` looks for global hooks before a graph, and a hook with keywords is in a second table too.
 _IDLE_HOOKS = re.compile(r"\._global_(forward|backward)(_pre)?_hooks$|_hooks_with_kwargs$")
+
+
+# The global by which Dynamo's code reads a size that varies, and what takes its place.
+_HELPERS = "__import_torch_dot__dynamo_dot_utils"
+_BARE_HELPERS = f"{_HELPERS}_bare"
+
+_manager_of = operator.attrgetter("guard_manager")
 
 
 @dataclass(eq=False)
@@ -95,6 +105,20 @@ class Guards:
         self._output.guards.add(beside.own.originating_source.make_guard(install))
 
 
+class Compiled:
+    """The code that Dynamo has made of a frame, and check(locals), the test of its guards."""
+
+    __slots__ = ("_entries", "_manager", "check", "code")
+
+    def __init__(self, code: CodeType, manager: Any, entries: Callable[[], list[Any]]) -> None:
+        self.code, self._manager, self._entries = code, manager, entries
+        self.check: Callable[[dict[str, Any]], bool] = self._manager.root.check
+
+    def is_alive(self) -> bool:
+        """False after torch.compiler.reset(), or the end of an object whose address it checks."""
+        return self._manager in map(_manager_of, self._entries())
+
+
 def _name_of(source: Any) -> str:
     return str(source.name() if callable(source.name) else source.name)
 
@@ -117,7 +141,8 @@ class Dynamo:
             return found
 
         self._optimize = need(":optimize")
-        self.set_callback: Callable[[Any], Any] = need(".eval_frame:set_eval_frame")
+        self._set_callback: Callable[[Any], Any] = need(".eval_frame:set_eval_frame")
+        self._entries = need(".eval_frame:_debug_get_cache_entry_list")
         self._config = need(":config")
         self._lock = need(".convert_frame:compile_lock")
         self._translator = need(".symbolic_convert:InstructionTranslator.current_tx")
@@ -155,13 +180,15 @@ class Dynamo:
 
     def shorten(
         self, frame: Any, result: Any, graph: object, callback_for: Callable[[CodeType], Any]
-    ) -> None:
+    ) -> bool:
         """Spares the code that Dynamo has made of a frame two costs of each call.
 
         Dynamo's wrapper around `graph`, which must be `never_compile`, goes. And what is called at
         a break runs without the callback, since to ask it takes longer than a module's call. A
         frame that resumes after the break gets callback_for(its code), which may be None.
+        Gives whether there is such a frame.
         """
+        resumes = False
         code, names = frame.f_code, frame.f_globals
         # The functions that resume a closure are made at each call, and can't be given a wrapper.
         resumes_by_name = not code.co_freevars and not code.co_cellvars
@@ -171,21 +198,36 @@ class Dynamo:
                 is_ours = getattr(value, "_torchdynamo_orig_callable", None) is graph
                 names[name] = graph if is_ours else value
             elif resumes_by_name and _is_resuming(value):
-                names[name] = self._with_callback(value, callback_for)
+                names[name] = self.with_callback(value, callback_for)
                 result.frame_exec_strategy = Strategy(Action.DEFAULT, Action.SKIP)
+                resumes = True
+        return resumes
 
-    def _with_callback(self, function: Any, callback_for: Any) -> Callable[..., Any]:
-        set_callback, code = self.set_callback, function.__code__
+    def with_callback(self, function: Any, callback_for: Any) -> Callable[..., Any]:
+        """The function, under callback_for(its code)."""
+        set_callback, code = self._set_callback, function.__code__
 
-        def resume(*arguments: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
             previous = set_callback(callback_for(code))
             try:
-                return function(*arguments)
+                return function(*args, **kwargs)
             finally:
                 set_callback(previous)
 
-        never_compile(resume.__code__)
-        return resume
+        never_compile(run.__code__)
+        return run
+
+    def compiled(self, frame: Any, result: Any) -> Compiled:
+        """Its code is for a call without a callback, where Dynamo's helpers need no wrappers."""
+        code, names = result.guarded_code.code, frame.f_globals
+        if _HELPERS in code.co_names:
+            bare = vars(names.setdefault(_BARE_HELPERS, SimpleNamespace()))
+            helpers = vars(names[_HELPERS])
+            bare |= {n: inspect.unwrap(helpers[n]) for n in code.co_names if n in helpers}
+            renamed = (_BARE_HELPERS if name == _HELPERS else name for name in code.co_names)
+            code = code.replace(co_names=tuple(renamed))
+        entries = functools.partial(self._entries, frame.f_code)
+        return Compiled(code, result.guarded_code.guard_manager, entries)
 
     def guards(self) -> Guards:
         return Guards(self._translator().output, self._tensor_guards)
@@ -213,20 +255,12 @@ class Dynamo:
         return convert
 
     @contextlib.contextmanager
-    def compiling(self, methods: list[Any]) -> Iterator[None]:
-        """Our settings, and a graph break at each of a cache's methods, for one compilation.
+    def compiling(self, varying: Sequence[str]) -> Iterator[None]:
+        """Our settings, for one compilation. Dynamo's lock keeps all others from meeting them.
 
-        The layer's index, which those take, is a variable from the start. Dynamo's lock keeps every
-        other compilation from meeting any of this.
+        The numbers and sizes whose names match one of `varying` are variables from the start.
         """
-        index = {"dynamic_sources": "L['self'].layer_idx"} if methods else {}
         public: Any = torch.compiler.config
-        with self._lock, self._config.patch(self._settings), public.patch(index):
-            marked = [f for f in methods if not hasattr(f, "_torchdynamo_disable")]
-            for function in marked:
-                function._torchdynamo_disable = True
-            try:
-                yield
-            finally:
-                for function in marked:
-                    del function._torchdynamo_disable
+        sources = ",".join(filter(None, (public.dynamic_sources, *varying)))
+        with self._lock, self._config.patch(self._settings), public.patch(dynamic_sources=sources):
+            yield

@@ -21,10 +21,6 @@ class Entry:
         return f"{', '.join(self.operations)} in {self.module or 'the model'}{reason}"
 
 
-class InPart(Entry):
-    """A chain that lies wholly within one call of a child, which would form it alone too."""
-
-
 @dataclass(frozen=True)
 class Report:
     fused: list[Entry] = field(default_factory=list)

@@ -29,9 +29,11 @@ from normfuse.torch._operations import (
     BOOKKEEPING,
     is_python_operator,
     is_tensor,
+    only_counts,
     read_operation,
 )
 from normfuse.torch._permutations import move_permutations_down
+from normfuse.torch._private import add_to_each
 from normfuse.torch._products import sort_products
 from normfuse.torch._rotations import rewrite_rotation
 from normfuse.torch._rules import changes_nothing, device_of
@@ -231,6 +233,16 @@ def _erase_unused_sizes(graph: Graph) -> None:
             graph.erase_node(node)
 
 
+def _count_together(graph: Graph) -> None:
+    """BatchNorms count their batches in one launch, and not in one each."""
+    counts = [n for n in graph.nodes if only_counts(n) and n.args[1:] == (1,) and not n.kwargs]
+    counters = [node.args[0] for node in counts]
+    if len(set(counters)) == len(counters) > 1 and all(example_of(c).is_cuda for c in counters):
+        with graph.inserting_before(next(iter(reversed(graph.nodes)))):
+            graph.call_function(add_to_each, (counters, 1)).meta["is_fused"] = True
+        erase_unused(counts)
+
+
 def rewrite(graph: Graph, strict: bool) -> None:
     for node in [] if strict else list(graph.nodes):
         spell_as_linear(graph, node)
@@ -245,6 +257,7 @@ def rewrite(graph: Graph, strict: bool) -> None:
         _find_cast_to_8_bits(node)
         _skip_copy(graph, node)
     _erase_unused_sizes(graph)
+    _count_together(graph)
     move_views_up(graph)
     move_splits_up(graph)
     for node in list(graph.nodes):

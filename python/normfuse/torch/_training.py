@@ -29,9 +29,8 @@ from normfuse.torch._schedule import Value
 from normfuse.torch._wholes import Whole
 
 # For these PyTorch needs nothing large; and for these the result, which the next layer keeps.
-_KEEP_NOTHING = frozenset(
-    ("add", "sub", "neg", "sum", "mean", "clone", "causal_mask", *SELECTIONS, *EXTREMES)
-)
+_TERMS, _SUMS = frozenset(("add", "sub", "neg")), frozenset(("sum", "mean"))
+_KEEP_NOTHING = _TERMS | _SUMS | {"clone", "causal_mask", *SELECTIONS, *EXTREMES}
 _KEEP_NOTHING |= {name for name in POOLS if "avg" in name}
 _KEEP_RESULT = frozenset(("relu", "sigmoid", "tanh", "exp", "softmax", "log_softmax"))
 _KEEP_RESULT |= {"sqrt", "rsqrt", "reciprocal"}
@@ -98,8 +97,11 @@ def pays(operations: Sequence[Operation]) -> bool:
         is_private = _aliases.is_private(work[0].arguments["input"], work[0].nodes)
         return is_private and work[0].name in _COPY_IN_PLACE
     if len(work) == 1 and work[0].name in _KEEP_RESULT:
-        return any(map(_converts, operations))
-    return not _KEEP_NOTHING.issuperset(operation.name for operation in work)
+        return len(operations) == 1 or any(map(_converts, operations))  # the rules take a lone one
+    names = {operation.name for operation in work}
+    if len(work) > 1 and names <= _TERMS | _SUMS and names & _SUMS:
+        return True  # PyTorch would spread the gradient in a pass, and sum it again for each term
+    return not _KEEP_NOTHING.issuperset(names)
 
 
 def _needs_gradient(node: Any) -> bool:
@@ -143,7 +145,8 @@ def gradient_role(value: Any) -> tuple[bool, bool]:
 def _may_change(node: Node, after: Node, value: Any = None) -> bool:
     """Whether a model that PyTorch can train may overwrite the tensor before backward."""
     is_fixed = gradient_role(value)[1]
-    is_exposed = not is_fixed and _aliases.is_seen_outside(node) and not _is_kept_by_pytorch(node)
+    source: Any = node.args[0] if "is_passed_on" in node.meta else node
+    is_exposed = not is_fixed and _aliases.is_seen_outside(node) and not _is_kept_by_pytorch(source)
     return is_exposed or _aliases.is_written_after(node, after)
 
 
@@ -263,6 +266,7 @@ class TrainingPlan:
         tape.add_wholes(wholes)
         is_in_order = [_probe.is_in_order(v.shape, v.strides) for v in (x, y)]
         tape.transposes = not terms and x.shape == y.shape and is_in_order == [False, True]
+        tape.transposes &= not x.is_cuda or x.slot in unread  # a GPU would take a pass more for it
         return tape
 
     def _backward(

@@ -10,11 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from normfuse.torch._blocks import flags_in
-from normfuse.torch._frames import CACHED, CUT, NOTHING, UNSHARED
+from normfuse.torch._frames import CUT, NOTHING, UNSHARED
 from normfuse.torch._private import any_autocast
-from normfuse.torch._report import Entry, InPart, whole_forward
-
-IN_PARTS = "its chains lie within its parts, which are fused one by one"
+from normfuse.torch._report import Entry, whole_forward
 
 # A forward's first call may have returned early.
 _TRIALS = 2
@@ -39,18 +37,16 @@ class Worth:
         self.verdicts: dict[object, list[Entry]] = {}
         self._idle_calls = Counter[object]()
 
-    def judge(self, kind: object, log: Sequence[Entry]) -> None:
-        """After a call of a kind that has no verdict yet."""
-        chains = [entry for entry in log if not entry.reason or len(entry.operations) > 1]
-        reasons = {entry.reason for entry in log if entry.operations == ("forward",)}
-        are_in_parts = f"{CUT}, since {CACHED}" in reasons and all(
-            type(entry) is InPart for entry in chains
-        )
+    def judge(self, kind: object, log: Sequence[Entry]) -> bool:
+        """After a call of a kind that has no verdict yet. True if it keeps its graphs."""
+        has_chains = any(not entry.reason or len(entry.operations) > 1 for entry in log)
         draws = any("dropout" in entry.operations for entry in log)  # with other masks as Python
-        if draws or (chains and not are_in_parts):
+        if has_chains or draws:
             self.verdicts[kind] = []
-        elif all(reason.startswith((CUT, NOTHING, UNSHARED)) for reason in reasons):
+            return True
+        reasons = {entry.reason for entry in log if entry.operations == ("forward",)}
+        if all(reason.startswith((CUT, NOTHING, UNSHARED)) for reason in reasons):
             self._idle_calls[kind] += 1
             if self._idle_calls[kind] >= _TRIALS:
-                why = IN_PARTS if chains else UNSHARED if UNSHARED in reasons else NOTHING
-                self.verdicts[kind] = [whole_forward(why)]
+                self.verdicts[kind] = [whole_forward(UNSHARED if UNSHARED in reasons else NOTHING)]
+        return False
