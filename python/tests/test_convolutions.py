@@ -157,6 +157,9 @@ def test_16_bit_convolutions_run_channels_last(rank: int, wrap: Any, device: str
     assert_close(fused(x), copy.deepcopy(model).float()(x.float()), 0.1)
     assert fused(x).stride() == model(x).stride()
     assert convolution_inputs(lambda: fused(x)) == [(False, True)] * 3
+    convolution = next(m for m in model.modules() if hasattr(m, "kernel_size"))
+    if convolution(x.movedim(1, -1).contiguous().movedim(-1, 1)).is_contiguous():
+        pytest.skip("on this processor PyTorch's convolution does not stay channels-last")
     assert profiled(lambda: fused(x))["normfuse::chain"] == 3 + 2  # and a copy at each end
 
 

@@ -146,6 +146,18 @@ def test_a_block_may_use_all_of_a_cache() -> None:
     assert_same_tensors([run(fused_copy(blocks))], [run(blocks)], 1e-5)
 
 
+def test_a_cache_sees_its_last_layers_update() -> None:
+    class Counting(transformers.DynamicCache):
+        def update(self, *args: Any, **kwargs: Any) -> Any:
+            result = super().update(*args, **kwargs)
+            self.done = self.layers[-1].get_seq_length()
+            return result
+
+    fused = fuse(language_model())
+    fused(tokens(), past_key_values=(cache := Counting(config=fused.config)))
+    assert cache.done == 9
+
+
 def test_the_layers_share_their_graphs(monkeypatch: pytest.MonkeyPatch) -> None:
     graphs, counts, match = [], [], _backend.match_graph
     monkeypatch.setattr(_backend, "match_graph", lambda *a: graphs.append(a) or match(*a))

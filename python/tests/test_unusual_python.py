@@ -86,14 +86,25 @@ def test_a_forward_with_a_handler_is_fused_until_an_error() -> None:
         assert ("layer_norm" not in chains(fused)) == is_fused
 
 
-def test_a_write_before_a_handled_error_is_made_once() -> None:
-    def forward(self: Any, x: Tensor, index: Tensor) -> Tensor:
-        x.add_(1)
-        return excepts(self, x, index)
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x.add_(1),
+        lambda x: x.data.add_(1),
+        lambda x: torch._foreach_add_([x], 1),
+        lambda x: torch.randn_like(x),
+    ],
+)
+def test_what_comes_before_a_handled_error_is_done_once(write: Any) -> None:
+    def forward(self: Any, x: Tensor, index: Tensor) -> Any:
+        return write(x), excepts(self, x, index)
 
-    x = torch.zeros(4, 6)
-    assert_close(fuse(with_norm(forward))(x, torch.tensor([9])), torch.full((4, 6), 2.0))
-    assert_close(x, torch.ones(4, 6))
+    outcomes = []
+    for module in (fuse(with_norm(forward)), with_norm(forward)):
+        torch.manual_seed(0)
+        x = torch.zeros(4, 6)
+        outcomes.append([module(x, torch.tensor([9]))[1], x, torch.rand(3)])
+    assert_same_tensors(*outcomes)
 
 
 def test_finally_runs_after_an_error() -> None:

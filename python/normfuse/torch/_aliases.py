@@ -94,6 +94,11 @@ def is_written_after(node: Node, place: Node) -> bool:
     return write is not None and write > place
 
 
+def may_write_input(node: Node) -> bool:
+    """Whether it may write memory that the graph was given."""
+    return any(_memory_of(written).is_given for written in _written_by(node))
+
+
 def may_be_asked_for_gradient(node: Node) -> bool:
     """Whether the very tensor may leave the graph, or reach a hook or other unknown code."""
     return bool(node.meta["is_asked"])

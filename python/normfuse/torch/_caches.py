@@ -7,7 +7,7 @@ guard is only that the index asked for is the stand-in's. Any other use goes to 
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -20,6 +20,8 @@ VARYING = (
 )
 
 _ABSENT: Any = type("Absent", (), {})
+
+_Kind = TypeVar("_Kind")
 
 
 class _StandIn:
@@ -38,46 +40,63 @@ class _StandIn:
         self.is_changed, self.is_spent = False, True
         return self.whole
 
+    def pinned(self) -> Any:
+        """For a use that may reach the own entry by another way. Dynamo would not notice that in
+        another layer, so this has it make a constant of the index."""
+        tuple(range(self.own_index))
+        return self.settled()
+
     def has(self, key: object) -> bool:
         is_open = not self.is_spent and self.own_entry is not _ABSENT
         return is_open and isinstance(key, int) and key == self.own_index
 
     def __getitem__(self, key: Any) -> Any:
-        return self.own_entry if self.has(key) else self.settled()[key]
+        if self.has(key):
+            return self.own_entry
+        return (self.settled() if isinstance(key, int) and key >= 0 else self.pinned())[key]
 
     def __setitem__(self, key: Any, entry: Any) -> None:
         if self.has(key):
             self.own_entry, self.is_changed = entry, True
         else:
-            self.settled()[key] = entry
+            self.pinned()[key] = entry
 
     def __len__(self) -> int:
         return len(self.whole) if self.is_spent else self.own_length
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self.settled(), name)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        whole = self.pinned()
+        return type(whole), (whole,)
 
 
 def _handed_on(name: str) -> Callable[..., Any]:
-    return lambda self, *arguments: getattr(self.settled(), name)(*arguments)
+    return lambda self, *args, **kwargs: getattr(self.pinned(), name)(*args, **kwargs)
 
 
-for _name in ("iter", "reversed", "contains", "delitem", "add", "iadd", "eq", "repr", "reduce_ex"):
-    setattr(_StandIn, f"__{_name}__", _handed_on(f"__{_name}__"))
+def _handing_on(stand_in: type[_Kind]) -> type[_Kind]:
+    """The list or dict in a stand-in stays empty, so none of its methods may run."""
+    own = {*vars(_StandIn), *vars(stand_in), "__new__", "__getattribute__", "__class_getitem__"}
+    for name, method in vars(stand_in.__bases__[-1]).items():
+        if callable(method) and name not in own:
+            setattr(stand_in, name, _handed_on(name))
+    return stand_in
 
 
-class _List(_StandIn):
+@_handing_on
+class _List(_StandIn, list[Any]):
     def append(self, entry: Any) -> None:
         if not self.is_spent and self.own_length == self.own_index:
             self.own_entry, self.is_changed = entry, True
             self.own_length += 1
         else:
-            self.settled().append(entry)
+            self.pinned().append(entry)
+
+    def __radd__(self, other: Any) -> Any:
+        return other + self.pinned()
 
 
-class _Dict(_StandIn):
+@_handing_on
+class _Dict(_StandIn, dict[Any, Any]):
     def get(self, key: Any, otherwise: Any = None) -> Any:
         return self.own_entry if self.has(key) else self.settled().get(key, otherwise)
 

@@ -11,13 +11,19 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from normfuse.torch import _private
+from normfuse.torch import _aliases, _private
 from normfuse.torch._edits import example_of
 from normfuse.torch._operations import name_of
 from normfuse.torch._private_dynamo import Dynamo
 
 RANDOM = "it draws from Python's random numbers"
 HANDLES = "it handles exceptions, and a graph can't"
+
+# Running statistics, or the random generator.
+_CHANGES_STATE = re.compile(
+    r"(batch|instance)_norm|rand\w*|rrelu_?|gumbel_softmax"
+    r"|(bernoulli|binomial|cauchy|exponential|geometric|multinomial|(log_)?normal|poisson|uniform)_?"
+)
 
 _PYTORCH = str(Path(torch.__file__).parent)
 
@@ -56,11 +62,18 @@ def runs_in_try(graph: GraphModule, traced: list[CodeType]) -> bool:
     )
 
 
-def writes_inputs(graph: GraphModule) -> bool:
-    """Dynamo's examples count their writes, but for those of running statistics."""
-    examples = (example_of(node) for node in graph.graph.find_nodes(op="placeholder"))
-    return any(isinstance(x, torch.Tensor) and _private.is_written(x) for x in examples) or any(
-        name_of(node) in ("batch_norm", "instance_norm") for node in graph.graph.nodes
+def is_repeatable(graph: GraphModule) -> bool:
+    """Whether a run of the graph leaves no trace, but for the seeds that dropouts have drawn."""
+    nodes = list(graph.graph.nodes)
+    _aliases.analyze(nodes)
+    examples = (example_of(node) for node in nodes if node.op == "placeholder")
+    if any(isinstance(x, torch.Tensor) and _private.is_written(x) for x in examples):
+        return False
+    return not any(
+        _CHANGES_STATE.fullmatch(name_of(node))
+        or (_aliases.may_write_input(node) and not _private.is_pure_operator(node.target))
+        for node in nodes
+        if node.op.startswith("call")
     )
 
 

@@ -138,7 +138,9 @@ def _compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     function, left = _fidelity.restoring_modes(graph, matched.function), matched.left
     # Dynamo leaves the side effects of Python until after the graph.
     is_handled = _fidelity.runs_in_try(graph, compiler.dynamo.traced_code())
-    if is_handled and (_thread.compiling is not call.frames.code or _fidelity.writes_inputs(graph)):
+    if is_handled and (
+        _thread.compiling is not call.frames.code or not _fidelity.is_repeatable(graph)
+    ):
         raise UnsupportedError(_fidelity.HANDLES)
     reason = _private.break_reason(graph)
     call.is_cut = reason is not None

@@ -321,7 +321,8 @@ class _Planner:
         self.check_stores(operations, stored)
         plan.x, plan.steps = schedule(self.stages, stored, varying)
         plan.y = last.result
-        if plan.steps[1:] and plan.steps[-1]._spec == nf.round_to(plan.y.dtype)._spec:
+        rounds = plan.y.dtype in DTYPES and nf.round_to(plan.y.dtype)._spec
+        if plan.steps[1:] and plan.steps[-1]._spec == rounds:
             plan.steps.pop()  # writing y rounds, and a pooling is faster as the last step
         results = (stage.result for stage in (*stored, last))
         plan.fresh += [result for result in results if result.slot >= self.input_count]

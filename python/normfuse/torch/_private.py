@@ -254,6 +254,13 @@ def schemas(name: str) -> list[Any]:
     return [overload._schema for overload in overloads if hasattr(overload, "_schema")]
 
 
+def is_pure_operator(target: Any) -> bool:
+    """Whether it is one of torch.ops, and says that it writes none of its arguments."""
+    is_packet = isinstance(target, torch._ops.OpOverloadPacket)
+    overloads = [getattr(target, name) for name in target.overloads()] if is_packet else [target]
+    return all(isinstance(o, torch._ops.OpOverload) and not o._schema.is_mutable for o in overloads)
+
+
 @functools.cache
 def may_give_view(name: str) -> bool:
     results = (result.alias_info for schema in schemas(name) for result in schema.returns)
