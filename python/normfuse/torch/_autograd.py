@@ -221,6 +221,13 @@ class Tape:
         self.inputs += [whole.slot for whole in self.wholes]
         self.sources += [whole.slot for whole in self.wholes]
 
+    def passing_on(self, x: Any) -> "Tape":
+        """The same with x as a first output, whose gradient backward adds to its own share."""
+        steps, y = [nf.store(x), *self.steps], self.outputs[-1].slot
+        tape = Tape(self.x, steps, y, (), self.volatile, self.unread, self.addends)
+        tape.add_wholes(self.wholes)
+        return tape
+
     @functools.cached_property
     def mark(self) -> Tensor:
         """An empty tensor whose shape stands for the steps.

@@ -1,14 +1,16 @@
 """A chain at run time: one plan for each kind of inputs, and PyTorch where there can be none."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx import Node
 
 from normfuse import InvalidArgumentError, UnsupportedError, _native
-from normfuse.torch import _execution, _training, functional
-from normfuse.torch._codegen import compile_nodes, map_nodes
+from normfuse.torch import _execution, _late_backward, _training, functional
+from normfuse.torch._codegen import Block, compile_nodes, map_nodes
 from normfuse.torch._forms import is_usable
 from normfuse.torch._lowering import POSITIONS, PRODUCTS, NoSingleChain
 from normfuse.torch._operations import IDLE, Operation
@@ -35,6 +37,7 @@ class _Way(NamedTuple):
     run: Callable[..., Any]  # gives the outputs
     entries: tuple[Entry, ...] = ()  # for the report, once it has run
     may_refuse: bool = False  # and has then written nothing
+    late: _late_backward.Late | None = None  # for a shared input
 
 
 def _kind(value: Any) -> object:
@@ -55,7 +58,11 @@ def _entry(operations: Sequence[Operation], reason: str = "") -> Entry:
 
 
 class Chain:
-    def __init__(self, operations: list[Operation], strict: bool) -> None:
+    def __init__(
+        self, operations: list[Operation], strict: bool, shared: Node | None = None
+    ) -> None:
+        """`shared` is an input that the part before this one makes, and the caller gets too."""
+        self.shared = shared
         self.operations = operations
         self.strict = strict
         self.entry = _entry(operations)
@@ -86,12 +93,17 @@ class Chain:
         for part in parts[:-1]:
             while part and part[-1].name == "dtype":
                 part.pop()
-        chains = [Chain(part, self.strict) for part in parts if is_worth_fusing(part, self.strict)]
+        chains = [
+            Chain(part, self.strict, _training.shared_result(before, part))
+            for before, part in itertools.pairwise([[], *parts])
+            if is_worth_fusing(part, self.strict)
+        ]
+        blocks: list[Block] = [_Sharing(chain) if chain.shared else chain for chain in chains]
         lone = (
             p for p in parts if is_worth_fusing(p, True) and not is_worth_fusing(p, self.strict)
         )
         entries += tuple(_entry(part, ALONE) for part in lone)
-        return _Way(compile_nodes(self.inputs, self.nodes, self.outputs, chains), entries)
+        return _Way(compile_nodes(self.inputs, self.nodes, self.outputs, blocks), entries)
 
     def _by_functional(self, *values: Any) -> list[Any]:
         """Runs its only operation, which takes several calls of the library."""
@@ -134,7 +146,11 @@ class Chain:
         if not self.strict and not (is_worth_fusing(parts[0], False) and _training.pays(parts[0])):
             return self._leave("with gradients it has nothing to gain")
         plan = _training.TrainingPlan(self.operations, self.inputs, self.outputs, values)
-        return _Way(_execution.training(plan, values), (self.entry,) if plan.tape else (), True)
+        way = _Way(_execution.training(plan, values), (self.entry,) if plan.tape else (), True)
+        if self.shared is None:
+            return way
+        slot = self.inputs.index(self.shared)
+        return way._replace(late=_execution.late_backward(plan, values, slot))
 
     def _plan(self, values: Sequence[Any], trains: bool) -> _Way:
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
@@ -176,11 +192,14 @@ class Chain:
     def _settings(self) -> tuple[Any, ...]:
         return (autocast_state(), *map(allows_tf32, self._products))
 
-    def run(self, *values: Any) -> Any:
+    def way_for(self, values: tuple[Any, ...]) -> _Way:
         key: object = _native.kind_of(values)
         if key and (self._products or any_autocast()):
             key = (key, self._settings())
-        run, entries, may_refuse = self._ways.get(key) or self._find_way(values, key)
+        return self._ways.get(key) or self._find_way(values, key)
+
+    def run(self, *values: Any) -> Any:
+        run, entries, may_refuse, _ = self.way_for(values)
         try:
             result = run(*values)
         except (InvalidArgumentError, UnsupportedError) as error:
@@ -195,3 +214,18 @@ class Chain:
         result = way.run(*values)
         running.log.extend(way.entries)
         return result
+
+
+class _Sharing:
+    """A chain with a shared input, which it hands back for the caller."""
+
+    def __init__(self, chain: Chain) -> None:
+        assert chain.shared is not None
+        self.chain, self.slot = chain, chain.inputs.index(chain.shared)
+        self.nodes, self.inputs = chain.nodes, chain.inputs
+        self.outputs = [chain.shared, *chain.outputs]
+
+    def run(self, *values: Any) -> Sequence[Any]:
+        if late := self.chain.way_for(values).late:
+            return _late_backward.run(self.chain.run, late, values)
+        return values[self.slot], *self.chain.run(*values)

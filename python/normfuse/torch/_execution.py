@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from normfuse import UnsupportedError, _native
+from normfuse.torch._autograd import Tape
+from normfuse.torch._late_backward import Late
 from normfuse.torch._plan import Plan
 from normfuse.torch._recording import Recording
 from normfuse.torch._schedule import Value
@@ -97,13 +99,29 @@ def _any_training(plan: TrainingPlan, recording: Recording, count: int) -> _Func
     return run
 
 
+def _recording(plan: TrainingPlan, tape: Tape, slots: list[Any]) -> Recording:
+    dtypes = {value.slot: value.dtype for value in (*plan.plan.fresh, plan.plan.x) if value}
+    return Recording(tape, slots, [dtypes[output.slot] for output in tape.outputs])
+
+
+def late_backward(plan: TrainingPlan, values: Sequence[Any], slot: int) -> Late | None:
+    """A backward that also adds a given gradient to that of an input, if the plan can have one."""
+    tape = plan.tape
+    if tape is None or plan.casts or plan.moves or tape.is_convolution or tape.transposes:
+        return None
+    is_x = tape.x == tape.inputs[0] == slot and tape.sources.count(slot) == 1
+    if not is_x or tape.outputs[0].slot == slot or not values[slot].requires_grad:
+        return None
+    assert plan.plan.x is not None
+    return Late(tape, _recording(plan, tape.passing_on(plan.plan.x), _slots_of(plan, values)))
+
+
 def training(plan: TrainingPlan, values: Sequence[Any]) -> _Function:
     """For inputs of the same kind as `values`."""
     if plan.tape is None:
         return lambda *inputs: _outputs(plan.outputs, inputs)
     slots = _slots_of(plan, values)
-    dtypes = {value.slot: value.dtype for value in (*plan.plan.fresh, plan.plan.x) if value}
-    recording = Recording(plan.tape, slots, [dtypes[output.slot] for output in plan.tape.outputs])
+    recording = _recording(plan, plan.tape, slots)
     outputs = [plan.moves.get(v.slot, v.slot) if type(v) is Value else -1 for v in plan.outputs]
     if plan.casts or plan.seen or recording.copied or not set(outputs) <= set(recording.outputs):
         return _any_training(plan, recording, len(slots))

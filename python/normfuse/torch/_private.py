@@ -8,8 +8,8 @@ import functools
 import pkgutil
 import re
 import sys
-from collections.abc import Callable
-from types import CodeType
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -141,7 +141,7 @@ def is_lazily_zero(gradient: torch.Tensor) -> bool:
 
 _has_forward_grad = _need("torch._C:_is_fwd_grad_enabled")
 _running_node = _need("torch._C:_current_autograd_node")
-_backward_id = _need("torch._C:_current_graph_task_id")
+backward_id: Callable[[], int] = _need("torch._C:_current_graph_task_id")
 next_node_number: Callable[[], int] = _need("torch._C:_autograd._get_sequence_nr")
 
 
@@ -160,7 +160,52 @@ def function_in_backward() -> tuple[int, int] | None:
     node = None if missing else _running_node()
     if node is None or not isinstance(node, torch.autograd.function.BackwardCFunction):
         return None
-    return _backward_id(), node._sequence_nr()
+    return backward_id(), node._sequence_nr()
+
+
+_has_no_inputs = find("torch.autograd:_is_checkpoint_valid", lambda: False)
+_RUNS_ENGINE = getattr(find("torch.autograd.graph:_engine_run_backward"), "__code__", None)
+
+
+def _frames() -> Iterator[FrameType]:
+    """Of all threads, since a GPU's backward has one of its own."""
+    frame: FrameType | None
+    for frame in sys._current_frames().values():
+        while frame:
+            yield frame
+            frame = frame.f_back
+
+
+@functools.lru_cache(maxsize=1)
+def _are_inputs_leaves(backward: int) -> bool:
+    """Only the arguments of the call tell, and those of all that are running must do."""
+    calls = [f.f_locals.get("args", ()) for f in _frames() if f.f_code is _RUNS_ENGINE]
+    inputs = [call[3] if len(call) > 3 and type(call[3]) is tuple else [None] for call in calls]
+    return bool(calls) and all(getattr(t, "is_leaf", False) for each in inputs for t in each)
+
+
+def asks_only_for_leaves() -> bool:
+    """Whether the running backward is known to hand out no gradient of a computed tensor."""
+    return _has_no_inputs() or _are_inputs_leaves(backward_id())
+
+
+def is_plain_leaf(tensor: torch.Tensor) -> bool:
+    return tensor.is_leaf and not tensor._backward_hooks
+
+
+def note_hooks(function: Any, attribute: str) -> None:
+    """Has an autograd.Function's node set the attribute when it or its result gets a hook."""
+
+    def noting(register: Any) -> Any:
+        def method(node: Any, hook: Any) -> Any:
+            setattr(node, attribute, True)
+            return register(node, hook)
+
+        return method
+
+    for name in ("_register_hook_dict", "register_hook", "register_prehook"):
+        if register := _need(f"torch._C:_FunctionBase.{name}"):
+            setattr(function._backward_cls, name, noting(register))
 
 
 def without_wrappers(function: Any) -> Any:

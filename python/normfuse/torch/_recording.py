@@ -72,11 +72,13 @@ class Recording:
 
         return run
 
-    def first_backward(
-        self, ctx: Any, given: tuple[Tensor | None, ...], kind: bytes | None
+    def backward(
+        self, tensors: Sequence[Tensor], needed: Sequence[bool], given: tuple[Tensor | None, ...]
     ) -> tuple[Tensor | None, ...]:
-        """For a kind of dy that has no prepared backward; it gets one if it can."""
-        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        """None, and the inputs' gradients. A new kind of dy gets a prepared backward if it can."""
+        kind = kind_of(given)
+        if run := self.backwards.get(kind):
+            return run(*tensors, *given)
         saved = iter(tensors[len(tensors) - len(self.saved) :])
         kept = [self.forgotten.get(slot) or next(saved) for slot in self.tape.kept]
         is_usual = kind is not None and not (
@@ -96,7 +98,7 @@ class _Chain(torch.autograd.Function):
         recording, launch, arguments = call
         made: tuple[Tensor, ...] = launch(*arguments)
         count = recording.output_count
-        ctx.recording = recording
+        ctx.recording, ctx.leaves_backward = recording, None  # see _late_backward.py
         ctx.set_materialize_grads(False)
         if saved_tensor_hooks(True):
             ctx.save_for_backward(recording.tape.mark, *made[count:])
@@ -109,11 +111,11 @@ class _Chain(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         recording: Recording = ctx.recording
-        kind = kind_of(given)
-        run = recording.backwards.get(kind)
-        if run is None:
-            return recording.first_backward(ctx, given, kind)
-        return run(*ctx.saved_tensors, *given)
+        if ctx.leaves_backward and ctx.leaves_backward(ctx, given):
+            return (None,) * len(ctx.needs_input_grad)
+        if run := recording.backwards.get(kind_of(given)):
+            return run(*ctx.saved_tensors, *given)
+        return recording.backward(ctx.saved_tensors, ctx.needs_input_grad[1:], given)
 
 
 apply: Callable[..., tuple[Tensor, ...]] = _private.without_wrappers(_Chain)

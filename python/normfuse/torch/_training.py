@@ -75,6 +75,18 @@ def cut(operations: Sequence[Operation], outputs: Sequence[Node]) -> list[list[O
     return parts
 
 
+def shared_result(before: Sequence[Operation], part: Sequence[Operation]) -> Node | None:
+    """The value at which a chain is cut into the two, if it is a new one that the caller gets."""
+    if not before:
+        return None
+    last, nodes = before[-1].result, {node for operation in part for node in operation.nodes}
+    is_new = _aliases.allocates(last) or (before[-1].name == "to" and _converts(before[-1]))
+    is_read = any(last in node.all_input_nodes for node in nodes)
+    is_first = all(user in nodes or user > max(nodes) for user in last.users)
+    is_shared = is_new and is_read and is_first and _aliases.may_be_asked_for_gradient(last)
+    return last if is_shared else None
+
+
 def _converts(operation: Operation) -> bool:
     """Whether it is known to change the dtype, which takes PyTorch a pass and a tensor more."""
     ends = (operation.arguments["input"], operation.result)

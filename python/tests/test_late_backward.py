@@ -1,0 +1,161 @@
+"""A chain that returns a value from its middle adds the caller's gradient of it in its own pass."""
+
+import gc
+import weakref
+from typing import Any
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Model, assert_same_tensors, fused_copy, parameter, profiled, randomized
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+pytestmark = pytest.mark.usefixtures("training")
+
+
+def add_layer_norm(m: Model, x: Tensor, r: Tensor) -> Any:
+    h = x + r
+    return m.norm(h), h
+
+
+def add_rms_norm_by_hand(m: Model, x: Tensor, r: Tensor) -> Any:
+    h = x + r
+    return m.w * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)), h
+
+
+def gate_softmax(m: Model, x: Tensor, r: Tensor) -> Any:
+    h = F.silu(x) * r
+    return F.softmax(h * m.w, -1), h
+
+
+def norm_plus_its_input(m: Model, x: Tensor, r: Tensor) -> Any:
+    h = x * r
+    return F.gelu(m.norm(h)) + h, h
+
+
+@pytest.fixture(params=[add_layer_norm, add_rms_norm_by_hand, gate_softmax, norm_plus_its_input])
+def model(request: pytest.FixtureRequest, device: str) -> nn.Module:
+    return randomized(Model(request.param, norm=nn.LayerNorm(6), w=parameter(6))).to(device)
+
+
+class Call:
+    def __init__(self, module: nn.Module, through: Any = None) -> None:
+        torch.manual_seed(1)
+        x, r, self.dy, self.dh = torch.randn(4, 5, 6).to(module.w.device)
+        self.inputs = [x.requires_grad_(), r.requires_grad_()]
+        self.leaves = [*self.inputs, *module.parameters()]
+        module.zero_grad()
+        self.y, self.h = through(module, x, r) if through else module(x, r)
+
+    def backward(self, **options: Any) -> list[Any]:
+        torch.autograd.backward([self.y, self.h], [self.dy, self.dh], **options)
+        return [leaf.grad for leaf in self.leaves if leaf.grad is not None]
+
+    def grad(self, *tensors: Any, **options: Any) -> list[Any]:
+        outputs, given = [self.y, self.h], [self.dy, self.dh]
+        found = torch.autograd.grad(outputs, tensors, given, allow_unused=True, **options)
+        return [gradient for gradient in found if gradient is not None]
+
+
+def by_hook(call: Call, register: Any) -> list[Any]:
+    seen = []
+
+    def hook(*gradients: Any) -> None:
+        seen.append(gradients[-1][0] if type(gradients[-1]) is tuple else gradients[-1])
+
+    register(call.h)(hook)
+    return call.backward() + seen
+
+
+def scaled_by_a_hook(call: Call) -> list[Any]:
+    call.h.register_hook(lambda gradient: gradient * 3)
+    return call.backward()
+
+
+def retained(call: Call) -> list[Any]:
+    call.h.retain_grad()
+    return [*call.backward(), call.h.grad]
+
+
+def penalty(call: Call) -> list[Any]:
+    (dx,) = call.grad(call.inputs[0], create_graph=True)
+    return list(torch.autograd.grad(dx.square().sum(), [call.h, *call.inputs]))
+
+
+def only(call: Call, name: str) -> list[Any]:
+    getattr(call, name).backward(call.dy)
+    return [leaf.grad for leaf in call.leaves if leaf.grad is not None]
+
+
+def batched(call: Call) -> list[Any]:
+    given = [torch.stack([call.dy, call.dh]), torch.stack([call.dh, call.dy])]
+    return list(torch.autograd.grad([call.y, call.h], call.inputs, given, is_grads_batched=True))
+
+
+WAYS = {
+    "backward": Call.backward,
+    "leaves": lambda c: c.grad(*c.leaves),
+    "weights": lambda c: c.grad(*c.leaves[2:]),
+    "the value": lambda c: c.grad(c.h),
+    "the value and leaves": lambda c: c.grad(c.h, *c.leaves),
+    "its edge": lambda c: c.grad(torch.autograd.graph.get_gradient_edge(c.h), *c.leaves),
+    "as an input": lambda c: [*c.backward(inputs=[c.h, *c.leaves]), c.h.grad],
+    "hook": lambda c: by_hook(c, lambda h: h.register_hook),
+    "node's hook": lambda c: by_hook(c, lambda h: h.grad_fn.register_hook),
+    "node's prehook": lambda c: by_hook(c, lambda h: h.grad_fn.register_prehook),
+    "changing hook": scaled_by_a_hook,
+    "retain_grad": retained,
+    "penalty": penalty,
+    "y alone": lambda c: only(c, "y"),
+    "the value alone": lambda c: only(c, "h"),
+    "batched": batched,
+    "again": lambda c: c.grad(*c.leaves, retain_graph=True) + c.grad(c.h, *c.leaves),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_every_gradient_is_pytorchs(model: nn.Module, way: str) -> None:
+    assert_same_tensors(WAYS[way](Call(fused_copy(model))), WAYS[way](Call(model)))
+
+
+@pytest.mark.parametrize("way", ["backward", "leaves"])
+def test_autograd_adds_nothing(model: nn.Module, way: str) -> None:
+    call = Call(fused_copy(model))
+    counts = profiled(lambda: WAYS[way](call))
+    assert counts["aten::add"] + counts["aten::add_"] == 0
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_under_a_checkpoint(model: nn.Module, use_reentrant: bool) -> None:
+    def through(*call: Any) -> Any:
+        return checkpoint(*call, use_reentrant=use_reentrant)
+
+    assert_same_tensors(Call(fused_copy(model), through).backward(), Call(model).backward())
+
+
+def test_the_value_is_freed_after_backward(model: nn.Module) -> None:
+    fused = fused_copy(model)
+    Call(fused)
+    gc.disable()
+    try:
+        call = Call(fused)
+        call.backward()
+        value = weakref.ref(call.h)
+        del call.h
+        assert value() is None
+    finally:
+        gc.enable()
+
+
+def test_the_value_alone_reaches_no_later_operand() -> None:
+    def forward(m: Model, x: Tensor, r: Tensor, scale: Tensor) -> Any:
+        h = x + r
+        return m.norm(h) * scale, h
+
+    fused = fused_copy(Model(forward, norm=nn.LayerNorm(6)))
+    x, r, source = (torch.randn(4, 6, requires_grad=True) for _ in range(3))
+    y, h = fused(x, r, source.exp())
+    h.sum().backward()
+    y.sum().backward()  # the exponential has not yet freed what it keeps
+    assert source.grad is not None
