@@ -39,6 +39,7 @@ suite = executable(
   'forward/special_generator.c',
   'forward/stacked.c',
   'forward/transposed.c',
+  'forward/unfolded.c',
   'api/selection.c',
   'api/streams.c',
   'api/tensors.c',

@@ -40,6 +40,7 @@ library_sources += files(
   'plan/records.c',
   'plan/sections.c',
   'plan/stacked.c',
+  'plan/unfold.c',
   'runtime/backends.c',
   'runtime/context.c',
   'runtime/message.c',

@@ -2,7 +2,7 @@
 #include "harness/geometry.h"
 
 static const test_case two_passes = {
-    .x = {SHAPE(3, 1000)}, CHAIN(LAYER_NORM(LAST), OP(SOFTMAX, OVER(AXIS(0)))), .passes = 2};
+    .x = {SHAPE(3, 1000)}, CHAIN(RMS_NORM(LAST), OP(SOFTMAX, OVER(AXIS(0)))), .passes = 2};
 
 static const test_case backward_passes = {
     .x = {SHAPE(3, 1000)},

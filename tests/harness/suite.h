@@ -46,6 +46,7 @@ void add_row_test(const char *name, const char *row_name, void (*run)(const void
     X(cases)                                                                                       \
     X(geometries)                                                                                  \
     X(stacked)                                                                                     \
+    X(unfolded)                                                                                    \
     X(transposed)                                                                                  \
     X(random)                                                                                      \
     X(compiled)                                                                                    \

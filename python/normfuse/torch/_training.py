@@ -29,9 +29,9 @@ from normfuse.torch._schedule import Value
 from normfuse.torch._wholes import Whole
 
 # For these PyTorch needs nothing large; and for these the result, which the next layer keeps.
-_TERMS, _SUMS = frozenset(("add", "sub", "neg")), frozenset(("sum", "mean"))
+_TERMS = frozenset(("add", "sub", "neg"))
+_SUMS = frozenset(("sum", "mean", *(name for name in POOLS if "avg" in name)))
 _KEEP_NOTHING = _TERMS | _SUMS | {"clone", "causal_mask", *SELECTIONS, *EXTREMES}
-_KEEP_NOTHING |= {name for name in POOLS if "avg" in name}
 _KEEP_RESULT = frozenset(("relu", "sigmoid", "tanh", "exp", "softmax", "log_softmax"))
 _KEEP_RESULT |= {"sqrt", "rsqrt", "reciprocal"}
 _KEEP_NO_INPUT = _KEEP_NOTHING | _KEEP_RESULT | {"seeded_dropout", "cross_entropy", *ROTATIONS}

@@ -78,6 +78,8 @@ typedef struct nf_backward_call {
     nf_section sections[NF_MAX_STEPS];
     nf_tensor inputs[NF_MAX_STEPS]; /* the value before each */
     nf_tensor converted;            /* the present one's, as f32, if it isn't floating */
+    nf_tensor winners;              /* of the max pooling that is step `winners_of` */
+    int winners_of;
     nf_crossing_gradients crossing;
     nf_pieces lasting, temporary;
     union {
@@ -121,6 +123,10 @@ nf_status nf_emit_step_gradient(nf_backward_call *call, const nf_tensor *x, nf_s
 /* unfused.c: a single step that is a product, pooling, amax, amin or logsumexp, or has no values.
  * A max pooling comes with a ReLU that is right before it. */
 nf_status nf_emit_unfused(nf_backward_call *call, const nf_passage *passage);
+
+/* unfused.c: finds the winners of such a max pooling, whose input is the result of `before`. */
+nf_status nf_find_winners(nf_backward_call *call, const nf_section *pooling, nf_excerpt *before,
+                          nf_pieces *pieces);
 
 /* emit.c: visits the passes that compute a backward draft, which it changes. */
 nf_status nf_emit_backward(nf_backward_call *call, nf_draft *draft);

@@ -128,13 +128,13 @@ static nf_status emit_retrace(nf_backward_call *call, nf_retrace *retrace, const
 
     nf_lowering forward;
     NF_TRY(nf_lower_chain(plan, true, true, &forward));
-    nf_split_groups(&forward);
+    nf_split_channels(&forward.draft, forward.channels, forward.groups);
 
     nf_lowering twin;
     plan->chain.x = dx->wanted ? &dx->tensor : x;
     plan->chain.steps = retrace->twins;
     NF_TRY(nf_lower_chain(plan, true, true, &twin));
-    nf_split_groups(&twin);
+    nf_split_channels(&twin.draft, twin.channels, twin.groups);
 
     nf_draft *draft = &forward.draft;
     for (unsigned rest = retrace->wanted; rest; rest &= rest - 1) {

@@ -1,7 +1,9 @@
 /* The walk of a backward call: forwards to each section's input, and back through the sections. */
 #include "core/backward/call.h"
 #include "core/expand/expansion.h"
+#include "core/plan/lowering.h"
 
+#include <stdlib.h> /*TMP*/
 #include <string.h>
 
 /* A chain of no steps has one section too. */
@@ -35,6 +37,23 @@ static bool is_read_later(const nf_backward_call *call, const nf_section *sectio
     return (call->read & (last | (live & call->chain.keeps))) != 0;
 }
 
+/* Whether the result of section `index` is needed only for the winners of a last max pooling, and
+ * its own x has the layout to stand in for it. */
+static bool only_finds_winners(const nf_backward_call *call, int index, const nf_tensor *x)
+{
+    const nf_chain *chain = &call->chain;
+    const nf_step *last = &chain->steps[chain->count - 1];
+    const nf_shape *shapes = &chain->shapes[chain->count - 1];
+    if (getenv("NF_X") && atoi(getenv("NF_X")) & 2)
+        return false; /*TMP*/
+    return index + 2 == call->section_count && !call->sections[index + 1].is_fused &&
+           (call->cutter.live >> (chain->count - 1) & 1) &&
+           nf_kind_of(last)->category == NF_CATEGORY_POOL &&
+           nf_pool_of(last, &shapes[0]).pooling == NF_POOL_MAX && !nf_is_empty(&shapes[0]) &&
+           !nf_is_empty(&shapes[1]) && nf_has_shape(&shapes[0], x->rank, x->shape) &&
+           nf_is_floating(x->dtype) && is_read_later(call, &call->sections[index]);
+}
+
 /* Runs section `index` forward, for the input of the next one and the values that cross. */
 static nf_status compute_result(nf_backward_call *call, int index)
 {
@@ -43,6 +62,10 @@ static nf_status compute_result(nf_backward_call *call, int index)
     nf_tensor *result = &call->inputs[index + 1];
     bool runs;
     NF_TRY(nf_take_excerpt(&call->cutter, section, &call->inputs[index], excerpt));
+    if (only_finds_winners(call, index, excerpt->x)) {
+        *result = *excerpt->x;
+        return nf_find_winners(call, section + 1, excerpt, &call->lasting);
+    }
     NF_TRY(nf_place_result(&call->cutter, section, excerpt, &call->lasting, result, &runs));
     return runs && is_read_later(call, section)
                ? nf_emit_chain(call, excerpt->x, excerpt->steps, excerpt->count, result)
@@ -71,8 +94,15 @@ static bool stand_in_for_last_input(nf_backward_call *call)
     return true;
 }
 
-/* Where the windows of a last max pooling lie apart, its gradient holds only zeros and dy's values.
- */
+/* Whether every window has the same number of taps, and that is a power of two. */
+static bool has_even_shares(const nf_windows *axis)
+{
+    return !(axis->size & (axis->size - 1)) && axis->padding == 0 &&
+           (int64_t)(axis->count - 1) * axis->stride + axis->size <= axis->length;
+}
+
+/* Where the windows of a last pooling lie apart, its gradient holds only zeros and dy's values, or
+ * for a mean their shares. bf16 has the range of f32, so it holds those of a power of two. */
 static nf_dtype dtype_of_gradient(const nf_backward_call *call, const nf_passage *passage)
 {
     const nf_chain *chain = &call->chain;
@@ -80,9 +110,11 @@ static nf_dtype dtype_of_gradient(const nf_backward_call *call, const nf_passage
     if (index != chain->count - 1 || nf_kind_of(&chain->steps[index])->category != NF_CATEGORY_POOL)
         return NF_F32;
     const nf_pool pool = nf_pool_of(&chain->steps[index], &chain->shapes[index]);
-    bool is_exact = pool.pooling == NF_POOL_MAX;
+    const bool is_max = pool.pooling == NF_POOL_MAX;
+    bool is_exact = is_max || (pool.pooling != NF_POOL_SUM && chain->y->dtype == NF_BF16);
     for (const nf_windows *axis = pool.axes; axis < pool.axes + NF_POOLED_AXES; axis++)
-        is_exact = is_exact && axis->size > 0 && (axis->size - 1) * axis->dilation < axis->stride;
+        is_exact = is_exact && axis->size > 0 && (axis->size - 1) * axis->dilation < axis->stride &&
+                   (is_max || has_even_shares(axis));
     return is_exact ? (nf_dtype)chain->y->dtype : NF_F32;
 }
 
@@ -213,6 +245,7 @@ nf_status nf_walk_backward(nf_plan *plan, nf_visitor *visit)
     call->lasting = (nf_pieces){NF_BUFFER_LASTING, 0};
     call->crossing.begun = call->crossing.busy = 0;
     call->crossing.share_count = 0;
+    call->winners_of = -1;
     NF_TRY(make_room_for_shares(call));
 
     cut(call);

@@ -44,7 +44,7 @@ static nf_status find_sums(nf_backward_call *call, const nf_draft *whole, unsign
 
 nf_status nf_emit_stacked_backward(nf_backward_call *call, nf_draft *draft, unsigned outer)
 {
-    NF_TRY(nf_measure_stacked(&call->plan, &call->temporary, draft));
+    NF_TRY(nf_measure_draft(&call->plan, &call->temporary, draft));
     nf_draft runs = *draft;
     if (draft->sums_source == NF_SUMS_ZERO && nf_has_axis(draft->present, NF_VIEW_SUMS))
         return find_sums(call, draft, outer, &runs);

@@ -91,38 +91,29 @@ static nf_status emit_linear(nf_backward_call *call, const nf_passage *passage)
 
 /* Pooling -------------------------------------------------------------------------------------- */
 
-static void begin_from(nf_backward_call *call, const nf_shape *shape, const nf_tensor *x,
-                       nf_lowering *state)
-{
-    state->plan = &call->plan;
-    state->is_fused = state->spreads = false;
-    nf_begin_draft(state, shape);
-    nf_attach(state, NF_VIEW_X, x, NF_ALL_AXES);
-}
-
 /* Each window's winning tap. bf16 holds the numbers up to 256, and f32 those up to 2^24. */
-static nf_status find_winners(nf_backward_call *call, const nf_passage *passage, nf_pool pool,
-                              nf_tensor *winners)
+nf_status nf_find_winners(nf_backward_call *call, const nf_section *pooling, nf_excerpt *before,
+                          nf_pieces *pieces)
 {
-    const nf_step *step = &call->chain.steps[passage->end - 1];
-    const nf_shape *shapes = &call->chain.shapes[passage->end - 1];
+    const int index = pooling->end - 1;
+    nf_step step = call->chain.steps[index];
+    const nf_shape *shapes = &call->chain.shapes[index];
+    const nf_pool pool = nf_pool_of(&step, &shapes[0]);
     double taps = 1;
     for (const nf_windows *axis = pool.axes; axis < pool.axes + NF_POOLED_AXES; axis++)
         taps *= axis->size ? axis->size : axis->length / axis->count + 2;
     if (taps > 0x1p24)
         return nf_fail(NF_ERROR_UNSUPPORTED,
                        "%s has windows of %.0f values; its backward takes up to 2^24",
-                       nf_kind_of(step)->name, taps);
-    NF_TRY(nf_scratch_tensor(&call->plan, &call->temporary, taps <= 256 ? NF_BF16 : NF_F32,
-                             &shapes[1], passage->x, winners));
+                       nf_kind_of(&step)->name, taps);
+    NF_TRY(nf_scratch_tensor(&call->plan, pieces, taps <= 256 ? NF_BF16 : NF_F32, &shapes[1],
+                             before->x, &call->winners));
 
-    nf_lowering state;
-    const bool has_relu = passage->start < passage->end - 1;
-    pool.pooling = has_relu ? NF_POOL_POSITIVE_WINNER : NF_POOL_WINNER;
-    begin_from(call, &shapes[0], passage->x, &state);
-    nf_add_pool(&state, &pool, nf_pooled_dimensions(step), &shapes[1]);
-    nf_attach(&state, NF_VIEW_Y, winners, NF_ALL_AXES);
-    return nf_finish_draft(&state);
+    const bool has_relu = nf_live_steps(&call->cutter, pooling->first, index) != 0;
+    step.flags |= has_relu ? NF_POSITIVE_WINNERS : NF_WINNERS;
+    before->steps[before->count++] = step;
+    call->winners_of = index;
+    return nf_emit_chain(call, before->x, before->steps, before->count, &call->winners);
 }
 
 static nf_status emit_pool(nf_backward_call *call, const nf_passage *passage)
@@ -132,15 +123,21 @@ static nf_status emit_pool(nf_backward_call *call, const nf_passage *passage)
     const nf_step *step = &call->chain.steps[passage->end - 1];
     const nf_shape *shapes = &call->chain.shapes[passage->end - 1];
     nf_pool pool = nf_pool_of(step, &shapes[0]);
-    nf_tensor winners;
-    if (pool.pooling == NF_POOL_MAX)
-        NF_TRY(find_winners(call, passage, pool, &winners));
+    if (pool.pooling == NF_POOL_MAX && call->winners_of != passage->end - 1) {
+        call->excerpt.x = passage->x;
+        call->excerpt.count = 0;
+        NF_TRY(nf_find_winners(call, &(nf_section){.first = passage->start, .end = passage->end},
+                               &call->excerpt, &call->temporary));
+    }
 
     nf_lowering state;
+    state.plan = &call->plan;
+    state.is_fused = state.spreads = false;
+    nf_begin_draft(&state, &shapes[1]);
+    nf_attach(&state, NF_VIEW_X, passage->dy, NF_ALL_AXES);
     pool.is_transposed = true;
-    begin_from(call, &shapes[1], passage->dy, &state);
     if (pool.pooling == NF_POOL_MAX)
-        NF_TRY(nf_add_operand(&state, NF_OP_ARGUMENT, 0, &winners, NF_ALL_AXES));
+        NF_TRY(nf_add_operand(&state, NF_OP_ARGUMENT, 0, &call->winners, NF_ALL_AXES));
     nf_add_pool(&state, &pool, nf_pooled_dimensions(step), &shapes[0]);
     if (pool.pooling == NF_POOL_SUM)
         NF_TRY(nf_add_step(&state,

@@ -13,7 +13,7 @@ static bool may_be_kept(const nf_step_kind *kind, int role)
            kind->category != NF_CATEGORY_STORE && kind->category != NF_CATEGORY_PRODUCT;
 }
 
-static nf_status check_struct(const nf_step *step)
+static nf_status check_struct(const nf_step *step, bool is_own)
 {
     const nf_step_kind *kind = nf_kind_of(step);
     if (step->flags & NF_STATS_FLAGS && !kind->roles[NF_RECORDS].name)
@@ -31,6 +31,7 @@ static nf_status check_struct(const nf_step *step)
     const uint32_t stats = step->flags & NF_STATS_FLAGS;
     const uint32_t known =
         NF_KEEP_AXES | NF_STATS_FLAGS | NF_ALLOW_TF32 |
+        (is_own ? NF_WINNERS | NF_POSITIVE_WINNERS : 0) |
         (kind->category == NF_CATEGORY_POOL ? NF_CEIL_MODE | NF_EXCLUDE_PADDING : 0);
     bool sound = !(step->flags & ~known) && !(stats & (stats - 1)) &&
                  (!step->tensors[NF_RECORDS] || stats & (NF_SAVE_STATS | NF_USE_STATS));
@@ -257,11 +258,11 @@ static void note_step(nf_chain *chain, int index, int *statistic)
     }
 }
 
-static nf_status check_step(nf_chain *chain, int index)
+static nf_status check_step(nf_chain *chain, int index, bool is_own)
 {
     const nf_step *step = &chain->steps[index];
     nf_step_check check = {step, nf_kind_of(step), &chain->shapes[index + 1], 0, 0};
-    NF_TRY(check_struct(step));
+    NF_TRY(check_struct(step, is_own));
     if (step->flags & NF_ONLY_STATS && index != chain->count - 1)
         return nf_fail(NF_ERROR_INVALID, "nf_compute_stats must be the chain's last step");
     if (check.kind->category >= NF_CATEGORY_CROSS_ENTROPY && index != chain->count - 1)
@@ -300,7 +301,7 @@ static nf_status check_chain(const nf_tensor *x, const nf_step *steps, size_t co
             return nf_fail(NF_ERROR_INVALID,
                            "step %d has the unknown kind %d; steps must come from constructors", i,
                            steps[i].kind);
-        const nf_status status = check_step(chain, i);
+        const nf_status status = check_step(chain, i, is_own);
         if (status != NF_OK)
             return nf_fail(status, "step %d (%s): %s", i, nf_kind_of(&steps[i])->name,
                            nf_last_error());

@@ -104,6 +104,8 @@ nf_status nf_check_pool(const nf_step_check *check)
 
 static enum nf_pooling pooling_of(const nf_step *step)
 {
+    if (step->flags & (NF_WINNERS | NF_POSITIVE_WINNERS))
+        return step->flags & NF_WINNERS ? NF_POOL_WINNER : NF_POOL_POSITIVE_WINNER;
     if (nf_kind_of(step)->lowers_to == NF_STAT_MAX)
         return NF_POOL_MAX;
     if (step->scalars[NF_POOL_DIVISOR] != 0)

@@ -225,7 +225,10 @@ enum {
     NF_STATS_FLAGS = NF_SAVE_STATS | NF_USE_STATS | NF_ONLY_STATS | NF_STATS_TWICE,
     NF_ALLOW_TF32 = 32,
     NF_CEIL_MODE = 64,
-    NF_EXCLUDE_PADDING = 128
+    NF_EXCLUDE_PADDING = 128,
+    /* Only in the core's own chains: a max pooling gives NF_POOL_WINNER, or the next pooling. */
+    NF_WINNERS = 256,
+    NF_POSITIVE_WINNERS = 512
 };
 
 /* How a step uses one of its tensors. */

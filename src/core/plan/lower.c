@@ -314,6 +314,7 @@ nf_status nf_lower_chain(nf_plan *plan, bool is_fused, bool spreads, nf_lowering
     state->is_fused = is_fused;
     state->spreads = spreads;
     state->is_reduced = false;
+    state->factors = (nf_pieces){NF_BUFFER_FACTORS, 0};
     nf_begin_draft(state, &chain->shapes[0]);
     nf_attach(state, NF_VIEW_X, chain->x, NF_ALL_AXES);
     for (int i = 0; i < chain->count; i++)

@@ -17,8 +17,9 @@ void nf_add_pool(nf_lowering *state, const nf_pool *pool, int dimensions, const 
 static nf_dtype dtype_before(const nf_lowering *state, int index)
 {
     const nf_chain *chain = &state->plan->chain;
-    const bool may_round = index == chain->count - 1 && nf_is_floating(chain->y->dtype) &&
-                           nf_kind_of(&chain->steps[index])->lowers_to == NF_STAT_MAX;
+    const bool may_round =
+        index == chain->count - 1 && nf_is_floating(chain->y->dtype) &&
+        nf_pool_of(&chain->steps[index], &chain->shapes[index]).pooling == NF_POOL_MAX;
     return may_round && chain->y->dtype != NF_F32 ? (nf_dtype)chain->y->dtype
                                                   : nf_exact_dtype(state);
 }
@@ -27,6 +28,7 @@ nf_status nf_lower_pool(nf_lowering *state, int index)
 {
     const nf_chain *chain = &state->plan->chain;
     const nf_step *step = &chain->steps[index];
+    NF_TRY(nf_unfold_norm(state));
     if (state->draft.statistic != NF_STAT_NONE || state->has_store || state->has_product ||
         state->is_fill)
         NF_TRY(nf_spill_as(state, dtype_before(state, index), NF_LIKE_INPUT));

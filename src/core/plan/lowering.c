@@ -19,7 +19,7 @@ void nf_begin_draft(nf_lowering *state, const nf_shape *shape)
     nf_draft_clear(&state->draft);
     nf_place_in_order(state, shape);
     state->source = NF_NO_BUFFER;
-    state->groups = 0;
+    state->groups = state->channels = 0;
     state->has_store = state->is_halved = state->is_fill = state->has_product = false;
 }
 
@@ -108,14 +108,11 @@ static nf_status settle_product(nf_lowering *state)
 
 /* Endings -------------------------------------------------------------------------------------- */
 
-void nf_split_groups(nf_lowering *state)
+void nf_split_channels(nf_draft *draft, int channels, int groups)
 {
-    if (!state->groups || state->draft.size[state->channels] == 0)
+    if (!groups || draft->size[channels] == 0)
         return;
 
-    nf_draft *draft = &state->draft;
-    const int channels = state->channels;
-    const int groups = state->groups;
     const int64_t channels_per_group = draft->size[channels] / groups;
     draft->size[channels] = groups;
     draft->size[NF_SPLIT_AXIS] = channels_per_group;
@@ -136,7 +133,7 @@ static nf_status emit_draft(nf_lowering *state)
         return emit_product(state, draft);
     if (state->is_fill)
         *nf_draft_add_view(draft, NF_VIEW_X) = draft->views[NF_VIEW_Y];
-    nf_split_groups(state);
+    nf_split_channels(draft, state->channels, state->groups);
     return nf_emit(state->plan, draft);
 }
 
@@ -207,15 +204,19 @@ nf_status nf_spill(nf_lowering *state)
 
 /* Steps ---------------------------------------------------------------------------------------- */
 
-nf_status nf_make_room(nf_lowering *state, int steps, int operands)
+bool nf_has_room(const nf_lowering *state, int steps, int operands)
 {
     const nf_draft *draft = &state->draft;
     const bool small = state->has_product || state->plan->stream->queue->device->takes_small_passes;
-    const bool full =
-        state->is_fill ||
-        draft->step_count + steps > (small ? NF_SMALL_PASS_STEPS : NF_PASS_MAX_STEPS) ||
-        draft->operand_count + operands > (small ? NF_SMALL_PASS_OPERANDS : NF_PASS_MAX_OPERANDS);
-    return full ? nf_spill(state) : NF_OK;
+    return !state->is_fill &&
+           draft->step_count + steps <= (small ? NF_SMALL_PASS_STEPS : NF_PASS_MAX_STEPS) &&
+           draft->operand_count + operands <=
+               (small ? NF_SMALL_PASS_OPERANDS : NF_PASS_MAX_OPERANDS);
+}
+
+nf_status nf_make_room(nf_lowering *state, int steps, int operands)
+{
+    return nf_has_room(state, steps, operands) ? NF_OK : nf_spill(state);
 }
 
 nf_status nf_add_step(nf_lowering *state, nf_pass_step step)
@@ -261,6 +262,8 @@ nf_status nf_add_statistic(nf_lowering *state, enum nf_statistic statistic, floa
     nf_draft *draft = &state->draft;
     if (state->has_product)
         NF_TRY(detach_product(state));
+    if (!state->is_fused)
+        NF_TRY(nf_unfold_norm(state));
     if (draft->statistic != NF_STAT_NONE && state->is_fused)
         make_inner(draft);
     else if (draft->statistic != NF_STAT_NONE || state->is_fill)

@@ -36,6 +36,7 @@ typedef struct nf_lowering {
     bool is_reduced;            /* that reduction has been lowered */
     uint8_t slots[NF_MAX_KEPT]; /* by the kept value's number */
 
+    nf_pieces factors;
     nf_shape pooled; /* a pooled convolution's result, with H and W of 1 */
 } nf_lowering;
 
@@ -45,8 +46,9 @@ void nf_begin_fill(nf_lowering *state, const nf_shape *shape, float value);
 void nf_place_in_order(nf_lowering *state, const nf_shape *shape);
 nf_status nf_finish_draft(nf_lowering *state);
 
-/* Cuts a GroupNorm's channel axis in two, in every view. Finishing a draft does it. */
-void nf_split_groups(nf_lowering *state);
+/* Cuts a GroupNorm's channel axis in two, in every view, unless `groups` is 0. Finishing a draft
+ * does it. */
+void nf_split_channels(nf_draft *draft, int channels, int groups);
 
 /* Lays the tensor along the value's `axes`, the last on the last, as one of the draft's views. */
 void nf_attach(nf_lowering *state, int index, const nf_tensor *tensor, unsigned axes);
@@ -57,6 +59,8 @@ nf_status nf_spill_as(nf_lowering *state, nf_dtype dtype, nf_layout layout);
 
 /* The narrowest floating dtype that holds the value exactly, so that a 16-bit product stays one. */
 nf_dtype nf_exact_dtype(const nf_lowering *state);
+
+bool nf_has_room(const nf_lowering *state, int steps, int operands);
 
 /* These spill first where the draft has no room. An absent operand adds no step. */
 nf_status nf_make_room(nf_lowering *state, int steps, int operands);
@@ -88,6 +92,9 @@ nf_pass_step nf_power_step(float exponent);
 /* lower_windows.c. The draft takes the pooling of the value's last `dimensions` axes. */
 nf_status nf_lower_pool(nf_lowering *state, int index);
 void nf_add_pool(nf_lowering *state, const nf_pool *pool, int dimensions, const nf_shape *result);
+
+/* unfold.c: if the draft's statistic is a norm that can become pointwise steps, makes it so. */
+nf_status nf_unfold_norm(nf_lowering *state);
 
 /* lower_rotation.c */
 nf_status nf_lower_rotation(nf_lowering *state, int index);

@@ -20,6 +20,7 @@ enum {
     NF_BUFFER_SECTION,      /* two, for the value between a program's sections */
     NF_BUFFER_KEPT = 10,    /* pieces for the values that a program keeps across sections */
     NF_BUFFER_EXPANSION,    /* pieces for what composite steps compute on the side */
+    NF_BUFFER_FACTORS,      /* pieces for unfolded norms */
     NF_BUFFER_LATE_STORES,  /* one for each store that must wait for a later read */
     NF_MAX_BUFFERS = NF_BUFFER_LATE_STORES + NF_MAX_STEPS
 };
@@ -113,8 +114,8 @@ nf_status nf_scratch_tensor(nf_plan *plan, nf_pieces *pieces, nf_dtype dtype, co
 /* stacked.c: nf_emit() for a draft with these nf_stacked_axes(). */
 nf_status nf_emit_stacked(nf_plan *plan, const nf_draft *draft, unsigned outer);
 
-/* Gives such a draft its records, by passes of their own, unless it has been given them. */
-nf_status nf_measure_stacked(nf_plan *plan, nf_pieces *pieces, nf_draft *draft);
+/* Gives a norm's draft its records, by passes of their own, unless it has been given them. */
+nf_status nf_measure_draft(nf_plan *plan, nf_pieces *pieces, nf_draft *draft);
 
 /* So many floats for each group, or with `outer` for each of its runs, which then lie together. */
 nf_status nf_group_piece(nf_plan *plan, nf_pieces *pieces, const nf_draft *draft, unsigned outer,

@@ -82,7 +82,7 @@ static void cut_at_statistic(const nf_draft *whole, nf_draft *part)
     part->steps_before = part->step_count;
 }
 
-nf_status nf_measure_stacked(nf_plan *plan, nf_pieces *pieces, nf_draft *draft)
+nf_status nf_measure_draft(nf_plan *plan, nf_pieces *pieces, nf_draft *draft)
 {
     if (draft->records_given)
         return NF_OK;
@@ -101,7 +101,7 @@ nf_status nf_emit_stacked(nf_plan *plan, const nf_draft *draft, unsigned outer)
     if (!nf_has_axis(draft->present, NF_VIEW_Y))
         return measure_runs(plan, draft, outer);
     nf_draft applying = *draft;
-    NF_TRY(nf_measure_stacked(plan, &(nf_pieces){NF_BUFFER_REDUCED, 0}, &applying));
+    NF_TRY(nf_measure_draft(plan, &(nf_pieces){NF_BUFFER_REDUCED, 0}, &applying));
     applying.reduced &= ~outer;
     return nf_emit(plan, &applying);
 }
