@@ -211,10 +211,14 @@ static nf_status holds_pass(nf_queue *queue, const nf_pass *pass, bool *holds)
 
 void nf_cpu_run_job(const nf_cpu_job *job)
 {
-    static void (*const methods[])(const nf_cpu_job *) = {
-        [NF_CPU_POINTWISE] = nf_cpu_run_pointwise, [NF_CPU_BANDS] = nf_cpu_run_bands,
-        [NF_CPU_RESIDENT] = nf_cpu_run_resident,   [NF_CPU_SPLIT] = nf_cpu_run_split,
-        [NF_CPU_MERGE] = nf_cpu_run_merge,         [NF_CPU_WINDOWS] = nf_cpu_run_windows};
+    static void (*const methods[])(const nf_cpu_job *) = {[NF_CPU_POINTWISE] = nf_cpu_run_pointwise,
+                                                          [NF_CPU_BANDS] = nf_cpu_run_bands,
+                                                          [NF_CPU_RESIDENT] = nf_cpu_run_resident,
+                                                          [NF_CPU_SPLIT] = nf_cpu_run_split,
+                                                          [NF_CPU_MERGE] = nf_cpu_run_merge,
+                                                          [NF_CPU_WINDOWS] = nf_cpu_run_windows,
+                                                          [NF_CPU_RUNNING_SUMS] =
+                                                              nf_cpu_run_running_sums};
     if (nf_cpu_has_slabs(&job->plan.slabs) && job->plan.method != NF_CPU_SPLIT)
         nf_cpu_run_slabs(job);
     else

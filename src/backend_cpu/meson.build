@@ -103,6 +103,7 @@ library_sources += files(
   'forward/programs.c',
   'forward/records.c',
   'forward/prefetch.c',
+  'forward/running_sums.c',
   'forward/slabs.c',
   'forward/slots.c',
   'rotation.c',

@@ -123,6 +123,18 @@ static inline bool nf_has_rotation(enum nf_statistic main, const nf_pass_step *s
     return rotates;
 }
 
+/* Whether these steps take longer than to fetch their values from memory. */
+static inline bool nf_has_dear_steps(const nf_pass_step *steps, int begin, int end)
+{
+    bool found = false;
+    for (int i = begin; i < end; i++) {
+        const enum nf_op op = steps[i].op;
+        found |= (op >= NF_OP_ELU && op <= NF_OP_SOFTPLUS) || op == NF_OP_EXP || op == NF_OP_GLU ||
+                 (op >= NF_OP_POW && op <= NF_OP_SIN);
+    }
+    return found;
+}
+
 static inline int64_t nf_pass_groups(const nf_pass *pass)
 {
     return pass->size[NF_K0] * pass->size[NF_K1] * pass->size[NF_K2];

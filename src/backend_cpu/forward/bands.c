@@ -130,11 +130,11 @@ static bool plan_prefetches(const nf_cpu_job *job, nf_cpu_workspace *workspace, 
             nf_cpu_prefetch_onward(job, &workspace->before);
         return !has_before;
     }
-    if (has_before && nf_cpu_has_dear_steps(pass, 0, pass->steps_before)) {
+    if (has_before && nf_has_dear_steps(pass->steps, 0, pass->steps_before)) {
         nf_cpu_prefetch_along(job, &workspace->before, NF_K2, band);
         return false;
     }
-    const bool is_dear = nf_cpu_has_dear_steps(pass, pass->steps_before, pass->step_count);
+    const bool is_dear = nf_has_dear_steps(pass->steps, pass->steps_before, pass->step_count);
     if (has_before && !is_dear)
         nf_cpu_prefetch_operands(job, &workspace->before, 0, pass->steps_before, NF_K2, band);
     nf_cpu_prefetch_along(job, &workspace->after, NF_K2, band);

@@ -81,6 +81,7 @@ void nf_cpu_run_pointwise(const nf_cpu_job *job);
 void nf_cpu_run_bands(const nf_cpu_job *job);
 void nf_cpu_run_resident(const nf_cpu_job *job);
 void nf_cpu_run_split(const nf_cpu_job *job);
+void nf_cpu_run_running_sums(const nf_cpu_job *job);
 void nf_cpu_run_merge(const nf_cpu_job *job);
 void nf_cpu_run_windows(const nf_cpu_job *job);
 
@@ -114,6 +115,10 @@ static inline bool nf_cpu_is_streamed(const nf_cpu_job *job, const nf_view *outp
 /* Opens `before`, from x to `held`. Unless it `writes`, its stores only round. */
 void nf_cpu_open_before(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
                         bool writes);
+
+/* Opens both chains of running sums: `before` adds its values to `held`, and `after` starts there.
+ */
+void nf_cpu_open_summing(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box);
 
 /* Takes some groups of rows through the inner statistics, whose tables it fills, and on to `held`.
  * It reopens `before`. */
@@ -150,9 +155,6 @@ void nf_cpu_prefetch_operands(const nf_cpu_job *job, nf_cpu_chain *chain, int be
  */
 void nf_cpu_prefetch_in_sweep(const nf_pass *pass, int64_t first, int64_t band,
                               nf_cpu_panel *panel);
-
-/* Whether these steps take longer than to fetch their values from memory. */
-bool nf_cpu_has_dear_steps(const nf_pass *pass, int begin, int end);
 
 /* As nf_cpu_prefetch_along, a little further in the order of the chain's box. */
 void nf_cpu_prefetch_onward(const nf_cpu_job *job, nf_cpu_chain *chain);

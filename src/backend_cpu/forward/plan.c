@@ -13,6 +13,11 @@ enum {
     NARROWEST_STRIP = 64,  /* columns that fill the accumulators of a sweep */
     FOLDED_MIN_ROWS = 256, /* fewer don't pay for merging the folded columns */
 
+    /* Running sums pay for a call on each row of this many columns, and beat a sweep of x itself
+     * on up to this many rows. */
+    WIDE_ROW = 256,
+    FEW_ROWS = 16,
+
     TINY_UNIT = 192, /* values that take as long to gather and scatter as a unit to set up */
 
     /* Segments go as columns if there are enough to pay for merging those, and two fit a panel. */
@@ -200,6 +205,27 @@ static void plan_units(const nf_pass *pass, int64_t cache_bytes, nf_cpu_plan *pl
     plan->threads = (int)min_i64(plan->threads, plan->units * plan->pieces);
 }
 
+/* A transposed operand is better read in slabs. */
+static bool takes_running_sums(const nf_pass *pass, enum nf_geometry geometry)
+{
+    bool takes = pass->statistic == NF_STAT_SUM && geometry == NF_GEOMETRY_COLUMNS &&
+                 nf_pass_reduces(pass) && pass->y.data && pass->size[NF_R1] == 1 &&
+                 pass->size[NF_K2] >= WIDE_ROW &&
+                 pass->size[NF_R0] <= (pass->steps_before ? PIECE_MIN_ROWS : FEW_ROWS);
+    for (const nf_view *view = pass->operands; takes && view < pass->operands + pass->operand_count;
+         view++)
+        takes = view->stride[NF_K2] == 0 || view->stride[NF_K2] == 1;
+    return takes;
+}
+
+static void plan_running_sums(const nf_pass *pass, nf_cpu_plan *plan)
+{
+    plan->method = NF_CPU_RUNNING_SUMS;
+    plan->slabs.read = plan->slabs.written = 0;
+    cut_columns(pass, BAND_BYTES / sizeof(float), plan);
+    plan->threads = (int)min_i64(plan->threads, plan->units);
+}
+
 static bool has_units(const nf_pass *pass, enum nf_geometry geometry)
 {
     return pass->statistic != NF_STAT_NONE && pass->statistic != NF_STAT_MERGE &&
@@ -271,7 +297,9 @@ void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_
     if (values >= NF_CPU_FEWEST_IN_SLABS && pass->statistic != NF_STAT_MERGE)
         find_transposed(pass, plan);
 
-    if (has_units(pass, plan->geometry))
+    if (takes_running_sums(pass, plan->geometry))
+        plan_running_sums(pass, plan);
+    else if (has_units(pass, plan->geometry))
         plan_units(pass, cache_bytes, plan);
     else if (pass->statistic == NF_STAT_NONE)
         plan->method = NF_CPU_POINTWISE;
@@ -299,10 +327,13 @@ size_t nf_cpu_pass_scratch(const nf_pass *pass, int threads, int64_t cache_bytes
 
 void nf_cpu_describe_plan(const nf_pass *pass, const nf_cpu_plan *plan, nf_text *text)
 {
-    static const char *const names[] = {
-        [NF_CPU_POINTWISE] = "pointwise", [NF_CPU_BANDS] = "resident",
-        [NF_CPU_RESIDENT] = "resident",   [NF_CPU_SPLIT] = "split",
-        [NF_CPU_MERGE] = "merge",         [NF_CPU_WINDOWS] = "tiles"};
+    static const char *const names[] = {[NF_CPU_POINTWISE] = "pointwise",
+                                        [NF_CPU_BANDS] = "resident",
+                                        [NF_CPU_RESIDENT] = "resident",
+                                        [NF_CPU_SPLIT] = "split",
+                                        [NF_CPU_MERGE] = "merge",
+                                        [NF_CPU_WINDOWS] = "tiles",
+                                        [NF_CPU_RUNNING_SUMS] = "running sums"};
     nf_text_append(text, "%s", names[plan->method]);
     if (plan->method == NF_CPU_BANDS)
         nf_text_append(text, " in bands of %lld", (long long)plan->band);

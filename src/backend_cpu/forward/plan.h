@@ -17,9 +17,10 @@ enum { NF_CPU_FEWEST_IN_SLABS = 6144 };
 
 enum nf_cpu_method {
     NF_CPU_POINTWISE,
-    NF_CPU_BANDS,    /* short rows, a few at a time, held in cache with their steps applied */
-    NF_CPU_RESIDENT, /* a thread takes whole units, and reads each again while it is in cache */
-    NF_CPU_SPLIT,    /* threads share the pieces of units, and summaries meet in scratch */
+    NF_CPU_BANDS,        /* short rows, a few at a time, held in cache with their steps applied */
+    NF_CPU_RESIDENT,     /* a thread takes whole units, and reads each again while it is in cache */
+    NF_CPU_SPLIT,        /* threads share the pieces of units, and summaries meet in scratch */
+    NF_CPU_RUNNING_SUMS, /* a thread takes strips of short columns, and adds up their rows */
     NF_CPU_MERGE,
     NF_CPU_WINDOWS /* a pooling: see windows/plan.h */
 };

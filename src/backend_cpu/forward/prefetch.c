@@ -68,14 +68,3 @@ void nf_cpu_prefetch_in_sweep(const nf_pass *pass, int64_t first, int64_t band, 
     panel->halves = size < element_bytes(panel->dtype);
     panel->ahead = (int64_t)(next - ((uintptr_t)panel->data >> panel->halves));
 }
-
-bool nf_cpu_has_dear_steps(const nf_pass *pass, int begin, int end)
-{
-    bool found = false;
-    for (int i = begin; i < end; i++) {
-        const enum nf_op op = pass->steps[i].op;
-        found |= (op >= NF_OP_ELU && op <= NF_OP_SOFTPLUS) || op == NF_OP_EXP || op == NF_OP_GLU ||
-                 (op >= NF_OP_POW && op <= NF_OP_SIN);
-    }
-    return found;
-}

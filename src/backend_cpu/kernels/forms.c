@@ -36,6 +36,7 @@
 #define LONG_SOFTMAX(I, T) SOFTMAX(I, SCALAR)
 #define COLUMN_SOFTMAX(I, T) SOFTMAX(I, NF_F32)
 #define RESIDUAL(I, T) I(ADD, add, T)
+#define WEIGHTED_SUM(I, T) SCALE(I, T) I(ADD, add, NF_F32)
 #define PLAIN_GELU(I, T) I(GELU, gelu, SCALAR)
 #define SWIGLU(I, T) THEN_SILU(I) I(MUL, mul, T)
 
@@ -70,6 +71,8 @@
     X(RMS_NORM, F32, BF16, BF16)                                                                   \
     X(SCALE, F32, F32, F32)                                                                        \
     X(SCALE, F32, BF16, BF16)                                                                      \
+    X(WEIGHTED_SUM, F32, F32, F32)                                                                 \
+    X(WEIGHTED_SUM, BF16, BF16, F32)                                                               \
     X(RESIDUAL, F32, F32, F32)                                                                     \
     X(RESIDUAL, BF16, BF16, F32)
 #else

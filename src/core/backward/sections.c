@@ -3,7 +3,6 @@
 #include "core/expand/expansion.h"
 #include "core/plan/lowering.h"
 
-#include <stdlib.h> /*TMP*/
 #include <string.h>
 
 /* A chain of no steps has one section too. */
@@ -44,8 +43,6 @@ static bool only_finds_winners(const nf_backward_call *call, int index, const nf
     const nf_chain *chain = &call->chain;
     const nf_step *last = &chain->steps[chain->count - 1];
     const nf_shape *shapes = &chain->shapes[chain->count - 1];
-    if (getenv("NF_X") && atoi(getenv("NF_X")) & 2)
-        return false; /*TMP*/
     return index + 2 == call->section_count && !call->sections[index + 1].is_fused &&
            (call->cutter.live >> (chain->count - 1) & 1) &&
            nf_kind_of(last)->category == NF_CATEGORY_POOL &&

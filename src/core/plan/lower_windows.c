@@ -24,11 +24,29 @@ static nf_dtype dtype_before(const nf_lowering *state, int index)
                                                   : nf_exact_dtype(state);
 }
 
+/* A GPU takes a value through the steps once for each window that has it. Dear ones then cost more
+ * than a pass through scratch, if that is in 16 bits or the windows read single values. */
+static bool is_worth_unfolding(const nf_lowering *state, int index)
+{
+    const nf_chain *chain = &state->plan->chain;
+    const nf_draft *draft = &state->draft;
+    if (!state->plan->stream->queue->device->info.is_gpu || draft->statistic == NF_STAT_NONE ||
+        !nf_has_dear_steps(draft->steps, 0, draft->step_count))
+        return true;
+    const nf_pool pool = nf_pool_of(&chain->steps[index], &chain->shapes[index]);
+    double repeats = 1;
+    for (const nf_windows *axis = pool.axes; axis < pool.axes + NF_POOLED_AXES; axis++)
+        repeats *= axis->size ? (double)axis->size / axis->stride : 1;
+    return repeats < 2 || (draft->views[NF_VIEW_X].stride[NF_LAST_AXIS] != 1 &&
+                           dtype_before(state, index) == NF_F32);
+}
+
 nf_status nf_lower_pool(nf_lowering *state, int index)
 {
     const nf_chain *chain = &state->plan->chain;
     const nf_step *step = &chain->steps[index];
-    NF_TRY(nf_unfold_norm(state));
+    if (is_worth_unfolding(state, index))
+        NF_TRY(nf_unfold_norm(state));
     if (state->draft.statistic != NF_STAT_NONE || state->has_store || state->has_product ||
         state->is_fill)
         NF_TRY(nf_spill_as(state, dtype_before(state, index), NF_LIKE_INPUT));

@@ -9,7 +9,6 @@
 #include "core/plan/lowering.h"
 #include "core/tensor/axes.h"
 
-#include <stdlib.h> /*TMP*/
 #include <string.h>
 
 enum { MEAN, SCALE, OFFSET, FACTORS };
@@ -28,8 +27,6 @@ static bool can_unfold(const nf_lowering *state)
                nf_has_room(state, FACTORS + 1, FACTORS);
     for (int axis = 0; axis < state->shape->rank; axis++)
         can = can && state->place[axis] == NF_MAX_RANK - state->shape->rank + axis;
-    if (getenv("NF_X") && atoi(getenv("NF_X")) & 1)
-        return false; /*TMP*/
     return can;
 }
 

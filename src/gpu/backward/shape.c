@@ -24,6 +24,8 @@ enum {
     MANY_ROUNDS = 6,
     /* Threads side by side, where the walk goes down rows. */
     STRIP_LANES = 32,
+    /* From this many vectors in a row, half as many lanes let a block take whole columns. */
+    WIDE_ROW = 128,
     /* Along a run, the threads of a position read at least a cache line together. */
     LINE_BYTES = 128,
     ODD_RUN_THREADS = 8,
@@ -190,6 +192,13 @@ static bool sums_any(const nf_back_pass *back, unsigned operands, unsigned kept)
     return false;
 }
 
+/* As in a norm over the channels of planes: each value of a row has a group of its own. */
+static bool has_wide_rows_of_groups(const nf_back_pass *back)
+{
+    return back->width == 1 && back->vector > 1 && !back->pass.groups_span_samples &&
+           nf_vectors_along(back, NF_R1) >= WIDE_ROW;
+}
+
 static int64_t fewest_values(const nf_back_pass *back, bool streams)
 {
     const nf_pass *pass = &back->pass.forward;
@@ -197,7 +206,8 @@ static int64_t fewest_values(const nf_back_pass *back, bool streams)
         return pass->operand_count < MANY_OPERANDS && back->vector > 1 ? STREAMED_VALUES
                                                                        : MAX_WALK_VALUES / 2;
     /* Single values and plain columns gain more from having many threads side by side. */
-    const bool needs_threads = back->vector == 1 || back->width == 1;
+    const bool needs_threads =
+        back->vector == 1 || (back->width == 1 && !has_wide_rows_of_groups(back));
     return pass->statistic == NF_STAT_NONE || needs_threads ? WALK_VALUES : GROUP_WALK_VALUES;
 }
 
@@ -253,7 +263,8 @@ static void lay_out_along(const nf_back_pass *back, unsigned operands, bool is_a
             threads);
     } else {
         const int64_t row = walk->positions[NF_R1];
-        walk->lanes = nf_smaller(nf_ceil_div(row, nf_larger(row / STRIP_LANES, 1)), threads);
+        const int64_t lanes = STRIP_LANES / (has_wide_rows_of_groups(back) ? 2 : 1);
+        walk->lanes = nf_smaller(nf_ceil_div(row, nf_larger(row / lanes, 1)), threads);
         /* The height divides the block's, so that no line of threads is left over. */
         const int64_t lines = threads / walk->lanes;
         walk->height = lines / nf_larger(lines / nf_ceil_div(length, fewest), 1);
