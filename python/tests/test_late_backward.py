@@ -34,7 +34,14 @@ def norm_plus_its_input(m: Model, x: Tensor, r: Tensor) -> Any:
     return F.gelu(m.norm(h)) + h, h
 
 
-@pytest.fixture(params=[add_layer_norm, add_rms_norm_by_hand, gate_softmax, norm_plus_its_input])
+def modulated_norm(m: Model, x: Tensor, r: Tensor) -> Any:
+    h = x + r
+    return m.norm(h) * m.w.cumsum(0), h
+
+
+@pytest.fixture(
+    params=[add_layer_norm, add_rms_norm_by_hand, gate_softmax, norm_plus_its_input, modulated_norm]
+)
 def model(request: pytest.FixtureRequest, device: str) -> nn.Module:
     return randomized(Model(request.param, norm=nn.LayerNorm(6), w=parameter(6))).to(device)
 
@@ -88,6 +95,25 @@ def only(call: Call, name: str) -> list[Any]:
     return [leaf.grad for leaf in call.leaves if leaf.grad is not None]
 
 
+def with_hooks_on_weights(call: Call) -> list[Any]:
+    def scale(weight: Tensor) -> None:
+        weight.grad *= 2
+
+    handles = [weight.register_hook(lambda gradient: gradient * 3) for weight in call.leaves[2:]]
+    handles += [weight.register_post_accumulate_grad_hook(scale) for weight in call.leaves[2:]]
+    gradients = only(call, "h")
+    for handle in handles:
+        handle.remove()
+    return gradients
+
+
+def weights_and_then_a_branch(call: Call) -> list[Any]:
+    branch = call.h.exp().sum()
+    found = torch.autograd.grad(call.y.square().sum() + branch, call.leaves[2:], allow_unused=True)
+    branch.backward()
+    return [*(gradient for gradient in found if gradient is not None), call.inputs[0].grad]
+
+
 def batched(call: Call) -> list[Any]:
     given = [torch.stack([call.dy, call.dh]), torch.stack([call.dh, call.dy])]
     return list(torch.autograd.grad([call.y, call.h], call.inputs, given, is_grads_batched=True))
@@ -110,6 +136,9 @@ WAYS = {
     "y alone": lambda c: only(c, "y"),
     "the value alone": lambda c: only(c, "h"),
     "batched": batched,
+    "hooks on weights": with_hooks_on_weights,
+    "weights, then a branch": weights_and_then_a_branch,
+    "inputs": lambda c: c.grad(*c.inputs),
     "again": lambda c: c.grad(*c.leaves, retain_graph=True) + c.grad(c.h, *c.leaves),
 }
 
@@ -159,3 +188,12 @@ def test_the_value_alone_reaches_no_later_operand() -> None:
     h.sum().backward()
     y.sum().backward()  # the exponential has not yet freed what it keeps
     assert source.grad is not None
+
+
+def test_a_second_derivative_reaches_a_value_that_pytorch_keeps() -> None:
+    def forward(m: Model, x: Tensor, r: Tensor) -> Any:
+        h = torch.tanh(x)
+        return F.gelu(m.norm(h) * r), h
+
+    model = randomized(Model(forward, norm=nn.LayerNorm(6), w=parameter(6)))
+    assert_same_tensors(penalty(Call(fused_copy(model))), penalty(Call(model)))

@@ -215,7 +215,7 @@ def test_explain_counts_passes_and_runs_nothing() -> None:
     x = normal(4, 64)
     before = x.copy()
     assert nf.explain(x, [nf.layer_norm(), nf.silu()], out=x).startswith("1 pass")
-    assert nf.explain(x, [nf.layer_norm(), nf.softmax(0)]).startswith("2 passes")
+    assert nf.explain(x, [nf.rms_norm(), nf.softmax(0)]).startswith("2 passes")
     np.testing.assert_array_equal(x, before)
 
 

@@ -224,9 +224,7 @@ class Tape:
     def passing_on(self, x: Any) -> "Tape":
         """The same with x as a first output, whose gradient backward adds to its own share."""
         steps, y = [nf.store(x), *self.steps], self.outputs[-1].slot
-        tape = Tape(self.x, steps, y, (), self.volatile, self.unread, self.addends)
-        tape.add_wholes(self.wholes)
-        return tape
+        return Tape(self.x, steps, y, (), self.volatile, self.unread, self.addends)
 
     @functools.cached_property
     def mark(self) -> Tensor:

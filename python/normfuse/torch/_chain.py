@@ -226,6 +226,11 @@ class _Sharing:
         self.outputs = [chain.shared, *chain.outputs]
 
     def run(self, *values: Any) -> Sequence[Any]:
-        if late := self.chain.way_for(values).late:
-            return _late_backward.run(self.chain.run, late, values)
-        return values[self.slot], *self.chain.run(*values)
+        chain = self.chain
+        if (late := chain.way_for(values).late) is None:
+            return values[self.slot], *chain.run(*values)
+        detour = _late_backward.Detour(late.tape, values)
+        outputs = chain.run(*detour.values)
+        if late := chain.way_for(detour.values).late:  # a leaf has another plan
+            detour.connect(late, outputs)
+        return detour.x, *outputs

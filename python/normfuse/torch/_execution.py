@@ -107,7 +107,9 @@ def _recording(plan: TrainingPlan, tape: Tape, slots: list[Any]) -> Recording:
 def late_backward(plan: TrainingPlan, values: Sequence[Any], slot: int) -> Late | None:
     """A backward that also adds a given gradient to that of an input, if the plan can have one."""
     tape = plan.tape
-    if tape is None or plan.casts or plan.moves or tape.is_convolution or tape.transposes:
+    if tape is None or plan.casts or plan.moves:
+        return None
+    if tape.is_convolution or tape.transposes or tape.wholes:
         return None
     is_x = tape.x == tape.inputs[0] == slot and tape.sources.count(slot) == 1
     if not is_x or tape.outputs[0].slot == slot or not values[slot].requires_grad:

@@ -1,13 +1,17 @@
 """Spares autograd a pass where a chain is cut at a value that the caller gets too.
 
 The part after the cut gives one share of that value's gradient, and the caller's code another.
-Autograd would add the two. Instead the value goes through a *join*, a node that is right before the
-part's and has the same inputs. The part leaves its backward to the join, which has the other share
-and adds it in the same pass. It does so only if nothing looks at the value's own gradient.
+Autograd would add the two. Instead the value reaches the part through a *join*, and the part's
+other inputs through a *gate*. Both are identities, so the graph has the paths that PyTorch's has.
+
+If nothing looks at the value's own gradient, the part's node defers its backward. The join runs
+next, has the caller's share, and adds it in the same pass. The gate then hands on the other
+gradients.
 """
 
+import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,58 +27,97 @@ class Late(NamedTuple):
     recording: Recording  # the same with x as a first output
 
 
+class _Deferred:
+    """A part's backward, which whoever needs it first runs."""
+
+    def __init__(self, node: Any, adding: Recording, given: tuple[Tensor | None, ...]) -> None:
+        self.plain, self.adding, self.needed = node.recording, adding, node.needs_input_grad[1:]
+        # With its history, x would keep the join alive, and the join this, if backward fails.
+        self.saved, self.given = tuple(map(Tensor.detach, node.saved_tensors)), given
+        self.found: list[Tensor | None] = []
+        self.lock = threading.Lock()
+
+    def _run(self, dx: Tensor | None) -> bool:
+        """Whether this call has run it."""
+        with self.lock:
+            if self.found:
+                return False
+            recording = self.plain if dx is None else self.adding
+            given = self.given if dx is None else (dx, *self.given)
+            self.found = [*recording.backward(self.saved, self.needed, given)[1:]]
+            self.saved = self.given = ()
+            return True
+
+    def of_x(self, dx: Tensor | None) -> Tensor | None:
+        has_added = self._run(dx)
+        own, self.found[0] = self.found[0], None
+        return own if has_added or dx is None else dx if own is None else dx + own
+
+    def of_others(self) -> tuple[Tensor | None, ...]:
+        self._run(None)
+        pairs = zip(self.found[1:], self.needed[1:], strict=True)
+        return tuple(gradient for gradient, is_needed in pairs if is_needed)
+
+
+def _begin(ctx: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    ctx.set_materialize_grads(False)
+    ctx.waiting, ctx.is_hooked = {}, False
+    return tuple(t.detach() for t in tensors)  # each would else be a view that can't be overwritten
+
+
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recording: Recording, x: Tensor, *others: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.recording, ctx.waiting, ctx.is_hooked = recording, {}, False
-        return x.detach()  # x itself would become a view that can't be changed in place
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return _begin(ctx, [x])[0]
 
     @staticmethod
-    def backward(ctx: Any, dx: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[1:]
-        if (waiting := ctx.waiting.pop(_private.backward_id(), None)) is None:
-            return None, dx, *[None] * (len(needed) - 1)
-        plain, saved, given = waiting
-        recording: Recording = plain if dx is None else ctx.recording
-        return recording.backward(saved, needed, given if dx is None else (dx, *given))
+    def backward(ctx: Any, dx: Tensor | None) -> Tensor | None:
+        deferred: _Deferred | None = ctx.waiting.pop(_private.backward_id(), None)
+        return deferred.of_x(dx) if deferred else dx
 
 
-_join: Callable[..., Tensor] = _private.without_wrappers(_Join)
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *others: Tensor) -> tuple[Tensor, ...]:
+        return _begin(ctx, others)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        deferred: _Deferred | None = ctx.waiting.pop(_private.backward_id(), None)
+        return deferred.of_others() if deferred else given
+
+
+_join, _gate = map(_private.without_wrappers, (_Join, _Gate))
 _private.note_hooks(_Join, "is_hooked")
 
 
-def _leaves_to(join: Any, x: Tensor) -> Callable[..., bool]:
-    """What the part's node asks before its backward."""
-    find_x = weakref.ref(x)
+class Detour:
+    """One call's way through a join and a gate. `values` are then the part's inputs."""
 
-    def takes_over(node: Any, given: tuple[Tensor | None, ...]) -> bool:
-        if join.is_hooked or getattr(find_x(), "retains_grad", False) or needs_pytorch(given):
-            return False
-        if _private.is_observed() or not _private.asks_only_for_leaves():
-            return False
-        join.waiting[_private.backward_id()] = (node.recording, node.saved_tensors, given)
-        return True
+    def __init__(self, tape: Tape, values: Sequence[Any]) -> None:
+        slots = [slot for slot in tape.inputs[1:] if values[slot].requires_grad]
+        others = _gate(*(values[slot] for slot in slots)) if slots else ()
+        x = _join(values[tape.x])  # the later of two nodes runs first
+        new = {tape.x: x, **dict(zip(slots, others, strict=True))}
+        self.values = tuple(new.get(slot, value) for slot, value in enumerate(values))
+        self.x, self.nodes = x, [x.grad_fn, *(other.grad_fn for other in others[:1])]
 
-    return takes_over
+    def connect(self, late: Late, outputs: Sequence[Tensor]) -> None:
+        """Lets the node that has made the outputs defer its backward, if it is the part's."""
+        nodes, find_x = self.nodes, weakref.ref(self.x)
 
+        def defers(part: Any, given: tuple[Tensor | None, ...]) -> bool:
+            is_seen = nodes[0].is_hooked or getattr(find_x(), "retains_grad", False)
+            if is_seen or needs_pytorch(given) or _private.is_observed():
+                return False
+            if not (_private.asks_only_for_leaves() and _private.will_run(nodes[0])):
+                return False
+            deferred = _Deferred(part, late.recording, given)
+            for node in filter(_private.will_run, nodes):
+                node.waiting[_private.backward_id()] = deferred
+            return True
 
-def run(
-    part: Callable[..., Sequence[Tensor]], late: Late, values: Sequence[Any]
-) -> tuple[Tensor, ...]:
-    """Gives the part's x, for the caller, and then its outputs.
-
-    The join runs whenever x has a gradient. So that it then wakes nothing that PyTorch would not,
-    the other inputs must have neither a history nor hooks.
-    """
-    tape, recording = late
-    others = [values[slot] for slot in tape.inputs[1:]]
-    if not all(map(_private.is_plain_leaf, others)):
-        return values[tape.x], *part(*values)
-    x = _join(recording, values[tape.x], *others)
-    outputs = part(*values[: tape.x], x, *values[tape.x + 1 :])
-    node: Any
-    for node in {output.grad_fn for output in outputs}:
-        if getattr(getattr(node, "recording", None), "tape", None) is tape:
-            node.leaves_backward = _leaves_to(x.grad_fn, x)
-    return x, *outputs
+        part: Any
+        for part in {output.grad_fn for output in outputs}:
+            if getattr(getattr(part, "recording", None), "tape", None) is late.tape:
+                part.defers = defers

@@ -163,6 +163,7 @@ def function_in_backward() -> tuple[int, int] | None:
     return backward_id(), node._sequence_nr()
 
 
+will_run: Callable[[Any], bool] = _need("torch._C:_will_engine_execute_node")
 _has_no_inputs = find("torch.autograd:_is_checkpoint_valid", lambda: False)
 _RUNS_ENGINE = getattr(find("torch.autograd.graph:_engine_run_backward"), "__code__", None)
 
@@ -187,10 +188,6 @@ def _are_inputs_leaves(backward: int) -> bool:
 def asks_only_for_leaves() -> bool:
     """Whether the running backward is known to hand out no gradient of a computed tensor."""
     return _has_no_inputs() or _are_inputs_leaves(backward_id())
-
-
-def is_plain_leaf(tensor: torch.Tensor) -> bool:
-    return tensor.is_leaf and not tensor._backward_hooks
 
 
 def note_hooks(function: Any, attribute: str) -> None:

@@ -98,7 +98,7 @@ class _Chain(torch.autograd.Function):
         recording, launch, arguments = call
         made: tuple[Tensor, ...] = launch(*arguments)
         count = recording.output_count
-        ctx.recording, ctx.leaves_backward = recording, None  # see _late_backward.py
+        ctx.recording, ctx.defers = recording, None  # see _late_backward.py
         ctx.set_materialize_grads(False)
         if saved_tensor_hooks(True):
             ctx.save_for_backward(recording.tape.mark, *made[count:])
@@ -111,7 +111,7 @@ class _Chain(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         recording: Recording = ctx.recording
-        if ctx.leaves_backward and ctx.leaves_backward(ctx, given):
+        if ctx.defers and ctx.defers(ctx, given):
             return (None,) * len(ctx.needs_input_grad)
         if run := recording.backwards.get(kind_of(given)):
             return run(*ctx.saved_tensors, *given)

@@ -37,6 +37,9 @@ _KEEP_RESULT |= {"sqrt", "rsqrt", "reciprocal"}
 _KEEP_NO_INPUT = _KEEP_NOTHING | _KEEP_RESULT | {"seeded_dropout", "cross_entropy", *ROTATIONS}
 _ALWAYS_KEPT = ("mask", "condition", "target", "cos", "sin")
 
+# Nothing keeps the result of these, so not even a second derivative reads it.
+_FORGET_RESULT = _TERMS | {"mul", "seeded_dropout", "gelu", "silu", "layer_norm", "rms_norm"}
+
 _STAND_ALONE = (*PRODUCTS, *POSITIONS, "to_8_bits")
 
 # In place, these copy their input to keep it.
@@ -80,7 +83,8 @@ def shared_result(before: Sequence[Operation], part: Sequence[Operation]) -> Nod
     if not before:
         return None
     last, nodes = before[-1].result, {node for operation in part for node in operation.nodes}
-    is_new = _aliases.allocates(last) or (before[-1].name == "to" and _converts(before[-1]))
+    is_new = before[-1].name in _FORGET_RESULT and _aliases.allocates(last)
+    is_new |= before[-1].name == "to" and _converts(before[-1])
     is_read = any(last in node.all_input_nodes for node in nodes)
     is_first = all(user in nodes or user > max(nodes) for user in last.users)
     is_shared = is_new and is_read and is_first and _aliases.may_be_asked_for_gradient(last)
