@@ -309,8 +309,9 @@ static bool choose(library *lt, const problem *p, uint64_t bias, lt_algorithm *a
     return found;
 }
 
-static size_t scratch_bytes(const nf_cuda_gemm *gemm)
+static size_t scratch_bytes(const nf_cuda_device *device, const nf_cuda_gemm *gemm)
 {
+    (void)device;
     (void)gemm;
     return WORKSPACE_BYTES;
 }

@@ -17,14 +17,15 @@ typedef struct nf_cuda_gemm {
     nf_factor x, weight;
     bool allow_tf32;
     const nf_pass *epilogue;
-    uint64_t scratch; /* an aligned address */
+    int64_t top, left; /* where the sums start in the epilogue's tensors */
+    uint64_t scratch;  /* an aligned address */
 } nf_cuda_gemm;
 
 typedef struct nf_cuda_route {
     /* Whether it can do the epilogue. All can do one that only writes dense f32 rows. */
     bool (*finishes)(const nf_cuda_gemm *gemm);
     /* Depends on no address. */
-    size_t (*scratch_bytes)(const nf_cuda_gemm *gemm);
+    size_t (*scratch_bytes)(const nf_cuda_device *device, const nf_cuda_gemm *gemm);
     /* These run in the queue's scope. `load` says whether the route can take these addresses. */
     nf_status (*load)(nf_cuda_device *device, const nf_cuda_gemm *gemm, bool *usable);
     nf_status (*run)(nf_queue *queue, const nf_cuda_gemm *gemm);
@@ -57,8 +58,11 @@ static inline nf_factor nf_cuda_plain_strides(nf_factor matrix, int64_t rows, in
 /* One of the epilogue's views as an (m, n) matrix. */
 static inline nf_factor nf_cuda_matrix(const nf_cuda_gemm *gemm, const nf_view *view)
 {
-    const nf_factor matrix = {
-        view->data, view->offset, view->dtype, {view->stride[NF_R0], view->stride[NF_R1]}};
+    const int64_t first = gemm->top * view->stride[NF_R0] + gemm->left * view->stride[NF_R1];
+    const nf_factor matrix = {view->data,
+                              view->offset + first * (int64_t)nf_dtype_size(view->dtype),
+                              view->dtype,
+                              {view->stride[NF_R0], view->stride[NF_R1]}};
     return nf_cuda_plain_strides(matrix, gemm->shape.m, gemm->shape.n);
 }
 

@@ -139,8 +139,8 @@ static void plan_product(const nf_queue *queue, const nf_product *product, nf_ad
         p->gemm.epilogue = &p->only_sums;
     }
     p->gemm.scratch = (uint64_t)(start + sums_bytes);
-    p->scratch_bytes =
-        NF_CUDA_SCRATCH_ALIGNMENT + (size_t)sums_bytes + p->route->scratch_bytes(&p->gemm);
+    p->scratch_bytes = NF_CUDA_SCRATCH_ALIGNMENT + (size_t)sums_bytes +
+                       p->route->scratch_bytes(device_of(queue), &p->gemm);
 }
 
 /* Loads the route, or drops it if it can't take these addresses. Then runs it if asked to. */

@@ -2,6 +2,7 @@
 #include "backend_cuda/products/arguments.h"
 #include "backend_cuda/products/products.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #ifdef NF_HAVE_SM_90A
@@ -18,12 +19,16 @@ enum {
     MULTIPLY_SHARED_BYTES = NF_SWIZZLE_BYTES + NF_STAGED_BYTES + NF_MULTIPLY_WARPS * NF_STRIP_BYTES,
     /* A launch sums at most this many lines, which bounds the rounding of one running total. */
     LAUNCH_LINES = 256,
+    MAX_PANELS = 32,
 };
 
 /* Measured on an H200: a line of a short and of a tall tile, the launches of one split product, and
  * the rate at which splitting moves memory. Only their ratios to other routes' figures matter. */
 static const double short_line_seconds = 0.53e-6, tall_line_seconds = 1.03e-6;
 static const double launch_seconds = 17e-6, bytes_per_second = 2.7e12;
+
+/* A split product may take this much longer, by those figures, to need less scratch. */
+static const double panel_slack = 1.02;
 
 /* Kernels that multiply are in the order of enum nf_factors, the short tile first. */
 #define NF_SYMBOL(name, ...) "nf_" #name,
@@ -202,10 +207,10 @@ static void bind_epilogue(const nf_cuda_gemm *gemm, nf_fused_epilogue *bound)
 
 /* Several launches pass their sums on in y if it takes them as they are, or else at the start of
  * scratch. */
-static int64_t earlier_bytes(const nf_cuda_gemm *gemm, int64_t lines)
+static int64_t earlier_bytes(const nf_cuda_gemm *gemm, nf_linear_shape shape, int64_t lines)
 {
     const bool in_y = gemm->epilogue->step_count == 0 && gemm->epilogue->y.dtype == NF_F32;
-    return lines <= LAUNCH_LINES || in_y ? 0 : nf_cuda_sums_bytes(gemm->shape);
+    return lines <= LAUNCH_LINES || in_y ? 0 : nf_cuda_sums_bytes(shape);
 }
 
 /* The caller fills in the notes and doubts of `arguments`. Rows have `length` 16-bit values. */
@@ -223,7 +228,7 @@ static nf_status multiply(nf_queue *queue, const nf_cuda_gemm *gemm, enum nf_fac
     const nf_factor in_scratch = {
         NULL, (int64_t)gemm->scratch, NF_F32, {nf_cuda_sums_pitch(shape), 1}};
     const nf_factor earlier =
-        earlier_bytes(gemm, lines) ? in_scratch : nf_cuda_matrix(gemm, &gemm->epilogue->y);
+        earlier_bytes(gemm, shape, lines) ? in_scratch : nf_cuda_matrix(gemm, &gemm->epilogue->y);
     arguments->earlier = arguments->epilogue.y = matrix_of(earlier);
 
     const uint64_t doubts = arguments->doubts;
@@ -243,37 +248,72 @@ static nf_status multiply(nf_queue *queue, const nf_cuda_gemm *gemm, enum nf_fac
 
 /* The split route. */
 
-/* Addresses in scratch. */
-typedef struct split_layout {
-    int64_t lines, strips;
-    uint64_t x_parts, weight_parts, x_notes, weight_notes, doubts, end;
-} split_layout;
-
-static split_layout lay_out(const nf_cuda_gemm *gemm)
+/* The time of a product that is taken a *panel* of rows of each factor at a time. */
+static double seconds_in_panels(const nf_cuda_device *device, nf_linear_shape shape,
+                                nf_linear_shape panel)
 {
-    const nf_linear_shape shape = gemm->shape;
-    split_layout at = {.lines = nf_cuda_pieces(shape.k, NF_LINE_SPLIT),
-                       .strips = count_tiles(shape, NF_STRIP_ROWS)};
-    at.x_parts = gemm->scratch + (uint64_t)earlier_bytes(gemm, at.lines);
-    at.weight_parts = at.x_parts + (uint64_t)(shape.m * at.lines * NF_TILE_LINE_BYTES);
-    at.x_notes = at.weight_parts + (uint64_t)(shape.n * at.lines * NF_TILE_LINE_BYTES);
-    at.weight_notes = at.x_notes + (uint64_t)shape.m * sizeof(nf_row_note);
-    at.doubts = at.weight_notes + (uint64_t)shape.n * sizeof(nf_row_note);
-    at.end = at.doubts + (uint64_t)at.strips * sizeof(uint32_t);
-    return at;
-}
-
-static size_t split_scratch_bytes(const nf_cuda_gemm *gemm)
-{
-    return lay_out(gemm).end - gemm->scratch;
+    const int64_t down = nf_cuda_pieces(shape.m, panel.m),
+                  across = nf_cuda_pieces(shape.n, panel.n);
+    const double lines = (double)nf_cuda_pieces(shape.k, NF_LINE_SPLIT);
+    const double split_rows = (double)shape.m * (double)(down > 1 ? across : 1) + (double)shape.n;
+    const double each =
+        launch_seconds + lines * line_seconds(device, panel, tile_rows(device, panel));
+    return 2.0 * split_rows * lines * NF_TILE_LINE_BYTES / bytes_per_second +
+           (double)(down * across) * each;
 }
 
 double nf_cuda_split_seconds(const nf_cuda_device *device, nf_linear_shape shape)
 {
-    const double lines = (double)nf_cuda_pieces(shape.k, NF_LINE_SPLIT);
-    const double moved = 2.0 * (double)(shape.m + shape.n) * lines * NF_TILE_LINE_BYTES;
-    return launch_seconds + moved / bytes_per_second +
-           lines * line_seconds(device, shape, tile_rows(device, shape));
+    return seconds_in_panels(device, shape, shape);
+}
+
+/* Whole tiles, so that a sum and its patch are the same in any panel. */
+static int64_t share_of(int64_t rows, int64_t panels, int tile)
+{
+    return least(rows, nf_cuda_pieces(rows, panels * tile) * tile);
+}
+
+/* The one with the least scratch among those that are about as fast as the whole. */
+static nf_linear_shape choose_panel(const nf_cuda_device *device, nf_linear_shape shape)
+{
+    const double whole = nf_cuda_split_seconds(device, shape), allowed = panel_slack * whole;
+    const int most = (int)fmin((allowed - whole) / launch_seconds + 1, MAX_PANELS);
+    nf_linear_shape best = shape, panel = shape;
+    for (int down = 1; down <= most; down++) {
+        for (int across = 1; down * across <= most; across++) {
+            panel.m = share_of(shape.m, down, TALL_TILE);
+            panel.n = share_of(shape.n, across, NF_TILE_COLUMNS);
+            if (panel.m + panel.n < best.m + best.n &&
+                seconds_in_panels(device, shape, panel) <= allowed)
+                best = panel;
+        }
+    }
+    return best;
+}
+
+/* Addresses in scratch, which hold one panel of each factor. */
+typedef struct split_layout {
+    nf_linear_shape panel;
+    int64_t lines;
+    uint64_t x_parts, weight_parts, x_notes, weight_notes, doubts, end;
+} split_layout;
+
+static split_layout lay_out(const nf_cuda_device *device, const nf_cuda_gemm *gemm)
+{
+    const nf_linear_shape panel = choose_panel(device, gemm->shape);
+    split_layout at = {.panel = panel, .lines = nf_cuda_pieces(panel.k, NF_LINE_SPLIT)};
+    at.x_parts = gemm->scratch + (uint64_t)earlier_bytes(gemm, panel, at.lines);
+    at.weight_parts = at.x_parts + (uint64_t)(panel.m * at.lines * NF_TILE_LINE_BYTES);
+    at.x_notes = at.weight_parts + (uint64_t)(panel.n * at.lines * NF_TILE_LINE_BYTES);
+    at.weight_notes = at.x_notes + (uint64_t)panel.m * sizeof(nf_row_note);
+    at.doubts = at.weight_notes + (uint64_t)panel.n * sizeof(nf_row_note);
+    at.end = at.doubts + (uint64_t)count_tiles(panel, NF_STRIP_ROWS) * sizeof(uint32_t);
+    return at;
+}
+
+static size_t split_scratch_bytes(const nf_cuda_device *device, const nf_cuda_gemm *gemm)
+{
+    return lay_out(device, gemm).end - gemm->scratch;
 }
 
 static nf_status split(nf_queue *queue, nf_matrix from, int64_t rows, int64_t k, uint64_t parts,
@@ -301,38 +341,66 @@ static nf_status load_split(nf_cuda_device *device, const nf_cuda_gemm *gemm, bo
     return load_module(device);
 }
 
+/* Of a panel whose factors are split. */
+static nf_status multiply_and_repair(nf_queue *queue, const nf_cuda_gemm *gemm,
+                                     const split_layout *at)
+{
+    nf_multiply_arguments arguments = {
+        .x_notes = at->x_notes, .weight_notes = at->weight_notes, .doubts = at->doubts};
+    const int64_t row_bytes = at->lines * NF_TILE_LINE_BYTES;
+    NF_TRY(multiply(queue, gemm, NF_FACTORS_PARTS, (halves){at->x_parts, row_bytes},
+                    (halves){at->weight_parts, row_bytes}, at->lines * NF_LINE_HALVES, &arguments));
+
+    const int64_t strips = count_tiles(gemm->shape, NF_STRIP_ROWS);
+    nf_repair_arguments repair = {.x = matrix_of(gemm->x),
+                                  .weight = matrix_of(gemm->weight),
+                                  .m = (int32_t)gemm->shape.m,
+                                  .n = (int32_t)gemm->shape.n,
+                                  .k = (int32_t)gemm->shape.k,
+                                  .strips = (int32_t)strips,
+                                  .doubts = at->doubts,
+                                  .epilogue = arguments.epilogue};
+    const int64_t needed = nf_cuda_pieces(strips, NF_REPAIR_STRIPS);
+    const int64_t wanted = least(strips, queue->device->info.compute_units);
+    return launch(queue, REPAIR, needed > wanted ? needed : wanted, NF_REPAIR_THREADS, &repair);
+}
+
+static nf_factor from_row(nf_factor factor, int64_t row)
+{
+    factor.offset += row * factor.stride[0] * (int64_t)nf_dtype_size(factor.dtype);
+    return factor;
+}
+
 static nf_status run_split(nf_queue *queue, const nf_cuda_gemm *gemm)
 {
     const nf_linear_shape shape = gemm->shape;
-    const split_layout at = lay_out(gemm);
-    const nf_matrix x = matrix_of(gemm->x), weight = matrix_of(gemm->weight);
-    NF_TRY(split(queue, weight, shape.n, shape.k, at.weight_parts, at.weight_notes));
-    NF_TRY(split(queue, x, shape.m, shape.k, at.x_parts, at.x_notes));
-
-    nf_multiply_arguments arguments = {
-        .x_notes = at.x_notes, .weight_notes = at.weight_notes, .doubts = at.doubts};
-    const int64_t row_bytes = at.lines * NF_TILE_LINE_BYTES;
-    NF_TRY(multiply(queue, gemm, NF_FACTORS_PARTS, (halves){at.x_parts, row_bytes},
-                    (halves){at.weight_parts, row_bytes}, at.lines * NF_LINE_HALVES, &arguments));
-
-    nf_repair_arguments repair = {.x = x,
-                                  .weight = weight,
-                                  .m = (int32_t)shape.m,
-                                  .n = (int32_t)shape.n,
-                                  .k = (int32_t)shape.k,
-                                  .strips = (int32_t)at.strips,
-                                  .doubts = at.doubts,
-                                  .epilogue = arguments.epilogue};
-    const int64_t needed = nf_cuda_pieces(at.strips, NF_REPAIR_STRIPS);
-    const int64_t wanted = least(at.strips, queue->device->info.compute_units);
-    return launch(queue, REPAIR, needed > wanted ? needed : wanted, NF_REPAIR_THREADS, &repair);
+    const split_layout at = lay_out((const nf_cuda_device *)queue->device, gemm);
+    nf_cuda_gemm part = *gemm;
+    for (part.left = 0; part.left < shape.n; part.left += at.panel.n) {
+        part.shape.n = least(at.panel.n, shape.n - part.left);
+        part.weight = from_row(gemm->weight, part.left);
+        NF_TRY(split(queue, matrix_of(part.weight), part.shape.n, shape.k, at.weight_parts,
+                     at.weight_notes));
+        for (part.top = 0; part.top < shape.m; part.top += at.panel.m) {
+            part.shape.m = least(at.panel.m, shape.m - part.top);
+            part.x = from_row(gemm->x, part.top);
+            if (part.left == 0 || at.panel.m < shape.m)
+                NF_TRY(
+                    split(queue, matrix_of(part.x), part.shape.m, shape.k, at.x_parts, at.x_notes));
+            NF_TRY(multiply_and_repair(queue, &part, &at));
+        }
+    }
+    return NF_OK;
 }
 
 static void describe_split(nf_cuda_device *device, const nf_cuda_gemm *gemm, nf_text *text)
 {
+    const nf_linear_shape panel = choose_panel(device, gemm->shape);
     nf_text_append(text, "tensor cores on two f16 parts, %s, %s, %s", symbols[SPLIT],
-                   symbols[multiply_kernel(NF_FACTORS_PARTS, tile_rows(device, gemm->shape))],
+                   symbols[multiply_kernel(NF_FACTORS_PARTS, tile_rows(device, panel))],
                    symbols[REPAIR]);
+    if (panel.m < gemm->shape.m || panel.n < gemm->shape.n)
+        nf_text_append(text, ", in panels of %d by %d", (int)panel.m, (int)panel.n);
 }
 
 const nf_cuda_route nf_cuda_split_route = {finishes, split_scratch_bytes, load_split, run_split,
@@ -363,9 +431,10 @@ static enum nf_factors factors_of(const nf_cuda_gemm *gemm)
     return gemm->x.dtype == NF_F16 ? NF_FACTORS_F16 : NF_FACTORS_BF16;
 }
 
-static size_t direct_scratch_bytes(const nf_cuda_gemm *gemm)
+static size_t direct_scratch_bytes(const nf_cuda_device *device, const nf_cuda_gemm *gemm)
 {
-    return (size_t)earlier_bytes(gemm, nf_cuda_pieces(gemm->shape.k, NF_LINE_HALVES));
+    (void)device;
+    return (size_t)earlier_bytes(gemm, gemm->shape, nf_cuda_pieces(gemm->shape.k, NF_LINE_HALVES));
 }
 
 static nf_status load_direct(nf_cuda_device *device, const nf_cuda_gemm *gemm, bool *usable)
