@@ -131,7 +131,8 @@ def test_a_linear_loss_takes_a_chunk_at_a_time(reduction: str, passes: int, devi
         NF.linear_cross_entropy(x, w, target, reduction=reduction, chunk_size=8).sum().backward()
 
     counts = profiled(step)
-    assert counts["aten::mm"] == counts["normfuse::chain"] == 3 * passes
+    assert counts["normfuse::chain"] == 3 * passes
+    assert counts["aten::mm"] == 2 * 3 * passes  # the last few classes have their own
     assert counts["normfuse::chain_backward"] == 3
     assert not counts["aten::item"]
 

@@ -31,6 +31,9 @@ _BLOCKS = 4
 # Products are quickest on sizes and addresses that are multiples of this.
 _TILE = 64
 
+# A GPU's product is several times as slow unless its rows are multiples of this.
+_VECTOR = 8
+
 # The largest logit's gradient in f16 while dy is unknown, so that the small ones don't underflow.
 _F16_GRADIENT = 1024.0
 
@@ -50,6 +53,15 @@ def _blocks(classes: int) -> list[slice]:
     """Always _BLOCKS of them, so that a compiler knows their count."""
     size = (classes // (_BLOCKS * _TILE)) * _TILE
     return [slice(i * size, (i + 1) * size if i + 1 < _BLOCKS else classes) for i in range(_BLOCKS)]
+
+
+def _aligned(block: slice) -> list[slice]:
+    """Its whole tiles of classes and then the rest, if one product of them all would be slow."""
+    count = block.stop - block.start
+    end = block.stop - count % _TILE
+    if count < _TILE or count % _VECTOR == 0:
+        return [block]
+    return [slice(block.start, end), slice(end, block.stop)]
 
 
 @functools.cache
@@ -106,16 +118,19 @@ def _in_chunks(
     tokens, classes = x.shape[0], weight.shape[0]
     most = max(_CHUNK_TOKENS, _CHUNK_LOGITS // max(classes, 1) // _TILE * _TILE)
     size = min(chunk_size or min(most, _share(tokens, _LEAST_CHUNKS)), max(tokens, 1))
-    room, records = x.new_empty(size, classes), losses.new_empty(size, 4)
+    pitch = -(-classes // _VECTOR) * _VECTOR
+    room, records = x.new_empty(size, pitch)[:, :classes], losses.new_empty(size, 4)
+    parts = _aligned(slice(0, classes))
     dbias.zero_()
     for start in range(0, max(tokens, 1), size):
         rows = slice(start, start + size)
         chunk = x[rows]
         logits = room[: len(chunk)]
-        if bias is None:
-            torch.mm(chunk, weight.T, out=logits)
-        else:
-            torch.addmm(bias, chunk, weight.T, out=logits)
+        for part in parts:
+            if bias is None:
+                torch.mm(chunk, weight[part].T, out=logits[:, part])
+            else:
+                torch.addmm(bias[part], chunk, weight[part].T, out=logits[:, part])
         loss = nf.cross_entropy(
             target[rows],
             class_weight,
@@ -130,12 +145,14 @@ def _in_chunks(
         in_place = [(WRITE, logits, logits)]
         launch("chain_backward", steps, _native.backward, logits, steps, dy[rows], in_place, None)
         if needed[0] and (x.dtype == torch.float32 or _widens(x.device, x.dtype)):
-            _add_product(dx[rows], logits, weight, 0)
+            for part in parts:
+                _add_product(dx[rows], logits[:, part], weight[part], int(part.start > 0))
         elif needed[0]:  # one product holds the whole sum, so the weight needs no f32 copy
             dx[rows] = logits @ weight
         for block, total in zip(_blocks(classes), dweight, strict=True):
-            if total.numel():
-                _add_product(total, logits[:, block].T, chunk, int(start > 0))
+            for part in _aligned(block) if total.numel() else ():
+                share = total[part.start - block.start : part.stop - block.start]
+                _add_product(share, logits[:, part].T, chunk, int(start > 0))
         if needed[2]:
             dbias += logits.sum(0, dtype=torch.float32)
     return results
