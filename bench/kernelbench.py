@@ -22,7 +22,7 @@ from workers import first_line, positive
 
 CONTENDERS = ("eager", "fuse", "compile", "eager-tf32", "fuse-tf32", "compile-tf32")
 PRODUCT = re.compile(r"conv(_transpose)?\dd|linear|matmul|b?mm")
-LONE = "it has nothing to fuse with"
+LONE = "it has nothing to fuse"
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[Problem]]:
@@ -68,7 +68,7 @@ def entrant(problem: Problem, survey: Survey, options: argparse.Namespace) -> ra
 def is_covered(outcome: Outcome) -> bool:
     """Whether PyTorch has only products, and lone operations that it runs as fast."""
     return "fuse" in outcome.ms and all(
-        reason == LONE or all(map(PRODUCT.fullmatch, operations.split()))
+        reason.startswith(LONE) or all(map(PRODUCT.fullmatch, operations.split()))
         for operations, reason in outcome.left
     )
 

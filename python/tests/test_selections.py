@@ -46,6 +46,7 @@ SPELLINGS = [
     (lambda m, x: x.tanh().max() * 2, "tanh amax mul"),
     (lambda m, x: torch.min(x.tanh(), x), "tanh minimum"),
     (lambda m, x: torch.max(x * 2, torch.tensor(0.5)), "mul maximum"),
+    (lambda m, x: torch.min(x + 1, torch.tensor(0.5, device=x.device)), "add minimum"),
     (lambda m, x: F.max_pool2d(x.relu(), 3, 2, 1).tanh(), "relu max_pool2d tanh"),
     (lambda m, x: torch.max_pool2d(x * 2, 2, ceil_mode=True), "mul max_pool2d"),
     (lambda m, x: F.avg_pool2d(x.exp(), 3, 1, 1, False, False) - x, "exp avg_pool2d sub"),

@@ -173,6 +173,9 @@ class _Planner:
             # Their other arguments must shrink with their tensors.
             if operation.name in (*NORMS, *POOLS, "rope"):
                 return _probe.call_tiny(operation.name, {k: tiny(v) for k, v in arguments.items()})
+            if operation.nodes[0].target is torch.tensor:  # its own would be on another device
+                other = torch.tensor(arguments["other"], device=device)
+                return _probe.call_tiny(operation.name, {"input": tiny(value), "other": other})
             function = compile_nodes(operation.inputs, operation.nodes, operation.result)
             result: torch.Tensor = function(*(tiny(self.known[n]) for n in operation.inputs))
             return result
