@@ -6,6 +6,7 @@ from typing import Any
 import pytest
 import torch
 import torch.nn.functional as F
+from normfuse.torch import fuse, unfuse
 from support import Model, assert_same_tensors, fused_copy, randomized, train_step
 from torch import Tensor, nn
 from torch._inductor.fx_passes.pre_grad import pre_grad_passes
@@ -91,6 +92,67 @@ def test_a_model_that_is_not_fused_compiles_as_before() -> None:
         torch.compiler.reset()
         torch.compile(module, backend=lambda g, i: graphs.append(pre_grad_passes(g, i)) or g)(x)
     assert graphs[0].code == graphs[2].code != graphs[1].code
+
+
+def stack() -> nn.Module:
+    layers = (layer for _ in range(20) for layer in (nn.LayerNorm(5), nn.Sequential(nn.Tanh())))
+    return nn.Sequential(*layers)
+
+
+def test_a_fused_module_adds_hardly_a_guard() -> None:
+    counts = []
+    for model in (stack(), fused_copy(stack())):
+        torch.compiler.reset()
+        outer = torch.compile(lambda x, model=model: model(x), backend="eager")
+        outer(torch.randn(4, 5))
+        (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(outer.__wrapped__.__code__)
+        lines = str(entry.guard_manager).splitlines()
+        counts.append(sum("_modules['38']" in line.partition("#")[0] for line in lines))
+    assert 0 < counts[1] <= counts[0] + 2
+
+
+def after_a_change(change: str, prepare: Callable[[nn.Module], nn.Module]) -> float:
+    class Scale(nn.Module):
+        def __init__(self, factor: float) -> None:
+            super().__init__()
+            self.factor = nn.Parameter(torch.tensor(factor))
+
+        def forward(self, x: Tensor) -> Tensor:
+            return x * self.factor
+
+    class Shift(Scale):
+        def forward(self, x: Tensor) -> Tensor:
+            return x + self.factor
+
+    parts = {"a": Scale(2.0), "b": Scale(3.0)}
+    model, x = prepare(Model(lambda m, x: m.b(m.a(x)), **parts)), torch.ones(4)
+    torch.compiler.reset()
+    outer = torch.compile(model, backend="eager")
+    assert outer(x)[0] == 6
+    if change == "forward":
+        model.b.forward = torch.neg
+    elif change == "another's forward":
+        model.b.forward = model.a.forward
+    elif change == "class":
+        model.b.__class__ = Shift
+    elif change == "class's forward":
+        Scale.forward = lambda self, x: x * 0
+    elif change == "module":
+        model.b = Shift(3.0)
+    else:
+        unfuse(model)
+        model.b.forward = torch.neg
+    return outer(x)[0].item()
+
+
+@pytest.mark.parametrize("change", ["forward", "another's forward", "module", "unfuse"])
+def test_a_change_after_compiling_is_seen(change: str) -> None:
+    assert after_a_change(change, fuse) == {"another's forward": 4, "module": 5}.get(change, -2)
+
+
+@pytest.mark.parametrize(("change", "value"), [("class", 5), ("class's forward", 0)])
+def test_a_change_of_class_is_seen_where_dynamo_sees_it(change: str, value: float) -> None:
+    assert after_a_change(change, fuse) in (value, after_a_change(change, lambda model: model))
 
 
 def test_cuda_graphs_replay_the_operator() -> None:

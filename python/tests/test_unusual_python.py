@@ -5,6 +5,7 @@ import copy
 import functools
 import gc
 import inspect
+import logging
 import pickle
 import random
 from typing import Any
@@ -290,3 +291,23 @@ def test_jit_trace_before_the_first_call_does_not_end_fusing() -> None:
     assert_close(torch.jit.trace(fused, x, check_trace=False)(x), F.layer_norm(x, (6,)).tanh())
     fused(x)
     assert profiled(lambda: fused(x))["normfuse::chain"] == 1
+
+
+def test_a_message_that_is_logged_once_ends_no_graph() -> None:
+    class Logger(logging.Logger):
+        @functools.cache  # noqa: B019
+        def warning_once(self, message: str) -> None:
+            messages.append(message)
+
+    logger, messages = Logger("once"), []
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        y = self.norm(x)
+        logger.warning_once(f"the width is {self.norm.normalized_shape[0]}")
+        return y.tanh()
+
+    fused = fuse(with_norm(forward))
+    for rows in (4, 4, 5):
+        fused(torch.randn(rows, 6))
+        assert messages == ["the width is 6"]
+        assert chains(fused) == ["layer_norm tanh"]

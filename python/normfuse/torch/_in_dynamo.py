@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from normfuse.torch import _blocks, _frames, _inductor, _private, _rules
+from normfuse.torch import _blocks, _frames, _inductor, _private, _rules, _wrapper_guards
 from normfuse.torch._functions import call_by_name, call_in_turn, is_exporting_to_onnx
+from normfuse.torch._private_dynamo import after_tracing
 from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, why_unavailable
 
 # Inductor reads rows twice from about this length, and we read them once.
@@ -44,7 +45,11 @@ def runs_apart(kind: type) -> bool:
 
 @_constant
 def is_for_fuse() -> bool:
-    return _frames.is_compiling()
+    if _frames.is_compiling():
+        return True
+    if not torch.compiler.is_exporting():
+        after_tracing(_wrapper_guards.merge)
+    return False
 
 
 @_constant
@@ -97,7 +102,7 @@ def _is_faster(layer: Any, x: Any) -> bool:
 def _is_ours(layer: Any, x: Any) -> bool:
     if type(x) not in PLAIN_TYPES or x.dtype not in DTYPES or x.dim() > 8:
         return False
-    weight = getattr(layer, "weight", None)
+    weight = layer.weight if "weight" in _LAYERS[type(layer)] else None
     if weight is not None and type(weight) not in PLAIN_TYPES:
         return False
     return _is_faster(layer, x) and _may_emit(x.device)

@@ -105,6 +105,20 @@ class Guards:
         self._output.guards.add(beside.own.originating_source.make_guard(install))
 
 
+def after_tracing(change: Callable[[Guards], None]) -> None:
+    """Has it called once, before the guards of the frame in compilation are built.
+
+    Not where they are to be saved, since Dynamo can save only its own kinds.
+    """
+    translator = find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
+    output = translator().output if translator else None
+    hooks = getattr(output, "cleanup_hooks", None)
+    if hooks is None or getattr(output, "package", None) is not None:
+        return
+    if not any(getattr(hook, "func", None) is change for hook in hooks):
+        hooks.append(functools.partial(change, Guards(output, None)))
+
+
 class Compiled:
     """The code that Dynamo has made of a frame, and check(locals), the test of its guards."""
 
@@ -125,6 +139,28 @@ def _name_of(source: Any) -> str:
 
 def _is_resuming(value: object) -> bool:
     return type(value) is FunctionType and value.__code__.co_name.startswith(RESUME_PREFIX)
+
+
+@contextlib.contextmanager
+def _logging_once(loggers: Any, constant: Callable[[Any], Any]) -> Iterator[None]:
+    """A logger's memoized method, such as Transformers' `warning_once`, is called while tracing.
+
+    Later calls would do nothing, so it need not end the graph.
+    """
+    usual = loggers.call_method
+
+    def call_method(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        method: Any = getattr(self.value, name, None)
+        is_memoized = hasattr(method, "cache_info") and method.cache_info().maxsize is None
+        if is_memoized and not kwargs and all(each.is_python_constant() for each in args):
+            return constant(method(*(each.as_python_constant() for each in args)))
+        return usual(self, tx, name, args, kwargs)
+
+    loggers.call_method = call_method
+    try:
+        yield
+    finally:
+        loggers.call_method = usual
 
 
 class Dynamo:
@@ -148,6 +184,8 @@ class Dynamo:
         self._translator = need(".symbolic_convert:InstructionTranslator.current_tx")
         self._tensor_guards = need(".guards:torch._C._dynamo.guards.TensorGuards")
         self._generator = need(".variables.misc:RandomVariable")
+        self._loggers = need(".variables.misc:LoggingLoggerVariable")
+        self._constant = need(".variables:ConstantVariable.create")
         for name in ("graph_break", "config.skip_nnmodule_hook_guards"):
             need(f":{name}")
         settings = {
@@ -262,5 +300,10 @@ class Dynamo:
         """
         public: Any = torch.compiler.config
         sources = ",".join(filter(None, (public.dynamic_sources, *varying)))
-        with self._lock, self._config.patch(self._settings), public.patch(dynamic_sources=sources):
+        with (
+            self._lock,
+            self._config.patch(self._settings),
+            public.patch(dynamic_sources=sources),
+            _logging_once(self._loggers, self._constant),
+        ):
             yield
