@@ -207,14 +207,15 @@ def test_small_call_in_a_graph_waits_for_what_came_before(before: str) -> None:
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [(66001, 1000, 2048), (1000, 130001, 1024), (15001, 15003, 8300)]
+    ("m", "n", "k"), [(66001, 1000, 2048), (1000, 131001, 1024), (30001, 30003, 8300)]
 )
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_a_huge_f32_linear_splits_a_panel_at_a_time(
     m: int, n: int, k: int, is_transposed: bool
 ) -> None:
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the tensor-core kernels need sm_90")
+    gpu = torch.cuda.get_device_properties(0)
+    if (gpu.major, gpu.multi_processor_count) != (9, 132):
+        pytest.skip("these shapes are cut on sm_90 with 132 multiprocessors")
     x, weight, bias = (torch.randn(*shape, device="cuda") for shape in ((m, k), (n, k), (n,)))
     x, weight = (t.T.contiguous().T if is_transposed else t for t in (x, weight))
     x[-3, 5] = weight[-2, 7] = torch.inf  # their sums are repaired
@@ -222,9 +223,8 @@ def test_a_huge_f32_linear_splits_a_panel_at_a_time(
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     nf.run(x, [nf.linear(weight, bias), nf.mul(scale)], out=y)
-    assert torch.cuda.max_memory_allocated() - before < 0.75 * (x.nbytes + weight.nbytes) + (
-        y.nbytes if k > 8192 else 0
-    )
+    sums = y.nbytes / 3 if k > 8192 else 0  # a panel's, between its launches
+    assert torch.cuda.max_memory_allocated() - before < 0.6 * (x.nbytes + weight.nbytes) + sums
     for rows in (slice(0, None, 97), slice(-10, None)):
         wanted = F.linear(x[rows].double(), weight.double(), bias.double()) * scale[rows]
         torch.testing.assert_close(y[rows].double(), wanted, rtol=1e-5, atol=1e-3, equal_nan=True)

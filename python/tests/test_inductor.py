@@ -125,8 +125,9 @@ def after_a_change(change: str, prepare: Callable[[nn.Module], nn.Module]) -> fl
             return x + self.factor
 
     parts = {"a": Scale(2.0), "b": Scale(3.0)}
-    model, x = prepare(Model(lambda m, x: m.b(m.a(x)), **parts)), torch.ones(4)
+    model, x = prepare(Model(lambda m, x: m.b(m.a.forward(x)), **parts)), torch.ones(4)
     torch.compiler.reset()
+    model.b.register_forward_pre_hook(lambda *_: None)
     outer = torch.compile(model, backend="eager")
     assert outer(x)[0] == 6
     if change == "forward":
@@ -137,6 +138,8 @@ def after_a_change(change: str, prepare: Callable[[nn.Module], nn.Module]) -> fl
         model.b.__class__ = Shift
     elif change == "class's forward":
         Scale.forward = lambda self, x: x * 0
+    elif change == "hook":
+        model.b.register_forward_hook(lambda module, args, y: y + 1)
     elif change == "module":
         model.b = Shift(3.0)
     else:
@@ -150,8 +153,8 @@ def test_a_change_after_compiling_is_seen(change: str) -> None:
     assert after_a_change(change, fuse) == {"another's forward": 4, "module": 5}.get(change, -2)
 
 
-@pytest.mark.parametrize(("change", "value"), [("class", 5), ("class's forward", 0)])
-def test_a_change_of_class_is_seen_where_dynamo_sees_it(change: str, value: float) -> None:
+@pytest.mark.parametrize(("change", "value"), [("class", 5), ("class's forward", 0), ("hook", 7)])
+def test_other_changes_are_seen_where_dynamo_sees_them(change: str, value: float) -> None:
     assert after_a_change(change, fuse) in (value, after_a_change(change, lambda model: model))
 
 

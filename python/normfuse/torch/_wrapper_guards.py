@@ -1,7 +1,7 @@
 """Keeps a fused model's guards under the user's torch.compile as cheap as the plain model's.
 
 A module with a forward in its instance loses Dynamo's short way through `nn.Module.__call__`, and
-gets a dozen more guards. One takes their place: that the instance still has our forward.
+gets a dozen more guards. One takes their place: that it still has our forward, and no new hook.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from normfuse.torch._private_dynamo import Guard, Guards
 _FORWARD = re.compile(r"(.+?)\.forward(\.__func__.*|\.__self__|\.__closure__.*)?")
 _CLASS = re.compile(r"type\((.+)\)")
 _IN_CLASS = re.compile(r"(?:dict\()?type\((.+?)\)(\.forward|\..*\['_compiled_call_impl'\])")
-_HOOKS = re.compile(r"(.+)\._(forward|backward)(_pre)?_hooks")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _WAY_IN = ("__call__", "_call_impl", "_compiled_call_impl")
 
 
@@ -35,12 +35,16 @@ def _our_forward(name: str, guards: Guards) -> Any:
     return None
 
 
-def _test_for(function: Any) -> Callable[[Any], bool]:
-    def has_forward(module: Any) -> bool:
-        found = module.__dict__.get("forward")
+def _test_for(function: Any, hooks: list[str]) -> Callable[[Any], bool]:
+    def is_unchanged(module: Any) -> bool:
+        attributes = module.__dict__
+        for name in hooks:
+            if attributes[name]:
+                return False
+        found = attributes.get("forward")
         return type(found) is MethodType and found.__func__ is function and found.__self__ is module
 
-    return has_forward
+    return is_unchanged
 
 
 def _is_extra(guard: Guard, fused: dict[str, bool], typed: dict[str, Guard]) -> bool:
@@ -57,14 +61,18 @@ def merge(guards: Guards) -> None:
     typed = {guard.name: guard for guard in every if guard.kind in ("TYPE_MATCH", "TENSOR_MATCH")}
     # Dynamo guards a class's forward through one module, and ties the others to that.
     direct = {_owner(_IN_CLASS, g) for g in every if g.kind == "CLOSURE_MATCH"}
+    ends = tuple(f".{table}" for table in _HOOKS)
+    tables = (g for g in every if g.kind == "DICT_KEYS_MATCH" and g.name.endswith(ends))
+    empty = {guard.name: guard for guard in tables if not guards.evaluate(guard.name)}
     fused, covered = {}, set()
-    for name in sorted(typed.keys() & {_owner(_FORWARD, guard) for guard in every}):
-        if function := _our_forward(name, guards):
+    for name, guard in typed.items():
+        if guard.kind == "TYPE_MATCH" and (function := _our_forward(name, guards)):
             fused[name] = function in covered
             covered |= {function} if name in direct else set()
-            guards.add(typed[name], functools.partial(_test_for, function))
+            hooks = [table for table in _HOOKS if f"{name}.{table}" in empty]
+            guards.add(guard, functools.partial(_test_for, function, hooks))
+            for table in hooks:
+                guards.remove(empty[f"{name}.{table}"])
     for guard in every:
-        # Empty hooks have another guard, which obeys the user's setting.
-        is_on_hooks = guard.kind == "DICT_KEYS_MATCH" and _owner(_HOOKS, guard) in fused
-        if _is_extra(guard, fused, typed) or (is_on_hooks and not guards.evaluate(guard.name)):
+        if _is_extra(guard, fused, typed):
             guards.remove(guard)
