@@ -131,7 +131,7 @@ static void geometry_is_the_same_in_any_batch(void **state)
 static void channels_last_stays_so_between_passes(void **state)
 {
     (void)state;
-    const nf_tensor x = channels_last(2, 32, 8, 8);
+    const nf_tensor x = channels_last(2, 32, 2, 3); /* groups too small to be unfolded */
     const nf_step norm = nf_group_norm(8, NULL, NULL, 0);
     const nf_step steps[] = {norm, norm, norm, norm};
     assert_int_equal(record(&x, steps, COUNT(steps), &x), NF_OK);
@@ -142,6 +142,21 @@ static void channels_last_stays_so_between_passes(void **state)
     size_t bytes;
     assert_int_equal(nf_scratch_size(recorder.stream, &x, steps, COUNT(steps), &x, &bytes), NF_OK);
     assert_int_equal(bytes, nf_tensor_bytes(&x));
+}
+
+static void a_norm_before_another_writes_only_factors(void **state)
+{
+    (void)state;
+    const nf_tensor x = channels_last(2, 32, 64, 64);
+    const nf_step steps[] = {nf_group_norm(8, NULL, NULL, 0), nf_group_norm(4, NULL, NULL, 0)};
+    assert_int_equal(record(&x, steps, COUNT(steps), &x), NF_OK);
+    assert_int_equal(recorder.runs, 3);
+    assert_int_equal(recorder.passes[0].geometry, NF_GEOMETRY_COLUMNS);
+    assert_int_equal(recorder.passes[2].geometry, NF_GEOMETRY_COLUMNS);
+
+    size_t bytes;
+    assert_int_equal(nf_scratch_size(recorder.stream, &x, steps, COUNT(steps), &x, &bytes), NF_OK);
+    assert_true(bytes < nf_tensor_bytes(&x) / 100);
 }
 
 static void extra_kept_axes_are_looped_over_from_the_smallest(void **state)
@@ -188,6 +203,7 @@ int test_geometry(void)
         RECORDED_TEST(slices_and_gates_stay_in_one_pass),
         RECORDED_TEST(geometry_is_the_same_in_any_batch),
         RECORDED_TEST(channels_last_stays_so_between_passes),
+        RECORDED_TEST(a_norm_before_another_writes_only_factors),
         RECORDED_TEST(extra_kept_axes_are_looped_over_from_the_smallest),
         RECORDED_TEST(empty_outputs_launch_nothing),
         RECORDED_TEST(empty_batch_still_moves_running_statistics_by_given_records),

@@ -42,23 +42,23 @@ void nf_begin_merging(const nf_draft *draft, unsigned outer, const nf_draft_view
 /* For a draft that only measures. */
 static nf_status measure_runs(nf_plan *plan, const nf_draft *draft, unsigned outer)
 {
-    nf_draft runs = *draft;
-    nf_draft_view *parts = nf_draft_add_view(&runs, NF_VIEW_RECORDS);
+    nf_draft_view parts;
     NF_TRY(nf_group_piece(plan, &(nf_pieces){NF_BUFFER_GATHERED, 0}, draft, outer, RECORD_FLOATS,
-                          parts));
-    runs.reduced &= ~outer;
-    runs.present &= ~(unsigned)RUNNING_VIEWS;
-    NF_TRY(nf_emit(plan, &runs));
+                          &parts));
+    nf_draft each = *draft; /* the runs and then their merge, since a draft takes much stack */
+    *nf_draft_add_view(&each, NF_VIEW_RECORDS) = parts;
+    each.reduced &= ~outer;
+    each.present &= ~(unsigned)RUNNING_VIEWS;
+    NF_TRY(nf_emit(plan, &each));
 
-    nf_draft merging;
-    nf_begin_merging(draft, outer, parts, &merging);
-    merging.statistic = NF_STAT_MERGE;
-    merging.momentum = draft->momentum;
+    nf_begin_merging(draft, outer, &parts, &each);
+    each.statistic = NF_STAT_MERGE;
+    each.momentum = draft->momentum;
     for (int view = NF_VIEW_RECORDS; view <= NF_VIEW_RUNNING_VAR; view++) {
         if (nf_has_axis(draft->present, view))
-            *nf_draft_add_view(&merging, view) = draft->views[view];
+            *nf_draft_add_view(&each, view) = draft->views[view];
     }
-    return nf_emit(plan, &merging);
+    return nf_emit(plan, &each);
 }
 
 /* The draft as far as its statistic. Forward its stores only round, and backward they go. */

@@ -11,6 +11,9 @@
 
 #include <string.h>
 
+/* Or the function's draft would be on the stack while the norm is measured. */
+#define OWN_FRAME __attribute__((noinline))
+
 enum { MEAN, SCALE, OFFSET, FACTORS };
 
 /* Fewer values than this for each factor would not pay for writing and reading those. */
@@ -55,21 +58,22 @@ static void add_step(nf_draft *draft, enum nf_op op, nf_draft_view operand)
     nf_draft_add_step(draft, (nf_pass_step){.op = op}, &operand);
 }
 
-/* The norm, with its groups split, and the operands that its factors take in. */
+/* The operands that a norm's factors take in, and the axes along which those are constant. */
 typedef struct unfolding {
-    nf_draft norm;
     const nf_draft_view *weight, *bias;
+    unsigned constant;
     nf_draft_view factors[FACTORS];
 } unfolding;
 
-static nf_status emit_factors(nf_lowering *state, unfolding *u)
+OWN_FRAME static nf_status emit_factors(nf_lowering *state, unfolding *u)
 {
-    const nf_draft_view records = u->norm.views[NF_VIEW_RECORDS];
+    const nf_draft *norm = &state->draft;
+    const nf_draft_view records = norm->views[NF_VIEW_RECORDS];
     nf_draft draft;
     nf_draft_clear(&draft);
     nf_axis_order order = {0};
     for (int axis = 0; axis < NF_DRAFT_AXES; axis++) {
-        draft.size[axis] = nf_has_axis(state->draft.reduced, axis) ? 1 : u->norm.size[axis];
+        draft.size[axis] = nf_has_axis(u->constant, axis) ? 1 : norm->size[axis];
         /* A group's channels follow each other, so that the two axes can be one again. */
         if (axis != NF_SPLIT_AXIS)
             order.axes[order.count++] = axis;
@@ -87,7 +91,7 @@ static nf_status emit_factors(nf_lowering *state, unfolding *u)
     add_step(&draft, NF_OP_STORE, u->factors[MEAN]);
     add_step(&draft, NF_OP_LOAD, field_of(records, offsetof(nf_stats, m2)));
     add_step(&draft, NF_OP_DIV, field_of(records, offsetof(nf_stats, count)));
-    nf_draft_add_step(&draft, (nf_pass_step){.op = NF_OP_ADD, .b = u->norm.eps}, NULL);
+    nf_draft_add_step(&draft, (nf_pass_step){.op = NF_OP_ADD, .b = norm->eps}, NULL);
     nf_draft_add_step(&draft, (nf_pass_step){.op = NF_OP_RSQRT}, NULL);
     if (u->weight)
         add_step(&draft, NF_OP_MUL, *u->weight);
@@ -99,57 +103,68 @@ static nf_status emit_factors(nf_lowering *state, unfolding *u)
     return nf_emit(state->plan, &draft);
 }
 
-/* Leaves the draft as it is. *end is the first step that the factors don't stand for. */
+/* Leaves the draft's groups split. *end is the first step that the factors don't stand for. */
 static nf_status find_factors(nf_lowering *state, unfolding *u, int *end)
 {
-    const nf_draft *draft = &state->draft;
-    u->norm = *draft;
-    nf_split_channels(&u->norm, state->channels, state->groups);
-    const nf_draft_view *operands = &u->norm.views[NF_VIEW_OPERANDS];
+    nf_draft *draft = &state->draft;
+    const nf_draft_view *operands = &draft->views[NF_VIEW_OPERANDS];
     *end = draft->steps_before;
     u->weight =
         can_take_in(state, *end, NF_OP_MUL) ? &operands[draft->steps[(*end)++].operand] : NULL;
     u->bias =
         can_take_in(state, *end, NF_OP_ADD) ? &operands[draft->steps[(*end)++].operand] : NULL;
-    NF_TRY(nf_measure_draft(state->plan, &state->factors, &u->norm));
+    u->constant = draft->reduced;
+    nf_split_channels(draft, state->channels, state->groups);
+    NF_TRY(nf_measure_draft(state->plan, &state->factors, draft));
     return emit_factors(state, u);
 }
 
-static nf_draft_view with_whole_channels(const nf_lowering *state, nf_draft_view factor)
+static nf_draft_view with_whole_channels(const nf_lowering *state, nf_draft_view view)
 {
-    if (factor.stride[NF_SPLIT_AXIS] != 0)
-        factor.stride[state->channels] = factor.stride[NF_SPLIT_AXIS];
-    factor.stride[NF_SPLIT_AXIS] = 0;
-    return factor;
+    if (state->groups && view.stride[NF_SPLIT_AXIS] != 0)
+        view.stride[state->channels] = view.stride[NF_SPLIT_AXIS];
+    view.stride[NF_SPLIT_AXIS] = 0;
+    return view;
 }
 
-static void copy_steps(const nf_draft *from, int first, int end, nf_draft *to)
+static void copy_steps(nf_lowering *state, const nf_draft *from, int first, int end)
 {
-    for (const nf_pass_step *step = from->steps + first; step < from->steps + end; step++)
-        nf_draft_add_step(
-            to, *step,
-            step->operand == NF_NO_OPERAND ? NULL : &from->views[NF_VIEW_OPERANDS + step->operand]);
+    for (const nf_pass_step *step = from->steps + first; step < from->steps + end; step++) {
+        const bool has_operand = step->operand != NF_NO_OPERAND;
+        nf_draft_view operand = {0};
+        if (has_operand)
+            operand = with_whole_channels(state, from->views[NF_VIEW_OPERANDS + step->operand]);
+        nf_draft_add_step(&state->draft, *step, has_operand ? &operand : NULL);
+    }
+}
+
+OWN_FRAME static void apply_factors(nf_lowering *state, const unfolding *u, int end)
+{
+    static const enum nf_op applies[FACTORS] = {NF_OP_SUB, NF_OP_MUL, NF_OP_ADD};
+    nf_draft *draft = &state->draft;
+    const nf_draft norm = *draft;
+    nf_draft_clear(draft);
+    memcpy(draft->size, norm.size, sizeof draft->size);
+    if (state->groups) {
+        draft->size[state->channels] *= norm.size[NF_SPLIT_AXIS];
+        draft->size[NF_SPLIT_AXIS] = 1;
+    }
+    draft->slot_count = norm.slot_count;
+    *nf_draft_add_view(draft, NF_VIEW_X) = with_whole_channels(state, norm.views[NF_VIEW_X]);
+    copy_steps(state, &norm, 0, norm.steps_before);
+    for (int i = 0; i < FACTORS; i++)
+        add_step(draft, applies[i], with_whole_channels(state, u->factors[i]));
+    copy_steps(state, &norm, end, norm.step_count);
+    state->groups = 0;
 }
 
 nf_status nf_unfold_norm(nf_lowering *state)
 {
-    static const enum nf_op applies[FACTORS] = {NF_OP_SUB, NF_OP_MUL, NF_OP_ADD};
     if (!can_unfold(state))
         return NF_OK;
     unfolding u;
     int end;
     NF_TRY(find_factors(state, &u, &end));
-
-    nf_draft *draft = &state->draft;
-    const nf_draft *old = memcpy(&u.norm, draft, sizeof *draft);
-    nf_draft_clear(draft);
-    memcpy(draft->size, old->size, sizeof draft->size);
-    draft->slot_count = old->slot_count;
-    *nf_draft_add_view(draft, NF_VIEW_X) = old->views[NF_VIEW_X];
-    copy_steps(old, 0, old->steps_before, draft);
-    for (int i = 0; i < FACTORS; i++)
-        add_step(draft, applies[i], with_whole_channels(state, u.factors[i]));
-    copy_steps(old, end, old->step_count, draft);
-    state->groups = 0;
+    apply_factors(state, &u, end);
     return NF_OK;
 }
