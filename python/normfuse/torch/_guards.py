@@ -36,7 +36,7 @@ from normfuse.torch._tensors import PLAIN_TYPES
 # What our own forward reads while it is traced. Dynamo may reach PyTorch's names through ours.
 _OURS = re.compile(
     r"G\['__import_normfuse_dot_torch(_dot__(forward|blocks|private|in_dynamo)'\]|'\]\._in_dynamo)"
-    r"(?!.*\.(torch|nn|F)\b)"
+    r"(?!.*\.(torch|nn|F|math)\b)"
 )
 _CELL = re.compile(r"(.*\.forward)(\.__func__)?\.__closure__\[\d+\]\.cell_contents(\[\d+\])?")
 
@@ -261,8 +261,12 @@ class _Program:
         return functools.partial(_native.check_guards, code, tuple(self.constants), match)
 
 
+def is_on_our_code(guard: Guard) -> bool:
+    return bool(_OURS.match(guard.name))
+
+
 def _is_needless(guard: Guard, guards: Guards) -> bool:
-    if _OURS.match(guard.name) or guard.is_idle:
+    if is_on_our_code(guard) or guard.is_idle:
         return True
     # Each of our forwards has code of its own, which has a guard, and never changes its cells.
     cell = _CELL.fullmatch(guard.name)

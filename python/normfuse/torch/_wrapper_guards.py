@@ -11,11 +11,13 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+from normfuse.torch._guards import is_on_our_code
 from normfuse.torch._private_dynamo import Guard, Guards
 
 _FORWARD = re.compile(r"(.+?)\.forward(\.__func__.*|\.__self__|\.__closure__.*)?")
 _CLASS = re.compile(r"type\((.+)\)")
 _IN_CLASS = re.compile(r"(?:dict\()?type\((.+?)\)(\.forward|\..*\['_compiled_call_impl'\])")
+_IN_BASES = re.compile(r"dict\(type\((.+?)\)(\.__mro__\[\d+\])?\.__dict__\)")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _WAY_IN = ("__call__", "_call_impl", "_compiled_call_impl")
 
@@ -51,6 +53,10 @@ def _is_extra(guard: Guard, fused: dict[str, bool], typed: dict[str, Guard]) -> 
     """`fused` has each module's name, and whether an earlier one has the guards on its class."""
     if guard.kind == "NOT_PRESENT_IN_GENERIC_DICT":
         return guard.name in fused and guard.options["attr"] in _WAY_IN
+    if guard.options.get("key") in _WAY_IN:
+        return fused.get(_owner(_IN_BASES, guard), False)
+    if is_on_our_code(guard):
+        return True
     if _owner(_CLASS, guard) in typed:
         return guard.kind in ("DUPLICATE_INPUT", "CLASS_MATCH")
     return _owner(_FORWARD, guard) in fused or fused.get(_owner(_IN_CLASS, guard), False)
