@@ -112,12 +112,21 @@ class Step:
         return f"<normfuse.Step {name}{f' of {inner[0]}' if inner else ''}>"
 
 
-def name_of(step: Step) -> str:
-    """That of the innermost step, where others only give it records or a precision."""
+def _innermost(step: Step) -> tuple[Any, ...]:
+    """Past the steps that only give it records or a precision."""
     spec = step._spec
     while spec[0] in ("save_stats", "use_stats", "allow_tf32"):
         spec = spec[4]
-    return str(spec[0])
+    return spec
+
+
+def name_of(step: Step) -> str:
+    return str(_innermost(step)[0])
+
+
+def axes_of(step: Step) -> tuple[int, ...] | None:
+    axes: tuple[int, ...] | None = _innermost(step)[3]
+    return axes
 
 
 def operands_of(step: Step) -> Iterator[tuple[str, Array]]:

@@ -7,6 +7,9 @@ enum {
     /* A block has so many shorter rows that the cache gathers their values. Writes fill sectors
      * only where adjacent rows share them. */
     SHORTEST_ROW = 32,
+    /* A copy reads odd runs a value at a time too, so up to here the cache does better with them.
+     */
+    LONGEST_GATHERED_ROW = 512,
     /* A broadcast tensor is gathered again for each use. From this many on, once is faster. */
     FEWEST_USES = 4,
     ALIGNMENT = 16
@@ -33,6 +36,10 @@ static bool is_worth_moving(const nf_pass *pass, const nf_view *view, bool is_wr
         return false;
     const int next = size[NF_R0] > 1 ? NF_R0 : NF_K2;
     if (!in_columns && run < SHORTEST_ROW && (view->stride[next] == 1 || !is_written))
+        return false;
+    const bool has_odd_runs =
+        view->stride[next] == 1 && size[next] * nf_element_bytes(view->dtype) % ALIGNMENT != 0;
+    if (!in_columns && !is_written && has_odd_runs && run <= LONGEST_GATHERED_ROW)
         return false;
     int64_t uses = 1;
     for (int axis = 0; axis < NF_PASS_AXES; axis++)

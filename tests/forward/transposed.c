@@ -34,7 +34,7 @@ static const test_case table[] = {
 };
 
 static const test_case through_scratch[] = {
-    {"planes_from_rows", .x = {LARGE_IMAGE, CHANNELS_LAST}, .y = {ROW_MAJOR}, .dtype = NF_BF16,
+    {"planes_from_rows", .x = {SHAPE(9, 72, 19, 24), CHANNELS_LAST}, .y = {ROW_MAJOR}, .dtype = NF_BF16,
      CHAIN(OP(SILU), OP(SOFTMAX, OVER(AXIS(1))))},
     {"planes_from_columns", .x = {LARGE_IMAGE, CHANNELS_LAST, .gradient.layout.order = "0123"}, .y = {ROW_MAJOR},
      .dtype = NF_F16, CHAIN(INSTANCE_NORM(), WITH(MUL, FULL, ROW_MAJOR))},
@@ -58,6 +58,22 @@ static void is_transposed_once_on_a_gpu(const void *row)
         assert_ok(trial_explain(t, text, sizeof text));
         if (!strstr(text, "transposed through scratch"))
             trial_report(t, "a tensor is read or written a value at a time");
+        trial_close(t);
+    }
+}
+
+static void odd_planes_are_gathered_into_short_rows(void)
+{
+    for (int backward = 0; backward < 2; backward++) {
+        const test_case c = {.x = {LARGE_IMAGE, .gradient.layout.order = "0231"},
+                             .y = {CHANNELS_LAST},
+                             .backward = backward,
+                             CHAIN(LAYER_NORM(AXIS(1), SAVE_STATS), OP(GELU))};
+        trial *t = trial_open(&c);
+        char text[EXPLAIN_TEXT];
+        assert_ok(trial_explain(t, text, sizeof text));
+        if (trial_run(t) && (!strstr(text, "1 pass ") || strstr(text, "through scratch")))
+            trial_report(t, "it takes a second trip through memory");
         trial_close(t);
     }
 }
@@ -111,6 +127,7 @@ void add_transposed_tests(void)
              c++)
             add_row_test("is_transposed_once_on_a_gpu", c->name, is_transposed_once_on_a_gpu, c,
                          FULL_RUN);
+        ADD_TEST(odd_planes_are_gathered_into_short_rows, FULL_RUN);
         return;
     }
     add_table(table, COUNT(table));

@@ -9,7 +9,7 @@ from torch.fx import Node
 import normfuse as nf
 from normfuse import Step, UnsupportedError
 from normfuse._arrays import dense_strides
-from normfuse._steps import arrays_of, name_of, with_arrays
+from normfuse._steps import arrays_of, axes_of, name_of, with_arrays
 from normfuse.torch import _aliases, _autograd, _linearized, _operations, _probe
 from normfuse.torch._affine import layout_of
 from normfuse.torch._lowering import (
@@ -282,7 +282,9 @@ class TrainingPlan:
         tape.add_wholes(wholes)
         is_in_order = [_probe.is_in_order(v.shape, v.strides) for v in (x, y)]
         tape.transposes = not terms and x.shape == y.shape and is_in_order == [False, True]
-        tape.transposes &= not x.is_cuda or x.slot in unread  # a GPU would take a pass more for it
+        # A GPU would take a pass more for it, unless y's rows are the groups.
+        has_rows = any(axes_of(step) in ((-1,), (len(x.shape) - 1,)) for step in steps)
+        tape.transposes &= not x.is_cuda or has_rows or x.slot in unread
         return tape
 
     def _backward(
