@@ -96,6 +96,12 @@ def _has_planes(case: Case) -> bool:
     return not (is_known and _probe.is_channels_last(shape, strides))
 
 
+def _measures_planes(case: Case) -> bool:
+    """Or anything in 16 bits."""
+    is_fast = case.x.dtype == torch.float32 and case.x.dim() > 2 and not _has_planes(case)
+    return _measures_the_batch(case) and not is_fast
+
+
 def _pools_planes(case: Case) -> bool:
     """PyTorch takes a global average for a mean, which it does well."""
     sizes = case.arguments.get("output_size")
@@ -147,7 +153,7 @@ DEVICES = {
             **_each(_always, "elu selu gelu silu mish softplus var std"),
             **_each(_in_inference, "tanh softmax log_softmax argmax argmin"),
             **_each(_pools_planes, POOLS),
-            "batch_norm": _measures_the_batch,
+            "batch_norm": _measures_planes,
         },
         has_cudnn=False,
         has_fast_dropout=False,
