@@ -55,6 +55,15 @@ def test_a_residual_whose_branch_is_cut_off_can_go_back_by_itself() -> None:
     assert_same_tensors(*outcomes)
 
 
+def test_a_residual_may_come_from_the_same_run_of_operations() -> None:
+    def forward(m: Model, x: Tensor) -> Tensor:
+        h = x + m.w
+        return m.second(m.first(h)).add_(h)
+
+    parts = {"first": nn.BatchNorm1d(6), "second": nn.BatchNorm1d(6).eval()}
+    assert_trains_the_same(Model(forward, w=parameter(6), **parts), torch.randn(4, 6))
+
+
 def test_a_returned_input_is_the_callers_own_tensor() -> None:
     fused, (x,) = fused_copy(with_layers(lambda m, x: (block(m, x), x.contiguous()))), leaves(1)
     assert fused(x)[1] is x

@@ -155,10 +155,13 @@ def outcome(seed: int, is_fused: bool) -> list[Any]:
             r, results = x if draw.random() < 0.3 else leaf.cos(), []
             counts = profiled(lambda: results.append(model(x, r)))  # noqa: B023
             assert (counts["normfuse::chain"] > 0) == is_fused
-            exec(draw.choice(CHANGES), scope)
+            # A write that autograd can't see, made before backward, spoils PyTorch's gradients too.
+            change = draw.choice(CHANGES)
+            exec("" if ".data" in change else change, scope)
             model.zero_grad()
             if results[0].requires_grad:
                 results[0].backward(torch.linspace(-1, 1, 30).view(5, 6))
+            exec(change if ".data" in change else "", scope)
         state = [
             (m.calls, m.total.clone(), len(m.history), vars(m).get("last"))
             for m in (model, model.child)

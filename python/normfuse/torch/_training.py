@@ -276,7 +276,8 @@ class TrainingPlan:
         if not (terms or wholes) and (other := _linearized.idle_first_term(x, steps, unread)):
             steps, terms, unread = steps[1:], (x.slot, other.slot), unread - {other.slot}
         passed_on = (o.inputs[0] for o in self.operations if "is_passed_on" in o.result.meta)
-        if x.slot in map(self.inputs.index, passed_on) and not terms:
+        slots = (self.inputs.index(node) for node in passed_on if node in self.inputs)
+        if x.slot in slots and not terms:
             steps = [nf.store(x), *steps]
         tape = _autograd.Tape(x.slot, steps, y.slot, terms, volatile, unread, addends)
         tape.add_wholes(wholes)
