@@ -265,13 +265,18 @@ def is_on_our_code(guard: Guard) -> bool:
     return bool(_OURS.match(guard.name))
 
 
+def is_plain_forward(method: object) -> bool:
+    """Whether it is a forward of ours that does only what its class's does."""
+    function = getattr(method, "__func__", None)
+    return function is not None and getattr(function, "normfuse_plain", None) is function
+
+
 def _is_needless(guard: Guard, guards: Guards) -> bool:
     if is_on_our_code(guard) or guard.is_idle:
         return True
     # Each of our forwards has code of its own, which has a guard, and never changes its cells.
     cell = _CELL.fullmatch(guard.name)
-    function = getattr(guards.evaluate(cell[1]), "__func__", None) if cell else None
-    return function is not None and getattr(function, "normfuse_plain", None) is function
+    return cell is not None and is_plain_forward(guards.evaluate(cell[1]))
 
 
 def lighten(guards: Guards) -> None:

@@ -45,6 +45,7 @@ def runs_apart(kind: type) -> bool:
 
 @_constant
 def is_for_fuse() -> bool:
+    """Every fused forward asks, so under the user's torch.compile this also merges the guards."""
     if _frames.is_compiling():
         return True
     if not torch.compiler.is_exporting():

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from normfuse.torch._guards import is_on_our_code
+from normfuse.torch._guards import is_on_our_code, is_plain_forward
 from normfuse.torch._private_dynamo import Guard, Guards
 
 _FORWARD = re.compile(r"(.+?)\.forward(\.__func__.*|\.__self__|\.__closure__.*)?")
@@ -31,9 +31,9 @@ def _our_forward(name: str, guards: Guards) -> Any:
     """The function, if that is a module whose forward does only what its class's does."""
     with contextlib.suppress(Exception):  # the name may be of any object
         module = guards.evaluate(name)
-        function = vars(module)["forward"].__func__
-        if function.normfuse_plain is function and module.forward.__self__ is module:
-            return function
+        forward = vars(module)["forward"]
+        if is_plain_forward(forward) and forward.__self__ is module:
+            return forward.__func__
     return None
 
 
