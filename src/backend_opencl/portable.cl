@@ -56,12 +56,20 @@ NF_FN void prefetch_line(__global const char *at)
 typedef struct nf_team {
     nf_u32 width, lane;
     __local float *shared;
+    nf_u32 start; /* of its values in each bin */
+    bool is_interleaved;
 } nf_team;
 
 NF_FN nf_team team_of(nf_u32 width, nf_u32 lane, __local float *shared)
 {
-    const nf_team team = {width, lane, shared};
+    const nf_team team = {width, lane, shared, thread_index() - lane, false};
     return team;
+}
+
+NF_FN void interleave_team(nf_u32 spacing, nf_team *team)
+{
+    team->is_interleaved = true;
+    team->start = (thread_index() & (spacing - 1)) * team->width;
 }
 
 NF_FN float combine(int how, float a, float b)
@@ -69,12 +77,12 @@ NF_FN float combine(int how, float a, float b)
     return how == NF_REDUCE_SUM ? a + b : max_or_nan(a, b);
 }
 
-/* Combines `count` adjacent values: 1, 2, or a multiple of 4. */
 NF_FN void team_barrier(nf_u32 width)
 {
     block_barrier();
 }
 
+/* Combines `count` adjacent values: 1, 2, or a multiple of 4. */
 NF_FN float combine_run(int how, __local const float *run, nf_u32 count)
 {
     if (count < 4)
@@ -104,7 +112,7 @@ NF_FN void reduce_by_subgroups(const nf_team *team, int how, __local float *own,
                                float *values)
 {
     const nf_u32 size = block_size(), subgroup = get_max_sub_group_size();
-    const bool whole = how != NF_REDUCE_FIRST && team->width % subgroup == 0;
+    const bool whole = how != NF_REDUCE_FIRST && !team->is_interleaved && team->width % subgroup == 0;
     const nf_u32 shift = whole ? popcount(subgroup - 1) : 0;
     NF_UNROLL
     for (int i = 0; i < count; i++) {
@@ -128,7 +136,7 @@ enum { NF_FOLDED = 16 };
 NF_FN void team_reduce(const nf_team *team, int how, int bin, int count, float *values)
 {
     const nf_u32 size = block_size(), lane = team->lane;
-    __local float *own = team->shared + bin * size + (thread_index() - lane);
+    __local float *own = team->shared + bin * size + team->start;
 #ifdef NF_SUBGROUPS
     if (count <= 2) {
         reduce_by_subgroups(team, how, own, count, values);

@@ -140,7 +140,8 @@ enum {
     NF_FLAG_PLANES = 512, /* in windows, adjacent threads lie along W and not along C */
     NF_FLAG_RUNS =
         1024, /* tiles are adjacent single values along R0; in rows the last has `full` */
-    NF_FLAG_BRIEF = 2048 /* all blocks run at once, and the next launch may start beside them */
+    NF_FLAG_BRIEF = 2048, /* all blocks run at once, and the next launch may start beside them */
+    NF_FLAG_INTERLEAVED = 4096 /* its teams are (device/memory.h) */
 };
 
 enum {

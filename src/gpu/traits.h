@@ -31,4 +31,7 @@
 /* Backward: tiles have at most half the usual vectors, as the launch's `depth` says too. */
 #define NF_TRAIT_HALF_TILES (1 << 16)
 
+/* Its teams are interleaved (device/memory.h). */
+#define NF_TRAIT_INTERLEAVED (1 << 17)
+
 #endif

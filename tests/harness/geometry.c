@@ -21,6 +21,7 @@ const test_case geometries[] = {
     {"columns", .x = {SHAPE(2, L, 8)}, CHAIN(LAYER_NORM(AXIS(1)))},
     {"columns_of_a_batch", .x = {SHAPE(2, 24, L), CHANNELS_LAST}, CHAIN(TRAINING_NORM())},
     {"odd_columns", .x = {SHAPE(2, 7, L), CHANNELS_LAST}, CHAIN(INSTANCE_NORM())},
+    {"columns_of_odd_planes", .x = {SHAPE(2, L, 35)}, CHAIN(LAYER_NORM(AXIS(1)))},
     {"grouped_columns", .x = {SHAPE(1, L, 4, 4)}, CHAIN(LAYER_NORM(AXIS(1) | AXIS(3)))},
     {"grouped_columns_of_channels", .x = {SHAPE(1, 40, L), CHANNELS_LAST}, CHAIN(GROUP_NORM(4))},
     {"scattered", .x = {SHAPE(2, 2, L, 3), .layout.gap = {0, 0, 1, 1}},

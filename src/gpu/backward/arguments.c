@@ -170,6 +170,7 @@ static void bind_shape(const nf_back_pass *back, const nf_walk *walk, nf_gpu_lau
     argument->walk_axis = (unsigned char)walk->axis;
     argument->tile_axis = (unsigned char)walk->tile_axis;
     argument->depth = (unsigned char)walk->depth;
+    argument->spacing = (unsigned char)walk->spacing;
     argument->lanes = nf_divisor_of(walk->lanes);
     argument->height = nf_divisor_of(walk->height);
     argument->strips = nf_divisor_of(strips);
@@ -190,7 +191,8 @@ static void bind_shape(const nf_back_pass *back, const nf_walk *walk, nf_gpu_lau
     argument->tile_rest = (nf_u32)(nf_vectors_along(back, walk->tile_axis) % tile_step);
 
     launch->traits = nf_unit_traits(walk->positions, NF_R1) |
-                     (walk->depth < NF_BACK_VECTORS(back->vector) ? NF_TRAIT_HALF_TILES : 0);
+                     (2 * walk->depth <= NF_BACK_VECTORS(back->vector) ? NF_TRAIT_HALF_TILES : 0) |
+                     (walk->spacing ? NF_TRAIT_INTERLEAVED : 0);
     if (walk->across && walk->team == nf_walk_items(walk))
         launch->traits |= nf_depth_trait(back->vector, (nf_u32)walk->depth, argument->tile_full,
                                          argument->tile_full + (argument->tile_rest > 0));

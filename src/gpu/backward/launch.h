@@ -154,7 +154,7 @@ typedef struct nf_back_launch {
 
     unsigned char inner_count, first_gradient; /* the latter is a tensor */
     unsigned char depth;                       /* the most vectors in a tile */
-    unsigned char padding;
+    unsigned char spacing;                     /* of interleaved teams (device/memory.h); else 0 */
     nf_back_tensor tensors[NF_BACK_TENSORS];
     nf_back_step steps[NF_BACK_STEPS];
     unsigned short formats[NF_BACK_FORMATS]; /* by tensor */

@@ -15,6 +15,8 @@ typedef struct nf_back_pass {
     nf_gpu_device *device;
     int64_t width; /* in columns, the R1 that the pass had; else 0 */
     int vector;
+    bool interleaves; /* its groups are columns of single values, and adjacent threads lie along K2
+                       */
     /* In columns a tensor that is read need not be one run, if it is broadcast along K2 or R1. Its
      * stride along K2 is then its jump at the end of a row. These are masks of operands whose
      * gradients have one element for each such row, or for each position in one. */
@@ -32,6 +34,7 @@ typedef struct nf_walk {
     int depth;    /* the most vectors in a tile */
     int64_t team; /* threads for each group, idle ones included */
     int64_t threads, lanes, height, span, parts;
+    int64_t spacing; /* of interleaved teams; else 0 */
 } nf_walk;
 
 static inline int64_t nf_vectors_along(const nf_back_pass *back, int axis)

@@ -24,6 +24,8 @@ enum {
     MANY_ROUNDS = 6,
     /* Threads side by side, where the walk goes down rows. */
     STRIP_LANES = 32,
+    /* Of single values, whole warps: one that reads two rows touches twice the partial sectors. */
+    SINGLE_LANES = 64,
     /* From this many vectors in a row, half as many lanes let a block take whole columns. */
     WIDE_ROW = 128,
     /* Along a run, the threads of a position read at least a cache line together. */
@@ -35,19 +37,15 @@ enum {
     /* Threads in a block of several teams, and the squads that teams of over a warp are made of. */
     PACKED_THREADS = 256,
     SQUAD = 16,
+    /* Interleaved teams in a block: a warp's, or for long groups enough for a sector. */
+    USUAL_SPACING = 32,
+    LEAST_SPACING = 16,
+    MOST_SPACING = 128,
     /* Groups that a team takes in turn if that saves only reading the operands again. */
     TEAM_TRIPS = 8,
     /* Fewer than this many stops don't pay for folding a thread's sums, even on an idle device. */
     FEWEST_STOPS = 4,
 };
-
-static int64_t floor_power_of_two(int64_t n)
-{
-    int64_t power = 1;
-    while (2 * power <= n)
-        power *= 2;
-    return power;
-}
 
 static int64_t clamp(int64_t n, int64_t low, int64_t high)
 {
@@ -72,6 +70,15 @@ static int depth_of_tiles(const nf_back_pass *back, bool across)
     const bool halves = nf_live_tiles(pass) > most &&
                         !nf_has_rotation(pass->statistic, pass->steps, pass->steps_before);
     return NF_BACK_VECTORS(back->vector) / (halves ? 2 : 1);
+}
+
+/* Tiles of single values across one run have room for just the depth that their trait allows, so
+ * there are sizes between a half and a whole. This is the largest that doesn't spill. */
+static int depth_of_singles(const nf_pass *pass)
+{
+    enum { WHOLE = NF_BACK_VECTORS(1), LIVE_VALUES = 5 * WHOLE, GRADE = 3 };
+    const int fitting = LIVE_VALUES / (int)nf_larger(nf_live_tiles(pass), 1);
+    return (int)clamp(WHOLE - nf_round_up(nf_larger(WHOLE - fitting, 0), GRADE), WHOLE / 2, WHOLE);
 }
 
 /* An `axis` of NF_PASS_AXES is none. */
@@ -115,7 +122,13 @@ static nf_walk tile_groups(const nf_back_pass *back, nf_walk walk, int depth, in
 static nf_walk walk_across(const nf_back_pass *back, int axis, int64_t max_team)
 {
     const nf_walk walk = walk_along(back, axis);
-    const nf_walk usual = tile_groups(back, walk, depth_of_tiles(back, true), max_team);
+    const nf_pass *pass = &back->pass.forward;
+    nf_walk usual = tile_groups(back, walk, depth_of_tiles(back, true), max_team);
+    /* A team of over a warp needs barriers. */
+    if (back->vector == 1 && (pass->size[NF_R0] == 1 || pass->size[NF_R1] == 1) &&
+        (back->interleaves || usual.team > back->device->warp))
+        usual =
+            tile_groups(back, walk, (int)nf_larger(depth_of_singles(pass), usual.depth), max_team);
     const nf_walk whole = tile_groups(back, walk, NF_BACK_VECTORS(back->vector), max_team);
     return whole.resident && !usual.resident ? whole : usual;
 }
@@ -157,6 +170,8 @@ static void consider(choice *c, nf_walk walk)
 static int64_t reach_along(const nf_back_pass *back, int axis)
 {
     const nf_pass *pass = &back->pass.forward;
+    if (back->interleaves && axis == NF_K2)
+        return nf_smaller(pass->size[axis] / USUAL_SPACING, LONG_AXIS);
     if (pass->statistic == NF_STAT_NONE || axis <= NF_K2)
         return nf_smaller(nf_vectors_along(back, axis), LONG_AXIS);
     const int64_t sharing = axis == NF_R1 ? threads_of_line(back) : 1;
@@ -216,12 +231,18 @@ static int64_t blocks_in_round(const nf_back_pass *back, const nf_walk *walk)
     return back->device->base.info.compute_units * (NF_BACK_OCCUPANCY / walk->threads);
 }
 
+/* The positions along the axis on which adjacent threads lie, where the walk goes down rows. */
+static int64_t row_positions(const nf_back_pass *back, const nf_walk *walk)
+{
+    return walk->positions[back->interleaves ? NF_K2 : NF_R1];
+}
+
 /* Where a few rounds of blocks take the whole walk, the last would leave much of the device idle.
- * Only the strips along R1 are counted, since the other axes may be the batch. */
+ * Only the strips of a row are counted, since the other axes may be the batch. */
 static void fill_rounds(const nf_back_pass *back, int64_t stops, nf_walk *walk)
 {
     const int64_t round = blocks_in_round(back, walk);
-    const int64_t strips = nf_ceil_div(walk->positions[NF_R1], walk->span);
+    const int64_t strips = nf_ceil_div(row_positions(back, walk), walk->span);
     const int64_t blocks = strips * walk->parts;
     if (2 * blocks > round && blocks < MANY_ROUNDS * round)
         walk->parts = nf_smaller(nf_round_up(blocks, round) / strips, stops);
@@ -258,13 +279,15 @@ static void lay_out_along(const nf_back_pass *back, unsigned operands, bool is_a
         const int64_t busy = nf_larger(
             threads_of_line(back), vector == 1 ? nf_smaller(one_tile_each, ODD_RUN_THREADS) : 1);
         walk->lanes = 1;
-        walk->height = nf_smaller(
-            floor_power_of_two(nf_larger(length / (vector == 1 ? STREAMED_VALUES : fewest), busy)),
-            threads);
+        walk->height = nf_smaller(nf_floor_power_of_two(nf_larger(
+                                      length / (vector == 1 ? STREAMED_VALUES : fewest), busy)),
+                                  threads);
     } else {
-        const int64_t row = walk->positions[NF_R1];
+        const int64_t row = row_positions(back, walk);
         const int64_t lanes = STRIP_LANES / (has_wide_rows_of_groups(back) ? 2 : 1);
         walk->lanes = nf_smaller(nf_ceil_div(row, nf_larger(row / lanes, 1)), threads);
+        if (vector == 1 && row >= 2 * SINGLE_LANES)
+            walk->lanes = nf_smaller(SINGLE_LANES, threads);
         /* The height divides the block's, so that no line of threads is left over. */
         const int64_t lines = threads / walk->lanes;
         walk->height = lines / nf_larger(lines / nf_ceil_div(length, fewest), 1);
@@ -281,17 +304,35 @@ static void lay_out_along(const nf_back_pass *back, unsigned operands, bool is_a
 static void stack_teams(const nf_back_pass *back, int64_t max_threads, nf_walk *walk)
 {
     const int64_t packed = nf_smaller(PACKED_THREADS, max_threads);
-    const int64_t teams = floor_power_of_two(packed / walk->team);
+    const int64_t teams = nf_floor_power_of_two(packed / walk->team);
     int64_t inner = 1;
     for (int axis = walk->axis + 1; axis <= NF_K2; axis++)
         inner *= back->pass.forward.size[axis];
     const int64_t abreast =
-        floor_power_of_two(nf_smaller(nf_smaller(inner, teams), STRIP_LANES / walk->team));
+        nf_floor_power_of_two(nf_smaller(nf_smaller(inner, teams), STRIP_LANES / walk->team));
     walk->threads = teams * walk->team;
     walk->lanes = abreast * walk->team;
     const int64_t useful = nf_larger(walk->length / TEAM_TRIPS, STRIP_LANES / walk->lanes);
     walk->height =
-        floor_power_of_two(nf_smaller(nf_smaller(teams / abreast, useful), walk->length));
+        nf_floor_power_of_two(nf_smaller(nf_smaller(teams / abreast, useful), walk->length));
+}
+
+/* Adjacent teams have adjacent groups: they stand above each other if the walk goes along K2, and
+ * else side by side. Of a group that is not resident, a block has a few tiles. */
+static void interleave_teams(int64_t max_threads, nf_walk *walk)
+{
+    const int64_t packed = nf_smaller(PACKED_THREADS, max_threads);
+    const int64_t team = walk->resident ? walk->team : nf_larger(packed / USUAL_SPACING, 1);
+    const int64_t wanted = clamp(packed / team, USUAL_SPACING, MOST_SPACING);
+    const int64_t teams = nf_floor_power_of_two(nf_smaller(wanted, max_threads / team));
+    const int64_t adjacent = nf_smaller(teams, USUAL_SPACING);
+    const bool goes_along = walk->axis == NF_K2 && walk->length > 1;
+    walk->threads = teams * team;
+    walk->spacing = team > 1 ? teams : 0;
+    walk->lanes = goes_along ? team : adjacent * team;
+    const int64_t stacked = nf_floor_power_of_two(
+        nf_smaller(teams / adjacent, walk->length / (goes_along ? adjacent : 1) / TEAM_TRIPS));
+    walk->height = goes_along ? adjacent * stacked : stacked;
 }
 
 /* Where every position has sums of its own, as under LayerNorm, a part's are as large as a few
@@ -299,7 +340,9 @@ static void stack_teams(const nf_back_pass *back, int64_t max_threads, nf_walk *
 static void lay_out_across(const nf_back_pass *back, unsigned operands, bool is_any_order,
                            int64_t max_threads, nf_walk *walk)
 {
-    if (walk->resident) {
+    if (back->interleaves) {
+        interleave_teams(max_threads, walk);
+    } else if (walk->resident) {
         stack_teams(back, max_threads, walk);
     } else {
         walk->lanes = walk->threads = nf_smaller(PACKED_THREADS, max_threads);
@@ -308,12 +351,16 @@ static void lay_out_across(const nf_back_pass *back, unsigned operands, bool is_
     walk->span = walk->threads / walk->height;
 
     const int64_t blocks = blocks_in_round(back, walk);
-    const int64_t filling = nf_larger(blocks / nf_ceil_div(walk->team, walk->threads), 1);
+    const int64_t filling = nf_larger(blocks / nf_ceil_div(walk->team, walk->span), 1);
     const int64_t stops = nf_ceil_div(walk->length, walk->height);
     int64_t trips = nf_ceil_div(stops, filling);
     if (!sums_any(back, operands, 0)) {
         trips = nf_ceil_div(stops * nf_ceil_div(nf_walk_positions(walk), walk->span), blocks);
-        trips = nf_smaller(trips, TEAM_TRIPS);
+        if (trips > TEAM_TRIPS) {
+            walk->parts = nf_ceil_div(stops, TEAM_TRIPS);
+            fill_device(back, stops, walk);
+            return;
+        }
     } else if (is_any_order) {
         walk->parts = nf_ceil_div(stops, MAX_STOPS);
         fill_device(back, stops, walk);
@@ -357,10 +404,14 @@ static nf_status consider_walks(choice *c)
     int64_t max_team = 0;
     if (walk_across(back, NF_PASS_AXES, NF_ROWS_THREADS).resident)
         NF_TRY(load_general(back, true, &kernel, &max_team));
+    if (back->interleaves)
+        max_team /= LEAST_SPACING;
     const nf_walk staying = walk_across(back, NF_PASS_AXES, max_team);
     if (!staying.resident)
         consider_axes(c, NF_R0, NF_R1, false, 0);
-    if (staying.resident || c->operands) {
+    if (back->interleaves && !staying.resident) {
+        consider_axes(c, NF_K2, NF_K2, true, max_team);
+    } else if (staying.resident || c->operands) {
         consider_axes(c, NF_K0, NF_K2, true, max_team);
         consider(c, staying);
     }

@@ -75,17 +75,37 @@ static void flatten_columns(nf_back_pass *back)
     size[NF_K2] = 1;
 }
 
-/* Short columns do better as rows of single values, which a few threads hold and read once. A warp
- * then still has whole sectors. The gradient of an operand for each group they could not sum. */
+/* Teams could not sum the gradient of such an operand. */
+static bool has_operand_for_each_column(const nf_pass *pass)
+{
+    bool has = false;
+    for (int i = 0; i < pass->operand_count; i++)
+        has |= pass->operands[i].stride[NF_R0] == 0 && pass->operands[i].stride[NF_K2] != 0;
+    return has;
+}
+
+/* Columns that a few threads hold are read once, which makes up for their single values. Teams that
+ * are not interleaved must leave a warp whole sectors. */
 static bool has_short_columns(const nf_pass *pass)
 {
-    enum { WARP_VALUES = 32 * NF_BACK_VECTORS(1), SECTOR_BYTES = 32 };
-    bool is_short = pass->size[NF_R1] == 1 && pass->size[NF_R0] * SECTOR_BYTES <=
-                                                  WARP_VALUES * nf_element_bytes(pass->x.dtype);
-    for (int i = 0; i < pass->operand_count; i++)
-        is_short = is_short &&
-                   (pass->operands[i].stride[NF_R0] != 0 || pass->operands[i].stride[NF_K2] == 0);
-    return is_short;
+    enum { WARP = 32, TILE = NF_BACK_VECTORS(1), SECTOR_BYTES = 32 };
+    const int64_t team = nf_can_interleave(pass) && !NF_STAT_REDUCES(pass->statistic)
+                             ? NF_ROWS_THREADS / WARP
+                             : WARP * nf_element_bytes(pass->x.dtype) / SECTOR_BYTES;
+    return pass->size[NF_R1] == 1 && pass->size[NF_R0] <= team * TILE &&
+           !has_operand_for_each_column(pass);
+}
+
+static void view_columns(nf_back_pass *back)
+{
+    const nf_pass *pass = &back->pass.forward;
+    const int64_t run = pass->size[NF_K2] * pass->size[NF_R1];
+    const bool can_flatten =
+        !has_short_columns(pass) && has_flat_columns(&back->pass) && run < NF_GPU_INDEX_LIMIT;
+    back->interleaves = nf_can_interleave(pass) && !has_operand_for_each_column(pass) &&
+                        (!can_flatten || nf_vector_length(pass, run) == 1);
+    if (can_flatten && !back->interleaves)
+        flatten_columns(back);
 }
 
 /* Odd rows ------------------------------------------------------------------------------------- */
@@ -192,11 +212,10 @@ void nf_view_backward(nf_gpu_device *device, const nf_backward_pass *pass, nf_ba
     back->pass = *pass;
     back->device = device;
     back->width = back->by_row = back->by_position = 0;
-    if (forward->geometry == NF_GEOMETRY_COLUMNS && forward->statistic != NF_STAT_NONE &&
-        !has_short_columns(forward) && has_flat_columns(&back->pass) &&
-        forward->size[NF_K2] * forward->size[NF_R1] < NF_GPU_INDEX_LIMIT)
-        flatten_columns(back);
-    else
+    back->interleaves = false;
+    if (forward->geometry == NF_GEOMETRY_COLUMNS && forward->statistic != NF_STAT_NONE)
+        view_columns(back);
+    if (back->width == 0)
         join_odd_rows(pass, back);
     back->vector = nf_vector_length(forward, back->pass.forward.size[NF_R1]);
     if (back->vector == 8 && writes_words(pass))

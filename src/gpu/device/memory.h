@@ -65,6 +65,21 @@ NF_FN void locate_item(nf_u32 item, nf_divisor inner, nf_u32 *at)
     at[NF_AT_R0] = is_unit(NF_AT_R0) ? 0 : item;
 }
 
+/* Where groups are columns of single values, a block's teams are *interleaved*: adjacent threads
+ * belong to adjacent teams, so that a warp reads a run of each row. The teams' number, a power of
+ * two, is then the *spacing* of each one's threads. */
+NF_FN bool interleaves(bool launch_does)
+{
+    return NF_VEC == 1 && (NF_TRAITS ? (NF_TRAITS & NF_TRAIT_INTERLEAVED) != 0 : launch_does);
+}
+
+/* The number that a thread would have if the teams lay end to end. */
+NF_FN nf_u32 deinterleaved(nf_u32 thread, nf_u32 spacing)
+{
+    const nf_u32 shift = popcount(spacing - 1);
+    return (thread & (spacing - 1)) * (block_size() >> shift) + (thread >> shift);
+}
+
 /* The start of the group with this index. */
 NF_FN nf_place place_of_group(const nf_launch *launch, nf_u32 group)
 {

@@ -129,9 +129,11 @@ NF_FN void await_earlier_copies(void)
 typedef struct nf_team {
     nf_u32 lane, squad_width, squads;
     NF_SHARED float *shared;
-    nf_u32 line; /* where in it the team's squads meet */
-    int cell;    /* where this thread writes; negative for nowhere */
-    bool leads;  /* it writes its squad's result, and not padding */
+    nf_u32 line;         /* where in it the team's squads meet */
+    int cell;            /* where this thread writes; negative for nowhere */
+    bool leads;          /* it writes its squad's result, and not padding */
+    bool is_interleaved; /* then it has no squads */
+    nf_u32 spacing;
 } nf_team;
 
 /* The last squad's first lanes pad the line to whole float4s. */
@@ -143,12 +145,18 @@ NF_FN nf_team team_of(nf_u32 width, nf_u32 lane, NF_SHARED float *shared)
     const nf_u32 start = thread_index() - lane;
     const nf_u32 line = padded * ((start > 0) + (start > width) + (start > 2 * width));
     const bool writes = rank == 0 || (squad + 1 == squads && squad + rank < padded);
-    nf_team team = {lane,     1u << shift, squads,
-                    shared,   line,        writes ? (int)(line + squad + rank) : -1,
-                    rank == 0};
+    nf_team team = {lane,      1u << shift, squads,
+                    shared,    line,        writes ? (int)(line + squad + rank) : -1,
+                    rank == 0, false,       1};
     /* Or the compiler would work all this out again in every round. */
     __asm__("" : "+r"(team.line), "+r"(team.cell));
     return team;
+}
+
+NF_FN void interleave_team(nf_u32 spacing, nf_team *team)
+{
+    team->is_interleaved = true;
+    team->spacing = spacing;
 }
 
 /* A barrier for the teams of this width, of which the block consists. */
@@ -213,10 +221,35 @@ NF_FN void squad_reduce(int how, nf_u32 width, int count, float *values)
     }
 }
 
+/* Each bin has a place for every thread. */
+NF_FN void reduce_interleaved(const nf_team *team, int how, int bin, int count, float *values)
+{
+    const nf_u32 size = block_size(), first = thread_index() & (team->spacing - 1);
+    NF_SHARED float *bins = team->shared + bin * size;
+    NF_UNROLL
+    for (int i = 0; i < count; i++)
+        bins[i * size + thread_index()] = values[i];
+    block_barrier();
+    NF_UNROLL
+    for (int i = 0; i < count; i++)
+        values[i] = bins[i * size + first];
+    _Pragma("unroll 4") for (nf_u32 at = first + team->spacing; how != NF_REDUCE_FIRST && at < size;
+                             at += team->spacing)
+    {
+        NF_UNROLL
+        for (int i = 0; i < count; i++)
+            values[i] = combine(how, values[i], bins[i * size + at]);
+    }
+}
+
 /* Combines each of `count` values over the team, and gives every thread the same result. A kernel
  * uses each of the bins [bin, bin + count) once, which saves a barrier. */
 NF_FN void team_reduce(const nf_team *team, int how, int bin, int count, float *values)
 {
+    if (team->is_interleaved) {
+        reduce_interleaved(team, how, bin, count, values);
+        return;
+    }
     squad_reduce(how, team->squad_width, count, values);
     /* Only the long kernel has teams of several squads, and it reduces at most two values. */
     if (count > 2 || team->squads == 1)

@@ -158,7 +158,9 @@ NF_FN nf_pointer single_at(nf_cursor cursor, int j)
 {
 #if NF_PTX
     nf_i64 at;
-    __asm__("mad.wide.s32 %0, %1, %2, %3;"
+    /* ptxas joins these into one instruction, and splits a mad.wide into three. */
+    __asm__("{ .reg .s32 l, h; mov.b64 {l, h}, %3; mad.lo.cc.s32 l, %1, %2, l; "
+            "madc.hi.s32 h, %1, %2, h; mov.b64 %0, {l, h}; }"
             : "=l"(at)
             : "r"(j), "r"((int)cursor.delta), "l"(as_address(cursor.base)));
     return as_pointer(at);

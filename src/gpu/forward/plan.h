@@ -102,11 +102,33 @@ static inline int nf_streaming_vector_length(const nf_pass *pass, int64_t run)
     return vector == 8 && (is_wide || nf_writes_words(pass)) ? 4 : vector;
 }
 
+/* How many operands stay the same along an axis, and so are read once for a tile. */
+static inline int nf_operands_shared_along(const nf_pass *pass, int axis)
+{
+    int count = 0;
+    for (int i = 0; i < pass->operand_count; i++)
+        count += pass->operands[i].stride[axis] == 0;
+    return count;
+}
+
 /* Whether a view's K2 and R1 are one run. */
 static inline bool nf_is_one_run(const nf_pass *pass, const nf_view *view)
 {
     return pass->size[NF_R1] == 1 || pass->size[NF_K2] == 1 ||
            view->stride[NF_K2] == pass->size[NF_R1] * view->stride[NF_R1];
+}
+
+/* Whether a pass's groups are columns that interleaved teams (device/memory.h) could take. */
+static inline bool nf_can_interleave(const nf_pass *pass)
+{
+    enum { FEWEST_COLUMNS = 24 }; /* for a warp */
+    return pass->geometry == NF_GEOMETRY_COLUMNS && pass->statistic != NF_STAT_NONE &&
+           pass->size[NF_R1] == 1 && pass->size[NF_K2] >= FEWEST_COLUMNS;
+}
+
+static inline int64_t nf_floor_power_of_two(int64_t n)
+{
+    return nf_ceil_power_of_two(nf_larger(n, 1) + 1) / 2;
 }
 
 /* Whether kernels can step from one single value to the next in 32 bits. Positions they add up so.
@@ -164,13 +186,16 @@ bool nf_is_scattered(const nf_view *view, int axis, int64_t length);
 /* The axis along which a view has runs that are long enough to transpose, or NF_PASS_AXES. */
 int nf_axis_of_runs(const nf_pass *pass, const nf_view *view);
 
-/* Whether a pointwise pass changes the layout. If so, `seen` is the same pass in columns, whose
- * tiles are runs along R0. */
+/* Whether a pointwise pass does better with its axes in another order, as `seen` then has them. One
+ * that changes the layout is seen in columns, whose tiles are runs along R0. */
 bool nf_view_transposed(const nf_gpu_device *device, const nf_pass *pass, nf_pass *seen);
 
 /* Whether a view's runs along `axis` are whole, aligned pieces of 16 bytes. */
 bool nf_lies_in_packets(const nf_gpu_device *device, const nf_pass *pass, const nf_view *view,
                         int axis);
+
+/* Whether a pass in columns does better as rows, with interleaved teams. */
+bool nf_holds_columns_in_teams(const nf_pass *pass);
 
 /* Leaves `blocks` 0 for a pass that must run as rows instead. */
 nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool given,

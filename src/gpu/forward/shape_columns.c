@@ -14,6 +14,8 @@ enum {
     NARROW_STRIP_BYTES = 128,
     NARROW_GROUP = 4,
     TALL_ROWS = 1024,
+    /* A block of 512 threads holds so many rows of a warp's columns. */
+    INTERLEAVED_ROWS = 512,
     /* Tiles for each thread of a block that measures, to pay for its table. Blocks that apply take
      * one, so those that run together cover a short stretch of x. */
     MEASURED_TILES = 3,
@@ -122,12 +124,26 @@ static layout lay_out_runs(const nf_pass *pass, int64_t threads)
                     .slices = 1};
 }
 
+/* A second walk is dear, even from the cache, where it has single values, or few rows for which it
+ * takes each exponential again. */
+bool nf_holds_columns_in_teams(const nf_pass *pass)
+{
+    enum { TILE = NF_VECTORS_PER_TILE(1) };
+    const int64_t rows = pass->size[NF_R0];
+    if (!nf_can_interleave(pass) || !nf_pass_applies(pass) || pass->records_given ||
+        rows > INTERLEAVED_ROWS)
+        return false;
+    return nf_vector_length(pass, pass->size[NF_K2]) == 1 || !has_flat_columns(pass) ||
+           (pass->statistic == NF_STAT_SOFTMAX && 2 * rows >= TILE && rows <= TILE);
+}
+
 nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool given,
                            nf_gpu_launch *launch)
 {
     const int64_t rows = pass->size[NF_R0], width = pass->size[NF_R1];
     const int64_t columns = pass->size[NF_K2] * width;
-    if (!has_flat_columns(pass) || nf_larger(rows, columns) >= NF_GPU_INDEX_LIMIT / 2)
+    if (!has_flat_columns(pass) || nf_holds_columns_in_teams(pass) ||
+        nf_larger(rows, columns) >= NF_GPU_INDEX_LIMIT / 2)
         return NF_OK;
     const bool writes_runs = given && nf_lies_in_packets(device, pass, &pass->y, NF_R0);
     const int vector =

@@ -52,7 +52,7 @@ typedef struct tiling {
     int64_t own_tiles; /* that a thread takes of a part */
     int64_t threads;
     enum nf_mode mode;
-    bool is_turned;
+    bool is_turned, is_interleaved;
 } tiling;
 
 static int64_t positions(const tiling *t, int axis)
@@ -106,15 +106,6 @@ static int64_t packed_threads(const nf_gpu_device *device, int64_t max_threads)
     return device->warp ? PACKED_THREADS : max_threads;
 }
 
-/* How many operands stay the same along an axis, and so are read once for a tile. */
-static int operands_shared_along(const nf_pass *pass, int axis)
-{
-    int count = 0;
-    for (int i = 0; i < pass->operand_count; i++)
-        count += pass->operands[i].stride[axis] == 0;
-    return count;
-}
-
 /* Steps along a kept axis that leaves few vectors idle: the one along which most operands stay the
  * same, or else the outermost. */
 static void tile_short_rows(const nf_gpu_device *device, const nf_pass *pass, int64_t vectors,
@@ -125,7 +116,7 @@ static void tile_short_rows(const nf_gpu_device *device, const nf_pass *pass, in
         const double filled = (double)t->size[axis] / (double)nf_round_up(t->size[axis], vectors);
         if (filled > 1.1 * best ||
             (1.1 * filled > best &&
-             operands_shared_along(pass, axis) > operands_shared_along(pass, t->axis))) {
+             nf_operands_shared_along(pass, axis) > nf_operands_shared_along(pass, t->axis))) {
             best = filled;
             t->axis = axis;
         }
@@ -165,12 +156,26 @@ static int64_t most_in_cluster(const nf_pass *pass)
     return (int64_t)NF_PORTABLE_CLUSTER * (is_thin ? PART_THREADS : NF_SHARING_THREADS);
 }
 
+static void interleave_teams(const nf_gpu_device *device, int64_t max_threads, tiling *t)
+{
+    const int64_t tiles = tiles_in_group(t);
+    t->mode = NF_MODE_RESIDENT;
+    t->lanes = t->team = device->warp ? tiles : nf_ceil_power_of_two(tiles);
+    const int64_t teams = nf_larger(packed_threads(device, max_threads) / t->team, device->warp);
+    t->threads = t->team * nf_floor_power_of_two(nf_smaller(teams, max_threads / t->team));
+    t->is_interleaved = t->team > 1;
+}
+
 /* One block holds the group if it can, else a cluster, else each block takes a part. */
 static nf_status choose_teams(const nf_queue *queue, const nf_pass *pass, int64_t max_threads,
                               tiling *t)
 {
     const nf_gpu_device *device = nf_gpu_device_of(queue);
     const int64_t tiles = tiles_in_group(t), warp = device->warp;
+    if (nf_holds_columns_in_teams(pass) && tiles * nf_larger(device->warp, 1) <= max_threads) {
+        interleave_teams(device, max_threads, t);
+        return NF_OK;
+    }
     if (tiles <= (device->has_clusters ? NF_SHARING_THREADS : max_threads)) {
         t->mode = NF_MODE_RESIDENT;
         if (warp && tiles > warp / 2) {
@@ -382,9 +387,10 @@ static nf_u32 traits_of(const nf_pass *pass, const tiling *t, int vector, const 
     const nf_u32 most = t->chunks || (is_transposed(pass) && t->step > 1)
                             ? vectors
                             : fewest + (argument->shape.rows.rest > 0);
-    return nf_unit_traits(starts, NF_R0) | (can_do_without_idle_threads(pass, t, argument)
-                                                ? nf_depth_trait(vector, vectors, fewest, most)
-                                                : 0);
+    return nf_unit_traits(starts, NF_R0) | (t->is_interleaved ? NF_TRAIT_INTERLEAVED : 0) |
+           (can_do_without_idle_threads(pass, t, argument)
+                ? nf_depth_trait(vector, vectors, fewest, most)
+                : 0);
 }
 
 /* Tiles along R1 hold at least 16 values, and no tiling takes twice as many as those. */
@@ -429,7 +435,8 @@ nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
     argument->shape.rows.inner = nf_divisor_of(positions(&t, NF_R1));
     argument->shape.rows.items = (nf_u32)tiles_in_group(&t);
     bind_tiles(pass, &t, vectors, argument);
-    argument->flags |= t.is_turned ? NF_FLAG_TURNED : 0;
+    argument->flags |=
+        (t.is_turned ? NF_FLAG_TURNED : 0) | (t.is_interleaved ? NF_FLAG_INTERLEAVED : 0);
     argument->shape.rows.groups_ahead =
         (unsigned short)(groups_ahead(device, pass, t.mode) / (is_short ? vectors : 1));
     if (t.mode == NF_MODE_CLUSTER) {
@@ -438,7 +445,7 @@ nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
         argument->flags |= NF_FLAG_ACROSS;
         argument->shape.rows.groups = nf_divisor_of(argument->shape.rows.groups.value);
     }
-    const bool in_squads = device->warp && t.mode != NF_MODE_PARTIAL;
+    const bool in_squads = device->warp && t.mode != NF_MODE_PARTIAL && !t.is_interleaved;
     const int64_t line = in_squads ? device->warp : t.threads * (is_short ? vectors : 1);
     launch->shared_bytes = (nf_u32)(NF_SHARED_PER_ROW * line * (int64_t)sizeof(float));
     if (nf_has_rotation(pass->statistic, pass->steps, pass->steps_before))

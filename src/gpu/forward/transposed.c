@@ -1,6 +1,8 @@
 /* A pointwise pass that changes the layout, as from NHWC to NCHW. Adjacent threads lie along the
  * inner axis of one side. Each one's tile is a run along that of the other side, where it moves 16
- * bytes at a time. Following y alone would read a whole sector for each value of x. */
+ * bytes at a time. Following y alone would read a whole sector for each value of x.
+ *
+ * A pointwise pass of short odd runs has its axes changed too. */
 #include "gpu/forward/plan.h"
 
 enum {
@@ -58,6 +60,26 @@ static void swap_axes(nf_pass *pass, int a, int b)
         swap(pass->operands[i].stride, a, b);
 }
 
+/* Tiles of single values go down short runs, along R0. That should be an axis which fills them, and
+ * along which most operands stay the same: in small planes the samples, and not the channels. */
+static bool view_short_runs(const nf_pass *pass, nf_pass *seen)
+{
+    enum { TILE = NF_VECTORS_PER_TILE(1), LONGEST_RUN = 31 * TILE };
+    if (pass->size[NF_R1] > LONGEST_RUN || nf_vector_length(pass, pass->size[NF_R1]) > 1)
+        return false;
+    int best = NF_R0;
+    for (int axis = NF_K2; axis >= NF_K0; axis--) {
+        const bool fills = 5 * pass->size[axis] >= 4 * nf_round_up(pass->size[axis], TILE);
+        if (fills && nf_operands_shared_along(pass, axis) > nf_operands_shared_along(pass, best))
+            best = axis;
+    }
+    if (best != NF_R0) {
+        *seen = *pass;
+        swap_axes(seen, best, NF_R0);
+    }
+    return best != NF_R0;
+}
+
 bool nf_view_transposed(const nf_gpu_device *device, const nf_pass *pass, nf_pass *seen)
 {
     if (pass->statistic != NF_STAT_NONE)
@@ -66,8 +88,9 @@ bool nf_view_transposed(const nf_gpu_device *device, const nf_pass *pass, nf_pas
     int axis = other_axis_of_runs(pass, other_side);
     for (int i = 0; i < pass->operand_count && axis == NF_PASS_AXES; i++)
         axis = other_axis_of_runs(pass, other_side = &pass->operands[i]);
-    if (axis == NF_PASS_AXES ||
-        nf_larger(pass->size[axis], pass->size[NF_R1]) >= NF_GPU_INDEX_LIMIT)
+    if (axis == NF_PASS_AXES)
+        return view_short_runs(pass, seen);
+    if (nf_larger(pass->size[axis], pass->size[NF_R1]) >= NF_GPU_INDEX_LIMIT)
         return false;
 
     *seen = *pass;

@@ -288,7 +288,10 @@ NF_FN void read_rare_tile(const nf_walker *w, int index, nf_u32 code, nf_cursor 
         else if (NF_CODE_ACCESS(code) == NF_ACCESS_STRADDLED)
             read_straddled_vector(NF_CODE_TYPE(code), from, j, t + j * NF_VEC);
         else
-            load_rare_vector(NF_CODE_ACCESS(code), NF_CODE_TYPE(code), from.base + j * from.delta,
+            load_rare_vector(NF_CODE_ACCESS(code), NF_CODE_TYPE(code),
+                             has_near_singles(code) && !NF_IS_GENERATED(code)
+                                 ? single_at(from, j)
+                                 : from.base + j * from.delta,
                              from.stride, j < from.valid, seed_of_step(w, index), t + j * NF_VEC);
     }
 }

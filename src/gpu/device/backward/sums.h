@@ -27,6 +27,8 @@ NF_FN nf_fold fold_of(const nf_walker *w, int tensor, NF_SHARED float *shared)
     fold.line.block = block_size();
     fold.line.rank = along_run ? w->at[NF_AT_R1] : w->height;
     fold.line.distance = along_run ? 1 : launch->lanes.value;
+    if (has_interleaved_teams(launch))
+        fold.line.distance = fold.line.distance * launch->spacing / block_size();
     fold.line.count = w->vectors == 0 || !(format & NF_FORMAT_KEPT) ? 0
                       : along_run                                   ? launch->inner.value
                                                                     : launch->height.value;

@@ -4,7 +4,10 @@
 enum {
     NF_COMPILED = NF_KEY(0) != 0,
     NF_ACROSS = (NF_MODE & NF_WORK_ACROSS) != 0,
-    NF_DEPTH = NF_TILE_VALUES(NF_TRAITS) / NF_VEC, /* vectors in a tile */
+    /* Vectors in a tile. Single values that no tile has take neither registers nor work. */
+    NF_DEPTH = NF_VEC == 1 && NF_KNOWS_DEPTH
+                   ? NF_LEAST_DEPTH(NF_TRAITS) + NF_DEPTH_SPREAD(NF_TRAITS)
+                   : NF_TILE_VALUES(NF_TRAITS) / NF_VEC,
     NF_VALUES = NF_DEPTH * NF_VEC,
     NF_WIDTH = NF_ACROSS ? NF_VALUES : NF_VEC, /* values of a tile at different positions */
     NF_GROUPS = NF_MODE & NF_WORK_COLUMNS ? NF_VEC : 1,
@@ -98,7 +101,8 @@ NF_FN float eps_of(const nf_back_launch *launch, int number)
 NF_FN bool trades_seats(const nf_back_launch *launch)
 {
     return NF_VEC == 1 && !NF_ACROSS && is_unit(NF_AT_R1) && NF_HAS_TENSOR(NF_KEY(NF_BACK_DX)) &&
-           launch->kept == 0 && launch->seats % NF_SECTOR_VALUES == 0;
+           launch->walk_axis == NF_AT_R1 && launch->kept == 0 &&
+           launch->seats % NF_SECTOR_VALUES == 0;
 }
 
 NF_FN nf_u32 traded_seat(const nf_back_launch *launch, const nf_u32 *at, nf_u32 seat)
@@ -112,6 +116,11 @@ NF_FN nf_u32 traded_seat(const nf_back_launch *launch, const nf_u32 *at, nf_u32 
     return seat < launch->seats ? seat : seat - launch->seats;
 }
 
+NF_FN bool has_interleaved_teams(const nf_back_launch *launch)
+{
+    return NF_ACROSS && interleaves(launch->spacing != 0);
+}
+
 NF_FN nf_walker walker_of(const nf_back_launch *launch, const nf_buffers *buffers, nf_u32 thread)
 {
     nf_walker w;
@@ -119,7 +128,7 @@ NF_FN nf_walker walker_of(const nf_back_launch *launch, const nf_buffers *buffer
     w.buffers = buffers;
     w.part = does(launch, NF_WORK_REVERSE) ? block_count() - 1 - block_index() : block_index();
     const nf_u32 strip = take(&w.part, launch->strips);
-    nf_u32 layer = thread;
+    nf_u32 layer = has_interleaved_teams(launch) ? deinterleaved(thread, launch->spacing) : thread;
     const nf_u32 lane = take(&layer, launch->lanes);
     w.height = take(&layer, launch->height);
 

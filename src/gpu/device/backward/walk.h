@@ -12,7 +12,7 @@ typedef struct nf_groups {
 NF_FN void end_statistic(const nf_back_launch *launch)
 {
     if (NF_ACROSS && ((NF_COMPACT && !NF_COMPILED) || inner_count(launch) > 0))
-        team_barrier(launch->reducers);
+        team_barrier(has_interleaved_teams(launch) ? block_size() : launch->reducers);
 }
 
 /* Rotates if that is the statistic, and gives whether nothing else is to be done for it. A compact
@@ -189,6 +189,8 @@ NF_FN void walk_in_teams(const nf_walker *w, NF_SHARED float *shared, nf_groups 
     const nf_u32 reducers = w->launch->reducers;
     groups->shared = shared;
     groups->team = team_of(reducers, reducers > 1 ? w->item : 0, shared);
+    if (has_interleaved_teams(w->launch) && (reducers > 1 || (NF_COMPILED && !NF_COMPACT)))
+        interleave_team(w->launch->spacing, &groups->team);
     nf_u32 done = 0;
     NF_NO_UNROLL_DO
     do {

@@ -22,6 +22,22 @@ NF_FN nf_u32 block_in_rows(const nf_launch *launch, int rows)
     return block;
 }
 
+NF_FN bool has_interleaved_teams(const nf_launch *launch)
+{
+    return interleaves(launch->flags & NF_FLAG_INTERLEAVED);
+}
+
+NF_FN nf_u32 teams_in_block(const nf_launch *launch)
+{
+    return quotient(block_size(), launch->shape.rows.lanes);
+}
+
+NF_FN nf_u32 thread_in_rows(const nf_launch *launch)
+{
+    return has_interleaved_teams(launch) ? deinterleaved(thread_index(), teams_in_block(launch))
+                                         : thread_index();
+}
+
 /* Single values are not cut into chunks, and groups that stay in registers are too short. */
 NF_FN bool may_have_chunks(const nf_launch *launch)
 {
@@ -180,7 +196,7 @@ NF_FN void find_table(const nf_launch *launch, const nf_buffers *buffers, const 
 /* For a barrier, it is enough to know that a short row's team lies within a warp. */
 NF_FN nf_u32 team_of_rows(const nf_launch *launch, int rows)
 {
-    return rows > 1 ? 1 : launch->shape.rows.team;
+    return rows > 1 ? 1 : has_interleaved_teams(launch) ? block_size() : launch->shape.rows.team;
 }
 
 /* In shared memory a long row lies where its team's tiles would, and short rows vector by vector.
@@ -214,11 +230,13 @@ NF_FN void measure_rows(const nf_launch *launch, const nf_buffers *buffers, NF_S
 {
     const int mode = mode_of(launch), statistic = stage.statistic;
     const bool whole = rows > 1 || mode == NF_MODE_RESIDENT;
-    nf_u32 thread = thread_index();
+    nf_u32 thread = thread_in_rows(launch);
     const nf_u32 lane = whole              ? take(&thread, launch->shape.rows.lanes)
                         : measures(launch) ? thread
                                            : 0;
-    const nf_team team = team_of(launch->shape.rows.team, lane, shared);
+    nf_team team = team_of(launch->shape.rows.team, lane, shared);
+    if (has_interleaved_teams(launch))
+        interleave_team(teams_in_block(launch), &team);
     const float count = whole ? launch->length : values_in_part(launch, part);
     team_records(&team, rows, statistic, is_coarse(launch), v, place->valid, count, records);
 #ifdef NF_HAS_CLUSTERS
@@ -322,7 +340,8 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
     if (rows == 1 && mode_of(launch) == NF_MODE_CLUSTER)
         cluster_start(launch->parts.value);
 #endif
-    nf_u32 block = block_in_rows(launch, rows), group = block * block_size() + thread_index();
+    nf_u32 block = block_in_rows(launch, rows),
+           group = block * block_size() + thread_in_rows(launch);
     const nf_u32 item = take(&group, launch->shape.rows.lanes), part = take(&block, launch->parts);
     if (NF_SHEDS_THREADS && is_staged(launch))
         group = min(group, launch->shape.rows.groups.value - 1);
