@@ -77,7 +77,10 @@ NF_API nf_step nf_safe_softmax(nf_axes axes);
 /* Statistics records ---------------------------------------------------------------------------
  * A tensor of records is f32 and contiguous, and its last axis of 4 holds an nf_stats. The axes
  * before it are the groups': those not normalized for LayerNorm and RMSNorm, (N, groups) for
- * GroupNorm, (N, C) for InstanceNorm, (C) for training BatchNorm. `norm` is one of those five. */
+ * GroupNorm, (N, C) for InstanceNorm, (C) for training BatchNorm. `norm` is one of those five.
+ *
+ * nf_save_stats also takes nf_softmax and nf_log_softmax. A record's `mean` is then the group's
+ * largest value, and its `m2` the sum of exp(v - that). */
 
 typedef struct nf_stats {
     float count;    /* values in the group; an empty group's record is all zero */

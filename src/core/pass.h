@@ -100,7 +100,7 @@ typedef struct nf_pass {
 
     /* MOMENTS, RMS and MERGE: each group's nf_stats, to write or, if given, to normalize by. The
      * view points at `count`, its strides are in floats, and it may be aligned to only 4 bytes.
-     * LOG_SOFTMAX without y writes them too, with the maximum as `mean` and the sum of
+     * SOFTMAX and LOG_SOFTMAX have them too, with the maximum as `mean` and the sum of
      * exp(v - maximum), which is 0 if all are -inf, as `m2`.
      * In MERGE, x is such a view too, with the parts along R0, and there are no steps and no y. */
     nf_view records;

@@ -36,6 +36,21 @@ static void long_groups_take_records_and_sums(const void *geometry)
     check_each_source(geometry, short_and_long(geometry, NF_F32).at[1]);
 }
 
+static void a_softmax_saves_records_that_backward_reads(const void *geometry)
+{
+    const lengths each = short_and_long(geometry, NF_F32);
+    for (int i = 0; i < 2 * each.count; i++) {
+        draft d;
+        draft_geometry(&d, geometry, each.at[i / 2], all_dtypes[i % 3]);
+        draft_statistic(&d, i % 2 ? REF_LOG_SOFTMAX : REF_SOFTMAX);
+        d.steps[0].step.stats = REF_SAVE_STATS;
+        d.steps[0].records.along = EVERY_AXIS;
+        check_case(&d.c);
+        d.c.backward = false;
+        check_case(&d.c);
+    }
+}
+
 /* Back ends may have kernels of their own for what training runs. */
 static bool is_layer_with_records(const test_case *geometry)
 {
@@ -189,6 +204,7 @@ void add_backward_records_tests(void)
     ADD_BACKWARD_TEST(short_groups_take_records_and_sums, NULL, QUICK);
     ADD_BACKWARD_TEST(long_groups_take_records_and_sums, NULL, FULL_RUN);
     ADD_BACKWARD_TEST(layers_read_saved_records, is_layer_with_records, QUICK);
+    ADD_BACKWARD_TEST(a_softmax_saves_records_that_backward_reads, takes_any_statistic, QUICK);
     ADD_TEST(backward_reads_the_records_that_forward_saves, QUICK);
     ADD_TEST(unequal_parts_match_the_whole, QUICK);
 }

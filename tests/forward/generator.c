@@ -135,6 +135,11 @@ static case_step random_statistic(generator *g)
         made.step.op == REF_VECTOR_NORM ? orders[below(g, COUNT(orders))] : (float)below(g, 2);
     if (REF_IS_NORM(made.step.op))
         finish_norm(g, &made);
+    const bool is_softmax = made.step.op == REF_SOFTMAX || made.step.op == REF_LOG_SOFTMAX;
+    if (is_softmax && g->value.rank < NF_MAX_RANK && one_in(g, 3)) {
+        made.step.stats = REF_SAVE_STATS;
+        made.records.along = EVERY_AXIS;
+    }
     return made;
 }
 

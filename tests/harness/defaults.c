@@ -39,7 +39,7 @@ static ref_shape default_shape(const case_step *from, enum ref_slot slot, const 
     ref_shape shape;
     if (REF_IS_PRODUCT(step->op))
         return ref_product_operand_shape(step, slot, value);
-    if (REF_IS_NORM(step->op))
+    if (REF_IS_NORM(step->op) || (slot == REF_RECORDS && !REF_IS_SPECIAL(step->op)))
         return ref_norm_shape(step, slot, value);
     if (step->op == REF_ROPE)
         return shape_for_rope(from, slot, value);

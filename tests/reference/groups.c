@@ -228,6 +228,20 @@ ref_number ref_extreme(const ref_array *group, double sign)
     return (ref_number){sign * max, ref_max(max - low, high - max)};
 }
 
+void ref_record_logits(ref_array *records, int64_t row, const ref_array *logits)
+{
+    const ref_number largest = ref_extreme(logits, 1);
+    ref_number sum = {0, 0};
+    for (int64_t j = 0; j < logits->shape.size[0] && largest.value != -INFINITY; j++) {
+        const double term = exp(logits->value[j] - largest.value);
+        sum = ref_plus(sum, (ref_number){term, term * expm1(logits->bound[j] + largest.bound)});
+    }
+    ref_set(records, 4 * row, (double)logits->shape.size[0], 0);
+    ref_put(records, 4 * row + 1, logits->shape.size[0] > 0 ? largest : (ref_number){0, 0});
+    ref_set(records, 4 * row + 2, 0, 0);
+    ref_set(records, 4 * row + 3, sum.value, sum.bound + 2e-5 * sum.value);
+}
+
 /* log(sum(exp(v - max))), which is NaN unless max is finite. */
 static double log_sum(const ref_array *group, double max, double *bound)
 {
@@ -330,6 +344,8 @@ ref_scale ref_normalize(const ref_step *step, ref_array *const arrays[REF_SLOTS]
         return standardize(step, arrays, k, group);
     if (step->op <= REF_L2_NORMALIZE)
         return normalize_length(step, group);
+    if (step->stats == REF_SAVE_STATS)
+        ref_record_logits(arrays[REF_RECORDS], k, group);
     softmax(step, group);
     return (ref_scale){0};
 }

@@ -210,6 +210,7 @@ ref_scale ref_normalize(const ref_step *step, ref_array *const arrays[REF_SLOTS]
 
 /* The maximum, or with a sign of -1 the minimum. */
 ref_number ref_extreme(const ref_array *group, double sign);
+void ref_record_logits(ref_array *records, int64_t row, const ref_array *logits);
 
 /* The variance's divisor, and each value's distance from the mean. */
 double ref_degrees_of_freedom(const ref_step *step, const ref_array *group);

@@ -62,20 +62,6 @@ static ref_number scale_of(const loss *l)
     return ref_inverse(ref_total(total));
 }
 
-static void write_record(ref_array *records, int64_t row, const ref_array *logits)
-{
-    const ref_number largest = ref_extreme(logits, 1);
-    ref_number sum = {0, 0};
-    for (int64_t j = 0; j < logits->shape.size[0] && largest.value != -INFINITY; j++) {
-        const double term = exp(logits->value[j] - largest.value);
-        sum = ref_plus(sum, (ref_number){term, term * expm1(logits->bound[j] + largest.bound)});
-    }
-    ref_set(records, 4 * row, (double)logits->shape.size[0], 0);
-    ref_put(records, 4 * row + 1, logits->shape.size[0] > 0 ? largest : (ref_number){0, 0});
-    ref_set(records, 4 * row + 2, 0, 0);
-    ref_set(records, 4 * row + 3, sum.value, sum.bound + 2e-5 * sum.value);
-}
-
 void ref_apply_loss(const ref_step *step, ref_array *const arrays[REF_SLOTS], const ref_array *v,
                     ref_array *out)
 {
@@ -85,7 +71,7 @@ void ref_apply_loss(const ref_step *step, ref_array *const arrays[REF_SLOTS], co
     for (int64_t row = 0; row < l.rows; row++, ref_advance(&l.parts.groups)) {
         ref_gather(v, &l.parts, &logits);
         if (step->stats == REF_SAVE_STATS)
-            write_record(arrays[REF_RECORDS], row, &logits);
+            ref_record_logits(arrays[REF_RECORDS], row, &logits);
         ref_normalize(&(ref_step){.op = REF_LOG_SOFTMAX}, arrays, row, &logits);
         ref_number sum = {l.classes == 0 && !is_ignored(&l, row) ? NAN : 0, 0};
         for (int64_t j = 0; j < l.classes; j++) {

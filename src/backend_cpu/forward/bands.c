@@ -108,7 +108,7 @@ static void open_chains(const nf_cpu_job *job, nf_cpu_workspace *workspace, cons
     if (job->plan.uniform_steps)
         nf_cpu_open_uniform(job, workspace, box);
 
-    if (pass->y.data && pass->statistic == NF_STAT_SOFTMAX)
+    if (pass->y.data && pass->statistic == NF_STAT_SOFTMAX && !pass->records_given)
         nf_cpu_open_after(job, workspace, box, NF_CPU_FROM_EXPONENTIALS);
     else if (r->holder && nf_pass_applies(pass) && !pass->spreads)
         nf_cpu_open_after_from(job, workspace, box, r->holder);

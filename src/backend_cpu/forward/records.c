@@ -51,7 +51,7 @@ static void move_towards(const nf_pass *pass, const nf_view *running, int64_t gr
 static void publish(const nf_pass *pass, const nf_cpu_summaries *s, int64_t first, int64_t groups)
 {
     for (int64_t i = 0; i < groups; i++) {
-        if (pass->statistic == NF_STAT_LOG_SOFTMAX)
+        if (pass->statistic == NF_STAT_SOFTMAX || pass->statistic == NF_STAT_LOG_SOFTMAX)
             write_logits_record(group_address(pass, &pass->records, first + i), s, i);
         else if (pass->records.data)
             write_record(group_address(pass, &pass->records, first + i), s, i);

@@ -13,13 +13,23 @@ static bool may_be_kept(const nf_step_kind *kind, int role)
            kind->category != NF_CATEGORY_STORE && kind->category != NF_CATEGORY_PRODUCT;
 }
 
+/* Only such records can be merged. */
+static bool has_moments(const nf_step_kind *kind)
+{
+    return kind->lowers_to == NF_STAT_MOMENTS || kind->lowers_to == NF_STAT_RMS;
+}
+
 static nf_status check_struct(const nf_step *step, bool is_own)
 {
     const nf_step_kind *kind = nf_kind_of(step);
     if (step->flags & NF_STATS_FLAGS && !kind->roles[NF_RECORDS].name)
+        return nf_fail(
+            NF_ERROR_INVALID,
+            "it has no statistics records; only layer_norm, rms_norm, group_norm, "
+            "instance_norm, batch_norm_training, softmax, log_softmax and cross_entropy do");
+    if (step->flags & (NF_USE_STATS | NF_ONLY_STATS) && !is_own && !has_moments(kind))
         return nf_fail(NF_ERROR_INVALID,
-                       "it has no statistics records; only layer_norm, rms_norm, group_norm, "
-                       "instance_norm, batch_norm_training and cross_entropy do");
+                       "it takes nf_save_stats, but not nf_use_stats or nf_compute_stats");
     if (step->flags & NF_STATS_TWICE)
         return nf_fail(NF_ERROR_INVALID,
                        "a norm takes only one of nf_save_stats, nf_use_stats and nf_compute_stats");

@@ -67,9 +67,6 @@ static nf_status check_loss_options(const nf_step *step)
                        "reduction is %d; it must be NF_NO_REDUCTION, NF_MEAN or NF_SUM", reduction);
     if (!(smoothing >= 0 && smoothing <= 1))
         return nf_fail(NF_ERROR_INVALID, "label_smoothing is %g; it must be 0 to 1", smoothing);
-    if (step->flags & (NF_USE_STATS | NF_ONLY_STATS))
-        return nf_fail(NF_ERROR_INVALID,
-                       "it takes nf_save_stats, but not nf_use_stats or nf_compute_stats");
     return NF_OK;
 }
 

@@ -19,6 +19,7 @@ static roles target = {ANY("target")};
 static roles source = {ANY("source")};
 static roles modulation = {FLOATING("scale"), FLOATING("shift")};
 static roles factors = {FLOATING("weight"), FLOATING("bias")};
+static roles recorded = {RECORDS};
 static roles weighted = {FLOATING("weight"), RECORDS};
 static roles affine = {FLOATING("weight"), FLOATING("bias"), RECORDS};
 static roles frozen = {FLOATING("weight"), FLOATING("bias"), FLOATING("running_mean"), FLOATING("running_var")};

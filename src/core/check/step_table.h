@@ -63,8 +63,8 @@ typedef enum nf_category {
     X(BATCH_NORM_TRAINING, batch_norm_training, CUSTOM, BATCH_NORM, running, NF_STAT_MOMENTS)      \
     X(L1_NORMALIZE, l1_normalize, AXES_EPS, AXIS_NORM, none, NF_STAT_L1)                           \
     X(L2_NORMALIZE, l2_normalize, AXES_EPS, AXIS_NORM, none, NF_STAT_L2)                           \
-    X(SOFTMAX, softmax, AXES, AXIS_NORM, none, NF_STAT_SOFTMAX)                                    \
-    X(LOG_SOFTMAX, log_softmax, AXES, AXIS_NORM, none, NF_STAT_LOG_SOFTMAX)                        \
+    X(SOFTMAX, softmax, AXES, AXIS_NORM, recorded, NF_STAT_SOFTMAX)                                \
+    X(LOG_SOFTMAX, log_softmax, AXES, AXIS_NORM, recorded, NF_STAT_LOG_SOFTMAX)                    \
     X(MERGE_STATS, merge_stats, NOTHING, MERGE, none, NF_STAT_MERGE)                               \
     X(SUM, sum, AXES_KEEP, REDUCTION, none, NF_STAT_SUM)                                           \
     X(MEAN, mean, AXES_KEEP, REDUCTION, none, NF_STAT_MEAN)                                        \
