@@ -11,10 +11,11 @@ typedef struct candidate {
     int tail; /* the reduction or pooling after which there is one value for each group, or `end` */
 
     int steps, operands, gradients, slots, statistics;
-    nf_shape size;  /* of the pass */
-    int statistic;  /* the latest step with one, or -1 */
-    bool is_plain;  /* the value is still x */
-    bool has_store; /* so the size must not grow, which would repeat the store */
+    nf_shape size;     /* of the pass */
+    int statistic;     /* the latest step with one, or -1 */
+    bool is_plain;     /* the value is still x */
+    bool has_store;    /* so the size must not grow, which would repeat the store */
+    bool has_function; /* an activation, which backward would then repeat too */
     bool spreads;
 } candidate;
 
@@ -65,6 +66,15 @@ static int find_tail(const candidate *c)
 
 /* Shapes --------------------------------------------------------------------------------------- */
 
+/* Other than along the first axis, which may be the batch. */
+static bool has_grown(const nf_shape *old, const nf_shape *shape)
+{
+    bool has = old->rank < shape->rank;
+    for (int axis = 1; axis < old->rank; axis++)
+        has |= old->size[axis] < shape->size[axis];
+    return has;
+}
+
 static bool grow_to(candidate *c, const nf_shape *shape)
 {
     const nf_shape old = c->size;
@@ -73,6 +83,8 @@ static bool grow_to(candidate *c, const nf_shape *shape)
         return false;
     if (c->statistic >= 0)
         return nf_has_shape(&old, c->size.rank, c->size.size);
+    if (c->cutter->is_backward && c->has_function && has_grown(&old, &c->size))
+        return false;
     return !c->has_store || elements(&old) == elements(&c->size);
 }
 
@@ -164,6 +176,7 @@ static bool add_step(candidate *c, int index)
     const nf_shape *after = &cutter->chain->shapes[index + 1];
     const bool was_plain = c->is_plain;
     c->is_plain = false;
+    c->has_function |= category_of(cutter, index) == NF_CATEGORY_ACTIVATION;
     if (nf_has_statistic(&cutter->chain->steps[index]))
         return add_statistic(c, index);
     switch (category_of(cutter, index)) {
