@@ -249,3 +249,47 @@ def test_a_batch_of_gradients() -> None:
     assert_same_tensors(
         *(torch.autograd.grad(y, x, dy, is_grads_batched=True) for y in outcomes), 1e-4
     )
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((2, 8200), -1), ((2, 520, 3), 1), ((4, 6), -1)])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_only_a_long_softmax_keeps_records(
+    name: str, shape: tuple[int, ...], dim: int, device: str
+) -> None:
+    model = Model(lambda m, x: getattr(x * 3, name)(dim) * 2)
+    x = torch.randn(shape, device=device, requires_grad=True)
+    fused = assert_trains_the_same(model, x)
+    records = x.numel() // shape[dim] * 16 if shape[dim] > 6 else 0
+    assert kept_bytes(lambda: fused(x)) == x.nbytes + records
+
+
+@pytest.mark.parametrize("term", [(4, 3, 1), (3, 1), (1,), (4, 3, 5), (2, 1, 1, 1)])
+@pytest.mark.parametrize("keepdim", [True, False])
+def test_a_term_before_a_mean_has_pytorchs_gradient(
+    term: tuple[int, ...], keepdim: bool, device: str
+) -> None:
+    model = Model(lambda m, x, b: (F.silu(x) + b).mean(-1, keepdim))
+    assert_trains_the_same(model, *(torch.randn(s, device=device) for s in ((4, 3, 5), term)))
+
+
+def test_a_batch_norm_and_the_modulation_after_it_are_one_chain(device: str) -> None:
+    model = Model(lambda m, x, s: F.relu(m.norm(x) * (1 + s)), norm=nn.BatchNorm1d(6))
+    fused = assert_trains_the_same(model.to(device), *(t.to(device) for t in leaves(2)))
+    assert chains(fused) == ["batch_norm add mul relu"]
+
+
+def test_a_reader_of_running_statistics_sees_them_moved(device: str) -> None:
+    model = Model(lambda m, x: m.norm(x) * (1 + m.norm.running_mean), norm=nn.BatchNorm1d(6))
+    assert_trains_the_same(model.to(device), torch.randn(4, 6, device=device))
+
+
+@pytest.mark.parametrize("gate", [(4, 3, 1), (3, 1), (5,), (1, 3, 5), ()])
+@pytest.mark.parametrize(
+    "norm", [lambda h: h, lambda h: h.softmax(-1) * 2], ids=["none", "softmax"]
+)
+def test_functions_of_small_operands_have_pytorchs_gradients(
+    gate: tuple[int, ...], norm: Any, device: str
+) -> None:
+    model = Model(lambda m, x, s, t: norm(x.tanh() * torch.sigmoid(s * 2) + F.gelu(t)) * s)
+    shapes = (4, 3, 5), gate, (3, 1)
+    assert_trains_the_same(model, *(torch.randn(shape, device=device) for shape in shapes))

@@ -39,9 +39,31 @@ def modulated_norm(m: Model, x: Tensor, r: Tensor) -> Any:
     return m.norm(h) * m.w.cumsum(0), h
 
 
-@pytest.fixture(
-    params=[add_layer_norm, add_rms_norm_by_hand, gate_softmax, norm_plus_its_input, modulated_norm]
-)
+def clamp_rms_norm(m: Model, x: Tensor, r: Tensor) -> Any:
+    h = x.clamp(-0.7, 0.7)
+    return F.rms_norm(h, (6,), m.w) * r, h
+
+
+def weight_in_both_parts(m: Model, x: Tensor, r: Tensor) -> Any:
+    h = F.mish(x * m.w) / (2 + r.abs())
+    return m.norm(h) * m.w + r, h
+
+
+def lone_softmax_of_a_sum(m: Model, x: Tensor, r: Tensor) -> Any:
+    h = x + r
+    return F.softmax(h, -1), h
+
+
+def two_norms(m: Model, x: Tensor, r: Tensor) -> Any:
+    h = m.norm(x * r)
+    return F.rms_norm(h, (6,), m.w), h
+
+
+FORWARDS = [add_layer_norm, add_rms_norm_by_hand, gate_softmax, norm_plus_its_input, modulated_norm]
+FORWARDS += [clamp_rms_norm, lone_softmax_of_a_sum]
+
+
+@pytest.fixture(params=FORWARDS)
 def model(request: pytest.FixtureRequest, device: str) -> nn.Module:
     return randomized(Model(request.param, norm=nn.LayerNorm(6), w=parameter(6))).to(device)
 
@@ -148,11 +170,25 @@ def test_every_gradient_is_pytorchs(model: nn.Module, way: str) -> None:
     assert_same_tensors(WAYS[way](Call(fused_copy(model))), WAYS[way](Call(model)))
 
 
+@pytest.mark.parametrize("forward", [weight_in_both_parts, two_norms])
+@pytest.mark.parametrize("way", [way for way in WAYS if "branch" not in way])
+def test_the_first_part_may_have_weights(forward: Any, way: str, device: str) -> None:
+    model = randomized(Model(forward, norm=nn.LayerNorm(6), w=parameter(6))).to(device)
+    assert_same_tensors(WAYS[way](Call(fused_copy(model))), WAYS[way](Call(model)))
+
+
 @pytest.mark.parametrize("way", ["backward", "leaves"])
 def test_autograd_adds_nothing(model: nn.Module, way: str) -> None:
     call = Call(fused_copy(model))
     counts = profiled(lambda: WAYS[way](call))
     assert counts["aten::add"] + counts["aten::add_"] == 0
+
+
+@pytest.mark.parametrize("forward", [gate_softmax, clamp_rms_norm, weight_in_both_parts])
+def test_a_pointwise_first_part_takes_no_pass_of_its_own(forward: Any, device: str) -> None:
+    model = randomized(Model(forward, norm=nn.LayerNorm(6), w=parameter(6))).to(device)
+    counts = profiled(Call(fused_copy(model)).backward)
+    assert sum(n for name, n in counts.items() if name.startswith("normfuse::chain_backward")) == 1
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])

@@ -15,7 +15,7 @@ import normfuse as nf
 from normfuse import Step, _native
 from normfuse._arrays import Kept
 from normfuse._backward import GIVEN, WRITE
-from normfuse._steps import arrays_of, name_of, operands_of, with_arrays
+from normfuse._steps import arrays_of, axes_of, name_of, operands_of, with_arrays
 from normfuse.torch import _affine, _private, _probe, _reference
 from normfuse.torch._tensors import label, layout
 from normfuse.torch._wholes import Whole, with_gradients_of
@@ -28,6 +28,7 @@ _KEEP_RECORDS: tuple[str, ...] = (
     "batch_norm_training",
 )
 _KEEP_RECORDS += ("cross_entropy",)
+SOFTMAXES = ("softmax", "log_softmax")  # which can keep them too
 
 # These write their array on the side, and backward may read it.
 _WITH_SIDE_OUTPUT = ("max", "min", "quantize_dynamic")
@@ -92,6 +93,8 @@ def records_shape(
         for step in steps[:-1]
         if step._spec[0] not in ("store", "save_stats")
     ]
+    if name_of(steps[-1]) in SOFTMAXES:
+        return (*_native.output_shape(shape, [*before, nf.sum(axes_of(steps[-1]))], slots), 4)
     return _native.output_shape(shape, [*before, nf.compute_stats(steps[-1])], slots)
 
 
@@ -212,6 +215,7 @@ class Tape:
         self.kept = [*operands, *records]
         self.wholes: list[Whole] = []
         self.transposes = False  # dx is contiguous, as y is, though x is not
+        self.is_pointwise = False  # and its steps are the forward ones, with all their inputs kept
         self._may_forget = _affine.may_be_affine(self.steps) if unread is None else bool(unread)
         self.is_convolution = any(name_of(step) == "conv_transpose2d" for step in steps)
 

@@ -65,6 +65,7 @@ class Chain:
         self.shared = shared
         self.operations = operations
         self.strict = strict
+        self._takes_lone = strict or shared is not None  # which spares autograd a sum
         self.entry = _entry(operations)
         self.nodes = sorted(node for operation in operations for node in operation.nodes)
         own = set(self.nodes)
@@ -93,16 +94,14 @@ class Chain:
         for part in parts[:-1]:
             while part and part[-1].name == "dtype":
                 part.pop()
-        chains = [
-            Chain(part, self.strict, _training.shared_result(before, part))
-            for before, part in itertools.pairwise([[], *parts])
-            if is_worth_fusing(part, self.strict)
-        ]
-        blocks: list[Block] = [_Sharing(chain) if chain.shared else chain for chain in chains]
-        lone = (
-            p for p in parts if is_worth_fusing(p, True) and not is_worth_fusing(p, self.strict)
-        )
-        entries += tuple(_entry(part, ALONE) for part in lone)
+        blocks: list[Block] = []
+        for before, part in itertools.pairwise([[], *parts]):
+            shared = _training.shared_result(before, part)
+            if is_worth_fusing(part, self.strict or shared is not None):
+                chain = Chain(part, self.strict, shared)
+                blocks.append(_Sharing(chain) if shared else chain)
+            elif is_worth_fusing(part, True):
+                entries += (_entry(part, ALONE),)
         return _Way(compile_nodes(self.inputs, self.nodes, self.outputs, blocks), entries)
 
     def _by_functional(self, *values: Any) -> list[Any]:
@@ -143,7 +142,8 @@ class Chain:
         if self.operations[-1].name in POSITIONS:  # which have no gradient
             way = self._plan_inference(values)
             return way._replace(run=torch.no_grad()(way.run))
-        if not self.strict and not (is_worth_fusing(parts[0], False) and _training.pays(parts[0])):
+        is_ours = is_worth_fusing(parts[0], self._takes_lone)
+        if not self.strict and not (is_ours and _training.pays(parts[0])):
             return self._leave("with gradients it has nothing to gain")
         plan = _training.TrainingPlan(self.operations, self.inputs, self.outputs, values)
         way = _Way(_execution.training(plan, values), (self.entry,) if plan.tape else (), True)
@@ -157,7 +157,7 @@ class Chain:
         if not tensors:  # arithmetic on sizes
             return _Way(self._in_pytorch)
         given = dict(zip(self.inputs, values, strict=True))
-        if not self.strict and is_left(self.operations, given, trains):
+        if not self._takes_lone and is_left(self.operations, given, trains):
             return self._leave(ALONE)
         usable = list(filter(is_usable, tensors))
         for reason in filter(None, (why_unavailable(tensor.device) for tensor in usable)):

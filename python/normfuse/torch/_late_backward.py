@@ -6,7 +6,7 @@ other inputs through a *gate*. Both are identities, so the graph has the paths t
 
 If nothing looks at the value's own gradient, the part's node defers its backward. The join runs
 next, has the caller's share, and adds it in the same pass. The gate then hands on the other
-gradients.
+gradients. If the part before the cut is ours and pointwise, that pass takes in its steps too.
 """
 
 import threading
@@ -19,12 +19,18 @@ from torch import Tensor
 
 from normfuse.torch import _private
 from normfuse.torch._autograd import Tape, needs_pytorch
+from normfuse.torch._joined_backward import Gradients, Joined
 from normfuse.torch._recording import Recording
 
 
 class Late(NamedTuple):
     tape: Tape  # the part's own
     recording: Recording  # the same with x as a first output
+
+
+def _take_joined(node: Any, given: Gradients) -> Gradients | None:
+    found: Gradients | None = node.waiting.pop(_private.backward_id(), None)
+    return found
 
 
 class _Deferred:
@@ -37,19 +43,31 @@ class _Deferred:
         self.found: list[Tensor | None] = []
         self.lock = threading.Lock()
 
-    def _run(self, dx: Tensor | None) -> bool:
+    def _run_with(self, first: Any, dx: Tensor | None) -> bool:
+        """Whether it could run together with the node that has made x, which then has no work."""
+        is_ready = getattr(first, "instead", None) is _take_joined and _private.will_run(first)
+        joined = is_ready and Joined.of(first.recording, self.plain)
+        found = joined and joined.backward(first, self.saved, self.needed, (dx, *self.given))
+        if not found:
+            return False
+        first.waiting[_private.backward_id()] = (None, *found[0])
+        self.found = [*found[1]]
+        return True
+
+    def _run(self, dx: Tensor | None, first: Any = None) -> bool:
         """Whether this call has run it."""
         with self.lock:
             if self.found:
                 return False
-            recording = self.plain if dx is None else self.adding
-            given = self.given if dx is None else (dx, *self.given)
-            self.found = [*recording.backward(self.saved, self.needed, given)[1:]]
+            if not self._run_with(first, dx):
+                recording = self.plain if dx is None else self.adding
+                given = self.given if dx is None else (dx, *self.given)
+                self.found = [*recording.backward(self.saved, self.needed, given)[1:]]
             self.saved = self.given = ()
             return True
 
-    def of_x(self, dx: Tensor | None) -> Tensor | None:
-        has_added = self._run(dx)
+    def of_x(self, dx: Tensor | None, first: Any) -> Tensor | None:
+        has_added = self._run(dx, first)
         own, self.found[0] = self.found[0], None
         return own if has_added or dx is None else dx if own is None else dx + own
 
@@ -73,7 +91,7 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dx: Tensor | None) -> Tensor | None:
         deferred: _Deferred | None = ctx.waiting.pop(_private.backward_id(), None)
-        return deferred.of_x(dx) if deferred else dx
+        return deferred.of_x(dx, ctx.next_functions[0][0]) if deferred else dx
 
 
 class _Gate(torch.autograd.Function):
@@ -100,24 +118,27 @@ class Detour:
         x = _join(values[tape.x])  # the later of two nodes runs first
         new = {tape.x: x, **dict(zip(slots, others, strict=True))}
         self.values = tuple(new.get(slot, value) for slot, value in enumerate(values))
+        first: Any = values[tape.x].grad_fn
+        if getattr(first, "instead", False) is None and first.recording.tape.is_pointwise:
+            first.instead, first.waiting = _take_joined, {}
         self.x, self.nodes = x, [x.grad_fn, *(other.grad_fn for other in others[:1])]
 
     def connect(self, late: Late, outputs: Sequence[Tensor]) -> None:
         """Lets the node that has made the outputs defer its backward, if it is the part's."""
         nodes, find_x = self.nodes, weakref.ref(self.x)
 
-        def defers(part: Any, given: tuple[Tensor | None, ...]) -> bool:
+        def defer(part: Any, given: tuple[Tensor | None, ...]) -> Gradients | None:
             is_seen = nodes[0].is_hooked or getattr(find_x(), "retains_grad", False)
             if is_seen or needs_pytorch(given) or _private.is_observed():
-                return False
+                return None
             if not (_private.asks_only_for_leaves() and _private.will_run(nodes[0])):
-                return False
+                return None
             deferred = _Deferred(part, late.recording, given)
             for node in filter(_private.will_run, nodes):
                 node.waiting[_private.backward_id()] = deferred
-            return True
+            return (None,) * len(part.needs_input_grad)
 
         part: Any
         for part in {output.grad_fn for output in outputs}:
             if getattr(getattr(part, "recording", None), "tape", None) is late.tape:
-                part.defers = defers
+                part.instead = defer

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import normfuse as nf
 from normfuse import Step, _native
-from normfuse._steps import arrays_of, name_of, with_arrays
+from normfuse._steps import arrays_of, axes_of, name_of, with_arrays
 from normfuse.torch import _affine
 from normfuse.torch._schedule import Value
 
@@ -87,6 +87,21 @@ def _shape_after(x: Value, steps: Sequence[Step], values: Sequence[Any]) -> tupl
     return _native.output_shape(x.shape, plain, list(values))
 
 
+def _with_term_after_mean(x: Value, steps: list[Step], values: Sequence[Any]) -> list[Step]:
+    """mean(v + b) as mean(v) + b, if each group has one b. The pass over v then sums nothing."""
+    if [name_of(step) for step in steps[-2:]] != ["add", "mean"]:
+        return steps
+    terms, axes = [term for _, term in arrays_of(steps[-2])], axes_of(steps[-1])
+    before, after = (_shape_after(x, steps[:end], values) for end in (-2, len(steps)))
+    if not (terms and axes) or before != _shape_after(x, steps[:-1], values):
+        return steps
+    sizes = (1,) * (len(before) - len(terms[0].shape)) + terms[0].shape
+    is_same = (
+        len(after) == len(before) > 0 and 0 not in before and all(sizes[axis] == 1 for axis in axes)
+    )
+    return [*steps[:-2], steps[-1], steps[-2]] if is_same else steps
+
+
 def simplify(
     x: Value, steps: Sequence[Step], y: Value, varying: Collection[int], values: Sequence[Any]
 ) -> Backward:
@@ -109,6 +124,7 @@ def simplify(
             addends += [term.slot] if term.slot in varying else []
     named = [x, *(value for step in remaining for _, value in arrays_of(step))]
     unread = frozenset(v.slot for v in named if v.slot in idle and v.shape in (x.shape, y.shape))
+    remaining = _with_term_after_mean(x, remaining, values)
     return Backward(remaining, unread, tuple(addends))
 
 

@@ -2,7 +2,7 @@
 
 A chain is a connected graph of operations that we know. It runs where its last operation stood, so
 its earlier ones move down. They may pass only nodes that neither use their results nor write
-anything; one that writes may pass no reader either.
+anything; one that writes may pass no reader either, unless it only moves running statistics.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +15,7 @@ from normfuse import UnsupportedError
 from normfuse.torch import _aliases, _operations
 from normfuse.torch._chain import Chain
 from normfuse.torch._codegen import compile_nodes
+from normfuse.torch._edits import example_of
 from normfuse.torch._gradient_joins import join_gradients
 from normfuse.torch._lowering import BINARY, LAST, PRODUCTS
 from normfuse.torch._operations import Operation
@@ -80,6 +81,13 @@ def _is_barrier(operation: Operation) -> bool:
     return operation.has_effects or operation.name in PRODUCTS
 
 
+def _is_no_statistic(node: Node) -> bool:
+    """Whether it can't lie in the memory of a BatchNorm's running statistics."""
+    is_read_by_norm = any(_operations.name_of(user) == "batch_norm" for user in node.users)
+    is_own = _aliases.allocates(node) or getattr(example_of(node), "requires_grad", False)
+    return is_own and not is_read_by_norm
+
+
 class _Run:
     """A chain that may still grow."""
 
@@ -123,9 +131,11 @@ class _Run:
             self.tail = operation.result
             self.at_hand.add(operation.result)
 
-    def can_pass(self, inputs: list[Node], writes: bool, reads: bool) -> bool:
-        has_effects = any(operation.has_effects for operation in self.operations)
-        return not (writes or (has_effects and reads) or any(n in self.results for n in inputs))
+    def can_pass(self, inputs: list[Node], writes: bool, reads: bool, is_known: bool) -> bool:
+        effects = [operation for operation in self.operations if operation.has_effects]
+        if reads and all(o.name == "batch_norm" for o in effects):
+            reads = not (is_known and all(map(_is_no_statistic, inputs)))
+        return not (writes or (effects and reads) or any(n in self.results for n in inputs))
 
 
 def _steps_with(operation: Operation, runs: Sequence[_Run]) -> int:
@@ -169,7 +179,8 @@ def _group(nodes: list[Node], operations: dict[Node, Operation]) -> list[list[Op
         inputs = operation.inputs if operation else node.all_input_nodes
         writes = operation.has_effects if operation else _operations.may_have_effects(node)
         reads = not _operations.ignores_contents(node)
-        growing = [r for r in growing if r not in joined and r.can_pass(inputs, writes, reads)]
+        passed = (inputs, writes, reads, operation is not None)
+        growing = [run for run in growing if run not in joined and run.can_pass(*passed)]
         if operation and (joined or operation.name != "dtype"):
             run, *others = joined or [_Run()]
             run.add(operation, others, _steps_with(operation, joined))

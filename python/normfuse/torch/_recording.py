@@ -41,6 +41,7 @@ class Recording:
         pairs = zip(tape.sources, tape.inputs, strict=True)
         needed = {source for source, slot in pairs if slots[slot].requires_grad}
         self.constants = [i for i, output in enumerate(tape.outputs) if not needed & output.sources]
+        self.joined: dict[Recording, Any] = {}  # with each that has come before it
         self.backwards: dict[bytes | None, Callable[..., tuple[Tensor | None, ...]]] = {}
 
     def record(self, slots: list[Any], forward: Callable[[list[Any]], None]) -> None:
@@ -72,6 +73,11 @@ class Recording:
 
         return run
 
+    def kept(self, tensors: Sequence[Tensor]) -> list[Tensor | _affine.Layout]:
+        """What the tape keeps, from a node's saved tensors."""
+        saved = iter(tensors[len(tensors) - len(self.saved) :])
+        return [self.forgotten.get(slot) or next(saved) for slot in self.tape.kept]
+
     def backward(
         self, tensors: Sequence[Tensor], needed: Sequence[bool], given: tuple[Tensor | None, ...]
     ) -> tuple[Tensor | None, ...]:
@@ -79,8 +85,7 @@ class Recording:
         kind = kind_of(given)
         if run := self.backwards.get(kind):
             return run(*tensors, *given)
-        saved = iter(tensors[len(tensors) - len(self.saved) :])
-        kept = [self.forgotten.get(slot) or next(saved) for slot in self.tape.kept]
+        kept = self.kept(tensors)
         is_usual = kind is not None and not (
             torch.is_grad_enabled() or _private.has_function_mode()
         )
@@ -98,7 +103,7 @@ class _Chain(torch.autograd.Function):
         recording, launch, arguments = call
         made: tuple[Tensor, ...] = launch(*arguments)
         count = recording.output_count
-        ctx.recording, ctx.defers = recording, None  # see _late_backward.py
+        ctx.recording, ctx.instead = recording, None  # see _late_backward.py
         ctx.set_materialize_grads(False)
         if saved_tensor_hooks(True):
             ctx.save_for_backward(recording.tape.mark, *made[count:])
@@ -111,8 +116,8 @@ class _Chain(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         recording: Recording = ctx.recording
-        if ctx.defers and ctx.defers(ctx, given):
-            return (None,) * len(ctx.needs_input_grad)
+        if ctx.instead and (found := ctx.instead(ctx, given)):
+            return tuple(found)
         if run := recording.backwards.get(kind_of(given)):
             return run(*ctx.saved_tensors, *given)
         return recording.backward(ctx.saved_tensors, ctx.needs_input_grad[1:], given)

@@ -1,6 +1,6 @@
 """A chain that needs gradients: where it is cut, and what it keeps for backward."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import normfuse as nf
 from normfuse import Step, UnsupportedError
 from normfuse._arrays import dense_strides
 from normfuse._steps import arrays_of, axes_of, name_of, with_arrays
-from normfuse.torch import _aliases, _autograd, _linearized, _operations, _probe
+from normfuse.torch import _aliases, _autograd, _linearized, _operations, _probe, _small_functions
 from normfuse.torch._affine import layout_of
 from normfuse.torch._lowering import (
     EXTREMES,
@@ -38,7 +38,11 @@ _KEEP_NO_INPUT = _KEEP_NOTHING | _KEEP_RESULT | {"seeded_dropout", "cross_entrop
 _ALWAYS_KEPT = ("mask", "condition", "target", "cos", "sin")
 
 # Nothing keeps the result of these, so not even a second derivative reads it.
-_FORGET_RESULT = _TERMS | {"mul", "seeded_dropout", "gelu", "silu", "layer_norm", "rms_norm"}
+_FORGET_RESULT = _TERMS | {"mul", "div", "maximum", "minimum", "seeded_dropout", *NORMS}
+_FORGET_RESULT |= {"gelu", "silu", "mish", "softplus", "elu", "selu", "leaky_relu", "prelu", "glu"}
+_FORGET_RESULT |= {"clamp", "clamp_min", "clamp_max", "hardtanh", "relu6", "hardswish", "softsign"}
+_FORGET_RESULT |= {"hardsigmoid", "abs", "square", "erf", "log", "log1p", "sin", "cos"}
+_FORGET_RESULT |= {"masked_fill", "where", "rms_over", "standardize", *ROTATIONS}
 
 _STAND_ALONE = (*PRODUCTS, *POSITIONS, "to_8_bits")
 
@@ -48,8 +52,11 @@ _KEEP_FACTORS = frozenset(("mul", "div", "linear", "matmul", "mm", "bmm"))
 
 # A record is twice what PyTorch keeps of a row. Backward measures rows this short again, on chip.
 _SHORT_ROW = 128
+# It can do so with groups up to these lengths.
+_HELD_ROW, _HELD_COLUMN = 8192, 512
 
 _NORMS = frozenset((*NORMS, "rms_over", "standardize"))
+_MIXING = _NORMS | {*PRODUCTS, *POOLS, *ROTATIONS}
 
 
 def cut(operations: Sequence[Operation], outputs: Sequence[Node]) -> list[list[Operation]]:
@@ -220,6 +227,15 @@ def _wholes(
             yield Whole(slot, slots, sizes, axis, layout_of(values[slot]))
 
 
+def _transposes(x: Value, steps: Sequence[Step], y: Value, unread: Collection[int]) -> bool:
+    """Whether dx should be contiguous, as y is, though x is not."""
+    is_in_order = [_probe.is_in_order(value.shape, value.strides) for value in (x, y)]
+    # A GPU would take a pass more for it, unless y's rows are the groups.
+    has_rows = any(axes_of(step) in ((-1,), (len(x.shape) - 1,)) for step in steps)
+    is_free = not x.is_cuda or has_rows or x.slot in unread
+    return x.shape == y.shape and is_in_order == [False, True] and is_free
+
+
 class TrainingPlan:
     """A plan that writes no input, because backward reads them, and that saves its records.
 
@@ -279,14 +295,23 @@ class TrainingPlan:
         slots = (self.inputs.index(node) for node in passed_on if node in self.inputs)
         if x.slot in slots and not terms:
             steps = [nf.store(x), *steps]
-        tape = _autograd.Tape(x.slot, steps, y.slot, terms, volatile, unread, addends)
+        is_alone = x.slot >= self.input_count or self._is_sole_reader(self.inputs[x.slot])
+        has_groups = any(map(axes_of, steps)) or any(o.name in _MIXING for o in self.operations)
+        is_whole = steps == self.plan.steps and not (unread or wholes)
+        transposes = not terms and is_alone and _transposes(x, steps, y, unread)
+        first = x
+        # A GPU hides the repeated work, unless a statistic leaves it no registers for that.
+        if is_whole and is_alone and not transposes and (has_groups or not x.is_cuda):
+            first, steps = _small_functions.put_first(x, steps)
+        tape = _autograd.Tape(first.slot, steps, y.slot, terms, volatile, unread, addends)
         tape.add_wholes(wholes)
-        is_in_order = [_probe.is_in_order(v.shape, v.strides) for v in (x, y)]
-        tape.transposes = not terms and x.shape == y.shape and is_in_order == [False, True]
-        # A GPU would take a pass more for it, unless y's rows are the groups.
-        has_rows = any(axes_of(step) in ((-1,), (len(x.shape) - 1,)) for step in steps)
-        tape.transposes &= not x.is_cuda or has_rows or x.slot in unread
+        tape.transposes = transposes
+        tape.is_pointwise = is_whole and x.shape == y.shape and not has_groups
         return tape
+
+    def _is_sole_reader(self, node: Node) -> bool:
+        """Otherwise autograd adds up its gradients, which is slow unless they have one layout."""
+        return {n for operation in self.operations for n in operation.nodes}.issuperset(node.users)
 
     def _backward(
         self,
@@ -339,6 +364,18 @@ class TrainingPlan:
         plan.y = plan.y and new.get(plan.y.slot, plan.y)
         return {slot: value.slot for slot, value in new.items()}
 
+    def _is_long_softmax(self, index: int) -> bool:
+        """Whether backward would read a step's input once more to measure it, and not use y."""
+        x, steps, last = self.plan.x, self.plan.steps, _last_computed(self.operations)
+        name, axes = name_of(steps[index]), axes_of(steps[index])
+        if x is None or name not in _autograd.SOFTMAXES or not axes:
+            return False
+        if index + 1 == len(steps) and last is not None and last.name == name:
+            return False
+        if not -len(x.shape) <= axes[0] < len(x.shape):
+            return False
+        return x.shape[axes[0]] > (_HELD_ROW if x.strides[axes[0]] == 1 else _HELD_COLUMN)
+
     def _add_records(self, values: Sequence[Any]) -> None:
         """Records would keep two statistics of the same rows out of one pass."""
         x, steps = self.plan.x, self.plan.steps
@@ -347,7 +384,8 @@ class TrainingPlan:
             assert x is not None
             if axes[index] == (-1,) and x.strides[-1:] == (1,) and x.shape[-1] < _SHORT_ROW:
                 continue
-            if _autograd.keeps_records(step) and (not axes[index] or axes.count(axes[index]) == 1):
+            keeps = _autograd.keeps_records(step) or self._is_long_softmax(index)
+            if keeps and (not axes[index] or axes.count(axes[index]) == 1):
                 shape = _autograd.records_shape(x.shape, steps[: index + 1], list(values))
                 strides = _probe.strides_in_order(shape)
                 records = self._new_value(shape, strides, torch.float32, x.device)
