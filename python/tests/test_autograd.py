@@ -293,3 +293,12 @@ def test_functions_of_small_operands_have_pytorchs_gradients(
     model = Model(lambda m, x, s, t: norm(x.tanh() * torch.sigmoid(s * 2) + F.gelu(t)) * s)
     shapes = (4, 3, 5), gate, (3, 1)
     assert_trains_the_same(model, *(torch.randn(shape, device=device) for shape in shapes))
+
+
+def test_a_reader_of_their_memory_sees_running_statistics_moved() -> None:
+    def forward(m: Model, x: Tensor, start: Tensor) -> Any:
+        whole = start.detach() * 1
+        y = F.batch_norm(x, whole.view(6), torch.ones(6), training=True, momentum=1.0)
+        return y.relu() * (whole + 1)
+
+    assert_trains_the_same(Model(forward), torch.randn(4, 6), torch.randn(1, 6))

@@ -112,6 +112,13 @@ def penalty(call: Call) -> list[Any]:
     return list(torch.autograd.grad(dx.square().sum(), [call.h, *call.inputs]))
 
 
+def loss_and_penalty(call: Call) -> list[Any]:
+    loss = (call.y * call.dy + call.h * call.dh).sum()
+    (dx,) = torch.autograd.grad(loss, call.inputs[0], create_graph=True)
+    (loss + dx.square().mean()).backward()
+    return [leaf.grad for leaf in call.leaves if leaf.grad is not None]
+
+
 def only(call: Call, name: str) -> list[Any]:
     getattr(call, name).backward(call.dy)
     return [leaf.grad for leaf in call.leaves if leaf.grad is not None]
@@ -155,6 +162,7 @@ WAYS = {
     "changing hook": scaled_by_a_hook,
     "retain_grad": retained,
     "penalty": penalty,
+    "loss and penalty": loss_and_penalty,
     "y alone": lambda c: only(c, "y"),
     "the value alone": lambda c: only(c, "h"),
     "batched": batched,

@@ -65,7 +65,6 @@ class Chain:
         self.shared = shared
         self.operations = operations
         self.strict = strict
-        self._takes_lone = strict or shared is not None  # which spares autograd a sum
         self.entry = _entry(operations)
         self.nodes = sorted(node for operation in operations for node in operation.nodes)
         own = set(self.nodes)
@@ -142,7 +141,7 @@ class Chain:
         if self.operations[-1].name in POSITIONS:  # which have no gradient
             way = self._plan_inference(values)
             return way._replace(run=torch.no_grad()(way.run))
-        is_ours = is_worth_fusing(parts[0], self._takes_lone)
+        is_ours = is_worth_fusing(parts[0], self.shared is not None)
         if not self.strict and not (is_ours and _training.pays(parts[0])):
             return self._leave("with gradients it has nothing to gain")
         plan = _training.TrainingPlan(self.operations, self.inputs, self.outputs, values)
@@ -157,7 +156,8 @@ class Chain:
         if not tensors:  # arithmetic on sizes
             return _Way(self._in_pytorch)
         given = dict(zip(self.inputs, values, strict=True))
-        if not self._takes_lone and is_left(self.operations, given, trains):
+        spares_sum = trains and self.shared is not None
+        if not (self.strict or spares_sum) and is_left(self.operations, given, trains):
             return self._leave(ALONE)
         usable = list(filter(is_usable, tensors))
         for reason in filter(None, (why_unavailable(tensor.device) for tensor in usable)):

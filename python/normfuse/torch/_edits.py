@@ -16,6 +16,12 @@ def example_of(value: Any) -> Any:
     return value.meta.get("example_value") if isinstance(value, Node) else value
 
 
+def needs_gradient(node: Any) -> bool:
+    """Whether its example is known to."""
+    example = example_of(node)
+    return type(node) is Node and isinstance(example, torch.Tensor) and example.requires_grad
+
+
 def shape_of(node: Any) -> list[str] | None:
     """As text, since to compare sizes that are symbols would tie them to their present values."""
     if isinstance(node, Node) and "shape" in node.meta:  # a rewrite has changed it

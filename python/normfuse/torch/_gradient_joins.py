@@ -6,14 +6,13 @@ pieces. For either, the chain gets one more operation, an identity, by which it 
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from normfuse.torch import _aliases, _operations, _plain
-from normfuse.torch._edits import example_of, shape_of
+from normfuse.torch._edits import example_of, needs_gradient, shape_of
 from normfuse.torch._lowering import LAST, PRODUCTS
 from normfuse.torch._operations import BOOKKEEPING, Operation
 from normfuse.torch._rules import is_worth_fusing
@@ -26,11 +25,6 @@ class Pieces(NamedTuple):
 
     nodes: list[Node]
     axis: int
-
-
-def _needs_gradient(node: Any) -> bool:
-    example = example_of(node)
-    return type(node) is Node and isinstance(example, Tensor) and example.requires_grad
 
 
 def _add_identity(group: list[Operation], reader: Operation, source: Node) -> Node:
@@ -57,7 +51,7 @@ def _depend_on(users: Sequence[Node], nodes: Sequence[Node]) -> bool:
     reached, node = set(nodes), nodes[-1]
     while node < users[-1]:
         node = node.next
-        if _needs_gradient(node) or "example_value" not in node.meta or _is_several(node):
+        if needs_gradient(node) or "example_value" not in node.meta or _is_several(node):
             reached |= {node} if not reached.isdisjoint(node.all_input_nodes) else set()
     return reached.issuperset(users)
 
@@ -70,9 +64,9 @@ def _pass_on_input(group: list[Operation], operations: dict[Node, Operation]) ->
     """Later operations take the chain's input from the chain, which so gets their gradient."""
     first, nodes = group[0], sorted(node for operation in group for node in operation.nodes)
     x = first.arguments["input"]
-    if not _needs_gradient(x) or first.name in (*PRODUCTS, *LAST, "glu") or x in nodes:
+    if not needs_gradient(x) or first.name in (*PRODUCTS, *LAST, "glu") or x in nodes:
         return
-    later = sorted(user for user in x.users if user > nodes[-1] and _needs_gradient(user))
+    later = sorted(user for user in x.users if user > nodes[-1] and needs_gradient(user))
     inputs = {source for operation in group for source in operation.inputs} - {x, *nodes}
     if not later or any(shape_of(source) == shape_of(x) for source in inputs):
         return
@@ -101,7 +95,7 @@ def _take_wholes(group: list[Operation]) -> None:
     nodes = {node for operation in group for node in operation.nodes}
     found: dict[Node, dict[Node, Span]] = {}
     for piece in (source for operation in group for source in operation.inputs):
-        is_own = piece not in nodes and nodes.issuperset(piece.users) and _needs_gradient(piece)
+        is_own = piece not in nodes and nodes.issuperset(piece.users) and needs_gradient(piece)
         if is_own and (place := span_of(piece)):
             found.setdefault(place[0], {})[piece] = place[1]
     for whole, spans in found.items():

@@ -28,6 +28,10 @@ class Late(NamedTuple):
     recording: Recording  # the same with x as a first output
 
 
+def _sum(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return b if a is None else a if b is None else a + b
+
+
 def _take_joined(node: Any, given: Gradients) -> Gradients | None:
     found: Gradients | None = node.waiting.pop(_private.backward_id(), None)
     return found
@@ -69,7 +73,7 @@ class _Deferred:
     def of_x(self, dx: Tensor | None, first: Any) -> Tensor | None:
         has_added = self._run(dx, first)
         own, self.found[0] = self.found[0], None
-        return own if has_added or dx is None else dx if own is None else dx + own
+        return own if has_added else _sum(dx, own)
 
     def of_others(self) -> tuple[Tensor | None, ...]:
         self._run(None)
@@ -102,7 +106,8 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         deferred: _Deferred | None = ctx.waiting.pop(_private.backward_id(), None)
-        return deferred.of_others() if deferred else given
+        # A second derivative comes this way too, since the part has saved the gate's outputs.
+        return tuple(map(_sum, given, deferred.of_others())) if deferred else given
 
 
 _join, _gate = map(_private.without_wrappers, (_Join, _Gate))

@@ -15,7 +15,7 @@ from normfuse import UnsupportedError
 from normfuse.torch import _aliases, _operations
 from normfuse.torch._chain import Chain
 from normfuse.torch._codegen import compile_nodes
-from normfuse.torch._edits import example_of
+from normfuse.torch._edits import needs_gradient
 from normfuse.torch._gradient_joins import join_gradients
 from normfuse.torch._lowering import BINARY, LAST, PRODUCTS
 from normfuse.torch._operations import Operation
@@ -81,11 +81,15 @@ def _is_barrier(operation: Operation) -> bool:
     return operation.has_effects or operation.name in PRODUCTS
 
 
-def _is_no_statistic(node: Node) -> bool:
-    """Whether it can't lie in the memory of a BatchNorm's running statistics."""
-    is_read_by_norm = any(_operations.name_of(user) == "batch_norm" for user in node.users)
-    is_own = _aliases.allocates(node) or getattr(example_of(node), "requires_grad", False)
-    return is_own and not is_read_by_norm
+def _only_moves_buffers(operation: Operation) -> bool:
+    """Whether what it writes is neither made in the graph nor a tensor that needs a gradient."""
+    statistics = (operation.arguments.get(key) for key in ("running_mean", "running_var"))
+    return operation.name == "batch_norm" and all(
+        isinstance(node, Node)
+        and node.op in ("placeholder", "get_attr")
+        and not needs_gradient(node)
+        for node in statistics
+    )
 
 
 class _Run:
@@ -133,8 +137,8 @@ class _Run:
 
     def can_pass(self, inputs: list[Node], writes: bool, reads: bool, is_known: bool) -> bool:
         effects = [operation for operation in self.operations if operation.has_effects]
-        if reads and all(o.name == "batch_norm" for o in effects):
-            reads = not (is_known and all(map(_is_no_statistic, inputs)))
+        if reads and is_known and all(map(_only_moves_buffers, effects)):
+            reads = not all(_aliases.allocates(node) or needs_gradient(node) for node in inputs)
         return not (writes or (effects and reads) or any(n in self.results for n in inputs))
 
 

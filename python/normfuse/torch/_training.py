@@ -54,6 +54,8 @@ _KEEP_FACTORS = frozenset(("mul", "div", "linear", "matmul", "mm", "bmm"))
 _SHORT_ROW = 128
 # It can do so with groups up to these lengths.
 _HELD_ROW, _HELD_COLUMN = 8192, 512
+# A GPU writes shorter rows in parts of sectors.
+_SECTORS_ROW = 32
 
 _NORMS = frozenset((*NORMS, "rms_over", "standardize"))
 _MIXING = _NORMS | {*PRODUCTS, *POOLS, *ROTATIONS}
@@ -87,7 +89,7 @@ def cut(operations: Sequence[Operation], outputs: Sequence[Node]) -> list[list[O
 
 def shared_result(before: Sequence[Operation], part: Sequence[Operation]) -> Node | None:
     """The value at which a chain is cut into the two, if it is a new one that the caller gets."""
-    if not before:
+    if not before or not part:
         return None
     last, nodes = before[-1].result, {node for operation in part for node in operation.nodes}
     is_new = before[-1].name in _FORGET_RESULT and _aliases.allocates(last)
@@ -230,8 +232,9 @@ def _wholes(
 def _transposes(x: Value, steps: Sequence[Step], y: Value, unread: Collection[int]) -> bool:
     """Whether dx should be contiguous, as y is, though x is not."""
     is_in_order = [_probe.is_in_order(value.shape, value.strides) for value in (x, y)]
-    # A GPU would take a pass more for it, unless y's rows are the groups.
+    # A GPU would take a pass more for it, unless y's rows are the groups, and fill its sectors.
     has_rows = any(axes_of(step) in ((-1,), (len(x.shape) - 1,)) for step in steps)
+    has_rows = has_rows and min(x.shape[-1:], default=0) >= _SECTORS_ROW
     is_free = not x.is_cuda or has_rows or x.slot in unread
     return x.shape == y.shape and is_in_order == [False, True] and is_free
 
@@ -313,6 +316,12 @@ class TrainingPlan:
         """Otherwise autograd adds up its gradients, which is slow unless they have one layout."""
         return {n for operation in self.operations for n in operation.nodes}.issuperset(node.users)
 
+    def _stays(self, node: Node) -> bool:
+        """Whether an input lives until backward anyway: also a result that is kept and returned."""
+        maker = _operations.recognize(node)
+        is_result = maker is not None and maker.name in _KEEP_RESULT
+        return _is_kept_by_pytorch(node) or (is_result and not self._is_sole_reader(node))
+
     def _backward(
         self,
         values: Sequence[Any],
@@ -335,9 +344,7 @@ class TrainingPlan:
         if (from_y := _linearized.by_result(steps, y, last.in_place)) is None:
             return plain
         other = _linearized.simplify(x, from_y, y, varying, values)
-        freed = [
-            slot for slot in other.unread - plain.unread if not _is_kept_by_pytorch(inputs[slot])
-        ]
+        freed = [slot for slot in other.unread - plain.unread if not self._stays(inputs[slot])]
         gains = sum(values[slot].itemsize for slot in freed) >= y.dtype.itemsize
         return other if gains else plain
 
