@@ -102,6 +102,7 @@ static const test_case table[] = {
      CHAIN(RMS_NORM(AXIS(1)), OP(GELU), LAYER_NORM(AXIS(1)))},
     {"sigmoid_of_a_gate_for_each_plane", .x = {SHAPE(3, 8, 1, 1)},
      CHAIN(OP(SIGMOID), WITH(MUL, SHAPE(3, 8, 6, 6)))},
+    {"mean_of_odd_planes_of_one_value", .x = {SHAPE(6, 20, 7, 7), .layout.repeated = EVERY_AXIS}, CHAIN(OP(MEAN, OVER(HW)))},
     {"loss_of_odd_classes", .x = {SHAPE(16, 1001)}, CHAIN(LOSS(-1, MEAN, -100))},
     {"batch_norm_of_odd_planes", .x = {SHAPE(170, 8, 7, 7)}, CHAIN(TRAINING_NORM(SAVE_STATS), WITH(ADD, FULL), OP(SILU))},
     {"batch_norm_of_larger_odd_planes", .x = {SHAPE(50, 4, 13, 13)}, CHAIN(WITH(MUL, ALONG(HW)), TRAINING_NORM())},

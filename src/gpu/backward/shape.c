@@ -367,7 +367,10 @@ static void lay_out_across(const nf_back_pass *back, unsigned operands, bool is_
         trips = nf_ceil_div(stops, walk->parts);
     } else if (sums_any(back, operands, 1U << NF_R1)) {
         const int64_t groups = nf_smaller((int64_t)sqrt((double)walk->length), PLENTY);
-        trips = clamp(trips, nf_larger(nf_ceil_div(groups, walk->height), TEAM_TRIPS), MAX_STOPS);
+        /* A block of interleaved teams has a multiprocessor to itself, which idles while it folds.
+         */
+        const int64_t fewest = back->interleaves ? TEAM_TRIPS * 3 / 2 : TEAM_TRIPS;
+        trips = clamp(trips, nf_larger(nf_ceil_div(groups, walk->height), fewest), MAX_STOPS);
     } else {
         trips = clamp(trips, FEWEST_STOPS, TEAM_TRIPS);
     }

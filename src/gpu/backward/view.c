@@ -175,8 +175,10 @@ static void join_odd_rows(const nf_backward_pass *pass, nf_back_pass *back)
     const nf_pass *forward = &pass->forward;
     const int64_t *size = forward->size;
     const bool is_pointwise = forward->statistic == NF_STAT_NONE;
+    /* An x that no gradient depends on may be one value, broadcast. */
+    const nf_view *leading = forward->x.stride[NF_R1] == 0 ? &pass->dx.view : &forward->x;
     if (nf_vector_length(forward, size[NF_R1]) > 1 || size[NF_R1] < SHORTEST_ROW ||
-        forward->x.stride[NF_R1] != 1 ||
+        leading->stride[NF_R1] != 1 ||
         !nf_is_any_order_allowed(pass, is_pointwise ? NF_GROUP_SUMS - 1 : NF_GROUP_SUMS))
         return;
     if (is_pointwise ? size[NF_K0] > 1
