@@ -45,7 +45,8 @@ static PyObject *load(int op, PyObject *a, PyObject *b)
     case OWN_ATTRIBUTE:
         return PyObject_GenericGetAttr(a, b);
     case ITEM:
-        return PyObject_GetItem(a, b);
+        return PyDict_CheckExact(a) ? Py_XNewRef(PyDict_GetItemWithError(a, b))
+                                    : PyObject_GetItem(a, b);
     default:
         return PyObject_CallFunctionObjArgs(b, a, NULL);
     }
@@ -87,7 +88,7 @@ static int execute(machine *m, int op, PyObject *a, PyObject *b)
         return PyList_Append(m->outputs, a) == 0 ? 1 : -1;
     default:
         m->variables[m->count] = load(op, a, b);
-        return m->variables[m->count++] ? 1 : -1;
+        return m->variables[m->count++] ? 1 : PyErr_Occurred() ? -1 : 0;
     }
 }
 

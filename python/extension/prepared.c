@@ -14,7 +14,6 @@ typedef enum slot_use { SLOT_CONSTANT, SLOT_GIVEN, SLOT_FRESH, SLOT_UNREAD } slo
 typedef struct slot_info {
     slot_use use;
     Py_ssize_t argument; /* if it is given; a negative one counts from the end */
-    nf_tensor layout;    /* if it is fresh or unread */
 } slot_info;
 
 typedef struct prepared {
@@ -22,6 +21,7 @@ typedef struct prepared {
     PyObject *contents;           /* a list: what the slots hold before a call */
     Py_ssize_t slot_count, result_count;
     slot_info *slots;
+    nf_tensor *layouts;  /* of those that are fresh or unread; apart, since a call starts cold */
     Py_ssize_t *results; /* slots */
 
     size_t operand_count, step_count, gradient_count;
@@ -83,7 +83,7 @@ static bool read_layout(prepared *self, PyObject *tuple, slot_use use)
         !read_slot(self, number, &slot))
         return false;
     self->slots[slot].use = use;
-    nf_tensor *layout = &self->slots[slot].layout;
+    nf_tensor *layout = &self->layouts[slot];
     *layout = (nf_tensor){.data = &nothing,
                           .memory = device < 0 ? NF_MEMORY_HOST : NF_MEMORY_CUDA,
                           .device = device < 0 ? 0 : device,
@@ -154,6 +154,7 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *Py_UN
         (self->contents = PySequence_List(contents)) && read_call(self, x, steps, y, gradients);
     self->slot_count = ok ? PyList_Size(self->contents) : 0;
     ok = ok && (self->slots = allocate((size_t)self->slot_count, sizeof *self->slots)) &&
+         (self->layouts = allocate((size_t)self->slot_count, sizeof *self->layouts)) &&
          read_inputs(self, inputs) && read_results(self, results) &&
          read_layouts(self, fresh, SLOT_FRESH) && read_layouts(self, unread, SLOT_UNREAD);
     if (!ok)
@@ -169,6 +170,7 @@ static void destroy(PyObject *object)
     Py_XDECREF(self->contents);
     nf_free_replay(self->replay);
     PyMem_Free(self->slots);
+    PyMem_Free(self->layouts);
     PyMem_Free(self->results);
     PyMem_Free(self->operands);
     PyMem_Free(self->steps);
@@ -194,7 +196,7 @@ static PyObject *fill_slots(const prepared *self, PyObject *const *inputs, Py_ss
         if (slot->use != SLOT_GIVEN && slot->use != SLOT_FRESH)
             continue;
         PyObject *value = slot->use == SLOT_GIVEN ? find_argument(inputs, count, slot->argument)
-                                                  : new_torch_tensor(&slot->layout);
+                                                  : new_torch_tensor(&self->layouts[i]);
         if (!value || PyList_SetItem(slots, i, value) != 0)
             Py_CLEAR(slots);
     }
@@ -211,7 +213,7 @@ static bool view_operands(const prepared *self, PyObject *slots, call_state *cal
             if (!add_array(call, object, each->is_written))
                 return false;
             call->arrays[i].keeps_version = each->keeps_version;
-        } else if (!add_known_tensor(call, object, &slot->layout, each->is_written)) {
+        } else if (!add_known_tensor(call, object, &self->layouts[each->slot], each->is_written)) {
             return false;
         }
     }

@@ -64,12 +64,14 @@ def test_a_lone_clamp_is_ours_only_in_training(device: str) -> None:
     assert chains(assert_same_model(model, x)) == []
 
 
-@pytest.mark.parametrize("shape", [(9,), (9, 4), (200,)])
-def test_a_lone_loss_is_ours_in_training(shape: tuple[int, ...], device: str) -> None:
+@pytest.mark.parametrize(("shape", "is_ours"), [((9,), False), ((9, 4), True), ((200,), True)])
+def test_a_lone_loss_of_few_classes_is_pytorchs_in_training(
+    shape: tuple[int, ...], is_ours: bool, device: str
+) -> None:
     labels = torch.randint(9, (5, *shape[1:]), device=device)
     model = Model(lambda m, x: F.cross_entropy(x, labels))
     x = torch.randn(5, *shape, device=device)
-    assert chains(assert_trains_the_same(model, x)) == ["cross_entropy"]
+    assert bool(chains(assert_trains_the_same(model, x))) == is_ours
 
 
 def test_a_linear_is_pytorchs_where_that_has_tensor_cores(device: str) -> None:

@@ -15,7 +15,7 @@ import re
 import sys
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -251,12 +251,30 @@ class _Program:
             return False
         return True
 
+    def _by_depth(self, outputs: Iterable[int]) -> Iterator[tuple[_Op, int, int]]:
+        """The instructions, breadth first: an object is then on its way from memory while others
+        are looked at, and like instructions come together. Its tests still precede any reading of it.
+        """
+        depths, numbers = {0: 0}, {0: 0}
+
+        def rank(instruction: tuple[_Op, int, int]) -> tuple[int, bool, _Op]:
+            op, a, b = instruction
+            return max(depths.get(a, 0), depths.get(b, 0)), op < _Op.IS, op
+
+        for instruction, made in self.instructions.items():
+            if instruction[0] < _Op.IS:
+                depths[made] = rank(instruction)[0] + 1
+        for op, a, b in sorted(self.instructions, key=rank):
+            yield op, numbers.get(a, a), numbers.get(b, b)
+            if op < _Op.IS:
+                numbers[self.instructions[op, a, b]] = len(numbers)
+        yield from ((_Op.OUTPUT, numbers.get(x, x), 0) for x in outputs)
+
     def finish(self) -> Callable[[Any], bool]:
         """The function of the module. Nothing holds the module or its tensors afterwards."""
         tensors = list(self.tensors.values())
         match = self.for_tensors([self.value(x) for x in tensors])
-        instructions = [*self.instructions, *((_Op.OUTPUT, x, 0) for x in tensors)]
-        code = array("i", itertools.chain(*instructions)).tobytes()
+        code = array("i", itertools.chain(*self._by_depth(tensors))).tobytes()
         self.values.clear()
         return functools.partial(_native.check_guards, code, tuple(self.constants), match)
 

@@ -178,7 +178,7 @@ class Dynamo:
 
         self._optimize = need(":optimize")
         self._set_callback: Callable[[Any], Any] = need(".eval_frame:set_eval_frame")
-        self._entries = need(".eval_frame:_debug_get_cache_entry_list")
+        self._entries = need(".eval_frame:torch._C._dynamo.eval_frame._debug_get_cache_entry_list")
         self._config = need(":config")
         self._lock = need(".convert_frame:compile_lock")
         self._translator = need(".symbolic_convert:InstructionTranslator.current_tx")

@@ -29,6 +29,9 @@ _BLOCK_ROW = 2048
 # With a smaller or thinner weight, splitting f32 factors for the tensor cores gains too little.
 _LARGE_WEIGHT, _WIDE_WEIGHT = 1 << 20, 256
 
+# With fewer, a loss is so little work for a GPU that only the host's time counts.
+_MANY_CLASSES = 128
+
 # Our average pooling takes one tap at a time, and falls behind with more.
 _SMALL_WINDOW = 4
 
@@ -73,6 +76,11 @@ def _is_softmax_faster(case: Case) -> bool:
     if dim not in (-1, x.dim() - 1):
         return True
     return not case.trains and (x.dtype != torch.float32 or _is_at_least(x.shape[dim], _BLOCK_ROW))
+
+
+def _has_many_classes(case: Case) -> bool:
+    """Or a label for each pixel."""
+    return case.x.dim() != 2 or _is_at_least(case.x.shape[1], _MANY_CLASSES)
 
 
 def _measures_the_batch(case: Case) -> bool:
@@ -163,6 +171,7 @@ DEVICES = {
             **_each(_is_softmax_faster, "softmax log_softmax"),
             **_each(_in_inference, "max_pool1d max_pool2d"),
             "avg_pool2d": _is_window_faster,
+            "cross_entropy": lambda case: _in_inference(case) or _has_many_classes(case),
             "batch_norm": lambda case: _in_inference(case) or _measures_the_batch(case),
             **_each(_transposes, "copy clone"),
             "linear": _has_f32_matrix,

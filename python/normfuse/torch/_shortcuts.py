@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 from normfuse.torch._private_dynamo import Compiled
 
+# Blocks may come and go.
+_MAX_BLOCKS = 1024
+
 
 class Shortcut(NamedTuple):
     compiled: Compiled
@@ -38,6 +41,7 @@ class Shortcuts:
     def __init__(self, clone: FunctionType) -> None:
         self.clone = clone
         self.entries: list[Shortcut] = []  # replaced and never changed, since threads share it
+        self.latest: dict[int, Shortcut] = {}  # by a block's id
         self.bind = _make_binder(clone)
 
     def add(self, compiled: Compiled, resumes: bool) -> None:
@@ -48,18 +52,23 @@ class Shortcuts:
         function.__kwdefaults__ = clone.__kwdefaults__
         others = (entry for entry in self.entries if entry.compiled.is_alive())
         self.entries = [Shortcut(compiled, function, resumes), *others]
+        self.latest.clear()
 
     def find(self, module: Any, args: Any, kwargs: Any) -> Shortcut | None:
-        """The one whose guards hold for this call. The latest to hold is asked first."""
+        """The one whose guards hold for this call. The block's own latest is asked first."""
         if not (entries := self.entries):
             return None
         try:
             scope = self.bind(module, *args, **kwargs)
         except (TypeError, ValueError):  # the forward itself will say what is wrong
             return None
+        latest = self.latest.get(id(module))
+        if latest and latest.compiled.check(scope) and latest.compiled.is_alive():
+            return latest
         for entry in entries:
-            if entry.compiled.check(scope) and entry.compiled.is_alive():
-                if entry is not entries[0]:
-                    self.entries = [entry, *(other for other in entries if other is not entry)]
+            if entry is not latest and entry.compiled.check(scope) and entry.compiled.is_alive():
+                if len(self.latest) >= _MAX_BLOCKS:
+                    self.latest.clear()
+                self.latest[id(module)] = entry
                 return entry
         return None

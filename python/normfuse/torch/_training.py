@@ -54,8 +54,6 @@ _KEEP_FACTORS = frozenset(("mul", "div", "linear", "matmul", "mm", "bmm"))
 _SHORT_ROW = 128
 # It can do so with groups up to these lengths.
 _HELD_ROW, _HELD_COLUMN = 8192, 512
-# A GPU writes shorter rows in parts of sectors.
-_SECTORS_ROW = 32
 
 _NORMS = frozenset((*NORMS, "rms_over", "standardize"))
 _MIXING = _NORMS | {*PRODUCTS, *POOLS, *ROTATIONS}
@@ -232,9 +230,8 @@ def _wholes(
 def _transposes(x: Value, steps: Sequence[Step], y: Value, unread: Collection[int]) -> bool:
     """Whether dx should be contiguous, as y is, though x is not."""
     is_in_order = [_probe.is_in_order(value.shape, value.strides) for value in (x, y)]
-    # A GPU would take a pass more for it, unless y's rows are the groups, and fill its sectors.
+    # A GPU would take a pass more for it, unless y's rows are the groups.
     has_rows = any(axes_of(step) in ((-1,), (len(x.shape) - 1,)) for step in steps)
-    has_rows = has_rows and min(x.shape[-1:], default=0) >= _SECTORS_ROW
     is_free = not x.is_cuda or has_rows or x.slot in unread
     return x.shape == y.shape and is_in_order == [False, True] and is_free
 
