@@ -253,7 +253,7 @@ class _Program:
 
     def _by_depth(self, outputs: Iterable[int]) -> Iterator[tuple[_Op, int, int]]:
         """The instructions, breadth first: an object is then on its way from memory while others
-        are looked at, and like instructions come together. Its tests still precede any reading of it.
+        are looked at, and like instructions come together. Its tests still precede any reading.
         """
         depths, numbers = {0: 0}, {0: 0}
 
