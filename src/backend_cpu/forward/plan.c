@@ -25,10 +25,13 @@ enum {
     SHORT_SEGMENT = NF_CPU_PANEL_GROUPS / 2,
 
     /* A piece of columns has enough rows to pay for merging each group's columns, enough values
-     * to pay for its setup, and enough of each group to keep scratch under 1% of x. */
+     * to pay for its setup, and enough of each group to keep scratch under 1% of x. The last gives
+     * way to having a few pieces, since threads read whole rows twice as fast as strips of them. */
     PIECE_MIN_ROWS = 512,
     PIECE_MIN_VALUES = 32768,
-    PIECE_MIN_GROUP_VALUES = 2048
+    PIECE_MIN_GROUP_VALUES = 2048,
+    FEW_PIECES = 4,
+    SMALL_SCRATCH = 512 << 10
 };
 
 _Static_assert(2 * LONGEST_BAND <= NF_CPU_HELD_VALUES && 2 * ROW_PIECE <= NF_CPU_HELD_VALUES,
@@ -141,9 +144,11 @@ static void cut_columns(const nf_pass *pass, int64_t most_columns, nf_cpu_plan *
     const int64_t groups = pass->size[NF_K2], width = pass->size[NF_R1], columns = groups * width;
     plan->length = pass->size[NF_R0];
     plan->fold = columns < NARROWEST_STRIP && plan->length >= FOLDED_MIN_ROWS ? WIDEST_VECTOR : 1;
+    const int64_t multiple = NF_CPU_COLUMN_LENGTH * plan->fold;
+    const int64_t share = plan->length / FEW_PIECES / multiple * multiple;
     const int64_t rows = max_i64(max_i64(PIECE_MIN_ROWS, PIECE_MIN_VALUES / columns),
-                                 divide_up(PIECE_MIN_GROUP_VALUES, width));
-    plan->piece_length = round_up(rows, NF_CPU_COLUMN_LENGTH * plan->fold);
+                                 min_i64(divide_up(PIECE_MIN_GROUP_VALUES, width), share));
+    plan->piece_length = round_up(rows, multiple);
     plan->pieces = max_i64(1, plan->length / plan->piece_length);
 
     /* Wide strips read memory in long runs. They are narrowed to give each thread one. */
@@ -197,11 +202,14 @@ static void plan_units(const nf_pass *pass, int64_t cache_bytes, nf_cpu_plan *pl
     const bool rereads = shared > NF_CPU_CORE_CACHE_BYTES && pass->size[NF_K2] > plan->threads;
     plan->across = shared > 0;
     const bool stays = nf_cpu_has_slabs(&plan->slabs) ? columns : fits && even && !rereads;
-    plan->method = plan->pieces == 1 || stays ? NF_CPU_RESIDENT : NF_CPU_SPLIT;
-    if (plan->method == NF_CPU_SPLIT) {
-        const size_t per_group = 3 * (plan->pieces * sizeof(double) + sizeof(float));
+    const size_t per_group = 3 * (plan->pieces * sizeof(double) + sizeof(float));
+    const double scratch = (double)per_group * (double)nf_pass_groups(pass);
+    const double x_bytes = (double)nf_pass_groups(pass) * (double)nf_pass_group_length(pass) *
+                           (double)element_bytes(pass->x.dtype);
+    const bool is_costly = scratch > x_bytes / 100 + SMALL_SCRATCH;
+    plan->method = plan->pieces == 1 || stays || is_costly ? NF_CPU_RESIDENT : NF_CPU_SPLIT;
+    if (plan->method == NF_CPU_SPLIT)
         plan->scratch_bytes = per_group * nf_pass_groups(pass);
-    }
     plan->threads = (int)min_i64(plan->threads, plan->units * plan->pieces);
 }
 
