@@ -112,7 +112,8 @@ NF_FN void reduce_by_subgroups(const nf_team *team, int how, __local float *own,
                                float *values)
 {
     const nf_u32 size = block_size(), subgroup = get_max_sub_group_size();
-    const bool whole = how != NF_REDUCE_FIRST && !team->is_interleaved && team->width % subgroup == 0;
+    const bool whole =
+        how != NF_REDUCE_FIRST && !team->is_interleaved && team->width % subgroup == 0;
     const nf_u32 shift = whole ? popcount(subgroup - 1) : 0;
     NF_UNROLL
     for (int i = 0; i < count; i++) {

@@ -128,7 +128,7 @@ static inline bool nf_can_interleave(const nf_pass *pass)
 
 static inline int64_t nf_floor_power_of_two(int64_t n)
 {
-    return nf_ceil_power_of_two(nf_larger(n, 1) + 1) / 2;
+    return nf_ceil_power_of_two(nf_larger(n, 1) / 2 + 1);
 }
 
 /* Whether kernels can step from one single value to the next in 32 bits. Positions they add up so.

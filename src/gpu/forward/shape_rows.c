@@ -180,9 +180,8 @@ static nf_status choose_teams(const nf_queue *queue, const nf_pass *pass, int64_
         t->mode = NF_MODE_RESIDENT;
         if (warp && tiles > warp / 2) {
             /* Teams of part of a warp more share a block, so that few lanes are idle. */
-            t->team = nf_round_up(tiles, tiles <= 2 * warp   ? warp / 4
-                                         : tiles <= 4 * warp ? warp / 2
-                                                             : warp);
+            const int64_t parts = tiles <= 2 * warp ? 4 : tiles <= 4 * warp ? 2 : 1;
+            t->team = nf_round_up(tiles, nf_ceil_div(warp, parts));
             t->threads = t->team == warp ? PACKED_THREADS
                                          : t->team * warp / nf_smaller(t->team & -t->team, warp);
         } else {
