@@ -143,6 +143,10 @@ void nf_cpu_chain_add(nf_cpu_chain *chain, int op, const nf_view *view, float a,
 bool nf_cpu_chain_add_mapped(nf_cpu_chain *chain, int op, const nf_view *view,
                              const nf_pass_step *map);
 
+/* Runs such a step on a stage, in place. */
+void nf_cpu_map_stage(const nf_cpu_kernels *kernels, const nf_pass_step *map, float *stage,
+                      int64_t count);
+
 /* Adds an instruction on a workspace array, with an element for each group or for each value. */
 enum nf_cpu_array { NF_CPU_PER_GROUP, NF_CPU_PER_VALUE };
 nf_cpu_instruction *nf_cpu_chain_add_array(nf_cpu_chain *chain, int op, float *array,

@@ -5,10 +5,10 @@
 /* A shorter span has too few whole lines for streaming to pay. */
 enum { MIN_STREAMED_BYTES = 8 * NF_CPU_LINE };
 
-static __attribute__((noinline)) void map_stage(const nf_cpu_chain *chain,
-                                                const nf_cpu_cursor *cursor, int64_t count)
+__attribute__((noinline)) void nf_cpu_map_stage(const nf_cpu_kernels *kernels,
+                                                const nf_pass_step *map, float *stage,
+                                                int64_t count)
 {
-    const nf_pass_step *map = cursor->map;
     nf_cpu_program program; /* an initializer would clear all its instructions */
     program.length = 3;
     program.prefetch_count = 0;
@@ -17,10 +17,9 @@ static __attribute__((noinline)) void map_stage(const nf_cpu_chain *chain,
     *apply = (nf_cpu_instruction){(int)map->op, NF_CPU_SCALAR, .a = map->a, .b = map->b};
     nf_cpu_instruction *reader = map->op < NF_OP_FIRST_BINARY ? load : apply;
     reader->kind = NF_F32;
-    reader->data = (char *)cursor->stage;
-    program.instructions[2] =
-        (nf_cpu_instruction){NF_OP_STORE, NF_F32, .data = (char *)cursor->stage};
-    chain->kernels->execute(&program, 0, count, false);
+    reader->data = (char *)stage;
+    program.instructions[2] = (nf_cpu_instruction){NF_OP_STORE, NF_F32, .data = (char *)stage};
+    kernels->execute(&program, 0, count, false);
 }
 
 static float *stage_pattern(const nf_cpu_chain *chain, nf_cpu_cursor *cursor)
@@ -33,7 +32,7 @@ static float *stage_pattern(const nf_cpu_chain *chain, nf_cpu_cursor *cursor)
         const int64_t count = min_i64(walk->size[0], NF_CPU_STAGED_SPAN + cursor->period);
         chain->kernels->gather(&pattern, cursor->stage, count);
         if (cursor->map)
-            map_stage(chain, cursor, count);
+            nf_cpu_map_stage(chain->kernels, cursor->map, cursor->stage, count);
     }
     return cursor->stage + walk->index[0] % cursor->period;
 }

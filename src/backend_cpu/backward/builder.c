@@ -51,6 +51,13 @@ const nf_cpu_port *nf_cpu_held_port(builder *b, int role)
     return array_of(b, role, array, NF_CPU_ALL_AXES, NF_CPU_READS | NF_CPU_WRITES);
 }
 
+/* A root and a quotient for each value would take longer than the rest of a BatchNorm. So unless
+ * the variance is a scalar, its stage holds the factor. */
+static bool maps(const nf_pass_step *step)
+{
+    return step->op == NF_OP_DIV_STD && step->operand != NF_NO_OPERAND;
+}
+
 const nf_cpu_port *nf_cpu_operand_port(builder *b, int index)
 {
     const nf_pass_step *step = &b->pass->forward.steps[index];
@@ -63,12 +70,14 @@ const nf_cpu_port *nf_cpu_operand_port(builder *b, int index)
     if (index == b->held_mask)
         return nf_cpu_held_port(b, NF_CPU_HELD_MASK);
     /* The compiled loops take their weights in f32. */
-    const bool widens = (nf_cpu_widens(step->op) || step->op == NF_OP_STORE) &&
+    const bool widens = (nf_cpu_takes_halves(step->op) || step->op == NF_OP_STORE) &&
                         !nf_cpu_is_layer_weight(b->pass, step->operand);
+    const int role = NF_CPU_OPERANDS + step->operand;
+    b->visitor->bindings[role].map = step;
     nf_view seeded;
-    return nf_cpu_port_of(b, NF_CPU_OPERANDS + step->operand,
-                          nf_cpu_operand(&b->pass->forward, step, &seeded),
-                          NF_CPU_READS | (widens ? NF_CPU_ANY_DTYPE : 0));
+    return nf_cpu_port_of(b, role, nf_cpu_operand(&b->pass->forward, step, &seeded),
+                          NF_CPU_READS | (widens ? NF_CPU_ANY_DTYPE : 0) |
+                              (maps(step) ? NF_CPU_MAPS : 0));
 }
 
 /* Instructions --------------------------------------------------------------------------------- */
@@ -85,7 +94,8 @@ nf_cpu_order *nf_cpu_emit_step(builder *b, int index, int direction)
 {
     const nf_pass_step *step = &b->pass->forward.steps[index];
     const nf_cpu_port *t = step->op >= NF_OP_FIRST_BINARY ? nf_cpu_operand_port(b, index) : NULL;
-    nf_cpu_order *order = nf_cpu_emit(b, direction + (int)step->op, t, b->inputs[index]);
+    const enum nf_op op = t && t->kind != NF_CPU_SCALAR && maps(step) ? NF_OP_MUL : step->op;
+    nf_cpu_order *order = nf_cpu_emit(b, direction + (int)op, t, b->inputs[index]);
     const bool narrows = step->strict && direction == NF_CPU_OP_BACK;
     order->a = narrows ? nextafterf(step->a, INFINITY) : step->a;
     order->b = narrows ? nextafterf(step->b, -INFINITY) : step->b;

@@ -89,8 +89,8 @@ NF_INLINE void keep(const nf_cpu_order *in, slice b, const vec *r)
 #define BINARY_CASES(ID, name, formula, derivative)                                                \
     F32_CASES(true, NF_OP_##ID, APPLY(name))                                                       \
     CASE_IF(NF_CPU_TAKES_SPREAD(NF_OP_##ID), NF_OP_##ID, NF_CPU_SPREAD, APPLY(name))               \
-    CASE_IF(nf_cpu_widens(NF_OP_##ID), NF_OP_##ID, NF_F16, APPLY(name))                            \
-    CASE_IF(nf_cpu_widens(NF_OP_##ID), NF_OP_##ID, NF_BF16, APPLY(name))                           \
+    CASE_IF(nf_cpu_takes_halves(NF_OP_##ID), NF_OP_##ID, NF_F16, APPLY(name))                      \
+    CASE_IF(nf_cpu_takes_halves(NF_OP_##ID), NF_OP_##ID, NF_BF16, APPLY(name))                     \
     F32_CASES(nf_cpu_has_derivative(NF_OP_##ID), NF_CPU_OP_BACK + NF_OP_##ID,                      \
               WITH_INPUT(EACH_J r[j] = back_##name(r[j], at(v, j), at(t, j), SCALARS)))            \
     F32_CASES(nf_cpu_has_operand_derivative(NF_OP_##ID), NF_CPU_OP_BACK_TO_OPERAND + NF_OP_##ID,   \
@@ -124,12 +124,26 @@ NF_INLINE void run_block(const nf_cpu_order *in, slice b, total *totals)
     }
 }
 
-static __attribute__((noinline)) void run_tail(const nf_cpu_order *orders, int first, int end,
-                                               total *totals)
+NF_INLINE void look_out(const nf_cpu_backward_program *program, int first, slice b)
+{
+    for (int i = 0; first == 0 && i < program->lookout_count; i++) {
+        const nf_cpu_lookout *lookout = &program->lookouts[i];
+        if (lookout->port->kind == NF_F32)
+            prefetch_block(lookout->port->data, lookout->ahead, NF_F32, b);
+        else
+            prefetch_block(lookout->port->data, lookout->ahead, NF_BF16, b);
+    }
+}
+
+static __attribute__((noinline)) void run_tail(const nf_cpu_backward_program *program, int first,
+                                               int at, int end, total *totals)
 {
     enum { LENGTH = TAIL_VECTORS * LANES };
-    for (; first < end; first += LENGTH)
-        run_block(orders, (slice){first, TAIL_VECTORS, (int)min_i64(LENGTH, end - first)}, totals);
+    for (; at < end; at += LENGTH) {
+        const slice b = {at, TAIL_VECTORS, (int)min_i64(LENGTH, end - at)};
+        look_out(program, first, b);
+        run_block(program->orders + first, b, totals);
+    }
 }
 
 NF_INLINE float sum_of_lanes(vec v)
@@ -144,17 +158,10 @@ static __attribute__((noinline)) int run_blocks(const nf_cpu_backward_program *p
                                                 int count, total *totals)
 {
     enum { LENGTH = BLOCK_VECTORS * LANES };
-    const int lookouts = first == 0 ? program->lookout_count : 0;
     const nf_cpu_order *orders = program->orders + first;
     slice b = {0, BLOCK_VECTORS, LENGTH};
     for (; b.at + LENGTH <= count; b.at += LENGTH) {
-        for (int i = 0; i < lookouts; i++) {
-            const nf_cpu_lookout *lookout = &program->lookouts[i];
-            if (lookout->port->kind == NF_F32)
-                prefetch_block(lookout->port->data, lookout->ahead, NF_F32, b);
-            else
-                prefetch_block(lookout->port->data, lookout->ahead, NF_BF16, b);
-        }
+        look_out(program, first, b);
         run_block(orders, b, totals);
     }
     return (int)b.at;
@@ -173,7 +180,7 @@ static void execute(const nf_cpu_backward_program *program, int first, int count
     if (done == 0)
         done = run_blocks(program, first, count, totals);
     if (done < count)
-        run_tail(program->orders + first, done, count, totals);
+        run_tail(program, first, done, count, totals);
     for (int i = 0; i < program->total_count; i++)
         *(float *)program->totals[i]->data += sum_of_lanes(totals[i].ways[0] + totals[i].ways[1]);
 }

@@ -82,7 +82,7 @@ void nf_cpu_prune(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
 /* Layers --------------------------------------------------------------------------------------- */
 
 typedef struct layer_steps {
-    int weight, bias, residual, mask; /* operands */
+    int stored, weight, bias, residual, mask; /* operands */
     int activation;
     bool rounds;
     const float *weight_offset;
@@ -90,9 +90,13 @@ typedef struct layer_steps {
 
 static bool read_layer_steps(const nf_pass *pass, layer_steps *found)
 {
-    *found = (layer_steps){NF_NO_OPERAND, NF_NO_OPERAND, NF_NO_OPERAND, NF_NO_OPERAND,
-                           .activation = NF_OP_COUNT};
+    *found = (layer_steps){NF_NO_OPERAND, NF_NO_OPERAND, NF_NO_OPERAND,
+                           NF_NO_OPERAND, NF_NO_OPERAND, .activation = NF_OP_COUNT};
     const nf_pass_step *step = pass->steps, *const end = step + pass->step_count;
+    if (pass->steps_before == 1 && step->op == NF_OP_STORE)
+        found->stored = step++->operand;
+    else if (pass->steps_before > 0)
+        return false;
     found->rounds = step < end && step->op == NF_OP_ROUND_BF16 && pass->x.dtype == NF_BF16;
     step += found->rounds;
     if (step < end && step->op == NF_OP_MUL_OFFSET)
@@ -111,14 +115,14 @@ static bool read_layer_steps(const nf_pass *pass, layer_steps *found)
         found->activation = masks ? NF_OP_RELU : (int)step->op;
         found->mask = step++->operand;
     }
-    return step == end && pass->steps_before == 0 &&
-           (pass->statistic == NF_STAT_MOMENTS || pass->statistic == NF_STAT_RMS);
+    return step == end && (pass->statistic == NF_STAT_MOMENTS || pass->statistic == NF_STAT_RMS);
 }
 
 bool nf_cpu_is_layer_weight(const nf_backward_pass *pass, int operand)
 {
     layer_steps steps;
-    return read_layer_steps(&pass->forward, &steps) && operand != steps.residual;
+    return read_layer_steps(&pass->forward, &steps) &&
+           (operand == steps.weight || operand == steps.bias);
 }
 
 bool nf_cpu_is_layer(const nf_backward_pass *pass)
@@ -161,9 +165,11 @@ static bool has_instance(const nf_cpu_layer *l)
     const bool spreads = l->scale->kind == NF_CPU_SPREAD;
     if (spreads && (l->activation != NF_OP_COUNT || !all_are(NF_F32, l->s0, l->s1, NULL, NULL)))
         return false;
-    return dtype != NF_CPU_SCALAR && all_are(dtype, l->dx, l->residual, l->d_residual, NULL) &&
-           is_absent_or(l->mask, NF_F32) && (l->has_g || l->dy->kind == dtype || may_mix(l)) &&
-           (!l->dx || l->f1) && (spreads || all_are(l->scale->kind, l->s0, l->s1, l->f0, l->f1)) &&
+    return dtype != NF_CPU_SCALAR &&
+           all_are(dtype, l->dx, l->residual, l->d_residual, l->dx_addend) &&
+           (is_absent_or(l->mask, NF_F32) || l->mask->kind == dtype) &&
+           (l->has_g || l->dy->kind == dtype || may_mix(l)) && (!l->dx || l->f1) &&
+           (spreads || all_are(l->scale->kind, l->s0, l->s1, l->f0, l->f1)) &&
            (l->scalar_weights || all_are(NF_F32, l->weight, l->bias, l->d_weight, l->d_bias));
 }
 
@@ -198,6 +204,7 @@ void nf_cpu_find_layer(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
                         .d_bias = port_in(visitor, visit, NF_CPU_GRADIENTS, steps.bias),
                         .residual = port_in(visitor, visit, NF_CPU_OPERANDS, steps.residual),
                         .d_residual = port_in(visitor, visit, NF_CPU_GRADIENTS, steps.residual),
+                        .dx_addend = port_in(visitor, visit, NF_CPU_OPERANDS, steps.stored),
                         .mask = port_in(visitor, visit, NF_CPU_OPERANDS, steps.mask)};
 #undef PORT
     if (!l->x || !l->dy || !l->scale)
@@ -218,10 +225,13 @@ void nf_cpu_find_layer(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
 
 /* Prefetching ---------------------------------------------------------------------------------- */
 
+/* A thread finishes the bands of a task before it goes to the next task. */
 static int64_t to_next_band(const nf_cpu_backward_plan *plan, const nf_view *view)
 {
-    const int axis =
-        axis_of_travel(plan->whole.geometry, plan->whole.size, plan->band, NF_CPU_KEPT);
+    const bool has_several =
+        values_along(plan->task, NF_CPU_KEPT) > values_along(plan->band, NF_CPU_KEPT);
+    const int axis = axis_of_travel(
+        plan->whole.geometry, has_several ? plan->task : plan->whole.size, plan->band, NF_CPU_KEPT);
     return axis == NF_R1 ? 0 : view->stride[axis] * plan->band[axis];
 }
 
@@ -235,8 +245,24 @@ static int64_t a_little_on(const nf_cpu_backward_plan *plan, const nf_view *view
     return view->stride[axis] * plan->tile[axis] * divide_up(values, tile);
 }
 
+static bool is_output(int role)
+{
+    return role == NF_CPU_DX || role >= NF_CPU_GRADIENTS;
+}
+
+/* Whether a role is a whole tensor that goes through the cache. That includes the gradients which
+ * are not streamed, since a store that misses holds up all those behind it, the tapes' too. */
+static bool comes_from_afar(const nf_cpu_visitor *visitor, int role)
+{
+    const nf_cpu_binding *binding = &visitor->bindings[role];
+    return (role <= NF_CPU_DX || role >= NF_CPU_OPERANDS) && !(binding->use & NF_CPU_STREAMS) &&
+           !binding->stage && visitor->ports[role].kind != NF_CPU_SCALAR &&
+           !nf_summed_axes(&visitor->job->plan.statistic, &binding->view) &&
+           !nf_cpu_is_buffered(&visitor->workspace->slabs, &binding->view);
+}
+
 /* Memory stays busy if the next band arrives during all the work on this one: x during the first
- * visit, and the rest during the second. */
+ * visit, and the rest during the second. The first also asks for this band's dx. */
 void nf_cpu_add_lookouts(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
 {
     const nf_cpu_backward_plan *plan = &visitor->job->plan;
@@ -244,24 +270,24 @@ void nf_cpu_add_lookouts(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
     const bool by_bands = plan->twice && !plan->split && plan->band_fits_core;
     /* The sweeps of rows have asked for it. */
     const bool has_x = !visitor->job->records.data && plan->statistic_plan.method == NF_CPU_BANDS;
-    const bool dy_first = has_x || visitor->skips_statistic;
+    const int first = has_x || visitor->skips_statistic ? NF_CPU_DY : NF_CPU_X;
     const bool summarizes = !visitor->skips_statistic && !visitor->job->records.data;
     const uint64_t read = summarizes ? visitor->bound : visitor->used;
+    const bool is_first = visit == visitor->visits, is_alone = plan->sums_by_group;
     program->lookout_count = 0;
     for (uint64_t rest = plan->prefetches ? read : 0; rest; rest &= rest - 1) {
         const int role = __builtin_ctzll(rest);
-        const nf_cpu_binding *binding = &visitor->bindings[role];
-        const bool input = role < NF_CPU_DX || (role >= NF_CPU_OPERANDS && role < NF_CPU_GRADIENTS);
-        if (!input || (by_bands && role == NF_CPU_RESIDUAL_G) || binding->stage ||
-            visitor->ports[role].kind == NF_CPU_SCALAR ||
-            nf_summed_axes(&plan->statistic, &binding->view) ||
-            nf_cpu_is_buffered(&visitor->workspace->slabs, &binding->view) ||
-            (by_bands ? (role == (dy_first ? NF_CPU_DY : NF_CPU_X)) != (visit == visitor->visits)
-                      : !(visit->roles >> role & 1)))
+        const bool is_early = !is_alone && (role == first || role == NF_CPU_DX);
+        const bool is_due =
+            by_bands ? role != NF_CPU_RESIDUAL_G && is_early == is_first : visit->roles >> role & 1;
+        if (!is_due || !comes_from_afar(visitor, role))
             continue;
-        const int64_t ahead = (by_bands ? to_next_band : a_little_on)(plan, &binding->view);
+        const nf_view *view = &visitor->bindings[role].view;
+        const int64_t ahead = !by_bands                       ? a_little_on(plan, view)
+                              : is_early && role == NF_CPU_DX ? 0
+                                                              : to_next_band(plan, view);
         visit->roles |= UINT64_C(1) << role;
-        program->lookouts[program->lookout_count++] =
-            (nf_cpu_lookout){&visitor->ports[role], ahead * element_bytes(binding->view.dtype)};
+        program->lookouts[program->lookout_count++] = (nf_cpu_lookout){
+            &visitor->ports[role], ahead * element_bytes(view->dtype), is_output(role)};
     }
 }

@@ -25,8 +25,8 @@ typedef struct nf_cpu_port {
 
 /* Instructions work on r, a block of values in registers: first the value on its way out, and then
  * the gradient on its way back. Those of core/ops.h and kernels.h keep their meaning, and KEEP
- * writes a tape. Only STORE and those that widen take a `t` of 16-bit elements, and `v` is always
- * an f32 array. */
+ * writes a tape. Only STORE and those of nf_cpu_takes_halves take a `t` of 16-bit elements, and `v`
+ * is always an f32 array. */
 enum {
     NF_CPU_OP_SUM = NF_CPU_OP_STREAM + 1, /* t += r */
     NF_CPU_OP_SUM_PRODUCT,                /* t += r * v */
@@ -52,6 +52,12 @@ static inline bool nf_cpu_fills(enum nf_op op)
     return op == NF_OP_FILL_WHERE || op == NF_OP_FILL_UNLESS || op == NF_OP_FILL_NEGATIVE;
 }
 
+/* Whether the operand may have 16-bit elements. A ReLU's result often serves as its mask. */
+static inline bool nf_cpu_takes_halves(enum nf_op op)
+{
+    return nf_cpu_widens(op) || op == NF_OP_FILL_UNLESS;
+}
+
 /* Such a step is its own derivative. */
 static inline bool nf_cpu_scales(enum nf_op op)
 {
@@ -66,7 +72,7 @@ static inline bool nf_cpu_has_derivative(enum nf_op op)
 
 static inline bool nf_cpu_has_operand_derivative(enum nf_op op)
 {
-    return !nf_cpu_widens(op);
+    return !nf_cpu_widens(op) && !nf_cpu_fills(op);
 }
 
 #define NF_CPU_CODE(op, kind) ((int)(op)*NF_CPU_KINDS + (int)(kind))
@@ -92,7 +98,8 @@ typedef struct nf_cpu_layer {
         *s1;                                              /* of one kind, or spread with f32 sums */
     const nf_cpu_port *weight, *bias, *d_weight, *d_bias; /* likewise */
     const nf_cpu_port *residual, *d_residual;             /* like x */
-    const nf_cpu_port *mask; /* in f32; it stands for ReLU's input, and 0 passes nothing */
+    const nf_cpu_port *dx_addend; /* likewise: the gradient of an x that is returned too */
+    const nf_cpu_port *mask; /* like x, or f32; it stands for ReLU's input, and 0 passes nothing */
     bool scalar_weights;     /* only with scalar tables */
 } nf_cpu_layer;
 
@@ -100,13 +107,14 @@ typedef struct nf_cpu_layer {
 typedef struct nf_cpu_lookout {
     const nf_cpu_port *port;
     int64_t ahead;
+    bool is_output;
 } nf_cpu_lookout;
 
 typedef struct nf_cpu_backward_program {
     int length, total_count, lookout_count;
     nf_cpu_order orders[NF_CPU_MAX_ORDERS]; /* each part ends with END */
     const nf_cpu_port *totals[NF_CPU_MAX_SUMS];
-    nf_cpu_lookout lookouts[NF_PASS_MAX_OPERANDS + 2];
+    nf_cpu_lookout lookouts[2 * NF_PASS_MAX_OPERANDS + 3];
     nf_cpu_layer layer;
 } nf_cpu_backward_program;
 

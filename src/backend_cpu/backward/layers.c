@@ -55,13 +55,15 @@ typedef struct inputs {
     source x, dy, shift, scale, offset, weight, bias, residual, mask;
     bool offsets_weight;
     vec weight_offset;
-    int64_t x_ahead, dy_ahead, other_ahead; /* the last is the residual's, or the mask's */
-    const char *next_dy;                    /* the real one, even where `dy` is held */
+    source wide_mask; /* in f32, where x is not */
+    /* What is prefetched, unless NULL. dy is the real one, even where `dy` is held. */
+    const char *next_x, *next_dy, *next_other, *next_output;
 } inputs;
 
 NF_INLINE inputs open_inputs(form f, const nf_cpu_backward_program *program)
 {
     const nf_cpu_layer *layer = &program->layer;
+    const bool is_wide = f.dtype != NF_F32 && layer->mask && layer->mask->kind == NF_F32;
     inputs i = {.x = open_required(layer->x, f.dtype),
                 .dy = open_required(layer->dy, f.has_g ? NF_F32 : dtype_of_dy(f)),
                 .shift = open_port(layer->shift, f.tables, 0),
@@ -70,19 +72,23 @@ NF_INLINE inputs open_inputs(form f, const nf_cpu_backward_program *program)
                 .weight = open_port(layer->weight, f.weights, 1),
                 .bias = open_port(layer->bias, f.weights, -0.0F),
                 .residual = open_port(layer->residual, f.dtype, 0),
-                .mask = open_port(layer->mask, NF_F32, 0)};
+                .mask = open_port(is_wide ? NULL : layer->mask, f.dtype, 0),
+                .wide_mask = open_port(is_wide ? layer->mask : NULL, NF_F32, 0)};
     i.offsets_weight = f.activation == NF_OP_COUNT && layer->weight_offset;
     i.weight_offset = vec_splat(i.offsets_weight ? *layer->weight_offset : 0);
     for (int k = 0; k < program->lookout_count; k++) {
         const nf_cpu_lookout *lookout = &program->lookouts[k];
-        if (lookout->port == layer->x) {
-            i.x_ahead = lookout->ahead;
-        } else if (lookout->port == layer->residual || lookout->port == layer->mask) {
-            i.other_ahead = lookout->ahead;
-        } else if (lookout->port->kind == (int)dtype_of_dy(f)) {
-            i.next_dy = lookout->port->data;
-            i.dy_ahead = lookout->ahead;
-        }
+        const bool is_like_x = lookout->port->kind == (int)f.dtype;
+        const char *next = displaced(lookout->port->data, lookout->ahead);
+        if (lookout->port == layer->x)
+            i.next_x = next;
+        else if (lookout->is_output)
+            i.next_output = is_like_x ? next : NULL;
+        else if (lookout->port == layer->residual || lookout->port == layer->mask ||
+                 lookout->port == layer->dx_addend)
+            i.next_other = is_like_x ? next : NULL;
+        else if (lookout->port->kind == (int)dtype_of_dy(f))
+            i.next_dy = next;
     }
     return i;
 }
@@ -90,10 +96,14 @@ NF_INLINE inputs open_inputs(form f, const nf_cpu_backward_program *program)
 /* Makes n, and the gradient g of the activation's input. */
 NF_INLINE void go_out_and_back(form f, const inputs *i, slice b, vec *n, vec *g)
 {
-    if (i->x_ahead)
-        prefetch_block(i->x.data, i->x_ahead, f.dtype, b);
+    if (i->next_x)
+        prefetch_block(i->next_x, 0, f.dtype, b);
     if (i->next_dy)
-        prefetch_block(i->next_dy, i->dy_ahead, dtype_of_dy(f), b);
+        prefetch_block(i->next_dy, 0, dtype_of_dy(f), b);
+    if (i->next_other)
+        prefetch_block(i->next_other, 0, f.dtype, b);
+    if (i->next_output)
+        prefetch_block(i->next_output, 0, f.dtype, b);
     EACH_J n[j] = at(in(i->x, b), j);
     if (is_there(i->shift) && is_there(i->offset)) {
         EACH_J n[j] =
@@ -106,8 +116,11 @@ NF_INLINE void go_out_and_back(form f, const inputs *i, slice b, vec *n, vec *g)
         return;
 
     if (f.activation == NF_OP_RELU && is_there(i->mask)) {
-        prefetch_block(i->mask.data, i->other_ahead, NF_F32, b);
         EACH_J g[j] = op_fill_unless(g[j], at(in(i->mask, b), j), (scalars){0});
+        return;
+    }
+    if (f.activation == NF_OP_RELU && is_there(i->wide_mask)) {
+        EACH_J g[j] = op_fill_unless(g[j], at(in(i->wide_mask, b), j), (scalars){0});
         return;
     }
     vec v[VECTORS];
@@ -119,7 +132,6 @@ NF_INLINE void go_out_and_back(form f, const inputs *i, slice b, vec *n, vec *g)
         EACH_J v[j] += at(in(i->bias, b), j);
     }
     if (is_there(i->residual)) {
-        prefetch_block(i->residual.data, i->other_ahead, f.dtype, b);
         EACH_J v[j] += at(in(i->residual, b), j);
     }
     EACH_J g[j] = (f.activation == NF_OP_RELU ? back_relu : back_silu)(g[j], v[j], (scalars){0});
@@ -189,6 +201,7 @@ NF_INLINE void cross_loop(form f, const nf_cpu_backward_program *program, int co
     const source f0 = open_port(layer->f0, f.tables, -0.0F),
                  f1 = open_required(layer->f1, f.tables);
     const source dx = open_required(layer->dx, f.dtype);
+    const source addend = open_port(layer->dx_addend, f.dtype, 0);
     const bool streams = streams_to(layer->dx);
     for (slice b = {0, VECTORS, LENGTH}; b.at < count; b.at += LENGTH) {
         vec n[VECTORS], g[VECTORS];
@@ -199,6 +212,9 @@ NF_INLINE void cross_loop(form f, const nf_cpu_backward_program *program, int co
             EACH_J g[j] += at(in(f0, b), j);
         }
         EACH_J g[j] = vec_fma(-at(in(f1, b), j), n[j], g[j]) * at(in(i.scale, b), j);
+        if (is_there(addend)) {
+            EACH_J g[j] += at(in(addend, b), j);
+        }
         if (streams)
             put(in(dx, b), b, g, true);
         else

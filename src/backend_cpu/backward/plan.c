@@ -8,6 +8,10 @@ enum {
     /* A tile of several runs stages its small operands, and the stages must fit L1 together. */
     SHORTEST_STAGED_TILE = 512,
     LONGEST_STAGED_TILE = NF_CPU_PANEL_GROUPS,
+    /* Rows that are not whole vectors would stage their tables value by value, which costs more
+       than a tail. */
+    WIDEST_VECTOR = 16,
+    LONG_ODD_RUN = NF_CPU_TAPE_LENGTH,
     NARROW_STRIP = 256, /* columns, where too few rows leave only strips to share among threads */
     ENOUGH_STRIPS = 8,
 
@@ -34,6 +38,12 @@ static void grow(const nf_cpu_box *whole, int64_t *extent, unsigned axes, int64_
     }
 }
 
+/* The least multiple of `unit` that cuts `size` in no more parts than `extent` does. */
+static int64_t evened(int64_t extent, int64_t size, int64_t unit)
+{
+    return min_i64(extent, divide_up(divide_up(size, divide_up(size, extent)), unit) * unit);
+}
+
 /* How many runs to lay end to end: if possible, so many that they leave no tail. */
 static int64_t runs_in_tile(int64_t length)
 {
@@ -45,7 +55,7 @@ static int64_t runs_in_tile(int64_t length)
 }
 
 /* A tile is cut along one axis only, so a shorter one is the beginning of a full one. */
-static void cut_row_tiles(const nf_cpu_box *whole, int64_t *tile)
+static void cut_row_tiles(const nf_cpu_box *whole, int64_t long_run, int64_t *tile)
 {
     int64_t length = 1;
     NF_CPU_EACH_AXIS(whole->geometry, NF_CPU_ALL_AXES)
@@ -54,7 +64,7 @@ static void cut_row_tiles(const nf_cpu_box *whole, int64_t *tile)
             min_i64(whole->size[axis],
                     length == 1 && axis == NF_R1 ? NF_CPU_LONGEST_TILE : runs_in_tile(length));
         length *= tile[axis];
-        if (length >= NF_CPU_LONG_RUN || tile[axis] < whole->size[axis])
+        if (length >= long_run || tile[axis] < whole->size[axis])
             return;
     }
 }
@@ -86,6 +96,7 @@ static void cut_column_tiles(const nf_cpu_box *whole, bool narrows, int64_t *til
         tile[NF_R0] = min_i64(rows, runs_in_tile(groups * width));
     } else {
         tile[NF_K2] = min_i64(groups, max_i64(1, widest / width));
+        tile[NF_K2] = evened(tile[NF_K2], groups, divide_up(NF_CPU_TAPE_LENGTH, width & -width));
     }
 }
 
@@ -132,10 +143,12 @@ static void cut(const nf_backward_pass *backward, nf_cpu_backward_plan *plan)
     const bool columns = whole->geometry == NF_GEOMETRY_COLUMNS;
     for (int axis = 0; axis < NF_PASS_AXES; axis++)
         plan->tile[axis] = 1;
+    plan->long_run =
+        !columns && whole->size[NF_R1] % WIDEST_VECTOR ? LONG_ODD_RUN : NF_CPU_LONG_RUN;
     if (columns)
         cut_column_tiles(whole, has_upright_view(backward), plan->tile);
     else
-        cut_row_tiles(whole, plan->tile);
+        cut_row_tiles(whole, plan->long_run, plan->tile);
 
     memcpy(plan->task, plan->tile, sizeof plan->task);
     if (pass->statistic == NF_STAT_NONE) {
@@ -151,6 +164,8 @@ static void cut(const nf_backward_pass *backward, nf_cpu_backward_plan *plan)
     }
     memcpy(plan->band, plan->task, sizeof plan->band);
     lengthen_for_sums(pass, plan);
+    for (int axis = NF_R0; axis <= NF_R1 && pass->statistic != NF_STAT_NONE; axis++)
+        plan->task[axis] = evened(plan->task[axis], whole->size[axis], plan->tile[axis]);
     plan->blocks = parts_along(whole, plan->task, NF_CPU_KEPT);
     plan->pieces = parts_along(whole, plan->task, NF_CPU_REDUCED);
 }
@@ -264,6 +279,21 @@ static void lay_out_scratch(const nf_pass *pass, nf_cpu_backward_plan *plan)
     }
 }
 
+/* Whether the pass is a reduction whose result alone goes on to y. An extreme's first visit also
+ * counts ties. */
+static bool has_uniform_gradient(const nf_pass *pass)
+{
+    bool is_uniform = NF_STAT_REDUCES(pass->statistic) && pass->statistic != NF_STAT_MAX &&
+                      pass->statistic != NF_STAT_MIN && !pass->inner_count;
+    for (int axis = NF_R0; axis <= NF_R1; axis++)
+        is_uniform &= pass->size[axis] == 1 || pass->y.stride[axis] == 0;
+    for (int i = pass->steps_before; i < pass->step_count; i++) {
+        const nf_pass_step *step = &pass->steps[i];
+        is_uniform &= step->op < NF_OP_STORE && step->operand == NF_NO_OPERAND && !step->slot;
+    }
+    return is_uniform;
+}
+
 void nf_cpu_plan_backward(const nf_backward_pass *pass, int threads, int64_t cache_bytes,
                           nf_cpu_backward_plan *plan)
 {
@@ -276,6 +306,7 @@ void nf_cpu_plan_backward(const nf_backward_pass *pass, int threads, int64_t cac
 
     if (forward->statistic != NF_STAT_NONE) {
         plan->twice = pass->sums_source == NF_SUMS_OWN && nf_passes_statistic(pass);
+        plan->sums_by_group = plan->twice && has_uniform_gradient(forward);
         plan->sums = plan->twice || (pass->sums_source == NF_SUMS_ZERO && pass->sums.data);
     }
     for (int i = 0; i < forward->operand_count; i++) {
@@ -287,7 +318,8 @@ void nf_cpu_plan_backward(const nf_backward_pass *pass, int threads, int64_t cac
     if (plan->statistic_plan.values >= NF_CPU_FEWEST_IN_SLABS)
         plan_slabs(pass, plan);
     const int64_t band = values_along(plan->band, NF_CPU_KEPT) * nf_pass_group_length(forward);
-    plan->holds = plan->twice && !plan->split && !forward->inner_count && band <= NF_CPU_HELD_BAND;
+    plan->holds = plan->twice && !plan->sums_by_group && !plan->split && !forward->inner_count &&
+                  band <= NF_CPU_HELD_BAND;
     plan->holds_all = plan->holds && band <= NF_CPU_SMALL_BAND;
     plan->has_exponentials = plan->holds && forward->statistic == NF_STAT_SOFTMAX &&
                              plan->statistic_plan.method == NF_CPU_BANDS && !forward->records.data;

@@ -25,11 +25,13 @@ typedef struct nf_cpu_backward_plan {
     nf_cpu_box whole;
     int64_t tile[NF_PASS_AXES], band[NF_PASS_AXES], task[NF_PASS_AXES];
     int64_t blocks, pieces;
+    int64_t long_run; /* values that pay for a tile of their own */
 
-    bool sums;    /* S0 and S1 are computed */
-    bool twice;   /* and the gradient needs them, so it goes over each group twice */
-    bool split;   /* threads share the pieces of a band */
-    bool rotates; /* some steps are rotations, so tapes hold whole tiles */
+    bool sums;          /* S0 and S1 are computed */
+    bool twice;         /* and the gradient needs them, so it goes over each group twice */
+    bool sums_by_group; /* all values of a group have one g, so the first visit takes one of each */
+    bool split;         /* threads share the pieces of a band */
+    bool rotates;       /* some steps are rotations, so tapes hold whole tiles */
     /* What waits in the workspace between the two visits to a band. Where the statistic of softmax
      * is found with the band, that leaves its exponentials in the place of n. */
     bool holds, has_exponentials;

@@ -260,6 +260,26 @@ static void build_visit(builder *b, int visit)
     }
 }
 
+/* Takes each group's dy back to its result, in the place of its S0. */
+static void build_by_group(builder *b)
+{
+    nf_cpu_visitor *visitor = b->visitor;
+    const int before = b->pass->forward.steps_before, count = b->pass->forward.step_count;
+    float *results = nf_cpu_coefficient_table(visitor->workspace, 0).scale;
+    float *sums = visitor->workspace->backward.piece_sums[0];
+    visitor->by_group.result = (nf_cpu_port){(char *)results, sizeof(float), .kind = NF_F32};
+    visitor->by_group.g = (nf_cpu_port){(char *)sums, sizeof(float), .kind = NF_F32};
+    const uint64_t kept = nf_cpu_inputs_read(b, before, count, true);
+    if (kept) {
+        visitor->used |= UINT64_C(1) << NF_CPU_SCALE;
+        nf_cpu_emit_load(b, &visitor->by_group.result);
+        nf_cpu_go_out(b, before, before, kept);
+    }
+    nf_cpu_emit_load(b, &visitor->by_group.g);
+    nf_cpu_go_back(b, before, count, true);
+    nf_cpu_emit(b, NF_OP_STORE, &visitor->by_group.g, NULL);
+}
+
 static void build(nf_cpu_visitor *visitor, int number)
 {
     nf_cpu_visit *visit = &visitor->visits[number];
@@ -274,6 +294,8 @@ static void build(nf_cpu_visitor *visitor, int number)
     visit->program.length = visit->program.total_count = 0;
     if (forward->statistic == NF_STAT_NONE)
         build_pointwise(&b);
+    else if (number == 0 && visitor->job->plan.sums_by_group)
+        build_by_group(&b);
     else
         build_visit(&b, number);
     nf_cpu_emit(&b, NF_CPU_OP_END, NULL, NULL);

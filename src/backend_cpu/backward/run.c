@@ -7,12 +7,29 @@ static const nf_cpu_backward_job *job_of(const nf_cpu_job *base)
     return (const nf_cpu_backward_job *)base;
 }
 
+static void sum_by_group(nf_cpu_visitor *visitor, const nf_cpu_box *piece, int64_t groups)
+{
+    const nf_cpu_kernels *kernels = visitor->job->base.kernels;
+    const nf_cpu_box firsts = box_along(*piece, NF_CPU_KEPT);
+    const float length = (float)values_along(piece->size, NF_CPU_REDUCED);
+    float *sums = visitor->workspace->backward.piece_sums[0];
+    nf_cpu_walk dy;
+    nf_cpu_walk_open(&dy, &visitor->job->pass->forward.y, &firsts);
+    kernels->gather(&dy, sums, groups);
+    kernels->backward->execute(&visitor->visits[0].program, 0, (int)groups);
+    for (int64_t i = 0; i < groups; i++)
+        sums[i] *= length;
+}
+
 /* Leaves the piece's S0 and S1 in the workspace, if the visit finds any. */
 static void visit_piece(nf_cpu_visitor *visitor, int visit, const nf_cpu_box *piece, int64_t groups)
 {
     for (int which = 0; which < 2 && groups > 0; which++)
         memset(visitor->workspace->backward.piece_sums[which], 0, (size_t)groups * sizeof(float));
-    nf_cpu_visit_box(visitor, &visitor->visits[visit], piece);
+    if (visit == 0 && visitor->job->plan.sums_by_group)
+        sum_by_group(visitor, piece, groups);
+    else
+        nf_cpu_visit_box(visitor, &visitor->visits[visit], piece);
 }
 
 /* Readies the tables for a band, with the factors too if its sums are known. */

@@ -89,6 +89,8 @@ static void make_operand_gradient(builder *b, int index, bool goes_on)
         spoils && goes_on && step->op != NF_OP_LOAD ? nf_cpu_keep(b, SPARE_TAPE) : NULL;
     if (step->op == NF_OP_SUB) /* which has kept no input */
         nf_cpu_emit_constant(b, NF_OP_MUL, -1);
+    else if (nf_cpu_fills(step->op))
+        nf_cpu_emit_constant(b, NF_OP_LOAD, 0);
     else if (!plain && !product)
         nf_cpu_emit_step(b, index, NF_CPU_OP_BACK_TO_OPERAND);
     else if (product && !sums)

@@ -70,8 +70,9 @@ void nf_cpu_bind(nf_cpu_visitor *visitor, int role, const nf_view *view, unsigne
 
     /* In a larger batch, a short tile would hold several sums. Its order must be that one's. */
     const bool may_be_scalar =
-        use & NF_CPU_ADDS ? count >= NF_CPU_LONG_RUN : !nf_is_generated(view->dtype);
-    const bool may_be_direct = view->dtype == NF_F32 || use & NF_CPU_ANY_DTYPE;
+        use & NF_CPU_ADDS ? count >= plan->long_run : !nf_is_generated(view->dtype);
+    const bool may_be_direct =
+        (view->dtype == NF_F32 || use & NF_CPU_ANY_DTYPE) && !(use & NF_CPU_MAPS);
     nf_cpu_port *port = &visitor->ports[role];
     if (walk.rank == 1 && walk.stride[0] == 0 && may_be_scalar) {
         *port = (nf_cpu_port){(char *)&binding->scalar, .kind = NF_CPU_SCALAR};
@@ -112,6 +113,8 @@ static void restage(const nf_cpu_kernels *kernels, nf_cpu_binding *binding, int6
         nf_cpu_walk walk;
         nf_cpu_walk_open(&walk, &binding->view, tile);
         kernels->gather(&walk, binding->stage, count);
+        if (binding->use & NF_CPU_MAPS)
+            nf_cpu_map_stage(kernels, binding->map, binding->stage, count);
     }
     binding->staged = start;
     binding->staged_count = count;

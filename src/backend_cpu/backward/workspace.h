@@ -56,7 +56,8 @@ enum {
     NF_CPU_STREAMS = 4,
     NF_CPU_ADDS = 8,
     NF_CPU_ANY_DTYPE = 16,
-    NF_CPU_FRESH = 32 /* it adds once to each sum, so the stage needs no zeroes */
+    NF_CPU_FRESH = 32, /* it adds once to each sum, so the stage needs no zeroes */
+    NF_CPU_MAPS = 64   /* it is never used where it lies, since a step will run on its stage */
 };
 
 /* Leads a view to its port: in place, as a scalar, or through a stage. */
@@ -64,12 +65,13 @@ typedef struct nf_cpu_binding {
     nf_view view;
     unsigned use;
     float *stage;
-    float scalar;      /* a scalar of another dtype, as f32 */
-    int64_t staged;    /* bytes from the view's `data` to the tile that is in the stage */
-    int staged_count;  /* 0 if there is none */
-    nf_cpu_walk terms; /* ADDS: where the terms in the stage belong */
-    int walked;        /* values of the tile that this walk was opened for */
-    float *table;      /* of a port that is spread, whose stage has all of the band */
+    float scalar;            /* a scalar of another dtype, as f32 */
+    int64_t staged;          /* bytes from the view's `data` to the tile that is in the stage */
+    int staged_count;        /* 0 if there is none */
+    nf_cpu_walk terms;       /* ADDS: where the terms in the stage belong */
+    int walked;              /* values of the tile that this walk was opened for */
+    const nf_pass_step *map; /* MAPS: that step; see nf_cpu_map_stage */
+    float *table;            /* of a port that is spread, whose stage has all of the band */
 } nf_cpu_binding;
 
 /* A program, and the roles that it uses. */
@@ -93,6 +95,9 @@ typedef struct nf_cpu_visitor {
     int stage_count;
     nf_cpu_binding bindings[NF_CPU_ROLES];
     nf_cpu_port ports[NF_CPU_ROLES], tapes[NF_CPU_TAPES], constants[NF_CPU_MAX_STEPS];
+    struct {
+        nf_cpu_port result, g;
+    } by_group; /* see `sums_by_group` in the plan */
     nf_cpu_visit visits[NF_PASS_MAX_STATISTICS + 1];
     bool before_is_open;  /* the workspace's chain */
     bool skips_statistic; /* it is a sum or a mean whose result no visit reads */
@@ -103,7 +108,7 @@ typedef struct nf_cpu_backward_workspace {
     nf_cpu_visitor visitor;
     _Alignas(NF_CPU_LINE) float tapes[NF_CPU_TAPES * NF_CPU_LONG_TAPE];
     /* For each group of a band: S0 and S1 of one piece, and the factors made of the whole's. */
-    float piece_sums[2][NF_CPU_PANEL_GROUPS];
+    float piece_sums[2][NF_CPU_PANEL_GROUPS + NF_CPU_SLACK];
     float factors[NF_PASS_MAX_STATISTICS][2][NF_CPU_PANEL_GROUPS + NF_CPU_SLACK];
     float stages[NF_CPU_BACKWARD_STAGES][NF_CPU_LONGEST_TILE + 2 * NF_CPU_SLACK];
     float held[2][NF_CPU_HELD_BAND + NF_CPU_HELD_GAP];

@@ -74,11 +74,17 @@ NF_INLINE void vec_store_pair(void *data, nf_dtype dtype, int64_t index, vec a, 
         vec_put(to + VECTOR_BYTES, b, (count - LANES) * 4, stream);
 }
 
-/* Asks for the line at `offset` from `data`, which may lie outside any object: it is not read. */
-NF_INLINE void prefetch(const void *data, int64_t offset)
+/* An address that may lie outside any object, and so is only for prefetching. */
+NF_INLINE const char *displaced(const void *data, int64_t offset)
 {
     /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-    __builtin_prefetch((const void *)((uintptr_t)data + (uintptr_t)offset), 0, 2);
+    return (const char *)((uintptr_t)data + (uintptr_t)offset);
+}
+
+/* Asks for the line at `offset` from `data`. */
+NF_INLINE void prefetch(const void *data, int64_t offset)
+{
+    __builtin_prefetch(displaced(data, offset), 0, 2);
 }
 
 #endif
