@@ -116,10 +116,14 @@ typedef struct nf_cpu_coefficients {
 
 /* Rotations ------------------------------------------------------------------------------------ */
 
-/* Dense rows of f32, whose pairs are turned in place by dense tables of a floating dtype. */
+/* Dense rows, whose pairs are turned by dense tables of a floating dtype. Only the pairs are
+ * written.
+ */
 typedef struct nf_cpu_turn {
-    float *values;
-    int rows, width, pairs;
+    char *from, *to;                     /* the same rows, or rows that don't overlap */
+    nf_dtype row_dtype;                  /* f32, or bf16 unless the tables are f16 */
+    int64_t from_pitch, to_pitch, ahead; /* bytes to the next row, and to one worth prefetching */
+    int rows, pairs;
     bool interleaved, backwards;
     nf_dtype dtype;
     const char *tables[2]; /* cos and sin, or NULL for a quarter turn */

@@ -105,19 +105,28 @@ static void turn_rows(const tables *t, nf_cpu_turn *turn)
     }
     t->kernels->turn(turn);
     turn->tables[COS] = turn->tables[SIN] = NULL;
-    turn->values += (int64_t)turn->rows * turn->width;
+}
+
+static char *row_at(const nf_view *view, const int64_t *index)
+{
+    int64_t offset = view->offset;
+    for (int axis = NF_K0; axis <= NF_K2; axis++)
+        offset += index[axis] * bytes_along(view, axis);
+    return (char *)view->data + offset;
 }
 
 /* Turns `rows` neighbours along K2, from the one at `index` on. */
 static void turn_series(tables *t, const int64_t *index, int rows, nf_cpu_turn *turn)
 {
+    if (t->count <= SIN) {
+        turn->rows = rows;
+        t->kernels->turn(turn);
+        return;
+    }
     bool together = true;
     for (int i = 0; i < t->count; i++) {
         const nf_view *view = t->views[i];
-        int64_t offset = view->offset;
-        for (int axis = NF_K0; axis <= NF_K2; axis++)
-            offset += index[axis] * bytes_along(view, axis);
-        t->at[i] = (const char *)view->data + offset;
+        t->at[i] = row_at(view, index);
         together &= view->stride[NF_K2] == 0 || (t->in_place && i != POSITIONS);
     }
     turn->rows = together ? rows : 1;
@@ -125,33 +134,80 @@ static void turn_series(tables *t, const int64_t *index, int rows, nf_cpu_turn *
     for (int row = turn->rows; row < rows; row++) {
         for (int i = 0; i < t->count; i++)
             t->at[i] += bytes_along(t->views[i], NF_K2);
+        turn->from += turn->from_pitch;
+        turn->to += turn->to_pitch;
         turn_rows(t, turn);
     }
+}
+
+/* Gives how many rows from number `first` on are neighbours along K2, and the first one's index. */
+static int series_at(const nf_cpu_box *box, int64_t first, int64_t rows, int64_t *index)
+{
+    const int64_t slab = first / box->size[NF_K2], k2 = first % box->size[NF_K2];
+    index[NF_K0] = box->start[NF_K0] + slab / box->size[NF_K1];
+    index[NF_K1] = box->start[NF_K1] + slab % box->size[NF_K1];
+    index[NF_K2] = box->start[NF_K2] + k2;
+    return (int)min_i64(min_i64(rows, INT32_MAX), box->size[NF_K2] - k2);
+}
+
+static nf_cpu_turn turn_of(const nf_pass_step *step, nf_dtype row_dtype, bool backwards)
+{
+    return (nf_cpu_turn){.row_dtype = row_dtype,
+                         .pairs = (int)step->a,
+                         .interleaved = step->statistic == NF_STAT_ROTATE_PAIRS,
+                         .backwards = backwards,
+                         .dtype = NF_F32};
 }
 
 void nf_cpu_rotate(const nf_cpu_kernels *kernels, const nf_pass *pass, const nf_pass_step *step,
                    const nf_cpu_box *box, int64_t first, int64_t rows, float *values,
                    bool backwards)
 {
-    nf_cpu_turn turn = {values,
-                        (int)rows,
-                        (int)box->size[NF_R1],
-                        (int)step->a,
-                        step->statistic == NF_STAT_ROTATE_PAIRS,
-                        backwards,
-                        .dtype = NF_F32};
+    nf_cpu_turn turn = turn_of(step, NF_F32, backwards);
+    turn.from_pitch = turn.to_pitch = box->size[NF_R1] * (int64_t)sizeof(float);
     tables t = {.kernels = kernels};
     find_tables(pass, step, &t);
-    if (t.count <= SIN) {
-        kernels->turn(&turn);
-        return;
+    int64_t index[NF_R0] = {0};
+    for (int64_t done = 0, series; done < rows; done += series) {
+        series = t.count <= SIN ? rows : series_at(box, first + done, rows - done, index);
+        turn.from = turn.to = (char *)values + done * turn.to_pitch;
+        turn_series(&t, index, (int)series, &turn);
     }
-    for (int64_t series; rows > 0; rows -= series, first += series) {
-        const int64_t slab = first / box->size[NF_K2], k2 = first % box->size[NF_K2];
-        const int64_t index[] = {box->start[NF_K0] + slab / box->size[NF_K1],
-                                 box->start[NF_K1] + slab % box->size[NF_K1],
-                                 box->start[NF_K2] + k2};
-        series = min_i64(rows, box->size[NF_K2] - k2);
+}
+
+/* Lone rotations ------------------------------------------------------------------------------- */
+
+bool nf_cpu_is_lone_rotation(const nf_pass *pass, const nf_view *from, const nf_view *to)
+{
+    const int last = pass->step_count - 1;
+    const nf_dtype dtype = from->dtype;
+    bool is_lone = last >= 0 && pass->steps[last].op == NF_CPU_OP_ROTATE &&
+                   pass->statistic == NF_STAT_NONE &&
+                   2 * (int64_t)pass->steps[last].a == pass->size[NF_R1] &&
+                   (dtype == NF_F32 || dtype == NF_BF16) && to->dtype == dtype &&
+                   from->stride[NF_R1] == 1 && to->stride[NF_R1] == 1;
+    for (int i = 0; i < last && is_lone; i++) {
+        is_lone = pass->steps[i].op == NF_OP_ARGUMENT &&
+                  pass->operands[pass->steps[i].operand].dtype != NF_F16;
+    }
+    return is_lone;
+}
+
+void nf_cpu_rotate_alone(const nf_cpu_kernels *kernels, const nf_pass *pass, const nf_cpu_box *box,
+                         int64_t first, int64_t rows, bool backwards, bool prefetches)
+{
+    const nf_pass_step *step = &pass->steps[pass->step_count - 1];
+    nf_cpu_turn turn = turn_of(step, pass->x.dtype, backwards);
+    turn.from_pitch = bytes_along(&pass->x, NF_K2);
+    turn.to_pitch = bytes_along(&pass->y, NF_K2);
+    turn.ahead = prefetches ? NF_CPU_PREFETCH_BYTES / 2 : 0;
+    tables t = {.kernels = kernels};
+    find_tables(pass, step, &t);
+    int64_t index[NF_R0];
+    for (int64_t done = 0, series; done < rows; done += series) {
+        series = series_at(box, first + done, rows - done, index);
+        turn.from = row_at(&pass->x, index);
+        turn.to = row_at(&pass->y, index);
         turn_series(&t, index, (int)series, &turn);
     }
 }

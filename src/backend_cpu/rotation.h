@@ -27,4 +27,12 @@ void nf_cpu_rotate(const nf_cpu_kernels *kernels, const nf_pass *pass, const nf_
                    const nf_cpu_box *box, int64_t first, int64_t rows, float *values,
                    bool backwards);
 
+/* A rotation is *lone* if the pass has no other step, and whole rows can go straight from one view
+ * to the other, without a program on either side. */
+bool nf_cpu_is_lone_rotation(const nf_pass *pass, const nf_view *from, const nf_view *to);
+
+/* Runs such a pass on some rows, from its x to its y. */
+void nf_cpu_rotate_alone(const nf_cpu_kernels *kernels, const nf_pass *pass, const nf_cpu_box *box,
+                         int64_t first, int64_t rows, bool backwards, bool prefetches);
+
 #endif

@@ -7,7 +7,9 @@ void nf_cpu_share_round(const nf_cpu_backward_job *job, nf_cpu_share *share)
     const int64_t parts = nf_cpu_has_slabs(&plan->slabs)
                               ? parts_along(&plan->whole, plan->slabs.extent, NF_CPU_ALL_AXES)
                               : plan->blocks * (plan->split ? plan->pieces : 1);
-    nf_cpu_parallel(&job->base, (nf_cpu_team){plan->threads, job->base.plan.values}, parts, share);
+    /* The split method's second round wants the tasks that the same thread had in the first. */
+    (plan->prefetches && !plan->split ? nf_cpu_parallel_balanced : nf_cpu_parallel)(
+        &job->base, (nf_cpu_team){plan->threads, job->base.plan.values}, parts, share);
 }
 
 /* The gradients that the visitor's programs write. */

@@ -221,12 +221,30 @@ static void run_split(nf_cpu_backward_job *job)
         nf_cpu_share_round(job, visit_tasks_again);
 }
 
+/* The gradient of a lone rotation is dy, turned the other way. */
+static bool only_turns_back(const nf_cpu_backward_job *job)
+{
+    const nf_backward_pass *pass = job->pass;
+    bool only = job->plan.rotates && pass->dx.view.data && !pass->dx.accumulates &&
+                nf_cpu_is_lone_rotation(&pass->forward, &pass->forward.y, &pass->dx.view);
+    for (int i = 0; only && i < pass->forward.operand_count; i++)
+        only = !pass->gradients[i].view.data;
+    return only;
+}
+
 void nf_cpu_run_backward(nf_cpu_backward_job *job)
 {
     const nf_backward_pass *pass = job->pass;
     job->base.pass = &job->plan.statistic;
     job->base.plan = job->plan.statistic_plan;
     job->base.plan.streams = job->plan.streams;
+    if (only_turns_back(job)) {
+        job->plan.statistic.x = pass->forward.y;
+        job->plan.statistic.y = pass->dx.view;
+        job->base.plan.turns_back = true;
+        nf_cpu_run_pointwise(&job->base);
+        return;
+    }
     job->records = pass->forward.records;
     job->sums = pass->sums_source == NF_SUMS_GIVEN ? pass->sums : (nf_view){0};
     if (job->plan.split)

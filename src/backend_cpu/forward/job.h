@@ -116,8 +116,11 @@ static inline bool nf_cpu_is_streamed(const nf_cpu_job *job, const nf_view *outp
 void nf_cpu_open_before(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
                         bool writes);
 
-/* Opens both chains of running sums: `before` adds its values to `held`, and `after` starts there.
- */
+/* The same, but it adds its values to `held`. */
+void nf_cpu_open_adding(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
+                        bool writes);
+
+/* Opens both chains of running sums: `before` adds, and `after` starts from `held`. */
 void nf_cpu_open_summing(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box);
 
 /* Takes some groups of rows through the inner statistics, whose tables it fills, and on to `held`.

@@ -31,6 +31,7 @@ typedef struct nf_cpu_plan {
     int threads;
     int64_t values;  /* that its work amounts to */
     bool rotates;    /* some of its steps are rotations: see rotation.h */
+    bool turns_back; /* it is a lone rotation's backward pass, with dy as its x and dx as its y */
     bool across;     /* split rows share an operand, so each piece is taken of every row in turn */
     bool prefetches; /* the pass is too large for the caches of its cores */
     bool streams;    /* and for the shared cache too */

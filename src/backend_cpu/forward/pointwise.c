@@ -22,6 +22,12 @@ static void run_share(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
     const nf_cpu_box box = nf_cpu_whole_box(job);
     const int64_t grain = grain_of(job);
     const int64_t first = begin * grain, last = min_i64(end * grain, value_count(job->pass));
+    if (job->plan.rotates && nf_cpu_is_lone_rotation(job->pass, &job->pass->x, &job->pass->y)) {
+        const int64_t width = box.size[NF_R1];
+        nf_cpu_rotate_alone(job->kernels, job->pass, &box, first / width, (last - first) / width,
+                            job->plan.turns_back, job->plan.prefetches);
+        return;
+    }
     nf_cpu_open_after(job, workspace, &box, NF_CPU_FROM_X);
     nf_cpu_prefetch_onward(job, &workspace->after);
     nf_cpu_chain_run(&workspace->after, first, last - first);

@@ -257,12 +257,17 @@ void nf_cpu_open_after(const nf_cpu_job *job, nf_cpu_workspace *workspace, const
     add_rest(job, workspace, source == NF_CPU_FROM_EXPONENTIALS);
 }
 
-void nf_cpu_open_summing(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box)
+void nf_cpu_open_adding(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
+                        bool writes)
 {
-    open_from_x(job, workspace, &workspace->before, box, job->pass->steps_before, true);
+    open_from_x(job, workspace, &workspace->before, box, job->pass->steps_before, writes);
     nf_cpu_chain_add_array(&workspace->before, NF_OP_ADD, workspace->held, NF_CPU_PER_VALUE);
     nf_cpu_chain_add_array(&workspace->before, NF_OP_STORE, workspace->held, NF_CPU_PER_VALUE);
+}
 
+void nf_cpu_open_summing(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box)
+{
+    nf_cpu_open_adding(job, workspace, box, true);
     nf_cpu_box groups = *box;
     groups.size[NF_R0] = 1;
     nf_cpu_chain_open(&workspace->after, job->kernels, &groups);

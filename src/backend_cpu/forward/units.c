@@ -80,6 +80,41 @@ static bool sweeps_twice(enum nf_statistic statistic)
            statistic == NF_STAT_LOGSUMEXP;
 }
 
+/* Whether to add up each row as it leaves the steps. A panel of wide columns would not fit L1. The
+ * order of additions is the sweep's. */
+static bool adds_rows(const reader *r)
+{
+    enum { WIDE_ROW = 256, FEW_ROWS = 8 };
+    const nf_pass *pass = r->job->pass;
+    return (pass->statistic == NF_STAT_SUM || pass->statistic == NF_STAT_MEAN) &&
+           pass->steps_before > 0 && r->job->plan.geometry == NF_GEOMETRY_COLUMNS &&
+           r->unit->width * r->job->plan.fold >= WIDE_ROW && r->job->plan.length > FEW_ROWS;
+}
+
+static void open_chain(reader *r)
+{
+    if (r->chain_is_open)
+        return;
+    (adds_rows(r) ? nf_cpu_open_adding : nf_cpu_open_before)(r->job, r->workspace, &r->unit->box,
+                                                             !nf_pass_applies(r->job->pass));
+    nf_cpu_prefetch_onward(r->job, &r->workspace->before);
+    r->chain_is_open = true;
+}
+
+static void add_rows(reader *r, int64_t position, int64_t rows, int64_t width,
+                     const nf_cpu_summaries *summaries)
+{
+    float *sums = r->workspace->held;
+    open_chain(r);
+    memset(sums, 0, (size_t)width * sizeof *sums);
+    for (int64_t row = 0; row < rows; row++)
+        nf_cpu_chain_run(&r->workspace->before, position + row * width, width);
+    const nf_cpu_panel panel = {(const char *)sums, NF_F32, 1, (int)width, .by_column = true};
+    r->job->kernels->summarize(r->job->pass->statistic, &panel, summaries);
+    for (int64_t i = 0; i < width; i++)
+        summaries->count[i] = (double)rows;
+}
+
 static void summarize_panel(reader *r, int64_t position, int64_t rows, int64_t width,
                             const nf_cpu_summaries *summaries)
 {
@@ -92,11 +127,7 @@ static void summarize_panel(reader *r, int64_t position, int64_t rows, int64_t w
             panel.ahead = panel.by_column || sweeps_twice(pass->statistic) ? rows * panel.pitch
                                                                            : NF_CPU_PREFETCH_BYTES;
     } else {
-        if (!r->chain_is_open) {
-            nf_cpu_open_before(job, r->workspace, &r->unit->box, !nf_pass_applies(pass));
-            nf_cpu_prefetch_onward(job, &r->workspace->before);
-            r->chain_is_open = true;
-        }
+        open_chain(r);
         nf_cpu_chain_run(&r->workspace->before, position, rows * width);
         panel.data = (const char *)r->workspace->held;
         panel.dtype = NF_F32;
@@ -113,7 +144,8 @@ static void summarize_columns(reader *r, nf_cpu_range piece, const nf_cpu_summar
     for (int64_t at = piece.begin; at < piece.end;) {
         const int64_t fold = min_i64(job->plan.fold, piece.end - at), width = fold * r->unit->width;
         const int64_t rows = min_i64(NF_CPU_COLUMN_LENGTH, (piece.end - at) / fold);
-        summarize_panel(r, at * r->unit->width, rows, width, at == piece.begin ? columns : &latest);
+        (adds_rows(r) ? add_rows : summarize_panel)(r, at * r->unit->width, rows, width,
+                                                    at == piece.begin ? columns : &latest);
         if (at != piece.begin)
             job->kernels->merge(job->pass->statistic, columns, &latest, 1, width);
         at += rows * fold;
