@@ -15,7 +15,7 @@ enum {
     NARROW_STRIP = 256, /* columns, where too few rows leave only strips to share among threads */
     ENOUGH_STRIPS = 8,
 
-    BAND_VALUES = 4096,            /* of x and dy in f32, two thirds of L1 */
+    BAND_VALUES = 16384,           /* a band that fits L1 loses more by its setup than it gains */
     CACHED_BAND_BYTES = 384 << 10, /* two bands and what is held of one fit L2 */
     PIECE_VALUES = 16384,
     PIECE_ROWS = 512, /* of columns: added in sequence, and enough to keep scratch near 1% of x */
@@ -25,6 +25,9 @@ enum {
     MOST_TERMS = 128,
     ENOUGH_TASKS = 32
 };
+
+_Static_assert(BAND_VALUES / 4 <= NF_CPU_LONGEST_TILE,
+               "a stage has a float for each vector of a band");
 
 /* Multiplies the extents of `axes`, innermost first, until they span about `values`. */
 static void grow(const nf_cpu_box *whole, int64_t *extent, unsigned axes, int64_t values)
