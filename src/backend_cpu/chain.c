@@ -14,6 +14,7 @@ const enum nf_pass_axis nf_cpu_innermost_first[][NF_PASS_AXES] = {
     [NF_GEOMETRY_ROWS] = {NF_R1, NF_R0, NF_K2, NF_K1, NF_K0},
     [NF_GEOMETRY_COLUMNS] = {NF_R1, NF_K2, NF_R0, NF_K1, NF_K0},
     [NF_GEOMETRY_WINDOWS] = {NF_K1, NF_R1, NF_R0, NF_K2, NF_K0},
+    [NF_CPU_JOINED_COLUMNS] = {NF_R1, NF_K2, NF_K1, NF_R0, NF_K0},
 };
 
 static void list_axes(const nf_cpu_box *box, nf_cpu_axes *axes)

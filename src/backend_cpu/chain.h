@@ -25,6 +25,9 @@ typedef struct nf_cpu_box {
     int64_t start[NF_PASS_AXES], size[NF_PASS_AXES];
 } nf_cpu_box;
 
+/* Columns whose rows span K1 as well as K2: [K0][R0][K1][K2]. Only running sums go that way. */
+#define NF_CPU_JOINED_COLUMNS ((enum nf_geometry)(NF_GEOMETRY_WINDOWS + 1))
+
 /* That order, by geometry. In windows the channels are innermost; planes are visited as rows. */
 extern const enum nf_pass_axis nf_cpu_innermost_first[][NF_PASS_AXES];
 

@@ -51,6 +51,11 @@ static const test_case table[] = {
     {"floating_mask_gets_zeros", .x = {SHAPE(5, 333)},
      CHAIN(LAYER_NORM(LAST), KEEP_AS(0), WITH(LOAD, FULL, KINKS), KEEP_AS(1), WITH_KEPT(LOAD, 0), OP(WHERE, .step.kept = {2}))},
 
+    /* A norm's input that is returned too */
+    {"returned_input_of_long_rows", .x = {SHAPE(5, 333)}, CHAIN(WITH(STORE, FULL), LAYER_NORM(LAST))},
+    {"returned_input_of_short_rows", .x = {SHAPE(37, 64)}, CHAIN(WITH(STORE, FULL), RMS_NORM(LAST))},
+    {"returned_input_of_columns", .x = {SHAPE(2, 40, 9, 7), CHANNELS_LAST}, CHAIN(WITH(STORE, FULL), GROUP_NORM(4), OP(SILU))},
+
     /* dx over another gradient */
     {"dx_over_dy_without_steps", .x = {SHAPE(77), NAMED_G}, .y = {NAMED_G}},
     {"dx_over_dy_with_an_operand", .x = {SHAPE(7, 33), NAMED_G}, .y = {NAMED_G}, CHAIN(WITH(MUL, ALONG(LAST)), OP(SILU))},

@@ -54,6 +54,17 @@ static void huge_constant_group_is_like_any_other(const void *geometry)
     }
 }
 
+/* Wide columns, and narrow ones that an operand keeps apart, may be summed without being held. */
+static void mean_of_huge_values_after_steps_is_finite(void)
+{
+    static const ref_shape shapes[] = {SIZES(5, 1, 1500), SIZES(600, 1, 300), SIZES(9, 50, 24)};
+    for (size_t i = 0; i < COUNT(shapes); i++) {
+        check_case(&(test_case){
+            .x = {.shape = shapes[i], .data = NUMBERS(3e38, 1, 2e38, 3e38)},
+            CHAIN(WITH(MUL, ALONG(LAST), .data = NUMBERS(1, 0.5)), OP(MEAN, OVER(AXIS(0))))});
+    }
+}
+
 static void make_each_channel_constant(ref_array *x)
 {
     for (int64_t i = 0; i < ref_count(&x->shape); i++)
@@ -131,6 +142,16 @@ static void bits_are_the_same_on_each_run_and_thread_count(const void *geometry)
             draft_statistic(&d, REF_LOGSUMEXP);
             check_repeatable(&d.c);
         }
+    }
+}
+
+/* With more threads the strips are narrower, and may be summed in another way. */
+static void sums_of_columns_are_the_same_in_any_strips(void)
+{
+    static const ref_shape shapes[] = {SIZES(600, 1, 512), SIZES(30, 200, 24)};
+    for (size_t i = 0; i < COUNT(shapes); i++) {
+        check_repeatable(&(test_case){.x = {.shape = shapes[i]},
+                                      CHAIN(WITH(MUL, ALONG(LAST)), OP(MEAN, OVER(AXIS(0))))});
     }
 }
 
@@ -263,6 +284,7 @@ static void special_steps_are_the_same_in_any_batch(void)
         {.x = {SHAPE(1, 9, 4, 64)}, CHAIN(RMS_NORM(LAST), ROPE_AT(AXIS(1)))},
         {.x = {SHAPE(1, 9, 200)}, CHAIN(CAUSAL_MASK(-2, 0, -INFINITY), SAFE_SOFTMAX(LAST))},
         {.x = {SHAPE(1, 8, 9, 9), CHANNELS_LAST}, CHAIN(POOL(AVG_POOL, 2, .kernel = {3, 3}, .stride = {2, 2}))},
+        {.x = {SHAPE(1, 20, 24), .layout.order = "102"}, CHAIN(WITH(MUL, ALONG(LAST), .data = NUMBERS(0.3, 1.7), NO_GRADIENT), OP(MEAN, OVER(AXIS(1))))},
         {.x = {SHAPE(1, 500)}, CHAIN(LOSS(1, NO_REDUCTION, -100, .indices.data = NUMBERS(7)))},
         {.x = {SHAPE(1, 50257)}, CHAIN(LOSS(1, NO_REDUCTION, -100, .indices.data = NUMBERS(7)))},
         {.x = {SHAPE(1, 50257)}, CHAIN(LOSS(1, NO_REDUCTION, -100, .indices.data = NUMBERS(7), .step.a = 0.1f))},
@@ -334,6 +356,8 @@ void add_promises_tests(void)
     ADD_GEOMETRY_TEST(large_mean_costs_no_accuracy, is_centred, FULL_RUN);
     ADD_GEOMETRY_TEST(constant_group_gives_exactly_the_bias, is_centred, FULL_RUN);
     ADD_GEOMETRY_TEST(huge_constant_group_is_like_any_other, is_centred, FULL_RUN);
+    if (target.device.backend == NF_BACKEND_CPU)
+        ADD_TEST(mean_of_huge_values_after_steps_is_finite, QUICK);
     ADD_TEST(constant_channels_give_exactly_zero, QUICK);
     ADD_GEOMETRY_TEST(outlier_costs_no_accuracy, NULL, FULL_RUN);
     ADD_TEST(outlier_among_four_million_costs_no_accuracy, FULL_RUN);
@@ -342,6 +366,7 @@ void add_promises_tests(void)
     ADD_GEOMETRY_TEST(bits_are_the_same_at_any_alignment, NULL, FULL_RUN);
     ADD_GEOMETRY_TEST(bits_of_a_layer_are_the_same_at_any_alignment, is_layer, FULL_RUN);
     ADD_GEOMETRY_TEST(bits_are_the_same_in_any_batch, is_per_sample, FULL_RUN);
+    ADD_TEST(sums_of_columns_are_the_same_in_any_strips, FULL_RUN);
     ADD_TEST(special_steps_are_the_same_in_any_batch, FULL_RUN);
     ADD_TEST(row_of_4096_is_the_same_in_a_batch_of_256, FULL_RUN);
     if (target.device.backend == NF_BACKEND_CPU) {

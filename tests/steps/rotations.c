@@ -42,6 +42,8 @@ static const test_case table[] = {
     {"rank_8", .x = {SHAPE(2, 3, 2, 2, 3, 2, 2, 4)}, CHAIN(ROPE_AT(AXIS(0) | AXIS(2) | AXIS(4) | AXIS(6)))},
     {"no_tokens", .x = {SHAPE(2, 0, 3, 8)}, CHAIN(ROPE_AT(TOKENS))},
 
+    {"from_a_qkv_buffer_into_a_cache", .x = {SHAPE(2, 5, 3, 80), .layout.gap[2] = 4},
+     .y.layout = {"0213", .gap[1] = 11, .shift = 3}, CHAIN(ROPE_AT(AXIS(0) | TOKENS, .operand.dtype = NF_F32, .bias.dtype = NF_F32))},
     {"in_place", .x = {SHAPE(2, 5, 3, 64), .name = 'x'}, .y = {.name = 'x'}, ONE_PASS, CHAIN(ROPE_AT(TOKENS))},
     {"with_dx_over_dy", .x = {SHAPE(2, 5, 3, 64), .gradient.name = 'g'}, .y.gradient.name = 'g', CHAIN(ROPE(TOKENS))},
     {"with_dx_accumulated", .x = {SHAPE(2, 5, 3, 64), ACCUMULATED}, CHAIN(ROPE(TOKENS))},

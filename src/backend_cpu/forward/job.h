@@ -85,6 +85,20 @@ void nf_cpu_run_running_sums(const nf_cpu_job *job);
 void nf_cpu_run_merge(const nf_cpu_job *job);
 void nf_cpu_run_windows(const nf_cpu_job *job);
 
+/* Rows of a chain that adds: `count` of `width` values, `pitch` apart from `position` on. */
+typedef struct nf_cpu_rows {
+    int64_t position, pitch, count, width;
+} nf_cpu_rows;
+
+/* Leaves their sums in `held`. */
+void nf_cpu_add_rows(nf_cpu_workspace *workspace, nf_cpu_rows rows);
+
+/* Whether the pass is a mean, and some of those sums may not be finite. */
+bool nf_cpu_may_have_overflowed(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_t width);
+
+/* Adds them again in double, for the totals that are not finite. It overwrites `held`. */
+void nf_cpu_redo_overflowed_rows(nf_cpu_workspace *workspace, nf_cpu_rows rows, double *totals);
+
 /* Runs any method but the split one, slab by slab. */
 void nf_cpu_run_slabs(const nf_cpu_job *job);
 
@@ -120,7 +134,8 @@ void nf_cpu_open_before(const nf_cpu_job *job, nf_cpu_workspace *workspace, cons
 void nf_cpu_open_adding(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box,
                         bool writes);
 
-/* Opens both chains of running sums: `before` adds, and `after` starts from `held`. */
+/* Opens both chains of running sums: `before` adds, and `after` starts from `held`. For a mean it
+ * divides by the first of the workspace's scales. */
 void nf_cpu_open_summing(const nf_cpu_job *job, nf_cpu_workspace *workspace, const nf_cpu_box *box);
 
 /* Takes some groups of rows through the inner statistics, whose tables it fills, and on to `held`.

@@ -213,12 +213,29 @@ static void plan_units(const nf_pass *pass, int64_t cache_bytes, nf_cpu_plan *pl
     plan->threads = (int)min_i64(plan->threads, plan->units * plan->pieces);
 }
 
+bool nf_cpu_may_add_rows(const nf_pass *pass)
+{
+    bool is_mean = pass->statistic == NF_STAT_MEAN;
+    for (int i = 0; is_mean && i < pass->steps_before; i++)
+        is_mean = pass->steps[i].op != NF_OP_STORE;
+    return is_mean || pass->statistic == NF_STAT_SUM;
+}
+
+/* Whether narrow, short columns go on in memory along K1, from which only an operand parts them.
+ * K1 may be the batch, so they are no longer than running sums add in the order of a sweep. */
+static bool joins_columns(const nf_pass *pass)
+{
+    const int64_t *size = pass->size, *stride = pass->x.stride;
+    return size[NF_K2] < WIDE_ROW && size[NF_K1] * size[NF_K2] >= WIDE_ROW &&
+           size[NF_R0] <= NF_CPU_RUNNING_ROWS && stride[NF_K1] == size[NF_K2] * stride[NF_K2];
+}
+
 /* A transposed operand is better read in slabs. */
 static bool takes_running_sums(const nf_pass *pass, enum nf_geometry geometry)
 {
-    bool takes = pass->statistic == NF_STAT_SUM && geometry == NF_GEOMETRY_COLUMNS &&
+    bool takes = nf_cpu_may_add_rows(pass) && geometry == NF_GEOMETRY_COLUMNS &&
                  nf_pass_reduces(pass) && pass->y.data && pass->size[NF_R1] == 1 &&
-                 pass->size[NF_K2] >= WIDE_ROW &&
+                 (pass->size[NF_K2] >= WIDE_ROW || joins_columns(pass)) &&
                  pass->size[NF_R0] <= (pass->steps_before ? PIECE_MIN_ROWS : FEW_ROWS);
     for (const nf_view *view = pass->operands; takes && view < pass->operands + pass->operand_count;
          view++)
@@ -231,6 +248,14 @@ static void plan_running_sums(const nf_pass *pass, nf_cpu_plan *plan)
     plan->method = NF_CPU_RUNNING_SUMS;
     plan->slabs.read = plan->slabs.written = 0;
     cut_columns(pass, BAND_BYTES / sizeof(float), plan);
+    if (joins_columns(pass)) {
+        const int64_t rows = divide_up(pass->size[NF_K1], plan->threads);
+        plan->geometry = NF_CPU_JOINED_COLUMNS;
+        plan->strip =
+            min_i64(rows, BAND_BYTES / sizeof(float) / pass->size[NF_K2]) * pass->size[NF_K2];
+        plan->strips = divide_up(pass->size[NF_K1] * pass->size[NF_K2], plan->strip);
+        plan->units = pass->size[NF_K0] * plan->strips;
+    }
     plan->threads = (int)min_i64(plan->threads, plan->units);
 }
 

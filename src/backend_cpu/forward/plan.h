@@ -15,6 +15,9 @@ enum { NF_CPU_CORE_CACHE_BYTES = 2 << 20 };
 /* A smaller pass is in L1, and has no time to look for transposed tensors. */
 enum { NF_CPU_FEWEST_IN_SLABS = 6144 };
 
+/* Running sums add this many rows in sequence, and then the sums of such runs. */
+enum { NF_CPU_RUNNING_ROWS = 32 };
+
 enum nf_cpu_method {
     NF_CPU_POINTWISE,
     NF_CPU_BANDS,        /* short rows, a few at a time, held in cache with their steps applied */
@@ -83,6 +86,10 @@ static inline nf_cpu_team nf_cpu_team_of(const nf_cpu_plan *plan)
 void nf_cpu_plan_pass(const nf_pass *pass, int threads, int64_t cache_bytes, nf_cpu_plan *plan);
 void nf_cpu_place_slots(const nf_pass *pass, nf_cpu_plan *plan);
 void nf_cpu_describe_plan(const nf_pass *pass, const nf_cpu_plan *plan, nf_text *text);
+
+/* Whether the statistic can be added up row by row, with no values held. A mean that overflows goes
+ * over its rows again, so nothing may have been stored over them. */
+bool nf_cpu_may_add_rows(const nf_pass *pass);
 
 /* The plan's scratch_bytes, without planning a pass whose method can't need any. */
 size_t nf_cpu_pass_scratch(const nf_pass *pass, int threads, int64_t cache_bytes);

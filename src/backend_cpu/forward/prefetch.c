@@ -51,6 +51,8 @@ void nf_cpu_prefetch_onward(const nf_cpu_job *job, nf_cpu_chain *chain)
     if (box->geometry == NF_GEOMETRY_COLUMNS)
         nf_cpu_prefetch_along(job, chain, NF_R0,
                               divide_up(values, box->size[NF_K2] * box->size[NF_R1]));
+    else if (box->geometry == NF_CPU_JOINED_COLUMNS)
+        nf_cpu_prefetch_along(job, chain, NF_R0, 1);
     else
         nf_cpu_prefetch_along(job, chain, NF_R1, values);
 }

@@ -272,6 +272,9 @@ void nf_cpu_open_summing(const nf_cpu_job *job, nf_cpu_workspace *workspace, con
     groups.size[NF_R0] = 1;
     nf_cpu_chain_open(&workspace->after, job->kernels, &groups);
     nf_cpu_chain_add_array(&workspace->after, NF_OP_LOAD, workspace->held, NF_CPU_PER_VALUE);
+    const nf_view divisor = {nf_cpu_coefficient_table(workspace, 0).scale, .dtype = NF_F32};
+    if (job->pass->statistic == NF_STAT_MEAN)
+        nf_cpu_chain_add(&workspace->after, NF_OP_DIV, &divisor, 0, 0);
     add_rest(job, workspace, false);
 }
 

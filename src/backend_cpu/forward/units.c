@@ -86,8 +86,8 @@ static bool adds_rows(const reader *r)
 {
     enum { WIDE_ROW = 256, FEW_ROWS = 8 };
     const nf_pass *pass = r->job->pass;
-    return (pass->statistic == NF_STAT_SUM || pass->statistic == NF_STAT_MEAN) &&
-           pass->steps_before > 0 && r->job->plan.geometry == NF_GEOMETRY_COLUMNS &&
+    return nf_cpu_may_add_rows(pass) && pass->steps_before > 0 &&
+           r->job->plan.geometry == NF_GEOMETRY_COLUMNS &&
            r->unit->width * r->job->plan.fold >= WIDE_ROW && r->job->plan.length > FEW_ROWS;
 }
 
@@ -104,15 +104,16 @@ static void open_chain(reader *r)
 static void add_rows(reader *r, int64_t position, int64_t rows, int64_t width,
                      const nf_cpu_summaries *summaries)
 {
-    float *sums = r->workspace->held;
+    const nf_cpu_rows all = {position, width, rows, width};
+    const nf_cpu_panel sums = {(const char *)r->workspace->held, NF_F32, 1, (int)width,
+                               .by_column = true};
     open_chain(r);
-    memset(sums, 0, (size_t)width * sizeof *sums);
-    for (int64_t row = 0; row < rows; row++)
-        nf_cpu_chain_run(&r->workspace->before, position + row * width, width);
-    const nf_cpu_panel panel = {(const char *)sums, NF_F32, 1, (int)width, .by_column = true};
-    r->job->kernels->summarize(r->job->pass->statistic, &panel, summaries);
+    nf_cpu_add_rows(r->workspace, all);
+    r->job->kernels->summarize(NF_STAT_SUM, &sums, summaries);
     for (int64_t i = 0; i < width; i++)
         summaries->count[i] = (double)rows;
+    if (nf_cpu_may_have_overflowed(r->job, r->workspace, width))
+        nf_cpu_redo_overflowed_rows(r->workspace, all, summaries->total);
 }
 
 static void summarize_panel(reader *r, int64_t position, int64_t rows, int64_t width,
