@@ -190,6 +190,7 @@ static const nf_pass *plan_pass(const nf_queue *queue, const nf_pass *pass, nf_p
     }
     nf_cpu_plan_pass(pass, threads_of(queue), device_of(queue)->cache_bytes, plan);
     plan->rotates = rotates;
+    plan->streams &= !(rotates && nf_cpu_is_lone_rotation(pass, &pass->x, &pass->y));
     return pass;
 }
 
@@ -258,6 +259,8 @@ static const nf_backward_pass *plan_backward(const nf_queue *queue, const nf_bac
     }
     nf_cpu_plan_backward(pass, threads_of(queue), device_of(queue)->cache_bytes, plan);
     plan->rotates = plan->statistic_plan.rotates = rotates;
+    plan->streams &=
+        !(rotates && nf_cpu_is_lone_rotation(&pass->forward, &pass->forward.y, &pass->dx.view));
     return pass;
 }
 

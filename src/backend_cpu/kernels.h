@@ -24,7 +24,7 @@ enum {
  * the cache. LOW_EXP is a faster EXP for values that are not positive, as in softmax. */
 enum { NF_CPU_OP_NORMALIZE = NF_OP_COUNT, NF_CPU_OP_LOW_EXP, NF_CPU_OP_STREAM };
 
-/* Masks and dropout have no use for an operand of 16-bit elements, so they save the code for it. */
+/* Forward, masks and dropout have no use for an operand of 16-bit elements, which saves code. */
 #define NF_CPU_TAKES_ONLY_F32(op) ((int)(op) >= NF_OP_FILL_WHERE && (int)(op) <= NF_OP_MISS)
 
 /* An instruction's operand is NF_CPU_SCALAR, which is `b`, or an array of a floating dtype. Or it

@@ -28,7 +28,7 @@ void nf_cpu_rotate(const nf_cpu_kernels *kernels, const nf_pass *pass, const nf_
                    bool backwards);
 
 /* A rotation is *lone* if the pass has no other step, and whole rows can go straight from one view
- * to the other, without a program on either side. */
+ * to the other, without a program on either side. Its stores go through the cache. */
 bool nf_cpu_is_lone_rotation(const nf_pass *pass, const nf_view *from, const nf_view *to);
 
 /* Runs such a pass on some rows, from its x to its y. */

@@ -101,4 +101,10 @@ static inline int64_t read_index(const void *from, nf_dtype dtype)
     return dtype == NF_I32 ? *(const int32_t *)from : *(const int64_t *)from;
 }
 
+/* Which of two NaNs an addition keeps depends on the loop that made it. */
+static inline float with_plain_nan(float sum)
+{
+    return isnan(sum) ? NAN : sum;
+}
+
 #endif

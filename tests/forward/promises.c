@@ -145,12 +145,21 @@ static void bits_are_the_same_on_each_run_and_thread_count(const void *geometry)
     }
 }
 
+/* Infinities make a NaN of one sign, which then meets one of the other. */
+static void put_two_nans_in_a_column(ref_array *x)
+{
+    const int64_t row = ref_count(&x->shape) / x->shape.size[0];
+    x->value[0] = INFINITY;
+    x->value[row] = -INFINITY;
+    x->value[2 * row] = NAN;
+}
+
 /* With more threads the strips are narrower, and may be summed in another way. */
 static void sums_of_columns_are_the_same_in_any_strips(void)
 {
-    static const ref_shape shapes[] = {SIZES(600, 1, 512), SIZES(30, 200, 24)};
+    static const ref_shape shapes[] = {SIZES(600, 1, 256), SIZES(30, 200, 24)};
     for (size_t i = 0; i < COUNT(shapes); i++) {
-        check_repeatable(&(test_case){.x = {.shape = shapes[i]},
+        check_repeatable(&(test_case){.x = {.shape = shapes[i], .edit = put_two_nans_in_a_column},
                                       CHAIN(WITH(MUL, ALONG(LAST)), OP(MEAN, OVER(AXIS(0))))});
     }
 }

@@ -262,7 +262,8 @@ static bool comes_from_afar(const nf_cpu_visitor *visitor, int role)
 }
 
 /* Memory stays busy if the next band arrives during all the work on this one: x during the first
- * visit, and the rest during the second. The first also asks for this band's dx. */
+ * visit, and the rest during the second. The first also asks for this band's dx. If it takes only
+ * one value of each group, the second asks for everything. */
 void nf_cpu_add_lookouts(const nf_cpu_visitor *visitor, nf_cpu_visit *visit)
 {
     const nf_cpu_backward_plan *plan = &visitor->job->plan;

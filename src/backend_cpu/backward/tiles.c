@@ -12,7 +12,7 @@ static bool has_short_rows(const nf_cpu_backward_job *job)
     const nf_cpu_box *whole = &job->plan.whole;
     return whole->geometry == NF_GEOMETRY_ROWS &&
            whole->size[NF_R1] % job->base.kernels->lanes == 0 &&
-           values_along(whole->size, NF_CPU_REDUCED) < NF_CPU_LONG_RUN;
+           values_along(whole->size, NF_CPU_REDUCED) < job->plan.long_run;
 }
 
 static float *next_stage(nf_cpu_visitor *visitor)

@@ -93,8 +93,8 @@ typedef struct nf_cpu_rows {
 /* Leaves their sums in `held`. */
 void nf_cpu_add_rows(nf_cpu_workspace *workspace, nf_cpu_rows rows);
 
-/* Whether the pass is a mean, and some of those sums may not be finite. */
-bool nf_cpu_may_have_overflowed(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_t width);
+/* A quick test of those sums, which may also say no to huge ones. */
+bool nf_cpu_are_sums_finite(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_t width);
 
 /* Adds them again in double, for the totals that are not finite. It overwrites `held`. */
 void nf_cpu_redo_overflowed_rows(nf_cpu_workspace *workspace, nf_cpu_rows rows, double *totals);

@@ -38,14 +38,12 @@ void nf_cpu_redo_overflowed_rows(nf_cpu_workspace *workspace, nf_cpu_rows rows, 
     }
 }
 
-bool nf_cpu_may_have_overflowed(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_t width)
+bool nf_cpu_are_sums_finite(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_t width)
 {
     double count, center, total;
     const nf_cpu_panel sums = {(const char *)workspace->held, NF_F32, 1, .width = (int)width};
-    if (job->pass->statistic != NF_STAT_MEAN)
-        return false;
     job->kernels->summarize(NF_STAT_SUM, &sums, &(nf_cpu_summaries){&count, &center, &total});
-    return !isfinite(total);
+    return isfinite(total);
 }
 
 /* Turns the sums in `held` into means. */
@@ -81,9 +79,14 @@ static void sum_strip(const nf_cpu_job *job, nf_cpu_workspace *workspace, int64_
         if (first > 0)
             add_to(sums, earlier, count);
     }
-    const bool mends = nf_cpu_may_have_overflowed(job, workspace, count);
-    if (mends)
+    /* Joined columns must give the bits of the other methods. */
+    const bool is_mean = job->pass->statistic == NF_STAT_MEAN;
+    const bool mends = (is_mean || job->plan.geometry == NF_CPU_JOINED_COLUMNS) &&
+                       !nf_cpu_are_sums_finite(job, workspace, count);
+    if (mends && is_mean)
         mend_means(workspace, all);
+    for (int64_t i = 0; mends && i < count; i++)
+        sums[i] = with_plain_nan(sums[i]);
     *nf_cpu_coefficient_table(workspace, 0).scale = mends ? 1 : (float)all.count;
 }
 

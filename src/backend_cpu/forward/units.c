@@ -112,7 +112,8 @@ static void add_rows(reader *r, int64_t position, int64_t rows, int64_t width,
     r->job->kernels->summarize(NF_STAT_SUM, &sums, summaries);
     for (int64_t i = 0; i < width; i++)
         summaries->count[i] = (double)rows;
-    if (nf_cpu_may_have_overflowed(r->job, r->workspace, width))
+    if (r->job->pass->statistic == NF_STAT_MEAN &&
+        !nf_cpu_are_sums_finite(r->job, r->workspace, width))
         nf_cpu_redo_overflowed_rows(r->workspace, all, summaries->total);
 }
 

@@ -304,8 +304,10 @@ static void finish_exponentials(enum nf_statistic statistic, float eps, nf_cpu_s
 static void finish_reduction(enum nf_statistic statistic, nf_cpu_summaries s, int64_t groups,
                              float *restrict result)
 {
-    for (int64_t i = 0; i < groups; i++)
+    for (int64_t i = 0; i < groups; i++) {
         result[i] = (float)(statistic == NF_STAT_MEAN ? s.total[i] / s.count[i] : s.total[i]);
+        result[i] = with_plain_nan(result[i]);
+    }
 }
 
 static void finish_variance(float correction, nf_cpu_summaries s, int64_t groups,
