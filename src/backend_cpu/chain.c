@@ -7,7 +7,8 @@ enum {
     /* Below these lengths, a span for each run costs more than going through a stage. */
     MIN_DENSE_RUN = 128,
     MIN_BROADCAST_RUN = 256,
-    MIN_UNREPEATED_RUN = 512
+    MIN_UNREPEATED_RUN = 512,
+    MIN_MAPPED_RUN = 512 /* a step on one value takes about as long as on half as many */
 };
 
 const enum nf_pass_axis nf_cpu_innermost_first[][NF_PASS_AXES] = {
@@ -129,7 +130,6 @@ static bool find_pattern(nf_cpu_cursor *cursor)
         lines *= 2;
     cursor->period = lines <= NF_CPU_MAX_PERIOD ? lines : period;
     cursor->staged_offset = INT64_MIN;
-    cursor->map = NULL;
     cursor->pattern = *walk;
     cursor->pattern.rank = axis + 1;
     walk->rank -= axis;
@@ -231,6 +231,7 @@ static inline void bind(nf_cpu_chain *chain, nf_cpu_cursor *cursor, int op, floa
     int kind = (int)walk->dtype;
     chain->cursor_count++;
     cursor->local = local;
+    cursor->map = NULL;
     cursor->access = NF_CPU_DIRECT;
     if (walk->rank > 1 || !walk_is_dense(walk) || !suits(op, walk->dtype)) {
         cursor->access = choose_access(chain, cursor, op);
@@ -284,6 +285,12 @@ bool nf_cpu_chain_add_mapped(nf_cpu_chain *chain, int op, const nf_view *view,
     nf_cpu_cursor *cursor = next_cursor(chain);
     open_view(&cursor->walk, view, &chain->box, &chain->axes);
     cursor->local = false;
+    if (cursor->walk.stride[0] == 0 && cursor->walk.size[0] >= MIN_MAPPED_RUN &&
+        map->op < NF_OP_FIRST_BINARY) {
+        bind(chain, cursor, op, 0, false);
+        cursor->map = map;
+        return true;
+    }
     if (cursor->walk.rank == 1)
         return false;
     const enum nf_cpu_access access = choose_access(chain, cursor, op);
@@ -338,6 +345,7 @@ void nf_cpu_chain_add_prefetch(nf_cpu_chain *chain, const nf_view *view, int64_t
     chain->cursor_count++;
     cursor->local = false;
     cursor->access = NF_CPU_DIRECT;
+    cursor->map = NULL;
     narrow_row(chain, cursor);
     nf_cpu_prefetch *prefetch = &chain->program->prefetches[chain->program->prefetch_count++];
     *prefetch = (nf_cpu_prefetch){{.kind = (int)view->dtype}, ahead};

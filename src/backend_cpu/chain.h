@@ -83,7 +83,8 @@ typedef struct nf_cpu_cursor {
     int64_t taken;       /* BY_VECTOR: floats of the stage that earlier spans have used */
     nf_cpu_walk pattern; /* PERIODIC: one period, from the walk's offset */
     int64_t period, staged_offset;
-    const nf_pass_step *map; /* PERIODIC: a step to apply to the stage, or NULL */
+    const nf_pass_step
+        *map; /* PERIODIC, BROADCAST: a step to apply to the stage or scalar, or NULL */
 } nf_cpu_cursor;
 
 /* A *series* is equal spans between which every operand moves by a fixed step, as it does from
@@ -94,6 +95,7 @@ typedef struct nf_cpu_series {
         nf_cpu_instruction *instruction;
         int64_t step; /* bytes */
         nf_dtype dtype;
+        const nf_pass_step *map;
     } movers[NF_CPU_MAX_CURSORS]; /* arrays at the front, and scalars at the back */
 } nf_cpu_series;
 
@@ -141,8 +143,8 @@ void nf_cpu_chain_open(nf_cpu_chain *chain, const nf_cpu_kernels *kernels, const
 void nf_cpu_chain_add(nf_cpu_chain *chain, int op, const nf_view *view, float a, float b);
 
 /* Adds an instruction whose operand is a unary step's result on the view, if the view is a short
- * pattern: that step then runs once, on the stage. Otherwise adds nothing, and says so. A binary
- * step stands for its result on 1 and the view. */
+ * pattern or has long runs of one value: that step then runs once, on the stage or for each run.
+ * Otherwise adds nothing, and says so. A binary step stands for its result on 1 and the view. */
 bool nf_cpu_chain_add_mapped(nf_cpu_chain *chain, int op, const nf_view *view,
                              const nf_pass_step *map);
 

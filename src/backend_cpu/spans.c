@@ -22,6 +22,14 @@ __attribute__((noinline)) void nf_cpu_map_stage(const nf_cpu_kernels *kernels,
     kernels->execute(&program, 0, count, false);
 }
 
+static inline void read_scalar(const nf_cpu_chain *chain, nf_cpu_instruction *instruction,
+                               nf_dtype dtype, const nf_pass_step *map)
+{
+    instruction->b = nf_cpu_read_scalar(chain->kernels, instruction->data, dtype);
+    if (map)
+        nf_cpu_map_stage(chain->kernels, map, &instruction->b, 1);
+}
+
 static float *stage_pattern(const nf_cpu_chain *chain, nf_cpu_cursor *cursor)
 {
     const nf_cpu_walk *walk = &cursor->walk;
@@ -74,7 +82,7 @@ static void feed(const nf_cpu_chain *chain, nf_cpu_cursor *cursor, int64_t span)
     else
         instruction->data = (char *)cursor->stage;
     if (cursor->access == NF_CPU_BROADCAST)
-        instruction->b = nf_cpu_read_scalar(chain->kernels, instruction->data, walk->dtype);
+        read_scalar(chain, instruction, walk->dtype, cursor->map);
     if (cursor->access == NF_CPU_GATHERED)
         chain->kernels->gather(walk, cursor->stage, span);
     else if (cursor->access == NF_CPU_BY_VECTOR)
@@ -141,7 +149,7 @@ static void list_movers(const nf_cpu_chain *chain, int64_t span, nf_cpu_series *
     for (int i = 0; i < chain->cursor_count; i++) {
         const nf_cpu_cursor *cursor = &chain->cursors[i];
         const struct nf_cpu_mover mover = {cursor->instruction, step_of(chain, cursor, span),
-                                           cursor->walk.dtype};
+                                           cursor->walk.dtype, cursor->map};
         if (mover.step != 0 && cursor->access == NF_CPU_BROADCAST)
             series->movers[NF_CPU_MAX_CURSORS - ++scalars] = mover;
         else if (mover.step != 0)
@@ -159,7 +167,7 @@ static inline void step_in_series(const nf_cpu_chain *chain, const nf_cpu_series
     end = series->movers + NF_CPU_MAX_CURSORS;
     for (m = end - series->scalar_count; m < end; m++) {
         m->instruction->data += m->step;
-        m->instruction->b = nf_cpu_read_scalar(chain->kernels, m->instruction->data, m->dtype);
+        read_scalar(chain, m->instruction, m->dtype, m->map);
     }
 }
 
@@ -261,7 +269,7 @@ static void feed_row(const nf_cpu_chain *chain, int64_t row)
         char *data = walk->origin + (cursor->local ? 0 : row * step);
         cursor->instruction->data = data;
         if (cursor->access == NF_CPU_BROADCAST)
-            cursor->instruction->b = nf_cpu_read_scalar(chain->kernels, data, walk->dtype);
+            read_scalar(chain, cursor->instruction, walk->dtype, cursor->map);
     }
 }
 
