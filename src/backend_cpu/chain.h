@@ -83,8 +83,7 @@ typedef struct nf_cpu_cursor {
     int64_t taken;       /* BY_VECTOR: floats of the stage that earlier spans have used */
     nf_cpu_walk pattern; /* PERIODIC: one period, from the walk's offset */
     int64_t period, staged_offset;
-    const nf_pass_step
-        *map; /* PERIODIC, BROADCAST: a step to apply to the stage or scalar, or NULL */
+    const nf_pass_step *map; /* PERIODIC, BROADCAST: a step to apply to the operand, or NULL */
 } nf_cpu_cursor;
 
 /* A *series* is equal spans between which every operand moves by a fixed step, as it does from

@@ -10,7 +10,6 @@ enum {
     LONGEST_STAGED_TILE = NF_CPU_PANEL_GROUPS,
     /* Rows that are not whole vectors would stage their tables value by value, which costs more
        than a tail. */
-    WIDEST_VECTOR = 16,
     LONG_ODD_RUN = NF_CPU_TAPE_LENGTH,
     NARROW_STRIP = 256, /* columns, where too few rows leave only strips to share among threads */
     ENOUGH_STRIPS = 8,
@@ -147,7 +146,7 @@ static void cut(const nf_backward_pass *backward, nf_cpu_backward_plan *plan)
     for (int axis = 0; axis < NF_PASS_AXES; axis++)
         plan->tile[axis] = 1;
     plan->long_run =
-        !columns && whole->size[NF_R1] % WIDEST_VECTOR ? LONG_ODD_RUN : NF_CPU_LONG_RUN;
+        !columns && whole->size[NF_R1] % NF_CPU_WIDEST_VECTOR ? LONG_ODD_RUN : NF_CPU_LONG_RUN;
     if (columns)
         cut_column_tiles(whole, has_upright_view(backward), plan->tile);
     else

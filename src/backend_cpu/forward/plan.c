@@ -9,13 +9,10 @@ enum {
     BAND_BYTES = 24576,    /* half of L1 or a little more */
     LONGEST_BAND = 32768,  /* a held row of f32 and its weights still fit in L2 */
     ROW_PIECE = 16384,     /* so that the last piece, up to twice this, can be held too */
-    WIDEST_VECTOR = 16,    /* floats */
     NARROWEST_STRIP = 64,  /* columns that fill the accumulators of a sweep */
     FOLDED_MIN_ROWS = 256, /* fewer don't pay for merging the folded columns */
 
-    /* Running sums pay for a call on each row of this many columns, and beat a sweep of x itself
-     * on up to this many rows. */
-    WIDE_ROW = 256,
+    /* Running sums beat a sweep of x itself on up to this many rows. */
     FEW_ROWS = 16,
 
     TINY_UNIT = 192, /* values that take as long to gather and scatter as a unit to set up */
@@ -36,7 +33,8 @@ enum {
 
 _Static_assert(2 * LONGEST_BAND <= NF_CPU_HELD_VALUES && 2 * ROW_PIECE <= NF_CPU_HELD_VALUES,
                "rows and their pieces can be held");
-_Static_assert(NARROWEST_STRIP *WIDEST_VECTOR <= NF_CPU_PANEL_GROUPS, "folded rows fit a panel");
+_Static_assert(NARROWEST_STRIP *NF_CPU_WIDEST_VECTOR <= NF_CPU_PANEL_GROUPS,
+               "folded rows fit a panel");
 
 static int64_t round_up(int64_t value, int64_t multiple)
 {
@@ -100,7 +98,8 @@ static void plan_bands(const nf_pass *pass, nf_cpu_plan *plan)
     const int64_t values = BAND_BYTES / element_bytes(keeps_floats ? NF_F32 : pass->x.dtype);
     const int64_t band = min_i64(values / nf_pass_group_length(pass), NF_CPU_PANEL_GROUPS);
     plan->method = NF_CPU_BANDS;
-    plan->band = band > WIDEST_VECTOR ? band - band % WIDEST_VECTOR : max_i64(band, 1);
+    plan->band =
+        band > NF_CPU_WIDEST_VECTOR ? band - band % NF_CPU_WIDEST_VECTOR : max_i64(band, 1);
     plan->threads = (int)min_i64(plan->threads, nf_pass_groups(pass));
     if (pass->slot_count || pass->spreads)
         nf_cpu_place_slots(pass, plan);
@@ -143,7 +142,8 @@ static void cut_columns(const nf_pass *pass, int64_t most_columns, nf_cpu_plan *
 {
     const int64_t groups = pass->size[NF_K2], width = pass->size[NF_R1], columns = groups * width;
     plan->length = pass->size[NF_R0];
-    plan->fold = columns < NARROWEST_STRIP && plan->length >= FOLDED_MIN_ROWS ? WIDEST_VECTOR : 1;
+    plan->fold =
+        columns < NARROWEST_STRIP && plan->length >= FOLDED_MIN_ROWS ? NF_CPU_WIDEST_VECTOR : 1;
     const int64_t multiple = NF_CPU_COLUMN_LENGTH * plan->fold;
     const int64_t share = plan->length / FEW_PIECES / multiple * multiple;
     const int64_t rows = max_i64(max_i64(PIECE_MIN_ROWS, PIECE_MIN_VALUES / columns),
@@ -226,7 +226,7 @@ bool nf_cpu_may_add_rows(const nf_pass *pass)
 static bool joins_columns(const nf_pass *pass)
 {
     const int64_t *size = pass->size, *stride = pass->x.stride;
-    return size[NF_K2] < WIDE_ROW && size[NF_K1] * size[NF_K2] >= WIDE_ROW &&
+    return size[NF_K2] < NF_CPU_WIDE_ROW && size[NF_K1] * size[NF_K2] >= NF_CPU_WIDE_ROW &&
            size[NF_R0] <= NF_CPU_RUNNING_ROWS && stride[NF_K1] == size[NF_K2] * stride[NF_K2];
 }
 
@@ -235,7 +235,7 @@ static bool takes_running_sums(const nf_pass *pass, enum nf_geometry geometry)
 {
     bool takes = nf_cpu_may_add_rows(pass) && geometry == NF_GEOMETRY_COLUMNS &&
                  nf_pass_reduces(pass) && pass->y.data && pass->size[NF_R1] == 1 &&
-                 (pass->size[NF_K2] >= WIDE_ROW || joins_columns(pass)) &&
+                 (pass->size[NF_K2] >= NF_CPU_WIDE_ROW || joins_columns(pass)) &&
                  pass->size[NF_R0] <= (pass->steps_before ? PIECE_MIN_ROWS : FEW_ROWS);
     for (const nf_view *view = pass->operands; takes && view < pass->operands + pass->operand_count;
          view++)

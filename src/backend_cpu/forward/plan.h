@@ -15,6 +15,11 @@ enum { NF_CPU_CORE_CACHE_BYTES = 2 << 20 };
 /* A smaller pass is in L1, and has no time to look for transposed tensors. */
 enum { NF_CPU_FEWEST_IN_SLABS = 6144 };
 
+enum { NF_CPU_WIDEST_VECTOR = 16 }; /* floats, in any instruction set */
+
+/* A row of this many columns pays for a call of its own, which adds it to their sums. */
+enum { NF_CPU_WIDE_ROW = 256 };
+
 /* Running sums add this many rows in sequence, and then the sums of such runs. */
 enum { NF_CPU_RUNNING_ROWS = 32 };
 

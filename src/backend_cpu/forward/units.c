@@ -84,11 +84,11 @@ static bool sweeps_twice(enum nf_statistic statistic)
  * order of additions is the sweep's. */
 static bool adds_rows(const reader *r)
 {
-    enum { WIDE_ROW = 256, FEW_ROWS = 8 };
+    enum { FEW_ROWS = 8 }; /* which don't pay for clearing and sweeping the sums */
     const nf_pass *pass = r->job->pass;
     return nf_cpu_may_add_rows(pass) && pass->steps_before > 0 &&
            r->job->plan.geometry == NF_GEOMETRY_COLUMNS &&
-           r->unit->width * r->job->plan.fold >= WIDE_ROW && r->job->plan.length > FEW_ROWS;
+           r->unit->width * r->job->plan.fold >= NF_CPU_WIDE_ROW && r->job->plan.length > FEW_ROWS;
 }
 
 static void open_chain(reader *r)
