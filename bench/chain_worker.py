@@ -135,6 +135,10 @@ def _call(function: Function, inputs: list[Tensor], direction: str) -> Call:
     return lambda: list(torch.autograd.grad(outputs, leaves, given, retain_graph=True))
 
 
+def call_of(name: str, contender: str, direction: str, settings: Settings) -> Call:
+    return _call(_function(name, contender), _inputs(row_named(name), settings), direction)
+
+
 def _groups(results: list[Tensor]) -> list[Group]:
     return [[result] for result in results]
 

@@ -14,6 +14,7 @@ import re
 import sys
 import textwrap
 
+import chain_profile
 import chain_random
 import chain_worker
 import roster
@@ -100,8 +101,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--f32", action="store_true", help="make every bf16 input f32")
     add("--others", action="store_true", help=f"also time {', '.join(OTHERS)}, where they apply")
     add("--one-token", action="store_true", help=f"time {TOKEN_CALLS} dependent calls of batch 1")
+    add("--profile", type=float, default=0, metavar="LEAD", help="list the kernels of rows under it")
     workers.add_options(parser, repeats=21, jobs=14)
     options = parser.parse_args()
+    if options.profile and options.device != "cuda":
+        parser.error("--profile lists CUDA's kernels")
     given = options.names or ([] if options.random else ["real"])
     real = OF_TOKENS if options.one_token else [*BY_NAME]
     names = [name for each in given for name in (real if each == "real" else [each])]
@@ -126,6 +130,16 @@ def measure(place: Worker | WorkerError, name: str, settings: Settings) -> Outco
     if outcome.is_spoiled:
         place.kill()
     return outcome
+
+
+def print_kernels(
+    place: Worker, name: str, outcome: Outcome, settings: Settings, limit: float
+) -> None:
+    for direction, times in outcome.ms.items():
+        if (lead_of(outcome, direction) or limit) < limit:
+            for contender in {min(PEERS, key=times.__getitem__), OURS} & {*settings.contenders}:
+                lines = place.run(chain_profile.describe, name, contender, direction, settings)
+                print(*lines, sep="\n", flush=True)
 
 
 def run(pool: list[Worker], settings: Settings, options: argparse.Namespace) -> bool:
@@ -160,6 +174,9 @@ def run(pool: list[Worker], settings: Settings, options: argparse.Namespace) -> 
         workers.save(options, conditions, {n: dataclasses.asdict(o) for n, o in outcomes.items()})
     for direction in settings.directions:
         print_summary(outcomes, direction)
+    for name, outcome in outcomes.items():  # last, since the profiler slows a process for good
+        if isinstance(place := places[name], Worker) and not outcome.errors:
+            print_kernels(place, name, outcome, settings_of(name), options.profile)
     return not any(outcome.errors for outcome in outcomes.values())
 
 
