@@ -161,8 +161,8 @@ enum { NF_CHUNK_TILES = 256 }; /* where a group is measured in parts */
 /* The largest block of a pass with slots, whose threads need more registers. */
 enum { NF_THREADS_WITH_SLOTS = 512 };
 
-/* The 16-bit values in a sector, the 32 bytes that a GPU's cache writes as one. */
-enum { NF_SECTOR_VALUES = 16 };
+/* A sector is what a GPU's cache writes as one. Its values are counted in 16 bits. */
+enum { NF_SECTOR_BYTES = 32, NF_SECTOR_VALUES = NF_SECTOR_BYTES / 2 };
 
 /* Floats of shared memory that the rows kernels use for each thread and row it works on. */
 enum { NF_SHARED_PER_ROW = 4 };

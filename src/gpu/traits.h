@@ -34,4 +34,15 @@
 /* Its teams are interleaved (device/memory.h). */
 #define NF_TRAIT_INTERLEAVED (1 << 17)
 
+/* Backward: warps gather the single values that they write (device/backward/staging.h). */
+#define NF_TRAIT_STAGED (1 << 18)
+
+/* Along each axis that is pooled, windows have this size, stride and padding, and no dilation.
+ * Without padding, all of them are whole. */
+#define NF_TRAIT_WINDOWS(size, stride, padding)                                                    \
+    ((size) << 19 | ((stride)-1) << 22 | (padding) << 25)
+#define NF_WINDOW_SIZE(traits) ((traits) >> 19 & 7)
+#define NF_WINDOW_STRIDE(traits) (((traits) >> 22 & 7) + 1)
+#define NF_WINDOW_PADDING(traits) ((traits) >> 25 & 3)
+
 #endif

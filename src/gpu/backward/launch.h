@@ -60,12 +60,15 @@ enum {
  * Where a gradient's access is SCALAR, it takes the sum of each vector. */
 enum {
     NF_FORMAT_ACCUMULATES = 128,
-    NF_FORMAT_KEPT = 256,      /* partial sums, which stay in registers until the walk ends */
-    NF_FORMAT_ALONG_RUN = 512, /* the block folds those along R1, and not along the walk */
+    NF_FORMAT_KEPT = 256, /* partial sums, which stay in registers until the walk ends */
+    /* The block folds those along R1, and not along the walk. Without NF_FORMAT_KEPT, each of a
+     * team's squads sums its tiles at once, and the squads' sums lie side by side. */
+    NF_FORMAT_ALONG_RUN = 512,
     /* R1 has rows of `width` values end to end. After each, the tensor jumps by its K2's stride. */
     NF_FORMAT_JUMPS = 1024,
-    /* It is small and many threads read it. Their prefetches would queue for the same few lines. */
-    NF_FORMAT_CACHED = 2048
+    /* It is broadcast, so many threads read it. Past L1 they would queue for the same lines. */
+    NF_FORMAT_SHARED = 2048,
+    NF_FORMAT_CACHED = 4096 /* and so small that even their prefetches would */
 };
 #define NF_FORMAT(access, type) ((access) << 4 | (type))
 
@@ -81,13 +84,20 @@ enum { NF_OP_STRICT_CLAMP = NF_OP_WRITE + 1 }; /* passes no gradient at its limi
 /* A backward key's codes are those of x, dy and dx, and then one for each step. A step's access
  * says how the kernel gets its operand:
  *
- *     NONE                it has none, or no result depends on it
- *     REPEATED, UNIFORM   it is *held*: read once for the whole walk, in any floating dtype or the
- * rare one named SLOT                it is the slot that the code numbers any other           on
- * each trip; with NF_CODE_STREAMS, which a rare one needs, at its start
+ * - NONE: it has none, or no result depends on it. With NF_CODE_STREAMS, it is the same as the
+ *   latest that streams.
+ * - REPEATED, UNIFORM: it is *held*, read once for the whole walk, in any floating dtype or the
+ *   rare one named.
+ * - SLOT: it is the slot that the code numbers.
+ * - Any other: on each trip; with NF_CODE_STREAMS, which a rare one needs, at its start.
  *
  * The code also has the format of the operand's gradient. */
 enum { NF_BACK_FIRST_STEP = NF_BACK_DX + 1 };
+enum {
+    NF_CODE_SHARED = 2 * NF_CODE_STREAMS,    /* its tensor is, and lies in the ring */
+    NF_CODE_EVEN = 4 * NF_CODE_STREAMS,      /* it has one value for the whole tile */
+    NF_CODE_IDLE_STATISTIC = NF_CODE_STREAMS /* in x's: nothing needs the main one's result */
+};
 #define NF_WITH_GRADIENT(format) ((format) << 16)
 #define NF_CODE_GRADIENT(code) ((code) >> 16)
 
@@ -104,7 +114,10 @@ enum { NF_BACK_FIRST_STEP = NF_BACK_DX + 1 };
          ? 16                                                                                      \
          : 0)
 
-/* A block's rings start after the teams' bins, or in a rotation after its tiles. */
+/* A warp's stage holds its tiles of single values, wherever in a sector they start. */
+enum { NF_STAGE_BYTES = 32 * NF_BACK_VECTORS(1) * 4 + NF_SECTOR_BYTES };
+
+/* A block's rings or stages start after the teams' bins, or in a rotation after its tiles. */
 enum { NF_RING_PLACES = 2 };
 #define NF_RINGS_START(threads, rotates) ((rotates) ? 64 * (threads) + 1024 : 1024)
 

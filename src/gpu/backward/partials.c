@@ -8,9 +8,19 @@ enum {
     LONG_SUM = 64,
 };
 
+static bool is_summed_by_squads(const nf_walk *walk, unsigned format, int axis)
+{
+    return (format & (NF_FORMAT_KEPT | NF_FORMAT_ALONG_RUN)) == NF_FORMAT_ALONG_RUN &&
+           (walk->team_axes >> axis & 1);
+}
+
 static int64_t extent_along(const nf_back_pass *back, const nf_walk *walk, unsigned format,
                             int axis)
 {
+    if (is_summed_by_squads(walk, format, axis)) {
+        const int64_t squad = nf_smaller(walk->team & -walk->team, back->device->warp);
+        return axis == NF_R1 ? walk->team / squad : 1;
+    }
     if ((format & NF_FORMAT_KEPT) && axis == walk->axis && walk->length > 1)
         return walk->parts * (format & NF_FORMAT_ALONG_RUN ? walk->height : 1);
     if (axis != NF_R1 || NF_CODE_ACCESS(format) != NF_ACCESS_SCALAR)
@@ -25,7 +35,9 @@ nf_partials nf_place_partials(const nf_back_pass *back, const nf_walk *walk, uns
     const bool collapses = summed >> NF_R1 & 1;
     nf_partials partials = {.tensor.offset = *scratch_bytes, .summed = summed};
     partials.format = NF_FORMAT(collapses ? NF_ACCESS_SCALAR : NF_ACCESS_VECTOR, NF_TYPE_F32);
-    if (nf_walk_keeps(walk, summed))
+    if (nf_teams_sum(walk, summed))
+        partials.format |= NF_FORMAT_ALONG_RUN;
+    else if (nf_walk_keeps(walk, summed))
         partials.format |= NF_FORMAT_KEPT | (collapses && walk->resident ? NF_FORMAT_ALONG_RUN : 0);
 
     int64_t bytes = sizeof(float), *stride = partials.tensor.stride;
@@ -34,7 +46,7 @@ nf_partials nf_place_partials(const nf_back_pass *back, const nf_walk *walk, uns
             if ((axis != NF_R1 && (summed >> axis & 1)) != outer)
                 continue;
             partials.extent[axis] = extent_along(back, walk, partials.format, axis);
-            stride[axis] = bytes;
+            stride[axis] = is_summed_by_squads(walk, partials.format, axis) ? 0 : bytes;
             bytes *= partials.extent[axis];
         }
     }
@@ -50,8 +62,8 @@ bool nf_bind_whole_sum(const nf_back_pass *back, const nf_walk *walk, int operan
     int64_t unused = 0;
     const nf_partials partials =
         nf_place_partials(back, walk, nf_operand_sum(back, operand), &unused);
-    bool is_whole = (partials.format & NF_FORMAT_KEPT) && !gradient->accumulates &&
-                    !((back->by_row | back->by_position) >> operand & 1);
+    bool is_whole = (partials.format & (NF_FORMAT_KEPT | NF_FORMAT_ALONG_RUN)) &&
+                    !gradient->accumulates && !((back->by_row | back->by_position) >> operand & 1);
     for (int axis = 0; axis < NF_PASS_AXES; axis++)
         is_whole = is_whole && (!(partials.summed >> axis & 1) || partials.extent[axis] == 1);
     if (!is_whole)

@@ -188,7 +188,8 @@ static nf_status add_summed_gradient(plan *p, const pair *to, int operand, int t
     const nf_back_pass *back = &p->back;
     const int index = NF_KEPT_GRADIENTS + tensor - to->launch->backward.first_gradient;
     if (nf_bind_whole_sum(back, to->walk, operand, tensor, to->launch)) {
-        to->launch->backward.kept |= 1U << index;
+        const bool is_kept = to->launch->backward.formats[tensor] & NF_FORMAT_KEPT;
+        to->launch->backward.kept |= is_kept ? 1U << index : 0;
         return NF_OK;
     }
     nf_partials partials = add_sum(p, to, index, tensor, nf_operand_sum(back, operand));
@@ -281,7 +282,7 @@ static nf_status provide_kernels(nf_queue *queue, nf_purpose purpose, plan *p)
         nf_key key;
         nf_backward_key(p->back.device, launch, &key);
         NF_TRY(nf_provide_kernel(queue, &key, purpose, launch));
-        nf_make_room_for_rings(launch);
+        nf_make_room_in_shared(launch);
     }
     return NF_OK;
 }
@@ -353,7 +354,8 @@ void nf_gpu_describe_backward(nf_queue *queue, const nf_backward_pass *pass, nf_
         nf_text_append(text, "no kernel: %s", nf_last_error());
         return;
     }
-    nf_text_append(text, "%s", p.splits ? "split" : p.last.resident ? "resident" : "streamed");
+    const bool holds_groups = p.last.resident && pass->forward.statistic != NF_STAT_NONE;
+    nf_text_append(text, "%s", p.splits ? "split" : holds_groups ? "resident" : "streamed");
     if (p.measures) {
         nf_text_append(text, ", the statistic again (");
         nf_gpu_describe_pass(queue, &p.statistic, text);

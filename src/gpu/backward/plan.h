@@ -9,6 +9,19 @@
 
 #include "gpu/forward/plan.h"
 
+enum {
+    /* A partial sum of this many values costs too little traffic to prefer another walk for. */
+    NF_PLENTY = 32,
+    /* Values for each thread of a walk within groups: enough to pay for its folds and records. */
+    NF_GROUP_WALK_VALUES = 256,
+    NF_USUAL_SPACING = 32 /* interleaved teams in a block: a warp's */
+};
+
+static inline int64_t nf_within(int64_t n, int64_t low, int64_t high)
+{
+    return nf_smaller(nf_larger(n, low), high);
+}
+
 /* A pass as kernels see it. */
 typedef struct nf_back_pass {
     nf_backward_pass pass; /* in columns, with K2 and R1 as one run along R1 */
@@ -31,10 +44,12 @@ typedef struct nf_walk {
     int64_t length;                  /* in vectors; 1 if threads stay where they are */
     int64_t positions[NF_PASS_AXES]; /* at which threads start */
     int tile_axis;
-    int depth;    /* the most vectors in a tile */
-    int64_t team; /* threads for each group, idle ones included */
+    int depth;          /* the most vectors in a tile */
+    int64_t team;       /* threads for each group, idle ones included */
+    unsigned team_axes; /* those of a team whose squads can sum along them; else 0 */
     int64_t threads, lanes, height, span, parts;
     int64_t spacing; /* of interleaved teams; else 0 */
+    bool is_staged;  /* a warp's tiles are whole rows of single values, or a stretch of one */
 } nf_walk;
 
 static inline int64_t nf_vectors_along(const nf_back_pass *back, int axis)
@@ -56,6 +71,14 @@ static inline int64_t nf_walk_positions(const nf_walk *walk)
 static inline bool nf_walk_keeps(const nf_walk *walk, unsigned summed)
 {
     return walk->length == 1 || (summed >> walk->axis & 1);
+}
+
+/* Whether each squad (device/ptx.h) sums such a gradient at once. A group's own it always does, so
+ * that the order is the same in any batch. */
+static inline bool nf_teams_sum(const nf_walk *walk, unsigned summed)
+{
+    return (walk->team_axes >> NF_R1 & 1) && (summed & walk->team_axes) == walk->team_axes &&
+           (summed == walk->team_axes || !nf_walk_keeps(walk, summed));
 }
 
 /* The axes along which an operand's gradient is summed; none if it isn't wanted. */
@@ -91,6 +114,16 @@ nf_status nf_choose_walk(const nf_back_pass *back, unsigned operands, nf_walk *w
 
 /* How many values each partial sum of a gradient takes in, up to the number that is plenty. */
 int64_t nf_values_in_partial(const nf_back_pass *back, const nf_walk *walk, unsigned summed);
+
+/* blocks.c ------------------------------------------------------------------------------------- */
+
+/* The threads that share a position of a walk along R1: enough to read a cache line together, if it
+ * is long enough for them. */
+int64_t nf_threads_of_line(const nf_back_pass *back);
+
+/* Fills in a walk from `threads` on. `operands` is as for nf_choose_walk. */
+void nf_lay_out_walk(const nf_back_pass *back, unsigned operands, int64_t max_threads,
+                     nf_walk *walk);
 
 /* partials.c ----------------------------------------------------------------------------------- */
 
@@ -135,10 +168,28 @@ void nf_bind_gradient(const nf_back_pass *back, const nf_gradient_view *gradient
 void nf_bind_partials(const nf_gpu_device *device, const nf_partials *partials, nf_address scratch,
                       int tensor, nf_gpu_launch *launch);
 
+/* needs.c -------------------------------------------------------------------------------------- */
+
+/* What a value is computed from: a mask of the launch's tensors. The records stand for the result
+ * of the main statistic, however the walk gets that. */
+typedef uint32_t nf_sources;
+enum { NF_SOURCE_X = 1 << NF_BACK_X, NF_SOURCE_STATISTIC = 1 << NF_BACK_RECORDS };
+
+/* Of a step that has no slot. */
+static inline nf_sources nf_source_of(const nf_back_step *step)
+{
+    return step->operand ? 1U << step->operand : 0;
+}
+
+/* Those of all that the gradients of a finished launch are computed from. */
+nf_sources nf_needed_sources(const nf_back_launch *launch);
+
+/* key.c ---------------------------------------------------------------------------------------- */
+
 /* The key of a walk's finished launch. */
 void nf_backward_key(const nf_gpu_device *device, const nf_gpu_launch *launch, nf_key *key);
 
-/* Enlarges the shared memory of a launch whose kernel has rings. */
-void nf_make_room_for_rings(nf_gpu_launch *launch);
+/* Enlarges the shared memory of a launch whose kernel has rings or stages. */
+void nf_make_room_in_shared(nf_gpu_launch *launch);
 
 #endif

@@ -88,10 +88,10 @@ static bool has_operand_for_each_column(const nf_pass *pass)
  * are not interleaved must leave a warp whole sectors. */
 static bool has_short_columns(const nf_pass *pass)
 {
-    enum { WARP = 32, TILE = NF_BACK_VECTORS(1), SECTOR_BYTES = 32 };
+    enum { WARP = 32, TILE = NF_BACK_VECTORS(1) };
     const int64_t team = nf_can_interleave(pass) && !NF_STAT_REDUCES(pass->statistic)
                              ? NF_ROWS_THREADS / WARP
-                             : WARP * nf_element_bytes(pass->x.dtype) / SECTOR_BYTES;
+                             : WARP * nf_element_bytes(pass->x.dtype) / NF_SECTOR_BYTES;
     return pass->size[NF_R1] == 1 && pass->size[NF_R0] <= team * TILE &&
            !has_operand_for_each_column(pass);
 }
@@ -168,6 +168,16 @@ static void make_columns(nf_backward_pass *pass)
     }
 }
 
+/* A walk along such rows reads their own operands once, and joined ones would for each vector. */
+static bool has_many_operands_for_long_rows(const nf_pass *pass)
+{
+    enum { LONG_ROW = 512, MANY = 3 };
+    int count = 0;
+    for (const nf_view *view = pass->operands; view < pass->operands + pass->operand_count; view++)
+        count += view->stride[NF_R1] == 0 && view->stride[NF_R0] != 0;
+    return pass->size[NF_R1] >= LONG_ROW && count >= MANY;
+}
+
 /* Single values move at a third of the speed of vectors. That makes up for a second walk only where
  * a team could not hold the group anyway. */
 static void join_odd_rows(const nf_backward_pass *pass, nf_back_pass *back)
@@ -178,7 +188,7 @@ static void join_odd_rows(const nf_backward_pass *pass, nf_back_pass *back)
     /* An x that no gradient depends on may be one value, broadcast. */
     const nf_view *leading = forward->x.stride[NF_R1] == 0 ? &pass->dx.view : &forward->x;
     if (nf_vector_length(forward, size[NF_R1]) > 1 || size[NF_R1] < SHORTEST_ROW ||
-        leading->stride[NF_R1] != 1 ||
+        leading->stride[NF_R1] != 1 || (is_pointwise && has_many_operands_for_long_rows(forward)) ||
         !nf_is_any_order_allowed(pass, is_pointwise ? NF_GROUP_SUMS - 1 : NF_GROUP_SUMS))
         return;
     if (is_pointwise ? size[NF_K0] > 1

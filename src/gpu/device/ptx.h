@@ -124,6 +124,40 @@ NF_FN void await_earlier_copies(void)
 }
 #endif
 
+NF_FN bool is_warp_together(void)
+{
+    nf_u32 lanes;
+    __asm__ volatile("activemask.b32 %0;" : "=r"(lanes));
+    return lanes == ~0u;
+}
+
+NF_FN nf_u32 word_of_lane(nf_u32 word, nf_u32 lane)
+{
+    __asm__ volatile("shfl.sync.idx.b32 %0, %0, %1, 31, -1;" : "+r"(word) : "r"(lane));
+    return word;
+}
+
+NF_FN nf_i64 address_of_lane(NF_GLOBAL char *own, nf_u32 lane)
+{
+    const nf_u64 address = as_address(own);
+    return (nf_u64)word_of_lane((nf_u32)(address >> 32), lane) << 32 |
+           word_of_lane((nf_u32)address, lane);
+}
+
+#if NF_TRAITS & NF_TRAIT_STAGED
+NF_FN nf_u32 warp_sum(nf_u32 value)
+{
+    __asm__ volatile("redux.sync.add.u32 %0, %0, -1;" : "+r"(value));
+    return value;
+}
+
+NF_FN nf_u32 warp_max(nf_u32 value)
+{
+    __asm__ volatile("redux.sync.max.u32 %0, %0, -1;" : "+r"(value));
+    return value;
+}
+#endif
+
 /* A team is a power of two of a warp's lanes, or several *squads* of 8, 16 or 32 lanes that meet in
  * shared memory. A block holds at most four teams of that kind, and 32 squads with padding. */
 typedef struct nf_team {
@@ -136,10 +170,15 @@ typedef struct nf_team {
     nf_u32 spacing;
 } nf_team;
 
+NF_FN nf_u32 log2_of_squad(nf_u32 team)
+{
+    return popcount(~team & (team - 1) & (NF_WARP - 1));
+}
+
 /* The last squad's first lanes pad the line to whole float4s. */
 NF_FN nf_team team_of(nf_u32 width, nf_u32 lane, NF_SHARED float *shared)
 {
-    const nf_u32 shift = popcount(~width & (width - 1) & (NF_WARP - 1));
+    const nf_u32 shift = log2_of_squad(width);
     const nf_u32 squads = width >> shift, padded = (squads + 3) & ~3u;
     const nf_u32 squad = lane >> shift, rank = lane - (squad << shift);
     const nf_u32 start = thread_index() - lane;

@@ -9,14 +9,13 @@ enum {
     /* With shorter axes, or values that lie closer, a warp's accesses share their sectors anyway.
      */
     SHORTEST_AXIS = 8,
-    SECTOR_BYTES = 32,
     PACKET_BYTES = 16
 };
 
 bool nf_is_scattered(const nf_view *view, int axis, int64_t length)
 {
     return length >= SHORTEST_AXIS && nf_is_floating(view->dtype) &&
-           view->stride[axis] * nf_element_bytes(view->dtype) >= SECTOR_BYTES;
+           view->stride[axis] * nf_element_bytes(view->dtype) >= NF_SECTOR_BYTES;
 }
 
 int nf_axis_of_runs(const nf_pass *pass, const nf_view *view)

@@ -1,342 +1,5 @@
 /* A tile's way through the steps and back, interpreted or compiled in from the same functions. */
 
-/* What the kernel has room for. The interpreter holds nothing of a step's tensors between trips. */
-enum {
-    NF_IS_SHORT = !NF_COMPILED && !(NF_MODE & NF_MODE_LONG),
-    NF_HELD_STEPS =
-        NF_CODE_COUNT > (int)NF_BACK_FIRST_STEP ? NF_CODE_COUNT - NF_BACK_FIRST_STEP : 1,
-    NF_INPUTS = NF_COMPILED   ? (int)NF_HELD_STEPS
-                : NF_IS_SHORT ? (int)NF_SHORT_INPUTS
-                              : (int)NF_BACK_STEPS,
-    NF_SUMS = NF_IS_SHORT ? NF_KEPT_GRADIENTS + NF_SHORT_GRADIENTS : (int)NF_MERGE_JOBS,
-    NF_SLOTS = NF_IS_SHORT ? (int)NF_SHORT_SLOTS : (int)NF_PASS_MAX_SLOTS,
-    NF_STATISTICS = NF_COMPILED || !NF_ACROSS ? NF_INNER_COUNT + 1
-                    : NF_IS_SHORT             ? (int)NF_SHORT_STATISTICS
-                                              : (int)NF_PASS_MAX_STATISTICS
-};
-
-/* The interpreter indexes these at run time, so there they lie on the stack. In a compiled kernel
- * they are registers, and those that no step needs cost nothing. */
-typedef struct nf_tape {
-    float inputs[NF_INPUTS][NF_VALUES]; /* by step; in the interpreter, a stack of `depth` */
-    float operands[NF_HELD_STEPS][NF_VALUES];
-    float kept[NF_SUMS][NF_WIDTH];
-    float slots[NF_SLOTS][NF_VALUES], slot_gradients[NF_SLOTS][NF_VALUES];
-    float normalized[NF_STATISTICS][NF_VALUES], unnormalized[NF_STATISTICS][NF_VALUES];
-    int depth;
-    nf_ring_place arrived; /* it has this trip's tiles */
-    int to_other_place;
-    nf_track x, dy, dx, records;
-    nf_track operand_tracks[NF_HELD_STEPS], gradient_tracks[NF_HELD_STEPS];
-} nf_tape;
-
-/* With NF_EACH_CODE, these go over a compiled kernel's steps. They aren't loops, for the reason in
- * the forward chain.h. */
-#define NF_STEP_CODE(i) NF_KEY(NF_BACK_FIRST_STEP + (i))
-#define NF_IF_STEP(i) NF_IF_KEY (NF_STEP_CODE(i) != 0)
-
-NF_FN void copy_tile(const float *from, float *to)
-{
-    NF_UNROLL
-    for (int i = 0; i < NF_VALUES; i++)
-        to[i] = from[i];
-}
-
-/* Whether a compiled kernel sums the gradient of this step's operand along the walk. */
-NF_FN bool keeps_sum(nf_u32 code)
-{
-    return (NF_CODE_GRADIENT(code) & NF_FORMAT_KEPT) != 0;
-}
-
-/* The number of the sum that is kept for a step's gradient, if one is. */
-NF_FN int sum_of_step(const nf_back_launch *launch, int index)
-{
-    if (!NF_COMPILED)
-        return NF_KEPT_GRADIENTS + launch->steps[index].gradient - launch->first_gradient;
-#define NF_COUNT(i) +(NF_CODE_GRADIENT(NF_STEP_CODE(i)) != 0 && (i) < index)
-    return NF_KEPT_GRADIENTS NF_EACH_CODE(NF_COUNT);
-#undef NF_COUNT
-}
-
-/* The index of the step's slot, or -1. */
-NF_FN int slot_of(nf_back_step step, nf_u32 code)
-{
-    if (NF_COMPILED)
-        return NF_CODE_ACCESS(code) == NF_ACCESS_SLOT ? NF_CODE_NUMBER(code) : -1;
-    return step.flags & NF_STEP_SLOT ? step.operand : -1;
-}
-
-NF_FN void hold_operand(const nf_walker *w, int index, nf_u32 code, nf_tape *m)
-{
-    if (!is_read_once(NF_CODE_ACCESS(code)))
-        return;
-    const int tensor = w->launch->steps[index].operand, format = w->launch->formats[tensor];
-    const nf_cursor from = cursor_at(w, tensor, 0, w->vectors);
-    float t[NF_WIDTH];
-    if (NF_IS_RARE(code)) {
-        NF_IF_KEY (NF_HAS_RARE) {
-            NF_UNROLL
-            for (int j = 0; j < NF_WIDTH / NF_VEC; j++)
-                load_rare_vector(NF_ACCESS_SCALAR, NF_CODE_TYPE(code), from.base + j * from.delta,
-                                 0, j < from.valid, from.base, t + j * NF_VEC);
-        }
-    } else if (NF_CODE_ACCESS(code) == NF_ACCESS_UNIFORM) {
-        fetch_any_type(NF_ACCESS_SCALAR, NF_CODE_TYPE(format), from, NF_WIDTH / NF_VEC, t);
-    } else {
-        fetch_any(format, from, NF_WIDTH / NF_VEC, t);
-    }
-    NF_UNROLL
-    for (int i = 0; i < NF_VALUES; i++)
-        m->operands[index][i] = t[i % NF_WIDTH];
-}
-
-NF_FN void copy_track(const nf_track *from, nf_track *to)
-{
-    copy_cursor(&from->first, &to->first);
-    to->advance = from->advance;
-    to->format = from->format;
-}
-
-NF_FN void find_step_tracks(const nf_walker *w, int index, nf_u32 code, nf_tape *m)
-{
-    if (NF_HAS_TENSOR(code) && !is_read_once(NF_CODE_ACCESS(code))) {
-        const nf_track operand = track_in(w, w->launch->steps[index].operand);
-        copy_track(&operand, &m->operand_tracks[index]);
-    }
-    if (NF_CODE_GRADIENT(code) != 0 && !keeps_sum(code)) {
-        const nf_track gradient = track_in(w, w->launch->steps[index].gradient);
-        copy_track(&gradient, &m->gradient_tracks[index]);
-    }
-}
-
-/* It touches no tensor, so it need not wait for the launch before. */
-NF_BETWEEN_BARRIERS void find_tracks(const nf_walker *w, nf_tape *m)
-{
-    m->x = track_in(w, NF_BACK_X);
-    m->dy = track_in(w, NF_BACK_DY);
-    m->dx = track_in(w, NF_BACK_DX);
-    m->records = track_in(w, NF_BACK_RECORDS);
-#define NF_FIND(i) NF_IF_STEP(i) find_step_tracks(w, i, NF_STEP_CODE(i), m);
-    NF_EACH_CODE(NF_FIND)
-#undef NF_FIND
-}
-
-NF_FN nf_track held_track(const nf_track *held)
-{
-    nf_track track;
-    copy_track(held, &track);
-    return track;
-}
-
-NF_FN nf_track operand_track(const nf_walker *w, int index, const nf_tape *m)
-{
-    if (NF_COMPILED)
-        return held_track(&m->operand_tracks[index]);
-    return track_in(w, w->launch->steps[index].operand);
-}
-
-NF_FN nf_track gradient_track(const nf_walker *w, int index, const nf_tape *m)
-{
-    if (NF_COMPILED)
-        return held_track(&m->gradient_tracks[index]);
-    return track_in(w, w->launch->steps[index].gradient);
-}
-
-/* Before the walk: clears the sums, and a compiled kernel reads the operands that it holds. */
-NF_BETWEEN_BARRIERS void start_chain(const nf_walker *w, nf_tape *m)
-{
-    NF_UNROLL
-    for (int sum = 0; sum < NF_SUMS; sum++) {
-        if (NF_COMPILED || NF_COMPACT || (w->launch->kept >> sum & 1)) {
-            NF_UNROLL
-            for (int i = 0; i < NF_WIDTH; i++)
-                m->kept[sum][i] = 0.0f;
-        }
-    }
-#define NF_HOLD(i) NF_IF_STEP(i) hold_operand(w, i, NF_STEP_CODE(i), m);
-    NF_EACH_CODE(NF_HOLD)
-#undef NF_HOLD
-}
-
-#define NF_STREAMS(code) (((code)&NF_CODE_STREAMS) != 0 && !NF_IS_GENERATED(code))
-
-NF_FN void prefetch_unless_in_ring(int index, nf_u32 code, nf_track track, nf_trip trip)
-{
-    const bool is_cached = index != NF_BACK_X && (track.format & NF_FORMAT_CACHED);
-    if (!is_in_ring(index, code) && (!NF_COMPILED || NF_HAS_TENSOR(code)) && !is_cached)
-        prefetch_tile(tile_of(track, trip));
-}
-
-NF_FN void prefetch_trip(const nf_walker *w, nf_trip trip, const nf_tape *m)
-{
-    const nf_back_launch *launch = w->launch;
-    if (NF_COMPACT)
-        return;
-    prefetch_unless_in_ring(NF_BACK_X, NF_KEY(NF_BACK_X), m->x, trip);
-    prefetch_unless_in_ring(NF_BACK_DY, NF_KEY(NF_BACK_DY), m->dy, trip);
-    if (NF_ACROSS && !does(launch, NF_WORK_MEASURES) && !NF_RING_RECORD)
-        prefetch_vectors(tile_of(m->records, trip), 1);
-#define NF_ASK(i)                                                                                  \
-    NF_IF_KEY (NF_STREAMS(NF_STEP_CODE(i)))                                                        \
-        prefetch_unless_in_ring(NF_BACK_FIRST_STEP + (i), NF_STEP_CODE(i), operand_track(w, i, m), \
-                                trip);
-    NF_EACH_CODE(NF_ASK)
-#undef NF_ASK
-    if (!NF_COMPILED) {
-        NF_NO_UNROLL
-        for (int index = 0; index < launch->step_count; index++) {
-            if (launch->steps[index].flags & NF_STEP_STREAMS)
-                prefetch_unless_in_ring(NF_BACK_FIRST_STEP, 0, operand_track(w, index, m), trip);
-        }
-    }
-}
-
-/* X(index, track) for each tensor that is in the ring. */
-#define NF_IF_IN_RING(X, index, track)                                                             \
-    NF_IF_KEY (NF_BYTES_IN_RING(index, NF_KEY(index), NF_TRAITS) != 0) {                           \
-        if (is_in_ring(index, NF_KEY(index)))                                                      \
-            X(index, track);                                                                       \
-    }
-#define NF_IF_OPERAND_IN_RING(i)                                                                   \
-    NF_IF_IN_RING(NF_VISIT, NF_BACK_FIRST_STEP + (i), m->operand_tracks[(i) % NF_HELD_STEPS])
-#define NF_EACH_IN_RING                                                                            \
-    NF_IF_IN_RING(NF_VISIT, NF_BACK_X, m->x)                                                       \
-    NF_IF_IN_RING(NF_VISIT, NF_BACK_DY, m->dy) NF_EACH_CODE(NF_IF_OPERAND_IN_RING)
-
-/* Sends for the tiles of the trip after `done` others, and waits for those of the trip before. */
-NF_FN void turn_ring(const nf_walker *w, nf_u32 done, nf_tape *m)
-{
-#if NF_RING_TILE_BYTES(NF_TRAITS) != 0
-    const nf_trip trip = trip_after(w, done);
-#define NF_VISIT(index, track)                                                                     \
-    send_tile(index, NF_KEY(index), pull_tile(w, &(track), trip), m->arrived)
-    NF_EACH_IN_RING
-#undef NF_VISIT
-    if (NF_RING_RECORD)
-        send_record(pull_tile(w, &m->records, trip), m->arrived);
-    await_earlier_copies();
-    m->arrived += m->to_other_place;
-    m->to_other_place = -m->to_other_place;
-#endif
-}
-
-NF_FN void start_ring(const nf_walker *w, NF_SHARED float *shared, nf_tape *m)
-{
-#if NF_RING_TILE_BYTES(NF_TRAITS) != 0
-#define NF_VISIT(index, track) (track).first.base = tile_of(track, trip_after(w, 0)).base
-    NF_EACH_IN_RING
-    if (NF_RING_RECORD)
-        NF_VISIT(0, m->records);
-#undef NF_VISIT
-    m->arrived = ring_of_thread(shared);
-    m->to_other_place = NF_WARP_PLACE;
-    turn_ring(w, 0, m);
-#endif
-}
-
-/* Reads a trip's tile of the key's tensor number `index`. */
-NF_FN void take_tile(int index, nf_u32 code, nf_track track, nf_trip trip, const nf_tape *m,
-                     float *t)
-{
-#if NF_RING_TILE_BYTES(NF_TRAITS) != 0
-    if (is_in_ring(index, code)) {
-        receive_tile(index, code, m->arrived, t);
-        return;
-    }
-#endif
-    read_tile(track, code, trip, t);
-}
-
-NF_FN nf_record take_record(const nf_walker *w, nf_trip trip, const nf_tape *m)
-{
-#if NF_RING_TILE_BYTES(NF_TRAITS) != 0
-    if (NF_RING_RECORD)
-        return receive_record(m->arrived);
-#endif
-    nf_record record = empty_record(NF_FAMILY_MOMENTS);
-    if (NF_ACROSS && !does(w->launch, NF_WORK_MEASURES) && trip.valid > 0)
-        record = load_record(tile_of(m->records, trip).base);
-    return record;
-}
-
-/* A random operand's seed is the tensor before it. */
-NF_FN nf_pointer seed_of_step(const nf_walker *w, int index)
-{
-    const int before = w->launch->steps[index].operand - 1;
-    return seed_in(w->buffers, before, w->launch->tensors[before].offset);
-}
-
-/* Only positions, and tensors with one value for each row, can be read past a row's end. */
-NF_FN void read_straddled_vector(int type, nf_cursor from, int j, float *t)
-{
-    const int access = type == NF_TYPE_POSITION ? NF_ACCESS_VECTOR : NF_ACCESS_SCALAR;
-    const nf_pointer start = from.base + j * from.delta;
-    float next[NF_VEC];
-    load_rare_vector(access, type, start, from.stride, j < from.valid, start, t);
-    load_rare_vector(access, type, start + from.jump, from.stride, j < from.valid, start, next);
-    NF_UNROLL
-    for (int i = 0; i < NF_VEC; i++)
-        t[i] = i < from.split ? t[i] : next[i];
-}
-
-NF_FN void read_rare_tile(const nf_walker *w, int index, nf_u32 code, nf_cursor from, float *t)
-{
-    NF_UNROLL
-    for (int j = 0; j < NF_DEPTH; j++) {
-        if (NF_HAS_NEAR_POSITIONS(code))
-            t[j] = near_position(from, j);
-        else if (NF_CODE_ACCESS(code) == NF_ACCESS_STRADDLED)
-            read_straddled_vector(NF_CODE_TYPE(code), from, j, t + j * NF_VEC);
-        else
-            load_rare_vector(NF_CODE_ACCESS(code), NF_CODE_TYPE(code),
-                             has_near_singles(code) && !NF_IS_GENERATED(code)
-                                 ? single_at(from, j)
-                                 : from.base + j * from.delta,
-                             from.stride, j < from.valid, seed_of_step(w, index), t + j * NF_VEC);
-    }
-}
-
-NF_FN void stream_operand(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_tape *m)
-{
-    if (!(code & NF_CODE_STREAMS))
-        return;
-    const nf_track track = held_track(&m->operand_tracks[index]);
-    NF_IF_KEY (NF_HAS_RARE) {
-        if (NF_IS_RARE(code))
-            read_rare_tile(w, index, code, tile_of(track, trip), m->operands[index]);
-    }
-    if (!NF_IS_RARE(code))
-        take_tile(NF_BACK_FIRST_STEP + index, code, track, trip, m, m->operands[index]);
-}
-
-/* The interpreter reads a rare operand into a tile on its stack. */
-NF_BETWEEN_BARRIERS void read_rare_operand(const nf_walker *w, int index, nf_track track,
-                                           nf_trip trip, float *tile)
-{
-    const int type = NF_CODE_TYPE(track.format);
-    const nf_cursor from = tile_of(track, trip);
-    const nf_pointer seed = seed_of_step(w, index);
-    NF_NO_UNROLL
-    for (int n = 0; n < NF_VALUES; n++)
-        tile[n] = n < from.valid * NF_VEC ? load_rare(type,
-                                                      from.base + n / NF_VEC * from.delta +
-                                                          offset_in_vector(&from, n % NF_VEC),
-                                                      seed)
-                                          : 0.0f;
-}
-
-/* Reads x and dy, and in a compiled kernel the operands that stream. */
-NF_BETWEEN_BARRIERS void start_trip(const nf_walker *w, nf_trip trip, nf_tape *m, float *v,
-                                    float *g)
-{
-    take_tile(NF_BACK_X, NF_KEY(NF_BACK_X), m->x, trip, m, v);
-    take_tile(NF_BACK_DY, NF_KEY(NF_BACK_DY), m->dy, trip, m, g);
-    m->depth = 0;
-#define NF_STREAM(i) NF_IF_STEP(i) stream_operand(w, i, NF_STEP_CODE(i), trip, m);
-    NF_EACH_CODE(NF_STREAM)
-#undef NF_STREAM
-}
-
 /* The step's operand if it is `needed`, or else its b. The interpreter reads it again each time. */
 NF_FN void operand_of(const nf_walker *w, int index, nf_u32 code, bool needed, nf_trip trip,
                       nf_tape *m, float *t)
@@ -411,6 +74,22 @@ NF_FN void step_forward(const nf_walker *w, int index, nf_u32 code, nf_trip trip
     }
 }
 
+#if NF_PTX
+NF_FN void write_sum_of_squad(const nf_walker *w, nf_track track, nf_u32 format, nf_trip trip,
+                              const float *t)
+{
+    float sum = 0.0f;
+    NF_UNROLL
+    for (int j = 0; j < NF_DEPTH; j++)
+        sum += j < trip.valid ? pairwise_sum(t + j * NF_VEC, NF_VEC) : 0.0f;
+    const nf_u32 shift = log2_of_squad(w->launch->reducers);
+    squad_reduce(NF_REDUCE_SUM, 1u << shift, 1, &sum);
+    if (w->item % (1u << shift) == 0 && trip.valid > 0)
+        store_value(NF_CODE_TYPE(format),
+                    tile_of(track, trip).base + (w->item >> shift) * sizeof sum, sum);
+}
+#endif
+
 /* t is the gradient of the step's tensor, which may not be wanted. */
 NF_FN void deliver(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_tape *m, float *t)
 {
@@ -418,8 +97,14 @@ NF_FN void deliver(const nf_walker *w, int index, nf_u32 code, nf_trip trip, nf_
     const nf_u32 format = NF_COMPILED ? NF_CODE_GRADIENT(code) : w->launch->formats[tensor];
     if ((NF_COMPILED ? (int)format : tensor) == 0)
         return;
+#if NF_PTX
+    if (NF_ACROSS && (format & (NF_FORMAT_KEPT | NF_FORMAT_ALONG_RUN)) == NF_FORMAT_ALONG_RUN) {
+        write_sum_of_squad(w, gradient_track(w, index, m), format, trip, t);
+        return;
+    }
+#endif
     if (!(format & NF_FORMAT_KEPT))
-        write_tile(gradient_track(w, index, m), format, trip, t);
+        give_tile(gradient_track(w, index, m), format, trip, m, t);
     else if (NF_VEC > 1 && is_broadcast(NF_CODE_ACCESS(format)))
         add_collapsed_tile(t, trip.valid, m->kept[sum]);
     else

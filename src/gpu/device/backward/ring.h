@@ -66,7 +66,7 @@ NF_FN void send_tile(int index, nf_u32 code, nf_cursor from, nf_ring_place place
             if (j < from.valid)
                 start_copy(byte_in_place(place, start + j * bytes + byte),
                            from.base + j * from.delta + byte, min(bytes, (int)NF_CELL),
-                           bytes != NF_CELL);
+                           bytes != NF_CELL || (code & NF_CODE_SHARED));
         }
     }
 }

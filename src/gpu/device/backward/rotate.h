@@ -26,24 +26,6 @@ NF_FN void find_table(const nf_walker *w, int index, nf_u32 code, nf_trip trip, 
      : (number) == 1            ? NF_CODE_BEFORE(NF_INNER_1, back)                                 \
                                 : NF_CODE_BEFORE(NF_INNER_2, back))
 
-/* Whether a step's derivative is the same for every input. */
-NF_FN bool is_linear(nf_u32 code)
-{
-    const int op = NF_CODE_OP(code);
-    if (op == NF_OP_MUL)
-        return NF_CODE_ACCESS(code) != NF_ACCESS_SLOT && NF_CODE_GRADIENT(code) == 0;
-    return code == 0 || op == NF_OP_ADD || op == NF_OP_SUB || op == NF_OP_LOAD ||
-           op == NF_OP_KEEP || op == NF_OP_STORE || op == NF_OP_ROUND_F16 || op == NF_OP_ROUND_BF16;
-}
-
-/* Whether anything depends on the result of statistic `number`. */
-NF_FN bool is_result_needed(int number)
-{
-#define NF_OR_NEEDS(i) || ((i) >= NF_STEPS_BEFORE && !is_linear(NF_STEP_CODE(i)))
-    return !NF_COMPILED || number < NF_INNER_COUNT NF_EACH_CODE(NF_OR_NEEDS);
-#undef NF_OR_NEEDS
-}
-
 /* Shared memory is free afterwards. */
 NF_FN void rotate_in_team(const nf_walker *w, NF_SHARED float *shared, int number, float sign,
                           nf_trip trip, const nf_tape *m, float *v)

@@ -139,7 +139,7 @@ NF_BETWEEN_BARRIERS void sum_along(int statistic, const float *g, int valid, nf_
     NF_UNROLL
     for (int i = 0; i < NF_VALUES; i++) {
         float *sum = &m->kept[NF_KEPT_S1][i % NF_WIDTH];
-        if (i / NF_VEC < valid)
+        if (i / NF_VEC < valid && statistic != NF_STAT_LOG_SOFTMAX)
             *sum = fma(is_extreme(statistic) ? 1.0f : g[i], m->normalized[0][i], *sum);
     }
 }

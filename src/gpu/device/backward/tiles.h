@@ -100,9 +100,9 @@ NF_FN float eps_of(const nf_back_launch *launch, int number)
  * dx, as sectors.h has it forward. That would change the order of sums. */
 NF_FN bool trades_seats(const nf_back_launch *launch)
 {
-    return NF_VEC == 1 && !NF_ACROSS && is_unit(NF_AT_R1) && NF_HAS_TENSOR(NF_KEY(NF_BACK_DX)) &&
-           launch->walk_axis == NF_AT_R1 && launch->kept == 0 &&
-           launch->seats % NF_SECTOR_VALUES == 0;
+    return NF_VEC == 1 && !NF_ACROSS && !(NF_TRAITS & NF_TRAIT_STAGED) && is_unit(NF_AT_R1) &&
+           NF_HAS_TENSOR(NF_KEY(NF_BACK_DX)) && launch->walk_axis == NF_AT_R1 &&
+           launch->kept == 0 && launch->seats % NF_SECTOR_VALUES == 0;
 }
 
 NF_FN nf_u32 traded_seat(const nf_back_launch *launch, const nf_u32 *at, nf_u32 seat)
@@ -309,12 +309,23 @@ NF_FN void read_singles(int type, nf_cursor from, float *t)
         unpack_vector(type, words[j], t + j * NF_VEC);
 }
 
+/* The compiler then also computes what follows from it only once. */
+NF_FN void read_one_for_all(int type, nf_cursor from, float *t)
+{
+    const float value = from.valid > 0 ? load_value(type, from.base) : 0.0f;
+    NF_UNROLL
+    for (int i = 0; i < NF_VALUES; i++)
+        t[i] = value;
+}
+
 /* Reads a trip's tile. A compiled kernel has the tensor's access and type in `code`. */
 NF_FN void read_tile(nf_track track, nf_u32 code, nf_trip trip, float *t)
 {
     if (NF_COMPILED && !NF_HAS_TENSOR(code))
         trip.valid = trip.readable = 0;
-    if (NF_COMPILED && has_near_singles(code))
+    if (NF_COMPILED && (code & NF_CODE_EVEN))
+        read_one_for_all(NF_CODE_TYPE(code), readable_tile(track, trip), t);
+    else if (NF_COMPILED && has_near_singles(code))
         read_singles(NF_CODE_TYPE(code), readable_tile(track, trip), t);
     else if (NF_COMPILED)
         fetch_vectors(NF_CODE_ACCESS(code), NF_CODE_TYPE(code), readable_tile(track, trip),

@@ -15,6 +15,12 @@ NF_FN void end_statistic(const nf_back_launch *launch)
         team_barrier(has_interleaved_teams(launch) ? block_size() : launch->reducers);
 }
 
+/* Whether anything depends on the result of statistic `number`. */
+NF_FN bool is_result_needed(int number)
+{
+    return number < NF_INNER_COUNT || !(NF_KEY(NF_BACK_X) & NF_CODE_IDLE_STATISTIC);
+}
+
 /* Rotates if that is the statistic, and gives whether nothing else is to be done for it. A compact
  * interpreter meets the barriers of both kinds. */
 NF_FN bool rotate_instead(const nf_walker *w, int number, float sign, nf_trip trip,
@@ -46,7 +52,7 @@ NF_FN void reach_statistic(const nf_walker *w, int number, nf_trip trip, nf_grou
         return;
     }
     if (NF_ACROSS) {
-        const bool measures = does(launch, NF_WORK_MEASURES);
+        const bool measures = does(launch, NF_WORK_MEASURES) && is_result_needed(number);
         if (measures || NF_COMPACT)
             groups->records[number] = pick_record(
                 measures, measure_group(w, &groups->team, statistic, trip, v), groups->records[0]);
@@ -71,7 +77,7 @@ NF_FN void leave_statistic(const nf_walker *w, int number, nf_trip trip, nf_grou
     if (NF_ACROSS && (does(launch, NF_WORK_SUMS) || NF_COMPACT))
         sum_group(w, &groups->team, number, trip, groups->records[number], m, g, norms);
     end_statistic(launch);
-    if (NF_ACROSS && trip.valid > 0)
+    if (NF_ACROSS && trip.valid > 0 && statistic_of(launch) != NF_STAT_NONE)
         find_sums(w, trip, 0, groups->records[number], norms);
     if (!NF_ACROSS && does(launch, NF_WORK_SUMS))
         sum_along(statistic_of(launch), g, trip.valid, m);
@@ -157,13 +163,14 @@ NF_FN void take_trip(const nf_walker *w, nf_trip trip, nf_groups *groups, nf_tap
     else
         go_interpreted(w, trip, groups, m, v, g);
     if (passes && NF_CODE_ACCESS(NF_COMPILED ? NF_KEY(NF_BACK_DX) : m->dx.format) != NF_ACCESS_NONE)
-        write_tile(m->dx, NF_KEY(NF_BACK_DX), trip, g);
+        give_tile(m->dx, NF_KEY(NF_BACK_DX), trip, m, g);
 }
 
-/* Where no barrier is on the way, a thread takes only the trips that are its own. */
+/* Where no barrier is on the way, a thread takes only the trips that are its own, or with a
+ * stage its warp's. */
 NF_BETWEEN_BARRIERS void walk_alone(const nf_walker *w, nf_groups *groups, nf_tape *m)
 {
-    if (statistic_of(w->launch) != NF_STAT_NONE)
+    if (statistic_of(w->launch) != NF_STAT_NONE && w->stops > 0)
         hold_norms(w, groups->norms[0]);
     NF_NO_UNROLL
     for (nf_u32 done = 0; done < w->trips; done++) {
@@ -173,12 +180,12 @@ NF_BETWEEN_BARRIERS void walk_alone(const nf_walker *w, nf_groups *groups, nf_ta
         /* Guards would double the work on single values, so whole tiles have code of their own. */
         const nf_trip whole = {trip.index, NF_DEPTH, NF_DEPTH};
         NF_IF_KEY (NF_VEC == 1 && NF_TRAITS != 0 && !NF_COMPACT) {
-            if (trip.valid == NF_DEPTH) {
+            if (holds_together(trip.valid == NF_DEPTH)) {
                 take_trip(w, whole, groups, m);
                 continue;
             }
         }
-        if (trip.valid > 0)
+        if (!holds_together(trip.valid <= 0))
             take_trip(w, trip, groups, m);
     }
 }
@@ -216,10 +223,13 @@ NF_FN void backward(const nf_back_launch *launch, const nf_buffers *buffers,
     wait_for_last_launch();
 
     start_ring(&w, shared, &m);
+#if NF_TRAITS & NF_TRAIT_STAGED
+    m.stage = stage_of_warp(shared);
+#endif
     start_chain(&w, &m);
     NF_IF_KEY (NF_ACROSS)
         walk_in_teams(&w, shared, &groups, &m);
-    else if (w.stops > 0)
+    else if (w.stops > 0 || NF_STAGES)
         walk_alone(&w, &groups, &m);
 
     /* Found again, so that it takes no registers during the walk. */
