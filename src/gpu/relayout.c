@@ -1,15 +1,17 @@
 #include "gpu/relayout.h"
 #include "gpu/forward/plan.h"
 
+#include <string.h>
+
 enum {
     /* In a smaller pass, a launch more costs as much as it saves. */
     FEWEST_VALUES = 1 << 18,
     /* A block has so many shorter rows that the cache gathers their values. Writes fill sectors
      * only where adjacent rows share them. */
     SHORTEST_ROW = 32,
-    /* A copy reads odd runs a value at a time too, so up to here the cache does better with them.
-     */
-    LONGEST_GATHERED_ROW = 512,
+    /* A copy reads odd runs a value at a time too. Up to here a warp has several rows, whose values
+     * share lines, and the cache does better. */
+    LONGEST_GATHERED_ROW = 64,
     /* A broadcast tensor is gathered again for each use. From this many on, once is faster. */
     FEWEST_USES = 4,
     ALIGNMENT = 16
@@ -49,6 +51,12 @@ static bool is_worth_moving(const nf_pass *pass, const nf_view *view, bool is_wr
     return uses >= FEWEST_USES || nf_axis_of_runs(pass, view) != NF_PASS_AXES;
 }
 
+static bool are_same(const nf_view *a, const nf_view *b)
+{
+    return a->data == b->data && a->offset == b->offset && a->dtype == b->dtype &&
+           memcmp(a->stride, b->stride, sizeof a->stride) == 0;
+}
+
 static void consider(nf_relayout *r, nf_view *view, bool is_written)
 {
     const nf_pass *pass = r->pass;
@@ -62,8 +70,15 @@ static void consider(nf_relayout *r, nf_view *view, bool is_written)
         values *= view->stride[axis] ? pass->size[axis] : 1;
     }
     const int64_t bytes = nf_round_up(values * nf_element_bytes(view->dtype), ALIGNMENT);
+    /* Even a copy that is there already gets room: the size must not depend on an address. */
     r->bytes += bytes;
     r->rest.offset += bytes;
+    for (const nf_move *move = r->moves; !is_written && move < r->moves + r->count; move++) {
+        if (!move->is_written && are_same(&move->given, view)) {
+            *view = *move->dense;
+            return;
+        }
+    }
     r->moves[r->count++] = (nf_move){*view, view, is_written};
     *view = dense;
 }

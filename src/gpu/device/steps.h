@@ -398,6 +398,34 @@ NF_FN void rare_step_at(const nf_launch *launch, const nf_buffers *buffers, cons
                        launch->steps[index].b, v);
 }
 
+#if NF_PTX
+/* A packet is half a sector. So each `count` adjacent threads trade their `count` packets, and
+ * write one thread's whole tile at a time. */
+NF_FN void write_traded_packets(int count, nf_cursor to, nf_u32 *words)
+{
+    const nf_u32 lane = thread_index() % NF_WARP, rank = lane % count;
+    NF_UNROLL
+    for (int distance = 1; distance < count; distance *= 2) {
+        const bool is_upper = lane & distance;
+        NF_UNROLL
+        for (int low = 0; low < 4 * count; low++) {
+            const int high = low | 4 * distance;
+            if (low == high)
+                continue;
+            const nf_u32 other = word_of_lane(is_upper ? words[low] : words[high], lane ^ distance);
+            words[low] = is_upper ? other : words[low];
+            words[high] = is_upper ? words[high] : other;
+        }
+    }
+    NF_UNROLL
+    for (int i = 0; i < count; i++) {
+        const nf_i64 start = address_of_lane(to.base, lane - rank + i);
+        if ((int)rank * (NF_TILE / count) < (int)word_of_lane(to.valid, lane - rank + i))
+            store_words(as_pointer(start + 16 * rank), 4, words + 4 * i);
+    }
+}
+#endif
+
 /* A step on a tile of NF_ACCESS_PACKETS. All that it reads is in flight together. */
 NF_BETWEEN_BARRIERS void packets_step(int op, int type, nf_cursor cursor, float a, float *v)
 {
@@ -407,6 +435,12 @@ NF_BETWEEN_BARRIERS void packets_step(int op, int type, nf_cursor cursor, float 
     NF_UNROLL
     for (int i = 0; writes(op) && i < NF_TILE / per_word; i++)
         words[i] = per_word == 1 ? bits_of_float(v[i]) : pack(type, v[2 * i], v[2 * i + 1]);
+#if NF_PTX
+    if (writes(op) && is_warp_together()) {
+        write_traded_packets(NF_TILE / per_word / 4, cursor, words);
+        cursor.valid = 0;
+    }
+#endif
     NF_UNROLL
     for (int i = 0; i < NF_TILE / per_word; i += 4) {
         if (i * per_word < cursor.valid && writes(op))
