@@ -96,7 +96,8 @@ typedef struct nf_pass {
 
     enum nf_statistic statistic;
     float eps;
-    bool spreads; /* it is a reduction, and each value of the group becomes the result */
+    bool spreads;       /* it is a reduction, and each value of the group becomes the result */
+    bool reduces_batch; /* then its bits may depend on every size */
 
     /* MOMENTS, RMS and MERGE: each group's nf_stats, to write or, if given, to normalize by. The
      * view points at `count`, its strides are in floats, and it may be aligned to only 4 bytes.

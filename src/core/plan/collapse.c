@@ -254,6 +254,7 @@ static void write_pass(const nf_draft *draft, enum nf_geometry geometry, const p
     pass->inner_count = draft->inner_count;
     pass->statistic = draft->statistic;
     pass->spreads = draft->spreads;
+    pass->reduces_batch = draft->reduces_batch;
     pass->eps = draft->eps;
     pass->records_given = draft->records_given;
     pass->momentum = draft->momentum;

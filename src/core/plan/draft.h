@@ -33,8 +33,9 @@ typedef struct nf_draft_view {
 /* What has no comment here is as in nf_pass and nf_backward_pass. */
 typedef struct nf_draft {
     int64_t size[NF_DRAFT_AXES];
-    unsigned reduced; /* a mask of axes */
-    int batch_axis;   /* the value's first axis if the statistic keeps it, else NF_NO_AXIS */
+    unsigned reduced;   /* a mask of axes */
+    int batch_axis;     /* the value's first axis if the statistic keeps it, else NF_NO_AXIS */
+    bool reduces_batch; /* a step's statistic is over that axis */
 
     unsigned present; /* a mask of views; the others are not initialized */
     nf_draft_view views[NF_MAX_VIEWS];

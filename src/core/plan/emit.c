@@ -13,6 +13,7 @@ void nf_draft_clear(nf_draft *draft)
         draft->size[axis] = 1;
     draft->reduced = 0;
     draft->batch_axis = NF_NO_AXIS;
+    draft->reduces_batch = false;
     draft->present = 0;
     draft->operand_count = draft->step_count = draft->steps_before = 0;
     draft->slot_count = draft->inner_count = 0;

@@ -275,7 +275,8 @@ nf_status nf_add_statistic(nf_lowering *state, enum nf_statistic statistic, floa
     draft->eps = eps;
     for (int axis = 0; axis < state->shape->rank; axis++)
         draft->reduced |= (unsigned)nf_has_axis(axes, axis) << state->place[axis];
-    if (state->shape->rank > 0 && !nf_has_axis(axes, 0))
+    draft->reduces_batch = nf_has_axis(axes, 0);
+    if (state->shape->rank > 0 && !draft->reduces_batch)
         draft->batch_axis = state->place[0];
     return NF_OK;
 }

@@ -112,6 +112,28 @@ static layout lay_out(const nf_pass *pass, bool given, int vector, int64_t threa
     return l;
 }
 
+/* Groups that span the samples have no batch to fill the device with, nor to multiply their
+ * records. So where a few rounds of blocks measure them, there are as many parts as make the last
+ * one whole. */
+static void fill_rounds(const nf_gpu_device *device, const nf_pass *pass, int vector, layout *l)
+{
+    /* Whole rounds of either two or three blocks on each multiprocessor. */
+    enum { ROUND_BLOCKS = 6, MANY_ROUNDS = 4, SPARE_BYTES = 512 << 10 };
+    const int64_t rows = pass->size[NF_R0], sweep = l->height * NF_VECTORS_PER_TILE(vector);
+    const int64_t round = (int64_t)ROUND_BLOCKS * device->base.info.compute_units;
+    const int64_t slices = pass->size[NF_K0] * pass->size[NF_K1];
+    const int64_t strips = slices * nf_ceil_div(l->row_vectors, l->lanes);
+    const int64_t parts = nf_ceil_div(rows, l->block_rows);
+    if (parts == 1 || parts * strips >= MANY_ROUNDS * round)
+        return;
+    const int64_t most =
+        nf_smaller(parts + SPARE_BYTES / (nf_pass_groups(pass) * (int64_t)sizeof(nf_stats)),
+                   rows / (MIN_TILES * sweep));
+    const int64_t wanted = nf_smaller(nf_round_up(parts * strips, round) / strips, most);
+    if (wanted > parts)
+        l->block_rows = nf_round_up(nf_ceil_div(rows, wanted), sweep);
+}
+
 /* Where y lies in planes, each thread takes runs of one column, and writes them in packets. */
 static layout lay_out_runs(const nf_pass *pass, int64_t threads)
 {
@@ -153,8 +175,9 @@ nf_status nf_shape_columns(nf_gpu_device *device, const nf_pass *pass, bool give
     if (vectors_of_whole_groups(width, vector) > threads)
         return NF_OK;
 
-    const layout l =
-        writes_runs ? lay_out_runs(pass, threads) : lay_out(pass, given, vector, threads);
+    layout l = writes_runs ? lay_out_runs(pass, threads) : lay_out(pass, given, vector, threads);
+    if (!given && pass->reduces_batch)
+        fill_rounds(device, pass, vector, &l);
     if (writes_runs && device->warp)
         threads = nf_round_up(l.lanes, device->warp);
     const int64_t parts = nf_ceil_div(rows, l.block_rows),

@@ -7,6 +7,9 @@
 /* Guards would double the work on single values, so whole tiles may have code of their own. */
 enum { NF_PARTS_WHOLE_TILES = NF_KNOWS_DEPTH && !NF_COMPACT };
 
+/* So may half tiles, where a reduction has so few rows that the rest would be much of its work. */
+enum { NF_PARTS_HALF_TILES = NF_HAS_TAIL && !NF_COMPACT && NF_VEC > 1 && NF_TRAITS != 0 };
+
 NF_FN nf_place as_whole(nf_place place)
 {
     place.valid = NF_VECTORS;
@@ -43,6 +46,12 @@ NF_FN void measure_columns(const nf_launch *launch, const nf_buffers *buffers,
             const nf_place whole = as_whole(place);
             run_steps(launch, buffers, &whole, false, 0, dry, &slots, v);
             add_to_tally(statistic, only_measures(launch), tally, v, NF_VECTORS);
+            continue;
+        } else if (NF_PARTS_HALF_TILES && place.valid <= NF_VECTORS / 2) {
+            nf_place halved = place;
+            halved.valid = 1 + (place.valid > 1);
+            run_steps(launch, buffers, &halved, false, 0, dry, &slots, v);
+            add_to_tally(statistic, only_measures(launch), tally, v, halved.valid);
             continue;
         } else {
             run_steps(launch, buffers, &place, false, 0, dry, &slots, v);

@@ -96,10 +96,12 @@ NF_FN void prefetch_successor(const nf_launch *launch, const nf_buffers *buffers
 }
 
 /* A compiled kernel starts to read x early, and leaves the tile packed until it needs it. Single
- * values don't pack, and would take too many registers. */
+ * values don't pack, and would take too many registers. A reduction that walks only once does
+ * better to spend them on its operands, or on more threads. */
 enum {
-    NF_READS_EARLY =
-        NF_VEC > 1 && NF_CODE_ACCESS(NF_KEY(0)) == NF_ACCESS_VECTOR && !NF_IS_RARE(NF_KEY(0))
+    NF_ONLY_REDUCES = NF_STAT_REDUCES(NF_STATISTIC) && (NF_HAS_TAIL || NF_MODE == NF_MODE_PARTIAL),
+    NF_READS_EARLY = NF_VEC > 1 && NF_CODE_ACCESS(NF_KEY(0)) == NF_ACCESS_VECTOR &&
+                     !NF_IS_RARE(NF_KEY(0)) && !NF_ONLY_REDUCES
 };
 
 typedef struct nf_packed {
