@@ -61,6 +61,7 @@ static const test_case table[] = {
     {"after_dropout", ROWS, CHAIN(DROPOUT(0.2f), LOSS(-1, SUM, -100))},
     {"after_a_store", ROWS, CHAIN(OP(TANH), WITH(STORE, FULL), LOSS(-1, MEAN, -100, SAVE_STATS))},
     {"after_kept_values", ROWS, CHAIN(KEEP_AS(0), OP(SIGMOID), WITH_KEPT(MUL, 0), LOSS(-1, MEAN, -100, SMOOTHED))},
+    {"after_a_loaded_factor", ROWS, CHAIN(KEEP_AS(0), WITH(LOAD, ALONG(LAST)), SCALAR(ADD, 1), WITH_KEPT(MUL, 0), LOSS(-1, MEAN, -100))},
     {"after_the_value_grows", .x = {SHAPE(9, 1)}, CHAIN(WITH(MUL, SHAPE(24)), LOSS(-1, MEAN, -100))},
     {"after_a_norm", ROWS, CHAIN(TRAINING_NORM(SAVE_STATS), LOSS(-1, MEAN, -100))},
     {"after_a_head", ROWS, CHAIN(RMS_NORM(LAST), LINEAR(300), SOFT_CAP, LOSS(-1, MEAN, -100, SAVE_STATS))},
@@ -84,6 +85,9 @@ static void the_logits_are_read_once_in_each_direction(void)
         if (!target.context->device->takes_small_passes || (!c.backward && !is_smoothed))
             check_single_read(&c);
     }
+    check_single_read(&(test_case){.x = {SHAPE(16, 32000), .dtype = NF_BF16},
+                                   CHAIN(KEEP_AS(0), WITH(LOAD, ALONG(LAST)), OP(TANH),
+                                         WITH_KEPT(MUL, 0), LOSS(-1, MEAN, -100))});
 }
 
 static void dx_may_be_x(void)

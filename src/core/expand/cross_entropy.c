@@ -88,10 +88,8 @@ static bool can_repeat_at_labels(const nf_loss *l)
     for (const nf_step *step = list->steps; can && step < list->steps + list->count; step++) {
         const nf_category category = nf_kind_of(step)->category;
         const nf_tensor *operand = step->tensors[NF_OPERAND];
-        if (category == NF_CATEGORY_OPERAND)
+        if (category == NF_CATEGORY_OPERAND || category == NF_CATEGORY_LOAD)
             can = is_in_reach(l, operand);
-        else if (category == NF_CATEGORY_LOAD)
-            can = nf_is_kept(operand);
         else
             can = category <= NF_CATEGORY_SCALAR || category == NF_CATEGORY_ROUND ||
                   category == NF_CATEGORY_KEEP;
