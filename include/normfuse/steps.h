@@ -80,7 +80,9 @@ NF_API nf_step nf_safe_softmax(nf_axes axes);
  * GroupNorm, (N, C) for InstanceNorm, (C) for training BatchNorm. `norm` is one of those five.
  *
  * nf_save_stats also takes nf_softmax and nf_log_softmax. A record's `mean` is then the group's
- * largest value, and its `m2` the sum of exp(v - that). */
+ * largest value, and its `m2` the sum of exp(v - that). And it takes a max pooling, whose records
+ * say where each window's maximum lies. They have the result's shape and any strides, and are f32,
+ * or bf16 if a window has at most 256 values. */
 
 typedef struct nf_stats {
     float count;    /* values in the group; an empty group's record is all zero */

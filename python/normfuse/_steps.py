@@ -124,6 +124,14 @@ def name_of(step: Step) -> str:
     return str(_innermost(step)[0])
 
 
+def without_saving(step: Step) -> Step:
+    if step._spec[0] != "save_stats":
+        return step
+    inner = Step.__new__(Step)
+    inner._spec = step._spec[4]
+    return inner
+
+
 def axes_of(step: Step) -> tuple[int, ...] | None:
     axes: tuple[int, ...] | None = _innermost(step)[3]
     return axes
@@ -254,7 +262,7 @@ def log_softmax(dim: Dim = -1) -> Step:
 
 
 def save_stats(norm: Step, records: Array) -> Step:
-    """The norm or cross entropy, which also writes its statistics records."""
+    """The norm, softmax, cross entropy or max pooling, which also writes its records."""
     return Step("save_stats", (records,), inner=norm)
 
 

@@ -143,3 +143,12 @@ def test_a_residual_network_peaks_no_higher(trains: bool, device: str) -> None:
     ours, theirs = (peak_bytes(lambda m=m: step(m), device) for m in (fused, model))
     assert ours <= 1.01 * theirs
     assert sum(chain.endswith("add relu") for chain in chains(fused)) == 4
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_max_pooling_keeps_two_bytes_for_each_result(layout: Any, device: str) -> None:
+    model = nn.Sequential(nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.GroupNorm(2, 4)).to(device)
+    x = torch.randn(2, 4, 9, 8, device=device).to(memory_format=layout)
+    assert chains(assert_trains_the_same(model, x)) == ["relu max_pool2d group_norm"]
+    fused = fused_copy(model[:2])
+    assert kept_bytes(lambda: fused(x.requires_grad_())) == x.nbytes + 2 * (2 * 4 * 5 * 4)

@@ -5,6 +5,7 @@ from typing import Any
 import normfuse as nf
 import pytest
 import torch
+from models import kept_bytes
 from normfuse.torch import functional as NF
 from normfuse.torch import report
 from support import (
@@ -94,6 +95,17 @@ def test_a_rotation_is_one_chain(rotate: Any, device: str, backward_calls: list[
         fused(*(x[..., 1:, :] for x in inputs(device)))  # its sizes are symbols now
         assert chains(fused) == ["mul rotate_half mul add"]
     assert "rotate_half" in backward_calls[0].steps
+
+
+@pytest.mark.parametrize("dim", [-1, 3])
+def test_a_norm_before_it_saves_no_records_that_would_take_a_pass(dim: int, device: str) -> None:
+    def forward(m: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        h = x * torch.rsqrt(x.pow(2).mean(dim, keepdim=True) + 1e-6)
+        return h * cos + by_slices(h) * sin
+
+    x, tables = torch.randn(2, 3, 5, 128, device=device), torch.randn(2, 5, 128).to(device)
+    fused = fused_copy(Model(forward))
+    assert kept_bytes(lambda: fused(x.requires_grad_(), *tables)) == x.nbytes + tables.nbytes
 
 
 @pytest.mark.parametrize(

@@ -40,12 +40,13 @@ template <NF_KEY_PARAMETERS> struct keyed {
 #define NF_BOUNDS_short_rows(mode, K)                                                              \
     256, K::NF_HAS_SLOTS && (!K::NF_MAY_ROTATE || K::NF_HAS_F32) ? 2 : 3
 #define NF_BOUNDS_columns(mode, K)                                                                 \
-    256, !K::NF_HAS_SLOTS &&                                                                       \
-                 (NF_VEC < 8 || (!K::NF_HAS_MANY_OPERANDS &&                                       \
-                                 ((mode) == NF_MODE_PARTIAL || (mode) == NF_MODE_GIVEN)))          \
+    256, !K::NF_HAS_SLOTS && (NF_VEC < 8 || (!K::NF_HAS_MANY_OPERANDS &&                           \
+                                             ((mode) == NF_MODE_PARTIAL ||                         \
+                                              (mode) == NF_MODE_GIVEN || K::NF_HAS_TAIL)))         \
              ? 3                                                                                   \
              : 2
-#define NF_BOUNDS_windows(mode, K) 256, NF_VEC == 1 && NF_KNOWS_DEPTH ? 3 : 2
+#define NF_BOUNDS_windows(mode, K)                                                                 \
+    256, NF_VEC > 1 || !NF_KNOWS_DEPTH ? 2 : K::NF_POOLED < NF_POOLED_SINGLES ? 4 : 3
 #define NF_BOUNDS_merge(mode, K) 256, 1
 
 /* The arguments are a row of gpu/built_in.h. The interpreter's key has the one code 0. */

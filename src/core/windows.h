@@ -18,15 +18,15 @@ typedef struct nf_windows {
 /* What a window gives. Its *taps* are its values that are not padding, in row-major order. */
 enum nf_pooling {
     NF_POOL_MAX, /* NaN if a tap is, and -inf without taps */
-    /* The number of the last tap that is NaN, or else of the first that is the maximum. */
+    /* The *winner* is the last tap that is NaN, or else the first that is the maximum. This gives
+     * its number plus 1, negated if the maximum is at most 0. */
     NF_POOL_WINNER,
-    NF_POOL_POSITIVE_WINNER, /* the same, but NF_NO_WINNER if no tap is NaN or above 0 */
-    NF_POOL_SUM,             /* added in the taps' order */
-    NF_POOL_MEAN,            /* that, divided by the count of taps */
-    NF_POOL_PADDED_MEAN      /* or by the product of `padded` */
+    NF_POOL_MAX_AND_WINNER, /* MAX, which also writes that to the ARGUMENT after the statistic */
+    NF_POOL_RECTIFIED_MAX,  /* only transposed: MAX after a ReLU, which no negated winner passes */
+    NF_POOL_SUM,            /* added in the taps' order */
+    NF_POOL_MEAN,           /* that, divided by the count of taps */
+    NF_POOL_PADDED_MEAN     /* or by the product of `padded` */
 };
-
-enum { NF_NO_WINNER = -2 }; /* nor is it what nf_tap_at() gives for no tap */
 
 typedef struct nf_pool {
     nf_windows axes[NF_POOLED_AXES];
@@ -45,7 +45,12 @@ typedef struct nf_span {
 
 NF_EVERYWHERE bool nf_finds_winners(int pooling)
 {
-    return pooling == NF_POOL_WINNER || pooling == NF_POOL_POSITIVE_WINNER;
+    return pooling == NF_POOL_WINNER || pooling == NF_POOL_MAX_AND_WINNER;
+}
+
+NF_EVERYWHERE bool nf_compares_taps(int pooling)
+{
+    return pooling < NF_POOL_SUM;
 }
 
 /* The taps of a window along one axis, which lie `dilation` apart. */

@@ -90,6 +90,14 @@ static void bad_poolings_are_refused(void)
     INVALID(x, nf_max_pool(1, WINDOWS(.kernel = {2}, .stride = {-1})), "stride -1");
     INVALID(x, nf_max_pool(1, WINDOWS(.kernel = {2}, .dilation = {-1})), "dilation -1");
     INVALID(x, nf_avg_pool(1, WINDOWS(.kernel = {3}, .padding = {2})), "half of the kernel");
+    const nf_step halve = nf_max_pool(1, WINDOWS(.kernel = {2}));
+    nf_tensor *narrow = T(2);
+    narrow->dtype = NF_BF16;
+    INVALID(T(8), nf_save_stats(halve, NULL), "records");
+    INVALID(T(8), nf_save_stats(halve, T(4, 4)), "the result's");
+    INVALID(T(8), nf_use_stats(halve, T(4)), "but not nf_use_stats");
+    INVALID(T(8), nf_save_stats(nf_avg_pool(1, WINDOWS(.kernel = {2})), T(4)), "it has no statistics records");
+    INVALID(T(514), nf_save_stats(nf_max_pool(1, WINDOWS(.kernel = {257})), narrow), "it must be f32");
     INVALID(x, nf_avg_pool(1, WINDOWS(.kernel = {2}, .dilation = {2})), "an average takes none");
     UNSUPPORTED(x, nf_max_pool(1, WINDOWS(.kernel = {1}, .dilation = {1 << 16})), "over a limit");
     INVALID(x, nf_max_pool(1, WINDOWS(.kernel = {3}, .dilation = {4})), "must hold the dilated kernel");

@@ -82,7 +82,77 @@ static const test_case table[] = {
 };
 /* clang-format on */
 
+/* Records -------------------------------------------------------------------------------------- */
+
+/* The first max pooling, or -1. */
+static int find_maximum(const test_case *c)
+{
+    for (int i = 0; c->steps[i].step.op != REF_END; i++) {
+        if (c->steps[i].step.op == REF_MAX_POOL || c->steps[i].step.op == REF_ADAPTIVE_MAX_POOL)
+            return i;
+    }
+    return -1;
+}
+
+static nf_tensor allocate_result(const trial *t, size_t steps, nf_dtype dtype)
+{
+    nf_tensor result;
+    int rank;
+    int64_t shape[NF_MAX_RANK];
+    assert_ok(nf_output_shape(&t->x->view, t->steps, steps, &rank, shape));
+    assert_ok(nf_tensor_alloc(t->context, dtype, rank, shape, &result));
+    return result;
+}
+
+static int count_searches(const trial *t)
+{
+    char text[EXPLAIN_TEXT];
+    int count = 0;
+    assert_ok(trial_explain(t, text, sizeof text));
+    for (const char *at = text; (at = strstr(at + 1, "find winners")) != NULL;)
+        count++;
+    return count;
+}
+
+/* They are bf16 if they can be. */
+static void check_with_records(const test_case *c)
+{
+    trial *t = trial_open(c);
+    require(trial_run(t));
+    const uint64_t digest = trial_digest(t);
+    const int index = find_maximum(c), searches = count_searches(t);
+    nf_tensor records = allocate_result(t, (size_t)index + 1, NF_F32);
+    ref_shape shape;
+    t->steps[index] = nf_save_stats(t->steps[index], &records);
+    records.dtype = NF_BF16;
+    if (nf_output_shape(&t->x->view, t->steps, t->count, &shape.rank, shape.size) != NF_OK)
+        records.dtype = NF_F32;
+    nf_tensor y = allocate_result(t, t->count, NF_F32);
+    if (c->backward)
+        assert_ok(nf_run(t->stream, &t->x->view, t->steps, t->count, &y));
+    assert_int_equal(count_searches(t), searches - (searches > 0));
+    trial_rerun(t, 0, digest, "the records changed the bits");
+    assert_ok(nf_tensor_free(t->context, &y));
+    assert_ok(nf_tensor_free(t->context, &records));
+    trial_close(t);
+}
+
+static void records_spare_the_search_and_change_no_bits(const void *row)
+{
+    test_case c = *(const test_case *)row;
+    c.dtype = c.dtype ? c.dtype : NF_BF16;
+    check_with_records(&c);
+    c.backward = true;
+    c.backward_passes = 0;
+    if (has_backward(row))
+        check_with_records(&c);
+}
+
 void add_steps_pooling_tests(void)
 {
     add_table(table, COUNT(table));
+    for (const test_case *c = table; c < table + COUNT(table); c++) {
+        if (find_maximum(c) >= 0)
+            add_row_test("records", c->name, records_spare_the_search_and_change_no_bits, c, QUICK);
+    }
 }

@@ -15,7 +15,7 @@ import normfuse as nf
 from normfuse import Step, _native
 from normfuse._arrays import Kept
 from normfuse._backward import GIVEN, WRITE
-from normfuse._steps import arrays_of, axes_of, name_of, operands_of, with_arrays
+from normfuse._steps import arrays_of, axes_of, name_of, operands_of, with_arrays, without_saving
 from normfuse.torch import _affine, _private, _probe, _reference
 from normfuse.torch._tensors import label, layout
 from normfuse.torch._wholes import Whole, with_gradients_of
@@ -82,20 +82,28 @@ def keeps_records(step: Step) -> bool:
     return step._spec[0] in _KEEP_RECORDS
 
 
+def shape_after(
+    shape: tuple[int, ...], steps: Sequence[Step], slots: list[Any] | None
+) -> tuple[int, ...]:
+    """`slots` need not have what the steps write."""
+    plain = [
+        with_arrays(without_saving(step), lambda name, i, s: None if name in ("max", "min") else s)
+        for step in steps
+        if step._spec[0] != "store"
+    ]
+    return _native.output_shape(shape, plain, slots)
+
+
 def records_shape(
     shape: tuple[int, ...], steps: Sequence[Step], slots: list[Any] | None
 ) -> tuple[int, ...]:
     """Of the last step's records."""
-    if name_of(steps[-1]) == "cross_entropy":
-        return (*steps[-1]._spec[1][0].shape, 4)
-    before = [
-        with_arrays(step, lambda name, i, slot: None if name in ("max", "min") else slot)
-        for step in steps[:-1]
-        if step._spec[0] not in ("store", "save_stats")
-    ]
-    if name_of(steps[-1]) in SOFTMAXES:
-        return (*_native.output_shape(shape, [*before, nf.sum(axes_of(steps[-1]))], slots), 4)
-    return _native.output_shape(shape, [*before, nf.compute_stats(steps[-1])], slots)
+    *before, last = steps
+    if name_of(last) == "cross_entropy":
+        return (*last._spec[1][0].shape, 4)
+    if name_of(last) in SOFTMAXES:
+        return (*shape_after(shape, [*before, nf.sum(axes_of(last))], slots), 4)
+    return shape_after(shape, [*before, nf.compute_stats(last)], slots)
 
 
 def is_running_statistic(name: str, position: int) -> bool:
@@ -215,7 +223,7 @@ class Tape:
         self.kept = [*operands, *records]
         self.wholes: list[Whole] = []
         self.transposes = False  # dx is contiguous, as y is, though x is not
-        self.is_pointwise = False  # and its steps are the forward ones, with all their inputs kept
+        self.is_pointwise = False  # and its steps are the forward ones
         self._may_forget = _affine.may_be_affine(self.steps) if unread is None else bool(unread)
         self.is_convolution = any(name_of(step) == "conv_transpose2d" for step in steps)
 
@@ -352,8 +360,12 @@ class Tape:
         positions = {slot: i for i, slot in enumerate(tensors + arrived, -len(tensors + arrived))}
         last = arrivals.pop(len(steps))
         for slot in values.keys() - tensors:
-            if values[slot].shape == given[last].shape:
-                positions[slot] = positions[arrived[last]]
+            # The library takes the order of its work from x, so one that lies alike is best.
+            alike = (
+                i for i in arrivals.values() if _affine.layout_of(given[i])[:2] == values[slot][:2]
+            )
+            if values[slot].shape == given[index := next(alike, last)].shape:
+                positions[slot] = positions[arrived[index]]
             else:
                 slots[slot] = given[last].new_zeros(()).expand(values[slot].shape)
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import normfuse as nf
-from normfuse import Step, _native
-from normfuse._steps import arrays_of, axes_of, name_of, with_arrays
-from normfuse.torch import _affine
+from normfuse import Step
+from normfuse._steps import arrays_of, axes_of, name_of
+from normfuse.torch import _affine, _autograd
 from normfuse.torch._schedule import Value
 
 _MAX_STEPS, _MAX_KEPT = 64, 16
@@ -79,12 +79,7 @@ class Backward(NamedTuple):
 
 
 def _shape_after(x: Value, steps: Sequence[Step], values: Sequence[Any]) -> tuple[int, ...]:
-    plain = [
-        with_arrays(step, lambda name, i, slot: None if name in ("max", "min") else slot)
-        for step in steps
-        if step._spec[0] not in ("store", "save_stats")
-    ]
-    return _native.output_shape(x.shape, plain, list(values))
+    return _autograd.shape_after(x.shape, steps, list(values))
 
 
 def _with_term_after_mean(x: Value, steps: list[Step], values: Sequence[Any]) -> list[Step]:

@@ -1,5 +1,6 @@
 """A chain that needs gradients: where it is cut, and what it keeps for backward."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -54,6 +55,8 @@ _KEEP_FACTORS = frozenset(("mul", "div", "linear", "matmul", "mm", "bmm"))
 _SHORT_ROW = 128
 # It can do so with groups up to these lengths.
 _HELD_ROW, _HELD_COLUMN = 8192, 512
+# The records of a max pooling can be bf16 for windows up to this size.
+_BF16_TAPS = 256
 
 _NORMS = frozenset((*NORMS, "rms_over", "standardize"))
 _MIXING = _NORMS | {*PRODUCTS, *POOLS, *ROTATIONS}
@@ -96,6 +99,11 @@ def shared_result(before: Sequence[Operation], part: Sequence[Operation]) -> Nod
     is_first = all(user in nodes or user > max(nodes) for user in last.users)
     is_shared = is_new and is_read and is_first and _aliases.may_be_asked_for_gradient(last)
     return last if is_shared else None
+
+
+def is_pointwise(operations: Sequence[Operation]) -> bool:
+    """As far as their names tell."""
+    return not any(operation.name in _MIXING for operation in operations)
 
 
 def _converts(operation: Operation) -> bool:
@@ -296,12 +304,18 @@ class TrainingPlan:
         if x.slot in slots and not terms:
             steps = [nf.store(x), *steps]
         is_alone = x.slot >= self.input_count or self._is_sole_reader(self.inputs[x.slot])
-        has_groups = any(map(axes_of, steps)) or any(o.name in _MIXING for o in self.operations)
-        is_whole = steps == self.plan.steps and not (unread or wholes)
+        has_groups = any(map(axes_of, steps)) or not is_pointwise(self.operations)
+        is_whole = steps == self.plan.steps and not wholes
         transposes = not terms and is_alone and _transposes(x, steps, y, unread)
         first = x
         # A GPU hides the repeated work, unless a statistic leaves it no registers for that.
-        if is_whole and is_alone and not transposes and (has_groups or not x.is_cuda):
+        if (
+            is_whole
+            and not unread
+            and is_alone
+            and not transposes
+            and (has_groups or not x.is_cuda)
+        ):
             first, steps = _small_functions.put_first(x, steps)
         tape = _autograd.Tape(first.slot, steps, y.slot, terms, volatile, unread, addends)
         tape.add_wholes(wholes)
@@ -380,12 +394,26 @@ class TrainingPlan:
             return False
         return x.shape[axes[0]] > (_HELD_ROW if x.strides[axes[0]] == 1 else _HELD_COLUMN)
 
+    def _add_winners(self, index: int, values: Sequence[Any]) -> None:
+        """They take a quarter of the room of PyTorch's indices. A global pooling is a reduction."""
+        x, steps = self.plan.x, self.plan.steps
+        assert x is not None
+        dimensions, *sizes = steps[index]._spec[2][:4]
+        shape = _autograd.shape_after(x.shape, steps[: index + 1], list(values))
+        if math.prod(sizes[:dimensions]) <= _BF16_TAPS and math.prod(shape[-dimensions:]) > 1:
+            like = x.strides if len(x.shape) == len(shape) else _probe.strides_in_order(shape)
+            winners = self._new_value(shape, dense_strides(shape, like), torch.bfloat16, x.device)
+            steps[index] = nf.save_stats(steps[index], winners)
+
     def _add_records(self, values: Sequence[Any]) -> None:
         """Records would keep two statistics of the same rows out of one pass."""
         x, steps = self.plan.x, self.plan.steps
-        axes = [step._spec[3] for step in steps]
+        assert x is not None
+        rank = len(x.shape)
+        axes = [tuple(a - rank * (a >= 0) for a in step._spec[3] or ()) for step in steps]
         for index, step in enumerate(steps):
-            assert x is not None
+            if name_of(step) == "max_pool":
+                self._add_winners(index, values)
             if axes[index] == (-1,) and x.strides[-1:] == (1,) and x.shape[-1] < _SHORT_ROW:
                 continue
             keeps = _autograd.keeps_records(step) or self._is_long_softmax(index)

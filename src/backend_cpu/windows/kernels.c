@@ -8,7 +8,14 @@
 enum { WAYS = LANES == 16 ? 2 : 4 }; /* vectors of channels that share the loops over the terms */
 
 /* What a term does to an output. */
-typedef enum action { RAISE, COMPETE, ADD, ADD_SHARE, ADD_IF_WINNER } action;
+typedef enum action {
+    RAISE,
+    COMPETE,
+    ADD,
+    ADD_SHARE,
+    ADD_IF_WINNER,
+    ADD_IF_POSITIVE_WINNER
+} action;
 
 typedef struct result {
     vec value, maximum;
@@ -24,7 +31,7 @@ NF_INLINE struct nf_cpu_term within(struct nf_cpu_term outer, const struct nf_cp
 NF_INLINE result take(action a, result r, const nf_cpu_pooling *p, struct nf_cpu_term term,
                       int64_t channel)
 {
-    const vec v = vec_read(p->input + term.offset + channel), tap = vec_splat(term.tap);
+    const vec v = vec_read(p->input + term.offset + channel), tap = vec_splat(term.tap + 1);
     prefetch(p->input + term.offset + channel, p->ahead);
     switch (a) {
     case RAISE:
@@ -37,9 +44,11 @@ NF_INLINE result take(action a, result r, const nf_cpu_pooling *p, struct nf_cpu
     case ADD_SHARE:
         return (result){r.value + v / term.taps, r.maximum};
     default:
-        return (result){r.value + WHERE(vec_read(p->winners + term.offset + channel) == tap, v),
-                        r.maximum};
+        break;
     }
+    const vec winner = vec_read(p->winners + term.offset + channel);
+    return (result){r.value + WHERE((a == ADD_IF_WINNER ? vec_abs(winner) : winner) == tap, v),
+                    r.maximum};
 }
 
 typedef struct term_range {
@@ -64,9 +73,8 @@ NF_INLINE void pool_channels(action a, const nf_cpu_pooling *p, pixel x, int64_t
     NF_UNROLLED
     for (int64_t way = 0; way < ways; way++) {
         const int64_t at = x.at + channel + way * LANES;
-        r[way] = (result){vec_splat(a == RAISE ? -INFINITY : 0), vec_splat(-INFINITY)};
-        if (a == COMPETE && p->pooling == NF_POOL_POSITIVE_WINNER)
-            r[way] = (result){vec_splat(NF_NO_WINNER), vec_splat(0)};
+        r[way] = (result){vec_splat(a == RAISE ? -INFINITY : (float)(a == COMPETE)),
+                          vec_splat(-INFINITY)};
         if (p->resumes)
             r[way] = (result){vec_read(p->output + at), vec_read(p->maxima + at)};
     }
@@ -83,9 +91,13 @@ NF_INLINE void pool_channels(action a, const nf_cpu_pooling *p, pixel x, int64_t
     NF_UNROLLED
     for (int64_t way = 0; way < ways; way++) {
         const int64_t at = x.at + channel + way * LANES;
+        if (a == COMPETE && p->concludes)
+            r[way].value =
+                vec_if_nan(r[way].maximum, r[way].value,
+                           vec_if_less(vec_splat(0), r[way].maximum, r[way].value, -r[way].value));
         vec_write(p->output + at,
                   a == ADD && x.divisor != 0 ? r[way].value / x.divisor : r[way].value);
-        if (a == COMPETE && !p->concludes)
+        if (a == COMPETE && (!p->concludes || p->pooling == NF_POOL_MAX_AND_WINNER))
             vec_write(p->maxima + at, r[way].maximum);
     }
 }
@@ -118,6 +130,8 @@ static void pool(const nf_cpu_pooling *p)
 {
     if (nf_finds_winners(p->pooling))
         pool_as(COMPETE, *p);
+    else if (p->pooling == NF_POOL_RECTIFIED_MAX)
+        pool_as(ADD_IF_POSITIVE_WINNER, *p);
     else if (p->pooling == NF_POOL_MAX && p->is_transposed)
         pool_as(ADD_IF_WINNER, *p);
     else if (p->pooling == NF_POOL_MAX)

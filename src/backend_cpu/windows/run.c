@@ -112,7 +112,7 @@ static void run_before(const worker *w, const nf_view *from, const nf_cpu_box *b
 
 static const nf_view *winners_of(const nf_pass *pass)
 {
-    const bool has_winners = pass->pool.is_transposed && pass->pool.pooling == NF_POOL_MAX;
+    const bool has_winners = pass->pool.is_transposed && nf_compares_taps(pass->pool.pooling);
     return has_winners ? &pass->operands[pass->steps[pass->steps_before - 1].operand] : NULL;
 }
 
@@ -170,21 +170,42 @@ static nf_view find_input(const worker *w, const nf_cpu_box *piece)
     return array_view(w->own->input, piece, PLANES, w->pitch);
 }
 
+/* Gives a view of a tile's pixels that lies as `to` does, and makes the tile's order that too. */
+static nf_view view_like(const worker *w, const nf_view *to, float *array, nf_cpu_box *tile)
+{
+    const int64_t pixels = values_along(tile->size, POOLED);
+    if (nf_cpu_lies_in_pixels(w->job->pass, to)) {
+        const nf_view view = array_view(array, tile, PLANES, w->pitch);
+        tile->geometry = NF_GEOMETRY_WINDOWS;
+        return view;
+    }
+    const nf_cpu_panel panel = {(const char *)array, NF_F32, (int)pixels, (int)w->pitch,
+                                .pitch = w->pitch * (int64_t)sizeof(float)};
+    w->job->kernels->windows->transpose(&panel, w->own->planes, nf_cpu_padded(pixels));
+    return array_view(w->own->planes, tile, POOLED, nf_cpu_padded(pixels));
+}
+
+static void save_winners(const worker *w, nf_cpu_box tile)
+{
+    const nf_pass *pass = w->job->pass;
+    const nf_view *to = &pass->operands[pass->steps[pass->steps_before].operand];
+    const nf_view from = view_like(w, to, w->own->output, &tile);
+    nf_cpu_chain *chain = &w->workspace->after;
+    nf_cpu_chain_open(chain, w->job->kernels, &tile);
+    nf_cpu_chain_add(chain, NF_OP_LOAD, &from, 0, 0);
+    nf_cpu_chain_add(chain, NF_OP_STORE, to, 0, 0);
+    nf_cpu_chain_run(chain, 0, values_along(tile.size, NF_CPU_ALL_AXES));
+}
+
 static void deliver(const worker *w, nf_cpu_box tile)
 {
-    const int64_t pixels = values_along(tile.size, POOLED),
-                  planes = values_along(tile.size, PLANES);
-    nf_view from = array_view(w->own->output, &tile, PLANES, w->pitch);
-    if (nf_cpu_lies_in_pixels(w->job->pass, &w->job->pass->y)) {
-        tile.geometry = NF_GEOMETRY_WINDOWS;
-    } else {
-        const nf_cpu_panel panel = {(const char *)w->own->output, NF_F32, (int)pixels,
-                                    (int)w->pitch, .pitch = w->pitch * (int64_t)sizeof(float)};
-        w->job->kernels->windows->transpose(&panel, w->own->planes, nf_cpu_padded(pixels));
-        from = array_view(w->own->planes, &tile, POOLED, nf_cpu_padded(pixels));
-    }
+    const bool saves = w->job->pass->pool.pooling == NF_POOL_MAX_AND_WINNER;
+    if (saves)
+        save_winners(w, tile);
+    const nf_view from =
+        view_like(w, &w->job->pass->y, saves ? w->own->maxima : w->own->output, &tile);
     nf_cpu_open_after_from(w->job, w->workspace, &tile, &from);
-    nf_cpu_chain_run(&w->workspace->after, 0, pixels * planes);
+    nf_cpu_chain_run(&w->workspace->after, 0, values_along(tile.size, NF_CPU_ALL_AXES));
 }
 
 /* Tiles ---------------------------------------------------------------------------------------- */

@@ -124,7 +124,8 @@ nf_status nf_emit_step_gradient(nf_backward_call *call, const nf_tensor *x, nf_s
  * A max pooling comes with a ReLU that is right before it. */
 nf_status nf_emit_unfused(nf_backward_call *call, const nf_passage *passage);
 
-/* unfused.c: finds the winners of such a max pooling, whose input is the result of `before`. */
+/* unfused.c: finds the winners of such a max pooling without records, whose input is the result of
+ * `before`. */
 nf_status nf_find_winners(nf_backward_call *call, const nf_section *pooling, nf_excerpt *before,
                           nf_pieces *pieces);
 

@@ -194,7 +194,8 @@ static void list_inputs(nf_use_list *list)
         for (int role = 0; role < NF_STEP_TENSORS; role++) {
             if (is_input(&chain->steps[i], role))
                 nf_add_use(list, chain->steps[i].tensors[role], i, role,
-                           role == NF_RECORDS ? NF_USE_RECORDS : 0);
+                           role == NF_RECORDS && !nf_winners_of(&chain->steps[i]) ? NF_USE_RECORDS
+                                                                                  : 0);
         }
     }
 }

@@ -54,10 +54,12 @@ bool nf_ignores_input(const nf_backward_call *call, int index)
     const nf_category category = nf_kind_of(step)->category;
     const int op = nf_kind_of(step)->lowers_to;
     if (category == NF_CATEGORY_POOL)
-        return nf_pool_of(step, &call->chain.shapes[index]).pooling != NF_POOL_MAX;
+        return op != NF_STAT_MAX || nf_winners_of(step);
+    if (nf_rectifies_pooling(&call->cutter, index))
+        return nf_winners_of(step + 1) != NULL;
     if (category != NF_CATEGORY_OPERAND && category != NF_CATEGORY_SCALAR)
         return category == NF_CATEGORY_ROUND || category == NF_CATEGORY_KEEP ||
-               category == NF_CATEGORY_LOAD;
+               category == NF_CATEGORY_LOAD || category == NF_CATEGORY_ROTATION;
     const bool scales = (op == NF_OP_MUL || op == NF_OP_DIV) && !has_varying_operand(call, index);
     return scales || op == NF_OP_ADD || op == NF_OP_SUB;
 }

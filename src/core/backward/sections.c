@@ -28,12 +28,17 @@ static void cut(nf_backward_call *call)
     } while (first < call->chain.count);
 }
 
-/* Whether a gradient depends on the section's result, or on a value that it keeps. */
+/* Whether a gradient depends on the section's result, or on a value that it keeps for later. */
 static bool is_read_later(const nf_backward_call *call, const nf_section *section)
 {
     const uint64_t live = nf_live_steps(&call->cutter, section->first, section->end);
     const uint64_t last = live ? nf_step_bit(63 - __builtin_clzll(live)) : 0;
-    return (call->read & (last | (live & call->chain.keeps))) != 0;
+    uint64_t crossing = 0;
+    for (uint64_t rest = live & call->chain.keeps; rest; rest &= rest - 1) {
+        if (nf_is_taken(&call->cutter, __builtin_ctzll(rest), section->end, call->chain.count))
+            crossing |= rest & -rest;
+    }
+    return (call->read & (last | crossing)) != 0;
 }
 
 /* Whether the result of section `index` is needed only for the winners of a last max pooling, and
@@ -46,9 +51,10 @@ static bool only_finds_winners(const nf_backward_call *call, int index, const nf
     return index + 2 == call->section_count && !call->sections[index + 1].is_fused &&
            (call->cutter.live >> (chain->count - 1) & 1) &&
            nf_kind_of(last)->category == NF_CATEGORY_POOL &&
-           nf_pool_of(last, &shapes[0]).pooling == NF_POOL_MAX && !nf_is_empty(&shapes[0]) &&
-           !nf_is_empty(&shapes[1]) && nf_has_shape(&shapes[0], x->rank, x->shape) &&
-           nf_is_floating(x->dtype) && is_read_later(call, &call->sections[index]);
+           nf_pool_of(last, &shapes[0]).pooling == NF_POOL_MAX && !nf_winners_of(last) &&
+           !nf_is_empty(&shapes[0]) && !nf_is_empty(&shapes[1]) &&
+           nf_has_shape(&shapes[0], x->rank, x->shape) && nf_is_floating(x->dtype) &&
+           is_read_later(call, &call->sections[index]);
 }
 
 /* Runs section `index` forward, for the input of the next one and the values that cross. */
@@ -69,6 +75,15 @@ static nf_status compute_result(nf_backward_call *call, int index)
                : NF_OK;
 }
 
+/* What a section starts from, once those before it have run. */
+static const nf_tensor *input_of(const nf_backward_call *call, int index)
+{
+    const nf_section *section = &call->sections[index];
+    const int load = nf_leading_load(&call->cutter, section->first, section->end);
+    return load >= 0 ? nf_tensor_in(&call->cutter, section->first, load, NF_OPERAND)
+                     : &call->inputs[index];
+}
+
 /* Whether the last section, not being the first, can do without its input. Another tensor then
  * stands in for that: dy, or before a pooling, which takes only a layout from it, the input before.
  */
@@ -83,7 +98,7 @@ static bool stand_in_for_last_input(nf_backward_call *call)
             chain->steps[index].kind == NF_STEP_LOAD)
             return false;
     }
-    const nf_tensor *stand_in = call->sections[last].is_fused ? chain->y : &call->inputs[last - 1];
+    const nf_tensor *stand_in = call->sections[last].is_fused ? chain->y : input_of(call, last - 1);
     if (!nf_has_shape(&chain->shapes[first], stand_in->rank, stand_in->shape) ||
         !nf_is_floating(stand_in->dtype))
         return false;

@@ -91,7 +91,6 @@ static nf_status emit_linear(nf_backward_call *call, const nf_passage *passage)
 
 /* Pooling -------------------------------------------------------------------------------------- */
 
-/* Each window's winning tap. bf16 holds the numbers up to 256, and f32 those up to 2^24. */
 nf_status nf_find_winners(nf_backward_call *call, const nf_section *pooling, nf_excerpt *before,
                           nf_pieces *pieces)
 {
@@ -99,18 +98,10 @@ nf_status nf_find_winners(nf_backward_call *call, const nf_section *pooling, nf_
     nf_step step = call->chain.steps[index];
     const nf_shape *shapes = &call->chain.shapes[index];
     const nf_pool pool = nf_pool_of(&step, &shapes[0]);
-    double taps = 1;
-    for (const nf_windows *axis = pool.axes; axis < pool.axes + NF_POOLED_AXES; axis++)
-        taps *= axis->size ? axis->size : axis->length / axis->count + 2;
-    if (taps > 0x1p24)
-        return nf_fail(NF_ERROR_UNSUPPORTED,
-                       "%s has windows of %.0f values; its backward takes up to 2^24",
-                       nf_kind_of(&step)->name, taps);
-    NF_TRY(nf_scratch_tensor(&call->plan, pieces, taps <= 256 ? NF_BF16 : NF_F32, &shapes[1],
-                             before->x, &call->winners));
-
-    const bool has_relu = nf_live_steps(&call->cutter, pooling->first, index) != 0;
-    step.flags |= has_relu ? NF_POSITIVE_WINNERS : NF_WINNERS;
+    nf_dtype dtype;
+    NF_TRY(nf_dtype_of_winners(&pool, &dtype));
+    NF_TRY(nf_scratch_tensor(&call->plan, pieces, dtype, &shapes[1], before->x, &call->winners));
+    step.flags |= NF_WINNERS;
     before->steps[before->count++] = step;
     call->winners_of = index;
     return nf_emit_chain(call, before->x, before->steps, before->count, &call->winners);
@@ -123,7 +114,9 @@ static nf_status emit_pool(nf_backward_call *call, const nf_passage *passage)
     const nf_step *step = &call->chain.steps[passage->end - 1];
     const nf_shape *shapes = &call->chain.shapes[passage->end - 1];
     nf_pool pool = nf_pool_of(step, &shapes[0]);
-    if (pool.pooling == NF_POOL_MAX && call->winners_of != passage->end - 1) {
+    const nf_tensor *winners = nf_winners_of(step) ? nf_winners_of(step) : &call->winners;
+    if (pool.pooling == NF_POOL_MAX && !nf_winners_of(step) &&
+        call->winners_of != passage->end - 1) {
         call->excerpt.x = passage->x;
         call->excerpt.count = 0;
         NF_TRY(nf_find_winners(call, &(nf_section){.first = passage->start, .end = passage->end},
@@ -137,7 +130,9 @@ static nf_status emit_pool(nf_backward_call *call, const nf_passage *passage)
     nf_attach(&state, NF_VIEW_X, passage->dy, NF_ALL_AXES);
     pool.is_transposed = true;
     if (pool.pooling == NF_POOL_MAX)
-        NF_TRY(nf_add_operand(&state, NF_OP_ARGUMENT, 0, &call->winners, NF_ALL_AXES));
+        NF_TRY(nf_add_operand(&state, NF_OP_ARGUMENT, 0, winners, NF_ALL_AXES));
+    if (nf_live_steps(&call->cutter, passage->start, passage->end - 1))
+        pool.pooling = NF_POOL_RECTIFIED_MAX;
     nf_add_pool(&state, &pool, nf_pooled_dimensions(step), &shapes[0]);
     if (pool.pooling == NF_POOL_SUM)
         NF_TRY(nf_add_step(&state,

@@ -31,7 +31,8 @@ static unsigned mode_of(const nf_step *step, int role)
 {
     const nf_category category = nf_kind_of(step)->category;
     if (role == NF_RECORDS)
-        return step->flags & NF_SAVE_STATS ? NF_USE_RECORDS | NF_USE_WRITTEN : NF_USE_RECORDS;
+        return (nf_winners_of(step) ? 0 : NF_USE_RECORDS) |
+               (step->flags & NF_SAVE_STATS ? NF_USE_WRITTEN : 0);
     if (nf_kind_of(step)->roles[role].is_constant)
         return nf_kind_of(step)->roles[role].is_written ? NF_USE_WRITTEN : 0;
     if (role >= NF_RUNNING_MEAN && category == NF_CATEGORY_BATCH_NORM)

@@ -23,10 +23,10 @@ static nf_status check_struct(const nf_step *step, bool is_own)
 {
     const nf_step_kind *kind = nf_kind_of(step);
     if (step->flags & NF_STATS_FLAGS && !kind->roles[NF_RECORDS].name)
-        return nf_fail(
-            NF_ERROR_INVALID,
-            "it has no statistics records; only layer_norm, rms_norm, group_norm, "
-            "instance_norm, batch_norm_training, softmax, log_softmax and cross_entropy do");
+        return nf_fail(NF_ERROR_INVALID,
+                       "it has no statistics records; only layer_norm, rms_norm, group_norm, "
+                       "instance_norm, batch_norm_training, softmax, log_softmax, cross_entropy "
+                       "and max poolings do");
     if (step->flags & (NF_USE_STATS | NF_ONLY_STATS) && !is_own && !has_moments(kind))
         return nf_fail(NF_ERROR_INVALID,
                        "it takes nf_save_stats, but not nf_use_stats or nf_compute_stats");
@@ -40,8 +40,7 @@ static nf_status check_struct(const nf_step *step, bool is_own)
 
     const uint32_t stats = step->flags & NF_STATS_FLAGS;
     const uint32_t known =
-        NF_KEEP_AXES | NF_STATS_FLAGS | NF_ALLOW_TF32 |
-        (is_own ? NF_WINNERS | NF_POSITIVE_WINNERS : 0) |
+        NF_KEEP_AXES | NF_STATS_FLAGS | NF_ALLOW_TF32 | (is_own ? NF_WINNERS : 0) |
         (kind->category == NF_CATEGORY_POOL ? NF_CEIL_MODE | NF_EXCLUDE_PADDING : 0);
     bool sound = !(step->flags & ~known) && !(stats & (stats - 1)) &&
                  (!step->tensors[NF_RECORDS] || stats & (NF_SAVE_STATS | NF_USE_STATS));
@@ -252,8 +251,8 @@ static void note_step(nf_chain *chain, int index, int *statistic)
         chain->users[index] = 0;
     }
     const nf_category category = nf_kind_of(step)->category;
-    if (category >= NF_CATEGORY_WHERE ||
-        (category == NF_CATEGORY_POOL && nf_pools_all(step, &chain->shapes[index])))
+    if (category >= NF_CATEGORY_WHERE || (category == NF_CATEGORY_POOL && !nf_winners_of(step) &&
+                                          nf_pools_all(step, &chain->shapes[index])))
         chain->composites |= nf_step_bit(index);
     if (step->tensors[NF_INDICES] &&
         (category == NF_CATEGORY_ROTATION || category == NF_CATEGORY_CROSS_ENTROPY))

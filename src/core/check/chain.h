@@ -49,6 +49,8 @@ nf_status nf_check_indices(const nf_chain *chain);
 /* pooling.c: a checked pooling's windows over a value, and whether one window is all of it. */
 nf_pool nf_pool_of(const nf_step *step, const nf_shape *value);
 bool nf_pools_all(const nf_step *step, const nf_shape *value);
+/* The narrowest that holds them. It fails if none does. */
+nf_status nf_dtype_of_winners(const nf_pool *pool, nf_dtype *dtype);
 
 static inline int nf_pooled_dimensions(const nf_step *step)
 {

@@ -69,6 +69,32 @@ static nf_status check_sliding_axis(const nf_step *step, int i, int64_t length)
     return NF_OK;
 }
 
+/* bf16 holds the numbers up to 256, and f32 those up to 2^24. */
+nf_status nf_dtype_of_winners(const nf_pool *pool, nf_dtype *dtype)
+{
+    double taps = 1;
+    for (const nf_windows *axis = pool->axes; axis < pool->axes + NF_POOLED_AXES; axis++)
+        taps *= axis->size ? axis->size : axis->length / (axis->count + !axis->count) + 2;
+    *dtype = taps <= 256 ? NF_BF16 : NF_F32;
+    return taps <= 0x1p24 ? NF_OK
+                          : nf_fail(NF_ERROR_UNSUPPORTED,
+                                    "a max pooling has windows of %.0f values; its records and its "
+                                    "backward take up to 2^24",
+                                    taps);
+}
+
+static nf_status check_winners(const nf_step_check *check, const nf_shape *input)
+{
+    const nf_pool pool = nf_pool_of(check->step, input);
+    nf_dtype narrowest;
+    NF_TRY(nf_require_tensor(check, NF_RECORDS));
+    NF_TRY(nf_dtype_of_winners(&pool, &narrowest));
+    if (narrowest == NF_F32 && nf_winners_of(check->step)->dtype == NF_BF16)
+        return nf_fail(NF_ERROR_INVALID,
+                       "records has dtype bf16; for windows of over 256 values it must be f32");
+    return nf_require_shape(check, NF_RECORDS, check->value, "the result's");
+}
+
 nf_status nf_check_pool(const nf_step_check *check)
 {
     const nf_step *step = check->step;
@@ -90,6 +116,7 @@ nf_status nf_check_pool(const nf_step_check *check)
         return nf_fail(NF_ERROR_INVALID,
                        "divisor or exclude_padding is set; only avg_pool takes them");
 
+    const nf_shape input = *value;
     for (int i = 0; i < dimensions; i++) {
         const int64_t length = value->size[first + i];
         if (length < 1 || length > MAX_LENGTH)
@@ -99,13 +126,14 @@ nf_status nf_check_pool(const nf_step_check *check)
                                  : check_sliding_axis(step, i, length));
         value->size[first + i] = count_windows(step, i, length);
     }
-    return nf_named("the result", nf_check_sizes(value->rank, value->size));
+    NF_TRY(nf_named("the result", nf_check_sizes(value->rank, value->size)));
+    return step->flags & NF_STATS_FLAGS ? check_winners(check, &input) : NF_OK;
 }
 
 static enum nf_pooling pooling_of(const nf_step *step)
 {
-    if (step->flags & (NF_WINNERS | NF_POSITIVE_WINNERS))
-        return step->flags & NF_WINNERS ? NF_POOL_WINNER : NF_POOL_POSITIVE_WINNER;
+    if (step->flags & NF_WINNERS)
+        return NF_POOL_WINNER;
     if (nf_kind_of(step)->lowers_to == NF_STAT_MAX)
         return NF_POOL_MAX;
     if (step->scalars[NF_POOL_DIVISOR] != 0)

@@ -20,6 +20,7 @@ static roles source = {ANY("source")};
 static roles modulation = {FLOATING("scale"), FLOATING("shift")};
 static roles factors = {FLOATING("weight"), FLOATING("bias")};
 static roles recorded = {RECORDS};
+static roles winners = {[NF_RECORDS] = {.name = "records", .dtypes = 1 << NF_BF16 | 1 << NF_F32}};
 static roles weighted = {FLOATING("weight"), RECORDS};
 static roles affine = {FLOATING("weight"), FLOATING("bias"), RECORDS};
 static roles frozen = {FLOATING("weight"), FLOATING("bias"), FLOATING("running_mean"), FLOATING("running_var")};

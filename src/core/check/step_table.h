@@ -139,9 +139,9 @@ typedef enum nf_category {
     X(ARGMIN, argmin, CUSTOM, EXTREME, none, NF_STAT_MIN)                                          \
     X(MAX, max, CUSTOM, EXTREME, indices, NF_STAT_MAX)                                             \
     X(MIN, min, CUSTOM, EXTREME, indices, NF_STAT_MIN)                                             \
-    X(MAX_POOL, max_pool, CUSTOM, POOL, none, NF_STAT_MAX)                                         \
+    X(MAX_POOL, max_pool, CUSTOM, POOL, winners, NF_STAT_MAX)                                      \
     X(AVG_POOL, avg_pool, CUSTOM, POOL, none, NF_STAT_MEAN)                                        \
-    X(ADAPTIVE_MAX_POOL, adaptive_max_pool, CUSTOM, POOL, none, NF_STAT_MAX)                       \
+    X(ADAPTIVE_MAX_POOL, adaptive_max_pool, CUSTOM, POOL, winners, NF_STAT_MAX)                    \
     X(ADAPTIVE_AVG_POOL, adaptive_avg_pool, CUSTOM, POOL, none, NF_STAT_MEAN)                      \
     X(CROSS_ENTROPY, cross_entropy, CUSTOM, CROSS_ENTROPY, labelled, 0)                            \
     X(QUANTIZE, quantize, CUSTOM, QUANTIZE, scale, 0)                                              \
@@ -226,9 +226,7 @@ enum {
     NF_ALLOW_TF32 = 32,
     NF_CEIL_MODE = 64,
     NF_EXCLUDE_PADDING = 128,
-    /* Only in the core's own chains: a max pooling gives NF_POOL_WINNER, or the next pooling. */
-    NF_WINNERS = 256,
-    NF_POSITIVE_WINNERS = 512
+    NF_WINNERS = 256 /* only in the core's own chains: a max pooling gives NF_POOL_WINNER */
 };
 
 /* How a step uses one of its tensors. */
@@ -263,6 +261,12 @@ static inline int64_t nf_long_integer(const nf_step *step, int index)
     int64_t value;
     memcpy(&value, &step->integers[index], sizeof value);
     return value;
+}
+
+/* A max pooling's records, or NULL. They are its winners, in any layout. */
+static inline const nf_tensor *nf_winners_of(const nf_step *step)
+{
+    return nf_kind_of(step)->category == NF_CATEGORY_POOL ? step->tensors[NF_RECORDS] : NULL;
 }
 
 static inline bool nf_has_statistic(const nf_step *step)

@@ -105,7 +105,8 @@ static void append_statistic(nf_text *text, const nf_pass *pass)
 {
     static const char *const poolings[] = {[NF_POOL_MAX] = "max_pool",
                                            [NF_POOL_WINNER] = "find winners",
-                                           [NF_POOL_POSITIVE_WINNER] = "find positive winners",
+                                           [NF_POOL_MAX_AND_WINNER] = "max_pool with records",
+                                           [NF_POOL_RECTIFIED_MAX] = "rectified max_pool",
                                            [NF_POOL_SUM] = "sum_pool",
                                            [NF_POOL_MEAN] = "avg_pool",
                                            [NF_POOL_PADDED_MEAN] = "avg_pool"};

@@ -183,7 +183,8 @@ static bool add_step(candidate *c, int index)
     case NF_CATEGORY_PRODUCT:
         return false;
     case NF_CATEGORY_POOL:
-        c->steps++; /* for a divisor */
+        c->steps++; /* for a divisor, or the winners */
+        c->operands += nf_winners_of(&cutter->chain->steps[index]) != NULL;
         return !cutter->is_backward && index == c->tail && c->statistics == 0 && !c->has_store &&
                nf_has_shape(&cutter->chain->shapes[index], c->size.rank, c->size.size);
     case NF_CATEGORY_KEEP:
@@ -229,9 +230,7 @@ static bool has_own_gradient(const candidate *c, int start)
            (kind == NF_STEP_AMAX || kind == NF_STEP_AMIN || kind == NF_STEP_LOGSUMEXP);
 }
 
-/* Backward, a ReLU before a max pooling belongs to that: it only takes the gradient from the
- * windows that have no positive value. */
-static bool rectifies_pooling(const nf_cutter *cutter, int index)
+bool nf_rectifies_pooling(const nf_cutter *cutter, int index)
 {
     const nf_step *step = &cutter->chain->steps[index];
     return cutter->is_backward && step->kind == NF_STEP_RELU && index + 1 < cutter->chain->count &&
@@ -253,7 +252,7 @@ static bool fuse(const nf_cutter *cutter, nf_section *section)
     int last = start - 1;
     for (uint64_t rest = nf_live_steps(cutter, start, c.end); rest; rest &= rest - 1) {
         last = __builtin_ctzll(rest);
-        if (nf_is_empty(&chain->shapes[last + 1]) || rectifies_pooling(cutter, last) ||
+        if (nf_is_empty(&chain->shapes[last + 1]) || nf_rectifies_pooling(cutter, last) ||
             !add_step(&c, last) || !is_within_limits(&c))
             return false;
     }
@@ -286,7 +285,7 @@ nf_section nf_cut_section(const nf_cutter *cutter, int first)
     const int shortest = live ? __builtin_ctzll(live) + 1 : count;
     if (live && !cutter->is_backward && category_of(cutter, shortest - 1) == NF_CATEGORY_PRODUCT)
         return (nf_section){first, end_of_epilogue(cutter, shortest - 1), false, false};
-    if (live && rectifies_pooling(cutter, shortest - 1))
+    if (live && nf_rectifies_pooling(cutter, shortest - 1))
         return (nf_section){first, shortest + 1, false, false};
 
     for (int end = count; end >= shortest; end--) {

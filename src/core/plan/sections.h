@@ -30,6 +30,10 @@ typedef struct nf_section {
 /* sections.c: the longest section that starts at step `first`. */
 nf_section nf_cut_section(const nf_cutter *cutter, int first);
 
+/* Backward, a ReLU before a max pooling belongs to that: it only takes the gradient from the
+ * windows that have no positive value. */
+bool nf_rectifies_pooling(const nf_cutter *cutter, int index);
+
 static inline uint64_t nf_live_steps(const nf_cutter *cutter, int first, int end)
 {
     return cutter->live & nf_step_range(first, end);

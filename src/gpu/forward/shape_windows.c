@@ -15,7 +15,8 @@ static void move_channels_last(int64_t *axes)
     axes[AXIS_C] = channels;
 }
 
-/* The pass as the kernel sees it, with sizes that cover both sides of the windows. */
+/* The pass as the kernel sees it: its sizes cover both sides of the windows, and a step stores the
+ * winners. */
 static void view_windows(const nf_pass *pass, nf_pass *seen)
 {
     *seen = *pass;
@@ -26,6 +27,8 @@ static void view_windows(const nf_pass *pass, nf_pass *seen)
         move_channels_last(seen->operands[i].stride);
     for (int i = 0; i < NF_POOLED_AXES; i++)
         seen->size[NF_K1 + i] = nf_larger(pass->pool.axes[i].length, pass->pool.axes[i].count);
+    if (pass->pool.pooling == NF_POOL_MAX_AND_WINNER)
+        seen->steps[pass->steps_before].op = NF_OP_STORE;
 }
 
 /* The side with a value for each tap moves the most bytes. */
@@ -43,6 +46,15 @@ static int tile_axis(const int64_t *positions, int64_t vectors)
     return 4 * by_samples <= 5 * by_channels ? AXIS_N : AXIS_C;
 }
 
+/* The taps of a whole tile would crowd each other out of the cache. A gradient reads little, and
+ * takes whole tiles if they are full, since it spends most on finding its windows. */
+static int64_t depth_of_singles(const nf_pool *pool, const int64_t *positions)
+{
+    const int64_t length = positions[tile_axis(positions, NF_POOLED_SINGLES)];
+    const bool fills = length / nf_ceil_div(length, NF_POOLED_SINGLES) + 1 >= NF_POOLED_SINGLES;
+    return NF_POOLED_SINGLES / (pool->is_transposed && fills ? 1 : 2);
+}
+
 /* As traits, those of D and H. */
 static nf_u32 unpooled_axes(const nf_pool *pool)
 {
@@ -55,16 +67,33 @@ static nf_u32 unpooled_axes(const nf_pool *pool)
     return traits;
 }
 
+static nf_u32 trait_of_windows(const nf_pool *pool)
+{
+    enum { MOST_SIZE = 7, MOST_STRIDE = 8 };
+    const nf_windows *last = &pool->axes[NF_POOLED_AXES - 1];
+    bool is_known = last->size > 0 && last->size <= MOST_SIZE && last->stride <= MOST_STRIDE;
+    for (int i = 0; i < NF_POOLED_AXES; i++) {
+        const nf_windows *axis = &pool->axes[i];
+        const bool overhangs = (axis->count - 1) * axis->stride + axis->size > axis->length;
+        is_known &= (unpooled_axes(pool) & NF_TRAIT_UNIT(NF_K1 + i)) ||
+                    (axis->size == last->size && axis->stride == last->stride &&
+                     axis->padding == last->padding && axis->dilation == 1 &&
+                     (axis->padding > 0 || !overhangs));
+    }
+    return is_known ? NF_TRAIT_WINDOWS(last->size, last->stride, last->padding) : 0;
+}
+
 static nf_status shape_windows(nf_gpu_device *device, const nf_pass *pass, const nf_pass *seen,
                                nf_gpu_launch *launch)
 {
     const bool in_planes = lies_in_planes(seen);
     const int vector = in_planes ? 1 : nf_streaming_vector_length(seen, seen->size[AXIS_C]);
-    const int64_t vectors = vector == 1 ? NF_POOLED_SINGLES : NF_VECTORS_PER_TILE(vector);
     int64_t positions[NF_PASS_AXES], max_threads = 0;
     memcpy(positions, pass->size, sizeof positions);
     move_channels_last(positions);
     positions[AXIS_C] /= vector;
+    const int64_t vectors =
+        vector == 1 ? depth_of_singles(&pass->pool, positions) : NF_VECTORS_PER_TILE(vector);
     const int axis = tile_axis(positions, vectors);
     const int64_t length = positions[axis];
     positions[axis] = nf_ceil_div(length, vectors);
@@ -79,8 +108,11 @@ static nf_status shape_windows(nf_gpu_device *device, const nf_pass *pass, const
     launch->blocks = (nf_u32)nf_ceil_div(threads, launch->threads);
     launch->shared_bytes = sizeof(float); /* OpenCL takes no empty argument */
 
-    launch->traits = unpooled_axes(&pass->pool) |
-                     (length == positions[axis] * vectors ? NF_TRAIT_DEPTH((nf_u32)vectors, 0) : 0);
+    const nf_u32 full = (nf_u32)(length / positions[axis]),
+                 rest = (nf_u32)(length % positions[axis]);
+    launch->traits =
+        unpooled_axes(&pass->pool) | trait_of_windows(&pass->pool) |
+        (full + 1 >= vectors && full > 0 ? NF_TRAIT_DEPTH(full, (nf_u32)vectors - full) : 0);
 
     nf_launch *argument = &launch->argument;
     argument->flags = in_planes ? NF_FLAG_PLANES : 0;
@@ -88,9 +120,9 @@ static nf_status shape_windows(nf_gpu_device *device, const nf_pass *pass, const
     argument->k2 = nf_divisor_of(positions[NF_K2]);
     argument->step_axes = 1U << axis;
     argument->step = (nf_u32)positions[axis];
-    argument->shape.windows = (nf_windows_shape){
-        nf_divisor_of(positions[AXIS_W]), nf_divisor_of(positions[AXIS_C]), (nf_u32)threads,
-        (nf_u32)(length / positions[axis]), (nf_u32)(length % positions[axis])};
+    argument->shape.windows =
+        (nf_windows_shape){nf_divisor_of(positions[AXIS_W]), nf_divisor_of(positions[AXIS_C]),
+                           (nf_u32)threads, full, rest};
     memcpy(argument->of.windows, pass->pool.axes, sizeof pass->pool.axes);
     return NF_OK;
 }

@@ -2,7 +2,23 @@
  * of its tile has the same taps. Each tap's tile goes through the steps before the pooling, and the
  * cache serves those that several windows share. */
 
-enum { NF_POOLED = NF_VEC == 1 ? (int)NF_POOLED_SINGLES : (int)NF_TILE };
+enum {
+    NF_POOLED = NF_VEC > 1       ? (int)NF_TILE
+                : NF_KNOWS_DEPTH ? NF_LEAST_DEPTH(NF_TRAITS) + NF_DEPTH_SPREAD(NF_TRAITS)
+                                 : (int)NF_POOLED_SINGLES,
+    NF_KNOWS_WINDOWS = NF_WINDOW_SIZE(NF_TRAITS) != 0,
+    NF_HAS_WHOLE_WINDOWS = NF_KNOWS_WINDOWS && NF_WINDOW_PADDING(NF_TRAITS) == 0,
+    NF_SAVES_WINNERS = NF_STATISTIC == NF_POOL_STATISTIC(NF_POOL_MAX_AND_WINNER, false),
+    NF_IS_TRANSPOSED = NF_STATISTIC - NF_STAT_POOL >= NF_TRANSPOSED,
+    /* The most visits along an axis, and in all. If those are few, a kernel of single values has
+     * code for each, and their loads are in flight together. */
+    NF_VISITS_ALONG = NF_IS_TRANSPOSED
+                          ? (NF_WINDOW_SIZE(NF_TRAITS) - 1) / NF_WINDOW_STRIDE(NF_TRAITS) + 1
+                          : NF_WINDOW_SIZE(NF_TRAITS),
+    NF_VISITS = NF_VISITS_ALONG * (NF_TRAITS & NF_TRAIT_UNIT(NF_AT_K1) ? 1 : NF_VISITS_ALONG) *
+                (NF_TRAITS & NF_TRAIT_UNIT(NF_AT_K2) ? 1 : NF_VISITS_ALONG),
+    NF_SPELLS_OUT_VISITS = NF_VEC == 1 && !NF_COMPACT && NF_KNOWS_WINDOWS && NF_VISITS <= 9
+};
 
 typedef struct nf_pooler {
     int pooling;
@@ -10,7 +26,7 @@ typedef struct nf_pooler {
     nf_place own;
     nf_span spans[NF_POOLED_AXES]; /* its taps, or if transposed its windows */
     int at[NF_POOLED_AXES];        /* which of those comes next */
-    float number;                  /* and how many came before */
+    float number;                  /* and its number, from 1 on */
     float results[NF_POOLED], winners[NF_POOLED];
 } nf_pooler;
 
@@ -20,7 +36,23 @@ NF_FN nf_windows windows_along(const nf_launch *launch, int axis)
     const nf_windows none = {1, 1, 1, 1, 0, 1};
     if (is_unit(NF_AT_K1 + axis))
         return none;
-    return launch->of.windows[axis];
+    nf_windows windows = launch->of.windows[axis];
+    if (NF_KNOWS_WINDOWS) {
+        windows.size = NF_WINDOW_SIZE(NF_TRAITS);
+        windows.stride = NF_WINDOW_STRIDE(NF_TRAITS);
+        windows.padding = NF_WINDOW_PADDING(NF_TRAITS);
+        windows.dilation = 1;
+    }
+    return windows;
+}
+
+NF_FN nf_span taps_along(const nf_launch *launch, int axis, int window)
+{
+    const nf_windows windows = windows_along(launch, axis);
+    if (!NF_HAS_WHOLE_WINDOWS)
+        return nf_taps_of(windows, window);
+    const nf_span taps = {window * windows.stride, windows.size, windows.size};
+    return taps;
 }
 
 NF_FN nf_place place_in_windows(const nf_launch *launch)
@@ -50,13 +82,13 @@ NF_FN bool start_pooler(const nf_launch *launch, nf_pooler *p)
     p->pooling = (statistic_of(launch) - NF_STAT_POOL) % NF_TRANSPOSED;
     p->is_transposed = statistic_of(launch) - NF_STAT_POOL >= NF_TRANSPOSED;
     p->own = place_in_windows(launch);
-    p->number = 0.0f;
+    p->number = 1.0f;
     NF_UNROLL
     for (int axis = 0; axis < NF_POOLED_AXES; axis++) {
         const int position = (int)p->own.at[NF_AT_K1 + axis];
         const nf_span span = p->is_transposed
                                  ? nf_windows_over(windows_along(launch, axis), position)
-                                 : nf_taps_of(windows_along(launch, axis), position);
+                                 : taps_along(launch, axis, position);
         p->spans[axis].first = span.first, p->spans[axis].count = span.count,
         p->spans[axis].padded = span.padded;
         p->at[axis] = 0;
@@ -64,8 +96,8 @@ NF_FN bool start_pooler(const nf_launch *launch, nf_pooler *p)
     }
     NF_UNROLL
     for (int i = 0; i < NF_POOLED; i++) {
-        p->results[i] = p->pooling <= NF_POOL_WINNER && !p->is_transposed ? -INFINITY : 0.0f;
-        p->winners[i] = p->pooling == NF_POOL_POSITIVE_WINNER ? (float)NF_NO_WINNER : 0.0f;
+        p->results[i] = nf_compares_taps(p->pooling) && !p->is_transposed ? -INFINITY : 0.0f;
+        p->winners[i] = 1.0f;
     }
     return any;
 }
@@ -115,7 +147,7 @@ NF_FN void add_tap(nf_pooler *p, const float *v)
     NF_UNROLL
     for (int i = 0; i < NF_POOLED; i++)
         p->results[i] =
-            p->pooling < NF_POOL_SUM ? max_or_nan(p->results[i], v[i]) : p->results[i] + v[i];
+            nf_compares_taps(p->pooling) ? max_or_nan(p->results[i], v[i]) : p->results[i] + v[i];
 }
 
 /* v is the gradient of the window at `place`. */
@@ -127,15 +159,14 @@ NF_FN void add_window(const nf_launch *launch, const nf_buffers *buffers, nf_poo
     bool is_tap = true;
     NF_UNROLL
     for (int axis = 0; axis < NF_POOLED_AXES; axis++) {
-        const nf_span taps =
-            nf_taps_of(windows_along(launch, axis), (int)place->at[NF_AT_K1 + axis]);
+        const nf_span taps = taps_along(launch, axis, (int)place->at[NF_AT_K1 + axis]);
         const int tap =
             nf_tap_at(windows_along(launch, axis), taps, (int)p->own.at[NF_AT_K1 + axis]);
         is_tap = is_tap && tap >= 0;
         number = number * taps.count + tap;
         divisor *= divisor_along(p->pooling, taps);
     }
-    if (p->pooling != NF_POOL_MAX) {
+    if (!nf_compares_taps(p->pooling)) {
         const float share = divide(1.0f, divisor);
         NF_UNROLL
         for (int i = 0; i < NF_POOLED; i++)
@@ -149,16 +180,16 @@ NF_FN void add_window(const nf_launch *launch, const nf_buffers *buffers, nf_poo
     whole_tile(NF_OP_LOAD, NF_COMPILED ? NF_CODE_ACCESS(code) : NF_ACCESS_STRIDED,
                NF_CODE_TYPE(code) == NF_TYPE_F32 ? NF_TYPE_F32 : NF_TYPE_BF16, from, 0.0f, 0.0f,
                winners);
-    const float own = is_tap ? (float)number : -1.0f;
+    const float own = is_tap ? (float)(number + 1) : 0.0f;
     NF_UNROLL
     for (int i = 0; i < NF_POOLED; i++) {
-        if (winners[i] == own)
+        if ((p->pooling == NF_POOL_MAX ? fabs(winners[i]) : winners[i]) == own)
             p->results[i] += v[i];
     }
 }
 
 /* A mean's quotient is refined, so that equal values give exactly their value. */
-NF_FN void finish_pooler(const nf_pooler *p, float *v)
+NF_FN void finish_pooler(const nf_pooler *p, bool gives_winners, float *v)
 {
     const bool averages = p->pooling >= NF_POOL_MEAN && !p->is_transposed;
     float divisor = 1.0f;
@@ -171,7 +202,8 @@ NF_FN void finish_pooler(const nf_pooler *p, float *v)
         const float rough = p->results[i] * share;
         const float mean =
             isfinite(rough) ? fma(fma(-rough, divisor, p->results[i]), share, rough) : rough;
-        v[i] = averages ? mean : nf_finds_winners(p->pooling) ? p->winners[i] : p->results[i];
+        const float winner = p->results[i] <= 0.0f ? -p->winners[i] : p->winners[i];
+        v[i] = averages ? mean : gives_winners ? winner : p->results[i];
     }
 }
 
@@ -184,41 +216,84 @@ NF_FN void visit(const nf_launch *launch, const nf_buffers *buffers, nf_pooler *
         add_tap(p, v);
 }
 
+/* Every thread makes all the visits that any can have. One that is past its window's end reads the
+ * last place again, and counts for nothing. */
+NF_FN void visit_all(const nf_launch *launch, const nf_buffers *buffers, nf_pooler *p, float *v)
+{
+    const bool compares = nf_compares_taps(p->pooling) && !p->is_transposed;
+    nf_slots slots;
+    NF_UNROLL
+    for (int n = 0; n < NF_VISITS; n++) {
+        bool counts = true;
+        NF_UNROLL
+        for (int axis = NF_POOLED_AXES - 1, rest = n; axis >= 0; axis--) {
+            const int visits = is_unit(NF_AT_K1 + axis) && axis + 1 < NF_POOLED_AXES
+                                   ? 1
+                                   : max((int)NF_VISITS_ALONG, 1);
+            counts = counts && (rest % visits == 0 || rest % visits < p->spans[axis].count);
+            p->at[axis] = rest % visits == 0 ? 0 : min(rest % visits, p->spans[axis].count - 1);
+            rest /= visits;
+        }
+        const nf_place place = visited_place(launch, p, true);
+        run_steps(launch, buffers, &place, false, 0, false, &slots, v);
+        NF_UNROLL
+        for (int i = 0; i < NF_POOLED; i++)
+            v[i] = counts ? v[i] : compares ? -INFINITY : 0.0f;
+        visit(launch, buffers, p, &place, v);
+        p->number += counts ? 1.0f : 0.0f;
+    }
+}
+
 NF_FN void compiled_windows(const nf_launch *launch, const nf_buffers *buffers, nf_pooler *p,
                             bool more, float *v)
 {
     nf_slots slots;
     nf_held held[NF_CODE_COUNT];
+    NF_IF_KEY (NF_SPELLS_OUT_VISITS) {
+        if (more)
+            visit_all(launch, buffers, p, v);
+        more = false;
+    }
     NF_NO_UNROLL
     for (; more; more = advance_pooler(p)) {
         const nf_place place = visited_place(launch, p, true);
         run_steps(launch, buffers, &place, false, 0, false, &slots, v);
         visit(launch, buffers, p, &place, v);
     }
-    finish_pooler(p, v);
+    finish_pooler(p, nf_finds_winners(p->pooling), v);
     hold_operands(launch, buffers, &p->own, held);
-    run_steps(launch, buffers, &p->own, true, held, false, &slots, v);
+    NF_IF_KEY (NF_SAVES_WINNERS) {
+        run_compiled(launch, buffers, &p->own, NF_STEPS_BEFORE, NF_STEPS_BEFORE + 1, held, false,
+                     &slots, v);
+        finish_pooler(p, false, v);
+    }
+    run_compiled(launch, buffers, &p->own, NF_STEPS_BEFORE + NF_SAVES_WINNERS, NF_CODE_COUNT, held,
+                 false, &slots, v);
 }
 
-/* The loop goes round once more for the steps after, so that the kernel holds the interpreter once.
- */
+/* The loop goes round again for the store of the winners and for the steps after, so that the
+ * kernel holds the interpreter once. */
 NF_FN void interpreted_windows(const nf_launch *launch, const nf_buffers *buffers, nf_pooler *p,
                                bool more, float *v)
 {
+    enum { VISITING, SAVING, ENDING };
+    const int saves = p->pooling == NF_POOL_MAX_AND_WINNER, after = saves ? SAVING : ENDING;
     nf_slots slots;
-    int stage = !more;
+    int stage = more ? VISITING : after;
     NF_NO_UNROLL
-    while (stage <= 1) {
+    while (stage <= ENDING) {
         stage = afresh(stage);
-        const nf_place place = visited_place(launch, p, stage == 0);
-        if (stage == 1)
-            finish_pooler(p, v);
-        interpret(launch, buffers, &place, stage ? launch->steps_before : 0,
-                  stage ? launch->step_count : launch->steps_before, false, false, &slots, v);
+        const nf_place place = visited_place(launch, p, stage == VISITING);
+        if (stage != VISITING)
+            finish_pooler(p, stage == SAVING || p->pooling == NF_POOL_WINNER, v);
+        interpret(launch, buffers, &place,
+                  stage == VISITING ? 0 : launch->steps_before + stage - after,
+                  stage == ENDING ? launch->step_count : launch->steps_before + stage, false, false,
+                  &slots, v);
         stage = afresh(stage);
-        if (stage == 0)
+        if (stage == VISITING)
             visit(launch, buffers, p, &place, v);
-        stage += stage || !advance_pooler(p);
+        stage = stage != VISITING ? stage + 1 : advance_pooler(p) ? VISITING : after;
     }
 }
 
