@@ -101,7 +101,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--f32", action="store_true", help="make every bf16 input f32")
     add("--others", action="store_true", help=f"also time {', '.join(OTHERS)}, where they apply")
     add("--one-token", action="store_true", help=f"time {TOKEN_CALLS} dependent calls of batch 1")
-    add("--profile", type=float, default=0, metavar="LEAD", help="list the kernels of rows under it")
+    add(
+        "--profile", type=float, default=0, metavar="LEAD", help="list the kernels of rows under it"
+    )
     workers.add_options(parser, repeats=21, jobs=14)
     options = parser.parse_args()
     if options.profile and options.device != "cuda":

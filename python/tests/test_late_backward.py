@@ -54,13 +54,28 @@ def lone_softmax_of_a_sum(m: Model, x: Tensor, r: Tensor) -> Any:
     return F.softmax(h, -1), h
 
 
+def lone_activation_before_a_norm(m: Model, x: Tensor, r: Tensor) -> Any:
+    h = F.leaky_relu(x, 0.2)
+    return m.norm(h) * r, h
+
+
+def scale_before_a_softmax(m: Model, x: Tensor, r: Tensor) -> Any:
+    h = x * r.detach()
+    return F.softmax(h, -1), h
+
+
+def scale_before_a_norm(m: Model, x: Tensor, r: Tensor) -> Any:
+    h = x * m.w.detach()
+    return m.norm(h) * r, h
+
+
 def two_norms(m: Model, x: Tensor, r: Tensor) -> Any:
     h = m.norm(x * r)
     return F.rms_norm(h, (6,), m.w), h
 
 
 FORWARDS = [add_layer_norm, add_rms_norm_by_hand, gate_softmax, norm_plus_its_input, modulated_norm]
-FORWARDS += [clamp_rms_norm, lone_softmax_of_a_sum]
+FORWARDS += [clamp_rms_norm, lone_softmax_of_a_sum, lone_activation_before_a_norm]
 
 
 @pytest.fixture(params=FORWARDS)
@@ -178,7 +193,7 @@ def test_every_gradient_is_pytorchs(model: nn.Module, way: str) -> None:
     assert_same_tensors(WAYS[way](Call(fused_copy(model))), WAYS[way](Call(model)))
 
 
-@pytest.mark.parametrize("forward", [weight_in_both_parts, two_norms])
+@pytest.mark.parametrize("forward", [weight_in_both_parts, two_norms, scale_before_a_norm])
 @pytest.mark.parametrize("way", [way for way in WAYS if "branch" not in way])
 def test_the_first_part_may_have_weights(forward: Any, way: str, device: str) -> None:
     model = randomized(Model(forward, norm=nn.LayerNorm(6), w=parameter(6))).to(device)
@@ -192,11 +207,22 @@ def test_autograd_adds_nothing(model: nn.Module, way: str) -> None:
     assert counts["aten::add"] + counts["aten::add_"] == 0
 
 
-@pytest.mark.parametrize("forward", [gate_softmax, clamp_rms_norm, weight_in_both_parts])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        *(gate_softmax, clamp_rms_norm, weight_in_both_parts),
+        *(lone_activation_before_a_norm, scale_before_a_softmax),
+    ],
+)
 def test_a_pointwise_first_part_takes_no_pass_of_its_own(forward: Any, device: str) -> None:
     model = randomized(Model(forward, norm=nn.LayerNorm(6), w=parameter(6))).to(device)
     counts = profiled(Call(fused_copy(model)).backward)
     assert sum(n for name, n in counts.items() if name.startswith("normfuse::chain_backward")) == 1
+
+
+def test_a_first_part_that_keeps_no_input_can_join_the_second(device: str) -> None:
+    model = Model(scale_before_a_softmax, w=parameter(6)).to(device)
+    assert_same_tensors(Call(fused_copy(model)).backward(), Call(model).backward())
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])

@@ -18,14 +18,19 @@ LONG = 16384
 LONE: list[tuple[Any, tuple[int, ...], bool, bool]] = [
     (nn.ReLU(), (6,), False, False),
     (nn.GELU(), (6,), False, False),
-    (nn.Softmax(1), (6,), False, False),
-    (nn.Softmax(1), (LONG,), True, False),
+    (nn.Softmax(1), (64,), False, True),
+    (nn.LogSoftmax(1), (6,), True, True),
+    (nn.LogSoftmax(1), (64,), False, False),
+    (nn.LogSoftmax(1), (LONG,), True, True),
     (nn.LogSoftmax(1), (6, 3), True, True),
     (nn.LayerNorm(6), (6,), True, True),
     (nn.GLU(1), (6, 3), True, True),
     (nn.GroupNorm(2, 4), (4, 3), True, True),
     (nn.InstanceNorm1d(4), (4, 3), True, True),
-    (nn.MaxPool2d(2), (2, 4, 4), True, False),
+    (nn.BatchNorm1d(4).eval(), (4, 3), True, True),
+    (nn.MaxPool2d(2), (2, 4, 4), True, True),
+    (nn.AdaptiveAvgPool2d(1), (2, 7, 7), True, False),
+    (nn.AdaptiveAvgPool2d(1), (2, 16, 16), False, False),
     (nn.AvgPool2d(7), (2, 7, 7), False, False),
     (nn.Linear(6, 6), (6,), False, False),
     (nn.Linear(1024, 1024), (1024,), True, True),
@@ -58,20 +63,33 @@ def test_a_softmax_into_another_dtype_is_ours_in_training(device: str) -> None:
     assert chains(assert_trains_the_same(model, x, tolerance=2e-2)) == ["softmax"]
 
 
+@pytest.mark.parametrize(
+    ("shape", "dim", "is_ours"),
+    [
+        *(((8, 300), 1, True), ((30, 300), 1, False), ((3, 200), -1, True)),
+        *(((3, 300), -1, False), ((3, 4), 0, False), ((3, 4), None, False)),
+    ],
+)
+def test_a_lone_sum_is_ours_if_its_groups_are_short(
+    shape: tuple[int, ...], dim: int | None, is_ours: bool, device: str
+) -> None:
+    model, x = Model(lambda m, x: x.sum(dim)), torch.randn(5, *shape, device=device)
+    assert bool(chains(assert_same_model(model, x))) == is_ours
+    assert chains(assert_trains_the_same(model, x)) == []
+
+
 def test_a_lone_clamp_is_ours_only_in_training(device: str) -> None:
     model, x = Model(lambda m, x: x.clamp(-0.5, 0.5)), torch.randn(5, 6, device=device)
     assert chains(assert_trains_the_same(model, x)) == ["clamp"]
     assert chains(assert_same_model(model, x)) == []
 
 
-@pytest.mark.parametrize(("shape", "is_ours"), [((9,), False), ((9, 4), True), ((200,), True)])
-def test_a_lone_loss_of_few_classes_is_pytorchs_in_training(
-    shape: tuple[int, ...], is_ours: bool, device: str
-) -> None:
+@pytest.mark.parametrize("shape", [(9,), (9, 4)])
+def test_a_lone_loss_is_ours(shape: tuple[int, ...], device: str) -> None:
     labels = torch.randint(9, (5, *shape[1:]), device=device)
     model = Model(lambda m, x: F.cross_entropy(x, labels))
     x = torch.randn(5, *shape, device=device)
-    assert bool(chains(assert_trains_the_same(model, x))) == is_ours
+    assert chains(assert_trains_the_same(model, x)) == ["cross_entropy"]
 
 
 def test_a_linear_is_pytorchs_where_that_has_tensor_cores(device: str) -> None:

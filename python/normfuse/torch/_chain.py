@@ -59,10 +59,17 @@ def _entry(operations: Sequence[Operation], reason: str = "") -> Entry:
 
 class Chain:
     def __init__(
-        self, operations: list[Operation], strict: bool, shared: Node | None = None
+        self,
+        operations: list[Operation],
+        strict: bool,
+        shared: Node | None = None,
+        is_joined: bool = False,
     ) -> None:
-        """`shared` is an input that the part before this one makes, and the caller gets too."""
-        self.shared = shared
+        """`shared` is an input that the part before this one makes, and the caller gets too.
+
+        If it `is_joined` to a neighbour by such a value, even a lone operation saves a pass.
+        """
+        self.shared, self.is_joined = shared, is_joined
         self.operations = operations
         self.strict = strict
         self.entry = _entry(operations)
@@ -94,10 +101,11 @@ class Chain:
             while part and part[-1].name == "dtype":
                 part.pop()
         blocks: list[Block] = []
-        for before, part in itertools.pairwise([[], *parts]):
-            shared = _training.shared_result(before, part)
-            if is_worth_fusing(part, self.strict or shared is not None):
-                chain = Chain(part, self.strict, shared)
+        links = [_training.shared_result(*pair) for pair in itertools.pairwise([[], *parts, []])]
+        for part, (shared, passed_on) in zip(parts, itertools.pairwise(links), strict=True):
+            is_joined = bool(shared or (passed_on and _training.is_pointwise(part)))
+            if is_worth_fusing(part, self.strict or is_joined):
+                chain = Chain(part, self.strict, shared, is_joined)
                 blocks.append(_Sharing(chain) if shared else chain)
             elif is_worth_fusing(part, True):
                 entries += (_entry(part, ALONE),)
@@ -141,7 +149,7 @@ class Chain:
         if self.operations[-1].name in POSITIONS:  # which have no gradient
             way = self._plan_inference(values)
             return way._replace(run=torch.no_grad()(way.run))
-        is_ours = is_worth_fusing(parts[0], self.shared is not None)
+        is_ours = is_worth_fusing(parts[0], self.is_joined)
         if not self.strict and not (is_ours and _training.pays(parts[0])):
             return self._leave("with gradients it has nothing to gain")
         plan = _training.TrainingPlan(self.operations, self.inputs, self.outputs, values)
@@ -156,8 +164,9 @@ class Chain:
         if not tensors:  # arithmetic on sizes
             return _Way(self._in_pytorch)
         given = dict(zip(self.inputs, values, strict=True))
-        spares_sum = trains and self.shared is not None
-        if not (self.strict or spares_sum) and is_left(self.operations, given, trains):
+        if not (self.strict or (trains and self.is_joined)) and is_left(
+            self.operations, given, trains
+        ):
             return self._leave(ALONE)
         usable = list(filter(is_usable, tensors))
         for reason in filter(None, (why_unavailable(tensor.device) for tensor in usable)):

@@ -46,6 +46,7 @@ class Joined:
         if first not in second.joined:
             before, after = first.tape, second.tape
             can = before.is_pointwise and first.output_count == 1
+            can &= not first.forgotten or after.x in second.forgotten  # or it needs the value
             can &= "linear" not in map(name_of, after.steps)
             can &= len(before.steps) + len(after.steps) < _MAX_STEPS
             can &= all(slot[0] != after.x for step in after.steps for _, slot in arrays_of(step))

@@ -25,12 +25,14 @@ ALONE = "it has nothing to fuse with"
 
 # From this length PyTorch's f32 softmax takes a block for each row, and reads it more than once.
 _BLOCK_ROW = 2048
+# Below this it leaves a thread too little to read.
+_WARP_ROW = 32
 
 # With a smaller or thinner weight, splitting f32 factors for the tensor cores gains too little.
 _LARGE_WEIGHT, _WIDE_WEIGHT = 1 << 20, 256
 
-# With fewer, a loss is so little work for a GPU that only the host's time counts.
-_MANY_CLASSES = 128
+# From these lengths PyTorch's sum is as fast as ours: along the innermost axis, and along another.
+_LONG_SUM, _TALL_SUM = 256, 16
 
 # Our average pooling takes one tap at a time, and falls behind with more.
 _SMALL_WINDOW = 4
@@ -75,16 +77,26 @@ def _is_softmax_faster(case: Case) -> bool:
         return False
     if dim not in (-1, x.dim() - 1):
         return True
-    return not case.trains and (x.dtype != torch.float32 or _is_at_least(x.shape[dim], _BLOCK_ROW))
+    length = x.shape[dim]
+    return x.dtype != torch.float32 or _is_at_least(length, _BLOCK_ROW) or length < _WARP_ROW
 
 
-def _has_many_classes(case: Case) -> bool:
-    """Or a label for each pixel."""
-    return case.x.dim() != 2 or _is_at_least(case.x.shape[1], _MANY_CLASSES)
+def _is_short(x: Tensor, dims: Any) -> bool:
+    """Whether PyTorch leaves most threads of a sum idle. A group with the batch in it is not."""
+    dims = dims if isinstance(dims, Sequence) else [dims]
+    if not dims or not all(type(dim) is int and 0 < abs(dim) < x.dim() for dim in dims):
+        return False
+    is_innermost = any(str(x.stride(dim)) == "1" for dim in dims)
+    length = math.prod(x.shape[dim] for dim in dims)
+    return not _is_at_least(length, _LONG_SUM if is_innermost else _TALL_SUM)
 
 
-def _measures_the_batch(case: Case) -> bool:
-    return bool(case.arguments["training"])
+def _sums_few(case: Case) -> bool:
+    return not case.trains and _is_short(case.x, case.arguments.get("dim"))
+
+
+def _averages_small_planes(case: Case) -> bool:
+    return not case.trains and _is_global(case) and _is_short(case.x, (-2, -1))
 
 
 def _is_window_faster(case: Case) -> bool:
@@ -103,13 +115,17 @@ def _has_planes(case: Case) -> bool:
 def _measures_planes(case: Case) -> bool:
     """Or anything in 16 bits."""
     is_fast = case.x.dtype == torch.float32 and case.x.dim() > 2 and not _has_planes(case)
-    return _measures_the_batch(case) and not is_fast
+    return bool(case.arguments["training"]) and not is_fast
+
+
+def _is_global(case: Case) -> bool:
+    sizes = case.arguments.get("output_size")
+    return set(sizes if isinstance(sizes, Sequence) else [sizes]) == {1}
 
 
 def _pools_planes(case: Case) -> bool:
     """PyTorch takes a global average for a mean, which it does well."""
-    sizes = case.arguments.get("output_size")
-    return _has_planes(case) and set(sizes if isinstance(sizes, Sequence) else [sizes]) != {1}
+    return _has_planes(case) and not _is_global(case)
 
 
 def _transposes(case: Case) -> bool:
@@ -168,11 +184,14 @@ DEVICES = {
         {
             **_COMPOSITE,
             **_each(_always, "layer_norm rms_norm group_norm instance_norm glu"),
-            **_each(_is_softmax_faster, "softmax log_softmax"),
-            **_each(_in_inference, "max_pool1d max_pool2d"),
+            # PyTorch multiplies dy by a softmax's result in a pass of its own.
+            "softmax": lambda case: case.trains or _is_softmax_faster(case),
+            "log_softmax": _is_softmax_faster,
+            **_each(_always, "batch_norm max_pool1d max_pool2d"),
+            **_each(_always, "amax amin var std norm vector_norm linalg_norm"),
+            **_each(_sums_few, "sum mean"),
+            "adaptive_avg_pool2d": _averages_small_planes,
             "avg_pool2d": _is_window_faster,
-            "cross_entropy": lambda case: _in_inference(case) or _has_many_classes(case),
-            "batch_norm": lambda case: _in_inference(case) or _measures_the_batch(case),
             **_each(_transposes, "copy clone"),
             "linear": _has_f32_matrix,
         },
