@@ -1,5 +1,6 @@
 """What `fuse` takes alone, and what it leaves to PyTorch."""
 
+import math
 from typing import Any
 
 import pytest
@@ -76,6 +77,13 @@ def test_a_lone_sum_is_ours_if_its_groups_are_short(
     model, x = Model(lambda m, x: x.sum(dim)), torch.randn(5, *shape, device=device)
     assert bool(chains(assert_same_model(model, x))) == is_ours
     assert chains(assert_trains_the_same(model, x)) == []
+
+
+@pytest.mark.parametrize("order", [2, math.inf])
+def test_a_lone_norm_has_pytorchs_gradient_at_a_nan(order: float, device: str) -> None:
+    model, x = Model(lambda m, x: x.norm(order, -1)), torch.randn(5, 6, device=device)
+    x[0, 0] = math.nan
+    assert bool(chains(assert_trains_the_same(model, x))) == (order == 2)
 
 
 def test_a_lone_clamp_is_ours_only_in_training(device: str) -> None:

@@ -60,7 +60,7 @@ static bool are_same(const nf_view *a, const nf_view *b)
 static void consider(nf_relayout *r, nf_view *view, bool is_written)
 {
     const nf_pass *pass = r->pass;
-    if (r->count == NF_MAX_MOVES || !is_worth_moving(pass, view, is_written))
+    if (r->rooms == NF_MAX_MOVES || !is_worth_moving(pass, view, is_written))
         return;
     nf_view dense = {r->rest.data, r->rest.offset, view->dtype, {0}};
     int64_t values = 1;
@@ -71,6 +71,7 @@ static void consider(nf_relayout *r, nf_view *view, bool is_written)
     }
     const int64_t bytes = nf_round_up(values * nf_element_bytes(view->dtype), ALIGNMENT);
     /* Even a copy that is there already gets room: the size must not depend on an address. */
+    r->rooms++;
     r->bytes += bytes;
     r->rest.offset += bytes;
     for (const nf_move *move = r->moves; !is_written && move < r->moves + r->count; move++) {
@@ -99,7 +100,7 @@ static void consider_pass(nf_relayout *r, bool is_forward)
 /* Whether the pass is large enough to look at. */
 static bool begin(const nf_pass *pass, nf_address scratch, nf_relayout *r)
 {
-    r->count = 0;
+    r->count = r->rooms = 0;
     r->bytes = 0;
     r->rest = scratch;
     return nf_pass_groups(pass) * nf_pass_group_length(pass) >= FEWEST_VALUES;

@@ -232,7 +232,7 @@ static const buffer *output_of(const trial *t)
 }
 
 /* Runs the draft's one sample alone, and then as the last of a batch. */
-static void check_in_batch(draft *d, int64_t batch)
+static void compare_in_batch(draft *d, int64_t batch, const buffer *(*compared)(const trial *))
 {
     d->c.x.shape.size[0] = 1;
     widen_outputs(d);
@@ -245,7 +245,7 @@ static void check_in_batch(draft *d, int64_t batch)
     trial_fill(t);
     require(trial_load(t));
     d->c.x.data = (numbers){0};
-    nf_tensor x = last_sample(t->x), dy = last_sample(t->y), y = last_sample(output_of(t));
+    nf_tensor x = last_sample(t->x), dy = last_sample(t->y), y = last_sample(compared(t));
     assert_ok(nf_run(t->stream, &alone->x->view, NULL, 0, &x));
     if (d->c.backward)
         assert_ok(nf_run(t->stream, &alone->y->view, NULL, 0, &dy));
@@ -254,11 +254,16 @@ static void check_in_batch(draft *d, int64_t batch)
     size_t bytes = nf_tensor_bytes(&y);
     void *got = ref_alloc((int64_t)bytes, 1);
     assert_ok(nf_download(t->stream, &y, got, bytes));
-    if (memcmp(got, output_of(alone)->result, bytes) != 0)
+    if (memcmp(got, compared(alone)->result, bytes) != 0)
         trial_report(t, "the bits of a sample change with the batch");
     free(got);
     trial_close(t);
     trial_close(alone);
+}
+
+static void check_in_batch(draft *d, int64_t batch)
+{
+    compare_in_batch(d, batch, output_of);
 }
 
 static void bits_are_the_same_in_any_batch(const void *row)
@@ -304,6 +309,33 @@ static void special_steps_are_the_same_in_any_batch(void)
         draft_begin(&d, &samples[i / 2]);
         d.c.backward = i % 2;
         check_in_batch(&d, 40);
+    }
+}
+
+static const buffer *gradient_of_last_operand(const trial *t)
+{
+    return t->tensor_gradients[t->count - 1][REF_OPERAND];
+}
+
+static void gradients_of_a_samples_operands_are_the_same_in_any_batch(void)
+{
+    /* clang-format off */
+#define OWN(axes) WITH(MUL, ALONG(AXIS(0) | (axes)), .data = NUMBERS(0.7))
+#define BIAS(axes) WITH(ADD, ALONG(axes), .data = NUMBERS(0.3))
+    const test_case samples[] = {
+        {.x = {SHAPE(1, 48, 256)}, CHAIN(OP(LAYER_NORM, OVER(LAST), EPS), OWN(0))},
+        {.x = {SHAPE(1, 48, 1000)}, CHAIN(OP(SOFTMAX, OVER(LAST)), OWN(AXIS(1)))},
+        {.x = {SHAPE(1, 96, 64)}, CHAIN(BIAS(AXIS(1)), OWN(LAST))},
+        {.x = {SHAPE(1, 96, 49)}, CHAIN(BIAS(AXIS(1)), OWN(AXIS(1)))},
+        {.x = {SHAPE(1, 96, 64)}, CHAIN(BIAS(LAST), OWN(AXIS(1)))},
+    };
+    /* clang-format on */
+    for (size_t i = 0; i < COUNT(samples); i++) {
+        draft d;
+        draft_begin(&d, &samples[i]);
+        d.c.backward = true;
+        d.c.dtype = NF_F32;
+        compare_in_batch(&d, 128, gradient_of_last_operand);
     }
 }
 
@@ -354,6 +386,7 @@ static void add_backward_tests(void)
     ADD_BACKWARD_TEST(bits_are_the_same_at_any_alignment, NULL, FULL_RUN);
     ADD_BACKWARD_TEST(bits_of_a_layer_are_the_same_at_any_alignment, is_layer, FULL_RUN);
     ADD_BACKWARD_TEST(bits_are_the_same_in_any_batch, is_per_sample, FULL_RUN);
+    ADD_TEST(gradients_of_a_samples_operands_are_the_same_in_any_batch, FULL_RUN);
     if (target.device.backend == NF_BACKEND_CPU) {
         ADD_TEST(backward_stays_between_protected_pages, QUICK);
         ADD_BACKWARD_TEST(tails_stop_at_a_protected_page, NULL, QUICK);

@@ -99,6 +99,12 @@ def _averages_small_planes(case: Case) -> bool:
     return not case.trains and _is_global(case) and _is_short(case.x, (-2, -1))
 
 
+def _is_norm_the_same(case: Case) -> bool:
+    """Of an infinite order and a NaN, its gradient would not be PyTorch's."""
+    order = case.arguments.get("ord", case.arguments.get("p"))
+    return not (case.trains and isinstance(order, float) and math.isinf(order))
+
+
 def _is_window_faster(case: Case) -> bool:
     sizes = case.arguments["kernel_size"]
     sizes = sizes if isinstance(sizes, Sequence) else [sizes]
@@ -188,7 +194,8 @@ DEVICES = {
             "softmax": lambda case: case.trains or _is_softmax_faster(case),
             "log_softmax": _is_softmax_faster,
             **_each(_always, "batch_norm max_pool1d max_pool2d"),
-            **_each(_always, "amax amin var std norm vector_norm linalg_norm"),
+            **_each(_always, "amax amin var std"),
+            **_each(_is_norm_the_same, "norm vector_norm linalg_norm"),
             **_each(_sums_few, "sum mean"),
             "adaptive_avg_pool2d": _averages_small_planes,
             "avg_pool2d": _is_window_faster,

@@ -106,8 +106,10 @@ static nf_walk walk_across(const nf_back_pass *back, int axis, int64_t max_team)
 int64_t nf_values_in_partial(const nf_back_pass *back, const nf_walk *walk, unsigned summed)
 {
     const int64_t vector = summed >> NF_R1 & 1 ? back->vector : 1;
+    /* A walk that keeps a wider sum must stay the better one, or the batch would choose between
+     * them. */
     if (nf_teams_sum(walk, summed))
-        return NF_PLENTY;
+        return summed == walk->team_axes ? NF_PLENTY : nf_larger(vector, 2);
     if (!nf_walk_keeps(walk, summed))
         return vector;
     const bool along_run = walk->resident && (summed >> NF_R1 & 1);
@@ -185,13 +187,18 @@ static nf_status load_general(const nf_back_pass *back, bool across, nf_kernel *
 }
 
 /* Whether a gradient has the sum of each row, and a warp can hold one. Along such a row a thread
- * would take too little to pay for its start and its fold. */
+ * would take too little to pay for its start and its fold. With a gradient for each position in a
+ * row, the answer could depend on the batch. */
 static bool sums_short_rows(const choice *c)
 {
     const nf_back_pass *back = c->back;
     bool sums = false;
-    for (unsigned rest = c->operands; rest; rest &= rest - 1)
-        sums |= nf_operand_sum(back, __builtin_ctz(rest)) == 1U << NF_R1;
+    for (unsigned rest = c->operands; rest; rest &= rest - 1) {
+        const unsigned summed = nf_operand_sum(back, __builtin_ctz(rest));
+        if (summed && !(summed >> NF_R1 & 1))
+            return false;
+        sums |= summed == 1U << NF_R1;
+    }
     return sums && !back->width && walk_across(back, NF_R0, back->device->warp).team_axes;
 }
 
