@@ -9,9 +9,10 @@ enum {
     /* A block has so many shorter rows that the cache gathers their values. Writes fill sectors
      * only where adjacent rows share them. */
     SHORTEST_ROW = 32,
-    /* A copy reads odd runs a value at a time too. Up to here a warp has several rows, whose values
-     * share lines, and the cache does better. */
-    LONGEST_GATHERED_ROW = 64,
+    /* A copy reads odd runs a value at a time too. Up to these lengths a warp has several rows,
+     * whose values share lines, and the cache does better. */
+    LONGEST_GATHERED_ROW = 512,
+    LONGEST_GATHERED_BACKWARD_ROW = 128,
     /* A broadcast tensor is gathered again for each use. From this many on, once is faster. */
     FEWEST_USES = 4,
     ALIGNMENT = 16
@@ -25,8 +26,9 @@ static const int *axes_outwards(const nf_pass *pass)
     return pass->geometry == NF_GEOMETRY_COLUMNS ? columns : rows;
 }
 
-static bool is_worth_moving(const nf_pass *pass, const nf_view *view, bool is_written)
+static bool is_worth_moving(const nf_relayout *r, const nf_view *view, bool is_written)
 {
+    const nf_pass *pass = r->pass;
     const int64_t *size = pass->size;
     const bool in_columns = pass->geometry == NF_GEOMETRY_COLUMNS;
     const int inner = in_columns && size[NF_R1] == 1 ? NF_K2 : NF_R1;
@@ -41,7 +43,8 @@ static bool is_worth_moving(const nf_pass *pass, const nf_view *view, bool is_wr
         return false;
     const bool has_odd_runs =
         view->stride[next] == 1 && size[next] * nf_element_bytes(view->dtype) % ALIGNMENT != 0;
-    if (!in_columns && !is_written && has_odd_runs && run <= LONGEST_GATHERED_ROW)
+    if (!in_columns && !is_written && has_odd_runs &&
+        run <= (r->is_forward ? LONGEST_GATHERED_ROW : LONGEST_GATHERED_BACKWARD_ROW))
         return false;
     int64_t uses = 1;
     for (int axis = 0; axis < NF_PASS_AXES; axis++)
@@ -60,7 +63,7 @@ static bool are_same(const nf_view *a, const nf_view *b)
 static void consider(nf_relayout *r, nf_view *view, bool is_written)
 {
     const nf_pass *pass = r->pass;
-    if (r->rooms == NF_MAX_MOVES || !is_worth_moving(pass, view, is_written))
+    if (r->rooms == NF_MAX_MOVES || !is_worth_moving(r, view, is_written))
         return;
     nf_view dense = {r->rest.data, r->rest.offset, view->dtype, {0}};
     int64_t values = 1;
@@ -88,6 +91,7 @@ static void consider(nf_relayout *r, nf_view *view, bool is_written)
 static void consider_pass(nf_relayout *r, bool is_forward)
 {
     nf_pass *pass = r->pass;
+    r->is_forward = is_forward;
     consider(r, &pass->x, false);
     consider(r, &pass->y, is_forward);
     for (const nf_pass_step *step = pass->steps; step < pass->steps + pass->step_count; step++) {

@@ -17,6 +17,7 @@ typedef struct nf_move {
 
 typedef struct nf_relayout {
     int count, rooms; /* the moves, and the copies that scratch has room for */
+    bool is_forward;
     nf_move moves[NF_MAX_MOVES];
     nf_address rest; /* the scratch that is left for the pass itself */
     int64_t bytes;   /* of scratch before that */
