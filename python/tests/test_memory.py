@@ -147,8 +147,8 @@ def test_a_residual_network_peaks_no_higher(trains: bool, device: str) -> None:
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_a_max_pooling_keeps_two_bytes_for_each_result(layout: Any, device: str) -> None:
-    model = nn.Sequential(nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.GroupNorm(2, 4)).to(device)
+    model = nn.Sequential(nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.BatchNorm2d(4)).to(device)
     x = torch.randn(2, 4, 9, 8, device=device).to(memory_format=layout)
-    assert chains(assert_trains_the_same(model, x)) == ["relu max_pool2d group_norm"]
+    assert chains(assert_trains_the_same(model, x)) == ["relu max_pool2d batch_norm"]
     fused = fused_copy(model[:2])
     assert kept_bytes(lambda: fused(x.requires_grad_())) == x.nbytes + 2 * (2 * 4 * 5 * 4)
