@@ -113,6 +113,29 @@ def test_a_last_term_gets_dy_itself(backward_calls: list[Any]) -> None:
     assert [call.steps for call in backward_calls] == ["silu"]
 
 
+SUMS: dict[str, tuple[Callable[..., Tensor], list[bool]]] = {
+    "difference": (lambda m, x, r: (x - r).sum(0), [True, False]),
+    "both terms": (lambda m, x, r: (x + r + m.w).sum(-1, keepdim=True), [True, True]),
+    "all axes": (lambda m, x, r: (x.tanh() + r).sum(), [False, True]),
+    "steps after": (lambda m, x, r: F.silu((x - r).sum(0) * m.w), [True, False]),
+    "kept result": (lambda m, x, r: (x + r).sum(1).sigmoid(), [True, True]),
+    "read twice": (lambda m, x, r: (x * r + r).sum(0), [False, False]),
+    "read after": (lambda m, x, r: (x - r).sum(0, keepdim=True) * x, [False, False]),
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_the_terms_of_a_sum_over_axes_get_a_view(name: str, device: str) -> None:
+    function, repeats = SUMS[name]
+    model = randomized(Model(function, w=parameter(6))).to(device)
+    inputs = [x.detach().to(device).requires_grad_() for x in leaves(2)]
+    assert_trains_the_same(model, *inputs)
+    y = (fused := fused_copy(model))(*inputs)
+    gradients = torch.autograd.grad(y, inputs, torch.randn_like(y))
+    assert chains(fused)
+    assert [0 in gradient.stride() for gradient in gradients] == repeats
+
+
 class Residual(nn.Module):
     """With a projection, whose result PyTorch does not keep."""
 

@@ -17,6 +17,7 @@ from normfuse._arrays import Kept
 from normfuse._backward import GIVEN, WRITE
 from normfuse._steps import arrays_of, axes_of, name_of, operands_of, with_arrays, without_saving
 from normfuse.torch import _affine, _private, _probe, _reference
+from normfuse.torch._spreads import Spread
 from normfuse.torch._tensors import label, layout
 from normfuse.torch._wholes import Whole, with_gradients_of
 
@@ -222,6 +223,7 @@ class Tape:
         self._kept_inputs = list(operands)[bool(summands) :]
         self.kept = [*operands, *records]
         self.wholes: list[Whole] = []
+        self.spread: Spread | None = None
         self.transposes = False  # dx is contiguous, as y is, though x is not
         self.is_pointwise = False  # and its steps are the forward ones
         self._may_forget = _affine.may_be_affine(self.steps) if unread is None else bool(unread)
@@ -380,7 +382,16 @@ class Tape:
         positions |= {slot: position for position, slot in enumerate(leading.values())}
         found |= {whole.slot: leading[whole.slot] for whole in wholes}
         requests += [(WRITE, (slot,), (leading[slot],)) for slot in wanted if slot in leading]
-        for slot in (slot for slot in wanted if slot not in leading):
+        spread, total = self.spread, new_slot()
+        if spread and spread.position <= len(steps) and (terms := spread.slots & {*wanted}):
+            # A term that changes nothing has the gradient of the sum that it is added to.
+            zero = given[last].new_full((), -0.0, dtype=spread.dtype)
+            slots[term := new_slot()] = zero.expand(spread.result)
+            steps.insert(spread.position, nf.add((term,)))
+            fresh.append(layout(total, *_layout_of_gradient(slots[term], True)))
+            requests.append((WRITE, (term,), (total,)))
+            found |= dict.fromkeys(terms, total)
+        for slot in [slot for slot in wanted if slot not in leading and slot not in found]:
             found[slot] = new_slot()
             is_contiguous = self.transposes and slot == self.x
             fresh.append(layout(found[slot], *_layout_of_gradient(values[slot], is_contiguous)))
@@ -389,4 +400,6 @@ class Tape:
         results = (none, *(found.get(slot, none) if flag else none for slot, flag in sources))
         call = (label("chain_backward", steps), (self.x,), steps, (arrived[last],), requests)
         prepared = _native.Prepared(*call, slots, [*positions.items()], fresh, targets, results)
-        return with_gradients_of(wholes, prepared.run)
+        run = with_gradients_of(wholes, prepared.run)
+        places = [place for place, slot in enumerate(results) if slot == total]
+        return spread.around(run, places) if spread and places else run

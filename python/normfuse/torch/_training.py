@@ -11,7 +11,15 @@ import normfuse as nf
 from normfuse import Step, UnsupportedError
 from normfuse._arrays import dense_strides
 from normfuse._steps import arrays_of, axes_of, name_of, with_arrays
-from normfuse.torch import _aliases, _autograd, _linearized, _operations, _probe, _small_functions
+from normfuse.torch import (
+    _aliases,
+    _autograd,
+    _linearized,
+    _operations,
+    _probe,
+    _small_functions,
+    _spreads,
+)
 from normfuse.torch._affine import layout_of
 from normfuse.torch._lowering import (
     EXTREMES,
@@ -319,6 +327,10 @@ class TrainingPlan:
             first, steps = _small_functions.put_first(x, steps)
         tape = _autograd.Tape(first.slot, steps, y.slot, terms, volatile, unread, addends)
         tape.add_wholes(wholes)
+        if not wholes:
+            tape.spread = _spreads.find(
+                first, steps, lambda part: _autograd.shape_after(first.shape, part, list(values))
+            )
         tape.transposes = transposes
         tape.is_pointwise = is_whole and x.shape == y.shape and not has_groups
         return tape
