@@ -133,7 +133,7 @@ static int64_t ring_tile_bytes(const nf_gpu_device *device, const nf_key *key, i
 
 static void mark_shared_tiles(const nf_back_launch *argument, nf_key *key)
 {
-    for (int i = NF_BACK_DY; NF_RING_TILE_BYTES(key->traits) && i < key->count; i++) {
+    for (int i = NF_BACK_DY; NF_RING_TILE_BYTES(key->traits) > 0 && i < key->count; i++) {
         const int tensor =
             i < NF_BACK_FIRST_STEP ? i : argument->steps[i - NF_BACK_FIRST_STEP].operand;
         if (NF_BYTES_IN_RING(i, key->codes[i], key->traits) &&
