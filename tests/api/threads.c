@@ -200,7 +200,7 @@ static int64_t take_reading(void)
 /* llvmpipe compiles for each queue, for minutes, unless a kernel is in its cache already. */
 static void fill_llvmpipes_cache(void)
 {
-    if (!strstr(target.device.name, "llvmpipe"))
+    if (!target_is_llvmpipe())
         return;
     for (size_t i = 0; i < COUNT(mix); i++) {
         trial *t = trial_open(&mix[i]);

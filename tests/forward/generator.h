@@ -1,4 +1,4 @@
-/* Draws random cases. The same state gives the same case on every target. */
+/* Draws random cases. The same state gives the same case on every target but llvmpipe. */
 #ifndef NF_TESTS_GENERATOR_H
 #define NF_TESTS_GENERATOR_H
 

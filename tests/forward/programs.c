@@ -51,7 +51,7 @@ static const test_case programs[] = {
      CHAIN(KEEP_AS(0), REDUCE(MEAN, AXIS(0)), OP(NEG), WITH_KEPT(ADD, 0))},
     {"a_mean_is_broadcast_over_a_long_row", .x = {SHAPE(2, 300000)},
      CHAIN(KEEP_AS(0), REDUCE(MEAN, LAST), OP(NEG), WITH_KEPT(ADD, 0))},
-    {"two_statistics_of_one_row", ROWS, ONE_PASS,
+    {"two_statistics_of_one_row", .is_beyond_llvmpipe = true, ROWS, ONE_PASS,
      CHAIN(KEEP_AS(0), REDUCE(MEAN, LAST), OP(NEG), WITH_KEPT(ADD, 0), KEEP_AS(1),
            REDUCE(STD, LAST, .step.a = 1), SCALAR(ADD, 1e-6f), OP(RECIPROCAL), WITH_KEPT(MUL, 1))},
     {"two_statistics_of_a_long_row", .x = {SHAPE(2, 300000)},

@@ -1,7 +1,8 @@
 /* Draws the special steps, and the dtypes that are not floating. */
 #include "forward/generator.h"
+#include "harness/suite.h"
 
-enum { WIDEST_ROTATION = 1024, LONGEST_KERNEL = 5 };
+enum { WIDEST_ROTATION = 1024, WIDEST_ON_LLVMPIPE = 256, LONGEST_KERNEL = 5 };
 
 void vary_dtype(generator *g, tensor_spec *spec)
 {
@@ -58,7 +59,7 @@ static bool draw_rotation(generator *g, case_step *made)
 {
     const int64_t width = g->value.size[g->value.rank - 1];
     made->step.interleaved = one_in(g, 2);
-    if (width < 2 || width > WIDEST_ROTATION)
+    if (width < 2 || width > (target_is_llvmpipe() ? WIDEST_ON_LLVMPIPE : WIDEST_ROTATION))
         return false;
     made->step.op = width % 2 == 0 && one_in(g, 4) ? REF_ROTATE_HALF : REF_ROPE;
     if (made->step.op == REF_ROTATE_HALF)

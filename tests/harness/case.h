@@ -76,6 +76,7 @@ typedef struct test_case {
     const case_step *steps; /* ends at REF_END; NULL is a copy */
     uint64_t seed;
     fence fence;
+    bool is_beyond_llvmpipe; /* it needs more than that driver's 32 threads, or longer loops */
 
     bool backward;        /* runs nf_backward in place of nf_run, and `y` describes dy */
     bool nan_is_infinity; /* where a gradient is not finite, any value that is not finite will do */

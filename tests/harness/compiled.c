@@ -20,7 +20,7 @@ nf_context *compiling_context(void)
     if (context->table->describe_compiler)
         context->table->describe_compiler(
             context->device, &(nf_text){.data = compiler, .capacity = sizeof compiler});
-    if (strncmp(compiler, "none", 4) == 0 || strstr(target.device.name, "llvmpipe"))
+    if (strncmp(compiler, "none", 4) == 0 || target_is_llvmpipe())
         end_skipped("this device has no compiler for chains");
     return open_once(&compiling, "always");
 }

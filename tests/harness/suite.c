@@ -10,6 +10,11 @@ enum { MAX_REPORTS_PER_TEST = 3 };
 
 struct target target;
 
+bool target_is_llvmpipe(void)
+{
+    return strstr(target.device.name, "llvmpipe") != NULL;
+}
+
 static struct test {
     char name[MAX_NAME];
     void (*run)(void);

@@ -30,6 +30,9 @@ extern struct target {
     int64_t random_count;
 } target;
 
+/* Mesa's CPU device, whose limits are in docs/backends.md. */
+bool target_is_llvmpipe(void);
+
 /* --quick runs only QUICK tests and --large only LARGE ones; a plain run has all but LARGE. */
 typedef enum tier { QUICK, FULL_RUN, LARGE } tier;
 

@@ -312,6 +312,8 @@ bool trial_load(trial *t)
 
 trial *trial_open(const test_case *c)
 {
+    if (c->is_beyond_llvmpipe && target_is_llvmpipe())
+        end_skipped("it needs larger blocks or longer loops than llvmpipe has");
     trial *t = trial_plan(c);
     trial_fill(t);
     trial_predict(t);
@@ -442,6 +444,8 @@ uint64_t trial_digest(const trial *t)
 
 bool device_flushes_subnormals(void)
 {
+    if (target_is_llvmpipe()) /* it lacks CL_FP_DENORM, and flushes in its functions alone */
+        return true;
     const test_case c = {.x = {SHAPE(1), .data = NUMBERS(0x1p-120)}, CHAIN(SCALAR(MUL, 0x1p-20f))};
     trial *t = trial_open(&c);
     require(trial_run(t));

@@ -224,7 +224,7 @@ static void callers_scratch_suffices(void)
 static void very_long_sum_is_right_or_reported(void)
 {
     trial *t = trial_open(&(test_case){.x = {SHAPE(1, 1 << 20)}, CHAIN(LINEAR(1))});
-    if (strstr(target.device.name, "llvmpipe")) {
+    if (target_is_llvmpipe()) {
         assert_ok(trial_call(t, NULL));
         expect_error(nf_stream_wait(t->stream), NF_ERROR_DEVICE, "loops short");
         assert_ok(nf_stream_wait(t->stream));

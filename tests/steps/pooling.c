@@ -30,7 +30,7 @@ static const test_case table[] = {
     {"windows_of_one_value", IMAGES(), CHAIN(POOL(MAX_POOL, 2, .kernel = {1, 1}))},
     {"a_window_of_padding_alone", .x = {SHAPE(3, 1)}, CHAIN(POOL(MAX_POOL, 1, .kernel = {2}, .padding = {1}, .dilation = {2})), .expect = NUMBERS(-INFINITY)},
     {"a_divisor", IMAGES(), CHAIN(POOL(AVG_POOL, 2, STEM, .divisor = -5))},
-    {"wide_windows", .x = {SHAPE(1, 2, 40, 45)}, CHAIN(POOL(MAX_POOL, 2, .kernel = {19, 21}, .stride = {7, 11}))},
+    {"wide_windows", .is_beyond_llvmpipe = true, .x = {SHAPE(1, 2, 40, 45)}, CHAIN(POOL(MAX_POOL, 2, .kernel = {19, 21}, .stride = {7, 11}))},
     {"no_images", .x = {SHAPE(0, 3, 4, 4)}, CHAIN(POOL(MAX_POOL, 2, HALVING))},
     {"ties_go_to_the_first", IMAGES(.limit = 2), CHAIN(POOL(MAX_POOL, 2, STEM))},
     {"a_nan_wins", .x = {SHAPE(2, 12), .data = NUMBERS(1, NAN, NAN, -INFINITY, -INFINITY, -INFINITY)},

@@ -47,11 +47,11 @@ static const test_case table[] = {
     {"a_nan_shows_in_its_group", .x = {SHAPE(2, 4), .data = NUMBERS(NAN, 1, 2, -2)}, CHAIN(QUANTIZE_DYNAMIC(I8, 2)), .expect = NUMBERS(-128, -128, 127, -127)},
     {"an_infinity_shows_too", .x = {SHAPE(2, 2), .data = NUMBERS(INFINITY, 1)}, CHAIN(QUANTIZE_DYNAMIC(F8_E4M3, 0)), .expect = NUMBERS(NAN, 0)},
 
-    {"rows_after_a_norm", .x = {SHAPE(5, 4096)}, .passes = 1, CHAIN(RESIDUAL_NORM, QUANTIZE_DYNAMIC(F8_E4M3, 0))},
+    {"rows_after_a_norm", .is_beyond_llvmpipe = true, .x = {SHAPE(5, 4096)}, .passes = 1, CHAIN(RESIDUAL_NORM, QUANTIZE_DYNAMIC(F8_E4M3, 0))},
     {"rows_after_a_residual_in_place", ROWS, .passes = 1,
      CHAIN(WITH(ADD, FULL, .name = 'r'), WITH(STORE, FULL, .name = 'r'), RMS_NORM(LAST), QUANTIZE_DYNAMIC(I8, 0))},
     {"groups_after_a_norm", ROWS, CHAIN(RESIDUAL_NORM, QUANTIZE_DYNAMIC(F8_E4M3, 128))},
-    {"rows_after_swiglu", .x = {SHAPE(5, 3072)}, .passes = 1, CHAIN(SWIGLU, QUANTIZE_DYNAMIC(F8_E4M3, 0))},
+    {"rows_after_swiglu", .is_beyond_llvmpipe = true, .x = {SHAPE(5, 3072)}, .passes = 1, CHAIN(SWIGLU, QUANTIZE_DYNAMIC(F8_E4M3, 0))},
     {"groups_after_swiglu", .x = {SHAPE(5, 3072)}, .passes = 1, CHAIN(SWIGLU, QUANTIZE_DYNAMIC(F8_E4M3, 128))},
     {"groups_after_a_gate_with_a_positive_axis", ROWS, .passes = 1, CHAIN(GATE(GELU, 1, SECOND), QUANTIZE_DYNAMIC(I8, 32))},
     {"groups_after_a_gate_of_rows", .x = {SHAPE(6, 64)}, CHAIN(GATE(GELU, -2, SECOND), QUANTIZE_DYNAMIC(I8, 32))},

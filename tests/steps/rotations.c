@@ -17,7 +17,7 @@ static const test_case table[] = {
     {"odd_halves", HEADS(14), CHAIN(ROPE(TOKENS))},
     {"an_odd_count_of_pairs", HEADS(14), CHAIN(ROPE(TOKENS, INTERLEAVED))},
     {"one_pair", HEADS(2), CHAIN(ROPE(TOKENS))},
-    {"the_widest_head", .x = {SHAPE(1, 3, 2, 1024)}, ONE_PASS, CHAIN(ROPE(TOKENS))},
+    {"the_widest_head", .is_beyond_llvmpipe = true, .x = {SHAPE(1, 3, 2, 1024)}, ONE_PASS, CHAIN(ROPE(TOKENS))},
     {"many_tokens", .x = {SHAPE(1, 130, 4, 128)}, CHAIN(ROPE_AT(TOKENS))},
     {"part_of_a_head", HEADS(80), ONE_PASS, CHAIN(ROPE(TOKENS, .pairs = 16))},
     {"part_of_a_head_in_pairs", HEADS(256), CHAIN(ROPE(TOKENS, .pairs = 32, INTERLEAVED))},
