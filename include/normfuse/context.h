@@ -71,6 +71,10 @@ typedef struct nf_context_options {
     /* Folders in which to look for NVRTC before the system's library path, separated as in PATH.
      * NULL reads NORMFUSE_NVRTC_PATH. */
     const char *nvrtc_path;
+    /* "speed" lets an f32 Linear on CUDA take scratch as large as its x and weight together.
+     * "memory" does without that where both have dense rows, and takes somewhat longer. Case and
+     * surrounding spaces don't matter; empty means "speed". NULL reads NORMFUSE_PREFER. */
+    const char *prefer;
 } nf_context_options;
 
 /* Opens a device. A back end that was named and is not there is NF_ERROR_UNAVAILABLE, with the

@@ -18,8 +18,11 @@ static nf_context *open_once(nf_context **context, const char *backend)
         return *context;
     PyObject *module = PyImport_ImportModule("normfuse._run");
     PyObject *path = module ? PyObject_CallMethod(module, "nvrtc_path", NULL) : NULL;
+    /* By default a model must not need more memory than it does in PyTorch. */
+    const char *prefer = getenv("NORMFUSE_PREFER");
     const nf_context_options options = {.size = sizeof options,
                                         .backend = backend,
+                                        .prefer = prefer && *prefer ? NULL : "memory",
                                         .nvrtc_path = path ? PyBytes_AsString(path) : NULL};
     const bool ok =
         options.nvrtc_path && (*context || succeeded(nf_context_create(&options, context)));

@@ -210,7 +210,7 @@ def test_small_call_in_a_graph_waits_for_what_came_before(before: str) -> None:
     ("m", "n", "k"), [(66001, 1000, 2048), (1000, 131001, 1024), (30001, 30003, 8300)]
 )
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_a_huge_f32_linear_splits_a_panel_at_a_time(
+def test_a_huge_f32_linear_splits_in_flight_or_a_panel_at_a_time(
     m: int, n: int, k: int, is_transposed: bool
 ) -> None:
     gpu = torch.cuda.get_device_properties(0)
@@ -223,8 +223,8 @@ def test_a_huge_f32_linear_splits_a_panel_at_a_time(
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     nf.run(x, [nf.linear(weight, bias), nf.mul(scale)], out=y)
-    sums = y.nbytes / 3 if k > 8192 else 0  # a panel's, between its launches
-    assert torch.cuda.max_memory_allocated() - before < 0.6 * (x.nbytes + weight.nbytes) + sums
+    allowed = 0.6 * (x.nbytes + weight.nbytes) if is_transposed else 0.01 * y.nbytes
+    assert torch.cuda.max_memory_allocated() - before < allowed
     for rows in (slice(0, None, 97), slice(-10, None)):
         wanted = F.linear(x[rows].double(), weight.double(), bias.double()) * scale[rows]
         torch.testing.assert_close(y[rows].double(), wanted, rtol=1e-5, atol=1e-3, equal_nan=True)

@@ -168,6 +168,21 @@ def test_a_residual_network_peaks_no_higher(trains: bool, device: str) -> None:
     assert sum(chain.endswith("add relu") for chain in chains(fused)) == 4
 
 
+@pytest.mark.parametrize("width", [2048, 2049])
+@pytest.mark.parametrize("has_norms", [False, True])
+def test_an_f32_mlp_peaks_no_higher(width: int, has_norms: bool, device: str) -> None:
+    if device != "cuda":
+        pytest.skip("only on CUDA does scratch come from PyTorch")
+    kinds = [lambda: nn.Linear(width, width), lambda: nn.LayerNorm(width)][: 1 + has_norms]
+    model = nn.Sequential(*(make() for _ in range(3) for make in (*kinds, nn.GELU))).to(device)
+    fused, x = fused_copy(model), torch.randn(4096, width, device=device)
+    with torch.no_grad():
+        ours, theirs = (peak_bytes(lambda m=m: m(x), device) for m in (fused, model))
+        torch.testing.assert_close(fused(x), model(x), rtol=1e-4, atol=1e-4)
+    assert ours <= 1.01 * theirs
+    assert " ".join(chains(fused)).count("linear") == 3
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_a_max_pooling_keeps_two_bytes_for_each_result(layout: Any, device: str) -> None:
     model = nn.Sequential(nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.BatchNorm2d(4)).to(device)

@@ -67,7 +67,7 @@ static nf_status start_device(nf_cuda_device *device, const nf_device_request *r
     nf_disk_cache_init(&device->gpu.cache);
     NF_TRY(nf_cuda_open_compiler(device, request->nvrtc_path));
     NF_TRY(nf_cuda_open_kernels(device, request->without_pipes));
-    return nf_cuda_open_products(device, request->blas == NF_BLAS_BUILTIN);
+    return nf_cuda_open_products(device, request);
 }
 
 static nf_status open_device(const nf_device_request *request, nf_device **opened)

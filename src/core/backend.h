@@ -53,6 +53,7 @@ typedef struct nf_device_request {
     nf_compile compile;
     const char *nvrtc_path; /* folders to look in first, or NULL; fits NF_NVRTC_PATH_BYTES */
     bool without_pipes;
+    bool saves_scratch;
     bool is_optional; /* another device would do, so make sure that this one can run kernels */
 } nf_device_request;
 

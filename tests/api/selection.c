@@ -128,6 +128,18 @@ static void compile_takes_three_words_in_any_spelling(void)
     expect_invalid(open_with("NORMFUSE_COMPILE", "auto", cpu, &info), "options->compile");
 }
 
+static void prefer_takes_two_words_in_any_spelling(void)
+{
+    static const char *const right[] = {"", "speed", " Memory\t"};
+    nf_context_options cpu = {.backend = "cpu"};
+    nf_device_info info;
+    for (size_t i = 0; i < COUNT(right); i++)
+        assert_ok(open_with("NORMFUSE_PREFER", right[i], cpu, &info));
+    expect_invalid(open_with("NORMFUSE_PREFER", "1", cpu, &info), "NORMFUSE_PREFER is \"1\"");
+    cpu.prefer = "size";
+    expect_invalid(open_with("NORMFUSE_PREFER", "speed", cpu, &info), "options->prefer");
+}
+
 static void overlong_path_of_nvrtc_is_refused(void)
 {
     char path[4096] = "";
@@ -200,6 +212,7 @@ void add_selection_tests(void)
     ADD_TEST(options_win_over_variables, QUICK);
     ADD_TEST(variable_caps_the_instruction_set, QUICK);
     ADD_TEST(compile_takes_three_words_in_any_spelling, QUICK);
+    ADD_TEST(prefer_takes_two_words_in_any_spelling, QUICK);
     ADD_TEST(overlong_path_of_nvrtc_is_refused, QUICK);
     ADD_TEST(fields_beyond_an_older_struct_are_not_read, QUICK);
     ADD_TEST(context_says_why_it_passed_over_the_others, QUICK);

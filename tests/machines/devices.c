@@ -114,15 +114,20 @@ MACHINE_TEST(a_thread_needs_no_current_cuda_context)
 
 #ifdef NF_HAVE_OPENCL
 /* What a kernel reads from such a buffer is undefined. */
+static cl_mem write_only_buffer(nf_stream *stream, size_t bytes)
+{
+    cl_context owner;
+    require(nf_opencl.clGetCommandQueueInfo(nf_stream_native(stream), CL_QUEUE_CONTEXT,
+                                            sizeof(cl_context), &owner, NULL) == CL_SUCCESS);
+    return nf_opencl.clCreateBuffer(owner, CL_MEM_WRITE_ONLY, bytes, NULL, NULL);
+}
+
 MACHINE_TEST(a_write_only_opencl_buffer_serves_only_as_y)
 {
     add_opencl_gpu(NULL);
     nf_context *context = open_context("opencl");
     nf_stream *stream = nf_default_stream(context);
-    cl_context owner;
-    require(nf_opencl.clGetCommandQueueInfo(nf_stream_native(stream), CL_QUEUE_CONTEXT,
-                                            sizeof(cl_context), &owner, NULL) == CL_SUCCESS);
-    cl_mem memory = nf_opencl.clCreateBuffer(owner, CL_MEM_WRITE_ONLY, sizeof(float), NULL, NULL);
+    cl_mem memory = write_only_buffer(stream, sizeof(float));
     nf_tensor restricted, plain;
     assert_ok(nf_tensor_wrap(NF_MEMORY_OPENCL, 0, memory, NF_F32, 0, NULL, NULL, &restricted));
     assert_ok(nf_tensor_alloc_like(context, NF_F32, &restricted, &plain));
@@ -130,6 +135,26 @@ MACHINE_TEST(a_write_only_opencl_buffer_serves_only_as_y)
     expect_invalid(nf_run(stream, &restricted, NULL, 0, &plain), "write-only");
     expect_invalid(nf_run(stream, &plain, (nf_step[]){nf_add(&restricted)}, 1, &plain),
                    "write-only");
+    nf_opencl.clReleaseMemObject(memory);
+    nf_context_destroy(context);
+}
+
+MACHINE_TEST(no_value_waits_in_a_write_only_y)
+{
+    add_opencl_gpu(NULL);
+    nf_context *context = open_context("opencl");
+    nf_stream *stream = nf_default_stream(context);
+    const int64_t shape[] = {16, 16};
+    cl_mem memory = write_only_buffer(stream, sizeof(float[16][16]));
+    nf_tensor restricted, x, y;
+    assert_ok(nf_tensor_wrap(NF_MEMORY_OPENCL, 0, memory, NF_F32, 2, shape, NULL, &restricted));
+    assert_ok(nf_tensor_alloc_like(context, NF_F32, &restricted, &x));
+    assert_ok(nf_tensor_alloc_like(context, NF_F32, &restricted, &y));
+    const nf_step steps[] = {nf_linear(&x, NULL), nf_softmax(nf_axis(1))};
+    size_t usual, more;
+    assert_ok(nf_scratch_size(stream, &x, steps, 2, &y, &usual));
+    assert_ok(nf_scratch_size(stream, &x, steps, 2, &restricted, &more));
+    assert_true(more >= usual + nf_tensor_bytes(&y));
     nf_opencl.clReleaseMemObject(memory);
     nf_context_destroy(context);
 }
@@ -268,6 +293,7 @@ void add_devices_tests(void)
 #endif
 #ifdef NF_HAVE_OPENCL
     ADD_MACHINE_TEST(a_write_only_opencl_buffer_serves_only_as_y);
+    ADD_MACHINE_TEST(no_value_waits_in_a_write_only_y);
 #endif
     ADD_MACHINE_TEST(subgroups_are_used_where_their_size_is_fixed);
     ADD_MACHINE_TEST(nvidias_opencl_builds_only_the_kernel_that_runs);

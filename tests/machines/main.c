@@ -9,8 +9,8 @@ static void add_groups(void)
 int main(int argc, char **argv)
 {
     static const char *const settings[] = {
-        "NORMFUSE_BACKEND",    "NORMFUSE_BLAS",      "NORMFUSE_PIPES", "NORMFUSE_COMPILE",
-        "NORMFUSE_NVRTC_PATH", "NORMFUSE_CACHE_MIB", "OMP_NUM_THREADS"};
+        "NORMFUSE_BACKEND", "NORMFUSE_BLAS",       "NORMFUSE_PIPES",     "NORMFUSE_PREFER",
+        "NORMFUSE_COMPILE", "NORMFUSE_NVRTC_PATH", "NORMFUSE_CACHE_MIB", "OMP_NUM_THREADS"};
     for (size_t i = 0; i < COUNT(settings); i++)
         unsetenv(settings[i]);
     setenv("NORMFUSE_CACHE_DIR", "", 1);

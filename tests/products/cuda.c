@@ -44,6 +44,25 @@ static const test_case split_cases[] = {
     {"infinities_and_nan", .x = {RAGGED, .edit = some_not_finite}, CHAIN(LINEAR(389, .operand.edit = some_not_finite), OP(RELU))},
 };
 
+/* Rows that are not aligned to 16 bytes are gathered. */
+#define ALIGNED SHAPE(803, 1500)
+#define SHIFTED .layout.shift = 1
+static const test_case in_flight_cases[] = {
+    {"ragged", .x = {ALIGNED, .layout.gap = {0, 8}}, CHAIN(LINEAR(789), SCALAR(SUB, 0.5f), WITH(MUL, ALONG(AXIS(0))), OP(GELU))},
+    {"tall_tiles", .x = {SHAPE(1700, 228)}, CHAIN(LINEAR(2300), OP(SILU))},
+    {"several_tiles_of_one_line", .x = {SHAPE(3000, 32)}, CHAIN(LINEAR(3000))},
+    {"odd_rows", .x = {SHAPE(803, 1501)}, CHAIN(LINEAR(789))},
+    {"odd_rows_in_tall_tiles", .x = {SHAPE(3500, 99)}, CHAIN(LINEAR(2300))},
+    {"shifted_x", .x = {ALIGNED, SHIFTED}, CHAIN(LINEAR(789))},
+    {"shifted_weight", .x = {ALIGNED}, CHAIN(LINEAR(789, .operand SHIFTED))},
+    {"into_a_norm", .x = {ALIGNED}, CHAIN(LINEAR(789), LAYER_NORM(LAST), OP(GELU))},
+    {"long_and_positive", .x = {LONG, .mean = 1, .spread = 0.25}, CHAIN(LINEAR(532, .operand.mean = 1, .operand.spread = 0.25))},
+    {"long_into_y", .x = {LONG, .edit = some_not_finite}, INTO_Y, CHAIN(LINEAR(531), ADD_Y)},
+    {"wide_ranges_that_cancel", .x = {ALIGNED, .edit = falling}, INTO_Y, CHAIN(BARE_LINEAR(389, .operand.edit = rising), ADD_Y)},
+    {"one_tiny_weight_counts", .x = {ALIGNED, .edit = one_hot}, CHAIN(BARE_LINEAR(389, .operand.edit = some_tiny))},
+    {"infinities_and_nan", .x = {ALIGNED, .edit = some_not_finite}, CHAIN(LINEAR(389, .operand.edit = some_not_finite), OP(RELU))},
+};
+
 static const test_case direct_cases[] = {
     {"bf16_tall_tiles", .x = {SHAPE(1700, 104)}, .dtype = NF_BF16, CHAIN(LINEAR(1300), OP(GELU_TANH))},
     {"f16_ragged", .x = {SHAPE(203, 136)}, .dtype = NF_F16, CHAIN(LINEAR(389), WITH(ADD, FULL))},
@@ -52,30 +71,61 @@ static const test_case direct_cases[] = {
 };
 /* clang-format on */
 
-/* Without cuBLASLt, which is the last route, the case must reach the kernel. */
-static void check_reaches(const test_case *c, const char *kernel)
+/* Without cuBLASLt, the case must reach the kernel. Gives its scratch as a share of y. */
+static double check_reaches(const test_case *c, const char *prefer, const char *kernel)
 {
     if (strcmp(target.device.features, "sm_90") != 0)
         end_skipped("the tensor-core kernels need sm_90");
-    char text[EXPLAIN_TEXT];
+    nf_context_options options = target.options;
+    options.blas = "builtin";
+    options.prefer = prefer;
+    nf_context *context;
+    assert_ok(nf_context_create(&options, &context));
+
     trial *t = trial_plan(c);
+    t->context = context;
+    t->stream = nf_default_stream(context);
     trial_fill(t);
-    require(trial_take_route(t, route_context(1) ? 1 : 0) && trial_load(t));
+    trial_predict(t);
+    require(trial_load(t));
+    char text[EXPLAIN_TEXT];
+    size_t bytes;
     assert_ok(nf_explain(RUN_ARGUMENTS(t), text, sizeof text, NULL));
+    assert_ok(nf_scratch_size(RUN_ARGUMENTS(t), &bytes));
     if (!strstr(text, kernel))
         report_failure("\"%s\" is missing from:\n%s", kernel, text);
+    if (trial_run(t))
+        trial_rerun(t, false, trial_digest(t), "the bits change from run to run");
+    const double share = (double)bytes / (double)nf_tensor_bytes(&t->y->view);
     trial_close(t);
-    check_product(c);
+    nf_context_destroy(context);
+    return share;
 }
 
 static void split_route(const void *row)
 {
-    check_reaches(row, "nf_multiply_parts");
+    check_reaches(row, "speed", "nf_multiply_parts");
+    check_product(row);
+}
+
+/* The sums of a first launch need room if y is still to be read. */
+static void in_flight(const void *row)
+{
+    const test_case *c = row;
+    const double share = check_reaches(c, "memory", "nf_multiply_f32");
+    assert_true(share < (c->y.name && c->x.shape.size[1] > 8192 ? 1.05 : 0.05));
+}
+
+static void a_thin_product_splits_in_flight_for_speed(void)
+{
+    check_reaches(&(test_case){.x = {SHAPE(24, 2048)}, CHAIN(LINEAR(16384))}, "speed",
+                  "nf_multiply_f32");
 }
 
 static void direct_route(const void *row)
 {
-    check_reaches(row, "tensor cores, nf_multiply");
+    check_reaches(row, "speed", "tensor cores, nf_multiply");
+    check_product(row);
 }
 
 /* Equal terms round the same way at every addition, so a long running total drifts. */
@@ -92,6 +142,10 @@ void add_products_cuda_tests(void)
     ADD_TEST(equal_terms_meet_the_bound, FULL_RUN);
     for (size_t i = 0; i < COUNT(split_cases); i++)
         add_row_test("split_route", split_cases[i].name, split_route, &split_cases[i], FULL_RUN);
+    for (size_t i = 0; i < COUNT(in_flight_cases); i++)
+        add_row_test("in_flight", in_flight_cases[i].name, in_flight, &in_flight_cases[i],
+                     FULL_RUN);
+    ADD_TEST(a_thin_product_splits_in_flight_for_speed, FULL_RUN);
     for (size_t i = 0; i < COUNT(direct_cases); i++)
         add_row_test("direct_route", direct_cases[i].name, direct_route, &direct_cases[i],
                      FULL_RUN);

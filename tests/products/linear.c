@@ -199,6 +199,36 @@ static void tf32_is_never_the_default(void)
                      "TF32 allowed");
 }
 
+static size_t checked_scratch_bytes(const test_case *c)
+{
+    size_t bytes;
+    trial *t = trial_open(c);
+    assert_ok(nf_scratch_size(RUN_ARGUMENTS(t), &bytes));
+    trial_run(t);
+    trial_close(t);
+    return bytes;
+}
+
+static void sums_wait_for_a_norm_in_y_where_it_is_free(void)
+{
+#define X .x = { SHAPE(6, 10, 24) }
+#define NORMED LINEAR(40), OP(RELU), LAYER_NORM(LAST)
+    /* clang-format off */
+    const test_case in_scratch[] = {
+        {X, .y = {.dtype = NF_BF16}, CHAIN(NORMED)},
+        {X, .y = {.layout.order = "021"}, CHAIN(NORMED)},
+        {X, .y = {.name = 'y'}, CHAIN(NORMED, WITH(ADD, FULL, .name = 'y'))},
+        {X, CHAIN(NORMED, LINEAR(40))},
+    };
+    /* clang-format on */
+    const size_t sums = sizeof(float[6][10][40]);
+    const size_t least = checked_scratch_bytes(&(test_case){X, CHAIN(NORMED, WITH(ADD, FULL))});
+    for (size_t i = 0; i < COUNT(in_scratch); i++)
+        assert_true(checked_scratch_bytes(&in_scratch[i]) >= least + sums);
+#undef X
+#undef NORMED
+}
+
 /* It starts as NaN, and an outside library must not read that. */
 static void callers_scratch_suffices(void)
 {
@@ -264,6 +294,7 @@ void add_products_linear_tests(void)
     ADD_TEST(rounded_value_keeps_its_dtype, QUICK);
     ADD_TEST(tf32_is_never_the_default, QUICK);
     ADD_TEST(very_long_sum_is_right_or_reported, QUICK);
+    ADD_TEST(sums_wait_for_a_norm_in_y_where_it_is_free, QUICK);
     ADD_TEST(callers_scratch_suffices, FULL_RUN);
     for (size_t i = 0; i < COUNT(small_cases); i++)
         add_row_test("backward", small_cases[i].name, check_backward, &small_cases[i], QUICK);

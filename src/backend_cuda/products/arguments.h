@@ -10,6 +10,8 @@
 #define NF_MULTIPLY_KERNELS(X)                                                                     \
     X(multiply_parts_128, NF_FACTORS_PARTS, 128)                                                   \
     X(multiply_parts_256, NF_FACTORS_PARTS, 256)                                                   \
+    X(multiply_f32_128, NF_FACTORS_F32, 128)                                                       \
+    X(multiply_f32_256, NF_FACTORS_F32, 256)                                                       \
     X(multiply_f16_128, NF_FACTORS_F16, 128)                                                       \
     X(multiply_f16_256, NF_FACTORS_F16, 256)                                                       \
     X(multiply_bf16_128, NF_FACTORS_BF16, 128)                                                     \
@@ -22,11 +24,13 @@
     X(GELU_TANH, gelu_tanh) X(ROUND_F16, round_f16) X(ROUND_BF16, round_bf16)
 /* clang-format on */
 
-enum nf_factors { NF_FACTORS_PARTS, NF_FACTORS_F16, NF_FACTORS_BF16 };
+/* The kernel splits f32 factors into their parts itself. */
+enum nf_factors { NF_FACTORS_PARTS, NF_FACTORS_F32, NF_FACTORS_F16, NF_FACTORS_BF16 };
 
 enum {
-    /* A step along k takes one *line* of each row: 64 values of a 16-bit factor, or the high parts
-     * of 32 split values and then their low parts. Its length is that of the widest swizzle. */
+    /* A step along k takes one *line* of each row: 64 values of a 16-bit factor, 32 of an f32
+     * one, or the high parts of 32 split values and then their low parts. Its length is that of the
+     * widest swizzle. */
     NF_TILE_LINE_BYTES = 128,
     NF_LINE_HALVES = NF_TILE_LINE_BYTES / 2,
     NF_LINE_SPLIT = NF_LINE_HALVES / 2,
@@ -34,6 +38,7 @@ enum {
     NF_TILE_COLUMNS = 128,
     NF_MULTIPLY_THREADS = 384,    /* a warpgroup that loads and two that multiply */
     NF_STAGED_BYTES = 192 * 1024, /* of shared memory for lines: four steps of the tall tile */
+    NF_BARRIER_BYTES = 256,       /* for the barriers of all steps */
     NF_SWIZZLE_BYTES = 1024,      /* the pattern's period, to which the lines are aligned */
     NF_SPLIT_HELD = 32,           /* values of a row that a splitting thread keeps */
     NF_SPLIT_THREADS = 512,       /* at most */
@@ -69,7 +74,8 @@ typedef struct nf_row_note {
 
 typedef struct nf_split_arguments {
     nf_matrix from;
-    uint64_t parts, notes;
+    uint64_t parts; /* 0 for only the notes */
+    uint64_t notes;
     int32_t rows, k, lines;
     int32_t across; /* rows of a block: 1 or NF_SPLIT_ACROSS */
 } nf_split_arguments;
@@ -86,12 +92,21 @@ typedef struct nf_fused_epilogue {
     nf_fused_step steps[NF_FUSED_STEPS];
 } nf_fused_epilogue;
 
+/* Dense rows of a factor, or of its parts. */
+typedef struct nf_rows {
+    uint64_t address;
+    int64_t row_bytes;
+    uint64_t notes; /* unless they are 16-bit factors */
+    int32_t count;
+    int32_t is_mapped; /* or else they are unaligned f32, and are gathered a value at a time */
+} nf_rows;
+
 typedef struct nf_multiply_arguments {
-    CUtensorMap x, weight;
-    int32_t m, n, first_line, end_line;
+    CUtensorMap x_map, weight_map;
+    nf_rows x, weight;
+    int32_t k, first_line, end_line;
     nf_matrix earlier; /* the f32 sums of the lines before the first, if there are any */
-    uint64_t x_notes, weight_notes; /* with parts */
-    uint64_t doubts;                /* with parts, in the last launch; otherwise 0 */
+    uint64_t doubts;   /* with notes, in the last launch; otherwise 0 */
     nf_fused_epilogue epilogue;
 } nf_multiply_arguments;
 

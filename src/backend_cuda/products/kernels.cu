@@ -21,6 +21,8 @@ template <typename T> NF_FN T *global(nf_u64 address)
 #include "backend_cuda/products/epilogue.cuh"
 #include "backend_cuda/products/strips.cuh"
 #include "backend_cuda/products/repair.cuh"
+#include "backend_cuda/products/ring.cuh"
+#include "backend_cuda/products/in_flight.cuh"
 #include "backend_cuda/products/multiply.cuh"
 /* clang-format on */
 

@@ -1,4 +1,4 @@
-library_sources += files('cublaslt.c', 'routes.c', 'tensor_cores.c')
+library_sources += files('cublaslt.c', 'routes.c', 'split_route.c', 'tensor_cores.c')
 
 # wgmma exists on sm_90a alone, so this module has no PTX for later GPUs.
 if '90' in cuda_architectures
@@ -12,7 +12,8 @@ if '90' in cuda_architectures
     depend_files: [
       gpu_interface_files, gpu_ptx_file,
       '../../gpu/device/memory.h', '../../gpu/device/formulas.h', '../target.cuh',
-      'arguments.h', 'epilogue.cuh', 'hopper.cuh', 'multiply.cuh', 'repair.cuh', 'split.cuh', 'strips.cuh',
+      'arguments.h', 'epilogue.cuh', 'hopper.cuh', 'in_flight.cuh', 'multiply.cuh', 'repair.cuh',
+      'ring.cuh', 'split.cuh', 'strips.cuh',
     ],
   )
   library_sources += custom_target(

@@ -1,66 +1,28 @@
 /* x times the transposed weight on the tensor cores.
  *
  * A block stays on its multiprocessor and takes tiles in turn. One thread copies each step's lines
- * into a ring of stages; two warpgroups each multiply half of the tile's rows, 64 at a time.
+ * into a ring of stages; two warpgroups each multiply half of the tile's rows, 64 at a time. They
+ * take turns, so that one adds while the other multiplies.
  */
 
-enum {
-    MULTIPLIERS = NF_MULTIPLY_WARPS * NF_WARP / WARPGROUP,
-    BAND_ROWS = 2048, /* tiles go down a band first, so that those in flight share lines in L2 */
-};
-
-/* The loading warpgroup gives up its registers: 24 + 2 * 240 is within 512. */
-static constexpr int LOADER_REGISTERS = 24, MULTIPLIER_REGISTERS = 240;
-
 template <int FACTORS, int ROWS> struct multiplier {
+    using ring = ring_of<ROWS>;
+    static constexpr bool SPLITS = FACTORS == NF_FACTORS_F32;
     static constexpr int SLABS = ROWS / MULTIPLIERS / MMA_ROWS;
-    static constexpr int STAGE_BYTES = (ROWS + NF_TILE_COLUMNS) * NF_TILE_LINE_BYTES;
-    static constexpr int STAGES = NF_STAGED_BYTES / STAGE_BYTES;
 
-    /* A thread's position in the ring. */
-    struct ring {
-        nf_u32 start;
-        nf_u64 *full, *empty;
-        nf_u32 stage, parity;
-
-        __device__ nf_u32 x_lines() const
-        {
-            return start + stage * STAGE_BYTES;
-        }
-        __device__ nf_u32 weight_lines() const
-        {
-            return x_lines() + ROWS * NF_TILE_LINE_BYTES;
-        }
-        __device__ void advance()
-        {
-            stage = stage + 1 == STAGES ? 0 : stage + 1;
-            parity ^= stage == 0;
-        }
-    };
-
-    /* Gives the first row and column of a tile, or false after the last. */
-    NF_FN bool find_tile(const nf_multiply_arguments &a, int tile, int *row, int *column)
-    {
-        const int down = (a.m + ROWS - 1) / ROWS, band = BAND_ROWS / ROWS;
-        const int across = (a.n + NF_TILE_COLUMNS - 1) / NF_TILE_COLUMNS;
-        if (tile >= down * across)
-            return false;
-        const int top = tile / (band * across) * band, inside = tile % (band * across);
-        const int height = min(band, down - top);
-        *row = (top + inside % height) * ROWS;
-        *column = inside / height * NF_TILE_COLUMNS;
-        return true;
-    }
+    /* The loading warpgroup gives the others the registers that it can spare. */
+    static constexpr int STARTING_REGISTERS = 168;
+    static constexpr int LOADER_REGISTERS = !SPLITS ? 24 : SLABS == 1 ? 88 : 40;
+    static constexpr int MULTIPLIER_REGISTERS =
+        STARTING_REGISTERS + (STARTING_REGISTERS - LOADER_REGISTERS) / MULTIPLIERS;
 
     NF_FN void load_tiles(const nf_multiply_arguments &a, ring r)
     {
         int row, column;
-        for (int tile = blockIdx.x; find_tile(a, tile, &row, &column); tile += gridDim.x) {
+        for (int tile = blockIdx.x; find_tile<ROWS>(a, tile, &row, &column); tile += gridDim.x) {
             for (int line = a.first_line; line < a.end_line; line++, r.advance()) {
-                barrier_wait(&r.empty[r.stage], r.parity ^ 1);
-                barrier_expect(&r.full[r.stage], STAGE_BYTES);
-                copy_lines(r.x_lines(), &a.x, line, row, &r.full[r.stage]);
-                copy_lines(r.weight_lines(), &a.weight, line, column, &r.full[r.stage]);
+                r.await(EMPTY);
+                r.fill(a, line, row, column);
             }
         }
     }
@@ -79,13 +41,11 @@ template <int FACTORS, int ROWS> struct multiplier {
         mma_commit();
     }
 
-    /* The tensor core truncates as it adds, so it sums only one line, and ordinary additions keep
-     * the total. The warpgroups take turns, so that one adds while the other multiplies. */
     NF_FN void sum_lines(int lines, int group, ring &r, float (&total)[SLABS][MMA_SUMS])
     {
         float d[MMA_SUMS];
         for (int line = 0; line < lines; line++, r.advance()) {
-            barrier_wait(&r.full[r.stage], r.parity);
+            r.await(FULL);
             NF_UNROLL
             for (int slab = 0; slab < SLABS; slab++) {
                 const int row = (group * SLABS + slab) * MMA_ROWS;
@@ -93,12 +53,9 @@ template <int FACTORS, int ROWS> struct multiplier {
                 start_line(d, r.x_lines() + row * NF_TILE_LINE_BYTES, r.weight_lines());
                 pass_turn(group);
                 mma_wait(d);
-                if (slab == SLABS - 1 && threadIdx.x % NF_WARP == 0)
-                    barrier_arrive(&r.empty[r.stage]);
-                NF_UNROLL
-                for (int i = 0; i < MMA_SUMS; i++)
-                    total[slab][i] += d[i];
-                pin(total[slab]);
+                if (slab == SLABS - 1)
+                    r.arrive(EMPTY);
+                add_sums(total[slab], d);
             }
         }
     }
@@ -110,7 +67,7 @@ template <int FACTORS, int ROWS> struct multiplier {
         NF_NO_UNROLL
         for (int strip = 0; strip < 2 * SLABS; strip++) {
             const int top = row + strip / 2 * MMA_ROWS + strip % 2 * NF_STRIP_ROWS;
-            if (top >= a.m)
+            if (top >= a.x.count)
                 return;
             __syncwarp();
             NF_UNROLL
@@ -119,20 +76,24 @@ template <int FACTORS, int ROWS> struct multiplier {
                     stage_strip(total[i / 2], i % 2, staging);
             }
             __syncwarp();
-            write_strip<FACTORS == NF_FACTORS_PARTS>(a, top, left, staging);
+            write_strip<SPLITS || FACTORS == NF_FACTORS_PARTS>(a, top, left, staging);
         }
     }
 
     NF_FN void multiply_tiles(const nf_multiply_arguments &a, ring r, int warp, float *staging)
     {
-        const int warps = WARPGROUP / NF_WARP, group = warp / warps;
-        const int first_row = group * SLABS * MMA_ROWS + warp % warps * (MMA_ROWS / warps);
+        const int group = warp / GROUP_WARPS;
+        const int first_row =
+            group * SLABS * MMA_ROWS + warp % GROUP_WARPS * (MMA_ROWS / GROUP_WARPS);
         if (group == 1)
             pass_turn(group);
         int row, column;
-        for (int tile = blockIdx.x; find_tile(a, tile, &row, &column); tile += gridDim.x) {
+        for (int tile = blockIdx.x; find_tile<ROWS>(a, tile, &row, &column); tile += gridDim.x) {
             float total[SLABS][MMA_SUMS] = {};
-            sum_lines(a.end_line - a.first_line, group, r, total);
+            if constexpr (SPLITS)
+                sum_f32_lines(a, group, row, first_row, r, total);
+            else
+                sum_lines(a.end_line - a.first_line, group, r, total);
             write_strips(a, row + first_row, column, staging, total);
         }
     }
@@ -140,21 +101,27 @@ template <int FACTORS, int ROWS> struct multiplier {
     NF_FN void run(const nf_multiply_arguments &a)
     {
         extern __shared__ char staged[];
-        __shared__ nf_u64 full[STAGES], empty[STAGES];
-        if (threadIdx.x < STAGES) {
-            barrier_init(&full[threadIdx.x], 1);
-            barrier_init(&empty[threadIdx.x], NF_MULTIPLY_WARPS);
+        const nf_u32 aligned =
+            (shared_address(staged) + NF_SWIZZLE_BYTES - 1) & ~(NF_SWIZZLE_BYTES - 1u);
+        /* The shuffles tell the compiler that these are uniform, and not to compute them anew. */
+        const nf_u32 start = __shfl_sync(whole_warp, aligned, 0);
+        const int warp = __shfl_sync(whole_warp, threadIdx.x / NF_WARP, 0);
+        if (threadIdx.x < ring::STAGES) {
+            const ring own = {start, threadIdx.x};
+            barrier_init(own.barrier(FULL), 1);
+            barrier_init(own.barrier(SPLIT), GROUP_WARPS);
+            barrier_init(own.barrier(EMPTY), NF_MULTIPLY_WARPS);
         }
         __syncthreads();
 
-        const nf_u32 start =
-            (shared_address(staged) + NF_SWIZZLE_BYTES - 1) & ~(NF_SWIZZLE_BYTES - 1u);
-        const ring r = {start, full, empty, 0, 0};
-        /* The shuffle tells the compiler that a warp's descriptors are uniform. */
-        const int warp = __shfl_sync(whole_warp, threadIdx.x / NF_WARP, 0);
+        const ring r = {start, 0, 0};
         if (warp >= NF_MULTIPLY_WARPS) {
             asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
-            if (threadIdx.x == MULTIPLIERS * WARPGROUP)
+            if (SPLITS && a.x.is_mapped && a.weight.is_mapped)
+                splitting_loader<ROWS, false>::run(a, r, warp - NF_MULTIPLY_WARPS);
+            else if (SPLITS)
+                splitting_loader<ROWS, true>::run(a, r, warp - NF_MULTIPLY_WARPS);
+            else if (threadIdx.x == MULTIPLIERS * WARPGROUP)
                 load_tiles(a, r);
         } else {
             asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MULTIPLIER_REGISTERS));

@@ -35,6 +35,7 @@ typedef struct nf_cuda_route {
 /* Its parts are made at their first use, under the device's `loading` lock. */
 typedef struct nf_cuda_products {
     bool has_tensor_cores; /* the GPU runs the kernels in this folder */
+    bool saves_scratch;    /* even where that takes longer */
     struct nf_tensor_core_module *_Atomic module;
     atomic_bool library_settled;
     struct nf_cublaslt *library; /* NULL if there is none */
@@ -88,7 +89,7 @@ static inline int64_t nf_cuda_sums_bytes(nf_linear_shape shape)
 }
 
 /* routes.c */
-nf_status nf_cuda_open_products(nf_cuda_device *device, bool builtin_blas);
+nf_status nf_cuda_open_products(nf_cuda_device *device, const nf_device_request *request);
 void nf_cuda_close_products(nf_cuda_device *device);
 nf_status nf_cuda_measure_product(nf_queue *queue, const nf_product *product,
                                   size_t *scratch_bytes);
@@ -96,13 +97,16 @@ nf_status nf_cuda_load_product(nf_queue *queue, const nf_product *product);
 nf_status nf_cuda_run_product(nf_queue *queue, const nf_product *product, nf_address scratch);
 void nf_cuda_describe_product(nf_queue *queue, const nf_product *product, nf_text *text);
 
-/* tensor_cores.c: any factors as two f16 parts, and 16-bit factors as they are. */
-extern const nf_cuda_route nf_cuda_split_route, nf_cuda_direct_route;
+/* split_route.c */
+extern const nf_cuda_route nf_cuda_split_route;
+double nf_cuda_split_seconds(const nf_cuda_device *device, const nf_cuda_gemm *gemm);
+
+/* tensor_cores.c: 16-bit factors as they are. */
+extern const nf_cuda_route nf_cuda_direct_route;
 nf_status nf_cuda_find_tensor_cores(const nf_cuda_device *device, bool *found);
 void nf_cuda_close_tensor_cores(nf_cuda_products *products);
 bool nf_cuda_direct_takes(const nf_cuda_gemm *gemm);
 bool nf_cuda_tiles_fill(const nf_cuda_device *device, nf_linear_shape shape);
-double nf_cuda_split_seconds(const nf_cuda_device *device, nf_linear_shape shape);
 
 /* cublaslt.c */
 extern const nf_cuda_route nf_cuda_library_route;

@@ -33,12 +33,13 @@ static nf_cuda_device *device_of(const nf_queue *queue)
     return (nf_cuda_device *)queue->device;
 }
 
-nf_status nf_cuda_open_products(nf_cuda_device *device, bool builtin_blas)
+nf_status nf_cuda_open_products(nf_cuda_device *device, const nf_device_request *request)
 {
     device->products = calloc(1, sizeof *device->products);
     if (device->products == NULL)
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for a device");
-    device->products->library_settled = builtin_blas;
+    device->products->library_settled = request->blas == NF_BLAS_BUILTIN;
+    device->products->saves_scratch = request->saves_scratch;
     return nf_cuda_find_tensor_cores(device, &device->products->has_tensor_cores);
 }
 
@@ -102,7 +103,7 @@ static const nf_cuda_route *choose_route(const nf_queue *queue, const nf_cuda_ge
 
     const double by_library = library ? library_f32_seconds(gemm) : INFINITY;
     const double by_shared = shared_seconds(shape);
-    if (ours && nf_cuda_split_seconds(device, shape) < fmin(by_library, by_shared))
+    if (ours && nf_cuda_split_seconds(device, gemm) < fmin(by_library, by_shared))
         return &nf_cuda_split_route;
     return by_library < by_shared ? &nf_cuda_library_route : NULL;
 }

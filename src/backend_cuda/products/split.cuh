@@ -1,7 +1,8 @@
 /* Splits each row of a factor, scaled by a power of two, into high and low f16 parts.
  *
  * A block takes one row, or a few of a transposed factor. It reads the row for its largest
- * magnitude, keeping what fits in registers, and then writes the parts and the row's note.
+ * magnitude, keeping what fits in registers, and then writes the row's note, and the parts
+ * unless the kernel that multiplies makes them.
  */
 
 enum {
@@ -56,21 +57,27 @@ NF_FN void survey_octet(const float *v, row_survey *survey)
     }
 }
 
+NF_FN void split_pair(float first, float second, float scale, nf_u32 *high, nf_u32 *low)
+{
+    first *= scale, second *= scale;
+    *high = pack_f16(first, second);
+    *low = pack_f16(first - unpack_f16(*high, 0), second - unpack_f16(*high, 1));
+}
+
 NF_FN void split_octet(const float *v, float scale, float solid, char *parts, int octet,
                        row_counts *counts)
 {
-    nf_u32 high[OCTET / 2], low[OCTET / 2];
-    NF_UNROLL
-    for (int i = 0; i < OCTET / 2; i++) {
-        const float even = v[2 * i] * scale, odd = v[2 * i + 1] * scale;
-        high[i] = pack_f16(even, odd);
-        low[i] = pack_f16(even - unpack_f16(high[i], 0), odd - unpack_f16(high[i], 1));
-    }
     NF_UNROLL
     for (int i = 0; i < OCTET; i++) {
         counts->tiny += v[i] != 0.0f && fabsf(v[i] * scale) < TINY;
         counts->solid += fabsf(v[i] * scale) >= solid;
     }
+    if (parts == nullptr)
+        return;
+    nf_u32 high[OCTET / 2], low[OCTET / 2];
+    NF_UNROLL
+    for (int i = 0; i < OCTET / 2; i++)
+        split_pair(v[2 * i], v[2 * i + 1], scale, &high[i], &low[i]);
     const int per_line = NF_LINE_SPLIT / OCTET;
     char *to = parts + octet / per_line * NF_TILE_LINE_BYTES + octet % per_line * sizeof high;
     store_words(to, OCTET / 2, high);
@@ -127,7 +134,7 @@ NF_FN void split_rows(const nf_split_arguments &a)
     const nf_i64 row = (nf_i64)blockIdx.x * a.across + across;
     const int octets = row < a.rows ? a.lines * (NF_LINE_SPLIT / OCTET) : 0;
     char *from = global<char>(a.from.address) + row * a.from.row_stride;
-    char *parts = global<char>(a.parts) + row * a.lines * NF_TILE_LINE_BYTES;
+    char *parts = a.parts ? global<char>(a.parts) + row * a.lines * NF_TILE_LINE_BYTES : nullptr;
 
     row_survey survey = {};
     float held[HELD_OCTETS][OCTET] = {}, v[OCTET];

@@ -20,11 +20,11 @@ NF_FN void stage_strip(const float (&d)[MMA_SUMS], int h, float *staging)
 }
 
 /* A row past the end reads as the last one. */
-template <int COUNT> NF_FN void read_notes(nf_u64 from, int first, int rows, nf_row_note *notes)
+template <int COUNT> NF_FN void read_notes(const nf_rows &rows, int first, nf_row_note *notes)
 {
     NF_UNROLL
     for (int i = 0; i < COUNT; i++) {
-        const float4 note = __ldg(global<float4>(from) + min(first + i, rows - 1));
+        const float4 note = __ldg(global<float4>(rows.notes) + min(first + i, rows.count - 1));
         notes[i] = {note.x, note.y, note.z, note.w};
     }
 }
@@ -47,7 +47,7 @@ NF_FN bool judge(const nf_multiply_arguments &a, quad_place at, const float *v,
                    !is_trusted(v[i], x[i / QUAD], weight[i % QUAD]);
     doubted |= __shfl_xor_sync(whole_warp, doubted, 1);
     const nf_u32 doubts = __ballot_sync(whole_warp, doubted);
-    const int across = (a.n + NF_TILE_COLUMNS - 1) / NF_TILE_COLUMNS;
+    const int across = (a.weight.count + NF_TILE_COLUMNS - 1) / NF_TILE_COLUMNS;
     const int strip = at.row / NF_STRIP_ROWS * across + at.column / NF_TILE_COLUMNS;
     if (threadIdx.x % NF_WARP == 0)
         global<nf_u32>(a.doubts)[strip] = doubts;
@@ -55,20 +55,20 @@ NF_FN bool judge(const nf_multiply_arguments &a, quad_place at, const float *v,
 }
 
 /* A patch in doubt stays unwritten: y may be an operand that its repair will read. */
-template <bool PARTS>
+template <bool SCALED>
 NF_FN void write_strip(const nf_multiply_arguments &a, int top, int left, const float *staging)
 {
     const int inside = threadIdx.x % NF_WARP * QUAD;
-    quad_place at = {top, left + inside, a.m - top, a.n - left - inside};
+    quad_place at = {top, left + inside, a.x.count - top, a.weight.count - left - inside};
     float v[STRIP_VALUES];
     NF_UNROLL
     for (int i = 0; i < NF_STRIP_ROWS; i++)
         load_vector(NF_TYPE_F32, (char *)&staging[staged_index(i, inside)], true, v + i * QUAD);
 
     nf_row_note x[NF_STRIP_ROWS], weight[QUAD];
-    if (PARTS) {
-        read_notes<NF_STRIP_ROWS>(a.x_notes, at.row, a.m, x);
-        read_notes<QUAD>(a.weight_notes, at.column, a.n, weight);
+    if (SCALED) {
+        read_notes<NF_STRIP_ROWS>(a.x, at.row, x);
+        read_notes<QUAD>(a.weight, at.column, weight);
         NF_UNROLL
         for (int i = 0; i < STRIP_VALUES; i++)
             v[i] = v[i] * x[i / QUAD].unit * weight[i % QUAD].unit;
@@ -80,7 +80,7 @@ NF_FN void write_strip(const nf_multiply_arguments &a, int top, int left, const 
         for (int i = 0; i < STRIP_VALUES; i++)
             v[i] += earlier[i];
     }
-    if (PARTS && a.doubts != 0 && judge(a, at, v, x, weight))
+    if (SCALED && a.doubts != 0 && judge(a, at, v, x, weight))
         at.rows = 0;
     finish<NF_STRIP_ROWS>(a.epilogue, at, v);
 }

@@ -15,6 +15,7 @@ static nf_status plan_call(nf_stream *stream, const nf_tensor *x, const nf_step 
     *plan = &call->plan;
     NF_TRY(
         nf_check_backward(stream, x, steps, count, dy, gradients, gradient_count, scratch, call));
+    call->plan.free_y = NULL;
     return nf_measure_plan(*plan, stream, nf_walk_backward);
 }
 

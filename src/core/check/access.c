@@ -160,6 +160,7 @@ static nf_status allow_in_place(nf_chain *chain, const nf_use *output, const nf_
             nf_kind_of(&chain->steps[change])->category == NF_CATEGORY_POOL ? "reads neighbours"
                                                                             : "changes the shape");
     const bool of_x = input->role == NF_ROLE_X || output->role == NF_ROLE_X;
+    chain->is_y_free = false;
     chain->overwrites_x |= of_x || chain->is_program;
     if (nf_elements(input->tensor) < chain->least_overwritten)
         chain->least_overwritten = nf_elements(input->tensor);
@@ -218,7 +219,7 @@ nf_status nf_check_uses(const nf_stream *stream, nf_use_list *list, const nf_ten
     chain->late_stores = 0;
     chain->overwrites_x = false;
     chain->least_overwritten = INT64_MAX;
-    chain->writes_nothing = true;
+    chain->is_y_free = chain->writes_nothing = true;
     for (int i = 0; i < list->count; i++) {
         nf_use *entry = &list->entries[i];
         const nf_status status = check_entry(stream, chain, &located, entry);
@@ -227,6 +228,7 @@ nf_status nf_check_uses(const nf_stream *stream, nf_use_list *list, const nf_ten
         if (entry->mode & NF_USE_WRITTEN && entry->role != NF_ROLE_SCRATCH &&
             entry->extent.end != 0)
             chain->writes_nothing = false;
+        chain->is_y_free &= !located.location.write_only;
     }
     return check_overlaps(list);
 }

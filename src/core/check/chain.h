@@ -33,6 +33,7 @@ typedef struct nf_chain {
     uint64_t late_stores;      /* bit i: step i stores to a tensor that a later step reads */
     bool overwrites_x;         /* in a program, any input; in backward, x's gradient is in place */
     int64_t least_overwritten; /* the elements of the smallest tensor that is used in place */
+    bool is_y_free;            /* nothing is in place, and y may be read back */
     bool writes_nothing;
 } nf_chain;
 

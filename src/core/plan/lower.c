@@ -231,10 +231,28 @@ static nf_status lower_affine(nf_lowering *state, const nf_step *step, unsigned 
     return nf_add_operand(state, NF_OP_ADD, 0, step->tensors[NF_BIAS], axes);
 }
 
+/* Whether the steps from this one on could run in place in y, which nothing else uses. */
+static bool can_end_in_y(const nf_plan *plan, int index)
+{
+    const nf_chain *chain = &plan->chain;
+    const nf_tensor *y = chain->y;
+    if (y != plan->free_y || y->dtype != NF_F32 || nf_chain_computes_stats(chain))
+        return false;
+    for (int i = index; i < chain->count; i++) {
+        const int category = nf_kind_of(&chain->steps[i])->category;
+        if (category == NF_CATEGORY_PRODUCT || category == NF_CATEGORY_POOL ||
+            !nf_has_shape(&chain->shapes[i], y->rank, y->shape))
+            return false;
+    }
+    return true;
+}
+
 static nf_status lower_norm(nf_lowering *state, int index)
 {
     const nf_chain *chain = &state->plan->chain;
     const nf_step *step = &chain->steps[index];
+    if (state->has_product && !state->is_fused && can_end_in_y(state->plan, index))
+        NF_TRY(nf_detach_product_into(state, chain->y));
     NF_TRY(add_statistic(state, step, chain->axes[index]));
     if (nf_kind_of(step)->category == NF_CATEGORY_GROUP_NORM) {
         state->groups = step->integers[NF_GROUPS];

@@ -64,6 +64,18 @@ static void order_by_layout(const nf_lowering *state, nf_layout layout, nf_axis_
         order->axes[order->count++] = state->place[channels];
 }
 
+static bool is_dense_in(const nf_draft *draft, const nf_draft_view *view,
+                        const nf_axis_order *order)
+{
+    int64_t stride = 1;
+    for (int i = order->count - 1; i >= 0; i--) {
+        if (view->stride[order->axes[i]] != stride)
+            return false;
+        stride *= draft->size[order->axes[i]];
+    }
+    return true;
+}
+
 /* Products ------------------------------------------------------------------------------------- */
 
 static nf_status emit_product(nf_lowering *state, const nf_draft *epilogue)
@@ -72,23 +84,38 @@ static nf_status emit_product(nf_lowering *state, const nf_draft *epilogue)
     return state->plan->visit(state->plan);
 }
 
-/* The product writes its bare sums to scratch, and the draft becomes a pass that reads them. */
-static nf_status detach_product(nf_lowering *state)
+/* The product writes its bare sums, and the draft becomes a pass that reads them. */
+static nf_status detach_product_to(nf_lowering *state, const nf_draft_view *sums)
 {
     nf_draft bare;
     nf_draft_clear(&bare);
     for (int axis = 0; axis < NF_DRAFT_AXES; axis++)
         bare.size[axis] = state->draft.size[axis];
-
-    nf_axis_order order;
-    nf_draft_view *sums = nf_draft_add_view(&bare, NF_VIEW_Y);
-    order_by_layout(state, NF_LIKE_INPUT, &order);
-    state->source = nf_other_buffer(state->source);
-    NF_TRY(nf_dense_view(state->plan, state->source, NF_F32, &bare, &order, 0, sums));
-
-    *nf_draft_add_view(&state->draft, NF_VIEW_X) = *sums;
+    *nf_draft_add_view(&bare, NF_VIEW_Y) = *nf_draft_add_view(&state->draft, NF_VIEW_X) = *sums;
     state->has_product = false;
     return emit_product(state, &bare);
+}
+
+static nf_status detach_product(nf_lowering *state)
+{
+    nf_axis_order order;
+    nf_draft_view sums;
+    order_by_layout(state, NF_LIKE_INPUT, &order);
+    state->source = nf_other_buffer(state->source);
+    NF_TRY(nf_dense_view(state->plan, state->source, NF_F32, &state->draft, &order, 0, &sums));
+    return detach_product_to(state, &sums);
+}
+
+nf_status nf_detach_product_into(nf_lowering *state, const nf_tensor *y)
+{
+    nf_axis_order order;
+    order_by_layout(state, NF_LIKE_INPUT, &order);
+    nf_attach(state, NF_VIEW_X, y, NF_ALL_AXES);
+    const nf_draft_view sums = state->draft.views[NF_VIEW_X];
+    if (!is_dense_in(&state->draft, &sums, &order))
+        return detach_product(state);
+    state->source = NF_NO_BUFFER;
+    return detach_product_to(state, &sums);
 }
 
 /* An epilogue can't write over the product's x, and a Linear's sees only a matrix. */
@@ -152,14 +179,10 @@ static nf_status choose_buffer(nf_lowering *state, nf_dtype dtype, nf_layout lay
     nf_axis_order order;
     order_by_layout(state, layout, &order);
 
-    bool in_place = state->source != NF_NO_BUFFER && !state->is_halved && !state->has_product &&
-                    !gone && draft->statistic != NF_STAT_POOL &&
-                    draft->views[NF_VIEW_X].dtype == dtype;
-    int64_t stride = 1;
-    for (int i = order.count - 1; in_place && i >= 0; i--) {
-        in_place = draft->views[NF_VIEW_X].stride[order.axes[i]] == stride;
-        stride *= draft->size[order.axes[i]];
-    }
+    const nf_draft_view *x = &draft->views[NF_VIEW_X];
+    const bool in_place = state->source != NF_NO_BUFFER && !state->is_halved &&
+                          !state->has_product && !gone && draft->statistic != NF_STAT_POOL &&
+                          x->dtype == dtype && is_dense_in(draft, x, &order);
     *buffer = in_place ? state->source : nf_other_buffer(state->source);
     return nf_dense_view(state->plan, *buffer, dtype, draft, &order, gone, y);
 }

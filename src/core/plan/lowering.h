@@ -57,6 +57,10 @@ void nf_attach(nf_lowering *state, int index, const nf_tensor *tensor, unsigned 
 nf_status nf_spill(nf_lowering *state);
 nf_status nf_spill_as(nf_lowering *state, nf_dtype dtype, nf_layout layout);
 
+/* The product's bare sums go to y if that lies as they would in scratch, and else to scratch. The
+ * draft becomes a pass that reads them. */
+nf_status nf_detach_product_into(nf_lowering *state, const nf_tensor *y);
+
 /* The narrowest floating dtype that holds the value exactly, so that a 16-bit product stays one. */
 nf_dtype nf_exact_dtype(const nf_lowering *state);
 

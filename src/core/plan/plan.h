@@ -45,7 +45,8 @@ struct nf_plan {
     nf_chain chain;
     nf_planned_launch launch; /* the pass being visited */
     nf_visitor *visit;
-    nf_text *text; /* for nf_explain's visitor; otherwise NULL */
+    const nf_tensor *free_y; /* a forward call's y, if a value may wait in it; otherwise NULL */
+    nf_text *text;           /* for nf_explain's visitor; otherwise NULL */
 
     /* Scratch is the core's buffers and then the back end's part. Until a run has its scratch,
      * this is a stand-in that must not be followed. */

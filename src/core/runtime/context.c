@@ -73,6 +73,16 @@ static nf_status read_compile(const nf_context_options *options, nf_compile *com
     return NF_OK;
 }
 
+static nf_status read_prefer(const nf_context_options *options, bool *saves_scratch)
+{
+    const char *text = options->prefer ? options->prefer : getenv("NORMFUSE_PREFER");
+    *saves_scratch = text && nf_is_word(text, "memory");
+    if (text && !*saves_scratch && !nf_is_word(text, "") && !nf_is_word(text, "speed"))
+        return nf_fail(NF_ERROR_INVALID, "%s is \"%.200s\"; it must be \"speed\" or \"memory\"",
+                       options->prefer ? "options->prefer" : "NORMFUSE_PREFER", text);
+    return NF_OK;
+}
+
 /* Fills a NULL path from the environment. */
 static nf_status read_nvrtc_path(nf_context_options *options)
 {
@@ -95,6 +105,7 @@ static nf_status open_device(nf_context *context, const nf_candidate *candidate,
                                       .compile = context->compile,
                                       .nvrtc_path = options->nvrtc_path,
                                       .without_pipes = context->without_pipes,
+                                      .saves_scratch = context->saves_scratch,
                                       .native_queue = options->opencl_queue,
                                       .is_optional = candidate->only_gpu};
     NF_TRY(context->table->open_device(&device, &context->device));
@@ -195,7 +206,7 @@ nf_status nf_context_create(const nf_context_options *options, nf_context **cont
     nf_preference preference;
     nf_blas blas;
     nf_compile compile;
-    bool without_pipes;
+    bool without_pipes, saves_scratch;
     NF_TRY(nf_read_options(options, &settings, sizeof settings));
     NF_TRY(nf_check_cpu_threads(settings.cpu_threads));
     NF_TRY(read_preference(&settings, &preference));
@@ -203,6 +214,7 @@ nf_status nf_context_create(const nf_context_options *options, nf_context **cont
     NF_TRY(read_compile(&settings, &compile));
     NF_TRY(read_nvrtc_path(&settings));
     NF_TRY(read_pipes(&settings, &without_pipes));
+    NF_TRY(read_prefer(&settings, &saves_scratch));
 
     nf_context *made = calloc(1, sizeof *made);
     if (!made)
@@ -211,6 +223,7 @@ nf_status nf_context_create(const nf_context_options *options, nf_context **cont
     made->blas = blas;
     made->compile = compile;
     made->without_pipes = without_pipes;
+    made->saves_scratch = saves_scratch;
     made->generation = nf_process_generation();
 
     const nf_status status = open_first_usable(made, &preference, &settings);

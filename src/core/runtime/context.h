@@ -19,6 +19,7 @@ struct nf_context {
     nf_blas blas;
     nf_compile compile;
     bool without_pipes;
+    bool saves_scratch;
     unsigned generation; /* of the process that made it */
     char passed_over[NF_BACKEND_COUNT][NF_REASON_BYTES];
 

@@ -76,6 +76,7 @@ nf_status nf_plan_call(nf_stream *stream, const nf_tensor *x, const nf_step *ste
     NF_TRY(nf_check_chain(x, steps, count, &plan->chain));
     NF_TRY(nf_check_output(&plan->chain, "y", y));
     NF_TRY(nf_check_access(stream, &plan->chain, scratch));
+    plan->free_y = plan->chain.is_y_free && !plan->chain.composites ? y : NULL;
     return nf_measure_plan(plan, stream, nf_walk_passes);
 }
 
