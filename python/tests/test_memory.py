@@ -180,7 +180,20 @@ def test_an_f32_mlp_peaks_no_higher(width: int, has_norms: bool, device: str) ->
         ours, theirs = (peak_bytes(lambda m=m: m(x), device) for m in (fused, model))
         torch.testing.assert_close(fused(x), model(x), rtol=1e-4, atol=1e-4)
     assert ours <= 1.01 * theirs
-    assert " ".join(chains(fused)).count("linear") == 3
+    assert chains(fused) == ["linear layer_norm gelu" if has_norms else "linear gelu"] * 3
+
+
+@pytest.mark.usefixtures("cuda_rules")
+def test_a_large_linear_begins_a_chain_unless_it_would_leave_an_operation_alone() -> None:
+    def forward(m: Model, x: Tensor) -> Tensor:
+        return m.small(m.second(m.first(x.relu()).tanh()).sigmoid())
+
+    large = {name: nn.Linear(1024, 1024) for name in ("first", "second")}
+    model, x = Model(forward, **large, small=nn.Linear(1024, 8)), torch.randn(5, 1024)
+    fused = fused_copy(model)
+    with torch.no_grad():
+        torch.testing.assert_close(fused(x), model(x))
+    assert chains(fused) == ["relu linear tanh", "linear sigmoid linear"]
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

@@ -164,6 +164,8 @@ def _joined_by(operation: Operation, growing: Sequence[_Run]) -> list[_Run]:
         return []
     if operation.name in PRODUCTS:  # a copy is made for it to read, and it would read the original
         feeding = [run for run in feeding if not _ends_in_copy(run)]
+    if "begins_chain" in operation.result.meta:  # unless that leaves PyTorch an operation
+        feeding = [run for run in feeding if not is_worth_fusing(run.operations, False)]
     choices = [[run] for run in feeding if run.leads_into(operation)]
     with_barriers = sum(any(map(_is_barrier, run.operations)) for run in feeding)
     if with_barriers <= 1 and not _is_barrier(operation):

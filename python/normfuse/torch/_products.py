@@ -46,8 +46,17 @@ def _is_pytorchs(node: Node) -> bool:
     return _rules.leaves_product(name, weight.device, dtype)
 
 
+def _is_ours_alone(node: Node) -> bool:
+    weight = traits_at(argument(node, 1, "weight")) if name_of(node) == "linear" else None
+    return weight is not None and _rules.takes_linear(weight.device, weight.shape)
+
+
 def sort_products(graph: Graph, strict: bool) -> None:
-    """With gradients one stands alone, so that the operations around it find each other."""
+    """With gradients one stands alone, so that the operations around it find each other.
+
+    A product's input is written to memory in any case. So a large one begins a chain, and the
+    tensors of the chain before it can be freed.
+    """
     for node in graph.nodes:
         if not is_call(node, *PRODUCTS):
             continue
@@ -55,3 +64,5 @@ def sort_products(graph: Graph, strict: bool) -> None:
             node.meta["is_left"] = True
         elif getattr(example_of(node), "requires_grad", False):
             node.meta["stands_alone"] = True
+        elif _is_ours_alone(node):
+            node.meta["begins_chain"] = True
