@@ -1,5 +1,6 @@
-/* Runs the programs of normfuse/torch/_guards.py. As Python they take several times as long, since
- * no branch of the interpreter can be predicted in code without loops. */
+/* Runs the programs of normfuse/torch/_guards.py, and the test of _wrapper_guards.py. As Python
+ * they take several times as long, since no branch of the interpreter can be predicted in code
+ * without loops. */
 #include "native.h"
 
 /* In the order of that file's `_Op`. The first four make the next variable; the others are tests.
@@ -130,4 +131,27 @@ PyObject *check_guards(PyObject *Py_UNUSED(module), PyObject *arguments)
         return verdict;
     PyErr_Clear();
     Py_RETURN_FALSE;
+}
+
+static PyObject *attribute(PyObject *object, const char *text, PyObject **name)
+{
+    if (!*name)
+        *name = PyUnicode_InternFromString(text);
+    return *name ? PyObject_GetAttr(object, *name) : NULL;
+}
+
+PyObject *has_forward(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    static PyObject *names[3];
+    if (count != 3)
+        return PyErr_Format(PyExc_TypeError, "has_forward takes 3 arguments");
+    PyObject *forward = attribute(arguments[2], "forward", &names[0]);
+    const bool is_method = forward && (PyObject *)Py_TYPE(forward) == arguments[0];
+    PyObject *function = is_method ? attribute(forward, "__func__", &names[1]) : NULL;
+    PyObject *self = function ? attribute(forward, "__self__", &names[2]) : NULL;
+    const bool has = function == arguments[1] && self == arguments[2];
+    Py_XDECREF(self);
+    Py_XDECREF(function);
+    Py_XDECREF(forward);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(has);
 }

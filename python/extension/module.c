@@ -259,6 +259,7 @@ PyMODINIT_FUNC PyInit__native(void)
         {"output_shape", output_shape, METH_VARARGS, NULL},
         {"kind_of", kind_of, METH_O, NULL},
         {"check_guards", check_guards, METH_VARARGS, NULL},
+        {"has_forward", (PyCFunction)(void (*)(void))has_forward, METH_FASTCALL, NULL},
         {"devices", devices, METH_O, NULL},
         {"host_device", host_device, METH_NOARGS, NULL},
         {"use_torch", use_torch, METH_O, NULL},

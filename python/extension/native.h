@@ -80,6 +80,7 @@ PyObject *new_torch_tensor(const nf_tensor *layout);
 
 /* guards.c */
 PyObject *check_guards(PyObject *module, PyObject *arguments);
+PyObject *has_forward(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
 /* prepared.c */
 bool add_prepared_type(PyObject *module);

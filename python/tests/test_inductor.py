@@ -158,6 +158,22 @@ def test_other_changes_are_seen_where_dynamo_sees_them(change: str, value: float
     assert after_a_change(change, fuse) in (value, after_a_change(change, lambda model: model))
 
 
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_first_hook_is_seen_where_dynamo_sees_it(skips: bool) -> None:
+    def after_a_hook(model: nn.Module) -> Tensor:
+        torch.compiler.reset()
+        outer = torch.compile(lambda x: model(x), backend="eager")
+        outer(x)
+        model[1].register_forward_hook(lambda module, args, y: y * 0)
+        return outer(x)
+
+    model, x = stack()[:2], torch.randn(4, 5)
+    fused = fused_copy(model)
+    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=skips):
+        ours, theirs = after_a_hook(fused), after_a_hook(model)
+    assert not ours.any() or (skips and torch.equal(ours, theirs))
+
+
 def test_cuda_graphs_replay_the_operator() -> None:
     if not torch.cuda.is_available():
         pytest.skip("PyTorch has no CUDA device")

@@ -1,7 +1,8 @@
 """Keeps a fused model's guards under the user's torch.compile as cheap as the plain model's.
 
 A module with a forward in its instance loses Dynamo's short way through `nn.Module.__call__`, and
-gets a dozen more guards. One takes their place: that it still has our forward, and no new hook.
+gets a dozen more guards. One takes their place: that it still has our forward. Its hooks are then
+guarded as a plain module's are.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+from normfuse import _native
 from normfuse.torch._guards import is_on_our_code, is_plain_forward
 from normfuse.torch._private_dynamo import Guard, Guards
 
@@ -37,16 +39,8 @@ def _our_forward(name: str, guards: Guards) -> Any:
     return None
 
 
-def _test_for(function: Any, hooks: list[str]) -> Callable[[Any], bool]:
-    def is_unchanged(module: Any) -> bool:
-        attributes = module.__dict__
-        for name in hooks:
-            if attributes[name]:
-                return False
-        found = attributes.get("forward")
-        return type(found) is MethodType and found.__func__ is function and found.__self__ is module
-
-    return is_unchanged
+def _test_for(function: Any) -> Callable[[Any], bool]:
+    return functools.partial(_native.has_forward, MethodType, function)
 
 
 def _is_extra(guard: Guard, fused: dict[str, bool], typed: dict[str, Guard]) -> bool:
@@ -67,18 +61,18 @@ def merge(guards: Guards) -> None:
     typed = {guard.name: guard for guard in every if guard.kind in ("TYPE_MATCH", "TENSOR_MATCH")}
     # Dynamo guards a class's forward through one module, and ties the others to that.
     direct = {_owner(_IN_CLASS, g) for g in every if g.kind == "CLOSURE_MATCH"}
-    ends = tuple(f".{table}" for table in _HOOKS)
-    tables = (g for g in every if g.kind == "DICT_KEYS_MATCH" and g.name.endswith(ends))
-    empty = {guard.name: guard for guard in tables if not guards.evaluate(guard.name)}
+    without_hooks = {guard.name for guard in every if guard.kind == "EMPTY_NN_MODULE_HOOKS_DICT"}
+    keys = {guard.name: guard for guard in every if guard.kind == "DICT_KEYS_MATCH"}
     fused, covered = {}, set()
     for name, guard in typed.items():
         if guard.kind == "TYPE_MATCH" and (function := _our_forward(name, guards)):
             fused[name] = function in covered
             covered |= {function} if name in direct else set()
-            hooks = [table for table in _HOOKS if f"{name}.{table}" in empty]
-            guards.add(guard, functools.partial(_test_for, function, hooks))
-            for table in hooks:
-                guards.remove(empty[f"{name}.{table}"])
+            guards.add(guard, functools.partial(_test_for, function))
+            tables = {f"{name}.{table}" for table in _HOOKS}
+            if tables <= without_hooks and not any(map(guards.evaluate, tables)):
+                for table in tables & keys.keys():
+                    guards.remove(keys[table])
     for guard in every:
         if _is_extra(guard, fused, typed):
             guards.remove(guard)
