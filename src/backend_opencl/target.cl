@@ -25,6 +25,17 @@
 #define NF_BETWEEN_BARRIERS NF_FN
 #endif
 
+/* Oclgrind 21.10 takes the wrong branch of a switch that the optimizer has narrowed to three bits.
+ * A call hides from the optimizer how few there are. */
+#ifdef NF_UNDER_OCLGRIND
+NF_SELDOM nf_u32 hidden_access(nf_u32 code)
+{
+    return NF_CODE_ACCESS(code);
+}
+#undef NF_CODE_ACCESS
+#define NF_CODE_ACCESS(code) (__builtin_constant_p(code) ? (code) >> 4 & 7 : hidden_access(code))
+#endif
+
 /* The host defines NF_EACH_BUFFER(X), with X(i) for each buffer that the kernel takes. */
 typedef struct nf_buffers {
 #define NF_FIELD(i) __global char *buffer##i;
