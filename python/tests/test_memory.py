@@ -169,18 +169,19 @@ def test_a_residual_network_peaks_no_higher(trains: bool, device: str) -> None:
 
 
 @pytest.mark.parametrize("width", [2048, 2049])
-@pytest.mark.parametrize("has_norms", [False, True])
-def test_an_f32_mlp_peaks_no_higher(width: int, has_norms: bool, device: str) -> None:
+@pytest.mark.parametrize("tail", ["gelu", "layer_norm gelu", "tanh"])
+def test_an_f32_mlp_peaks_no_higher(width: int, tail: str, device: str) -> None:
     if device != "cuda":
         pytest.skip("only on CUDA does scratch come from PyTorch")
-    kinds = [lambda: nn.Linear(width, width), lambda: nn.LayerNorm(width)][: 1 + has_norms]
-    model = nn.Sequential(*(make() for _ in range(3) for make in (*kinds, nn.GELU))).to(device)
+    layers = {"linear": nn.Linear(width, width), "layer_norm": nn.LayerNorm(width)}
+    layers |= {"gelu": nn.GELU(), "tanh": nn.Tanh()}
+    model = nn.Sequential(*[layers[name] for name in f"linear {tail}".split()] * 3).to(device)
     fused, x = fused_copy(model), torch.randn(4096, width, device=device)
     with torch.no_grad():
         ours, theirs = (peak_bytes(lambda m=m: m(x), device) for m in (fused, model))
         torch.testing.assert_close(fused(x), model(x), rtol=1e-4, atol=1e-4)
     assert ours <= 1.01 * theirs
-    assert chains(fused) == ["linear layer_norm gelu" if has_norms else "linear gelu"] * 3
+    assert chains(fused) == [f"linear {tail}"] * 3
 
 
 @pytest.mark.usefixtures("cuda_rules")

@@ -35,6 +35,7 @@ static const test_case split_cases[] = {
     {"ragged", .x = {RAGGED}, CHAIN(LINEAR(389), SCALAR(SUB, 0.5f), WITH(MUL, ALONG(AXIS(0))), OP(GELU))},
     {"tall_tiles", .x = {SHAPE(1700, 128)}, CHAIN(LINEAR(1300), OP(SILU))},
     {"epilogue_as_a_pass", .x = {RAGGED}, CHAIN(LINEAR(389), OP(TANH))},
+    {"epilogue_as_a_pass_into_y", .x = {RAGGED}, INTO_Y, CHAIN(LINEAR(389), OP(TANH), ADD_Y)},
     {"transposed", .x = {RAGGED, TRANSPOSED}, CHAIN(LINEAR(389))},
     {"mixed_dtypes", .x = {RAGGED}, .y = {.dtype = NF_F16}, CHAIN(LINEAR(388, .operand.dtype = NF_BF16))},
     {"long_and_positive", .x = {LONG, .mean = 1, .spread = 0.25}, CHAIN(BARE_LINEAR(332, .operand.mean = 1, .operand.spread = 0.25))},
@@ -55,6 +56,7 @@ static const test_case in_flight_cases[] = {
     {"odd_rows_in_tall_tiles", .x = {SHAPE(3500, 99)}, CHAIN(LINEAR(2300))},
     {"shifted_x", .x = {ALIGNED, SHIFTED}, CHAIN(LINEAR(789))},
     {"shifted_weight", .x = {ALIGNED}, CHAIN(LINEAR(789, .operand SHIFTED))},
+    {"epilogue_as_a_pass", .x = {ALIGNED}, .y = {.layout.gap = {0, 3}}, CHAIN(LINEAR(789), OP(TANH), WITH(STORE, FULL), WITH(ADD, FULL))},
     {"into_a_norm", .x = {ALIGNED}, CHAIN(LINEAR(789), LAYER_NORM(LAST), OP(GELU))},
     {"long_and_positive", .x = {LONG, .mean = 1, .spread = 0.25}, CHAIN(LINEAR(532, .operand.mean = 1, .operand.spread = 0.25))},
     {"long_into_y", .x = {LONG, .edit = some_not_finite}, INTO_Y, CHAIN(LINEAR(531), ADD_Y)},
@@ -128,6 +130,19 @@ static void direct_route(const void *row)
     check_product(row);
 }
 
+static void y_is_known_as_an_operand_by_its_address(void)
+{
+    trial *t = trial_open(
+        &(test_case){.x = {LONG}, .y = {.name = 'y', SHIFTED}, CHAIN(LINEAR(331), ADD_Y)});
+    nf_tensor y = t->y->view;
+    require(y.offset > 0);
+    y.data = (char *)y.data + y.offset;
+    y.offset = 0;
+    assert_ok(nf_run(t->stream, &t->x->view, t->steps, t->count, &y));
+    trial_check(t);
+    trial_close(t);
+}
+
 /* Equal terms round the same way at every addition, so a long running total drifts. */
 static void equal_terms_meet_the_bound(void)
 {
@@ -140,6 +155,7 @@ void add_products_cuda_tests(void)
     if (target.device.backend != NF_BACKEND_CUDA)
         return;
     ADD_TEST(equal_terms_meet_the_bound, FULL_RUN);
+    ADD_TEST(y_is_known_as_an_operand_by_its_address, FULL_RUN);
     for (size_t i = 0; i < COUNT(split_cases); i++)
         add_row_test("split_route", split_cases[i].name, split_route, &split_cases[i], FULL_RUN);
     for (size_t i = 0; i < COUNT(in_flight_cases); i++)

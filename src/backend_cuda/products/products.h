@@ -24,7 +24,7 @@ typedef struct nf_cuda_gemm {
 typedef struct nf_cuda_route {
     /* Whether it can do the epilogue. All can do one that only writes dense f32 rows. */
     bool (*finishes)(const nf_cuda_gemm *gemm);
-    /* Depends on no address. */
+    /* Depends on no alignment. */
     size_t (*scratch_bytes)(const nf_cuda_device *device, const nf_cuda_gemm *gemm);
     /* These run in the queue's scope. `load` says whether the route can take these addresses. */
     nf_status (*load)(nf_cuda_device *device, const nf_cuda_gemm *gemm, bool *usable);
@@ -86,6 +86,19 @@ static inline int64_t nf_cuda_sums_pitch(nf_linear_shape shape)
 static inline int64_t nf_cuda_sums_bytes(nf_linear_shape shape)
 {
     return nf_cuda_align(shape.m * nf_cuda_sums_pitch(shape) * (int64_t)sizeof(float));
+}
+
+/* Whether f32 sums may wait in y: it is f32, and no operand is in place. */
+static inline bool nf_cuda_y_takes_sums(const nf_pass *epilogue)
+{
+    const nf_view *y = &epilogue->y;
+    for (int i = 0; i < epilogue->operand_count; i++) {
+        const nf_view *operand = &epilogue->operands[i];
+        if ((uintptr_t)operand->data + (uint64_t)operand->offset ==
+            (uintptr_t)y->data + (uint64_t)y->offset)
+            return false;
+    }
+    return y->dtype == NF_F32;
 }
 
 /* routes.c */

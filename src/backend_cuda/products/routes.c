@@ -1,8 +1,8 @@
 /* The product entries of the CUDA table: which route a product takes, and where its sums go.
  *
- * A route does the epilogue itself where it can. Otherwise it writes f32 sums to scratch, and the
- * epilogue is a pointwise pass over them. What no route takes goes to the kernels shared with
- * OpenCL. */
+ * A route does the epilogue itself where it can. Otherwise it writes f32 sums to y or to scratch,
+ * and the epilogue is a pointwise pass over them. What no route takes goes to the kernels shared
+ * with OpenCL. */
 #include "backend_cuda/products/products.h"
 
 #include <math.h>
@@ -108,7 +108,24 @@ static const nf_cuda_route *choose_route(const nf_queue *queue, const nf_cuda_ge
     return by_library < by_shared ? &nf_cuda_library_route : NULL;
 }
 
-/* Plans by shapes, strides and dtypes alone. Scratch holds the sums, then the route's own. */
+/* The route writes bare sums, and a pass does the epilogue. Gives the bytes that the sums take from
+ * the start of `scratch`. */
+static int64_t plan_pass(const nf_product *product, nf_address scratch, plan *p)
+{
+    p->pass = product->epilogue;
+    p->only_sums = (nf_pass){.y = p->pass.y};
+    p->gemm.epilogue = &p->only_sums;
+    const bool in_y = nf_cuda_y_takes_sums(&p->pass) && p->route->finishes(&p->gemm);
+    if (!in_y)
+        p->only_sums.y = (nf_view){scratch.data,
+                                   scratch.offset,
+                                   NF_F32,
+                                   {[NF_R0] = nf_cuda_sums_pitch(product->linear), [NF_R1] = 1}};
+    p->pass.x = p->only_sums.y;
+    return in_y ? 0 : nf_cuda_sums_bytes(product->linear);
+}
+
+/* Plans without regard to alignment. Scratch holds the sums, then the route's own. */
 static void plan_product(const nf_queue *queue, const nf_product *product, nf_address scratch,
                          plan *p)
 {
@@ -129,16 +146,8 @@ static void plan_product(const nf_queue *queue, const nf_product *product, nf_ad
     const int64_t address = (int64_t)(uintptr_t)scratch.data + scratch.offset;
     const int64_t start = nf_cuda_align(address);
     p->has_pass = !p->route->finishes(&p->gemm);
-    const int64_t sums_bytes = p->has_pass ? nf_cuda_sums_bytes(shape) : 0;
-    if (p->has_pass) {
-        p->pass = product->epilogue;
-        p->pass.x = (nf_view){scratch.data,
-                              scratch.offset + start - address,
-                              NF_F32,
-                              {[NF_R0] = nf_cuda_sums_pitch(shape), [NF_R1] = 1}};
-        p->only_sums = (nf_pass){.y = p->pass.x};
-        p->gemm.epilogue = &p->only_sums;
-    }
+    scratch.offset += start - address;
+    const int64_t sums_bytes = p->has_pass ? plan_pass(product, scratch, p) : 0;
     p->gemm.scratch = (uint64_t)(start + sums_bytes);
     p->scratch_bytes = NF_CUDA_SCRATCH_ALIGNMENT + (size_t)sums_bytes +
                        p->route->scratch_bytes(device_of(queue), &p->gemm);

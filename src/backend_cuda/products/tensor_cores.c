@@ -207,21 +207,11 @@ static void bind_epilogue(const nf_cuda_gemm *gemm, nf_fused_epilogue *bound)
     }
 }
 
-static bool reads_y(const nf_pass *epilogue)
-{
-    for (int i = 0; i < epilogue->step_count; i++) {
-        const int index = epilogue->steps[i].operand;
-        if (index != NF_NO_OPERAND && epilogue->operands[index].data == epilogue->y.data &&
-            epilogue->operands[index].offset == epilogue->y.offset)
-            return true;
-    }
-    return false;
-}
-
 int64_t nf_cuda_earlier_bytes(const nf_cuda_gemm *gemm, nf_linear_shape shape, int64_t lines)
 {
-    const bool in_y = gemm->epilogue->y.dtype == NF_F32 && !reads_y(gemm->epilogue);
-    return lines <= LAUNCH_LINES || in_y ? 0 : nf_cuda_sums_bytes(shape);
+    return lines <= LAUNCH_LINES || nf_cuda_y_takes_sums(gemm->epilogue)
+               ? 0
+               : nf_cuda_sums_bytes(shape);
 }
 
 nf_status nf_cuda_multiply(nf_queue *queue, const nf_cuda_gemm *gemm, enum nf_factors factors,
