@@ -74,6 +74,21 @@ def two_norms(m: Model, x: Tensor, r: Tensor) -> Any:
     return F.rms_norm(h, (6,), m.w), h
 
 
+def difference_after_a_gate(m: Model, x: Tensor, r: Tensor) -> Any:
+    h = F.silu(x) * r
+    return h - r - m.w, h
+
+
+def sigmoid_of_a_product(m: Model, x: Tensor, r: Tensor) -> Any:
+    h = torch.sigmoid(x * r)
+    return F.silu(h + r) * m.w, h
+
+
+def relu_of_a_sum(m: Model, x: Tensor, r: Tensor) -> Any:
+    h = torch.relu(x + r)
+    return m.norm(h) * r, h
+
+
 FORWARDS = [add_layer_norm, add_rms_norm_by_hand, gate_softmax, norm_plus_its_input, modulated_norm]
 FORWARDS += [clamp_rms_norm, lone_softmax_of_a_sum, lone_activation_before_a_norm]
 
@@ -200,6 +215,15 @@ def test_the_first_part_may_have_weights(forward: Any, way: str, device: str) ->
     assert_same_tensors(WAYS[way](Call(fused_copy(model))), WAYS[way](Call(model)))
 
 
+@pytest.mark.parametrize("forward", [difference_after_a_gate, sigmoid_of_a_product, relu_of_a_sum])
+@pytest.mark.parametrize("way", [way for way in WAYS if way != "penalty"])
+def test_a_part_may_only_subtract_or_end_in_a_result_that_pytorch_keeps(
+    forward: Any, way: str, device: str
+) -> None:
+    model = randomized(Model(forward, norm=nn.LayerNorm(6), w=parameter(6))).to(device)
+    assert_same_tensors(WAYS[way](Call(fused_copy(model))), WAYS[way](Call(model)))
+
+
 @pytest.mark.parametrize("way", ["backward", "leaves"])
 def test_autograd_adds_nothing(model: nn.Module, way: str) -> None:
     call = Call(fused_copy(model))
@@ -212,12 +236,14 @@ def test_autograd_adds_nothing(model: nn.Module, way: str) -> None:
     [
         *(gate_softmax, clamp_rms_norm, weight_in_both_parts),
         *(lone_activation_before_a_norm, scale_before_a_softmax),
+        *(difference_after_a_gate, sigmoid_of_a_product),
     ],
 )
 def test_a_pointwise_first_part_takes_no_pass_of_its_own(forward: Any, device: str) -> None:
     model = randomized(Model(forward, norm=nn.LayerNorm(6), w=parameter(6))).to(device)
     counts = profiled(Call(fused_copy(model)).backward)
     assert sum(n for name, n in counts.items() if name.startswith("normfuse::chain_backward")) == 1
+    assert counts["aten::neg"] == 0
 
 
 def test_a_first_part_that_keeps_no_input_can_join_the_second(device: str) -> None:
@@ -260,9 +286,10 @@ def test_the_value_alone_reaches_no_later_operand() -> None:
     assert source.grad is not None
 
 
-def test_a_second_derivative_reaches_a_value_that_pytorch_keeps() -> None:
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_second_derivative_reaches_a_value_that_pytorch_keeps(adds: bool) -> None:
     def forward(m: Model, x: Tensor, r: Tensor) -> Any:
-        h = torch.tanh(x)
+        h = torch.tanh(x + r if adds else x)
         return F.gelu(m.norm(h) * r), h
 
     model = randomized(Model(forward, norm=nn.LayerNorm(6), w=parameter(6)))

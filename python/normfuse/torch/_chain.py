@@ -150,9 +150,11 @@ class Chain:
             way = self._plan_inference(values)
             return way._replace(run=torch.no_grad()(way.run))
         is_ours = is_worth_fusing(parts[0], self.is_joined)
-        if not self.strict and not (is_ours and _training.pays(parts[0])):
+        if not self.strict and not (is_ours and _training.pays(parts[0], self.shared is not None)):
             return self._leave("with gradients it has nothing to gain")
-        plan = _training.TrainingPlan(self.operations, self.inputs, self.outputs, values)
+        plan = _training.TrainingPlan(
+            self.operations, self.inputs, self.outputs, values, self.shared
+        )
         way = _Way(_execution.training(plan, values), (self.entry,) if plan.tape else (), True)
         if self.shared is None:
             return way
@@ -233,10 +235,12 @@ class _Sharing:
         self.chain, self.slot = chain, chain.inputs.index(chain.shared)
         self.nodes, self.inputs = chain.nodes, chain.inputs
         self.outputs = [chain.shared, *chain.outputs]
+        self.may_be_kept = _training.may_be_kept(chain.shared)
 
     def run(self, *values: Any) -> Sequence[Any]:
         chain = self.chain
-        if (late := chain.way_for(values).late) is None:
+        late = chain.way_for(values).late
+        if late is None or (self.may_be_kept and _late_backward.is_kept(values[self.slot])):
             return values[self.slot], *chain.run(*values)
         detour = _late_backward.Detour(late.tape, values)
         outputs = chain.run(*detour.values)

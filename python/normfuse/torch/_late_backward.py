@@ -114,6 +114,12 @@ _join, _gate = map(_private.without_wrappers, (_Join, _Gate))
 _private.note_hooks(_Join, "is_hooked")
 
 
+def is_kept(x: Tensor) -> bool:
+    """In doubt too, by the node that has made it. A second derivative would then pass a join by."""
+    tape = getattr(getattr(x.grad_fn, "recording", None), "tape", None)
+    return tape is None or tape.outputs[-1].slot in tape.kept
+
+
 class Detour:
     """One call's way through a join and a gate. `values` are then the part's inputs."""
 

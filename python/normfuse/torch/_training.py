@@ -103,10 +103,18 @@ def shared_result(before: Sequence[Operation], part: Sequence[Operation]) -> Nod
     last, nodes = before[-1].result, {node for operation in part for node in operation.nodes}
     is_new = before[-1].name in _FORGET_RESULT and _aliases.allocates(last)
     is_new |= before[-1].name == "to" and _converts(before[-1])
+    if before[-1].name in _KEEP_RESULT and _aliases.allocates(last):
+        is_new = sum(operation.name not in BOOKKEEPING for operation in before) > 1
     is_read = any(last in node.all_input_nodes for node in nodes)
     is_first = all(user in nodes or user > max(nodes) for user in last.users)
     is_shared = is_new and is_read and is_first and _aliases.may_be_asked_for_gradient(last)
     return last if is_shared else None
+
+
+def may_be_kept(result: Node) -> bool:
+    """Whether the node of autograd that makes it may keep it."""
+    maker = _operations.recognize(result)
+    return maker is not None and maker.name in _KEEP_RESULT
 
 
 def is_pointwise(operations: Sequence[Operation]) -> bool:
@@ -127,8 +135,11 @@ def _last_computed(operations: Sequence[Operation]) -> Operation | None:
     return work[-1] if work and work[-1].name not in (*BOOKKEEPING, "clone") else None
 
 
-def pays(operations: Sequence[Operation]) -> bool:
-    """False where fusing would save little or no time, and keep more for backward than PyTorch."""
+def pays(operations: Sequence[Operation], adds_share: bool) -> bool:
+    """False where fusing would save little or no time, and keep more for backward than PyTorch.
+
+    If its backward `adds_share`, the caller's of a gradient, that takes no pass of its own.
+    """
     work = [operation for operation in operations if operation.name not in BOOKKEEPING]
     if any(operation.name == "seeded_dropout" for operation in work):
         return True  # without us it would take a pass more, to make the same mask
@@ -140,6 +151,8 @@ def pays(operations: Sequence[Operation]) -> bool:
     names = {operation.name for operation in work}
     if len(work) > 1 and names <= _TERMS | _SUMS and names & _SUMS:
         return True  # PyTorch would spread the gradient in a pass, and sum it again for each term
+    if adds_share and names <= _TERMS and (names - {"add"} or any(map(_converts, operations))):
+        return True  # nor would its negations and casts
     return not _KEEP_NOTHING.issuperset(names)
 
 
@@ -265,13 +278,19 @@ class TrainingPlan:
         inputs: Sequence[Node],
         outputs: Sequence[Node],
         values: Sequence[Any],
+        shared: Node | None,
     ) -> None:
+        """`shared` is an input that the part before this one makes, and the caller gets too."""
         known = dict(zip(inputs, values, strict=True))
         _check_derivatives(operations, known)
         self.operations, self.inputs, self.input_count = operations, inputs, len(inputs)
         terms, total = _terms_of_first_sum(operations, known), operations[0].result
         self._build(make_plan(operations, inputs, outputs, values), len(outputs), values, False)
         if not terms or self.tape is None or _may_change(total, total):
+            return
+        if (
+            shared is not None and shared in terms and may_be_kept(shared)
+        ):  # PyTorch keeps it and the sum
             return
         # Writing the sum pays with a tensor less to keep, or for a norm's backward to read.
         kept = [
@@ -341,9 +360,7 @@ class TrainingPlan:
 
     def _stays(self, node: Node) -> bool:
         """Whether an input lives until backward anyway: also a result that is kept and returned."""
-        maker = _operations.recognize(node)
-        is_result = maker is not None and maker.name in _KEEP_RESULT
-        return _is_kept_by_pytorch(node) or (is_result and not self._is_sole_reader(node))
+        return _is_kept_by_pytorch(node) or (may_be_kept(node) and not self._is_sole_reader(node))
 
     def _backward(
         self,
