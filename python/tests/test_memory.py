@@ -106,6 +106,14 @@ def test_the_terms_of_a_first_sum_share_one_gradient(name: str, backward_calls: 
     assert len(backward_calls[-1].gradients) == 1
 
 
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_differences_are_ours_where_pytorch_would_negate_twice(has_gradient: bool) -> None:
+    model = randomized(Model(lambda m, x, r: x - m.w - r, w=parameter(6)))
+    model.w.requires_grad_(has_gradient)
+    fused = assert_trains_the_same(model, torch.randn(4, 6), torch.randn(4, 6))
+    assert chains(fused) == ["sub sub"] * has_gradient
+
+
 def test_a_last_term_gets_dy_itself(backward_calls: list[Any]) -> None:
     fused, (x, r) = fused_copy(Model(lambda m, x, r: r + F.silu(x))), leaves(2)
     dy = torch.randn(4, 6)

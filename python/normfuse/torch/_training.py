@@ -153,7 +153,14 @@ def pays(operations: Sequence[Operation], adds_share: bool) -> bool:
         return True  # PyTorch would spread the gradient in a pass, and sum it again for each term
     if adds_share and names <= _TERMS and (names - {"add"} or any(map(_converts, operations))):
         return True  # nor would its negations and casts
+    if names <= _TERMS and sum(map(_negates_gradient, work)) > 1:
+        return True  # in a pass each
     return not _KEEP_NOTHING.issuperset(names)
+
+
+def _negates_gradient(operation: Operation) -> bool:
+    key = {"sub": "other", "neg": "input"}.get(operation.name)
+    return key is not None and _needs_gradient(operation.arguments.get(key))
 
 
 def _needs_gradient(node: Any) -> bool:
