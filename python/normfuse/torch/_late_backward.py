@@ -115,7 +115,7 @@ _private.note_hooks(_Join, "is_hooked")
 
 
 def is_kept(x: Tensor) -> bool:
-    """In doubt too, by the node that has made it. A second derivative would then pass a join by."""
+    """Whether the node that made x may have kept it. A second derivative would then miss a join."""
     tape = getattr(getattr(x.grad_fn, "recording", None), "tape", None)
     return tape is None or tape.outputs[-1].slot in tape.kept
 

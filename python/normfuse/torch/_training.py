@@ -138,7 +138,7 @@ def _last_computed(operations: Sequence[Operation]) -> Operation | None:
 def pays(operations: Sequence[Operation], adds_share: bool) -> bool:
     """False where fusing would save little or no time, and keep more for backward than PyTorch.
 
-    If its backward `adds_share`, the caller's of a gradient, that takes no pass of its own.
+    `adds_share` says that its backward would also add the caller's share of an input's gradient.
     """
     work = [operation for operation in operations if operation.name not in BOOKKEEPING]
     if any(operation.name == "seeded_dropout" for operation in work):
@@ -152,9 +152,9 @@ def pays(operations: Sequence[Operation], adds_share: bool) -> bool:
     if len(work) > 1 and names <= _TERMS | _SUMS and names & _SUMS:
         return True  # PyTorch would spread the gradient in a pass, and sum it again for each term
     if adds_share and names <= _TERMS and (names - {"add"} or any(map(_converts, operations))):
-        return True  # nor would its negations and casts
+        return True  # PyTorch would negate or cast in one pass, and add the share in another
     if names <= _TERMS and sum(map(_negates_gradient, work)) > 1:
-        return True  # in a pass each
+        return True  # PyTorch would negate each gradient in a pass of its own
     return not _KEEP_NOTHING.issuperset(names)
 
 
@@ -295,10 +295,8 @@ class TrainingPlan:
         self._build(make_plan(operations, inputs, outputs, values), len(outputs), values, False)
         if not terms or self.tape is None or _may_change(total, total):
             return
-        if (
-            shared is not None and shared in terms and may_be_kept(shared)
-        ):  # PyTorch keeps it and the sum
-            return
+        if shared is not None and shared in terms and may_be_kept(shared):
+            return  # PyTorch keeps that term and the sum, so both terms take no more
         # Writing the sum pays with a tensor less to keep, or for a norm's backward to read.
         kept = [
             n for n in terms if inputs.index(n) in {*self.tape.kept} - {*(self.tape.unread or ())}
