@@ -53,7 +53,7 @@ def after_a_linear(m: Model, x: Tensor, r: Tensor) -> Tensor:
 def on_a_view(m: Model, x: Tensor, r: Tensor) -> Tensor:
     h = x * r
     h[1:].mul_(m.w).tanh_()
-    return h.cumsum(0)
+    return h.cumsum(0) * r
 
 
 def kept_by_the_model(m: Model, x: Tensor, r: Tensor) -> Tensor:

@@ -139,7 +139,8 @@ def retained(call: Call) -> list[Any]:
 
 def penalty(call: Call) -> list[Any]:
     (dx,) = call.grad(call.inputs[0], create_graph=True)
-    return list(torch.autograd.grad(dx.square().sum(), [call.h, *call.inputs]))
+    tensors = [call.h, *call.inputs]  # after a difference, no gradient depends on h
+    return list(torch.autograd.grad(dx.square().sum(), tensors, materialize_grads=True))
 
 
 def loss_and_penalty(call: Call) -> list[Any]:
@@ -216,7 +217,7 @@ def test_the_first_part_may_have_weights(forward: Any, way: str, device: str) ->
 
 
 @pytest.mark.parametrize("forward", [difference_after_a_gate, sigmoid_of_a_product, relu_of_a_sum])
-@pytest.mark.parametrize("way", [way for way in WAYS if way != "penalty"])
+@pytest.mark.parametrize("way", WAYS)
 def test_a_part_may_only_subtract_or_end_in_a_result_that_pytorch_keeps(
     forward: Any, way: str, device: str
 ) -> None:

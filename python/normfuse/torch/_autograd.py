@@ -16,7 +16,7 @@ from normfuse import Step, _native
 from normfuse._arrays import Kept
 from normfuse._backward import GIVEN, WRITE
 from normfuse._steps import arrays_of, axes_of, name_of, operands_of, with_arrays, without_saving
-from normfuse.torch import _affine, _private, _probe, _reference
+from normfuse.torch import _affine, _anchors, _private, _probe, _reference
 from normfuse.torch._spreads import Spread
 from normfuse.torch._tensors import label, layout
 from normfuse.torch._wholes import Whole, with_gradients_of
@@ -226,6 +226,7 @@ class Tape:
         self.spread: Spread | None = None
         self.transposes = False  # dx is contiguous, as y is, though x is not
         self.is_pointwise = False  # and its steps are the forward ones
+        self.needs_anchor = False  # PyTorch's backward reads y, and the steps don't
         self._may_forget = _affine.may_be_affine(self.steps) if unread is None else bool(unread)
         self.is_convolution = any(name_of(step) == "conv_transpose2d" for step in steps)
 
@@ -294,8 +295,9 @@ class Tape:
         dtypes: Sequence[torch.dtype],
         given: Sequence[Tensor | None],
         needed: Sequence[bool],
+        anchor: Tensor | None = None,
     ) -> list[Tensor | None]:
-        """The inputs' gradients, from the outputs' own."""
+        """The inputs' gradients, from the outputs' own. `anchor` has y's place in the graph."""
         is_ours = not (needs_pytorch(given) or _private.is_observed())
         if is_ours or self._may_forget or self.is_convolution:
             given = [dy if dy is None else readable(dy) for dy in given]
@@ -313,7 +315,8 @@ class Tape:
             if self.is_convolution:
                 found |= _convolution_gradients(steps[-1], slots, self.x, dy, wanted)
             else:
-                found = self._by_pytorch(steps, slots, arrivals, wanted) | found
+                anchor = anchor if torch.is_grad_enabled() and given[-1] is not None else None
+                found = self._by_pytorch(steps, slots, arrivals, wanted, anchor) | found
         return [
             found.get(s) if flag else None for s, flag in zip(self.sources, needed, strict=True)
         ]
@@ -324,11 +327,14 @@ class Tape:
         slots: list[Any],
         arrivals: dict[int, Tensor],
         wanted: Collection[int],
+        anchor: Tensor | None,
     ) -> dict[int, Tensor | None]:
         """`arrivals` has each gradient by the number of steps before its value."""
 
         def outputs(*tensors: Any) -> list[Tensor]:
             values = _reference.evaluate(tensors[self.x], steps, tensors)
+            if anchor is not None:
+                values[-1] = _anchors.surrogate(steps[-1], values[-2], values[-1], anchor)
             return [values[place + (place < len(steps))].to(dy.dtype) for place, dy in items]
 
         items = arrivals.items()

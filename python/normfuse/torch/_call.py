@@ -14,8 +14,8 @@ import normfuse as nf
 from normfuse import Step, UnsupportedError, _native
 from normfuse._arrays import FLOATING_DTYPES, dtype_name
 from normfuse._steps import with_arrays
-from normfuse.torch import _affine, _autograd, _operator, _private
-from normfuse.torch._recording import Recording
+from normfuse.torch import _affine, _anchors, _autograd, _operator, _private
+from normfuse.torch._recording import Recording, copy_back
 from normfuse.torch._tensors import DTYPES, allocate, label, launch, layout, why_unseen
 
 # The calls with gradients that have been made, by their steps and the kind of their tensors.
@@ -92,7 +92,9 @@ def _record(x: Tensor, steps: list[Step], dtype: torch.dtype | None, overwrites:
     def forward(slots: list[Any]) -> None:
         slots[y] = launch("chain", steps, _native.run, x, steps, None, allocate, dtype, slots)
 
-    recording = Recording(_autograd.Tape(0, steps, y, volatile=(0,) if overwrites else ()), slots)
+    tape = _autograd.Tape(0, steps, y, volatile=(0,) if overwrites else ())
+    tape.needs_anchor = _anchors.reads_result(steps[-1], overwrites)
+    recording = Recording(tape, slots)
     recording.record(slots, forward)
     if kind and not recording.copied and all(_has_fixed_numbers(step._spec) for step in steps):
         fresh = [layout(slot, *_affine.layout_of(slots[slot])) for slot in range(count, y + 1)]
@@ -165,4 +167,4 @@ def run(
         return result
     if out is not input and out.numel() == 0:
         out.resize_(result.shape)
-    return out.copy_(result)
+    return copy_back(out, result)

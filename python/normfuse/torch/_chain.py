@@ -29,6 +29,8 @@ from normfuse.torch._tensors import (
 # A model that sees ever new shapes must not grow without bound.
 _MAX_PLANS = 128
 
+_NO_GAIN = "with gradients it has nothing to gain"
+
 _SHOWN_AS = {"rms_over": "rms_norm", "standardize": "layer_norm", "linalg_norm": "norm"}
 _SHOWN_AS |= {"seeded_dropout": "dropout", "to_8_bits": "to"}
 
@@ -151,10 +153,12 @@ class Chain:
             return way._replace(run=torch.no_grad()(way.run))
         is_ours = is_worth_fusing(parts[0], self.is_joined)
         if not self.strict and not (is_ours and _training.pays(parts[0], self.shared is not None)):
-            return self._leave("with gradients it has nothing to gain")
+            return self._leave(_NO_GAIN)
         plan = _training.TrainingPlan(
             self.operations, self.inputs, self.outputs, values, self.shared
         )
+        if plan.has_weak_anchor and not self.strict:
+            return self._leave(_NO_GAIN)
         way = _Way(_execution.training(plan, values), (self.entry,) if plan.tape else (), True)
         if self.shared is None:
             return way

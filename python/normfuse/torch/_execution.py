@@ -12,7 +12,7 @@ from normfuse import UnsupportedError, _native
 from normfuse.torch._autograd import Tape
 from normfuse.torch._late_backward import Late
 from normfuse.torch._plan import Plan
-from normfuse.torch._recording import Recording
+from normfuse.torch._recording import Recording, copy_back
 from normfuse.torch._schedule import Value
 from normfuse.torch._tensors import label, layout
 from normfuse.torch._training import TrainingPlan
@@ -93,7 +93,7 @@ def _any_training(plan: TrainingPlan, recording: Recording, count: int) -> _Func
         slots = _slots_of(plan, inputs)
         recording.record(slots, forward)
         for old, new in plan.moves.items():
-            slots[old] = slots[old].copy_(slots[new]) if old in plan.seen else slots[new]
+            slots[old] = copy_back(slots[old], slots[new]) if old in plan.seen else slots[new]
         return _outputs(plan.outputs, slots)
 
     return run

@@ -9,9 +9,11 @@ next, has the caller's share, and adds it in the same pass. The gate then hands 
 gradients. If the part before the cut is ours and pointwise, that pass takes in its steps too.
 """
 
+import contextlib
+import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -89,13 +91,18 @@ def _begin(ctx: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return _begin(ctx, [x])[0]
+    def forward(ctx: Any, x: Tensor, blank: Tensor | None = None) -> Tensor:
+        """With a blank for an anchor, the caller must give the result x's data."""
+        if blank is None:
+            return _begin(ctx, [x])[0]
+        _begin(ctx, ())
+        ctx.save_for_backward(anchor := blank.data)
+        return anchor
 
     @staticmethod
-    def backward(ctx: Any, dx: Tensor | None) -> Tensor | None:
+    def backward(ctx: Any, dx: Tensor | None) -> tuple[Tensor | None, None]:
         deferred: _Deferred | None = ctx.waiting.pop(_private.backward_id(), None)
-        return deferred.of_x(dx, ctx.next_functions[0][0]) if deferred else dx
+        return deferred.of_x(dx, ctx.next_functions[0][0]) if deferred else dx, None
 
 
 class _Gate(torch.autograd.Function):
@@ -114,6 +121,25 @@ _join, _gate = map(_private.without_wrappers, (_Join, _Gate))
 _private.note_hooks(_Join, "is_hooked")
 
 
+def _saved_by(find_join: Callable[[], Any]) -> Tensor | None:
+    with contextlib.suppress(AttributeError, RuntimeError):  # the join is gone, or has freed it
+        anchor: Tensor = find_join().saved_tensors[0]
+        return anchor
+    return None
+
+
+def _joined(x: Tensor) -> Tensor:
+    """The caller gets this in the place of x, so the node that made x must have its anchor."""
+    first: Any = x.grad_fn
+    blank = getattr(getattr(first, "recording", None), "blank", None)
+    if blank is None or x.output_nr != first.recording.output_count - 1:
+        return _join(x)  # type: ignore[no-any-return]
+    joined: Tensor = _join(x, blank)
+    joined.data = x
+    first.find_anchor = functools.partial(_saved_by, weakref.ref(joined.grad_fn))
+    return joined
+
+
 def is_kept(x: Tensor) -> bool:
     """Whether the node that made x may have kept it. A second derivative would then miss a join."""
     tape = getattr(getattr(x.grad_fn, "recording", None), "tape", None)
@@ -126,13 +152,14 @@ class Detour:
     def __init__(self, tape: Tape, values: Sequence[Any]) -> None:
         slots = [slot for slot in tape.inputs[1:] if values[slot].requires_grad]
         others = _gate(*(values[slot] for slot in slots)) if slots else ()
-        x = _join(values[tape.x])  # the later of two nodes runs first
+        x = _joined(values[tape.x])  # the later of two nodes runs first
         new = {tape.x: x, **dict(zip(slots, others, strict=True))}
         self.values = tuple(new.get(slot, value) for slot, value in enumerate(values))
         first: Any = values[tape.x].grad_fn
         if getattr(first, "instead", False) is None and first.recording.tape.is_pointwise:
             first.instead, first.waiting = _take_joined, {}
-        self.x, self.nodes = x, [x.grad_fn, *(other.grad_fn for other in others[:1])]
+        self.x = x
+        self.nodes: list[Any] = [x.grad_fn, *(other.grad_fn for other in others[:1])]
 
     def connect(self, late: Late, outputs: Sequence[Tensor]) -> None:
         """Lets the node that has made the outputs defer its backward, if it is the part's."""

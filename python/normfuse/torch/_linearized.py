@@ -11,11 +11,10 @@ import normfuse as nf
 from normfuse import Step
 from normfuse._steps import arrays_of, axes_of, name_of
 from normfuse.torch import _affine, _autograd
+from normfuse.torch._anchors import SELU_ALPHA, SELU_SCALE
 from normfuse.torch._schedule import Value
 
 _MAX_STEPS, _MAX_KEPT = 64, 16
-
-_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 
 class _Tail(NamedTuple):
@@ -54,7 +53,7 @@ _BY_RESULT: dict[str, Callable[[_Tail], list[Step]]] = {
     "log_softmax": lambda t: t.less_its_sum(*t.times(nf.exp())),
     "leaky_relu": lambda t: t.times_by_sign(1.0, nf.clamp(t.numbers[0], t.numbers[0])),
     "elu": lambda t: t.times_by_sign(1.0, nf.add(t.numbers[0])),
-    "selu": lambda t: t.times_by_sign(_SELU_SCALE, nf.add(_SELU_SCALE * _SELU_ALPHA)),
+    "selu": lambda t: t.times_by_sign(SELU_SCALE, nf.add(SELU_SCALE * SELU_ALPHA)),
 }
 _ONLY_IN_PLACE = ("leaky_relu", "elu", "selu")  # otherwise PyTorch keeps their input
 

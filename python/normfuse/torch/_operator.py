@@ -23,7 +23,7 @@ import normfuse as nf
 from normfuse import Step, UnsupportedError, _native
 from normfuse._arrays import FLOATING_DTYPES, dtype_name
 from normfuse._steps import arrays_of, with_arrays
-from normfuse.torch import _autograd, _reference
+from normfuse.torch import _anchors, _autograd, _reference
 from normfuse.torch._affine import layout_of
 from normfuse.torch._tensors import label, launch, layout
 
@@ -82,6 +82,7 @@ class _Program:
             if name == "save_stats"
         }
         self.tape = _autograd.Tape(0, self.steps, -1)
+        self.tape.needs_anchor = bool(self.steps) and _anchors.reads_result(self.steps[-1], False)
         self.forwards: dict[object, Any] = {}  # prepared calls, by the kind of their tensors
         self.backwards: dict[object, Any] = {}
 
@@ -182,15 +183,16 @@ def _keep(ctx: Any, inputs: tuple[str, list[Tensor]], output: list[Tensor]) -> N
     ctx.text, tensors = inputs
     tape, slots = _decode(ctx.text).tape, [*tensors, *output]
     ctx.needed = [tensor.requires_grad for tensor in tensors]
-    ctx.save_for_backward(*(slots[slot] for slot in tape.kept))
+    ctx.save_for_backward(*(slots[slot] for slot in tape.kept), *output[: tape.needs_anchor])
     ctx.mark_non_differentiable(*output[1:])
 
 
 def _backward(ctx: Any, given: list[Tensor]) -> tuple[None, list[Tensor | None]]:
     tape, kept, dy = _decode(ctx.text).tape, list(ctx.saved_tensors), given[:1]
+    anchor = kept.pop() if tape.needs_anchor else None
     needed = [ctx.needed[slot] for slot in tape.inputs]
     if tape.is_convolution or _autograd.needs_pytorch(dy) or not any(needed):
-        found = tape.gradients(kept, (), dy, needed)
+        found = tape.gradients(kept, (), dy, needed, anchor)
     else:
         made = iter(torch.ops.normfuse.chain_backward(ctx.text, kept, dy, needed))
         found = [next(made) if wanted else None for wanted in needed]

@@ -54,6 +54,7 @@ class Refusal(Exception):
 class Plan:
     x: Value | None = None
     y: Value | None = None
+    maker: Operation | None = None  # of y
     steps: list[Step] = field(default_factory=list)
     blanks: list[None] = field(default_factory=list)  # a slot for each value that is no input
     fresh: list[Value] = field(default_factory=list)  # to allocate
@@ -323,7 +324,7 @@ class _Planner:
         stored = [s for s in earlier if s.result.slot in kept and self.latest[s.result.slot] is s]
         self.check_stores(operations, stored)
         plan.x, plan.steps = schedule(self.stages, stored, varying)
-        plan.y = last.result
+        plan.y, plan.maker = last.result, operations[self.places[last]]
         rounds = plan.y.dtype in DTYPES and nf.round_to(plan.y.dtype)._spec
         if plan.steps[1:] and plan.steps[-1]._spec == rounds:
             plan.steps.pop()  # writing y rounds, and a pooling is faster as the last step

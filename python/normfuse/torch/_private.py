@@ -128,9 +128,14 @@ def is_batched(gradient: torch.Tensor) -> bool:
     return bool(_is_batched(gradient))
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows at each write."""
+    return getattr(tensor, "_version", 1)
+
+
 def is_written(tensor: torch.Tensor) -> bool:
     """Whether it may have changed since it was made."""
-    return tensor.is_inference() or getattr(tensor, "_version", 1) > 0
+    return tensor.is_inference() or version_of(tensor) > 0
 
 
 def is_lazily_zero(gradient: torch.Tensor) -> bool:

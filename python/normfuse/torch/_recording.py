@@ -1,5 +1,6 @@
 """A chain's call as a node of autograd's graph."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from normfuse._native import kind_of
-from normfuse.torch import _affine, _private
+from normfuse.torch import _affine, _anchors, _private
 from normfuse.torch._autograd import Tape
 from normfuse.torch._private import saved_tensor_hooks
 
@@ -41,6 +42,8 @@ class Recording:
         pairs = zip(tape.sources, tape.inputs, strict=True)
         needed = {source for source, slot in pairs if slots[slot].requires_grad}
         self.constants = [i for i, output in enumerate(tape.outputs) if not needed & output.sources]
+        self.has_anchor = tape.needs_anchor and self.output_count - 1 not in self.constants
+        self.blank: Tensor | None = None  # for the anchor
         self.joined: dict[Recording, Any] = {}  # with each that has come before it
         self.backwards: dict[bytes | None, Callable[..., tuple[Tensor | None, ...]]] = {}
 
@@ -54,6 +57,7 @@ class Recording:
         originals = {slot: slots[slot] for slot in self.copied}
         for slot, tensor in originals.items():
             slots[slot] = tensor.clone()
+        apply = _apply_with_anchor if self.has_anchor else _apply
         results = apply((self, launch, ()), *(slots[slot] for slot in self.tape.inputs))
         for slot, tensor in (*zip(self.outputs, results, strict=True), *originals.items()):
             slots[slot] = tensor
@@ -67,6 +71,7 @@ class Recording:
         """
         pick_inputs = _picker(self.tape.inputs)
         pick_outputs = _picker([self.outputs.index(slot) for slot in outputs])
+        apply = _apply_with_anchor if self.has_anchor else _apply
 
         def run(*inputs: Any) -> Sequence[Tensor]:
             return pick_outputs(apply((self, launch, inputs), *pick_inputs(inputs)))
@@ -79,7 +84,11 @@ class Recording:
         return [self.forgotten.get(slot) or next(saved) for slot in self.tape.kept]
 
     def backward(
-        self, tensors: Sequence[Tensor], needed: Sequence[bool], given: tuple[Tensor | None, ...]
+        self,
+        tensors: Sequence[Tensor],
+        needed: Sequence[bool],
+        given: tuple[Tensor | None, ...],
+        anchor: Tensor | None = None,
     ) -> tuple[Tensor | None, ...]:
         """None, and the inputs' gradients. A new kind of dy gets a prepared backward if it can."""
         kind = kind_of(given)
@@ -93,7 +102,7 @@ class Recording:
             if len(self.backwards) < _MAX_BACKWARDS:
                 self.backwards[kind] = run
             return run(*tensors, *given)
-        return (None, *self.tape.gradients(kept, self.dtypes, given, needed))
+        return (None, *self.tape.gradients(kept, self.dtypes, given, needed, anchor))
 
 
 class _Chain(torch.autograd.Function):
@@ -120,7 +129,45 @@ class _Chain(torch.autograd.Function):
             return tuple(found)
         if run := recording.backwards.get(kind_of(given)):
             return run(*ctx.saved_tensors, *given)
-        return recording.backward(ctx.saved_tensors, ctx.needs_input_grad[1:], given)
+        saved, anchor = ctx.saved_tensors, None
+        if recording.has_anchor and torch.is_grad_enabled():
+            anchor = ctx.find_anchor() if hasattr(ctx, "find_anchor") else None
+            anchor = saved[-1 - len(recording.saved)] if anchor is None else anchor
+        return recording.backward(saved, ctx.needs_input_grad[1:], given, anchor)
 
 
-apply: Callable[..., tuple[Tensor, ...]] = _private.without_wrappers(_Chain)
+_apply: Callable[..., tuple[Tensor, ...]] = _private.without_wrappers(_Chain)
+
+
+def _apply_with_anchor(call: tuple[Recording, Any, Any], *inputs: Tensor) -> tuple[Tensor, ...]:
+    recording, launch, arguments = call
+    last, y = recording.output_count - 1, None
+
+    def launch_for_anchor() -> tuple[Tensor, ...]:
+        nonlocal y
+        made = launch(*arguments)
+        y = made[last]
+        if recording.blank is None:
+            recording.blank = _anchors.blank_like(y)
+        anchor = recording.blank.data
+        return (*made[:last], anchor, anchor, *made[last + 1 :])  # to return, and to save
+
+    outputs = _apply((recording, launch_for_anchor, ()), *inputs)
+    outputs[last].data = y  # type: ignore[assignment]
+    return outputs
+
+
+def copy_back(target: Tensor, result: Tensor) -> Tensor:
+    """For an operation in place. A second derivative then reads the target as its result."""
+    target.copy_(result)
+    node: Any = result.grad_fn
+    if getattr(getattr(node, "recording", None), "has_anchor", False):
+        find, version = weakref.ref(target), _private.version_of(target)
+
+        def find_anchor() -> Tensor | None:
+            found = find()
+            return found if found is not None and _private.version_of(found) == version else None
+
+        if result.output_nr == node.recording.output_count - 1:
+            node.find_anchor = find_anchor
+    return target

@@ -13,6 +13,7 @@ from normfuse._arrays import dense_strides
 from normfuse._steps import arrays_of, axes_of, name_of, with_arrays
 from normfuse.torch import (
     _aliases,
+    _anchors,
     _autograd,
     _linearized,
     _operations,
@@ -66,6 +67,7 @@ _HELD_ROW, _HELD_COLUMN = 8192, 512
 # The records of a max pooling can be bf16 for windows up to this size.
 _BF16_TAPS = 256
 
+_STEP_NAMES = {"norm": "vector_norm", "linalg_norm": "vector_norm"}  # of operations
 _NORMS = frozenset((*NORMS, "rms_over", "standardize"))
 _MIXING = _NORMS | {*PRODUCTS, *POOLS, *ROTATIONS}
 
@@ -356,8 +358,27 @@ class TrainingPlan:
                 first, steps, lambda part: _autograd.shape_after(first.shape, part, list(values))
             )
         tape.transposes = transposes
+        tape.needs_anchor = y.slot not in tape.kept and self._shows_read_result()
         tape.is_pointwise = is_whole and x.shape == y.shape and not has_groups
         return tape
+
+    def _shows_read_result(self) -> bool:
+        """Whether the caller may get y, and PyTorch's backward reads it."""
+        maker, step = self.plan.maker, self.plan.steps[-1]
+        if maker is None or _STEP_NAMES.get(maker.name, maker.name) != name_of(step):
+            return False
+        is_shown = _aliases.may_be_asked_for_gradient(maker.result)
+        is_shown |= self._is_copied_back() and _aliases.is_seen_outside(maker.result)
+        return is_shown and _anchors.reads_result(step, maker.in_place)
+
+    def _is_copied_back(self) -> bool:
+        y = self.plan.y
+        return y is not None and any(self.moves[slot] == y.slot for slot in self.seen)
+
+    @property
+    def has_weak_anchor(self) -> bool:
+        """Whether a second derivative finds y's place only while the caller holds the tensor."""
+        return self.tape is not None and self.tape.needs_anchor and self._is_copied_back()
 
     def _is_sole_reader(self, node: Node) -> bool:
         """Otherwise autograd adds up its gradients, which is slow unless they have one layout."""
@@ -383,8 +404,7 @@ class TrainingPlan:
             return _linearized.Backward(steps, frozenset([x.slot][:is_frozen]), ())
         plain = _linearized.simplify(x, steps, y, varying, values)
         last = _last_computed(operations)
-        is_copied_back = any(self.moves[slot] == y.slot for slot in self.seen)
-        if last is None or last.name != name_of(steps[-1]) or is_copied_back:
+        if last is None or last.name != name_of(steps[-1]) or self._is_copied_back():
             return plain
         if (from_y := _linearized.by_result(steps, y, last.in_place)) is None:
             return plain
