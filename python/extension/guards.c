@@ -1,13 +1,13 @@
-/* Runs the programs of normfuse/torch/_guards.py, and the test of _wrapper_guards.py. As Python
- * they take several times as long, since no branch of the interpreter can be predicted in code
- * without loops. */
+/* Runs the programs of normfuse/torch/_guard_code.py, and the test of _wrapper_guards.py. As
+ * Python they take several times as long, since no branch of the interpreter can be predicted in
+ * code without loops. */
 #include "native.h"
 
-/* In the order of that file's `_Op`. The first four make the next variable; the others are tests.
- */
+/* In the order of that file's `Op`. The first five make the next variable; the others test. */
 enum {
     ATTRIBUTE,
     OWN_ATTRIBUTE,
+    OWN_DICT,
     ITEM,
     CALL,
     IS,
@@ -17,17 +17,24 @@ enum {
     HAS,
     LACKS,
     HAS_CODE,
-    OUTPUT
+    OUTPUT,
+    MATCH,
+    ITEM_IS,
+    ITEM_TYPE_IS,
+    ITEM_IS_EMPTY,
+    ITEM_HAS_CODE
 };
 
-/* An operand is the index of a variable, or the complement of that of a constant. */
+/* An operand is the index of a variable, or the complement of that of a constant. Only the tests of
+ * an item have a third. */
 typedef struct instruction {
-    int32_t op, a, b;
+    int32_t op, a, b, c;
 } instruction;
 
 typedef struct machine {
     PyObject *constants, *outputs;
-    PyObject **variables; /* owned; the first is the root */
+    PyObject *function_type; /* the first constant */
+    PyObject **variables;    /* owned; the first is the root */
     Py_ssize_t count;
 } machine;
 
@@ -45,6 +52,8 @@ static PyObject *load(int op, PyObject *a, PyObject *b)
         return PyObject_GetAttr(a, b);
     case OWN_ATTRIBUTE:
         return PyObject_GenericGetAttr(a, b);
+    case OWN_DICT:
+        return PyObject_GenericGetDict(a, NULL);
     case ITEM:
         return PyDict_CheckExact(a) ? Py_XNewRef(PyDict_GetItemWithError(a, b))
                                     : PyObject_GetItem(a, b);
@@ -59,13 +68,50 @@ static int is_same(PyObject *object, void *wanted)
 }
 
 /* Reading `__code__` would call every audit hook, and libraries install some. */
-static int has_code(PyObject *function, PyObject *code)
+static int has_code(const machine *m, PyObject *function, PyObject *code)
 {
+    if ((PyObject *)Py_TYPE(function) != m->function_type)
+        return 0;
     const traverseproc traverse = (traverseproc)PyType_GetSlot(Py_TYPE(function), Py_tp_traverse);
     return traverse && traverse(function, is_same, code) == 1;
 }
 
-/* 1 to go on, 0 if a test fails, and -1 with an exception. */
+/* From here on: 1 to go on, 0 if a test fails, and -1 with an exception. */
+static int match_outputs(machine *m, PyObject *test)
+{
+    PyObject *outputs = PyList_AsTuple(m->outputs);
+    PyObject *verdict = outputs ? PyObject_Call(test, outputs, NULL) : NULL;
+    const int result = verdict ? verdict == Py_True : -1;
+    Py_XDECREF(verdict);
+    Py_XDECREF(outputs);
+    return result > 0 && PyList_SetSlice(m->outputs, 0, PY_SSIZE_T_MAX, NULL) != 0 ? -1 : result;
+}
+
+static int is_empty(PyObject *object)
+{
+    if (PyDict_Check(object))
+        return PyDict_Size(object) == 0;
+    Py_INCREF(object); /* it may be borrowed, and its __bool__ may do anything */
+    const int result = PyObject_Not(object);
+    Py_DECREF(object);
+    return result;
+}
+
+static int test_item(const machine *m, int op, PyObject *table, PyObject *key, PyObject *wanted)
+{
+    PyObject *owned = NULL;
+    PyObject *item = PyDict_CheckExact(table) ? PyDict_GetItemWithError(table, key)
+                                              : (owned = PyObject_GetItem(table, key));
+    if (!item)
+        return PyErr_Occurred() ? -1 : 0;
+    const int result = op == ITEM_IS         ? item == wanted
+                       : op == ITEM_TYPE_IS  ? (PyObject *)Py_TYPE(item) == wanted
+                       : op == ITEM_IS_EMPTY ? is_empty(item)
+                                             : has_code(m, item, wanted);
+    Py_XDECREF(owned);
+    return result;
+}
+
 static int execute(machine *m, int op, PyObject *a, PyObject *b)
 {
     switch (op) {
@@ -76,17 +122,19 @@ static int execute(machine *m, int op, PyObject *a, PyObject *b)
     case EQUALS:
         return Py_TYPE(a) == Py_TYPE(b) ? PyObject_RichCompareBool(a, b, Py_EQ) : 0;
     case IS_EMPTY:
-        return PyObject_Not(a);
+        return is_empty(a);
     case HAS:
         return PySequence_Contains(a, b);
     case LACKS: {
-        const int has = PySequence_Contains(a, b);
+        const int has = PyDict_CheckExact(a) ? PyDict_Contains(a, b) : PySequence_Contains(a, b);
         return has < 0 ? -1 : !has;
     }
     case HAS_CODE:
-        return has_code(a, b);
+        return has_code(m, a, b);
     case OUTPUT:
         return PyList_Append(m->outputs, a) == 0 ? 1 : -1;
+    case MATCH:
+        return match_outputs(m, a);
     default:
         m->variables[m->count] = load(op, a, b);
         return m->variables[m->count++] ? 1 : PyErr_Occurred() ? -1 : 0;
@@ -98,7 +146,12 @@ static int execute_all(machine *m, const instruction *program, Py_ssize_t length
     int result = 1;
     for (const instruction *next = program; result > 0 && next < program + length; next++) {
         PyObject *a = operand(m, next->a), *b = a ? operand(m, next->b) : NULL;
-        result = b ? execute(m, next->op, a, b) : -1;
+        if (b && next->op >= ITEM_IS) {
+            PyObject *c = operand(m, next->c);
+            result = c ? test_item(m, next->op, a, b, c) : -1;
+        } else {
+            result = b ? execute(m, next->op, a, b) : -1;
+        }
     }
     return result;
 }
@@ -107,30 +160,29 @@ PyObject *check_guards(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     const char *code = NULL;
     Py_ssize_t bytes = 0;
-    PyObject *constants, *last_test, *root, *verdict = NULL;
-    if (!PyArg_ParseTuple(arguments, "y#O!OO", &code, &bytes, &PyTuple_Type, &constants, &last_test,
-                          &root))
+    PyObject *constants, *root;
+    if (!PyArg_ParseTuple(arguments, "y#O!O", &code, &bytes, &PyTuple_Type, &constants, &root))
         return NULL;
     const Py_ssize_t length = bytes / (Py_ssize_t)sizeof(instruction);
-    machine m = {constants, PyList_New(0), PyMem_New(PyObject *, length + 1), 0};
+    PyObject *function_type = PyTuple_GetItem(constants, 0);
+    if (!function_type)
+        return NULL;
+    machine m = {constants, PyList_New(0), function_type, PyMem_New(PyObject *, length + 1), 0};
+    int result = -1;
     if (!m.variables) {
         PyErr_NoMemory();
     } else if (m.outputs) {
         m.variables[m.count++] = Py_NewRef(root);
-        PyObject *outputs = execute_all(&m, (const instruction *)(const void *)code, length) > 0
-                                ? PyList_AsTuple(m.outputs)
-                                : NULL;
-        verdict = outputs ? PyObject_Call(last_test, outputs, NULL) : NULL;
-        Py_XDECREF(outputs);
+        result = execute_all(&m, (const instruction *)(const void *)code, length);
     }
-    while (m.count > 0)
-        Py_DecRef(m.variables[--m.count]);
+    for (Py_ssize_t i = m.count - 1; i >= 0; i--)
+        Py_XDECREF(m.variables[i]);
     PyMem_Free((void *)m.variables);
     Py_XDECREF(m.outputs);
-    if (verdict || (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)))
-        return verdict;
+    if (result < 0 && !PyErr_ExceptionMatches(PyExc_Exception))
+        return NULL;
     PyErr_Clear();
-    Py_RETURN_FALSE;
+    return PyBool_FromLong(result > 0);
 }
 
 static PyObject *attribute(PyObject *object, const char *text, PyObject **name)

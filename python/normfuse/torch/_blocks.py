@@ -29,12 +29,21 @@ _LOSSES = frozenset(("loss_function", "cross_entropy", "CrossEntropyLoss"))
 IN_BLOCKS = "it holds blocks, which are fused one by one"
 
 
+def _lists_parts(container: nn.Module) -> bool:
+    """Whether it has one of each of several classes, as a T5 block has its attention and its MLP.
+
+    No two of those could share a graph, and each graph has guards to check at every call.
+    """
+    kinds = list(map(type, container.children()))
+    return isinstance(container, nn.ModuleList) and len(set(kinds)) == len(kinds) > 1
+
+
 def holds_blocks(module: nn.Module) -> bool:
     """Whether it should run as Python, so that a block is compiled once for all of its kind."""
     in_blocks = {
         part
         for container in module.modules()
-        if isinstance(container, _CONTAINERS)
+        if isinstance(container, _CONTAINERS) and not _lists_parts(container)
         for block in container.children()
         if _private.children(block) and not isinstance(block, nn.ModuleList | nn.ModuleDict)
         for part in block.modules()

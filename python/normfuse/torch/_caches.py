@@ -19,6 +19,8 @@ VARYING = (
     r".*\.own_entry\.(keys|values|cumulative_length)$",
 )
 
+_INNER_CACHES = ("self_attention_cache", "cross_attention_cache")
+
 _ABSENT: Any = type("Absent", (), {})
 
 _Kind = TypeVar("_Kind")
@@ -116,26 +118,25 @@ def path_to_index(block: nn.Module) -> list[str] | None:
 
 def _show(cache: Any, kind: type, index: int, shown: list[Shown]) -> None:
     attributes = vars(cache)
-    for name, value in attributes.items():
-        if name == "layers" and type(value) is list:
-            entry = value[index] if index < len(value) else _ABSENT
-            attributes[name] = _List(value, index, entry)
-        elif name == "is_updated" and type(value) is dict:
-            attributes[name] = _Dict(value, index, value.get(index, _ABSENT))
-        else:
-            if name.endswith("attention_cache") and isinstance(value, kind):
-                _show(value, kind, index, shown)
-            continue
-        shown.append((attributes, name, attributes[name]))
+    if type(layers := attributes.get("layers")) is list:
+        entry = layers[index] if index < len(layers) else _ABSENT
+        attributes["layers"] = stand_in = _List(layers, index, entry)
+        shown.append((attributes, "layers", stand_in))
+    if type(flags := attributes.get("is_updated")) is dict:
+        attributes["is_updated"] = table = _Dict(flags, index, flags.get(index, _ABSENT))
+        shown.append((attributes, "is_updated", table))
+    for name in _INNER_CACHES:
+        if name in attributes and isinstance(attributes[name], kind):
+            _show(attributes[name], kind, index, shown)
 
 
 def show_own_layer(block: Any, path: list[str], args: Any, kwargs: Any) -> list[Shown]:
     """Puts stand-ins in the caches among the arguments, until `restore`."""
     shown: list[Shown] = []
     kind: Any = getattr(sys.modules.get("transformers.cache_utils"), "Cache", None)
-    for cache in (
-        [value for value in (*args, *kwargs.values()) if isinstance(value, kind)] if kind else ()
-    ):
+    for cache in (*args, *kwargs.values()) if kind else ():
+        if kind not in type(cache).__mro__:  # isinstance would also ask each for its __class__
+            continue
         part = block
         for name in path:
             part = None if part is None else _private.children(part).get(name)

@@ -17,7 +17,7 @@ from normfuse.torch._operations import IDLE, Operation
 from normfuse.torch._plan import MustBegin, Refusal, make_plan
 from normfuse.torch._private import allows_tf32, any_autocast, is_intercepted, is_transformed
 from normfuse.torch._report import Entry, place_of, running
-from normfuse.torch._rules import ALONE, changes_nothing, is_left, is_worth_fusing
+from normfuse.torch._rules import ALONE, changes_nothing, has_cudnn, is_left, is_worth_fusing
 from normfuse.torch._tensors import (
     PLAIN_TYPES,
     autocast_state,
@@ -52,6 +52,10 @@ def _kind(value: Any) -> object:
     return type(value), repr(value) if type(value) is float else value  # -0.0 equals 0.0
 
 
+def _has_tf32(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and has_cudnn(value.device.type)
+
+
 def _entry(operations: Sequence[Operation], reason: str = "") -> Entry:
     idle = [op for op in operations if op.name in (*IDLE, "copy") and changes_nothing(op)]
     work = [op for op in operations if op not in idle]
@@ -81,6 +85,7 @@ class Chain:
         self.inputs = [node for node in used if node not in own]
         self.outputs = [node for node in self.nodes if not own.issuperset(node.users)]
         self._products = {op.name for op in operations if op.name in PRODUCTS}
+        self._may_use_tf32 = False  # until a product has met a device that has it
         self._ways: dict[object, _Way] = {}
 
     @functools.cached_property
@@ -190,6 +195,9 @@ class Chain:
         """`key` is None where the extension has none for the values."""
         if is_transformed() or is_intercepted():
             return self._leave(why_unseen())
+        if self._products and not self._may_use_tf32 and any(map(_has_tf32, values)):
+            self._may_use_tf32 = True
+            return self.way_for(values)
         trains = torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
         try:
             if key is None:
@@ -209,8 +217,10 @@ class Chain:
 
     def way_for(self, values: tuple[Any, ...]) -> _Way:
         key: object = _native.kind_of(values)
-        if key and (self._products or any_autocast()):
+        if key and any_autocast():
             key = (key, self._settings())
+        elif key and self._may_use_tf32:
+            key = (key, *map(allows_tf32, self._products))
         return self._ways.get(key) or self._find_way(values, key)
 
     def run(self, *values: Any) -> Any:

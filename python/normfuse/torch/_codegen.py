@@ -1,6 +1,8 @@
 """Turns FX nodes into a Python function that frees each value after its last use."""
 
+import keyword
 from collections.abc import Callable, Iterable, Sequence
+from types import NoneType
 from typing import Any, Protocol
 
 from torch.fx import Node
@@ -49,15 +51,17 @@ class _Writer:
             return f"({self.items(value)})"
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return f"{self.refer(type(value))}({self.items(value)})"
-        return self.refer(value)
+        return repr(value) if type(value) in (int, bool, NoneType) else self.refer(value)
 
     def items(self, values: Iterable[Any]) -> str:
         return "".join(f"{self.text(value)}, " for value in values)
 
     def call(self, node: Node) -> str:
-        keywords = f"**{self.text(node.kwargs)}" if node.kwargs else ""
+        keywords = f"**{self.text(node.kwargs)}"
+        if all(key.isidentifier() and not keyword.iskeyword(key) for key in node.kwargs):
+            keywords = ", ".join(f"{key}={self.text(item)}" for key, item in node.kwargs.items())
         if node.op == "call_method":
-            callee, args = f"{self.text(node.args[0])}.{node.target}", node.args[1:]
+            callee, args = f"({self.text(node.args[0])}).{node.target}", node.args[1:]
         else:
             callee = self.refer(node.meta["object"] if node.op == "call_module" else node.target)
             args = node.args

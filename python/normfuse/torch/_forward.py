@@ -9,7 +9,7 @@ import inspect
 import itertools
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -32,6 +32,8 @@ STATE = "_normfuse"
 _COMPOSED = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, nn.CrossEntropyLoss)
 
 _WATCHED = "a global hook or a tracer must see each module's call"
+
+_IN_BLOCKS = [whole_forward(_blocks.IN_BLOCKS)]
 
 _clock = itertools.count(1)
 
@@ -58,12 +60,20 @@ class Family:
         return self.frames[key]
 
 
+class _Route(NamedTuple):
+    """What a call of a module does."""
+
+    call: Callable[..., Any]  # takes the forward's arguments
+    holds_blocks: bool = False  # the usual call then runs as Python, with nothing else to do
+    with_labels: Callable[..., Any] | None = None  # for a call that is given them
+
+
 class State:
     """A fused module's own. It holds neither the module nor a tensor."""
 
     def __init__(self, family: Family) -> None:
         self.family = family
-        self.routes: dict[object, Callable[..., Any]] = {}  # by the module's forward
+        self.routes: dict[object, _Route] = {}  # by the module's forward
         self.latest: tuple[int, list[Entry]] | None = None  # when its call began, and what ran
         self.worth: Worth | None = None  # if it has graphs that it may do without
         self.history = _recomputation.History()
@@ -212,8 +222,7 @@ def _why_python(module: nn.Module, function: Any) -> str:
     return ""
 
 
-def _make_route(module: nn.Module, state: State, function: Any) -> Callable[..., Any]:
-    """What a call of the module with this forward does."""
+def _make_route(module: nn.Module, state: State, function: Any) -> _Route:
     family, strict = state.family, state.family.strict
     attach_all(module, family)  # the children that it has got since
 
@@ -229,26 +238,26 @@ def _make_route(module: nn.Module, state: State, function: Any) -> Callable[...,
         return _logged(state, inner, run, skips_calls=True)
 
     if type(module) in family.apart:
-        return _logged(state, function, _as_python(function, strict, _frames.DIFFERS))
+        return _Route(_logged(state, function, _as_python(function, strict, _frames.DIFFERS)))
     if function is SyncBatchNorm.forward:
-        return _logged(state, function, lambda norm, args, kwargs: function(norm, *args, **kwargs))
+        return _Route(
+            _logged(state, function, lambda m, args, kwargs: function(m, *args, **kwargs))
+        )
     if kind := _known.known_class(type(module), function):
         run = _as_known(function, Runs(module, strict, is_plain), kind)
-        return _logged(state, function, run, skips_calls=kind is nn.Sequential)
+        return _Route(_logged(state, function, run, skips_calls=kind is nn.Sequential))
     reason = _why_python(module, function)
     if reason:
-        return _logged(state, function, _as_python(function, strict, reason))
+        return _Route(_logged(state, function, _as_python(function, strict, reason)))
     traced: Callable[..., Any] = _clones.inside_decorators(function, through_dynamo)
     if strict:
-        return traced
+        return _Route(traced)
     if not _blocks.holds_blocks(module):
         state.worth = state.worth or Worth()
-        return traced
+        return _Route(traced)
     python = _logged(state, function, _as_python(function, strict, _blocks.IN_BLOCKS))
-    if not _blocks.has_loss_around_blocks(module, function):
-        return python
-    return lambda *args, **kwargs: (python if kwargs.get("labels") is None else traced)(
-        *args, **kwargs
+    return _Route(
+        python, True, traced if _blocks.has_loss_around_blocks(module, function) else None
     )
 
 
@@ -256,9 +265,18 @@ def _enter(module: nn.Module, function: Any, args: tuple[Any, ...], kwargs: dict
     state = module.__dict__.get(STATE)
     if state is None:  # another tool still holds the forward of a module that is fused no more
         return function(module, *args, **kwargs)
-    route = state.routes.get(function)
-    if route is None:
-        route = state.routes[function] = _make_route(module, state, function)
+    if (found := state.routes.get(function)) is None:
+        found = state.routes[function] = _make_route(module, state, function)
+    route, holds_blocks, with_labels = found
+    if with_labels is not None and kwargs.get("labels") is not None:
+        return with_labels(module, *args, **kwargs)
+    if holds_blocks and is_undisturbed() and checkpointed.run is None:
+        latest, state.latest = state.latest, (next(_clock), _IN_BLOCKS)
+        try:
+            return function(module, *args, **kwargs)
+        except BaseException:
+            state.latest = latest
+            raise
     if (worth := state.worth) is None or torch.is_grad_enabled():
         return route(module, *args, **kwargs)
 

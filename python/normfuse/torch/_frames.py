@@ -22,7 +22,7 @@ from normfuse import UnsupportedError
 from normfuse.torch import _backend, _blocks, _caches, _fidelity, _guards, _private, _recomputation
 from normfuse.torch._clones import clone
 from normfuse.torch._known import is_pytorchs
-from normfuse.torch._private_dynamo import Dynamo
+from normfuse.torch._private_dynamo import Dynamo, Guards
 from normfuse.torch._report import running, whole_forward
 from normfuse.torch._shortcuts import Shortcuts
 from normfuse.torch._tensors import PLAIN_TYPES, autocast_state, warn_once
@@ -60,6 +60,7 @@ class _Call:
     shown: Sequence[_caches.Shown] = ()
     gains: bool = False  # whether the latest compilation found a chain, or leads to another frame
     graph: object = None  # the function that it made
+    guards: Guards | None = None  # for that
     is_cut: bool = False  # whether that ends before the frame does
 
     @property
@@ -133,7 +134,7 @@ def _compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     assert isinstance(compiler, _Compiler)
     if unfaithful := _fidelity.why_unfaithful(graph, compiler.dynamo):
         raise UnsupportedError(unfaithful)
-    _guards.lighten(compiler.dynamo.guards())
+    _guards.lighten(guards := compiler.dynamo.guards())
     matched = _backend.match_graph(graph, call.frames.strict)
     function, left = _fidelity.restoring_modes(graph, matched.function), matched.left
     # Dynamo leaves the side effects of Python until after the graph.
@@ -159,7 +160,7 @@ def _compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., A
         return result
 
     _private.never_compile(run.__code__)
-    call.graph = run
+    call.graph, call.guards = run, guards
     return run
 
 
@@ -190,10 +191,12 @@ class _Compiler:
         ):
             return self.dynamo.as_python(frame)
         result = call.frames.convert(call, frame, cache is None, lambda c: c(frame, cache, state))
+        guards, call.guards = call.guards, None  # they hold the frame's locals
         if not isinstance(result, str):
             resumes = self.dynamo.shorten(frame, result, call.graph, self._callback_for)
             if code is call.frames.code and (resumes or not call.is_cut):
-                call.frames.shortcuts.add(self.dynamo.compiled(frame, result), resumes)
+                can_expire = guards is None or guards.can_expire
+                call.frames.shortcuts.add(self.dynamo.compiled(frame, result, can_expire), resumes)
             return result
         call.frames.leave(call.module, result, is_whole=code is call.frames.code)
         return self.dynamo.as_python(frame)

@@ -1,21 +1,20 @@
 """Dynamo's guards, which it checks at every call: those that we do without, and a quicker form.
 
 Dynamo keeps a tree with several objects for each guard, and a model that waits for the host spends
-a fifth of its time walking it from cold caches. So the plain guards on the module and on globals
-become one flat program for the extension, which is a single guard. Dynamo keeps any other.
+a fifth of its time walking it from cold caches. So the plain guards become one flat program for
+the extension, which is a single guard. Dynamo keeps any other.
 """
 
 import ast
 import enum
 import functools
+import gc
 import inspect
-import itertools
 import operator
 import re
 import sys
-from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Sequence
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -30,6 +29,8 @@ import torch
 from torch import nn
 
 from normfuse import _native
+from normfuse.torch import _private
+from normfuse.torch._guard_code import Op, assemble
 from normfuse.torch._private_dynamo import Guard, Guards
 from normfuse.torch._tensors import PLAIN_TYPES
 
@@ -41,12 +42,15 @@ _OURS = re.compile(
 _CELL = re.compile(r"(.*\.forward)(\.__func__)?\.__closure__\[\d+\]\.cell_contents(\[\d+\])?")
 
 _ROOT = "L['self']"
+_FRESH = "___as_tensor("  # a float that varies, as a new tensor
+_IMMUTABLE_TYPE = 1 << 8  # among a class's flags
 _READERS = {"list": list, "dict.keys": dict.keys}
 _DICTS = (dict, OrderedDict)
 _TABLES = (*_DICTS, MappingProxyType)
 
 # A guard on an object's identity must not keep it alive, unless it lasts anyway.
-_LASTING = (type, ModuleType, FunctionType, BuiltinFunctionType, CodeType, NoneType, bool)
+_LASTING: tuple[type, ...] = (type, ModuleType, FunctionType, BuiltinFunctionType, CodeType)
+_LASTING += (NoneType, bool, enum.Enum)
 _BY_IDENTITY = ("ID", "FUNCTION", "BUILTIN", "MODULE", "CLASS", "CLOSURE", "NONE", "BOOL")
 
 
@@ -61,35 +65,19 @@ def _is_literal(value: object) -> bool:
     return type(value) in (int, str, torch.dtype) or (type(value) is float and abs(value) > 0)
 
 
-class _Op(enum.IntEnum):
-    """As in the extension's guards.c. Those before IS make a variable. An exception fails."""
-
-    ATTRIBUTE = 0
-    OWN_ATTRIBUTE = 1
-    ITEM = 2
-    CALL = 3
-    IS = 4
-    TYPE_IS = 5
-    EQUALS = 6
-    IS_EMPTY = 7
-    HAS = 8
-    LACKS = 9
-    HAS_CODE = 10
-    OUTPUT = 11
-
-
-_MEANINGS: dict[_Op, Callable[[Any, Any], Any]] = {
-    _Op.ATTRIBUTE: getattr,
-    _Op.OWN_ATTRIBUTE: object.__getattribute__,
-    _Op.ITEM: operator.getitem,
-    _Op.CALL: lambda a, b: b(a),
-    _Op.IS: operator.is_,
-    _Op.TYPE_IS: lambda a, b: type(a) is b,
-    _Op.EQUALS: lambda a, b: type(a) is type(b) and a == b,
-    _Op.IS_EMPTY: lambda a, _: not a,
-    _Op.HAS: operator.contains,
-    _Op.LACKS: lambda a, b: b not in a,
-    _Op.HAS_CODE: lambda a, b: a.__code__ is b,
+_MEANINGS: dict[Op, Callable[[Any, Any], Any]] = {
+    Op.ATTRIBUTE: getattr,
+    Op.OWN_ATTRIBUTE: object.__getattribute__,
+    Op.OWN_DICT: lambda a, _: object.__getattribute__(a, "__dict__"),
+    Op.ITEM: operator.getitem,
+    Op.CALL: lambda a, b: b(a),
+    Op.IS: operator.is_,
+    Op.TYPE_IS: lambda a, b: type(a) is b,
+    Op.EQUALS: lambda a, b: type(a) is type(b) and a == b,
+    Op.IS_EMPTY: lambda a, _: not a,
+    Op.HAS: operator.contains,
+    Op.LACKS: lambda a, b: b not in a,
+    Op.HAS_CODE: lambda a, b: a.__code__ is b,
 }
 
 
@@ -99,11 +87,12 @@ class _Program:
     def __init__(self, guards: Guards) -> None:
         self.for_tensors, self.globals = guards.for_tensors, guards.globals
         self.constants: list[Any] = []
-        self.values: list[Any] = [guards.locals["self"]]  # of the variables, as they are now
+        self.values: list[Any] = [dict(guards.locals)]  # of the variables, as they are now
         self.operands: dict[int, int] = {}  # by a constant's id
-        self.instructions: dict[tuple[_Op, int, int], int] = {}  # with the variable that each makes
-        self.tensors: dict[int, int] = {}  # by id
-        self.proxies: dict[int, object] = {}  # of each class's attributes, by its id
+        self.instructions: dict[tuple[Op, int, int], int] = {}  # with the variable that each makes
+        self.immutable: set[int] = set()  # the attributes of built-in classes
+        self.tensors: dict[int, tuple[int, Any]] = {}  # by id, the variable and its layout
+        self.constant(FunctionType)  # the extension expects it first
 
     def constant(self, value: object) -> int:
         value = sys.intern(value) if type(value) is str else value
@@ -115,29 +104,38 @@ class _Program:
     def value(self, operand: int) -> Any:
         return self.constants[~operand] if operand < 0 else self.values[operand]
 
-    def emit(self, op: _Op, a: int, b: int = 0) -> int:
+    def emit(self, op: Op, a: int, b: int = 0) -> int:
         """Adds an instruction unless it is there. A test must pass now."""
-        if op is _Op.IS and a == b:
+        if op is Op.IS and a == b:
             return a
         if (op, a, b) not in self.instructions:
             try:
                 result = _MEANINGS[op](self.value(a), self.value(b))
             except Exception as error:
                 raise _Unusual from error
-            if op < _Op.IS:
+            if op < Op.IS:
                 self.values.append(result)
             elif result is not True:
                 raise _Unusual
+            elif a in self.immutable and b < 0:
+                return a
             self.instructions[op, a, b] = len(self.values) - 1
         return self.instructions[op, a, b]
 
-    def apply(self, op: _Op, a: int, constant: object) -> int:
+    def apply(self, op: Op, a: int, constant: object) -> int:
         return self.emit(op, a, self.constant(constant))
 
     def fixed(self, x: int) -> int:
         """Requires this very object. What follows from it is then the same wherever it is met."""
-        self.apply(_Op.IS, x, self.value(x))
+        self.apply(Op.IS, x, self.value(x))
         return self.constant(self.value(x))
+
+    def _attributes_of(self, kind: type) -> int:
+        """The dict behind a class's `__dict__`, in which it is quicker to look."""
+        found = gc.get_referents(vars(kind))
+        table = self.constant(found[0] if list(map(type, found)) == [dict] else vars(kind))
+        self.immutable |= {table} if kind.__flags__ & _IMMUTABLE_TYPE else set()
+        return table
 
     def _operand(self, node: ast.expr) -> int:
         match node:
@@ -145,24 +143,24 @@ class _Program:
                 return self.constant(value)
             case ast.Name("G"):
                 return self.constant(self.globals)
-            case ast.Subscript(ast.Name("L"), ast.Constant("self")):
+            case ast.Name("L"):
                 return 0
             case ast.Call(ast.Name("dict"), [ast.Attribute(_, "__dict__") as attributes], []):
                 return self._operand(attributes)
             case ast.Call(ast.Name("type"), [base], []):
                 kind = type(self.value(x := self._operand(base)))
-                self.apply(_Op.TYPE_IS, x, kind)
+                self.apply(Op.TYPE_IS, x, kind)
                 return self.constant(kind)
             case ast.Attribute(base, name):
                 return self._attribute(self._operand(base), name)
             case ast.Subscript(base, key):
                 return self._item(base, key, (*_TABLES, tuple, list))
             case ast.Call(function, [base], []) if ast.unparse(function) in _READERS:
-                return self.apply(_Op.CALL, self._operand(base), _READERS[ast.unparse(function)])
+                return self.apply(Op.CALL, self._operand(base), _READERS[ast.unparse(function)])
             case ast.Call(ast.Attribute(ast.Name("dict"), "__getitem__"), [base, key], []):
                 return self._item(base, key, _DICTS)
             case ast.Call(ast.Attribute(ast.Name("object"), "__getattribute__"), [base, name], []):
-                return self.emit(_Op.OWN_ATTRIBUTE, self._operand(base), self._operand(name))
+                return self.emit(Op.OWN_ATTRIBUTE, self._operand(base), self._operand(name))
         raise _Unusual
 
     def _item(self, base: ast.expr, key: ast.expr, kinds: tuple[type, ...]) -> int:
@@ -172,28 +170,32 @@ class _Program:
         index = self._operand(key)
         if type(self.value(table)) is tuple and table < 0 and index < 0:
             return self.constant(self.value(table)[self.value(index)])
-        return self.emit(_Op.ITEM, table, index)
+        return self.emit(Op.ITEM, table, index)
 
     def _attribute(self, owner: int, name: str) -> int:
         """As Dynamo does, it looks in a module's dict, since a class with `__getattr__` is slow."""
         value = self.value(owner)
         kind: Any = type(value)
         if kind is FunctionType and name == "__code__":  # to read it would call the audit hooks
-            self.apply(_Op.TYPE_IS, owner, FunctionType)
-            self.apply(_Op.HAS_CODE, owner, value.__code__)
+            self.apply(Op.HAS_CODE, owner, value.__code__)
             return self.constant(value.__code__)
         if isinstance(value, type) and name == "__mro__":
-            return self.fixed(self.apply(_Op.ATTRIBUTE, self.fixed(owner), name))
+            return self.fixed(self.apply(Op.ATTRIBUTE, self.fixed(owner), name))
         if isinstance(value, type) and name == "__dict__":
             self.fixed(owner)
-            return self.constant(self.proxies.setdefault(id(value), vars(value)))
+            return self._attributes_of(value)
+        if kind is ModuleType and name in vars(value) and not hasattr(ModuleType, name):
+            self.apply(Op.TYPE_IS, self.fixed(owner), kind)
+            return self.apply(Op.ITEM, self.constant(vars(value)), name)
+        if isinstance(value, torch.Tensor):  # a subclass would run code of its own
+            self.apply(Op.TYPE_IS, owner, kind)
         if isinstance(value, nn.Module) and kind.__getattribute__ is object.__getattribute__:
             if name == "__dict__":
-                return self.apply(_Op.OWN_ATTRIBUTE, owner, name)
+                return self.emit(Op.OWN_DICT, owner)
             is_hidden = inspect.isdatadescriptor(inspect.getattr_static(kind, name, None))
             if name in vars(value) and not is_hidden:
-                return self.apply(_Op.ITEM, self._attribute(owner, "__dict__"), name)
-        return self.apply(_Op.ATTRIBUTE, owner, name)
+                return self.apply(Op.ITEM, self._attribute(owner, "__dict__"), name)
+        return self.apply(Op.ATTRIBUTE, owner, name)
 
     def variable(self, expression: str) -> int:
         try:
@@ -205,36 +207,58 @@ class _Program:
         table = self.value(x)
         if type(table) not in _DICTS or not all(type(key) is str for key in table):
             raise _Unusual
-        self.apply(_Op.TYPE_IS, x, type(table))
+        self.apply(Op.TYPE_IS, x, type(table))
         if table:
-            self.apply(_Op.EQUALS, self.apply(_Op.CALL, x, tuple), tuple(table))
+            self.apply(Op.EQUALS, self.apply(Op.CALL, x, tuple), tuple(table))
         else:
-            self.emit(_Op.IS_EMPTY, x)
+            self.emit(Op.IS_EMPTY, x)
+
+    def _require_absence(self, module: int, name: str) -> None:
+        """Of an attribute. To ask the module would raise an exception."""
+        kind: Any = type(self.value(module))
+        if kind.__getattribute__ is not object.__getattribute__:
+            raise _Unusual
+        self.apply(Op.TYPE_IS, module, kind)
+        owner, attributes = self.constant(kind), self._attribute(module, "__dict__")
+        self.apply(Op.IS, self._attribute(owner, "__getattr__"), _private.find_attribute)
+        self.apply(Op.IS, self._attribute(owner, "__getattribute__"), object.__getattribute__)
+        bases = self.value(self._attribute(owner, "__mro__"))
+        tables = list(map(self._attributes_of, bases))
+        tables += [self.apply(Op.ITEM, attributes, table) for table in _private.ATTRIBUTE_TABLES]
+        for table in (attributes, *tables):
+            self.apply(Op.LACKS, table, name)
 
     def _require(self, guard: Guard, x: int) -> None:
         value, kind, options = self.value(x), guard.kind.removesuffix("_MATCH"), guard.options
         is_lookup = kind in ("DICT_CONTAINS", "DICT_NOT_CONTAINS") and type(value) in _TABLES
+        has_length = type(value) in _DICTS or isinstance(value, tuple | list)
         if kind == "TYPE":
-            self.apply(_Op.TYPE_IS, x, type(value))
+            self.apply(Op.TYPE_IS, x, type(value))
         elif kind == "CLOSURE" and type(value) is FunctionType:
             self._attribute(x, "__code__")
         elif kind in (*_BY_IDENTITY, "CONSTANT") and isinstance(value, _LASTING):
-            self.apply(_Op.IS, x, value)
+            self.apply(Op.IS, x, value)
         elif kind in ("CONSTANT", "EQUALS") and _is_literal(value):
-            self.apply(_Op.EQUALS, x, value)
+            self.apply(Op.EQUALS, x, value)
+        elif kind in ("CONSTANT", "EQUALS") and type(value) is float:  # a zero has a sign
+            self.apply(Op.TYPE_IS, x, float)
+            self.apply(Op.EQUALS, self.apply(Op.CALL, x, float.hex), value.hex())
         elif kind == "EMPTY_NN_MODULE_HOOKS_DICT":
-            self.emit(_Op.IS_EMPTY, x)
+            self.emit(Op.IS_EMPTY, x)
         elif kind == "DICT_KEYS":
             self.require_keys(x)
-        elif kind == "SEQUENCE_LENGTH" and type(value) in (tuple, list, *_DICTS):
-            self.apply(_Op.TYPE_IS, x, type(value))
-            self.apply(_Op.EQUALS, self.apply(_Op.CALL, x, len), len(value))
+        elif kind == "SEQUENCE_LENGTH" and has_length:
+            self.apply(Op.TYPE_IS, x, type(value))
+            self.apply(Op.EQUALS, self.apply(Op.CALL, x, len), len(value))
         elif kind == "DUPLICATE_INPUT":
-            self.emit(_Op.IS, x, self.variable(options["source_b"]))
+            self.emit(Op.IS, x, self.variable(options["source_b"]))
         elif kind == "NOT_PRESENT_IN_GENERIC_DICT":
-            self.apply(_Op.LACKS, self._attribute(x, "__dict__"), options["attr"])
+            self.apply(Op.LACKS, self.emit(Op.OWN_DICT, x), options["attr"])
+        elif kind == "HASATTR" and isinstance(value, nn.Module) and "attr" in options:
+            require = self._attribute if hasattr(value, options["attr"]) else self._require_absence
+            require(x, options["attr"])
         elif is_lookup and type(key := options["key"]) is str:
-            self.apply(_Op.HAS if key in value else _Op.LACKS, x, key)
+            self.apply(Op.HAS if key in value else Op.LACKS, x, key)
         else:
             raise _Unusual
 
@@ -243,40 +267,33 @@ class _Program:
         try:
             x = self.variable(guard.name)
             value = self.value(x)
-            if guard.is_static and type(value) in PLAIN_TYPES and id(value) not in self.tensors:
-                self.tensors[id(value)] = x
+            if guard.layout and type(value) in PLAIN_TYPES and id(value) not in self.tensors:
+                self.tensors[id(value)] = x, guard.layout
             else:
                 self._require(guard, x)
         except _Unusual:
             return False
         return True
 
-    def _by_depth(self, outputs: Iterable[int]) -> Iterator[tuple[_Op, int, int]]:
-        """The instructions, breadth first: an object is then on its way from memory while others
-        are looked at, and like instructions come together. Its tests still precede any reading.
-        """
-        depths, numbers = {0: 0}, {0: 0}
-
-        def rank(instruction: tuple[_Op, int, int]) -> tuple[int, bool, _Op]:
-            op, a, b = instruction
-            return max(depths.get(a, 0), depths.get(b, 0)), op < _Op.IS, op
-
-        for instruction, made in self.instructions.items():
-            if instruction[0] < _Op.IS:
-                depths[made] = rank(instruction)[0] + 1
-        for op, a, b in sorted(self.instructions, key=rank):
-            yield op, numbers.get(a, a), numbers.get(b, b)
-            if op < _Op.IS:
-                numbers[self.instructions[op, a, b]] = len(numbers)
-        yield from ((_Op.OUTPUT, numbers.get(x, x), 0) for x in outputs)
+    def take_order(self, name: str) -> bool:
+        """The same for the keys of a dict."""
+        try:
+            self.require_keys(self.variable(name))
+        except _Unusual:
+            return False
+        return True
 
     def finish(self) -> Callable[[Any], bool]:
-        """The function of the module. Nothing holds the module or its tensors afterwards."""
-        tensors = list(self.tensors.values())
-        match = self.for_tensors([self.value(x) for x in tensors])
-        code = array("i", itertools.chain(*self._by_depth(tensors))).tobytes()
+        """The function of the locals. Nothing holds the module or a tensor afterwards."""
+
+        def test_of(tensors: Sequence[int]) -> int:
+            layouts = [self.tensors[id(self.value(x))][1] for x in tensors]
+            return self.constant(self.for_tensors(list(map(self.value, tensors)), layouts))
+
+        module = self.variable(_ROOT)
+        code = assemble(self.instructions, module, [x for x, _ in self.tensors.values()], test_of)
         self.values.clear()
-        return functools.partial(_native.check_guards, code, tuple(self.constants), match)
+        return functools.partial(_native.check_guards, code, tuple(self.constants))
 
 
 def is_on_our_code(guard: Guard) -> bool:
@@ -307,17 +324,15 @@ def lighten(guards: Guards) -> None:
     if anchor is None:
         return
     program = _Program(guards)
-    taken = {guard for guard in needed if guard is not anchor and program.take(guard)}
-    try:
-        # Where the order of keys counts, Dynamo's tree checks their number without a guard.
-        for name in guards.ordered():
-            if any(name in guard.name for guard in taken):
-                program.require_keys(program.variable(name))
-    except _Unusual:
-        return
-    # Dynamo trusts its guards on a value before it looks inside. Ours comes first only for `self`.
-    rest = [guard.name for guard in needed if guard not in taken and _ROOT not in guard.name]
+    # Where the order of keys counts, Dynamo's tree checks their number without a guard.
+    ordered = [name for name in guards.ordered() if any(name in guard.name for guard in needed)]
+    unusual = [name for name in ordered if not program.take_order(name)]
+    usual = [guard for guard in needed if not any(name in guard.name for name in unusual)]
+    taken = set(filter(program.take, usual))
+    # If one is left to Dynamo, it needs the others too, to tell that they are distinct.
+    tensors = {g for g in needed if g.kind == "TENSOR_MATCH" and not g.name.startswith(_FRESH)}
+    if not tensors <= taken:
+        taken -= {g for g in tensors if type(guards.evaluate(g.name)) is not nn.Parameter}
     for guard in taken:
-        if not any(guard.name in name for name in rest):
-            guards.remove(guard)
-    guards.add(anchor, functools.cache(program.finish))
+        guards.remove(guard)
+    guards.add_first(anchor, functools.cache(program.finish))

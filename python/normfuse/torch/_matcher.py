@@ -5,17 +5,19 @@ its earlier ones move down. They may pass only nodes that neither use their resu
 anything; one that writes may pass no reader either, unless it only moves running statistics.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse import UnsupportedError
-from normfuse.torch import _aliases, _operations
+from normfuse.torch import _aliases, _operations, _plain
 from normfuse.torch._chain import Chain
 from normfuse.torch._codegen import compile_nodes
-from normfuse.torch._edits import needs_gradient
+from normfuse.torch._edits import needs_gradient, replace
 from normfuse.torch._gradient_joins import join_gradients
 from normfuse.torch._lowering import BINARY, LAST, PRODUCTS
 from normfuse.torch._operations import Operation
@@ -216,6 +218,13 @@ def _left(node: Node, is_known: bool) -> Entry:
     return Entry(place_of(node), (_operations.name_of(node),), reason)
 
 
+def _skip_idle_dropouts(operations: Iterable[Operation]) -> None:
+    """One that is off takes PyTorch as long as a small kernel, only to give back its input."""
+    for operation in operations:
+        if operation.name == "identity" and operation.result.target in (F.dropout, torch.dropout):
+            replace(operation.result, _plain.identity, operation.arguments["input"])
+
+
 def match(graph: Graph, *, strict: bool) -> Matched:
     """The graph as a function, with chains in place of the runs of operations that we know.
 
@@ -241,6 +250,7 @@ def match(graph: Graph, *, strict: bool) -> Matched:
     if strict and left:
         raise UnsupportedError(f"can't fuse {left[0]}")
 
+    _skip_idle_dropouts(operations[node] for node in operations.keys() - taken)
     inputs = [node for node in nodes if node.op == "placeholder"]
     body = [node for node in nodes if node.op not in ("placeholder", "output")]
     return Matched(compile_nodes(inputs, body, nodes[-1].args[0], chains), chains, left)

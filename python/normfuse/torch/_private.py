@@ -227,7 +227,9 @@ REPLICATE = "_replicate_for_data_parallel"
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 TENSOR_TABLES = ("_parameters", "_buffers")
 COMPILED_CALL = "_compiled_call_impl"
-_STATE = (*HOOKS, *TENSOR_TABLES, "_modules")
+ATTRIBUTE_TABLES = (*TENSOR_TABLES, "_modules")
+find_attribute = nn.Module.__getattr__  # which looks in those
+_STATE = (*HOOKS, *ATTRIBUTE_TABLES)
 _global_hooks = [_need(f"torch.nn.modules.module:_global{name}") for name in HOOKS]
 missing += [f"torch.nn.Module.{n}" for n in _STATE if n not in vars(nn.Module())]
 _need(f"torch.nn:Module.{REPLICATE}")

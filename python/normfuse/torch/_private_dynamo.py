@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -42,6 +42,11 @@ _IDLE_HOOKS = re.compile(r"\._global_(forward|backward)(_pre)?_hooks$|_hooks_wit
 _HELPERS = "__import_torch_dot__dynamo_dot_utils"
 _BARE_HELPERS = f"{_HELPERS}_bare"
 
+# The kinds of guards on a value that compare no address.
+_WITHOUT_ADDRESS = ("HASATTR", "TENSOR_MATCH")
+
+_KNOWN_SIZES = ".guards:convert_to_concrete_values"
+
 _manager_of = operator.attrgetter("guard_manager")
 
 
@@ -50,7 +55,7 @@ class Guard:
     name: str  # an expression in the frame's locals `L` and globals `G`
     kind: str
     options: dict[str, Any]
-    is_static: bool  # on a tensor, none of whose sizes and strides may vary
+    layout: Any  # of a tensor, its sizes and strides, of which some may be symbols
     is_idle: bool  # for `fuse`
     own: Any  # Dynamo's
 
@@ -60,6 +65,7 @@ class Guards:
 
     def __init__(self, output: Any, tensor_guards: Any) -> None:
         self._output, self._tensor_guards = output, tensor_guards
+        self.can_expire = True  # with an object whose address one of them checks
         self.locals, self.globals = output.local_scope, output.global_scope
 
     def _describe(self, own: Any) -> Guard:
@@ -68,10 +74,9 @@ class Guards:
         if "source_b" in options:
             options["source_b"] = _name_of(options["source_b"])
         sizes = self._output.input_source_to_sizes_strides.get(own.originating_source)
-        is_static = kind == "TENSOR_MATCH" and sizes is not None
-        is_static = is_static and all(type(n) is int for part in sizes.values() for n in part)
+        layout = (sizes["size"], sizes["stride"]) if kind == "TENSOR_MATCH" and sizes else None
         is_idle = kind in _FOR_OTHER_BACK_ENDS or bool(_IDLE_HOOKS.search(own.name))
-        return Guard(own.name, kind, options, is_static, is_idle, own)
+        return Guard(own.name, kind, options, layout, is_idle, own)
 
     def all(self) -> list[Guard]:
         """A value's own come before those on its contents."""
@@ -85,9 +90,14 @@ class Guards:
         with contextlib.suppress(NameError):  # one of Dynamo's helpers
             return eval(name, {"L": self.locals, "G": self.globals})
 
-    def for_tensors(self, tensors: list[torch.Tensor]) -> Callable[..., bool]:
-        """Dynamo's test that as many distinct tensors are of the same kinds as these."""
-        options = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+    def for_tensors(self, tensors: list[torch.Tensor], layouts: list[Any]) -> Callable[..., bool]:
+        """Dynamo's test that as many distinct tensors are of the same kinds as these.
+
+        Only when Dynamo builds its guards is it settled which symbols are constants after all.
+        """
+        known = find(f"torch._dynamo{_KNOWN_SIZES}")
+        sizes, strides = ([known(layout[i]) for layout in layouts] for i in range(2))
+        options = {"dynamic_dims_sizes": sizes, "dynamic_dims_strides": strides}
         check: Callable[..., bool] = self._tensor_guards(*tensors, **options).check
         return check
 
@@ -98,11 +108,24 @@ class Guards:
         """Adds make(), a test of the same value, when Dynamo builds its guards."""
 
         def install(builder: Any, guard: Any) -> None:
-            add = builder.get_guard_manager(guard).add_lambda_guard
-            stack = [None] if "arg2" in add.__doc__ else []
-            add(make(), ["the module and the globals are as they were"], *stack)
+            _add_test(builder.get_guard_manager(guard), make())
 
         self._output.guards.add(beside.own.originating_source.make_guard(install))
+
+    def add_first(self, beside: Guard, make: Callable[[], Any]) -> None:
+        """The same for a test of the frame's locals, which precedes all that look at one."""
+
+        def test_locals(builder: Any, guard: Any) -> None:
+            _add_test(builder.guard_manager.root, make())
+            others = (each for each in self.all() if each.name and each.own is not guard)
+            self.can_expire = any(each.kind not in _WITHOUT_ADDRESS for each in others)
+
+        self._output.guards.add(beside.own.originating_source.make_guard(test_locals))
+
+
+def _add_test(manager: Any, test: Callable[[Any], bool]) -> None:
+    stack = [None] if "arg2" in manager.add_lambda_guard.__doc__ else []
+    manager.add_lambda_guard(test, ["the module and its inputs are as they were"], *stack)
 
 
 def after_tracing(change: Callable[[Guards], None]) -> None:
@@ -119,18 +142,13 @@ def after_tracing(change: Callable[[Guards], None]) -> None:
         hooks.append(functools.partial(change, Guards(output, None)))
 
 
-class Compiled:
-    """The code that Dynamo has made of a frame, and check(locals), the test of its guards."""
+class Compiled(NamedTuple):
+    """What Dynamo has made of a frame."""
 
-    __slots__ = ("_entries", "_manager", "check", "code")
-
-    def __init__(self, code: CodeType, manager: Any, entries: Callable[[], list[Any]]) -> None:
-        self.code, self._manager, self._entries = code, manager, entries
-        self.check: Callable[[dict[str, Any]], bool] = self._manager.root.check
-
-    def is_alive(self) -> bool:
-        """False after torch.compiler.reset(), or the end of an object whose address it checks."""
-        return self._manager in map(_manager_of, self._entries())
+    code: CodeType
+    check: Callable[[dict[str, Any]], bool]  # its guards, on the frame's locals
+    # False after torch.compiler.reset(), or the end of an object whose address they check.
+    is_alive: Callable[[], bool]
 
 
 def _name_of(source: Any) -> str:
@@ -186,6 +204,8 @@ class Dynamo:
         self._generator = need(".variables.misc:RandomVariable")
         self._loggers = need(".variables.misc:LoggingLoggerVariable")
         self._constant = need(".variables:ConstantVariable.create")
+        need(_KNOWN_SIZES)
+        self._made_code = find("torch._dynamo.convert_frame:output_codes.seen_ids")  # until a reset
         for name in ("graph_break", "config.skip_nnmodule_hook_guards"):
             need(f":{name}")
         settings = {
@@ -255,7 +275,7 @@ class Dynamo:
         never_compile(run.__code__)
         return run
 
-    def compiled(self, frame: Any, result: Any) -> Compiled:
+    def compiled(self, frame: Any, result: Any, can_expire: bool) -> Compiled:
         """Its code is for a call without a callback, where Dynamo's helpers need no wrappers."""
         code, names = result.guarded_code.code, frame.f_globals
         if _HELPERS in code.co_names:
@@ -264,8 +284,13 @@ class Dynamo:
             bare |= {n: inspect.unwrap(helpers[n]) for n in code.co_names if n in helpers}
             renamed = (_BARE_HELPERS if name == _HELPERS else name for name in code.co_names)
             code = code.replace(co_names=tuple(renamed))
-        entries = functools.partial(self._entries, frame.f_code)
-        return Compiled(code, result.guarded_code.guard_manager, entries)
+        made, manager = result.guarded_code.code, result.guarded_code.guard_manager
+        entries, ids = functools.partial(self._entries, frame.f_code), self._made_code
+        if can_expire or id(made) not in (ids or ()):
+            return Compiled(
+                code, manager.root.check, lambda: manager in map(_manager_of, entries())
+            )
+        return Compiled(code, manager.root.check, lambda: id(made) in ids)
 
     def guards(self) -> Guards:
         return Guards(self._translator().output, self._tensor_guards)

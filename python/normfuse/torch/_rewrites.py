@@ -223,10 +223,23 @@ def _skip_copy(graph: Graph, node: Node) -> None:
             graph.erase_node(copy)
 
 
+def _skip_idle_reshape(graph: Graph, node: Node) -> None:
+    """One that keeps the sizes and strides, and that no code can see: it is only transposed."""
+    source: Any = node.args[0] if is_call(node, "view", "reshape") and node.users else None
+    examples = [example_of(source), example_of(node)]
+    if not all(isinstance(e, torch.Tensor) for e in examples):
+        return
+    is_same = len({str((e.shape, e.stride(), e.dtype)) for e in examples}) == 1
+    is_hidden = all(is_call(user, "transpose", "permute") for user in node.users)
+    if is_same and is_hidden and is_undisturbed(node, max(node.users)):
+        node.replace_all_uses_with(source)
+        graph.erase_node(node)
+
+
 def _erase_unused_sizes(graph: Graph) -> None:
     """To ask for a value's size ends its chain."""
     for node in reversed(graph.nodes):
-        is_size = is_call(node, "size") or (
+        is_size = is_call(node, "size", "sym_sum") or (
             is_python_operator(node) and isinstance(example_of(node), int | torch.SymInt)
         )
         if is_size and not node.users:
@@ -244,6 +257,8 @@ def _count_together(graph: Graph) -> None:
 
 
 def rewrite(graph: Graph, strict: bool) -> None:
+    for node in list(graph.nodes):
+        _skip_idle_reshape(graph, node)
     for node in [] if strict else list(graph.nodes):
         spell_as_linear(graph, node)
     for node in list(graph.nodes):
