@@ -45,6 +45,8 @@ _BARE_HELPERS = f"{_HELPERS}_bare"
 # The kinds of guards on a value that compare no address.
 _WITHOUT_ADDRESS = ("HASATTR", "TENSOR_MATCH")
 
+_ROOT = re.compile(r"\b([LG])\[")  # of a guard's name
+
 _KNOWN_SIZES = ".guards:convert_to_concrete_values"
 
 _manager_of = operator.attrgetter("guard_manager")
@@ -181,6 +183,28 @@ def _logging_once(loggers: Any, constant: Callable[[Any], Any]) -> Iterator[None
         loggers.call_method = usual
 
 
+@contextlib.contextmanager
+def _guarding_globals(builders: Any, same_object: Any) -> Iterator[None]:
+    """An object that is met as a global and through a local too gets a guard that it is both.
+
+    Dynamo reads it by the first of the two names, and would take any other object under the second.
+    """
+    usual = builders.make_dupe_guard
+
+    def make_dupe_guard(source: Any, other: Any) -> Any:
+        if (guard := usual(source, other)) or source is None or other is None:
+            return guard
+        roots = [_ROOT.search(_name_of(each)) for each in (source, other)]
+        is_mixed = {root and root[1] for root in roots} == {"L", "G"}
+        return functools.partial(same_object, source_b=other) if is_mixed else None
+
+    builders.make_dupe_guard = make_dupe_guard
+    try:
+        yield
+    finally:
+        builders.make_dupe_guard = usual
+
+
 class Dynamo:
     """Dynamo's frame evaluation. Raises LookupError where this PyTorch's is not as we need it.
 
@@ -204,6 +228,9 @@ class Dynamo:
         self._generator = need(".variables.misc:RandomVariable")
         self._loggers = need(".variables.misc:LoggingLoggerVariable")
         self._constant = need(".variables:ConstantVariable.create")
+        self._builders = need(".variables.builder")
+        self._same_object = need(".guards:GuardBuilder.DUPLICATE_INPUT")
+        need(".variables.builder:make_dupe_guard")
         need(_KNOWN_SIZES)
         self._made_code = find("torch._dynamo.convert_frame:output_codes.seen_ids")  # until a reset
         for name in ("graph_break", "config.skip_nnmodule_hook_guards"):
@@ -330,5 +357,6 @@ class Dynamo:
             self._config.patch(self._settings),
             public.patch(dynamic_sources=sources),
             _logging_once(self._loggers, self._constant),
+            _guarding_globals(self._builders, self._same_object),
         ):
             yield
