@@ -223,8 +223,9 @@ class Chain:
             key = (key, *map(allows_tf32, self._products))
         return self._ways.get(key) or self._find_way(values, key)
 
-    def run(self, *values: Any) -> Any:
-        run, entries, may_refuse, _ = self.way_for(values)
+    def run(self, *values: Any, way: _Way | None = None) -> Any:
+        """`way` is that for the values, if the caller has it."""
+        run, entries, may_refuse, _ = way or self.way_for(values)
         try:
             result = run(*values)
         except (InvalidArgumentError, UnsupportedError) as error:
@@ -253,11 +254,12 @@ class _Sharing:
 
     def run(self, *values: Any) -> Sequence[Any]:
         chain = self.chain
-        late = chain.way_for(values).late
+        late = (way := chain.way_for(values)).late
         if late is None or (self.may_be_kept and _late_backward.is_kept(values[self.slot])):
-            return values[self.slot], *chain.run(*values)
+            return values[self.slot], *chain.run(*values, way=way)
         detour = _late_backward.Detour(late.tape, values)
-        outputs = chain.run(*detour.values)
-        if late := chain.way_for(detour.values).late:  # a leaf has another plan
-            detour.connect(late, outputs)
+        way = chain.way_for(detour.values)  # a leaf has another plan
+        outputs = chain.run(*detour.values, way=way)
+        if way.late:
+            detour.connect(way.late, outputs)
         return detour.x, *outputs

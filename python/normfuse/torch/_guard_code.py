@@ -7,7 +7,7 @@ import enum
 import itertools
 from array import array
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 
 class Op(enum.IntEnum):
@@ -56,15 +56,16 @@ def _joined(
 
 def assemble(
     instructions: Mapping[Instruction, int],
-    module: int,
+    modules: Collection[int],
     tensors: Sequence[int],
     test_of: Callable[[Sequence[int]], int],
 ) -> bytes:
     """`instructions` has the variable that each load makes, and `test_of` gives a MATCH's operand.
 
-    All that concerns only the arguments comes first, since those commonly tell a forward's graphs
-    apart. Each half goes breadth first: an object is then on its way from memory while others are
-    looked at, and like instructions come together. Its tests still precede any reading.
+    What concerns neither a global nor one of the variables `modules` comes first, since arguments
+    commonly tell a forward's graphs apart. Each half goes breadth first: an object is then on its
+    way from memory while others are looked at, and like instructions come together. Its tests still
+    precede any reading.
     """
     joined = _joined(instructions, tensors)
     places = {0: (False, 0)}  # whether a variable is in the second half, and its depth
@@ -77,7 +78,7 @@ def assemble(
     for instruction, made in joined.items():
         if instruction[0] < Op.IS:
             is_late, depth, *_ = rank(instruction)
-            places[made] = is_late or made == module, depth + 1
+            places[made] = is_late or made in modules, depth + 1
 
     code, numbers = array("i"), {0: 0}
     for half in (False, True):

@@ -41,7 +41,6 @@ _OURS = re.compile(
 )
 _CELL = re.compile(r"(.*\.forward)(\.__func__)?\.__closure__\[\d+\]\.cell_contents(\[\d+\])?")
 
-_ROOT = "L['self']"
 _FRESH = "___as_tensor("  # a float that varies, as a new tensor
 _IMMUTABLE_TYPE = 1 << 8  # among a class's flags
 _READERS = {"list": list, "dict.keys": dict.keys}
@@ -290,8 +289,8 @@ class _Program:
             layouts = [self.tensors[id(self.value(x))][1] for x in tensors]
             return self.constant(self.for_tensors(list(map(self.value, tensors)), layouts))
 
-        module = self.variable(_ROOT)
-        code = assemble(self.instructions, module, [x for x, _ in self.tensors.values()], test_of)
+        modules = {x for x, value in enumerate(self.values) if isinstance(value, nn.Module)}
+        code = assemble(self.instructions, modules, [x for x, _ in self.tensors.values()], test_of)
         self.values.clear()
         return functools.partial(_native.check_guards, code, tuple(self.constants))
 
@@ -320,9 +319,6 @@ def lighten(guards: Guards) -> None:
         if _is_needless(guard, guards):
             guards.remove(guard)
     needed = guards.all()
-    anchor = next((g for g in needed if (g.name, g.kind) == (_ROOT, "TYPE_MATCH")), None)
-    if anchor is None:
-        return
     program = _Program(guards)
     # Where the order of keys counts, Dynamo's tree checks their number without a guard.
     ordered = [name for name in guards.ordered() if any(name in guard.name for guard in needed)]
@@ -335,4 +331,4 @@ def lighten(guards: Guards) -> None:
         taken -= {g for g in tensors if type(guards.evaluate(g.name)) is not nn.Parameter}
     for guard in taken:
         guards.remove(guard)
-    guards.add_first(anchor, functools.cache(program.finish))
+    guards.add_first(functools.cache(program.finish))

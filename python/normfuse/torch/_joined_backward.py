@@ -29,7 +29,7 @@ class Joined:
     def __init__(self, first: Recording, second: Recording) -> None:
         before, after = first.tape, second.tape
         self.first, self.second = first, second
-        self.shift = shift = 1 + max(*before.kept, before.outputs[-1].slot)
+        shift = 1 + max(*before.kept, before.outputs[-1].slot)
         moved = [with_arrays(s, lambda name, i, slot: (slot[0] + shift,)) for s in after.steps]
         self.tape = Tape(
             before.x,
@@ -38,6 +38,9 @@ class Joined:
             unread=(),
             addends=[slot + shift for slot in after.addends],
         )
+        slots = [*before.kept, *(slot + shift for slot in after.kept)]
+        self.places = {slot: place for place, slot in enumerate(slots)}  # among what the two keep
+        self.others = [slot + shift for slot in after.inputs[1:]]
         self.runs: dict[bytes, Callable[..., Gradients]] = {}
 
     @staticmethod
@@ -66,10 +69,8 @@ class Joined:
         kind, first, second, tape = kind_of(tuple(given)), self.first, self.second, self.tape
         if kind is None or _private.has_function_mode() or all(dy is None for dy in given[1:]):
             return None
-        slots = [*first.tape.kept, *(slot + self.shift for slot in second.tape.kept)]
         items = [*first.kept(node.saved_tensors), *second.kept(saved)]
-        kept = list(map(dict(zip(slots, items, strict=True)).__getitem__, tape.kept))
-        others = [slot + self.shift for slot in second.tape.inputs[1:]]
+        kept, others = [items[self.places[slot]] for slot in tape.kept], self.others
         if kind not in self.runs:
             flags = [*node.needs_input_grad[1:], *needed[1:]]
             wanted = dict(zip([*first.tape.inputs, *others], flags, strict=True))

@@ -114,15 +114,18 @@ class Guards:
 
         self._output.guards.add(beside.own.originating_source.make_guard(install))
 
-    def add_first(self, beside: Guard, make: Callable[[], Any]) -> None:
+    def add_first(self, make: Callable[[], Any]) -> None:
         """The same for a test of the frame's locals, which precedes all that look at one."""
+        nameless = next(
+            each.own.originating_source for each in self.all() if each.kind == "GRAD_MODE"
+        )
 
         def test_locals(builder: Any, guard: Any) -> None:
             _add_test(builder.guard_manager.root, make())
-            others = (each for each in self.all() if each.name and each.own is not guard)
+            others = (each for each in self.all() if each.name)
             self.can_expire = any(each.kind not in _WITHOUT_ADDRESS for each in others)
 
-        self._output.guards.add(beside.own.originating_source.make_guard(test_locals))
+        self._output.guards.add(nameless.make_guard(test_locals))
 
 
 def _add_test(manager: Any, test: Callable[[Any], bool]) -> None:
@@ -313,11 +316,10 @@ class Dynamo:
             code = code.replace(co_names=tuple(renamed))
         made, manager = result.guarded_code.code, result.guarded_code.guard_manager
         entries, ids = functools.partial(self._entries, frame.f_code), self._made_code
+        check = manager.root.check
         if can_expire or id(made) not in (ids or ()):
-            return Compiled(
-                code, manager.root.check, lambda: manager in map(_manager_of, entries())
-            )
-        return Compiled(code, manager.root.check, lambda: id(made) in ids)
+            return Compiled(code, check, lambda: manager in map(_manager_of, entries()))
+        return Compiled(code, check, lambda: id(made) in ids)
 
     def guards(self) -> Guards:
         return Guards(self._translator().output, self._tensor_guards)
