@@ -12,6 +12,11 @@ NF_FN float fast_reciprocal(float v)
     return 1.0f / v;
 }
 
+NF_FN float gradual_log2(float v)
+{
+    return log2(v);
+}
+
 NF_FN float gradual_exp2(float v)
 {
     return exp2(v);

@@ -354,12 +354,20 @@ NF_FN float back_pow(float g, float v, float a, float b)
     return g * (a * op_pow(v, a - 1.0f, -b));
 }
 
+/* log(v), where `excess` is v - 1. Near 1 the fast logarithm has too few bits of so small a result,
+ * which is then the series of 2 atanh(excess / (2 + excess)). */
+NF_FN float log_of(float v, float excess)
+{
+    const float t = excess * fast_reciprocal(fma(0.5f, excess, 1.0f)), q = t * t;
+    const float series =
+        t * fma(q, fma(q, fma(q, fma(q, 1.0f / 2304, 1.0f / 448), 1.0f / 80), 1.0f / 12), 1.0f);
+    const float far = NF_LN_2 * gradual_log2(v);
+    return fabs(excess) < 0.4f ? series : far;
+}
+
 NF_UNCOMMON float op_log(float v, float a, float b)
 {
-    float exponent;
-    const float rest = split_log(v, &exponent);
-    const float otherwise = v == 0.0f ? -INFINITY : v < 0.0f ? NAN : v;
-    return is_positive_and_finite(v) ? fma(exponent, NF_LN_2, rest) : otherwise;
+    return log_of(v, v - 1.0f);
 }
 
 NF_FN float back_log(float g, float v, float a, float b)
@@ -367,11 +375,9 @@ NF_FN float back_log(float g, float v, float a, float b)
     return gradual_divide(g, v);
 }
 
-/* What the sum loses in rounding comes back times the logarithm's slope. */
 NF_UNCOMMON float op_log1p(float v, float a, float b)
 {
-    const float sum = 1.0f + v, lost = (v - (sum - 1.0f)) * fast_reciprocal(sum);
-    return copysign(op_log(sum, a, b) + (is_positive_and_finite(sum) ? lost : 0.0f), v);
+    return log_of(1.0f + v, v);
 }
 
 NF_FN float back_log1p(float g, float v, float a, float b)

@@ -17,6 +17,13 @@ NF_FN float fast_reciprocal(float v)
     return v;
 }
 
+/* Within 2^-22 from 1/2 to 2, and elsewhere within that share of the result. */
+NF_FN float gradual_log2(float v)
+{
+    __asm__("lg2.approx.f32 %0, %0;" : "+f"(v));
+    return v;
+}
+
 NF_FN float gradual_exp2(float v)
 {
     __asm__("ex2.approx.f32 %0, %0;" : "+f"(v));
