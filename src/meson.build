@@ -11,6 +11,18 @@ subdir('gpu')
 subdir('backend_cuda')
 subdir('backend_opencl')
 
+# The core checks and plans. At -O3 it would be a third larger, and no faster.
+library_parts += static_library(
+  'core',
+  core_sources,
+  c_args: library_args,
+  dependencies: library_deps,
+  include_directories: private_include,
+  gnu_symbol_visibility: 'hidden',
+  override_options: get_option('optimization') == '3' ? ['optimization=2'] : [],
+  pic: true,
+)
+
 version_script = meson.current_source_dir() / 'normfuse.map'
 
 libnormfuse = both_libraries(

@@ -1,4 +1,4 @@
-library_sources += files(
+core_sources = files(
   'backward/check.c',
   'backward/emit.c',
   'backward/fused.c',
