@@ -38,6 +38,7 @@ suite = executable(
   'forward/records.c',
   'forward/special_generator.c',
   'forward/stacked.c',
+  'forward/odd_rows.c',
   'forward/transposed.c',
   'forward/unfolded.c',
   'api/selection.c',

@@ -82,7 +82,11 @@ NF_API nf_step nf_safe_softmax(nf_axes axes);
  * nf_save_stats also takes nf_softmax and nf_log_softmax. A record's `mean` is then the group's
  * largest value, and its `m2` the sum of exp(v - that). And it takes a max pooling, whose records
  * say where each window's maximum lies. They have the result's shape and any strides, and are f32,
- * or bf16 if a window has at most 256 values. */
+ * or bf16 if a window has at most 256 values.
+ *
+ * It takes any reduction but nf_sum and nf_mean too, whose records have the axes that are not
+ * reduced. They spare a GPU's nf_backward a read of x, and mean nothing outside the back end that
+ * ran the chain: the CPU leaves them as they are. */
 
 typedef struct nf_stats {
     float count;    /* values in the group; an empty group's record is all zero */

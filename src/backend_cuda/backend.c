@@ -171,6 +171,7 @@ const nf_backend_table nf_cuda_backend = {
     .run_pass = nf_gpu_run_pass,
     .describe_pass = nf_gpu_describe_pass,
     .unreducible = nf_gpu_unreducible,
+    .records_reductions = true,
     .measure_backward = nf_gpu_measure_backward,
     .load_backward = nf_gpu_load_backward,
     .run_backward = nf_gpu_run_backward,

@@ -51,15 +51,15 @@ NF_FN void send_record(nf_u32 to, nf_u32 part, nf_record record)
                  : "memory");
 }
 
-NF_FN void wait_for_records()
+NF_FN void wait_for_phase(nf_u32 barrier, nf_u32 parity)
 {
     nf_u32 arrived = 0;
     while (!arrived) {
         asm volatile("{ .reg .pred done;\n"
-                     "mbarrier.try_wait.parity.shared::cta.b64 done, [%1], 0;\n"
+                     "mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2;\n"
                      "selp.u32 %0, 1, 0, done; }"
                      : "=r"(arrived)
-                     : "r"(shared_address(&mailbox()->barrier))
+                     : "r"(barrier), "r"(parity)
                      : "memory");
     }
 }
@@ -77,7 +77,7 @@ NF_FN nf_record cluster_record(int family, nf_u32 part, nf_u32 parts, nf_record 
     __cluster_barrier_wait();
     if (threadIdx.x < parts)
         send_record(threadIdx.x, part, own);
-    wait_for_records();
+    wait_for_phase(shared_address(&mailbox()->barrier), 0);
 
     const nf_u32 lane = threadIdx.x % NF_WARP;
     nf_record record = empty_record(family);

@@ -142,8 +142,8 @@ struct grid : stage<4, NF_MODE_GIVEN, NF_STAT_MOMENTS, 1, NF_WITH(LOAD, VECTOR, 
             for (int j = 0; j < NF_VECTORS; j++)
                 v[j] = *in_ring(tile, j);
             nf_record record;
-            team_records(nullptr, 1, NF_STAT_MOMENTS, false, &v[0].x, valid, (float)(valid * 4),
-                         &record);
+            team_records(nullptr, 1, NF_STAT_MOMENTS, false, false, &v[0].x, valid,
+                         (float)(valid * 4), &record);
             if (valid > 0)
                 own = merge_moments(own, record);
         }

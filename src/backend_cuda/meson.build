@@ -95,7 +95,7 @@ nvcc_args += {'pipes': nvcc_common_args + '-gencode=arch=compute_@0@,code=sm_@0@
 # Each module's source, its flags, and the files that it includes.
 cuda_modules = {}
 forward_files = [gpu_kernel_files, 'cluster.cuh', 'forward.cuh']
-backward_files = [gpu_backward_files, 'backward.cuh']
+backward_files = [gpu_backward_files, 'cluster.cuh', 'cluster_sums.cuh', 'backward.cuh']
 foreach vector : ['8', '1', '4']
   kind = vector == '8' ? 'full' : 'lean'
   general = [nvcc_args[kind], '-DNF_VEC=' + vector]

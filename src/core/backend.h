@@ -121,6 +121,7 @@ typedef struct nf_backend_table {
      * broadcast gradients the back end can't sum within the pass; the core then asks for those at
      * full size and sums them itself. It is NULL where all can be summed. */
     nf_status (*unreducible)(nf_queue *queue, const nf_backward_pass *pass, unsigned *operands);
+    bool records_reductions; /* its passes write a reduction's records, for its backward to read */
     nf_status (*measure_backward)(nf_queue *queue, const nf_backward_pass *pass,
                                   size_t *scratch_bytes);
     nf_status (*load_backward)(nf_queue *queue, const nf_backward_pass *pass);

@@ -103,6 +103,7 @@ typedef struct nf_pass {
      * view points at `count`, its strides are in floats, and it may be aligned to only 4 bytes.
      * SOFTMAX and LOG_SOFTMAX have them too, with the maximum as `mean` and the sum of
      * exp(v - maximum), which is 0 if all are -inf, as `m2`.
+     * So has a reduction, in the back end's own form, where its table has `records_reductions`.
      * In MERGE, x is such a view too, with the parts along R0, and there are no steps and no y. */
     nf_view records;
     bool records_given;

@@ -27,8 +27,7 @@ extern const nf_kernel_info nf_kernels[NF_KERNEL_COUNT];
 enum {
     /* A block above this has a multiprocessor to itself, and memory idles while it computes. So a
      * cluster's blocks are no larger. */
-    NF_SHARING_THREADS = 512,
-    NF_PORTABLE_CLUSTER = 8 /* blocks; a whole GPU with clusters can run this many */
+    NF_SHARING_THREADS = 512
 };
 
 typedef struct nf_gpu_launch {

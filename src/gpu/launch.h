@@ -61,7 +61,7 @@ enum nf_access {
     NF_ACCESS_STRIDED,  /* any other tensor: value by value */
     NF_ACCESS_SLOT,     /* no tensor, but the slot that the code numbers */
     NF_ACCESS_PACKETS,  /* single values that are adjacent, in aligned pieces of 16 bytes */
-    /* Backward, as SCALAR, but a vector may run on into the next row and take its value too. */
+    /* As SCALAR, but a vector may run on into the next row and take its value too. */
     NF_ACCESS_STRADDLED = NF_ACCESS_PACKETS
 };
 
@@ -80,6 +80,9 @@ enum { NF_CODE_BITS = 13 };
 /* In a key (key.h) a code may have this bit too: its operand comes from memory and not from a
  * cache, so the kernel prefetches it. */
 enum { NF_CODE_STREAMS = 1 << NF_CODE_BITS };
+
+/* Or forward this one: all vectors of a strided or straddled tile are the same. */
+enum { NF_CODE_REPEATS = 2 * NF_CODE_STREAMS };
 
 /* In the type's place a step with a slot has the slot's index, and an inner statistic its kind. */
 #define NF_CODE_NUMBER(code) ((int)NF_CODE_TYPE(code))
@@ -141,7 +144,11 @@ enum {
     NF_FLAG_RUNS =
         1024, /* tiles are adjacent single values along R0; in rows the last has `full` */
     NF_FLAG_BRIEF = 2048, /* all blocks run at once, and the next launch may start beside them */
-    NF_FLAG_INTERLEAVED = 4096 /* its teams are (device/memory.h) */
+    NF_FLAG_INTERLEAVED = 4096, /* its teams are (device/memory.h) */
+    NF_FLAG_COUNTS_TIES = 8192, /* of an extreme, for its gradient */
+    /* R1 has rows of `row_length` values end to end. After each, a tensor jumps by its K0's stride.
+     */
+    NF_FLAG_JOINED = 16384
 };
 
 enum {
@@ -160,6 +167,8 @@ enum { NF_CHUNK_TILES = 256 }; /* where a group is measured in parts */
 
 /* The largest block of a pass with slots, whose threads need more registers. */
 enum { NF_THREADS_WITH_SLOTS = 512 };
+
+enum { NF_PORTABLE_CLUSTER = 8 }; /* blocks; a whole GPU with clusters can run this many */
 
 /* A sector is what a GPU's cache writes as one. Its values are counted in 16 bits. */
 enum { NF_SECTOR_BYTES = 32, NF_SECTOR_VALUES = NF_SECTOR_BYTES / 2 };
@@ -255,6 +264,7 @@ typedef struct nf_launch {
     union {
         nf_group_tensors groups;
         nf_windows windows[NF_POOLED_AXES];
+        nf_divisor row_length;
     } of;
     nf_launch_tensor tensors[NF_LAUNCH_TENSORS];
     nf_launch_step steps[NF_LAUNCH_STEPS];

@@ -33,7 +33,15 @@ static bool is_worth_moving(const nf_relayout *r, const nf_view *view, bool is_w
     const bool in_columns = pass->geometry == NF_GEOMETRY_COLUMNS;
     const int inner = in_columns && size[NF_R1] == 1 ? NF_K2 : NF_R1;
     const int64_t run = size[NF_R1] * (in_columns ? size[NF_K2] : 1);
-    if (!view->data || !nf_is_scattered(view, inner, run))
+    if (!view->data)
+        return false;
+    int64_t uses = 1;
+    for (int axis = 0; axis < NF_PASS_AXES; axis++)
+        uses *= view->stride[axis] == 0 ? size[axis] : 1;
+    /* A vector of values that lie closer still takes a load for each. */
+    const bool is_gathered_often = uses >= FEWEST_USES && view->stride[inner] > 1 &&
+                                   nf_is_floating(view->dtype) && nf_vector_length(pass, run) > 1;
+    if (!nf_is_scattered(view, inner, run) && !is_gathered_often)
         return false;
     /* Another kernel would take the pass if this were mended, and sum in another order. */
     if (in_columns && !nf_is_one_run(pass, view))
@@ -46,9 +54,6 @@ static bool is_worth_moving(const nf_relayout *r, const nf_view *view, bool is_w
     if (!in_columns && !is_written && has_odd_runs &&
         run <= (r->is_forward ? LONGEST_GATHERED_ROW : LONGEST_GATHERED_BACKWARD_ROW))
         return false;
-    int64_t uses = 1;
-    for (int axis = 0; axis < NF_PASS_AXES; axis++)
-        uses *= view->stride[axis] == 0 ? size[axis] : 1;
     if (uses > 1 && is_written)
         return false;
     return uses >= FEWEST_USES || nf_axis_of_runs(pass, view) != NF_PASS_AXES;

@@ -45,4 +45,10 @@
 #define NF_WINDOW_STRIDE(traits) (((traits) >> 22 & 7) + 1)
 #define NF_WINDOW_PADDING(traits) ((traits) >> 25 & 3)
 
+/* A pooling's gradient: each window has two positions along W, which are one aligned piece of y. */
+#define NF_TRAIT_PAIRS (1 << 27)
+
+/* Backward: each team is a cluster of blocks. */
+#define NF_TRAIT_CLUSTERED (1 << 28)
+
 #endif

@@ -106,6 +106,51 @@ static void backward_reads_the_records_that_forward_saves(void)
     trial_close(t);
 }
 
+static void check_reduction(const test_case *geometry, int64_t length, nf_dtype dtype,
+                            const case_step *reduction)
+{
+    draft d;
+    draft_geometry(&d, geometry, length, dtype);
+    draft_statistic(&d, reduction->step.op);
+    d.steps[0].step.a = reduction->step.a;
+    draft_prepend(&d, (case_step)OP(CLAMP, .step.a = -1, .step.b = 1)); /* for ties */
+    draft_prepend(&d, (case_step)WITH(MUL, ALONG(LAST)));
+    trial *t = trial_open(&d.c);
+
+    ref_step dropping = d.steps[2].step;
+    dropping.keep_axes = false;
+    ref_shape groups = ref_result_shape(&dropping, &d.c.x.shape);
+    groups.size[groups.rank++] = 4;
+    nf_tensor records = make_unset(t, groups), y = make_unset(t, t->y->spec.shape);
+    t->steps[2] = nf_save_stats(t->steps[2], &records);
+    assert_ok(nf_run(t->stream, &t->x->view, t->steps, t->count, &y));
+    trial_run(t);
+
+    char text[EXPLAIN_TEXT];
+    assert_ok(trial_explain(t, text, sizeof text));
+    require(!strstr(text, "the statistic again"));
+    assert_ok(nf_tensor_free(t->context, &records));
+    assert_ok(nf_tensor_free(t->context, &y));
+    trial_close(t);
+}
+
+static void a_reduction_saves_records_that_backward_reads(const void *geometry)
+{
+    static const case_step reductions[] = {OP(AMAX),       OP(AMIN),       OP(LOGSUMEXP),
+                                           SCALAR(STD, 1), SCALAR(VAR, 0), SCALAR(VECTOR_NORM, 2)};
+    const lengths each = short_and_long(geometry, NF_F32);
+    for (size_t i = 0; i < COUNT(reductions); i++)
+        for (int j = 0; j < each.count; j++)
+            check_reduction(geometry, each.at[j], all_dtypes[(i + (size_t)j) % 3], &reductions[i]);
+}
+
+static void every_kernel_counts_the_ties_of_an_extreme(const void *geometry)
+{
+    const lengths each = kernel_lengths(geometry, NF_BF16);
+    for (int i = 0; i < each.count; i++)
+        check_reduction(geometry, each.at[i] + i % 2, NF_BF16, &(case_step)OP(AMIN));
+}
+
 /* Parts ---------------------------------------------------------------------------------------- */
 
 static const int64_t edges[] = {0, 1, 12, 12, 31};
@@ -205,6 +250,8 @@ void add_backward_records_tests(void)
     ADD_BACKWARD_TEST(long_groups_take_records_and_sums, NULL, FULL_RUN);
     ADD_BACKWARD_TEST(layers_read_saved_records, is_layer_with_records, QUICK);
     ADD_BACKWARD_TEST(a_softmax_saves_records_that_backward_reads, takes_any_statistic, QUICK);
+    ADD_BACKWARD_TEST(a_reduction_saves_records_that_backward_reads, takes_any_statistic, QUICK);
+    ADD_BACKWARD_TEST(every_kernel_counts_the_ties_of_an_extreme, takes_any_statistic, FULL_RUN);
     ADD_TEST(backward_reads_the_records_that_forward_saves, QUICK);
     ADD_TEST(unequal_parts_match_the_whole, QUICK);
 }

@@ -51,6 +51,7 @@ void add_row_test(const char *name, const char *row_name, void (*run)(const void
     X(stacked)                                                                                     \
     X(unfolded)                                                                                    \
     X(transposed)                                                                                  \
+    X(odd_rows)                                                                                    \
     X(random)                                                                                      \
     X(compiled)                                                                                    \
     X(promises)                                                                                    \

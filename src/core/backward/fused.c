@@ -83,11 +83,31 @@ static nf_status append_step(nf_backward_call *call, const nf_passage *passage, 
     return NF_OK;
 }
 
+/* An extreme's gradient goes to the values that equal it, so they must come out with the bits that
+ * they had forward. Sums do not, since backward adds in another order. */
+static bool can_read_records(const nf_backward_call *call, int index)
+{
+    const nf_chain *chain = &call->chain;
+    const enum nf_statistic statistic = nf_recipe_of(&chain->steps[index]).statistic;
+    bool can = nf_fills_records(&call->plan, chain, index);
+    for (int i = 0; (statistic == NF_STAT_MAX || statistic == NF_STAT_MIN) && i < index; i++) {
+        const nf_category category = nf_kind_of(&chain->steps[i])->category;
+        can = can && !nf_has_statistic(&chain->steps[i]) && category != NF_CATEGORY_PRODUCT &&
+              category != NF_CATEGORY_POOL;
+    }
+    return can;
+}
+
 /* Every value that a last sum takes in gets the sum's gradient. Any other reduction spreads, and
  * each value has an equal share of the result's gradient. */
-static void append_last_reduction(const nf_chain *chain, int index, nf_retrace *retrace)
+static void append_last_reduction(const nf_backward_call *call, int index, nf_retrace *retrace)
 {
-    nf_step step = chain->steps[index];
+    const nf_chain *chain = &call->chain;
+    nf_step step = nf_without_effects(chain->steps[index]);
+    if (can_read_records(call, index)) {
+        step.flags |= NF_USE_STATS;
+        step.tensors[NF_RECORDS] = chain->steps[index].tensors[NF_RECORDS];
+    }
     step.flags |= NF_KEEP_AXES;
     if (step.kind == NF_STEP_SUM)
         return;
@@ -158,7 +178,7 @@ nf_status nf_emit_fused(nf_backward_call *call, const nf_passage *passage)
         rest &= rest - 1;
         if (!rest && nf_kind_of(&chain->steps[i])->category == NF_CATEGORY_REDUCTION) {
             dy = nf_with_kept_axes(chain, i, passage->dy);
-            append_last_reduction(chain, i, retrace);
+            append_last_reduction(call, i, retrace);
         } else {
             NF_TRY(append_step(call, passage, i, retrace));
         }

@@ -159,7 +159,8 @@ static nf_status mark_extremes(nf_backward_call *call, const nf_passage *passage
     NF_TRY(nf_scratch_tensor(&call->plan, &call->temporary, NF_F32, &groups, x, &ones));
     NF_TRY(nf_scratch_tensor(&call->plan, &call->temporary, NF_F32, &values, x, marks));
 
-    nf_step steps[] = {call->chain.steps[passage->start], nf_store(&extremes), nf_clamp(1, 1)};
+    nf_step steps[] = {nf_without_effects(call->chain.steps[passage->start]), nf_store(&extremes),
+                       nf_clamp(1, 1)};
     steps[0].flags |= NF_KEEP_AXES;
     NF_TRY(nf_emit_chain(call, x, steps, 3, &ones));
     const nf_step tie =

@@ -25,8 +25,8 @@ static nf_status check_struct(const nf_step *step, bool is_own)
     if (step->flags & NF_STATS_FLAGS && !kind->roles[NF_RECORDS].name)
         return nf_fail(NF_ERROR_INVALID,
                        "it has no statistics records; only layer_norm, rms_norm, group_norm, "
-                       "instance_norm, batch_norm_training, softmax, log_softmax, cross_entropy "
-                       "and max poolings do");
+                       "instance_norm, batch_norm_training, softmax, log_softmax, cross_entropy, "
+                       "max poolings and reductions other than sum and mean do");
     if (step->flags & (NF_USE_STATS | NF_ONLY_STATS) && !is_own && !has_moments(kind))
         return nf_fail(NF_ERROR_INVALID,
                        "it takes nf_save_stats, but not nf_use_stats or nf_compute_stats");

@@ -119,6 +119,8 @@ nf_status nf_check_reduction(nf_step_check *check)
         return nf_fail(NF_ERROR_INVALID, "order is %g; it must be a number other than 0", a);
 
     NF_TRY(nf_resolve_step_axes(check));
+    if (check->step->flags & NF_STATS_FLAGS)
+        NF_TRY(nf_check_records(check));
     reduce_shape(check);
     return NF_OK;
 }

@@ -68,9 +68,9 @@ typedef enum nf_category {
     X(MERGE_STATS, merge_stats, NOTHING, MERGE, none, NF_STAT_MERGE)                               \
     X(SUM, sum, AXES_KEEP, REDUCTION, none, NF_STAT_SUM)                                           \
     X(MEAN, mean, AXES_KEEP, REDUCTION, none, NF_STAT_MEAN)                                        \
-    X(AMAX, amax, AXES_KEEP, REDUCTION, none, NF_STAT_MAX)                                         \
-    X(AMIN, amin, AXES_KEEP, REDUCTION, none, NF_STAT_MIN)                                         \
-    X(LOGSUMEXP, logsumexp, AXES_KEEP, REDUCTION, none, NF_STAT_LOGSUMEXP)                         \
+    X(AMAX, amax, AXES_KEEP, REDUCTION, recorded, NF_STAT_MAX)                                     \
+    X(AMIN, amin, AXES_KEEP, REDUCTION, recorded, NF_STAT_MIN)                                     \
+    X(LOGSUMEXP, logsumexp, AXES_KEEP, REDUCTION, recorded, NF_STAT_LOGSUMEXP)                     \
     X(ADD, add, TENSOR, OPERAND, operand, NF_OP_ADD)                                               \
     X(SUB, sub, TENSOR, OPERAND, operand, NF_OP_SUB)                                               \
     X(MUL, mul, TENSOR, OPERAND, operand, NF_OP_MUL)                                               \
@@ -122,9 +122,9 @@ typedef enum nf_category {
     X(LOG1P, log1p, NOTHING, SCALAR, none, NF_OP_LOG1P)                                            \
     X(ERF, erf, NOTHING, SCALAR, none, NF_OP_ERF)                                                  \
     X(POW, pow, A, SCALAR, none, NF_OP_POW)                                                        \
-    X(VAR, var, AXES_A_KEEP, REDUCTION, none, NF_STAT_VARIANCE)                                    \
-    X(STD, std, AXES_A_KEEP, REDUCTION, none, NF_STAT_VARIANCE)                                    \
-    X(VECTOR_NORM, vector_norm, AXES_A_KEEP, REDUCTION, none, NF_STAT_SUM)                         \
+    X(VAR, var, AXES_A_KEEP, REDUCTION, recorded, NF_STAT_VARIANCE)                                \
+    X(STD, std, AXES_A_KEEP, REDUCTION, recorded, NF_STAT_VARIANCE)                                \
+    X(VECTOR_NORM, vector_norm, AXES_A_KEEP, REDUCTION, recorded, NF_STAT_SUM)                     \
     X(KEEP, keep, CUSTOM, KEEP, none, NF_OP_KEEP)                                                  \
     X(LOAD, load, TENSOR, LOAD, source, NF_OP_LOAD)                                                \
     X(SAFE_SOFTMAX, safe_softmax, CUSTOM, AXIS_NORM, none, NF_STAT_SOFTMAX)                        \

@@ -77,6 +77,14 @@ static bool is_last_statistic(const nf_chain *chain, int index)
     return true;
 }
 
+bool nf_fills_records(const nf_plan *plan, const nf_chain *chain, int index)
+{
+    const nf_shape *shape = &chain->shapes[index];
+    return chain->steps[index].tensors[NF_RECORDS] &&
+           plan->stream->context->table->records_reductions && !nf_is_empty(shape) &&
+           nf_count_along(shape, chain->axes[index]) > 1;
+}
+
 nf_status nf_lower_reduction(nf_lowering *state, int index)
 {
     const nf_chain *chain = &state->plan->chain;
@@ -97,6 +105,10 @@ nf_status nf_lower_reduction(nf_lowering *state, int index)
         nf_count_along(state->shape, chain->axes[index]) > 1)
         NF_TRY(nf_add_statistic(state, recipe.statistic,
                                 is_variance ? step->scalars[NF_SCALAR_A] : 0, chain->axes[index]));
+    if (nf_fills_records(state->plan, chain, index)) {
+        nf_attach(state, NF_VIEW_RECORDS, step->tensors[NF_RECORDS], ~chain->axes[index]);
+        state->draft.records_given = step->flags & NF_USE_STATS;
+    }
     for (int axis = 0, kept = 0; axis < state->shape->rank; axis++) {
         if (step->flags & NF_KEEP_AXES || !nf_has_axis(chain->axes[index], axis))
             state->place[kept++] = state->place[axis];

@@ -88,6 +88,10 @@ typedef struct nf_recipe {
 } nf_recipe;
 
 nf_recipe nf_recipe_of(const nf_step *reduction);
+
+/* Whether the records that a reduction has are written. */
+bool nf_fills_records(const nf_plan *plan, const nf_chain *chain, int index);
+
 nf_status nf_lower_reduction(nf_lowering *state, int index);
 
 /* lower.c: the operation that raises the value to a finite power. */

@@ -17,6 +17,10 @@ nf_step nf_without_effects(nf_step step)
     }
     if (step.kind == NF_STEP_BATCH_NORM_TRAINING)
         step.tensors[NF_RUNNING_MEAN] = step.tensors[NF_RUNNING_VAR] = NULL;
+    if (nf_kind_of(&step)->category == NF_CATEGORY_REDUCTION) {
+        step.flags &= ~(uint32_t)NF_SAVE_STATS;
+        step.tensors[NF_RECORDS] = NULL;
+    }
     if (step.flags & NF_SAVE_STATS)
         step.flags ^= NF_SAVE_STATS | NF_USE_STATS;
     return step;

@@ -67,7 +67,8 @@ typedef struct nf_excerpt {
  * `first` on, or a kept value of that section. */
 const nf_tensor *nf_tensor_in(const nf_cutter *cutter, int first, int index, int role);
 
-/* The step as backward computes it again: it writes nothing, and uses the records that it saved. */
+/* The step as backward computes it again: it writes nothing, and uses the records that it saved,
+ * unless it is a reduction. */
 nf_step nf_without_effects(nf_step step);
 
 /* The narrowest floating dtype that holds a chain's result exactly. */

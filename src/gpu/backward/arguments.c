@@ -93,11 +93,18 @@ static bool needs_input(enum nf_op op)
 
 int nf_live_tiles(const nf_pass *pass)
 {
+    /* An operand with one value for each vector of a row takes far less than a tile. */
+    const bool has_vectors = pass->geometry == NF_GEOMETRY_ROWS &&
+                             pass->statistic != NF_STAT_NONE &&
+                             nf_vector_length(pass, pass->size[NF_R1]) > 1;
     int tiles = (pass->statistic != NF_STAT_NONE) + pass->inner_count;
     for (const nf_pass_step *step = pass->steps; step < pass->steps + pass->step_count; step++) {
         const bool has_tensor = step->operand != NF_NO_OPERAND && step->op != NF_OP_ARGUMENT;
         const bool scales = step->op == NF_OP_MUL || step->op == NF_OP_DIV;
-        tiles += has_tensor + (needs_input(step->op) && (has_tensor || step->slot || !scales));
+        const bool is_narrow =
+            has_tensor && has_vectors && pass->operands[step->operand].stride[NF_R1] == 0;
+        tiles += (has_tensor && !is_narrow) +
+                 (needs_input(step->op) && (has_tensor || step->slot || !scales));
         /* Random bits take as many registers to make as to hold. */
         tiles += has_tensor && pass->operands[step->operand].dtype == NF_RANDOM;
     }
@@ -166,6 +173,7 @@ static void bind_shape(const nf_back_pass *back, const nf_walk *walk, nf_gpu_lau
     launch->kernel = walk->kernel;
     launch->blocks = (nf_u32)(strips * walk->parts);
     launch->threads = (nf_u32)walk->threads;
+    launch->cluster = (nf_u32)walk->cluster;
     launch->shared_bytes = (nf_u32)(walk->threads * kept * (int64_t)sizeof(float));
 
     argument->walk_axis = (unsigned char)walk->axis;
@@ -182,7 +190,7 @@ static void bind_shape(const nf_back_pass *back, const nf_walk *walk, nf_gpu_lau
     argument->team = nf_divisor_of(walk->team);
     argument->inner = nf_divisor_of(walk->positions[NF_R1]);
     argument->items = (nf_u32)nf_walk_items(walk);
-    argument->reducers = walk->resident ? (nf_u32)walk->team : 1;
+    argument->reducers = walk->resident ? (nf_u32)(walk->team / nf_larger(walk->cluster, 1)) : 1;
     argument->width = nf_divisor_of(nf_larger(back->width, 1));
     argument->seats = (nf_u32)seats;
     argument->full = (nf_u32)(walk->length / seats);
@@ -193,7 +201,8 @@ static void bind_shape(const nf_back_pass *back, const nf_walk *walk, nf_gpu_lau
 
     launch->traits = nf_unit_traits(walk->positions, NF_R1) |
                      (2 * walk->depth <= NF_BACK_VECTORS(back->vector) ? NF_TRAIT_HALF_TILES : 0) |
-                     (walk->spacing ? NF_TRAIT_INTERLEAVED : 0);
+                     (walk->spacing ? NF_TRAIT_INTERLEAVED : 0) |
+                     (walk->cluster ? NF_TRAIT_CLUSTERED : 0);
     if (walk->across && walk->team == nf_walk_items(walk))
         launch->traits |= nf_depth_trait(back->vector, (nf_u32)walk->depth, argument->tile_full,
                                          argument->tile_full + (argument->tile_rest > 0));

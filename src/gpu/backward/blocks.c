@@ -86,9 +86,14 @@ static int64_t fewest_values(const nf_back_pass *back, bool streams)
     return pass->statistic == NF_STAT_NONE || needs_threads ? WALK_VALUES : NF_GROUP_WALK_VALUES;
 }
 
+/* A cluster's blocks must lie in one part of the chip, and so leave multiprocessors unused: up to
+ * an eighth of them, or for an awkward number of blocks a quarter. */
 static int64_t blocks_in_round(const nf_back_pass *back, const nf_walk *walk)
 {
-    return back->device->base.info.compute_units * (NF_BACK_OCCUPANCY / walk->threads);
+    const int64_t units = back->device->base.info.compute_units, blocks = walk->cluster;
+    const int64_t unused =
+        blocks == 0 ? 0 : units / (blocks <= 4 || blocks == NF_PORTABLE_CLUSTER ? 8 : 4);
+    return (units - unused) * (NF_BACK_OCCUPANCY / walk->threads);
 }
 
 /* The positions along the axis on which adjacent threads lie, where the walk goes down rows. */
@@ -166,13 +171,26 @@ static void lay_out_along(const nf_back_pass *back, unsigned operands, bool is_a
     (is_any_order ? fill_device : fill_rounds)(back, stops, walk);
 }
 
+/* Teams of whole warps wait for each other at barriers. That pays only where they fold sums for
+ * each position of a row together. */
+static bool is_better_alone(const nf_back_pass *back, const nf_walk *walk)
+{
+    const nf_pass *pass = &back->pass.forward;
+    const int64_t warp = back->device->warp;
+    bool is_better = warp && walk->team > warp && walk->team % warp == 0;
+    for (const nf_view *view = pass->operands; view < pass->operands + pass->operand_count; view++)
+        is_better = is_better && (view->stride[NF_R1] == 0 || view->stride[walk->axis] != 0);
+    return is_better;
+}
+
 /* Teams stand side by side until they fill a strip, if the walk passes over an inner kept axis. So
  * many stand above each other as leave each several trips. */
 static void stack_teams(const nf_back_pass *back, int64_t max_threads, nf_walk *walk)
 {
     const nf_pass *pass = &back->pass.forward;
     const int64_t packed = nf_smaller(PACKED_THREADS, max_threads);
-    const int64_t teams = nf_floor_power_of_two(packed / walk->team);
+    const int64_t teams =
+        is_better_alone(back, walk) ? 1 : nf_floor_power_of_two(packed / walk->team);
     int64_t inner = 1;
     for (int axis = walk->axis + 1; axis <= NF_K2; axis++)
         inner *= pass->size[axis];
@@ -217,6 +235,9 @@ static void lay_out_across(const nf_back_pass *back, unsigned operands, bool is_
 {
     if (back->interleaves) {
         interleave_teams(max_threads, walk);
+    } else if (walk->cluster) {
+        walk->lanes = walk->threads = walk->team / walk->cluster;
+        walk->height = 1;
     } else if (walk->resident) {
         stack_teams(back, max_threads, walk);
     } else {

@@ -156,7 +156,7 @@ typedef struct nf_back_launch {
     /* Positions run over [K0][K1][K2][team]. The first `items` of a team lie at [R0][inner]. */
     nf_divisor k1, k2, team, inner;
     nf_u32 items;
-    nf_u32 reducers;  /* the team, if it holds a whole group, and else 1 */
+    nf_u32 reducers;  /* a block's share of a team that holds a whole group; else 1 */
     nf_divisor width; /* of the rows or groups that lie end to end along R1, if any do */
 
     /* A thread starts at its seat on the walk's axis, and stops at every `seats`-th place from

@@ -19,7 +19,7 @@ static int64_t extent_along(const nf_back_pass *back, const nf_walk *walk, unsig
 {
     if (is_summed_by_squads(walk, format, axis)) {
         const int64_t squad = nf_smaller(walk->team & -walk->team, back->device->warp);
-        return axis == NF_R1 ? walk->team / squad : 1;
+        return axis == NF_R1 ? nf_ceil_div(nf_walk_items(walk), squad) : 1;
     }
     if ((format & NF_FORMAT_KEPT) && axis == walk->axis && walk->length > 1)
         return walk->parts * (format & NF_FORMAT_ALONG_RUN ? walk->height : 1);
@@ -38,7 +38,8 @@ nf_partials nf_place_partials(const nf_back_pass *back, const nf_walk *walk, uns
     if (nf_teams_sum(walk, summed))
         partials.format |= NF_FORMAT_ALONG_RUN;
     else if (nf_walk_keeps(walk, summed))
-        partials.format |= NF_FORMAT_KEPT | (collapses && walk->resident ? NF_FORMAT_ALONG_RUN : 0);
+        partials.format |=
+            NF_FORMAT_KEPT | (collapses && nf_folds_rows(walk) ? NF_FORMAT_ALONG_RUN : 0);
 
     int64_t bytes = sizeof(float), *stride = partials.tensor.stride;
     for (unsigned outer = 0; outer <= 1; outer++) {

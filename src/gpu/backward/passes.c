@@ -73,18 +73,16 @@ static bool needs_records(const nf_backward_pass *pass)
     return needs;
 }
 
-/* An extreme's S1 is the count of its ties, which only the columns kernel leaves in its records. */
-static nf_status can_skip_sums(nf_gpu_device *device, const nf_pass *pass, bool *can)
+/* Lets a cluster hold each group that is one row of vectors. Its blocks could not fold the sums of
+ * several rows, such as those of a GroupNorm's channels, which would cost most of the gain. */
+static nf_status allow_clusters(nf_queue *queue, nf_back_pass *back)
 {
-    *can = has_even_gradient(pass);
-    if (!*can || (pass->statistic != NF_STAT_MAX && pass->statistic != NF_STAT_MIN))
+    const nf_pass *pass = &back->pass.forward;
+    if (!back->device->has_clusters || back->vector == 1 || back->width || pass->size[NF_R0] > 1 ||
+        back->pass.sums_source != NF_SUMS_OWN)
         return NF_OK;
-    nf_pass measuring = *pass;
-    nf_gpu_launch launch = {0};
-    measuring.y = (nf_view){0};
-    if (pass->geometry == NF_GEOMETRY_COLUMNS)
-        NF_TRY(nf_shape_columns(device, &measuring, false, &launch));
-    *can = launch.blocks > 0;
+    NF_TRY(back->device->driver->cluster_limit(queue, &back->max_cluster));
+    back->max_cluster = (nf_u32)nf_smaller(back->max_cluster, NF_PORTABLE_CLUSTER);
     return NF_OK;
 }
 
@@ -96,9 +94,15 @@ static nf_status choose_walks(nf_queue *queue, const nf_backward_pass *pass, pla
     for (int i = 0; i < pass->forward.operand_count; i++)
         p->late |= (unsigned)(pass->gradients[i].view.data != NULL) << i;
 
-    NF_TRY(can_skip_sums(p->back.device, &pass->forward, &p->is_even));
+    p->is_even = has_even_gradient(&pass->forward);
     p->splits = needs_sums(pass) && !p->is_even;
     if (p->splits) {
+        NF_TRY(nf_choose_walk(&p->back, NF_GROUP_SUMS, &p->first));
+        p->splits = !p->first.resident;
+    }
+    if (p->splits)
+        NF_TRY(allow_clusters(queue, &p->back));
+    if (p->back.max_cluster > 1) {
         NF_TRY(nf_choose_walk(&p->back, NF_GROUP_SUMS, &p->first));
         p->splits = !p->first.resident;
     }
@@ -246,7 +250,7 @@ static unsigned work_of_last_walk(const nf_backward_pass *pass, const plan *p)
         return work | NF_WORK_CONSTANT | NF_WORK_REVERSE;
     if (!p->last.resident)
         return work | (p->splits ? NF_WORK_REVERSE : 0);
-    if (!pass->forward.records.data)
+    if (!pass->forward.records.data && !p->last.cluster)
         return work | NF_WORK_MEASURES | NF_WORK_SUMS;
     return work | (needs_sums(pass) ? NF_WORK_SUMS : 0);
 }
@@ -261,7 +265,8 @@ static nf_status plan_pass(nf_queue *queue, const nf_backward_pass *pass, nf_add
     p->scratch_bytes = p->relayout.bytes;
     p->count = 0;
     NF_TRY(choose_walks(queue, pass, p));
-    p->measures = forward->statistic != NF_STAT_NONE && !forward->records.data && !p->last.resident;
+    p->measures = forward->statistic != NF_STAT_NONE && !forward->records.data &&
+                  (!p->last.resident || p->last.cluster);
     if (p->measures)
         plan_statistic(forward, p);
     p->measures = p->measures && needs_records(pass);
@@ -356,6 +361,7 @@ void nf_gpu_describe_backward(nf_queue *queue, const nf_backward_pass *pass, nf_
     }
     const bool holds_groups = p.last.resident && pass->forward.statistic != NF_STAT_NONE;
     nf_text_append(text, "%s", p.splits ? "split" : holds_groups ? "resident" : "streamed");
+    nf_text_append(text, "%s", p.last.cluster ? " in a cluster" : "");
     if (p.measures) {
         nf_text_append(text, ", the statistic again (");
         nf_gpu_describe_pass(queue, &p.statistic, text);

@@ -28,6 +28,7 @@ typedef struct nf_back_pass {
     nf_gpu_device *device;
     int64_t width; /* in columns, the R1 that the pass had; else 0 */
     int vector;
+    nf_u32 max_cluster; /* the blocks that a team may have, if more than one */
     bool interleaves; /* its groups are columns of single values, and adjacent threads lie along K2
                        */
     /* In columns a tensor that is read need not be one run, if it is broadcast along K2 or R1. Its
@@ -46,6 +47,7 @@ typedef struct nf_walk {
     int tile_axis;
     int depth;          /* the most vectors in a tile */
     int64_t team;       /* threads for each group, idle ones included */
+    int64_t cluster;    /* the blocks of a team that has several; else 0 */
     unsigned team_axes; /* those of a team whose squads can sum along them; else 0 */
     int64_t threads, lanes, height, span, parts;
     int64_t spacing; /* of interleaved teams; else 0 */
@@ -71,6 +73,12 @@ static inline int64_t nf_walk_positions(const nf_walk *walk)
 static inline bool nf_walk_keeps(const nf_walk *walk, unsigned summed)
 {
     return walk->length == 1 || (summed >> walk->axis & 1);
+}
+
+/* Whether a block can fold a kept sum along R1, having all of a row. */
+static inline bool nf_folds_rows(const nf_walk *walk)
+{
+    return walk->resident && !walk->cluster;
 }
 
 /* Whether each squad (device/ptx.h) sums such a gradient at once. A group's own it always does, so
@@ -152,7 +160,7 @@ nf_status nf_add_merge_job(nf_gpu_device *device, const nf_partials *partials, i
 
 /* arguments.c ---------------------------------------------------------------------------------- */
 
-/* About how many tiles a thread holds for the way back, going by the steps alone. */
+/* About how many tiles a thread holds for the way back, whichever gradients are wanted. */
 int nf_live_tiles(const nf_pass *pass);
 
 /* Whether the pass needs an interpreter with NF_MODE_LONG. */

@@ -10,6 +10,9 @@ enum {
     NARROWEST_TEAM = 4,
     /* Interleaved teams in a block, for long groups: enough for a sector. */
     LEAST_SPACING = 16,
+    /* The most in each block of a cluster. Two such share a multiprocessor, as the blocks do that
+     * its limit is found for, and one works while the other waits for its sums. */
+    CLUSTER_THREADS = 256,
     /* An axis of this many vectors is as good to walk along as any longer one. */
     LONG_AXIS = 64
 };
@@ -66,10 +69,13 @@ static nf_walk tile_groups(const nf_back_pass *back, nf_walk walk, int depth, in
 
     /* See nf_team for the widths that can reduce. */
     const int64_t items = nf_walk_items(&walk), warp = back->device->warp;
-    const int64_t team = !warp || items <= warp
-                             ? nf_ceil_power_of_two(items)
-                             : nf_round_up(items, items <= 4 * warp ? SQUAD : warp);
-    walk.resident = team <= max_team;
+    int64_t team = !warp || items <= warp ? nf_ceil_power_of_two(items)
+                                          : nf_round_up(items, items <= 4 * warp ? SQUAD : warp);
+    if (team > max_team && items <= (int64_t)back->max_cluster * CLUSTER_THREADS) {
+        walk.cluster = nf_ceil_div(items, CLUSTER_THREADS);
+        team = nf_round_up(items, walk.cluster * warp);
+    }
+    walk.resident = team <= max_team || walk.cluster;
     walk.team = walk.resident ? team : items;
     const int64_t *size = back->pass.forward.size;
     const unsigned along_r0 = size[NF_R0] > 1 && walk.axis != NF_R0, along_r1 = size[NF_R1] > 1;
@@ -112,7 +118,7 @@ int64_t nf_values_in_partial(const nf_back_pass *back, const nf_walk *walk, unsi
         return summed == walk->team_axes ? NF_PLENTY : nf_larger(vector, 2);
     if (!nf_walk_keeps(walk, summed))
         return vector;
-    const bool along_run = walk->resident && (summed >> NF_R1 & 1);
+    const bool along_run = nf_folds_rows(walk) && (summed >> NF_R1 & 1);
     return nf_smaller(along_run ? back->pass.forward.size[NF_R1] : walk->length * vector,
                       NF_PLENTY);
 }

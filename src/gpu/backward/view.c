@@ -225,6 +225,7 @@ void nf_view_backward(nf_gpu_device *device, const nf_backward_pass *pass, nf_ba
     back->device = device;
     back->width = back->by_row = back->by_position = 0;
     back->interleaves = false;
+    back->max_cluster = 0;
     if (forward->geometry == NF_GEOMETRY_COLUMNS && forward->statistic != NF_STAT_NONE)
         view_columns(back);
     if (back->width == 0)

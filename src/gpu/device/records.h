@@ -2,8 +2,8 @@
 
 /* For moments this is the public nf_stats. Sums use `sum`, maxima `center` (a minimum is the
  * maximum of the negated values), and softmax both: its sum is that of exp(v - center). A mean has
- * its sum again in `low`, times NF_SHRINK, for when `sum` overflows. Where the columns kernel only
- * measures, it counts a maximum's ties in `sum`. */
+ * its sum again in `low`, times NF_SHRINK, for when `sum` overflows. With NF_FLAG_COUNTS_TIES, a
+ * maximum has the number of values that equal it in `sum`. */
 typedef struct nf_record {
     float count, center, low, sum;
 } nf_record;

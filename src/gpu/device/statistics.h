@@ -52,8 +52,8 @@ NF_FN float lifted_exp(float v, float shift)
     return fast_exp2(fma(v - shift, NF_LOG2_E, NF_LIFT));
 }
 
-/* Sums what the statistic sums: for moments, the deviations from `centers` times NF_SHRINK,
- * since a center that is an outlier counts once for each value. */
+/* Sums what the statistic sums: for extremes, the ties; for moments, the deviations from `centers`
+ * times NF_SHRINK, since a center that is an outlier counts once for each value. */
 NF_FN void sum_terms(int rows, int statistic, const float *centers, const float *v, int valid,
                      float *sums)
 {
@@ -75,6 +75,11 @@ NF_FN void sum_terms(int rows, int statistic, const float *centers, const float 
             NF_UNROLL
             for (int i = 0; i < NF_VEC; i++)
                 terms[i] = lifted_exp(vector[i], exp_shift(centers[j % rows]));
+            sum = pairwise_sum(terms, NF_VEC);
+        } else if (family_of(statistic) == NF_FAMILY_MAX) {
+            NF_UNROLL
+            for (int i = 0; i < NF_VEC; i++)
+                terms[i] = vector[i] == centers[j % rows] ? 1.0f : 0.0f;
             sum = pairwise_sum(terms, NF_VEC);
         } else {
             sum = vector_sum(statistic, vector);
@@ -98,6 +103,17 @@ NF_BETWEEN_BARRIERS void thread_sums(int rows, int statistic, const float *cente
         sum_terms(rows, NF_STAT_L1, centers, v, valid, sums);
     else
         sum_terms(rows, NF_STAT_SUM, centers, v, valid, sums);
+}
+
+/* How many values equal each row's extreme. The centers of a minimum are negated. */
+NF_BETWEEN_BARRIERS void thread_ties(int rows, int statistic, const float *centers, const float *v,
+                                     int valid, float *sums)
+{
+    float extremes[NF_VECTORS] = {0};
+    NF_UNROLL
+    for (int r = 0; r < rows; r++)
+        extremes[r] = statistic == NF_STAT_MIN ? -centers[r] : centers[r];
+    sum_terms(rows, NF_STAT_MAX, extremes, v, valid, sums);
 }
 
 /* Sums the values times `factor`. */
@@ -172,12 +188,12 @@ NF_FN float round_to_11_bits(float v)
  * Values that are `coarse`, of 11 bits or fewer, lie too far apart to need the first round: their
  * first mean, rounded to as many bits, is exact for a constant row. A mean takes only the last
  * round, which has room for both of its sums. */
-NF_FN void team_records(const nf_team *team, int rows, int statistic, bool coarse, const float *v,
-                        int valid, float count, nf_record *records)
+NF_FN void team_records(const nf_team *team, int rows, int statistic, bool coarse, bool counts_ties,
+                        const float *v, int valid, float count, nf_record *records)
 {
     const int family = family_of(statistic);
     const bool moments = family == NF_FAMILY_MOMENTS, averages = statistic == NF_STAT_MEAN;
-    const bool has_sum_round = family != NF_FAMILY_MAX && !averages;
+    const bool has_sum_round = family == NF_FAMILY_MAX ? counts_ties : !averages;
     float centers[NF_VECTORS] = {0}, sums[2 * NF_VECTORS] = {0};
 
     if (moments) {
@@ -192,6 +208,8 @@ NF_FN void team_records(const nf_team *team, int rows, int statistic, bool coars
 
     if (moments && coarse)
         thread_scaled_sums(rows, fast_reciprocal(count), v, valid, sums);
+    else if (family == NF_FAMILY_MAX && counts_ties)
+        thread_ties(rows, statistic, centers, v, valid, sums);
     else if (has_sum_round)
         thread_sums(rows, statistic, centers, v, valid, sums);
     if (team && (has_sum_round || NF_COMPACT))

@@ -143,6 +143,20 @@ NF_FN nf_cursor cursor_for(const nf_launch *launch, const nf_buffers *buffers, i
     return cursor;
 }
 
+/* In joined rows, a tensor that is strided or straddled may jump at the end of each. */
+NF_FN void follow_jumps(const nf_launch *launch, int access, int tensor, const nf_place *place,
+                        nf_cursor *cursor)
+{
+    const bool may_jump = access == NF_ACCESS_STRIDED || access == NF_ACCESS_STRADDLED;
+    if (NF_VEC == 1 || !may_jump || !(launch->flags & NF_FLAG_JOINED))
+        return;
+    const nf_i64 jump = launch->tensors[tensor].stride[NF_AT_K0];
+    nf_u32 row = place->at[NF_AT_R1] * NF_VEC;
+    cursor->split = (int)(launch->of.row_length.value - take(&row, launch->of.row_length));
+    cursor->jump = cursor->split < NF_VEC ? jump : 0;
+    cursor->base += row * jump;
+}
+
 /* Or NVIDIA's compiler would keep the guard of each of 32 values in a register for its next use. */
 NF_FN int afresh(int valid)
 {
@@ -303,7 +317,8 @@ NF_FN void any_step(const nf_launch *launch, const nf_buffers *buffers, const nf
                     nf_launch_step step, bool dry, nf_slots *slots, float *v)
 {
     const int op = NF_CODE_OP(step.code), type = NF_CODE_TYPE(step.code);
-    const nf_cursor cursor = cursor_for(launch, buffers, op, step.tensor, place, dry);
+    nf_cursor cursor = cursor_for(launch, buffers, op, step.tensor, place, dry);
+    follow_jumps(launch, NF_CODE_ACCESS(step.code), step.tensor, place, &cursor);
     const bool is_rare = NF_IS_RARE_STEP(step.code);
     float *slot =
         slots->tiles[is_rare ? NF_PASS_MAX_SLOTS : NF_CODE_NUMBER(step.code) % NF_PASS_MAX_SLOTS];
@@ -454,6 +469,15 @@ NF_BETWEEN_BARRIERS void packets_step(int op, int type, nf_cursor cursor, float 
     compute(arithmetic_of(op, type), NF_TILE, v, a, t);
 }
 
+NF_FN void repeated_step(int op, int access, int type, nf_cursor cursor, float a, float *v)
+{
+    float t[NF_VEC];
+    fetch(access, type, cursor, 0, t);
+    NF_UNROLL
+    for (int j = 0; j < NF_VECTORS; j++)
+        compute(op, NF_VEC, v + j * NF_VEC, a, t);
+}
+
 /* Any other step number `index` of a compiled chain, whose `code` is a constant. Unless `held` is
  * null, the operand has been read into it. */
 NF_FN void compiled_step(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
@@ -474,7 +498,12 @@ NF_FN void compiled_step(const nf_launch *launch, const nf_buffers *buffers, con
         for (int j = 0; j < NF_VECTORS; j++)
             compute(op, NF_VEC, v + j * NF_VEC, a, held->t);
     } else {
-        whole_tile(op, NF_CODE_ACCESS(code), type_of_step(launch, index, code),
-                   cursor_for(launch, buffers, op, tensor, place, dry), a, b, v);
+        nf_cursor cursor = cursor_for(launch, buffers, op, tensor, place, dry);
+        follow_jumps(launch, NF_CODE_ACCESS(code), tensor, place, &cursor);
+        if (code & NF_CODE_REPEATS)
+            repeated_step(op, NF_CODE_ACCESS(code), NF_CODE_TYPE(code), cursor, a, v);
+        else
+            whole_tile(op, NF_CODE_ACCESS(code), type_of_step(launch, index, code), cursor, a, b,
+                       v);
     }
 }

@@ -74,6 +74,8 @@ static enum nf_access bind_tensor(binder *b, nf_view view)
         return NF_ACCESS_STRIDED;
     if (has_packets)
         return NF_ACCESS_PACKETS;
+    if ((argument->flags & NF_FLAG_JOINED) && view.stride[NF_K0] != 0)
+        return view.stride[NF_R1] == 0 ? NF_ACCESS_STRADDLED : NF_ACCESS_STRIDED;
     const enum nf_access access = nf_access_of(b->device, b->pass, &view, kernel->vector);
     if (tensor->delta != 0 || access == NF_ACCESS_STRIDED)
         return access;
@@ -99,9 +101,10 @@ static void bind_step(binder *b, int op, const nf_view *view, float first, float
         step->code = (unsigned short)NF_CODE(op, (int)bind_tensor(b, *view), (int)view->dtype);
     }
     /* Only compiled kernels move packets. */
-    const nf_u32 code = NF_CODE_ACCESS(step->code) == NF_ACCESS_PACKETS
-                            ? NF_CODE(op, NF_ACCESS_VECTOR, NF_CODE_TYPE(step->code))
-                            : step->code;
+    const nf_u32 code =
+        NF_CODE_ACCESS(step->code) == NF_ACCESS_PACKETS && (argument->flags & NF_FLAG_RUNS)
+            ? NF_CODE(op, NF_ACCESS_VECTOR, NF_CODE_TYPE(step->code))
+            : step->code;
     const int exact = handler_of(code);
     step->handler = (unsigned char)(exact ? exact : handler_of(nf_widened(code)));
 }
@@ -168,6 +171,8 @@ void nf_bind_pass(const nf_gpu_device *device, const nf_pass *pass, const nf_vie
     argument->length = (float)nf_pass_group_length(pass);
     argument->eps = pass->eps;
     argument->flags |= nf_pass_applies(pass) ? NF_FLAG_APPLIES : 0;
+    if (pass->records.data && (pass->statistic == NF_STAT_MAX || pass->statistic == NF_STAT_MIN))
+        argument->flags |= NF_FLAG_COUNTS_TIES;
 
     bind_step(&b, NF_OP_LOAD, &pass->x, 0.0f, 0.0f);
     bind_steps(&b, 0, pass->steps_before);
@@ -208,15 +213,20 @@ static nf_u32 code_in_key(const nf_gpu_launch *launch, nf_u32 index)
     if (access == NF_ACCESS_UNIFORM ||
         (access == NF_ACCESS_REPEATED && (kernel->vector == 1 || kernel->body == NF_BODY_columns)))
         return code - NF_CODE_TYPE(code);
+    if ((launch->argument.flags & NF_FLAG_JOINED) &&
+        (access == NF_ACCESS_STRIDED || access == NF_ACCESS_STRADDLED) &&
+        launch->argument.tensors[launch->argument.steps[index].tensor].delta == 0)
+        return code | NF_CODE_REPEATS;
     return code | (access == NF_ACCESS_VECTOR && streams(launch, index) ? NF_CODE_STREAMS : 0);
 }
 
-/* Whether a compiled kernel has a reduction's results in tiles. Elsewhere the steps after it stay
- * interpreted. */
+/* Whether a compiled kernel has a reduction's results in tiles, and writes nothing else. Elsewhere
+ * the steps after it stay interpreted. */
 static bool has_tail(const nf_gpu_launch *launch)
 {
     const nf_launch *argument = &launch->argument;
-    return NF_STAT_REDUCES(argument->statistic) && !(argument->flags & NF_FLAG_APPLIES) &&
+    return NF_STAT_REDUCES(argument->statistic) &&
+           !(argument->flags & (NF_FLAG_APPLIES | NF_FLAG_SAVES)) &&
            argument->step_count > argument->steps_before && argument->mode != NF_MODE_PARTIAL &&
            (nf_kernels[launch->kernel].body != NF_BODY_columns ||
             argument->shape.columns.group_width == 1);

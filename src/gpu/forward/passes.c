@@ -76,21 +76,57 @@ static nf_status plan_split(const nf_queue *queue, const nf_pass *pass, nf_addre
     return NF_OK;
 }
 
+/* Leaves the plan empty unless the pass is a pointwise one whose rows can be joined. */
+static nf_status plan_joined(nf_queue *queue, const nf_pass *pass, plan *p)
+{
+    const nf_gpu_device *device = nf_gpu_device_of(queue);
+    nf_pass *seen = &queue->transposed_room;
+    const int64_t rows = nf_join_rows(device, pass, seen);
+    if (rows == 0)
+        return NF_OK;
+    p->mode = NF_MODE_POINTWISE;
+    nf_gpu_launch *launch = add_launch(p);
+    launch->argument.flags = NF_FLAG_JOINED;
+    launch->argument.of.row_length = nf_divisor_of(pass->size[NF_R1]);
+    NF_TRY(nf_shape_rows(queue, seen, false, launch));
+    nf_bind_pass(device, seen, &seen->records, launch);
+    if (rows == pass->size[NF_R0])
+        return NF_OK;
+
+    nf_view_later_rows(pass, rows, seen);
+    launch = add_launch(p);
+    NF_TRY(nf_shape_rows(queue, seen, false, launch));
+    nf_bind_pass(device, seen, &seen->records, launch);
+    launch->overlaps = true;
+    return NF_OK;
+}
+
+static nf_status plan_launches(nf_queue *queue, const nf_pass *pass, nf_address scratch, plan *p)
+{
+    nf_gpu_device *device = nf_gpu_device_of(queue);
+    p->count = 0;
+    NF_TRY(plan_joined(queue, pass, p));
+    if (p->count > 0)
+        return NF_OK;
+    if (nf_view_transposed(device, pass, &queue->transposed_room))
+        pass = &queue->transposed_room;
+    nf_gpu_launch *first = add_launch(p);
+    NF_TRY(shape(queue, pass, pass->records_given, first));
+    p->mode = (enum nf_mode)first->argument.mode;
+    if (p->mode == NF_MODE_PARTIAL)
+        return plan_split(queue, pass, scratch, p);
+    if (pass->geometry != NF_GEOMETRY_WINDOWS)
+        nf_bind_pass(device, pass, &pass->records, first);
+    return NF_OK;
+}
+
 /* Plans the launches and finds their kernels. */
 static nf_status plan_pass(nf_queue *queue, const nf_pass *pass, nf_address scratch,
                            nf_purpose purpose, plan *p)
 {
     nf_gpu_device *device = nf_gpu_device_of(queue);
-    if (nf_view_transposed(device, pass, &queue->transposed_room))
-        pass = &queue->transposed_room;
-    p->count = 0;
-    nf_gpu_launch *first = add_launch(p);
-    NF_TRY(shape(queue, pass, pass->records_given, first));
-    p->mode = (enum nf_mode)first->argument.mode;
-    if (p->mode == NF_MODE_PARTIAL)
-        NF_TRY(plan_split(queue, pass, scratch, p));
-    else if (pass->geometry != NF_GEOMETRY_WINDOWS)
-        nf_bind_pass(device, pass, &pass->records, first);
+    nf_gpu_launch *first = p->launches;
+    NF_TRY(plan_launches(queue, pass, scratch, p));
     if (p->count == MAX_LAUNCHES && first->argument.parts.value > 1 && device->pipe_cache != 0)
         NF_TRY(nf_use_pipe(queue, pass, purpose, p->launches, &p->count, &p->pipe));
     for (nf_gpu_launch *launch = p->launches; launch < p->launches + p->count; launch++) {

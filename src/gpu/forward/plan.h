@@ -170,8 +170,9 @@ static inline bool nf_has_ragged_rows(const nf_pass_step *step, int vector)
 }
 
 /* Shapes ----------------------------------------------------------------------------------------
- * These take a zeroed launch. They choose its general kernel, grid and mode, and fill in the
- * geometry in its argument. With `given` the launch normalizes by records. */
+ * These take a launch that is zeroed, but for NF_FLAG_JOINED. They choose its general kernel, grid
+ * and mode, and fill in the geometry in its argument. With `given` the launch normalizes by
+ * records. */
 
 nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
                         nf_gpu_launch *launch);
@@ -189,6 +190,13 @@ int nf_axis_of_runs(const nf_pass *pass, const nf_view *view);
 /* Whether a pointwise pass does better with its axes in another order, as `seen` then has them. One
  * that changes the layout is seen in columns, whose tiles are runs along R0. */
 bool nf_view_transposed(const nf_gpu_device *device, const nf_pass *pass, nf_pass *seen);
+
+/* Views the first so many of a pointwise pass's odd rows along R0 as fewer and longer ones, or
+ * gives 0. In `seen`, a view's stride along K0 is its jump at the end of each row that it had. */
+int64_t nf_join_rows(const nf_gpu_device *device, const nf_pass *pass, nf_pass *seen);
+
+/* The pass from row `first` of R0 on. */
+void nf_view_later_rows(const nf_pass *pass, int64_t first, nf_pass *seen);
 
 /* Whether a view's runs along `axis` are whole, aligned pieces of 16 bytes. */
 bool nf_lies_in_packets(const nf_gpu_device *device, const nf_pass *pass, const nf_view *view,

@@ -36,6 +36,10 @@ enum {
     /* Fewer threads to a row of single values scatter each of a warp's stores over many sectors,
      * unless they are staged. */
     MIN_ODD_TEAM = 4,
+    /* Where there are several such rows, so many threads lie along each if that leaves them enough
+     * values. */
+    SECTOR_LANES = 8,
+    FEWEST_SINGLES = 8,
     /* Larger teams fill sectors well enough without staging. */
     MAX_STAGED_TEAM = 16,
 };
@@ -52,7 +56,7 @@ typedef struct tiling {
     int64_t own_tiles; /* that a thread takes of a part */
     int64_t threads;
     enum nf_mode mode;
-    bool is_turned, is_interleaved;
+    bool has_singles, is_joined, is_turned, is_interleaved;
 } tiling;
 
 static int64_t positions(const tiling *t, int axis)
@@ -129,14 +133,17 @@ static void tile_short_rows(const nf_gpu_device *device, const nf_pass *pass, in
 
 static void choose_step(int64_t vectors, bool may_stage, tiling *t)
 {
-    const int64_t down = nf_ceil_div(t->size[NF_R0], vectors),
-                  along = nf_ceil_div(t->size[NF_R1], vectors);
-    const bool steps_down = along < LONG_RUN_TILES && t->size[NF_R0] > 1 &&
-                            4 * down * t->size[NF_R1] <= 5 * along * t->size[NF_R0];
+    const int64_t down = nf_ceil_div(t->size[NF_R0], vectors);
+    int64_t along = nf_ceil_div(t->size[NF_R1], vectors);
+    if (t->has_singles && t->size[NF_R0] > 1 && !may_stage)
+        along =
+            nf_larger(along, nf_smaller(SECTOR_LANES, nf_ceil_div(t->size[NF_R1], FEWEST_SINGLES)));
+    const bool steps_down =
+        t->is_joined || (along < LONG_RUN_TILES && t->size[NF_R0] > 1 &&
+                         4 * down * t->size[NF_R1] <= 5 * along * t->size[NF_R0]);
     t->axis = steps_down ? NF_R0 : NF_R1;
     t->step = steps_down ? down : along;
-    if (vectors == NF_VECTORS_PER_TILE(1) && t->size[NF_R0] == 1 && along < MIN_ODD_TEAM &&
-        !may_stage)
+    if (t->has_singles && t->size[NF_R0] == 1 && along < MIN_ODD_TEAM && !may_stage)
         t->step = nf_smaller(MIN_ODD_TEAM, nf_ceil_div(t->size[NF_R1], vectors / 2));
     if (t->axis == NF_R1 && along >= 2 * LONG_RUN_TILES)
         t->step = nf_round_up(along, LINE_VECTORS);
@@ -189,8 +196,8 @@ static nf_status choose_teams(const nf_queue *queue, const nf_pass *pass, int64_
             t->threads = packed_threads(device, max_threads);
         }
         t->lanes = t->team;
-        if (t->axis == NF_R1 && t->size[NF_R0] == 1)
-            t->step = nf_smaller(t->team, t->size[NF_R1]);
+        if (t->axis == NF_R1 && (t->size[NF_R0] == 1 || t->has_singles))
+            t->step = nf_smaller(t->team / t->size[NF_R0], t->size[NF_R1]);
         return NF_OK;
     }
     nf_u32 max_cluster = 0;
@@ -304,7 +311,7 @@ static unsigned short groups_ahead(const nf_gpu_device *device, const nf_pass *p
 /* Whether y's rows lie end to end. */
 static bool has_dense_y(const nf_pass *pass)
 {
-    int64_t stride = pass->size[NF_R1];
+    int64_t stride = nf_pass_group_length(pass);
     for (int axis = NF_K2; axis >= NF_K0; axis--) {
         if (pass->size[axis] > 1 && pass->y.stride[axis] != stride)
             return false;
@@ -318,10 +325,11 @@ static void stage_small_teams(const nf_gpu_device *device, const nf_pass *pass, 
                               nf_gpu_launch *launch)
 {
     if (!device->warp || t->mode != NF_MODE_RESIDENT || t->team > MAX_STAGED_TEAM ||
-        !nf_pass_applies(pass) || pass->size[NF_R0] != 1 || pass->y.stride[NF_R1] != 1 ||
+        !nf_pass_applies(pass) || t->axis != NF_R1 || pass->y.stride[NF_R1] != 1 ||
+        (pass->size[NF_R0] > 1 && pass->y.stride[NF_R0] != pass->size[NF_R1]) ||
         !nf_is_floating(pass->y.dtype))
         return;
-    const int64_t values = t->threads / t->team * pass->size[NF_R1];
+    const int64_t values = t->threads / t->team * nf_pass_group_length(pass);
     launch->argument.flags |= NF_FLAG_STAGED | (has_dense_y(pass) ? NF_FLAG_DENSE : 0);
     launch->shared_bytes = (nf_u32)(values * (int64_t)sizeof(float));
 }
@@ -409,9 +417,11 @@ nf_status nf_shape_rows(const nf_queue *queue, const nf_pass *pass, bool given,
                         nf_gpu_launch *launch)
 {
     nf_gpu_device *device = nf_gpu_device_of(queue);
-    const int vector = vector_for(device, pass);
+    const bool is_joined = launch->argument.flags & NF_FLAG_JOINED;
+    const int vector =
+        is_joined ? nf_streaming_vector_length(pass, pass->size[NF_R1]) : vector_for(device, pass);
     const int64_t vectors = NF_VECTORS_PER_TILE(vector);
-    tiling t = {0};
+    tiling t = {.has_singles = vector == 1, .is_joined = is_joined};
     for (int axis = 0; axis < NF_PASS_AXES; axis++)
         t.size[axis] = axis == NF_R1 ? pass->size[axis] / vector : pass->size[axis];
 

@@ -83,6 +83,18 @@ static nf_u32 trait_of_windows(const nf_pool *pool)
     return is_known ? NF_TRAIT_WINDOWS(last->size, last->stride, last->padding) : 0;
 }
 
+static bool writes_pairs(const nf_gpu_device *device, const nf_pass *seen, nf_u32 traits)
+{
+    const nf_view *y = &seen->y;
+    const int64_t bytes = nf_element_bytes(y->dtype);
+    int64_t starts = nf_offset_of(device, y) | seen->size[AXIS_W] * bytes;
+    for (int axis = 0; axis < NF_PASS_AXES; axis++)
+        starts |= axis != AXIS_W && seen->size[axis] > 1 ? y->stride[axis] * bytes : 0;
+    return seen->pool.is_transposed && seen->step_count == seen->steps_before &&
+           trait_of_windows(&seen->pool) == NF_TRAIT_WINDOWS(2, 2, 0) && NF_LEAST_DEPTH(traits) &&
+           nf_is_floating(y->dtype) && y->stride[AXIS_W] == 1 && starts % (2 * bytes) == 0;
+}
+
 static nf_status shape_windows(nf_gpu_device *device, const nf_pass *pass, const nf_pass *seen,
                                nf_gpu_launch *launch)
 {
@@ -113,6 +125,8 @@ static nf_status shape_windows(nf_gpu_device *device, const nf_pass *pass, const
     launch->traits =
         unpooled_axes(&pass->pool) | trait_of_windows(&pass->pool) |
         (full + 1 >= vectors && full > 0 ? NF_TRAIT_DEPTH(full, (nf_u32)vectors - full) : 0);
+    if (in_planes && launch->threads % 2 == 0 && writes_pairs(device, seen, launch->traits))
+        launch->traits |= NF_TRAIT_PAIRS;
 
     nf_launch *argument = &launch->argument;
     argument->flags = in_planes ? NF_FLAG_PLANES : 0;

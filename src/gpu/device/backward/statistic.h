@@ -65,7 +65,7 @@ NF_FN nf_record measure_group(const nf_walker *w, const nf_team *team, int stati
     float padded[NF_TILE] = {0};
     nf_record NF_INDEXABLE(record);
     copy_tile(v, padded);
-    team_records(team, 1, statistic, false, padded, valid_in_padded(trip), w->launch->length,
+    team_records(team, 1, statistic, false, false, padded, valid_in_padded(trip), w->launch->length,
                  &NF_VALUE_OF(record));
     return NF_VALUE_OF(record);
 }
@@ -161,6 +161,10 @@ NF_FN void sum_group(const nf_walker *w, const nf_team *team, int number, nf_tri
         NF_COMPILED && !does(launch, NF_WORK_CONSTANT) && ignores_s0(kind_of(launch, number));
     team_reduce(team, NF_REDUCE_SUM, NF_BIN_OF_SUMS + 2 * (trip.index & 1), 2 - first,
                 sums + first);
+#ifdef NF_HAS_CLUSTERS
+    if (is_clustered(launch))
+        sum_over_cluster(team->shared, trip.index, sums);
+#endif
     if (!does(launch, NF_WORK_SUMS))
         return;
     weigh_sums(kind_of(launch, number), record, launch->length, eps_of(launch, number), sums[0],

@@ -121,6 +121,13 @@ NF_FN bool has_interleaved_teams(const nf_back_launch *launch)
     return NF_ACROSS && interleaves(launch->spacing != 0);
 }
 
+NF_FN bool is_clustered(const nf_back_launch *launch)
+{
+    if (NF_TRAITS || !NF_ACROSS || NF_VEC == 1)
+        return (NF_TRAITS & NF_TRAIT_CLUSTERED) != 0;
+    return launch->reducers > 1 && launch->reducers < launch->team.value;
+}
+
 NF_FN nf_walker walker_of(const nf_back_launch *launch, const nf_buffers *buffers, nf_u32 thread)
 {
     nf_walker w;

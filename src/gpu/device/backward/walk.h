@@ -176,6 +176,7 @@ NF_BETWEEN_BARRIERS void walk_alone(const nf_walker *w, nf_groups *groups, nf_ta
     for (nf_u32 done = 0; done < w->trips; done++) {
         const nf_trip trip = trip_after(w, done);
         prefetch_trip(w, trip_after(w, done + NF_TRIPS_AHEAD), m);
+        turn_early_tiles(w, done + 1, m);
         turn_ring(w, done + 1, m);
         /* Guards would double the work on single values, so whole tiles have code of their own. */
         const nf_trip whole = {trip.index, NF_DEPTH, NF_DEPTH};
@@ -195,16 +196,26 @@ NF_FN void walk_in_teams(const nf_walker *w, NF_SHARED float *shared, nf_groups 
 {
     const nf_u32 reducers = w->launch->reducers;
     groups->shared = shared;
-    groups->team = team_of(reducers, reducers > 1 ? w->item : 0, shared);
+    const nf_u32 lane = is_clustered(w->launch) ? thread_index() : reducers > 1 ? w->item : 0;
+    groups->team = team_of(reducers, lane, shared);
     if (has_interleaved_teams(w->launch) && (reducers > 1 || (NF_COMPILED && !NF_COMPACT)))
         interleave_team(w->launch->spacing, &groups->team);
+#ifdef NF_HAS_CLUSTERS
+    if (is_clustered(w->launch))
+        open_sums_mailbox(shared);
+#endif
     nf_u32 done = 0;
     NF_NO_UNROLL_DO
     do {
         prefetch_trip(w, trip_after(w, done + NF_TRIPS_AHEAD), m);
+        turn_early_tiles(w, done + 1, m);
         turn_ring(w, done + 1, m);
         take_trip(w, trip_after(w, done), groups, m);
     } while (++done < w->trips);
+#ifdef NF_HAS_CLUSTERS
+    if (is_clustered(w->launch))
+        close_sums_mailbox(shared);
+#endif
 }
 
 NF_FN void backward(const nf_back_launch *launch, const nf_buffers *buffers,
@@ -223,6 +234,7 @@ NF_FN void backward(const nf_back_launch *launch, const nf_buffers *buffers,
     wait_for_last_launch();
 
     start_ring(&w, shared, &m);
+    start_early_tiles(&w, &m);
 #if NF_TRAITS & NF_TRAIT_STAGED
     m.stage = stage_of_warp(shared);
 #endif

@@ -54,6 +54,11 @@ NF_FN bool is_coarse(const nf_launch *launch)
            (type == NF_TYPE_F16 || type == NF_TYPE_BF16);
 }
 
+NF_FN bool counts_ties(const nf_launch *launch)
+{
+    return !NF_HAS_TAIL && (launch->flags & NF_FLAG_COUNTS_TIES);
+}
+
 /* Whether the steps after the statistic run on whole tiles in this launch. */
 NF_FN bool applies(const nf_launch *launch)
 {

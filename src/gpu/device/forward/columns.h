@@ -16,12 +16,6 @@ NF_FN nf_place as_whole(nf_place place)
     return place;
 }
 
-/* Whether the records are all that the pass gives, as for a backward pass. */
-NF_FN bool only_measures(const nf_launch *launch)
-{
-    return !NF_HAS_TAIL && launch->step_count == launch->steps_before;
-}
-
 NF_FN void measure_columns(const nf_launch *launch, const nf_buffers *buffers,
                            const nf_strip *strip, nf_tally *tally)
 {
@@ -45,18 +39,18 @@ NF_FN void measure_columns(const nf_launch *launch, const nf_buffers *buffers,
         } else if (NF_PARTS_WHOLE_TILES && place.valid == NF_VECTORS) {
             const nf_place whole = as_whole(place);
             run_steps(launch, buffers, &whole, false, 0, dry, &slots, v);
-            add_to_tally(statistic, only_measures(launch), tally, v, NF_VECTORS);
+            add_to_tally(statistic, counts_ties(launch), tally, v, NF_VECTORS);
             continue;
         } else if (NF_PARTS_HALF_TILES && place.valid <= NF_VECTORS / 2) {
             nf_place halved = place;
             halved.valid = 1 + (place.valid > 1);
             run_steps(launch, buffers, &halved, false, 0, dry, &slots, v);
-            add_to_tally(statistic, only_measures(launch), tally, v, halved.valid);
+            add_to_tally(statistic, counts_ties(launch), tally, v, halved.valid);
             continue;
         } else {
             run_steps(launch, buffers, &place, false, 0, dry, &slots, v);
         }
-        add_to_tally(statistic, only_measures(launch), tally, v, place.valid);
+        add_to_tally(statistic, counts_ties(launch), tally, v, place.valid);
     }
 }
 
@@ -172,7 +166,7 @@ NF_FN void interpret_twice(const nf_launch *launch, const nf_buffers *buffers,
             for (int after = 0; after <= second; after++) {
                 run_steps(launch, buffers, &place, after, 0, dry, &slots, v);
                 if (!second)
-                    add_to_tally(statistic, only_measures(launch), &tally, v, place.valid);
+                    add_to_tally(statistic, counts_ties(launch), &tally, v, place.valid);
                 else if (!after)
                     normalize_by_held(statistic, &tally, v);
             }

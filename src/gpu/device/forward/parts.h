@@ -22,7 +22,7 @@ NF_BETWEEN_BARRIERS nf_record record_of_own_tiles(const nf_launch *launch,
         nf_slots slots;
         nf_record NF_INDEXABLE(record);
         run_steps(launch, buffers, &place, false, 0, launch->flags & NF_FLAG_APPLIES, &slots, v);
-        team_records(0, 1, statistic, is_coarse(launch), v, place.valid,
+        team_records(0, 1, statistic, is_coarse(launch), counts_ties(launch), v, place.valid,
                      (float)(place.valid * NF_VEC), &NF_VALUE_OF(record));
         total = merge_records(family, total, NF_VALUE_OF(record));
     }

@@ -238,7 +238,8 @@ NF_FN void measure_rows(const nf_launch *launch, const nf_buffers *buffers, NF_S
     if (has_interleaved_teams(launch))
         interleave_team(teams_in_block(launch), &team);
     const float count = whole ? launch->length : values_in_part(launch, part);
-    team_records(&team, rows, statistic, is_coarse(launch), v, place->valid, count, records);
+    team_records(&team, rows, statistic, is_coarse(launch), counts_ties(launch) && !stage.is_inner,
+                 v, place->valid, count, records);
 #ifdef NF_HAS_CLUSTERS
     if (!whole && mode == NF_MODE_CLUSTER)
         records[0] = cluster_record(family_of(statistic), part, launch->parts.value, records[0]);
@@ -367,7 +368,7 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
     else
         interpreted_rows(launch, buffers, shared, rows, part, &place, v);
     if (is_staged(launch))
-        write_staged(launch, buffers, shared, place.valid, v);
+        write_staged(launch, buffers, shared, &place, v);
 }
 
 NF_FN void long_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED float *shared)

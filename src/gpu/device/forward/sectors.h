@@ -61,14 +61,14 @@ NF_FN void write_gathered(const nf_launch *launch, const nf_buffers *buffers,
 
 /* Writes y by way of shared memory, which teams within a warp don't need for their statistic. */
 NF_FN void write_staged(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED float *shared,
-                        int valid, const float *v)
+                        const nf_place *place, const float *v)
 {
 #if NF_PTX
-    const nf_u32 length = launch->shape.rows.full * launch->step + launch->shape.rows.rest;
-    nf_u32 row = thread_index();
-    const nf_u32 lane = take(&row, launch->shape.rows.lanes);
-    NF_SHARED float *own = shared + row * length + lane;
-    valid = NF_KNOWS_DEPTH ? valid : afresh(valid);
+    const nf_u32 run = launch->shape.rows.full * launch->step + launch->shape.rows.rest;
+    const nf_u32 length = is_unit(NF_AT_R0) ? run : (nf_u32)launch->length;
+    const nf_u32 row = quotient(thread_index(), launch->shape.rows.lanes);
+    NF_SHARED float *own = shared + row * length + place->at[NF_AT_R0] * run + place->at[NF_AT_R1];
+    const int valid = NF_KNOWS_DEPTH ? place->valid : afresh(place->valid);
     NF_UNROLL
     for (int j = 0; j < NF_VECTORS; j++) {
         if (ends_before(j, valid))

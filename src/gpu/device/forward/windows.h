@@ -55,11 +55,21 @@ NF_FN nf_span taps_along(const nf_launch *launch, int axis, int window)
     return taps;
 }
 
+/* In pairs, each half of a block takes one of a window's two positions. A warp then writes one run
+ * of each plane. */
+NF_FN nf_u32 thread_in_windows(void)
+{
+    const nf_u32 thread = thread_index(), middle = block_size() / 2;
+    if (!(NF_TRAITS & NF_TRAIT_PAIRS))
+        return thread;
+    return thread < middle ? 2 * thread : 2 * (thread - middle) + 1;
+}
+
 NF_FN nf_place place_in_windows(const nf_launch *launch)
 {
     const nf_windows_shape *shape = &launch->shape.windows;
     const bool in_planes = launch->flags & NF_FLAG_PLANES;
-    nf_u32 thread = block_index() * block_size() + thread_index();
+    nf_u32 thread = block_index() * block_size() + thread_in_windows();
     const bool inside = thread < shape->threads;
     nf_place place;
     place.at[NF_AT_R1] = in_planes ? 0 : take(&thread, shape->channels);
@@ -244,6 +254,50 @@ NF_FN void visit_all(const nf_launch *launch, const nf_buffers *buffers, nf_pool
     }
 }
 
+NF_FN void store_pair(int type, nf_pointer to, float first, float second)
+{
+    const nf_u32 words[2] = {bits_of_float(first), bits_of_float(second)};
+    if (type == NF_TYPE_F32) {
+        store_words(to, 2, words);
+    } else if (NF_COMPACT) { /* whose buffers may have any alignment */
+        store_value(type, to, first);
+        store_value(type, to + 2, second);
+    } else {
+        *(NF_GLOBAL nf_u32 *)to = pack(type, first, second);
+    }
+}
+
+/* The two threads of a window would read the same values, and each write half of every pair. So
+ * each takes both positions in half of the tile. */
+NF_FN void unpool_pairs(const nf_launch *launch, const nf_buffers *buffers, nf_pooler *p, bool any,
+                        float *v)
+{
+    enum { HALF = NF_POOLED / 2 };
+    const nf_u32 second = p->own.at[NF_AT_R0] & 1, skipped = second * HALF * launch->step;
+    p->own.at[NF_AT_R0] -= second;
+    p->own.at[NF_AT_K0] += if_stepping(launch, NF_AT_K0, skipped);
+    p->own.at[NF_AT_R1] += if_stepping(launch, NF_AT_R1, skipped);
+    p->own.valid = HALF - (second & (p->own.valid < NF_POOLED));
+    const nf_cursor y = cursor_of(launch, buffers, tensor_of_y(launch), &p->own);
+    float firsts[NF_POOLED] = {0};
+    if (any) {
+        nf_slots slots;
+        const nf_place window = visited_place(launch, p, true);
+        run_steps(launch, buffers, &window, false, 0, false, &slots, v);
+        add_window(launch, buffers, p, &window, v);
+        NF_UNROLL
+        for (int i = 0; i < HALF; i++)
+            firsts[i] = p->results[i], p->results[i] = 0.0f;
+        p->own.at[NF_AT_R0]++;
+        add_window(launch, buffers, p, &window, v);
+    }
+    NF_UNROLL
+    for (int i = 0; i < HALF; i++) {
+        if (i < y.valid)
+            store_pair(type_of_y(launch), y.base + i * y.delta, firsts[i], p->results[i]);
+    }
+}
+
 NF_FN void compiled_windows(const nf_launch *launch, const nf_buffers *buffers, nf_pooler *p,
                             bool more, float *v)
 {
@@ -305,7 +359,9 @@ NF_FN void windows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED
     if (p.own.valid == 0)
         return;
     p.own.valid = within_depth(p.own.valid);
-    NF_IF_KEY (NF_COMPILED)
+    NF_IF_KEY (NF_COMPILED && (NF_TRAITS & NF_TRAIT_PAIRS))
+        unpool_pairs(launch, buffers, &p, any, v);
+    else NF_IF_KEY (NF_COMPILED)
         compiled_windows(launch, buffers, &p, any, v);
     else
         interpreted_windows(launch, buffers, &p, any, v);
