@@ -262,7 +262,7 @@ def log_softmax(dim: Dim = -1) -> Step:
 
 
 def save_stats(norm: Step, records: Array) -> Step:
-    """The norm, softmax, cross entropy or max pooling, which also writes its records."""
+    """The norm, softmax, reduction, loss or max pooling, which also writes its records."""
     return Step("save_stats", (records,), inner=norm)
 
 

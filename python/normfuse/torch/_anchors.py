@@ -62,7 +62,7 @@ def reads_result(step: Step, in_place: bool) -> bool:
     """Whether PyTorch's gradient of the step varies with its result. A ReLU's has no slope."""
     name = name_of(step)
     if name == "vector_norm":
-        return step._spec[2][0] not in (1, torch.inf, -torch.inf)
+        return without_saving(step)._spec[2][0] not in (1, torch.inf, -torch.inf)
     return in_place if name in ("elu", "selu") else name in _SURROGATES
 
 

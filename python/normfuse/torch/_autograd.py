@@ -16,7 +16,7 @@ from normfuse import Step, _native
 from normfuse._arrays import Kept
 from normfuse._backward import GIVEN, WRITE
 from normfuse._steps import arrays_of, axes_of, name_of, operands_of, with_arrays, without_saving
-from normfuse.torch import _affine, _anchors, _private, _probe, _reference
+from normfuse.torch import _affine, _anchors, _equal_gradients, _private, _probe, _reference
 from normfuse.torch._spreads import Spread
 from normfuse.torch._tensors import label, layout
 from normfuse.torch._wholes import Whole, with_gradients_of
@@ -30,6 +30,7 @@ _KEEP_RECORDS: tuple[str, ...] = (
 )
 _KEEP_RECORDS += ("cross_entropy",)
 SOFTMAXES = ("softmax", "log_softmax")  # which can keep them too
+REDUCTIONS = ("amax", "amin", "logsumexp", "var", "std", "vector_norm")  # and so can these
 
 # These write their array on the side, and backward may read it.
 _WITH_SIDE_OUTPUT = ("max", "min", "quantize_dynamic")
@@ -102,7 +103,7 @@ def records_shape(
     *before, last = steps
     if name_of(last) == "cross_entropy":
         return (*last._spec[1][0].shape, 4)
-    if name_of(last) in SOFTMAXES:
+    if name_of(last) in (*SOFTMAXES, *REDUCTIONS):
         return (*shape_after(shape, [*before, nf.sum(axes_of(last))], slots), 4)
     return shape_after(shape, [*before, nf.compute_stats(last)], slots)
 
@@ -397,11 +398,18 @@ class Tape:
             fresh.append(layout(total, *_layout_of_gradient(slots[term], True)))
             requests.append((WRITE, (term,), (total,)))
             found |= dict.fromkeys(terms, total)
-        for slot in [slot for slot in wanted if slot not in leading and slot not in found]:
-            found[slot] = new_slot()
-            is_contiguous = self.transposes and slot == self.x
-            fresh.append(layout(found[slot], *_layout_of_gradient(values[slot], is_contiguous)))
-            requests.append((WRITE, (slot,), (found[slot],)))
+        rest = [slot for slot in wanted if slot not in leading and slot not in found]
+        layouts = {
+            slot: _layout_of_gradient(values[slot], self.transposes and slot == self.x)
+            for slot in rest
+        }
+        leaders = _equal_gradients.leaders(self.x, steps, layouts, given[last])
+        for slot in rest:
+            if slot not in leaders:
+                found[slot] = new_slot()
+                fresh.append(layout(found[slot], *layouts[slot]))
+                requests.append((WRITE, (slot,), (found[slot],)))
+        found |= {slot: arrived[last] if s is None else found[s] for slot, s in leaders.items()}
         none, sources = new_slot(), zip(self.sources, needed, strict=True)
         results = (none, *(found.get(slot, none) if flag else none for slot, flag in sources))
         call = (label("chain_backward", steps), (self.x,), steps, (arrived[last],), requests)

@@ -110,7 +110,9 @@ def simplify(
             continue
         (term,) = terms
         is_last = 0 < index == len(remaining) - 1 and name_of(steps[index - 1]) != "store"
-        takes_dy = is_last and term.shape == y.shape and named.count(term) == 1
+        takes_dy = (
+            is_last and (term.shape, term.dtype) == (y.shape, y.dtype) and named.count(term) == 1
+        )
         if term.slot in varying and not takes_dy:
             continue
         if _shape_after(x, steps[:index], values) == y.shape:

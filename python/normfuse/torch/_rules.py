@@ -171,6 +171,7 @@ class Device:
     lone: Mapping[str, Callable[[Case], bool]]  # when an operation by itself is ours
     has_cudnn: bool  # then a bias is a pass of its own, and tensor cores want channels-last
     has_fast_dropout: bool  # in PyTorch, which needs no launch for a seed either
+    records_reductions: bool  # which spares their backward a read
 
 
 DEVICES = {
@@ -185,6 +186,7 @@ DEVICES = {
         },
         has_cudnn=False,
         has_fast_dropout=False,
+        records_reductions=False,
     ),
     "cuda": Device(
         {
@@ -204,6 +206,7 @@ DEVICES = {
         },
         has_cudnn=True,
         has_fast_dropout=True,
+        records_reductions=True,
     ),
 }
 

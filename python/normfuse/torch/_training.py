@@ -34,7 +34,7 @@ from normfuse.torch._lowering import (
 )
 from normfuse.torch._operations import BOOKKEEPING, IDLE, Operation
 from normfuse.torch._plan import Plan, Refusal, make_plan
-from normfuse.torch._rules import changes_nothing
+from normfuse.torch._rules import DEVICES, changes_nothing
 from normfuse.torch._schedule import Value
 from normfuse.torch._wholes import Whole
 
@@ -64,6 +64,8 @@ _KEEP_FACTORS = frozenset(("mul", "div", "linear", "matmul", "mm", "bmm"))
 _SHORT_ROW = 128
 # It can do so with groups up to these lengths.
 _HELD_ROW, _HELD_COLUMN = 8192, 512
+# A reduction's records take up to a sixth of the room of its input, to spare a GPU a read of that.
+_SHORT_REDUCTION = 48
 # The records of a max pooling can be bf16 for windows up to this size.
 _BF16_TAPS = 256
 
@@ -448,6 +450,23 @@ class TrainingPlan:
             return False
         return x.shape[axes[0]] > (_HELD_ROW if x.strides[axes[0]] == 1 else _HELD_COLUMN)
 
+    def _is_long_reduction(self, index: int, values: Sequence[Any]) -> bool:
+        """The same for a reduction on a GPU whose result is not spread over its input again."""
+        x, y, steps = self.plan.x, self.plan.y, self.plan.steps
+        if x is None or y is None or name_of(steps[index]) not in _autograd.REDUCTIONS:
+            return False
+        if not DEVICES[x.device.type].records_reductions:
+            return False
+        if not is_pointwise(self.operations) or any(map(axes_of, steps[:index])):
+            return False
+        before = _autograd.shape_after(x.shape, steps[:index], list(values))
+        groups = math.prod(_autograd.records_shape(x.shape, steps[: index + 1], list(values))[:-1])
+        if before != x.shape or groups == 0 or groups != math.prod(y.shape):
+            return False
+        axes = axes_of(steps[index]) or range(len(before))
+        is_row = any(x.strides[axis] == 1 and before[axis] > 1 for axis in axes)
+        return math.prod(before) // groups > (_HELD_ROW if is_row else _SHORT_REDUCTION)
+
     def _add_winners(self, index: int, values: Sequence[Any]) -> None:
         """They take a quarter of the room of PyTorch's indices. A global pooling is a reduction."""
         x, steps = self.plan.x, self.plan.steps
@@ -471,6 +490,7 @@ class TrainingPlan:
             if axes[index] == (-1,) and x.strides[-1:] == (1,) and x.shape[-1] < _SHORT_ROW:
                 continue
             keeps = _autograd.keeps_records(step) or self._is_long_softmax(index)
+            keeps = keeps or self._is_long_reduction(index, values)
             if keeps and (not axes[index] or axes.count(axes[index]) == 1):
                 shape = _autograd.records_shape(x.shape, steps[: index + 1], list(values))
                 strides = _probe.strides_in_order(shape)
