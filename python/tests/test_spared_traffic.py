@@ -6,7 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from normfuse import _native
-from support import Model, assert_same_tensors, assert_trains_the_same, fused_copy, parameter
+from support import (
+    Model,
+    assert_same_tensors,
+    assert_trains_the_same,
+    chains,
+    fused_copy,
+    parameter,
+)
 from torch import Tensor
 
 pytestmark = pytest.mark.usefixtures("training")
@@ -43,6 +50,20 @@ def test_leaves_that_share_a_gradient_accumulate_apart() -> None:
         module(x, a, b).backward(dy)
         outcomes.append([x.grad, a.grad, b.grad])
     assert_same_tensors(*outcomes, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((1, 6), torch.float32), ((4, 6), torch.bfloat16)], ids=["summed", "cast"]
+)
+def test_views_of_two_parameters_get_buffers_of_their_own(shape: Any, dtype: torch.dtype) -> None:
+    def forward(m: Model, x: Tensor) -> Tensor:
+        return F.gelu(F.silu(x.float()) + m.a.view(shape) + m.b.view(shape)).to(dtype)
+
+    size = shape[0] * shape[1]
+    model = fused_copy(Model(forward, a=parameter(size), b=parameter(size)).to(dtype))
+    model(torch.randn(4, 6, dtype=dtype)).sum().backward()
+    assert chains(model)
+    assert model.a.grad.data_ptr() != model.b.grad.data_ptr()
 
 
 REDUCTIONS = {

@@ -225,6 +225,7 @@ class Tape:
         self.kept = [*operands, *records]
         self.wholes: list[Whole] = []
         self.spread: Spread | None = None
+        self.whole_terms: Collection[int] = ()  # that have the shape and dtype of their sum
         self.transposes = False  # dx is contiguous, as y is, though x is not
         self.is_pointwise = False  # and its steps are the forward ones
         self.needs_anchor = False  # PyTorch's backward reads y, and the steps don't
@@ -403,7 +404,7 @@ class Tape:
             slot: _layout_of_gradient(values[slot], self.transposes and slot == self.x)
             for slot in rest
         }
-        leaders = _equal_gradients.leaders(self.x, steps, layouts, given[last])
+        leaders = _equal_gradients.leaders(self.x, steps, self.whole_terms, layouts, given[last])
         for slot in rest:
             if slot not in leaders:
                 found[slot] = new_slot()

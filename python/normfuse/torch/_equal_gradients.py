@@ -1,7 +1,11 @@
-"""Terms of one sum have one gradient, which backward need write only once, or not at all."""
+"""Terms of one sum have one gradient, which backward need write only once, or not at all.
+
+Only terms that PyTorch hands the very same tensor may share it. Of any others, two that are views
+of parameters would leave those with one buffer as their `grad`.
+"""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +14,7 @@ from normfuse import Step
 from normfuse._steps import arrays_of, name_of
 from normfuse.torch._affine import layout_of
 
-_PASS_GRADIENT = ("add", "sub", "round_to")
+_PASS_GRADIENT = ("add", "sub")
 
 
 def _sums(x: int, steps: Sequence[Step]) -> list[list[int]]:
@@ -26,11 +30,16 @@ def _sums(x: int, steps: Sequence[Step]) -> list[list[int]]:
 
 
 def leaders(
-    x: int, steps: Sequence[Step], layouts: Mapping[int, tuple[Any, ...]], dy: Tensor
+    x: int,
+    steps: Sequence[Step],
+    terms: Collection[int],
+    layouts: Mapping[int, tuple[Any, ...]],
+    dy: Tensor,
 ) -> dict[int, int | None]:
     """For each slot that needs no gradient of its own, the slot whose it takes, or None for dy.
 
-    `layouts` are those of the wanted gradients, by slot. One of them at least is left to compute.
+    Only `terms` share. `layouts` are those of the wanted gradients, by slot, of which one at least
+    is left to compute.
     """
     found: dict[int, int | None] = {}
     runs = _sums(x, steps)
@@ -38,7 +47,7 @@ def leaders(
         first: dict[tuple[Any, ...], int | None] = (
             {(*layout_of(dy),): None} if run is runs[-1] else {}
         )
-        for slot in filter(layouts.__contains__, run):
+        for slot in (slot for slot in run if slot in terms and slot in layouts):
             if (leader := first.setdefault(layouts[slot], slot)) != slot:
                 found[slot] = leader
     return found if len(found) < len(layouts) else {}

@@ -360,6 +360,7 @@ class TrainingPlan:
                 first, steps, lambda part: _autograd.shape_after(first.shape, part, list(values))
             )
         tape.transposes = transposes
+        tape.whole_terms = self._whole_terms(first, steps, y, values)
         tape.needs_anchor = y.slot not in tape.kept and self._shows_read_result()
         tape.is_pointwise = is_whole and x.shape == y.shape and not has_groups
         return tape
@@ -381,6 +382,23 @@ class TrainingPlan:
     def has_weak_anchor(self) -> bool:
         """Whether a second derivative finds y's place only while the caller holds the tensor."""
         return self.tape is not None and self.tape.needs_anchor and self._is_copied_back()
+
+    def _whole_terms(
+        self, x: Value, steps: Sequence[Step], y: Value, values: Sequence[Any]
+    ) -> set[int]:
+        """The slots of the terms whose gradient PyTorch would neither sum nor cast."""
+        if any(operation.in_place for operation in self.operations):
+            return set()
+        casts = any(operation.name == "to" for operation in self.operations)
+        terms = [x] + [
+            term
+            for end, step in enumerate(steps, 1)
+            for name, term in arrays_of(step)
+            if name == "add"
+            and term.shape == _autograd.shape_after(x.shape, steps[:end], [*values])
+        ]
+        dtypes = (torch.float32,) if casts else (torch.float32, y.dtype)
+        return {term.slot for term in terms if term.dtype in dtypes}
 
     def _is_sole_reader(self, node: Node) -> bool:
         """Otherwise autograd adds up its gradients, which is slow unless they have one layout."""
