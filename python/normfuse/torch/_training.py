@@ -1,6 +1,5 @@
 """A chain that needs gradients: where it is cut, and what it keeps for backward."""
 
-import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -34,7 +33,8 @@ from normfuse.torch._lowering import (
 )
 from normfuse.torch._operations import BOOKKEEPING, IDLE, Operation
 from normfuse.torch._plan import Plan, Refusal, make_plan
-from normfuse.torch._rules import DEVICES, changes_nothing
+from normfuse.torch._records import Records
+from normfuse.torch._rules import changes_nothing
 from normfuse.torch._schedule import Value
 from normfuse.torch._wholes import Whole
 
@@ -59,15 +59,6 @@ _STAND_ALONE = (*PRODUCTS, *POSITIONS, "to_8_bits")
 # In place, these copy their input to keep it.
 _COPY_IN_PLACE = frozenset(("silu", "mish", "hardswish", "hardsigmoid", "hardtanh", "relu6"))
 _KEEP_FACTORS = frozenset(("mul", "div", "linear", "matmul", "mm", "bmm"))
-
-# A record is twice what PyTorch keeps of a row. Backward measures rows this short again, on chip.
-_SHORT_ROW = 128
-# It can do so with groups up to these lengths.
-_HELD_ROW, _HELD_COLUMN = 8192, 512
-# A reduction's records take up to a sixth of the room of its input, to spare a GPU a read of that.
-_SHORT_REDUCTION = 48
-# The records of a max pooling can be bf16 for windows up to this size.
-_BF16_TAPS = 256
 
 _STEP_NAMES = {"norm": "vector_norm", "linalg_norm": "vector_norm"}  # of operations
 _NORMS = frozenset((*NORMS, "rms_over", "standardize"))
@@ -456,61 +447,8 @@ class TrainingPlan:
         plan.y = plan.y and new.get(plan.y.slot, plan.y)
         return {slot: value.slot for slot, value in new.items()}
 
-    def _is_long_softmax(self, index: int) -> bool:
-        """Whether backward would read a step's input once more to measure it, and not use y."""
-        x, steps, last = self.plan.x, self.plan.steps, _last_computed(self.operations)
-        name, axes = name_of(steps[index]), axes_of(steps[index])
-        if x is None or name not in _autograd.SOFTMAXES or not axes:
-            return False
-        if index + 1 == len(steps) and last is not None and last.name == name:
-            return False
-        if not -len(x.shape) <= axes[0] < len(x.shape):
-            return False
-        return x.shape[axes[0]] > (_HELD_ROW if x.strides[axes[0]] == 1 else _HELD_COLUMN)
-
-    def _is_long_reduction(self, index: int, values: Sequence[Any]) -> bool:
-        """The same for a reduction on a GPU whose result is not spread over its input again."""
-        x, y, steps = self.plan.x, self.plan.y, self.plan.steps
-        if x is None or y is None or name_of(steps[index]) not in _autograd.REDUCTIONS:
-            return False
-        if not DEVICES[x.device.type].records_reductions:
-            return False
-        if not is_pointwise(self.operations) or any(map(axes_of, steps[:index])):
-            return False
-        before = _autograd.shape_after(x.shape, steps[:index], list(values))
-        groups = math.prod(_autograd.records_shape(x.shape, steps[: index + 1], list(values))[:-1])
-        if before != x.shape or groups == 0 or groups != math.prod(y.shape):
-            return False
-        axes = axes_of(steps[index]) or range(len(before))
-        is_row = any(x.strides[axis] == 1 and before[axis] > 1 for axis in axes)
-        return math.prod(before) // groups > (_HELD_ROW if is_row else _SHORT_REDUCTION)
-
-    def _add_winners(self, index: int, values: Sequence[Any]) -> None:
-        """They take a quarter of the room of PyTorch's indices. A global pooling is a reduction."""
-        x, steps = self.plan.x, self.plan.steps
-        assert x is not None
-        dimensions, *sizes = steps[index]._spec[2][:4]
-        shape = _autograd.shape_after(x.shape, steps[: index + 1], list(values))
-        if math.prod(sizes[:dimensions]) <= _BF16_TAPS and math.prod(shape[-dimensions:]) > 1:
-            like = x.strides if len(x.shape) == len(shape) else _probe.strides_in_order(shape)
-            winners = self._new_value(shape, dense_strides(shape, like), torch.bfloat16, x.device)
-            steps[index] = nf.save_stats(steps[index], winners)
-
     def _add_records(self, values: Sequence[Any]) -> None:
-        """Records would keep two statistics of the same rows out of one pass."""
-        x, steps = self.plan.x, self.plan.steps
-        assert x is not None
-        rank = len(x.shape)
-        axes = [tuple(a - rank * (a >= 0) for a in step._spec[3] or ()) for step in steps]
-        for index, step in enumerate(steps):
-            if name_of(step) == "max_pool":
-                self._add_winners(index, values)
-            if axes[index] == (-1,) and x.strides[-1:] == (1,) and x.shape[-1] < _SHORT_ROW:
-                continue
-            keeps = _autograd.keeps_records(step) or self._is_long_softmax(index)
-            keeps = keeps or self._is_long_reduction(index, values)
-            if keeps and (not axes[index] or axes.count(axes[index]) == 1):
-                shape = _autograd.records_shape(x.shape, steps[: index + 1], list(values))
-                strides = _probe.strides_in_order(shape)
-                records = self._new_value(shape, strides, torch.float32, x.device)
-                steps[index] = nf.save_stats(step, records)
+        plan, last = self.plan, _last_computed(self.operations)
+        assert plan.x is not None
+        name, mixes = last.name if last else None, not is_pointwise(self.operations)
+        Records(plan.x, plan.steps, plan.y, [*values], name, mixes, self._new_value).add()
