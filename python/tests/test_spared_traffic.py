@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from normfuse import _native
 from support import (
     Model,
+    assert_same_model,
     assert_same_tensors,
     assert_trains_the_same,
     chains,
@@ -98,3 +99,23 @@ def test_a_long_reduction_keeps_records_for_a_gpu(
     model = Model(forward, w=parameter(shape[-1])).to(device)
     assert_trains_the_same(model, 3 * torch.randn(shape, device=device))
     assert ("save_stats" in steps) == saves
+
+
+def test_a_value_from_before_a_training_batch_norm_stays_in_its_chain(device: str) -> None:
+    def forward(m: Model, x: Tensor) -> Any:
+        h = x * m.w
+        return m.norm(h) * torch.sigmoid(h), h
+
+    model = Model(forward, w=parameter(6), norm=torch.nn.BatchNorm1d(6)).to(device)
+    fused = assert_trains_the_same(model, torch.randn(9, 6, device=device))
+    assert chains(fused) == ["mul", "batch_norm sigmoid mul"]  # cut where h is returned
+
+
+def test_such_a_value_has_read_the_statistics_before_they_moved(device: str) -> None:
+    def forward(m: Model, x: Tensor) -> Any:
+        h = F.silu(x + m.norm.running_mean)
+        return m.norm(h) * h + m.norm.running_mean
+
+    model = Model(forward, norm=torch.nn.BatchNorm1d(6)).to(device)
+    assert_trains_the_same(model, torch.randn(9, 6, device=device))
+    assert_same_model(model, torch.randn(9, 6, device=device))

@@ -17,6 +17,7 @@
 
 template <NF_KEY_PARAMETERS> struct keyed {
 #include "gpu/device/inner.h"
+#include "gpu/device/forward/staging.h"
 #include "gpu/device/forward/chain.h"
 #include "gpu/device/forward/sectors.h"
 #include "gpu/device/forward/rows.h"

@@ -43,6 +43,7 @@ template <int NF_VEC, NF_KEY_PARAMETERS> struct stage {
 #include "gpu/device/statistics.h"
 #include "gpu/device/merge.h"
 #include "gpu/device/inner.h"
+#include "gpu/device/forward/staging.h"
 #include "gpu/device/forward/chain.h"
 #include "gpu/device/forward/sectors.h"
 #include "gpu/device/forward/rows.h"

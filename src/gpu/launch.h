@@ -81,8 +81,12 @@ enum { NF_CODE_BITS = 13 };
  * cache, so the kernel prefetches it. */
 enum { NF_CODE_STREAMS = 1 << NF_CODE_BITS };
 
-/* Or forward this one: all vectors of a strided or straddled tile are the same. */
-enum { NF_CODE_REPEATS = 2 * NF_CODE_STREAMS };
+/* Or forward one of these. */
+enum {
+    NF_CODE_REPEATS =
+        2 * NF_CODE_STREAMS, /* all vectors of its strided or straddled tile are alike */
+    NF_CODE_STAGED = 4 * NF_CODE_STREAMS /* it is a store, and goes through the stage as y does */
+};
 
 /* In the type's place a step with a slot has the slot's index, and an inner statistic its kind. */
 #define NF_CODE_NUMBER(code) ((int)NF_CODE_TYPE(code))

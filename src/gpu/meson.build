@@ -45,6 +45,7 @@ gpu_base_files = files(
 )
 gpu_kernel_files = gpu_base_files + files(
   'device/inner.h',
+  'device/forward/staging.h',
   'device/forward/chain.h',
   'device/forward/sectors.h',
   'device/forward/rows.h',

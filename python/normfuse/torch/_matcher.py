@@ -79,7 +79,7 @@ def _use_latest(node: Node, overwritten: dict[Node, Node]) -> None:
 
 
 def _is_barrier(operation: Operation) -> bool:
-    """Only the latest value leads into it, and no earlier one passes it."""
+    """Only the latest value leads into it, and no earlier one passes any but a BatchNorm."""
     return operation.has_effects or operation.name in PRODUCTS
 
 
@@ -131,7 +131,7 @@ class _Run:
         self.operations.sort(key=lambda each: each.result)
         self.results |= {operation.result, operation.indices or operation.result}
         self.steps = steps
-        if _is_barrier(operation):
+        if _is_barrier(operation) and not _only_moves_buffers(operation):
             self.at_hand.clear()
         if operation.name != "dtype":
             self.tail = operation.result

@@ -16,6 +16,7 @@ enum {
  * rare steps. */
 typedef struct nf_slots {
     float tiles[NF_PASS_MAX_SLOTS + 1][NF_TILE];
+    NF_SHARED float *stage; /* for a compiled store with NF_CODE_STAGED */
 } nf_slots;
 
 /* A tile's vectors in one tensor. */

@@ -107,6 +107,9 @@ static void bind_step(binder *b, int op, const nf_view *view, float first, float
             : step->code;
     const int exact = handler_of(code);
     step->handler = (unsigned char)(exact ? exact : handler_of(nf_widened(code)));
+    if (op == NF_OP_STORE && (argument->flags & NF_FLAG_STAGED) &&
+        nf_can_stage_store(b->pass, view))
+        step->code |= NF_CODE_STAGED;
 }
 
 /* A step without a tensor, which has a number in its code. */

@@ -111,6 +111,13 @@ static inline int nf_operands_shared_along(const nf_pass *pass, int axis)
     return count;
 }
 
+/* Whether a compiled kernel writes a store through the stage, if it does y. */
+static inline bool nf_can_stage_store(const nf_pass *pass, const nf_view *target)
+{
+    return nf_is_floating(target->dtype) &&
+           memcmp(target->stride, pass->y.stride, sizeof target->stride) == 0;
+}
+
 /* Whether a view's K2 and R1 are one run. */
 static inline bool nf_is_one_run(const nf_pass *pass, const nf_view *view)
 {

@@ -382,8 +382,9 @@ static bool can_do_without_idle_threads(const nf_pass *pass, const tiling *t,
     if (t->mode != NF_MODE_RESIDENT && t->mode != NF_MODE_CLUSTER)
         return true;
     bool updates = pass->running_mean.data != NULL;
-    for (int i = 0; i < pass->step_count; i++)
-        updates |= pass->steps[i].op == NF_OP_STORE;
+    for (const nf_pass_step *step = pass->steps; step < pass->steps + pass->step_count; step++)
+        updates |=
+            step->op == NF_OP_STORE && !nf_can_stage_store(pass, &pass->operands[step->operand]);
     return t->lanes == tiles_in_group(t) && !(updates && (argument->flags & NF_FLAG_STAGED));
 }
 

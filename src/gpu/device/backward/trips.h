@@ -153,7 +153,7 @@ NF_FN void read_rare_tile(const nf_walker *w, int index, nf_u32 code, nf_cursor 
     NF_UNROLL
     for (int i = 0; i < NF_VALUES; i++)
         t[i] = 0.0f;
-    if (from.valid <= 0)
+    if (!NF_IS_GENERATED(code) && from.valid <= 0)
         return;
     NF_UNROLL
     for (int j = 0; j < NF_DEPTH; j++) {

@@ -131,12 +131,25 @@ NF_FN void hold_operands(const nf_launch *launch, const nf_buffers *buffers, con
 #undef NF_HOLD
 }
 
+/* The barrier frees the stage for the next. */
+NF_FN void staged_store(const nf_launch *launch, const nf_buffers *buffers, const nf_place *place,
+                        int tensor, int type, const nf_slots *slots, float *v)
+{
+    const float unused[NF_TILE] = {0};
+    write_staged(launch, buffers, tensor, type, slots->stage, place, v);
+    block_barrier();
+    compute(rounding_of(type), NF_TILE, v, 0.0f, unused);
+}
+
 /* Runs the steps [first, end) of a compiled chain. Both must be constants. */
 #define NF_RUN_STEP(i)                                                                             \
     NF_IF_KEY (NF_KEY(i) != 0 && NF_CODE_OP(NF_KEY(i)) != NF_OP_ARGUMENT) {                        \
         if ((i) >= first && (i) < end) {                                                           \
             NF_IF_KEY (NF_IS_RARE_STEP(NF_KEY(i)))                                                 \
                 rare_step_at(launch, buffers, place, i, NF_KEY(i), tensor_of_step(i), dry, v);     \
+            else NF_IF_KEY ((NF_KEY(i) & NF_CODE_STAGED) != 0)                                     \
+                staged_store(launch, buffers, place, tensor_of_step(i), NF_CODE_TYPE(NF_KEY(i)),   \
+                             slots, v);                                                            \
             else                                                                                   \
                 compiled_step(launch, buffers, place, i, NF_KEY(i), tensor_of_step(i),             \
                               is_held(i, NF_KEY(i)) ? held + (i) : 0, dry, slots, v);              \

@@ -286,6 +286,7 @@ NF_FN void compiled_rows(const nf_launch *launch, const nf_buffers *buffers,
 {
     nf_held held[NF_CODE_COUNT];
     nf_slots slots;
+    slots.stage = shared;
     prefetch_operands(launch, buffers, place, NF_STEPS_BEFORE, NF_CODE_COUNT);
 #define NF_UP_TO(first, end)                                                                       \
     if ((int)(end) < (int)NF_KEY_CODES) {                                                          \
@@ -368,7 +369,7 @@ NF_FN void run_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARE
     else
         interpreted_rows(launch, buffers, shared, rows, part, &place, v);
     if (is_staged(launch))
-        write_staged(launch, buffers, shared, &place, v);
+        write_staged(launch, buffers, tensor_of_y(launch), type_of_y(launch), shared, &place, v);
 }
 
 NF_FN void long_rows(const nf_launch *launch, const nf_buffers *buffers, NF_SHARED float *shared)
