@@ -10,6 +10,7 @@ from normfuse.torch import fuse, unfuse
 from support import Model, assert_same_tensors, fused_copy, randomized, train_step
 from torch import Tensor, nn
 from torch._inductor.fx_passes.pre_grad import pre_grad_passes
+from torch._inductor.utils import run_and_get_code
 
 pytestmark = pytest.mark.usefixtures("cuda_rules")
 
@@ -52,6 +53,24 @@ def test_a_group_norm_takes_its_neighbours_and_the_rest_is_inductors(device: str
         ["group_norm, silu", "add, add, group_norm, silu"],
     )
     check(block(residual).to(device), x, steps, "inductor")
+
+
+def test_a_group_norm_takes_the_layout_of_inductors_convolutions(device: str) -> None:
+    def forward(m: Model, x: Tensor) -> Any:
+        h = F.silu(m.norm(m.first(x)))
+        return m.second(h), h, h.view(2, -1)
+
+    convolutions = {name: nn.Conv2d(72, 72, 3) for name in ("first", "second")}
+    model = randomized(Model(forward, norm=nn.GroupNorm(8, 72), **convolutions)).to(device)
+    x, fused = torch.randn(2, 72, 9, 8, device=device), fused_copy(model)
+    torch.compiler.reset()
+    outer = torch.compile(fused, fullgraph=True)
+    results, (code,) = run_and_get_code(outer, x)
+    assert (
+        "(2, 72, 7, 6), (3024, 1, 432, 72)" in code.partition("= torch.ops.normfuse.chain")[2][:900]
+    )
+    assert [y.stride() for y in results] == [y.stride() for y in model(x)]
+    assert_same_tensors(train_step(outer, fused, [x]), train_step(model, model, [x]), 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -112,9 +112,7 @@ def _dispatch(x: Tensor, steps: list[Step], dtype: torch.dtype | None, trains: b
     """Through the operator, which updates copies of the running statistics and the like."""
     tensors = [x]
     steps = _in_slots(steps, tensors)
-    results: list[dict[str, Any]] = [
-        {"dtype": dtype_name(dtype or x.dtype), "order": list(x.dim_order())}
-    ]
+    results: list[dict[str, Any]] = [{"dtype": dtype_name(dtype or x.dtype)}]
 
     def add_result(**result: Any) -> tuple[int]:
         results.append(result)
@@ -126,7 +124,7 @@ def _dispatch(x: Tensor, steps: list[Step], dtype: torch.dtype | None, trains: b
     steps = [with_arrays(step, redirect) for step in steps]
     for index, step in enumerate(steps):
         if trains and _autograd.keeps_records(step):
-            steps[index] = nf.save_stats(step, add_result(dtype="float32", order=[]))
+            steps[index] = nf.save_stats(step, add_result(dtype="float32"))
     made = _operator.chain(_operator.encode(steps, results), tensors)
     for result, tensor in zip(results, made, strict=True):
         if "copy" in result:

@@ -6,9 +6,11 @@ A program is JSON without sizes, so that one serves every shape:
 
 A step is [name, slots, numbers, axes, inner step], as in a `Step`. The slots number the operator's
 tensors, of which x is the first, and then its results, of which y is the first. A result is
-{"dtype": name, "order": axes from the outermost in memory}, and is contiguous if it has another
-rank; or {"copy": slot}, for a step to update. So the operators write none of their arguments, and a
-new kind of step, dtype or result needs no new schema.
+{"dtype": name}; or {"copy": slot}, for a step to update. So the operators write none of their
+arguments, and a new kind of step, dtype or result needs no new schema.
+
+y has x's order of axes in memory if it has x's rank, and all else is contiguous. So a compiler may
+lay x out as it likes, as Inductor does between convolutions, and need not transpose around us.
 """
 
 import functools
@@ -33,12 +35,16 @@ VERSION = 1
 _MAX_CALLS = 64
 
 _library = torch.library.Library("normfuse", "DEF")  # type: ignore[no-untyped-call]
-torch.library.define("normfuse::chain", "(str program, Tensor[] tensors) -> Tensor[]", lib=_library)
-torch.library.define(
-    "normfuse::chain_backward",
-    "(str program, Tensor[] kept, Tensor[] gradients, bool[] needed) -> Tensor[]",
-    lib=_library,
-)
+for _name, _arguments in {
+    "chain": "Tensor[] tensors",
+    "chain_backward": "Tensor[] kept, Tensor[] gradients, bool[] needed",
+}.items():
+    torch.library.define(
+        f"normfuse::{_name}",
+        f"(str program, {_arguments}) -> Tensor[]",
+        lib=_library,
+        tags=(torch.Tag.flexible_layout,),
+    )
 
 
 def encode(steps: Sequence[Step], results: Sequence[dict[str, Any]]) -> str:
@@ -99,7 +105,8 @@ class _Program:
             shape = shape_after(position)
             if slot in self.records:
                 shape = _records_shape(self.plain_steps[position], shape)
-            order = result["order"] if len(result["order"]) == len(shape) else range(len(shape))
+            is_like_x = slot == len(tensors) and len(shape) == tensors[0].dim()
+            order = tensors[0].dim_order() if is_like_x else range(len(shape))
             dtype, device = getattr(torch, result["dtype"]), tensors[0].device
             made.append(torch.empty_permuted(shape, list(order), dtype=dtype, device=device))
         return made
