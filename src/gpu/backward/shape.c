@@ -71,7 +71,7 @@ static nf_walk tile_groups(const nf_back_pass *back, nf_walk walk, int depth, in
     const int64_t items = nf_walk_items(&walk), warp = back->device->warp;
     int64_t team = !warp || items <= warp ? nf_ceil_power_of_two(items)
                                           : nf_round_up(items, items <= 4 * warp ? SQUAD : warp);
-    if (team > max_team && items <= (int64_t)back->max_cluster * CLUSTER_THREADS) {
+    if (warp && team > max_team && items <= (int64_t)back->max_cluster * CLUSTER_THREADS) {
         walk.cluster = nf_ceil_div(items, CLUSTER_THREADS);
         team = nf_round_up(items, walk.cluster * warp);
     }

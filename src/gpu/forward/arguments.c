@@ -107,7 +107,7 @@ static void bind_step(binder *b, int op, const nf_view *view, float first, float
             : step->code;
     const int exact = handler_of(code);
     step->handler = (unsigned char)(exact ? exact : handler_of(nf_widened(code)));
-    if (op == NF_OP_STORE && (argument->flags & NF_FLAG_STAGED) &&
+    if (view != NULL && op == NF_OP_STORE && (argument->flags & NF_FLAG_STAGED) &&
         nf_can_stage_store(b->pass, view))
         step->code |= NF_CODE_STAGED;
 }
