@@ -22,7 +22,7 @@ from torch import Tensor
 from normfuse.torch import _private
 from normfuse.torch._autograd import Tape, needs_pytorch
 from normfuse.torch._joined_backward import Gradients, Joined
-from normfuse.torch._recording import Recording
+from normfuse.torch._recording import Recording, anchored_node
 
 
 class Late(NamedTuple):
@@ -130,11 +130,9 @@ def _saved_by(find_join: Callable[[], Any]) -> Tensor | None:
 
 def _joined(x: Tensor) -> Tensor:
     """The caller gets this in the place of x, so the node that made x must have its anchor."""
-    first: Any = x.grad_fn
-    blank = getattr(getattr(first, "recording", None), "blank", None)
-    if blank is None or x.output_nr != first.recording.output_count - 1:
+    if (first := anchored_node(x)) is None:
         return _join(x)  # type: ignore[no-any-return]
-    joined: Tensor = _join(x, blank)
+    joined: Tensor = _join(x, first.recording.blank)
     joined.data = x
     first.find_anchor = functools.partial(_saved_by, weakref.ref(joined.grad_fn))
     return joined

@@ -157,17 +157,23 @@ def _apply_with_anchor(call: tuple[Recording, Any, Any], *inputs: Tensor) -> tup
     return outputs
 
 
+def anchored_node(result: Tensor) -> Any:
+    """The node that has made the result, if that is the y for which it keeps an anchor."""
+    recording = getattr(node := result.grad_fn, "recording", None)
+    if recording is None or not recording.has_anchor:
+        return None
+    return node if result.output_nr == recording.output_count - 1 else None
+
+
 def copy_back(target: Tensor, result: Tensor) -> Tensor:
     """For an operation in place. A second derivative then reads the target as its result."""
     target.copy_(result)
-    node: Any = result.grad_fn
-    if getattr(getattr(node, "recording", None), "has_anchor", False):
+    if (node := anchored_node(result)) is not None:
         find, version = weakref.ref(target), _private.version_of(target)
 
         def find_anchor() -> Tensor | None:
             found = find()
             return found if found is not None and _private.version_of(found) == version else None
 
-        if result.output_nr == node.recording.output_count - 1:
-            node.find_anchor = find_anchor
+        node.find_anchor = find_anchor
     return target
