@@ -349,6 +349,24 @@ def test_what_a_forward_has_asked_of_a_weight_is_asked_again() -> None:
         assert_close(fused(x), model(x))
 
 
+def test_a_block_with_a_hook_resumes_without_dynamo(monkeypatch: pytest.MonkeyPatch) -> None:
+    def forward(m: Any, x: Tensor) -> Tensor:
+        return (m.inner(x.tanh() * 2) * m.scale).sigmoid()
+
+    model, x = module_with(forward, inner=nn.Linear(6, 6), scale=2), torch.randn(4, 6)
+    fused = fused_copy(model)
+    hooks = [each.inner.register_forward_hook(lambda *a: a[2] + 1) for each in (model, fused)]
+    fused(x)
+    with monkeypatch.context() as patch:
+        searches = counted(patch, _frames._blocks, "hooked_parts")
+        fused(x), searches.clear()
+        assert profiled(lambda: fused(x))["TorchDynamo Cache Lookup"] == len(searches) == 0
+    for change in (lambda m: setattr(m, "scale", -3), lambda m: hooks.pop(0).remove()):
+        change(model), change(fused)
+        assert_close(fused(x), model(x))
+    assert len(report(fused).fused) == 1
+
+
 def unpacks(m: Any, x: Tensor) -> Tensor:
     q, k, v = m.project(x).view(4, 3, 6).transpose(0, 1)
     return m.norm(q @ k.t() @ v)
@@ -366,3 +384,22 @@ def test_unpacking_a_tensor_keeps_pytorchs_backward(forward: Any, is_stacked: bo
     fused = assert_trains_the_same(model, x := torch.randn(4, 6))
     counts = profiled(lambda: fused(x).sum().backward())
     assert counts["normfuse::chain"] and is_stacked == (counts["aten::select_backward"] == 0)
+
+
+@pytest.mark.usefixtures("training")
+@pytest.mark.parametrize(("order", "axis"), [((2, 0, 3, 1, 4), 0), ((3, 0, 2, 4, 1), -3)])
+def test_packed_heads_get_their_gradients_in_order(order: tuple[int, ...], axis: int) -> None:
+    def forward(m: Any, x: Tensor) -> Any:
+        q, k, v = m.project(x).reshape(2, 5, 3, 4, 2).permute(order).unbind(axis)
+        return (q * k).tanh(), v
+
+    model, x = module_with(forward, project=nn.Linear(6, 24)), torch.randn(2, 5, 6)
+    fused = assert_trains_the_same(model, x)
+    copies = []
+    for each in (fused, model):
+        y, v = each(x)
+        copies.append(profiled((y.sum() + v.sum()).backward)["aten::clone"])
+        with pytest.raises(RuntimeError, match="is a view and is being modified"):
+            v.zero_()
+    assert fused(x)[1].stride() == v.stride()
+    assert copies[0] < copies[1]

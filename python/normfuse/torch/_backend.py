@@ -20,7 +20,7 @@ from normfuse.torch._inductor import spell_out
 from normfuse.torch._matcher import Matched, match
 from normfuse.torch._report import Report
 from normfuse.torch._slices import move_slices_up
-from normfuse.torch._unpacking import restore_unbinds
+from normfuse.torch._unpacking import restore_unbinds, unbind_before_permutations
 
 _log = logging.getLogger("normfuse")
 
@@ -64,6 +64,7 @@ def match_graph(module: GraphModule, strict: bool) -> Matched:
             spell_out(node)  # it is better matched with its neighbours
     move_slices_up(graph)
     restore_unbinds(graph)
+    unbind_before_permutations(graph)
     return match(graph, strict=strict)
 
 

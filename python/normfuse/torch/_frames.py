@@ -9,6 +9,7 @@ the fused modules in it compile on their own. So Dynamo leaves nothing on the us
 import functools
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -145,7 +146,7 @@ def _compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., A
         raise UnsupportedError(_fidelity.HANDLES)
     reason = _private.break_reason(graph)
     call.is_cut = reason is not None
-    call.gains = bool(matched.chains) or reason is not None
+    call.gains = matched.gains or reason is not None
     if reason is not None or _thread.compiling is not call.frames.code:
         left = [*left, whole_forward(f"{CUT}, since {_why_cut(call, reason)}")]
 
@@ -183,6 +184,21 @@ class _Compiler:
             return None
         return self.callback
 
+    def _resuming(self, frames: "Frames", function: FunctionType) -> Callable[..., Any]:
+        code = id(function.__code__)
+        shortcuts = frames.shortcuts[code] = frames.shortcuts.get(code) or Shortcuts(function)
+        evaluated = self.dynamo.with_callback(function, self._callback_for)
+
+        def resume(*args: Any) -> Any:
+            call = _thread.call
+            if call is None or (code, id(call.module)) in call.frames.misses:
+                return evaluated(*args)
+            found = shortcuts.find(call.module, args, {})
+            return (found.function if found else evaluated)(*args)
+
+        _private.never_compile(resume.__code__)
+        return resume
+
     def _meet(self, frame: Any, cache: Any, state: Any) -> Any:
         """Dynamo's callback, for a frame that has no graph whose guards hold."""
         call, code = _thread.call, frame.f_code
@@ -193,10 +209,11 @@ class _Compiler:
         result = call.frames.convert(call, frame, cache is None, lambda c: c(frame, cache, state))
         guards, call.guards = call.guards, None  # they hold the frame's locals
         if not isinstance(result, str):
-            resumes = self.dynamo.shorten(frame, result, call.graph, self._callback_for)
-            if code is call.frames.code and (resumes or not call.is_cut):
+            resuming = functools.partial(self._resuming, call.frames)
+            resumes = self.dynamo.shorten(frame, result, call.graph, resuming)
+            if (shortcuts := call.frames.shortcuts.get(id(code))) and (resumes or not call.is_cut):
                 can_expire = guards is None or guards.can_expire
-                call.frames.shortcuts.add(self.dynamo.compiled(frame, result, can_expire), resumes)
+                shortcuts.add(self.dynamo.compiled(frame, result, can_expire), resumes)
             return result
         call.frames.leave(call.module, result, is_whole=code is call.frames.code)
         return self.dynamo.as_python(frame)
@@ -231,7 +248,8 @@ class Frames:
         # Dynamo remembers by name which sizes vary, and those of another kind say nothing of ours.
         self.clone = clone(own, f"{own.__code__.co_name}_{next(_serial)}")
         self.code = self.clone.__code__
-        self.shortcuts = Shortcuts(self.clone)
+        self.first = Shortcuts(self.clone)
+        self.shortcuts = {id(self.code): self.first}  # with those that resume it, by their code
         self._cloned = (own, own.__code__, own.__defaults__, own.__kwdefaults__)
         self.graphs: dict[int, dict[object, list[int]]] = {}  # by code and mode, the blocks' ids
         self.refusals: dict[object, str] = {}
@@ -241,6 +259,7 @@ class Frames:
         # A graph that ends at a hook holds without it too, so blocks with hooks have their own.
         self.with_hooks: Frames | None = None
         self.is_for_hooks = False
+        self.hooked: dict[int, weakref.ref[nn.Module]] = {}  # by a block's id, a part that had some
 
     def is_current(self) -> bool:
         """False once the function has other code or defaults, as after a notebook's reload."""
@@ -333,14 +352,24 @@ class Frames:
         finally:
             _thread.compiling = outer
 
+    def _has_hooked_part(self, module: nn.Module) -> bool:
+        """To look through all parts would take longer than a small block's work."""
+        find = self.hooked.get(id(module))
+        if (part := find and find()) is not None and _private.has_hooks(part):
+            return True
+        self.hooked.pop(id(module), None)
+        for part in _blocks.hooked_parts(module).values():
+            self.hooked[id(module)] = weakref.ref(part)
+        return id(module) in self.hooked
+
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.with_hooks is not None and _blocks.hooked_parts(module):
+        if self.with_hooks is not None and self._has_hooked_part(module):
             return self.with_hooks.call(module, args, kwargs)
         path = self.path_to_index
         shown = () if path is None else _caches.show_own_layer(module, path, args, kwargs)
         try:
             has_missed = self.misses and (id(self.code), id(module)) in self.misses
-            found = None if has_missed else self.shortcuts.find(module, args, kwargs)
+            found = None if has_missed else self.first.find(module, (module, *args), kwargs)
             if found and not found.resumes:
                 return found.function(module, *args, **kwargs)
             call = _Call(self, module, args, kwargs, {}, shown)

@@ -141,8 +141,9 @@ def has_work_alone(module: nn.Module, kind: type[nn.Module]) -> bool:
     if kind is nn.Linear:
         w: Any = dict(module.named_parameters(recurse=False)).get("weight")
         # It may yet move to a GPU, and torch.compile sees only the forwards that it has by then.
-        return (
-            type(w) is nn.Parameter and w.dtype == torch.float32 and _rules.is_large_matrix(w.shape)
+        return type(w) is nn.Parameter and (
+            (w.dtype == torch.float32 and _rules.is_large_matrix(w.shape))
+            or _rules.is_odd_vocabulary(w.shape)
         )
     if kind in _FUNCTIONS and kind is not nn.Dropout:
         return _rules.may_take_alone(_FUNCTIONS[kind].split()[0])

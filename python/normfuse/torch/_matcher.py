@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse import UnsupportedError
-from normfuse.torch import _aliases, _operations, _plain
+from normfuse.torch import _aliases, _odd_linear, _operations, _plain
 from normfuse.torch._chain import Chain
 from normfuse.torch._codegen import compile_nodes
 from normfuse.torch._edits import needs_gradient, replace
@@ -206,15 +206,24 @@ class Matched:
     chains: list[Chain]
     left: list[Entry]
 
+    @property
+    def gains(self) -> bool:
+        return bool(self.chains) or any(e.reason == _odd_linear.ALIGNED for e in self.left)
+
 
 def _is_silent(operation: Operation) -> bool:
     """Whether it is no news that PyTorch has it."""
     return operation.name in ("identity", "copy") or "moves" in operation.result.meta
 
 
+def _is_aligned(node: Node) -> bool:
+    return "is_left" in node.meta and _odd_linear.is_odd(node)
+
+
 def _left(node: Node, is_known: bool) -> Entry:
     reason = ALONE if is_known else "normfuse has no such step"
     reason = "PyTorch does it as fast" if "is_left" in node.meta else reason
+    reason = _odd_linear.ALIGNED if _is_aligned(node) else reason
     return Entry(place_of(node), (_operations.name_of(node),), reason)
 
 
@@ -253,4 +262,6 @@ def match(graph: Graph, *, strict: bool) -> Matched:
     _skip_idle_dropouts(operations[node] for node in operations.keys() - taken)
     inputs = [node for node in nodes if node.op == "placeholder"]
     body = [node for node in nodes if node.op not in ("placeholder", "output")]
+    for node in filter(_is_aligned, body):
+        node.target = _odd_linear.linear
     return Matched(compile_nodes(inputs, body, nodes[-1].args[0], chains), chains, left)

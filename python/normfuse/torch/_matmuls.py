@@ -32,6 +32,8 @@ def _is_weight(node: Any) -> bool:
 def _can_be_ours(result: Tensor, shape: Any) -> bool:
     """With gradients a Linear stands alone."""
     device = result.device.type
+    if result.dtype.itemsize == 2 and _rules.aligns_linear(device, shape[::-1]):
+        return True
     if _rules.leaves_product("linear", device, result.dtype) or not _rules.is_large_matrix(shape):
         return False
     return not result.requires_grad or _rules.takes_linear(device, shape)

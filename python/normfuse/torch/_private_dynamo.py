@@ -267,14 +267,14 @@ class Dynamo:
         return self._always if is_dynamos else self._once
 
     def shorten(
-        self, frame: Any, result: Any, graph: object, callback_for: Callable[[CodeType], Any]
+        self, frame: Any, result: Any, graph: object, resuming: Callable[[FunctionType], Any]
     ) -> bool:
         """Spares the code that Dynamo has made of a frame two costs of each call.
 
         Dynamo's wrapper around `graph`, which must be `never_compile`, goes. And what is called at
         a break runs without the callback, since to ask it takes longer than a module's call. A
-        frame that resumes after the break gets callback_for(its code), which may be None.
-        Gives whether there is such a frame.
+        function that resumes after the break becomes resuming(function), and must set the callback
+        itself. Gives whether there is such a function.
         """
         resumes = False
         code, names = frame.f_code, frame.f_globals
@@ -286,7 +286,7 @@ class Dynamo:
                 is_ours = getattr(value, "_torchdynamo_orig_callable", None) is graph
                 names[name] = graph if is_ours else value
             elif resumes_by_name and _is_resuming(value):
-                names[name] = self.with_callback(value, callback_for)
+                names[name] = resuming(value)
                 result.frame_exec_strategy = Strategy(Action.DEFAULT, Action.SKIP)
                 resumes = True
         return resumes

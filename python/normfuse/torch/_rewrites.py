@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from normfuse.torch import _plain
 from normfuse.torch._convolutions import split_biases
+from normfuse.torch._copies import spell_copies
 from normfuse.torch._dropout import draw_seed, seeded_dropout
 from normfuse.torch._edits import (
     argument,
@@ -282,3 +283,4 @@ def rewrite(graph: Graph, strict: bool) -> None:
     if not strict:
         split_biases(graph)
         use_channels_last(graph)
+        spell_copies(graph)

@@ -16,10 +16,10 @@ from torch.fx import Node
 from normfuse.torch import _probe
 from normfuse.torch._codegen import map_nodes
 from normfuse.torch._edits import example_of
-from normfuse.torch._lowering import POOLS, ROTATIONS
+from normfuse.torch._lowering import BINARY, POOLS, ROTATIONS
 from normfuse.torch._operations import IDLE, Operation
 from normfuse.torch._private import allows_tf32
-from normfuse.torch._tensors import autocast_dtype
+from normfuse.torch._tensors import DTYPES, autocast_dtype
 
 ALONE = "it has nothing to fuse with"
 
@@ -36,6 +36,12 @@ _LONG_SUM, _TALL_SUM = 256, 16
 
 # Our average pooling takes one tap at a time, and falls behind with more.
 _SMALL_WINDOW = 4
+
+# With fewer values in a sample, a pass that gains only by its vectors seldom pays for its call.
+_LARGE_SAMPLE = 4096
+
+# From this many outputs, a Linear gains more by aligned products than their launches cost.
+_VOCABULARY = 8192
 
 
 class Case(NamedTuple):
@@ -145,6 +151,40 @@ def _transposes(case: Case) -> bool:
     return any(is_innermost) and not is_innermost[axis] and str(case.x.shape[axis]) != "1"
 
 
+def _is_dense(x: Tensor) -> bool:
+    """In any order of axes. As text, so that sizes that are symbols stay free."""
+    axes = [(s, size) for size, s in zip(x.shape, x.stride(), strict=True) if str(size) != "1"]
+    sizes, step = {str(stride): size for stride, size in axes}, 1
+    for _ in axes:
+        if (size := sizes.pop(str(step), None)) is None:
+            return False
+        step *= size
+    return True
+
+
+def _layout(x: Tensor) -> list[tuple[str, str]]:
+    pairs = zip(map(str, x.shape), map(str, x.stride()), strict=True)
+    return [pair for pair in pairs if pair[0] != "1"]
+
+
+def _is_strided(case: Case) -> bool:
+    """PyTorch's CUDA kernels move vectors only where all tensors are dense and lie alike."""
+    tensors = [value for value in case.arguments.values() if isinstance(value, Tensor)]
+    if case.trains or any(x.dtype not in DTYPES or x.device != case.x.device for x in tensors):
+        return False
+    if not any(_is_at_least(math.prod(x.shape[1:]), _LARGE_SAMPLE) for x in tensors):
+        return False
+    if case.arguments.get("memory_format") is torch.contiguous_format:
+        strides = [math.prod(case.x.shape[axis + 1 :]) for axis in range(case.x.dim())]
+        found = zip(case.x.shape, strides, case.x.stride(), strict=True)
+        return any(str(size) != "1" and str(a) != str(b) for size, a, b in found)
+    return not _is_dense(case.x) or any(_layout(x) != _layout(case.x) for x in tensors)
+
+
+def _copies_faster(case: Case) -> bool:
+    return _transposes(case) or _is_strided(case)
+
+
 def is_large_matrix(shape: Sequence[int]) -> bool:
     is_wide = len(shape) == 2 and all(_is_at_least(size, _WIDE_WEIGHT) for size in shape)
     return is_wide and _is_at_least(math.prod(shape), _LARGE_WEIGHT)
@@ -201,7 +241,8 @@ DEVICES = {
             **_each(_sums_few, "sum mean"),
             "adaptive_avg_pool2d": _averages_small_planes,
             "avg_pool2d": _is_window_faster,
-            **_each(_transposes, "copy clone"),
+            **_each(_copies_faster, "copy clone"),
+            **_each(_is_strided, "add sub mul div"),
             "linear": _has_f32_matrix,
         },
         has_cudnn=True,
@@ -234,6 +275,23 @@ def takes_linear(device_type: str, shape: Sequence[int]) -> bool:
     return is_large_matrix(shape) and not leaves_product("linear", device_type, dtype)
 
 
+def takes_copy(x: Tensor) -> bool:
+    """A lone contiguous one, in inference."""
+    rule = DEVICES[x.device.type].lone.get("copy") if x.device.type in DEVICES else None
+    case = Case({"input": x, "memory_format": torch.contiguous_format}, trains=False)
+    return rule is not None and x.dtype in DTYPES and rule(case)
+
+
+def is_odd_vocabulary(shape: Sequence[int]) -> bool:
+    """Whether a large weight leaves a 16-bit Linear's result unaligned, but not its input."""
+    is_known = len(shape) == 2 and all(type(size) is int for size in shape)
+    return is_known and shape[0] >= _VOCABULARY and shape[0] % 8 != 0 and shape[1] % 8 == 0
+
+
+def aligns_linear(device_type: str, shape: Sequence[int]) -> bool:
+    return has_cudnn(device_type) and is_odd_vocabulary(shape)
+
+
 def device_of(node: Node) -> Device | None:
     """A graph of known modules tells it only if it is matched for one."""
     if isinstance(example := example_of(node), Tensor):
@@ -245,6 +303,8 @@ def device_of(node: Node) -> Device | None:
 def _is_faster(operation: Operation, value_of: Callable[[Node], Any], trains: bool) -> bool:
     """True also where that can't be told yet."""
     case = Case(map_nodes(operation.arguments, value_of), trains)
+    if operation.name in BINARY and not isinstance(case.x, Tensor):  # as in 2 - x
+        case.arguments["input"] = case.arguments["other"]
     tensors = [case.arguments[key] for key in ("input", "weight") if key in case.arguments]
     needed = tensors if operation.name == "linear" else tensors[:1]
     if not all(isinstance(tensor, Tensor) for tensor in needed):

@@ -1,14 +1,18 @@
 """`q, k, v = x` is one unbind in PyTorch, which Dynamo records as an index for each part.
 
 The backward of an index fills a tensor of x's size, and autograd then adds them all. That of an
-unbind is one stack.
+unbind is one stack. Where x is a permutation, as of attention's packed q, k and v, autograd would
+then copy that stack back into order. So the parts are taken before the permutation.
 """
+
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from normfuse.torch import _aliases
-from normfuse.torch._edits import example_of, item_of
+from normfuse.torch._edits import argument, example_of, is_call, item_of, needs_gradient, replace
+from normfuse.torch._permutations import axes_of_permutation
 
 
 def _parts_of(node: Node) -> list[Node]:
@@ -42,3 +46,25 @@ def restore_unbinds(graph: Graph) -> None:
         whole.meta["example_value"] = tuple(example_of(part) for _, part in in_order)
         for part in parts:
             part.replace_input_with(node, whole)
+
+
+def unbind_before_permutations(graph: Graph) -> None:
+    """Each part keeps its strides. Like an unbind's, a view of one can't be written."""
+    for node in [node for node in graph.nodes if is_call(node, "unbind")]:
+        view: Any = node.args[0]
+        axis, parts = argument(node, 1, "dim", 0), list(node.users)
+        axes = axes_of_permutation(view) if needs_gradient(view) and len(view.users) == 1 else None
+        if not axes or type(axis) is not int or any(item_of(part)[0] is not node for part in parts):
+            continue
+        if any(type(part.args[1]) is not int or not needs_gradient(part) for part in parts):
+            continue
+        source, taken = view.args[0], axes.pop(axis)
+        order = [each - (each > taken) for each in axes]
+        replace(node, torch.unbind, source, taken, parts=[view])
+        inverse = sorted(range(len(order)), key=order.__getitem__)
+        node.meta["example_value"] = tuple(x.permute(inverse) for x in example_of(node))
+        for part in parts:
+            with graph.inserting_before(part):
+                item = graph.node_copy(part)
+            item.meta["example_value"] = example_of(part).permute(inverse)
+            replace(part, torch.permute, item, order)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from normfuse.torch._blocks import flags_in
 from normfuse.torch._frames import CUT, NOTHING, UNSHARED
+from normfuse.torch._odd_linear import ALIGNED
 from normfuse.torch._private import any_autocast
 from normfuse.torch._report import Entry, whole_forward
 
@@ -39,9 +40,9 @@ class Worth:
 
     def judge(self, kind: object, log: Sequence[Entry]) -> bool:
         """After a call of a kind that has no verdict yet. True if it keeps its graphs."""
-        has_chains = any(not entry.reason or len(entry.operations) > 1 for entry in log)
+        gains = any(entry.reason in ("", ALIGNED) or len(entry.operations) > 1 for entry in log)
         draws = any("dropout" in entry.operations for entry in log)  # with other masks as Python
-        if has_chains or draws:
+        if gains or draws:
             self.verdicts[kind] = []
             return True
         reasons = {entry.reason for entry in log if entry.operations == ("forward",)}
