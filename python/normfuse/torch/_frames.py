@@ -185,15 +185,16 @@ class _Compiler:
         return self.callback
 
     def _resuming(self, frames: "Frames", function: FunctionType) -> Callable[..., Any]:
-        code = id(function.__code__)
-        shortcuts = frames.shortcuts[code] = frames.shortcuts.get(code) or Shortcuts(function)
+        """The result lies among the forward's globals, and so must hold none of the graphs."""
+        if (code := id(function.__code__)) not in frames.shortcuts:
+            frames.shortcuts[code] = Shortcuts(function)
         evaluated = self.dynamo.with_callback(function, self._callback_for)
 
         def resume(*args: Any) -> Any:
-            call = _thread.call
-            if call is None or (code, id(call.module)) in call.frames.misses:
-                return evaluated(*args)
-            found = shortcuts.find(call.module, args, {})
+            call, found = _thread.call, None
+            if call is not None and (code, id(call.module)) not in call.frames.misses:
+                shortcuts = call.frames.shortcuts.get(code)
+                found = shortcuts.find(call.module, args, {}) if shortcuts else None
             return (found.function if found else evaluated)(*args)
 
         _private.never_compile(resume.__code__)
