@@ -228,3 +228,14 @@ def test_a_huge_f32_linear_splits_in_flight_or_a_panel_at_a_time(
     for rows in (slice(0, None, 97), slice(-10, None)):
         wanted = F.linear(x[rows].double(), weight.double(), bias.double()) * scale[rows]
         torch.testing.assert_close(y[rows].double(), wanted, rtol=1e-5, atol=1e-3, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64], ids=str)
+def test_a_tensor_without_axes_on_the_cpu_is_a_number(dtype: torch.dtype) -> None:
+    model = module_with(lambda m, x, scale: (x / scale).softmax(-1))
+    fused, x = fused_copy(model), torch.randn(4, 6, device="cuda", dtype=torch.bfloat16)
+    scale = torch.tensor(0, dtype=dtype)
+    for _ in range(3):
+        scale += 2
+        assert_same_tensors(fused(x, scale), model(x, scale))
+        assert chains(fused) == ["div softmax"]

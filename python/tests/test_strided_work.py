@@ -5,9 +5,8 @@ from typing import Any
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Model, assert_same_model, assert_trains_the_same, chains, fused_copy, profiled
+from support import Model, assert_same_model, assert_trains_the_same, chains, fused_copy
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 pytestmark = pytest.mark.usefixtures("cuda_rules")
 
@@ -27,6 +26,8 @@ FORWARDS: dict[str, tuple[Any, list[str]]] = {
     "heads joined": (lambda m, x: x.transpose(1, 2).contiguous(), ["copy"]),
     "reshape that copies": (lambda m, x: x.transpose(1, 2).reshape(-1, 32, 128), ["copy"]),
     "flatten that copies": (lambda m, x: x.transpose(1, 2).flatten(2), ["copy"]),
+    "six axes": (lambda m, x: x.view(-1, 4, 4, 8, 4, 8).permute(0, 2, 4, 3, 5, 1).flatten(), []),
+    "pixel shuffle": (lambda m, x: x.view(-1, 2, 2, 32, 32).permute(0, 3, 1, 4, 2).flatten(), []),
     "reshape that views": (lambda m, x: x.transpose(1, 2).reshape(-1, 32, 4, 2, 16).zero_(), []),
     "factors": (
         lambda m, x: (x.transpose(1, 2) * 0.5) @ x.permute(0, 2, 3, 1),
@@ -55,49 +56,27 @@ def test_with_gradients_it_stays_pytorchs(name: str, device: str) -> None:
     assert chains(fused) == []
 
 
+@pytest.mark.parametrize(("name", "function"), [("gelu", F.gelu), ("to", Tensor.float)])
+def test_long_formulas_and_casts_are_ours_in_16_bits(name: str, function: Any, device: str) -> None:
+    model, x = Model(lambda m, x: function(x)), torch.randn(SHAPE, device=device)
+    assert chains(assert_same_model(model, x.bfloat16())) == [name]
+    assert chains(assert_same_model(model, x)) == []
+    assert chains(assert_trains_the_same(model, x.bfloat16(), tolerance=2e-2)) == []
+
+
+def test_the_copy_of_a_growing_cache_is_pytorchs(device: str) -> None:
+    def forward(m: Any, x: Tensor, keys: Tensor) -> Any:
+        return x.tanh() * 2, keys[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
+
+    fused, x = fused_copy(Model(forward)), torch.randn(3, 8, device=device)
+    for length, wanted in ((32, ["tanh mul", "copy"]), (33, ["tanh mul"]), (34, ["tanh mul"])):
+        keys = torch.randn(3, 4, length, 32, device=device)
+        assert fused(x, keys)[1].equal(keys.repeat_interleave(2, 1))
+        assert chains(fused) == wanted
+
+
 def test_a_reshape_that_views_still_does_in_inference_mode(device: str) -> None:
     fused = fused_copy(Model(FORWARDS["reshape that views"][0]))
     with torch.inference_mode():
         fused(x := torch.randn(SHAPE, device=device))
     assert not x.any()
-
-
-ENDS = {
-    "returned": lambda y: y,
-    "transposed": lambda y: y.transpose(1, 2),
-    "reshaped": lambda y: y.transpose(1, 2).reshape(3, 32, -1),
-    "copied": lambda y: y.transpose(1, 2).contiguous().view(3, 32, -1),
-}
-
-
-def attention(end: str) -> Model:
-    def forward(m: Any, x: Tensor, bias: Tensor) -> Tensor:
-        q, k, v = x.transpose(2, 3)
-        mask = bias.permute(0, 3, 1, 2)
-        return ENDS[end](F.scaled_dot_product_attention(q, k, v, attn_mask=mask))
-
-    return Model(forward)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("end", ENDS)
-def test_attention_gets_a_dense_mask(end: str, dtype: torch.dtype, device: str) -> None:
-    x, bias = (torch.randn(s).to(device, dtype) for s in ((3, 3, 32, 4, 16), (3, 32, 32, 4)))
-    bias[0, :, 20:], bias[1, 5], bias[2, 7] = -torch.inf, -torch.inf, torch.finfo(dtype).min
-    model = attention(end)
-    with sdpa_kernel(SDPBackend.MATH):  # which is what a GPU takes for a strided mask
-        wanted = model(x, bias)
-        fused = assert_same_model(model, x, bias)
-    assert chains(fused)[0] == "copy"
-    if device == "cuda":
-        assert profiled(lambda: fused(x, bias))["aten::_scaled_dot_product_attention_math"] == 0
-        tolerance = 4 * torch.finfo(dtype).eps + 1e-5
-        torch.testing.assert_close(
-            fused(x, bias), wanted, atol=tolerance, rtol=tolerance, check_stride=True
-        )
-
-
-def test_attention_with_gradients_keeps_its_kernel(device: str) -> None:
-    """PyTorch's fused ones have no second derivative."""
-    x, bias = (torch.randn(s, device=device) for s in ((3, 3, 32, 4, 16), (3, 32, 32, 4)))
-    assert chains(assert_trains_the_same(attention("returned"), x, bias)) == []

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from normfuse.torch import _rules
 from normfuse.torch._edits import RESHAPES, example_of, is_call, is_undisturbed, replace, shape_of
 from normfuse.torch._operations import name_of
+from normfuse.torch._strides import is_contiguous
 
 _TURNS = ("t", "transpose", "permute", "numpy_T", "T", "mT")
 
@@ -39,11 +40,6 @@ def _can_be_ours(result: Tensor, shape: Any) -> bool:
     return not result.requires_grad or _rules.takes_linear(device, shape)
 
 
-def _is_dense(x: Tensor) -> bool:
-    """As text, so that sizes that are symbols stay free."""
-    return all(str(x.stride(axis)) == str(x.shape[axis + 1 :].numel()) for axis in range(x.dim()))
-
-
 def _without_views(x: Node, product: Node) -> tuple[Node, Node]:
     """The input and the result, outside views that only join its leading axes for the product."""
     user = next(iter(product.users)) if len(product.users) == 1 else None
@@ -53,7 +49,7 @@ def _without_views(x: Node, product: Node) -> tuple[Node, Node]:
     before, inside, after = (shape_of(node) for node in (source, product, user))
     is_around = before and inside and after == [*before[:-1], inside[-1]]
     is_plain = all(example_of(n).dtype == torch.float32 for n in (source, user))
-    if is_around and is_plain and _is_dense(example_of(source)) and is_undisturbed(x, user):
+    if is_around and is_plain and is_contiguous(example_of(source)) and is_undisturbed(x, user):
         return source, user
     return x, product
 

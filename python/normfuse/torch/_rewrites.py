@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse.torch import _plain
+from normfuse.torch._attention import free_attention
 from normfuse.torch._convolutions import split_biases
-from normfuse.torch._copies import spell_copies
+from normfuse.torch._copies import constant_at, spell_copies
 from normfuse.torch._dropout import draw_seed, seeded_dropout
 from normfuse.torch._edits import (
     argument,
@@ -49,6 +50,7 @@ _RANGES = {
     torch.float8_e5m2: (-57344, 57344),
 }
 _DROPOUTS = (F.dropout, torch.dropout, torch.dropout_)
+_HOST_NUMBERS = (*DTYPES, torch.float64, torch.int64)
 _NO_PARTNERS = (*PRODUCTS, "dtype")
 _FIELDS = {0: 0, -2: 0, "values": 0, 1: 1, -1: 1, "indices": 1}
 
@@ -237,6 +239,20 @@ def _skip_idle_reshape(graph: Graph, node: Node) -> None:
         graph.erase_node(node)
 
 
+def _read_host_number(graph: Graph, node: Node) -> None:
+    """PyTorch takes a tensor without axes on the CPU as a number, beside one on another device."""
+    operation = read_operation(node)
+    if not operation or operation.name not in ("add", "sub", "mul", "div"):
+        return
+    other = operation.arguments["other"]
+    x, number = example_of(operation.arguments["input"]), constant_at(other)
+    if number is None or number.dim() or not number.is_cpu or number.dtype not in _HOST_NUMBERS:
+        return
+    if isinstance(x, torch.Tensor) and x.is_cuda and x.dim() and x.dtype in DTYPES:
+        with graph.inserting_before(node):
+            node.replace_input_with(other, graph.call_method("item", (other,)))
+
+
 def _erase_unused_sizes(graph: Graph) -> None:
     """To ask for a value's size ends its chain."""
     for node in reversed(graph.nodes):
@@ -272,6 +288,7 @@ def rewrite(graph: Graph, strict: bool) -> None:
         _find_causal_mask(node)
         _find_cast_to_8_bits(node)
         _skip_copy(graph, node)
+        _read_host_number(graph, node)
     _erase_unused_sizes(graph)
     _count_together(graph)
     move_views_up(graph)
@@ -283,4 +300,6 @@ def rewrite(graph: Graph, strict: bool) -> None:
     if not strict:
         split_biases(graph)
         use_channels_last(graph)
-        spell_copies(graph)
+        for node in list(graph.nodes):
+            free_attention(graph, node)
+            spell_copies(graph, node)

@@ -5,6 +5,7 @@ clock or the batch's size, so a model takes the same kernels on every run.
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.nn import Parameter
 
-from normfuse.torch import _probe
+from normfuse.torch import _probe, _strides
 from normfuse.torch._codegen import map_nodes
-from normfuse.torch._edits import example_of
+from normfuse.torch._edits import example_of, shape_of
 from normfuse.torch._lowering import BINARY, POOLS, ROTATIONS
 from normfuse.torch._operations import IDLE, Operation
 from normfuse.torch._private import allows_tf32
@@ -39,6 +41,12 @@ _SMALL_WINDOW = 4
 
 # With fewer values in a sample, a pass that gains only by its vectors seldom pays for its call.
 _LARGE_SAMPLE = 4096
+
+# PyTorch and we give the same bits for these.
+_EXACT = ("copy", "clone", "add", "sub", "mul")
+
+# With more axes a pass is a loop of launches.
+_LAUNCH_AXES = 5
 
 # From this many outputs, a Linear gains more by aligned products than their launches cost.
 _VOCABULARY = 8192
@@ -151,38 +159,43 @@ def _transposes(case: Case) -> bool:
     return any(is_innermost) and not is_innermost[axis] and str(case.x.shape[axis]) != "1"
 
 
-def _is_dense(x: Tensor) -> bool:
-    """In any order of axes. As text, so that sizes that are symbols stay free."""
-    axes = [(s, size) for size, s in zip(x.shape, x.stride(), strict=True) if str(size) != "1"]
-    sizes, step = {str(stride): size for stride, size in axes}, 1
-    for _ in axes:
-        if (size := sizes.pop(str(step), None)) is None:
-            return False
-        step *= size
-    return True
+def _has_large_samples(x: Tensor) -> bool:
+    return _is_at_least(math.prod(x.shape[1:]), _LARGE_SAMPLE)
 
 
-def _layout(x: Tensor) -> list[tuple[str, str]]:
-    pairs = zip(map(str, x.shape), map(str, x.stride()), strict=True)
-    return [pair for pair in pairs if pair[0] != "1"]
+def _is_16_bit_inference(case: Case) -> bool:
+    """At twice the values for each byte, PyTorch's longer formulas and its casts fall behind."""
+    is_narrow = case.x.dtype in DTYPES and case.x.dtype != torch.float32
+    return not case.trains and is_narrow and _has_large_samples(case.x)
+
+
+def _widens(case: Case) -> bool:
+    target = case.arguments["dtype"]
+    return _is_16_bit_inference(case) and getattr(target, "dtype", target) == torch.float32
 
 
 def _is_strided(case: Case) -> bool:
     """PyTorch's CUDA kernels move vectors only where all tensors are dense and lie alike."""
-    tensors = [value for value in case.arguments.values() if isinstance(value, Tensor)]
-    if case.trains or any(x.dtype not in DTYPES or x.device != case.x.device for x in tensors):
+    x, tensors = case.x, [each for each in case.arguments.values() if isinstance(each, Tensor)]
+    if case.trains or not any(map(_has_large_samples, tensors)):
         return False
-    if not any(_is_at_least(math.prod(x.shape[1:]), _LARGE_SAMPLE) for x in tensors):
+    if any(
+        t.dtype not in DTYPES or t.device != x.device or t.dim() > _LAUNCH_AXES for t in tensors
+    ):
         return False
-    if case.arguments.get("memory_format") is torch.contiguous_format:
-        strides = [math.prod(case.x.shape[axis + 1 :]) for axis in range(case.x.dim())]
-        found = zip(case.x.shape, strides, case.x.stride(), strict=True)
-        return any(str(size) != "1" and str(a) != str(b) for size, a, b in found)
-    return not _is_dense(case.x) or any(_layout(x) != _layout(case.x) for x in tensors)
+    return not (_strides.is_dense(x) and all(_strides.lie_alike(each, x) for each in tensors))
 
 
 def _copies_faster(case: Case) -> bool:
-    return _transposes(case) or _is_strided(case)
+    """Not where it interleaves pairs, as a pixel shuffle does: we would write single values."""
+    x, runs = case.x, _strides.runs_of(case.x)
+    if case.trains or len(runs) > _LAUNCH_AXES:
+        return False
+    if case.arguments["memory_format"] is not torch.contiguous_format:
+        return _transposes(case)
+    if _strides.is_contiguous(x) or (len(runs) > 3 and not _is_at_least(runs[-1].size, 3)):
+        return False
+    return _transposes(case) or _has_large_samples(x)
 
 
 def is_large_matrix(shape: Sequence[int]) -> bool:
@@ -242,7 +255,9 @@ DEVICES = {
             "adaptive_avg_pool2d": _averages_small_planes,
             "avg_pool2d": _is_window_faster,
             **_each(_copies_faster, "copy clone"),
-            **_each(_is_strided, "add sub mul div"),
+            **_each(_is_strided, "add sub mul"),
+            **_each(_is_16_bit_inference, "gelu mish"),
+            "to": _widens,
             "linear": _has_f32_matrix,
         },
         has_cudnn=True,
@@ -275,11 +290,23 @@ def takes_linear(device_type: str, shape: Sequence[int]) -> bool:
     return is_large_matrix(shape) and not leaves_product("linear", device_type, dtype)
 
 
-def takes_copy(x: Tensor) -> bool:
+def _symbols(node: Node) -> set[str]:
+    return set(re.findall(r"[a-z]\d+", str(shape_of(node))))
+
+
+def _varies_alone(node: Node) -> bool:
+    """Whether its shape changes while that of the graph's input stays, as a KV cache's does."""
+    inputs = (each for each in node.graph.find_nodes(op="placeholder") if shape_of(each))
+    first = next((each for each in inputs if not isinstance(example_of(each), Parameter)), None)
+    return first is not None and not _symbols(node) <= _symbols(first)
+
+
+def takes_copy(node: Node) -> bool:
     """A lone contiguous one, in inference."""
+    x = example_of(node)
     rule = DEVICES[x.device.type].lone.get("copy") if x.device.type in DEVICES else None
     case = Case({"input": x, "memory_format": torch.contiguous_format}, trains=False)
-    return rule is not None and x.dtype in DTYPES and rule(case)
+    return rule is not None and x.dtype in DTYPES and rule(case) and not _varies_alone(node)
 
 
 def is_odd_vocabulary(shape: Sequence[int]) -> bool:
@@ -342,6 +369,8 @@ def is_worth_fusing(operations: Sequence[Operation], strict: bool) -> bool:
     if lone := _lone(operations):
         if "moves" in lone.result.meta:  # its input's layout is not that of the example
             return True
+        if lone.name in _EXACT and _varies_alone(lone.result):  # each call would be planned anew
+            return False
         return _is_faster(
             lone, example_of, getattr(example_of(lone.result), "requires_grad", False)
         )

@@ -1,0 +1,78 @@
+"""Attention with a strided input, which `fuse` copies so that PyTorch's fused kernels take it."""
+
+from typing import Any
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Model, assert_trains_the_same, chains, fused_copy, profiled
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+pytestmark = pytest.mark.usefixtures("cuda_rules")
+
+BATCH, TOKENS, HEADS, WIDTH = 3, 300, 4, 16
+
+ENDS = {
+    "returned": lambda y: y,
+    "transposed": lambda y: y.transpose(1, 2),
+    "reshaped": lambda y: y.transpose(1, 2).reshape(BATCH, TOKENS, -1),
+    "copied": lambda y: y.transpose(1, 2).contiguous().view(BATCH, TOKENS, -1),
+}
+
+
+def attention(end: str = "returned", **options: Any) -> Model:
+    def forward(m: Any, x: Tensor, bias: Tensor) -> Tensor:
+        q, k, v = x.transpose(2, 3)
+        mask = bias.permute(0, 3, 1, 2)
+        return ENDS[end](F.scaled_dot_product_attention(q, k, v, attn_mask=mask, **options))
+
+    return Model(forward)
+
+
+def inputs(device: str, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    shapes = ((3, BATCH, TOKENS, HEADS, WIDTH), (BATCH, TOKENS, TOKENS, HEADS))
+    return [torch.randn(shape).to(device, dtype) for shape in shapes]
+
+
+def assert_same_attention(model: Model, x: Tensor, bias: Tensor, is_fused: bool = True) -> None:
+    fused, tolerance = fused_copy(model), 4 * torch.finfo(x.dtype).eps + 1e-5
+    with sdpa_kernel(SDPBackend.MATH):  # which is what a GPU takes for a strided input
+        wanted = model(x, bias)
+        ours = fused(x, bias)
+    for each in (ours, fused(x, bias)) if x.is_cuda else (ours,):
+        torch.testing.assert_close(each, wanted, atol=tolerance, rtol=tolerance, check_stride=True)
+    assert ("copy" in chains(fused)) == is_fused
+    if x.is_cuda:
+        counts = profiled(lambda: fused(x, bias))
+        assert counts["aten::_scaled_dot_product_attention_math"] == (not is_fused)
+
+
+@pytest.mark.parametrize("end", ENDS)
+def test_the_result_keeps_its_strides(end: str, device: str) -> None:
+    assert_same_attention(attention(end, scale=0.5), *inputs(device, torch.bfloat16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_hidden_keys_and_rows(dtype: torch.dtype, device: str) -> None:
+    (x, bias), least = inputs(device, dtype), torch.finfo(dtype).min
+    for sample, value in enumerate((-torch.inf, least, max(least, -1e30))):
+        bias[sample, :100, 200:] = bias[sample, 100:200, :280] = bias[sample, 250] = value
+    bias[0, 251, :100], bias[0, 251, 100:] = -torch.inf, least
+    assert_same_attention(attention(), x, bias)
+
+
+def test_strided_heads_with_a_boolean_mask(device: str) -> None:
+    x, bias = inputs(device, torch.bfloat16)
+    mask = (bias[..., :1] > 0).contiguous()
+    mask[1, 5] = False
+    assert_same_attention(attention(), x.transpose(2, 4).contiguous().transpose(2, 4), mask)
+
+
+def test_a_wider_mask_keeps_its_kernel(device: str) -> None:
+    x, bias = inputs(device)
+    assert_same_attention(attention(), x.bfloat16(), bias, is_fused=False)
+
+
+def test_with_gradients_it_keeps_its_kernel(device: str) -> None:
+    assert chains(assert_trains_the_same(attention(), *inputs(device))) == []
