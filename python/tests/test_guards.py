@@ -55,11 +55,18 @@ ARGUMENTS: dict[str, tuple[Callable[[Any], Any], list[Any]]] = {
 
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_another_argument_is_noticed(name: str) -> None:
-    if name in ("sign of zero", "method") and torch.__version__ < "2.9":
-        pytest.skip("this PyTorch's Dynamo makes no guard for it")
     (read, values), x = ARGUMENTS[name], torch.randn(4, 6)
     model = module_with(lambda m, x, a: F.gelu(x * read(a)))
     assert_follows(model, *((x, value) for value in values))
+
+
+@pytest.mark.parametrize("place", ["class", "instance"])
+def test_a_helper_that_is_replaced_is_noticed(place: str) -> None:
+    model, x = module_with(lambda m, x: F.gelu(x * m.scale())), torch.randn(4, 6)
+    type(model).scale = lambda m: 2.0
+    assert_close(fuse(model)(x), F.gelu(x * 2))
+    (type(model) if place == "class" else model).scale = lambda *_: 3.0
+    assert_close(model(x), F.gelu(x * 3))
 
 
 @pytest.mark.parametrize("other", ["argument", "attribute"])

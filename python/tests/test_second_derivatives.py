@@ -156,3 +156,20 @@ def test_the_result_takes_no_memory_once_the_caller_drops_it() -> None:
         assert memory() is None and loss.requires_grad
     finally:
         gc.enable()
+
+
+def test_a_third_derivative_of_layer_norm_is_that_of_its_formula(device: str) -> None:
+    """PyTorch's own is not: its second derivative takes the statistics for constants."""
+
+    def by_hand(x: Tensor, _: Any) -> Tensor:
+        return (x - x.mean(-1, keepdim=True)) * (x.var(-1, False, keepdim=True) + 1e-5).rsqrt()
+
+    x, scale, found = *torch.randn(2, 3, 6, device=device), []
+    for norm, dtype in ((functional.layer_norm, torch.float32), (by_hand, torch.float64)):
+        leaf = x.to(dtype, copy=True).requires_grad_()
+        loss = (norm(leaf, (6,)) * scale).tanh().sum()
+        for _ in range(3):
+            (gradient,) = torch.autograd.grad(loss, leaf, create_graph=True)
+            loss = gradient.square().sum()
+        found.append(gradient)
+    assert_same_tensors(found[0].double(), found[1], GRADIENT_TOLERANCE)

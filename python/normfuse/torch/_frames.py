@@ -355,8 +355,8 @@ class Frames:
 
     def _has_hooked_part(self, module: nn.Module) -> bool:
         """To look through all parts would take longer than a small block's work."""
-        find = self.hooked.get(id(module))
-        if (part := find and find()) is not None and _private.has_hooks(part):
+        part = find() if (find := self.hooked.get(id(module))) else None
+        if part is not None and _private.has_hooks(part):
             return True
         self.hooked.pop(id(module), None)
         for part in _blocks.hooked_parts(module).values():

@@ -208,6 +208,31 @@ def _guarding_globals(builders: Any, same_object: Any) -> Iterator[None]:
         builders.make_dupe_guard = usual
 
 
+@contextlib.contextmanager
+def _guarding_methods() -> Iterator[None]:
+    """Older Dynamos miss a method that is replaced in its class, or hidden by an attribute."""
+    objects = find("torch._dynamo.variables.user_defined:UserDefinedObjectVariable")
+    guards, sources = find("torch._dynamo:guards"), find("torch._dynamo:source")
+    usual = objects.var_getattr
+
+    def var_getattr(self: Any, tx: Any, name: str) -> Any:
+        own = getattr(self.value, "__dict__", None)
+        is_method = type(inspect.getattr_static(type(self.value), name, None)) is FunctionType
+        if self.source and is_method and name not in (own or ()):
+            method = sources.AttrSource(sources.TypeSource(self.source), name)
+            guards.install_guard(method.make_guard(guards.GuardBuilder.CLOSURE_MATCH))
+            if own is not None:
+                lacks = guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT
+                guards.install_guard(self.source.make_guard(functools.partial(lacks, attr=name)))
+        return usual(self, tx, name)
+
+    objects.var_getattr = var_getattr
+    try:
+        yield
+    finally:
+        objects.var_getattr = usual
+
+
 class Dynamo:
     """Dynamo's frame evaluation. Raises LookupError where this PyTorch's is not as we need it.
 
@@ -360,5 +385,6 @@ class Dynamo:
             public.patch(dynamic_sources=sources),
             _logging_once(self._loggers, self._constant),
             _guarding_globals(self._builders, self._same_object),
+            _guarding_methods() if torch.__version__ < "2.11" else contextlib.nullcontext(),
         ):
             yield
