@@ -7,7 +7,16 @@ from typing import Any
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Model, assert_same_tensors, fused_copy, parameter, profiled, randomized
+from models import kept_bytes
+from support import (
+    Model,
+    assert_same_tensors,
+    assert_trains_the_same,
+    fused_copy,
+    parameter,
+    profiled,
+    randomized,
+)
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -245,6 +254,26 @@ def test_a_pointwise_first_part_takes_no_pass_of_its_own(forward: Any, device: s
     counts = profiled(Call(fused_copy(model)).backward)
     assert sum(n for name, n in counts.items() if name.startswith("normfuse::chain_backward")) == 1
     assert counts["aten::neg"] == 0
+
+
+def widened_sum(m: Model, x: Tensor, r: Tensor) -> Any:
+    h = F.gelu(x.float()) * 0.5 + (r if m.is_exposed else r @ m.w)
+    return m.norm(h).to(x.dtype), h
+
+
+@pytest.mark.parametrize("is_exposed", [False, True])
+def test_a_wide_sum_keeps_its_narrow_term_for_one_pass(is_exposed: bool, device: str) -> None:
+    """Unless the caller may overwrite that term, as PyTorch lets it."""
+    w = nn.Parameter(torch.randn(6, 6).bfloat16(), requires_grad=False)
+    model = randomized(Model(widened_sum, norm=nn.LayerNorm(6), w=w, is_exposed=is_exposed))
+    x, r = torch.randn(2, 40, 6).to(device, torch.bfloat16).requires_grad_()
+    fused = assert_trains_the_same(model.to(device), x, r, tolerance=2e-2)
+    assert kept_bytes(lambda: fused(x * 1, r * 1)) <= kept_bytes(lambda: model(x * 1, r * 1))
+    y, h = fused(x * 1, term := r * 1)
+    if is_exposed:
+        term.zero_()
+    counts = profiled((y.sum() + h.sum()).backward)
+    assert counts["normfuse::chain_backward"] == 1 + is_exposed
 
 
 def test_a_first_part_that_keeps_no_input_can_join_the_second(device: str) -> None:

@@ -159,8 +159,9 @@ class Chain:
         is_ours = is_worth_fusing(parts[0], self.is_joined)
         if not self.strict and not (is_ours and _training.pays(parts[0], self.shared is not None)):
             return self._leave(_NO_GAIN)
+        is_first = self.is_joined and self.shared is None
         plan = _training.TrainingPlan(
-            self.operations, self.inputs, self.outputs, values, self.shared
+            self.operations, self.inputs, self.outputs, values, self.shared, is_first
         )
         if plan.has_weak_anchor and not self.strict:
             return self._leave(_NO_GAIN)

@@ -281,8 +281,13 @@ class TrainingPlan:
         outputs: Sequence[Node],
         values: Sequence[Any],
         shared: Node | None,
+        is_first: bool,
     ) -> None:
-        """`shared` is an input that the part before this one makes, and the caller gets too."""
+        """`shared` is an input that the part before this one makes, and the caller gets too.
+
+        The part that `is_first` makes such a value.
+        """
+        self.is_first = is_first
         known = dict(zip(inputs, values, strict=True))
         _check_derivatives(operations, known)
         self.operations, self.inputs, self.input_count = operations, inputs, len(inputs)
@@ -323,6 +328,8 @@ class TrainingPlan:
             x, steps, terms = total, steps[1:], (x.slot, other.slot)
             varying |= {total.slot} if varying.intersection(terms) else set()
         steps, unread, addends = self._backward(values, x, steps, varying)
+        if self.is_first and not terms and self._may_keep(unread, volatile, values):
+            steps, unread, addends = self.plan.steps, frozenset(), ()
         wholes = list(_wholes(self.operations, self.inputs, values, varying))
         if not (terms or wholes) and (other := _linearized.idle_first_term(x, steps, unread)):
             steps, terms, unread = steps[1:], (x.slot, other.slot), unread - {other.slot}
@@ -355,6 +362,22 @@ class TrainingPlan:
         tape.needs_anchor = y.slot not in tape.kept and self._shows_read_result()
         tape.is_pointwise = is_whole and x.shape == y.shape and not has_groups
         return tape
+
+    def _may_keep(self, idle: Collection[int], volatile: set[int], values: Sequence[Any]) -> bool:
+        """Whether x and its idle terms take no more than the widened x that PyTorch keeps.
+
+        With them, the next part's backward can compute y again, and one pass serves both parts.
+        """
+        (cast, *others), x, y = self.operations, self.plan.x, self.plan.y
+        assert x is not None and y is not None
+        if not idle or x.slot in idle or not volatile.isdisjoint(idle):
+            return False
+        node = self.inputs[x.slot]
+        is_widened = cast.name == "to" and _converts(cast) and node in cast.inputs
+        is_widened &= not any(each.name == "to" or node in each.inputs for each in others)
+        large = [v for v in values if isinstance(v, torch.Tensor) and v.shape == y.shape]
+        fits = sum(v.itemsize for v in large) <= y.dtype.itemsize
+        return is_widened and fits and not any(map(torch.is_inference, large))
 
     def _shows_read_result(self) -> bool:
         """Whether the caller may get y, and PyTorch's backward reads it."""
