@@ -64,15 +64,15 @@ def test_long_formulas_and_casts_are_ours_in_16_bits(name: str, function: Any, d
     assert chains(assert_trains_the_same(model, x.bfloat16(), tolerance=2e-2)) == []
 
 
-def test_the_copy_of_a_growing_cache_is_pytorchs(device: str) -> None:
+def test_the_repeated_heads_of_a_growing_cache(device: str) -> None:
     def forward(m: Any, x: Tensor, keys: Tensor) -> Any:
         return x.tanh() * 2, keys[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
 
     fused, x = fused_copy(Model(forward)), torch.randn(3, 8, device=device)
-    for length, wanted in ((32, ["tanh mul", "copy"]), (33, ["tanh mul"]), (34, ["tanh mul"])):
+    for length in (32, 33, 34):
         keys = torch.randn(3, 4, length, 32, device=device)
         assert fused(x, keys)[1].equal(keys.repeat_interleave(2, 1))
-        assert chains(fused) == wanted
+        assert chains(fused) == ["tanh mul", "copy"]
 
 
 def test_a_reshape_that_views_still_does_in_inference_mode(device: str) -> None:

@@ -11,6 +11,7 @@ from torch.fx import Node
 from normfuse import InvalidArgumentError, UnsupportedError, _native
 from normfuse.torch import _execution, _late_backward, _training, functional
 from normfuse.torch._codegen import Block, compile_nodes, map_nodes
+from normfuse.torch._families import Families
 from normfuse.torch._forms import is_usable
 from normfuse.torch._lowering import POSITIONS, PRODUCTS, NoSingleChain
 from normfuse.torch._operations import IDLE, Operation
@@ -87,6 +88,8 @@ class Chain:
         self._products = {op.name for op in operations if op.name in PRODUCTS}
         self._may_use_tf32 = False  # until a product has met a device that has it
         self._ways: dict[object, _Way] = {}
+        self._families = Families(operations)
+        self._partitions: dict[object, _Way] = {}
 
     @functools.cached_property
     def _in_pytorch(self) -> Callable[..., Any]:
@@ -103,6 +106,13 @@ class Chain:
 
     def _in_parts(self, parts: Sequence[list[Operation]], *entries: Entry) -> _Way:
         """Runs each part as a chain of its own, and the other operations in PyTorch."""
+        if (way := self._partitions.get(key := (*map(tuple, parts), *entries))) is None:
+            if len(self._partitions) >= _MAX_PLANS:  # a reason may name sizes
+                self._partitions.clear()
+            way = self._partitions[key] = self._partition(parts, entries)
+        return way
+
+    def _partition(self, parts: Sequence[list[Operation]], entries: tuple[Entry, ...]) -> _Way:
         # A chain runs at its last node, and a `.dtype` may come after the next pattern's first.
         for part in parts[:-1]:
             while part and part[-1].name == "dtype":
@@ -146,7 +156,8 @@ class Chain:
         return _Way(self._by_functional, (self.entry,))
 
     def _plan_inference(self, values: Sequence[Any]) -> _Way:
-        plan = make_plan(self.operations, self.inputs, self.outputs, values)
+        make = functools.partial(make_plan, self.operations, self.inputs, self.outputs, values)
+        plan = self._families.plan(values, (torch.is_grad_enabled(), self._settings()), make)
         return _Way(_execution.inference(plan, len(values)), (self.entry,) if plan.y else (), True)
 
     def _plan_training(self, values: Sequence[Any]) -> _Way:
@@ -160,9 +171,9 @@ class Chain:
         if not self.strict and not (is_ours and _training.pays(parts[0], self.shared is not None)):
             return self._leave(_NO_GAIN)
         is_first = self.is_joined and self.shared is None
-        plan = _training.TrainingPlan(
-            self.operations, self.inputs, self.outputs, values, self.shared, is_first
-        )
+        graph = (self.operations, self.inputs, self.outputs)
+        make = functools.partial(_training.TrainingPlan, *graph, values, self.shared, is_first)
+        plan = self._families.plan(values, self._settings(), make)
         if plan.has_weak_anchor and not self.strict:
             return self._leave(_NO_GAIN)
         way = _Way(_execution.training(plan, values), (self.entry,) if plan.tape else (), True)

@@ -56,6 +56,6 @@ def spell_copies(graph: Graph, node: Node) -> None:
     elif is_call(node, "matmul") and not node.kwargs:
         copied = _copied_factors(node)
     for source in copied:
-        if _rules.takes_copy(source):
+        if _rules.takes_copy(example_of(source)):
             with graph.inserting_before(node):
                 node.replace_input_with(source, copy_of(source, node))

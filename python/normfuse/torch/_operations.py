@@ -29,6 +29,7 @@ class Operation:
     nodes: list[Node]  # several for a pattern; the last gives the result
     in_place: bool = False  # on its "input"
     is_pattern: bool = False
+    is_idle: bool | None = None  # see _rules.changes_nothing
 
     @property
     def result(self) -> Node:

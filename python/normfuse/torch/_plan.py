@@ -5,11 +5,12 @@ slot are one tensor in PyTorch, as after an in-place operation or a cast that ch
 """
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Node
 
 import normfuse as nf
@@ -63,6 +64,17 @@ class Plan:
     written: set[int] = field(default_factory=set)  # the inputs that it changes in place
     outputs: list[Any] = field(default_factory=list)
 
+    def resized(self, sizes: Mapping[int, int]) -> "Plan | None":
+        """Only what it allocates changes: of its other values a call reads no sizes."""
+        fresh = []
+        for value in self.fresh:
+            if not all(size in sizes for size in value.shape):
+                return None
+            shape = tuple(sizes[size] for size in value.shape)
+            strides = dense_strides(shape, _probe.order_of(value.shape, value.strides))
+            fresh.append(value._replace(shape=shape, strides=tuple(strides)))
+        return replace(self, fresh=fresh)
+
 
 def _transposes(source: Value, result: Value) -> bool:
     """Whether a source at least as large as the result runs along another of the result's axes."""
@@ -77,6 +89,8 @@ class _Planner:
         self.plan = Plan()
         self.input_count = len(inputs)
         self.slots = list(values)
+        self.varying = [i for i, v in enumerate(values) if getattr(v, "requires_grad", False)]
+        self.trains = torch.is_grad_enabled() and bool(self.varying)
         self.stages: list[Stage] = []
         self.transposing: list[Stage] = []  # copies into another innermost axis
         self.places: dict[Stage, int] = {}  # the index of each one's operation
@@ -171,6 +185,9 @@ class _Planner:
             torch.get_autocast_dtype("cpu"),
             enabled=not value.is_cuda and autocast_dtype("cpu") is not None,
         ):
+            # Only without gradients has the CPU a kernel of its own for it, with other strides.
+            if operation.name == "max_pool1d" and (value.is_cuda or self.trains):
+                return F.max_pool1d(tiny(value), 1, return_indices=True)[0]
             # Their other arguments must shrink with their tensors.
             if operation.name in (*NORMS, *POOLS, "rope"):
                 return _probe.call_tiny(operation.name, {k: tiny(v) for k, v in arguments.items()})
@@ -277,11 +294,11 @@ class _Planner:
         if stored and operations[-1].name == "cross_entropy":
             raise Refusal(self.places[stored[-1]] + 1, MustBegin())
 
-    def check_copies(self, operations: Sequence[Operation], trains: bool) -> None:
+    def check_copies(self, operations: Sequence[Operation]) -> None:
         """Only a forward pass of pointwise steps changes the layout at a copy's speed."""
         others = [index for index, operation in enumerate(operations) if not operation.is_pointwise]
         for place in map(self.places.__getitem__, self.transposing):
-            if trains and len(operations) > 1:
+            if self.trains and len(operations) > 1:
                 raise Refusal(max(place, 1), MustBegin())
             if others:
                 raise Refusal(place if others[0] < place else others[0], MustBegin())
@@ -307,7 +324,6 @@ class _Planner:
         operations: Sequence[Operation],
         outputs: Sequence[Node],
         unseen: set[int],
-        varying: Collection[int],
     ) -> Plan:
         """Each tensor that outlives the chain is written once, by its last stage.
 
@@ -323,7 +339,7 @@ class _Planner:
         plan.written &= kept | {last.result.slot}
         stored = [s for s in earlier if s.result.slot in kept and self.latest[s.result.slot] is s]
         self.check_stores(operations, stored)
-        plan.x, plan.steps = schedule(self.stages, stored, varying)
+        plan.x, plan.steps = schedule(self.stages, stored, self.varying if self.trains else ())
         plan.y, plan.maker = last.result, operations[self.places[last]]
         rounds = plan.y.dtype in DTYPES and nf.round_to(plan.y.dtype)._spec
         if plan.steps[1:] and plan.steps[-1]._spec == rounds:
@@ -348,11 +364,9 @@ def make_plan(
             raise Refusal(index, error) from None
     nodes = {node for operation in operations for node in operation.nodes}
     unseen = {slot for slot in planner.plan.written if _aliases.is_private(inputs[slot], nodes)}
-    varying = [slot for slot, v in enumerate(values) if getattr(v, "requires_grad", False)]
-    trains = torch.is_grad_enabled() and bool(varying)
-    planner.check_copies(operations, trains)
-    plan = planner.finish(operations, outputs, unseen, varying if trains else ())
-    if not trains:
+    planner.check_copies(operations)
+    plan = planner.finish(operations, outputs, unseen)
+    if not planner.trains:
         pairs = zip(inputs, values, strict=True)
         free = (node for node, value in pairs if not getattr(value, "requires_grad", True))
         planner.reuse([planner.known[node] for node in free if _aliases.is_spent(node, nodes)])

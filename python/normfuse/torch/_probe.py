@@ -40,6 +40,10 @@ def is_in_order(
     return _same_strides(shape, strides, strides_in_order(shape, channels_last=channels_last))
 
 
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return _same_strides(shape, strides, dense_strides(shape, strides))
+
+
 def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return (
         len(shape) in (4, 5)
@@ -64,7 +68,7 @@ def tiny(
     sizes = shrink(shape)
     dense = dense_strides(sizes, order_of(shape, strides))
     # A gap after the innermost axis, or none, decides whether PyTorch calls it contiguous.
-    gaps = 1 if _same_strides(shape, strides, dense_strides(shape, strides)) else 2
+    gaps = 1 if is_dense(shape, strides) else 2
     steps = [0 if old == 0 else new * gaps for old, new in zip(strides, dense, strict=True)]
     fill = int(dtype.is_floating_point)  # a label must be in range
     memory = torch.full((gaps * _TINY ** len(sizes),), fill, dtype=dtype, device=device)

@@ -5,7 +5,6 @@ clock or the batch's size, so a model takes the same kernels on every run.
 """
 
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,11 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.nn import Parameter
 
 from normfuse.torch import _probe, _strides
 from normfuse.torch._codegen import map_nodes
-from normfuse.torch._edits import example_of, shape_of
+from normfuse.torch._edits import example_of
 from normfuse.torch._lowering import BINARY, POOLS, ROTATIONS
 from normfuse.torch._operations import IDLE, Operation
 from normfuse.torch._private import allows_tf32
@@ -41,9 +39,6 @@ _SMALL_WINDOW = 4
 
 # With fewer values in a sample, a pass that gains only by its vectors seldom pays for its call.
 _LARGE_SAMPLE = 4096
-
-# PyTorch and we give the same bits for these.
-_EXACT = ("copy", "clone", "add", "sub", "mul")
 
 # With more axes a pass is a loop of launches.
 _LAUNCH_AXES = 5
@@ -255,7 +250,7 @@ DEVICES = {
             "adaptive_avg_pool2d": _averages_small_planes,
             "avg_pool2d": _is_window_faster,
             **_each(_copies_faster, "copy clone"),
-            **_each(_is_strided, "add sub mul"),
+            **_each(_is_strided, "add sub mul div"),
             **_each(_is_16_bit_inference, "gelu mish"),
             "to": _widens,
             "linear": _has_f32_matrix,
@@ -290,23 +285,11 @@ def takes_linear(device_type: str, shape: Sequence[int]) -> bool:
     return is_large_matrix(shape) and not leaves_product("linear", device_type, dtype)
 
 
-def _symbols(node: Node) -> set[str]:
-    return set(re.findall(r"[a-z]\d+", str(shape_of(node))))
-
-
-def _varies_alone(node: Node) -> bool:
-    """Whether its shape changes while that of the graph's input stays, as a KV cache's does."""
-    inputs = (each for each in node.graph.find_nodes(op="placeholder") if shape_of(each))
-    first = next((each for each in inputs if not isinstance(example_of(each), Parameter)), None)
-    return first is not None and not _symbols(node) <= _symbols(first)
-
-
-def takes_copy(node: Node) -> bool:
+def takes_copy(x: Tensor) -> bool:
     """A lone contiguous one, in inference."""
-    x = example_of(node)
     rule = DEVICES[x.device.type].lone.get("copy") if x.device.type in DEVICES else None
     case = Case({"input": x, "memory_format": torch.contiguous_format}, trains=False)
-    return rule is not None and x.dtype in DTYPES and rule(case) and not _varies_alone(node)
+    return rule is not None and x.dtype in DTYPES and rule(case)
 
 
 def is_odd_vocabulary(shape: Sequence[int]) -> bool:
@@ -344,7 +327,13 @@ def _is_faster(operation: Operation, value_of: Callable[[Node], Any], trains: bo
 
 
 def changes_nothing(operation: Operation) -> bool:
-    """Whether it is known to give its very input."""
+    """Whether it is known to give its very input. It keeps the answer, which is slow to find."""
+    if operation.is_idle is None:
+        operation.is_idle = _gives_input(operation)
+    return operation.is_idle
+
+
+def _gives_input(operation: Operation) -> bool:
     if operation.name not in ("to", "copy"):
         return operation.name in IDLE
     before, after = (example_of(node) for node in (operation.arguments["input"], operation.result))
@@ -369,8 +358,6 @@ def is_worth_fusing(operations: Sequence[Operation], strict: bool) -> bool:
     if lone := _lone(operations):
         if "moves" in lone.result.meta:  # its input's layout is not that of the example
             return True
-        if lone.name in _EXACT and _varies_alone(lone.result):  # each call would be planned anew
-            return False
         return _is_faster(
             lone, example_of, getattr(example_of(lone.result), "requires_grad", False)
         )

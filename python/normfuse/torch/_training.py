@@ -1,6 +1,7 @@
 """A chain that needs gradients: where it is cut, and what it keeps for backward."""
 
-from collections.abc import Collection, Iterator, Sequence
+import copy
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -306,6 +307,19 @@ class TrainingPlan:
             plan = make_plan(operations, inputs, [*outputs, total], values)
             if _first_stores_sum(plan):
                 self._build(plan, len(outputs), values, True)
+
+    def resized(self, sizes: Mapping[int, int]) -> "TrainingPlan | None":
+        """The tape is shared. With pieces or a reduction, it depends on the very sizes."""
+        tape = self.tape
+        reduces = any(name_of(step) in _autograd.REDUCTIONS for step in self.plan.steps)
+        plan = (
+            None if reduces or (tape and (tape.wholes or tape.spread)) else self.plan.resized(sizes)
+        )
+        if plan is None:
+            return None
+        other = copy.copy(self)
+        other.plan = plan
+        return other
 
     def _build(self, plan: Plan, output_count: int, values: Sequence[Any], keeps_sum: bool) -> None:
         self.plan = plan
