@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Model, assert_trains_the_same, chains, fused_copy, profiled
+from support import Model, assert_same_model, assert_trains_the_same, chains, fused_copy, profiled
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -72,6 +72,12 @@ def test_strided_heads_with_a_boolean_mask(device: str) -> None:
 def test_a_wider_mask_keeps_its_kernel(device: str) -> None:
     x, bias = inputs(device)
     assert_same_attention(attention(), x.bfloat16(), bias, is_fused=False)
+
+
+def test_without_keys(device: str) -> None:
+    model = Model(lambda m, q, k, mask: F.scaled_dot_product_attention(q.mT, k, k, mask).cos() * 2)
+    given = [torch.randn(2, 4, *s, device=device) for s in ((16, 8), (0, 16), (8, 0))]
+    assert chains(assert_same_model(model, *given)) == ["cos mul"]
 
 
 def test_with_gradients_it_keeps_its_kernel(device: str) -> None:

@@ -6,7 +6,7 @@ import normfuse as nf
 import pytest
 import torch
 import torch.nn.functional as F
-from normfuse.torch import _linear_loss, report
+from normfuse.torch import _class_blocks, report
 from normfuse.torch import functional as NF
 from support import (
     Model,
@@ -192,7 +192,7 @@ def test_slow_products_on_a_gpu_are_announced(monkeypatch: pytest.MonkeyPatch) -
 
     monkeypatch.setattr(torch, "addmm", refuse)
     with pytest.warns(RuntimeWarning, match="slow f32 products.*no out_dtype"):
-        assert not _linear_loss._widens.__wrapped__(torch.device("meta"), torch.bfloat16)
+        assert not _class_blocks.widens.__wrapped__(torch.device("meta"), torch.bfloat16)
 
 
 @pytest.mark.parametrize("labels", [[0, -100, 0], [-100] * 3])

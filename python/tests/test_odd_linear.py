@@ -111,6 +111,28 @@ def test_a_gradient_penalty(device: str) -> None:
         assert_close(ours, theirs, 2 * BF16)
 
 
+@pytest.mark.usefixtures("training")
+def test_calls_under_autocast_share_the_weights_cast(device: str) -> None:
+    if device == "cpu":
+        pytest.skip("the CPU's autocast has no einsum")
+    model, x = head(device).float(), hidden(device, 3, 4).float().requires_grad_()
+    fused = fused_copy(model)
+    with torch.autocast(device, torch.bfloat16):
+        kept = [kept_bytes(lambda m=m: [*map(m, x)]) for m in (fused, model)]
+    assert kept[0] <= kept[1]
+
+
+@pytest.mark.usefixtures("training")
+def test_a_sparse_gradient(device: str) -> None:
+    model, x = head(device, bias=False), hidden(device, 4).requires_grad_()
+    places = torch.randint(CLASSES, (4, 1), device=device)
+    found = [
+        torch.autograd.grad(each(x).gather(1, places, sparse_grad=is_sparse).sum(), x)
+        for each, is_sparse in ((fused_copy(model), True), (model, False))
+    ]
+    assert_close(found[0][0], found[1][0])
+
+
 @pytest.mark.parametrize("change", [lambda x: x.float(), lambda x: x.repeat(1, 1, 2)])
 def test_a_wrong_input_gets_pytorchs_error(change: Any, device: str) -> None:
     model, x = head(device), change(hidden(device))

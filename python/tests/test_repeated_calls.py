@@ -403,3 +403,13 @@ def test_packed_heads_get_their_gradients_in_order(order: tuple[int, ...], axis:
             v.zero_()
     assert fused(x)[1].stride() == v.stride()
     assert copies[0] < copies[1]
+
+
+def test_a_permutation_is_taken_apart_as_it_was_made() -> None:
+    def forward(m: Any, x: Tensor) -> Tensor:
+        heads = (source := x * 2).permute(2, 0, 1)
+        source.transpose_(0, 1)
+        q, k, v = heads.unbind(0)
+        return (q * k).tanh() + v
+
+    assert chains(assert_trains_the_same(module_with(forward), torch.randn(4, 4, 3)))

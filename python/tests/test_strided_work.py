@@ -75,6 +75,21 @@ def test_the_repeated_heads_of_a_growing_cache(device: str) -> None:
         assert chains(fused) == ["tanh mul", "copy"]
 
 
+@pytest.mark.parametrize("shape", [(3, 1, 32, 32), (1, 4, 32, 32), (3, 4, 1, 32)], ids=str)
+def test_a_cast_of_a_broadcast_tensor_has_pytorchs_strides(shape: Any, device: str) -> None:
+    model, x = Model(lambda m, x: x.float()), torch.randn(shape).to(device, torch.bfloat16)
+    fused = fused_copy(model)
+    torch.testing.assert_close(fused(x.expand(SHAPE)), model(x.expand(SHAPE)), check_stride=True)
+    assert chains(fused) == ["to"]
+
+
+def test_a_reshape_that_copies_gives_no_view(device: str) -> None:
+    fused = fused_copy(Model(FORWARDS["reshape that copies"][0]))
+    y = fused(torch.randn(SHAPE, device=device))
+    with torch.enable_grad():
+        assert y.add_(torch.ones(1, device=device, requires_grad=True)).requires_grad
+
+
 def test_a_reshape_that_views_still_does_in_inference_mode(device: str) -> None:
     fused = fused_copy(Model(FORWARDS["reshape that views"][0]))
     with torch.inference_mode():

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from normfuse.torch import _rules
-from normfuse.torch._copies import constant_at, copy_of, is_copy
+from normfuse.torch._copies import constant_at, copy_of, hide_view, is_copy
 from normfuse.torch._edits import argument, example_of, is_call
 from normfuse.torch._tensors import DTYPES
 
@@ -39,6 +39,7 @@ def _can_be_fused(node: Node, inputs: list[Node]) -> bool:
         _rules.has_cudnn(result.device.type)
         and result.dtype in DTYPES
         and result.is_contiguous()
+        and all(str(x.numel()) != "0" for x in examples)
         and all(x.dtype in (result.dtype, torch.bool) for x in examples)
         and all(x.dim() == 4 and type(x.shape[3]) is int for x in factors)
         and all(x.shape[3] % _HEAD_VECTOR == 0 for x in factors)
@@ -84,6 +85,7 @@ def _restore_order(node: Node) -> None:
         dense = copy_of(seen, node)
     for user in users:
         user.replace_input_with(seen, dense)
+    hide_view(dense)
 
 
 def free_attention(graph: Graph, node: Node) -> None:

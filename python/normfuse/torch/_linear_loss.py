@@ -6,7 +6,6 @@ for each token, backward makes the logits again.
 """
 
 import functools
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -17,22 +16,13 @@ from normfuse import InvalidArgumentError, UnsupportedError, _native
 from normfuse._arrays import FLOATING_DTYPES, dtype_name
 from normfuse._backward import WRITE
 from normfuse.torch import _autograd, _plain, _private, _selecting
+from normfuse.torch._class_blocks import BLOCKS, TILE, VECTOR, add_product, aligned, blocks, widens
 from normfuse.torch._tensors import autocast_dtype, launch, why_unseen
 
 # Each chunk reads and writes the weight's f32 gradient. With this many tokens, a GPU's product
 # takes as long as that does. Few classes allow more, up to so many logits.
 _CHUNK_TOKENS, _CHUNK_LOGITS = 1024, 1 << 26
 _LEAST_CHUNKS = 4
-
-# The weight's gradient is summed in this many blocks of classes. Each is freed once it is rounded,
-# so the f32 sums and the result are never both whole.
-_BLOCKS = 4
-
-# Products are quickest on sizes and addresses that are multiples of this.
-_TILE = 64
-
-# A GPU's product is several times as slow unless its rows are multiples of this.
-_VECTOR = 8
 
 # The largest logit's gradient in f16 while dy is unknown, so that the small ones don't underflow.
 _F16_GRADIENT = 1024.0
@@ -46,58 +36,21 @@ class _Options(NamedTuple):
 
 def _share(count: int, parts: int) -> int:
     share = max((count + parts - 1) // parts, 1)
-    return (share + _TILE - 1) // _TILE * _TILE if share > _TILE else share
-
-
-def _blocks(classes: int) -> list[slice]:
-    """Always _BLOCKS of them, so that a compiler knows their count."""
-    size = (classes // (_BLOCKS * _TILE)) * _TILE
-    return [slice(i * size, (i + 1) * size if i + 1 < _BLOCKS else classes) for i in range(_BLOCKS)]
-
-
-def _aligned(block: slice) -> list[slice]:
-    """Its whole tiles of classes and then the rest, if one product of them all would be slow."""
-    count = block.stop - block.start
-    end = block.stop - count % _TILE
-    if count < _TILE or count % _VECTOR == 0:
-        return [block]
-    return [slice(block.start, end), slice(end, block.stop)]
-
-
-@functools.cache
-def _widens(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether PyTorch's product of 16-bit factors can add to an f32 result."""
-    factor = torch.zeros(8, 8, dtype=dtype, device=device)
-    total = factor.float()
-    try:
-        torch.addmm(total, factor, factor, out_dtype=torch.float32, out=total)
-    except torch.OutOfMemoryError:  # which says nothing of later calls
-        raise
-    except (RuntimeError, TypeError) as error:
-        if device.type != "cpu":
-            message = f"linear_cross_entropy takes slow f32 products, since addmm says: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return False
-    return True
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
-    """total = beta * total + a @ b, in f32. A beta of 0 reads nothing."""
-    if a.dtype != torch.float32 and _widens(a.device, a.dtype):
-        torch.addmm(total, a, b, out_dtype=torch.float32, beta=beta, out=total)
-    else:
-        total.addmm_(a.float(), b.float(), beta=beta)
+    return (share + TILE - 1) // TILE * TILE if share > TILE else share
 
 
 def _allocate(x: Tensor, weight: Tensor, needed: list[bool]) -> list[Tensor]:
-    """The losses, and the f32 gradients of x, the bias and the weight's blocks; or empty ones."""
+    """The losses, and the f32 gradients of x, the bias and the weight's blocks; or empty ones.
+
+    Each block is freed once it is rounded, so the f32 sums and the result are never both whole.
+    """
     classes, width = weight.shape
     shapes: list[Any] = [
         (x.shape[0],),
         x.shape if needed[0] else (0,),
         (classes if needed[2] else 0,),
     ]
-    shapes += [(b.stop - b.start, width) if needed[1] else (0,) for b in _blocks(classes)]
+    shapes += [(b.stop - b.start, width) if needed[1] else (0,) for b in blocks(classes)]
     return [x.new_empty(shape, dtype=torch.float32) for shape in shapes]
 
 
@@ -116,11 +69,11 @@ def _in_chunks(
     """Fills in what _allocate gives. dy has a value for each token, if any gradient is needed."""
     losses, dx, dbias, *dweight = results = _allocate(x, weight, needed)
     tokens, classes = x.shape[0], weight.shape[0]
-    most = max(_CHUNK_TOKENS, _CHUNK_LOGITS // max(classes, 1) // _TILE * _TILE)
+    most = max(_CHUNK_TOKENS, _CHUNK_LOGITS // max(classes, 1) // TILE * TILE)
     size = min(chunk_size or min(most, _share(tokens, _LEAST_CHUNKS)), max(tokens, 1))
-    pitch = -(-classes // _VECTOR) * _VECTOR
+    pitch = -(-classes // VECTOR) * VECTOR
     room, records = x.new_empty(size, pitch)[:, :classes], losses.new_empty(size, 4)
-    parts = _aligned(slice(0, classes))
+    parts = aligned(slice(0, classes))
     dbias.zero_()
     for start in range(0, max(tokens, 1), size):
         rows = slice(start, start + size)
@@ -144,15 +97,15 @@ def _in_chunks(
             continue
         in_place = [(WRITE, logits, logits)]
         launch("chain_backward", steps, _native.backward, logits, steps, dy[rows], in_place, None)
-        if needed[0] and (x.dtype == torch.float32 or _widens(x.device, x.dtype)):
+        if needed[0] and (x.dtype == torch.float32 or widens(x.device, x.dtype)):
             for part in parts:
-                _add_product(dx[rows], logits[:, part], weight[part], int(part.start > 0))
+                add_product(dx[rows], logits[:, part], weight[part], int(part.start > 0))
         elif needed[0]:  # one product holds the whole sum, so the weight needs no f32 copy
             dx[rows] = logits @ weight
-        for block, total in zip(_blocks(classes), dweight, strict=True):
-            for part in _aligned(block) if total.numel() else ():
+        for block, total in zip(blocks(classes), dweight, strict=True):
+            for part in aligned(block) if total.numel() else ():
                 share = total[part.start - block.start : part.stop - block.start]
-                _add_product(share, logits[:, part].T, chunk, int(start > 0))
+                add_product(share, logits[:, part].T, chunk, int(start > 0))
         if needed[2]:
             dbias += logits.sum(0, dtype=torch.float32)
     return results
@@ -184,7 +137,7 @@ def _rounded(sums: list[Tensor], scale: Tensor, tensors: Any, needed: list[bool]
 
     x, weight, bias = tensors[:3]
     dx, dbias = take(x), take(weight if bias is None else bias)
-    dweight = torch.cat([take(weight) for _ in range(_BLOCKS)])
+    dweight = torch.cat([take(weight) for _ in range(BLOCKS)])
     return [
         found if flag else None for found, flag in zip((dx, dweight, dbias), needed, strict=True)
     ]

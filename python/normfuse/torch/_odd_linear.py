@@ -14,16 +14,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from normfuse.torch import _rules
-from normfuse.torch._autograd import needs_pytorch
+from normfuse.torch._autograd import needs_pytorch, readable
+from normfuse.torch._class_blocks import VECTOR, add_product, aligned, blocks
 from normfuse.torch._convolutions import traits_at
 from normfuse.torch._edits import argument, example_of, is_call
 from normfuse.torch._private import is_intercepted, is_transformed
 from normfuse.torch._tensors import PLAIN_TYPES, autocast_dtype
 
 ALIGNED = "PyTorch runs it as aligned products"
-
-# The values in 16 bytes.
-_VECTOR = 8
 
 # Each phase reads the weight, so it needs some rows to pay for that. They come in tiles of these.
 _TILE_ROWS = 256
@@ -45,9 +43,9 @@ def _in_phases(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> Non
     ones fill in the columns at either end.
     """
     (rows, width), classes = x.shape, len(weight)
-    phases, shift = _VECTOR // math.gcd(classes, _VECTOR), -classes % _VECTOR
+    phases, shift = VECTOR // math.gcd(classes, VECTOR), -classes % VECTOR
     head = (phases - 1) * shift
-    count = (classes - head) // _VECTOR * _VECTOR
+    count = (classes - head) // VECTOR * VECTOR
     _multiply(
         x.view(-1, phases, width).transpose(0, 1),
         weight.as_strided((phases, count, width), (shift * width, width, 1)),
@@ -68,6 +66,21 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Sequence[int
     return result
 
 
+def _gradients(dy: Tensor, x: Tensor | None, weight: Tensor | None) -> list[Tensor | None]:
+    """Those of x, given the weight, and of the weight, given x. A block's copy of dy is aligned."""
+    rows, classes = dy.shape
+    dx = None if weight is None else dy.new_empty(rows, weight.shape[1], dtype=torch.float32)
+    dweight = None if x is None else dy.new_empty(classes, x.shape[1])
+    for part in (part for block in blocks(classes) for part in aligned(block)):
+        share = dy[:, part].contiguous()
+        if dx is not None and weight is not None:
+            add_product(dx, share, weight[part], int(part.start > 0))
+        if dweight is not None and x is not None:
+            torch.mm(share.T, x, out=dweight[part])
+        del share  # before the next is made
+    return [dx, dweight]
+
+
 class _OddLinear(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -79,24 +92,12 @@ class _OddLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        """A copy of dy's whole vectors is aligned. The other columns get their own products."""
-        (x, weight), dy = ctx.saved_tensors, dy.reshape(-1, dy.shape[-1])
-        dx = dweight = dbias = None
-        if needs_pytorch([dy]) or (x is None and weight is None):
-            dx = None if weight is None else dy @ weight
-            dweight = None if x is None else dy.T @ x
+        (x, weight), dy = ctx.saved_tensors, readable(dy).reshape(-1, dy.shape[-1])
+        if needs_pytorch([dy]):
+            found = [None if weight is None else dy @ weight, None if x is None else dy.T @ x]
         else:
-            count = dy.shape[1] // _VECTOR * _VECTOR
-            most, rest = dy[:, :count].contiguous(), dy[:, count:]
-            if weight is not None:
-                dx = torch.addmm(rest @ weight[count:], most, weight[:count])
-            if x is not None:
-                dweight = x.new_empty(dy.shape[1], x.shape[1])
-                torch.mm(most.T, x, out=dweight[:count])
-                torch.mm(rest.T, x, out=dweight[count:])
-        if ctx.needs_input_grad[2]:
-            dbias = dy.sum(0)
-        return dx, dweight, dbias, None
+            found = _gradients(dy, x, weight)
+        return (*found, dy.sum(0) if ctx.needs_input_grad[2] else None, None)
 
 
 def _fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -125,6 +126,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         dtypes = {cast}
     if len(dtypes) > 1 or (dtype := dtypes.pop()) not in _HALVES or not _fits(input, weight, bias):
         return F.linear(input, weight, bias)
+    if weight.dtype != dtype:  # autocast lends its cast, which all calls share, only to an operator
+        weight = torch.einsum("ij->ij", weight)
     x, weight = input.to(dtype).reshape(-1, input.shape[-1]), weight.to(dtype)
     function: Any = _OddLinear.apply if trains else _product
     result: Tensor = function(x, weight, bias if bias is None else bias.to(dtype), input.shape[:-1])

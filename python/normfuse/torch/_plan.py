@@ -121,7 +121,7 @@ class _Planner:
             raise UnsupportedError(f"it converts to {dtype}")
         if dtype == value.dtype:
             return value
-        strides = dense_strides(value.shape, value.strides)
+        strides = _probe.strides_like(value.shape, value.strides)
         result = self.new_value(value.shape, strides, dtype, value.device)
         steps = [] if dtype == torch.float32 or is_clamped else [nf.round_to(dtype)]
         self.add_stage([Form(value, steps)], result, [value])
@@ -203,9 +203,8 @@ class _Planner:
     ) -> Value:
         """With the dtype and strides that PyTorch's result would have, so that views still work."""
         if operation.name == "seeded_dropout":
-            return self.new_value(
-                shape, dense_strides(shape, value.strides), value.dtype, value.device
-            )
+            like = _probe.strides_like(shape, value.strides)
+            return self.new_value(shape, like, value.dtype, value.device)
         if operation.name in POSITIONS:
             return self.new_value(shape, _probe.strides_in_order(shape), torch.int64, value.device)
         casts = len(operation.nodes) > 1 or any(type(a) is torch.dtype for a in arguments.values())
@@ -226,8 +225,8 @@ class _Planner:
         # PyTorch's GroupNorm keeps channels-last on the CPU, but transposes on CUDA.
         transposes = operation.name == "group_norm" and value.is_cuda
         keeps = transposes and _probe.is_channels_last(shape, value.strides)
-        strides = dense_strides(shape, value.strides if keeps else sample.stride())
-        return self.new_value(shape, strides, sample.dtype, value.device)
+        order = value.strides if keeps else _probe.order_of(sample.shape, sample.stride())
+        return self.new_value(shape, dense_strides(shape, order), sample.dtype, value.device)
 
     def add_step(self, operation: Operation, arguments: dict[str, Any]) -> Value:
         forms = lower(operation, arguments)

@@ -75,6 +75,14 @@ def tiny(
     return memory.as_strided(sizes, steps)
 
 
+def strides_like(shape: Sequence[int], strides: Sequence[int]) -> Sequence[int]:
+    """As `torch.empty_like` chooses them. An axis that is broadcast stays in its place."""
+    if is_dense(shape, strides):
+        return strides
+    sample = torch.empty_like(tiny(shape, strides, torch.float32, torch.device("cpu")))
+    return dense_strides(shape, order_of(sample.shape, sample.stride()))
+
+
 def call_tiny(name: str, arguments: dict[str, Any]) -> torch.Tensor:
     """Calls PyTorch's `name` on tiny tensors, with the arguments that give sizes cut to match."""
     fitted = dict(arguments)

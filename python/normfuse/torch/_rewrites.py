@@ -302,4 +302,4 @@ def rewrite(graph: Graph, strict: bool) -> None:
         use_channels_last(graph)
         for node in list(graph.nodes):
             free_attention(graph, node)
-            spell_copies(graph, node)
+            spell_copies(node)

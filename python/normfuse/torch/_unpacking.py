@@ -11,7 +11,15 @@ import torch
 from torch.fx import Graph, Node
 
 from normfuse.torch import _aliases
-from normfuse.torch._edits import argument, example_of, is_call, item_of, needs_gradient, replace
+from normfuse.torch._edits import (
+    argument,
+    example_of,
+    is_call,
+    is_undisturbed,
+    item_of,
+    needs_gradient,
+    replace,
+)
 from normfuse.torch._permutations import axes_of_permutation
 
 
@@ -55,6 +63,8 @@ def unbind_before_permutations(graph: Graph) -> None:
         axis, parts = argument(node, 1, "dim", 0), list(node.users)
         axes = axes_of_permutation(view) if needs_gradient(view) and len(view.users) == 1 else None
         if not axes or type(axis) is not int or any(item_of(part)[0] is not node for part in parts):
+            continue
+        if not is_undisturbed(view, node):
             continue
         if any(type(part.args[1]) is not int or not needs_gradient(part) for part in parts):
             continue
