@@ -62,11 +62,13 @@ def test_hidden_keys_and_rows(dtype: torch.dtype, device: str) -> None:
     assert_same_attention(attention(), x, bias)
 
 
-def test_strided_heads_with_a_boolean_mask(device: str) -> None:
+@pytest.mark.parametrize("is_boolean", [False, True])
+def test_strided_heads(is_boolean: bool, device: str) -> None:
     x, bias = inputs(device, torch.bfloat16)
-    mask = (bias[..., :1] > 0).contiguous()
-    mask[1, 5] = False
-    assert_same_attention(attention(), x.transpose(2, 4).contiguous().transpose(2, 4), mask)
+    bias[1, 5] = -torch.inf
+    mask = (bias[..., :1] > 0 if is_boolean else bias[..., :1]).contiguous()
+    x = x.transpose(2, 4).contiguous().transpose(2, 4)
+    assert_same_attention(attention(), x, mask, is_fused=not is_boolean)
 
 
 def test_a_wider_mask_keeps_its_kernel(device: str) -> None:

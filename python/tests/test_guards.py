@@ -60,12 +60,27 @@ def test_another_argument_is_noticed(name: str) -> None:
     assert_follows(model, *((x, value) for value in values))
 
 
-@pytest.mark.parametrize("place", ["class", "instance"])
-def test_a_helper_that_is_replaced_is_noticed(place: str) -> None:
-    model, x = module_with(lambda m, x: F.gelu(x * m.scale())), torch.randn(4, 6)
-    type(model).scale = lambda m: 2.0
-    assert_close(fuse(model)(x), F.gelu(x * 2))
-    (type(model) if place == "class" else model).scale = lambda *_: 3.0
+# How a helper is made from its number, and how a forward reads that.
+HELPERS: dict[str, tuple[Callable[[float], Any], Callable[[Any], float]]] = {
+    "method": (lambda n: lambda m=None: n, lambda m: m.scale()),
+    "static method": (lambda n: staticmethod(lambda: n), lambda m: m.scale()),
+    "class method": (lambda n: classmethod(lambda _: n), lambda m: m.scale()),
+    "property": (lambda n: property(lambda _: n), lambda m: m.scale),
+    "number": (lambda n: n, lambda m: m.scale),
+    "inherited": (lambda n: lambda m: n, lambda m: super(type(m), m).scale()),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "place"), [*((n, "class") for n in HELPERS), ("method", "own"), ("number", "own")]
+)
+def test_a_helper_that_is_replaced_is_noticed(name: str, place: str) -> None:
+    (make, read), x = HELPERS[name], torch.randn(4, 6)
+    base = type("Base", (nn.Module,), {"scale": make(2.0)})
+    model = fuse(type("Own", (base,), {"forward": lambda m, x: F.gelu(x * read(m))})())
+    assert_close(model(x), F.gelu(x * 2))
+    assert chains(model) == ["mul gelu"]
+    (base if place == "class" else model).scale = make(3.0)
     assert_close(model(x), F.gelu(x * 3))
 
 

@@ -30,7 +30,7 @@ def _is_strided(x: Tensor) -> bool:
 
 
 def _can_be_fused(node: Node, inputs: list[Node]) -> bool:
-    """With gradients it must not be: those kernels have no second derivative."""
+    """Those kernels have no second derivative, and no zeros for a row that booleans hide."""
     examples: list[Any] = [*map(constant_at, (node, *inputs))]
     if any(x is None or x.dim() == 0 for x in examples) or argument(node, 4, "dropout_p", 0) != 0:
         return False
@@ -40,7 +40,7 @@ def _can_be_fused(node: Node, inputs: list[Node]) -> bool:
         and result.dtype in DTYPES
         and result.is_contiguous()
         and all(str(x.numel()) != "0" for x in examples)
-        and all(x.dtype in (result.dtype, torch.bool) for x in examples)
+        and all(x.dtype == result.dtype for x in examples)
         and all(x.dim() == 4 and type(x.shape[3]) is int for x in factors)
         and all(x.shape[3] % _HEAD_VECTOR == 0 for x in factors)
     )

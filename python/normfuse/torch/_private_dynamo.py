@@ -213,7 +213,9 @@ def _guarding_methods() -> Iterator[None]:
     """Older Dynamos miss a method that is replaced in its class, or hidden by an attribute."""
     objects = find("torch._dynamo.variables.user_defined:UserDefinedObjectVariable")
     guards, sources = find("torch._dynamo:guards"), find("torch._dynamo:source")
-    usual = objects.var_getattr
+    if (usual := getattr(objects, "var_getattr", None)) is None:  # those without it miss neither
+        yield
+        return
 
     def var_getattr(self: Any, tx: Any, name: str) -> Any:
         own = getattr(self.value, "__dict__", None)
@@ -385,6 +387,6 @@ class Dynamo:
             public.patch(dynamic_sources=sources),
             _logging_once(self._loggers, self._constant),
             _guarding_globals(self._builders, self._same_object),
-            _guarding_methods() if torch.__version__ < "2.11" else contextlib.nullcontext(),
+            _guarding_methods(),
         ):
             yield
