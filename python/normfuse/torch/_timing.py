@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-# A sample is as many calls as fill this, so that waiting for the device is a small part of it.
+# A sample of the slowest call fills this, so that waiting for the device is a small part of it.
 _SAMPLE_SECONDS = 0.02
 
 # A process that uses less than this share of a core over such a pause has no compiler running.
@@ -48,17 +48,21 @@ def wait_for_kernels(call: Callable[[], object], device: torch.device) -> None:
 def median_seconds(
     calls: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
 ) -> dict[str, float]:
-    """The calls take turns, in a changing order, so that a busy machine slows all alike."""
+    """The calls take turns, in a changing order, so that a busy machine slows all alike.
+
+    Each sample has as many calls, or they would share its cold start and its last wait unequally.
+    """
     names, collects = list(calls), gc.isenabled()
     samples: dict[str, list[float]] = {name: [] for name in names}
     gc.disable()
     try:
         for call in calls.values():
             call()
-        counts = {n: math.ceil(_SAMPLE_SECONDS / seconds_of(calls[n], device)) for n in names}
+        slowest = max(seconds_of(call, device) for call in calls.values())
+        count = math.ceil(_SAMPLE_SECONDS / slowest)
         for _ in range(rounds):
             for name in names:
-                samples[name].append(seconds_of(calls[name], device, counts[name]))
+                samples[name].append(seconds_of(calls[name], device, count))
             names.append(names.pop(0))
     finally:
         if collects:
