@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from normfuse import InvalidArgumentError, UnsupportedError, _native
-from normfuse.torch import _execution, _late_backward, _training, functional
+from normfuse.torch import _execution, _keeping, _late_backward, _parts, _training, functional
 from normfuse.torch._codegen import Block, compile_nodes, map_nodes
 from normfuse.torch._families import Families
 from normfuse.torch._forms import is_usable
@@ -118,9 +118,9 @@ class Chain:
             while part and part[-1].name == "dtype":
                 part.pop()
         blocks: list[Block] = []
-        links = [_training.shared_result(*pair) for pair in itertools.pairwise([[], *parts, []])]
+        links = [_parts.shared_result(*pair) for pair in itertools.pairwise([[], *parts, []])]
         for part, (shared, passed_on) in zip(parts, itertools.pairwise(links), strict=True):
-            is_joined = bool(shared or (passed_on and _training.is_pointwise(part)))
+            is_joined = bool(shared or (passed_on and _parts.is_pointwise(part)))
             if is_worth_fusing(part, self.strict or is_joined):
                 chain = Chain(part, self.strict, shared, is_joined)
                 blocks.append(_Sharing(chain) if shared else chain)
@@ -161,14 +161,14 @@ class Chain:
         return _Way(_execution.inference(plan, len(values)), (self.entry,) if plan.y else (), True)
 
     def _plan_training(self, values: Sequence[Any]) -> _Way:
-        parts = _training.cut(self.operations, self.outputs)
+        parts = _parts.cut(self.operations, self.outputs)
         if len(parts) > 1:
             return self._in_parts(parts)
         if self.operations[-1].name in POSITIONS:  # which have no gradient
             way = self._plan_inference(values)
             return way._replace(run=torch.no_grad()(way.run))
         is_ours = is_worth_fusing(parts[0], self.is_joined)
-        if not self.strict and not (is_ours and _training.pays(parts[0], self.shared is not None)):
+        if not self.strict and not (is_ours and _parts.pays(parts[0], self.shared is not None)):
             return self._leave(_NO_GAIN)
         is_first = self.is_joined and self.shared is None
         graph = (self.operations, self.inputs, self.outputs)
@@ -213,7 +213,7 @@ class Chain:
         trains = torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
         try:
             if key is None:
-                roles = trains and tuple(map(_training.gradient_role, values))
+                roles = trains and tuple(map(_keeping.gradient_role, values))
                 key = (*map(_kind, values), roles, self._settings())
             way = self._ways.get(key)
         except (RuntimeError, TypeError):
@@ -262,7 +262,7 @@ class _Sharing:
         self.chain, self.slot = chain, chain.inputs.index(chain.shared)
         self.nodes, self.inputs = chain.nodes, chain.inputs
         self.outputs = [chain.shared, *chain.outputs]
-        self.may_be_kept = _training.may_be_kept(chain.shared)
+        self.may_be_kept = _keeping.may_be_kept(chain.shared)
 
     def run(self, *values: Any) -> Sequence[Any]:
         chain = self.chain

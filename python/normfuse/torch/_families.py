@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from normfuse.torch import _probe
+from normfuse.torch._keeping import gradient_role
 from normfuse.torch._lowering import POOLS
 from normfuse.torch._operations import Operation
 from normfuse.torch._tensors import PLAIN_TYPES
-from normfuse.torch._training import gradient_role
 
 # A model that sees ever new shapes must not grow without bound.
 _MAX_FAMILIES = 256

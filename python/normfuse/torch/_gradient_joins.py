@@ -15,9 +15,9 @@ from normfuse.torch import _aliases, _operations, _plain
 from normfuse.torch._edits import example_of, needs_gradient, shape_of
 from normfuse.torch._lowering import LAST, PRODUCTS
 from normfuse.torch._operations import BOOKKEEPING, Operation
+from normfuse.torch._parts import cut
 from normfuse.torch._rules import is_worth_fusing
 from normfuse.torch._slices import Span, span_of
-from normfuse.torch._training import cut
 
 
 class Pieces(NamedTuple):

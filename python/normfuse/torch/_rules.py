@@ -174,9 +174,9 @@ def _is_strided(case: Case) -> bool:
     x, tensors = case.x, [each for each in case.arguments.values() if isinstance(each, Tensor)]
     if case.trains or not any(map(_has_large_samples, tensors)):
         return False
-    if any(
-        t.dtype not in DTYPES or t.device != x.device or t.dim() > _LAUNCH_AXES for t in tensors
-    ):
+    if any(each.dtype not in DTYPES or each.device != x.device for each in tensors):
+        return False
+    if any(each.dim() > _LAUNCH_AXES for each in tensors):
         return False
     return not (_strides.is_dense(x) and all(_strides.lie_alike(each, x) for each in tensors))
 

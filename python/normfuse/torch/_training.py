@@ -1,4 +1,4 @@
-"""A chain that needs gradients: where it is cut, and what it keeps for backward."""
+"""The plan of a chain that needs gradients, and what it keeps for backward."""
 
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,193 +16,29 @@ from normfuse.torch import (
     _anchors,
     _autograd,
     _linearized,
-    _operations,
     _probe,
     _small_functions,
     _spreads,
 )
 from normfuse.torch._affine import layout_of
+from normfuse.torch._keeping import (
+    gradient_role,
+    is_kept_by_pytorch,
+    may_be_kept,
+    may_change,
+)
 from normfuse.torch._lowering import (
-    EXTREMES,
-    NORMS,
-    POOLS,
-    POSITIONS,
     PRODUCTS,
-    ROTATIONS,
-    SELECTIONS,
     NoSingleChain,
 )
-from normfuse.torch._operations import BOOKKEEPING, IDLE, Operation
+from normfuse.torch._operations import Operation
+from normfuse.torch._parts import ALL_NORMS, converts, is_pointwise, last_computed
 from normfuse.torch._plan import Plan, Refusal, make_plan
 from normfuse.torch._records import Records
-from normfuse.torch._rules import changes_nothing
 from normfuse.torch._schedule import Value
 from normfuse.torch._wholes import Whole
 
-# For these PyTorch needs nothing large; and for these the result, which the next layer keeps.
-_TERMS = frozenset(("add", "sub", "neg"))
-_SUMS = frozenset(("sum", "mean", *(name for name in POOLS if "avg" in name)))
-_KEEP_NOTHING = _TERMS | _SUMS | {"clone", "causal_mask", *SELECTIONS, *EXTREMES}
-_KEEP_RESULT = frozenset(("relu", "sigmoid", "tanh", "exp", "softmax", "log_softmax"))
-_KEEP_RESULT |= {"sqrt", "rsqrt", "reciprocal"}
-_KEEP_NO_INPUT = _KEEP_NOTHING | _KEEP_RESULT | {"seeded_dropout", "cross_entropy", *ROTATIONS}
-_ALWAYS_KEPT = ("mask", "condition", "target", "cos", "sin")
-
-# Nothing keeps the result of these, so not even a second derivative reads it.
-_FORGET_RESULT = _TERMS | {"mul", "div", "maximum", "minimum", "seeded_dropout", *NORMS}
-_FORGET_RESULT |= {"gelu", "silu", "mish", "softplus", "elu", "selu", "leaky_relu", "prelu", "glu"}
-_FORGET_RESULT |= {"clamp", "clamp_min", "clamp_max", "hardtanh", "relu6", "hardswish", "softsign"}
-_FORGET_RESULT |= {"hardsigmoid", "abs", "square", "erf", "log", "log1p", "sin", "cos"}
-_FORGET_RESULT |= {"masked_fill", "where", "rms_over", "standardize", *ROTATIONS}
-
-_STAND_ALONE = (*PRODUCTS, *POSITIONS, "to_8_bits")
-
-# In place, these copy their input to keep it.
-_COPY_IN_PLACE = frozenset(("silu", "mish", "hardswish", "hardsigmoid", "hardtanh", "relu6"))
-_KEEP_FACTORS = frozenset(("mul", "div", "linear", "matmul", "mm", "bmm"))
-
 _STEP_NAMES = {"norm": "vector_norm", "linalg_norm": "vector_norm"}  # of operations
-_NORMS = frozenset((*NORMS, "rms_over", "standardize"))
-_MIXING = _NORMS | {*PRODUCTS, *POOLS, *ROTATIONS}
-
-
-def cut(operations: Sequence[Operation], outputs: Sequence[Node]) -> list[list[Operation]]:
-    """The parts that become one node each of autograd's graph.
-
-    A product stands alone: backward would compute it again for the steps after it, and would take
-    its input from those before it in f32, whatever autocast says. The gradient of a value in
-    mid-chain is never whole, so one that the caller may ask for ends a part. What has no
-    backward stands alone too.
-    """
-    parts: list[list[Operation]] = [[]]
-    has_ended = is_write_seen = False
-    latest = None
-    for operation in operations:
-        if operation.name not in IDLE:
-            overwrites = operation.in_place and operation.arguments["input"] is latest
-            has_ended |= operation.name in _STAND_ALONE or (is_write_seen and not overwrites)
-            if has_ended and parts[-1]:
-                parts.append([])
-            has_ended = operation.name in _STAND_ALONE
-            is_write_seen = operation.in_place and _aliases.is_seen_outside(operation.result)
-        parts[-1].append(operation)
-        latest = latest if operation.name == "dtype" else operation.result
-        if operation.name != "dtype" and operation.result in outputs:
-            has_ended |= _aliases.may_be_asked_for_gradient(operation.result)
-    return parts
-
-
-def shared_result(before: Sequence[Operation], part: Sequence[Operation]) -> Node | None:
-    """The value at which a chain is cut into the two, if it is a new one that the caller gets."""
-    if not before or not part:
-        return None
-    last, nodes = before[-1].result, {node for operation in part for node in operation.nodes}
-    is_new = before[-1].name in _FORGET_RESULT and _aliases.allocates(last)
-    is_new |= before[-1].name == "to" and _converts(before[-1])
-    if before[-1].name in _KEEP_RESULT and _aliases.allocates(last):
-        is_new = sum(operation.name not in BOOKKEEPING for operation in before) > 1
-    is_read = any(last in node.all_input_nodes for node in nodes)
-    is_first = all(user in nodes or user > max(nodes) for user in last.users)
-    is_shared = is_new and is_read and is_first and _aliases.may_be_asked_for_gradient(last)
-    return last if is_shared else None
-
-
-def may_be_kept(result: Node) -> bool:
-    """Whether the node of autograd that makes it may keep it."""
-    maker = _operations.recognize(result)
-    return maker is not None and maker.name in _KEEP_RESULT
-
-
-def is_pointwise(operations: Sequence[Operation]) -> bool:
-    """As far as their names tell."""
-    return not any(operation.name in _MIXING for operation in operations)
-
-
-def _converts(operation: Operation) -> bool:
-    """Whether it is known to change the dtype, which takes PyTorch a pass and a tensor more."""
-    ends = (operation.arguments["input"], operation.result)
-    values = [getattr(node, "meta", {}).get("example_value") for node in ends]
-    return len({value.dtype for value in values if isinstance(value, torch.Tensor)}) > 1
-
-
-def _last_computed(operations: Sequence[Operation]) -> Operation | None:
-    """The operation whose very result the chain ends with, unless that is a cast or a copy."""
-    work = [o for o in operations if not changes_nothing(o)]
-    return work[-1] if work and work[-1].name not in (*BOOKKEEPING, "clone") else None
-
-
-def pays(operations: Sequence[Operation], adds_share: bool) -> bool:
-    """False where fusing would save little or no time, and keep more for backward than PyTorch.
-
-    `adds_share` says that its backward would also add the caller's share of an input's gradient.
-    """
-    work = [operation for operation in operations if operation.name not in BOOKKEEPING]
-    if any(operation.name == "seeded_dropout" for operation in work):
-        return True  # without us it would take a pass more, to make the same mask
-    if len(work) == 1 and work[0].in_place:
-        is_private = _aliases.is_private(work[0].arguments["input"], work[0].nodes)
-        return is_private and work[0].name in _COPY_IN_PLACE
-    if len(work) == 1 and work[0].name in _KEEP_RESULT:
-        return len(operations) == 1 or any(map(_converts, operations))  # the rules take a lone one
-    names = {operation.name for operation in work}
-    if len(work) > 1 and names <= _TERMS | _SUMS and names & _SUMS:
-        return True  # PyTorch would spread the gradient in a pass, and sum it again for each term
-    if adds_share and names <= _TERMS and (names - {"add"} or any(map(_converts, operations))):
-        return True  # PyTorch would negate or cast in one pass, and add the share in another
-    if names <= _TERMS and sum(map(_negates_gradient, work)) > 1:
-        return True  # PyTorch would negate each gradient in a pass of its own
-    return not _KEEP_NOTHING.issuperset(names)
-
-
-def _negates_gradient(operation: Operation) -> bool:
-    key = {"sub": "other", "neg": "input"}.get(operation.name)
-    return key is not None and _needs_gradient(operation.arguments.get(key))
-
-
-def _needs_gradient(node: Any) -> bool:
-    """Known modules' graphs have no example values, and there a parameter is taken to need one."""
-    if not isinstance(node, Node):
-        return False
-    return bool(
-        getattr(node.meta.get("example_value"), "requires_grad", "example_value" not in node.meta)
-    )
-
-
-def _is_kept_by_pytorch(node: Node) -> bool:
-    """Whether PyTorch keeps the value for backward too, so that no model overwrites it."""
-    for user in node.users:
-        operation = _operations.recognize(user)
-        name = operation.name if operation else _operations.name_of(user)
-        if name in _KEEP_FACTORS:  # each for the gradient of the other
-            factors = [*user.args, *user.kwargs.values()][:2]
-            others = [factor for factor in factors if factor is not node] or factors
-            keeps = any(factor is node for factor in factors) and any(map(_needs_gradient, others))
-        elif operation is None:
-            keeps = name in _aliases.CONVOLUTIONS and _needs_gradient(user)
-        elif name in BOOKKEEPING:
-            passes = name != "dtype" and (name != "copy" or changes_nothing(operation))
-            keeps = passes and _is_kept_by_pytorch(user)
-        else:
-            is_keeper = not operation.in_place and name not in _KEEP_NO_INPUT
-            is_keeper |= any(operation.arguments.get(key) is node for key in _ALWAYS_KEPT)
-            keeps = is_keeper and _needs_gradient(user)
-        if keeps:
-            return True
-    return False
-
-
-def gradient_role(value: Any) -> tuple[bool, bool]:
-    """Whether it needs a gradient, and whether PyTorch refuses to overwrite it for that."""
-    needs = bool(getattr(value, "requires_grad", False))
-    return needs, needs and value.is_leaf and not isinstance(value, torch.nn.Parameter)
-
-
-def _may_change(node: Node, after: Node, value: Any = None) -> bool:
-    """Whether a model that PyTorch can train may overwrite the tensor before backward."""
-    is_fixed = gradient_role(value)[1]
-    source: Any = node.args[0] if "is_passed_on" in node.meta else node
-    is_exposed = not is_fixed and _aliases.is_seen_outside(node) and not _is_kept_by_pytorch(source)
-    return is_exposed or _aliases.is_written_after(node, after)
 
 
 def _check_derivatives(operations: Sequence[Operation], known: dict[Node, Any]) -> None:
@@ -294,7 +130,7 @@ class TrainingPlan:
         self.operations, self.inputs, self.input_count = operations, inputs, len(inputs)
         terms, total = _terms_of_first_sum(operations, known), operations[0].result
         self._build(make_plan(operations, inputs, outputs, values), len(outputs), values, False)
-        if not terms or self.tape is None or _may_change(total, total):
+        if not terms or self.tape is None or may_change(total, total):
             return
         if shared is not None and shared in terms and may_be_kept(shared):
             return  # PyTorch keeps that term and the sum, so both terms take no more
@@ -302,8 +138,8 @@ class TrainingPlan:
         kept = [
             n for n in terms if inputs.index(n) in {*self.tape.kept} - {*(self.tape.unread or ())}
         ]
-        has_norm = any(operation.name in _NORMS for operation in operations)
-        if has_norm or (len(kept) == 2 and not all(map(_is_kept_by_pytorch, kept))):
+        has_norm = any(operation.name in ALL_NORMS for operation in operations)
+        if has_norm or (len(kept) == 2 and not all(map(is_kept_by_pytorch, kept))):
             plan = make_plan(operations, inputs, [*outputs, total], values)
             if _first_stores_sum(plan):
                 self._build(plan, len(outputs), values, True)
@@ -312,10 +148,8 @@ class TrainingPlan:
         """The tape is shared. With pieces or a reduction, it depends on the very sizes."""
         tape = self.tape
         reduces = any(name_of(step) in _autograd.REDUCTIONS for step in self.plan.steps)
-        plan = (
-            None if reduces or (tape and (tape.wholes or tape.spread)) else self.plan.resized(sizes)
-        )
-        if plan is None:
+        has_sizes = reduces or (tape is not None and (tape.wholes or tape.spread))
+        if has_sizes or (plan := self.plan.resized(sizes)) is None:
             return None
         other = copy.copy(self)
         other.plan = plan
@@ -329,7 +163,7 @@ class TrainingPlan:
         self._add_records(values)
         inputs, nodes = self.inputs, sorted(n for o in self.operations for n in o.nodes)
         self.seen = {slot for slot in self.moves if not _aliases.is_private(inputs[slot], nodes)}
-        later = (i for i, node in enumerate(inputs) if _may_change(node, nodes[-1], values[i]))
+        later = (i for i, node in enumerate(inputs) if may_change(node, nodes[-1], values[i]))
         volatile = {*self.seen, *(slot for slot in later if slot not in self.moves)}
         self.tape = self._tape(values, keeps_sum, volatile) if plan.y is not None else None
 
@@ -387,7 +221,7 @@ class TrainingPlan:
         if not idle or x.slot in idle or not volatile.isdisjoint(idle):
             return False
         node = self.inputs[x.slot]
-        is_widened = cast.name == "to" and _converts(cast) and node in cast.inputs
+        is_widened = cast.name == "to" and converts(cast) and node in cast.inputs
         is_widened &= not any(each.name == "to" or node in each.inputs for each in others)
         large = [v for v in values if isinstance(v, torch.Tensor) and v.shape == y.shape]
         fits = sum(v.itemsize for v in large) <= y.dtype.itemsize
@@ -434,7 +268,7 @@ class TrainingPlan:
 
     def _stays(self, node: Node) -> bool:
         """Whether an input lives until backward anyway: also a result that is kept and returned."""
-        return _is_kept_by_pytorch(node) or (may_be_kept(node) and not self._is_sole_reader(node))
+        return is_kept_by_pytorch(node) or (may_be_kept(node) and not self._is_sole_reader(node))
 
     def _backward(
         self,
@@ -451,7 +285,7 @@ class TrainingPlan:
             is_frozen = any(w in inputs and inputs.index(w) not in varying for w in weights)
             return _linearized.Backward(steps, frozenset([x.slot][:is_frozen]), ())
         plain = _linearized.simplify(x, steps, y, varying, values)
-        last = _last_computed(operations)
+        last = last_computed(operations)
         if last is None or last.name != name_of(steps[-1]) or self._is_copied_back():
             return plain
         if (from_y := _linearized.by_result(steps, y, last.in_place)) is None:
@@ -485,7 +319,7 @@ class TrainingPlan:
         return {slot: value.slot for slot, value in new.items()}
 
     def _add_records(self, values: Sequence[Any]) -> None:
-        plan, last = self.plan, _last_computed(self.operations)
+        plan, last = self.plan, last_computed(self.operations)
         assert plan.x is not None
         name, mixes = last.name if last else None, not is_pointwise(self.operations)
         Records(plan.x, plan.steps, plan.y, [*values], name, mixes, self._new_value).add()

@@ -64,9 +64,8 @@ def unbind_before_permutations(graph: Graph) -> None:
         axes = axes_of_permutation(view) if needs_gradient(view) and len(view.users) == 1 else None
         if not axes or type(axis) is not int or any(item_of(part)[0] is not node for part in parts):
             continue
-        if not is_undisturbed(view, node):
-            continue
-        if any(type(part.args[1]) is not int or not needs_gradient(part) for part in parts):
+        are_plain = all(type(part.args[1]) is int and needs_gradient(part) for part in parts)
+        if not are_plain or not is_undisturbed(view, node):
             continue
         source, taken = view.args[0], axes.pop(axis)
         order = [each - (each > taken) for each in axes]
