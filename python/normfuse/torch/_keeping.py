@@ -5,17 +5,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from normfuse.torch import (
-    _aliases,
-    _operations,
-)
-from normfuse.torch._lowering import (
-    EXTREMES,
-    NORMS,
-    POOLS,
-    ROTATIONS,
-    SELECTIONS,
-)
+from normfuse.torch import _aliases, _operations
+from normfuse.torch._lowering import EXTREMES, NORMS, POOLS, ROTATIONS, SELECTIONS
 from normfuse.torch._operations import BOOKKEEPING
 from normfuse.torch._rules import changes_nothing
 

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
-from normfuse.torch import (
-    _aliases,
-)
+from normfuse.torch import _aliases
 from normfuse.torch._keeping import (
     COPY_IN_PLACE,
     FORGET_RESULT,
@@ -17,13 +15,7 @@ from normfuse.torch._keeping import (
     TERMS,
     may_need_gradient,
 )
-from normfuse.torch._lowering import (
-    NORMS,
-    POOLS,
-    POSITIONS,
-    PRODUCTS,
-    ROTATIONS,
-)
+from normfuse.torch._lowering import NORMS, POOLS, POSITIONS, PRODUCTS, ROTATIONS
 from normfuse.torch._operations import BOOKKEEPING, IDLE, Operation
 from normfuse.torch._rules import changes_nothing
 

@@ -21,16 +21,8 @@ from normfuse.torch import (
     _spreads,
 )
 from normfuse.torch._affine import layout_of
-from normfuse.torch._keeping import (
-    gradient_role,
-    is_kept_by_pytorch,
-    may_be_kept,
-    may_change,
-)
-from normfuse.torch._lowering import (
-    PRODUCTS,
-    NoSingleChain,
-)
+from normfuse.torch._keeping import gradient_role, is_kept_by_pytorch, may_be_kept, may_change
+from normfuse.torch._lowering import PRODUCTS, NoSingleChain
 from normfuse.torch._operations import Operation
 from normfuse.torch._parts import ALL_NORMS, converts, is_pointwise, last_computed
 from normfuse.torch._plan import Plan, Refusal, make_plan
