@@ -54,9 +54,7 @@ def is_kept_by_pytorch(node: Node) -> bool:
         if name in _KEEP_FACTORS:  # each for the gradient of the other
             factors = [*user.args, *user.kwargs.values()][:2]
             others = [factor for factor in factors if factor is not node] or factors
-            keeps = any(factor is node for factor in factors) and any(
-                map(may_need_gradient, others)
-            )
+            keeps = any(each is node for each in factors) and any(map(may_need_gradient, others))
         elif operation is None:
             keeps = name in _aliases.CONVOLUTIONS and may_need_gradient(user)
         elif name in BOOKKEEPING:

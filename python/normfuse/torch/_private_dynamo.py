@@ -217,6 +217,15 @@ def _guarding_methods() -> Iterator[None]:
         yield
         return
 
+    def lacks(source: Any, name: str) -> Any:
+        kinds = guards.GuardBuilder
+        if torch.__version__ >= "2.11":  # an older one may take only modules
+            return source.make_guard(
+                functools.partial(kinds.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
+            )
+        test = functools.partial(kinds.DICT_CONTAINS, key=name, invert=True)
+        return sources.AttrSource(source, "__dict__").make_guard(test)
+
     def var_getattr(self: Any, tx: Any, name: str) -> Any:
         own = getattr(self.value, "__dict__", None)
         is_method = type(inspect.getattr_static(type(self.value), name, None)) is FunctionType
@@ -224,8 +233,7 @@ def _guarding_methods() -> Iterator[None]:
             method = sources.AttrSource(sources.TypeSource(self.source), name)
             guards.install_guard(method.make_guard(guards.GuardBuilder.CLOSURE_MATCH))
             if own is not None:
-                lacks = guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT
-                guards.install_guard(self.source.make_guard(functools.partial(lacks, attr=name)))
+                guards.install_guard(lacks(self.source, name))
         return usual(self, tx, name)
 
     objects.var_getattr = var_getattr
