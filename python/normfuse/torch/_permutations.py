@@ -16,7 +16,7 @@ from normfuse.torch._operations import BOOKKEEPING, POINTWISE, name_of, read_ope
 from normfuse.torch._private import is_intercepted, is_transformed
 
 
-def _inverse(axes: list[int]) -> list[int]:
+def inverse_of(axes: list[int]) -> list[int]:
     return sorted(range(len(axes)), key=axes.__getitem__)
 
 
@@ -28,7 +28,7 @@ class _Permute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return dy.permute(_inverse(ctx.axes)), None
+        return dy.permute(inverse_of(ctx.axes)), None
 
 
 def permute(x: Tensor, axes: list[int]) -> Tensor:
@@ -125,7 +125,7 @@ def _sink(graph: Graph, view: Node, axes: list[int], region: list[Node]) -> None
         for operand in filter(shape_of, node.all_input_nodes):
             if operand not in moved:
                 with graph.inserting_before(node):
-                    moved[operand] = _view_to_match(graph, operand, _inverse(axes))
+                    moved[operand] = _view_to_match(graph, operand, inverse_of(axes))
         node.args, node.kwargs = torch.fx.map_arg(
             (node.args, node.kwargs), lambda operand: moved.get(operand, operand)
         )

@@ -147,7 +147,7 @@ def _transposes(case: Case) -> bool:
     """Our copy goes by tiles, and PyTorch's gathers single values."""
     axes = {torch.contiguous_format: -1, torch.channels_last: 1, torch.channels_last_3d: 1}
     axis = axes.get(case.arguments["memory_format"])
-    if case.trains or axis is None or case.x.dim() < 2:
+    if axis is None or case.x.dim() < 2:
         return False
     pairs = zip(case.x.shape, case.x.stride(), strict=True)
     is_innermost = [str(stride) == "1" and str(size) != "1" for size, stride in pairs]

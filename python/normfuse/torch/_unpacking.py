@@ -20,7 +20,7 @@ from normfuse.torch._edits import (
     needs_gradient,
     replace,
 )
-from normfuse.torch._permutations import axes_of_permutation
+from normfuse.torch._permutations import axes_of_permutation, inverse_of
 
 
 def _parts_of(node: Node) -> list[Node]:
@@ -70,7 +70,7 @@ def unbind_before_permutations(graph: Graph) -> None:
         source, taken = view.args[0], axes.pop(axis)
         order = [each - (each > taken) for each in axes]
         replace(node, torch.unbind, source, taken, parts=[view])
-        inverse = sorted(range(len(order)), key=order.__getitem__)
+        inverse = inverse_of(order)
         node.meta["example_value"] = tuple(x.permute(inverse) for x in example_of(node))
         for part in parts:
             with graph.inserting_before(part):
