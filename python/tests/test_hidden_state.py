@@ -8,13 +8,15 @@ import sys
 import threading
 import weakref
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from normfuse.torch import _backend, fuse, report
+from normfuse.torch import _backend, _private, fuse, report
 from support import (
     Model,
     assert_close,
@@ -317,6 +319,39 @@ def test_a_replaced_function_or_forward_of_pytorch_is_called(
     monkeypatch.setattr(F, "silu", lambda x, inplace: x + 1)
     monkeypatch.setattr(nn.ELU, "forward", functools.wraps(nn.ELU.forward)(lambda m, x: x * 5))
     assert_close(fused(x), (x.tanh() + 1) * 5)
+
+
+@pytest.mark.parametrize("is_known", [False, True], ids=["traced", "known"])
+@pytest.mark.parametrize("place", ["class", "instance"])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *((kind, "forward") for kind in (nn.Linear, nn.Identity, nn.Dropout, nn.Conv1d)),
+        *((kind, name) for kind in (nn.Linear, nn.LayerNorm) for name in _private.CALLERS),
+        (nn.Conv1d, "_conv_forward"),
+    ],
+)
+def test_a_layers_method_that_is_replaced_is_called_until_it_is_put_back(
+    kind: Any, name: str, place: str, is_known: bool
+) -> None:
+    layers = [nn.Linear(6, 6), nn.Identity(), nn.Dropout(0), nn.Conv1d(4, 4, 1), nn.LayerNorm(6)]
+    stack, x = nn.Sequential(*layers, nn.Tanh()), torch.randn(4, 6)
+    model = stack if is_known else module_with(lambda m, x: m.stack(x) * 2, stack=stack)
+    fused, usual, before = fused_copy(model), getattr(kind, name), model(x)
+    for _ in range(2):
+        fused(x)
+
+    def replaced(layer: nn.Module, *args: Any) -> Tensor:
+        return usual(layer, *args).sin()
+
+    with contextlib.ExitStack() as patches:
+        parts = [part for part in (*model.modules(), *fused.modules()) if type(part) is kind]
+        for owner in parts if place == "instance" else [kind]:
+            method = replaced if owner is kind else MethodType(replaced, owner)
+            patches.enter_context(mock.patch.object(owner, name, method))
+        assert_close(fused(x), model(x))
+    assert_close(fused(x), before)
+    assert any("tanh" in chain for chain in chains(fused))
 
 
 def test_decorators_run_at_each_call_around_one_graph() -> None:

@@ -227,6 +227,18 @@ class _Program:
         for table in (attributes, *tables):
             self.apply(Op.LACKS, table, name)
 
+    def require_methods(self) -> None:
+        """Dynamo takes those of torch.nn's classes for fixed, and tools replace them."""
+        for x, module in enumerate(list(self.values)):
+            if not isinstance(module, nn.Module):
+                continue
+            kind = self.constant(type(module))
+            for name in (*_private.CALLERS, "forward"):
+                if type(inspect.getattr_static(type(module), name)) is FunctionType:
+                    self._attribute(self._attribute(kind, name), "__code__")
+            if (name := _private.CALLERS[-1]) not in vars(module):
+                self.apply(Op.LACKS, self.emit(Op.OWN_DICT, x), name)
+
     def _require(self, guard: Guard, x: int) -> None:
         value, kind, options = self.value(x), guard.kind.removesuffix("_MATCH"), guard.options
         is_lookup = kind in ("DICT_CONTAINS", "DICT_NOT_CONTAINS") and type(value) in _TABLES
@@ -325,6 +337,7 @@ def lighten(guards: Guards) -> None:
     unusual = [name for name in ordered if not program.take_order(name)]
     usual = [guard for guard in needed if not any(name in guard.name for name in unusual)]
     taken = set(filter(program.take, usual))
+    program.require_methods()
     # If one is left to Dynamo, it needs the others too, to tell that they are distinct.
     tensors = {g for g in needed if g.kind == "TENSOR_MATCH" and not g.name.startswith(_FRESH)}
     if not tensors <= taken:

@@ -129,7 +129,8 @@ def _known_class(kind: Any, forward: object) -> type[nn.Module] | None:
     base = next((base for base in kind.__mro__ if base in _READERS), None)
     if base is None or forward is not base.forward or not is_pytorchs(forward):
         return None
-    is_same = all(getattr(kind, n, None) is getattr(base, n, None) for n in _private.HELPERS)
+    names = (*_private.CALLERS, *_private.HELPERS)
+    is_same = all(getattr(kind, name, None) is getattr(base, name, None) for name in names)
     return base if is_same else None
 
 

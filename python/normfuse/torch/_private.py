@@ -239,8 +239,9 @@ _need("torch.nn:BatchNorm1d._check_input_dim")
 _need("torch.nn:Conv2d._conv_forward")
 _need("torch.nn:ConvTranspose2d._output_padding")
 
-# What a known forward calls. A class that overrides one of these is not known.
-HELPERS = ("__call__", "_call_impl", "_check_input_dim", "_conv_forward", "_output_padding")
+# What leads to a forward, and what a known one calls. A class that overrides one is not known.
+CALLERS = ("__call__", "_call_impl")
+HELPERS = ("_check_input_dim", "_conv_forward", "_output_padding")
 
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:

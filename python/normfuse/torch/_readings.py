@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normfuse.torch import _checked, _private
+from normfuse.torch._known import is_pytorchs
 
 # Gives the tensors of the module's call, or None if the module must be read again.
 Recall: TypeAlias = Callable[[Any], tuple[Tensor, ...] | None]
@@ -72,6 +73,17 @@ class Conditions:
     def _require(self, text: str, value: object) -> None:
         self.texts.append(f"{text} is c{len(self.constants)}")
         self.constants.append(value)
+
+    def add_methods(self, names: tuple[str, ...]) -> bool:
+        """That those which the module has stay as they are. True if they are PyTorch's own."""
+        methods = {name: getattr(type(self.module), name, None) for name in names}
+        present = [name for name in names if methods[name] is not None]
+        for name in present:
+            self._require(f"c0.{name}", methods[name])
+            self.texts.append(f"{name!r} not in d")
+        is_hidden = any(name in vars(self.module) for name in present)
+        self.are_complete &= not is_hidden
+        return not is_hidden and all(is_pytorchs(methods[name]) for name in present)
 
     def add_plainness(self) -> None:
         """That a call of the module, which is plain now, still runs only its class's forward."""

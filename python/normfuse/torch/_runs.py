@@ -74,6 +74,8 @@ class Runs:
     ) -> tuple[_Reading, tuple[Tensor, ...]]:
         if kind is nn.Sequential:
             return _Reading(conditions.recall(), children={}), ()
+        if not conditions.add_methods(_private.HELPERS):
+            return _Reading(conditions.recall(), is_unknown=True), ()
         recorder = Recorder(module)
         call = _known.read(kind, recorder)
         conditions.add_attributes(recorder.recorded)
@@ -89,7 +91,7 @@ class Runs:
             return _UNREAD, ()
         conditions = Conditions(child)
         kind = _known.known_class(type(child), type(child).forward)
-        if kind is None:
+        if kind is None or not conditions.add_methods(_private.CALLERS):
             return _Reading(conditions.recall(), is_unknown=True), ()
         conditions.add_plainness()
         return self._read(child, kind, path, conditions)
