@@ -125,8 +125,18 @@ def training(plan: TrainingPlan, values: Sequence[Any]) -> _Function:
     slots = _slots_of(plan, values)
     recording = _recording(plan, plan.tape, slots)
     outputs = [plan.moves.get(v.slot, v.slot) if type(v) is Value else -1 for v in plan.outputs]
-    if plan.casts or plan.seen or recording.copied or not set(outputs) <= set(recording.outputs):
+    if plan.seen or not set(outputs) <= set(recording.outputs):
         return _any_training(plan, recording, len(slots))
 
-    launch = _launcher(plan.plan, [None] * len(slots), range(len(values)), recording.results)
-    return recording.function(launch, outputs)
+    is_direct, copied = not (plan.casts or recording.copied), recording.copied
+    given = range(len(values if is_direct else slots))
+    launch = _launcher(plan.plan, [None] * len(slots), given, recording.results)
+    run = recording.function(launch, outputs)
+
+    def with_copies(*inputs: Any) -> Sequence[Any]:
+        slots = _slots_of(plan, inputs)
+        for slot in copied:
+            slots[slot] = slots[slot].clone()
+        return run(*slots)
+
+    return run if is_direct else with_copies

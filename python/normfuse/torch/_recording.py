@@ -65,7 +65,7 @@ class Recording:
     def function(
         self, launch: Callable[..., Any], outputs: Sequence[int]
     ) -> Callable[..., Sequence[Tensor]]:
-        """The same more quickly, where nothing is copied: from the first slots to `outputs`.
+        """The same more quickly, but for the copies: from the first slots to `outputs`.
 
         `launch` takes those slots too, and gives `results`.
         """

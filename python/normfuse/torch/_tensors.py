@@ -65,7 +65,13 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
 
 
 def autocast_state() -> tuple[torch.dtype | None, ...] | None:
-    return (autocast_dtype("cpu"), autocast_dtype("cuda")) if any_autocast() else None
+    """Each call of a chain under autocast asks, so this spells out `autocast_dtype`."""
+    if not any_autocast():
+        return None
+    return (
+        torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None,
+        torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None,
+    )
 
 
 def allocate(x: torch.Tensor, shape: Any, dtype: DType, is_records: bool = False) -> torch.Tensor:
