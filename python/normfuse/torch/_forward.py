@@ -386,6 +386,8 @@ def _has_work(module: nn.Module, strict: bool) -> bool:
     if forward is nn.Module.forward:
         return False
     kind = _known.known_class(type(module), forward)
+    if kind is nn.Sequential and not strict:
+        return _known.has_layers(module)
     if strict or not kind:
         return strict or not _why_python(module, forward)
     return _known.has_work_alone(module, kind)

@@ -151,6 +151,15 @@ def has_work_alone(module: nn.Module, kind: type[nn.Module]) -> bool:
     return kind not in (*_CONVOLUTIONS, nn.Dropout, nn.Flatten, nn.Identity)
 
 
+def has_layers(sequence: nn.Module) -> bool:
+    """Whether a Sequential has known calls. One that only lists blocks is quicker as it is."""
+    kinds = {part: known_class(type(part), type(part).forward) for part in sequence.children()}
+    return not kinds or any(
+        has_layers(part) if kind is nn.Sequential else kind not in (None, nn.Identity)
+        for part, kind in kinds.items()
+    )
+
+
 def _add_node(graph: Graph, x: Node, function: Any, arguments: list[Any]) -> Node:
     if function is F.gelu:
         return graph.call_function(function, (x,), {"approximate": arguments[0]})
