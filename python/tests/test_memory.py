@@ -16,6 +16,7 @@ from support import (
     fused_copy,
     leaves,
     parameter,
+    profiled,
     randomized,
 )
 from test_autograd import penalty_gradients
@@ -212,3 +213,25 @@ def test_a_max_pooling_keeps_two_bytes_for_each_result(layout: Any, device: str)
     assert chains(assert_trains_the_same(model, x)) == ["relu max_pool2d batch_norm"]
     fused = fused_copy(model[:2])
     assert kept_bytes(lambda: fused(x.requires_grad_())) == x.nbytes + 2 * (2 * 4 * 5 * 4)
+
+
+def test_a_dropout_that_is_off_costs_no_copy(device: str) -> None:
+    def forward(m: Model, x: Tensor) -> Tensor:
+        return m.norm(F.dropout(x, 0.0) + m.linear(x))
+
+    model = Model(forward, norm=nn.LayerNorm(64), linear=nn.Linear(64, 64)).to(device)
+    x = torch.randn(512, 64, device=device)
+    fused = assert_trains_the_same(model, x)
+    assert not profiled(lambda: fused(x))["aten::clone"]
+    assert chains(fused) == ["add layer_norm"]
+
+
+def test_a_stochastic_depth_copies_nothing(device: str) -> None:
+    def forward(m: Model, x: Tensor) -> Tensor:
+        mask = x.new_empty(len(x), 1).bernoulli_(0.8).div_(0.8)
+        return x + m.linear(x) * m.w * mask
+
+    model = Model(forward, w=parameter(64), linear=nn.Linear(64, 64)).to(device)
+    x = torch.randn(512, 64, device=device)
+    fused = assert_trains_the_same(model, x)
+    assert not profiled(lambda: fused(x))["aten::clone"]

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import Node
 
-from normfuse.torch import _operations
+from normfuse.torch import _operations, _plain
 from normfuse.torch._operations import BOOKKEEPING
 
 CONVOLUTIONS = [f"{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3)]
@@ -14,6 +15,12 @@ MATRIX_PRODUCTS = ["matmul", "mm", "bmm", "addmm", "baddbmm", "linear"]
 # Functions that no chain takes, and whose result is always a new tensor.
 _ALLOCATING = frozenset([*CONVOLUTIONS, *MATRIX_PRODUCTS, "embedding", "cat", "stack", "clone"])
 _ALLOCATING |= {"max", "min"}  # the pair, whose items are the operation's results
+_FACTORIES = ("empty", "zeros", "ones", "full")
+_ALLOCATING |= {form.format(name) for name in _FACTORIES for form in ("{}", "{}_like", "new_{}")}
+_ALLOCATING |= {"rand", "rand_like", "randn", "randn_like", "bernoulli"}
+
+# Methods that give their tensor new values, as the mask of a stochastic depth gets them.
+_FILLING = ("bernoulli_", "uniform_", "normal_", "fill_", "zero_", "floor_")
 
 # Methods that look at a tensor's own gradient.
 _ASKING = ("retain_grad", "register_hook", "backward")
@@ -44,7 +51,11 @@ def allocates(node: Node) -> bool:
     """Whether the result is known to have memory of its own."""
     if operation := _operations.recognize(node):
         return not operation.in_place and operation.name not in BOOKKEEPING
-    return _operations.name_of(node) in _ALLOCATING and _operations.is_pytorchs(node)
+    return (
+        _operations.name_of(node) in _ALLOCATING
+        and _operations.is_pytorchs(node)
+        and "out" not in node.kwargs
+    )
 
 
 def _may_pass_on(node: Node) -> bool:
@@ -117,9 +128,6 @@ def is_spent(node: Node, readers: Collection[Node]) -> bool:
 
 def is_private(node: Node, readers: Collection[Node]) -> bool:
     """Whether nothing but `readers` can ever see its memory. In doubt, something can."""
-    operation = _operations.recognize(node)
-    if operation and operation.name == "identity":
-        is_new = is_private(operation.arguments["input"], [node])
-    else:
-        is_new = allocates(node)
+    source: Any = node.args[0] if node.target in (_plain.identity, *_FILLING) else None
+    is_new = allocates(node) if source is None else is_private(source, [node])
     return is_new and all(user in readers for user in node.users)

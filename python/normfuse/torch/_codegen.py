@@ -7,15 +7,20 @@ from typing import Any, Protocol
 
 from torch.fx import Node
 
+from normfuse.torch._plain import identity
+
 
 class Block(Protocol):
     """Stands for `nodes`, at the place of the last."""
 
-    nodes: list[Node]
-    inputs: list[Node]
-    outputs: list[Node]
-
-    def run(self, *values: Any) -> Sequence[Any]: ...
+    @property
+    def nodes(self) -> list[Node]: ...
+    @property
+    def inputs(self) -> list[Node]: ...
+    @property
+    def outputs(self) -> list[Node]: ...
+    @property
+    def run(self) -> Callable[..., Sequence[Any]]: ...
 
 
 class Handed(list[Any]):
@@ -57,6 +62,8 @@ class _Writer:
         return "".join(f"{self.text(value)}, " for value in values)
 
     def call(self, node: Node) -> str:
+        if node.target is identity:
+            return f"{self.text(node)} = {self.text(node.args[0])}"
         keywords = f"**{self.text(node.kwargs)}"
         if all(key.isidentifier() and not keyword.iskeyword(key) for key in node.kwargs):
             keywords = ", ".join(f"{key}={self.text(item)}" for key, item in node.kwargs.items())

@@ -9,7 +9,7 @@ from normfuse.torch import _plain, _rules
 from normfuse.torch._aliases import CONVOLUTIONS
 from normfuse.torch._edits import argument, example_of, is_call, shape_of
 from normfuse.torch._lowering import PRODUCTS
-from normfuse.torch._operations import IDLE, Operation, name_of, read_operation
+from normfuse.torch._operations import Operation, name_of, read_operation
 from normfuse.torch._permutations import axes_of_permutation
 from normfuse.torch._tensors import DTYPES
 
@@ -84,10 +84,8 @@ def _after_views(node: Node, axis: int) -> tuple[Node, int]:
 def _leads_into_chain(node: Node) -> bool:
     for user in sorted(node.users):
         reader = reader_of(user)
-        if reader and reader.name == "identity":
-            return _leads_into_chain(user)
         if not reader or reader.name != "dtype":
-            return reader is not None and reader.name not in (*IDLE, "copy", *PRODUCTS)
+            return reader is not None and reader.name not in ("copy", *PRODUCTS)
     return False
 
 

@@ -98,7 +98,7 @@ def _carrier(user: Node, value: Node) -> Node | None:
         or not _is_in_order(operation.result)
     ):
         return None
-    may_share = operation.in_place or operation.name in ("to", "identity")
+    may_share = operation.in_place or operation.name == "to"
     is_alone = operation.arguments["input"] is value and len(value.users) == 1
     return operation.result if is_alone or not may_share else None
 

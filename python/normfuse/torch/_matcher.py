@@ -5,25 +5,25 @@ its earlier ones move down. They may pass only nodes that neither use their resu
 anything; one that writes may pass no reader either, unless it only moves running statistics.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from normfuse import UnsupportedError
-from normfuse.torch import _aliases, _odd_linear, _operations, _plain
+from normfuse.torch import _aliases, _odd_linear, _operations
 from normfuse.torch._chain import Chain
 from normfuse.torch._codegen import compile_nodes
-from normfuse.torch._edits import needs_gradient, replace
+from normfuse.torch._edits import needs_gradient
 from normfuse.torch._gradient_joins import join_gradients
 from normfuse.torch._lowering import BINARY, LAST, PRODUCTS
 from normfuse.torch._operations import Operation
 from normfuse.torch._patterns import find_pattern
 from normfuse.torch._report import Entry, place_of
 from normfuse.torch._rewrites import rewrite
+from normfuse.torch._rows import keep_as_rows
 from normfuse.torch._rules import ALONE, changes_nothing, is_worth_fusing
 
 # A chain holds 64 steps. An operation makes at most three with its store, and a branch two more.
@@ -213,7 +213,7 @@ class Matched:
 
 def _is_silent(operation: Operation) -> bool:
     """Whether it is no news that PyTorch has it."""
-    return operation.name in ("identity", "copy") or "moves" in operation.result.meta
+    return operation.name == "copy" or "moves" in operation.result.meta
 
 
 def _is_aligned(node: Node) -> bool:
@@ -227,11 +227,33 @@ def _left(node: Node, is_known: bool) -> Entry:
     return Entry(place_of(node), (_operations.name_of(node),), reason)
 
 
-def _skip_idle_dropouts(operations: Iterable[Operation]) -> None:
-    """One that is off takes PyTorch as long as a small kernel, only to give back its input."""
-    for operation in operations:
-        if operation.name == "identity" and operation.result.target in (F.dropout, torch.dropout):
-            replace(operation.result, _plain.identity, operation.arguments["input"])
+class _Call(NamedTuple):
+    """A chain's, among the nodes of another graph."""
+
+    nodes: list[Node]
+    inputs: list[Node]
+    outputs: list[Node]
+    run: Callable[..., Any]
+
+
+def _compile(graph: Graph, chains: Sequence[Chain]) -> Callable[..., Any]:
+    """What PyTorch runs is spelled anew in a copy, since chains read the graph when they plan."""
+    code, copies = Graph(), dict[Node, Node]()
+    code.output(code.graph_copy(graph, copies))
+
+    def copied(nodes: list[Node]) -> list[Node]:
+        return [copies[node] for node in nodes]
+
+    calls = [_Call(copied(c.nodes), copied(c.inputs), copied(c.outputs), c.run) for c in chains]
+    for node in filter(_is_aligned, code.nodes):
+        node.target = _odd_linear.linear
+    if chains and torch.is_grad_enabled():
+        written = {copies[node] for node in copies if _aliases.is_written_after(node, node)}
+        keep_as_rows(code, {node for call in calls for node in call.nodes}, written)
+    *nodes, output = code.nodes
+    inputs = [node for node in nodes if node.op == "placeholder"]
+    body = [node for node in nodes if node.op != "placeholder"]
+    return compile_nodes(inputs, body, output.args[0], calls)
 
 
 def match(graph: Graph, *, strict: bool) -> Matched:
@@ -258,10 +280,4 @@ def match(graph: Graph, *, strict: bool) -> Matched:
     ]
     if strict and left:
         raise UnsupportedError(f"can't fuse {left[0]}")
-
-    _skip_idle_dropouts(operations[node] for node in operations.keys() - taken)
-    inputs = [node for node in nodes if node.op == "placeholder"]
-    body = [node for node in nodes if node.op not in ("placeholder", "output")]
-    for node in filter(_is_aligned, body):
-        node.target = _odd_linear.linear
-    return Matched(compile_nodes(inputs, body, nodes[-1].args[0], chains), chains, left)
+    return Matched(_compile(graph, chains), chains, left)

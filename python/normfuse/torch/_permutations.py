@@ -72,7 +72,7 @@ def _commutes(node: Node, view: Node) -> bool:
     operation, sources = read_operation(node), node.all_input_nodes
     if not operation or operation.in_place or not all(map(_has_example, (node, *sources))):
         return False
-    if operation.name in ("to", "identity"):  # which must not give the view itself
+    if operation.name == "to":  # which must not give the view itself
         is_new = view not in sources or example_of(node).dtype != example_of(view).dtype
         return is_new and len(sources) == 1
     if operation.name not in (*POINTWISE, "clamp") or shape_of(node) != shape_of(view):

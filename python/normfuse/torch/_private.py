@@ -66,6 +66,11 @@ def allocator(device_type: str) -> Callable[..., torch.Tensor]:
     return found  # type: ignore[no-any-return]
 
 
+# Its result is no view to autograd, so a write in place keeps its hooks.
+reshape_own: Callable[..., torch.Tensor] = find(
+    "torch:ops.aten._unsafe_view.default", torch.reshape
+)
+
 # Since PyTorch 2.9, where reading allow_tf32 fails for a program that uses the newer settings.
 _precision = find("torch._C:_get_fp32_precision_getter")
 

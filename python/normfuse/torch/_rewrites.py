@@ -226,6 +226,14 @@ def _skip_copy(graph: Graph, node: Node) -> None:
             graph.erase_node(copy)
 
 
+def _skip_idle_dropout(graph: Graph, node: Node) -> None:
+    """One that is off gives its very input."""
+    operation = read_operation(node) if node.target in _DROPOUTS else None
+    if operation and operation.name == "identity":
+        node.replace_all_uses_with(operation.arguments["input"])
+        graph.erase_node(node)
+
+
 def _skip_idle_reshape(graph: Graph, node: Node) -> None:
     """One that keeps the sizes and strides, and that no code can see: it is only transposed."""
     source: Any = node.args[0] if is_call(node, "view", "reshape") and node.users else None
@@ -274,6 +282,8 @@ def _count_together(graph: Graph) -> None:
 
 
 def rewrite(graph: Graph, strict: bool) -> None:
+    for node in list(graph.nodes):
+        _skip_idle_dropout(graph, node)
     for node in list(graph.nodes):
         _skip_idle_reshape(graph, node)
     for node in [] if strict else list(graph.nodes):
