@@ -354,6 +354,19 @@ def test_a_layers_method_that_is_replaced_is_called_until_it_is_put_back(
     assert any("tanh" in chain for chain in chains(fused))
 
 
+def test_a_replaced_call_behind_super_is_called() -> None:
+    class Layer(nn.Linear):
+        def __call__(self, x: Tensor) -> Any:
+            return super().__call__(x)
+
+    model, x = module_with(lambda m, x: m.layer(x).tanh() * 2, layer=Layer(6, 6)), torch.randn(4, 6)
+    fused = fused_copy(model)
+    for _ in range(2):
+        fused(x)
+    with mock.patch.object(nn.Linear, "__call__", lambda layer, x: x.sin()):
+        assert_close(fused(x), model(x))
+
+
 def test_decorators_run_at_each_call_around_one_graph() -> None:
     events = []
 

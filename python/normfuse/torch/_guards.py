@@ -14,7 +14,7 @@ import operator
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -31,6 +31,7 @@ from torch import nn
 from normfuse import _native
 from normfuse.torch import _private
 from normfuse.torch._guard_code import Op, assemble
+from normfuse.torch._known import is_pytorchs
 from normfuse.torch._private_dynamo import Guard, Guards
 from normfuse.torch._tensors import PLAIN_TYPES
 
@@ -78,6 +79,16 @@ _MEANINGS: dict[Op, Callable[[Any, Any], Any]] = {
     Op.LACKS: lambda a, b: b not in a,
     Op.HAS_CODE: lambda a, b: a.__code__ is b,
 }
+
+
+def _owners(kind: type, name: str) -> Iterator[type]:
+    """The class, and the bases that `super()` may lead to, as far as the method is a function."""
+    for base in kind.__mro__:
+        method = inspect.getattr_static(base, name, None)
+        if type(method) is FunctionType:
+            yield base
+            if name == "forward" or is_pytorchs(method):  # Dynamo guards a base's forward
+                return
 
 
 class _Program:
@@ -232,10 +243,9 @@ class _Program:
         for x, module in enumerate(list(self.values)):
             if not isinstance(module, nn.Module):
                 continue
-            kind = self.constant(type(module))
             for name in (*_private.CALLERS, "forward"):
-                if type(inspect.getattr_static(type(module), name)) is FunctionType:
-                    self._attribute(self._attribute(kind, name), "__code__")
+                for kind in _owners(type(module), name):
+                    self._attribute(self._attribute(self.constant(kind), name), "__code__")
             if (name := _private.CALLERS[-1]) not in vars(module):
                 self.apply(Op.LACKS, self.emit(Op.OWN_DICT, x), name)
 
