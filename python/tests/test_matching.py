@@ -319,3 +319,10 @@ def test_matching_takes_a_time_in_proportion_to_the_writes() -> None:
 
     calls_for(1)
     assert calls_for(100) < 11 * calls_for(10)
+
+
+@pytest.mark.parametrize("kind", [nn.Dropout, nn.Dropout1d, nn.Dropout2d])
+def test_strict_takes_a_dropout_that_is_off(kind: Any) -> None:
+    shape = (2, 3, 4) if kind is nn.Dropout1d else (2, 3, 4, 5)
+    model = Model(lambda m, x: (x.tanh(), m.drop(x)), drop=kind()).eval()
+    assert chains(assert_same_model(model, torch.randn(shape), strict=True)) == ["tanh"]

@@ -23,6 +23,7 @@ LINES = (
     *("{a}.view_as({a})", "{a}.contiguous()", "{a}.float()", "F.dropout({a}, 0.5, False)"),
     *("{a}.add_({b})", "{a}.add_(m.w)", "{a}.mul_(m.w)", "{a}.mul_(2)", "{a}.tanh_()"),
     *("F.silu({a}, inplace=True)", "{a}.atan_()", "({a}[1:].mul_(2), {a})[1]"),
+    "m.linear({a}).t_()",
 )
 IMAGE_LINES = (
     *["m.conv({a})", "m.other({a})", "m.depthwise({a})", "m.up({a})"] * 3,
@@ -31,6 +32,8 @@ IMAGE_LINES = (
     *("{a} + {b}", "{a} * {b}", "{a}.add_({b})", "{a} + {b}.mean((2, 3), keepdim=True)"),
     *("F.avg_pool2d({a}, 3, 1, 1)", "{a}.clone()", "{a}.contiguous()", "{a}.float()"),
     *("{a}.view(2, -1).atan().view_as({a})", "({a}[1:].mul_(2), {a})[1]"),
+    *("m.conv({a}).transpose_(2, 3).mT", "m.other({a}).relu().unsqueeze_(0)[0]"),
+    "F.dropout2d({a}, 0.5, False)",
     "(F.silu({a}[:, :2]) * {a}[:, 2:]).repeat(1, 2, 1, 1)",
     "m.last({a}.permute(0, 2, 3, 1)).permute(0, 3, 1, 2).contiguous()",
 )

@@ -47,6 +47,19 @@ def written_between(m: Any, x: Tensor) -> Any:
     return m.c(first * m.b(h))
 
 
+def viewed_without_gradients(m: Any, x: Tensor) -> Any:
+    h = m.a(x).tanh()
+    with torch.no_grad():
+        view = h.view(x.shape)
+    return m.b(view) + m.c(h)
+
+
+def written_through_a_slice(m: Any, x: Tensor) -> Any:
+    h = m.a(x)
+    view = F.dropout(h[:, :3], 0.0).view(len(x), -1, WIDTH)
+    return m.b(view.mul_(2)), h
+
+
 FORWARDS = {
     "mlp": mlp,
     "heads": heads,
@@ -59,6 +72,10 @@ FORWARDS = {
     "an axis by its number": lambda m, x: m.b(m.a(x).tanh().softmax(1)),
     "flattened": lambda m, x: m.b(m.a(x).relu().flatten(0, 1)),
     "viewed as its own dtype": lambda m, x: (m.b(h := m.a(x)), h.view(torch.float32)),
+    "viewed without gradients": viewed_without_gradients,
+    "written through a slice": written_through_a_slice,
+    "given an axis in place": lambda m, x: mlp(m, x).unsqueeze_(1),
+    "transposed in place": lambda m, x: mlp(m, x).transpose_(0, 1),
     "transposed": lambda m, x: mlp(m, x.transpose(0, 1)),
 }
 

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from normfuse import InvalidArgumentError
 from normfuse.torch import _private
+from normfuse.torch._edits import has_true_examples
 from normfuse.torch._functions import call_by_name, call_in_turn
 from normfuse.torch._inductor import spell_out
 from normfuse.torch._matcher import Matched, match
@@ -62,9 +63,10 @@ def match_graph(module: GraphModule, strict: bool) -> Matched:
             node.meta["is_fused"] = True
         elif node.target is call_in_turn:
             spell_out(node)  # it is better matched with its neighbours
-    move_slices_up(graph)
-    restore_unbinds(graph)
-    unbind_before_permutations(graph)
+    if has_true_examples(graph):
+        move_slices_up(graph)
+        restore_unbinds(graph)
+        unbind_before_permutations(graph)
     return match(graph, strict=strict)
 
 

@@ -5,15 +5,21 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from normfuse.torch._operations import is_pytorchs, may_have_effects, name_of
+from normfuse.torch._private import reshapes_in_place
 
 RESHAPES = ("view", "reshape", "flatten", "unflatten")
 
 
 def example_of(value: Any) -> Any:
     return value.meta.get("example_value") if isinstance(value, Node) else value
+
+
+def has_true_examples(graph: Graph) -> bool:
+    """A call such as `t_()` changes the example too, which the nodes before it share."""
+    return not any(reshapes_in_place(name_of(node)) for node in graph.nodes)
 
 
 def needs_gradient(node: Any) -> bool:

@@ -153,7 +153,8 @@ def has_work_alone(module: nn.Module, kind: type[nn.Module]) -> bool:
 
 def has_layers(sequence: nn.Module) -> bool:
     """Whether a Sequential has known calls. One that only lists blocks is quicker as it is."""
-    kinds = {part: known_class(type(part), type(part).forward) for part in sequence.children()}
+    parts = [part for part in sequence.children() if not isinstance(part, torch.jit.ScriptModule)]
+    kinds = {part: known_class(type(part), type(part).forward) for part in parts}
     return not kinds or any(
         has_layers(part) if kind is nn.Sequential else kind not in (None, nn.Identity)
         for part, kind in kinds.items()

@@ -322,6 +322,13 @@ def may_give_view(name: str) -> bool:
     return any(alias is not None and not alias.is_write for alias in results)
 
 
+@functools.cache
+def reshapes_in_place(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    names: list[str] = getattr(packet, "overloads", list)()
+    return any(torch.Tag.inplace_view in getattr(packet, each).tags for each in names)
+
+
 # Dynamo. Importing it takes seconds, so nothing here does.
 
 _set_strategy = _need("torch._C:_dynamo.eval_frame.set_code_exec_strategy")

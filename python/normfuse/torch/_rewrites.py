@@ -3,7 +3,9 @@
 Each new node means the same in PyTorch as what it replaces, since a chain may still be refused.
 """
 
+import itertools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from normfuse.torch._edits import (
     argument,
     erase_unused,
     example_of,
+    has_true_examples,
     is_call,
     is_undisturbed,
     replace,
@@ -31,6 +34,7 @@ from normfuse.torch._operations import (
     BOOKKEEPING,
     is_python_operator,
     is_tensor,
+    name_of,
     only_counts,
     read_operation,
 )
@@ -228,7 +232,7 @@ def _skip_copy(graph: Graph, node: Node) -> None:
 
 def _skip_idle_dropout(graph: Graph, node: Node) -> None:
     """One that is off gives its very input."""
-    operation = read_operation(node) if node.target in _DROPOUTS else None
+    operation = read_operation(node) if "dropout" in name_of(node) else None
     if operation and operation.name == "identity":
         node.replace_all_uses_with(operation.arguments["input"])
         graph.erase_node(node)
@@ -282,17 +286,24 @@ def _count_together(graph: Graph) -> None:
 
 
 def rewrite(graph: Graph, strict: bool) -> None:
-    for node in list(graph.nodes):
-        _skip_idle_dropout(graph, node)
-    for node in list(graph.nodes):
-        _skip_idle_reshape(graph, node)
-    for node in [] if strict else list(graph.nodes):
-        spell_as_linear(graph, node)
+    def for_each_node(*rewrites: Callable[[Graph, Node], None]) -> None:
+        for node, change in itertools.product(list(graph.nodes), rewrites):
+            change(graph, node)
+
+    knows_sizes = has_true_examples(graph)
+    for_each_node(_skip_idle_dropout)
+    if knows_sizes:
+        for_each_node(_skip_idle_reshape)
+    if knows_sizes and not strict:
+        for_each_node(spell_as_linear)
     for node in list(graph.nodes):
         is_tensor(node)  # which must be asked in order
     if not strict:
         _leave_lone_dropouts(graph)
     sort_products(graph, strict)
+    if not knows_sizes:
+        for_each_node(_seed_dropout, _unpack_extreme)
+        return
     for node in list(graph.nodes):
         rewrite_rotation(node)
         _find_causal_mask(node)
@@ -303,9 +314,7 @@ def rewrite(graph: Graph, strict: bool) -> None:
     _count_together(graph)
     move_views_up(graph)
     move_splits_up(graph)
-    for node in list(graph.nodes):
-        _seed_dropout(graph, node)
-        _unpack_extreme(graph, node)
+    for_each_node(_seed_dropout, _unpack_extreme)
     move_permutations_down(graph)
     if not strict:
         split_biases(graph)

@@ -13,9 +13,16 @@ from torch.fx import Graph, Node
 
 from normfuse.torch import _plain, _strides
 from normfuse.torch._convolutions import traits_at
-from normfuse.torch._edits import example_of, is_call, needs_gradient, replace, shape_of
+from normfuse.torch._edits import (
+    example_of,
+    has_true_examples,
+    is_call,
+    needs_gradient,
+    replace,
+    shape_of,
+)
 from normfuse.torch._operations import POINTWISE, is_tensor, read_operation
-from normfuse.torch._private import reshape_own
+from normfuse.torch._private import changes_mode, reshape_own
 
 _ELEMENTWISE = POINTWISE | {"to", "seeded_dropout"}
 
@@ -63,11 +70,12 @@ def _sizes_of(node: Node) -> list[int] | None:
     return sizes if sizes.count(-1) <= 1 else None
 
 
-def _find_matrices(graph: Graph, linears: Collection[Node]) -> set[Node]:
+def _find_matrices(graph: Graph, linears: Collection[Node], written: Collection[Node]) -> set[Node]:
     """The values that can be made as matrices, and that all their users can take so."""
     batches = [node for node in graph.nodes if _is_batch(node) and needs_gradient(node)]
     operands = {node: large for node in batches if (large := _large_operands(node))}
-    found = {node for node in batches if node in linears or node in operands or _is_reshape(node)}
+    found = {node for node in batches if node in linears or node in operands}
+    found |= {node for node in batches if _is_reshape(node) and node not in written}  # or a copy
 
     def takes(user: Node) -> bool:
         if user in linears:
@@ -86,8 +94,11 @@ def _find_matrices(graph: Graph, linears: Collection[Node]) -> set[Node]:
 
 def keep_as_rows(graph: Graph, in_chains: Collection[Node], written: Collection[Node]) -> None:
     """A chain keeps its inputs and outputs, and some of them get another shape."""
+    # A view that is made without gradients still says that it needs one.
+    if not has_true_examples(graph) or any(changes_mode(node.target) for node in graph.nodes):
+        return
     linears = {node for node in graph.nodes if node not in in_chains and _is_linear(node)}
-    matrices = _find_matrices(graph, linears) if linears else set()
+    matrices = _find_matrices(graph, linears, written) if linears else set()
     flattened: dict[Node, Node] = {}
     for node in sorted(matrices | linears):
         x: Any = node.args[0]
