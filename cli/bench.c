@@ -89,6 +89,9 @@ static void print_result(const bench *b, const problem *p, const row_result *res
     }
     if (ok && !result->is_checked && !b->options->skip_check)
         puts("    not checked: the reference can't hold this chain, or gets no finite result");
+    if (ok && is_disturbed(t))
+        printf("    unsteady, as beside other work: the median is %.1f times the least time\n",
+               t->seconds / t->least_seconds);
     for (const char *line = result->kernels; b->options->explain && *line;) {
         const size_t length = strcspn(line, "\n");
         printf("    %.*s\n", (int)length, line);
@@ -108,6 +111,7 @@ static void write_result(bench *b, const problem *p, const row_result *result, b
     if (ok) {
         json_bool(json, "checked", result->is_checked);
         json_number(json, "ms", t->seconds * 1e3);
+        json_number(json, "least_ms", t->least_seconds * 1e3);
         json_number(json, "gb_per_s", (double)problem_traffic(p) / t->seconds * 1e-9);
         if (problem_flops(p) > 0)
             json_number(json, "tflop_per_s", problem_flops(p) / t->seconds * 1e-12);

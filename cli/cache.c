@@ -17,6 +17,6 @@ int command_cache(const command_options *options)
     }
     char words[2 * NF_CACHE_FOLDER_BYTES];
     nf_disk_cache_describe(&cache, &(nf_text){words, sizeof words, 0});
-    printf("kernel cache: %s\n", words);
+    printf("kernel cache: %s\nOnly CUDA and Mesa's rusticl fill it.\n", words);
     return EXIT_SUCCESS;
 }

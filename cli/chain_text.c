@@ -118,15 +118,27 @@ static nf_status parse_axis(const char *text, ref_step *recipe)
     return NF_OK;
 }
 
+/* What models call some steps. The nearest name by its letters would mislead. */
+static const struct {
+    const char *word;
+    int kind;
+} other_words[] = {{"swish", NF_STEP_SILU}, {"residual", NF_STEP_ADD}, {"bias", NF_STEP_ADD},
+                   {"scale", NF_STEP_MUL},  {"multiply", NF_STEP_MUL}, {"cast", NF_STEP_ROUND},
+                   {"clip", NF_STEP_CLAMP}, {"rotary", NF_STEP_ROPE}};
+
 static nf_status find_step(const char *text, bool only_activations, int *kind)
 {
     const char *names[NF_STEP_KIND_COUNT] = {0};
     for (int each = NF_STEP_ZEROED + 1; each < NF_STEP_KIND_COUNT; each++)
         if (!only_activations || nf_step_kinds[each].category == NF_CATEGORY_ACTIVATION)
             names[each] = nf_step_kinds[each].name;
+    const char *what = only_activations ? "activation" : "step";
+    for (int i = 0; i < COUNT(other_words); i++)
+        if (names[other_words[i].kind] && is_same_name(text, other_words[i].word))
+            return refuse("unknown %s '%.64s'; the nearest is '%s'", what, text,
+                          names[other_words[i].kind]);
     const size_t prefix = strncasecmp(text, "nf_", 3) == 0 ? 3 : 0;
-    return find_name(text + prefix, only_activations ? "activation" : "step", names, COUNT(names),
-                     kind);
+    return find_name(text + prefix, what, names, COUNT(names), kind);
 }
 
 /* It has its usual arguments, which are all numbers. */
@@ -181,11 +193,16 @@ static nf_status take_name(const parameter *parameters, char **argument, int *in
     char *sign = strchr(*argument, '=');
     if (!sign)
         return NF_OK;
-    const char *names[MAX_PARAMETERS];
-    for (int i = 0; i < MAX_PARAMETERS; i++)
-        names[i] = parameters[i].name;
     *sign = '\0';
-    NF_TRY(find_name(trimmed(*argument), "argument", names, MAX_PARAMETERS, index));
+    const char *name = trimmed(*argument), *names[MAX_PARAMETERS];
+    for (int i = 0; i < MAX_PARAMETERS; i++) {
+        const argument_type type = parameters[i].type;
+        const bool is_axis = parameters[i].name && (type == ARGUMENT_AXIS || type == ARGUMENT_AXES);
+        names[i] = is_axis && is_same_name(name, "dim") ? "dim" : parameters[i].name;
+    }
+    if (is_same_name(name, "eps"))
+        return refuse("leave out eps: it has no bearing on the time, and is 1e-5 here");
+    NF_TRY(find_name(name, "argument", names, MAX_PARAMETERS, index));
     *argument = trimmed(sign + 1);
     return NF_OK;
 }
@@ -233,7 +250,7 @@ static nf_status parse_step(char *text, own_step *step)
     }
     *step = (own_step){0};
     if (find_step(trimmed(text), false, &step->kind) != NF_OK)
-        return refuse("%s. 'normfuse steps' lists them; a chain is like 'add, group_norm(8)'",
+        return refuse("%s. 'normfuse steps' lists them; commas part them, as in 'add, silu'",
                       nf_last_error());
     step->recipe = recipe_of(step->kind);
     if (step->recipe.op == REF_END)

@@ -85,6 +85,7 @@ static int compare_doubles(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
+/* It sorts them. */
 static double median(double *values, int count)
 {
     qsort(values, (size_t)count, sizeof *values, compare_doubles);
@@ -99,8 +100,11 @@ nf_status measure(const stopwatch *watch, const problem *p, timing *result)
         return nf_fail(NF_ERROR_OUT_OF_MEMORY, "no host memory for %d timings", repeats);
     double *copies = runs + repeats;
     const nf_status status = sample_in_turn(watch, p, runs, copies);
-    if (status == NF_OK)
-        *result = (timing){median(runs, repeats), median(copies, repeats)};
+    if (status == NF_OK) {
+        result->seconds = median(runs, repeats);
+        result->copy_seconds = median(copies, repeats);
+        result->least_seconds = runs[0];
+    }
     free(runs);
     return status;
 }

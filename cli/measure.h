@@ -13,7 +13,14 @@ typedef struct stopwatch {
 
 typedef struct timing {
     double seconds, copy_seconds; /* medians, for one call */
+    double least_seconds;
 } timing;
+
+/* On an idle machine a median lies within a few percent of the least time. */
+static inline bool is_disturbed(const timing *t)
+{
+    return t->seconds > 1.5 * t->least_seconds;
+}
 
 typedef nf_status work(const problem *p, nf_stream *stream);
 

@@ -136,7 +136,9 @@ static nf_status parse_words(const typed_line *line, command_options *options)
         else if (!(FOR_CHAINS >> options->command & 1))
             return refuse("unknown argument '%.64s' for %s; see 'normfuse --help'", word,
                           command_names[options->command]);
-        else if (line->values[OPTION_CHAIN] || line->values[OPTION_SHAPE])
+        else if (line->values[OPTION_SHAPE] && !line->values[OPTION_CHAIN])
+            return refuse("--chain is missing before '%.64s'", word);
+        else if (line->values[OPTION_CHAIN])
             return refuse("'%.64s' does not go with --chain; put the whole chain, and a shape that "
                           "has spaces, in quotes",
                           word);

@@ -69,6 +69,7 @@ class CommandTest(unittest.TestCase):
             "info --repeats 3": "no option of info",
             "explain": "--shape and --chain",
             "bench --chain relu": "--shape is missing",
+            "explain --shape 4x8 silu": "--chain is missing before 'silu'",
             "bench --backward w1": "--chain is missing",
             "bench --shape 4x8 --chain add, relu": "in quotes",
             "bench --shape 4x8 --chain relu --channels-last": "at least 3 axes",
@@ -89,6 +90,11 @@ class CommandTest(unittest.TestCase):
         for chain, named in {
             "add, rms_nrom": "unknown step 'rms_nrom'; the nearest is 'rms_norm'",
             "rms": "nearest is 'rms_norm'",
+            "Swish": "nearest is 'silu'",
+            "residual, rms_norm": "nearest is 'add'",
+            "gate(swish)": "unknown activation 'swish'; the nearest is 'silu'",
+            "add -> relu": "commas part them",
+            "rms_norm(eps=1e-6)": "leave out eps",
             "add,, relu": "lacks a step",
             " ": "needs steps",
             "relu(3)": "'3' is an argument too many",
@@ -118,6 +124,7 @@ class CommandTest(unittest.TestCase):
         arguments = ["--shape", shape, "--chain", chain, "--repeats=1", "--threads=1", *options]
         result: dict[str, Any] = self.document("bench", *arguments)["results"][0]
         self.assertTrue(result["checked"])
+        self.assertEqual(result["least_ms"], result["ms"])
         return result
 
     def test_a_chain_is_checked_and_timed(self) -> None:
@@ -139,7 +146,7 @@ class CommandTest(unittest.TestCase):
         for chain in (
             "keep, mul(1x8x1), sin, square, div([8, 1]), add(#0)",
             "keep(3), mean(1, 2), neg, add(#3), layer_norm(axes=-2, -1), swiglu, linear(5)",
-            "group_norm(groups=4), gate(leaky_relu, 1), clamp(max=0.5), load, softmax(1)",
+            "group_norm(groups=4), gate(leaky_relu, 1), clamp(max=0.5), load, softmax(dim=1)",
             "rms_norm, rope(1), mul(0.125), causal_mask(3), softmax, dropout(0.5), store(f16)",
             "layer_norm, log",
         ):
