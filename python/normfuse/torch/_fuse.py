@@ -73,7 +73,9 @@ def report(fused: nn.Module) -> Report:
     """Lists the chains that ran in a fused model's latest call, and what PyTorch ran and why."""
     _check_model(fused)
     if not any(map(_forward.state_of, fused.modules())):
-        raise InvalidArgumentError(f"this {type(fused).__name__} is not fused")
+        raise InvalidArgumentError(
+            f"this {type(fused).__name__} is not fused; call fuse on it first"
+        )
     entries: list[Entry] = []
     _collect(fused, "", 0, entries, set())
     if not any((state := _forward.state_of(m)) and state.latest for m in fused.modules()):

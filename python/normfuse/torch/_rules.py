@@ -21,7 +21,7 @@ from normfuse.torch._operations import IDLE, Operation
 from normfuse.torch._private import allows_tf32
 from normfuse.torch._tensors import DTYPES, autocast_dtype
 
-ALONE = "it has nothing to fuse with"
+ALONE = "no chain can join it to its neighbours, and alone it gains nothing"
 
 # From this length PyTorch's f32 softmax takes a block for each row, and reads it more than once.
 _BLOCK_ROW = 2048

@@ -6,7 +6,9 @@ has replaced.
 
 import bisect
 import json
+import os
 import tempfile
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -94,10 +96,13 @@ def calls_in(events: Sequence[dict[str, Any]], *, on_gpu: bool) -> list[Call]:
 
 def record(step: Callable[[], object], device: torch.device) -> list[Call]:
     on_gpu = device.type == "cuda"
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
-    with profile(activities=activities, record_shapes=True) as recorded:
-        step()
-        synchronize(device)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*clears events at the end of each cycle")
+        with profile(activities=activities, record_shapes=True) as recorded:
+            step()
+            synchronize(device)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace.json")
         recorded.export_chrome_trace(str(path))
