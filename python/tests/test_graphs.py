@@ -244,8 +244,11 @@ def outcome(model: Any, inputs: list[Tensor], in_loss: list[bool]) -> list[Any]:
     return [inferred, outputs, [y.requires_grad for y in outputs], gradients]
 
 
+SEEDS = [range(start, start + 30) for start in range(0, 120, 30)]
+
+
 @pytest.mark.parametrize(
-    "seeds", [range(120), pytest.param(range(120, 1500), marks=pytest.mark.slow)], ids=str
+    "seeds", [*SEEDS, pytest.param(range(120, 1500), marks=pytest.mark.slow)], ids=str
 )
 def test_a_random_graph_is_as_in_pytorch(seeds: range, device: str) -> None:
     fused_count = 0

@@ -1,6 +1,6 @@
 """What else in an FX graph may see or change a value's memory."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,6 +97,21 @@ def analyze(nodes: list[Node]) -> None:
 def _memory_of(node: Node) -> _Memory:
     memory: _Memory = node.meta["memory"]
     return memory
+
+
+def _reached(nodes: Collection[Node], following: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    found, pending = set(nodes), list(nodes)
+    while pending:
+        new = set(filter(_operations.is_tensor, following(pending.pop()))) - found
+        found |= new
+        pending += new
+    return found
+
+
+def possible_aliases(node: Node) -> set[Node]:
+    """Also by way of calls that are not known to give a view, as einsum may."""
+    sources = _reached([node], lambda each: () if allocates(each) else each.all_input_nodes)
+    return _reached(sources, lambda each: (user for user in each.users if not allocates(user)))
 
 
 def is_written_after(node: Node, place: Node) -> bool:

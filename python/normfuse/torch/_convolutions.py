@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from normfuse.torch import _plain, _rules
 from normfuse.torch._aliases import CONVOLUTIONS
-from normfuse.torch._edits import argument, example_of, is_call, shape_of
+from normfuse.torch._edits import argument, example_of, is_call, is_undisturbed, shape_of
 from normfuse.torch._lowering import PRODUCTS
 from normfuse.torch._operations import Operation, name_of, read_operation
 from normfuse.torch._permutations import axes_of_permutation
@@ -68,7 +68,7 @@ def reader_of(user: Node) -> Operation | None:
 
 def _after_views(node: Node, axis: int) -> tuple[Node, int]:
     """Follows a result through the views that only move its channels, at `axis` from the end."""
-    while len(node.users) == 1 and shape_of(node):
+    while len(node.users) == 1 and shape_of(node) and is_undisturbed(node, max(node.users)):
         (view,) = node.users
         rank = len(shape_of(node) or ())
         if axes := axes_of_permutation(view):

@@ -8,7 +8,8 @@ import torch
 from torch.fx import Graph, Node
 
 from normfuse.torch._operations import is_pytorchs, may_have_effects, name_of
-from normfuse.torch._private import reshapes_in_place
+from normfuse.torch._private import gradient_switches, reshapes_in_place
+from normfuse.torch._spellings import keywords_of
 
 RESHAPES = ("view", "reshape", "flatten", "unflatten")
 
@@ -23,9 +24,12 @@ def has_true_examples(graph: Graph) -> bool:
 
 
 def needs_gradient(node: Any) -> bool:
-    """Whether its example is known to."""
+    """Whether it is known to. A view that is made without gradients says so too, but gets none."""
     example = example_of(node)
-    return type(node) is Node and isinstance(example, torch.Tensor) and example.requires_grad
+    if type(node) is not Node or not isinstance(example, torch.Tensor) or not example.requires_grad:
+        return False
+    earlier = [switch for switch in gradient_switches(node.graph) if switch < node]
+    return not earlier or earlier[-1].args[0] is True
 
 
 def shape_of(node: Any) -> list[str] | None:
@@ -48,7 +52,9 @@ def is_call(node: Any, *names: str) -> bool:
 
 
 def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
-    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+    return (
+        node.args[position] if position < len(node.args) else keywords_of(node).get(name, default)
+    )
 
 
 def item_of(node: Any) -> tuple[Any, Any]:
@@ -64,6 +70,10 @@ def is_undisturbed(first: Node, last: Node) -> bool:
     while node < last and not may_have_effects(node):
         node = node.next
     return not node < last
+
+
+def keeps_gradient_mode(first: Node, last: Node) -> bool:
+    return not any(first < switch < last for switch in gradient_switches(first.graph))
 
 
 def erase_unused(nodes: Iterable[Node]) -> None:

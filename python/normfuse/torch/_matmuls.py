@@ -43,7 +43,7 @@ def _can_be_ours(result: Tensor, shape: Any) -> bool:
 def _without_views(x: Node, product: Node) -> tuple[Node, Node]:
     """The input and the result, outside views that only join its leading axes for the product."""
     user = next(iter(product.users)) if len(product.users) == 1 else None
-    if user is None or not (is_call(x, *RESHAPES) and is_call(user, *RESHAPES)):
+    if user is None or len(x.users) > 1 or not all(is_call(n, *RESHAPES) for n in (x, user)):
         return x, product
     source: Any = x.args[0]
     before, inside, after = (shape_of(node) for node in (source, product, user))

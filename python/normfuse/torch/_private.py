@@ -369,6 +369,11 @@ def changes_mode(target: object) -> bool:
     return getattr(target, "__name__", "") in ("_enter_autocast", "_set_grad_enabled")
 
 
+def gradient_switches(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    """The nodes that turn gradients on or off, in order. The first argument says which."""
+    return list(graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled))
+
+
 def changes_other_setting(target: object) -> bool:
     """The same for any other context manager or switch that Dynamo puts in a graph."""
     name = getattr(target, "__name__", "")

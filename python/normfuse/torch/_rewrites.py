@@ -129,7 +129,7 @@ def _unpack_extreme(graph: Graph, node: Node) -> None:
             taken.append(first)
     if taken and taken[0].args[1] == 0:
         taken[0].meta["extreme"] = [node, *reversed(taken)]
-    elif taken:
+    elif taken and example_of(call.arguments["input"]).dtype in DTYPES:
         arguments = (call.arguments[key] for key in ("input", "dim", "keepdim"))
         replace(taken[0], getattr(torch, "arg" + call.name), *arguments, parts=[node])
 

@@ -95,7 +95,9 @@ def _joined(root: Node) -> tuple[Any, Any, bool, list[Node]] | None:
         join, *(["stack"] if interleaved else ["cat", "concat", "concatenate"])
     ):
         return None
-    pair, dim = join.args[0], argument(join, 1, "dim", join.kwargs.get("axis", 0))
+    if interleaved and len(join.users) > 1:
+        return None
+    pair, dim = join.args[0], argument(join, 1, "dim", 0)
     if not isinstance(pair, tuple | list) or len(pair) != 2 or example_of(join) is None:
         return None
     if (

@@ -12,7 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from normfuse.torch._edits import argument, example_of, is_call, is_undisturbed, item_of, shape_of
+from normfuse.torch._edits import (
+    argument,
+    example_of,
+    is_call,
+    is_undisturbed,
+    item_of,
+    keeps_gradient_mode,
+    shape_of,
+)
 from normfuse.torch._lowering import PRODUCTS
 from normfuse.torch._operations import BOOKKEEPING, POINTWISE, is_pytorchs, name_of, read_operation
 
@@ -23,10 +31,15 @@ def _is_slice(node: Node) -> bool:
     return all(item is ... or type(item) in (slice, int) for item in items)
 
 
+def _can_be_made_early(piece: Node, whole: Node) -> bool:
+    """Gradients may be off by its time. And tensors without axes promote dtypes by other rules."""
+    return _is_slice(piece) and shape_of(piece) != [] and keeps_gradient_mode(whole, piece)
+
+
 def _is_only_read(piece: Node) -> bool:
     """Whether nothing can tell that it has become a tensor of its own."""
     readers = map(read_operation, piece.users)
-    return all(r and not r.in_place and r.name not in (*BOOKKEEPING, *PRODUCTS) for r in readers)
+    return all(r and not r.has_effects and r.name not in (*BOOKKEEPING, *PRODUCTS) for r in readers)
 
 
 def _pieces_of(node: Node) -> list[list[Node]]:
@@ -36,9 +49,8 @@ def _pieces_of(node: Node) -> list[list[Node]]:
         splits = name_of(user) in ("chunk", "split") and is_pytorchs(user)
         paths += [[user, item] for item in user.users] if splits else [[user]]
     is_plain = all(len(view.all_input_nodes) == 1 for path in paths for view in path)
-    return (
-        paths if is_plain and all(_is_slice(p[-1]) and _is_only_read(p[-1]) for p in paths) else []
-    )
+    can_move = (_can_be_made_early(p[-1], node) and _is_only_read(p[-1]) for p in paths)
+    return paths if is_plain and all(can_move) else []
 
 
 def _is_pointwise(node: Node) -> bool:

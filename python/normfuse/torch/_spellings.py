@@ -138,9 +138,14 @@ def python_arguments(node: Node) -> dict[str, Any]:
     return dict(zip(names, node.args, strict=False)) | node.kwargs
 
 
+def keywords_of(node: Node) -> dict[str, Any]:
+    """Under their usual names: PyTorch takes NumPy's `axis` for any `dim`."""
+    return {_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()}
+
+
 def _readings(node: Node, name: str) -> Iterator[dict[str, Any]]:
     """The arguments by name, for each of PyTorch's overloads that fits the call."""
-    kwargs = {_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()}
+    kwargs = keywords_of(node)
     known = {p.name for p in _python_parameters(_SIGNATURES[name])} | {"inplace"}
     for parameters in _overloads(node.target):
         bound = _bind(parameters, node.args, kwargs)
@@ -171,8 +176,7 @@ def _by_position(node: Node) -> tuple[str, tuple[Any, ...]] | None:
 
 def _read_extreme(node: Node, name: str) -> Call | None:
     """max and min are three functions each, which only the types of the arguments tell apart."""
-    kwargs = {_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()}
-    given = dict(zip(("input", "dim", "keepdim"), node.args, strict=False)) | kwargs
+    given = dict(zip(("input", "dim", "keepdim"), node.args, strict=False)) | keywords_of(node)
     other = given.get("other", given.get("dim"))
     if given.keys() == {"input"}:
         return Call("a" + name, {**given, "dim": None, "keepdim": False, "dtype": None}, False)

@@ -26,12 +26,12 @@ from normfuse.torch._permutations import axes_of_permutation, inverse_of
 def _parts_of(node: Node) -> list[Node]:
     """Its items, if the graph takes every one of a tensor that needs a gradient."""
     x = example_of(node)
-    if not isinstance(x, torch.Tensor) or not x.requires_grad or x.dim() == 0:
+    if not needs_gradient(node) or x.dim() == 0:
         return []
     parts = [user for user in node.users if type(item_of(user)[1]) is int]
     indices = {item_of(part)[1] for part in parts}
     is_whole = type(x.shape[0]) is int and x.shape[0] == len(indices) > 1
-    is_recorded = all(example_of(part).requires_grad for part in parts)
+    is_recorded = all(map(needs_gradient, parts))
     return parts if is_whole and is_recorded and indices == set(range(len(indices))) else []
 
 
@@ -46,7 +46,8 @@ def restore_unbinds(graph: Graph) -> None:
     _aliases.analyze(list(copy.nodes))
     for node, parts in unpacked.items():
         twin = copies[node]
-        if _aliases.is_seen_outside(twin) or _aliases.is_written_after(twin, twin):
+        aliases = _aliases.possible_aliases(twin)
+        if any(_aliases.is_seen_outside(a) or _aliases.is_written_after(a, twin) for a in aliases):
             continue
         with graph.inserting_before(min(parts)):
             whole = graph.call_method("unbind", (node, 0))

@@ -20,6 +20,8 @@ _GOALS = ("cross_entropy", "to_8_bits", *ROTATIONS)
 def _is_view(node: Node) -> bool:
     if not is_call(node, *RESHAPES, "transpose", "permute"):
         return False
+    if node.target == "view" and (node.kwargs or isinstance(node.args[1], torch.dtype)):
+        return False  # a reshape takes no such arguments
     before, after = example_of(node.args[0]), example_of(node)
     return (
         isinstance(before, torch.Tensor)
