@@ -3,6 +3,7 @@
 import argparse
 import copy
 import functools
+import os
 from collections.abc import Callable
 
 import models
@@ -83,6 +84,7 @@ def main() -> None:
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
 
+    os.environ.setdefault("NORMFUSE_COMPILE", "always")
     torch.set_grad_enabled(False)
     machine = torch.cuda.get_device_name() if options.device == "cuda" else nf.backends().host
     print(f"{machine}, PyTorch {torch.__version__}, {torch.get_num_threads()} threads")

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import peers
 import torch
 import torch.nn.functional as F
-from normfuse.torch import functional
+from normfuse.torch import _timing, functional
 from torch import Tensor
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -44,6 +44,7 @@ def measure(loss: Loss, inputs: list[Tensor], repeats: int) -> tuple[list[Tensor
         return [value.detach(), *torch.autograd.grad(value, inputs[:2])]
 
     device, peak = inputs[0].device.type, 0
+    _timing.wait_for_kernels(step, inputs[0].device)
     step()
     ms = peers.median_ms(step, device, repeats)
     if device == "cuda":
