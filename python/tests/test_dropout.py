@@ -171,6 +171,30 @@ def test_a_checkpoint_within_another_never_changes_a_mask(device: str) -> None:
         assert_recomputes_its_masks([fused], device, mode)
 
 
+@pytest.mark.parametrize("is_outer_reentrant", [False, True])
+def test_checkpoints_of_both_kinds_nest(is_outer_reentrant: bool, device: str) -> None:
+    fused = fuse(Model(lambda m, x: F.dropout(Double.apply(x * x.detach())) * 2))
+
+    def outer(x: Tensor) -> Tensor:
+        return checkpoint(fused, x * 1, use_reentrant=not is_outer_reentrant)
+
+    for _ in range(2):
+        x = torch.ones(500, device=device, requires_grad=True)
+        y = checkpoint(outer, x, use_reentrant=is_outer_reentrant)
+        y.sum().backward()
+        assert y.any() and not y.all()
+        assert_close(x.grad, y.detach())
+
+
+def test_a_model_may_turn_its_dropout_off_before_a_recomputation(device: str) -> None:
+    fused = fuse(Model(lambda m, x: m.drop(x.relu()) * 2, drop=nn.Dropout()))
+    x = torch.ones(500, device=device, requires_grad=True)
+    y = checkpoint(fused, x, use_reentrant=True)
+    fused.eval()
+    y.sum().backward()
+    assert_close(x.grad, torch.full_like(x, 2))
+
+
 def test_nested_checkpoints_may_go_back_on_another_thread(device: str) -> None:
     """As on CUDA, where that thread numbers autograd's nodes by a count of its own."""
     inner = nn.Sequential(nn.ReLU(), nn.Dropout())

@@ -53,6 +53,7 @@ FORWARDS = {
     "view(size=)": loss_after(lambda h: h.view(size=(16, 4))),
     "view(dtype)": loss_after(lambda h: h.view(torch.float32).view(16, 4)),
     "the first true": lambda m, x: (x * m.w).tanh() * (x > 0).max(1, True)[1],
+    "one constant twice": lambda m, x: (torch.max(c := torch.tensor(0.5), c) + x).tanh(),
     "written through einsum": written_through_einsum,
     "source of einsum written": source_of_einsum_written,
 }

@@ -130,6 +130,8 @@ def read_operation(node: Node) -> Operation | None:
     if name in EXTREMES or arguments.get("return_indices", False) is not False:
         return None
     if name in ("minimum", "maximum") and _is_number(constant := arguments["other"]):
+        if constant is arguments["input"]:
+            return None
         return Operation(name, arguments | {"other": constant.args[0]}, [constant, node])
     if name in BINARY and (arguments["alpha"] != 1 or arguments["rounding_mode"] is not None):
         return None

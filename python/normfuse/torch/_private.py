@@ -153,11 +153,12 @@ _has_forward_grad = _need("torch._C:_is_fwd_grad_enabled")
 _running_node = _need("torch._C:_current_autograd_node")
 backward_id: Callable[[], int] = _need("torch._C:_current_graph_task_id")
 next_node_number: Callable[[], int] = _need("torch._C:_autograd._get_sequence_nr")
+_CHECKPOINTS = "torch.utils.checkpoint"
 
 
 def ends_recomputation(error: Exception) -> bool:
     """Whether it is how a checkpoint leaves its second run, once that has saved all it needs."""
-    return type(error).__module__ == "torch.utils.checkpoint" and "Stop" in type(error).__name__
+    return type(error).__module__ == _CHECKPOINTS and "Stop" in type(error).__name__
 
 
 def is_in_function_forward() -> bool:
@@ -176,6 +177,16 @@ def function_in_backward() -> tuple[int, int] | None:
 will_run: Callable[[Any], bool] = _need("torch._C:_will_engine_execute_node")
 _has_no_inputs = find("torch.autograd:_is_checkpoint_valid", lambda: False)
 _RUNS_ENGINE = getattr(find("torch.autograd.graph:_engine_run_backward"), "__code__", None)
+
+
+def is_unpacking_checkpoint() -> bool:
+    """Whether this is the second run of a checkpoint that is not reentrant."""
+    frame = None if missing or _running_node() is None else sys._getframe()
+    while frame and (code := frame.f_code) is not _RUNS_ENGINE:
+        if code.co_name == "unpack_hook" and frame.f_globals.get("__name__") == _CHECKPOINTS:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _frames() -> Iterator[FrameType]:

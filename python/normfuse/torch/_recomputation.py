@@ -5,11 +5,14 @@ graph and the other not: a mode watches only one, or Dynamo takes the forward on
 gradients. So a module remembers how its first runs went, and the recomputation follows.
 """
 
+import inspect
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from normfuse import UnsupportedError
 from normfuse.torch import _private
+from normfuse.torch._blocks import flags_in
 from normfuse.torch._dropout import draw_seed, draws, seeded_dropout
 from normfuse.torch._tensors import DTYPES
 
@@ -32,6 +36,7 @@ _OTHER_MASKS = (
 @dataclass(slots=True)
 class _Run:
     began: int  # the number of autograd's next node, and so greater than the checkpoint's
+    flags: list[object]  # the module's mode, and the call's booleans
     first: "_Run | None"  # the one that it recomputes
     thread: int = field(default_factory=threading.get_ident)  # each numbers its own nodes
     is_python: bool = False
@@ -103,8 +108,13 @@ class History:
         self.runs: deque[_Run] = deque(maxlen=_REMEMBERED)
         self.recomputing: tuple[int, int] | None = None
         self.pending: list[_Run] = []  # that checkpoint's calls and all later ones, the next last
+        # Those repeated inside a checkpoint that is not reentrant, by its hook. It runs them again.
+        self.repeated = WeakKeyDictionary[object, list[_Run]]()
 
-    def _first(self) -> _Run | None:
+    def _first(self, flags: list[object]) -> _Run | None:
+        if _private.is_unpacking_checkpoint():
+            repeated = itertools.chain(*self.repeated.values())
+            return next((run for run in repeated if run.flags == flags), None)
         place = _private.function_in_backward()
         if place is None:
             return None
@@ -113,11 +123,20 @@ class History:
             later = [run for run in reversed(self.runs) if run.began > place[1]]
             nearest = min(later, key=lambda run: run.began, default=None)
             self.pending = [run for run in later if nearest and run.thread == nearest.thread]
-        return self.pending.pop() if self.pending else None
+        if not self.pending:
+            return None
+        # A reversible network recomputes its last call first.
+        alike = (i for i in reversed(range(len(self.pending))) if self.pending[i].flags == flags)
+        first = self.pending.pop(next(alike, -1))
+        if (hooks := _private.saved_tensor_hooks(True)) and inspect.isfunction(hooks[1]):
+            self.repeated.setdefault(hooks[1], []).append(first)
+        return first
 
     def call(self, usual: Callable[..., Any], python: Callable[..., Any], call: Any) -> Any:
         """Makes a call in its usual way, or else as its first run requires."""
-        run = _Run(_private.next_node_number(), self._first())
+        module, args, kwargs = call
+        flags = flags_in([module.training], args, kwargs.values())
+        run = _Run(_private.next_node_number(), flags, self._first(flags))
         if _private.is_in_function_forward():
             self.runs.append(run)
         outer, before = (checkpointed.run, checkpointed.seeds_python), draws.count
@@ -127,7 +146,7 @@ class History:
         finally:
             checkpointed.run, checkpointed.seeds_python = outer
         first, run.first, run.seeds = run.first, None, draws.count - before
-        if first is not None and first.seeds != run.seeds:
+        if first is not None and first.flags == flags and first.seeds != run.seeds:
             raise UnsupportedError(_OTHER_MASKS)
         return result
 
@@ -137,4 +156,5 @@ def may_be_checkpointed() -> bool:
         checkpointed.run is not None
         or _private.is_in_function_forward()
         or _private.function_in_backward() is not None
+        or _private.is_unpacking_checkpoint()
     )
