@@ -232,3 +232,11 @@ def test_a_tool_that_folds_or_replaces_it_cannot_drop_the_activation() -> None:
         with pytest.raises(nf.UnsupportedError, match="lose its activation"):
             tool(layer, SyncBatchNorm(5, activation=nn.ReLU()).eval())
     assert SyncBatchNorm(5, 0.25, activation=nn.ReLU()).eps == 0.25
+
+
+def test_a_cumulative_average_may_have_lost_its_statistics() -> None:
+    ours, theirs = pair({"momentum": None}, nn.ReLU())
+    for norm in (ours, theirs[0]):
+        norm.running_mean = norm.running_var = None
+    x = torch.randn(4, 5, 3, 3)
+    assert_close(ours(x), theirs(x))

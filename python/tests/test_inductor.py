@@ -202,3 +202,13 @@ def test_cuda_graphs_replay_the_operator() -> None:
     for x in torch.randn(4, 4, 6, 5, device="cuda"):
         assert_same_tensors(outer(x), model(x), 1e-4)
     assert our_calls(lambda: outer(x)) == []  # a replay calls no Python
+
+
+def test_the_norm_of_a_transposed_tensor_has_pytorchs_strides(device: str) -> None:
+    model = block(lambda m, x: m.norm(x.transpose(1, 2)).view(4, -1)).to(device)
+    check(model, torch.randn(4, 5, 6, device=device), [])
+
+
+def test_a_replaced_forward_of_a_norm_is_followed(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(nn.GroupNorm, "forward", lambda norm, x: x * norm.weight[:, None])
+    check(block(lambda m, x: m.norm(x).tanh()), torch.randn(4, 6, 5), [])

@@ -13,6 +13,7 @@ from support import (
     assert_same_tensors,
     assert_trains_the_same,
     fused_copy,
+    leaves,
     parameter,
     profiled,
     randomized,
@@ -324,3 +325,24 @@ def test_a_second_derivative_reaches_a_value_that_pytorch_keeps(adds: bool) -> N
 
     model = randomized(Model(forward, norm=nn.LayerNorm(6), w=parameter(6)))
     assert_same_tensors(penalty(Call(fused_copy(model))), penalty(Call(model)))
+
+
+def test_a_weight_may_get_other_memory_before_backward() -> None:
+    model = randomized(Model(add_layer_norm, norm=nn.LayerNorm(6)))
+    inputs, found = leaves(2), []
+    for module in (fused_copy(model), model):
+        y, h = module(*inputs)
+        weight = module.norm.weight
+        old, weight.data = weight.data, weight.data.clone()
+        old.fill_(torch.nan)
+        found.append(torch.autograd.grad((y.sin() + h.sin()).sum(), [*inputs, weight]))
+    assert_same_tensors(*found, 1e-4)
+
+
+def test_backward_may_be_called_under_torch_compile() -> None:
+    model = randomized(Model(add_layer_norm, norm=nn.LayerNorm(6)))
+    for module in (fused := fused_copy(model), model):
+        torch.manual_seed(0)
+        y, h = module(*leaves(2))
+        torch.compile(lambda loss: loss.backward(), backend="eager")((y.sin() + h.sin()).sum())
+    assert_same_tensors(fused.norm.weight.grad, model.norm.weight.grad, 1e-4)

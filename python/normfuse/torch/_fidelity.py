@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from normfuse.torch import _aliases, _private
 from normfuse.torch._edits import example_of
+from normfuse.torch._known import is_pytorchs
 from normfuse.torch._operations import name_of
 from normfuse.torch._private_dynamo import Dynamo
 
@@ -25,7 +26,7 @@ _CHANGES_STATE = re.compile(
     r"|(bernoulli|binomial|cauchy|exponential|geometric|multinomial|(log_)?normal|poisson|uniform)_?"
 )
 
-_PYTORCH = str(Path(torch.__file__).parent)
+_LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
 
 
 def _lines_in_try(code: CodeType) -> Iterator[int | None]:
@@ -51,9 +52,13 @@ def _lines_in_try(code: CodeType) -> Iterator[int | None]:
     yield from (i.positions.lineno for i in instructions if is_handled(i.offset))
 
 
-def runs_in_try(graph: GraphModule, traced: list[CodeType]) -> bool:
+def own_code(traced: list[CodeType]) -> set[CodeType]:
+    """The model's, without PyTorch's and ours."""
+    return {code for code in traced if not code.co_filename.startswith(_LIBRARIES)}
+
+
+def runs_in_try(graph: GraphModule, own: set[CodeType]) -> bool:
     """Whether an error of the graph would have reached a handler of the forward's."""
-    own = {code for code in traced if not code.co_filename.startswith(_PYTORCH + "/")}
     guarded = {(code.co_filename, str(line)) for code in own for line in _lines_in_try(code)}
     operations = (node for node in graph.graph.nodes if node.op.startswith("call"))
     return bool(guarded) and any(
@@ -85,6 +90,10 @@ def why_unfaithful(graph: GraphModule, dynamo: Dynamo) -> str:
         return "it calls an autograd.Function, a checkpoint or other nested code"
     if any(map(_private.changes_other_setting, targets)):
         return "it switches a setting, which an error would leave switched"
+    methods = {node.target for node in graph.graph.nodes if node.op == "call_method"}
+    written = (vars(torch.Tensor).get(str(name)) for name in methods)
+    if any(type(method) is FunctionType and not is_pytorchs(method) for method in written):
+        return "it calls a method of tensors that has been replaced"
     if dynamo.has_drawn():
         return RANDOM
     return ""

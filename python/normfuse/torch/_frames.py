@@ -135,11 +135,13 @@ def _compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     assert isinstance(compiler, _Compiler)
     if unfaithful := _fidelity.why_unfaithful(graph, compiler.dynamo):
         raise UnsupportedError(unfaithful)
-    _guards.lighten(guards := compiler.dynamo.guards())
+    own = _fidelity.own_code(compiler.dynamo.traced_code())
+    names = {name for code in own for name in code.co_names}
+    _guards.lighten(guards := compiler.dynamo.guards(), names)
     matched = _backend.match_graph(graph, call.frames.strict)
     function, left = _fidelity.restoring_modes(graph, matched.function), matched.left
     # Dynamo leaves the side effects of Python until after the graph.
-    is_handled = _fidelity.runs_in_try(graph, compiler.dynamo.traced_code())
+    is_handled = _fidelity.runs_in_try(graph, own)
     if is_handled and (
         _thread.compiling is not call.frames.code or not _fidelity.is_repeatable(graph)
     ):

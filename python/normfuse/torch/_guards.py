@@ -14,7 +14,7 @@ import operator
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -29,7 +29,7 @@ import torch
 from torch import nn
 
 from normfuse import _native
-from normfuse.torch import _private
+from normfuse.torch import _private, _unguarded
 from normfuse.torch._guard_code import Op, assemble
 from normfuse.torch._known import is_pytorchs
 from normfuse.torch._private_dynamo import Guard, Guards
@@ -249,6 +249,17 @@ class _Program:
             if (name := _private.CALLERS[-1]) not in vars(module):
                 self.apply(Op.LACKS, self.emit(Op.OWN_DICT, x), name)
 
+    def require_unguarded(self, names: Collection[str]) -> None:
+        readings = [
+            (x, read)
+            for x, value in enumerate(self.values)
+            for read in _unguarded.readings_of(value, names)
+        ]
+        readings += [(self.constant(x), read) for x, read in _unguarded.readings_of_process(names)]
+        for x, read in readings:
+            found = self.apply(Op.CALL, x, read)
+            self.apply(Op.EQUALS, found, self.value(found))
+
     def _require(self, guard: Guard, x: int) -> None:
         value, kind, options = self.value(x), guard.kind.removesuffix("_MATCH"), guard.options
         is_lookup = kind in ("DICT_CONTAINS", "DICT_NOT_CONTAINS") and type(value) in _TABLES
@@ -335,8 +346,8 @@ def _is_needless(guard: Guard, guards: Guards) -> bool:
     return cell is not None and is_plain_forward(guards.evaluate(cell[1]))
 
 
-def lighten(guards: Guards) -> None:
-    """Changes the guards of the frame in compilation."""
+def lighten(guards: Guards, names: Collection[str]) -> None:
+    """Changes the guards of the frame in compilation, whose code has these names."""
     for guard in guards.all():
         if _is_needless(guard, guards):
             guards.remove(guard)
@@ -347,6 +358,7 @@ def lighten(guards: Guards) -> None:
     unusual = [name for name in ordered if not program.take_order(name)]
     usual = [guard for guard in needed if not any(name in guard.name for name in unusual)]
     taken = set(filter(program.take, usual))
+    program.require_unguarded(names)
     program.require_methods()
     # If one is left to Dynamo, it needs the others too, to tell that they are distinct.
     tensors = {g for g in needed if g.kind == "TENSOR_MATCH" and not g.name.startswith(_FRESH)}

@@ -12,13 +12,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from normfuse.torch import _blocks, _frames, _inductor, _private, _rules, _wrapper_guards
+from normfuse.torch import _blocks, _frames, _inductor, _known, _private, _rules, _wrapper_guards
 from normfuse.torch._functions import call_by_name, call_in_turn, is_exporting_to_onnx
 from normfuse.torch._private_dynamo import after_tracing
 from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, why_unavailable
 
 # Inductor reads rows twice from about this length, and we read them once.
 _LONG_ROW = 32768
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 # The function, and the attributes that are its arguments.
 _LAYERS: dict[type[nn.Module], tuple[str, ...]] = {
@@ -100,17 +102,30 @@ def _is_faster(layer: Any, x: Any) -> bool:
     return math.prod(layer.normalized_shape) >= _LONG_ROW
 
 
+def _has_usual_layout(layer: Any, x: Any) -> bool:
+    """The operator's result lies as x does, and PyTorch's in one of its memory formats."""
+    if type(layer) is nn.GroupNorm and x.dim() in _CHANNELS_LAST:
+        return bool(x.is_contiguous() or x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()]))
+    return type(layer) is nn.Linear or bool(x.is_contiguous())
+
+
 def _is_ours(layer: Any, x: Any) -> bool:
     if type(x) not in PLAIN_TYPES or x.dtype not in DTYPES or x.dim() > 8:
         return False
     weight = layer.weight if "weight" in _LAYERS[type(layer)] else None
     if weight is not None and type(weight) not in PLAIN_TYPES:
         return False
-    return _is_faster(layer, x) and _may_emit(x.device)
+    return _is_faster(layer, x) and _has_usual_layout(layer, x) and _may_emit(x.device)
+
+
+@_constant
+def _is_known(kind: type[nn.Module]) -> bool:
+    return _known.known_class(kind, kind.forward) is kind
 
 
 def can_emit(module: nn.Module, function: object) -> bool:
-    return type(module) in _LAYERS and function is type(module).forward
+    kind = type(module)
+    return kind in _LAYERS and function is kind.forward and _is_known(kind)
 
 
 def emit(layer: Any, input: Any) -> Any:

@@ -119,6 +119,8 @@ class _Gate(torch.autograd.Function):
 
 _join, _gate = map(_private.without_wrappers, (_Join, _Gate))
 _private.note_hooks(_Join, "is_hooked")
+_private.never_compile(_Join.backward.__code__)
+_private.never_compile(_Gate.backward.__code__)
 
 
 def _saved_by(find_join: Callable[[], Any]) -> Tensor | None:
@@ -157,13 +159,19 @@ class Detour:
         if getattr(first, "instead", False) is None and first.recording.tape.is_pointwise:
             first.instead, first.waiting = _take_joined, {}
         self.x = x
+        self.leaves = [(values[slot], new[slot]) for slot in slots if values[slot].is_leaf]
         self.nodes: list[Any] = [x.grad_fn, *(other.grad_fn for other in others[:1])]
 
     def connect(self, late: Late, outputs: Sequence[Tensor]) -> None:
         """Lets the node that has made the outputs defer its backward, if it is the part's."""
-        nodes, find_x = self.nodes, weakref.ref(self.x)
+        nodes, leaves, find_x = self.nodes, self.leaves, weakref.ref(self.x)
 
         def defer(part: Any, given: tuple[Tensor | None, ...]) -> Gradients | None:
+            if torch.compiler.is_compiling():
+                return None
+            for leaf, saved in leaves:
+                if saved.data_ptr() != leaf.data_ptr():  # offloading has given it other memory
+                    saved.data = leaf.data
             is_seen = nodes[0].is_hooked or getattr(find_x(), "retains_grad", False)
             if is_seen or needs_pytorch(given) or _private.is_observed():
                 return None

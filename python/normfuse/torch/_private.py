@@ -138,6 +138,10 @@ def version_of(tensor: torch.Tensor) -> int:
     return getattr(tensor, "_version", 1)
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
 def is_written(tensor: torch.Tensor) -> bool:
     """Whether it may have changed since it was made."""
     return tensor.is_inference() or version_of(tensor) > 0

@@ -120,15 +120,21 @@ class Conditions:
                 self.are_complete &= _is_immutable(value)
                 self._require(text, value)
 
-    def add_function(self, function: Any) -> None:
-        """A program may replace a function of PyTorch's, and put it back."""
+    def add_function(self, function: Any) -> bool:
+        """A program may replace a function of PyTorch's, and put it back.
+
+        False if the function is one of ours that stands for one which is replaced.
+        """
+        if own := _checked.FUNCTIONS.get(function):
+            return self.add_function(getattr(F, own)) and is_pytorchs(getattr(F, own))
         names = [f"F.{name}" for name, value in vars(F).items() if value is function]
         name = getattr(function, "__name__", "")
         if not names and vars(torch).get(name) is function:
             names = [f"torch.{name}"]
-        self.are_complete &= bool(names) or function in _checked.FUNCTIONS
+        self.are_complete &= bool(names)
         for name in names:
             self._require(name, function)
+        return True
 
     def recall(self, tensors: tuple[Tensor, ...] = ()) -> Recall:
         if not self.are_complete or any(id(tensor) not in self.tensors for tensor in tensors):

@@ -128,7 +128,8 @@ class History:
         # A reversible network recomputes its last call first.
         alike = (i for i in reversed(range(len(self.pending))) if self.pending[i].flags == flags)
         first = self.pending.pop(next(alike, -1))
-        if (hooks := _private.saved_tensor_hooks(True)) and inspect.isfunction(hooks[1]):
+        hooks: Any = _private.saved_tensor_hooks(True)
+        if hooks and inspect.isfunction(hooks[1]):
             self.repeated.setdefault(hooks[1], []).append(first)
         return first
 

@@ -137,6 +137,7 @@ class _Chain(torch.autograd.Function):
 
 
 _apply: Callable[..., tuple[Tensor, ...]] = _private.without_wrappers(_Chain)
+_private.never_compile(_Chain.backward.__code__)
 
 
 def _apply_with_anchor(call: tuple[Recording, Any, Any], *inputs: Tensor) -> tuple[Tensor, ...]:

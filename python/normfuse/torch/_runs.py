@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from normfuse.torch import _known, _private
 from normfuse.torch._codegen import Handed
@@ -81,7 +82,8 @@ class Runs:
         conditions.add_attributes(recorder.recorded)
         if not call:
             return _Reading(conditions.recall(), is_unknown=call is None), ()
-        conditions.add_function(call[0])
+        if not conditions.add_function(call[0]):
+            return _Reading(conditions.recall(), is_unknown=True), ()
         tensors = tuple(value for value in call if isinstance(value, Tensor))
         shared = self.shared((path, *map(_described, call)))
         return _Reading(conditions.recall(tensors), shared), tensors
@@ -110,6 +112,8 @@ class Runs:
             name = next(names, "")
             reading = readings.get(name, _UNREAD)
             if (tensors := reading.recall(child)) is None:
+                if run.calls and is_parametrized(child):  # to read its weight runs code
+                    end(run, None)
                 reading, tensors = self._read_child(child, prefix + name)
                 readings[name] = reading
             if reading.call is not None:

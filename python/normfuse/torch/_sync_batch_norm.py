@@ -132,7 +132,7 @@ class _Synchronized(torch.autograd.Function):
         y: Tensor = launch("chain", steps, nf.run, x, steps)
         if module.track_running_stats and module.num_batches_tracked is not None:
             module.num_batches_tracked.add_(1)
-        if module.track_running_stats and not moves:
+        if module.track_running_stats and not moves and module.running_mean is not None:
             _average_in(module, records)
         ctx.save_for_backward(x, weight, bias, records)
         return y
