@@ -20,7 +20,16 @@ from torch import nn
 from torch.fx import GraphModule
 
 from normfuse import UnsupportedError
-from normfuse.torch import _backend, _blocks, _caches, _fidelity, _guards, _private, _recomputation
+from normfuse.torch import (
+    _backend,
+    _blocks,
+    _caches,
+    _fidelity,
+    _guards,
+    _private,
+    _recomputation,
+    _unguarded,
+)
 from normfuse.torch._clones import clone
 from normfuse.torch._known import is_pytorchs
 from normfuse.torch._private_dynamo import Dynamo, Guards
@@ -136,8 +145,7 @@ def _compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     if unfaithful := _fidelity.why_unfaithful(graph, compiler.dynamo):
         raise UnsupportedError(unfaithful)
     own = _fidelity.own_code(compiler.dynamo.traced_code())
-    names = {name for code in own for name in code.co_names}
-    _guards.lighten(guards := compiler.dynamo.guards(), names)
+    _guards.lighten(guards := compiler.dynamo.guards(), _unguarded.names_in(own))
     matched = _backend.match_graph(graph, call.frames.strict)
     function, left = _fidelity.restoring_modes(graph, matched.function), matched.left
     # Dynamo leaves the side effects of Python until after the graph.

@@ -1,8 +1,9 @@
 """What Dynamo takes for a constant without a guard. Where a forward's code names it, we add one."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
-from types import FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
 import torch.distributed as dist
@@ -39,6 +40,13 @@ _OF_OBJECTS: dict[str, Reading] = dict.fromkeys(("__dict__", "vars"), _count_att
 _OF_PROCESS: dict[str, Reading] = {"getenv": _environment, "is_initialized": _process_group}
 
 _NO_INSTANCES = (type, ModuleType, FunctionType, MethodType, dict)
+
+
+def names_in(codes: Iterable[CodeType]) -> set[str]:
+    """But for the standard library's: `inspect` reads the `__dict__` only of functions."""
+    library = Path(os.__file__).parent
+    own = (code for code in codes if Path(code.co_filename).parent != library)
+    return {name for code in own for name in code.co_names}
 
 
 def _named(table: dict[str, Reading], names: Collection[str]) -> Iterator[Reading]:
