@@ -215,14 +215,16 @@ def test_a_max_pooling_keeps_two_bytes_for_each_result(layout: Any, device: str)
     assert kept_bytes(lambda: fused(x.requires_grad_())) == x.nbytes + 2 * (2 * 4 * 5 * 4)
 
 
-def test_a_dropout_that_is_off_costs_no_copy(device: str) -> None:
+def test_a_dropout_that_is_off_costs_no_call_or_copy(device: str) -> None:
     def forward(m: Model, x: Tensor) -> Tensor:
-        return m.norm(F.dropout(x, 0.0) + m.linear(x))
+        h = F.dropout(x, 0.0)
+        return m.norm(h + m.linear(h))
 
     model = Model(forward, norm=nn.LayerNorm(64), linear=nn.Linear(64, 64)).to(device)
     x = torch.randn(512, 64, device=device)
     fused = assert_trains_the_same(model, x)
-    assert not profiled(lambda: fused(x))["aten::clone"]
+    fused(x)  # Dynamo's own examples may be copies
+    assert profiled(lambda: fused(x)).keys().isdisjoint(["aten::clone", "aten::dropout"])
     assert chains(fused) == ["add layer_norm"]
 
 
