@@ -55,7 +55,7 @@ LINES = (
     *("v = ({a} * m.w).tanh()", "v = F.silu({a} + {b})", "v = m.conv({a})", "v = {a} @ m.matrix"),
     *("v = F.rms_norm({a}, (4,), m.w)", "v = {a}.float()", "v = F.dropout({a}, 0.0)"),
     *("v = {a}.transpose(1, 3)", "v = {a}.permute(0, 2, 3, 1)", "v = {a}.reshape(2, 4, 4, 4)"),
-    *("v = {a}.contiguous()", "v = {a}.clone()", "v = {a} * {a}.max(1, True)[0]"),
+    *("v = {a}.contiguous()", "v = {a}.clone()", "v = {a} - {a}.max(1, True)[0]"),
     *("p, q = {a}.chunk(2, 0)", "p, q = {a}[:1], {a}[1:]", "p, q = {a}", "p, q = {a}.unbind(0)"),
     *("p = {a}[0]", "q = {a}[1]", "v = p.sigmoid() * q + {a}", "v = (p * q).tanh() * m.w + x"),
 )
