@@ -28,7 +28,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from normfuse import _native
+from normfuse import UnsupportedError, _native
 from normfuse.torch import _private, _unguarded
 from normfuse.torch._guard_code import Op, assemble
 from normfuse.torch._known import is_pytorchs
@@ -246,8 +246,9 @@ class _Program:
             for name in (*_private.CALLERS, "forward"):
                 for kind in _owners(type(module), name):
                     self._attribute(self._attribute(self.constant(kind), name), "__code__")
-            if (name := _private.CALLERS[-1]) not in vars(module):
-                self.apply(Op.LACKS, self.emit(Op.OWN_DICT, x), name)
+            if (name := _private.CALLERS[-1]) in vars(module):  # PyTorch 2.8 traces the class's
+                raise UnsupportedError(f"a {type(module).__name__} in it has its own {name}")
+            self.apply(Op.LACKS, self.emit(Op.OWN_DICT, x), name)
 
     def require_unguarded(self, names: Collection[str]) -> None:
         readings = [
