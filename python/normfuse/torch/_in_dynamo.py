@@ -15,12 +15,11 @@ from torch import nn
 from normfuse.torch import _blocks, _frames, _inductor, _known, _private, _rules, _wrapper_guards
 from normfuse.torch._functions import call_by_name, call_in_turn, is_exporting_to_onnx
 from normfuse.torch._private_dynamo import after_tracing
+from normfuse.torch._strides import CHANNELS_LAST
 from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, why_unavailable
 
 # Inductor reads rows twice from about this length, and we read them once.
 _LONG_ROW = 32768
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 # The function, and the attributes that are its arguments.
 _LAYERS: dict[type[nn.Module], tuple[str, ...]] = {
@@ -104,8 +103,8 @@ def _is_faster(layer: Any, x: Any) -> bool:
 
 def _has_usual_layout(layer: Any, x: Any) -> bool:
     """The operator's result lies as x does, and PyTorch's in one of its memory formats."""
-    if type(layer) is nn.GroupNorm and x.dim() in _CHANNELS_LAST:
-        return bool(x.is_contiguous() or x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()]))
+    if type(layer) is nn.GroupNorm and x.dim() in CHANNELS_LAST:
+        return bool(x.is_contiguous() or x.is_contiguous(memory_format=CHANNELS_LAST[x.dim()]))
     return type(layer) is nn.Linear or bool(x.is_contiguous())
 
 

@@ -25,12 +25,11 @@ from normfuse.torch._edits import argument, example_of, is_call, shape_of
 from normfuse.torch._lowering import EXTREMES, LAST, POOLS, PRODUCTS, ROTATIONS
 from normfuse.torch._operations import read_operation
 from normfuse.torch._private import allows_tf32
+from normfuse.torch._strides import CHANNELS_LAST
 from normfuse.torch._tensors import autocast_dtype
 
 # The time of a change of layout: as a pass of its own, and what it adds to a pointwise chain.
 _PASS_COST, _JOINED_COST = 1.0, 0.25
-
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 # The share of its input that each leaves, roughly.
 _SHARES = dict.fromkeys(POOLS, 1 / 4)
@@ -47,7 +46,7 @@ def _is_in_order(node: Node) -> bool:
 def _prefers_channels_last(node: Node) -> bool:
     """Some groups of several channels run many times slower in it."""
     weight = weight_of(node)
-    if not weight or len(weight.shape) not in _FORMATS or read_operation(node):
+    if not weight or len(weight.shape) not in CHANNELS_LAST or read_operation(node):
         return False
     if not all(type(size) is int for size in weight.shape):
         return False
@@ -185,13 +184,13 @@ def _convert(graph: Graph, region: _Region) -> None:
         users, last = list(node.users), node
         with graph.inserting_before(node.next):
             if is_measured and (example_of(node) is None or example_of(node).dim() == rank):
-                last = _copy_of(graph, node, "contiguous", _FORMATS[rank])
+                last = _copy_of(graph, node, "contiguous", CHANNELS_LAST[rank])
             last = _copy_of(graph, last, "clone", torch.contiguous_format)
         for user in users:
             user.replace_input_with(node, last)
     for node in region.convolutions:
         x: Any = node.args[0]
-        layout = _FORMATS[_rank_of_input(node) or 0]
+        layout = CHANNELS_LAST[_rank_of_input(node) or 0]
         with graph.inserting_before(node):
             node.update_arg(0, _copy_of(graph, x, "contiguous", layout))
 
@@ -201,7 +200,7 @@ def _may_be_channels_last(node: Node) -> bool:
     if traits is None or traits.is_in_order:
         return False
     example = example_of(node)
-    return example is None or (example.dim() in _FORMATS and str(example.stride(1)) == "1")
+    return example is None or (example.dim() in CHANNELS_LAST and str(example.stride(1)) == "1")
 
 
 def use_channels_last(graph: Graph) -> None:

@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by rank
 
 
 class Axis(NamedTuple):
