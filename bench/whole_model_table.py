@@ -259,9 +259,9 @@ ROWS = {
 # fmt: on
 
 
-def make(name: str, dtype: torch.dtype, device: str) -> Case:
-    size = Size(torch.float32 if ROWS[name].is_f32 else dtype, is_full=device == "cuda")
-    case = ROWS[name].build(size)
+def make(row: Row, dtype: torch.dtype, device: str) -> Case:
+    size = Size(torch.float32 if row.is_f32 else dtype, is_full=device == "cuda")
+    case = row.build(size)
     vary_constants(case.model)
     case.model.train(case.trains)
     nn.Module.to(case.model, torch.float32 if case.autocast else size.dtype)  # Diffusers' own warns

@@ -11,10 +11,12 @@ import sys
 
 import race
 import races
+import small_model_table
 import torch
 import whole_model_table
-from whole_model_table import ROWS
 
+GROUPS = {"large": whole_model_table.ROWS, "small": small_model_table.ROWS}
+ROWS = GROUPS["large"] | GROUPS["small"]
 CONTENDERS = ("eager", "fuse", "liger", "compile", "both")
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 
@@ -22,13 +24,21 @@ DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", type=str.lower, metavar="MODEL", help="by default all")
+    add(
+        "names",
+        nargs="*",
+        type=str.lower,
+        metavar="MODEL",
+        help="or `large`, the default, or `small`",
+    )
     add("--dtype", type=str.lower, choices=DTYPES, help="by default bf16 on CUDA, f32 on the CPU")
     races.add_options(parser, CONTENDERS, repeats=9)
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in ROWS]:
+    names = [name for given in options.names or ["large"] for name in GROUPS.get(given, [given])]
+    if unknown := [name for name in names if name not in ROWS]:
         parser.error(f"unknown models: {', '.join(unknown)}; see --list")
-    options.names = [*dict.fromkeys(options.names or ROWS)]
+    is_listing_all = options.list and not options.names
+    options.names = [*(ROWS if is_listing_all else dict.fromkeys(names))]
     options.dtype = options.dtype or ("bf16" if options.device == "cuda" else "f32")
     return options
 
@@ -37,7 +47,7 @@ def entrant(name: str, options: argparse.Namespace) -> races.Entrant:
     row = ROWS[name]
     return races.Entrant(
         name,
-        functools.partial(whole_model_table.make, name, DTYPES[options.dtype]),
+        functools.partial(whole_model_table.make, row, DTYPES[options.dtype]),
         [each for each in options.contenders if each != "liger" or row.has_liger],
         row.gigabytes,
         row.gigabytes / 4,  # half the bytes, and none for most of a compiler's time
