@@ -1,6 +1,9 @@
 """State that Dynamo takes for a constant, and that a fused model must still follow."""
 
+import functools
 import os
+import subprocess
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from normfuse.torch import report
 from support import Model, assert_close, chains, fused_copy
 from torch import Tensor, nn
 
@@ -99,3 +103,62 @@ def test_a_weight_that_draws_random_numbers_is_read_in_its_turn() -> None:
         torch.manual_seed(0)
         results.append(module(x))
     assert_close(*results)
+
+
+@pytest.mark.parametrize("is_method", [False, True])
+def test_a_cached_tensor_is_made_once_and_in_its_turn(is_method: bool) -> None:
+    class Tables:
+        @functools.cache  # noqa: B019
+        def draw(self, size: int) -> Tensor:
+            return torch.randn(size)
+
+    draw = Tables().draw if is_method else functools.cache(lambda size: torch.randn(size))
+    x, results = torch.randn(4, 6), []
+    for model in pair(lambda m, x: torch.rand(6) + draw(6) - torch.rand(6)):
+        draw.cache_clear()
+        torch.manual_seed(0)
+        results.append([model(x), model(x)])
+        draw(6).mul_(3)
+        results[-1].append(model(x))
+    assert_close(*map(torch.stack, results))
+
+
+def test_a_cached_number_ends_no_graph_and_follows_its_cache() -> None:
+    settings, calls = {"scale": 2}, []
+
+    @functools.cache
+    def scale(name: str) -> int:
+        calls.append(name)
+        return settings[name]
+
+    fused, plain = models = pair(lambda m, x: scale("scale"))
+    x = torch.randn(4, 6)
+    assert_same(models, x)
+    assert (chains(fused), calls) == (["mul tanh softmax"], ["scale"])
+    settings["scale"] = 5
+    assert_same(models, x)
+    scale.cache_clear()
+    assert_close(fused(x), plain(x))
+    assert_close(fused(x), (x * 5).tanh().softmax(-1))
+
+
+def test_the_caches_of_einops_end_no_graph() -> None:
+    einops = pytest.importorskip("einops")
+    models = pair(lambda m, x: einops.rearrange(x, "a (b c) -> a (c b)", b=2))
+    assert_same(models, torch.randn(4, 6))
+    assert [entry for entry in report(models[0]).left if entry.operations == ("forward",)] == []
+
+
+def test_dynamo_gives_no_advice_on_what_runs_as_python() -> None:
+    program = """if True:
+        import functools, zlib, torch
+        from normfuse.torch import fuse
+        ramp = functools.cache(lambda size: torch.arange(size))
+        class Model(torch.nn.Module):
+            def forward(self, x):
+                return (x * x.sum().item() + zlib.crc32(b"") + ramp(6)).softmax(-1)
+        fuse(Model())(torch.randn(4, 6))
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "dynamo" not in done.stderr.lower()

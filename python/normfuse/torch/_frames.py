@@ -32,7 +32,8 @@ from normfuse.torch import (
 )
 from normfuse.torch._clones import clone
 from normfuse.torch._known import is_pytorchs
-from normfuse.torch._private_dynamo import Dynamo, Guards
+from normfuse.torch._private_dynamo import Dynamo
+from normfuse.torch._private_guards import Guards
 from normfuse.torch._report import running, whole_forward
 from normfuse.torch._shortcuts import Shortcuts
 from normfuse.torch._tensors import PLAIN_TYPES, autocast_state, warn_once

@@ -32,7 +32,7 @@ from normfuse import UnsupportedError, _native
 from normfuse.torch import _private, _unguarded
 from normfuse.torch._guard_code import Op, assemble
 from normfuse.torch._known import is_pytorchs
-from normfuse.torch._private_dynamo import Guard, Guards
+from normfuse.torch._private_guards import Guard, Guards
 from normfuse.torch._tensors import PLAIN_TYPES
 
 # What our own forward reads while it is traced. Dynamo may reach PyTorch's names through ours.

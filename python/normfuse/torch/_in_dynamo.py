@@ -14,7 +14,7 @@ from torch import nn
 
 from normfuse.torch import _blocks, _frames, _inductor, _known, _private, _rules, _wrapper_guards
 from normfuse.torch._functions import call_by_name, call_in_turn, is_exporting_to_onnx
-from normfuse.torch._private_dynamo import after_tracing
+from normfuse.torch._private_guards import after_tracing
 from normfuse.torch._strides import CHANNELS_LAST
 from normfuse.torch._tensors import DTYPES, PLAIN_TYPES, why_unavailable
 

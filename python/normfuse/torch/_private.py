@@ -1,4 +1,4 @@
-"""Every private name of PyTorch that normfuse relies on, but for those of _private_dynamo.py.
+"""Every private name of PyTorch that normfuse relies on, but for those of the _private_ files.
 
 Where a public name does the same more slowly, it takes the place of one that is absent. Any other
 absence is listed in `missing`: a fused model then runs in PyTorch, and a direct call is an error.

@@ -1,12 +1,10 @@
-"""The private names by which `fuse` drives Dynamo: its frame evaluation and its guards."""
+"""The private names by which `fuse` drives Dynamo: its frame evaluation and its settings."""
 
 import contextlib
 import functools
 import inspect
 import operator
-import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -20,6 +18,8 @@ from normfuse.torch._private import (
     find,
     never_compile,
 )
+from normfuse.torch._private_guards import KNOWN_SIZES, Guards
+from normfuse.torch._private_tracing import Corrections
 
 # Dynamo takes these shortcuts by default, and then misses a change to the model.
 _SHORTCUTS = (
@@ -31,120 +31,12 @@ _SHORTCUTS = (
 )
 
 
-# Guards that run as Python, for the sake of AOTAutograd.
-_FOR_OTHER_BACK_ENDS = ("AUTOGRAD_SAVED_TENSORS_HOOKS", "FX_ANNOTATION")
-
-# `fuse` looks for global hooks before a graph, and a hook with keywords is in a second table too.
-_IDLE_HOOKS = re.compile(r"\._global_(forward|backward)(_pre)?_hooks$|_hooks_with_kwargs$")
-
-
 # The global by which Dynamo's code reads a size that varies, and what takes its place.
 _HELPERS = "__import_torch_dot__dynamo_dot_utils"
 _BARE_HELPERS = f"{_HELPERS}_bare"
 
-# The kinds of guards on a value that compare no address.
-_WITHOUT_ADDRESS = ("HASATTR", "TENSOR_MATCH")
-
-_ROOT = re.compile(r"\b([LG])\[")  # of a guard's name
-
-_KNOWN_SIZES = ".guards:convert_to_concrete_values"
 
 _manager_of = operator.attrgetter("guard_manager")
-
-
-@dataclass(eq=False)
-class Guard:
-    name: str  # an expression in the frame's locals `L` and globals `G`
-    kind: str
-    options: dict[str, Any]
-    layout: Any  # of a tensor, its sizes and strides, of which some may be symbols
-    is_idle: bool  # for `fuse`
-    own: Any  # Dynamo's
-
-
-class Guards:
-    """Those of a frame in compilation. Dynamo's own filter would have it build them all twice."""
-
-    def __init__(self, output: Any, tensor_guards: Any) -> None:
-        self._output, self._tensor_guards = output, tensor_guards
-        self.can_expire = True  # with an object whose address one of them checks
-        self.locals, self.globals = output.local_scope, output.global_scope
-
-    def _describe(self, own: Any) -> Guard:
-        kind = getattr(getattr(own.create_fn, "func", own.create_fn), "__name__", "")
-        options = dict(getattr(own.create_fn, "keywords", {}))
-        if "source_b" in options:
-            options["source_b"] = _name_of(options["source_b"])
-        sizes = self._output.input_source_to_sizes_strides.get(own.originating_source)
-        layout = (sizes["size"], sizes["stride"]) if kind == "TENSOR_MATCH" and sizes else None
-        is_idle = kind in _FOR_OTHER_BACK_ENDS or bool(_IDLE_HOOKS.search(own.name))
-        return Guard(own.name, kind, options, layout, is_idle, own)
-
-    def all(self) -> list[Guard]:
-        """A value's own come before those on its contents."""
-        return sorted(map(self._describe, self._output.guards), key=lambda g: (g.name, g.kind))
-
-    def ordered(self) -> list[str]:
-        """The dicts in which the order of the keys counts."""
-        return list(map(_name_of, self._output.guard_on_key_order))
-
-    def evaluate(self, name: str) -> Any:
-        with contextlib.suppress(NameError):  # one of Dynamo's helpers
-            return eval(name, {"L": self.locals, "G": self.globals})
-
-    def for_tensors(self, tensors: list[torch.Tensor], layouts: list[Any]) -> Callable[..., bool]:
-        """Dynamo's test that as many distinct tensors are of the same kinds as these.
-
-        Only when Dynamo builds its guards is it settled which symbols are constants after all.
-        """
-        known = find(f"torch._dynamo{_KNOWN_SIZES}")
-        sizes, strides = ([known(layout[i]) for layout in layouts] for i in range(2))
-        options = {"dynamic_dims_sizes": sizes, "dynamic_dims_strides": strides}
-        check: Callable[..., bool] = self._tensor_guards(*tensors, **options).check
-        return check
-
-    def remove(self, guard: Guard) -> None:
-        self._output.guards.inner.discard(guard.own)
-
-    def add(self, beside: Guard, make: Callable[[], Any]) -> None:
-        """Adds make(), a test of the same value, when Dynamo builds its guards."""
-
-        def install(builder: Any, guard: Any) -> None:
-            _add_test(builder.get_guard_manager(guard), make())
-
-        self._output.guards.add(beside.own.originating_source.make_guard(install))
-
-    def add_first(self, make: Callable[[], Any]) -> None:
-        """The same for a test of the frame's locals, which precedes all that look at one."""
-        nameless = next(
-            each.own.originating_source for each in self.all() if each.kind == "GRAD_MODE"
-        )
-
-        def test_locals(builder: Any, guard: Any) -> None:
-            _add_test(builder.guard_manager.root, make())
-            others = (each for each in self.all() if each.name)
-            self.can_expire = any(each.kind not in _WITHOUT_ADDRESS for each in others)
-
-        self._output.guards.add(nameless.make_guard(test_locals))
-
-
-def _add_test(manager: Any, test: Callable[[Any], bool]) -> None:
-    stack = [None] if "arg2" in manager.add_lambda_guard.__doc__ else []
-    manager.add_lambda_guard(test, ["the module and its inputs are as they were"], *stack)
-
-
-def after_tracing(change: Callable[[Guards], None]) -> None:
-    """Has it called once, before the guards of the frame in compilation are built.
-
-    Not where they are to be saved, since Dynamo can save only its own kinds.
-    """
-    translator = find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
-    output = translator().output if translator else None
-    hooks = getattr(output, "cleanup_hooks", None)
-    if hooks is None or getattr(output, "package", None) is not None:
-        return
-    if not any(getattr(hook, "func", None) is change for hook in hooks):
-        hooks.append(functools.partial(change, Guards(output, None)))
 
 
 class Compiled(NamedTuple):
@@ -156,91 +48,8 @@ class Compiled(NamedTuple):
     is_alive: Callable[[], bool]
 
 
-def _name_of(source: Any) -> str:
-    return str(source.name() if callable(source.name) else source.name)
-
-
 def _is_resuming(value: object) -> bool:
     return type(value) is FunctionType and value.__code__.co_name.startswith(RESUME_PREFIX)
-
-
-@contextlib.contextmanager
-def _logging_once(loggers: Any, constant: Callable[[Any], Any]) -> Iterator[None]:
-    """A logger's memoized method, such as Transformers' `warning_once`, is called while tracing.
-
-    Later calls would do nothing, so it need not end the graph.
-    """
-    usual = loggers.call_method
-
-    def call_method(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-        method: Any = getattr(self.value, name, None)
-        is_memoized = hasattr(method, "cache_info") and method.cache_info().maxsize is None
-        if is_memoized and not kwargs and all(each.is_python_constant() for each in args):
-            return constant(method(*(each.as_python_constant() for each in args)))
-        return usual(self, tx, name, args, kwargs)
-
-    loggers.call_method = call_method
-    try:
-        yield
-    finally:
-        loggers.call_method = usual
-
-
-@contextlib.contextmanager
-def _guarding_globals(builders: Any, same_object: Any) -> Iterator[None]:
-    """An object that is met as a global and through a local too gets a guard that it is both.
-
-    Dynamo reads it by the first of the two names, and would take any other object under the second.
-    """
-    usual = builders.make_dupe_guard
-
-    def make_dupe_guard(source: Any, other: Any) -> Any:
-        if (guard := usual(source, other)) or source is None or other is None:
-            return guard
-        roots = [_ROOT.search(_name_of(each)) for each in (source, other)]
-        is_mixed = {root and root[1] for root in roots} == {"L", "G"}
-        return functools.partial(same_object, source_b=other) if is_mixed else None
-
-    builders.make_dupe_guard = make_dupe_guard
-    try:
-        yield
-    finally:
-        builders.make_dupe_guard = usual
-
-
-@contextlib.contextmanager
-def _guarding_methods() -> Iterator[None]:
-    """Older Dynamos miss a method that is replaced in its class, or hidden by an attribute."""
-    objects = find("torch._dynamo.variables.user_defined:UserDefinedObjectVariable")
-    guards, sources = find("torch._dynamo:guards"), find("torch._dynamo:source")
-    if (usual := getattr(objects, "var_getattr", None)) is None:  # those without it miss neither
-        yield
-        return
-
-    def lacks(source: Any, name: str) -> Any:
-        kinds = guards.GuardBuilder
-        if torch.__version__ >= "2.11":  # an older one may take only modules
-            return source.make_guard(
-                functools.partial(kinds.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
-            )
-        test = functools.partial(kinds.DICT_CONTAINS, key=name, invert=True)
-        return sources.AttrSource(source, "__dict__").make_guard(test)
-
-    def var_getattr(self: Any, tx: Any, name: str) -> Any:
-        own = getattr(self.value, "__dict__", None)
-        is_method = type(inspect.getattr_static(type(self.value), name, None)) is FunctionType
-        if self.source and is_method and name not in (own or ()):
-            method = sources.AttrSource(sources.TypeSource(self.source), name)
-            guards.install_guard(method.make_guard(guards.GuardBuilder.CLOSURE_MATCH))
-            if own is not None:
-                guards.install_guard(lacks(self.source, name))
-        return usual(self, tx, name)
-
-    objects.var_getattr = var_getattr
-    try:
-        yield
-    finally:
-        objects.var_getattr = usual
 
 
 class Dynamo:
@@ -264,12 +73,8 @@ class Dynamo:
         self._translator = need(".symbolic_convert:InstructionTranslator.current_tx")
         self._tensor_guards = need(".guards:torch._C._dynamo.guards.TensorGuards")
         self._generator = need(".variables.misc:RandomVariable")
-        self._loggers = need(".variables.misc:LoggingLoggerVariable")
-        self._constant = need(".variables:ConstantVariable.create")
-        self._builders = need(".variables.builder")
-        self._same_object = need(".guards:GuardBuilder.DUPLICATE_INPUT")
-        need(".variables.builder:make_dupe_guard")
-        need(_KNOWN_SIZES)
+        self._corrections = Corrections(need)
+        need(KNOWN_SIZES)
         self._made_code = find("torch._dynamo.convert_frame:output_codes.seen_ids")  # until a reset
         for name in ("graph_break", "config.skip_nnmodule_hook_guards"):
             need(f":{name}")
@@ -393,8 +198,6 @@ class Dynamo:
             self._lock,
             self._config.patch(self._settings),
             public.patch(dynamic_sources=sources),
-            _logging_once(self._loggers, self._constant),
-            _guarding_globals(self._builders, self._same_object),
-            _guarding_methods(),
+            self._corrections.applied(),
         ):
             yield

@@ -14,7 +14,7 @@ from typing import Any
 
 from normfuse import _native
 from normfuse.torch._guards import is_on_our_code, is_plain_forward
-from normfuse.torch._private_dynamo import Guard, Guards
+from normfuse.torch._private_guards import Guard, Guards
 
 _FORWARD = re.compile(r"(.+?)\.forward(\.__func__.*|\.__self__|\.__closure__.*)?")
 _CLASS = re.compile(r"type\((.+)\)")
