@@ -17,6 +17,7 @@ enum {
     HAS,
     LACKS,
     HAS_CODE,
+    IS_NOT,
     OUTPUT,
     MATCH,
     ITEM_IS,
@@ -117,6 +118,8 @@ static int execute(machine *m, int op, PyObject *a, PyObject *b)
     switch (op) {
     case IS:
         return a == b;
+    case IS_NOT:
+        return a != b;
     case TYPE_IS:
         return (PyObject *)Py_TYPE(a) == b;
     case EQUALS:

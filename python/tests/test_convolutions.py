@@ -205,6 +205,15 @@ def test_an_input_without_a_batch_axis_keeps_its_layout() -> None:
     assert_same_model(nn.Sequential(nn.Flatten(0, 1), nn.Conv2d(16, 4, 3), nn.ReLU()), x)
 
 
+@pytest.mark.usefixtures("free_copies")
+def test_a_pooling_that_takes_the_channels_for_a_depth(device: str) -> None:
+    model = Model(lambda m, x: F.max_pool3d(m.layers(x).relu(), 2), layers=stack())
+    x = torch.randn(2, 16, 8, 8, device=device, dtype=torch.bfloat16)
+    with torch.no_grad():
+        model.to(device, torch.bfloat16)
+        torch.testing.assert_close(fused_copy(model)(x), model(x), atol=0.05, rtol=0.05)
+
+
 def residual(m: Model, x: Tensor) -> Tensor:
     h = m.b(m.a(x).relu_())
     h += x

@@ -167,6 +167,22 @@ def test_the_layers_share_their_graphs(monkeypatch: pytest.MonkeyPatch) -> None:
     assert counts[1] == 2 * counts[0] > 0
 
 
+def test_a_decoder_that_asks_whether_its_cache_is_empty(device: str) -> None:
+    """Keys that are stored twice would not change the logits."""
+    sizes = {"vocab_size": 64, "num_mel_bins": 4, "d_model": 24, "max_source_positions": 10}
+    sizes |= {"encoder_layers": 1, "decoder_layers": 3, "pad_token_id": 0}
+    config = transformers.WhisperConfig(**sizes, encoder_ffn_dim=32, decoder_ffn_dim=32)
+    model = randomized(transformers.WhisperModel(config)).eval().to(device)
+    sound, results = torch.randn(2, 4, 20, device=device), []
+    for module in (fused_copy(model), model):
+        cache = None
+        for ids in tokens(device).split([3, 1, 1, 4], 1):
+            cache = module(sound, decoder_input_ids=ids, past_key_values=cache).past_key_values
+        caches = (cache.self_attention_cache, cache.cross_attention_cache)
+        results.append([layer.keys for each in caches for layer in each.layers])
+    assert_same_tensors(*results, 1e-3)
+
+
 def test_an_encoder_and_a_decoder() -> None:
     sizes = {"vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2}
     config = transformers.T5Config(**sizes, num_heads=4, decoder_start_token_id=0)
@@ -203,6 +219,15 @@ def test_the_loss_for_labels_is_a_chain(name: str, device: str) -> None:
     gradients(fused.bfloat16(), language_loss)
     assert profiled(lambda: gradients(fused, language_loss))["aten::_log_softmax"] == 0
     assert ("to cross_entropy" if name == "Llama" else "cross_entropy") in chains(fused)
+
+
+def test_a_loss_is_fused_in_a_forward_that_builds_objects() -> None:
+    sizes = {"vocab_size": 64, "d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    config = transformers.BartConfig(**sizes, encoder_layers=2, decoder_layers=2)
+    fused = fuse(transformers.BartForConditionalGeneration(config))
+    with torch.enable_grad():
+        language_loss(fused)
+    assert any("cross_entropy" in chain for chain in chains(fused))
 
 
 def test_hidden_states_and_attentions_are_collected() -> None:

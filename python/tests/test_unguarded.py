@@ -7,6 +7,7 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -162,3 +163,8 @@ def test_dynamo_gives_no_advice_on_what_runs_as_python() -> None:
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "dynamo" not in done.stderr.lower()
+
+
+def test_sizes_may_be_an_array() -> None:
+    model = nn.Sequential(nn.Tanh(), nn.AdaptiveAvgPool2d(np.array([2, 2])))
+    assert_same((fused_copy(model), model), torch.randn(2, 3, 4, 4))

@@ -94,6 +94,8 @@ def why_unfaithful(graph: GraphModule, dynamo: Dynamo) -> str:
     written = (vars(torch.Tensor).get(str(name)) for name in methods)
     if any(type(method) is FunctionType and not is_pytorchs(method) for method in written):
         return "it calls a method of tensors that has been replaced"
+    if any("move_to_end" in code.co_names for code in own_code(dynamo.traced_code())):
+        return "it reorders a dict"
     if dynamo.has_drawn():
         return RANDOM
     return ""

@@ -25,13 +25,14 @@ class Op(enum.IntEnum):
     HAS = 9
     LACKS = 10
     HAS_CODE = 11
-    OUTPUT = 12
-    MATCH = 13  # calls its first operand with the outputs since the last one
+    IS_NOT = 12
+    OUTPUT = 13
+    MATCH = 14  # calls its first operand with the outputs since the last one
     # An ITEM and its only use, with no variable between them. The test has the third operand.
-    ITEM_IS = 14
-    ITEM_TYPE_IS = 15
-    ITEM_IS_EMPTY = 16
-    ITEM_HAS_CODE = 17
+    ITEM_IS = 15
+    ITEM_TYPE_IS = 16
+    ITEM_IS_EMPTY = 17
+    ITEM_HAS_CODE = 18
 
 
 _OF_ITEM = {op: Op[f"ITEM_{op.name}"] for op in (Op.IS, Op.TYPE_IS, Op.IS_EMPTY, Op.HAS_CODE)}

@@ -6,6 +6,7 @@ the extension, which is a single guard. Dynamo keeps any other.
 """
 
 import ast
+import contextlib
 import enum
 import functools
 import gc
@@ -72,6 +73,7 @@ _MEANINGS: dict[Op, Callable[[Any, Any], Any]] = {
     Op.ITEM: operator.getitem,
     Op.CALL: lambda a, b: b(a),
     Op.IS: operator.is_,
+    Op.IS_NOT: operator.is_not,
     Op.TYPE_IS: lambda a, b: type(a) is b,
     Op.EQUALS: lambda a, b: type(a) is type(b) and a == b,
     Op.IS_EMPTY: lambda a, _: not a,
@@ -250,6 +252,20 @@ class _Program:
                 raise UnsupportedError(f"a {type(module).__name__} in it has its own {name}")
             self.apply(Op.LACKS, self.emit(Op.OWN_DICT, x), name)
 
+    def require_distinct(self, names: Collection[str]) -> None:
+        """Each from the others of its class. Dynamo requires that only of tensors."""
+        modules = (value for value in self.values if isinstance(value, nn.Module))
+        tables = {id(t) for m in modules for t in (vars(m), *_private.tables_of(m))}
+        firsts = {id(value): x for x, value in reversed(list(enumerate(self.values))) if x}
+        for name in names:
+            with contextlib.suppress(_Unusual):
+                own = self.value(x := self.variable(name))
+                if isinstance(own, (torch.Tensor, int, float, str, tuple, *_LASTING)):
+                    continue
+                for address in firsts.keys() - tables - {id(own)}:
+                    if type(self.values[firsts[address]]) is type(own):
+                        self.emit(Op.IS_NOT, x, firsts[address])
+
     def require_unguarded(self, names: Collection[str]) -> None:
         readings = [
             (x, read)
@@ -359,6 +375,7 @@ def lighten(guards: Guards, names: Collection[str]) -> None:
     unusual = [name for name in ordered if not program.take_order(name)]
     usual = [guard for guard in needed if not any(name in guard.name for name in unusual)]
     taken = set(filter(program.take, usual))
+    program.require_distinct(guards.unshared())
     program.require_unguarded(names)
     program.require_methods()
     # If one is left to Dynamo, it needs the others too, to tell that they are distinct.

@@ -84,12 +84,17 @@ def _saving(convolution: Node, weight: Traits) -> float:
     return -0.3 if has_own_kernel else 0.95
 
 
-def _carrier(user: Node, value: Node) -> Node | None:
-    """The node with the user's result, if the value's layout changes nothing else but that."""
+def _carrier(user: Node, value: Node, rank: int | None) -> Node | None:
+    """The node with the user's result, if the value's layout changes nothing else but that.
+
+    `rank` is that of the convolutions. A pooling in 3-D refuses the channels-last format of 2-D.
+    """
     if _prefers_channels_last(user):
         return user if user.args[0] is value else None
     operation = reader_of(user)
     if not operation or operation.name in (*LAST, *PRODUCTS, *ROTATIONS, "copy", "clone"):
+        return None
+    if operation.name in POOLS and operation.name.endswith("3d") and rank != 5:
         return None
     if (
         operation.indices
@@ -150,7 +155,8 @@ def _find_regions(graph: Graph) -> list[_Region]:
         else:
             continue
         region = regions[node]
-        carriers = [_carrier(user, node) for user in node.users if _reads_values(user)]
+        rank = _rank_of_input(region.convolutions[0])
+        carriers = [_carrier(user, node, rank) for user in node.users if _reads_values(user)]
         if node in measured:  # its chain is slow on a second layout
             operands = {
                 each for carrier in filter(None, carriers) for each in carrier.all_input_nodes

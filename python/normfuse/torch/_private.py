@@ -1,4 +1,4 @@
-"""Every private name of PyTorch that normfuse relies on, but for those of the _private_ files.
+"""Every private name of PyTorch that normfuse relies on, but for those of Dynamo.
 
 Where a public name does the same more slowly, it takes the place of one that is absent. Any other
 absence is listed in `missing`: a fused model then runs in PyTorch, and a direct call is an error.
@@ -267,6 +267,11 @@ HELPERS = ("_check_input_dim", "_conv_forward", "_output_padding")
 def children(module: nn.Module) -> dict[str, nn.Module | None]:
     """With those that occur twice, unlike named_children()."""
     return module._modules
+
+
+def tables_of(module: nn.Module) -> list[Any]:
+    """The dicts of its hooks, tensors and children."""
+    return [vars(module).get(name) for name in _STATE]
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from normfuse.torch._corrections import Corrections
 from normfuse.torch._private import (
     RESUME_PREFIX,
     Action,
     Strategy,
-    describe_missing,
     find,
     never_compile,
 )
-from normfuse.torch._private_guards import KNOWN_SIZES, Guards
-from normfuse.torch._private_tracing import Corrections
+from normfuse.torch._private_guards import KNOWN_SIZES, Guards, need
 
 # Dynamo takes these shortcuts by default, and then misses a change to the model.
 _SHORTCUTS = (
@@ -60,11 +59,6 @@ class Dynamo:
     """
 
     def __init__(self) -> None:
-        def need(path: str) -> Any:
-            if (found := find(f"torch._dynamo{path}")) is None:
-                raise LookupError(describe_missing([f"torch._dynamo{path}".replace(":", ".")]))
-            return found
-
         self._optimize = need(":optimize")
         self._set_callback: Callable[[Any], Any] = need(".eval_frame:set_eval_frame")
         self._entries = need(".eval_frame:torch._C._dynamo.eval_frame._debug_get_cache_entry_list")
@@ -73,7 +67,7 @@ class Dynamo:
         self._translator = need(".symbolic_convert:InstructionTranslator.current_tx")
         self._tensor_guards = need(".guards:torch._C._dynamo.guards.TensorGuards")
         self._generator = need(".variables.misc:RandomVariable")
-        self._corrections = Corrections(need)
+        self._corrections = Corrections()
         need(KNOWN_SIZES)
         self._made_code = find("torch._dynamo.convert_frame:output_codes.seen_ids")  # until a reset
         for name in ("graph_break", "config.skip_nnmodule_hook_guards"):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from normfuse.torch._private import find
+from normfuse.torch._private import describe_missing, find
 
 # Guards that run as Python, for the sake of AOTAutograd.
 _FOR_OTHER_BACK_ENDS = ("AUTOGRAD_SAVED_TENSORS_HOOKS", "FX_ANNOTATION")
@@ -20,7 +20,21 @@ _IDLE_HOOKS = re.compile(r"\._global_(forward|backward)(_pre)?_hooks$|_hooks_wit
 # The kinds of guards on a value that compare no address.
 _WITHOUT_ADDRESS = ("HASATTR", "TENSOR_MATCH")
 
+_COMPARED = "normfuse_compared"
+
 KNOWN_SIZES = ".guards:convert_to_concrete_values"
+
+
+def need(path: str) -> Any:
+    """A name whose path goes on from torch._dynamo."""
+    if (found := find(f"torch._dynamo{path}")) is None:
+        raise LookupError(describe_missing([f"torch._dynamo{path}".replace(":", ".")]))
+    return found
+
+
+def note_compared(output: Any, source: Any) -> None:
+    """An object whose identity the frame in compilation has compared with another's."""
+    vars(output).setdefault(_COMPARED, []).append(source)
 
 
 def name_of(source: Any) -> str:
@@ -63,6 +77,17 @@ class Guards:
         """The dicts in which the order of the keys counts."""
         return list(map(name_of, self._output.guard_on_key_order))
 
+    def unshared(self) -> list[str]:
+        """The objects that the frame changes or compares, and takes for distinct from the rest."""
+        effects = self._output.side_effects
+        changed = (
+            variable.source
+            for variable in effects.id_to_variable.values()
+            if type(variable.mutation_type).__name__.endswith("Existing")
+            if effects.is_modified(variable)
+        )
+        return [name_of(s) for s in (*changed, *vars(self._output).get(_COMPARED, ())) if s]
+
     def evaluate(self, name: str) -> Any:
         with contextlib.suppress(NameError):  # one of Dynamo's helpers
             return eval(name, {"L": self.locals, "G": self.globals})
@@ -72,7 +97,7 @@ class Guards:
 
         Only when Dynamo builds its guards is it settled which symbols are constants after all.
         """
-        known = find(f"torch._dynamo{KNOWN_SIZES}")
+        known = need(KNOWN_SIZES)
         sizes, strides = ([known(layout[i]) for layout in layouts] for i in range(2))
         options = {"dynamic_dims_sizes": sizes, "dynamic_dims_strides": strides}
         check: Callable[..., bool] = self._tensor_guards(*tensors, **options).check

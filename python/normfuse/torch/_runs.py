@@ -85,7 +85,10 @@ class Runs:
         if not conditions.add_function(call[0]):
             return _Reading(conditions.recall(), is_unknown=True), ()
         tensors = tuple(value for value in call if isinstance(value, Tensor))
-        shared = self.shared((path, *map(_described, call)))
+        try:
+            shared = self.shared((path, *map(_described, call)))
+        except TypeError:  # an argument, such as an array of sizes, can't be hashed
+            return _Reading(conditions.recall(), is_unknown=True), ()
         return _Reading(conditions.recall(tensors), shared), tensors
 
     def _read_child(self, child: Any, path: str) -> tuple[_Reading, tuple[Tensor, ...]]:
