@@ -29,7 +29,10 @@ from normfuse.torch._worth import Worth, kind_of_call
 STATE = "_normfuse"
 
 # The forwards in torch.nn that are not known, but call functions that we have steps for.
-_COMPOSED = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, nn.CrossEntropyLoss)
+_COMPOSED = (
+    *(nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, nn.CrossEntropyLoss, nn.MSELoss),
+    *(nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.KLDivLoss, nn.BCEWithLogitsLoss),
+)
 
 _WATCHED = "a global hook or a tracer must see each module's call"
 

@@ -18,7 +18,7 @@ from normfuse.torch._chain import Chain
 from normfuse.torch._codegen import compile_nodes
 from normfuse.torch._edits import needs_gradient
 from normfuse.torch._gradient_joins import join_gradients
-from normfuse.torch._lowering import BINARY, LAST, PRODUCTS
+from normfuse.torch._lowering import BINARY, LAST, LOSSES, PRODUCTS
 from normfuse.torch._operations import Operation
 from normfuse.torch._patterns import find_pattern
 from normfuse.torch._report import Entry, place_of
@@ -32,7 +32,7 @@ _MAX_STEPS, _OPERATION_STEPS, _BRANCH_STEPS = 64, 3, 2
 # The further steps that the library expands an operation into, in either direction. These also
 # leave it enough kept numbers, since each of a chain's own costs an operation and a branch.
 _COMPOSITE_STEPS = {"where": 7, "masked_fill": 7, "seeded_dropout": 1, "cross_entropy": 18}
-_COMPOSITE_STEPS |= dict.fromkeys(("max", "min", "argmax", "argmin"), 9)
+_COMPOSITE_STEPS |= dict.fromkeys(("max", "min", "argmax", "argmin"), 9) | dict.fromkeys(LOSSES, 16)
 
 # The arguments that a chain may have computed itself.
 _COMPUTABLE = ("input", "other", "weight", "bias", "dtype")

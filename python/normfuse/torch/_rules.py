@@ -16,7 +16,7 @@ from torch.fx import Node
 from normfuse.torch import _probe, _strides
 from normfuse.torch._codegen import map_nodes
 from normfuse.torch._edits import example_of
-from normfuse.torch._lowering import BINARY, POOLS, ROTATIONS
+from normfuse.torch._lowering import BINARY, LOSSES, POOLS, ROTATIONS
 from normfuse.torch._operations import IDLE, Operation
 from normfuse.torch._private import allows_tf32
 from normfuse.torch._tensors import DTYPES, autocast_dtype
@@ -210,6 +210,7 @@ def _each(rule: Callable[[Case], bool], names: Any) -> dict[str, Callable[[Case]
 # PyTorch takes several passes for each of these.
 _COMPOSITE = _each(_always, "normalize logsumexp softsign cross_entropy causal_mask safe_softmax")
 _COMPOSITE |= _each(_always, (*ROTATIONS, "seeded_dropout"))
+_COMPOSITE |= _each(lambda case: _has_large_samples(case.x), LOSSES)
 # And three or more for the gradient of these.
 _COMPOSITE |= _each(_in_training, "clamp clamp_min clamp_max maximum minimum erf")
 

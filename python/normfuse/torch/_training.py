@@ -43,6 +43,10 @@ def _check_derivatives(operations: Sequence[Operation], known: dict[Node, Any]) 
         constants = (known.get(operation.arguments.get(key)) for key in keys)  # type: ignore[arg-type]
         if any(getattr(constant, "requires_grad", False) for constant in constants):
             raise Refusal(index, UnsupportedError("normfuse has no gradient for its table"))
+        target = known.get(operation.arguments.get("target"))  # type: ignore[arg-type]
+        if operation.name == "kl_div" and getattr(target, "requires_grad", False):
+            reason = "at a target of 0, its gradient would not be PyTorch's"
+            raise Refusal(index, UnsupportedError(reason))
         if operation.extreme_of_all:
             raise Refusal(index, NoSingleChain("of a NaN, its gradient would not be PyTorch's"))
         if operation.name == "to_8_bits":

@@ -12,6 +12,7 @@ from normfuse.torch._lowering.formulas import (
     PRODUCTS,
     activation_call,
 )
+from normfuse.torch._lowering.losses import LOSSES
 from normfuse.torch._lowering.pooling import POOLS
 from normfuse.torch._lowering.registry import LOWERINGS, NoSingleChain
 from normfuse.torch._lowering.selections import EXTREMES, LAST, POSITIONS, ROTATIONS, SELECTIONS
@@ -22,6 +23,7 @@ __all__ = [
     "EXTREMES",
     "FUNCTIONS",
     "LAST",
+    "LOSSES",
     "LOWERINGS",
     "NORMS",
     "POOLS",
