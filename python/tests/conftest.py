@@ -1,3 +1,4 @@
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from types import SimpleNamespace
@@ -6,7 +7,7 @@ from typing import Any
 import pytest
 import torch
 from normfuse import _native
-from normfuse.torch import _call, _rules
+from normfuse.torch import _call, _frames, _rules
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -21,6 +22,21 @@ def inference() -> Iterator[None]:
     torch.manual_seed(0)
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+@pytest.fixture(autouse=True)
+def compilations_never_fail(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    """The forward would run as Python, and so give the right result all the same."""
+    failures, explain = [], _frames._why_cut
+
+    def why_cut(*arguments: Any) -> str:
+        if type(sys.exception()).__name__ in ("BackendCompilerFailed", "AssertionError"):
+            failures.append(str(sys.exception()))
+        return explain(*arguments)
+
+    monkeypatch.setattr(_frames, "_why_cut", why_cut)
+    yield
+    assert failures == []
 
 
 @pytest.fixture

@@ -47,13 +47,19 @@ def model_of(body: str, names: dict[str, Any]) -> nn.Module:
 
 def fresh_names() -> dict[str, Any]:
     names = {"np": np, "os": os, "torch": torch, "itertools": itertools}
-    names |= {"Level": Level, "Plain": Plain, "Sized": Sized, **vars(collections)}
+    names |= {
+        "Level": Level,
+        "Plain": Plain,
+        "Sized": Sized,
+        "cache": functools.cache,
+        **vars(collections),
+    }
     own = {"Kind": type("Kind", (), {}), "package": types.ModuleType("package"), "f": lambda: 0}
     return names | own | {"__name__": __name__}
 
 
 def handled(expression: str) -> str:
-    return f"try: factor = {expression}\nexcept AttributeError: factor = 1"
+    return f"try: factor = {expression}\nexcept (AttributeError, KeyError): factor = 1"
 
 
 # What comes before the first call, the forward's code, and what comes after the second call.
@@ -78,6 +84,29 @@ STATES = {
     "handled for a package": ("", handled("package.a"), "package.a = 3"),
     "handled for a class": ("", handled("Kind.a"), "Kind.a = 3"),
     "handled for an object": ("m.a = Plain()", handled("m.a.b"), "m.a.b = 3"),
+    "handled for getattr": ("m.a = Plain()", handled("getattr(m.a, 'b')"), "m.a.b = 3"),
+    "a handled key": ("m.a = {}", handled("m.a['b']"), "m.a['b'] = 3"),
+    "a key of a mapping": ("m.a = ChainMap()", "factor = m.a.get('b', 1)", "m.a['b'] = 3"),
+    "set and deleted": (
+        "Kind.a = 1; m.a = Kind()",
+        "factor = m.a.a\nm.a.a = 5\nfactor += m.a.a\ndel m.a.a",
+        "Kind.a = 2",
+    ),
+    "a buffer that is assigned": (
+        "m.register_buffer('a', torch.ones(6))",
+        "factor = m.a = m.a * 2",
+        "",
+    ),
+    "a cached draw": (
+        "m.a = cache(lambda g=np.random.default_rng(0): torch.tensor(g.random(6)).float())",
+        "factor = m.a()",
+        "m.a.cache_clear()",
+    ),
+    "a cached reading of what the forward has set": (
+        "Kind.a, Kind.b = 1, 2; m.a = cache(lambda: Kind.a)",
+        "Kind.a = Kind.b\nfactor = m.a()",
+        "Kind.b = 3; m.a.cache_clear()",
+    ),
     "a variable's presence": (
         "os.environ.pop('NORMFUSE_TEST_FLAG', None)",
         "factor = 1 + ('NORMFUSE_TEST_FLAG' in os.environ)",

@@ -125,17 +125,16 @@ def test_a_cached_tensor_is_made_once_and_in_its_turn(is_method: bool) -> None:
 
 
 def test_a_cached_number_ends_no_graph_and_follows_its_cache() -> None:
-    settings, calls = {"scale": 2}, []
+    settings = {"scale": 2}
 
     @functools.cache
     def scale(name: str) -> int:
-        calls.append(name)
         return settings[name]
 
     fused, plain = models = pair(lambda m, x: scale("scale"))
     x = torch.randn(4, 6)
     assert_same(models, x)
-    assert (chains(fused), calls) == (["mul tanh softmax"], ["scale"])
+    assert chains(fused) == ["mul tanh softmax"]
     settings["scale"] = 5
     assert_same(models, x)
     scale.cache_clear()

@@ -375,7 +375,7 @@ def lighten(guards: Guards, names: Collection[str]) -> None:
     unusual = [name for name in ordered if not program.take_order(name)]
     usual = [guard for guard in needed if not any(name in guard.name for name in unusual)]
     taken = set(filter(program.take, usual))
-    program.require_distinct(guards.unshared())
+    program.require_distinct([*guards.changed(), *guards.compared()])
     program.require_unguarded(names)
     program.require_methods()
     # If one is left to Dynamo, it needs the others too, to tell that they are distinct.

@@ -77,16 +77,18 @@ class Guards:
         """The dicts in which the order of the keys counts."""
         return list(map(name_of, self._output.guard_on_key_order))
 
-    def unshared(self) -> list[str]:
-        """The objects that the frame changes or compares, and takes for distinct from the rest."""
+    def changed(self) -> list[str]:
+        """The objects from outside that the frame has changed."""
         effects = self._output.side_effects
-        changed = (
-            variable.source
+        return [
+            name_of(variable.source)
             for variable in effects.id_to_variable.values()
             if type(variable.mutation_type).__name__.endswith("Existing")
-            if effects.is_modified(variable)
-        )
-        return [name_of(s) for s in (*changed, *vars(self._output).get(_COMPARED, ())) if s]
+            if variable.source and effects.is_modified(variable)
+        ]
+
+    def compared(self) -> list[str]:
+        return list(map(name_of, vars(self._output).get(_COMPARED, ())))
 
     def evaluate(self, name: str) -> Any:
         with contextlib.suppress(NameError):  # one of Dynamo's helpers

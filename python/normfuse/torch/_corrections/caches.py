@@ -1,9 +1,6 @@
 """Dynamo would trace through `functools.cache`, and so run the function at every call."""
 
-import contextlib
-from typing import Any, NoReturn
-
-from torch.overrides import TorchFunctionMode
+from typing import Any
 
 from normfuse.torch._corrections.registry import (
     constant,
@@ -12,26 +9,10 @@ from normfuse.torch._corrections.registry import (
     is_literal,
     replaces,
 )
+from normfuse.torch._private_guards import Guards
 
 # The packages whose caches only save time, and that are written to be traced.
 _PURE = ("torch", "normfuse", "einops")
-
-
-class _UsesTensors(BaseException):
-    """It must pass the handlers of the function, which then caches nothing."""
-
-
-class _WithoutTensors(TorchFunctionMode):
-    def __torch_function__(self, *_: Any, **__: Any) -> NoReturn:
-        raise _UsesTensors
-
-
-def _literal_result(function: Any, args: Any, kwargs: Any) -> tuple[Any] | None:
-    """Unless the call needs tensors, which it may make only in its turn."""
-    with contextlib.suppress(Exception, _UsesTensors), _WithoutTensors():
-        result = function(*args, **kwargs)
-        return (result,) if is_literal(result) else None
-    return None
 
 
 def _constants(args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]] | None:
@@ -42,19 +23,32 @@ def _constants(args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]] | Non
     return [each.as_python_constant() for each in args], named
 
 
+def _count_operations(tx: Any) -> int:
+    return sum(node.op != "placeholder" for node in tx.output.graph.nodes)
+
+
+def _has_changed_state(tx: Any) -> bool:
+    """But for the keywords that the frame was given, in a dict of its own."""
+    return any(name != "L['kwargs']" for name in Guards(tx.output, None).changed())
+
+
 @replaces(".variables.functions:WrapperUserFunctionVariable.call_function")
 def _use_cache(usual: Any, wrapper: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """A literal result is a constant with a guard. Any other call runs between two graphs."""
+    """A call runs between two graphs, unless its trace shows that it can just as well run now."""
     function = wrapper.wrapper_obj
     package = str(getattr(function, "__module__", "")).partition(".")[0]
     if not hasattr(function, "cache_info") or package in _PURE:
         return usual(wrapper, tx, args, kwargs)
-    given = _constants([*wrapper.self_args(), *args], kwargs) if wrapper.source else None
-    if given is None or (result := _literal_result(function, *given)) is None:
-        raise graph_break("it calls a function that has a cache of its results")
-    text = repr(*result)  # which tells 1 from 1.0, and a NaN from nothing
-    guard_by(wrapper.source, lambda f: f is function and repr(f(*given[0], **given[1])) == text)
-    return constant(*result)
+    if wrapper.source and (given := _constants([*wrapper.self_args(), *args], kwargs)):
+        count, traced = _count_operations(tx), usual(wrapper, tx, args, kwargs)
+        is_pure = count == _count_operations(tx) and not _has_changed_state(tx)
+        if is_pure and traced.is_python_constant() and is_literal(traced.as_python_constant()):
+            text = repr(result := function(*given[0], **given[1]))  # which tells 1 from 1.0
+            guard_by(
+                wrapper.source, lambda f: f is function and repr(f(*given[0], **given[1])) == text
+            )
+            return constant(result)
+    raise graph_break("it calls a function that has a cache of its results")
 
 
 @replaces(".variables.misc:LoggingLoggerVariable.call_method")

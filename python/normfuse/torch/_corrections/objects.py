@@ -1,10 +1,12 @@
 """What Dynamo reads from Python's objects without a guard, or changes otherwise than Python."""
 
+import contextlib
 import enum
 import functools
 import inspect
 import re
 from collections import deque
+from collections.abc import Iterator
 from types import FunctionType, GeneratorType
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 
 from normfuse.torch._corrections.registry import (
     attribute,
+    constant,
     graph_break,
     guard,
     guard_by,
@@ -72,6 +75,10 @@ def _guard_presence(owner: Any, value: object, name: str) -> None:
 
 @replaces(".variables:UserFunctionVariable.call_obj_hasattr")
 def _ask_function(usual: Any, owner: Any, tx: Any, name: str) -> Any:
+    if name in ("__func__", "__self__") and isinstance(
+        owner, need(".variables:UserMethodVariable")
+    ):
+        return constant(True)
     _guard_presence(owner, owner.fn, name)
     return usual(owner, tx, name)
 
@@ -82,16 +89,49 @@ def _ask_module(usual: Any, owner: Any, tx: Any, name: str) -> Any:
     return usual(owner, tx, name)
 
 
-@replaces(".symbolic_convert:InstructionTranslatorBase._load_attr")
-def _guard_absence(usual: Any, tx: Any, named: Any) -> None:
+@contextlib.contextmanager
+def _guarding_absence(owner: Any, name: object) -> Iterator[None]:
     """Of an attribute whose AttributeError the forward may handle."""
-    owner = tx.stack[-1]
     try:
-        usual(tx, named)
+        yield
     except need(".exc:ObservedAttributeError"):
-        if hasattr(owner := owner.realize(), "value"):
-            _guard_presence(owner, owner.value, getattr(named, "argval", named))
+        if hasattr(owner := owner.realize(), "value") and isinstance(name, str):
+            _guard_presence(owner, owner.value, name)
         raise
+
+
+@replaces(".symbolic_convert:InstructionTranslatorBase._load_attr")
+def _load_attribute(usual: Any, tx: Any, named: Any) -> None:
+    with _guarding_absence(tx.stack[-1], getattr(named, "argval", named)):
+        usual(tx, named)
+
+
+@replaces(".variables:BuiltinVariable.call_function")
+@replaces(".variables.builtin:GetAttrBuiltinVariable.call_function", if_present=True)
+def _get_attribute(usual: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    if builtin.as_python_constant() is not getattr or len(args) != 2:
+        return usual(builtin, tx, args, kwargs)
+    with _guarding_absence(args[0], args[1].is_python_constant() and args[1].as_python_constant()):
+        return usual(builtin, tx, args, kwargs)
+
+
+@replaces(".variables:ConstDictVariable.getitem_const_raise_exception_if_absent", if_present=True)
+def _get_item(usual: Any, table: Any, tx: Any, key: Any) -> Any:
+    """The forward may handle the KeyError."""
+    if key not in table:
+        table.install_dict_keys_match_guard()
+    return usual(table, tx, key)
+
+
+@replaces(".side_effects:SideEffects.store_attr")
+def _refuse_deletion(
+    usual: Any, effects: Any, owner: Any, name: str, value: Any, *a: Any, **k: Any
+) -> Any:
+    """Dynamo would delete an attribute that the graph has set, without ever setting it."""
+    is_deletion = type(value) is need(".variables:DeletedVariable")
+    if is_deletion and owner.source and effects.has_pending_mutation_of_attr(owner, name):
+        raise graph_break("it deletes an attribute that it has set")
+    return usual(effects, owner, name, value, *a, **k)
 
 
 @replaces(".variables:UserDefinedClassVariable.var_getattr", if_present=True)
