@@ -7,7 +7,6 @@ from typing import Any
 import pytest
 import torch
 import torch.nn.functional as F
-from normfuse.torch import report
 from support import (
     Model,
     assert_close,
@@ -128,8 +127,9 @@ def test_weights_and_integer_targets_are_pytorchs() -> None:
 
 @pytest.mark.parametrize(("width", "is_ours"), [(9, False), (4096, True)])
 def test_a_lone_loss_needs_large_samples(width: int, is_ours: bool, device: str) -> None:
-    fused = assert_trains_the_same(nn.MSELoss(), *pair(2, width, device=device))
-    assert bool(report(fused).fused) == is_ours
+    inputs = pair(2, width, device=device)
+    assert bool(chains(assert_same_model(nn.MSELoss(), *inputs))) == is_ours
+    assert not chains(assert_trains_the_same(nn.MSELoss(), *inputs))
 
 
 @EACH
@@ -144,4 +144,4 @@ def test_a_loss_takes_no_more_memory(name: str, device: str) -> None:
 
         return peak_bytes(step, device)
 
-    assert peak(fused_copy(model)) <= 1.01 * peak(model)
+    assert peak(fused_copy(model, strict=True)) <= 1.01 * peak(model)

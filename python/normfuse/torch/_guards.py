@@ -306,7 +306,7 @@ class _Program:
         elif kind == "HASATTR" and isinstance(value, nn.Module) and "attr" in options:
             require = self._attribute if hasattr(value, options["attr"]) else self._require_absence
             require(x, options["attr"])
-        elif is_lookup and type(key := options["key"]) is str:
+        elif is_lookup and type(key := options["key"]) in (str, bytes):
             self.apply(Op.HAS if key in value else Op.LACKS, x, key)
         else:
             raise _Unusual

@@ -64,10 +64,13 @@ class Guards:
         options = dict(getattr(own.create_fn, "keywords", {}))
         if "source_b" in options:
             options["source_b"] = name_of(options["source_b"])
+        name, (owner, _, attribute) = own.name, own.name.rpartition(".")
+        if kind == "HASATTR" and not options and attribute.isidentifier():  # as later ones name it
+            name, options["attr"] = owner, attribute
         sizes = self._output.input_source_to_sizes_strides.get(own.originating_source)
         layout = (sizes["size"], sizes["stride"]) if kind == "TENSOR_MATCH" and sizes else None
         is_idle = kind in _FOR_OTHER_BACK_ENDS or bool(_IDLE_HOOKS.search(own.name))
-        return Guard(own.name, kind, options, layout, is_idle, own)
+        return Guard(name, kind, options, layout, is_idle, own)
 
     def all(self) -> list[Guard]:
         """A value's own come before those on its contents."""

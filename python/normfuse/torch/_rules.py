@@ -35,7 +35,7 @@ _LARGE_WEIGHT, _WIDE_WEIGHT = 1 << 20, 256
 _LONG_SUM, _TALL_SUM = 256, 16
 
 # Our average pooling takes one tap at a time, and falls behind with more.
-_SMALL_WINDOW = 4
+_SMALL_WINDOW, _SMALL_CUBE = 4, 3
 
 # With fewer values in a sample, a pass that gains only by its vectors seldom pays for its call.
 _LARGE_SAMPLE = 4096
@@ -114,10 +114,27 @@ def _is_norm_the_same(case: Case) -> bool:
     return not (case.trains and isinstance(order, float) and math.isinf(order))
 
 
-def _is_window_faster(case: Case) -> bool:
-    sizes = case.arguments["kernel_size"]
+def _is_at_most(sizes: Any, limit: int) -> bool:
     sizes = sizes if isinstance(sizes, Sequence) else [sizes]
-    return not case.trains and not any(_is_at_least(size, _SMALL_WINDOW + 1) for size in sizes)
+    return not any(_is_at_least(size, limit + 1) for size in sizes)
+
+
+def _is_window_faster(case: Case) -> bool:
+    return not case.trains and _is_at_most(case.arguments["kernel_size"], _SMALL_WINDOW)
+
+
+def _has_short_stride(case: Case) -> bool:
+    """Along one axis, a long window is faster too if neighbouring ones share their values."""
+    stride = case.arguments["stride"] or case.arguments["kernel_size"]
+    is_dense = _strides.is_contiguous(case.x) and _has_large_samples(case.x)
+    return not case.trains and is_dense and _is_at_most(stride, _SMALL_WINDOW)
+
+
+def _is_cube_faster(case: Case) -> bool:
+    is_small = _is_at_most(case.arguments["kernel_size"], _SMALL_CUBE)
+    is_small &= _is_at_most(case.arguments.get("dilation", 1), 1)
+    is_dense = _strides.is_contiguous(case.x) and _has_large_samples(case.x)
+    return not case.trains and is_dense and is_small
 
 
 def _has_planes(case: Case) -> bool:
@@ -156,6 +173,11 @@ def _transposes(case: Case) -> bool:
 
 def _has_large_samples(x: Tensor) -> bool:
     return _is_at_least(math.prod(x.shape[1:]), _LARGE_SAMPLE)
+
+
+def _spares_losses(case: Case) -> bool:
+    """PyTorch writes each value's loss, and then sums those."""
+    return not case.trains and case.arguments["reduction"] != "none" and _has_large_samples(case.x)
 
 
 def _is_16_bit_inference(case: Case) -> bool:
@@ -210,7 +232,7 @@ def _each(rule: Callable[[Case], bool], names: Any) -> dict[str, Callable[[Case]
 # PyTorch takes several passes for each of these.
 _COMPOSITE = _each(_always, "normalize logsumexp softsign cross_entropy causal_mask safe_softmax")
 _COMPOSITE |= _each(_always, (*ROTATIONS, "seeded_dropout"))
-_COMPOSITE |= _each(lambda case: _has_large_samples(case.x), LOSSES)
+_COMPOSITE |= _each(_spares_losses, LOSSES)
 # And three or more for the gradient of these.
 _COMPOSITE |= _each(_in_training, "clamp clamp_min clamp_max maximum minimum erf")
 
@@ -249,7 +271,9 @@ DEVICES = {
             **_each(_is_norm_the_same, "norm vector_norm linalg_norm"),
             **_each(_sums_few, "sum mean"),
             "adaptive_avg_pool2d": _averages_small_planes,
+            "avg_pool1d": _has_short_stride,
             "avg_pool2d": _is_window_faster,
+            **_each(_is_cube_faster, "avg_pool3d max_pool3d"),
             **_each(_copies_faster, "copy clone"),
             **_each(_is_strided, "add sub mul div"),
             **_each(_is_16_bit_inference, "gelu mish"),

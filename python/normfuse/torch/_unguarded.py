@@ -27,10 +27,6 @@ def _environment(_: None) -> object:
     return vars(os.environ)["_data"].copy()
 
 
-def _variable_names(_: None) -> object:
-    return tuple(vars(os.environ)["_data"])
-
-
 def _process_group(_: None) -> int:
     return id(dist.is_available() and dist.group.WORLD)
 
@@ -41,11 +37,7 @@ _OF_TENSORS: dict[str, Reading] = {
     "_base": _private.is_view,
 }
 _OF_OBJECTS: dict[str, Reading] = dict.fromkeys(("__dict__", "vars"), _count_attributes)
-_OF_PROCESS: dict[str, Reading] = {
-    "getenv": _environment,
-    "environ": _variable_names,
-    "is_initialized": _process_group,
-}
+_OF_PROCESS: dict[str, Reading] = {"getenv": _environment, "is_initialized": _process_group}
 
 _NO_INSTANCES = (type, ModuleType, FunctionType, MethodType, dict)
 

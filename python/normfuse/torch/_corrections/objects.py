@@ -79,7 +79,8 @@ def _ask_function(usual: Any, owner: Any, tx: Any, name: str) -> Any:
         owner, need(".variables:UserMethodVariable")
     ):
         return constant(True)
-    _guard_presence(owner, owner.fn, name)
+    if tx.f_globals.get("__name__") != "inspect":  # which asks each for several rare ones
+        _guard_presence(owner, owner.fn, name)
     return usual(owner, tx, name)
 
 
@@ -119,7 +120,7 @@ def _get_attribute(usual: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) ->
 def _get_item(usual: Any, table: Any, tx: Any, key: Any) -> Any:
     """The forward may handle the KeyError."""
     if key not in table:
-        table.install_dict_keys_match_guard()
+        table.install_dict_contains_guard(tx, [key])
     return usual(table, tx, key)
 
 
