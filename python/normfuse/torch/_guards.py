@@ -62,7 +62,7 @@ class _Unusual(Exception):
 def _is_literal(value: object) -> bool:
     """Whether equality tells it from every other value of its type."""
     if type(value) is tuple:
-        return all(type(item) is int for item in value)
+        return all(type(item) in (int, str, NoneType) for item in value)
     return type(value) in (int, str, torch.dtype) or (type(value) is float and abs(value) > 0)
 
 
