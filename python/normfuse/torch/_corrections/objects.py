@@ -120,7 +120,7 @@ def _get_attribute(usual: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) ->
 def _get_item(usual: Any, table: Any, tx: Any, key: Any) -> Any:
     """The forward may handle the KeyError."""
     if key not in table:
-        table.install_dict_contains_guard(tx, [key])
+        table.call_method(tx, "__contains__", [key], {})  # which adds the guard
     return usual(table, tx, key)
 
 
