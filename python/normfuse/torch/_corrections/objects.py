@@ -103,8 +103,14 @@ def _guarding_absence(owner: Any, name: object) -> Iterator[None]:
 
 @replaces(".symbolic_convert:InstructionTranslatorBase._load_attr")
 def _load_attribute(usual: Any, tx: Any, named: Any) -> None:
-    with _guarding_absence(tx.stack[-1], getattr(named, "argval", named)):
+    """Older Dynamos also take a class method for fixed."""
+    owner, name = tx.stack[-1], getattr(named, "argval", named)
+    with _guarding_absence(owner, name):
         usual(tx, named)
+    if isinstance(owner, need(".variables:UserDefinedClassVariable")) and owner.source:
+        method = inspect.getattr_static(owner.value, name, None)
+        if type(method) is classmethod and type(method.__func__) is FunctionType:
+            guard(attribute(attribute(owner.source, name), "__func__"), "CLOSURE_MATCH")
 
 
 @replaces(".variables:BuiltinVariable.call_function")
@@ -137,14 +143,12 @@ def _refuse_deletion(
 
 @replaces(".variables:UserDefinedClassVariable.var_getattr", if_present=True)
 def _read_from_class(usual: Any, owner: Any, tx: Any, name: str) -> Any:
-    """Older Dynamos take a class's literals and class methods for fixed."""
+    """Older Dynamos take a class's literals for fixed."""
     if owner.source and not name.startswith("__"):
         value = inspect.getattr_static(owner.value, name, owner)
         source = attribute(owner.source, name)
         if need(".variables:ConstantVariable.is_literal")(value) or isinstance(value, enum.Enum):
             return need(".variables:VariableTracker.build")(tx, value, source)
-        if type(value) is classmethod and type(value.__func__) is FunctionType:
-            guard(attribute(source, "__func__"), "CLOSURE_MATCH")
     return usual(owner, tx, name)
 
 
