@@ -7,15 +7,11 @@ import torch
 import torch.nn.functional as F
 from race import Case
 from torch import Tensor, nn
-from whole_model_table import CLASSES, LAYERS, Row, Size
+from whole_model_table import CLASSES, LAYERS, Row, Size, class_loss, tokens
 
 BATCH = 8
 TOKENS = 128
 VOCABULARY = 4096
-
-
-def _tokens() -> list[Any]:
-    return [torch.randint(VOCABULARY, (BATCH, TOKENS))]
 
 
 def _language_loss(model: Any, ids: Tensor) -> Any:
@@ -27,7 +23,7 @@ def language_model(name: str, settings: dict[str, Any], _: Size) -> Case:
 
     kind = getattr(transformers, name)
     model = kind(kind.config_class(vocab_size=VOCABULARY, **settings))
-    return Case(model, _tokens, _language_loss, trains=True)
+    return Case(model, tokens(VOCABULARY, BATCH, TOKENS), _language_loss, trains=True)
 
 
 def encoder(size: Size) -> Case:
@@ -46,7 +42,7 @@ def classifier(name: str, settings: dict[str, Any], size: Size) -> Case:
     return Case(
         timm.create_model(name, **settings),
         lambda: [size.randn(BATCH, 3, 224, 224), torch.randint(CLASSES, (BATCH,))],
-        lambda model, x, labels: F.cross_entropy(model(x).float(), labels),
+        class_loss,
         trains=True,
     )
 

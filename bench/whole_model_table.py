@@ -30,12 +30,16 @@ class Size:
         return torch.randn(shape).to(self.dtype, memory_format=layout)
 
 
-def _tokens(vocabulary: int, batch: int, length: int) -> Callable[[], list[Any]]:
+def tokens(vocabulary: int, batch: int, length: int) -> Callable[[], list[Any]]:
     return lambda: [torch.randint(vocabulary, (batch, length))]
 
 
 def _next_token_loss(model: Any, ids: Tensor) -> Any:
     return model(ids, labels=ids, use_cache=False).loss
+
+
+def class_loss(model: Any, x: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(model(x).float(), labels)
 
 
 def llama(size: Size) -> Case:
@@ -50,7 +54,7 @@ def llama(size: Size) -> Case:
         num_key_value_heads=size.pick(8, 2),
         tie_word_embeddings=True,
     )
-    inputs = _tokens(config.vocab_size, 2, size.pick(2048, 256))
+    inputs = tokens(config.vocab_size, 2, size.pick(2048, 256))
     return Case(transformers.LlamaForCausalLM(config), inputs, _next_token_loss, trains=True)
 
 
@@ -70,7 +74,7 @@ def qwen(size: Size, *, one_token: bool = False) -> Case:
     shape = (1, 1) if one_token else (size.pick(8, 1), size.pick(2048, 256))
     return Case(
         transformers.Qwen3ForCausalLM(config),
-        _tokens(config.vocab_size, *shape),
+        tokens(config.vocab_size, *shape),
         lambda model, ids: model(ids, use_cache=False, logits_to_keep=1).logits,
     )
 
@@ -105,8 +109,8 @@ def gpt2(size: Size, *, decodes: bool = False) -> Case:
     )
     model = transformers.GPT2LMHeadModel(config)
     if decodes:
-        return Case(model, _tokens(config.vocab_size, 1, 8), _decode)
-    inputs = _tokens(config.vocab_size, size.pick(4, 1), size.pick(1024, 256))
+        return Case(model, tokens(config.vocab_size, 1, 8), _decode)
+    inputs = tokens(config.vocab_size, size.pick(4, 1), size.pick(1024, 256))
     autocast = None if size.dtype == torch.float32 else size.dtype
     return Case(model, inputs, _next_token_loss, trains=True, autocast=autocast)
 
@@ -118,7 +122,7 @@ def t5(size: Size) -> Case:
     config = transformers.T5Config(feed_forward_proj="gated-gelu", **sizes)
     return Case(
         transformers.T5EncoderModel(config),
-        _tokens(config.vocab_size, size.pick(32, 1), 512),
+        tokens(config.vocab_size, size.pick(32, 1), 512),
         lambda model, ids: model(ids).last_hidden_state,
     )
 
@@ -150,7 +154,7 @@ def resnet(size: Size) -> Case:
             size.randn(batch, 3, 224, 224, channels_last=True),
             torch.randint(CLASSES, (batch,)),
         ],
-        lambda model, x, labels: F.cross_entropy(model(x).float(), labels),
+        class_loss,
         trains=True,
     )
 

@@ -123,18 +123,20 @@ def _is_window_faster(case: Case) -> bool:
     return not case.trains and _is_at_most(case.arguments["kernel_size"], _SMALL_WINDOW)
 
 
+def _is_dense_inference(case: Case) -> bool:
+    return not case.trains and _strides.is_contiguous(case.x) and _has_large_samples(case.x)
+
+
 def _has_short_stride(case: Case) -> bool:
     """Along one axis, a long window is faster too if neighbouring ones share their values."""
     stride = case.arguments["stride"] or case.arguments["kernel_size"]
-    is_dense = _strides.is_contiguous(case.x) and _has_large_samples(case.x)
-    return not case.trains and is_dense and _is_at_most(stride, _SMALL_WINDOW)
+    return _is_dense_inference(case) and _is_at_most(stride, _SMALL_WINDOW)
 
 
 def _is_cube_faster(case: Case) -> bool:
     is_small = _is_at_most(case.arguments["kernel_size"], _SMALL_CUBE)
     is_small &= _is_at_most(case.arguments.get("dilation", 1), 1)
-    is_dense = _strides.is_contiguous(case.x) and _has_large_samples(case.x)
-    return not case.trains and is_dense and is_small
+    return _is_dense_inference(case) and is_small
 
 
 def _has_planes(case: Case) -> bool:
