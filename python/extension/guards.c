@@ -17,7 +17,7 @@ enum {
     HAS,
     LACKS,
     HAS_CODE,
-    IS_NOT,
+    IS_UNIQUE,
     OUTPUT,
     MATCH,
     ITEM_IS,
@@ -36,7 +36,8 @@ typedef struct machine {
     PyObject *constants, *outputs;
     PyObject *function_type; /* the first constant */
     PyObject **variables;    /* owned; the first is the root */
-    Py_ssize_t count;
+    PyObject **unique;       /* those of them that IS_UNIQUE has met */
+    Py_ssize_t count, unique_count;
 } machine;
 
 static PyObject *operand(const machine *m, int32_t index)
@@ -98,6 +99,16 @@ static int is_empty(PyObject *object)
     return result;
 }
 
+static int is_unique(machine *m, PyObject *object)
+{
+    for (Py_ssize_t i = 0; i < m->unique_count; i++) {
+        if (m->unique[i] == object)
+            return 0;
+    }
+    m->unique[m->unique_count++] = object;
+    return 1;
+}
+
 static int test_item(const machine *m, int op, PyObject *table, PyObject *key, PyObject *wanted)
 {
     PyObject *owned = NULL;
@@ -118,8 +129,8 @@ static int execute(machine *m, int op, PyObject *a, PyObject *b)
     switch (op) {
     case IS:
         return a == b;
-    case IS_NOT:
-        return a != b;
+    case IS_UNIQUE:
+        return is_unique(m, a);
     case TYPE_IS:
         return (PyObject *)Py_TYPE(a) == b;
     case EQUALS:
@@ -170,11 +181,15 @@ PyObject *check_guards(PyObject *Py_UNUSED(module), PyObject *arguments)
     PyObject *function_type = PyTuple_GetItem(constants, 0);
     if (!function_type)
         return NULL;
-    machine m = {constants, PyList_New(0), function_type, PyMem_New(PyObject *, length + 1), 0};
+    machine m = {.constants = constants,
+                 .outputs = PyList_New(0),
+                 .function_type = function_type,
+                 .variables = PyMem_New(PyObject *, 2 * length + 1)};
     int result = -1;
     if (!m.variables) {
         PyErr_NoMemory();
     } else if (m.outputs) {
+        m.unique = m.variables + length + 1;
         m.variables[m.count++] = Py_NewRef(root);
         result = execute_all(&m, (const instruction *)(const void *)code, length);
     }

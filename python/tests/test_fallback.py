@@ -68,6 +68,14 @@ def test_a_private_name_of_dynamo_is_absent() -> None:
     assert "_dynamo.optimize" in warning and "_dynamo.optimize" in strict
 
 
+def test_a_private_name_is_found_absent_while_tracing() -> None:
+    absent = "import torch._dynamo.variables as v; del v.UserMethodVariable"
+    asks = "torch.nn.LayerNorm.forward = lambda m, x: x + hasattr(m.reset_parameters, '__self__')"
+    *counts, warning, strict, _ = output_of(f"{absent}\n{asks}")
+    assert counts == ["fused 0", "fused 1"]
+    assert "UserMethodVariable" in warning and strict.startswith("raised")
+
+
 def test_private_names_of_pytorch_stand_in_files_of_their_own() -> None:
     package = Path(normfuse.__file__).parent
     paths = (path for path in package.rglob("*.py") if not path.name.startswith("_private"))

@@ -127,6 +127,23 @@ STATES = {
         "factor = 1 + (m.a is not m.b)",
         "m.a = m.b",
     ),
+    "an object joins a list": (
+        "m.a, m.b = Plain(), [Plain(), Plain()]",
+        "factor = 1 + (m.a in m.b)",
+        "m.b[1] = m.a",
+    ),
+    "a module joins a list": (
+        "m.a, m.b = torch.nn.ReLU(), [torch.nn.ReLU()]",
+        "factor = 1 + (m.a not in m.b)",
+        "m.b[0] = m.a",
+    ),
+    "a set shrinks": ("m.a, m.b = Plain(), Plain()", "factor = len({m.a, m.b})", "m.a = m.b"),
+    "lists become equal": (
+        "m.a, m.b = Plain(), Plain()",
+        "factor = 1 + ([m.a] == [m.b])",
+        "m.a = m.b",
+    ),
+    "a module's text": ("m.a = torch.nn.Dropout(0.1)", "factor = len(str(m.a))", "m.a.p = 0.25"),
     "a changed list has two names": (
         "m.a, m.b = [], []",
         "m.a.append(1)\nfactor = 1 + len(m.b)",
@@ -155,6 +172,21 @@ def test_state(name: str, monkeypatch: pytest.MonkeyPatch) -> None:
         results.append(torch.stack(found))
     assert not torch.equal(results[1][0], results[1][2])
     assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "factor = 1 + (torch.nn.functional.dropout(x, 0.5, False) is x)",
+        "factor = 1 + (torch.nn.functional.dropout(x, p=0.0, training=True) is x)",
+        "factor = 1 + torch.dropout(x[:, ::2], 0.5, False).stride(1)",
+        "y = x * 2\ny.detach_()\nfactor = 1 + y.requires_grad",
+        "y = x * 2\ntorch.detach_(y)\nfactor = 1 + y.requires_grad",
+    ],
+)
+def test_what_a_forward_learns_of_a_tensor(body: str) -> None:
+    x = torch.randn(4, 6, requires_grad=True)
+    assert_close(fuse(model_of(body, fresh_names()))(x), model_of(body, fresh_names())(x))
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,8 @@ def why_unfaithful(graph: GraphModule, dynamo: Dynamo) -> str:
         return "it calls an autograd.Function, a checkpoint or other nested code"
     if any(map(_private.changes_other_setting, targets)):
         return "it switches a setting, which an error would leave switched"
+    if any(name_of(node) == "detach_" for node in graph.graph.nodes if node.op.startswith("call")):
+        return "it detaches a tensor in place"  # which to Dynamo still requires a gradient
     methods = {node.target for node in graph.graph.nodes if node.op == "call_method"}
     written = (vars(torch.Tensor).get(str(name)) for name in methods)
     if any(type(method) is FunctionType and not is_pytorchs(method) for method in written):

@@ -25,7 +25,7 @@ class Op(enum.IntEnum):
     HAS = 9
     LACKS = 10
     HAS_CODE = 11
-    IS_NOT = 12
+    IS_UNIQUE = 12  # among the operands of all such instructions
     OUTPUT = 13
     MATCH = 14  # calls its first operand with the outputs since the last one
     # An ITEM and its only use, with no variable between them. The test has the third operand.

@@ -14,13 +14,14 @@ import inspect
 import operator
 import re
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import (
     BuiltinFunctionType,
     CodeType,
     FunctionType,
     MappingProxyType,
+    MethodType,
     ModuleType,
     NoneType,
 )
@@ -52,6 +53,8 @@ _TABLES = (*_DICTS, MappingProxyType)
 # A guard on an object's identity must not keep it alive, unless it lasts anyway.
 _LASTING: tuple[type, ...] = (type, ModuleType, FunctionType, BuiltinFunctionType, CodeType)
 _LASTING += (NoneType, bool, enum.Enum)
+# Their guards look at their values, or at their very addresses already.
+_WITHOUT_IDENTITY = (torch.Tensor, torch.device, int, float, str, tuple, MethodType, *_LASTING)
 _BY_IDENTITY = ("ID", "FUNCTION", "BUILTIN", "MODULE", "CLASS", "CLOSURE", "NONE", "BOOL")
 
 
@@ -73,7 +76,7 @@ _MEANINGS: dict[Op, Callable[[Any, Any], Any]] = {
     Op.ITEM: operator.getitem,
     Op.CALL: lambda a, b: b(a),
     Op.IS: operator.is_,
-    Op.IS_NOT: operator.is_not,
+    Op.IS_UNIQUE: lambda a, _: True,
     Op.TYPE_IS: lambda a, b: type(a) is b,
     Op.EQUALS: lambda a, b: type(a) is type(b) and a == b,
     Op.IS_EMPTY: lambda a, _: not a,
@@ -253,18 +256,23 @@ class _Program:
             self.apply(Op.LACKS, self.emit(Op.OWN_DICT, x), name)
 
     def require_distinct(self, names: Collection[str]) -> None:
-        """Each from the others of its class. Dynamo requires that only of tensors."""
-        modules = (value for value in self.values if isinstance(value, nn.Module))
-        tables = {id(t) for m in modules for t in (vars(m), *_private.tables_of(m))}
-        firsts = {id(value): x for x, value in reversed(list(enumerate(self.values))) if x}
+        """Two objects may be one at a later call. Dynamo rules that out only for tensors.
+
+        It would then show in a change to either, and in `is`, `==`, `in` or a set of them.
+        `names` are of further objects, beside those that the program has met.
+        """
         for name in names:
             with contextlib.suppress(_Unusual):
-                own = self.value(x := self.variable(name))
-                if isinstance(own, (torch.Tensor, int, float, str, tuple, *_LASTING)):
-                    continue
-                for address in firsts.keys() - tables - {id(own)}:
-                    if type(self.values[firsts[address]]) is type(own):
-                        self.emit(Op.IS_NOT, x, firsts[address])
+                self.variable(name)
+        modules = (value for value in self.values if isinstance(value, nn.Module))
+        tables = {id(t) for m in modules for t in (vars(m), *_private.tables_of(m))}
+        by_class = defaultdict[type, dict[int, int]](dict)
+        for x, value in enumerate(self.values):
+            if x and id(value) not in tables and not isinstance(value, _WITHOUT_IDENTITY):
+                by_class[type(value)].setdefault(id(value), x)
+        for alike in by_class.values():
+            for x in alike.values() if len(alike) > 1 else ():
+                self.emit(Op.IS_UNIQUE, x)
 
     def require_unguarded(self, names: Collection[str]) -> None:
         readings = [
@@ -375,7 +383,7 @@ def lighten(guards: Guards, names: Collection[str]) -> None:
     unusual = [name for name in ordered if not program.take_order(name)]
     usual = [guard for guard in needed if not any(name in guard.name for name in unusual)]
     taken = set(filter(program.take, usual))
-    program.require_distinct([*guards.changed(), *guards.compared()])
+    program.require_distinct([*guards.changed(), *(g.name for g in needed if g not in taken)])
     program.require_unguarded(names)
     program.require_methods()
     # If one is left to Dynamo, it needs the others too, to tell that they are distinct.

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from normfuse.torch._private import describe_missing, find
+from normfuse.torch._tensors import warn_once
 
 # Guards that run as Python, for the sake of AOTAutograd.
 _FOR_OTHER_BACK_ENDS = ("AUTOGRAD_SAVED_TENSORS_HOOKS", "FX_ANNOTATION")
@@ -20,21 +21,15 @@ _IDLE_HOOKS = re.compile(r"\._global_(forward|backward)(_pre)?_hooks$|_hooks_wit
 # The kinds of guards on a value that compare no address.
 _WITHOUT_ADDRESS = ("HASATTR", "TENSOR_MATCH")
 
-_COMPARED = "normfuse_compared"
-
 KNOWN_SIZES = ".guards:convert_to_concrete_values"
 
 
 def need(path: str) -> Any:
     """A name whose path goes on from torch._dynamo."""
     if (found := find(f"torch._dynamo{path}")) is None:
-        raise LookupError(describe_missing([f"torch._dynamo{path}".replace(":", ".")]))
+        warn_once(reason := describe_missing([f"torch._dynamo{path}".replace(":", ".")]))
+        raise LookupError(reason)
     return found
-
-
-def note_compared(output: Any, source: Any) -> None:
-    """An object whose identity the frame in compilation has compared with another's."""
-    vars(output).setdefault(_COMPARED, []).append(source)
 
 
 def name_of(source: Any) -> str:
@@ -89,9 +84,6 @@ class Guards:
             if type(variable.mutation_type).__name__.endswith("Existing")
             if variable.source and effects.is_modified(variable)
         ]
-
-    def compared(self) -> list[str]:
-        return list(map(name_of, vars(self._output).get(_COMPARED, ())))
 
     def evaluate(self, name: str) -> Any:
         with contextlib.suppress(NameError):  # one of Dynamo's helpers

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from normfuse.torch._corrections.registry import (
     attribute,
@@ -20,11 +21,13 @@ from normfuse.torch._corrections.registry import (
     guard,
     guard_by,
     replaces,
-    replaces_comparisons,
 )
-from normfuse.torch._private_guards import name_of, need, note_compared
+from normfuse.torch._private_guards import name_of, need
 
 _ROOT = re.compile(r"\b([LG])\[")  # of a guard's name
+
+# With the name of the third parameter.
+_DROPOUTS = {F.dropout: "training", F.alpha_dropout: "training", torch.dropout: "train"}
 
 
 @replaces(".variables.builder:VariableBuilder._wrap")
@@ -48,23 +51,6 @@ def _guard_global(usual: Any, source: Any, other: Any) -> Any:
     if {root and root[1] for root in roots} != {"L", "G"}:
         return None
     return functools.partial(need(".guards:GuardBuilder.DUPLICATE_INPUT"), source_b=other)
-
-
-@replaces_comparisons("is", "is not")
-def _note_identities(usual: Any, tx: Any, pair: Any, kwargs: Any) -> Any:
-    """Two objects that are told apart now may be one at a later call."""
-    result = usual(tx, pair, kwargs)
-    if all(each.source for each in pair):
-        note_compared(tx.output, pair[0].source)
-    return result
-
-
-@replaces_comparisons("==", "!=")
-def _note_plain_equality(usual: Any, tx: Any, pair: Any, kwargs: Any) -> Any:
-    """That of an object without an `__eq__` is its identity."""
-    if isinstance(pair[0], need(".variables:UserDefinedObjectVariable")):
-        return _note_identities(usual, tx, pair, kwargs)
-    return usual(tx, pair, kwargs)
 
 
 def _guard_presence(owner: Any, value: object, name: str) -> None:
@@ -115,11 +101,29 @@ def _load_attribute(usual: Any, tx: Any, named: Any) -> None:
 
 @replaces(".variables:BuiltinVariable.call_function")
 @replaces(".variables.builtin:GetAttrBuiltinVariable.call_function", if_present=True)
-def _get_attribute(usual: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    if builtin.as_python_constant() is not getattr or len(args) != 2:
+def _call_builtin(usual: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Older Dynamos take an object's text for fixed."""
+    function, plain = builtin.as_python_constant(), need(".variables:UserDefinedObjectVariable")
+    if function is str and args and isinstance(args[0], plain):
+        raise graph_break("it makes a text of an object")
+    if function is not getattr or len(args) != 2:
         return usual(builtin, tx, args, kwargs)
     with _guarding_absence(args[0], args[1].is_python_constant() and args[1].as_python_constant()):
         return usual(builtin, tx, args, kwargs)
+
+
+@replaces(".variables:TorchInGraphFunctionVariable.call_function")
+def _pass_idle_dropout(usual: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """It gives its very input, and to older Dynamos a dense copy."""
+    if flag := next((name for known, name in _DROPOUTS.items() if known is function.value), None):
+        given = dict(zip(("input", "p", flag), args, strict=False)) | kwargs
+        x, *options = (given.get(name, constant(None)) for name in ("input", "p", flag))
+        is_plain = type(x.realize()) is need(".variables:TensorVariable")
+        if is_plain and all(each.is_python_constant() for each in options):
+            p, trains = (each.as_python_constant() for each in options)
+            if type(p) in (int, float) and 0 <= p <= 1 and (trains is False or p == 0):
+                return x
+    return usual(function, tx, args, kwargs)
 
 
 @replaces(".variables:ConstDictVariable.getitem_const_raise_exception_if_absent", if_present=True)
