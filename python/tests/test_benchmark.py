@@ -9,6 +9,7 @@ from normfuse import InvalidArgumentError
 from normfuse.torch import _benchmark, benchmark, fuse, report
 from normfuse.torch._savings import Call, Saving, calls_in, costs, savings
 from torch import Tensor, nn
+from torch.nn.utils import prune
 
 pytestmark = pytest.mark.usefixtures("training")
 
@@ -77,6 +78,19 @@ def test_it_takes_keywords_nested_results_and_objects_that_a_call_changes() -> N
     x, cache = torch.randn(3, 8, requires_grad=True), Cache()
     assert benchmark(Model(), x, cache=cache, model=2.0).agrees
     assert x.grad is None and cache.length == 0
+
+
+def test_a_model_may_hold_computed_tensors() -> None:
+    model, x = network(), torch.randn(2, 4, 9, 9)
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    model.losses = {"extra": (loss := model(x).sum())}
+    assert benchmark(model, x).agrees
+    assert model.losses["extra"] is loss and model[0].weight.grad_fn
+
+
+def test_lazy_parameters_are_no_randomness_of_the_model() -> None:
+    timing = benchmark(nn.Sequential(nn.LazyLinear(8), nn.GELU()), torch.randn(3, 8))
+    assert timing.agrees and "random" not in timing.method
 
 
 def test_the_rounding_of_a_deep_16_bit_model_is_no_disagreement() -> None:

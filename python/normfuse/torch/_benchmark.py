@@ -1,7 +1,7 @@
 """benchmark(): the user's model with and without fuse."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from normfuse import InvalidArgumentError
-from normfuse.torch import _savings, _timing
+from normfuse.torch import _blocks, _savings, _timing
 from normfuse.torch._fuse import _check_model, fuse, report, unfuse
 from normfuse.torch._report import Report
 from normfuse.torch._savings import Cost, Saving
@@ -65,8 +65,15 @@ def _most_telling(chains: list[Saving]) -> list[Saving]:
     return [chain for chain in chains if chain in largest]
 
 
+def _copy(model: nn.Module, shared: Iterable[torch.Tensor] = ()) -> nn.Module:
+    """PyTorch won't copy a computed tensor, such as a pruned weight or a loss that is stored."""
+    held = tensors_in([vars(module) for module in model.modules()])
+    copies = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
+    return copy.deepcopy(model, copies | {id(tensor): tensor for tensor in shared})
+
+
 def _twin(model: nn.Module) -> nn.Module:
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    return _copy(model, model.parameters())
 
 
 def _random_state(device: torch.device) -> list[list[int]]:
@@ -102,7 +109,7 @@ def _compare(
     dtype = torch.float32 if is_narrow else torch.float64
     try:
         with torch.autocast(device.type, enabled=False):
-            exact = _results(Step(copy.deepcopy(model).to(dtype), inputs, trains, dtype), device)
+            exact = _results(Step(_copy(model).to(dtype), inputs, trains, dtype), device)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:  # it insists on its own dtype, so nothing excuses the difference
@@ -128,8 +135,10 @@ def _describe(trains: bool, checks_in_eval: bool, device: torch.device) -> str:
 
 def _measure(model: nn.Module, inputs: Any, device: torch.device) -> Timing:
     trains = model.training and torch.is_grad_enabled()
+    if _blocks.is_lazy(model):
+        Step(model, inputs, trains)()  # which draws their parameters
     state = _random_state(device)
-    outputs = Step(model, inputs, trains)()  # it also gives lazy modules their parameters
+    outputs = Step(model, inputs, trains)()
     trains = trains and any(output.requires_grad for output in outputs)
     checks_in_eval = model.training and _random_state(device) != state
     del outputs
@@ -168,6 +177,6 @@ def benchmark(model: nn.Module, /, *args: Any, **kwargs: Any) -> Timing:
         raise InvalidArgumentError(f"a tensor is on {others.pop()}; it must be on the CPU or CUDA")
     device = next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
     with _forked(device):
-        timing = _measure(unfuse(copy.deepcopy(model)), inputs, device)
+        timing = _measure(unfuse(_copy(model)), inputs, device)
     print(timing)
     return timing
