@@ -195,3 +195,40 @@ def test_a_graph_leaves_out_calls_that_do_nothing() -> None:
         assert ours is not x and ours.stride() == theirs.stride()
     counts = profiled(lambda: fused(x))
     assert (counts["aten::dropout"], counts["aten::reshape"], chains(fused)) == (0, 0, ["mul gelu"])
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse)")
+@pytest.mark.parametrize(
+    "convert",
+    [Tensor.to_sparse, Tensor.to_sparse_csr, lambda x: torch.nested.nested_tensor([x, x[:2]])],
+    ids=["sparse", "compressed", "nested"],
+)
+def test_a_tensor_without_strides_follows_a_dense_one(convert: Callable[..., Tensor]) -> None:
+    x, fused = torch.randn(4, 6), fuse(module_with(lambda m, x, more: (x.sin() + x, more[0] * 2)))
+    fused(x, [x])
+    y, doubled = fused(x, [convert(x)])
+    assert_close(y, x.sin() + x)
+    assert_close(doubled[0] if doubled.is_nested else doubled.to_dense(), x * 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_is_validated_with_padding_after_training(device: str) -> None:
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+    plain = nn.TransformerEncoder(layer, 2).to(device)
+    fused, x = fused_copy(plain), torch.randn(2, 3, 8, device=device)
+    padding = torch.tensor([[False, False, True], [False] * 3], device=device)
+    with torch.enable_grad():
+        fused(x, src_key_padding_mask=padding).sum().backward()
+    assert chains(fused)
+    with torch.no_grad():
+        assert_close(*(m.eval()(x, src_key_padding_mask=padding) for m in (fused, plain)))
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_a_lazily_negated_input_in_training(rows: int) -> None:
+    plain = module_with(lambda m, z: (z.conj().imag * m.p + z.real).tanh(), p=parameter(4))
+    z, found = torch.randn(rows, 4, dtype=torch.cfloat), []
+    with torch.enable_grad():
+        for model in (fused_copy(plain), plain):
+            found += torch.autograd.grad(model(z).sum(), model.p)
+    torch.testing.assert_close(*found)

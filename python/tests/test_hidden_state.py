@@ -477,6 +477,18 @@ def test_what_keeps_changing_otherwise_stops_being_compiled(
     assert "too often" in report(fused).left[0].reason
 
 
+def test_a_buffer_that_grows_needs_few_graphs(monkeypatch: pytest.MonkeyPatch) -> None:
+    def forward(m: Any, x: Tensor) -> Tensor:
+        m.seen = torch.cat([m.seen, x])
+        return (m.seen * 2).softmax(0)
+
+    graphs, x, fused = count_graphs(monkeypatch), torch.randn(2, 6), fuse(module_with(forward))
+    fused.register_buffer("seen", x)
+    for count in range(2, 14):
+        assert_close(fused(x), (x.repeat(count, 1) * 2).softmax(0))
+    assert (len(graphs), chains(fused)) == (2, ["mul softmax"])
+
+
 class Scaled(torch.autograd.Function):
     factor = 2.0
 

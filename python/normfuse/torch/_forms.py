@@ -39,6 +39,7 @@ def is_usable(tensor: torch.Tensor, dtypes: Collection[torch.dtype] = DTYPES) ->
         and tensor.dtype in dtypes
         and tensor.layout == torch.strided
         and (tensor.is_cpu or tensor.is_cuda)
+        and not tensor.is_neg()
     )
 
 
@@ -50,6 +51,8 @@ def check_tensors(arguments: dict[str, Any]) -> None:
     for key, value in arguments.items():
         if key == "target" and type(value) is Value and value.dtype in DTYPES:
             continue  # probabilities, of which the lowering speaks
+        if isinstance(value, torch.Tensor) and value.is_neg():
+            raise UnsupportedError("a tensor is lazily negated")
         dtypes = [OTHER_DTYPES[key]] if key in OTHER_DTYPES else DTYPES
         if isinstance(value, torch.Tensor) or (type(value) is Value and value.dtype not in dtypes):
             kind = type(value).__name__ if isinstance(value, torch.Tensor) else "Tensor"

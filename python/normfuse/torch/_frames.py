@@ -32,6 +32,7 @@ from normfuse.torch import (
 )
 from normfuse.torch._clones import clone
 from normfuse.torch._known import is_pytorchs
+from normfuse.torch._misses import Misses
 from normfuse.torch._private_dynamo import Dynamo
 from normfuse.torch._private_guards import Guards
 from normfuse.torch._report import running, whole_forward
@@ -46,6 +47,7 @@ DIFFERS = "its rate differs from block to block"
 CUT = "a part runs as Python"
 NOTHING = "it has nothing to fuse"
 UNSHARED = "each block of its kind would need graphs of its own"
+_RESTLESS = "its arguments or attributes change too often for compiling to pay"
 
 _serial = itertools.count(1)
 
@@ -135,6 +137,8 @@ def _why_cut(call: _Call, dynamos: str | None) -> str:
     for name, part in call.module.named_modules():
         if type(part) in call.frames.apart and part.training:
             return f"the rate of {name} differs from block to block"
+        if isinstance(part, nn.RNNBase):
+            return f"Dynamo can't trace the {type(part).__name__} {name}"
     return f"Dynamo can't trace it: {_first_line(dynamos)}" if dynamos else "Dynamo can't trace it"
 
 
@@ -266,8 +270,7 @@ class Frames:
         self.graphs: dict[int, dict[object, list[int]]] = {}  # by code and mode, the blocks' ids
         self.refusals: dict[object, str] = {}
         self.gaining: set[object] = set()  # as the keys of refusals
-        # By code and block, the kinds of call that found no graph and will get none, and why.
-        self.misses: dict[tuple[int, int], dict[object, str]] = {}
+        self.misses = Misses()
         # A graph that ends at a hook holds without it too, so blocks with hooks have their own.
         self.with_hooks: Frames | None = None
         self.is_for_hooks = False
@@ -281,17 +284,18 @@ class Frames:
         )
 
     def known_miss(self, call: _Call, code: CodeType) -> str | None:
-        """To learn it from Dynamo again would take longer than a small block's work."""
-        reasons = self.misses.get((id(code), id(call.module)))
-        return reasons.get(_kind_of_call(call)) if reasons else None
+        has_missed = (id(code), id(call.module)) in self.misses
+        return self.misses.reason(code, call.module, _kind_of_call(call)) if has_missed else None
 
     def _missed(self, call: _Call, code: CodeType, reason: str) -> str:
         block, modes = id(call.module), self.graphs.get(id(code), {}).values()
         is_final = reason in (NOTHING, UNSHARED) and not self.is_for_hooks
         # Only with gradients may a call have to be recomputed in the graph that it ran in.
         can_drop_graphs = reason == NOTHING and not torch.is_grad_enabled()
-        if is_final and (can_drop_graphs or not any(block in blocks for blocks in modes)):
-            self.misses.setdefault((id(code), block), {})[_kind_of_call(call)] = reason
+        is_final &= can_drop_graphs or not any(block in blocks for blocks in modes)
+        # A checkpoint's recomputation must not find a graph that its first run lacked.
+        if is_final or (reason == UNSHARED and _private.running_checkpoint()):
+            self.misses.note(code, call.module, _kind_of_call(call), reason)
         return reason
 
     def leave(self, module: nn.Module, reason: str, is_whole: bool = True) -> None:
@@ -320,13 +324,18 @@ class Frames:
 
         if is_empty:  # also after torch.compiler.reset()
             self.graphs.pop(id(code), None)
-        first = (tensors[0].dtype, tensors[0].device) if tensors else None
+        first = [(x.dtype, x.device, x.requires_grad) for x in tensors[:1]]
         cached = _caches.states_of(call.shown)
-        mode = (refusal, torch.is_inference_mode_enabled(), autocast_state(), first, cached)
+        mode = (refusal, torch.is_inference_mode_enabled(), autocast_state(), *first, cached)
         blocks = self.graphs.get(id(code), {}).get(mode, [])
-        if not self.strict and len(blocks) >= _MAX_GRAPHS:
-            return "its arguments or attributes change too often for compiling to pay"
-        if not self.strict and len({*blocks, id(module)}) > _blocks.MAX_BLOCKS:
+        # A recomputation that is no known miss had a graph in its first run, and needs one now.
+        has_limits = not self.strict and not _private.is_unpacking_checkpoint()
+        if has_limits and len(blocks) >= _MAX_GRAPHS:
+            if (checkpoint := _private.running_checkpoint()) is None:
+                return _RESTLESS
+            # The block may have run in it already, and all its calls there must go one way.
+            self.misses.note(code, module, _kind_of_call(call), _RESTLESS, after=checkpoint)
+        if has_limits and len({*blocks, id(module)}) > _blocks.MAX_BLOCKS:
             return self._missed(call, code, UNSHARED)
 
         for part in hooked.values():

@@ -325,6 +325,9 @@ class _Program:
             x = self.variable(guard.name)
             value = self.value(x)
             if guard.layout and type(value) in PLAIN_TYPES and id(value) not in self.tensors:
+                if type(value) is torch.Tensor:  # Dynamo's test would raise for a nested one
+                    self.apply(Op.TYPE_IS, x, torch.Tensor)
+                    self.apply(Op.IS, self.apply(Op.ATTRIBUTE, x, "is_nested"), False)
                 self.tensors[id(value)] = x, guard.layout
             else:
                 self._require(guard, x)

@@ -175,12 +175,24 @@ def function_in_backward() -> tuple[int, int] | None:
     node = None if missing else _running_node()
     if node is None or not isinstance(node, torch.autograd.function.BackwardCFunction):
         return None
-    return backward_id(), node._sequence_nr()
+    return backward_id(), node_number()
+
+
+def node_number() -> int:
+    """That of the node whose backward is running."""
+    return int(_running_node()._sequence_nr())
 
 
 will_run: Callable[[Any], bool] = _need("torch._C:_will_engine_execute_node")
 _has_no_inputs = find("torch.autograd:_is_checkpoint_valid", lambda: False)
 _RUNS_ENGINE = getattr(find("torch.autograd.graph:_engine_run_backward"), "__code__", None)
+
+
+def running_checkpoint() -> object:
+    """What stands for the innermost run of one that is not reentrant; None outside any."""
+    hooks = saved_tensor_hooks(True)
+    pack = hooks[0] if isinstance(hooks, tuple) else None
+    return pack if getattr(pack, "__module__", "") == _CHECKPOINTS else None
 
 
 def is_unpacking_checkpoint() -> bool:
