@@ -330,13 +330,13 @@ class Frames:
         blocks = self.graphs.get(id(code), {}).get(mode, [])
         # A recomputation that is no known miss had a graph in its first run, and needs one now.
         has_limits = not self.strict and not _private.is_unpacking_checkpoint()
+        if has_limits and len({*blocks, id(module)}) > _blocks.MAX_BLOCKS:
+            return self._missed(call, code, UNSHARED)
         if has_limits and len(blocks) >= _MAX_GRAPHS:
             if (checkpoint := _private.running_checkpoint()) is None:
                 return _RESTLESS
             # The block may have run in it already, and all its calls there must go one way.
             self.misses.note(code, module, _kind_of_call(call), _RESTLESS, after=checkpoint)
-        if has_limits and len({*blocks, id(module)}) > _blocks.MAX_BLOCKS:
-            return self._missed(call, code, UNSHARED)
 
         for part in hooked.values():
             self.prepare(part)

@@ -30,7 +30,9 @@ class Misses(dict[tuple[int, int], dict[object, _Miss]]):
         """It holds from now on, or from the first call outside the checkpoint `after`."""
         since = math.inf if after else _private.next_node_number()
         miss = _Miss(reason, since, weakref.ref(after) if after else None)
-        self.setdefault((id(code), id(block)), {}).setdefault(kind, miss)
+        known = self.setdefault((id(code), id(block)), {})
+        if kind not in known or since < known[kind].since:
+            known[kind] = miss
 
     def reason(self, code: CodeType, block: nn.Module, kind: object) -> str | None:
         miss = self.get((id(code), id(block)), {}).get(kind)

@@ -79,7 +79,6 @@ class Dynamo:
             "nested_graph_breaks": False,
             "rewrite_assert_with_torch_assert": False,  # it would raise another class of error
             "allow_unspec_int_on_nn_module": True,  # a layer's index, or a count of calls
-            "force_parameter_static_shapes": False,  # for a buffer that grows
             "suppress_errors": False,
             "record_runtime_overhead": False,  # two more calls before each graph
             "recompile_limit": 1 << 30,  # the callback keeps its own count

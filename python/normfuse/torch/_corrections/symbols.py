@@ -53,3 +53,9 @@ def _format_number(usual: Any, tx: Any, *arguments: Any) -> None:
 def _spell_negation(usual: Any, printer: Any, expression: Any) -> str:
     """PyTorch 2.8 spells it `~` in a guard, such as that of `index not in (1, 2)`."""
     return f"(not ({printer.doprint(expression.args[0])}))"
+
+
+@replaces(".source:is_from_unspecialized_param_buffer_source", if_present=True)
+def _let_buffers_vary(usual: Any, source: Any) -> bool:
+    """A cache that grows would need a graph for each size. A Parameter's sizes stay fixed."""
+    return False
