@@ -27,14 +27,14 @@ def inference() -> Iterator[None]:
 @pytest.fixture(autouse=True)
 def compilations_never_fail(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     """The forward would run as Python, and so give the right result all the same."""
-    failures, explain = [], _frames._why_cut
+    failures, explain = [], _frames.why_cut
 
     def why_cut(*arguments: Any) -> str:
         if type(sys.exception()).__name__ in ("BackendCompilerFailed", "AssertionError"):
             failures.append(str(sys.exception()))
         return explain(*arguments)
 
-    monkeypatch.setattr(_frames, "_why_cut", why_cut)
+    monkeypatch.setattr(_frames, "why_cut", why_cut)
     yield
     assert failures == []
 

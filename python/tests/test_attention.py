@@ -5,8 +5,16 @@ from typing import Any
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Model, assert_same_model, assert_trains_the_same, chains, fused_copy, profiled
-from torch import Tensor
+from support import (
+    Model,
+    assert_same_model,
+    assert_trains_the_same,
+    chains,
+    fused_copy,
+    module_with,
+    profiled,
+)
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 pytestmark = pytest.mark.usefixtures("cuda_rules")
@@ -84,3 +92,20 @@ def test_without_keys(device: str) -> None:
 
 def test_with_gradients_it_keeps_its_kernel(device: str) -> None:
     assert chains(assert_trains_the_same(attention(), *inputs(device))) == []
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_multihead_attention_keeps_its_fast_path(need_weights: bool, device: str) -> None:
+    def forward(m: Any, x: Tensor) -> Any:
+        h = m.norm(x).relu()
+        y, weights = m.attention(h, h, h, need_weights=need_weights)
+        return (y + x).tanh(), weights, weights is None
+
+    attention = nn.MultiheadAttention(16, 2, batch_first=True)
+    plain = module_with(forward, norm=nn.LayerNorm(16), attention=attention).to(device).eval()
+    fused = fused_copy(plain)
+    for rows in (0, 2, 3):
+        x = torch.randn(rows, 4, 16, device=device)
+        torch.testing.assert_close(fused(x), plain(x), atol=1e-4, rtol=1e-4)
+    assert profiled(lambda: fused(x))["aten::_native_multi_head_attention"] == 1
+    assert chains(fused)

@@ -221,6 +221,7 @@ def test_an_encoder_is_validated_with_padding_after_training(device: str) -> Non
         fused(x, src_key_padding_mask=padding).sum().backward()
     assert chains(fused)
     with torch.no_grad():
+        fused.eval()(x.repeat(2, 1, 1))  # some Dynamos then give a frame without operations
         assert_close(*(m.eval()(x, src_key_padding_mask=padding) for m in (fused, plain)))
 
 

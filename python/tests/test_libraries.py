@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 import torch
-from normfuse.torch import _backend, _frames, fuse, report, unfuse
+from normfuse.torch import _backend, _compiler, _frames, fuse, report, unfuse
 from support import (
     Model,
     assert_close,
@@ -191,7 +191,7 @@ def test_an_encoder_and_a_decoder() -> None:
     assert_same_tensors(first := generated(fused), generated(model), 1e-4)
     assert_all_ours(lambda: generated(fused))
     assert all(map(torch.equal, generated(fused), first))
-    assert not any(entry.reason.startswith(_frames.CUT) for entry in report(fused).left)
+    assert not any(entry.reason.startswith(_compiler.CUT) for entry in report(fused).left)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

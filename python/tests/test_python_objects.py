@@ -180,11 +180,12 @@ def test_state(name: str, monkeypatch: pytest.MonkeyPatch) -> None:
         "factor = 1 + (torch.nn.functional.dropout(x, 0.5, False) is x)",
         "factor = 1 + (torch.nn.functional.dropout(x, p=0.0, training=True) is x)",
         "factor = 1 + torch.dropout(x[:, ::2], 0.5, False).stride(1)",
+        "factor = 1 + torch.compiler.is_exporting()",
         "y = x * 2\ny.detach_()\nfactor = 1 + y.requires_grad",
         "y = x * 2\ntorch.detach_(y)\nfactor = 1 + y.requires_grad",
     ],
 )
-def test_what_a_forward_learns_of_a_tensor(body: str) -> None:
+def test_what_a_forward_learns_from_pytorch(body: str) -> None:
     x = torch.randn(4, 6, requires_grad=True)
     assert_close(fuse(model_of(body, fresh_names()))(x), model_of(body, fresh_names())(x))
 
@@ -197,6 +198,7 @@ def test_what_a_forward_learns_of_a_tensor(body: str) -> None:
         "factor = 1 + ((m.number > 3) is True)",
         "factor = 1 + ((m.number == 4) is not False)",
         "match m.number > 3:\n    case True: factor = 2\n    case _: factor = 1",
+        "factor = 1 + (torch.nn.functional.dropout(x, m.number / 8, False) is x)",
         "factor = 2 if m.number in (4, 5) else 1",
         "factor = 2 if m.number not in range(4, 6) else 1",
         "factor = {'4': 2, '05': 3}.get(f'{m.number}', 1)",

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from normfuse.torch import _blocks, _frames, _inductor, _known, _private, _rules, _wrapper_guards
+from normfuse.torch import _blocks, _compiler, _inductor, _known, _private, _rules, _wrapper_guards
 from normfuse.torch._functions import call_by_name, call_in_turn, is_exporting_to_onnx
 from normfuse.torch._private_guards import after_tracing
 from normfuse.torch._strides import CHANNELS_LAST
@@ -31,23 +31,23 @@ _LAYERS: dict[type[nn.Module], tuple[str, ...]] = {
     nn.Linear: ("linear", "weight", "bias"),
 }
 
-_compiler: Any = torch.compiler  # whose decorators have no types
-_constant: Callable[[Callable[..., bool]], Callable[..., bool]] = _compiler.assume_constant_result
+_untyped: Any = torch.compiler  # whose decorators have no types
+_constant: Callable[[Callable[..., bool]], Callable[..., bool]] = _untyped.assume_constant_result
 
-_compiler.allow_in_graph([call_by_name, call_in_turn])
+_untyped.allow_in_graph([call_by_name, call_in_turn])
 
-call_unseen = _compiler.disable(lambda function, *arguments: function(*arguments))
+call_unseen = _untyped.disable(lambda function, *arguments: function(*arguments))
 
 
 @_constant
 def runs_apart(kind: type) -> bool:
-    return _frames.runs_apart(kind)
+    return _compiler.runs_apart(kind)
 
 
 @_constant
 def is_for_fuse() -> bool:
     """Every fused forward asks, so under the user's torch.compile this also merges the guards."""
-    if _frames.is_compiling():
+    if _compiler.is_compiling():
         return True
     if not torch.compiler.is_exporting():
         after_tracing(_wrapper_guards.merge)
@@ -56,13 +56,13 @@ def is_for_fuse() -> bool:
 
 @_constant
 def is_around_blocks() -> bool:
-    return _frames.loss_around_blocks() is not None
+    return _compiler.loss_around_blocks() is not None
 
 
 @_constant
 def holds_blocks(kind: type[nn.Module]) -> bool:
     """Whether a part of this class does, in the module whose loss is being compiled."""
-    module = _frames.loss_around_blocks()
+    module = _compiler.loss_around_blocks()
     assert module is not None
     return any(type(part) is kind and _blocks.holds_blocks(part) for part in module.modules())
 

@@ -189,10 +189,13 @@ _RUNS_ENGINE = getattr(find("torch.autograd.graph:_engine_run_backward"), "__cod
 
 
 def running_checkpoint() -> object:
-    """What stands for the innermost run of one that is not reentrant; None outside any."""
-    hooks = saved_tensor_hooks(True)
-    pack = hooks[0] if isinstance(hooks, tuple) else None
-    return pack if getattr(pack, "__module__", "") == _CHECKPOINTS else None
+    """What stands for the outermost call of one that is not reentrant; None outside any."""
+    found, frame = None, sys._getframe() if saved_tensor_hooks(True) else None
+    while frame:
+        if frame.f_globals.get("__name__") == _CHECKPOINTS:
+            found = frame.f_locals.get("gen", found)
+        frame = frame.f_back
+    return found
 
 
 def is_unpacking_checkpoint() -> bool:

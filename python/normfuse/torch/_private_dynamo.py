@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
@@ -67,6 +68,8 @@ class Dynamo:
         self._translator = need(".symbolic_convert:InstructionTranslator.current_tx")
         self._tensor_guards = need(".guards:torch._C._dynamo.guards.TensorGuards")
         self._generator = need(".variables.misc:RandomVariable")
+        self._output = need(".output_graph:OutputGraph")
+        self._compile_subgraph = need(".output_graph:OutputGraph.compile_subgraph")
         self._corrections = Corrections()
         need(KNOWN_SIZES)
         self._made_code = find("torch._dynamo.convert_frame:output_codes.seen_ids")  # until a reset
@@ -181,11 +184,16 @@ class Dynamo:
         return convert
 
     @contextlib.contextmanager
-    def compiling(self, varying: Sequence[str]) -> Iterator[None]:
+    def compiling(self, varying: Sequence[str], end_trace: Callable[..., Any]) -> Iterator[None]:
         """Our settings, for one compilation. Dynamo's lock keeps all others from meeting them.
 
         The numbers and sizes whose names match one of `varying` are variables from the start.
+        When a frame has been traced, end_trace(usual) must call the function that compiles it.
         """
+
+        def compile_subgraph(*args: Any, **kwargs: Any) -> Any:
+            return end_trace(functools.partial(self._compile_subgraph, *args, **kwargs))
+
         public: Any = torch.compiler.config
         sources = ",".join(filter(None, (public.dynamic_sources, *varying)))
         with (
@@ -193,5 +201,6 @@ class Dynamo:
             self._config.patch(self._settings),
             public.patch(dynamic_sources=sources),
             self._corrections.applied(),
+            mock.patch.object(self._output, "compile_subgraph", compile_subgraph),
         ):
             yield

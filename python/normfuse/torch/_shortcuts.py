@@ -49,7 +49,7 @@ class Shortcuts:
     def __init__(self, clone: FunctionType) -> None:
         self.clone = clone
         self.entries: list[Shortcut] = []  # replaced and never changed, since threads share it
-        self.latest: dict[int, Shortcut] = {}  # by a block's id
+        self.latest: dict[int, Shortcut | None] = {}  # by the id of each block that has run one
         self.bind = _make_binder(clone)
 
     def add(self, compiled: Compiled, resumes: bool) -> None:
@@ -60,7 +60,7 @@ class Shortcuts:
         function.__kwdefaults__ = clone.__kwdefaults__
         others = (entry for entry in self.entries if entry.compiled.is_alive())
         self.entries = [Shortcut(compiled, function, resumes), *others]
-        self.latest.clear()
+        self.latest = dict.fromkeys(self.latest)
 
     def find(self, module: Any, args: Any, kwargs: Any) -> Shortcut | None:
         """The one whose guards hold for these arguments. The block's own latest is asked first."""

@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from normfuse.torch._blocks import flags_in
-from normfuse.torch._frames import CUT, NOTHING, UNSHARED
+from normfuse.torch._compiler import CUT
+from normfuse.torch._frames import NOTHING, UNSHARED
 from normfuse.torch._odd_linear import ALIGNED
 from normfuse.torch._private import any_autocast
 from normfuse.torch._report import Entry, whole_forward

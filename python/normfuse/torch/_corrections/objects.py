@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from normfuse.torch._corrections.registry import (
     attribute,
@@ -25,9 +24,6 @@ from normfuse.torch._corrections.registry import (
 from normfuse.torch._private_guards import name_of, need
 
 _ROOT = re.compile(r"\b([LG])\[")  # of a guard's name
-
-# With the name of the third parameter.
-_DROPOUTS = {F.dropout: "training", F.alpha_dropout: "training", torch.dropout: "train"}
 
 
 @replaces(".variables.builder:VariableBuilder._wrap")
@@ -110,20 +106,6 @@ def _call_builtin(usual: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> 
         return usual(builtin, tx, args, kwargs)
     with _guarding_absence(args[0], args[1].is_python_constant() and args[1].as_python_constant()):
         return usual(builtin, tx, args, kwargs)
-
-
-@replaces(".variables:TorchInGraphFunctionVariable.call_function")
-def _pass_idle_dropout(usual: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """It gives its very input, and to older Dynamos a dense copy."""
-    if flag := next((name for known, name in _DROPOUTS.items() if known is function.value), None):
-        given = dict(zip(("input", "p", flag), args, strict=False)) | kwargs
-        x, *options = (given.get(name, constant(None)) for name in ("input", "p", flag))
-        is_plain = type(x.realize()) is need(".variables:TensorVariable")
-        if is_plain and all(each.is_python_constant() for each in options):
-            p, trains = (each.as_python_constant() for each in options)
-            if type(p) in (int, float) and 0 <= p <= 1 and (trains is False or p == 0):
-                return x
-    return usual(function, tx, args, kwargs)
 
 
 @replaces(".variables:ConstDictVariable.getitem_const_raise_exception_if_absent", if_present=True)
