@@ -104,7 +104,7 @@ def test_multihead_attention_keeps_its_fast_path(need_weights: bool, device: str
     attention = nn.MultiheadAttention(16, 2, batch_first=True)
     plain = module_with(forward, norm=nn.LayerNorm(16), attention=attention).to(device).eval()
     fused = fused_copy(plain)
-    for rows in (0, 2, 3):
+    for rows in (0, 2, 3) if device == "cpu" else (2, 3):  # on CUDA it takes no empty batch
         x = torch.randn(rows, 4, 16, device=device)
         torch.testing.assert_close(fused(x), plain(x), atol=1e-4, rtol=1e-4)
     assert profiled(lambda: fused(x))["aten::_native_multi_head_attention"] == 1

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from normfuse import InvalidArgumentError
 from normfuse.torch import _blocks, _savings, _timing
@@ -65,11 +66,18 @@ def _most_telling(chains: list[Saving]) -> list[Saving]:
     return [chain for chain in chains if chain in largest]
 
 
-def _copy(model: nn.Module, shared: Iterable[torch.Tensor] = ()) -> nn.Module:
+class _Detaching(TorchFunctionMode):
     """PyTorch won't copy a computed tensor, such as a pruned weight or a loss that is stored."""
-    held = tensors_in([vars(module) for module in model.modules()])
-    copies = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
-    return copy.deepcopy(model, copies | {id(tensor): tensor for tensor in shared})
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def _copy(model: nn.Module, shared: Iterable[torch.Tensor] = ()) -> nn.Module:
+    with _Detaching():
+        return copy.deepcopy(model, {id(tensor): tensor for tensor in shared})
 
 
 def _twin(model: nn.Module) -> nn.Module:

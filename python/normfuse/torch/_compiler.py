@@ -114,9 +114,11 @@ def _settle_guards(graph: GraphModule) -> set[CodeType]:
     assert call is not None and isinstance(compiler, Compiler)
     if unfaithful := _fidelity.why_unfaithful(graph, compiler.dynamo):
         raise UnsupportedError(unfaithful)
-    own = _fidelity.own_code(compiler.dynamo.traced_code())
+    own = _fidelity.own_code(traced := compiler.dynamo.traced_code())
     call.guards = compiler.dynamo.guards()
-    _guards.lighten(call.guards, _unguarded.names_in(own))
+    _guards.lighten(
+        call.guards, _unguarded.names_in(own), {c.co_name for c in traced if c not in own}
+    )
     return own
 
 

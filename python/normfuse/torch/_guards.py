@@ -243,12 +243,14 @@ class _Program:
         for table in (attributes, *tables):
             self.apply(Op.LACKS, table, name)
 
-    def require_methods(self) -> None:
+    def require_methods(self, traced: Collection[str]) -> None:
         """Dynamo takes those of torch.nn's classes for fixed, and tools replace them."""
         for x, module in enumerate(list(self.values)):
             if not isinstance(module, nn.Module):
                 continue
-            for name in (*_private.CALLERS, "forward"):
+            called = (name for name in traced if hasattr(type(module), name))
+            helpers = (name for name in called if not hasattr(nn.Module, name))
+            for name in (*_private.CALLERS, "forward", *sorted(helpers)):
                 for kind in _owners(type(module), name):
                     self._attribute(self._attribute(self.constant(kind), name), "__code__")
             if (name := _private.CALLERS[-1]) in vars(module):  # PyTorch 2.8 traces the class's
@@ -374,8 +376,8 @@ def _is_needless(guard: Guard, guards: Guards) -> bool:
     return cell is not None and is_plain_forward(guards.evaluate(cell[1]))
 
 
-def lighten(guards: Guards, names: Collection[str]) -> None:
-    """Changes the guards of the frame in compilation, whose code has these names."""
+def lighten(guards: Guards, names: Collection[str], traced: Collection[str]) -> None:
+    """Changes those of the frame in compilation. Its code has `names`, and calls `traced`."""
     for guard in guards.all():
         if _is_needless(guard, guards):
             guards.remove(guard)
@@ -388,7 +390,7 @@ def lighten(guards: Guards, names: Collection[str]) -> None:
     taken = set(filter(program.take, usual))
     program.require_distinct([*guards.changed(), *(g.name for g in needed if g not in taken)])
     program.require_unguarded(names)
-    program.require_methods()
+    program.require_methods(traced)
     # If one is left to Dynamo, it needs the others too, to tell that they are distinct.
     tensors = {g for g in needed if g.kind == "TENSOR_MATCH" and not g.name.startswith(_FRESH)}
     if not tensors <= taken:
